@@ -7,6 +7,8 @@
 
 mod addon;
 mod agent;
+mod broker;
+mod cli;
 mod deploy;
 mod faults;
 mod gateway;
@@ -15,5 +17,7 @@ mod placement;
 mod registration;
 mod rollouts;
 mod sandbox;
+mod scaling;
 mod status;
 mod support;
+mod telemetry;

@@ -1,0 +1,1 @@
+//! Traces, logs, metrics, alert rules and the dashboard.
