@@ -74,7 +74,8 @@ pub struct Identity {
 impl Identity {
     /// For a hub service that runs in `namespace`.
     pub fn of_service(service: Service, namespace: &str) -> Self {
-        Self::new(&service.account(), namespace, rules::of_service(service), Vec::new())
+        let at_home = if service == Service::Webhook { Vec::new() } else { rules::of_replicas() };
+        Self::new(&service.account(), namespace, rules::of_service(service), at_home)
     }
 
     /// For whoever holds an invitation to the hub whose services run in `namespace`.

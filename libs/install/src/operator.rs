@@ -9,7 +9,7 @@ use windrose_api::operator::{
 
 use crate::Identity;
 use crate::object::{Object, namespace};
-use crate::rules::{ADDON, CLUSTER, MANAGE, WORK, named, rule};
+use crate::rules::{ADDON, CLUSTER, MANAGE, WORK, named, of_replicas, rule};
 use crate::workload::{Workload, resources};
 
 /// The name that the image is built under. No registry has it.
@@ -46,7 +46,7 @@ impl Side {
     }
 
     pub fn identity(self) -> Identity {
-        Identity::new(&self.name(), &self.name(), self.rules(), Vec::new())
+        Identity::new(&self.name(), &self.name(), self.rules(), of_replicas())
     }
 
     /// In the order to apply them.

@@ -48,6 +48,11 @@ pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
     }
 }
 
+/// In its own namespace, for a process with a queue: its replicas know of each other by their Leases.
+pub(crate) fn of_replicas() -> Vec<PolicyRule> {
+    vec![rule("coordination.k8s.io", &["leases"], &["get", "list", "watch", "create", "patch", "delete"])]
+}
+
 /// A template may name any role and any signer, so whoever may write templates is an administrator.
 fn of_addon() -> Vec<PolicyRule> {
     const RBAC: &str = "rbac.authorization.k8s.io";
