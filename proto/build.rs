@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 const PROTOS: &str = "windrose/v1";
+/// The broker's port. It is no part of the API behind the gateway, and so not among its descriptors.
+const CLOUDEVENTS: &str = "io/cloudevents/v1/service.proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={PROTOS}");
@@ -18,5 +20,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
     tonic_prost_build::configure().btree_map(".").compile_fds(compiler.file_descriptor_set())?;
+
+    println!("cargo::rerun-if-changed={CLOUDEVENTS}");
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .bytes(".")
+        .codec_path("crate::codec::Frugal")
+        .compile_fds(protox::compile([CLOUDEVENTS], ["."])?)?;
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! The gRPC API, compiled from `windrose/v1/*.proto`.
 
+mod codec;
+
 use std::sync::LazyLock;
 
 use prost::Message;
@@ -8,6 +10,12 @@ use prost_types::FileDescriptorSet;
 #[allow(clippy::all, clippy::pedantic, clippy::restriction, reason = "generated code")]
 pub mod v1 {
     tonic::include_proto!("windrose.v1");
+}
+
+/// What the broker and its agents speak.
+#[allow(clippy::all, clippy::pedantic, clippy::restriction, reason = "generated code")]
+pub mod cloudevents {
+    tonic::include_proto!("io.cloudevents.v1");
 }
 
 /// The encoded descriptors of every service and message, with their comments.

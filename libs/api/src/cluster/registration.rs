@@ -12,6 +12,12 @@ pub const OWN_AGENT_ANNOTATION: &str = "windrose.dev/agent";
 /// The API group of the rights to accept a cluster and to renew its certificate.
 pub const REGISTER_GROUP: &str = "register.open-cluster-management.io";
 pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
+/// The signer of the certificates that the broker accepts.
+pub const GRPC_SIGNER: &str = "open-cluster-management.io/grpc";
+/// On a signing request that the broker has made: the user who asked it to.
+pub const REQUESTER_ANNOTATION: &str = "open-cluster-management.io/csr-user";
+/// The broker's service account, in the hub's namespace.
+pub const BROKER_ACCOUNT: &str = "windrose-broker";
 /// The group that every agent is in.
 pub const ALL_AGENTS_GROUP: &str = "system:open-cluster-management:managed-clusters";
 /// A cluster of one of these names would share its group, or its role, with every other.

@@ -1,0 +1,1 @@
+//! Works and their status as CloudEvents.

@@ -1,0 +1,34 @@
+use std::marker::PhantomData;
+
+use prost::Message;
+use tonic::codec::{BufferSettings, Codec};
+use tonic_prost::{ProstDecoder, ProstEncoder};
+
+/// Protobuf, with buffers that start small. tonic's own take 8 KiB for each direction of each stream,
+/// and a broker holds several idle streams for every cluster.
+pub(crate) struct Frugal<T, U>(PhantomData<(T, U)>);
+
+impl<T, U> Default for Frugal<T, U> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<T: Message + Send + 'static, U: Message + Default + Send + 'static> Codec for Frugal<T, U> {
+    type Encode = T;
+    type Decode = U;
+    type Encoder = ProstEncoder<T>;
+    type Decoder = ProstDecoder<U>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstEncoder::new(buffers())
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::new(buffers())
+    }
+}
+
+fn buffers() -> BufferSettings {
+    BufferSettings::new(512, 8 << 10)
+}
