@@ -1,6 +1,7 @@
 //! The plain HTTP endpoint for probes and Prometheus.
 
 use std::convert::Infallible;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, HeaderValue};
@@ -8,6 +9,7 @@ use http::{Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -52,7 +54,7 @@ fn answer(path: &str, readiness: &Readiness) -> Response<String> {
             [] => (StatusCode::OK, TEXT, "ok\n".to_owned()),
             gates => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("waiting for {}\n", gates.join(", "))),
         },
-        "/metrics" => match metrics::render() {
+        "/metrics" => match render_metrics(readiness) {
             Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
         },
@@ -62,6 +64,12 @@ fn answer(path: &str, readiness: &Readiness) -> Response<String> {
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+fn render_metrics(readiness: &Readiness) -> Result<String, std::fmt::Error> {
+    static READY: LazyLock<Gauge> = LazyLock::new(|| metrics::register("ready", "1 while /readyz says ok"));
+    READY.set(i64::from(readiness.waiting_for().is_empty()));
+    metrics::render()
 }
 
 #[cfg(test)]

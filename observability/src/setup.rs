@@ -7,13 +7,19 @@ use anyhow::Context;
 use opentelemetry::KeyValue;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::trace::SdkTracerProvider;
+use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SdkTracerProvider};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
 use tracing::{Level, Metadata};
 use tracing_subscriber::filter::{EnvFilter, FilterExt, LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
 
+use crate::logs::Format;
+use crate::metrics;
 use crate::trace::Ids;
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long a stopping process waits for a collector that may be dead.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
@@ -22,32 +28,41 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 pub struct Telemetry(SdkTracerProvider);
 
 impl Telemetry {
-    /// Logs to standard error as `RUST_LOG` says, and exports spans as the `OTEL_*` variables say.
+    /// Logs to standard error as `RUST_LOG` and `WINDROSE_LOG_FORMAT` say, and exports spans as the
+    /// `OTEL_*` variables say.
     ///
     /// With no OTLP endpoint, spans still get ids, so a trace passes through this process unbroken.
     /// Must be called inside a Tokio runtime.
     pub fn install(service: &str) -> anyhow::Result<Self> {
+        let is_disabled = is_set_to("OTEL_SDK_DISABLED", "true");
         let mut provider =
             SdkTracerProvider::builder().with_id_generator(Ids::default()).with_resource(resource(service));
-        if exports_spans() {
+        if has_collector() && !is_disabled {
             let exporter = opentelemetry_otlp::SpanExporter::builder().with_tonic().build();
             provider = provider.with_batch_exporter(exporter.context("setting up the OTLP exporter")?);
         }
         let provider = provider.build();
 
+        let traced = filter_fn(move |metadata| !is_disabled && is_ours(metadata));
         let spans = tracing_opentelemetry::layer()
             .with_tracer(provider.tracer("windrose"))
             .with_location(false)
             .with_target(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
-            .with_filter(filter_fn(is_ours).with_max_level_hint(Level::INFO));
+            .with_filter(traced.with_max_level_hint(Level::INFO));
+        let is_terminal = std::io::stderr().is_terminal();
         let wanted = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
         let logs = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
-            .with_ansi(std::io::stderr().is_terminal())
-            .with_filter(wanted.and(filter_fn(|event| !may_quote_secrets(event))));
+            .with_ansi(is_terminal)
+            .event_format(Format::choose(variable("WINDROSE_LOG_FORMAT").as_deref(), is_terminal)?)
+            // Shown a span, this layer would format its fields whether or not anything is logged in it.
+            .with_filter(wanted.and(filter_fn(|it| it.is_event() && !may_quote_secrets(it))));
         tracing_subscriber::registry().with(spans).with(logs).try_init().context("setting up logging")?;
+
+        let build: Family<[(&str, String); 2], Gauge> = metrics::register("build_info", "What runs here");
+        build.get_or_create(&[("component", service.to_owned()), ("version", VERSION.to_owned())]).set(1);
         Ok(Self(provider))
     }
 
@@ -60,19 +75,33 @@ impl Telemetry {
     }
 }
 
+/// `OTEL_RESOURCE_ATTRIBUTES` overrides what we know of ourselves, and `OTEL_SERVICE_NAME` overrides both.
 fn resource(service: &str) -> Resource {
-    let resource =
-        Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
-    match variable("OTEL_SERVICE_NAME") {
-        Some(_) => resource.build(),
-        None => resource.with_service_name(format!("windrose-{service}")).build(),
-    }
+    let instance =
+        variable("POD_NAME").unwrap_or_else(|| RandomIdGenerator::default().new_span_id().to_string());
+    let attributes = [
+        ("service.name", Some(format!("windrose-{service}"))),
+        ("service.namespace", Some("windrose".to_owned())),
+        ("service.version", Some(VERSION.to_owned())),
+        ("service.instance.id", Some(instance)),
+        ("k8s.pod.name", variable("POD_NAME")),
+        ("k8s.namespace.name", variable("POD_NAMESPACE")),
+    ];
+    Resource::builder_empty()
+        .with_attributes(attributes.into_iter().filter_map(|(key, value)| Some(KeyValue::new(key, value?))))
+        .with_detector(Box::new(TelemetryResourceDetector))
+        .with_detector(Box::new(EnvResourceDetector::new()))
+        .with_attributes(variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
+        .build()
 }
 
-fn exports_spans() -> bool {
-    let is = |name, value: &str| variable(name).is_some_and(|set| set.eq_ignore_ascii_case(value));
+fn has_collector() -> bool {
     let endpoint = variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or(variable("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    endpoint.is_some() && !is("OTEL_SDK_DISABLED", "true") && !is("OTEL_TRACES_EXPORTER", "none")
+    endpoint.is_some() && !is_set_to("OTEL_TRACES_EXPORTER", "none")
+}
+
+fn is_set_to(name: &str, value: &str) -> bool {
+    variable(name).is_some_and(|set| set.eq_ignore_ascii_case(value))
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -1,6 +1,7 @@
 //! Carries one trace across processes: in headers, and across watches in stamps on objects.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::fmt;
 
 use http::{HeaderMap, HeaderValue};
@@ -70,12 +71,14 @@ impl TraceParent {
     /// Makes `span` a child of this place. It must not have been entered yet.
     pub fn adopt(self, span: Span) -> Span {
         let mut context = opentelemetry::Context::new();
-        if self.span == SpanId::INVALID {
+        if self.span != SpanId::INVALID {
+            context = context.with_remote_span_context(self.context());
+        } else if self.sampled {
             NEXT_TRACE.set(Some(self.trace));
         } else {
-            let flags = TraceFlags::default().with_sampled(self.sampled);
-            let parent = SpanContext::new(self.trace, self.span, flags, true, TraceState::NONE);
-            context = context.with_remote_span_context(parent);
+            // A root would be sampled anew. Nothing is recorded, so any parent will do.
+            let parent = Self { span: SpanId::from_bytes([1; 8]), ..self };
+            context = context.with_remote_span_context(parent.context());
         }
         // This fails only for a span that tracing ignores, which needs no parent.
         let _ = span.set_parent(context);
@@ -83,6 +86,13 @@ impl TraceParent {
         span.context();
         NEXT_TRACE.set(None);
         span
+    }
+
+    /// Says that `span` also serves this trace. One that has no span yet cannot be linked to.
+    pub fn link_from(self, span: &Span) {
+        if Self::of(span).is_some_and(|own| own.trace != self.trace) {
+            span.add_link(self.context());
+        }
     }
 
     /// The same place, with its descendants recorded or not.
@@ -100,7 +110,13 @@ impl TraceParent {
         self.trace.to_string()
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    fn context(self) -> SpanContext {
+        let flags = TraceFlags::default().with_sampled(self.sampled);
+        SpanContext::new(self.trace, self.span, flags, true, TraceState::NONE)
+    }
+
+    /// Reads a W3C `traceparent`.
+    pub fn parse(text: &str) -> Option<Self> {
         let fields: Vec<_> = text.split('-').collect();
         let ["00", trace, span, flags] = fields[..] else { return None };
         let is_hex =
@@ -141,8 +157,24 @@ impl IdGenerator for Ids {
     }
 }
 
+/// The span in which to make one write for all of `spans`: the last, linked to each other trace.
+pub fn serving_all(spans: &[Span]) -> Span {
+    let last = spans.last().cloned().unwrap_or_else(Span::none);
+    let mut linked = HashSet::new();
+    for place in spans.iter().filter_map(TraceParent::of).filter(|place| linked.insert(place.trace)) {
+        place.link_from(&last);
+    }
+    last
+}
+
 /// Marks the span as failed, which Jaeger shows in red.
 pub fn record_failure(span: &Span, cause: impl fmt::Display) {
+    record_failure_of_type(span, "_OTHER", cause);
+}
+
+/// The same for a failure that has a class, such as a status code. That becomes `error.type`.
+pub fn record_failure_of_type(span: &Span, class: &str, cause: impl fmt::Display) {
+    span.set_attribute("error.type", class.to_owned());
     span.set_status(Status::error(cause.to_string()));
 }
 
@@ -183,7 +215,8 @@ mod tests {
         let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
         let _subscriber = tracing_subscriber::registry().with(layer).set_default();
         let stamped = TraceParent::parse(PARENT).unwrap();
-        for parent in [stamped, stamped.sampled(false), TraceParent::of_generation(None, "uid", 1)] {
+        let derived = TraceParent::of_generation(None, "uid", 1);
+        for parent in [stamped, stamped.sampled(false), derived, derived.sampled(false)] {
             let child = TraceParent::of(&parent.adopt(tracing::info_span!("child"))).unwrap();
             assert_eq!((child.trace, child.sampled), (parent.trace, parent.sampled));
             assert_ne!(child.span, parent.span);

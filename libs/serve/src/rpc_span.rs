@@ -1,22 +1,34 @@
-//! One span and one count for each call, from its headers to its trailers.
+//! The span and the metrics of each call, from its headers to its trailers.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
 use http_body::Frame;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tracing::{Instrument, Span, field};
-use windrose_telemetry::{TraceParent, metrics, record_failure};
+use windrose_telemetry::metrics::{self, Durations};
+use windrose_telemetry::{TraceParent, record_failure_of_type};
 
-static CALLS: LazyLock<Family<[(&str, String); 2], Counter>> =
+static CALLS: LazyLock<Family<[(&str, &str); 2], Counter>> =
     LazyLock::new(|| metrics::register("grpc_calls", "gRPC calls that have ended"));
+static OPEN: LazyLock<Family<[(&str, &str); 1], Gauge>> =
+    LazyLock::new(|| metrics::register("grpc_open_calls", "gRPC calls and streams in progress"));
+static DURATIONS: LazyLock<Durations<[(&str, &str); 1]>> = LazyLock::new(|| {
+    metrics::register_durations("grpc_call_duration_seconds", "Time until the answer to a gRPC call began")
+});
+/// Only these become labels, so a caller cannot make up new series.
+static METHODS: LazyLock<HashSet<&str>> =
+    LazyLock::new(|| windrose_proto::methods().iter().map(String::as_str).collect());
 
 /// Health checks, reflection and unknown paths pass unobserved: they would only be noise.
 pub(crate) async fn observe<F>(
@@ -27,11 +39,12 @@ where
     F: Future<Output = Result<Response<Body>, Infallible>>,
 {
     let path = request.uri().path().trim_start_matches('/');
-    let Some(method) = windrose_proto::methods().iter().find(|method| *method == path) else {
+    let Some(&method) = METHODS.get(path) else {
         return handle(request).await;
     };
-    let mut call = Call::begin(method, request.headers());
+    let (mut call, began) = (Call::begin(method, request.headers()), Instant::now());
     let response = handle(request).instrument(call.span.clone()).await?;
+    DURATIONS.get_or_create(&[("method", method)]).observe(began.elapsed().as_secs_f64());
     if call.read_code(response.headers()) {
         return Ok(response);
     }
@@ -62,6 +75,7 @@ impl Call {
             Some(parent) => parent.adopt(span),
             None => span,
         };
+        OPEN.get_or_create(&[("method", method)]).inc();
         Self { method, span, code: Code::Cancelled }
     }
 
@@ -74,13 +88,45 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let code = format!("{:?}", self.code);
+        let code = name_of(self.code);
         self.span.record("rpc.grpc.status_code", self.code as i32);
-        if !matches!(self.code, Code::Ok | Code::Cancelled) {
+        if is_server_fault(self.code) {
             // Not the message: one that refuses a document may quote from it.
-            record_failure(&self.span, &code);
+            record_failure_of_type(&self.span, code, code);
         }
-        CALLS.get_or_create(&[("method", self.method.to_owned()), ("code", code)]).inc();
+        // A span ends when it was last left, and a stream goes on long after its handler.
+        self.span.in_scope(|| ());
+        OPEN.get_or_create(&[("method", self.method)]).dec();
+        CALLS.get_or_create(&[("method", self.method), ("code", code)]).inc();
+    }
+}
+
+/// As OpenTelemetry's conventions have it. The other codes tell of the caller's mistakes.
+fn is_server_fault(code: Code) -> bool {
+    use Code::{DataLoss, DeadlineExceeded, Internal, Unavailable, Unimplemented, Unknown};
+    matches!(code, Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss)
+}
+
+/// As gRPC's specification spells it.
+fn name_of(code: Code) -> &'static str {
+    match code {
+        Code::Ok => "OK",
+        Code::Cancelled => "CANCELLED",
+        Code::Unknown => "UNKNOWN",
+        Code::InvalidArgument => "INVALID_ARGUMENT",
+        Code::DeadlineExceeded => "DEADLINE_EXCEEDED",
+        Code::NotFound => "NOT_FOUND",
+        Code::AlreadyExists => "ALREADY_EXISTS",
+        Code::PermissionDenied => "PERMISSION_DENIED",
+        Code::ResourceExhausted => "RESOURCE_EXHAUSTED",
+        Code::FailedPrecondition => "FAILED_PRECONDITION",
+        Code::Aborted => "ABORTED",
+        Code::OutOfRange => "OUT_OF_RANGE",
+        Code::Unimplemented => "UNIMPLEMENTED",
+        Code::Internal => "INTERNAL",
+        Code::Unavailable => "UNAVAILABLE",
+        Code::DataLoss => "DATA_LOSS",
+        Code::Unauthenticated => "UNAUTHENTICATED",
     }
 }
 
