@@ -31,12 +31,25 @@ impl Readiness {
     }
 
     pub async fn ready(&self) {
+        self.wait_for(BTreeSet::is_empty).await;
+    }
+
+    pub async fn unready(&self) {
+        self.wait_for(|closed| !closed.is_empty()).await;
+    }
+
+    async fn wait_for(&self, condition: impl FnMut(&BTreeSet<String>) -> bool) {
         // The sender is ours, so the channel cannot close.
-        let _ = self.closed.subscribe().wait_for(BTreeSet::is_empty).await;
+        let _ = self.closed.subscribe().wait_for(condition).await;
     }
 }
 
 impl Gate {
+    /// Returns once readiness waits for nothing but this gate.
+    pub async fn others_open(&self) {
+        self.readiness.wait_for(|closed| closed.iter().all(|name| *name == self.name)).await;
+    }
+
     pub fn open(&self) {
         self.readiness.closed.send_if_modified(|closed| closed.remove(&self.name));
     }

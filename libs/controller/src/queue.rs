@@ -3,25 +3,20 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::Display;
 use std::hash::Hash;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
+use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::time::{DelayQueue, delay_queue};
-use windrose_telemetry::metrics;
 
 use crate::Backoff;
+use crate::meter::Meter;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(50), limit: Duration::from_secs(15) };
 /// Delays come from users' objects, and the timer wheel panics past two years. Waking early is harmless.
 const LONGEST_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
-
-static RECONCILES: LazyLock<Family<[(&str, &str); 2], Counter>> =
-    LazyLock::new(|| metrics::register("reconciles", "Reconciles that have ended"));
 
 /// What a key needs after a reconcile that went well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +25,16 @@ pub enum Next {
     Idle,
     /// Another look after this long, or sooner if it is added.
     After(Duration),
+}
+
+impl Next {
+    /// After a sign that the cache is behind. A watch normally wakes the key sooner.
+    pub const WHEN_CAUGHT_UP: Self = Self::After(Duration::from_secs(1));
+
+    /// Another look at this time, or at once if it has passed.
+    pub fn at(time: Timestamp) -> Self {
+        Self::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
+    }
 }
 
 /// Marks keys for reconciling. Clones share one [`Runner`].
@@ -63,25 +68,61 @@ impl<K> Queue<K> {
     }
 }
 
+/// Which keys are this replica's.
+pub(crate) trait Split<K> {
+    /// `None` for a key to reconcile here.
+    fn leave_to_another(&self, key: &K) -> Option<Next>;
+    /// Waits until keys change hands, and returns all that may have.
+    async fn moved(&mut self) -> Vec<K>;
+}
+
+struct Unsplit;
+
+impl<K> Split<K> for Unsplit {
+    fn leave_to_another(&self, _: &K) -> Option<Next> {
+        None
+    }
+
+    async fn moved(&mut self) -> Vec<K> {
+        std::future::pending().await
+    }
+}
+
 impl<K: Clone + Eq + Hash + Display> Runner<K> {
     /// Reconciles up to `workers` keys at once and never one key twice at once, for as long as the
     /// future is polled. A key that fails is tried again with backoff.
-    pub async fn run<F>(mut self, workers: usize, reconcile: impl Fn(K) -> F)
+    pub async fn run<F>(self, workers: usize, reconcile: impl Fn(K) -> F)
     where
         F: Future<Output = anyhow::Result<Next>>,
     {
-        let mut schedule = Schedule::default();
+        self.run_split(Unsplit, workers, reconcile).await;
+    }
+
+    pub(crate) async fn run_split<F>(
+        mut self,
+        mut split: impl Split<K>,
+        workers: usize,
+        reconcile: impl Fn(K) -> F,
+    ) where
+        F: Future<Output = anyhow::Result<Next>>,
+    {
+        let (mut schedule, meter) = (Schedule::default(), Meter::new(self.name));
         let mut running = FuturesUnordered::new();
         loop {
             while let Ok((key, delay)) = self.added.try_recv() {
                 schedule.add(key, delay);
             }
             while running.len() < workers
-                && let Some(key) = schedule.start()
+                && let Some((key, due_since)) = schedule.start()
             {
-                let reconciling = reconcile(key.clone());
-                running.push(async move { (key, reconciling.await) });
+                if let Some(next) = split.leave_to_another(&key) {
+                    schedule.finish(key, Some(next));
+                    continue;
+                }
+                let (began, reconciling) = (meter.begin(due_since), reconcile(key.clone()));
+                running.push(async move { (key, began, reconciling.await) });
             }
+            meter.set_depth(schedule.due.len());
             tokio::select! {
                 Some((key, delay)) = self.added.recv() => schedule.add(key, delay),
                 Some(due) = schedule.timers.next() => {
@@ -89,23 +130,22 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
                     schedule.timer_of.remove(&key);
                     schedule.add(key, Duration::ZERO);
                 }
-                Some((key, outcome)) = running.next() => {
-                    let result = if outcome.is_ok() { "ok" } else { "error" };
-                    RECONCILES.get_or_create(&[("queue", self.name), ("result", result)]).inc();
+                Some((key, began, outcome)) = running.next() => {
+                    meter.end(began, outcome.is_ok());
                     if let Err(error) = &outcome {
                         tracing::warn!(queue = self.name, %key, error = format!("{error:#}"), "reconcile failed");
                     }
                     schedule.finish(key, outcome.ok());
                 }
-                else => return,
+                keys = split.moved() => keys.into_iter().for_each(|key| schedule.add(key, Duration::ZERO)),
             }
         }
     }
 }
 
 struct Schedule<K> {
-    /// Keys that need a reconcile which has not begun.
-    due: HashSet<K>,
+    /// Keys that need a reconcile which has not begun, and since when.
+    due: HashMap<K, Instant>,
     /// Those of them that are not running, oldest first.
     line: VecDeque<K>,
     running: HashSet<K>,
@@ -117,7 +157,7 @@ struct Schedule<K> {
 impl<K> Default for Schedule<K> {
     fn default() -> Self {
         Self {
-            due: HashSet::new(),
+            due: HashMap::new(),
             line: VecDeque::new(),
             running: HashSet::new(),
             timers: DelayQueue::new(),
@@ -129,7 +169,7 @@ impl<K> Default for Schedule<K> {
 
 impl<K: Clone + Eq + Hash> Schedule<K> {
     fn add(&mut self, key: K, delay: Duration) {
-        if self.due.contains(&key) {
+        if self.due.contains_key(&key) {
             return;
         }
         let deadline = Instant::now() + delay.min(LONGEST_DELAY);
@@ -143,23 +183,23 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
             if !self.running.contains(&key) {
                 self.line.push_back(key.clone());
             }
-            self.due.insert(key);
+            self.due.insert(key, deadline);
         } else {
             self.timer_of.insert(key.clone(), (self.timers.insert_at(key, deadline), deadline));
         }
     }
 
-    fn start(&mut self) -> Option<K> {
+    fn start(&mut self) -> Option<(K, Instant)> {
         let key = self.line.pop_front()?;
-        self.due.remove(&key);
+        let due_since = self.due.remove(&key)?;
         self.running.insert(key.clone());
-        Some(key)
+        Some((key, due_since))
     }
 
     /// `next` is `None` after a failure.
     fn finish(&mut self, key: K, next: Option<Next>) {
         self.running.remove(&key);
-        if self.due.contains(&key) {
+        if self.due.contains_key(&key) {
             self.line.push_back(key.clone());
         }
         let failures = self.failures.remove(&key).unwrap_or(0).saturating_add(1);

@@ -19,7 +19,7 @@ impl RateLimit {
         Self { interval, burst: interval.saturating_mul(burst.get()), paid_until: Mutex::new(Instant::now()) }
     }
 
-    pub(crate) async fn admit(&self) {
+    pub async fn admit(&self) {
         let debt = {
             let (now, mut paid_until) = (Instant::now(), self.paid_until.lock());
             *paid_until = now.max(*paid_until) + self.interval;

@@ -39,6 +39,17 @@ pub enum Change<T> {
     Interrupted(kube::Error),
 }
 
+impl<T> Change<T> {
+    /// Logs it if it is trouble.
+    pub(crate) fn log(&self, resource: &str) {
+        match self {
+            Self::Unreadable(key, error) => tracing::warn!(resource, %key, error, "cannot read an object"),
+            Self::Interrupted(error) => tracing::warn!(resource, %error, "cannot watch; trying again"),
+            Self::Seen(..) | Self::Gone(_) | Self::Synced => {}
+        }
+    }
+}
+
 /// Which objects to follow.
 #[must_use]
 pub struct Watch {
@@ -109,13 +120,7 @@ impl Watch {
         let gate = readiness.gate(&resource);
         self.changes().for_each(move |change| {
             let synced = matches!(change, Change::Synced);
-            match &change {
-                Change::Unreadable(key, error) => {
-                    tracing::warn!(resource, %key, error, "cannot read an object");
-                }
-                Change::Interrupted(error) => tracing::warn!(resource, %error, "cannot watch; trying again"),
-                _ => {}
-            }
+            change.log(&resource);
             index(change);
             if synced {
                 gate.open();

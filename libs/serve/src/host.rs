@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::path::PathBuf;
 
+use futures::future::{OptionFuture, join3};
 use http::{Request, Response};
 use kube::{Client, Config};
 use tokio_util::sync::CancellationToken;
@@ -10,6 +11,7 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 use tonic_health::ServingStatus;
 use tower::Service;
+use windrose_controller::{LeaseOptions, Peers, Presence, RateOptions, connect_with};
 use windrose_telemetry::Readiness;
 
 use crate::{Callers, ListenOptions, Listener, reflection};
@@ -24,6 +26,10 @@ pub struct HostOptions {
     namespace: Option<String>,
     #[command(flatten)]
     listen: ListenOptions,
+    #[command(flatten)]
+    rate: RateOptions,
+    #[command(flatten)]
+    lease: LeaseOptions,
 }
 
 /// A hub service's connections: to Kubernetes as itself, to Kubernetes as its callers, and its port.
@@ -34,6 +40,10 @@ pub struct Host {
     pub config: Config,
     pub callers: Callers,
     pub readiness: Readiness,
+    /// What `client` is limited to, if anything.
+    pub rate: RateOptions,
+    lease: LeaseOptions,
+    presence: Option<Presence>,
     listener: Listener,
     shutdown: CancellationToken,
 }
@@ -44,18 +54,30 @@ impl Host {
         readiness: Readiness,
         shutdown: CancellationToken,
     ) -> anyhow::Result<Self> {
+        options.lease.check()?;
         let mut config = windrose_controller::load_config(options.kubeconfig.as_deref()).await?;
         if let Some(namespace) = options.namespace {
             config.default_namespace = namespace;
         }
         Ok(Self {
             callers: Callers::new(config.clone(), readiness.clone(), shutdown.clone())?,
-            client: windrose_controller::connect_with(config.clone(), None)?,
+            client: connect_with(config.clone(), options.rate.limit())?,
             config,
+            rate: options.rate,
+            lease: options.lease,
+            presence: None,
             listener: Listener::bind(&options.listen)?,
             readiness,
             shutdown,
         })
+    }
+
+    /// Shares reconciles with the other replicas of `service`, from when [`Host::run`] is ready.
+    pub fn join(&mut self, service: &'static str) -> anyhow::Result<Peers> {
+        // On a connection of its own, a renewal waits behind no other request.
+        let (client, address) = (connect_with(self.config.clone(), None)?, self.listener.address()?);
+        let presence = Presence::new(client, service, address, self.lease.clone(), &self.readiness);
+        Ok(self.presence.insert(presence).peers())
     }
 
     /// Serves plain HTTP requests, instead of gRPC, until shutdown.
@@ -83,14 +105,21 @@ impl Host {
             }
         };
         report(ServingStatus::NotServing).await;
-        let become_healthy = async {
-            self.readiness.ready().await;
-            report(ServingStatus::Serving).await;
-            tracing::info!("ready");
+        let follow_readiness = async {
+            loop {
+                self.readiness.ready().await;
+                report(ServingStatus::Serving).await;
+                tracing::info!("ready");
+                self.readiness.unready().await;
+                report(ServingStatus::NotServing).await;
+            }
         };
+        let presence = self.presence.as_ref();
         let control = async {
-            self.shutdown.run_until_cancelled(async { tokio::join!(controller, become_healthy) }).await;
+            let present = OptionFuture::from(presence.map(Presence::keep));
+            self.shutdown.run_until_cancelled(join3(controller, present, follow_readiness)).await;
             report(ServingStatus::NotServing).await;
+            OptionFuture::from(presence.map(Presence::leave)).await;
             anyhow::Ok(())
         };
         let routes = reflection(&[S::NAME])?.add_service(health).add_service(api).prepare();

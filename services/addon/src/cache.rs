@@ -123,6 +123,22 @@ impl Cache {
         self.instances.get(&key.name)?.get(&key.namespace)
     }
 
+    /// Those that exist, and those that have left something behind.
+    pub(crate) fn known_instances(&self) -> Vec<Key> {
+        let existing = self
+            .instances
+            .iter()
+            .flat_map(|(addon, all)| all.keys().map(|cluster| Key::new(cluster.clone(), addon.clone())));
+        existing.chain(self.works.objects.keys().chain(self.grants.objects.keys()).cloned()).collect()
+    }
+
+    /// For an instance that another replica now looks after.
+    pub(crate) fn forget_attempts(&mut self, instance: &Key) {
+        self.refusals.remove(instance);
+        self.lacking_roles.remove(instance);
+        self.echoes.remove(instance);
+    }
+
     pub(crate) fn instances_of(
         &self,
         addon: &str,

@@ -21,7 +21,7 @@ mod watches;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use windrose_controller::Queue;
+use windrose_controller::{Next, Queue};
 use windrose_proto::v1::addon_service_server::AddonServiceServer;
 use windrose_serve::Host;
 
@@ -32,20 +32,42 @@ pub use crate::lint::{Finding, lint};
 const INSTANCE_WORKERS: usize = 32;
 const OTHER_WORKERS: usize = 8;
 
-pub async fn run(host: Host) -> anyhow::Result<()> {
+pub async fn run(mut host: Host) -> anyhow::Result<()> {
     let (addons, addon_runner) = Queue::new("addons");
     let (instances, instance_runner) = Queue::new("addon-instances");
     let (requests, request_runner) = Queue::new("addon-signing-requests");
     let (clusters, cluster_runner) = Queue::new("addon-labels");
     let cache = Arc::new(Mutex::new(Cache::new(Queues { addons, instances, requests, clusters })));
-    let (client, readiness) = (host.client.clone(), host.readiness.clone());
+    let (client, peers) = (host.client.clone(), host.join("addon")?);
 
-    let watches = watches::follow(&client, &readiness, &cache);
+    // Orders are kept in memory, so all that follows an add-on's goes to the replica that gave them.
+    let addon_runner = addon_runner.shared(&peers, || cache.lock().addons.keys().cloned().collect());
+    let instance_runner = instance_runner.shared(&peers, || cache.lock().known_instances());
+    let instance_runner = instance_runner.grouped_by(|key| key.name.to_string()).otherwise(|key| {
+        cache.lock().forget_attempts(key);
+        Next::Idle
+    });
+    let request_runner = request_runner.shared(&peers, || cache.lock().requests.keys().cloned().collect());
+    let request_runner = request_runner.grouped_by(|name| {
+        cache.lock().requests.get(name).map(|request| request.instance.name.to_string()).unwrap_or_default()
+    });
+    let cluster_runner = cluster_runner.shared(&peers, || cache.lock().clusters.keys().cloned().collect());
+    let withdraw_orders = async {
+        let mut peers = peers.clone();
+        loop {
+            peers.changed().await;
+            // Another replica may have recorded a later step meanwhile.
+            cache.lock().orders.clear();
+        }
+    };
+
+    let watches = watches::follow(&client, &host.readiness, &cache);
     let fleet = fleet::Reconciler::new(&client, &cache);
     let instance = instance::Reconciler::new(&client, &cache);
     let reconciles = async {
-        readiness.ready().await;
         tokio::join!(
+            biased;
+            withdraw_orders,
             addon_runner.run(OTHER_WORKERS, |addon| fleet.reconcile(addon)),
             instance_runner.run(INSTANCE_WORKERS, |key| instance.reconcile(key)),
             request_runner.run(OTHER_WORKERS, |request| signing::reconcile(&client, &cache, request)),

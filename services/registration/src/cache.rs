@@ -61,10 +61,38 @@ pub(crate) fn slim<K: Resource>(mut object: K) -> Arc<K> {
 
 impl Cache {
     pub(crate) fn new(queues: Queues) -> Self {
-        DEFAULT_SETS.into_iter().for_each(|name| queues.sets.add(name.into()));
         let (clusters, departed, heartbeats, held, requests, sets, bindings, profiles) = Default::default();
         let outage = Outage::until(Instant::now());
         Self { clusters, departed, heartbeats, outage, held, requests, sets, bindings, profiles, queues }
+    }
+
+    /// Those that exist, those that have left something behind, and the name for what they all share.
+    pub(crate) fn known_clusters(&self) -> Vec<Arc<str>> {
+        let named = self.clusters.keys().chain(&self.departed).cloned();
+        named.chain(self.held.values().filter_map(Held::cluster)).chain([SHARED.into()]).collect()
+    }
+
+    pub(crate) fn leave_cluster_to_another(&mut self, name: &str) {
+        // Kept, it would pass for fresh evidence of a removal if this replica took the name over later.
+        self.departed.remove(name);
+        // The shared roles go with the last cluster's rights, and may be this replica's to remove.
+        if self.clusters.is_empty() && name != SHARED {
+            self.queues.clusters.add(SHARED.into());
+        }
+    }
+
+    /// Those that exist or should.
+    pub(crate) fn known_sets(&self) -> Vec<Arc<str>> {
+        self.sets.keys().cloned().chain(DEFAULT_SETS.map(Arc::from)).collect()
+    }
+
+    /// Those that exist or perhaps should.
+    pub(crate) fn known_profiles(&self) -> Vec<Key> {
+        let bindings = self.bindings.keys().filter(|_| self.queues.profiles.is_some());
+        let possible = bindings.flat_map(|binding| {
+            self.clusters.keys().map(|cluster| Key::new(binding.namespace.clone(), cluster.clone()))
+        });
+        possible.chain(self.profiles.keys().cloned()).collect()
     }
 
     pub(crate) fn requests_of<'a>(

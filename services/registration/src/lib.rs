@@ -15,6 +15,7 @@ mod profiles;
 mod request;
 mod salvage;
 mod sets;
+mod spans;
 mod status;
 #[cfg(test)]
 mod testing;
@@ -23,7 +24,7 @@ use std::sync::Arc;
 
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
-use windrose_controller::Queue;
+use windrose_controller::{Next, Queue};
 use windrose_proto::v1::cluster_service_server::ClusterServiceServer;
 use windrose_serve::Host;
 
@@ -33,7 +34,7 @@ pub use crate::options::Options;
 /// Keys that each controller reconciles at once.
 const WORKERS: usize = 16;
 
-pub async fn run(host: Host, options: Options) -> anyhow::Result<()> {
+pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
     let settings = options.settings()?;
     let (clusters, due_clusters) = Queue::new("clusters");
     let (heartbeats, due_heartbeats) = Queue::new("heartbeats");
@@ -49,8 +50,17 @@ pub async fn run(host: Host, options: Options) -> anyhow::Result<()> {
     let watches = cache::follow(&client, &readiness, &cache);
     let profile_watch = settings.profiles.then(|| profiles::follow(&client, &readiness, &cache));
     let membership = membership::Reconciler::new(&client, &cache, &settings);
+    let peers = host.join("registration")?;
+    let due_clusters = due_clusters.shared(&peers, || cache.lock().known_clusters()).otherwise(|name| {
+        cache.lock().leave_cluster_to_another(name);
+        Next::Idle
+    });
+    let due_heartbeats = due_heartbeats.shared(&peers, || cache.lock().clusters.keys().cloned().collect());
+    let due_requests = due_requests.shared(&peers, || cache.lock().requests.keys().cloned().collect());
+    let due_sets = due_sets.shared(&peers, || cache.lock().known_sets());
+    let due_bindings = due_bindings.shared(&peers, || cache.lock().bindings.keys().cloned().collect());
+    let due_profiles = due_profiles.shared(&peers, || cache.lock().known_profiles());
     let controllers = async {
-        readiness.ready().await;
         tokio::join!(
             due_clusters.run(WORKERS, |name| membership.reconcile(name)),
             due_heartbeats.run(WORKERS, |name| heartbeat::reconcile(&client, &cache, name)),

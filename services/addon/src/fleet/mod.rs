@@ -5,7 +5,6 @@ mod layout;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
@@ -24,8 +23,6 @@ use crate::cache::{Cache, Name};
 use crate::configs::{self, Pinned};
 use crate::view::Addon;
 
-/// After a sign that the cache is behind. The watch normally wakes the key sooner.
-pub(crate) const WHEN_CAUGHT_UP: Next = Next::After(Duration::from_secs(1));
 const CONCURRENT_REMOVALS: usize = 16;
 
 /// What each cluster should do, by a step that the add-on's status has recorded.
@@ -80,24 +77,21 @@ impl<'a> Reconciler<'a> {
             self.cache.lock().set_orders(&name, None);
             return Ok(Next::Idle);
         };
-        let at = |time: Timestamp| {
-            Next::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
-        };
         let decision = decide(&self.cache.lock(), &addon, Timestamp::now());
         let decision = match decision {
             Ok(decision) => decision,
-            Err(settled) => return Ok(at(settled)),
+            Err(settled) => return Ok(Next::at(settled)),
         };
         // Before a removal even an unchanged status is sent: being accepted proves that this is the latest spec.
         if (decision.status != addon.status || !decision.removals.is_empty())
             && !self.record(&addon, &decision).await?
         {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
         let Decision { orders, removals, selections, recheck, .. } = decision;
         self.cache.lock().set_orders(&name, Some(orders));
         if !removals.is_empty() && !self.are_live(&selections).await? {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
         let instances = Objects::of::<ManagedClusterAddOn>(self.client);
         let removing = stream::iter(removals).map(async |(cluster, instance)| {
@@ -112,7 +106,7 @@ impl<'a> Reconciler<'a> {
         });
         // One that is refused holds up no other.
         removing.buffer_unordered(CONCURRENT_REMOVALS).fold(Ok(()), async |all, one| all.and(one)).await?;
-        Ok(recheck.map_or(Next::Idle, at))
+        Ok(recheck.map_or(Next::Idle, Next::at))
     }
 
     /// Returns false if the decision turned out to rest on stale facts.

@@ -28,7 +28,6 @@ pub(crate) use self::teardown::HOOK_COMPLETED;
 pub(crate) use self::works::live_works;
 use crate::cache::Cache;
 use crate::configs;
-use crate::fleet::WHEN_CAUGHT_UP;
 use crate::view::Instance;
 
 pub(crate) struct Reconciler<'a> {
@@ -88,14 +87,14 @@ impl<'a> Reconciler<'a> {
         if let Some(owner) = &owner
             && !self.can_own(key, owner).await?
         {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
         if owner.is_some() || !metadata.is_empty() {
             return self.write_metadata(key, instance, metadata, owner).await.map(|()| Next::Idle);
         }
         let old = instance.status();
         if !configs::are_live(self.client, &change, &configs::given(&old)).await? {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
         let mut granted = Ok(());
         for wanted in wanted {
@@ -111,7 +110,7 @@ impl<'a> Reconciler<'a> {
             None => true,
         };
         if !is_latest {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
         if let Some((rendering, trace)) = delivery {
             self.deliver(key, instance, &rendering, trace).await?;

@@ -1,0 +1,108 @@
+//! A queue whose keys are reconciled by one replica each.
+
+use std::fmt::Display;
+use std::hash::Hash;
+
+use crate::queue::Split;
+use crate::{Next, Peers, Runner};
+
+/// A [`Runner`] that reconciles only this replica's keys.
+#[must_use]
+pub struct Shared<'a, K> {
+    runner: Runner<K>,
+    share: Share<'a, K>,
+}
+
+struct Share<'a, K> {
+    peers: Peers,
+    keys: Box<dyn Fn() -> Vec<K> + 'a>,
+    group_of: Box<dyn Fn(&K) -> String + 'a>,
+    otherwise: Box<dyn Fn(&K) -> Next + 'a>,
+}
+
+impl<K: Clone + Eq + Hash + Display> Runner<K> {
+    /// Whenever replicas come or go, all of `keys` are added. They are those that a process would
+    /// reconcile if it had just started.
+    pub fn shared<'a>(self, peers: &Peers, keys: impl Fn() -> Vec<K> + 'a) -> Shared<'a, K> {
+        let share = Share {
+            peers: peers.clone(),
+            keys: Box::new(keys),
+            group_of: Box::new(|key| key.to_string()),
+            otherwise: Box::new(|_| Next::Idle),
+        };
+        Shared { runner: self, share }
+    }
+}
+
+impl<'a, K: Clone + Eq + Hash + Display> Shared<'a, K> {
+    /// Gives each key to the replica that has the key named by `group_of`, in whichever queue.
+    pub fn grouped_by(mut self, group_of: impl Fn(&K) -> String + 'a) -> Self {
+        self.share.group_of = Box::new(group_of);
+        self
+    }
+
+    /// What to do, in memory, for a key that is due but is another replica's.
+    pub fn otherwise(mut self, otherwise: impl Fn(&K) -> Next + 'a) -> Self {
+        self.share.otherwise = Box::new(otherwise);
+        self
+    }
+
+    /// As [`Runner::run`]. A reconcile that has begun runs to its end, whoever has its key by then.
+    pub async fn run<F>(self, workers: usize, reconcile: impl Fn(K) -> F)
+    where
+        F: Future<Output = anyhow::Result<Next>>,
+    {
+        self.runner.run_split(self.share, workers, reconcile).await;
+    }
+}
+
+impl<K> Split<K> for Share<'_, K> {
+    fn leave_to_another(&self, key: &K) -> Option<Next> {
+        (!self.peers.owns(&(self.group_of)(key))).then(|| (self.otherwise)(key))
+    }
+
+    async fn moved(&mut self) -> Vec<K> {
+        self.peers.changed().await;
+        (self.keys)()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::time::Duration;
+
+    use tokio::time::sleep;
+
+    use crate::peers::tests::replica;
+    use crate::{Next, Queue};
+
+    #[tokio::test(start_paused = true)]
+    async fn keys_follow_the_replicas() {
+        let ((peers, join), (_queue, runner)) = (replica(), Queue::<u8>::new("test"));
+        let (own, others) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
+        let shared = runner.shared(&peers, || (0..40).collect()).grouped_by(|key| (key / 2).to_string());
+        let shared = shared.otherwise(|&key| {
+            others.borrow_mut().push(key);
+            Next::Idle
+        });
+        let run = shared.run(4, async |key| {
+            own.borrow_mut().push(key);
+            Ok(Next::Idle)
+        });
+        let script = async {
+            join(&["b"]);
+            sleep(Duration::from_secs(1)).await;
+            let (mine, theirs) = (own.take(), others.take());
+            assert!(!mine.is_empty() && !theirs.is_empty() && mine.len() + theirs.len() == 40);
+            assert!(mine.iter().all(|key| mine.contains(&(key ^ 1))), "{mine:?} splits a group");
+            join(&[]);
+            sleep(Duration::from_secs(1)).await;
+            assert_eq!((own.take(), others.take()), ((0..40).collect(), Vec::new()));
+        };
+        tokio::select! {
+            () = run => panic!("the runner stopped"),
+            () = script => {}
+        }
+    }
+}
