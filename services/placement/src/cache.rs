@@ -1,6 +1,6 @@
 //! What the scheduler knows of the hub. Each update returns the placements that it concerns.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -8,11 +8,12 @@ use jiff::Timestamp;
 use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
 use windrose_controller::{Change, Key};
 use windrose_fleet::ClusterSets;
+use windrose_telemetry::TraceParent;
 
 use crate::cluster::{Cluster, ScoreSheet, ScoreSheets};
 use crate::last_pass::{LastPass, Start};
 use crate::loads::Loads;
-use crate::pages::{Pages, StoredPage, clusters_in};
+use crate::pages::{Holdings, Pages, StoredPage, clusters_in};
 use crate::policy::Policy;
 use crate::rank::Ranking;
 use crate::screen::{Scope, Screening, Snapshot, is_member, sets_of};
@@ -40,6 +41,8 @@ struct File {
     pages: Pages,
     /// A cluster or a set has changed for it since its last pass began.
     stirred: bool,
+    /// The RPC that stirred it, if one did.
+    cause: Option<TraceParent>,
     /// Its last pass selected something, so its conditions do not depend on whether its sets are empty.
     has_selection: bool,
     /// `loads` holds what its last pass selected, which its pages may not show yet.
@@ -123,6 +126,15 @@ impl Cache {
         self.stir(|_, subject, _| subject.key.namespace == namespace)
     }
 
+    pub(crate) fn placements(&self) -> Vec<Key> {
+        self.files.keys().cloned().collect()
+    }
+
+    /// Forgets the passes over a placement that another replica now schedules.
+    pub(crate) fn hand_over(&mut self, key: &Key) {
+        self.edit(key, |file| (file.assumed, file.last_pass) = (false, None));
+    }
+
     /// Whether and how the placement should be scheduled now. `None` if it is not ours to schedule.
     pub(crate) fn start(&self, key: &Key, now: Timestamp) -> Option<Start> {
         let File { subject, pages, stirred, last_pass, .. } = self.files.get(key)?;
@@ -144,15 +156,20 @@ impl Cache {
         Some(self.snapshot(subject, pages, now))
     }
 
+    pub(crate) fn take_cause(&mut self, key: &Key) -> Option<TraceParent> {
+        self.files.get_mut(key)?.cause.take()
+    }
+
     pub(crate) fn snapshot(&self, subject: Arc<Subject>, pages: &Pages, now: Timestamp) -> Snapshot {
         let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.values().cloned().collect());
-        Snapshot { subject, scope, clusters, decided: clusters_in(pages), now }
+        Snapshot { subject, scope, clusters, decided: Holdings::new(pages), now }
     }
 
     pub(crate) fn loads(&mut self) -> &Loads {
         for key in self.uncounted.drain() {
             if let Some(file) = self.files.get(&key).filter(|file| !file.assumed) {
-                self.loads.set(&key, clusters_in(&file.pages));
+                let held: BTreeSet<_> = clusters_in(&file.pages).cloned().collect();
+                self.loads.set(&key, held.into_iter().collect());
             }
         }
         &self.loads
@@ -166,14 +183,12 @@ impl Cache {
         snapshot: &'a Snapshot,
         screening: &Screening,
     ) -> Ranking<'a> {
-        let ranking = Ranking::new(policy, snapshot, screening, self.loads());
         let key = file_key(&snapshot.subject.key);
+        let ranking = Ranking::new(policy, snapshot, screening, &self.loads().besides(&key));
         if let Some(file) = self.files.get_mut(&key).filter(|file| file.subject.is_some()) {
-            let selected: Vec<_> = ranking.selected().map(|it| &it.cluster.name).collect();
+            let selected: Vec<_> = ranking.selected().map(|it| it.cluster.name.clone()).collect();
             (file.assumed, file.has_selection) = (true, !selected.is_empty());
-            if !self.loads.holds_exactly(&key, &selected) {
-                self.loads.set(&key, selected.into_iter().cloned().collect());
-            }
+            self.loads.set(&key, selected);
         }
         ranking
     }
@@ -190,7 +205,7 @@ impl Cache {
         if file.subject.is_none() && file.pages.is_empty() {
             self.files.remove(key);
             self.uncounted.remove(key);
-            self.loads.set(key, HashSet::default());
+            self.loads.set(key, Vec::new());
         } else if !file.assumed {
             self.uncounted.insert(key.clone());
         }
@@ -199,7 +214,7 @@ impl Cache {
     fn replace_cluster(&mut self, name: &Arc<str>, cluster: Option<Cluster>) -> Vec<Key> {
         let old = self.clusters.get(name).cloned();
         let mut new = cluster.map(|cluster| Cluster {
-            name: name.clone(),
+            name: name.clone().into(),
             scores: self.scores.get(name).cloned().unwrap_or_default(),
             revision: old.as_ref().map_or(0, |old| old.revision),
             ..cluster
@@ -220,6 +235,12 @@ impl Cache {
                 || !has_selection && old.is_some() != new.is_some()
                 || subject.spec.policy.as_ref().is_ok_and(|policy| policy.notices(old, new))
         });
+        // A change made with kubectl leaves the stamp of an earlier RPC in place.
+        let cause = new.as_ref().and_then(|new| new.stamp);
+        let cause = cause.filter(|_| old.is_none_or(|old| old.stamp != cause));
+        for key in &concerned {
+            self.files.entry(key.clone()).and_modify(|file| file.cause = cause);
+        }
         match new {
             Some(new) => self.clusters.insert(name.clone(), Arc::new(new)),
             None => self.clusters.remove(name),

@@ -9,7 +9,7 @@ use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, member
 use windrose_serve::convert::count;
 
 use crate::cache::Cache;
-use crate::pages::{Entry, Group, Holdings, Pages, Step, lay_out, plan};
+use crate::pages::{Entry, Group, Pages, Step, lay_out, plan};
 use crate::policy::{Invalid, Policy};
 use crate::rank::{Contender, Ranking};
 use crate::screen::{Screening, Snapshot};
@@ -48,7 +48,7 @@ impl Decision {
     /// Leaves the pages, and what the status says of them, as they are.
     fn misconfigured(snapshot: &Snapshot, invalid: &Invalid) -> Self {
         let mut status = status_after(snapshot, Err(invalid));
-        status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.len()));
+        status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.clusters().len()));
         Self { waves: Vec::new(), status, new_scores: None, recheck: Timestamp::MAX }
     }
 
@@ -63,9 +63,8 @@ impl Decision {
                 members.iter().map(move |member| (&*member.cluster.name, index, *name))
             })));
 
-        let held = Holdings::new(stored);
         let present = |it: &Contender<'_>| (!policy.prioritizers.is_empty()).then_some(it.settled_total);
-        let recorded = |it: &Contender<'_>| held.score_of(&it.cluster.name);
+        let recorded = |it: &Contender<'_>| it.held.and_then(|held| held.score);
         let scores_differ = ranking.selected().any(|it| present(it) != recorded(it));
         let scores_due = scores_due(policy, snapshot, &status);
         let defers_scores = scores_differ && *now < scores_due;
@@ -86,7 +85,7 @@ impl Decision {
             Group { name, entries }
         });
         let groups: Vec<_> = groups.collect();
-        let pages = lay_out(subject, &groups, &held);
+        let pages = lay_out(subject, &groups, &snapshot.decided);
         status.decision_groups = (groups.iter().zip(&pages).zip(0..))
             .map(|((group, pages), index)| DecisionGroupStatus {
                 decision_group_index: Some(index),

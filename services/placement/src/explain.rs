@@ -41,7 +41,7 @@ pub(crate) fn explain(
     let snapshot = cache.lock().snapshot(subject, &pages, now);
     match (&snapshot.subject.spec.policy, &snapshot.screen(&mut CelMemo::default())) {
         (Ok(policy), Ok(screening)) => {
-            let loads = cache.lock().loads().without(&file_key(&snapshot.subject.key));
+            let loads = cache.lock().loads().besides(&file_key(&snapshot.subject.key));
             let ranking = Ranking::new(policy, &snapshot, screening, &loads);
             account(policy, &snapshot, screening, &ranking, query)
         }
@@ -60,7 +60,7 @@ fn summary(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> ExplainPlac
     ExplainPlacementResponse {
         conditions,
         cluster_sets: snapshot.scope.sets.iter().map(|(name, _)| name.to_string()).collect(),
-        selected_cluster_count: count(outcome.unwrap_or(snapshot.decided.len())),
+        selected_cluster_count: count(outcome.unwrap_or(snapshot.decided.clusters().len())),
         not_scheduled_reason: snapshot.subject.exemption.unwrap_or_default().to_owned(),
         ..ExplainPlacementResponse::default()
     }

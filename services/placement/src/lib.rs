@@ -20,6 +20,7 @@ mod policy;
 mod rank;
 mod reconcile;
 mod screen;
+mod spans;
 mod subject;
 #[cfg(test)]
 mod tests;
@@ -29,10 +30,12 @@ mod writer;
 
 use std::sync::Arc;
 
-use windrose_controller::Queue;
+use parking_lot::Mutex;
+use windrose_controller::{Next, Queue};
 use windrose_proto::v1::placement_service_server::PlacementServiceServer;
 use windrose_serve::Host;
 
+use crate::cache::Cache;
 use crate::grpc::Placements;
 use crate::reconcile::Reconciler;
 
@@ -40,16 +43,17 @@ use crate::reconcile::Reconciler;
 const WORKERS: usize = 16;
 
 /// Runs the service until the host shuts down.
-pub async fn run(host: Host) -> anyhow::Result<()> {
+pub async fn run(mut host: Host) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("placements");
-    let cache = Arc::default();
+    let cache = Arc::<Mutex<Cache>>::default();
     let reconciler = Reconciler::new(&host.client, Arc::clone(&cache));
     let watches = watches::follow(&host.client, &host.readiness, &cache, &queue);
-    let readiness = host.readiness.clone();
-    let reconciles = async {
-        readiness.ready().await;
-        runner.run(WORKERS, |key| reconciler.reconcile(key)).await;
-    };
+    let runner = runner.shared(&host.join("placement")?, || cache.lock().placements());
+    let runner = runner.otherwise(|key| {
+        cache.lock().hand_over(key);
+        Next::Idle
+    });
+    let reconciles = runner.run(WORKERS, |key| reconciler.reconcile(key));
     let api = PlacementServiceServer::new(Placements::new(host.callers.clone(), Arc::clone(&cache)));
     host.run(api, async {
         tokio::join!(watches, reconciles);

@@ -1,27 +1,36 @@
 //! How many placements have each cluster, for the Balance prioritizer.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use windrose_controller::Key;
 
+use crate::cluster::ClusterName;
+
+/// Everything is kept in the order of names, so that a pass walks through it once and looks nothing up.
 #[derive(Debug, Default)]
 pub(crate) struct Loads {
-    totals: HashMap<Arc<str>, u32>,
-    held: HashMap<Key, HashSet<Arc<str>>>,
+    totals: BTreeMap<ClusterName, u32>,
+    held: HashMap<Key, Vec<ClusterName>>,
 }
 
+/// For each cluster that any placement other than one has, how many do. In the order of names.
+#[derive(Debug)]
+pub(crate) struct OtherLoads(Vec<(ClusterName, u32)>);
+
 impl Loads {
-    /// Replaces the clusters that count for a placement.
-    pub(crate) fn set(&mut self, placement: &Key, clusters: HashSet<Arc<str>>) {
+    /// Replaces the clusters that count for a placement. They must come in order, each once.
+    pub(crate) fn set(&mut self, placement: &Key, clusters: Vec<ClusterName>) {
         let old = self.held.remove(placement).unwrap_or_default();
-        for joined in clusters.difference(&old) {
-            *self.totals.entry(joined.clone()).or_default() += 1;
-        }
-        for left in old.difference(&clusters) {
-            match self.totals.get_mut(left) {
-                Some(total @ 2..) => *total -= 1,
-                _ => drop(self.totals.remove(left)),
+        if old != clusters {
+            for joined in clusters.iter().filter(absent_from(&old)) {
+                *self.totals.entry(joined.clone()).or_default() += 1;
+            }
+            for left in old.iter().filter(absent_from(&clusters)) {
+                match self.totals.get_mut(left) {
+                    Some(total @ 2..) => *total -= 1,
+                    _ => drop(self.totals.remove(left)),
+                }
             }
         }
         if !clusters.is_empty() {
@@ -29,24 +38,36 @@ impl Loads {
         }
     }
 
-    pub(crate) fn holds_exactly(&self, placement: &Key, clusters: &[&Arc<str>]) -> bool {
-        let is_same =
-            |held: &HashSet<_>| held.len() == clusters.len() && clusters.iter().all(|&it| held.contains(it));
-        self.held.get(placement).is_some_and(is_same)
-    }
-
-    /// A copy that leaves one placement out, for ranking it without holding the cache.
-    pub(crate) fn without(&self, placement: &Key) -> Self {
-        let totals = self.besides(placement).into_iter().map(|(cluster, count)| (cluster.into(), count));
-        Self { totals: totals.collect(), ..Self::default() }
-    }
-
-    /// For each cluster that any placement other than this one has, how many do.
-    pub(crate) fn besides(&self, placement: &Key) -> HashMap<&str, u32> {
-        let own = self.held.get(placement);
-        let others = self.totals.iter().map(|(cluster, total)| {
-            (&**cluster, total - u32::from(own.is_some_and(|own| own.contains(cluster))))
+    pub(crate) fn besides(&self, placement: &Key) -> OtherLoads {
+        let mut own = self.held.get(placement).into_iter().flatten().peekable();
+        let others = self.totals.iter().filter_map(|(cluster, total)| {
+            let count = total - u32::from(own.next_if_eq(&cluster).is_some());
+            (count > 0).then(|| (cluster.clone(), count))
         });
-        others.filter(|(_, count)| *count > 0).collect()
+        OtherLoads(others.collect())
+    }
+}
+
+impl OtherLoads {
+    pub(crate) fn heaviest(&self) -> Option<u32> {
+        self.0.iter().map(|(_, load)| *load).max()
+    }
+
+    /// The load of each cluster that it is asked for. They must come in order.
+    pub(crate) fn reader(&self) -> impl FnMut(&ClusterName) -> Option<u32> {
+        let mut rest = self.0.iter().peekable();
+        move |cluster| {
+            while rest.next_if(|(name, _)| name < cluster).is_some() {}
+            rest.next_if(|(name, _)| name == cluster).map(|(_, load)| *load)
+        }
+    }
+}
+
+/// A test for clusters that come in order.
+fn absent_from(sorted: &[ClusterName]) -> impl FnMut(&&ClusterName) -> bool {
+    let mut rest = sorted.iter().peekable();
+    move |&cluster| {
+        while rest.next_if(|&name| name < cluster).is_some() {}
+        rest.peek() != Some(&cluster)
     }
 }

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use windrose_api::cluster::AddOnScore;
 
 use crate::cluster::Cluster;
-use crate::loads::Loads;
+use crate::loads::OtherLoads;
+use crate::pages::Holding;
 use crate::policy::{Policy, Source};
 use crate::screen::{Screening, Snapshot};
-use crate::subject::file_key;
 
 const MAX_SCORE: i32 = 100;
 
@@ -17,8 +17,8 @@ const MAX_SCORE: i32 = 100;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Contender<'a> {
     pub cluster: &'a Cluster,
-    /// Whether the decisions have it already.
-    pub decided: bool,
+    /// Where the decisions have it already, if they do.
+    pub held: Option<Holding>,
     pub total: i64,
     /// The total once it is in the decisions, where Steady favours it. Recording this spares every
     /// page a second write.
@@ -39,13 +39,18 @@ pub(crate) struct Ranking<'a> {
 }
 
 impl<'a> Ranking<'a> {
-    pub(crate) fn new(policy: &Policy, snapshot: &'a Snapshot, screening: &Screening, loads: &Loads) -> Self {
-        let contenders = snapshot.feasible(screening).map(|cluster| {
-            let decided = snapshot.decided.contains(&cluster.name);
-            Contender { cluster, decided, total: 0, settled_total: 0, rank: 0, selected: false }
-        });
-        let mut ranking =
-            Self { contenders: contenders.collect(), scores: Vec::new(), recheck: screening.recheck };
+    pub(crate) fn new(
+        policy: &Policy,
+        snapshot: &'a Snapshot,
+        screening: &Screening,
+        loads: &OtherLoads,
+    ) -> Self {
+        let mut contenders = Vec::with_capacity(snapshot.clusters.len());
+        contenders.extend(snapshot.feasible(screening).map(|cluster| {
+            let held = snapshot.decided.of(&cluster.name);
+            Contender { cluster, held, total: 0, settled_total: 0, rank: 0, selected: false }
+        }));
+        let mut ranking = Self { contenders, scores: Vec::new(), recheck: screening.recheck };
         for prioritizer in &policy.prioritizers {
             let scores = ranking.scores_from(&prioritizer.source, snapshot, loads);
             for (contender, &score) in ranking.contenders.iter_mut().zip(&scores) {
@@ -63,17 +68,16 @@ impl<'a> Ranking<'a> {
         self.contenders.iter().filter(|contender| contender.selected)
     }
 
-    fn scores_from(&mut self, source: &Source, snapshot: &Snapshot, loads: &Loads) -> Vec<i32> {
+    fn scores_from(&mut self, source: &Source, snapshot: &Snapshot, loads: &OtherLoads) -> Vec<i32> {
         let clusters = self.contenders.iter().map(|contender| contender.cluster);
         match source {
             Source::Steady => {
-                self.contenders.iter().map(|it| if it.decided { MAX_SCORE } else { 0 }).collect()
+                self.contenders.iter().map(|it| if it.held.is_some() { MAX_SCORE } else { 0 }).collect()
             }
             Source::Balance => {
-                let loads = loads.besides(&file_key(&snapshot.subject.key));
-                let heaviest = f64::from(loads.values().copied().max().unwrap_or(1));
-                let score = |&load: &u32| 2 * truncate(100.0 * (0.5 - f64::from(load) / heaviest));
-                clusters.map(|cluster| loads.get(&*cluster.name).map_or(MAX_SCORE, score)).collect()
+                let (heaviest, mut load_of) = (f64::from(loads.heaviest().unwrap_or(1)), loads.reader());
+                let score = |load: u32| 2 * truncate(100.0 * (0.5 - f64::from(load) / heaviest));
+                clusters.map(|cluster| load_of(&cluster.name).map_or(MAX_SCORE, score)).collect()
             }
             Source::Cpu => normalize(clusters.map(|cluster| cluster.cpu)),
             Source::Memory => normalize(clusters.map(|cluster| cluster.memory)),
@@ -92,11 +96,12 @@ impl<'a> Ranking<'a> {
     }
 
     fn select(&mut self, policy: &Policy) {
-        let mut order: Vec<_> = (0..self.contenders.len()).collect();
+        let mut order: Vec<_> = self.contenders.iter().map(|it| it.total).zip(0..).collect();
         // The sort is stable, so names break ties.
-        order.sort_by_key(|&position| Reverse(self.contenders[position].total));
+        order.sort_by_key(|&(total, _)| Reverse(total));
+        let order: Vec<usize> = order.into_iter().map(|(_, position)| position).collect();
         let ranked: Vec<_> = order.iter().map(|&position| self.contenders[position].cluster).collect();
-        let decided = |rank: usize| self.contenders[order[rank]].decided;
+        let decided = |rank: usize| self.contenders[order[rank]].held.is_some();
         let taken = policy.spread.take(&ranked, policy.wanted.unwrap_or(usize::MAX), decided);
         for (rank, (position, selected)) in order.into_iter().zip(taken).enumerate() {
             let contender = &mut self.contenders[position];

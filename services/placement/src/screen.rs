@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinError;
 use windrose_fleet::{ClusterSets, SetRule};
 
 use crate::cluster::Cluster;
+use crate::pages::Holdings;
 use crate::policy::{CelMemo, Invalid, Policy};
 use crate::subject::Subject;
 
@@ -20,7 +20,7 @@ pub(crate) struct Snapshot {
     /// In the order of their names.
     pub clusters: Vec<Arc<Cluster>>,
     /// The clusters in the placement's decisions.
-    pub decided: HashSet<Arc<str>>,
+    pub decided: Holdings,
     pub now: Timestamp,
 }
 
@@ -112,9 +112,10 @@ impl Snapshot {
         self.scope.check()?;
         memo.begin_pass();
         let mut recheck = Timestamp::MAX;
-        let rejections = self.clusters.iter().map(|cluster| {
+        let mut rejections = Vec::with_capacity(self.clusters.len());
+        for cluster in &self.clusters {
             let decided = || self.decided.contains(&cluster.name);
-            Ok(if cluster.document.is_none() {
+            rejections.push(if cluster.document.is_none() {
                 (!decided()).then_some(Rejection::Unreadable)
             } else if !self.scope.holds(cluster) {
                 Some(Rejection::OutOfScope)
@@ -129,9 +130,9 @@ impl Snapshot {
                     recheck = recheck.min(deadline);
                 }
                 (deadline <= self.now).then_some(Rejection::Taint(taint))
-            })
-        });
-        Ok(Screening { rejections: rejections.collect::<Result<_, _>>()?, recheck })
+            });
+        }
+        Ok(Screening { rejections, recheck })
     }
 
     /// Screens on another thread if CEL is involved, so that a costly expression holds up nobody else.

@@ -1,18 +1,20 @@
 //! PlacementDecisions: what they hold, what they should hold, and how to get from one to the other.
 
+mod holdings;
 mod layout;
 mod transition;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use foldhash::HashSet;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use windrose_api::cluster::{PLACEMENT_LABEL, placement_label_value};
 
-pub(crate) use self::layout::{Group, Holdings, lay_out};
+pub(crate) use self::holdings::{Holding, Holdings};
+pub(crate) use self::layout::{Group, lay_out};
 pub(crate) use self::transition::{Step, plan};
+use crate::cluster::ClusterName;
 
 const NAME_INFIX: &str = "-decision-";
 /// Leaves room within an object's name, of 253 characters, for the infix and a number.
@@ -21,7 +23,7 @@ const MAX_STEM: usize = 236;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Entry {
-    pub cluster_name: Arc<str>,
+    pub cluster_name: ClusterName,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub score: Option<i64>,
 }
@@ -93,9 +95,7 @@ pub(crate) fn page_name(placement: &str, number: usize) -> Arc<str> {
     format!("{stem}{NAME_INFIX}{number}").into()
 }
 
-pub(crate) fn clusters_in(pages: &Pages) -> HashSet<Arc<str>> {
-    let mut clusters = HashSet::default();
-    clusters.reserve(pages.values().map(|stored| stored.page.entries.len()).sum());
-    clusters.extend(pages.values().flat_map(|stored| &stored.page.entries).map(|it| it.cluster_name.clone()));
-    clusters
+/// In no order. A cluster that is moving between pages comes twice.
+pub(crate) fn clusters_in(pages: &Pages) -> impl Iterator<Item = &ClusterName> {
+    pages.values().flat_map(|stored| &stored.page.entries).map(|entry| &entry.cluster_name)
 }

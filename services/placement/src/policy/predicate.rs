@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::fmt;
-use std::sync::Arc;
 
 use foldhash::HashMap;
 use windrose_api::cluster::{self as api, ClaimSelector};
@@ -11,7 +10,7 @@ use windrose_expr::Error;
 use windrose_expr::cel::{Budget, Dialect, Input, Program, Variables};
 
 use super::Invalid;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, ClusterName};
 
 const STAGE: &str = "Predicate";
 /// For one placement over the whole fleet. The limit for one cluster alone would let a placement
@@ -145,8 +144,8 @@ pub(crate) struct Predicates(Vec<Predicate>);
 /// The CEL verdicts of a placement's last pass, so that the next evaluates only the clusters that changed.
 #[derive(Debug, Default)]
 pub(crate) struct CelMemo {
-    earlier: HashMap<Arc<str>, CelVerdict>,
-    latest: HashMap<Arc<str>, CelVerdict>,
+    earlier: HashMap<ClusterName, CelVerdict>,
+    latest: HashMap<ClusterName, CelVerdict>,
     /// Of `latest`. Remembered verdicts count, so the outcome does not depend on what is remembered.
     cost: usize,
 }
@@ -160,7 +159,9 @@ struct CelVerdict {
 
 impl CelMemo {
     pub(crate) fn begin_pass(&mut self) {
-        *self = Self { earlier: std::mem::take(&mut self.latest), ..Self::default() };
+        std::mem::swap(&mut self.earlier, &mut self.latest);
+        self.latest.clear();
+        self.cost = 0;
     }
 }
 

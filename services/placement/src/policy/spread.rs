@@ -140,11 +140,14 @@ impl<'a> Tally<'a> {
     fn fill(mut self, wanted: usize) -> Vec<bool> {
         // Clusters that share all their domains stand in one line, and only its best is looked at.
         let mut lines = HashMap::<Vec<_>, Vec<_>>::default();
+        let mut domains = Vec::new();
         for rank in (0..self.taken.len()).rev().filter(|&rank| !self.taken[rank]) {
-            lines
-                .entry(self.topologies.iter().map(|it| it.domain_of[rank]).collect())
-                .or_default()
-                .push(rank);
+            domains.clear();
+            domains.extend(self.topologies.iter().map(|it| it.domain_of[rank]));
+            match lines.get_mut(&domains) {
+                Some(line) => line.push(rank),
+                None => drop(lines.insert(domains.clone(), vec![rank])),
+            }
         }
         let behead = |mut line: Vec<usize>| Some((line.pop()?, line));
         let mut heads: BTreeMap<_, _> = lines.into_values().filter_map(behead).collect();

@@ -115,7 +115,7 @@ impl Model {
     }
 
     fn decided(&self, name: &str) -> BTreeSet<String> {
-        clusters_in(&self.pages(name)).iter().map(ToString::to_string).collect()
+        clusters_in(&self.pages(name)).map(ToString::to_string).collect()
     }
 
     /// Like `b:100 a:-100`, in the order of the pages.

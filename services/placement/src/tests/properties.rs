@@ -1,6 +1,6 @@
 //! Seeded random fleets, specs and interruptions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -189,7 +189,7 @@ fn racing_schedulers_with_stale_views_lose_no_cluster() {
                 *replica = Replica::new(rng, &history[history.len() - 1 - age]);
             }
             replica.step(&mut hub, version);
-            assert_eq!(clusters_in(&hub).len(), 6, "seed {seed}, step {version}");
+            assert_eq!(clusters_in(&hub).collect::<BTreeSet<_>>().len(), 6, "seed {seed}, step {version}");
             history.push(hub.clone());
         }
     }
