@@ -7,13 +7,20 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use clap::builder::RangedU64ValueParser;
-use windrose_sandbox::{Down, MAX_CLUSTERS, Options, Sandbox, detach, interrupted, shell_word};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use windrose_install::Service;
+use windrose_sandbox::{
+    Down, MAX_CLUSTERS, MAX_REPLICAS, Options, SCALABLE, Sandbox, detach, interrupted, shell_word,
+};
+
+use crate::output;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Start a hub, managed clusters, Jaeger and Windrose on loopback
     Up(Up),
+    /// Run a number of replicas of a service, and show each one's share of the work
+    Scale(Scale),
     /// Stop a sandbox and remove its files
     Down(Folder),
 }
@@ -35,6 +42,18 @@ pub(crate) struct Up {
 }
 
 #[derive(Debug, clap::Args)]
+pub(crate) struct Scale {
+    /// The service to scale
+    #[arg(value_parser = PossibleValuesParser::new(SCALABLE.map(Service::name)).try_map(|name| service(&name)))]
+    service: Service,
+    /// How many replicas to run. The present number changes nothing, and shows their shares
+    #[arg(value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=MAX_REPLICAS as u64))]
+    count: usize,
+    #[command(flatten)]
+    folder: Folder,
+}
+
+#[derive(Debug, clap::Args)]
 pub(crate) struct Folder {
     /// The folder for the sandbox's kubeconfigs, its `env` file and its logs
     #[arg(long, value_name = "DIR", default_value = ".windrose")]
@@ -45,6 +64,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Up(up) if up.detach => up.start_detached().await,
         Command::Up(up) => up.own().await,
+        Command::Scale(scale) => scale.run().await,
         Command::Down(Folder { dir }) => down(&dir).await,
     }
 }
@@ -59,8 +79,8 @@ impl Up {
             if self.background_owner {
                 return detach::own(&options, |sandbox| summary(sandbox, dir)).await;
             }
-            let sandbox = Sandbox::start(&options, |step| eprintln!("{step}")).await?;
-            println!("{}\nPress Ctrl-C to stop it.", summary(&sandbox, dir));
+            let sandbox = Sandbox::start(&options, |step| output::note(step.to_string())).await?;
+            summary(&sandbox, dir).lines().chain(["Press Ctrl-C to stop it."]).try_for_each(output::line)?;
             Ok(sandbox)
         };
         let mut interrupted = pin!(interrupted()?);
@@ -79,10 +99,37 @@ impl Up {
         let mut owner = tokio::process::Command::new(this_binary()?);
         owner.args(["dev", "up", "--background-owner", "--clusters", &self.clusters.to_string()]);
         owner.arg(OsString::from_iter(["--dir=".as_ref(), dir.as_os_str()]));
-        let summary = detach::start(owner, |step| eprintln!("{step}")).await?;
-        println!("{summary}\nStop it with: windrose dev down --dir {}", quoted(dir));
+        let summary = detach::start(owner, |step| output::note(step)).await?;
+        summary.lines().try_for_each(output::line)?;
+        output::line(format!("Stop it with: windrose dev down --dir {}", quoted(dir)))
+    }
+}
+
+impl Scale {
+    async fn run(self) -> Result<()> {
+        let replicas = windrose_sandbox::scale(&self.folder.dir, self.service, self.count).await?;
+        if replicas.is_empty() {
+            return output::line(format!("No replica of {} is running.", self.service.name()));
+        }
+        let total: u64 = replicas.iter().map(|replica| replica.reconciles).sum();
+        let rows = replicas.into_iter().map(|replica| {
+            let percent = (replica.reconciles * 100 + total / 2).checked_div(total);
+            vec![
+                replica.name,
+                replica.pid.to_string(),
+                if replica.ready { "yes" } else { "no" }.to_owned(),
+                replica.reconciles.to_string(),
+                percent.map_or("-".to_owned(), |percent| format!("{percent}%")),
+            ]
+        });
+        output::table(&["REPLICA", "PID", "READY", "RECONCILES", "SHARE"], rows)?;
+        output::note("Reconciles count from the last change of scale. Repeat the command to see them grow.");
         Ok(())
     }
+}
+
+fn service(name: &str) -> Result<Service, &'static str> {
+    SCALABLE.into_iter().find(|service| service.name() == name).ok_or("there is no such service")
 }
 
 async fn down(dir: &Path) -> Result<()> {
@@ -91,8 +138,7 @@ async fn down(dir: &Path) -> Result<()> {
         Down::Cleaned => "Removed the files of the stopped sandbox in",
         Down::Absent => "There is no sandbox in",
     };
-    println!("{outcome} {}", dir.display());
-    Ok(())
+    output::line(format!("{outcome} {}", dir.display()))
 }
 
 fn summary(sandbox: &Sandbox, dir: &Path) -> String {

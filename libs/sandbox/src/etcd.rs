@@ -12,7 +12,7 @@ pub(crate) const ETCD_ON_ARM: Option<(&str, &str)> =
     if cfg!(target_arch = "aarch64") { Some(("ETCD_UNSUPPORTED_ARCH", "arm64")) } else { None };
 
 // Sockets in the scratch folder, where every process of the lab runs. etcd insists on the form `host:port`.
-const CLIENT_SOCKET: &str = "etcd-clients:0";
+pub(crate) const CLIENT_SOCKET: &str = "etcd-clients:0";
 const PEER_SOCKET: &str = "etcd-peers:0";
 
 /// One etcd, reachable only through the lab's private folder.

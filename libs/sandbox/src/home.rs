@@ -130,6 +130,16 @@ pub async fn down(dir: &Path) -> Result<Down> {
     Ok(if running { Down::Stopped } else { Down::Cleaned })
 }
 
+/// Whether a sandbox holds the folder.
+pub(crate) fn is_running(dir: &Path) -> Result<bool> {
+    match open_ledger(dir, false) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        opened => {
+            Ok(!try_lock(&opened.with_context(|| format!("cannot open {}", dir.join(LEDGER).display()))?)?)
+        }
+    }
+}
+
 pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
     created.with_context(|| format!("cannot create the folder {}", dir.display()))

@@ -13,7 +13,14 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use crate::{Certificate, Launch, etcd::Etcd, guard::Guard, home::Home, port::Port, process::Probe};
+use crate::{
+    Certificate, Launch, Store,
+    etcd::{CLIENT_SOCKET, Etcd},
+    guard::Guard,
+    home::Home,
+    port::Port,
+    process::Probe,
+};
 
 /// The only variables that children inherit. The caller's proxies, kubeconfig and telemetry settings would
 /// send them outside the sandbox.
@@ -90,6 +97,12 @@ impl Lab {
         let admin = self.address()?;
         let launch = self.program(name, binary).args(args).flag("--admin-listen", admin.to_string());
         Ok(launch.ready_when(Probe::Http(admin, "/readyz")))
+    }
+
+    /// A client of the etcd that the lab's control planes share.
+    pub async fn store(&self) -> Result<Store> {
+        self.etcd().await?;
+        Store::at(&self.scratch().join(CLIENT_SOCKET))
     }
 
     pub(crate) fn home(&self) -> &Home {

@@ -16,10 +16,13 @@ mod http;
 mod jaeger;
 mod kubelet;
 mod lab;
+mod link;
+mod metrics;
 mod port;
 mod process;
 mod sandbox;
 mod signal;
+mod store;
 mod tools;
 mod wait;
 
@@ -28,7 +31,12 @@ pub use credentials::{Certificate, Credentials};
 pub use home::{Down, down};
 pub use jaeger::Jaeger;
 pub use lab::Lab;
+pub use link::{Link, Traffic};
 pub use process::{Launch, Process};
-pub use sandbox::{MAX_CLUSTERS, Options, SYSTEM_NAMESPACE, Sandbox, Step, shell_word};
+pub use sandbox::{
+    MAX_CLUSTERS, MAX_REPLICAS, Options, Replica, SCALABLE, SYSTEM_NAMESPACE, Sandbox, Step, scale,
+    shell_word,
+};
 pub use signal::interrupted;
+pub use store::{Store, Write, Writes};
 pub use tools::Tool;

@@ -10,13 +10,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Credentials, Lab, http,
+    Credentials, Lab, http, metrics,
     wait::{POLL_INTERVAL, until},
 };
 
@@ -29,6 +29,7 @@ const TAIL_WIDTH: usize = 400;
 pub(crate) enum Probe {
     Started,
     Creates(PathBuf),
+    Listens(SocketAddr),
     Http(SocketAddr, &'static str),
     ApiServer(Box<Credentials>),
 }
@@ -38,6 +39,7 @@ impl Probe {
         match self {
             Self::Started => {}
             Self::Creates(path) => ensure!(path.exists(), "it has not created {}", path.display()),
+            Self::Listens(address) => drop(tokio::net::TcpStream::connect(address).await?),
             Self::Http(address, path) => drop(http::get(*address, path).await?),
             Self::ApiServer(admin) => {
                 let client = admin.client()?;
@@ -81,6 +83,11 @@ impl Launch {
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.env.push((name.as_ref().to_owned(), value.as_ref().to_owned()));
         self
+    }
+
+    /// Makes the process count as ready once it takes connections there.
+    pub fn listening_on(self, address: SocketAddr) -> Self {
+        self.ready_when(Probe::Listens(address))
     }
 
     pub(crate) fn ready_when(self, probe: Probe) -> Self {
@@ -154,10 +161,20 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.log_file).unwrap_or_default()).into_owned()
     }
 
+    /// Where it serves probes and metrics, if it does.
+    pub fn admin_address(&self) -> Option<SocketAddr> {
+        if let Probe::Http(address, _) = self.launch.probe { Some(address) } else { None }
+    }
+
     /// Gets a page such as `/metrics` from the admin port. An answer other than 2xx is an error.
     pub async fn admin_get(&self, path: &str) -> Result<String> {
-        let Probe::Http(address, _) = self.launch.probe else { bail!("{} has no admin port", self.name()) };
+        let address = self.admin_address().with_context(|| format!("{} has no admin port", self.name()))?;
         http::get(address, path).await
+    }
+
+    /// The sum of a metric's samples that have these labels. It is 0 if there is none.
+    pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Result<f64> {
+        Ok(metrics::sum(&self.admin_get("/metrics").await?, name, labels).unwrap_or_default())
     }
 
     /// Waits until the process is ready. If it exits or takes too long, the error shows the end of its log.
@@ -172,17 +189,29 @@ impl Process {
 
     /// Sends SIGTERM and waits. A process that outstays 30 s is killed, and that is an error.
     pub async fn stop(&self) -> Result<ExitStatus> {
-        {
-            // A child keeps its id until it is reaped, and only the holder of this lock reaps.
-            let mut child = self.child.lock();
-            if child.0.try_wait()?.is_none() {
-                kill_process(Pid::from_child(&child.0), Signal::TERM)?;
-            }
-        }
+        self.signal(Signal::TERM)?;
         timeout(STOP_LIMIT, self.exited()).await.map_err(|_| {
             self.kill();
             self.with_log(&anyhow!("{} ignored SIGTERM for {} s", self.name(), STOP_LIMIT.as_secs()))
         })
+    }
+
+    /// Freezes the process with SIGSTOP.
+    pub fn pause(&self) -> Result<()> {
+        self.signal(Signal::STOP)
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        self.signal(Signal::CONT)
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
+        // A child keeps its id until it is reaped, and only the holder of this lock reaps.
+        let mut child = self.child.lock();
+        if child.0.try_wait()?.is_none() {
+            kill_process(Pid::from_child(&child.0), signal)?;
+        }
+        Ok(())
     }
 
     /// Kills the process if it runs, starts it again on the same ports and waits until it is ready.

@@ -12,15 +12,21 @@ use windrose_api::crds;
 use windrose_install::{Identity, Service};
 
 use crate::{
-    Certificate, ControlPlane, Controllers, Credentials, Jaeger, Lab, Launch, Process, Tool,
+    Certificate, ControlPlane, Controllers, Credentials, Jaeger, Lab, Launch, Link, Process, Tool,
     credentials::write_private,
 };
 
+mod control;
 mod env_file;
 mod fleet;
 mod joining;
+mod replicas;
 
+use control::Control;
+pub use control::scale;
 pub use env_file::shell_word;
+use replicas::Slot;
+pub use replicas::{MAX_REPLICAS, Replica, SCALABLE};
 
 /// Each cluster costs about 400 MiB and several seconds of processor time to start.
 pub const MAX_CLUSTERS: usize = 20;
@@ -38,12 +44,20 @@ pub struct Options {
     pub dir: Option<PathBuf>,
     /// The longest life of a certificate that the hub signs.
     pub certificate_seconds: u32,
+    /// Whether the services and the agents reach the hub over links, which [`Sandbox::link`] hands out.
+    pub links: bool,
 }
 
 impl Options {
-    /// Three clusters, no folder, and certificates for a year.
+    /// Three clusters, no folder, no links, and certificates for a year.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        Self { binary: binary.into(), clusters: 3, dir: None, certificate_seconds: 365 * 24 * 60 * 60 }
+        Self {
+            binary: binary.into(),
+            clusters: 3,
+            dir: None,
+            certificate_seconds: 365 * 24 * 60 * 60,
+            links: false,
+        }
     }
 }
 
@@ -71,10 +85,13 @@ impl fmt::Display for Step<'_> {
 
 /// A running fleet. Dropping it ends every process and waits until they are gone.
 pub struct Sandbox {
+    /// The gateway and the agents.
     processes: Vec<Process>,
+    slots: Vec<Slot>,
+    agents_link: Option<Link>,
+    control: Option<Control>,
     binary: PathBuf,
     gateway: SocketAddr,
-    services: Vec<(Service, SocketAddr, Credentials)>,
     ca_file: PathBuf,
     user: Credentials,
     clusters: Vec<ControlPlane>,
@@ -98,6 +115,7 @@ impl Sandbox {
             let mut sandbox = Self::start_infrastructure(&lab, options, &report).await?;
             sandbox.start_windrose(&report).await?;
             write_private(&lab.home().file("env")?, env_file::render(&sandbox.env()))?;
+            sandbox.control = options.dir.as_ref().map(|_| Control::open(&lab)).transpose()?;
             Ok(sandbox)
         };
         tokio::select! {
@@ -135,16 +153,13 @@ impl Sandbox {
         let jaeger = async { Jaeger::start(lab).await.inspect(|_| report(Step::Jaeger)) };
         let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
 
-        let mut services = Vec::new();
-        for service in Service::ALL {
-            let credentials = hub.admit(&Identity::of_service(service, SYSTEM_NAMESPACE)).await?;
-            services.push((service, lab.address()?, credentials));
-        }
         Ok(Self {
             processes: Vec::new(),
+            slots: Slot::all(lab, &hub, options.links).await?,
+            agents_link: options.links.then(|| Link::to(lab, hub.address())).transpose()?,
+            control: None,
             binary: options.binary.clone(),
             gateway: lab.address()?,
-            services,
             ca_file: lab.home().file("ca.crt")?,
             user: hub.service_account(SYSTEM_NAMESPACE, fleet::USER).await?,
             clusters,
@@ -156,21 +171,19 @@ impl Sandbox {
 
     async fn start_windrose(&mut self, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
         let webhook_tls = self.lab.certificate("webhook")?;
-        let mut launches = vec![self.prepare_gateway()?];
-        for (service, address, credentials) in &self.services {
-            let launch = self
-                .lab
-                .windrose(service.name(), &self.binary, ["serve", service.name()])?
-                .flag("--kubeconfig", credentials.kubeconfig())
-                .flag("--namespace", SYSTEM_NAMESPACE)
-                .flag("--listen", address.to_string());
-            launches.push(if *service == Service::Webhook { with_tls(launch, &webhook_tls) } else { launch });
-        }
         let announce = |process: &Process| report(Step::Process(process.name()));
-        let started = launches
-            .into_iter()
-            .map(async |launch| self.jaeger.collect_from(launch).start().await.inspect(announce));
-        self.processes = try_join_all(started).await?;
+        let firsts = Service::ALL.into_iter().filter_map(|service| self.slots_of(service).next());
+        let services = try_join_all(firsts.map(async |slot| {
+            let launch = self.prepare_replica(slot)?;
+            let launch =
+                if slot.service == Service::Webhook { with_tls(launch, &webhook_tls) } else { launch };
+            let process = launch.start().await?;
+            announce(slot.process.get_or_init(|| process));
+            anyhow::Ok(())
+        }));
+        let gateway = async { self.prepare_gateway()?.start().await.inspect(announce) };
+        let (gateway, _) = tokio::try_join!(gateway, services)?;
+        self.processes.push(gateway);
 
         let webhook = self.service_address(Service::Webhook).context("the webhook has no address")?;
         self.enforce_admission(webhook, &webhook_tls.ca_file).await?;
@@ -186,9 +199,9 @@ impl Sandbox {
         write_private(&self.ca_file, fs::read(&tls.ca_file)?)?;
         let launch = self.lab.windrose("gateway", &self.binary, ["serve", "gateway"])?;
         let launch = with_tls(launch.flag("--listen", self.gateway.to_string()), &tls);
-        let backends = self.services.iter().filter(|(service, ..)| *service != Service::Webhook);
-        Ok(backends.fold(launch, |launch, (service, address, _)| {
-            launch.flag("--backend", format!("{}=http://{address}", service.name()))
+        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service).take(1));
+        Ok(backends.fold(self.jaeger.collect_from(launch), |launch, slot| {
+            launch.flag("--backend", format!("{}=http://{}", slot.service.name(), slot.address))
         }))
     }
 
@@ -222,14 +235,27 @@ impl Sandbox {
         self.user.token()
     }
 
-    /// Where a service serves plain gRPC, bypassing the gateway.
+    /// Where the first replica of a service serves plain gRPC, bypassing the gateway.
     pub fn service_address(&self, service: Service) -> Option<SocketAddr> {
-        self.services.iter().find(|(its, ..)| *its == service).map(|(_, address, _)| *address)
+        self.slots_of(service).next().map(|slot| slot.address)
     }
 
-    /// `gateway`, a service's name, or an agent such as `cluster1-agent`.
+    /// `gateway`, a replica such as `fanout` or `fanout-2`, or an agent such as `cluster1-agent`.
     pub fn process(&self, name: &str) -> Option<&Process> {
-        self.processes.iter().find(|process| process.name() == name)
+        self.processes().find(|process| process.name() == name)
+    }
+
+    /// Every process of Windrose that the sandbox has started, whether it still runs or not.
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.slots.iter().filter_map(|slot| slot.process.get()).chain(&self.processes)
+    }
+
+    /// The link to the hub of a replica, or the one that all `agents` share. See [`Options::links`].
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        match name {
+            "agents" => self.agents_link.as_ref(),
+            _ => self.slots.iter().find(|slot| slot.name == name)?.link.as_ref(),
+        }
     }
 
     pub fn hub(&self) -> &ControlPlane {
@@ -251,8 +277,21 @@ impl Sandbox {
     }
 
     /// Returns when [`down`](crate::down) asks for this sandbox to stop. The owner then drops it.
+    ///
+    /// Until then it carries out what [`scale`] asks for.
     pub async fn stop_requested(&self) {
-        self.lab.home().stop_requested().await;
+        let obey = async {
+            if let Some(control) = &self.control
+                && let Err(error) = control.serve(self).await
+            {
+                tracing::error!("the sandbox can no longer be scaled: {error:#}");
+            }
+            std::future::pending::<()>().await;
+        };
+        tokio::select! {
+            () = self.lab.home().stop_requested() => {}
+            () = obey => {}
+        }
     }
 }
 

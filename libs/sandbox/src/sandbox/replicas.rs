@@ -1,0 +1,159 @@
+//! The replicas of the hub's services: starting them, stopping them, and telling what each has done.
+
+use std::{net::SocketAddr, path::PathBuf, sync::OnceLock};
+
+use anyhow::{Result, bail, ensure};
+use futures::future::{join_all, try_join_all};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use windrose_install::{Identity, Service};
+
+use super::{SYSTEM_NAMESPACE, Sandbox};
+use crate::{ControlPlane, Lab, Launch, Link, Process, metrics, wait::until};
+
+/// The gateway is told the address of each possible replica when it starts.
+pub const MAX_REPLICAS: usize = 5;
+/// The services that reconcile, and share that work out among their replicas.
+pub const SCALABLE: [Service; 5] =
+    [Service::Placement, Service::Fanout, Service::Status, Service::Addon, Service::Registration];
+
+const RECONCILES: &str = "windrose_reconciles_total";
+
+/// How a running replica stands.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Replica {
+    /// `fanout`, `fanout-2` and so on. Its log has this name.
+    pub name: String,
+    pub pid: u32,
+    pub ready: bool,
+    /// Those that it has finished since its service was last scaled.
+    pub reconciles: u64,
+}
+
+/// The place of one replica, which may never run.
+pub(super) struct Slot {
+    pub(super) process: OnceLock<Process>,
+    pub(super) service: Service,
+    pub(super) name: String,
+    pub(super) address: SocketAddr,
+    pub(super) link: Option<Link>,
+    kubeconfig: PathBuf,
+    /// Its count of reconciles when the service was last scaled, and the process that had counted them.
+    baseline: Mutex<(u32, u64)>,
+}
+
+impl Slot {
+    /// Those of every service, each service's in order.
+    pub(super) async fn all(lab: &Lab, hub: &ControlPlane, with_links: bool) -> Result<Vec<Self>> {
+        let mut slots = Vec::new();
+        for service in Service::ALL {
+            let credentials = hub.admit(&Identity::of_service(service, SYSTEM_NAMESPACE)).await?;
+            for number in 1..=if SCALABLE.contains(&service) { MAX_REPLICAS } else { 1 } {
+                let link = with_links.then(|| Link::to(lab, hub.address())).transpose()?;
+                let kubeconfig = match &link {
+                    Some(link) => link.kubeconfig(&credentials)?,
+                    None => credentials.kubeconfig().to_owned(),
+                };
+                let suffix = if number == 1 { String::new() } else { format!("-{number}") };
+                let (name, address) = (format!("{}{suffix}", service.name()), lab.address()?);
+                let (process, baseline) = Default::default();
+                slots.push(Self { process, service, name, address, link, kubeconfig, baseline });
+            }
+        }
+        Ok(slots)
+    }
+
+    fn running(&self) -> Option<&Process> {
+        self.process.get().filter(|process| process.exit_status().is_none())
+    }
+
+    async fn describe(&self) -> Option<Replica> {
+        let process = self.running()?;
+        let (pid, count) = reconciles(process).await;
+        let (counted_by, before) = *self.baseline.lock();
+        Some(Replica {
+            name: self.name.clone(),
+            pid,
+            ready: process.admin_get("/readyz").await.is_ok(),
+            reconciles: count.saturating_sub(if counted_by == pid { before } else { 0 }),
+        })
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "a counter holds a whole number")]
+async fn reconciles(process: &Process) -> (u32, u64) {
+    let page = process.admin_get("/metrics").await.unwrap_or_default();
+    (process.pid(), metrics::sum(&page, RECONCILES, &[]).unwrap_or_default() as u64)
+}
+
+impl Sandbox {
+    /// Runs the first `count` replicas of a service, and stops the others with SIGTERM. On return the
+    /// gateway knows of each that is ready. Calls for one service must not overlap.
+    pub async fn scale(&self, service: Service, count: usize) -> Result<Vec<Replica>> {
+        if !SCALABLE.contains(&service) {
+            bail!("the sandbox has one {}: its API server knows only one address for it", service.name());
+        }
+        ensure!(count <= MAX_REPLICAS, "a service has at most {MAX_REPLICAS} replicas here, not {count}");
+        let changes =
+            self.slots_of(service).enumerate().filter(|(n, it)| it.running().is_some() != (*n < count));
+        let changes: Vec<_> = changes.map(|(_, slot)| self.toggle(slot)).collect();
+        if !changes.is_empty() {
+            try_join_all(changes).await?;
+            self.gateway_sees(service, count).await?;
+            for slot in self.slots_of(service) {
+                if let Some(process) = slot.running() {
+                    let baseline = reconciles(process).await;
+                    *slot.baseline.lock() = baseline;
+                }
+            }
+        }
+        Ok(self.replicas(service).await)
+    }
+
+    /// The replicas of a service that are running.
+    pub async fn replicas(&self, service: Service) -> Vec<Replica> {
+        join_all(self.slots_of(service).map(Slot::describe)).await.into_iter().flatten().collect()
+    }
+
+    pub(super) fn slots_of(&self, service: Service) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().filter(move |slot| slot.service == service)
+    }
+
+    pub(super) fn prepare_replica(&self, slot: &Slot) -> Result<Launch> {
+        let mut launch = self
+            .lab
+            .windrose(&slot.name, &self.binary, ["serve", slot.service.name()])?
+            .flag("--kubeconfig", &slot.kubeconfig)
+            .flag("--namespace", SYSTEM_NAMESPACE)
+            .flag("--listen", slot.address.to_string());
+        if let (Service::Registration, Some(link)) = (slot.service, &self.agents_link) {
+            launch = launch.flag("--hub-url", format!("https://{}", link.address()));
+        }
+        Ok(self.jaeger.collect_from(launch))
+    }
+
+    /// Stops a replica that runs, or starts one that does not.
+    async fn toggle(&self, slot: &Slot) -> Result<()> {
+        match slot.process.get() {
+            Some(process) if process.exit_status().is_none() => process.stop().await.map(drop),
+            Some(process) => process.restart().await,
+            None => {
+                let process = self.prepare_replica(slot)?.spawn()?;
+                slot.process.get_or_init(|| process).ready().await
+            }
+        }
+    }
+
+    async fn gateway_sees(&self, service: Service, count: usize) -> Result<()> {
+        let Some(gateway) = self.process("gateway").filter(|it| it.exit_status().is_none()) else {
+            return Ok(());
+        };
+        let labels = [("service", service.name()), ("health", "serving")];
+        until(&format!("the gateway to find the replicas of {}", service.name()), || async {
+            let found = gateway.metric("windrose_gateway_replicas", &labels).await?;
+            ensure!(found == count as f64, "it has {found} of {count}");
+            Ok(())
+        })
+        .await
+    }
+}
