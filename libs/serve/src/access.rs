@@ -1,6 +1,5 @@
 //! Asks the API server what a caller may do, and remembers the answer briefly.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -8,16 +7,15 @@ use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
 use kube::api::PostParams;
-use kube::{Api, Client, Resource};
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use kube::{Api, Resource};
 use tonic::Status;
 
-use crate::errors;
+use crate::{Caller, SharedReads, errors};
 
 /// How long a right that was withdrawn can still be used.
 pub(crate) const REVIEW_LIFETIME: Duration = Duration::from_secs(5);
-const MAX_REMEMBERED: usize = 10_000;
+/// Kubernetes' own limit. It bounds what a caller can make the service remember.
+const MAX_NAME_LENGTH: usize = 253;
 
 /// One right, in the terms of Kubernetes' RBAC.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -76,34 +74,21 @@ impl fmt::Display for Access {
     }
 }
 
-type Question = ([u8; 32], Access);
-
 /// Recent verdicts by the hash of the token. Callers review themselves, so the service needs no
 /// right to ask about others.
 #[derive(Default)]
-pub(crate) struct Reviews(Mutex<HashMap<Question, (bool, Instant)>>);
+pub(crate) struct Reviews(SharedReads<([u8; 32], Access), bool>);
 
 impl Reviews {
-    pub(crate) async fn verdict(
-        &self,
-        client: &Client,
-        token_hash: [u8; 32],
-        access: &Access,
-    ) -> Result<bool, Status> {
-        let question = (token_hash, access.clone());
-        if let Some(&(allowed, asked)) = self.0.lock().get(&question)
-            && asked.elapsed() < REVIEW_LIFETIME
-        {
-            return Ok(allowed);
+    pub(crate) async fn verdict(&self, caller: &Caller, access: &Access) -> Result<bool, Status> {
+        if access.name.len().max(access.namespace.len()) > MAX_NAME_LENGTH {
+            return Err(Status::invalid_argument(format!("a name has at most {MAX_NAME_LENGTH} characters")));
         }
-        let asked = Instant::now();
-        let review = Api::all(client.clone()).create(&PostParams::default(), &access.review()).await;
-        let allowed = review.map_err(errors::from_kubernetes)?.status.is_some_and(|status| status.allowed);
-        let mut verdicts = self.0.lock();
-        if verdicts.len() >= MAX_REMEMBERED {
-            verdicts.clear();
-        }
-        verdicts.insert(question, (allowed, asked));
-        Ok(allowed)
+        let ask = || async {
+            let reviews = Api::all(caller.client().clone());
+            let review = reviews.create(&PostParams::default(), &access.review()).await;
+            Ok(review.map_err(errors::from_kubernetes)?.status.is_some_and(|status| status.allowed))
+        };
+        self.0.get((caller.token_hash(), access.clone()), REVIEW_LIFETIME, ask).await
     }
 }

@@ -1,6 +1,6 @@
 //! Who is calling, and a Kubernetes client that acts with their rights and no others.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -20,14 +20,15 @@ use crate::access::{Access, Reviews};
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a call may wait for the caches of a service that is starting.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
+const BEARER: &[u8] = b"Bearer ";
 
 /// The `authorization` header, if it holds a bearer token.
 pub fn bearer_token(headers: &HeaderMap) -> Result<HeaderValue, Status> {
     let is_bearer = |header: &&HeaderValue| {
-        let parts = header.to_str().ok().and_then(|header| header.split_once(' '));
+        let parts = header.as_bytes().split_at_checked(BEARER.len());
         // The API server takes a request whose token is empty for an anonymous one.
         parts.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && !token.is_empty() && !token.contains(char::is_whitespace)
+            scheme.eq_ignore_ascii_case(BEARER) && !token.is_empty() && token.iter().all(u8::is_ascii_graphic)
         })
     };
     let mut header = headers.get(AUTHORIZATION).filter(is_bearer).cloned().ok_or_else(|| {
@@ -54,7 +55,9 @@ struct Shared {
 /// Someone whom the hub's API server knows.
 #[derive(Clone)]
 pub struct Caller {
-    client: Client,
+    token: HeaderValue,
+    /// Made on first use: a client starts a task, and an answer from memory needs none.
+    client: OnceLock<Client>,
     token_hash: [u8; 32],
     shared: Arc<Shared>,
 }
@@ -84,7 +87,8 @@ impl Callers {
         let token = bearer_token(&metadata.into_headers())?;
         let caller = Caller {
             token_hash: Sha256::digest(token.as_bytes()).into(),
-            client: with_token(self.0.anonymous.clone(), token),
+            token,
+            client: OnceLock::new(),
             shared: self.0.clone(),
         };
         // Any review shows whether the token is good, whatever its verdict.
@@ -110,12 +114,12 @@ fn with_token(anonymous: Client, token: HeaderValue) -> Client {
 impl Caller {
     /// Whatever is done with this is authorized, admitted and audited as the caller's own act.
     pub fn client(&self) -> &Client {
-        &self.client
+        self.client.get_or_init(|| with_token(self.shared.anonymous.clone(), self.token.clone()))
     }
 
     /// Whether the caller may do this, by a review that is at most a few seconds old.
     pub async fn is_allowed(&self, access: &Access) -> Result<bool, Status> {
-        self.shared.reviews.verdict(&self.client, self.token_hash, access).await
+        self.shared.reviews.verdict(self, access).await
     }
 
     /// Call before answering from memory: it refuses a caller who lacks the access, and waits
@@ -124,7 +128,7 @@ impl Caller {
         self.require(access).await?;
         tokio::time::timeout(SYNC_PATIENCE, self.shared.readiness.ready()).await.map_err(|_| {
             let missing = self.shared.readiness.waiting_for().join(", ");
-            Status::unavailable(format!("the service is starting, and has not yet read the hub's {missing}"))
+            Status::unavailable(format!("this replica is not ready: it is waiting for the hub's {missing}"))
         })
     }
 
@@ -133,6 +137,10 @@ impl Caller {
             true => Ok(()),
             false => Err(Status::permission_denied(format!("you may not {access}"))),
         }
+    }
+
+    pub(crate) fn token_hash(&self) -> [u8; 32] {
+        self.token_hash
     }
 
     pub(crate) fn shutdown(&self) -> &CancellationToken {

@@ -2,6 +2,9 @@
 
 use std::error::Error;
 
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::Frame;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, FieldViolation, StatusExt};
 
@@ -36,11 +39,20 @@ pub fn from_kubernetes(error: kube::Error) -> Status {
         kube::Error::SerdeError(_) => {
             Status::internal("the hub's API server sent an answer that cannot be read")
         }
-        error => {
-            let cause = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-            Status::unavailable(format!("cannot reach the hub's API server: {}", cause.unwrap_or(&error)))
-        }
+        error => Status::unavailable(format!("cannot reach the hub's API server: {}", root_cause(&error))),
     }
+}
+
+/// The innermost error, which is the one that says what happened.
+pub fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    anyhow::Chain::new(error).last().unwrap_or(error)
+}
+
+/// The trailers that end an answer which has already begun.
+pub fn last_frame(status: &Status) -> Result<Frame<Bytes>, Status> {
+    let mut trailers = HeaderMap::new();
+    status.add_header(&mut trailers)?;
+    Ok(Frame::trailers(trailers))
 }
 
 fn from_refusal(refusal: &kube::core::Status) -> Status {

@@ -3,24 +3,54 @@
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use http::{Request, Response};
+use futures::TryFutureExt;
+use http::{HeaderValue, Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::service::Routes;
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tower::{Service, ServiceExt, service_fn};
+use windrose_telemetry::admin::accept;
 
+use crate::deadline::{self, Deadline};
 use crate::rpc_span;
 use crate::tls::{Profile, Tls};
 
-/// How long calls in progress may go on once the process has been told to stop.
-const DRAIN_DEADLINE: Duration = Duration::from_secs(3);
+/// In the answers of `grpc.health.v1`: the version of the process that was asked about.
+pub const VERSION_HEADER: &str = "windrose-version";
+const VERSION: HeaderValue = HeaderValue::from_static(env!("CARGO_PKG_VERSION"));
+
 /// Finds clients that vanished in the middle of a watch.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
+/// Longer than the API server keeps an idle connection to a webhook, so the two never close it at once.
+const HTTP1_IDLE_LIMIT: Duration = Duration::from_secs(120);
+/// The gateway's connection carries everyone's calls, and must outlive a wave of cancellations.
+const MAX_EARLY_CANCELLATIONS: usize = 10_000;
+/// For each stream whose reader has stalled.
+const SEND_BUFFER_BYTES: usize = 64 << 10;
+
+/// Whatever answers requests.
+pub trait Handler:
+    Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + 'static
+{
+}
+
+impl<S> Handler for S where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static
+{
+}
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ListenOptions {
@@ -35,12 +65,16 @@ pub struct ListenOptions {
     tls_private_key_file: Option<PathBuf>,
     #[command(flatten)]
     profile: Profile,
+    /// How long calls in progress may go on after SIGTERM
+    #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = humantime::parse_duration)]
+    drain_timeout: Duration,
 }
 
 /// A bound port that does not answer yet.
 pub struct Listener {
-    incoming: TcpIncoming,
+    socket: TcpListener,
     tls: Option<Tls>,
+    drain_timeout: Duration,
 }
 
 impl Listener {
@@ -54,38 +88,95 @@ impl Listener {
             "callers' tokens would reach {address} in plain text: \
              give --tls-cert-file and --tls-private-key-file, or listen on loopback"
         );
-        let incoming = TcpIncoming::bind(address).with_context(|| format!("listening on {address}"))?;
-        Ok(Self { incoming: incoming.with_nodelay(Some(true)), tls })
+        let bind = || {
+            let socket = std::net::TcpListener::bind(address)?;
+            socket.set_nonblocking(true)?;
+            TcpListener::from_std(socket)
+        };
+        let socket = bind().with_context(|| format!("listening on {address}"))?;
+        Ok(Self { socket, tls, drain_timeout: options.drain_timeout })
     }
 
-    /// Serves until `shutdown`, with a span and a count for each call.
-    pub async fn serve<S>(self, service: S, shutdown: &CancellationToken) -> anyhow::Result<()>
-    where
-        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
-        S::Future: Send,
-    {
-        tracing::info!(address = %self.incoming.local_addr()?, "serving");
-        let observed = service_fn(move |request| {
-            let service = service.clone();
-            rpc_span::observe(request, |request| service.oneshot(request))
-        });
-        let server = Server::builder().accept_http1(true).http2_keepalive_interval(Some(PING_INTERVAL));
-        let (plain, stop) = (self.incoming, shutdown.cancelled());
-        let serving = async {
-            match self.tls {
-                Some(tls) => server.serve_with_incoming_shutdown(observed, tls.accept(plain), stop).await,
-                None => server.serve_with_incoming_shutdown(observed, plain, stop).await,
-            }
-        };
-        let drained = async {
-            shutdown.cancelled().await;
-            tokio::time::sleep(DRAIN_DEADLINE).await;
-        };
-        tokio::select! {
-            served = serving => served.context("serving"),
-            () = drained => Ok(()),
-        }
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.socket.local_addr()
     }
+
+    /// Serves [`supervised`] calls until `shutdown`.
+    pub async fn serve<S: Handler>(self, service: S, shutdown: &CancellationToken) -> anyhow::Result<()> {
+        self.serve_bare(supervised(service), shutdown).await
+    }
+
+    /// Serves until `shutdown`. Then it closes the port, so that clients turn elsewhere at once, and
+    /// returns when the calls in progress have ended or have had their time.
+    pub async fn serve_bare<S: Handler>(
+        self,
+        service: S,
+        shutdown: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        tracing::info!(address = %self.address()?, "serving");
+        let mut connections = JoinSet::new();
+        while let Some(stream) = shutdown.run_until_cancelled(accept(&self.socket)).await {
+            connections.spawn(welcome(stream, self.tls.clone(), service.clone(), shutdown.child_token()));
+            while connections.try_join_next().is_some() {}
+        }
+        drop(self.socket);
+        let drained = async { while connections.join_next().await.is_some() {} };
+        if tokio::time::timeout(self.drain_timeout, drained).await.is_err() {
+            tracing::warn!(connections = connections.len(), "cutting off calls that have not ended");
+        }
+        Ok(())
+    }
+}
+
+/// Gives each call a span and a count, holds it to its deadline, and adds the version to health answers.
+pub fn supervised<S: Handler>(service: S) -> impl Handler {
+    service_fn(move |request: Request<Body>| {
+        let (service, deadline) = (service.clone(), Deadline::of(request.headers()));
+        let is_health = request.uri().path().starts_with("/grpc.health.v1.Health/");
+        let answer = move |request| deadline::enforce(deadline, service.oneshot(request));
+        rpc_span::observe(request, answer).map_ok(move |mut response| {
+            if is_health {
+                response.headers_mut().entry(VERSION_HEADER).or_insert(VERSION);
+            }
+            response
+        })
+    })
+}
+
+async fn welcome<S: Handler>(stream: TcpStream, tls: Option<Tls>, service: S, shutdown: CancellationToken) {
+    // It fails only for a connection that is already broken.
+    let _ = stream.set_nodelay(true);
+    let Some(tls) = tls else { return converse(stream, service, shutdown).await };
+    if let Some(stream) = shutdown.run_until_cancelled(tls.handshake(stream)).await.flatten() {
+        converse(stream, service, shutdown).await;
+    }
+}
+
+async fn converse<T, S>(stream: T, service: S, shutdown: CancellationToken)
+where
+    T: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    S: Handler,
+{
+    let mut http = Builder::new(TokioExecutor::new());
+    http.http1().timer(TokioTimer::new()).header_read_timeout(HTTP1_IDLE_LIMIT);
+    http.http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        // A client would queue calls silently at this limit. The gateway refuses them by its own.
+        .max_concurrent_streams(None)
+        .max_pending_accept_reset_streams(MAX_EARLY_CANCELLATIONS)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
+        .auto_date_header(false);
+    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+        service.clone().oneshot(request.map(Body::new))
+    });
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    // How a connection ended is its client's concern.
+    tokio::select! {
+        _ = &mut connection => return,
+        () = shutdown.cancelled() => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
 }
 
 /// `[::]` stands for every address of both families, also on a kernel that has no IPv6.

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, watch};
-use tonic::Status;
+use tonic::{Response, Status};
 
 use crate::access::REVIEW_LIFETIME;
 use crate::{Access, Caller};
 
 /// The least time between two answers of one stream, which bounds what a watcher can cost.
 const PACE: Duration = Duration::from_millis(100);
+
+/// What a handler returns.
+pub type Answer<M> = Result<Response<M>, Status>;
 
 /// The answers of a streaming RPC.
 pub type Answers<M> = BoxStream<'static, Result<M, Status>>;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use futures::{Stream, StreamExt, future};
 use parking_lot::Mutex;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
@@ -20,7 +19,6 @@ use tokio_rustls::server::TlsStream;
 /// The least time between two readings of the files.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-const MAX_HANDSHAKES: usize = 4096;
 
 /// Narrows what a listener offers. Nothing before TLS 1.2 is ever offered.
 #[derive(Clone, Debug, clap::Args)]
@@ -43,6 +41,7 @@ impl Profile {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Tls(TlsAcceptor);
 
 impl Tls {
@@ -61,21 +60,9 @@ impl Tls {
         Ok(Self(Arc::new(config).into()))
     }
 
-    /// The connections that complete a handshake. A slow one holds up no other.
-    pub(crate) fn accept(
-        self,
-        connections: impl Stream<Item = std::io::Result<TcpStream>>,
-    ) -> impl Stream<Item = std::io::Result<TlsStream<TcpStream>>> {
-        let handshakes = connections.map(move |connection| {
-            let handshake = connection.map(|it| tokio::time::timeout(HANDSHAKE_DEADLINE, self.0.accept(it)));
-            async move {
-                match handshake {
-                    Ok(handshake) => handshake.await.ok()?.ok().map(Ok),
-                    Err(error) => Some(Err(error)),
-                }
-            }
-        });
-        handshakes.buffer_unordered(MAX_HANDSHAKES).filter_map(future::ready)
+    /// `None` if the client fails it, or takes too long.
+    pub(crate) async fn handshake(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
+        tokio::time::timeout(HANDSHAKE_DEADLINE, self.0.accept(stream)).await.ok()?.ok()
     }
 }
 

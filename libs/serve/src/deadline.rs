@@ -1,0 +1,123 @@
+//! The caller's `grpc-timeout`, held over the whole call and not only until its answer begins.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http_body::Frame;
+use tokio::time::{Instant, Sleep};
+use tonic::Status;
+use tonic::body::Body;
+
+use crate::errors;
+
+const HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
+/// The header holds at most eight digits.
+const MAX_COUNT: u32 = 99_999_999;
+const UNITS: [(char, Duration); 6] = [
+    ('n', Duration::from_nanos(1)),
+    ('u', Duration::from_micros(1)),
+    ('m', Duration::from_millis(1)),
+    ('S', Duration::from_secs(1)),
+    ('M', Duration::from_secs(60)),
+    ('H', Duration::from_secs(3600)),
+];
+
+/// When the caller stops waiting.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline(Instant);
+
+impl Deadline {
+    /// Counted from now. A malformed header counts as none.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        Instant::now().checked_add(parse(headers.get(HEADER)?.to_str().ok()?)?).map(Self)
+    }
+
+    /// Passes on what is left of it.
+    pub fn write_to(self, headers: &mut HeaderMap) {
+        let left = print(self.0.saturating_duration_since(Instant::now()));
+        if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
+            headers.insert(HEADER, left);
+        }
+    }
+}
+
+fn parse(text: &str) -> Option<Duration> {
+    let (count, unit) = UNITS.iter().find_map(|&(letter, unit)| Some((text.strip_suffix(letter)?, unit)))?;
+    Some(unit * count.parse().ok().filter(|&count: &u32| count <= MAX_COUNT)?)
+}
+
+/// In the finest unit that fits, rounded up.
+fn print(time: Duration) -> Option<String> {
+    UNITS.iter().find_map(|(letter, unit)| {
+        let count = time.as_nanos().div_ceil(unit.as_nanos());
+        (count <= MAX_COUNT.into()).then(|| format!("{count}{letter}"))
+    })
+}
+
+/// At the deadline, drops the work on `answer` and ends the call with DEADLINE_EXCEEDED.
+pub(crate) async fn enforce(
+    deadline: Option<Deadline>,
+    answer: impl Future<Output = Result<Response<Body>, Infallible>>,
+) -> Result<Response<Body>, Infallible> {
+    let Some(Deadline(deadline)) = deadline else { return answer.await };
+    let mut expiry = Box::pin(tokio::time::sleep_until(deadline));
+    tokio::select! {
+        biased;
+        () = &mut expiry => Ok(exceeded().into_http()),
+        response = answer => Ok(response?.map(|body| Body::new(Timed { body, expiry }))),
+    }
+}
+
+fn exceeded() -> Status {
+    Status::deadline_exceeded("the call's deadline has passed")
+}
+
+struct Timed {
+    body: Body,
+    expiry: Pin<Box<Sleep>>,
+}
+
+impl http_body::Body for Timed {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if !self.body.is_end_stream() && self.expiry.as_mut().poll(context).is_ready() {
+            self.body = Body::empty();
+            return Poll::Ready(Some(errors::last_frame(&exceeded())));
+        }
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timeout_survives_the_trip_in_at_most_eight_digits() {
+        for (sent, passed_on) in [
+            ("0m", "0n"),
+            ("5m", "5000000n"),
+            ("3S", "3000000u"),
+            ("2H", "7200000m"),
+            ("99999999H", "99999999H"),
+        ] {
+            assert_eq!(print(parse(sent).unwrap()).unwrap(), passed_on);
+        }
+        for malformed in ["", "S", "5", "5s", "-1S", "1.5S", "100000000S", "5é"] {
+            assert_eq!(parse(malformed), None, "{malformed}");
+        }
+    }
+}
