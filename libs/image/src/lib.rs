@@ -76,4 +76,6 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 #[cfg(test)]
+mod dockerfile;
+#[cfg(test)]
 mod tests;
