@@ -20,7 +20,7 @@ pub(crate) struct Install {
     /// The URL at which agents reach this cluster's API server [default: that in kube-public/cluster-info]
     #[arg(long, value_name = "URL")]
     hub_url: Option<String>,
-    /// Where the services send their spans, by OTLP over gRPC
+    /// Where the operator and the services send their spans, by OTLP over gRPC
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
     #[command(flatten)]
@@ -35,13 +35,14 @@ impl Install {
         );
         let target = self.target.connect().await?;
         target.check_no_other_operator(Side::Hub).await?;
-        let image = target.start_operator(Side::Hub, self.image.as_deref()).await?;
+        let tracing = self.otlp_endpoint.map(|endpoint| Tracing { endpoint });
+        let image = target.start_operator(Side::Hub, self.image.as_deref(), tracing.clone()).await?;
         let name = cluster_manager(ClusterManagerSpec::default()).name_any();
         let existing = target.get::<ClusterManager>("", &name).await?;
         let manager = cluster_manager(ClusterManagerSpec {
             image: self.image.or(existing.map_or(Some(image), |it| it.spec.image)),
             hub_url: self.hub_url,
-            tracing: self.otlp_endpoint.map(|endpoint| Tracing { endpoint }),
+            tracing,
             ..ClusterManagerSpec::default()
         });
         let mut object = Object::of(&manager);

@@ -30,7 +30,7 @@ pub(crate) struct Join {
     /// The image of the operator and of the agent [default: the one they have, or else this version's]
     #[arg(long)]
     image: Option<String>,
-    /// Where the agent sends its spans, by OTLP over gRPC
+    /// Where the operator and the agent send their spans, by OTLP over gRPC
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
     /// Store the invitation for an agent that is installed some other way, and do no more
@@ -57,17 +57,24 @@ impl Join {
             target.check_no_other_operator(Side::Agent).await?;
         }
         let existing = existing_klusterlet(&target).await?;
-        self.check_same_membership(&target, existing.as_ref(), &invitation).await?;
-        target.apply(&namespace(NAMESPACE, &[])).await?;
-        target.apply(&bootstrap_secret(&invitation)).await?;
+        let agent = existing.as_ref().map(|it| Agent::new("klusterlet", &it.spec));
+        ensure!(
+            !agent.as_ref().is_some_and(Agent::uses_broker),
+            "nothing was changed: this cluster's agent joins through a broker, and an invitation names none"
+        );
+        let home = agent.map_or(NAMESPACE, |it| it.namespace());
+        self.check_same_membership(&target, existing.as_ref(), home, &invitation).await?;
+        target.apply(&namespace(home, &[])).await?;
+        target.apply(&bootstrap_secret(home, &invitation)).await?;
         if self.secret_only {
             return Ok(());
         }
-        let image = target.start_operator(Side::Agent, self.image.as_deref()).await?;
+        let tracing = self.otlp_endpoint.map(|endpoint| Tracing { endpoint });
+        let image = target.start_operator(Side::Agent, self.image.as_deref(), tracing.clone()).await?;
         let mut wanted = klusterlet(KlusterletSpec {
             image: Some(image),
             cluster_name: self.cluster_name.clone(),
-            tracing: self.otlp_endpoint.map(|endpoint| Tracing { endpoint }),
+            tracing,
             ..KlusterletSpec::default()
         });
         if let Some(Klusterlet { spec, .. }) = existing {
@@ -95,10 +102,10 @@ impl Join {
         &self,
         target: &Target,
         existing: Option<&Klusterlet>,
+        home: &str,
         invitation: &Invitation,
     ) -> Result<()> {
         const ADVICE: &str = "run `windrose uninstall agent` first";
-        let home = existing.map_or(NAMESPACE, |it| Agent::new("klusterlet", &it.spec).namespace());
         let bootstrap = stored(target, home, BOOTSTRAP_SECRET, "kubeconfig").await?;
         let clusters = bootstrap.and_then(|it| Kubeconfig::from_yaml(&it).ok()).unwrap_or_default().clusters;
         let servers: Vec<_> = clusters.into_iter().filter_map(|it| it.cluster?.server).collect();
@@ -147,7 +154,7 @@ fn pending(klusterlet: &Klusterlet) -> Option<String> {
     })
 }
 
-fn bootstrap_secret(Invitation { server, ca, token }: &Invitation) -> Object {
+fn bootstrap_secret(namespace: &str, Invitation { server, ca, token }: &Invitation) -> Object {
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
@@ -157,5 +164,5 @@ fn bootstrap_secret(Invitation { server, ca, token }: &Invitation) -> Object {
         "current-context": "bootstrap",
     });
     let data = Some([("kubeconfig".to_owned(), ByteString(kubeconfig.to_string().into()))].into());
-    Object::of(&Secret { metadata: meta(NAMESPACE, BOOTSTRAP_SECRET), data, ..Secret::default() })
+    Object::of(&Secret { metadata: meta(namespace, BOOTSTRAP_SECRET), data, ..Secret::default() })
 }

@@ -1,9 +1,13 @@
 //! `windrose uninstall`.
 
+mod listing;
+
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PartialObjectMeta, Patch, PatchParams};
@@ -13,9 +17,11 @@ use windrose_api::crds;
 use windrose_api::operator::{
     APPLIED, InstallationStatus, REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION,
 };
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, REPLICA_LABEL};
 use windrose_install::object::Object;
 use windrose_install::operator::{IMAGE, Side};
+use windrose_operator::inventory::Inventory;
+use windrose_operator::namespaces;
 
 use crate::install::target::{self, Target, TargetOptions, plain};
 use crate::output;
@@ -55,11 +61,18 @@ impl Uninstall {
             always_keeps
                 || installation.annotations().get(SKIP_REMOVE_CRDS_ANNOTATION).is_some_and(|it| it != "false")
         };
+        let mut used = BTreeSet::new();
         for installation in &installations {
-            self.describe(&target, installation, keeps_crds(installation)).await?;
+            used.extend(
+                self.describe(&target, installation, keeps_crds(installation)).await?.home.namespaces,
+            );
         }
-        let own = side.objects(IMAGE);
+        let own = side.objects(IMAGE, None);
         own.iter().try_for_each(|object| output::line(format!("  {object}")))?;
+        for crd in agent_crds().iter().filter(|_| side == Side::Agent) {
+            output::line(format!("  {}, if it has no objects", Object::of(crd)))?;
+        }
+        output::line("A namespace goes only if Windrose created it, and nothing else is in it.")?;
         if self.dry_run {
             return Ok(());
         }
@@ -77,13 +90,12 @@ impl Uninstall {
         if side == Side::Agent {
             remove_unused_crds(&target).await?;
         }
-        for object in own.iter().rev() {
-            delete(&target, object).await?;
+        remove_operator(&target, side, &own).await?;
+        used.insert(side.name());
+        target.wait(async || terminating(&target, &used).await).await?;
+        for (name, reason) in namespaces::staying(&target.client, used.iter().map(String::as_str)).await? {
+            output::line(format!("The namespace {name} stays: {reason}."))?;
         }
-        let related = installations.iter().flat_map(|it| status(it).related_resources);
-        let namespaces: Vec<_> =
-            related.filter(|it| it.resource == "namespaces").map(|it| it.name).chain([side.name()]).collect();
-        target.wait(async || terminating(&target, &namespaces).await).await?;
         output::line(format!("The {} is uninstalled.", side.word()))
     }
 
@@ -95,44 +107,27 @@ impl Uninstall {
         }
     }
 
-    async fn describe(&self, target: &Target, installation: &DynamicObject, keeps_crds: bool) -> Result<()> {
-        output::line(format!(
-            "  {} {}, and what it has installed:",
-            self.side.crd().spec.names.kind,
-            installation.name_any()
-        ))?;
-        let keeps_crds = keeps_crds || self.side == Side::Agent;
-        for it in status(installation).related_resources {
-            let is_crd = it.resource == "customresourcedefinitions";
-            if it.namespace.is_empty() && !(is_crd && keeps_crds) {
-                let content = if is_crd || it.resource == "namespaces" { ", with all in it" } else { "" };
-                output::line(format!("    {}/{}{content}", it.resource, it.name))?;
+    async fn describe(
+        &self,
+        target: &Target,
+        installation: &DynamicObject,
+        keeps_crds: bool,
+    ) -> Result<Inventory> {
+        let name = installation.name_any();
+        let inventory = match self.side {
+            Side::Hub => Inventory::of_hub(&target.client, &name, keeps_crds).await?,
+            Side::Agent => Inventory::of_agent(&target.client, &name).await?,
+        };
+        output::line(format!("  {} {name}, and what it has installed:", self.side.crd().spec.names.kind))?;
+        listing::print(&inventory)?;
+        output::line(match self.side {
+            Side::Agent => "  What works have deployed stays.",
+            Side::Hub if keeps_crds => "  The hub's CRDs stay, and so do its clusters and works.",
+            Side::Hub => {
+                "  WARNING: every cluster then deletes what its works have deployed. --skip-remove-crds keeps it."
             }
-        }
-        if self.side == Side::Agent {
-            output::line("    the namespace open-cluster-management-agent-addon, with all in it")?;
-            return output::line(
-                "  What works have deployed elsewhere stays, and so does each CRD that has objects.",
-            );
-        } else if keeps_crds {
-            return output::line("  The hub's CRDs stay, and so do its clusters and works.");
-        }
-        let mut counts = Vec::new();
-        let is_here = installation.data["spec"]["deployOption"]["mode"] != "Hosted";
-        for crd in crds::hub().iter().filter(|_| is_here) {
-            counts.extend(
-                count(target, crd)
-                    .await?
-                    .filter(|&it| it > 0)
-                    .map(|it| format!("{it} {}", crd.spec.names.plural)),
-            );
-        }
-        if !counts.is_empty() {
-            output::line(format!("    {}", counts.join(", ")))?;
-        }
-        output::line(
-            "  WARNING: every cluster then deletes what its works have deployed. --skip-remove-crds keeps it.",
-        )
+        })?;
+        Ok(inventory)
     }
 
     /// The operator must outlive it, since it is what cleans up.
@@ -182,10 +177,14 @@ async fn count(target: &Target, crd: &CustomResourceDefinition) -> Result<Option
     Ok(Some(all.map_err(plain).with_context(|| format!("counting {}", crd.spec.names.plural))?.len()))
 }
 
-/// An agent's records own what it has applied, so a CRD goes only if it is empty. ClusterProperty is
-/// a Kubernetes SIG's, and others may rely on it.
+/// ClusterProperty is a Kubernetes SIG's, and others may rely on it.
+fn agent_crds() -> Vec<CustomResourceDefinition> {
+    crds::agent().into_iter().filter(|it| it.spec.group.ends_with("open-cluster-management.io")).collect()
+}
+
+/// An agent's records own what it has applied, so a CRD goes only if it is empty.
 async fn remove_unused_crds(target: &Target) -> Result<()> {
-    for crd in crds::agent().iter().filter(|it| it.spec.group.ends_with("open-cluster-management.io")) {
+    for crd in &agent_crds() {
         match count(target, crd).await? {
             Some(0) => delete(target, &Object::of(crd)).await?,
             Some(count) => {
@@ -195,6 +194,18 @@ async fn remove_unused_crds(target: &Target) -> Result<()> {
         }
     }
     Ok(())
+}
+
+async fn remove_operator(target: &Target, side: Side, own: &[Object]) -> Result<()> {
+    for object in own.iter().rev().filter(|it| it.resource.kind != "Namespace") {
+        delete(target, object).await?;
+    }
+    // Its pod has lost the right to delete its own.
+    let (name, leases) = (side.name(), Objects::of::<Lease>(&target.client));
+    for lease in leases.list::<Lease>(&name, REPLICA_LABEL).await.map_err(plain)? {
+        delete(target, &Object::of(&lease)).await?;
+    }
+    namespaces::remove(&target.client, [name.as_str()]).await.map(drop)
 }
 
 async fn delete(target: &Target, object: &Object) -> Result<()> {
@@ -209,12 +220,9 @@ async fn delete(target: &Target, object: &Object) -> Result<()> {
     deleting.await.map(drop).map_err(plain).with_context(|| format!("deleting the {object}"))
 }
 
-async fn terminating(target: &Target, namespaces: &[String]) -> Result<Option<String>> {
-    for name in namespaces {
-        if target.get::<Namespace>("", name).await?.is_some_and(|it| it.metadata.deletion_timestamp.is_some())
-        {
-            return Ok(Some(format!("Waiting for the namespace {name} to go")));
-        }
-    }
-    Ok(None)
+async fn terminating(target: &Target, names: &BTreeSet<String>) -> Result<Option<String>> {
+    let all = Objects::of::<Namespace>(&target.client).list::<Namespace>("", "").await.map_err(plain)?;
+    let mut going =
+        all.iter().filter(|it| it.metadata.deletion_timestamp.is_some()).map(ResourceExt::name_any);
+    Ok(going.find(|it| names.contains(it)).map(|name| format!("Waiting for the namespace {name} to go")))
 }

@@ -10,3 +10,17 @@ spec:
     endpoint: http://jaeger.windrose-observability.svc:4317
   workConfiguration:
     workDriver: kube
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: windrose-hub-operator
+  namespace: windrose-hub-operator
+spec:
+  template:
+    spec:
+      containers:
+      - env:
+        - name: OTEL_EXPORTER_OTLP_ENDPOINT
+          value: http://jaeger.windrose-observability.svc:4317
+        name: windrose

@@ -8,16 +8,17 @@ use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use windrose_api::operator::Tracing;
 use windrose_controller::{Key, Objects, connect_with, load_config};
 use windrose_install::object::Object;
 use windrose_install::operator::{IMAGE, Side};
+use windrose_operator::namespaces;
 
 use crate::output;
 
 const POLL: Duration = Duration::from_millis(500);
 const FIELD_MANAGER: &str = "windrose-install";
 const SKIP_REMOVE_CRDS: &str = "--skip-remove-crds";
-const OCM_NAMESPACE: &str = "open-cluster-management";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct TargetOptions {
@@ -47,6 +48,9 @@ impl TargetOptions {
 
 impl Target {
     pub(crate) async fn apply(&self, object: &Object) -> Result<()> {
+        if object.resource.kind == "Namespace" {
+            namespaces::create(&self.client, object.name()).await?;
+        }
         let objects = Objects::of_resource(&self.client, object.resource.clone());
         let applied =
             objects.apply(&Key::new(object.namespace(), object.name()), FIELD_MANAGER, &object.body).await;
@@ -63,24 +67,29 @@ impl Target {
 
     /// Open Cluster Management's operator acts on the same resources, and cleans up by its own rules.
     pub(crate) async fn check_no_other_operator(&self, side: Side) -> Result<()> {
-        let name = if side == Side::Hub { "cluster-manager" } else { "klusterlet" };
-        let other = self.get::<Deployment>(OCM_NAMESPACE, name).await?;
+        let (namespace, name) = side.other_operator();
+        let other = self.get::<Deployment>(namespace, name).await?;
         ensure!(
             other.and_then(|it| it.spec?.replicas).unwrap_or_default() == 0,
             "nothing was changed: Open Cluster Management's operator runs here; \
-             scale the Deployment {OCM_NAMESPACE}/{name} to 0 first"
+             scale the Deployment {namespace}/{name} to 0 first"
         );
         Ok(())
     }
 
     /// Applies an operator, and returns its image once it runs. One that exists keeps its
     /// `--skip-remove-crds`, and its image unless another is given.
-    pub(crate) async fn start_operator(&self, side: Side, image: Option<&str>) -> Result<String> {
+    pub(crate) async fn start_operator(
+        &self,
+        side: Side,
+        image: Option<&str>,
+        tracing: Option<Tracing>,
+    ) -> Result<String> {
         const CONTAINER: &str = "/spec/template/spec/containers/0";
         let name = side.name();
         let live = json!(self.get::<Deployment>(&name, &name).await?);
         let image = image.or_else(|| live.pointer(CONTAINER)?["image"].as_str()).unwrap_or(IMAGE);
-        for mut object in side.objects(image) {
+        for mut object in side.objects(image, tracing) {
             if keeps_crds(&live)
                 && let Some(args) =
                     object.body.pointer_mut(CONTAINER).and_then(|it| it["args"].as_array_mut())

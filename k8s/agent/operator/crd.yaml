@@ -82,7 +82,9 @@ spec:
                 description: "Ignored: see image."
                 type: string
               namespace:
-                description: The agent's namespace on the managed cluster, by default open-cluster-management-agent.
+                description: |-
+                  The agent's namespace on the managed cluster, by default open-cluster-management-agent.
+                  Only a hosted agent's can change.
                 maxLength: 57
                 pattern: ^open-cluster-management-[-a-z0-9]*[a-z0-9]$
                 type: string
@@ -236,7 +238,7 @@ spec:
                     format: int32
                     type: integer
                   registrationDriver:
-                    description: How the agent proves who it is. Only csr is supported.
+                    description: "How the agent reaches the hub: csr through its API server, or grpc through its broker."
                     properties:
                       authType:
                         default: csr
@@ -376,6 +378,11 @@ spec:
                 description: "Ignored: see image."
                 type: string
             type: object
+            x-kubernetes-validations:
+            - message: "an agent cannot become hosted, or stop being so: it would lose its credentials"
+              rule: (has(self.deployOption) && has(self.deployOption.mode) && self.deployOption.mode in ['Hosted', 'SingletonHosted']) == (has(oldSelf.deployOption) && has(oldSelf.deployOption.mode) && oldSelf.deployOption.mode in ['Hosted', 'SingletonHosted'])
+            - message: "namespace cannot change: the agent would lose its credentials"
+              rule: "has(self.deployOption) && has(self.deployOption.mode) && self.deployOption.mode in ['Hosted', 'SingletonHosted'] || (has(self.__namespace__) ? self.__namespace__ : 'open-cluster-management-agent') == (has(oldSelf.__namespace__) ? oldSelf.__namespace__ : 'open-cluster-management-agent')"
           status:
             description: How far the installation has come.
             properties:

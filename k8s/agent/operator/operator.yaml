@@ -2,6 +2,8 @@
 apiVersion: v1
 kind: Namespace
 metadata:
+  annotations:
+    windrose.dev/created: "true"
   labels:
     pod-security.kubernetes.io/enforce: restricted
   name: windrose-agent-operator
@@ -127,12 +129,45 @@ rules:
   - patch
   - delete
 - apiGroups:
+  - "*"
+  resources:
+  - "*"
+  verbs:
+  - list
+- apiGroups:
   - work.open-cluster-management.io
   resources:
   - appliedmanifestworks
   verbs:
   - list
   - patch
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - work-agent-lock
+  resources:
+  - leases
+  verbs:
+  - get
+  - delete
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - registration-agent-lock
+  resources:
+  - leases
+  verbs:
+  - get
+  - delete
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - klusterlet-agent-lock
+  resources:
+  - leases
+  verbs:
+  - get
+  - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -141,6 +176,38 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: windrose-agent-operator
+subjects:
+- kind: ServiceAccount
+  name: windrose-agent-operator
+  namespace: windrose-agent-operator
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: windrose-agent-operator
+  namespace: windrose-agent-operator
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: windrose-agent-operator
+  namespace: windrose-agent-operator
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: windrose-agent-operator
 subjects:
 - kind: ServiceAccount

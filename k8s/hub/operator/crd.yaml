@@ -365,7 +365,7 @@ spec:
                         type: array
                     type: object
                   registrationDrivers:
-                    description: How agents may prove who they are. Any but csr is ignored.
+                    description: How agents may prove who they are. The driver grpc installs the broker, and awsirsa is ignored.
                     items:
                       properties:
                         authType:
@@ -469,7 +469,7 @@ spec:
                     type: string
                 type: object
               serverConfiguration:
-                description: Ignored.
+                description: How agents reach the broker, which runs for the registration driver grpc.
                 properties:
                   endpointsExposure:
                     description: How agents reach the server.
@@ -482,33 +482,33 @@ spec:
                               description: A fixed name.
                               properties:
                                 caBundle:
-                                  description: PEM certificates to verify it with.
+                                  description: "Ignored: the hub's own signer issues the broker's certificate."
                                   format: byte
                                   type: string
                                 host:
-                                  description: The host.
+                                  description: A name or an address for the broker's certificate.
                                   type: string
                               type: object
                             loadBalancer:
                               description: A load balancer.
                               properties:
                                 caBundle:
-                                  description: PEM certificates to verify it with.
+                                  description: "Ignored: the hub's own signer issues the broker's certificate."
                                   format: byte
                                   type: string
                                 host:
-                                  description: The host.
+                                  description: A name or an address for the broker's certificate.
                                   type: string
                               type: object
                             route:
-                              description: An OpenShift route.
+                              description: An OpenShift route, which you create.
                               properties:
                                 caBundle:
-                                  description: PEM certificates to verify it with.
+                                  description: "Ignored: the hub's own signer issues the broker's certificate."
                                   format: byte
                                   type: string
                                 host:
-                                  description: The host.
+                                  description: A name or an address for the broker's certificate.
                                   type: string
                               type: object
                             type:
@@ -521,39 +521,39 @@ spec:
                               type: string
                           type: object
                         https:
-                          description: For HTTPS.
+                          description: Ignored.
                           properties:
                             hostname:
                               description: A fixed name.
                               properties:
                                 caBundle:
-                                  description: PEM certificates to verify it with.
+                                  description: "Ignored: the hub's own signer issues the broker's certificate."
                                   format: byte
                                   type: string
                                 host:
-                                  description: The host.
+                                  description: A name or an address for the broker's certificate.
                                   type: string
                               type: object
                             loadBalancer:
                               description: A load balancer.
                               properties:
                                 caBundle:
-                                  description: PEM certificates to verify it with.
+                                  description: "Ignored: the hub's own signer issues the broker's certificate."
                                   format: byte
                                   type: string
                                 host:
-                                  description: The host.
+                                  description: A name or an address for the broker's certificate.
                                   type: string
                               type: object
                             route:
-                              description: An OpenShift route.
+                              description: An OpenShift route, which you create.
                               properties:
                                 caBundle:
-                                  description: PEM certificates to verify it with.
+                                  description: "Ignored: the hub's own signer issues the broker's certificate."
                                   format: byte
                                   type: string
                                 host:
-                                  description: The host.
+                                  description: A name or an address for the broker's certificate.
                                   type: string
                               type: object
                             type:
@@ -578,7 +578,7 @@ spec:
                       type: object
                     type: array
                   featureGates:
-                    description: The server's gates.
+                    description: Ignored.
                     items:
                       properties:
                         feature:
@@ -596,7 +596,7 @@ spec:
                       type: object
                     type: array
                   imagePullSpec:
-                    description: The server's image.
+                    description: "Ignored: see image."
                     type: string
                 type: object
               services:
@@ -670,7 +670,7 @@ spec:
                   x-kubernetes-validations:
                   - message: give replicas or autoscaling, not both
                     rule: "!(has(self.replicas) && has(self.autoscaling))"
-                description: "Settings by service: gateway, placement, fanout, status, addon, registration, webhook or operator."
+                description: "Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, operator."
                 type: object
               tracing:
                 description: Where the services send their spans.
@@ -718,6 +718,9 @@ spec:
                 description: "Ignored: see image."
                 type: string
             type: object
+            x-kubernetes-validations:
+            - message: "deployOption.mode cannot change: the hub would lose its credentials"
+              rule: self.deployOption.mode == oldSelf.deployOption.mode
           status:
             description: How far the installation has come.
             properties:

@@ -2,6 +2,8 @@
 apiVersion: v1
 kind: Namespace
 metadata:
+  annotations:
+    windrose.dev/created: "true"
   labels:
     pod-security.kubernetes.io/enforce: restricted
   name: windrose-hub-operator
@@ -127,6 +129,12 @@ rules:
   - patch
   - delete
 - apiGroups:
+  - "*"
+  resources:
+  - "*"
+  verbs:
+  - list
+- apiGroups:
   - ""
   resources:
   - services
@@ -203,6 +211,21 @@ rules:
   - patch
   - delete
 - apiGroups:
+  - certificates.k8s.io
+  resources:
+  - certificatesigningrequests
+  verbs:
+  - delete
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - managed-cluster-lease
+  resources:
+  - leases
+  verbs:
+  - get
+  - delete
+- apiGroups:
   - cluster.open-cluster-management.io
   resources:
   - managedclusters
@@ -231,6 +254,38 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: windrose-hub-operator
+subjects:
+- kind: ServiceAccount
+  name: windrose-hub-operator
+  namespace: windrose-hub-operator
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: windrose-hub-operator
+  namespace: windrose-hub-operator
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: windrose-hub-operator
+  namespace: windrose-hub-operator
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: windrose-hub-operator
 subjects:
 - kind: ServiceAccount

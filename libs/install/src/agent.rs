@@ -21,6 +21,8 @@ pub const HUB_SECRET: &str = "hub-kubeconfig-secret";
 pub const MANAGED_SECRET: &str = "external-managed-kubeconfig";
 /// Where a hosted agent finds [`Half::kubeconfig_secret`].
 pub const KUBECONFIG_DIR: &str = "/spoke/config";
+/// The Leases that an agent's replicas elect a leader by.
+pub const LEASES: [&str; 3] = ["work-agent-lock", "registration-agent-lock", "klusterlet-agent-lock"];
 /// On a work agent's Deployment while the operator holds it at no replicas.
 pub const PARKED_ANNOTATION: &str = "windrose.dev/parked";
 
@@ -70,7 +72,7 @@ pub struct Facts {
     pub surroundings: Surroundings,
     /// The Klusterlet's uid.
     pub agent_id: String,
-    /// The cluster's name in [`HUB_SECRET`], once that holds a kubeconfig.
+    /// The cluster's name in [`HUB_SECRET`], once that holds credentials.
     pub joined_as: Option<String>,
 }
 
@@ -96,14 +98,24 @@ impl<'a> Agent<'a> {
         matches!(self.mode, "Hosted" | "SingletonHosted")
     }
 
+    /// Whether it reaches the hub by gRPC, and never through the API server.
+    pub fn uses_broker(&self) -> bool {
+        self.driver() == AuthType::Grpc
+    }
+
+    /// The entry of [`BOOTSTRAP_SECRET`] and of [`HUB_SECRET`] that says how to reach the hub.
+    pub fn connection_entry(&self) -> &'static str {
+        if self.uses_broker() { "config.yaml" } else { "kubeconfig" }
+    }
+
     /// Why it cannot be installed, if it cannot.
     pub fn fault(&self) -> Option<&'static str> {
-        let driver =
-            self.spec.registration_configuration.as_ref().and_then(|it| it.registration_driver.as_ref());
         if !["", "Default", "Singleton", "Hosted", "SingletonHosted"].contains(&self.mode) {
             Some("spec.deployOption.mode must be Default, Singleton, Hosted or SingletonHosted")
-        } else if driver.is_some_and(|it| it.auth_type != AuthType::Csr) {
-            Some("spec.registrationConfiguration.registrationDriver: only csr is supported")
+        } else if self.driver() == AuthType::AwsIrsa {
+            Some("spec.registrationConfiguration.registrationDriver: only csr and grpc are supported")
+        } else if self.uses_broker() && self.gates.is_on("MultipleHubs") {
+            Some("the gate MultipleHubs needs the registration driver csr")
         } else if self.gates.is_on("MultipleHubs")
             && self.hubs().is_none_or(|it| it.kube_config_secrets.len() < 2)
         {
@@ -162,6 +174,11 @@ impl<'a> Agent<'a> {
         let mut crds = crds::agent();
         crds.retain(|crd| crd.spec.names.kind != "ClusterProperty" || self.gates.is_on("ClusterProperty"));
         crds
+    }
+
+    fn driver(&self) -> AuthType {
+        let registration = self.spec.registration_configuration.as_ref();
+        registration.and_then(|it| it.registration_driver.as_ref()).map_or(AuthType::Csr, |it| it.auth_type)
     }
 
     fn hubs(&self) -> Option<&'a LocalSecrets> {

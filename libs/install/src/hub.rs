@@ -1,5 +1,6 @@
 //! The objects that a ClusterManager stands for.
 
+mod broker;
 mod runtime;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,9 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::{ServiceReference, WebhookClientConfig};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1 as extensions;
 use windrose_api::crds;
-use windrose_api::operator::{AuthType, Bind, ClusterManagerSpec, HostedWebhook, HubMode, WorkDriver};
+use windrose_api::operator::{
+    AuthType, Bind, ClusterManagerSpec, HostedWebhook, HubMode, Protocol, WorkDriver,
+};
 
 use crate::gates::{Gates, NETWORK_POLICIES};
 use crate::object::Object;
@@ -20,6 +23,7 @@ use crate::{Identity, Service, Surroundings, admission};
 pub const NAMESPACE: &str = "open-cluster-management-hub";
 pub const CA_BUNDLE: &str = "ca-bundle-configmap";
 pub const CA_BUNDLE_KEY: &str = "ca-bundle.crt";
+pub const SIGNER_SECRET: &str = "signer-secret";
 pub const WORK_DRIVER_SECRET: &str = "work-driver-config";
 /// Where a hosted service finds [`Part::kubeconfig_secret`].
 pub const KUBECONFIG_DIR: &str = "/var/run/secrets/hub";
@@ -51,13 +55,15 @@ pub enum Part {
     Service(Service),
     /// Serves `OperatorService` with its callers' rights. It has none of its own, and installs nothing.
     Operator,
+    /// Serves agents that join by gRPC. They dial it themselves, and not through the gateway.
+    Broker,
 }
 
 impl Part {
     pub const WEBHOOK: Self = Self::Service(Service::Webhook);
 
     fn all() -> impl Iterator<Item = Self> {
-        Service::ALL.map(Self::Service).into_iter().chain([Self::Operator, Self::Gateway])
+        Service::ALL.map(Self::Service).into_iter().chain([Self::Broker, Self::Operator, Self::Gateway])
     }
 
     /// The word after `windrose serve`, and the key in `spec.services`.
@@ -66,6 +72,7 @@ impl Part {
             Self::Gateway => "gateway",
             Self::Service(service) => service.name(),
             Self::Operator => "operator",
+            Self::Broker => "broker",
         }
     }
 
@@ -91,6 +98,8 @@ pub struct Facts {
     pub hub_url: Option<String>,
     /// The cluster IP of each Service, by name.
     pub addresses: BTreeMap<String, String>,
+    /// The names and addresses of each Service's load balancer.
+    pub load_balancers: BTreeMap<String, Vec<String>>,
 }
 
 pub struct Hub<'a> {
@@ -136,6 +145,7 @@ impl<'a> Hub<'a> {
             }
             // A hosted hub's ClusterManager is on a cluster that does not know the callers.
             Part::Operator => !self.is_hosted(),
+            Part::Broker => self.has_driver(AuthType::Grpc),
             _ => true,
         };
         Part::all().filter(runs).collect()
@@ -148,15 +158,17 @@ impl<'a> Hub<'a> {
     /// The settings that have no effect.
     pub fn ignored(&self) -> Vec<String> {
         let (spec, registration) = (self.spec, self.spec.registration_configuration.as_ref());
-        let mut drivers = registration.iter().flat_map(|it| &it.registration_drivers);
+        let server = spec.server_configuration.as_ref();
         let fields = [
             ("registrationImagePullSpec", spec.registration_image_pull_spec.is_some()),
             ("workImagePullSpec", spec.work_image_pull_spec.is_some()),
             ("placementImagePullSpec", spec.placement_image_pull_spec.is_some()),
             ("addOnManagerImagePullSpec", spec.add_on_manager_image_pull_spec.is_some()),
-            ("serverConfiguration", spec.server_configuration.is_some()),
+            ("serverConfiguration.imagePullSpec", server.is_some_and(|it| it.image_pull_spec.is_some())),
+            ("serverConfiguration.featureGates", server.is_some_and(|it| it.feature_gates.is_some())),
+            ("endpointsExposure by https", self.exposures().any(|it| it.protocol == Protocol::Https)),
             ("importerConfiguration", registration.is_some_and(|it| it.importer_configuration.is_some())),
-            ("registrationDrivers other than csr", drivers.any(|it| it.auth_type != AuthType::Csr)),
+            ("the registration driver awsirsa", self.has_driver(AuthType::AwsIrsa)),
             ("a workDriver other than kube", spec.work_configuration.work_driver != WorkDriver::Kube),
         ];
         let fields = fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.to_owned());
@@ -196,6 +208,7 @@ impl<'a> Hub<'a> {
     pub fn identities(&self) -> Vec<Object> {
         let identity = |part| match part {
             Part::Service(service) => Identity::of_service(service, self.namespace).objects(),
+            Part::Broker => Identity::of_broker(self.namespace).objects(),
             Part::Gateway | Part::Operator => Vec::new(),
         };
         self.parts().into_iter().flat_map(identity).collect()
@@ -228,7 +241,11 @@ impl<'a> Hub<'a> {
             hosts.extend(self.spec.gateway.iter().flat_map(|it| it.hosts.clone()));
         } else if part == Part::WEBHOOK {
             hosts.extend(self.hosted_webhook().map(|it| it.address.clone()));
+        } else if part == Part::Broker {
+            hosts.push(format!("{}.cluster.local", self.host(part)));
+            hosts.extend(self.broker_hosts());
         }
+        hosts.extend(facts.load_balancers.get(&part.name()).into_iter().flatten().cloned());
         hosts
     }
 

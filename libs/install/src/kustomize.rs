@@ -9,10 +9,10 @@ use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 use windrose_api::operator::{ClusterManagerSpec, KlusterletSpec, ServiceType, Tracing};
 
-use crate::object::{Object, meta, namespace};
+use crate::companions;
+use crate::object::{CREATED_ANNOTATION, Object, meta, namespace};
 use crate::operator::{IMAGE, Side, cluster_manager, klusterlet};
-use crate::workload::{probe, resources, restricted, selector};
-use crate::{agent, companions};
+use crate::workload::{OTLP_VARIABLE, probe, resources, restricted, selector};
 
 const REGENERATE: &str = "WINDROSE_WRITE_K8S=1 cargo test --workspace --lib kustomize";
 const OBSERVABILITY: &str = "windrose-observability";
@@ -21,14 +21,15 @@ const OBSERVABILITY: &str = "windrose-observability";
 fn files() -> Vec<(String, Vec<Value>)> {
     let bodies = |objects: Vec<Object>| objects.into_iter().map(|it| it.body).collect::<Vec<_>>();
     let hub = vec![json!(cluster_manager(ClusterManagerSpec::default()))];
-    // The namespace comes first, so that the bootstrap Secret can be put there at once.
-    let agent = vec![namespace(agent::NAMESPACE, &[]).body, json!(klusterlet(KlusterletSpec::default()))];
+    let agent = vec![json!(klusterlet(KlusterletSpec::default()))];
     let mut files = Vec::new();
     for (side, file, documents) in
         [(Side::Hub, "cluster-manager.yaml", hub), (Side::Agent, "klusterlet.yaml", agent)]
     {
-        let (folder, mut operator) = (side.word(), bodies(side.objects(IMAGE)));
+        let (folder, mut operator) = (side.word(), bodies(side.objects(IMAGE, None)));
         let crd = operator.remove(0);
+        // To apply a namespace from these files is to hand it over: `kubectl delete` removes it too.
+        operator[0]["metadata"]["annotations"] = json!({CREATED_ANNOTATION: "true"});
         files.extend([
             (format!("{folder}/kustomization.yaml"), vec![kustomization(&["operator", file])]),
             (format!("{folder}/{file}"), documents),
@@ -42,12 +43,21 @@ fn files() -> Vec<(String, Vec<Value>)> {
     }
     let mut overlay = kustomization(&["../hub", "jaeger.yaml"]);
     overlay["patches"] = json!([{"path": "tracing.yaml"}]);
-    let tracing = Some(Tracing { endpoint: format!("http://jaeger.{OBSERVABILITY}.svc:4317") });
+    let endpoint = format!("http://jaeger.{OBSERVABILITY}.svc:4317");
+    let operator = Side::Hub.name();
+    let container = json!({"name": "windrose", "env": [{"name": OTLP_VARIABLE, "value": endpoint}]});
+    let traced_operator = json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": meta(&operator, &operator),
+        "spec": {"template": {"spec": {"containers": [container]}}},
+    });
+    let tracing = Some(Tracing { endpoint });
     let traced = cluster_manager(ClusterManagerSpec { tracing, ..ClusterManagerSpec::default() });
     files.extend([
         ("observability/kustomization.yaml".to_owned(), vec![overlay]),
         ("observability/jaeger.yaml".to_owned(), bodies(jaeger())),
-        ("observability/tracing.yaml".to_owned(), vec![json!(traced)]),
+        ("observability/tracing.yaml".to_owned(), vec![json!(traced), traced_operator]),
     ]);
     files
 }

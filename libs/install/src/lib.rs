@@ -74,8 +74,12 @@ pub struct Identity {
 impl Identity {
     /// For a hub service that runs in `namespace`.
     pub fn of_service(service: Service, namespace: &str) -> Self {
-        let at_home = if service == Service::Webhook { Vec::new() } else { rules::of_replicas() };
-        Self::new(&service.account(), namespace, rules::of_service(service), at_home)
+        Self::new(&service.account(), namespace, rules::of_service(service), rules::at_home(service))
+    }
+
+    /// For the broker of the hub whose services run in `namespace`.
+    pub fn of_broker(namespace: &str) -> Self {
+        Self::new("windrose-broker", namespace, rules::of_broker(), Vec::new())
     }
 
     /// For whoever holds an invitation to the hub whose services run in `namespace`.

@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 
 use crate::Identity;
 
+/// On a namespace that Windrose created. No other namespace is ever deleted.
+pub const CREATED_ANNOTATION: &str = "windrose.dev/created";
+
 #[derive(Clone, PartialEq)]
 pub struct Object {
     pub resource: ApiResource,
@@ -63,6 +66,12 @@ pub fn meta(namespace: &str, name: &str) -> ObjectMeta {
 pub fn namespace(name: &str, labels: &[(&str, &str)]) -> Object {
     let labels = (!labels.is_empty()).then(|| map(labels));
     Object::of(&Namespace { metadata: ObjectMeta { labels, ..meta("", name) }, ..Namespace::default() })
+}
+
+/// For a `create`, never an apply: that would mark a namespace which was there before.
+pub fn new_namespace(name: &str) -> Namespace {
+    let annotations = Some(map(&[(CREATED_ANNOTATION, "true")]));
+    Namespace { metadata: ObjectMeta { annotations, ..meta("", name) }, ..Namespace::default() }
 }
 
 pub(crate) fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {

@@ -2,15 +2,16 @@
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use windrose_api::cluster::CLUSTER_LEASE;
 use windrose_api::crds;
 use windrose_api::operator::{
-    AgentDeployOption, ClusterManager, ClusterManagerSpec, Klusterlet, KlusterletSpec,
+    AgentDeployOption, ClusterManager, ClusterManagerSpec, Klusterlet, KlusterletSpec, Tracing,
 };
 
-use crate::Identity;
 use crate::object::{Object, namespace};
-use crate::rules::{ADDON, CLUSTER, MANAGE, WORK, named, of_replicas, rule};
+use crate::rules::{ADDON, CERTIFICATES, CLUSTER, MANAGE, WORK, named, of_replicas, rule};
 use crate::workload::{Workload, resources};
+use crate::{Identity, agent};
 
 /// The name that the image is built under. No registry has it.
 pub const IMAGE: &str = concat!("localhost/windrose:", env!("CARGO_PKG_VERSION"));
@@ -40,6 +41,11 @@ impl Side {
         format!("windrose-{}-operator", self.word())
     }
 
+    /// The namespace and the name of Open Cluster Management's operator for this side.
+    pub fn other_operator(self) -> (&'static str, &'static str) {
+        ("open-cluster-management", if self == Self::Hub { "cluster-manager" } else { "klusterlet" })
+    }
+
     pub fn crd(self) -> CustomResourceDefinition {
         let [hub, agent] = crds::operator();
         if self == Self::Hub { hub } else { agent }
@@ -50,7 +56,7 @@ impl Side {
     }
 
     /// In the order to apply them.
-    pub fn objects(self, image: &str) -> Vec<Object> {
+    pub fn objects(self, image: &str, tracing: Option<Tracing>) -> Vec<Object> {
         let name = self.name();
         let workload = Workload {
             namespace: name.clone(),
@@ -61,6 +67,7 @@ impl Side {
             has_pull_secret: true,
             args: vec!["serve".to_owned(), "operator".to_owned(), format!("--installs={}", self.word())],
             resources: resources(None),
+            tracing,
             // Two versions side by side would undo each other's work.
             recreate: true,
             replicas: Some(1),
@@ -84,13 +91,22 @@ impl Side {
             rule(RBAC, &["clusterroles", "clusterrolebindings", "roles", "rolebindings"], MANAGE),
             rule(RBAC, &["clusterroles", "roles"], &["bind", "escalate"]),
             rule("apiextensions.k8s.io", &["customresourcedefinitions"], MANAGE),
+            // It deletes a namespace only after seeing that nothing of anybody else's is in it.
+            rule("*", &["*"], &["list"]),
         ];
         match self {
             Self::Hub => rules.extend(hub_rules()),
-            Self::Agent => rules.push(rule(WORK, &["appliedmanifestworks"], &["list", "patch"])),
+            Self::Agent => {
+                rules.push(rule(WORK, &["appliedmanifestworks"], &["list", "patch"]));
+                rules.extend(agent::LEASES.map(removes_lease));
+            }
         }
         rules
     }
+}
+
+fn removes_lease(name: &str) -> PolicyRule {
+    named(name, rule("coordination.k8s.io", &["leases"], &["get", "delete"]))
 }
 
 fn hub_rules() -> Vec<PolicyRule> {
@@ -110,6 +126,8 @@ fn hub_rules() -> Vec<PolicyRule> {
         rule("multicluster.x-k8s.io", &["clusterprofiles"], &["list", "patch"]),
         rule(ADDON, &["*"], &["list", "patch", "delete"]),
         rule(WORK, &["manifestworks", "manifestworkreplicasets"], &["list", "patch", "delete"]),
+        rule(CERTIFICATES, &["certificatesigningrequests"], &["delete"]),
+        removes_lease(CLUSTER_LEASE),
         // Dry runs show whether admission is enforced.
         rule(CLUSTER, &["managedclusters"], &["create"]),
         named("default", rule(CLUSTER, &["managedclustersets/join"], &["create"])),

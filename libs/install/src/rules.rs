@@ -48,6 +48,17 @@ pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
     }
 }
 
+/// In the namespace that it runs in.
+pub(crate) fn at_home(service: Service) -> Vec<PolicyRule> {
+    // A rollout's revisions may hold Secrets, and the role `view` would read them beside the rollout.
+    let revisions = rule("apps", &["controllerrevisions"], &["get", "list", "create", "delete"]);
+    match service {
+        Service::Webhook => Vec::new(),
+        Service::Fanout => [of_replicas(), vec![revisions]].concat(),
+        _ => of_replicas(),
+    }
+}
+
 /// In its own namespace, for a process with a queue: its replicas know of each other by their Leases.
 pub(crate) fn of_replicas() -> Vec<PolicyRule> {
     vec![rule("coordination.k8s.io", &["leases"], &["get", "list", "watch", "create", "patch", "delete"])]
@@ -98,6 +109,9 @@ fn of_registration() -> Vec<PolicyRule> {
         rule(CERTIFICATES, &["certificatesigningrequests"], &["create", "get", "list", "watch"]),
         rule(CERTIFICATES, &["certificatesigningrequests/approval"], &["update"]),
         named(CLIENT_SIGNER, rule(CERTIFICATES, &["signers"], &["approve"])),
+        // It signs for the broker's agents itself.
+        named("open-cluster-management.io/grpc", rule(CERTIFICATES, &["signers"], &["approve", "sign"])),
+        rule(CERTIFICATES, &["certificatesigningrequests/status"], &["update"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("", &["namespaces"], &["list", "watch", "create", "patch"]),
         rule("rbac.authorization.k8s.io", &["clusterroles", "clusterrolebindings", "rolebindings"], keep),
@@ -108,6 +122,30 @@ fn of_registration() -> Vec<PolicyRule> {
         rule(WORK, &["manifestworks"], &["delete"]),
     ];
     own.into_iter().chain(member::registration()).chain(member::work()).collect()
+}
+
+/// It acts for agents that cannot reach the API server, after asking whether each may.
+pub(crate) fn of_broker() -> Vec<PolicyRule> {
+    let follow = &["get", "list", "watch", "patch"];
+    vec![
+        rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
+        rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
+        rule(WORK, &["manifestworks"], follow),
+        rule(WORK, &["manifestworks/status"], &["patch"]),
+        rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "create", "patch"]),
+        rule(CLUSTER, &["managedclusters/status"], &["update"]),
+        rule(CLUSTER, &["managedclustersets/join"], &["create"]),
+        rule(CERTIFICATES, &["certificatesigningrequests"], &["get", "list", "watch", "create"]),
+        rule("coordination.k8s.io", &["leases"], follow),
+        rule(ADDON, &["managedclusteraddons"], READ),
+        rule(ADDON, &["managedclusteraddons/status"], &["update"]),
+        rule("events.k8s.io", &["events"], &["create", "patch"]),
+    ]
+}
+
+/// Where the pods run: it dials each replica of a service by itself.
+pub(crate) fn of_gateway() -> Vec<PolicyRule> {
+    vec![rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"])]
 }
 
 /// Asking, and no more: it can change no cluster, and list nothing.

@@ -22,6 +22,7 @@ use crate::object::{Object, map, meta};
 pub const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 /// On each pod. Its value is the name of the Deployment.
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
+pub(crate) const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 pub(crate) const ADMIN_PORT: i32 = 8000;
 /// A pod that is told to stop serves this much longer, until no node sends it new connections.
 const LINGER_SECONDS: i64 = 5;
@@ -42,6 +43,7 @@ pub struct Surroundings {
 pub(crate) enum Source {
     Secret(String),
     ConfigMap(String),
+    OptionalConfigMap(String),
     Memory,
 }
 
@@ -185,7 +187,7 @@ impl Workload {
                 EnvVar { name: name.to_owned(), value: None, value_from: Some(source) }
             });
         let tracing = self.tracing.iter().map(|it| EnvVar {
-            name: "OTEL_EXPORTER_OTLP_ENDPOINT".to_owned(),
+            name: OTLP_VARIABLE.to_owned(),
             value: Some(it.endpoint.clone()),
             value_from: None,
         });
@@ -227,6 +229,10 @@ fn volume(path: &str, source: &Source) -> Volume {
         }
         Source::ConfigMap(name) => {
             volume.config_map = Some(ConfigMapVolumeSource { name, ..Default::default() });
+        }
+        Source::OptionalConfigMap(name) => {
+            let optional = Some(true);
+            volume.config_map = Some(ConfigMapVolumeSource { name, optional, ..Default::default() });
         }
         Source::Memory => {
             volume.empty_dir =

@@ -18,14 +18,15 @@ use windrose_install::operator::Side;
 
 use crate::crds::Crds;
 use crate::delegation::delegate;
-use crate::kubeconfig::{KUBECONFIG, entry, open_remote};
+use crate::kubeconfig::{entry, open_remote};
 use crate::operator::{Operator, Supplies, read};
 use crate::record::{RESYNC, Record, Stage, Step};
-use crate::site::{self, Owner, Site, Sites};
+use crate::site::{self, Site, Sites};
+use crate::{namespaces, spans};
 
 /// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
 pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";
-const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
+pub(crate) const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 /// On the agent's namespace. Its value is the Klusterlet's name.
 const NAMESPACE_LABEL: &str = "operator.open-cluster-management.io/klusterlet";
 const FINALIZER: &str = "operator.open-cluster-management.io/klusterlet-cleanup";
@@ -52,7 +53,6 @@ struct Pass<'a> {
     external: Option<Config>,
 }
 
-#[tracing::instrument(name = "reconcile", skip(operator))]
 pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result<Next> {
     let Some(klusterlet) = read::<Klusterlet>(&operator.client, "", name).await? else {
         return Ok(Next::Idle);
@@ -62,13 +62,10 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         return Ok(Next::Idle);
     }
     let outcome = async {
-        let owner = Owner::new(Side::Agent, name, operator.synced_labels(&klusterlet.metadata));
+        let owner = operator.owner(Side::Agent, &klusterlet.metadata);
         let sites = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
         let (spec, agent) = (&klusterlet.spec, Agent::new(name, &klusterlet.spec));
         let mut pass = Pass { operator, name, spec, agent, record: &mut record, sites, external: None };
-        if pass.agent.is_hosted() {
-            pass.sites.home.spare_namespace(pass.agent.namespace());
-        }
         if pass.record.is_deleted() {
             return pass.clean_up().await.map(|()| Duration::ZERO);
         }
@@ -79,7 +76,7 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         let is_disconnected = pass.record.status.conditions.is_true(HUB_CONNECTION_DEGRADED);
         outcome.map(|()| if is_disconnected { WHILE_DISCONNECTED } else { RESYNC })
     };
-    let outcome = outcome.await;
+    let outcome = spans::traced(&klusterlet, klusterlet.status.as_ref(), outcome).await;
     record.finish(outcome).await
 }
 
@@ -108,7 +105,7 @@ impl Pass<'_> {
             surroundings: self.operator.surroundings(&supplies, self.agent.is_hosted()).await,
             agent_id: self.record.meta.uid.clone().unwrap_or_default(),
             joined_as: credentials
-                .filter(|it| entry(it, KUBECONFIG).is_some())
+                .filter(|it| entry(it, self.agent.connection_entry()).is_some())
                 .and_then(|it| self.cluster_name(it)),
         };
         // The two forms hold different Leases, so the old one is told to stop before the new one starts.
@@ -159,7 +156,7 @@ impl Pass<'_> {
             (self.sites.served(), self.agent.managed_namespace(), self.agent.namespace());
         let (claim, what) =
             (read::<Namespace>(&site.client, "", managed).await?, format!("the namespace {managed}"));
-        site.owner.check_claim::<Klusterlet>(&self.operator.client, claim, &what).await?;
+        site.owner.check_claim::<Klusterlet, _>(&self.operator.client, claim, &what).await?;
         let labelled = |name| namespace(name, &[(NAMESPACE_LABEL, self.name)]);
         site.apply([labelled(managed)]).await?;
         // A hosted agent's namespace is the user's, who made it for the kubeconfig.
@@ -181,6 +178,7 @@ impl Pass<'_> {
         let mut labelled = namespaces.list::<Namespace>("", &selector).await.context("listing namespaces")?;
         let lacks_default = labelled.iter().all(|it| it.name_any() != ADDON_NAMESPACE);
         if lacks_default && !self.operator.options.disable_default_addon_namespace {
+            namespaces::create(&site.client, ADDON_NAMESPACE).await?;
             // It is shared, and so carries no label that would have it pruned.
             let shared = namespace(ADDON_NAMESPACE, &[(ADDON_NAMESPACE_LABEL, "true")]);
             labelled.push(serde_json::from_value(site::write(&site.client, &shared).await?)?);

@@ -90,6 +90,14 @@ fn host(name: &GeneralName<'_>) -> Option<String> {
     }
 }
 
+/// Of the first certificate in some PEM.
+pub(crate) fn is_unexpired(certificate: &[u8], now: Timestamp) -> bool {
+    pem::parse(certificate)
+        .ok()
+        .and_then(|it| Summary::of(it.contents()))
+        .is_some_and(|it| now < it.not_after)
+}
+
 /// The stored signer, or a new one if that is missing, unreadable or old.
 pub(crate) fn signer(stored: Option<Pair>, now: Timestamp) -> Result<Pair> {
     let is_good =

@@ -7,7 +7,8 @@ mod secrets;
 
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::config::Kubeconfig;
@@ -25,7 +26,8 @@ use crate::kubeconfig::{KUBECONFIG, open_remote};
 use crate::migration::migrate;
 use crate::operator::{Operator, read};
 use crate::record::{RESYNC, Record, Stage, Step};
-use crate::site::{Owner, Site, Sites};
+use crate::site::{Site, Sites};
+use crate::spans;
 
 /// In a hosted hub's namespace: an administrator's kubeconfig for that hub.
 pub(crate) const EXTERNAL_SECRET: &str = "external-hub-kubeconfig";
@@ -51,7 +53,6 @@ struct Pass<'a> {
     external: Option<Config>,
 }
 
-#[tracing::instrument(name = "reconcile", skip(operator))]
 pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result<Next> {
     let Some(manager) = read::<ClusterManager>(&operator.client, "", name).await? else {
         return Ok(Next::Idle);
@@ -61,13 +62,10 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         return Ok(Next::Idle);
     }
     let outcome = async {
-        let owner = Owner::new(Side::Hub, name, operator.synced_labels(&manager.metadata));
+        let owner = operator.owner(Side::Hub, &manager.metadata);
         let sites = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
         let hub = Hub::new(name, &manager.spec);
         let mut pass = Pass { operator, hub, record: &mut record, sites, external: None };
-        if pass.hub.is_hosted() {
-            pass.sites.home.spare_namespace(pass.hub.namespace);
-        }
         if pass.record.is_deleted() {
             return pass.clean_up().await.map(|()| Duration::ZERO);
         }
@@ -75,7 +73,7 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         pass.report();
         outcome
     };
-    let outcome = outcome.await;
+    let outcome = spans::traced(&manager, manager.status.as_ref(), outcome).await;
     record.finish(outcome).await
 }
 
@@ -88,6 +86,7 @@ impl Pass<'_> {
             surroundings: self.operator.surroundings(&supplies, self.hub.is_hosted()).await,
             hub_url: published_url(&self.sites.served().client).await?,
             addresses: self.sites.home.all::<Service>().filter_map(cluster_ip).collect(),
+            load_balancers: self.sites.home.all::<Service>().filter_map(load_balancer).collect(),
         };
 
         self.record.stage = CERTIFICATES;
@@ -151,9 +150,17 @@ impl Pass<'_> {
 
     /// A cluster is one hub. It belongs to whichever ClusterManager has made the bootstrap role.
     async fn check_claim(&mut self) -> anyhow::Result<()> {
+        if let Some(hub) = &self.sites.remote {
+            let (namespace, name) = Side::Hub.other_operator();
+            let other = read::<Deployment>(&hub.client, namespace, name).await?;
+            ensure!(
+                other.and_then(|it| it.spec?.replicas).unwrap_or_default() == 0,
+                "Open Cluster Management's operator runs on the hub, as the Deployment {namespace}/{name}"
+            );
+        }
         let site = self.sites.served();
         let role = read::<ClusterRole>(&site.client, "", BOOTSTRAP_ACCOUNT).await?;
-        site.owner.check_claim::<ClusterManager>(&self.operator.client, role, "the hub").await
+        site.owner.check_claim::<ClusterManager, _>(&self.operator.client, role, "the hub").await
     }
 
     async fn keep_tokens(&mut self) -> Step {
@@ -169,6 +176,11 @@ impl Pass<'_> {
 
 fn cluster_ip(service: Service) -> Option<(String, String)> {
     Some((service.name_any(), service.spec?.cluster_ip?))
+}
+
+fn load_balancer(service: Service) -> Option<(String, Vec<String>)> {
+    let (name, points) = (service.name_any(), service.status?.load_balancer?.ingress?);
+    Some((name, points.into_iter().flat_map(|it| [it.hostname, it.ip]).flatten().collect()))
 }
 
 /// The address that kubeadm and its like publish for new nodes.

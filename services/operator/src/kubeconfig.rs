@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use windrose_controller::connect_with;
 
 use crate::operator::read;
-use crate::site::{Owner, Site};
+use crate::owner::Owner;
+use crate::site::Site;
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);

@@ -12,12 +12,17 @@ mod delegation;
 mod grpc;
 mod health;
 mod hub;
+pub mod inventory;
 mod kubeconfig;
+mod leftovers;
 mod migration;
+pub mod namespaces;
 mod operator;
 mod options;
+mod owner;
 mod record;
 mod site;
+mod spans;
 mod watches;
 
 use windrose_controller::Queue;
@@ -31,13 +36,19 @@ pub use crate::options::Options;
 /// Installations worked on at once. A hosted one may spend its pass waiting for a cluster that is down.
 const WORKERS: usize = 8;
 
-pub async fn run(host: Host, options: Options) -> anyhow::Result<()> {
+pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
     let api = OperatorServiceServer::new(grpc::Installations { callers: host.callers.clone() });
     let Some(side) = options.installs else { return host.run(api, async {}).await };
     let starting = host.readiness.gate("operator");
-    let operator = Operator::new(&host.config, options).await?;
+    let operator = Operator::new(&host.config, host.rate.limit_or_default(), options).await?;
     let (queue, runner) = Queue::new("installations");
-    let watches = watches::follow(&operator, side, &host.readiness, &queue);
+    let known = watches::Known::default();
+    let watches = watches::follow(&operator, side, &host.readiness, &known, &queue);
+    let peers = host.join(if side == Side::Hub { "hub-operator" } else { "agent-operator" })?;
+    // Installations claim namespaces and share CRDs, so one replica has them all.
+    let runner = runner
+        .shared(&peers, || known.lock().keys().cloned().collect())
+        .grouped_by(|_| "installations".into());
     starting.open();
     let reconciles = runner.run(WORKERS, async |name: String| match side {
         Side::Hub => Box::pin(hub::reconcile(&operator, &name)).await,

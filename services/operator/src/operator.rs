@@ -1,8 +1,5 @@
 //! The operator's own settings and surroundings.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
 use kube::api::{ListParams, ObjectMeta};
@@ -10,9 +7,11 @@ use kube::{Api, Client, Config, Resource};
 use serde::de::DeserializeOwned;
 use windrose_controller::{Key, Objects, RateLimit, connect_with};
 use windrose_install::object::{Object, meta};
+use windrose_install::operator::Side;
 use windrose_install::{PULL_SECRET, Surroundings};
 
 use crate::Options;
+use crate::owner::{Owner, cluster_id};
 
 const TLS_PROFILE: &str = "ocm-tls-profile";
 
@@ -21,6 +20,7 @@ pub(crate) struct Operator {
     pub client: Client,
     pub options: Options,
     image: String,
+    cluster_id: String,
 }
 
 /// What lies in the operator's namespace for it to pass on.
@@ -30,15 +30,13 @@ pub(crate) struct Supplies {
 }
 
 impl Operator {
-    pub(crate) async fn new(config: &Config, options: Options) -> Result<Self> {
-        let limit =
-            RateLimit::new(Duration::from_secs(1) / options.kube_api_qps.get(), options.kube_api_burst);
+    pub(crate) async fn new(config: &Config, limit: RateLimit, options: Options) -> Result<Self> {
         let client = connect_with(config.clone(), Some(limit))?;
         let image = match options.image.clone() {
             Some(image) => image,
             None => own_image(&client).await.context("finding the operator's own image; give --image")?,
         };
-        Ok(Self { client, options, image })
+        Ok(Self { cluster_id: cluster_id(&client).await?, client, options, image })
     }
 
     pub(crate) fn namespace(&self) -> &str {
@@ -79,11 +77,11 @@ impl Operator {
         }
     }
 
-    /// The labels of `owner` that what is installed for it gets too.
-    pub(crate) fn synced_labels(&self, owner: &ObjectMeta) -> BTreeMap<String, String> {
-        let mut labels = owner.labels.clone().filter(|_| self.options.enable_sync_labels).unwrap_or_default();
+    /// For a ClusterManager or a Klusterlet, with those of its labels that are passed on.
+    pub(crate) fn owner(&self, side: Side, meta: &ObjectMeta) -> Owner {
+        let mut labels = meta.labels.clone().filter(|_| self.options.enable_sync_labels).unwrap_or_default();
         labels.retain(|key, _| key != "app" && !key.contains("open-cluster-management.io/"));
-        labels
+        Owner::new(side, meta.name.as_deref().unwrap_or_default(), &self.cluster_id, labels)
     }
 }
 

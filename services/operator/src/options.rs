@@ -1,5 +1,3 @@
-use std::num::NonZeroU32;
-
 use windrose_install::PULL_SECRET;
 use windrose_install::operator::Side;
 
@@ -30,10 +28,4 @@ pub struct Options {
     /// Do not create the namespace open-cluster-management-agent-addon
     #[arg(long)]
     pub(crate) disable_default_addon_namespace: bool,
-    /// Requests a second to the cluster that the operator runs on
-    #[arg(long, value_name = "N", default_value = "50")]
-    pub(crate) kube_api_qps: NonZeroU32,
-    /// Requests at once to that cluster
-    #[arg(long, value_name = "N", default_value = "100")]
-    pub(crate) kube_api_burst: NonZeroU32,
 }

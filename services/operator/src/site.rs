@@ -1,109 +1,36 @@
 //! What one installation has on one cluster.
 //!
-//! Its labels, and a stamp that no copy matches, say which objects are its own. Nothing else is ever pruned, whatever its name.
+//! Its labels, and a stamp that no copy matches, say which objects are its own. Nothing else is ever
+//! pruned, whatever its name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod, Secret, Service, ServiceAccount};
-use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding};
-use k8s_openapi::api::{admissionregistration, autoscaling, networking, policy};
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, Resource, ResourceExt};
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::operator::{Generation, RelatedResource};
 use windrose_controller::{Key, Objects};
 use windrose_install::agent::PARKED_ANNOTATION;
-use windrose_install::object::Object;
-use windrose_install::operator::Side;
+use windrose_install::object::{Object, namespace};
 
 use crate::compare::{is_current, marked};
+use crate::namespaces;
 use crate::operator::read;
+use crate::owner::{FIELD_MANAGER, Owner};
 use crate::record::{Halt, Step};
 
-const FIELD_MANAGER: &str = "windrose-operator";
-/// Open Cluster Management puts the owner's label on objects that its operator does not keep, too.
-const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", FIELD_MANAGER);
 /// The `namespace/name` that an object was applied as. A user's copy has our labels, but another place.
 const PLACE_ANNOTATION: &str = "windrose.dev/applied-as";
 
 fn place(object: &Value) -> String {
     let key = key(object);
     format!("{}/{}", key.namespace, key.name)
-}
-
-/// Its value is the name of the ClusterManager or the Klusterlet.
-pub(crate) fn owner_label(side: Side) -> &'static str {
-    match side {
-        Side::Hub => "open-cluster-management.io/created-by-clustermanager",
-        Side::Agent => "open-cluster-management.io/created-by-klusterlet",
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Owner {
-    side: Side,
-    name: String,
-    /// For everything that is installed.
-    pub labels: BTreeMap<String, String>,
-}
-
-impl Owner {
-    pub(crate) fn new(side: Side, name: &str, mut labels: BTreeMap<String, String>) -> Self {
-        labels.extend([(owner_label(side), name), MANAGED_BY].map(|(key, value)| (key.into(), value.into())));
-        Self { side, name: name.to_owned(), labels }
-    }
-
-    pub(crate) fn owns(&self, object: &Value) -> bool {
-        object["metadata"]["labels"][owner_label(self.side)] == *self.name
-    }
-
-    /// Fails if `claim` belongs to another `K` that `home` still has.
-    pub(crate) async fn check_claim<K: Resource<DynamicType = ()>>(
-        &self,
-        home: &Client,
-        claim: Option<impl ResourceExt>,
-        what: &str,
-    ) -> Result<()> {
-        let holder = claim.and_then(|it| it.labels().get(owner_label(self.side)).cloned());
-        if let Some(holder) = holder.filter(|it| *it != self.name)
-            && Objects::of::<K>(home).get::<IgnoredAny>(&Key::new("", holder.as_str())).await?.is_some()
-        {
-            bail!("{what} belongs to the {} {holder}", K::kind(&()));
-        }
-        Ok(())
-    }
-
-    /// In the order of their removal: what calls or needs something goes before it.
-    fn kinds(&self) -> Vec<ApiResource> {
-        use admissionregistration::v1 as admission;
-        let of_hubs = [
-            kind::<admission::MutatingWebhookConfiguration>(),
-            kind::<admission::ValidatingWebhookConfiguration>(),
-            kind::<admission::ValidatingAdmissionPolicyBinding>(),
-            kind::<admission::ValidatingAdmissionPolicy>(),
-            kind::<autoscaling::v2::HorizontalPodAutoscaler>(),
-            kind::<Service>(),
-        ];
-        let of_both = [
-            kind::<Deployment>(),
-            kind::<policy::v1::PodDisruptionBudget>(),
-            kind::<networking::v1::NetworkPolicy>(),
-            kind::<ClusterRoleBinding>(),
-            kind::<ClusterRole>(),
-            kind::<RoleBinding>(),
-            kind::<Role>(),
-            kind::<ServiceAccount>(),
-            kind::<Secret>(),
-            kind::<ConfigMap>(),
-            kind::<Namespace>(),
-        ];
-        of_hubs.into_iter().filter(|_| self.side == Side::Hub).chain(of_both).collect()
-    }
 }
 
 pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
@@ -120,8 +47,7 @@ pub(crate) struct Site {
 
 impl Site {
     pub(crate) async fn open(client: &Client, owner: &Owner) -> Result<Self> {
-        let selector =
-            format!("{}={},{}={}", owner_label(owner.side), owner.name, MANAGED_BY.0, MANAGED_BY.1);
+        let selector = owner.selector();
         let list = async |kind: ApiResource| {
             let found = Objects::of_resource(client, kind.clone()).list::<Value>("", &selector).await;
             let found = found.with_context(|| format!("listing {}", kind.plural))?;
@@ -134,9 +60,8 @@ impl Site {
         Ok(Self { client: client.clone(), owner: owner.clone(), live, wanted: BTreeSet::new() })
     }
 
-    /// Keeps this pass from deleting a namespace, even one that has its labels.
-    pub(crate) fn spare_namespace(&mut self, name: &str) {
-        self.live.retain(|id, _| id.resource != "namespaces" || id.name != name);
+    pub(crate) fn ids(&self) -> impl Iterator<Item = RelatedResource> {
+        self.live.keys().cloned()
     }
 
     /// Whether nothing is left to delete.
@@ -170,6 +95,9 @@ impl Site {
             if self.live.get(&id).is_some_and(|live| is_current(live, &object.body)) {
                 continue;
             }
+            if id.resource == "namespaces" && !self.live.contains_key(&id) {
+                namespaces::create(&self.client, &id.name).await?;
+            }
             if let Some(first) = object.first_replicas {
                 self.keep_replicas(&mut object, first).await?;
             } else if let Some(live) = self.live.get(&id).filter(|_| id.resource == "secrets") {
@@ -195,15 +123,25 @@ impl Site {
     }
 
     /// Deletes those of its objects that `doomed` picks.
-    pub(crate) async fn remove(&mut self, doomed: impl Fn(&RelatedResource) -> bool) -> Result<()> {
+    pub(crate) async fn remove(&mut self, doomed: impl Fn(&RelatedResource) -> bool) -> Step {
         for kind in self.owner.kinds() {
             let picked = |id: &RelatedResource, _: &mut Value| id.resource == kind.plural && doomed(id);
             for (_, object) in self.live.extract_if(.., picked).collect::<Vec<_>>() {
-                // A managed cluster's namespace holds its works.
-                if kind.kind != "Namespace" || object["metadata"]["labels"][CLUSTER_NAME_LABEL].is_null() {
-                    delete(&self.client, &kind, &object).await?;
+                match kind.kind.as_str() {
+                    "Namespace" => self.leave(&object).await?,
+                    _ => delete(&self.client, &kind, &object).await?,
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Deletes a namespace if nobody can miss it, and else takes our labels off.
+    async fn leave(&self, live: &Value) -> Step {
+        let name = key(live).name.to_string();
+        let is_a_clusters = !live["metadata"]["labels"][CLUSTER_NAME_LABEL].is_null();
+        if is_a_clusters || !namespaces::remove(&self.client, [name.as_str()]).await?.is_empty() {
+            write(&self.client, &namespace(&name, &[])).await?;
         }
         Ok(())
     }
@@ -241,7 +179,7 @@ impl Sites {
     }
 
     /// Deletes what this pass has not asked for. The two may be one cluster, so each spares the other's.
-    pub(crate) async fn prune(&mut self) -> Result<()> {
+    pub(crate) async fn prune(&mut self) -> Step {
         let wanted = self.wanted();
         for site in self.remote.iter_mut().chain([&mut self.home]) {
             site.remove(|id| !wanted.contains(id)).await?;

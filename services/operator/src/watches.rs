@@ -19,21 +19,22 @@ use windrose_telemetry::Readiness;
 use crate::agent::ADDON_NAMESPACE_LABEL;
 use crate::hub::EXTERNAL_SECRET;
 use crate::operator::Operator;
-use crate::site::owner_label;
+use crate::owner::owner_label;
 
 /// A rollout changes its Deployment many times, and one pass can answer several of them.
 const GATHERING: Duration = Duration::from_millis(500);
 
 /// Each installation's metadata, without what a write of its status changes.
-type Known = Arc<Mutex<BTreeMap<String, ObjectMeta>>>;
+pub(crate) type Known = Arc<Mutex<BTreeMap<String, ObjectMeta>>>;
 
 pub(crate) fn follow(
     operator: &Operator,
     side: Side,
     readiness: &Readiness,
+    known: &Known,
     queue: &Queue<String>,
 ) -> impl Future<Output = ()> + use<> {
-    let (client, known, label) = (&operator.client, Known::default(), owner_label(side));
+    let (client, label) = (&operator.client, owner_label(side));
     let named = |name: &str| Watch::of::<Secret>(client).fields(&format!("metadata.name={name}"));
     let mut owned = vec![Watch::of::<Deployment>(client)];
     let mut inputs = vec![

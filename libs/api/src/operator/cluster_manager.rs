@@ -11,6 +11,9 @@ use super::{
 };
 use crate::addon::{NodePlacement, Resources};
 
+/// The mode decides which cluster is the hub, and where its signer is kept.
+const KEEPS_MODE: &str = "self.deployOption.mode == oldSelf.deployOption.mode";
+
 /// How the hub is installed.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -33,7 +36,9 @@ use crate::addon::{NodePlacement, Resources};
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("default" = {"deployOption": {"mode": "Default"}}))]
+#[schemars(extend("default" = {"deployOption": {"mode": "Default"}}, "x-kubernetes-validations" = [
+    {"rule": KEEPS_MODE, "message": "deployOption.mode cannot change: the hub would lose its credentials"}
+]))]
 pub struct ClusterManagerSpec {
     /// The image of every service. By default it is the operator's own.
     pub image: Option<String>,
@@ -43,7 +48,7 @@ pub struct ClusterManagerSpec {
     pub hub_url: Option<String>,
     /// How clients reach the gRPC API.
     pub gateway: Option<Gateway>,
-    /// Settings by service: gateway, placement, fanout, status, addon, registration, webhook or operator.
+    /// Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, operator.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<String, ServiceSettings>,
     /// Where the services send their spans.
@@ -64,7 +69,7 @@ pub struct ClusterManagerSpec {
     pub add_on_manager_configuration: Option<Gated>,
     /// Settings for placement.
     pub placement_configuration: Option<Gated>,
-    /// Ignored.
+    /// How agents reach the broker, which runs for the registration driver grpc.
     pub server_configuration: Option<ServerConfiguration>,
     /// Ignored: see image.
     pub registration_image_pull_spec: Option<String>,
@@ -253,7 +258,7 @@ pub struct HubRegistration {
     /// With the gate ManagedClusterAutoApproval, these users' new clusters are accepted unasked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub auto_approve_users: Vec<String>,
-    /// How agents may prove who they are. Any but csr is ignored.
+    /// How agents may prove who they are. The driver grpc installs the broker, and awsirsa is ignored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["authType"]))]
     pub registration_drivers: Vec<HubDriver>,

@@ -12,6 +12,16 @@ use crate::addon::NodePlacement;
 
 const DURATION_PATTERN: &str = "^([0-9]+(s|m|h))+$";
 
+// The agent's credentials are where its pods run, so no edit may move those.
+const STAYS_HOSTED: &str = "(has(self.deployOption) && has(self.deployOption.mode) \
+    && self.deployOption.mode in ['Hosted', 'SingletonHosted']) \
+    == (has(oldSelf.deployOption) && has(oldSelf.deployOption.mode) \
+    && oldSelf.deployOption.mode in ['Hosted', 'SingletonHosted'])";
+const KEEPS_NAMESPACE: &str = "has(self.deployOption) && has(self.deployOption.mode) \
+    && self.deployOption.mode in ['Hosted', 'SingletonHosted'] \
+    || (has(self.__namespace__) ? self.__namespace__ : 'open-cluster-management-agent') \
+    == (has(oldSelf.__namespace__) ? oldSelf.__namespace__ : 'open-cluster-management-agent')";
+
 /// How the agent is installed.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -35,7 +45,10 @@ const DURATION_PATTERN: &str = "^([0-9]+(s|m|h))+$";
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("default" = {}))]
+#[schemars(extend("default" = {}, "x-kubernetes-validations" = [
+    {"rule": STAYS_HOSTED, "message": "an agent cannot become hosted, or stop being so: it would lose its credentials"},
+    {"rule": KEEPS_NAMESPACE, "message": "namespace cannot change: the agent would lose its credentials"}
+]))]
 pub struct KlusterletSpec {
     /// The agent's image. By default it is the operator's own.
     pub image: Option<String>,
@@ -45,6 +58,7 @@ pub struct KlusterletSpec {
     #[schemars(length(max = 63), pattern("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
     pub cluster_name: Option<String>,
     /// The agent's namespace on the managed cluster, by default open-cluster-management-agent.
+    /// Only a hosted agent's can change.
     #[schemars(length(max = 57), pattern("^open-cluster-management-[-a-z0-9]*[a-z0-9]$"))]
     pub namespace: Option<String>,
     /// Where and in what form the agent runs.
@@ -122,7 +136,7 @@ pub struct AgentRegistration {
     pub kube_api_burst: i32,
     /// With the gate MultipleHubs, the hubs to choose from.
     pub bootstrap_kube_configs: Option<BootstrapConfigs>,
-    /// How the agent proves who it is. Only csr is supported.
+    /// How the agent reaches the hub: csr through its API server, or grpc through its broker.
     pub registration_driver: Option<AgentDriver>,
     /// How add-ons prove who they are.
     pub add_on_kube_client_registration_driver: Option<AddonDriver>,

@@ -1,4 +1,4 @@
-//! Settings of servers that Windrose does not run. They are kept, so that no stored field is lost.
+//! How the broker is exposed.
 
 use k8s_openapi::ByteString;
 use schemars::JsonSchema;
@@ -11,9 +11,9 @@ use super::FeatureGate;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ServerConfiguration {
-    /// The server's image.
+    /// Ignored: see image.
     pub image_pull_spec: Option<String>,
-    /// The server's gates.
+    /// Ignored.
     pub feature_gates: Option<Vec<FeatureGate>>,
     /// How agents reach the server.
     pub endpoints_exposure: Option<Vec<EndpointExposure>>,
@@ -29,7 +29,7 @@ pub struct EndpointExposure {
     pub protocol: Protocol,
     /// For gRPC.
     pub grpc: Option<Endpoint>,
-    /// For HTTPS.
+    /// Ignored.
     pub https: Option<Endpoint>,
 }
 
@@ -52,7 +52,7 @@ pub struct Endpoint {
     pub hostname: Option<EndpointAddress>,
     /// A load balancer.
     pub load_balancer: Option<EndpointAddress>,
-    /// An OpenShift route.
+    /// An OpenShift route, which you create.
     pub route: Option<EndpointAddress>,
 }
 
@@ -69,9 +69,9 @@ pub enum EndpointType {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EndpointAddress {
-    /// The host.
+    /// A name or an address for the broker's certificate.
     pub host: Option<String>,
-    /// PEM certificates to verify it with.
+    /// Ignored: the hub's own signer issues the broker's certificate.
     #[schemars(with = "Option<String>", extend("format" = "byte"))]
     pub ca_bundle: Option<ByteString>,
 }

@@ -27,6 +27,7 @@ pub fn policies(check_nil_executor: bool) -> Vec<Bound> {
         set_bindings(),
         executors("manifestworks", "spec", check_nil_executor),
         executors("manifestworkreplicasets", "spec.manifestWorkTemplate", check_nil_executor),
+        approvals(),
         invited_clusters(),
         agents_on_clusters(),
         agents_on_works(),
@@ -114,6 +115,48 @@ fn executors(resource: &str, spec: &str, check_nil_executor: bool) -> Bound {
             ),
             format!("'{spec}.executor: ' + variables.user + ' needs execute-as on manifestworks in {place}'"),
         )])
+}
+
+/// An approval is its writer's own act, and whoever may not give one may not do away with the need for it.
+fn approvals() -> Bound {
+    let given = |object| format!("{object}.?spec.?approvals.orValue([])");
+    let gates = |object| {
+        format!(
+            "{object}.?spec.?placementRefs.orValue([])\
+             .map(it, it.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false)))\
+             .filter(gates, gates.size() > 0)"
+        )
+    };
+    let limit = |object| format!("{object}.?spec.?failover.?maxRemovals");
+    let (new, old) = ("object", "oldObject");
+    let may_approve = format!(
+        "authorizer.group('{WORK}').resource('manifestworkreplicasets').namespace(request.namespace)\
+         .name(object.metadata.name).check('approve').allowed()"
+    );
+    // A restore from a backup brings other people's approvals along.
+    let restores =
+        "oldObject == null && authorizer.group('').resource('users').check('impersonate').allowed()";
+    Policy::on("approvals", WORK, "manifestworkreplicasets", WRITES)
+        .variable("added", format!("{}.filter(it, oldObject == null || !(it in {}))", given(new), given(old)))
+        .variable("mayApprove", may_approve)
+        .require([
+            forbid(
+                "variables.added.size() == 0 || variables.mayApprove",
+                "'spec.approvals: needs approve on manifestworkreplicasets'",
+            ),
+            forbid(
+                format!("variables.added.all(it, it.approvedBy == request.userInfo.username) || {restores}"),
+                "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
+            ),
+            forbid(
+                format!("oldObject == null || {}.all(kept, kept in {}) || variables.mayApprove", gates(old), gates(new)),
+                "'spec.placementRefs: changing a gate that asks for approval needs approve on manifestworkreplicasets'",
+            ),
+            forbid(
+                format!("oldObject == null || !{0}.hasValue() || {0} == {1} || variables.mayApprove", limit(old), limit(new)),
+                "'spec.failover.maxRemovals: changing it needs approve on manifestworkreplicasets'",
+            ),
+        ])
 }
 
 /// What an agent may not change afterwards, it may not bring along either.

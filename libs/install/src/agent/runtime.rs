@@ -72,8 +72,11 @@ impl Agent<'_> {
         if half.registers() {
             self.as_registration(&mut workload);
         } else {
-            workload.args.push(format!("--terminate-on-files={HUB_DIR}/kubeconfig"));
+            workload.args.push(format!("--terminate-on-files={HUB_DIR}/{}", self.connection_entry()));
             workload.mounts.push((HUB_DIR.to_owned(), Source::Secret(HUB_SECRET.to_owned())));
+        }
+        if self.uses_broker() {
+            workload.args.extend(broker_flags(half, name.unwrap_or(&facts.agent_id)));
         }
         if half.works() {
             workload.args.extend(work_flags(spec.work_configuration.as_ref(), around.replicas));
@@ -117,6 +120,25 @@ impl Agent<'_> {
         let burst = registration.map(|it| it.kube_api_burst).max(work.map(|it| it.kube_api_burst));
         [positive("kube-api-qps", qps), positive("kube-api-burst", burst)].into_iter().flatten()
     }
+}
+
+fn broker_flags(half: Half, client: &str) -> Vec<String> {
+    let mut flags = Vec::new();
+    if half.registers() {
+        flags.extend([
+            "--registration-auth=grpc".to_owned(),
+            format!("--grpc-bootstrap-config={BOOTSTRAP_DIR}/config.yaml"),
+            format!("--grpc-config={HUB_DIR}/config.yaml"),
+        ]);
+    }
+    if half.works() {
+        flags.extend([
+            "--workload-source-driver=grpc".to_owned(),
+            format!("--workload-source-config={HUB_DIR}/config.yaml"),
+            format!("--cloudevents-client-id={client}-{}-agent", half.word().unwrap_or("klusterlet")),
+        ]);
+    }
+    flags
 }
 
 fn registration_flags(settings: &AgentRegistration) -> impl Iterator<Item = String> {

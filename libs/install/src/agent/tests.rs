@@ -14,6 +14,7 @@ fn the_mode_and_the_settings_decide_the_pods() {
         "featureGates": [{"feature": "MultipleHubs", "mode": "Enable"}],
         "bootstrapKubeConfigs": {"type": "LocalSecrets", "localSecretsConfig": {"kubeConfigSecrets": [{"name": "a"}, {"name": "b"}]}},
     });
+    let grpc = json!({"registrationDriver": {"authType": "grpc"}});
     for (mode, registration, names, has, lacks) in [
         ("", json!({}), "n-registration-agent n-work-agent", "\"replicas\":0", "--spoke-kubeconfig"),
         ("Singleton", json!({}), "n-agent", r#"--kube-api-qps=70","--kube-api-burst=100"#, "\"replicas\""),
@@ -23,6 +24,14 @@ fn the_mode_and_the_settings_decide_the_pods() {
             "n-agent",
             "--bootstrap-kubeconfigs=/spoke/bootstrap-1/kubeconfig",
             BOOTSTRAP_SECRET,
+        ),
+        ("Singleton", grpc.clone(), "n-agent", "--registration-auth=grpc", "--terminate-on-files"),
+        (
+            "",
+            grpc,
+            "n-registration-agent n-work-agent",
+            "files=/spoke/hub-kubeconfig/config.yaml",
+            "klusterlet-",
         ),
         ("SingletonHosted", json!({}), "n-agent", "external-managed-kubeconfig-agent", NAMESPACE),
     ] {

@@ -3,25 +3,28 @@
 use k8s_openapi::api::core::v1::{HostAlias, ServiceAccount};
 use windrose_api::operator::ServiceType;
 
-use super::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, KUBECONFIG_DIR, PORT, Part, WORK_DRIVER_SECRET};
-use crate::Service;
+use super::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, KUBECONFIG_DIR, PORT, Part, WORK_DRIVER_SECRET, broker};
 use crate::companions::{self, Callers};
 use crate::gates::NETWORK_POLICIES;
 use crate::object::{Object, meta};
 use crate::workload::{Source, Workload, given_resources, list_flag, resources};
+use crate::{Identity, Service, rules};
 
 const GRPC_PORT: i32 = 8443;
 const WEBHOOK_PORT: i32 = 9443;
 const TLS_DIR: &str = "/var/run/secrets/tls";
-const CA_DIR: &str = "/var/run/secrets/ca";
+pub(super) const CA_DIR: &str = "/var/run/secrets/ca";
 const WORK_DRIVER_DIR: &str = "/var/run/secrets/work";
 const POD_CA_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
 
 impl Hub<'_> {
     pub fn services(&self) -> Vec<Object> {
         let service = |part: Part| {
-            let gateway = self.spec.gateway.as_ref().filter(|_| part == Part::Gateway);
-            let r#type = gateway.map_or(ServiceType::ClusterIP, |it| it.service_type);
+            let r#type = match (part, &self.spec.gateway) {
+                (Part::Gateway, Some(gateway)) => gateway.service_type,
+                (Part::Broker, _) => self.broker_service_type(),
+                _ => ServiceType::ClusterIP,
+            };
             companions::service(self.namespace, &part.name(), r#type, &[("https", PORT)])
         };
         self.parts().into_iter().map(service).collect()
@@ -32,7 +35,9 @@ impl Hub<'_> {
         let (mut objects, gateway) = (Vec::new(), Part::Gateway.name());
         for part in self.parts() {
             let (namespace, name) = (self.namespace, part.name());
-            if self.is_hosted() || !matches!(part, Part::Service(_)) {
+            if part == Part::Gateway {
+                objects.extend(Identity::new(&name, namespace, Vec::new(), rules::of_gateway()).objects());
+            } else if self.is_hosted() || part == Part::Operator {
                 objects.push(Object::of(&ServiceAccount {
                     metadata: meta(namespace, &name),
                     ..Default::default()
@@ -57,7 +62,7 @@ impl Hub<'_> {
             namespace: self.namespace.to_owned(),
             name: part.name(),
             account: part.name(),
-            tokenless: self.is_hosted() || part == Part::Gateway,
+            tokenless: self.is_hosted() && part != Part::Gateway,
             image: spec.image.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| around.image.clone()),
             has_pull_secret: around.has_pull_secret,
             args: vec![
@@ -88,6 +93,7 @@ impl Hub<'_> {
             Part::Service(Service::Registration) => self.as_registration(&mut workload, facts),
             Part::Service(Service::Webhook) => self.as_webhook(&mut workload),
             Part::Service(Service::Fanout) => self.as_fanout(&mut workload),
+            Part::Broker => broker::as_broker(&mut workload),
             Part::Service(_) | Part::Operator => {}
         }
         workload
@@ -116,6 +122,7 @@ impl Hub<'_> {
             self.gates.flag(&gates),
         ];
         workload.args.extend(flags.into_iter().flatten());
+        self.as_signer(workload);
     }
 
     fn as_webhook(&self, workload: &mut Workload) {
@@ -135,5 +142,5 @@ impl Hub<'_> {
 }
 
 fn is_backend(part: Part) -> bool {
-    part != Part::Gateway && part != Part::WEBHOOK
+    ![Part::Gateway, Part::WEBHOOK, Part::Broker].contains(&part)
 }

@@ -23,7 +23,17 @@ fn the_spec_decides_the_objects() {
         json!({"mode": "Hosted", "hosted": {"workWebhookConfiguration": {"address": "2001:db8::1"}}});
     let bound = json!({"default": {"addonWebhookConfiguration": {"bindConfiguration": {"port": 1, "hostNetwork": true}}}});
     let given = json!({"type": "ResourceRequirement", "resourceRequirements": {"limits": {"cpu": 2}}});
+    let grpc =
+        json!({"registrationDrivers": [{"authType": "grpc", "grpc": {"autoApprovedIdentities": ["a"]}}]});
+    let balanced = json!({"endpointsExposure": [{"grpc": {"type": "loadBalancer"}}]});
     for (spec, has, lacks) in [
+        (json!({"serverConfiguration": balanced}), "endpointslices", "broker"),
+        (json!({"registrationConfiguration": grpc}), "--auto-approved-grpc-users=a", "LoadBalancer"),
+        (
+            json!({"registrationConfiguration": grpc, "serverConfiguration": balanced}),
+            "LoadBalancer",
+            "--backend=broker",
+        ),
         (json!({}), "--hub-url=https://published", "--feature-gates"),
         (json!({}), "2001:db8::2", "NetworkPolicy"),
         (json!({}), "16Mi", "\"replicas\""),

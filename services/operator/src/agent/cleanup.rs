@@ -10,9 +10,8 @@ use windrose_controller::{Guard, Key, Objects, Outcome};
 
 use super::{ADDON_NAMESPACE, FINALIZER, HOSTED_FINALIZER, NAMESPACE_LABEL, Pass};
 use crate::crds::{self, Crds};
-use crate::operator::read;
 use crate::record::{Halt, Stage, Step};
-use crate::site::{self, kind};
+use crate::{leftovers, namespaces};
 
 const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
 const MANAGED: Stage = Stage("remove-managed", "CleanupFailed");
@@ -27,6 +26,7 @@ impl Pass<'_> {
         self.record.stage = RUNTIME;
         if !self.sites.home.is_empty() {
             self.sites.home.stop(self.agent.namespace()).await?;
+            leftovers::remove(&self.sites.home.client, &leftovers::of_agent(&self.agent)).await?;
         }
 
         self.record.stage = MANAGED;
@@ -75,14 +75,11 @@ impl Pass<'_> {
         if crds.live.values().any(|crd| crds::resource(crd).kind == "AppliedManifestWork") {
             release_records(&client, self.record.meta.uid.as_deref().unwrap_or_default()).await?;
         }
-        if is_last
-            && !site.is_empty()
-            && !self.operator.options.disable_default_addon_namespace
-            && let Some(shared) = read::<Namespace>(&client, "", ADDON_NAMESPACE).await?
-        {
-            site::delete(&client, &kind::<Namespace>(), &json!(shared)).await?;
+        if is_last && !site.is_empty() {
+            site.remove(|id| id.namespace == ADDON_NAMESPACE).await?;
+            namespaces::remove(&client, [ADDON_NAMESPACE]).await?;
         }
-        Ok(site.remove(|_| true).await?)
+        site.remove(|_| true).await
     }
 }
 

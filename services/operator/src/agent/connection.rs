@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
@@ -14,7 +15,8 @@ use windrose_controller::connect_with;
 use windrose_install::agent::HUB_SECRET;
 
 use super::Pass;
-use crate::kubeconfig::{KUBECONFIG, config_in, entry};
+use crate::certificates::is_unexpired;
+use crate::kubeconfig::{config_in, entry};
 use crate::operator::read;
 use crate::site::plain;
 
@@ -27,12 +29,11 @@ type Finding = (&'static str, String);
 impl Pass<'_> {
     pub(super) async fn check_connection(&mut self, credentials: Option<&Secret>) -> Result<()> {
         let Err((hub, hub_message)) = self.check_credentials(credentials).await else {
-            self.record.say(
-                HUB_CONNECTION_DEGRADED,
-                false,
-                "HubConnectionFunctional",
-                "The hub accepts the agent",
-            );
+            let message = match self.agent.uses_broker() {
+                true => "The agent holds a certificate for the hub's broker",
+                false => "The hub accepts the agent",
+            };
+            self.record.say(HUB_CONNECTION_DEGRADED, false, "HubConnectionFunctional", message);
             return Ok(());
         };
         let mut finding = ("BootstrapSecretMissing", String::new());
@@ -54,6 +55,11 @@ impl Pass<'_> {
     async fn check_bootstrap(&self, name: &str, secret: Option<&Secret>) -> Result<(), Finding> {
         let about = format!("The Secret {}/{name}", self.agent.namespace());
         let secret = secret.ok_or_else(|| ("BootstrapSecretMissing", format!("{about} is missing")))?;
+        if self.agent.uses_broker() {
+            let key = self.agent.connection_entry();
+            let lacks = || ("BootstrapSecretError", format!("{about} has no entry {key}"));
+            return entry(secret, key).map(drop).ok_or_else(lacks);
+        }
         let needs = [
             need("create", "certificates.k8s.io", "certificatesigningrequests"),
             need("create", CLUSTER, "managedclusters"),
@@ -64,12 +70,20 @@ impl Pass<'_> {
     async fn check_credentials(&self, secret: Option<&Secret>) -> Result<(), Finding> {
         let about = format!("The Secret {}/{HUB_SECRET}", self.agent.namespace());
         let secret = secret.ok_or_else(|| ("HubKubeConfigSecretMissing", format!("{about} is missing")))?;
-        entry(secret, KUBECONFIG).ok_or_else(|| {
-            ("HubKubeConfigMissing", format!("{about} has no kubeconfig until the hub accepts the cluster"))
+        let key = self.agent.connection_entry();
+        entry(secret, key).ok_or_else(|| {
+            ("HubKubeConfigMissing", format!("{about} has no {key} until the hub accepts the cluster"))
         })?;
         let cluster = self
             .cluster_name(secret)
             .ok_or_else(|| ("ClusterNameMissing", format!("{about} names no cluster")))?;
+        // The API server does not know the broker's certificates, and may be out of this cluster's reach.
+        if self.agent.uses_broker() {
+            return match entry(secret, "tls.crt").is_some_and(|it| is_unexpired(it, Timestamp::now())) {
+                true => Ok(()),
+                false => Err(("HubKubeConfigUnauthorized", format!("{about} holds no valid certificate"))),
+            };
+        }
         let works = need("watch", "work.open-cluster-management.io", "manifestworks");
         let needs = [
             ResourceAttributes { name: Some(cluster.clone()), ..need("get", CLUSTER, "managedclusters") },

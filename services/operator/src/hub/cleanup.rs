@@ -1,19 +1,22 @@
 //! Removes a hub: its resources while the services can still finalize them, and then the services.
 
 use anyhow::Context;
+use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::rbac::v1::ClusterRole;
-use kube::Client;
-use kube::api::PartialObjectMeta;
+use kube::api::{PartialObjectMeta, Patch, PatchParams};
+use kube::{Api, Client};
 use serde_json::{Value, json};
+use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::operator::{REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION};
 use windrose_controller::{Key, Objects};
 use windrose_install::operator::Side;
 
 use super::{FINALIZER, Pass};
 use crate::crds::{self, Crds};
-use crate::operator::read;
+use crate::owner::{HOME_LABEL, owner_label};
 use crate::record::{Halt, Stage, Step};
-use crate::site::{self, kind, owner_label, plain};
+use crate::site::{self, plain};
+use crate::{leftovers, namespaces};
 
 const RESOURCES: Stage = Stage("remove-resources", "CleanupFailed");
 const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
@@ -21,9 +24,6 @@ const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
 /// What makes objects goes before what it makes. Finalizing one kind takes the next, so no CRD goes yet.
 const EMPTIED_FIRST: [&str; 4] =
     ["ManifestWorkReplicaSet", "ClusterManagementAddOn", "ManagedClusterAddOn", "ManifestWork"];
-/// The registration service makes these for all agents, and never removes them.
-const SHARED_ROLES: [&str; 2] =
-    ["open-cluster-management:managedcluster:registration", "open-cluster-management:managedcluster:work"];
 
 impl Pass<'_> {
     pub(super) async fn clean_up(&mut self) -> Step {
@@ -37,7 +37,13 @@ impl Pass<'_> {
             self.sites.served().remove(|id| id.group == "admissionregistration.k8s.io").await?;
             if had_the_hub {
                 self.sites.home.stop(self.hub.namespace).await?;
-                remove_shared_roles(&self.sites.served().client).await?;
+                // From here on, no agent can ask to join again.
+                self.sites.served().remove(|id| id.resource == "clusterrolebindings").await?;
+                let hub = self.sites.served().client.clone();
+                leftovers::remove(&hub, &leftovers::of_hub()).await?;
+                if !self.keeps_crds() {
+                    forget_clusters(&hub).await?;
+                }
             }
             self.sites.served().remove(|_| true).await?;
             self.sites.home.remove(|_| true).await?;
@@ -45,23 +51,26 @@ impl Pass<'_> {
         self.record.release(&[FINALIZER]).await
     }
 
+    fn keeps_crds(&self) -> bool {
+        self.operator.options.skip_remove_crds
+            || self.record.annotation(SKIP_REMOVE_CRDS_ANNOTATION).is_some_and(|it| it != "false")
+    }
+
     /// Touches only the CRDs that carry this ClusterManager's label. Returns whether the hub is its own.
     async fn remove_resources(&mut self) -> Step<bool> {
-        let site = self.sites.served();
+        let (keeps_crds, site) = (self.keeps_crds(), self.sites.served());
         let is_own = site.all::<ClusterRole>().next().is_some();
         let mut definitions = windrose_api::crds::hub();
         let mut crds = Crds::read(&site.client, &definitions).await?;
         crds.live.retain(|_, crd| site.owner.owns(crd));
 
-        if self.operator.options.skip_remove_crds
-            || self.record.annotation(SKIP_REMOVE_CRDS_ANNOTATION).is_some_and(|it| it != "false")
-        {
+        if keeps_crds {
             // What stays must not depend on a webhook that does not.
             definitions
                 .retain(|it| it.metadata.name.as_ref().is_some_and(|name| crds.live.contains_key(name)));
             let labels = site.owner.labels.clone();
             crds.install(site, &definitions, &labels).await?;
-            crds.disown(&[owner_label(Side::Hub)]).await?;
+            crds.disown(&[owner_label(Side::Hub), HOME_LABEL]).await?;
             return Ok(is_own);
         }
         let is_of = |crd: &Value, kind: &str| crd["spec"]["names"]["kind"] == kind;
@@ -117,11 +126,17 @@ async fn empty(hub: &Client, crd: &Value) -> Step {
     }
 }
 
-async fn remove_shared_roles(hub: &Client) -> anyhow::Result<()> {
-    for name in SHARED_ROLES {
-        if let Some(role) = read::<ClusterRole>(hub, "", name).await? {
-            site::delete(hub, &kind::<ClusterRole>(), &json!(role)).await?;
-        }
+/// A cluster's namespace outlasts the cluster. Without a hub it is an ordinary one, if it must stay.
+async fn forget_clusters(hub: &Client) -> anyhow::Result<()> {
+    let (names, objects) = leftovers::of_clusters(hub).await?;
+    leftovers::remove(hub, &objects).await?;
+    let unlabel = Patch::Merge(json!({"metadata": {"labels": {CLUSTER_NAME_LABEL: null}}}));
+    for name in namespaces::remove(hub, names.iter().map(String::as_str)).await?.keys() {
+        let patched =
+            Api::<Namespace>::all(hub.clone()).patch_metadata(name, &PatchParams::default(), &unlabel).await;
+        patched
+            .map_err(plain)
+            .with_context(|| format!("taking the cluster's label off the namespace {name}"))?;
     }
     Ok(())
 }

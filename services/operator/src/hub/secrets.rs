@@ -4,7 +4,7 @@ use anyhow::anyhow;
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, WORK_DRIVER_SECRET};
+use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, SIGNER_SECRET, WORK_DRIVER_SECRET};
 use windrose_install::object::{Object, meta};
 
 use super::Pass;
@@ -13,7 +13,6 @@ use crate::kubeconfig::entry;
 use crate::operator::{copy, read};
 use crate::record::Step;
 
-const SIGNER_SECRET: &str = "signer-secret";
 const DRIVER_SYNCED: &str = "WorkDriverConfigSecretSynced";
 
 impl Pass<'_> {

@@ -13,15 +13,18 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
+use tracing::{Instrument, Span};
 use windrose_api::cluster::{CLUSTER_ACCEPTED, CLUSTER_LEASE, ManagedCluster, check_cluster_name};
 use windrose_api::condition::Condition;
 use windrose_controller::{Guard, Key, Next, Objects};
+use windrose_install::object::new_namespace;
+use windrose_telemetry::record_failure;
 
 pub(crate) use self::access::{Held, Kind};
 use self::access::{Part, Wanted};
 use crate::cache::Cache;
 use crate::options::Settings;
-use crate::{sets, status};
+use crate::{sets, spans, status};
 
 /// The key of the roles that all clusters share. It is also the value of their cluster label.
 pub(crate) const SHARED: &str = "";
@@ -41,12 +44,16 @@ impl<'a> Reconciler<'a> {
 
     pub(crate) async fn reconcile(&self, name: Arc<str>) -> anyhow::Result<Next> {
         let cluster = self.cache.lock().clusters.get(&name).cloned();
-        match cluster {
-            None if &*name == SHARED => self.keep_shared_roles().await.map(|()| Next::Idle),
-            None => self.sweep(&name).await,
-            Some(cluster) if cluster.metadata.deletion_timestamp.is_some() => self.remove(&cluster).await,
-            Some(cluster) => self.keep(&cluster).await.map(|()| Next::Idle),
-        }
+        let span = cluster.as_deref().map_or_else(Span::none, spans::of_pass);
+        let pass = async {
+            match cluster {
+                None if &*name == SHARED => self.keep_shared_roles().await.map(|()| Next::Idle),
+                None => self.sweep(&name).await,
+                Some(cluster) if cluster.metadata.deletion_timestamp.is_some() => self.remove(&cluster).await,
+                Some(cluster) => self.keep(&cluster).await.map(|()| Next::Idle),
+            }
+        };
+        pass.instrument(span.clone()).await.inspect_err(|error| record_failure(&span, format!("{error:#}")))
     }
 
     /// A write to the cluster ends the pass, and its event begins the next.
@@ -147,8 +154,14 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn ensure(&self, wanted: Wanted) -> anyhow::Result<()> {
-        let part = &wanted.part;
-        match self.held(part) {
+        let (part, held) = (&wanted.part, self.held(&wanted.part));
+        if part.kind == Kind::Namespace && held.is_none() {
+            // Only a create can tell that the namespace is ours, and so may go with the hub.
+            let marked = new_namespace(&part.key.name);
+            let _ =
+                self.objects(part).create("", &marked).await.with_context(|| format!("creating {part}"))?;
+        }
+        match held {
             // Someone has deleted it. It is made again once it has gone.
             Some(held) if held.is_terminating() && part.kind == Kind::RoleBinding => self.revoke(part).await,
             Some(held) if held.is_terminating() => anyhow::bail!("{part} is being deleted"),

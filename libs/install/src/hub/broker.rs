@@ -1,0 +1,82 @@
+//! What the registration driver `grpc` adds to a hub: the broker, and a signer for its agents.
+
+use windrose_api::operator::{
+    AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType,
+};
+
+use super::runtime::CA_DIR;
+use super::{CA_BUNDLE, CA_BUNDLE_KEY, Hub, SIGNER_SECRET};
+use crate::workload::{Source, Workload, list_flag};
+
+const BROKER_PORT: i32 = 8090;
+/// The user's, if there is one. Its entry `config.yaml` tunes the broker.
+const SERVER_CONFIG: &str = "grpc-server-config";
+const SERVER_CONFIG_DIR: &str = "/var/run/config";
+const SIGNER_DIR: &str = "/var/run/secrets/signer";
+
+impl Hub<'_> {
+    pub(super) fn has_driver(&self, kind: AuthType) -> bool {
+        self.drivers().any(|it| it.auth_type == kind)
+    }
+
+    pub(super) fn exposures(&self) -> impl Iterator<Item = &EndpointExposure> {
+        self.spec.server_configuration.iter().flat_map(|it| it.endpoints_exposure.iter().flatten())
+    }
+
+    /// Those that the spec gives for agents to dial.
+    pub(super) fn broker_hosts(&self) -> impl Iterator<Item = String> {
+        let hosts = self.endpoints().filter_map(|it| {
+            let address = match it.r#type {
+                EndpointType::Hostname => &it.hostname,
+                EndpointType::LoadBalancer => &it.load_balancer,
+                EndpointType::Route => &it.route,
+            };
+            Some(address.as_ref()?.host.as_ref()?.trim().to_owned())
+        });
+        hosts.filter(|it| !it.is_empty())
+    }
+
+    pub(super) fn broker_service_type(&self) -> ServiceType {
+        match self.endpoints().any(|it| it.r#type == EndpointType::LoadBalancer) {
+            true => ServiceType::LoadBalancer,
+            false => ServiceType::ClusterIP,
+        }
+    }
+
+    /// For the registration service. The broker faces the network, and never gets the signer's key.
+    pub(super) fn as_signer(&self, workload: &mut Workload) {
+        if !self.has_driver(AuthType::Grpc) {
+            return;
+        }
+        let enabled = if self.has_driver(AuthType::Csr) { "csr,grpc" } else { "grpc" };
+        let trusted = self.drivers().filter_map(|it| it.grpc.as_ref());
+        let trusted = trusted.flat_map(|it| &it.auto_approved_identities);
+        workload.args.extend([
+            format!("--enabled-registration-drivers={enabled}"),
+            format!("--grpc-ca-file={SIGNER_DIR}/tls.crt"),
+            format!("--grpc-key-file={SIGNER_DIR}/tls.key"),
+        ]);
+        workload.args.extend(list_flag("auto-approved-grpc-users", trusted));
+        workload.mounts.push((SIGNER_DIR.to_owned(), Source::Secret(SIGNER_SECRET.to_owned())));
+    }
+
+    fn drivers(&self) -> impl Iterator<Item = &HubDriver> {
+        self.spec.registration_configuration.iter().flat_map(|it| &it.registration_drivers)
+    }
+
+    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.exposures().filter(|it| it.protocol == Protocol::Grpc).filter_map(|it| it.grpc.as_ref())
+    }
+}
+
+pub(super) fn as_broker(workload: &mut Workload) {
+    workload.port = Some(BROKER_PORT);
+    workload.args.extend([
+        format!("--client-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"),
+        format!("--server-config={SERVER_CONFIG_DIR}/config.yaml"),
+    ]);
+    workload.mounts.extend([
+        (CA_DIR.to_owned(), Source::ConfigMap(CA_BUNDLE.to_owned())),
+        (SERVER_CONFIG_DIR.to_owned(), Source::OptionalConfigMap(SERVER_CONFIG.to_owned())),
+    ]);
+}

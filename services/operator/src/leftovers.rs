@@ -1,0 +1,64 @@
+//! What an installation's pods make while they run. It has none of the installation's labels.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
+use k8s_openapi::api::rbac::v1::ClusterRole;
+use kube::api::{ApiResource, PartialObjectMeta};
+use kube::{Client, Resource, ResourceExt};
+use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL};
+use windrose_controller::{Key, Objects};
+use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, LEASES};
+
+use crate::site::{self, kind, plain};
+
+/// The registration service makes these for all agents.
+const SHARED_ROLES: [&str; 2] =
+    ["open-cluster-management:managedcluster:registration", "open-cluster-management:managedcluster:work"];
+
+/// An object that may exist.
+pub(crate) type Leftover = (ApiResource, Key);
+
+pub(crate) fn of_hub() -> Vec<Leftover> {
+    SHARED_ROLES.map(|name| (kind::<ClusterRole>(), Key::new("", name))).into()
+}
+
+/// Where the pods ran. A hosted agent's invitation is the user's, like all that they put there.
+pub(crate) fn of_agent(agent: &Agent<'_>) -> Vec<Leftover> {
+    let secrets = [HUB_SECRET].into_iter().chain((!agent.is_hosted()).then_some(BOOTSTRAP_SECRET));
+    let named =
+        secrets.map(|name| (kind::<Secret>(), name)).chain(LEASES.map(|name| (kind::<Lease>(), name)));
+    named.map(|(kind, name)| (kind, Key::new(agent.namespace(), name))).collect()
+}
+
+/// What outlasts a hub's clusters: their namespaces, and apart from those their Leases and requests.
+pub(crate) async fn of_clusters(hub: &Client) -> Result<(Vec<String>, Vec<Leftover>)> {
+    let (namespaces, requests) = (
+        named_for_clusters::<Namespace>(hub).await?,
+        named_for_clusters::<CertificateSigningRequest>(hub).await?,
+    );
+    let leases = namespaces.iter().map(|it| (kind::<Lease>(), Key::new(it.as_str(), CLUSTER_LEASE)));
+    let requests = requests.into_iter().map(|it| (kind::<CertificateSigningRequest>(), Key::new("", it)));
+    let objects = leases.chain(requests).collect();
+    Ok((namespaces, objects))
+}
+
+pub(crate) async fn remove(client: &Client, leftovers: &[Leftover]) -> Result<()> {
+    for (kind, key) in leftovers {
+        let live = Objects::of_resource(client, kind.clone()).get(key).await.map_err(plain);
+        if let Some(live) = live.with_context(|| format!("reading the {} {key}", kind.kind))? {
+            site::delete(client, kind, &live).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn named_for_clusters<K: Resource<DynamicType = ()>>(hub: &Client) -> Result<Vec<String>> {
+    let all = Objects::of::<K>(hub).list::<PartialObjectMeta>("", CLUSTER_NAME_LABEL).await.map_err(plain);
+    Ok(all
+        .with_context(|| format!("listing {}", K::plural(&())))?
+        .iter()
+        .map(ResourceExt::name_any)
+        .collect())
+}

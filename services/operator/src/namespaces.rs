@@ -1,0 +1,163 @@
+//! Deleting a namespace deletes all in it, so one goes only if Windrose created it and it is unused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{ApiResource, GroupVersionKind, ObjectMeta, PartialObjectMeta};
+use kube::{Client, ResourceExt};
+use serde_json::json;
+use windrose_controller::Objects;
+use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
+
+use crate::owner::MANAGED_BY;
+use crate::site::{self, kind, plain};
+
+/// Why each of some namespaces stays, by name.
+pub type Reasons = BTreeMap<String, String>;
+
+/// It stores nothing, and its server is often down.
+const METRICS: &str = "metrics.k8s.io";
+
+/// Creates a namespace that is missing, and marks it. One that exists is left as it is.
+pub async fn create(client: &Client, name: &str) -> Result<()> {
+    let created = Objects::of::<Namespace>(client).create("", &new_namespace(name)).await;
+    created.map(drop).map_err(plain).with_context(|| format!("creating the namespace {name}"))
+}
+
+/// Deletes those that nobody can miss, and returns the others.
+pub async fn remove(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Reasons> {
+    let found = find(client, names).await?;
+    let reasons = judge(client, &found).await?;
+    for namespace in found.iter().filter(|it| !reasons.contains_key(&it.name_any())) {
+        site::delete(client, &kind::<Namespace>(), &json!(namespace)).await?;
+    }
+    Ok(reasons)
+}
+
+/// Those that [`remove`] would leave.
+pub async fn staying(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Reasons> {
+    judge(client, &find(client, names).await?).await
+}
+
+async fn find(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Vec<Namespace>> {
+    let names: BTreeSet<_> = names.into_iter().collect();
+    let all = Objects::of::<Namespace>(client).list::<Namespace>("", "").await;
+    let mut all = all.map_err(plain).context("listing namespaces")?;
+    all.retain(|it| names.contains(it.name_any().as_str()) && it.metadata.deletion_timestamp.is_none());
+    Ok(all)
+}
+
+async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
+    let (mut reasons, mut ours) = (Reasons::new(), BTreeSet::new());
+    for it in namespaces {
+        if it.annotations().contains_key(CREATED_ANNOTATION) {
+            ours.insert(it.name_any());
+        } else {
+            reasons.insert(it.name_any(), "Windrose did not create it".to_owned());
+        }
+    }
+    match occupied(client, &ours).await {
+        Ok(occupied) => reasons.extend(occupied),
+        // As for an aggregated API that is down. That must neither cost objects nor hold up an uninstall.
+        Err(kube::Error::Api(refusal)) => {
+            let reason = format!("its objects cannot all be listed: {}", refusal.message);
+            reasons.extend(ours.into_iter().map(|name| (name, reason.clone())));
+        }
+        Err(error) => return Err(error).context("looking into namespaces"),
+    }
+    for (namespace, reason) in &reasons {
+        tracing::info!(namespace, reason, "a namespace stays");
+    }
+    Ok(reasons)
+}
+
+/// Takes one listing a kind, whether there is one namespace or a thousand.
+async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Reasons> {
+    let mut reasons = Reasons::new();
+    let Some(first) = names.first() else { return Ok(reasons) };
+    let scope = if names.len() == 1 { first.as_str() } else { "" };
+    for resource in namespaced_kinds(client).await? {
+        let objects = Objects::of_resource(client, resource.clone());
+        for object in unless_gone(objects.list::<PartialObjectMeta>(scope, "").await)? {
+            let (namespace, name) = (object.namespace().unwrap_or_default(), object.name_any());
+            if names.contains(&namespace) && !is_incidental(&resource, &object.metadata) {
+                reasons.entry(namespace).or_insert_with(|| format!("it holds the {} {name}", resource.kind));
+            }
+        }
+    }
+    Ok(reasons)
+}
+
+/// Each kind that stores objects in namespaces, in one of its versions, but for events and heartbeats.
+async fn namespaced_kinds(client: &Client) -> kube::Result<Vec<ApiResource>> {
+    let mut lists = vec![(String::new(), "v1".to_owned(), client.list_core_api_resources("v1").await?)];
+    for group in client.list_api_groups().await?.groups.into_iter().filter(|it| it.name != METRICS) {
+        for it in group.versions {
+            let list = unless_gone(client.list_api_group_resources(&it.group_version).await)?;
+            lists.push((group.name.clone(), it.version, list));
+        }
+    }
+    let mut kinds = BTreeMap::new();
+    for (group, version, list) in lists {
+        for it in list.resources.into_iter().filter(|it| it.namespaced && !it.name.contains('/')) {
+            let is_stored = ["list", "delete"].iter().all(|&verb| it.verbs.iter().any(|it| it == verb));
+            let is_fleeting = matches!(
+                (group.as_str(), it.kind.as_str()),
+                ("" | "events.k8s.io", "Event") | ("coordination.k8s.io", "Lease")
+            );
+            if is_stored && !is_fleeting {
+                let kind = GroupVersionKind::gvk(&group, &version, &it.kind);
+                let resource = ApiResource::from_gvk_with_plural(&kind, &it.name);
+                kinds.entry((group.clone(), it.name)).or_insert(resource);
+            }
+        }
+    }
+    Ok(kinds.into_values().collect())
+}
+
+/// Discovery goes on naming a kind for a moment after its CRD is deleted.
+fn unless_gone<T: Default>(answer: kube::Result<T>) -> kube::Result<T> {
+    match answer {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(T::default()),
+        answer => answer,
+    }
+}
+
+/// Whether it is going anyway, or Kubernetes made it: for every namespace, or for something of ours.
+fn is_incidental(resource: &ApiResource, meta: &ObjectMeta) -> bool {
+    let has = |(key, value): (&str, &str)| meta.labels.iter().flatten().any(|(k, v)| k == key && v == value);
+    match (resource.group.as_str(), resource.kind.as_str(), meta.name.as_deref().unwrap_or_default()) {
+        _ if meta.deletion_timestamp.is_some() => true,
+        ("", "ServiceAccount", "default") | ("", "ConfigMap", "kube-root-ca.crt") => true,
+        ("", "Pod", _) | ("apps", "ReplicaSet", _) => {
+            has(("app.kubernetes.io/part-of", "windrose")) && meta.owner_references.is_some()
+        }
+        ("", "Endpoints", _) | ("discovery.k8s.io", "EndpointSlice", _) => has(MANAGED_BY),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+
+    use super::*;
+
+    #[test]
+    fn only_what_kubernetes_made_for_us_is_incidental() {
+        let labels = json!({"app.kubernetes.io/part-of": "windrose", MANAGED_BY.0: MANAGED_BY.1});
+        let owners = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "r", "uid": "u"}]);
+        for (resource, meta, incidental) in [
+            (kind::<ConfigMap>(), json!({"name": "kube-root-ca.crt"}), true),
+            (kind::<Secret>(), json!({"name": "default"}), false),
+            (kind::<Secret>(), json!({"labels": labels}), false),
+            (kind::<Pod>(), json!({"labels": labels, "ownerReferences": owners}), true),
+            (kind::<Pod>(), json!({"labels": labels}), false),
+            (kind::<Pod>(), json!({"ownerReferences": owners}), false),
+        ] {
+            let read = serde_json::from_value(meta.clone()).unwrap();
+            assert_eq!(is_incidental(&resource, &read), incidental, "{} {meta}", resource.kind);
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Which trace a pass over a ClusterManager or a Klusterlet belongs to.
+
+use kube::{Resource, ResourceExt};
+use tracing::{Instrument, Span};
+use windrose_api::TRACE_ANNOTATION;
+use windrose_api::operator::{APPLIED, InstallationStatus};
+use windrose_telemetry::{TraceParent, record_failure};
+
+use crate::record::{Halt, Step};
+
+/// The first pass of a generation joins the trace of that change. Further attempts may go on for days, so
+/// each has a trace of its own that links to it. Once the generation is applied, passes have no span.
+pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
+    resource: &K,
+    status: Option<&InstallationStatus>,
+    pass: impl Future<Output = Step<T>>,
+) -> Step<T> {
+    let generation = resource.meta().generation.unwrap_or_default();
+    let stamp = resource.annotations().get(TRACE_ANNOTATION).map(String::as_str);
+    let change = TraceParent::of_generation(stamp, &resource.uid().unwrap_or_default(), generation);
+    let open = || {
+        tracing::info_span!(
+            "reconcile",
+            otel.name = format!("reconcile {}", K::kind(&())),
+            windrose.name = resource.name_any(),
+            windrose.generation = generation,
+        )
+    };
+    let span = match status.and_then(|status| status.conditions.current(APPLIED, generation)) {
+        None => change.adopt(open()),
+        Some(applied) if applied.is_true() => Span::none(),
+        Some(_) => open(),
+    };
+    change.link_from(&span);
+    let outcome = pass.instrument(span.clone()).await;
+    if let Err(Halt::Failed(error)) = &outcome {
+        record_failure(&span, format!("{error:#}"));
+    }
+    outcome
+}
