@@ -58,6 +58,11 @@ impl<T: AsRef<Work>> WorkIndex<T> {
         self.by_owner.get(set).into_iter().flatten()
     }
 
+    /// The replica sets that have works.
+    pub fn owners(&self) -> impl Iterator<Item = &Key> {
+        self.by_owner.keys()
+    }
+
     pub fn count_of_set(&self, set: &Key) -> usize {
         self.by_owner.get(set).map_or(0, BTreeMap::len)
     }

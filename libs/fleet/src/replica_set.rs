@@ -74,7 +74,7 @@ impl From<Wire> for ReplicaSet {
         for PlacementRef { name, rollout_strategy } in spec.placement_refs {
             if placements.iter().all(|earlier| earlier.name != name) {
                 let (label, strategy) =
-                    (placement_label_value(&name).into(), Strategy::parse(&rollout_strategy));
+                    (placement_label_value(&name).into(), Strategy::parse(&rollout_strategy.pace));
                 placements.push(PlacementUse { name, label, strategy });
             }
         }
@@ -132,6 +132,10 @@ impl ReplicaSets {
 
     pub fn get(&self, key: &Key) -> Option<&Arc<ReplicaSet>> {
         self.0.get(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.0.keys()
     }
 
     pub fn in_namespace<'a>(

@@ -46,6 +46,11 @@ struct Labels {
 }
 
 impl Cache {
+    /// Every set that exists, or that a work names.
+    pub(crate) fn keys(&self) -> Vec<Key> {
+        self.sets.keys().chain(self.works.owners()).cloned().collect()
+    }
+
     pub(crate) fn snapshot(&self, key: &Key, set: Arc<ReplicaSet>) -> Snapshot {
         let works = self.works.of_set(key).map(|(key, work)| (key.clone(), work.clone())).collect();
         Snapshot { key: key.clone(), targets: self.selections.targets(&key.namespace, &set), set, works }

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use parking_lot::Mutex;
 use windrose_api::work::{COMPLETE, ManifestWork, REPLICA_SET_LABEL};
-use windrose_controller::{Change, Key, Next, Objects, Queue, Watch};
+use windrose_controller::{Change, Key, Next, Objects, Peers, Queue, Watch};
 use windrose_telemetry::Readiness;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,7 +31,7 @@ impl Expiry {
 }
 
 /// Leaves the works of replica sets, which would only be created, and run, again.
-pub(crate) fn run(client: &Client) -> impl Future<Output = ()> + use<> {
+pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + use<> {
     let (queue, runner) = Queue::new("expired-works");
     let due = Arc::new(Mutex::new(HashMap::<Key, Expiry>::new()));
     let index = due.clone();
@@ -49,7 +49,7 @@ pub(crate) fn run(client: &Client) -> impl Future<Output = ()> + use<> {
             queue.add(key);
         }
     });
-    let works = Objects::of::<ManifestWork>(client);
+    let (works, peers) = (Objects::of::<ManifestWork>(client), peers.clone());
     async move {
         let expire = async |key: Key| {
             let Some(expiry) = due.lock().get(&key).cloned() else { return Ok(Next::Idle) };
@@ -61,6 +61,7 @@ pub(crate) fn run(client: &Client) -> impl Future<Output = ()> + use<> {
             }
             Ok(Next::Idle)
         };
+        let runner = runner.shared(&peers, || due.lock().keys().cloned().collect());
         tokio::join!(watch, runner.run(4, &expire));
     }
 }

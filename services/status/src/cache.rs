@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tracing::Span;
 use windrose_api::cluster::{Placement, PlacementDecision};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
-use windrose_controller::{Change, Key, Queue, Watch};
+use windrose_controller::{Change, Key, Peers, Queue, Watch};
 use windrose_fleet::{Cause, ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
 use windrose_rollout::Progress;
 use windrose_telemetry::{Readiness, record_failure};
@@ -31,6 +31,8 @@ pub(crate) struct Cache {
     pub aggregates: HashMap<Key, Aggregate>,
     pub signals: Signals,
     unpublished: Queue<Key>,
+    /// `None` if there can be no other replica.
+    peers: Option<Peers>,
     /// What the first listing shows happened before this process was there to trace it.
     is_listed: bool,
 }
@@ -57,9 +59,19 @@ impl AsRef<Work> for Entry {
 }
 
 impl Cache {
-    pub(crate) fn new(unpublished: Queue<Key>) -> Self {
+    pub(crate) fn new(unpublished: Queue<Key>, peers: Option<Peers>) -> Self {
         let (sets, selections, works, aggregates, signals) = Default::default();
-        Self { sets, selections, works, aggregates, signals, unpublished, is_listed: false }
+        Self { sets, selections, works, aggregates, signals, unpublished, peers, is_listed: false }
+    }
+
+    /// Every set that exists, or that a work names.
+    pub(crate) fn keys(&self) -> Vec<Key> {
+        self.sets.keys().chain(self.aggregates.keys()).cloned().collect()
+    }
+
+    /// Every replica sees every work, and one of them tells of its outcome.
+    fn speaks_for(&self, key: &Key, work: &Work) -> bool {
+        self.peers.as_ref().is_none_or(|peers| peers.owns(work.owner.as_ref().unwrap_or(key)))
     }
 
     pub(crate) fn update_set(&mut self, change: Change<ReplicaSet>) {
@@ -101,7 +113,7 @@ impl Cache {
         });
         let is_outcome = !matches!(work.progress, Progress::Running { .. });
         let is_wanted = report.trace.is_sampled() || work.progress == Progress::Failed;
-        if is_outcome && !had_settled && is_wanted && self.is_listed {
+        if is_outcome && !had_settled && is_wanted && self.is_listed && self.speaks_for(key, work) {
             let span = span_of(key, &report);
             if let Some(set) = &work.owner {
                 self.aggregates.entry(set.clone()).or_default().spans.push(span);

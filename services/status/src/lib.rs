@@ -27,15 +27,14 @@ use crate::publish::Publisher;
 /// Summaries written at once.
 const WORKERS: usize = 8;
 
-pub async fn run(host: Host) -> anyhow::Result<()> {
+pub async fn run(mut host: Host) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("summaries");
-    let cache = Arc::new(Mutex::new(Cache::new(queue)));
+    let peers = host.join("status")?;
+    let cache = Arc::new(Mutex::new(Cache::new(queue, Some(peers.clone()))));
     let watches = cache::follow(&host.client, &host.readiness, &cache);
-    let (publisher, readiness) = (Publisher::new(&host.client, &cache), host.readiness.clone());
-    let publishing = async {
-        readiness.ready().await;
-        runner.run(WORKERS, |set| publisher.publish(set)).await;
-    };
+    let publisher = Publisher::new(&host.client, &cache);
+    let runner = runner.shared(&peers, || cache.lock().keys()).otherwise(|set| publisher.stand_by(set));
+    let publishing = runner.run(WORKERS, |set| publisher.publish(set));
     let api = StatusServiceServer::new(grpc::Reports { callers: host.callers.clone(), cache: cache.clone() });
     host.run(api, async {
         tokio::join!(watches, publishing);

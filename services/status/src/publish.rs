@@ -1,7 +1,5 @@
 //! Writes each replica set's summary when it has changed.
 
-use std::time::Duration;
-
 use anyhow::Context;
 use jiff::Timestamp;
 use kube::Client;
@@ -15,9 +13,6 @@ use windrose_fleet::ReplicaSet;
 use crate::cache::{Aggregate, Cache};
 use crate::query::deadline_of;
 use crate::summary::summarize;
-
-/// After a write that found the cache behind. The watch normally wakes the set sooner.
-const WHEN_CAUGHT_UP: Next = Next::After(Duration::from_secs(1));
 
 pub(crate) struct Publisher<'a> {
     cache: &'a Mutex<Cache>,
@@ -46,7 +41,7 @@ impl<'a> Publisher<'a> {
             let outcome = write.instrument(spans.last().cloned().unwrap_or_else(Span::none)).await;
             if outcome.context("writing the summary")? == Outcome::Stale {
                 self.cache.lock().aggregates.entry(key).and_modify(|aggregate| aggregate.spans.extend(spans));
-                return Ok(WHEN_CAUGHT_UP);
+                return Ok(Next::WHEN_CAUGHT_UP);
             }
         }
         let counts = status.summary.unwrap_or_default();
@@ -56,8 +51,15 @@ impl<'a> Publisher<'a> {
                 format!("{} of {} available", counts.available, counts.desired_total),
             );
         }
-        let wait = |at: Timestamp| at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
-        Ok(deadline.map_or(Next::Idle, |at| Next::After(wait(at))))
+        Ok(deadline.map_or(Next::Idle, Next::at))
+    }
+
+    /// For a set that another replica publishes. This one's streams still follow its deadlines.
+    pub(crate) fn stand_by(&self, key: &Key) -> Next {
+        let cache = &mut *self.cache.lock();
+        cache.aggregates.entry(key.clone()).and_modify(|aggregate| aggregate.spans.clear());
+        let set = cache.sets.get(key).cloned();
+        set.and_then(|set| next_deadline(cache, key, &set, Timestamp::now())).map_or(Next::Idle, Next::at)
     }
 
     /// The new status, the spans that end with it, and when the next work runs out of time.
@@ -68,16 +70,25 @@ impl<'a> Publisher<'a> {
         now: Timestamp,
     ) -> (ReplicaSetStatus, Vec<Span>, Option<Timestamp>) {
         let cache = &mut *self.cache.lock();
-        let deadlines = cache.works.of_set(key).filter_map(|(_, entry)| deadline_of(&entry.report.work, set));
-        let deadline = deadlines.filter(|&at| at > now).min();
+        let deadline = next_deadline(cache, key, set, now);
         let mut empty = Aggregate::default();
         let aggregate = cache.aggregates.get_mut(key).unwrap_or(&mut empty);
-        // A work that runs out of time fails with no event to wake the streams.
-        if std::mem::replace(&mut aggregate.deadline, deadline).is_some_and(|at| at <= now) {
-            cache.signals.wake_all();
-        }
         let targets = cache.selections.targets(&key.namespace, set);
         let status = summarize(set, &targets, &aggregate.tally, cache.works.of_set(key), now);
         (status, std::mem::take(&mut aggregate.spans), deadline)
     }
+}
+
+/// A work that runs out of time fails with no event, so this also wakes the streams if one has.
+fn next_deadline(cache: &mut Cache, key: &Key, set: &ReplicaSet, now: Timestamp) -> Option<Timestamp> {
+    let mut strategies = set.placements.iter().filter_map(|it| it.strategy.as_ref().ok());
+    let has_deadline = strategies.any(|strategy| strategy.deadline_from(now).is_some());
+    let works = cache.works.of_set(key).take_while(|_| has_deadline);
+    let deadlines = works.filter_map(|(_, entry)| deadline_of(&entry.report.work, set));
+    let deadline = deadlines.filter(|&at| at > now).min();
+    let aggregate = cache.aggregates.get_mut(key)?;
+    if std::mem::replace(&mut aggregate.deadline, deadline).is_some_and(|at| at <= now) {
+        cache.signals.wake_all();
+    }
+    deadline
 }

@@ -32,7 +32,7 @@ fn seen<T: DeserializeOwned>(key: Key, object: &Value) -> Change<T> {
 
 impl Hub {
     pub(crate) fn selecting(clusters: &[&str]) -> Self {
-        let mut cache = Cache::new(Queue::new("test").0);
+        let mut cache = Cache::new(Queue::new("test").0, None);
         let placement =
             json!({"metadata": {"annotations": {SCHEDULING_DISABLED_ANNOTATION: "true"}}, "spec": {}});
         let decisions: Vec<_> =
