@@ -5,13 +5,17 @@ mod applied;
 mod config;
 mod manifest_work;
 mod replica_set;
+mod safeguards;
 mod status;
 mod strategy;
+mod tailoring;
 
 pub use admission::*;
 pub use applied::*;
 pub use config::*;
 pub use manifest_work::*;
 pub use replica_set::*;
+pub use safeguards::*;
 pub use status::*;
 pub use strategy::*;
+pub use tailoring::*;

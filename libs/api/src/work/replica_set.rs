@@ -4,7 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{ManifestWorkSpec, RolloutStrategy};
+use super::{
+    Approval, ClusterValue, Dependency, Failover, GateStatus, ManifestWorkSpec, Override, RemovalStatus,
+    ReplicaSetStrategy, ReplicaSplit, RevisionRecord, UnrenderedCluster,
+};
 use crate::condition::Conditions;
 
 /// Held on a replica set until its works have been deleted.
@@ -13,6 +16,8 @@ pub const REPLICA_SET_FINALIZER: &str = "work.open-cluster-management.io/manifes
 pub const REPLICA_SET_LABEL: &str = "work.open-cluster-management.io/manifestworkreplicaset";
 /// On a work: the placement that selected its cluster.
 pub const WORK_PLACEMENT_LABEL: &str = "work.open-cluster-management.io/placementname";
+/// On a work: the revision that it was made from.
+pub const WORK_REVISION_LABEL: &str = "work.open-cluster-management.io/controller-hash";
 
 /// Condition: the placements exist and select clusters.
 pub const PLACEMENT_VERIFIED: &str = "PlacementVerified";
@@ -29,6 +34,12 @@ pub mod rollout_reason {
     pub const BLOCKED: &str = "Blocked";
     /// Failed clusters keep it from going on, or from being complete.
     pub const FAILED: &str = "Failed";
+    /// `spec.paused` holds it.
+    pub const PAUSED: &str = "Paused";
+    /// A gate, an approval or another replica set holds it.
+    pub const WAITING: &str = "Waiting";
+    /// The clusters are kept at the last good revision, and not at that of the spec.
+    pub const ABORTED: &str = "Aborted";
 }
 
 /// What to run, and where.
@@ -79,6 +90,44 @@ pub struct ManifestWorkReplicaSetSpec {
     /// it until they are gone.
     #[serde(default)]
     pub cascade_deletion_policy: CascadeDeletionPolicy,
+    /// Patches to the manifests for some of the clusters, applied in this order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub overrides: Vec<Override>,
+    /// Facts of each cluster that replace {{values.NAME}} in the strings of the template, after the
+    /// overrides. With none declared, all text stays as it is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub cluster_values: Vec<ClusterValue>,
+    /// Divides a number of replicas among the selected clusters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica_split: Option<ReplicaSplit>,
+    /// A cluster gets a change only once it runs the latest revision of each of these successfully.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub depends_on: Vec<Dependency>,
+    /// Holds back the removal of works from clusters that are no longer selected.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failover: Option<Failover>,
+    /// How many revisions to keep beside currentRevision and updateRevision. Absent means 10.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 100))]
+    pub revision_history_limit: Option<i32>,
+    /// While true, no cluster is started and none loses its work. An abort still takes effect.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused: Option<bool>,
+    /// Aborts the rollout of this revision, as named in status.updateRevision, and of no other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub abort_revision: Option<String>,
+    /// Raise it to try the revision again: that forgets failures and gates, and lifts an automatic abort.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub retry: Option<i64>,
+    /// Each opens one gate for one revision. Adding one needs the verb approve on the replica set.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["revision", "gate"]))]
+    pub approvals: Vec<Approval>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -90,7 +139,7 @@ pub struct PlacementRef {
     /// The pace at which its clusters get a new template.
     #[serde(default)]
     #[schemars(extend("default" = {"type": "All", "all": {"progressDeadline": "None"}}))]
-    pub rollout_strategy: RolloutStrategy,
+    pub rollout_strategy: ReplicaSetStrategy,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -114,6 +163,29 @@ pub struct ReplicaSetStatus {
     pub placement_summary: Vec<PlacementSummary>,
     /// The step that the rollout is in. It is recorded before any cluster is started.
     pub rollout: Option<RolloutStep>,
+    /// The last good revision: the latest that was rolled out to the end.
+    pub current_revision: Option<String>,
+    /// The revision of the spec.
+    pub update_revision: Option<String>,
+    /// The revisions that can be gone back to, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<RevisionRecord>,
+    /// Since when failures have called for an automatic abort.
+    pub failing_since: Option<Time>,
+    /// When the rollout of updateRevision was aborted.
+    pub aborted_time: Option<Time>,
+    /// The failure that aborted it. Absent if spec.abortRevision did.
+    pub abort_cause: Option<String>,
+    /// The value of spec.retry that has been acted on.
+    pub observed_retry: Option<i64>,
+    /// The gates that updateRevision has passed, and those that it stands at.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gates: Vec<GateStatus>,
+    /// The recent and the held removals, under failover.maxRemovals.
+    pub removal: Option<RemovalStatus>,
+    /// The first 100 clusters for which no work can be made. They keep what they have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unrendered: Vec<UnrenderedCluster>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -35,6 +35,8 @@ pub enum Dialect {
     Manifest,
     /// Cluster selectors: `managedCluster`, `managedCluster.scores()` and `parseJSON()`.
     Cluster,
+    /// A rollout's gates: `clusters`.
+    Gate,
 }
 
 /// A compiled expression.
@@ -117,6 +119,11 @@ impl<'a> Variables<'a> {
     /// Sets `managedCluster`.
     pub fn cluster(managed_cluster: &'a Input) -> Self {
         Self { dialect: Dialect::Cluster, subject: managed_cluster, result: None, scores: None }
+    }
+
+    /// Sets `clusters`.
+    pub fn gate(clusters: &'a Input) -> Self {
+        Self { dialect: Dialect::Gate, subject: clusters, result: None, scores: None }
     }
 
     /// Sets `result`. Without it, reading `result` is a run-time error.

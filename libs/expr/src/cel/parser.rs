@@ -216,7 +216,9 @@ impl<'a> Parser<'a> {
             return Some(Form::Local(index));
         }
         match (self.dialect, name) {
-            (Dialect::Manifest, "object") | (Dialect::Cluster, "managedCluster") => Some(Form::Subject),
+            (Dialect::Manifest, "object")
+            | (Dialect::Cluster, "managedCluster")
+            | (Dialect::Gate, "clusters") => Some(Form::Subject),
             (Dialect::Manifest, "result") => Some(Form::Outcome),
             _ => TYPES.into_iter().find(|&known| known == name).map(|name| Form::Literal(Value::Type(name))),
         }

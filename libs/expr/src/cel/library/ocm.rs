@@ -15,6 +15,7 @@ pub(super) fn functions(dialect: Dialect) -> &'static [Function] {
     match dialect {
         Dialect::Manifest => MANIFEST,
         Dialect::Cluster => CLUSTER,
+        Dialect::Gate => &[],
     }
 }
 

@@ -1,0 +1,146 @@
+//! What holds a replica set's rollout back or turns it round, and the record of that.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::strategy::AMOUNT_PATTERN;
+use super::{MandatoryGroup, RolloutStrategy};
+
+/// The RBAC verb on a replica set that adding an approval needs.
+pub const APPROVE_VERB: &str = "approve";
+
+/// The strategy that add-ons have too, and what only replica sets have.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ReplicaSetStrategy {
+    #[serde(flatten)]
+    pub pace: RolloutStrategy,
+    /// With AbortAll, more failures than maxFailures return every cluster to status.currentRevision.
+    /// Without it they only stop the rollout.
+    pub failure_strategy: Option<FailureStrategy>,
+    /// What must hold between decision groups before the rollout goes on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub gates: Vec<Gate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum FailureStrategy {
+    AbortAll,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gate {
+    /// Unique in the replica set.
+    #[schemars(pattern("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"), length(max = 63))]
+    pub name: String,
+    /// The decision group that it follows. Absent means each one, and then the gates are named
+    /// NAME.INDEX after the index of that group.
+    pub after: Option<MandatoryGroup>,
+    /// How long to wait, such as 10m.
+    pub wait: Option<String>,
+    /// A CEL expression over the feedback values in `clusters` that must be true, after the wait.
+    #[schemars(length(max = 10_000))]
+    pub check: Option<String>,
+    /// Whether spec.approvals must name this gate and the revision.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub approval: bool,
+    /// How long after the wait it may stay shut before the rollout has failed. Absent waits for ever.
+    pub timeout: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Approval {
+    /// The revision that is approved, as in status.updateRevision.
+    #[schemars(length(min = 1, max = 64))]
+    pub revision: String,
+    /// The gate, as status.gates or status.removal names it.
+    #[schemars(length(min = 1, max = 80))]
+    pub gate: String,
+    /// The name of the user who adds this entry. Admission refuses any other.
+    #[schemars(length(min = 1, max = 1024))]
+    pub approved_by: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Dependency {
+    /// The name of a replica set in this namespace.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Failover {
+    /// Keeps the work of a cluster that is no longer selected while a selected one has no healthy copy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_until_replaced: bool,
+    /// How many clusters may lose the workload in one go without an approval, as a count or a
+    /// percentage. Removals less than 10 minutes apart count together.
+    #[schemars(extend("pattern" = AMOUNT_PATTERN))]
+    pub max_removals: Option<IntOrString>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RevisionRecord {
+    /// Rises by one with each change. A revision that comes back gets a new number.
+    pub number: i64,
+    /// The hash of the template, overrides, clusterValues and replicaSplit.
+    pub revision: String,
+    /// When its rollout began.
+    pub time: Time,
+    /// The trace of the change that brought it, in hex.
+    pub trace_id: String,
+    /// Whether it has been rolled out to the end.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub completed: bool,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GateStatus {
+    /// The gate's name.
+    pub name: String,
+    /// When the rollout came to it.
+    pub reached_time: Time,
+    /// When it opened. It stays open for this revision.
+    pub passed_time: Option<Time>,
+    /// Whether it needs an approval that it does not have.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_approval: bool,
+    /// Who approved it.
+    pub approved_by: Option<String>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RemovalStatus {
+    /// How many clusters had the workload when the first of these removals came.
+    pub cluster_count: i64,
+    /// When that was, or when a removal was last allowed.
+    pub since: Time,
+    /// The clusters whose removal is allowed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed: Vec<String>,
+    /// The gate to approve, if further removals are held. Its name covers exactly those clusters.
+    pub gate: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UnrenderedCluster {
+    /// The cluster's name.
+    pub cluster: String,
+    /// The value that it lacks, or the patch that does not apply.
+    pub cause: String,
+}
