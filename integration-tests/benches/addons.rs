@@ -237,12 +237,13 @@ async fn count(client: &Client, list: &str) -> Result<usize> {
     Ok(client.request::<Value>(request.body(Vec::new())?).await?["items"].as_array().map_or(0, Vec::len))
 }
 
-/// How many requests with this method the service has made.
+/// How many requests with this method the service has made, apart from those for its own lease.
 async fn requests(service: &Process, method: &str) -> Result<usize> {
     let metrics = service.admin_get("/metrics").await?;
     let lines = metrics
         .lines()
-        .filter(|it| it.contains("kubernetes_requests") && it.contains(&format!("\"{method}\"")));
+        .filter(|it| it.contains("kubernetes_requests") && it.contains(&format!("\"{method}\"")))
+        .filter(|it| !it.contains("\"leases\""));
     Ok(lines.filter_map(|it| it.rsplit(' ').next()?.parse::<usize>().ok()).sum())
 }
 

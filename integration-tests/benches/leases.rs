@@ -88,7 +88,9 @@ async fn writes(service: &Process) -> Result<u64> {
     let metrics = service.admin_get("/metrics").await?;
     let lines = metrics
         .lines()
-        .filter(|line| line.starts_with("windrose_kubernetes_requests") && !line.contains("GET"));
+        .filter(|line| line.starts_with("windrose_kubernetes_requests") && !line.contains("GET"))
+        // The replica renews its own lease whatever the fleet does.
+        .filter(|line| !(line.contains("\"leases\"") && line.contains("PATCH")));
     Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum())
 }
 

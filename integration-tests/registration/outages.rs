@@ -207,10 +207,9 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     revive().await;
     sandbox.hub().api_server().kill();
     eventually(async || {
-        ensure!(
-            registration.log().matches("cannot watch; trying again resource=\"leases\"").count() >= 6,
-            "the outage is short"
-        );
+        let is_failure =
+            |line: &&str| line.contains("cannot watch") && line.contains(r#""resource":"leases""#);
+        ensure!(registration.log().lines().filter(is_failure).count() >= 6, "the outage is short");
         Ok(())
     })
     .await;

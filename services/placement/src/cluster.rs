@@ -7,12 +7,19 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use smol_str::SmolStr;
+use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::{AddOnPlacementScore, Claim, Taint};
+use windrose_telemetry::TraceParent;
+
+/// A pass copies, hashes and compares every cluster's name several times, and would otherwise spend most
+/// of its time following pointers to them. Up to 23 bytes are held in place.
+pub(crate) type ClusterName = SmolStr;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]
 pub(crate) struct Cluster {
-    pub name: Arc<str>,
+    pub name: ClusterName,
     pub labels: Pairs,
     pub claims: Pairs,
     pub taints: Vec<Taint>,
@@ -21,6 +28,8 @@ pub(crate) struct Cluster {
     /// Allocatable bytes, if the cluster reports its capacity too.
     pub memory: Option<f64>,
     pub terminating: bool,
+    /// The last RPC that changed it.
+    pub stamp: Option<TraceParent>,
     /// CEL may read any field. Text is the smallest form of them all, and is parsed only for CEL.
     /// `None` for a cluster that cannot be read.
     pub document: Option<Arc<str>>,
@@ -42,11 +51,11 @@ pub(crate) struct ScoreSheet {
 
 /// Labels or claims. There are too few for a map to pay.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Pairs(Box<[(Box<str>, Box<str>)]>);
+pub(crate) struct Pairs(Box<[(SmolStr, SmolStr)]>);
 
 impl Pairs {
     pub(crate) fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|(name, _)| **name == *key).map(|(_, value)| &**value)
+        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| &**value)
     }
 }
 
@@ -80,6 +89,8 @@ impl TryFrom<Value> for Cluster {
         };
         let claims = part::<Vec<Claim>>(&object["status"]["clusterClaims"])?;
         let claims: BTreeMap<_, _> = claims.into_iter().map(|claim| (claim.name, claim.value)).collect();
+        let stamp = object["metadata"]["annotations"][TRACE_ANNOTATION].as_str();
+        let stamp = stamp.zip(object["metadata"]["generation"].as_i64());
         Ok(Self {
             name: part::<String>(&object["metadata"]["name"])?.into(),
             labels: part::<BTreeMap<_, _>>(&object["metadata"]["labels"])?.into(),
@@ -88,6 +99,7 @@ impl TryFrom<Value> for Cluster {
             cpu: allocatable("cpu"),
             memory: allocatable("memory"),
             terminating: !object["metadata"]["deletionTimestamp"].is_null(),
+            stamp: stamp.and_then(|(stamp, generation)| TraceParent::from_stamp(stamp, generation)),
             document: Some(object.to_string().into()),
             ..Self::default()
         })

@@ -1,7 +1,6 @@
 //! One pass over one placement: decide, check what would do harm, write the pages, and the status last.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use foldhash::HashSet;
@@ -9,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 use windrose_api::cluster::{Placement, PlacementStatus};
 use windrose_controller::{Events, Key, Next, Objects, Outcome};
 use windrose_telemetry::record_failure;
@@ -22,11 +21,9 @@ use crate::live::Live;
 use crate::pages::Pages;
 use crate::screen::{Screening, Snapshot};
 use crate::subject::Subject;
-use crate::verdict;
 use crate::writer::Writer;
+use crate::{spans, verdict};
 
-/// After a sign that the cache is behind. A watch normally wakes the placement sooner.
-const WHEN_CAUGHT_UP: Next = Next::After(Duration::from_secs(1));
 /// A placement is not woken by the decisions of others, which could chase each other for ever.
 /// Balance catches up with them this often. It takes no request unless something changes.
 const RESYNC: SignedDuration = SignedDuration::from_mins(10);
@@ -57,24 +54,25 @@ impl Reconciler {
         };
         let pages = match start {
             None => return Ok(Next::Idle),
-            Some(Start::NotBefore(time)) => return Ok(wake_at(time)),
+            Some(Start::NotBefore(time)) => return Ok(Next::at(time)),
             Some(Start::FromCache) => cached,
             Some(Start::FromLivePages) => self.live.pages(&key, &cached).await?,
         };
         let snapshot = self.cache.lock().begin(&key, &pages, Timestamp::now());
         let Some(snapshot) = snapshot.map(Arc::new) else { return Ok(Next::Idle) };
+        let cause = self.cache.lock().take_cause(&key);
         let subject = &*snapshot.subject;
         let screening = snapshot.clone().screen_aside(Snapshot::screen, subject.spec.memo.clone()).await?;
-        let decision = decide(&self.cache, &snapshot, &screening, &pages);
+        let mut decision = decide(&self.cache, &snapshot, &screening, &pages);
 
         let (version_after, pages) = if decision.waves.is_empty() && decision.status == subject.status {
             (subject.version.clone(), pages)
         } else {
-            let span = span_of(subject, &decision);
+            let span = spans::of_pass(subject, cause, &mut decision);
             let acted = self.act(&snapshot, screening.ok(), &decision, pages).instrument(span.clone()).await;
             match acted.inspect_err(|error| record_failure(&span, format!("{error:#}")))? {
                 Some(written) => written,
-                None => return Ok(WHEN_CAUGHT_UP),
+                None => return Ok(Next::WHEN_CAUGHT_UP),
             }
         };
         let recheck = decision.recheck.min(snapshot.now.checked_add(RESYNC)?);
@@ -82,7 +80,7 @@ impl Reconciler {
         let version_before = subject.version.clone();
         let pass = LastPass { version_before, version_after, pages, ended: Timestamp::now(), recheck };
         self.cache.lock().finish(&key, pass);
-        Ok(wake_at(recheck))
+        Ok(Next::at(recheck))
     }
 
     /// Returns the placement's version and its pages afterwards, or `None` if the decision turned
@@ -96,7 +94,7 @@ impl Reconciler {
     ) -> anyhow::Result<Option<(String, Pages)>> {
         let subject = &*snapshot.subject;
         if let Some(screening) = screening.filter(|_| !decision.waves.is_empty()) {
-            let mut rejected: HashSet<_> = snapshot.decided.iter().map(|name| &**name).collect();
+            let mut rejected: HashSet<_> = snapshot.decided.clusters().map(|name| &**name).collect();
             for cluster in snapshot.feasible(&screening) {
                 rejected.remove(&*cluster.name);
             }
@@ -139,22 +137,4 @@ impl Reconciler {
             self.events.warning::<Placement>(&subject.key, &subject.uid, "DecisionFailed", cause).await;
         }
     }
-}
-
-fn wake_at(time: Timestamp) -> Next {
-    Next::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
-}
-
-/// The pass that answers a new spec joins the trace of that change. Later ones have other causes.
-fn span_of(subject: &Subject, decision: &Decision) -> Span {
-    let span = tracing::info_span!(
-        "reconcile",
-        otel.name = "reconcile Placement",
-        k8s.namespace.name = %subject.key.namespace,
-        windrose.name = %subject.key.name,
-        windrose.generation = subject.generation,
-        windrose.clusters.selected = decision.status.number_of_selected_clusters,
-        windrose.pages.written = decision.waves.iter().map(Vec::len).sum::<usize>() as i64,
-    );
-    if subject.is_new() { subject.trace.adopt(span) } else { span }
 }

@@ -4,6 +4,7 @@
 
 mod clusters;
 mod convert;
+mod observe;
 mod review;
 
 use std::convert::Infallible;
@@ -48,7 +49,8 @@ pub async fn run(host: Host, options: Options) -> anyhow::Result<()> {
     let webhook = Arc::new(Webhook { namespaces, manifest_limit: options.manifest_limit, default_set });
     host.serve_http(tower::service_fn(move |request| {
         let webhook = webhook.clone();
-        async move { Ok::<_, Infallible>(respond(webhook.answer(request).await)) }
+        let answer = move |request| async move { respond(webhook.answer(request).await) };
+        async move { Ok::<_, Infallible>(observe::review(request, answer).await) }
     }))
     .await
 }

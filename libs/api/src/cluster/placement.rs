@@ -302,6 +302,8 @@ pub struct PlacementStatus {
     pub decision_digest: Option<String>,
     /// When the scores in the decisions were last written.
     pub last_score_update_time: Option<Time>,
+    /// The span in which the selection last changed, as `<W3C traceparent>;generation=<n>`.
+    pub traceparent: Option<String>,
 }
 
 #[skip_serializing_none]

@@ -2,6 +2,7 @@
 
 mod admit;
 mod describe;
+mod documents;
 mod edit;
 mod invite;
 mod remove;
@@ -14,15 +15,18 @@ use kube::api::{DynamicObject, Patch, PatchParams};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tonic::{Code, Request, Response, Status};
+use tracing::Span;
 use windrose_api::cluster::ManagedCluster;
 use windrose_proto::v1::cluster_service_server::ClusterService;
 use windrose_proto::v1::watch_clusters_response::Change;
 use windrose_proto::v1::{self, View};
 use windrose_serve::{Answers, Caller, Callers, ResourceChange, Resources, errors};
+use windrose_telemetry::TraceParent;
 
 use self::describe::Described;
 pub(crate) use self::invite::Inviter;
 use crate::cache::Cache;
+use crate::spans;
 
 type ClusterResources = Resources<ManagedCluster, Described>;
 const CLUSTERS: ClusterResources = Resources::new(Described::new);
@@ -54,6 +58,9 @@ async fn update(
     for _ in 0..ATTEMPTS {
         let current = read(caller, name).await?;
         let mut patch = change(&current.object)?;
+        if let Some(trace) = TraceParent::of(&Span::current()) {
+            spans::stamp(&mut patch, &current.object, trace);
+        }
         patch["metadata"]["resourceVersion"] = json!(current.object.metadata.resource_version);
         let params = PatchParams { dry_run, ..PatchParams::default() }.validation_strict();
         let patched = ClusterResources::api(caller, "").patch(name, &params, &Patch::Merge(patch)).await;
@@ -166,5 +173,22 @@ impl ClusterService for Clusters {
     ) -> Answer<v1::RemoveClusterResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
         Ok(Response::new(v1::RemoveClusterResponse { workloads: remove::remove(&caller, &it).await? }))
+    }
+
+    async fn apply_cluster_resource(
+        &self,
+        request: Request<v1::ApplyClusterResourceRequest>,
+    ) -> Answer<v1::ApplyClusterResourceResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        documents::apply(&caller, &it).await.map(Response::new)
+    }
+
+    async fn delete_cluster_resource(
+        &self,
+        request: Request<v1::DeleteClusterResourceRequest>,
+    ) -> Answer<v1::DeleteClusterResourceResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        documents::delete(&caller, &it).await?;
+        Ok(Response::new(v1::DeleteClusterResourceResponse {}))
     }
 }
