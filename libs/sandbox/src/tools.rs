@@ -30,11 +30,14 @@ pub enum Tool {
     Kubectl,
     Jaeger,
     Grpcurl,
+    Mosquitto,
+    Prometheus,
+    Promtool,
 }
 
 impl Tool {
     /// The path of a suitable version: from `KUBEBUILDER_ASSETS`, `PATH` or the cache, or else installed
-    /// into the cache from conda-forge or its makers' releases. The answer is remembered.
+    /// into the cache from conda-forge, Debian or its makers' releases. The answer is remembered.
     pub async fn find(self) -> Result<PathBuf> {
         static FOLDERS: [OnceCell<PathBuf>; Package::COUNT] = [const { OnceCell::const_new() }; _];
         let (package, program) = self.origin();
@@ -50,6 +53,9 @@ impl Tool {
             Self::Kubectl => (Package::Kubectl, "kubectl"),
             Self::Jaeger => (Package::Jaeger, "jaeger-all-in-one"),
             Self::Grpcurl => (Package::Grpcurl, "grpcurl"),
+            Self::Mosquitto => (Package::Mosquitto, "mosquitto"),
+            Self::Prometheus => (Package::Prometheus, "prometheus"),
+            Self::Promtool => (Package::Promtool, "promtool"),
         }
     }
 }

@@ -33,7 +33,7 @@ impl Installer {
     /// An install is built aside, checked, and renamed into place, so the cache never holds half of one.
     pub(super) fn provide(&self, package: Package) -> Result<PathBuf> {
         let installed = self.cache.join(package.conda_spec().replace('=', "-"));
-        let bin = installed.join("bin");
+        let bin = installed.join(package.folder());
         if check(package, &bin).is_ok() {
             return Ok(bin);
         }
@@ -60,12 +60,15 @@ impl Installer {
         Ok(lock)
     }
 
-    /// Tries each source in turn, and returns a folder under `staging` whose `bin` passed the check.
+    /// Tries each source in turn, and returns a folder under `staging` whose programs passed the check.
     fn build(&self, package: Package, staging: &Path, guard: &Guard) -> Result<PathBuf> {
-        let checked = |prefix: PathBuf| check(package, &prefix.join("bin")).map(|()| prefix);
+        let checked = |prefix: PathBuf| check(package, &prefix.join(package.folder())).map(|()| prefix);
 
-        let prefix = staging.join("conda");
-        let no_conda = match self.install_by_conda(package, &prefix, guard).and_then(|()| checked(prefix)) {
+        let (source, packaged) = match package.debian_name() {
+            Some(name) => ("Debian", unpack_from_debian(name, staging, guard)),
+            None => ("conda-forge", self.install_by_conda(package, staging, guard)),
+        };
+        let no_package = match packaged.and_then(checked) {
             Ok(prefix) => return Ok(prefix),
             Err(error) => error,
         };
@@ -74,24 +77,40 @@ impl Installer {
         downloaded.and_then(|()| checked(prefix)).map_err(|no_release| {
             anyhow!(
                 "the sandbox needs {package}. Install that on PATH, or in a folder named by \
-                 KUBEBUILDER_ASSETS.\n  From conda-forge: {no_conda:#}\n  From its makers: {no_release:#}"
+                 KUBEBUILDER_ASSETS.\n  From {source}: {no_package:#}\n  From its makers: {no_release:#}"
             )
         })
     }
 
-    fn install_by_conda(&self, package: Package, prefix: &Path, guard: &Guard) -> Result<()> {
+    fn install_by_conda(&self, package: Package, staging: &Path, guard: &Guard) -> Result<PathBuf> {
         let conda = self.conda.as_ref().context("none of micromamba, mamba and conda is on PATH")?;
         let _progress = progress(format!("Installing {} from conda-forge", package.conda_spec()));
         let mut command = Command::new(conda);
         command.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge", "--prefix"]);
-        guard.adopt(command.arg(prefix).arg(package.conda_spec()))?;
-        let output =
-            run_new_program(&mut command).with_context(|| format!("cannot run {}", conda.display()))?;
-        let printed = [output.stdout, output.stderr].concat();
-        let printed = tail(&String::from_utf8_lossy(&printed));
-        ensure!(output.status.success(), "{} failed:\n{printed}", conda.display());
-        Ok(())
+        let prefix = staging.join("conda");
+        run(command.arg(&prefix).arg(package.conda_spec()), guard)?;
+        Ok(prefix)
     }
+}
+
+/// Installing the package would need root, and would start its server.
+fn unpack_from_debian(name: &str, staging: &Path, guard: &Guard) -> Result<PathBuf> {
+    let _progress = progress(format!("Downloading Debian's {name}"));
+    let folder = staging.join("debian");
+    fs::create_dir(&folder)?;
+    run(Command::new("apt-get").args(["download", name]).current_dir(&folder), guard)?;
+    let archive = fs::read_dir(&folder)?.next().context("apt-get downloaded nothing")??.path();
+    run(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&folder), guard)?;
+    Ok(folder.join("usr"))
+}
+
+fn run(command: &mut Command, guard: &Guard) -> Result<()> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    guard.adopt(command)?;
+    let output = run_new_program(command).with_context(|| format!("cannot run {program}"))?;
+    let printed = tail(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+    ensure!(output.status.success(), "{program} failed:\n{printed}");
+    Ok(())
 }
 
 /// A spinner that clears itself when dropped, or one plain line where there is no terminal.

@@ -10,10 +10,13 @@ pub(super) enum Package {
     Etcd,
     Jaeger,
     Grpcurl,
+    Mosquitto,
+    Prometheus,
+    Promtool,
 }
 
 impl Package {
-    pub(super) const COUNT: usize = Self::Grpcurl as usize + 1;
+    pub(super) const COUNT: usize = Self::Promtool as usize + 1;
 
     pub(super) fn programs(self) -> &'static [&'static str] {
         match self {
@@ -22,12 +25,23 @@ impl Package {
             Self::Etcd => &["etcd"],
             Self::Jaeger => &["jaeger-all-in-one"],
             Self::Grpcurl => &["grpcurl"],
+            Self::Mosquitto => &["mosquitto"],
+            Self::Prometheus => &["prometheus"],
+            Self::Promtool => &["promtool"],
         }
+    }
+
+    /// Where an install keeps the programs.
+    pub(super) fn folder(self) -> &'static str {
+        if self == Self::Mosquitto { "sbin" } else { "bin" }
     }
 
     pub(super) fn version_args(self) -> &'static [&'static str] {
         match self {
-            Self::KubernetesServer | Self::Etcd | Self::Grpcurl => &["--version"],
+            Self::KubernetesServer | Self::Etcd | Self::Grpcurl | Self::Prometheus | Self::Promtool => {
+                &["--version"]
+            }
+            Self::Mosquitto => &["-h"],
             Self::Kubectl => &["version", "--client"],
             Self::Jaeger => &["version"],
         }
@@ -41,7 +55,14 @@ impl Package {
             // Jaeger 2 is another program, configured by a file.
             Self::Jaeger => Version(1, 31)..=Version(1, u32::MAX),
             Self::Grpcurl => Version(1, 8)..=Version(1, u32::MAX),
+            Self::Mosquitto => Version(2, 0)..=Version(2, u32::MAX),
+            Self::Prometheus | Self::Promtool => Version(2, 34)..=Version(3, u32::MAX),
         }
+    }
+
+    /// The Debian package with a program that conda-forge lacks.
+    pub(super) fn debian_name(self) -> Option<&'static str> {
+        (self == Self::Promtool).then_some("prometheus")
     }
 
     pub(super) fn conda_spec(self) -> &'static str {
@@ -51,6 +72,9 @@ impl Package {
             Self::Etcd => "etcd=3",
             Self::Jaeger => "jaeger-all-in-one=1",
             Self::Grpcurl => "grpcurl=1",
+            Self::Mosquitto => "mosquitto=2",
+            Self::Prometheus => "prometheus=2",
+            Self::Promtool => "promtool=2",
         }
     }
 }

@@ -28,6 +28,7 @@ const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.5.21";
 const JAEGER: &str = "1.62.0";
 const GRPCURL: &str = "1.9.3";
+const PROMETHEUS: &str = "2.55.1";
 
 /// Where releases are published, and how to reach them.
 pub(super) struct Hosts {
@@ -110,6 +111,13 @@ fn asset(package: Package, program: &str, platform: Platform, hosts: &Hosts) -> 
             file: format!("grpcurl_{GRPCURL}_{grpcurl_os}_{grpcurl_arch}.tar.gz"),
             checksums: format!("grpcurl_{GRPCURL}_checksums.txt"),
         },
+        Package::Prometheus | Package::Promtool => Asset {
+            folder: github("prometheus/prometheus", PROMETHEUS),
+            file: format!("prometheus-{PROMETHEUS}.{os}-{arch}.tar.gz"),
+            checksums: "sha256sums.txt".to_owned(),
+        },
+        // Its makers publish only its source for these systems.
+        Package::Mosquitto => return None,
     })
 }
 
