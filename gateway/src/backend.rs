@@ -1,111 +1,203 @@
-//! Connections to the services.
+//! The replicas of each service: which one gets a call, and when another may be tried.
 
 use std::error::Error;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, LazyLock};
 
-use anyhow::{Context, ensure};
-use http::{Request, Response, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use rustls::crypto::CryptoProvider;
-use rustls::{ClientConfig, RootCertStore};
-use tonic::Status;
-use tonic::body::Body;
-use tracing::Span;
-use windrose_telemetry::TraceParent;
+use anyhow::ensure;
+use http::Response;
+use hyper::body::Incoming;
+use hyper_util::client::legacy;
+use parking_lot::{Mutex, MutexGuard};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Code, Status};
+use windrose_serve::errors::root_cause;
+use windrose_telemetry::metrics;
 
 use crate::Options;
-use crate::options::Address;
-use crate::relay::Relay;
-use crate::trust::Bundle;
+use crate::call::Call;
+use crate::dial::Dialer;
+use crate::options::SERVICES;
+use crate::replica::{Health, Replica, Target};
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
-/// A service that hangs with calls open is given up on within twice this time.
-const PING_INTERVAL: Duration = Duration::from_secs(4);
+/// How many replicas may work on one read. It bounds what retries add to an outage.
+const MAX_DELIVERIES: usize = 3;
 
-type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>;
+static RETRIES: LazyLock<Family<[(&str, &str); 1], Counter>> =
+    LazyLock::new(|| metrics::register("gateway_retries", "Calls that were tried on another replica"));
 
-pub(crate) struct Backends(Vec<Backend>);
+pub(crate) struct Backends(Vec<Arc<Backend>>);
 
-/// One service. It is dialled when it is first needed, and again after each failure.
-#[derive(Clone)]
 pub(crate) struct Backend {
-    pub address: Address,
-    pub client: Client,
+    /// The word after `windrose serve`.
+    pub name: &'static str,
+    /// From the command line.
+    pub given: Vec<Target>,
+    service: &'static str,
+    dialer: Dialer,
+    /// The one that has waited longest for a call comes first.
+    members: Mutex<Vec<Member>>,
+}
+
+struct Member {
+    replica: Arc<Replica>,
+    _health: AbortOnDropHandle<()>,
 }
 
 impl Backends {
     pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         ensure!(!options.backends.is_empty(), "give --backend NAME=URL for at least one service");
-        let client = client(trusted(options)?)?;
-        let mut backends = Self(Vec::new());
-        for address in options.backends.iter().cloned() {
-            ensure!(backends.serving(address.service).is_none(), "--backend names {} twice", address.name);
-            backends.0.push(Backend { address, client: client.clone() });
+        let dialer = Dialer::new(options)?;
+        let backend = |(name, service)| {
+            let given = options.backends.iter().filter(|it| it.name == name).map(|it| it.target.clone());
+            Backend {
+                name,
+                given: given.collect(),
+                service,
+                dialer: dialer.clone(),
+                members: Mutex::default(),
+            }
+        };
+        let named = SERVICES.into_iter().map(backend).filter(|backend| !backend.given.is_empty());
+        let backends = Self(named.map(Arc::new).collect());
+        for backend in backends.iter() {
+            // So that an alert finds a zero, and not a missing series.
+            Health::Serving.gauge(backend.name);
+            if !options.discover_replicas {
+                backend.set_replicas(&backend.given);
+            }
         }
         Ok(backends)
     }
 
-    pub(crate) fn services(&self) -> Vec<&'static str> {
-        self.0.iter().map(|backend| backend.address.service).collect()
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Backend>> {
+        self.0.iter()
     }
 
-    pub(crate) fn serving(&self, service: &str) -> Option<&Backend> {
-        self.0.iter().find(|backend| backend.address.service == service)
+    pub(crate) fn services(&self) -> Vec<&'static str> {
+        self.iter().map(|backend| backend.service).collect()
+    }
+
+    pub(crate) fn serving(&self, service: &str) -> Option<&Arc<Backend>> {
+        self.iter().find(|backend| backend.service == service)
     }
 }
 
 impl Backend {
-    /// Streams the call to the service and its answer back, as a child of the current span.
-    pub(crate) async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>, Status> {
-        let mut target = self.address.origin.clone().into_parts();
-        target.path_and_query = request.uri().path_and_query().cloned();
-        *request.uri_mut() = Uri::from_parts(target).map_err(|error| Status::internal(error.to_string()))?;
-        if let Some(parent) = TraceParent::of(&Span::current()) {
-            parent.write_to(request.headers_mut());
+    /// Replicas that stay keep their connection, and calls open on one that goes run to their end.
+    pub(crate) fn set_replicas(&self, targets: &[Target]) {
+        self.enlist(&mut self.members.lock(), targets);
+    }
+
+    /// With no replica known, the given address stands in. That of a Service may still lead to one.
+    fn members(&self) -> MutexGuard<'_, Vec<Member>> {
+        let mut members = self.members.lock();
+        if members.is_empty() {
+            self.enlist(&mut members, &self.given);
         }
-        let name = self.address.name;
-        let response = self.client.request(request).await.map_err(|error| unavailable(name, &error))?;
-        Ok(response.map(|body| Body::new(Relay::new(name, body))))
+        members
+    }
+
+    fn enlist(&self, members: &mut Vec<Member>, targets: &[Target]) {
+        members.retain(|member| targets.contains(&member.replica.target));
+        for target in targets {
+            if members.iter().all(|member| member.replica.target != *target) {
+                let replica = Arc::new(Replica::new(self.name, target.clone(), &self.dialer));
+                let health = AbortOnDropHandle::new(tokio::spawn(replica.clone().follow_health()));
+                members.push(Member { replica, _health: health });
+            }
+        }
+    }
+
+    pub(crate) fn serving_replicas(&self) -> Vec<Arc<Replica>> {
+        self.members()
+            .iter()
+            .map(|it| it.replica.clone())
+            .filter(|it| it.health() == Health::Serving)
+            .collect()
+    }
+
+    /// The first answer that is not worth a retry.
+    ///
+    /// A write moves on only when it is certain that the replica did nothing with it. A read moves on
+    /// whenever it is UNAVAILABLE before its answer has begun.
+    pub(crate) async fn forward(&self, call: &Call<'_>) -> Result<Response<Incoming>, Status> {
+        let mut deliveries_left = if call.method.only_reads { MAX_DELIVERIES } else { 1 };
+        let (mut tried, mut failure) = (Vec::new(), None);
+        while deliveries_left > 0
+            && let Some(replica) = self.pick(&tried)
+        {
+            if !tried.is_empty() {
+                RETRIES.get_or_create(&[("service", self.name)]).inc();
+            }
+            match replica.send(call.to(&replica.target.origin)?).await {
+                Ok(answer) if !is_unavailable(&answer) => return Ok(answer),
+                // It says less about the service than any failure before it.
+                Err(error) if was_not_delivered(&error) => failure = failure.or(Some(Err(error))),
+                failed => (failure, deliveries_left) = (Some(failed), deliveries_left - 1),
+            }
+            tried.push(replica);
+        }
+        match failure {
+            Some(failed) => failed.map_err(|error| unavailable(self.name, &error)),
+            None => Err(Status::unavailable(format!("the {} service has no replica", self.name))),
+        }
+    }
+
+    /// The healthiest, then the least busy, then the one whose turn it is. An unhealthy one is the
+    /// last resort: it may have just come back, and if not, it says best what is wrong.
+    fn pick(&self, tried: &[Arc<Replica>]) -> Option<Arc<Replica>> {
+        let mut members = self.members();
+        let (index, replica) = (members.iter().map(|member| &member.replica).enumerate())
+            .filter(|(_, replica)| !tried.iter().any(|it| Arc::ptr_eq(it, replica)))
+            .min_by_key(|(_, replica)| replica.rank())?;
+        let replica = replica.clone();
+        members[index..].rotate_left(1);
+        Some(replica)
     }
 }
 
-/// Names the service and the root cause.
-pub(crate) fn unavailable(name: &str, error: &dyn Error) -> Status {
-    let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    Status::unavailable(format!("the {name} service is unavailable: {cause}"))
+fn is_unavailable(answer: &Response<Incoming>) -> bool {
+    let code = answer.headers().get(Status::GRPC_STATUS);
+    code.is_some_and(|code| Code::from_bytes(code.as_bytes()) == Code::Unavailable)
 }
 
-fn trusted(options: &Options) -> anyhow::Result<Option<Bundle>> {
-    let bundle = options.backend_ca_file.as_deref().map(Bundle::open).transpose()?;
-    let uses_tls = options.backends.iter().any(|address| address.origin.scheme_str() == Some("https"));
-    ensure!(!(uses_tls && bundle.is_none()), "an https backend needs a certificate in --backend-ca-file");
-    Ok(bundle)
-}
-
-fn client(bundle: Option<Bundle>) -> anyhow::Result<Client> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
-    tcp.set_nodelay(true);
-    let crypto = CryptoProvider::get_default().context("the process has no TLS provider")?.clone();
-    let tls = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
-    let tls = match bundle {
-        Some(bundle) => tls.dangerous().with_custom_certificate_verifier(Arc::new(bundle)),
-        None => tls.with_root_certificates(RootCertStore::empty()),
+/// There was no connection, or the replica turned the stream away unread (RFC 9113, section 8.7).
+fn was_not_delivered(error: &legacy::Error) -> bool {
+    let turned_away = |error: &h2::Error| match error.reason() {
+        Some(h2::Reason::REFUSED_STREAM) => error.is_remote(),
+        Some(h2::Reason::NO_ERROR) => error.is_remote() && error.is_go_away(),
+        _ => false,
     };
-    let tls = tls.with_no_client_auth();
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http2();
-    Ok(hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .pool_idle_timeout(None)
-        .http2_only(true)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .http2_keep_alive_timeout(PING_INTERVAL)
-        // All callers share one connection. Those who stop reading must not use up its window.
-        .http2_initial_stream_window_size(1 << 16)
-        .http2_initial_connection_window_size(1 << 30)
-        .build(connector.wrap_connector(tcp)))
+    error.is_connect() || root_cause(error).downcast_ref().is_some_and(turned_away)
+}
+
+/// Names the service and the root cause.
+pub(crate) fn unavailable(name: &str, error: &(dyn Error + 'static)) -> Status {
+    Status::unavailable(format!("the {name} service is unavailable: {}", root_cause(error)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::options::Address;
+    use crate::tests::rig::parse;
+
+    #[tokio::test]
+    async fn the_given_address_is_used_only_while_no_replica_is_known() {
+        // Bound, so that the health checks reach nobody else.
+        let sockets = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let [given, found] =
+            sockets.each_ref().map(|it| format!("status=http://{}", it.local_addr().unwrap()));
+        let backends = Backends::new(&parse(&format!("--discover-replicas --backend={given}"))).unwrap();
+        let [given, found] = [given, found].map(|it| it.parse::<Address>().unwrap().target);
+        let backend = backends.iter().next().unwrap();
+        for (known, used) in [(vec![], &given), (vec![found.clone()], &found), (vec![], &given)] {
+            backend.set_replicas(&known);
+            let first = backend.pick(&[]).unwrap();
+            assert_eq!(first.target, *used);
+            assert!(backend.pick(&[first]).is_none());
+        }
+    }
 }

@@ -3,14 +3,19 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use http::Uri;
+use rustls::pki_types::ServerName;
 use windrose_proto::v1::{
     addon_service_server, cluster_service_server, operator_service_server, placement_service_server,
     rollout_service_server, status_service_server,
 };
 use windrose_serve::ListenOptions;
 
+use crate::limits::Limits;
+use crate::replica::Target;
+use crate::web::Origin;
+
 /// Each process behind the gateway, and the gRPC service that it serves.
-const SERVICES: [(&str, &str); 6] = [
+pub(crate) const SERVICES: [(&str, &str); 6] = [
     ("placement", placement_service_server::SERVICE_NAME),
     ("fanout", rollout_service_server::SERVICE_NAME),
     ("status", status_service_server::SERVICE_NAME),
@@ -24,12 +29,23 @@ const SERVICES: [(&str, &str); 6] = [
 pub struct Options {
     #[command(flatten)]
     pub(crate) listen: ListenOptions,
-    /// Where a service listens, such as fanout=https://fanout:8443. Give it once for each service
+    /// Where a service listens, such as fanout=https://fanout:8443. Give it once for each replica
     #[arg(long = "backend", value_name = "NAME=URL")]
     pub(crate) backends: Vec<Address>,
     /// The PEM certificates of the authorities that the https backends must be signed by. It may change
     #[arg(long, value_name = "FILE")]
     pub(crate) backend_ca_file: Option<PathBuf>,
+    /// Find the replicas behind each https://SERVICE.NAMESPACE.svc backend in its EndpointSlices
+    #[arg(long)]
+    pub(crate) discover_replicas: bool,
+    /// The cluster that has those slices. Without it: the pod's service account, or kubectl's default
+    #[arg(long, value_name = "FILE")]
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// A site whose pages may call by gRPC-Web, such as https://console.example.com. It may be repeated
+    #[arg(long = "allow-origin", value_name = "ORIGIN")]
+    pub(crate) origins: Vec<Origin>,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
 }
 
 /// Where one service listens.
@@ -37,9 +53,7 @@ pub struct Options {
 pub(crate) struct Address {
     /// The word after `windrose serve`.
     pub name: &'static str,
-    pub service: &'static str,
-    /// Has a scheme and a host, and no path.
-    pub origin: Uri,
+    pub target: Target,
 }
 
 impl FromStr for Address {
@@ -47,17 +61,20 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, url) = text.split_once('=').ok_or("write it as NAME=URL")?;
-        let (name, service) = SERVICES.into_iter().find(|(known, _)| *known == name).ok_or_else(|| {
+        let (name, _) = SERVICES.into_iter().find(|(known, _)| *known == name).ok_or_else(|| {
             format!("{name} is none of the services {}", SERVICES.map(|(name, _)| name).join(", "))
         })?;
         let origin: Uri = url.parse().map_err(|error| format!("{url} is not a URL: {error}"))?;
-        match (origin.scheme_str(), origin.host()) {
+        let host = match (origin.scheme_str(), origin.host()) {
             (Some("http" | "https"), _) if origin.path() != "/" => Err(format!("{url} must have no path")),
-            (Some("https"), Some(_)) => Ok(Self { name, service, origin }),
-            (Some("http"), Some(host)) if is_loopback(host) => Ok(Self { name, service, origin }),
+            (Some("https"), Some(host)) => Ok(host),
+            (Some("http"), Some(host)) if is_loopback(host) => Ok(host),
             (Some("http"), _) => Err(format!("callers' tokens would reach {url} in plain text; use https")),
             _ => Err(format!("{url} must begin with https://, or with http:// on loopback")),
-        }
+        }?;
+        let server_name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
+            .map_err(|_| format!("{host} is neither a host name nor an address"))?;
+        Ok(Self { name, target: Target { origin, server_name } })
     }
 }
 

@@ -1,30 +1,43 @@
 //! The body of an answer on its way through.
+//!
+//! An answer that is cut short ends with a status that says why, where the caller would otherwise see a
+//! bare reset.
 
+use std::error::Error;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
-use http_body::{Body, Frame};
+use http_body::{Body as HttpBody, Frame};
+use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
+use tonic::body::Body;
+use windrose_serve::errors::last_frame;
 
 use crate::backend::unavailable;
+use crate::call::{PREFIX_BYTES, announced_length};
 
-/// Passes frames on. If the service dies meanwhile, the call ends with a status that says so, where
-/// the caller would otherwise see a bare reset.
-pub(crate) struct Relay {
+/// How long a reader may take nothing while messages wait. The window bounds their bytes, but each
+/// unread frame also keeps alive the buffer that it shared with other callers' traffic.
+const STALL_LIMIT: Duration = Duration::from_secs(60);
+
+type Sender = mpsc::Sender<Result<Frame<Bytes>, Status>>;
+
+/// For an answer of one message, whose frames pass as they come.
+pub(crate) fn single(service: &'static str, body: Incoming) -> Body {
+    Body::new(Single { service, body: Some(body) })
+}
+
+struct Single {
     service: &'static str,
     body: Option<Incoming>,
 }
 
-impl Relay {
-    pub(crate) fn new(service: &'static str, body: Incoming) -> Self {
-        Self { service, body: Some(body) }
-    }
-}
-
-impl Body for Relay {
+impl HttpBody for Single {
     type Data = Bytes;
     type Error = Status;
 
@@ -36,14 +49,100 @@ impl Body for Relay {
         Poll::Ready(ready!(Pin::new(body).poll_frame(context)).map(|frame| {
             frame.or_else(|error| {
                 self.body = None;
-                let mut trailers = HeaderMap::new();
-                unavailable(self.service, &error).add_header(&mut trailers)?;
-                Ok(Frame::trailers(trailers))
+                last_frame(&unavailable(self.service, &error))
             })
         }))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Body::is_end_stream)
+        self.body.as_ref().is_none_or(HttpBody::is_end_stream)
+    }
+}
+
+/// For a watch. It has no end of its own, so `shutdown` ends it, and its caller moves to another gateway.
+pub(crate) fn stream(service: &'static str, body: Incoming, shutdown: CancellationToken) -> Body {
+    if body.is_end_stream() {
+        return Body::empty();
+    }
+    let (sender, mut receiver) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let outcome = tokio::select! {
+            outcome = pump(service, body, &sender, STALL_LIMIT) => outcome,
+            () = shutdown.cancelled() => Err(Status::unavailable("this gateway is stopping; call again")),
+            () = sender.closed() => Ok(()),
+        };
+        if let Err(status) = outcome {
+            // If this fails there is nobody left to tell.
+            let _ = sender.send(last_frame(&status)).await;
+        }
+    });
+    Body::new(StreamBody::new(futures::stream::poll_fn(move |context| receiver.poll_recv(context))))
+}
+
+/// Sends whole messages only, so that a status can follow wherever it stops.
+async fn pump<B>(service: &str, mut body: B, sender: &Sender, stall_limit: Duration) -> Result<(), Status>
+where
+    B: HttpBody<Data = Bytes, Error: Error + 'static> + Unpin,
+{
+    let mut pending = Vec::new();
+    loop {
+        let room = tokio::time::timeout(stall_limit, sender.reserve()).await.map_err(|_| {
+            Status::unavailable(format!("nothing of this watch was read for {stall_limit:?}; call again"))
+        })?;
+        let Ok(room) = room else { return Ok(()) };
+        let Some(frame) = body.frame().await else { return Ok(()) };
+        match frame.map_err(|error| unavailable(service, &error))?.into_data() {
+            Ok(data) => pending.extend_from_slice(&data),
+            Err(trailers) => {
+                room.send(Ok(trailers));
+                return Ok(());
+            }
+        }
+        if let whole @ 1.. = whole_messages(&pending) {
+            let rest = pending.split_off(whole);
+            room.send(Ok(Frame::data(std::mem::replace(&mut pending, rest).into())));
+        }
+    }
+}
+
+/// How many of the first bytes make up whole messages.
+fn whole_messages(bytes: &[u8]) -> usize {
+    let mut rest = bytes;
+    while let Some(after) = announced_length(rest).and_then(|it| rest.get(it.saturating_add(PREFIX_BYTES)..))
+    {
+        rest = after;
+    }
+    bytes.len() - rest.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{StreamExt, stream};
+
+    use super::*;
+
+    fn body(chunks: &[&'static [u8]]) -> impl HttpBody<Data = Bytes, Error = std::io::Error> + Unpin {
+        let data = chunks.iter().map(|&chunk| Ok(Frame::data(Bytes::from_static(chunk))));
+        StreamBody::new(stream::iter(data).chain(stream::iter([Err(std::io::Error::other("cut"))])))
+    }
+
+    #[tokio::test]
+    async fn half_a_message_is_never_sent() {
+        let (sender, mut receiver) = mpsc::channel(8);
+        let body = body(&[b"\0\0\0", b"\0\x02ab\0\0\0\0\0\0\0\0\0\x03c", b"d"]);
+        let cut = pump("status", body, &sender, STALL_LIMIT).await.unwrap_err();
+        assert_eq!(cut.message(), "the status service is unavailable: cut");
+        let sent = receiver.try_recv().unwrap().unwrap().into_data().unwrap();
+        assert_eq!(sent, b"\0\0\0\0\x02ab\0\0\0\0\0"[..]);
+        assert!(receiver.is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_reader_who_takes_nothing_is_let_go() {
+        let (sender, receiver) = mpsc::channel(1);
+        let body = body(&[b"\0\0\0\0\0", b"\0\0\0\0\0"]);
+        let cut = pump("status", body, &sender, Duration::from_millis(1)).await.unwrap_err();
+        assert_eq!(cut.message(), "nothing of this watch was read for 1ms; call again");
+        assert_eq!(receiver.len(), 1);
     }
 }

@@ -1,0 +1,96 @@
+//! A request, read whole so that its size is known and it can be sent again.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, TE, USER_AGENT};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
+use http_body_util::{BodyExt, Full};
+use tonic::Status;
+use tonic::body::Body;
+use tracing::Span;
+use windrose_serve::Deadline;
+use windrose_telemetry::TraceParent;
+
+use crate::limits::{Limiter, Room};
+use crate::methods::Method;
+
+/// A client that stalls in the middle of a request must not keep its room for good.
+const ARRIVAL_DEADLINE: Duration = Duration::from_secs(60);
+/// Before each message: a flag, and its length.
+pub(crate) const PREFIX_BYTES: usize = 5;
+/// Anything else, such as a browser's cookies, stops at the gateway.
+static PASSED_ON: [HeaderName; 7] = [
+    CONTENT_TYPE,
+    TE,
+    USER_AGENT,
+    HeaderName::from_static("grpc-encoding"),
+    HeaderName::from_static("grpc-accept-encoding"),
+    HeaderName::from_static("traceparent"),
+    HeaderName::from_static("tracestate"),
+];
+
+pub(crate) struct Call<'a> {
+    pub method: Method,
+    path: Option<PathAndQuery>,
+    headers: HeaderMap,
+    deadline: Option<Deadline>,
+    message: Bytes,
+    _room: Room<'a>,
+}
+
+impl<'a> Call<'a> {
+    /// It goes on as a child of the current span.
+    pub(crate) async fn receive(
+        request: Request<Body>,
+        token: HeaderValue,
+        limiter: &'a Limiter,
+    ) -> Result<Self, Status> {
+        let (head, body) = request.into_parts();
+        let deadline = Deadline::of(&head.headers);
+        let passed_on =
+            PASSED_ON.iter().filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())));
+        let mut headers: HeaderMap = passed_on.chain([(AUTHORIZATION, token)]).collect();
+        if let Some(parent) = TraceParent::of(&Span::current()) {
+            parent.write_to(&mut headers);
+        }
+        let mut room = limiter.room();
+        let message =
+            tokio::time::timeout(ARRIVAL_DEADLINE, read(body, &mut room)).await.map_err(|_| {
+                Status::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_DEADLINE:?}"))
+            })??;
+        let (method, path) = (Method::at(head.uri.path()), head.uri.path_and_query().cloned());
+        Ok(Self { method, path, headers, deadline, message, _room: room })
+    }
+
+    /// For one attempt, with the time that is left.
+    pub(crate) fn to(&self, origin: &Uri) -> Result<Request<Body>, Status> {
+        let mut target = origin.clone().into_parts();
+        target.path_and_query = self.path.clone();
+        let mut request = Request::new(Body::new(Full::new(self.message.clone())));
+        *request.method_mut() = http::Method::POST;
+        *request.uri_mut() = Uri::from_parts(target).map_err(|error| Status::internal(error.to_string()))?;
+        *request.headers_mut() = self.headers.clone();
+        if let Some(deadline) = self.deadline {
+            deadline.write_to(request.headers_mut());
+        }
+        Ok(request)
+    }
+}
+
+async fn read(mut body: Body, room: &mut Room<'_>) -> Result<Bytes, Status> {
+    let mut message = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let Ok(data) = frame?.into_data() else { continue };
+        message.extend_from_slice(&data);
+        room.fit(message.len().saturating_sub(PREFIX_BYTES), announced_length(&message).unwrap_or(0))?;
+    }
+    Ok(message.into())
+}
+
+/// Of the message that `bytes` begin with, once its prefix is whole.
+pub(crate) fn announced_length(bytes: &[u8]) -> Option<usize> {
+    let [_flag, length @ ..] = *bytes.first_chunk::<PREFIX_BYTES>()?;
+    u32::from_be_bytes(length).try_into().ok()
+}

@@ -1,0 +1,98 @@
+//! Connections to the services.
+
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures::future::BoxFuture;
+use http::Uri;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use tonic::body::Body;
+use tower::{BoxError, Service};
+
+use crate::Options;
+use crate::trust::Bundle;
+
+/// For TCP and TLS together.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+/// A replica that hangs is given up on within twice this time.
+const PING_INTERVAL: Duration = Duration::from_secs(4);
+/// The most that is taken in for a reader who has stalled.
+const STREAM_WINDOW: u32 = 64 << 10;
+/// All callers share one connection. This is more than `--max-streams` stalled readers can use up.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+
+/// Keeps one connection, which it makes when it is first needed and again after each failure.
+pub(crate) type Client = hyper_util::client::legacy::Client<Connector, Body>;
+
+#[derive(Clone)]
+pub(crate) struct Dialer(ClientConfig);
+
+impl Dialer {
+    pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
+        let bundle = options.backend_ca_file.as_deref().map(Bundle::open).transpose()?;
+        let uses_tls = options.backends.iter().any(|it| it.target.origin.scheme_str() == Some("https"));
+        ensure!(!(uses_tls && bundle.is_none()), "an https backend needs a certificate in --backend-ca-file");
+        let crypto = CryptoProvider::get_default().context("the process has no TLS provider")?.clone();
+        let tls = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
+        let tls = match bundle {
+            Some(bundle) => tls.dangerous().with_custom_certificate_verifier(Arc::new(bundle)),
+            None => tls.with_root_certificates(RootCertStore::empty()),
+        };
+        let mut tls = tls.with_no_client_auth();
+        // A resumed session would not be checked against the authorities as they are now.
+        tls.resumption = rustls::client::Resumption::disabled();
+        Ok(Self(tls))
+    }
+
+    /// Whatever address it is sent to, the certificate there must be for `name`.
+    pub(crate) fn client(&self, name: ServerName<'static>) -> Client {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(self.0.clone())
+            .https_or_http()
+            .with_server_name_resolver(FixedServerNameResolver::new(name))
+            .enable_http2()
+            .wrap_connector(tcp);
+        hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_idle_timeout(None)
+            .http2_only(true)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_timeout(PING_INTERVAL)
+            .http2_initial_stream_window_size(STREAM_WINDOW)
+            .http2_initial_connection_window_size(CONNECTION_WINDOW)
+            // Late frames of cancelled calls count towards this, and it would end everyone's calls.
+            .http2_max_local_error_reset_streams(None)
+            .build(Connector(connector))
+    }
+}
+
+/// Gives up on a replica that accepts the connection and then hangs in the handshake.
+#[derive(Clone)]
+pub(crate) struct Connector(HttpsConnector<HttpConnector>);
+
+impl Service<Uri> for Connector {
+    type Response = <HttpsConnector<HttpConnector> as Service<Uri>>::Response;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
+
+    fn poll_ready(&mut self, context: &mut task::Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, origin: Uri) -> Self::Future {
+        let connecting = tokio::time::timeout(CONNECT_DEADLINE, self.0.call(origin));
+        Box::pin(async {
+            connecting.await.map_err(|_| format!("no connection within {CONNECT_DEADLINE:?}"))?
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! Finds each service's replicas in its EndpointSlices.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use futures::future::join_all;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort, EndpointSlice};
+use serde::Deserialize;
+use windrose_controller::{Change, Watch};
+use windrose_telemetry::Readiness;
+
+use crate::Options;
+use crate::backend::{Backend, Backends};
+use crate::replica::Target;
+
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+/// Of a Service with several ports.
+const PORT_NAME: &str = "https";
+
+pub(crate) struct Discovery {
+    kubeconfig: Option<PathBuf>,
+    services: Vec<KubeService>,
+}
+
+/// The Kubernetes Service in front of a backend.
+struct KubeService {
+    namespace: String,
+    name: String,
+    /// The Service's own address.
+    front: Target,
+    backend: Arc<Backend>,
+}
+
+/// The part of an EndpointSlice that counts. The API server sends null for an empty list.
+#[derive(Clone, Debug, Deserialize)]
+struct Slice {
+    endpoints: Option<Vec<Endpoint>>,
+    ports: Option<Vec<EndpointPort>>,
+}
+
+impl Discovery {
+    pub(crate) fn new(options: &Options, backends: &Backends) -> anyhow::Result<Self> {
+        let services = backends.iter().filter(|_| options.discover_replicas).map(KubeService::of);
+        Ok(Self { kubeconfig: options.kubeconfig.clone(), services: services.collect::<Result<_, _>>()? })
+    }
+
+    /// Returns at once if there is nothing to discover, and otherwise only if it cannot begin.
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        if self.services.is_empty() {
+            return Ok(());
+        }
+        let client = windrose_controller::connect(self.kubeconfig.as_deref()).await;
+        let client = client.context("--discover-replicas needs to reach Kubernetes")?;
+        let watches = self.services.into_iter().map(|it| it.follow(Watch::of::<EndpointSlice>(&client)));
+        join_all(watches).await;
+        Ok(())
+    }
+}
+
+impl KubeService {
+    fn of(backend: &Arc<Backend>) -> anyhow::Result<Self> {
+        if let [front] = &backend.given[..]
+            && let [name, namespace, "svc", ..] =
+                front.server_name.to_str().split('.').collect::<Vec<_>>()[..]
+        {
+            let (namespace, name) = (namespace.to_owned(), name.to_owned());
+            return Ok(Self { namespace, name, front: front.clone(), backend: backend.clone() });
+        }
+        bail!(
+            "--discover-replicas needs exactly one --backend {}=https://SERVICE.NAMESPACE.svc",
+            backend.name
+        )
+    }
+
+    /// While the API server is away, the replicas stay as they were.
+    async fn follow(self, watch: Watch) {
+        let watch = watch.namespace(&self.namespace).labels(&format!("{SERVICE_LABEL}={}", self.name));
+        let mut slices = BTreeMap::new();
+        // The gateway's readiness does not wait for this: the Service's own address stands in.
+        let following = watch.feed(&Readiness::default(), move |change: Change<Slice>| {
+            match change {
+                Change::Seen(key, slice) => slices.insert(key, slice.targets(&self.front)),
+                Change::Gone(key) => slices.remove(&key),
+                _ => return,
+            };
+            self.backend.set_replicas(&slices.values().flatten().cloned().collect::<Vec<_>>());
+        });
+        following.await;
+    }
+}
+
+impl Slice {
+    /// Each must show a certificate for the Service, so whoever can write a slice gains no tokens by it.
+    fn targets(&self, front: &Target) -> Vec<Target> {
+        let port = match self.ports.as_deref().unwrap_or_default() {
+            [only] => Some(only),
+            several => several.iter().find(|it| it.name.as_deref() == Some(PORT_NAME)),
+        };
+        let target = |endpoint: &Endpoint| {
+            let (host, port) = (endpoint.addresses.first()?, port?.port?);
+            let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+            Some(Target { origin: format!("https://{host}:{port}").parse().ok()?, ..front.clone() })
+        };
+        let is_ready = |it: &&Endpoint| it.conditions.as_ref().and_then(|it| it.ready).unwrap_or(true);
+        self.endpoints.iter().flatten().filter(is_ready).filter_map(target).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::options::Address;
+
+    #[test]
+    fn a_slice_gives_its_ready_endpoints_under_the_name_of_the_service() {
+        let front = "status=https://status.hub.svc".parse::<Address>().unwrap().target;
+        let endpoints = json!([
+            {"addresses": ["192.0.2.1"], "conditions": {"ready": true}},
+            {"addresses": ["192.0.2.2"], "conditions": {"ready": false}},
+            {"addresses": ["2001:db8::3"]},
+        ]);
+        let both = ["https://192.0.2.1:8443/", "https://[2001:db8::3]:8443/"];
+        for (ports, endpoints, expected) in [
+            (json!([{"port": 8443}]), &endpoints, &both[..]),
+            (json!([{"name": "admin", "port": 1}, {"name": "https", "port": 8443}]), &endpoints, &both),
+            (json!(null), &endpoints, &[]),
+            (json!([{"port": 8443}]), &json!(null), &[]),
+        ] {
+            let slice: Slice =
+                serde_json::from_value(json!({"ports": ports, "endpoints": endpoints})).unwrap();
+            let targets = slice.targets(&front);
+            assert_eq!(targets.iter().map(|it| it.origin.to_string()).collect::<Vec<_>>(), expected);
+            assert!(targets.iter().all(|it| it.server_name == front.server_name));
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! One process of a service, and what it last said of its health.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use http::{Request, Response, Uri};
+use hyper::body::Incoming;
+use hyper_util::client::legacy::Error;
+use parking_lot::Mutex;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use rustls::pki_types::ServerName;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::metadata::AsciiMetadataValue;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+use windrose_serve::VERSION_HEADER;
+use windrose_serve::errors::root_cause;
+use windrose_telemetry::metrics;
+
+use crate::dial::{Client, Dialer};
+
+const RECHECK_UNREADY: Duration = Duration::from_millis(250);
+const RECHECK_UNREACHABLE: Duration = Duration::from_secs(1);
+
+static REPLICAS: LazyLock<Family<[(&str, &str); 2], Gauge>> =
+    LazyLock::new(|| metrics::register("gateway_replicas", "The replicas that the gateway knows of"));
+
+/// Where a replica listens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Target {
+    /// Has a scheme and a host, and no path.
+    pub origin: Uri,
+    /// What its certificate must be for.
+    pub server_name: ServerName<'static>,
+}
+
+/// The best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Health {
+    Serving,
+    Unready,
+    Unreachable,
+}
+
+impl Health {
+    pub(crate) fn gauge(self, service: &'static str) -> Gauge {
+        let health = match self {
+            Self::Serving => "serving",
+            Self::Unready => "unready",
+            Self::Unreachable => "unreachable",
+        };
+        REPLICAS.get_or_create(&[("service", service), ("health", health)]).clone()
+    }
+}
+
+pub(crate) struct Replica {
+    pub target: Target,
+    service: &'static str,
+    client: Client,
+    health: Mutex<Health>,
+    version: Mutex<Option<AsciiMetadataValue>>,
+    /// Each call whose answer has not begun holds a clone.
+    waiting: Arc<()>,
+}
+
+impl Replica {
+    pub(crate) fn new(service: &'static str, target: Target, dialer: &Dialer) -> Self {
+        Health::Unreachable.gauge(service).inc();
+        Self {
+            client: dialer.client(target.server_name.clone()),
+            target,
+            service,
+            health: Mutex::new(Health::Unreachable),
+            version: Mutex::default(),
+            waiting: Arc::default(),
+        }
+    }
+
+    pub(crate) fn health(&self) -> Health {
+        *self.health.lock()
+    }
+
+    pub(crate) fn version(&self) -> Option<AsciiMetadataValue> {
+        self.version.lock().clone()
+    }
+
+    /// Lower is better. Open watches do not count: they are idle most of the time.
+    pub(crate) fn rank(&self) -> (Health, usize) {
+        (self.health(), Arc::strong_count(&self.waiting))
+    }
+
+    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Error> {
+        let _waiting = self.waiting.clone();
+        self.client.request(request).await
+    }
+
+    /// Runs until it is dropped. It logs a trouble once, and not at each attempt.
+    pub(crate) async fn follow_health(self: Arc<Self>) {
+        let mut logged = String::new();
+        loop {
+            let (health, trouble, pause) = match self.watch_while_serving().await {
+                Ok(()) => (Health::Unready, "it is not ready".to_owned(), RECHECK_UNREADY),
+                Err(status) => (Health::Unreachable, root_cause(&status).to_string(), RECHECK_UNREACHABLE),
+            };
+            if self.set_health(health) != health || trouble != logged {
+                tracing::info!(service = self.service, origin = %self.target.origin, trouble, "avoiding a replica");
+                logged = trouble;
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// The watch goes over the calls' own connection, so it fails when they would. It is not kept
+    /// open on an unready replica, whose drain it would hold up.
+    async fn watch_while_serving(&self) -> Result<(), Status> {
+        let mut client = HealthClient::with_origin(self.client.clone(), self.target.origin.clone());
+        let answer = client.watch(HealthCheckRequest::default()).await?;
+        *self.version.lock() = answer.metadata().get(VERSION_HEADER).cloned();
+        let mut reports = answer.into_inner();
+        while reports.message().await?.is_some_and(|report| report.status() == ServingStatus::Serving) {
+            if self.set_health(Health::Serving) != Health::Serving {
+                tracing::info!(service = self.service, origin = %self.target.origin, "using a replica");
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what it was before.
+    fn set_health(&self, health: Health) -> Health {
+        let before = std::mem::replace(&mut *self.health.lock(), health);
+        if before != health {
+            before.gauge(self.service).dec();
+            health.gauge(self.service).inc();
+        }
+        before
+    }
+}
+
+impl Drop for Replica {
+    fn drop(&mut self) {
+        self.health().gauge(self.service).dec();
+    }
+}

@@ -1,0 +1,81 @@
+//! Takes a call to whoever answers it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::{Request, Response};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic_health::pb::health_server::HealthServer;
+use tower::{ServiceExt, service_fn};
+use windrose_serve::{Handler, bearer_token, reflection};
+
+use crate::backend::Backends;
+use crate::call::Call;
+use crate::health::Health;
+use crate::limits::{Limiter, Limits};
+use crate::relay;
+
+/// It costs nothing, and a load balancer must get its answer however busy the gateway is.
+const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
+
+pub(crate) struct Router {
+    backends: Arc<Backends>,
+    /// Health and reflection.
+    own: Routes,
+    limiter: Limiter,
+    shutdown: CancellationToken,
+}
+
+impl Router {
+    pub(crate) fn new(
+        backends: Arc<Backends>,
+        limits: Limits,
+        shutdown: CancellationToken,
+    ) -> anyhow::Result<Self> {
+        let health = HealthServer::new(Health { backends: backends.clone(), shutdown: shutdown.clone() });
+        let own = reflection(&backends.services())?.add_service(health).prepare();
+        Ok(Self { backends, own, limiter: Limiter::new(limits), shutdown })
+    }
+
+    pub(crate) fn into_handler(self) -> impl Handler {
+        let router = Arc::new(self);
+        service_fn(move |request: Request<Body>| {
+            let router = router.clone();
+            async move { Ok::<_, Infallible>(router.route(request).await.unwrap_or_else(Status::into_http)) }
+        })
+    }
+
+    async fn route(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
+        let service = request.uri().path().split('/').nth(1).unwrap_or_default();
+        if service.starts_with("grpc.") {
+            return self.answer_here(request).await;
+        }
+        let token = bearer_token(request.headers())?;
+        let backend = (self.backends.serving(service))
+            .ok_or_else(|| Status::unimplemented(format!("the gateway has no backend for {service}")))?;
+        let pass = self.limiter.admit(Some(&token), Instant::now())?;
+        let call = Call::receive(request, token, &self.limiter).await?;
+        let answer = backend.forward(&call).await?.map(|body| match call.method.streams {
+            true => relay::stream(backend.name, body, self.shutdown.child_token()),
+            false => relay::single(backend.name, body),
+        });
+        Ok(pass.held_by(answer))
+    }
+
+    /// Health and reflection tell nothing about the fleet, so they need no token.
+    async fn answer_here(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
+        let pass = match request.uri().path() {
+            HEALTH_CHECK => None,
+            _ => Some(self.limiter.admit(bearer_token(request.headers()).ok().as_ref(), Instant::now())?),
+        };
+        let Ok(answer) = self.own.clone().oneshot(request).await;
+        Ok(match pass {
+            Some(pass) => pass.held_by(answer),
+            None => answer,
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! What a caller at a limit is told, and that nobody else suffers.
+
+use std::time::Duration;
+
+use http_body::Frame;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+use tonic_types::StatusExt;
+use windrose_proto::v1;
+
+use super::rig::{MESSAGE, Rig, soon, until};
+use crate::limits::PUSHBACK_HEADER;
+
+/// How long to wait, on which both kinds of hint must agree.
+fn hint(refusal: &Status) -> Option<Duration> {
+    assert_eq!(refusal.code(), Code::ResourceExhausted, "{refusal}");
+    let pushback: i128 = refusal.metadata().get(PUSHBACK_HEADER).unwrap().to_str().unwrap().parse().unwrap();
+    let delay = refusal.get_details_retry_info().and_then(|info| info.retry_delay);
+    assert_eq!(pushback, delay.map_or(-1, |it| it.as_nanos().div_ceil(1_000_000).try_into().unwrap()));
+    delay
+}
+
+#[tokio::test]
+async fn a_caller_who_is_too_fast_gets_in_after_the_hinted_wait() {
+    let mut rig = Rig::start(1, "--max-calls-per-second=1").await;
+    let refused = async {
+        loop {
+            if let Err(refusal) = rig.ask().await {
+                return refusal;
+            }
+        }
+    };
+    let wait = hint(&soon(refused).await).unwrap();
+    let hasty = std::mem::replace(&mut rig.token, "another");
+    rig.ask().await.unwrap();
+    rig.token = hasty;
+    tokio::time::sleep(wait).await;
+    rig.ask().await.unwrap();
+}
+
+#[tokio::test]
+async fn open_watches_count_until_they_are_dropped() {
+    let mut rig = Rig::start(1, "--max-streams-per-caller=2 --max-streams=3").await;
+    let open = [rig.watch().await, rig.watch().await];
+    let refusal = rig.ask().await.unwrap_err();
+    assert!(hint(&refusal).is_some() && refusal.message().starts_with("a caller may have 2"), "{refusal}");
+
+    rig.token = "another";
+    let _third = rig.watch().await;
+    let refusal = rig.ask().await.unwrap_err();
+    assert!(hint(&refusal).is_some() && refusal.message().starts_with("the gateway has 3"), "{refusal}");
+
+    let _replicas_ends = open.map(|(_, frames)| frames);
+    rig.token = "secret";
+    until(async || rig.ask().await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn a_request_over_the_size_limit_reaches_no_replica() {
+    let mut rig = Rig::start(1, "--max-request-bytes=100000").await;
+    let mut client = rig.client();
+    // The field's tag and length take four bytes.
+    let of_size = |size: usize| v1::ApplyWorkRequest { document: "x".repeat(size - 4), ..Default::default() };
+    for size in [100_001, 8 << 20] {
+        let refusal = client.apply_work(rig.request(of_size(size))).await.unwrap_err();
+        assert_eq!((hint(&refusal), refusal.message()), (None, "a request may have at most 100000 bytes"));
+    }
+    assert!(rig.arrivals.is_empty());
+    let request = rig.request(of_size(100_000));
+    tokio::join!(client.apply_work(request), async { rig.next().await.succeed() }).0.unwrap();
+}
+
+#[tokio::test]
+async fn a_watch_that_is_not_read_holds_back_its_replica_and_no_other_call() {
+    let mut rig = Rig::start(1, "").await;
+    let endpoint = Channel::from_shared(format!("http://{}", rig.gateway.address)).unwrap();
+    rig.channel = endpoint.initial_stream_window_size(1 << 16).connect_lazy();
+    let (_unread, frames) = rig.watch().await;
+    let mut taken = 0;
+    // Each round trip lets whatever can still move do so.
+    for _ in 0..200 {
+        let chunk = MESSAGE.repeat(3200);
+        let size = chunk.len();
+        taken += frames.try_send(Ok(Frame::data(chunk.into()))).map_or(0, |()| size);
+        soon(rig.ask()).await.unwrap();
+    }
+    assert!((1 << 16..1 << 19).contains(&taken), "{taken}");
+}

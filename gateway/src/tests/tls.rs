@@ -1,0 +1,66 @@
+//! TLS on both sides, with files that change while the gateway runs.
+
+use std::fs;
+use std::path::Path;
+
+use tokio::sync::mpsc;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig};
+
+use super::rig::{Rig, Server, StandIn, until};
+
+/// Writes a new self-signed pair for `host`. Returns the certificate, and the flags that serve it.
+fn issue(dir: &Path, name: &str, host: &str) -> (String, String) {
+    let pair = rcgen::generate_simple_self_signed([host.to_owned()]).unwrap();
+    let (certificate, key) = (dir.join(format!("{name}.crt")), dir.join(format!("{name}.key")));
+    fs::write(&certificate, pair.cert.pem()).unwrap();
+    fs::write(&key, pair.signing_key.serialize_pem()).unwrap();
+    let flags = format!("--tls-cert-file={} --tls-private-key-file={}", certificate.display(), key.display());
+    (pair.cert.pem(), flags)
+}
+
+fn trusting(gateway: &Server, certificate: &str) -> Channel {
+    let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(certificate));
+    Channel::from_shared(format!("https://{}", gateway.address))
+        .unwrap()
+        .tls_config(tls)
+        .unwrap()
+        .connect_lazy()
+}
+
+#[tokio::test]
+async fn a_new_certificate_is_served_and_open_connections_stay() {
+    let dir = tempfile::tempdir().unwrap();
+    let (old, flags) = issue(dir.path(), "gateway", "127.0.0.1");
+    let mut rig = Rig::start(1, &flags).await;
+    let before = trusting(&rig.gateway, &old);
+    rig.channel = before.clone();
+    rig.ask().await.unwrap();
+
+    let (new, _) = issue(dir.path(), "gateway", "127.0.0.1");
+    rig.channel = trusting(&rig.gateway, &new);
+    until(async || rig.ask().await.is_ok()).await;
+    rig.channel = trusting(&rig.gateway, &old);
+    rig.ask().await.unwrap_err();
+    rig.channel = before;
+    rig.ask().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_replica_gets_calls_only_with_a_trusted_certificate_for_its_name() {
+    let (dir, (sender, arrivals)) = (tempfile::tempdir().unwrap(), mpsc::unbounded_channel());
+    let (misnamed, flags) = issue(dir.path(), "status", "elsewhere.example");
+    let replica = StandIn::start(0, sender, &flags);
+    let authorities = dir.path().join("ca.crt");
+    fs::write(&authorities, misnamed).unwrap();
+    let (address, file) = (replica.server.address, authorities.display());
+    let gateway = Server::gateway(&format!("--backend=status=https://{address} --backend-ca-file={file}"));
+    let channel = Channel::from_shared(format!("http://{}", gateway.address)).unwrap().connect_lazy();
+    let rig = Rig { gateway, replicas: vec![replica], arrivals, channel, token: "secret" };
+    let refusal = rig.ask().await.unwrap_err();
+    assert!(refusal.message().contains("not valid for name"), "{refusal}");
+
+    let (untrusted, _) = issue(dir.path(), "status", "127.0.0.1");
+    until(async || !rig.ask().await.unwrap_err().message().contains("not valid for name")).await;
+    fs::write(&authorities, untrusted).unwrap();
+    until(async || rig.ask().await.is_ok()).await;
+}
