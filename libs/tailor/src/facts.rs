@@ -1,0 +1,68 @@
+//! What a cluster's work may depend on.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use windrose_api::cluster::Claim;
+
+/// Read from a ManagedCluster.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Wire")]
+pub struct Facts {
+    labels: Pairs,
+    claims: Pairs,
+    allocatable: Pairs,
+}
+
+/// There are too few for a map to pay.
+type Pairs = Box<[(Box<str>, Box<str>)]>;
+
+impl Facts {
+    pub fn label(&self, key: &str) -> Option<&str> {
+        find(&self.labels, key)
+    }
+
+    pub(crate) fn claim(&self, name: &str) -> Option<&str> {
+        find(&self.claims, name)
+    }
+
+    pub(crate) fn allocatable(&self, resource: &str) -> Option<&str> {
+        find(&self.allocatable, resource)
+    }
+}
+
+fn find<'a>(pairs: &'a Pairs, key: &str) -> Option<&'a str> {
+    pairs.iter().find(|(name, _)| **name == *key).map(|(_, value)| &**value)
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: Metadata,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    #[serde(default)]
+    labels: BTreeMap<Box<str>, Box<str>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    cluster_claims: Vec<Claim>,
+    allocatable: BTreeMap<Box<str>, Value>,
+}
+
+impl From<Wire> for Facts {
+    fn from(Wire { metadata, status }: Wire) -> Self {
+        let text = |amount: Value| amount.as_str().map_or_else(|| amount.to_string().into(), Box::from);
+        Self {
+            labels: metadata.labels.into_iter().collect(),
+            claims: status.cluster_claims.into_iter().map(|it| (it.name.into(), it.value.into())).collect(),
+            allocatable: status.allocatable.into_iter().map(|(name, amount)| (name, text(amount))).collect(),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Patches to single manifests. They cannot reach the rest of a work, such as its executor.
+
+use json_patch::PatchOperation;
+use serde_json::{Value, json};
+use windrose_api::work::{Fault, Override};
+
+use crate::choice::{Choice, describe, targeted};
+use crate::tailor::{Allowance, fault};
+
+#[derive(Debug)]
+pub(crate) struct Rule {
+    pub clusters: Choice,
+    targets: Vec<usize>,
+    merge: Option<Value>,
+    operations: Vec<PatchOperation>,
+}
+
+impl Rule {
+    pub(crate) fn compile(index: usize, spec: &Override, manifests: &[Value]) -> Result<Self, Fault> {
+        let at = |field: &str| fault(format!("overrides[{index}]{field}"));
+        if spec.merge_patch.is_none() && spec.json_patch.is_empty() {
+            return Err(at("")("needs a mergePatch or a jsonPatch".to_owned()));
+        }
+        let operations = spec.json_patch.iter().enumerate().map(|(position, operation)| {
+            serde_json::from_value(json!(operation))
+                .map_err(|error| at(&format!(".jsonPatch[{position}]"))(error.to_string()))
+        });
+        Ok(Self {
+            clusters: Choice::compile(spec.cluster_selector.as_ref()).map_err(at(".clusterSelector"))?,
+            targets: targeted(spec.target.as_ref(), manifests).map_err(at(".target"))?,
+            merge: spec.merge_patch.clone(),
+            operations: operations.collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// The error names a path and never a value, which may be secret.
+    pub(crate) fn apply(&self, manifests: &mut [Value], allowance: &mut Allowance) -> Result<(), String> {
+        for &target in &self.targets {
+            let Some(manifest) = manifests.get_mut(target) else { continue };
+            if let Some(patch) = &self.merge {
+                allowance.charge(patch, 0)?;
+                json_patch::merge(manifest, patch);
+            }
+            for operation in &self.operations {
+                let placed = match operation {
+                    PatchOperation::Add(it) => Some(&it.value),
+                    PatchOperation::Replace(it) => Some(&it.value),
+                    PatchOperation::Copy(it) => manifest.pointer(it.from.as_str()),
+                    PatchOperation::Move(it) => manifest.pointer(it.from.as_str()),
+                    PatchOperation::Remove(_) | PatchOperation::Test(_) => None,
+                };
+                allowance.charge(placed.unwrap_or(&Value::Null), operation.path().count())?;
+                json_patch::patch(manifest, std::slice::from_ref(operation))
+                    .map_err(|error| format!("{}: {}: {}", describe(manifest), error.path, error.kind))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! Everything in a replica set that decides what its clusters run. Its form and its id are stored.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use windrose_api::digest;
+use windrose_api::work::{ClusterValue, Override, ReplicaSplit};
+
+/// As JSON it is those fields of a replica set's spec that it covers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Revision {
+    /// As it is stored, so that fields we do not know reach the works.
+    #[serde(rename = "manifestWorkTemplate")]
+    pub template: Arc<RawValue>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overrides: Vec<Override>,
+    #[serde(rename = "clusterValues", default, skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<ClusterValue>,
+    #[serde(rename = "replicaSplit", skip_serializing_if = "Option::is_none")]
+    pub split: Option<ReplicaSplit>,
+}
+
+impl Revision {
+    /// The names of its fields in a replica set's spec.
+    pub const FIELDS: [&str; 4] = ["manifestWorkTemplate", "overrides", "clusterValues", "replicaSplit"];
+
+    /// Whether every cluster gets the template as it is.
+    pub fn is_uniform(&self) -> bool {
+        self.overrides.is_empty() && self.values.is_empty() && self.split.is_none()
+    }
+
+    /// For a uniform revision this is the [`content_hash`] of its works, so one that another controller
+    /// has written is recognized.
+    pub fn id(&self) -> String {
+        let template = content_hash(serde_json::from_str(self.template.get()).unwrap_or_default());
+        match self.is_uniform() {
+            true => template,
+            false => digest::of_json(json!([template, self.overrides, self.values, self.split])),
+        }
+    }
+}
+
+/// The hash of a work's spec.
+pub fn content_hash(mut spec: Value) -> String {
+    let manifests = spec.pointer_mut("/workload/manifests").and_then(Value::as_array_mut);
+    // Go clients and older API servers add these to what they store.
+    for manifest in manifests.into_iter().flatten() {
+        for metadata in ["/metadata", "/spec/template/metadata"] {
+            if let Some(Value::Object(metadata)) = manifest.pointer_mut(metadata) {
+                metadata.remove("creationTimestamp");
+            }
+        }
+    }
+    digest::of_json(spec)
+}

@@ -1,0 +1,165 @@
+//! Divides a number of replicas among clusters.
+
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+
+use serde_json::Value;
+use windrose_api::digest;
+use windrose_api::work::{Fault, ReplicaSplit};
+use windrose_expr::cel::Quantity;
+
+use crate::Facts;
+use crate::choice::{Choice, describe, targeted};
+use crate::tailor::fault;
+
+/// As in the schema. It bounds the time that dividing takes.
+const MAX_TOTAL: u32 = 100_000;
+
+#[derive(Debug)]
+pub(crate) struct Split {
+    pub total: u32,
+    target: usize,
+    parent: String,
+    field: String,
+    basis: Basis,
+}
+
+#[derive(Debug)]
+enum Basis {
+    Even,
+    Weights(Vec<(Choice, u64)>),
+    Allocatable(String),
+}
+
+impl Split {
+    pub(crate) fn compile(spec: &ReplicaSplit, manifests: &[Value]) -> Result<Self, Fault> {
+        let at = |field: &str| fault(format!("replicaSplit.{field}"));
+        let total = u32::try_from(spec.total).ok().filter(|&total| total <= MAX_TOTAL);
+        let total = total.ok_or_else(|| at("total")(format!("must be from 0 to {MAX_TOTAL}")))?;
+        let [target] = targeted(Some(&spec.target), manifests).map_err(at("target"))?[..] else {
+            return Err(at("target")("names several manifests, and must name one".to_owned()));
+        };
+        let path = spec.path.as_deref().unwrap_or("/spec/replicas");
+        let holds_fields = |parent| manifests[target].pointer(parent).is_some_and(Value::is_object);
+        let Some((parent, field)) = path.rsplit_once('/').filter(|(parent, _)| holds_fields(parent)) else {
+            return Err(at("path")(format!("{} has no place for {path}", describe(&manifests[target]))));
+        };
+        let weights = spec.weights.iter().enumerate().map(|(index, it)| {
+            let clusters = Choice::compile(it.cluster_selector.as_ref());
+            let clusters = clusters.map_err(at(&format!("weights[{index}].clusterSelector")))?;
+            Ok((clusters, it.weight.try_into().unwrap_or(0)))
+        });
+        let basis = match (&spec.by_allocatable, spec.weights.is_empty()) {
+            (None, true) => Basis::Even,
+            (None, false) => Basis::Weights(weights.collect::<Result<_, Fault>>()?),
+            (Some(resource), true) => Basis::Allocatable(resource.clone()),
+            (Some(_), false) => return Err(at("weights")("cannot be used with byAllocatable".to_owned())),
+        };
+        let field = field.replace("~1", "/").replace("~0", "~");
+        Ok(Self { total, target, parent: parent.to_owned(), field, basis })
+    }
+
+    pub(crate) fn weight(&self, cluster: &str, facts: &Facts) -> Result<u64, String> {
+        match &self.basis {
+            Basis::Even => Ok(1),
+            Basis::Weights(all) => Ok(all.iter().find(|it| it.0.covers(cluster, facts)).map_or(0, |it| it.1)),
+            Basis::Allocatable(resource) => {
+                let thousandths = |it: Quantity| u64::try_from(it.nanos().max(0) / 1_000_000);
+                let amount = facts.allocatable(resource).and_then(Quantity::parse);
+                (amount.map(|it| thousandths(it).unwrap_or(u64::MAX)))
+                    .ok_or_else(|| format!("replicaSplit: it reports no allocatable {resource}"))
+            }
+        }
+    }
+
+    pub(crate) fn assign(&self, manifests: &mut [Value], share: u32) -> Result<(), String> {
+        let parent = manifests.get_mut(self.target).and_then(|it| it.pointer_mut(&self.parent));
+        let fields = parent.and_then(Value::as_object_mut);
+        let fields =
+            fields.ok_or_else(|| format!("replicaSplit: an override has removed {}", self.parent))?;
+        fields.insert(self.field.clone(), share.into());
+        Ok(())
+    }
+}
+
+/// The share of each cluster, by Webster's method: each replica goes to the cluster with the highest
+/// `weight / (2 * share + 1)`. No cluster's claims depend on another, so one that joins only takes
+/// replicas, one that leaves only gives them, and none moves between the rest.
+///
+/// Ties go by a hash with `salt`, so that small sets do not all crowd the first cluster by name.
+pub(crate) fn divide(total: u32, weights: &[(&str, u64)], salt: &str) -> Vec<u32> {
+    let claim = |(position, &(cluster, weight))| Claim {
+        weight,
+        share: 0,
+        lot: digest::of_bytes(format!("{salt}/{cluster}")),
+        position,
+    };
+    let mut claims: BinaryHeap<_> =
+        weights.iter().enumerate().map(claim).filter(|it| it.weight > 0).collect();
+    for _ in 0..total {
+        if let Some(mut strongest) = claims.peek_mut() {
+            strongest.share += 1;
+        }
+    }
+    let mut shares = vec![0; weights.len()];
+    claims.into_iter().for_each(|claim| shares[claim.position] = claim.share);
+    shares
+}
+
+#[derive(PartialEq, Eq)]
+struct Claim {
+    weight: u64,
+    share: u32,
+    lot: String,
+    position: usize,
+}
+
+impl Ord for Claim {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let against = |a: &Self, b: &Self| u128::from(a.weight) * (2 * u128::from(b.share) + 1);
+        against(self, other).cmp(&against(other, self)).then_with(|| self.lot.cmp(&other.lot))
+    }
+}
+
+impl PartialOrd for Claim {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_follow_the_weights() {
+        assert_eq!(divide(10, &[("a", 2), ("b", 3), ("c", 5)], ""), [2, 3, 5]);
+        assert_eq!(divide(3, &[("a", 0), ("b", u64::MAX)], ""), [0, 3]);
+    }
+
+    #[test]
+    fn single_replicas_of_many_sets_spread_out() {
+        let on_first = (0..100).filter(|set| divide(1, &[("a", 1), ("b", 1)], &set.to_string())[0] == 1);
+        assert!((30..70).contains(&on_first.count()));
+    }
+
+    #[test]
+    fn the_sum_is_kept_and_only_the_replicas_that_must_move_do() {
+        let names: Vec<_> = (0..12).map(|it| it.to_string()).collect();
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (total, size) = (random.u32(0..200), random.usize(2..=names.len()));
+            let all: Vec<_> = names[..size].iter().map(|name| (&**name, random.u64(1..6))).collect();
+            let (with, without) = (divide(total, &all, "set"), divide(total, &all[1..], "set"));
+            assert_eq!([with.iter().sum::<u32>(), without.iter().sum()], [total; 2], "seed {seed}");
+            let moved: u32 = with[1..].iter().zip(&without).map(|(a, b)| a.abs_diff(*b)).sum();
+            assert_eq!(moved, with[0], "seed {seed}");
+
+            let grown = divide(total + 1, &all, "set");
+            assert_eq!(grown.iter().zip(&with).map(|(a, b)| a.abs_diff(*b)).sum::<u32>(), 1, "seed {seed}");
+            let weight: u64 = all.iter().map(|it| it.1).sum();
+            let exact = divide(u32::try_from(weight).unwrap() * 3, &all, "set");
+            assert!(exact.iter().zip(&all).all(|(&share, it)| u64::from(share) == it.1 * 3), "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! A revision that has been checked, and the rendering of one work from it.
+
+use serde_json::Value;
+use windrose_api::work::{Fault, check_manifests};
+
+use crate::overrides::Rule;
+use crate::split::Split;
+use crate::values::{Declared, Found};
+use crate::{Facts, Revision};
+
+const MANIFESTS: &str = "/workload/manifests";
+/// Admission has checked the author's right to this part of the template, as it is written.
+const EXECUTOR: &str = "executor";
+
+#[derive(Debug)]
+pub struct Tailor {
+    template: Value,
+    rules: Vec<Rule>,
+    values: Declared,
+    pub(crate) split: Option<Split>,
+}
+
+/// All that one cluster's work depends on. Clusters with equal inputs get equal works.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Inputs {
+    rules: Vec<usize>,
+    values: Found,
+    share: u32,
+}
+
+impl Inputs {
+    pub(crate) fn with_share(&self, share: u32) -> Self {
+        Self { share, ..self.clone() }
+    }
+}
+
+impl Tailor {
+    /// A fault's field is a path in the replica set's spec.
+    pub fn new(revision: &Revision) -> Result<Self, Fault> {
+        let template: Value = serde_json::from_str(revision.template.get())
+            .map_err(|error| fault("manifestWorkTemplate")(error.to_string()))?;
+        let manifests = template.pointer(MANIFESTS).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let rules = revision.overrides.iter().enumerate().map(|(at, it)| Rule::compile(at, it, manifests));
+        let patched = revision.overrides.iter().flat_map(|it| {
+            it.merge_patch.iter().chain(it.json_patch.iter().filter_map(|it| it.value.as_ref()))
+        });
+        let uses: Vec<_> = patched.chain([&template]).collect();
+        Ok(Self {
+            rules: rules.collect::<Result<_, _>>()?,
+            values: Declared::compile(&revision.values, &uses)?,
+            split: revision.split.as_ref().map(|it| Split::compile(it, manifests)).transpose()?,
+            template,
+        })
+    }
+
+    /// `share` is the cluster's part of the replicas, if the revision splits any.
+    pub fn inputs(&self, cluster: &str, facts: &Facts, share: u32) -> Inputs {
+        let rules = self.rules.iter().enumerate().filter(|(_, rule)| rule.clusters.covers(cluster, facts));
+        Inputs { rules: rules.map(|(at, _)| at).collect(), values: self.values.find(cluster, facts), share }
+    }
+
+    /// The spec of the work, or why there can be none.
+    pub fn render(&self, inputs: &Inputs) -> Result<Value, String> {
+        let (mut spec, mut allowance) = (self.template.clone(), Allowance::default());
+        if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {
+            for (at, rule) in inputs.rules.iter().filter_map(|&at| Some((at, self.rules.get(at)?))) {
+                rule.apply(manifests, &mut allowance).map_err(|why| format!("overrides[{at}]: {why}"))?;
+            }
+            self.split.iter().try_for_each(|split| split.assign(manifests, inputs.share))?;
+        }
+        for (_, part) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
+            self.values.fill(part, &inputs.values, &mut allowance)?;
+        }
+        check_manifests(&spec).map_err(|Fault { field, problem }| format!("{field}: {problem}"))?;
+        Ok(spec)
+    }
+}
+
+pub(crate) fn fault(field: impl Into<String>) -> impl FnOnce(String) -> Fault {
+    let field = field.into();
+    |problem| Fault { field, problem }
+}
+
+/// What may still be added to one work. A few `copy` operations could otherwise fill the memory.
+#[derive(Default)]
+pub(crate) struct Allowance {
+    spent: usize,
+}
+
+impl Allowance {
+    const BYTES: usize = 1 << 20;
+    /// Our own JSON reader stops at 128, and a manifest lies a few levels inside its work.
+    const DEPTH: usize = 100;
+
+    pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), String> {
+        self.spent = self.spent.saturating_add(bytes);
+        (self.spent <= Self::BYTES).then_some(()).ok_or_else(|| "more than 1 MiB is added".to_owned())
+    }
+
+    /// For a value that is put `depth` levels inside a manifest.
+    pub(crate) fn charge(&mut self, value: &Value, depth: usize) -> Result<(), String> {
+        match value {
+            _ if depth > Self::DEPTH => Err(format!("a manifest nests deeper than {} levels", Self::DEPTH)),
+            Value::String(text) => self.spend(text.len() + 2),
+            Value::Array(items) => {
+                self.spend(2)?;
+                items.iter().try_for_each(|item| self.charge(item, depth + 1))
+            }
+            Value::Object(fields) => {
+                self.spend(fields.keys().map(String::len).sum::<usize>() + 2)?;
+                fields.values().try_for_each(|field| self.charge(field, depth + 1))
+            }
+            _ => self.spend(4),
+        }
+    }
+}
