@@ -1,14 +1,28 @@
-//! Decides which clusters a rollout starts next.
+//! Decides which clusters a rollout starts next, which lose their work, and when it turns round.
 //!
 //! [`plan`] is a pure function of the strategy, what each cluster reports, the time, and the step
 //! that was last recorded. The caller must record the plan's step by compare-and-swap before it
 //! delivers anything. That is what keeps the limits when reports are stale, when a controller
-//! restarts, and when two of them run at once.
+//! restarts, and when two of them run at once. Gates, [`history`] and [`Failover`] work the same way.
 
+mod failover;
+mod gate;
+pub mod history;
 mod planner;
+mod stages;
 mod standing;
 mod strategy;
 
-pub use planner::{Plan, Verdict, plan};
+use jiff::Timestamp;
+
+pub use failover::{Departures, Failover, Removals};
+pub use gate::{Evidence, Gate};
+pub use planner::{Hold, Plan, Restraints, Verdict, plan, plan_within};
+pub use stages::{Wave, waves};
 pub use standing::{Cluster, Group, Progress, Report, Role};
 pub use strategy::{InvalidStrategy, Strategy};
+
+/// A status and a work keep no more, and what is recorded must read back equal.
+pub fn whole_seconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
+}

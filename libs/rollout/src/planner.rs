@@ -1,23 +1,21 @@
 //! The plan for the clusters of one placement.
 
+mod fleet;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
-
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use windrose_api::work::{FailedCluster, RolloutStep, StartedCluster};
+use windrose_api::work::{FailedCluster, GateStatus, RolloutStep, StartedCluster};
 
-use crate::standing::{Assessed, Standing};
+use self::fleet::Fleet;
+use crate::gate::{self, Passage};
+use crate::standing::Standing;
 use crate::strategy::Pace;
-use crate::{Cluster, Group, Role, Strategy};
+use crate::{Cluster, Evidence, Role, Strategy, whole_seconds};
 
-/// These two keep the recorded step within etcd's limit when thousands of clusters fail.
-const MAX_CAUSE_BYTES: usize = 300;
+/// This keeps the recorded step within etcd's limit when thousands of clusters fail.
 const MAX_CAUSES: usize = 100;
-/// A cluster that takes longer is named in the verdict, even where no deadline makes it a failure.
-const PATIENCE: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Debug, PartialEq)]
 pub struct Plan<'a> {
@@ -26,8 +24,15 @@ pub struct Plan<'a> {
     /// This placement's part of the step to record.
     pub in_flight: Vec<StartedCluster>,
     pub failed: Vec<FailedCluster>,
+    /// The gates that open now, and the one that stays shut. They are recorded with the step.
+    pub gates: Vec<GateStatus>,
     pub verdict: Verdict,
-    /// When a deadline or a soak ends, and the plan may change with no new report.
+    pub hold: Option<Hold<'a>>,
+    /// The failures that go beyond what the strategy tolerates.
+    pub breach: Option<String>,
+    /// Every cluster has had its turn, soak included, and there is no breach.
+    pub is_settled: bool,
+    /// When a deadline, a soak or a wait ends, and the plan may change with no new report.
     pub recheck: Option<Timestamp>,
 }
 
@@ -41,6 +46,29 @@ pub enum Verdict {
     Failed(String),
 }
 
+/// What keeps a healthy rollout from going on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Hold<'a> {
+    Paused,
+    Gate(String),
+    /// Nothing is under way, and this is the first of the clusters that are due but not ready.
+    Unready(&'a str),
+}
+
+/// What holds clusters back beside the pace. None of it affects a cluster that has had its turn.
+#[derive(Clone, Copy)]
+pub struct Restraints<'a> {
+    pub paused: bool,
+    /// A cluster that is not ready takes no turn and has no deadline, but its group waits for it.
+    pub is_ready: &'a dyn Fn(&str) -> bool,
+    /// `None` sets the gates aside.
+    pub evidence: Option<Evidence<'a>>,
+}
+
+impl Restraints<'_> {
+    pub const NONE: Self = Self { paused: false, is_ready: &|_| true, evidence: None };
+}
+
 /// Plans the next step for `clusters`, which must include those that have left with a failure
 /// recorded in `step` or with a report. `step` must be of the revision being rolled out.
 pub fn plan<'a>(
@@ -50,14 +78,22 @@ pub fn plan<'a>(
     step: &'a RolloutStep,
     now: Timestamp,
 ) -> Plan<'a> {
+    plan_within(Restraints::NONE, placement, strategy, clusters, step, now)
+}
+
+/// As [`plan`], with restraints.
+pub fn plan_within<'a>(
+    restraints: Restraints<'_>,
+    placement: &str,
+    strategy: &Strategy,
+    clusters: impl IntoIterator<Item = Cluster<'a>>,
+    step: &'a RolloutStep,
+    now: Timestamp,
+) -> Plan<'a> {
     let fleet = Fleet::assess(strategy, clusters, step, now);
-    let (starting, hold_up) = match fleet.next_to_start() {
-        Ok(starting) => (starting, None),
-        Err(hold_up) => (Vec::new(), Some(hold_up)),
-    };
-    // The step and the works keep whole seconds.
-    let now = Timestamp::from_second(now.as_second()).unwrap_or(now);
-    let starting = starting.iter().map(|it| (it.cluster.name, now));
+    let Start { clusters: starting, stop, hold, passage } = Start::decide(&fleet, restraints, now);
+    let now = whole_seconds(now);
+    let starting = starting.iter().map(|&name| (name, now));
     // A crash or a refused write may have come between recording a start and delivering it.
     let undelivered =
         fleet.own().filter(|it| it.standing != Standing::Waiting && it.cluster.report.is_none());
@@ -76,197 +112,45 @@ pub fn plan<'a>(
         failed.extend(ours.map(|it| fleet.record(it, placement)));
         failed.iter_mut().skip(MAX_CAUSES).for_each(|it| it.cause.clear());
     }
-    let slow_from = fleet.slowest().map(|(at, _)| at).filter(|&at| at > now);
-    let recheck = fleet.clusters.iter().filter_map(|it| it.standing.changes_at()).chain(slow_from).min();
-    Plan { deliver, in_flight, failed, verdict: fleet.verdict(hold_up, now), recheck }
+    let recheck = fleet.changes_at(now).into_iter().chain(passage.shut.and_then(|it| it.recheck)).min();
+    let verdict = fleet.verdict(stop.clone(), now);
+    let breach = match stop {
+        _ if verdict == Verdict::Complete => None,
+        Some(Verdict::Failed(why)) => Some(why),
+        // All goes on whatever fails, but has its limit too.
+        _ if strategy.pace == Pace::All => fleet.breach(),
+        _ => None,
+    };
+    let is_settled = breach.is_none() && !matches!(verdict, Verdict::Blocked(_)) && fleet.has_finished();
+    Plan { deliver, in_flight, failed, gates: passage.statuses, verdict, hold, breach, is_settled, recheck }
 }
 
-struct Fleet<'a, 's> {
-    strategy: &'s Strategy,
-    /// In the order of their names.
-    clusters: Vec<Assessed<'a>>,
+/// The clusters to start now, or why none is.
+#[derive(Default)]
+struct Start<'a> {
+    clusters: Vec<&'a str>,
+    stop: Option<Verdict>,
+    hold: Option<Hold<'a>>,
+    passage: Passage,
 }
 
-/// The clusters to start now, or why none may be.
-type Starting<'f, 'a> = Result<Vec<&'f Assessed<'a>>, Verdict>;
-
-impl<'a, 's> Fleet<'a, 's> {
-    fn assess(
-        strategy: &'s Strategy,
-        clusters: impl IntoIterator<Item = Cluster<'a>>,
-        step: &'a RolloutStep,
-        now: Timestamp,
-    ) -> Self {
-        let (mut admitted, mut failed) = (HashMap::new(), HashMap::new());
-        if strategy.pace != Pace::All {
-            admitted.extend(step.in_flight.iter().map(|it| (it.cluster.as_str(), it.since.0)));
-            failed.extend(step.failed.iter().map(|it| (it.cluster.as_str(), it)));
-        }
-        let assess = |cluster: Cluster<'a>| {
-            let (admitted, failure) =
-                (admitted.get(cluster.name).copied(), failed.get(cluster.name).copied());
-            Assessed::new(cluster, admitted, failure, strategy, now)
+impl<'a> Start<'a> {
+    fn decide(fleet: &Fleet<'a, '_>, restraints: Restraints<'_>, now: Timestamp) -> Self {
+        let due = match fleet.due() {
+            Err(stop) => return Self { stop: Some(stop), ..Self::default() },
+            Ok(due) if due.clusters.is_empty() => return Self::default(),
+            Ok(_) if restraints.paused => return Self { hold: Some(Hold::Paused), ..Self::default() },
+            Ok(due) => due,
         };
-        let matters = |it: &Assessed<'_>| match it.cluster.role {
-            Role::Own(_) => true,
-            Role::Shared(group) => strategy.is_mandatory(group),
-            Role::Left => it.standing == Standing::Failed && strategy.pace != Pace::All,
-        };
-        let mut clusters: Vec<_> = clusters.into_iter().map(assess).filter(matters).collect();
-        clusters.sort_by_key(|it| it.cluster.name);
-        Self { strategy, clusters }
-    }
-
-    fn own(&self) -> impl Iterator<Item = &Assessed<'a>> {
-        self.clusters.iter().filter(|it| matches!(it.cluster.role, Role::Own(_)))
-    }
-
-    fn failures(&self) -> impl Iterator<Item = &Assessed<'a>> {
-        self.clusters.iter().filter(|it| it.standing == Standing::Failed)
-    }
-
-    /// The selected clusters by group, in the order of the groups' indexes.
-    fn groups(&self) -> BTreeMap<&'a Group, Vec<&Assessed<'a>>> {
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for it in &self.clusters {
-            if let Role::Own(group) | Role::Shared(group) = it.cluster.role {
-                groups.entry(group).or_default().push(it);
-            }
+        let passage = restraints.evidence.map(|it| gate::pass(due.gates, it, now)).unwrap_or_default();
+        if let Some(shut) = &passage.shut {
+            let stop = shut.has_timed_out.then(|| Verdict::Failed(shut.why.clone()));
+            return Self { clusters: Vec::new(), stop, hold: Some(Hold::Gate(shut.why.clone())), passage };
         }
-        groups
+        let ready = due.clusters.iter().copied().filter(|name| (restraints.is_ready)(name));
+        let clusters: Vec<_> = ready.take(due.slots).collect();
+        let is_idle = clusters.is_empty() && fleet.own().all(|it| !it.standing.holds_turn());
+        let hold = due.clusters.first().filter(|_| is_idle).map(|&name| Hold::Unready(name));
+        Self { clusters, stop: None, hold, passage }
     }
-
-    fn next_to_start(&self) -> Starting<'_, 'a> {
-        if self.strategy.pace == Pace::All {
-            return Ok(waiting(self.own()).collect());
-        }
-        let groups = self.groups();
-        self.check_failures(&groups)?;
-        let mut mandatory = Vec::new();
-        for name in &self.strategy.mandatory {
-            let before = mandatory.len();
-            mandatory
-                .extend(groups.iter().filter(|(group, _)| name.covers(group)).map(|(_, members)| members));
-            if mandatory.len() == before {
-                return Err(Verdict::Blocked(format!("the mandatory decision group {name} has no cluster")));
-            }
-        }
-        let unfinished = |members: &&Vec<&Assessed<'_>>| {
-            members.iter().any(|it| !matches!(it.standing, Standing::Done | Standing::Failed))
-        };
-        if let Some(members) = mandatory.into_iter().find(unfinished) {
-            return Ok(waiting(members.iter().copied()).collect());
-        }
-        let Pace::Progressive { max_concurrency } = self.strategy.pace else {
-            return Ok(waiting(groups.values().find(unfinished).into_iter().flatten().copied()).collect());
-        };
-        let paced = self.own().filter(|it| !self.is_mandatory(it)).count();
-        let slots = Some(max_concurrency.of(paced)).filter(|&slots| slots > 0).unwrap_or(paced);
-        let taken = self.own().filter(|it| it.standing.holds_turn()).count();
-        Ok(waiting(self.own()).take(slots.saturating_sub(taken)).collect())
-    }
-
-    fn check_failures(&self, groups: &BTreeMap<&Group, Vec<&Assessed<'_>>>) -> Result<(), Verdict> {
-        let halt = |why: &str, failures: &[&Assessed<'_>]| {
-            Err(Verdict::Failed(format!("{why}: {}", describe(failures))))
-        };
-        let mandatory: Vec<_> = self.failures().filter(|it| self.is_mandatory(it)).collect();
-        if !mandatory.is_empty() {
-            return halt("a mandatory decision group has failed", &mandatory);
-        }
-        // Progressive has one budget for all clusters. ProgressivePerGroup has one for each group.
-        let last = groups.keys().last().map_or(0, |group| group.index.max(0));
-        let budget_of =
-            |it| if self.strategy.pace == Pace::PerGroup { group_index(it).clamp(0, last) } else { 0 };
-        let mut budgets = BTreeMap::<_, (usize, Vec<_>)>::new();
-        for it in &self.clusters {
-            let (size, failures) = budgets.entry(budget_of(it)).or_default();
-            *size += 1;
-            failures.extend((it.standing == Standing::Failed).then_some(it));
-        }
-        match budgets.values().find(|(size, failures)| failures.len() > self.strategy.max_failures.of(*size))
-        {
-            Some((_, failures)) => halt("more clusters have failed than maxFailures allows", failures),
-            None => Ok(()),
-        }
-    }
-
-    /// Leaving a mandatory group does not undo a failure in it. Where a cluster left before its
-    /// failure was seen, its group is unknown and the stricter reading holds.
-    fn is_mandatory(&self, it: &Assessed<'_>) -> bool {
-        let remembered = it.failure.map(|failure| failure.mandatory);
-        !self.strategy.mandatory.is_empty()
-            && match it.cluster.role {
-                Role::Own(group) | Role::Shared(group) => {
-                    self.strategy.is_mandatory(group) || remembered == Some(true)
-                }
-                Role::Left => remembered.unwrap_or(true),
-            }
-    }
-
-    fn record(&self, it: &Assessed<'_>, placement: &str) -> FailedCluster {
-        if let Some(failure) = it.failure {
-            return FailedCluster { placement: placement.to_owned(), ..failure.clone() };
-        }
-        let mut cause = it.cause();
-        cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
-        FailedCluster {
-            cluster: it.cluster.name.to_owned(),
-            placement: placement.to_owned(),
-            group_index: group_index(it),
-            mandatory: self.is_mandatory(it),
-            work_version: it.cluster.report.map(|report| report.version.to_owned()).unwrap_or_default(),
-            cause,
-        }
-    }
-
-    fn verdict(&self, hold_up: Option<Verdict>, now: Timestamp) -> Verdict {
-        if self.own().all(|it| it.standing.has_succeeded()) {
-            // A placement that has lost all its clusters must not pass for one that has finished.
-            return hold_up.filter(|_| self.groups().is_empty()).unwrap_or(Verdict::Complete);
-        }
-        let failures: Vec<_> = self.failures().collect();
-        let under_way =
-            self.own().any(|it| matches!(it.standing, Standing::Waiting | Standing::Running { .. }));
-        match hold_up {
-            Some(verdict) => verdict,
-            None if !under_way => Verdict::Failed(describe(&failures)),
-            None if !failures.is_empty() => Verdict::Progressing(Some(describe(&failures))),
-            None => Verdict::Progressing(self.slowest().filter(|&(at, _)| at <= now).map(|(_, it)| {
-                let cause = it.cluster.report.map(|report| report.cause).filter(|cause| !cause.is_empty());
-                format!("waiting for {}: {}", it.cluster.name, cause.unwrap_or("it has not reported"))
-            })),
-        }
-    }
-
-    /// The cluster that has been under way longest, and from when it counts as slow.
-    fn slowest(&self) -> Option<(Timestamp, &Assessed<'a>)> {
-        let running = self.own().filter_map(|it| match it.standing {
-            Standing::Running { since, .. } => Some((since.checked_add(PATIENCE).ok()?, it)),
-            _ => None,
-        });
-        running.min_by_key(|&(at, _)| at)
-    }
-}
-
-fn waiting<'f, 'a>(clusters: impl Iterator<Item = &'f Assessed<'a>>) -> impl Iterator<Item = &'f Assessed<'a>>
-where
-    'a: 'f,
-{
-    clusters.filter(|it| it.standing == Standing::Waiting && matches!(it.cluster.role, Role::Own(_)))
-}
-
-fn group_index(it: &Assessed<'_>) -> i32 {
-    match it.cluster.role {
-        Role::Own(group) | Role::Shared(group) => group.index,
-        Role::Left => it.failure.map_or(0, |failure| failure.group_index),
-    }
-}
-
-/// Names the first failure only, so that the text does not change with each further one.
-fn describe(failures: &[&Assessed<'_>]) -> String {
-    let Some(first) = failures.first() else { return String::new() };
-    let left = if first.cluster.role == Role::Left { " (no longer selected)" } else { "" };
-    let others = if failures.len() > 1 { "; other clusters have failed too" } else { "" };
-    format!("{}{left}: {}{others}", first.cluster.name, first.cause())
 }

@@ -4,17 +4,20 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use windrose_api::work::{MandatoryGroup, RolloutStrategy, RolloutType};
+use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutStrategy, RolloutType};
 
-use crate::Group;
+use crate::{Gate, Group};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Strategy {
     pub(crate) pace: Pace,
     pub(crate) mandatory: Vec<GroupName>,
-    pub(crate) max_failures: Amount,
+    max_failures: Amount,
     pub(crate) soak: SignedDuration,
     deadline: Option<SignedDuration>,
+    pub gates: Vec<Gate>,
+    /// Too many failures return the clusters to the last good revision.
+    pub aborts: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,7 +79,37 @@ impl Strategy {
                 "" | "None" => None,
                 text => Some(duration(text).map_err(at("progressDeadline"))?),
             },
+            gates: Vec::new(),
+            aborts: false,
         })
+    }
+
+    pub fn of_replica_set(spec: &ReplicaSetStrategy) -> Result<Self, InvalidStrategy> {
+        let strategy = Self::parse(&spec.pace)?;
+        if !spec.gates.is_empty() && strategy.pace != Pace::PerGroup && strategy.mandatory.is_empty() {
+            let problem = "need the type ProgressivePerGroup, or Progressive with mandatoryDecisionGroups";
+            return Err(InvalidStrategy { field: "gates".to_owned(), problem: problem.to_owned() });
+        }
+        let gates = spec.gates.iter().enumerate().map(|(index, gate)| Gate::parse(index, gate));
+        Ok(Self {
+            gates: gates.collect::<Result<_, _>>()?,
+            aborts: spec.failure_strategy.is_some(),
+            ..strategy
+        })
+    }
+
+    /// Whether `maxFailures` allows this many among `total` clusters.
+    pub fn tolerates(&self, failures: usize, total: usize) -> bool {
+        failures <= self.max_failures.of(total)
+    }
+
+    /// How many of the `total` clusters outside the mandatory groups may be under way at once.
+    pub(crate) fn slots(&self, total: usize) -> usize {
+        match self.pace {
+            Pace::Progressive { max_concurrency } => Some(max_concurrency.of(total)).filter(|&it| it > 0),
+            Pace::All | Pace::PerGroup => None,
+        }
+        .unwrap_or(total)
     }
 
     /// When a cluster that has been under way `since` then counts as failed, if ever.
@@ -90,7 +123,7 @@ impl Strategy {
 }
 
 /// Go's durations, such as 90s or 1h30m.
-fn duration(text: &str) -> Result<SignedDuration, String> {
+pub(crate) fn duration(text: &str) -> Result<SignedDuration, String> {
     match text {
         "" | "0" => Ok(SignedDuration::ZERO),
         _ => (text.parse().ok())
@@ -100,7 +133,7 @@ fn duration(text: &str) -> Result<SignedDuration, String> {
 }
 
 impl Amount {
-    fn parse(amount: &IntOrString) -> Result<Self, String> {
+    pub(crate) fn parse(amount: &IntOrString) -> Result<Self, String> {
         let text = match amount {
             IntOrString::Int(count) => &count.to_string(),
             IntOrString::String(text) => text,
@@ -118,6 +151,14 @@ impl Amount {
             Self::Count(count) if count > total => 0,
             Self::Count(count) => count,
             Self::Percent(percent) => (total * percent).div_ceil(100),
+        }
+    }
+
+    /// Exactly, with no rounding.
+    pub(crate) fn is_exceeded_by(self, count: usize, total: usize) -> bool {
+        match self {
+            Self::Count(limit) => count > limit,
+            Self::Percent(percent) => count.saturating_mul(100) > total.saturating_mul(percent),
         }
     }
 }

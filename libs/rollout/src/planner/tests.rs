@@ -8,10 +8,13 @@
 //! | `*`, `+` | Succeeded 10 s ago, 100 s ago |
 //! | `!` | Has failed |
 
+mod restraints;
+
+use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{Progress, Report};
+use crate::{Group, Progress, Report};
 
 const NOW: Timestamp = Timestamp::constant(1000, 0);
 
@@ -56,10 +59,24 @@ struct Outcome {
     verdict: Verdict,
     step: RolloutStep,
     recheck: Option<Timestamp>,
+    gates: Vec<GateStatus>,
+    hold: String,
+    breach: Option<String>,
+    is_settled: bool,
 }
 
 /// The clusters of a group named `left` are no longer selected. `version` is that of every report.
 fn resume(strategy: &Strategy, fleet: &str, step: &RolloutStep, version: &'static str) -> Outcome {
+    restrained(Restraints::NONE, strategy, fleet, step, version)
+}
+
+fn restrained(
+    restraints: Restraints<'_>,
+    strategy: &Strategy,
+    fleet: &str,
+    step: &RolloutStep,
+    version: &'static str,
+) -> Outcome {
     let groups: Vec<_> = (fleet.split('|').zip(0..))
         .map(|(text, index)| {
             let (name, members) = text.split_once(':').unwrap_or(("", text));
@@ -73,10 +90,12 @@ fn resume(strategy: &Strategy, fleet: &str, step: &RolloutStep, version: &'stati
             Cluster { name, role, report: report(mark, version) }
         })
     });
-    let Plan { deliver, in_flight, failed, verdict, recheck } = plan("all", strategy, clusters, step, NOW);
+    let Plan { deliver, in_flight, failed, verdict, recheck, gates, hold, breach, is_settled } =
+        plan_within(restraints, "all", strategy, clusters, step, NOW);
     let names: Vec<_> = deliver.iter().map(|(name, _)| *name).collect();
     let brief = format!("{}: {}", names.join(" "), format!("{verdict:?}").split('(').next().unwrap());
-    Outcome { brief, verdict, step: RolloutStep { revision: String::new(), in_flight, failed }, recheck }
+    let (step, hold) = (RolloutStep { revision: String::new(), in_flight, failed }, format!("{hold:?}"));
+    Outcome { brief, verdict, step, recheck, gates, hold, breach, is_settled }
 }
 
 fn begin(strategy: &Strategy, fleet: &str) -> Outcome {
