@@ -1,6 +1,5 @@
 //! The names, labels and annotations that tie a work to its replica set. All of them are stored.
 
-use serde_json::Value;
 use serde_json::value::RawValue;
 use windrose_api::digest;
 use windrose_api::selector::is_label_value;
@@ -11,13 +10,15 @@ pub const SET_ANNOTATION: &str = "windrose.dev/replica-set";
 pub const SET_UID_ANNOTATION: &str = "windrose.dev/replica-set-uid";
 /// The generation of the replica set that wrote the work. A lower one never overwrites it.
 pub const SET_GENERATION_ANNOTATION: &str = "windrose.dev/replica-set-generation";
-/// The revision of the template, and the generation that the work had once it was written.
+/// The revision, the hash of the spec where that differs, and the generation that the work had once it
+/// was written.
 pub const REVISION_ANNOTATION: &str = "windrose.dev/revision";
 /// When the cluster's turn for this revision began.
 pub const STARTED_ANNOTATION: &str = "windrose.dev/started";
 /// The work leaves its objects to its cluster, which is being removed. No template overwrites it.
 pub const RELEASED_ANNOTATION: &str = "windrose.dev/released";
 
+const CONTENT_SEPARATOR: &str = ";content=";
 const GENERATION_SEPARATOR: &str = ";generation=";
 
 /// The name of the set's work on every cluster. Being derived, it cannot be created twice.
@@ -41,31 +42,26 @@ pub fn owner(label: &str, annotation: Option<&str>) -> Option<Key> {
     Some(Key::new(namespace, name)).filter(|set| !namespace.is_empty() && owner_label(set) == label)
 }
 
-/// The hash of a work's spec, which is also that of the template it was made from.
+/// The hash of a work's spec, which is also the id of a uniform revision that it was made from.
 pub fn revision(spec: &RawValue) -> String {
-    let mut spec: Value = serde_json::from_str(spec.get()).unwrap_or_default();
-    let manifests = spec.pointer_mut("/workload/manifests").and_then(Value::as_array_mut);
-    // Go clients and older API servers add these to what they store.
-    for manifest in manifests.into_iter().flatten() {
-        for metadata in ["/metadata", "/spec/template/metadata"] {
-            if let Some(Value::Object(metadata)) = manifest.pointer_mut(metadata) {
-                metadata.remove("creationTimestamp");
-            }
-        }
-    }
-    digest::of_json(spec)
+    windrose_tailor::content_hash(serde_json::from_str(spec.get()).unwrap_or_default())
 }
 
 /// The value of [`REVISION_ANNOTATION`].
-pub fn revision_stamp(revision: &str, work_generation: i64) -> String {
-    format!("{revision}{GENERATION_SEPARATOR}{work_generation}")
+pub fn revision_stamp(revision: &str, content: &str, work_generation: i64) -> String {
+    match revision == content {
+        true => format!("{revision}{GENERATION_SEPARATOR}{work_generation}"),
+        false => format!("{revision}{CONTENT_SEPARATOR}{content}{GENERATION_SEPARATOR}{work_generation}"),
+    }
 }
 
-/// The stamped revision, unless the spec has been edited since. Trusting the stamp spares hashing
-/// each work, and keeps a mutating webhook from making a work look outdated for ever.
-pub(crate) fn stamped_revision(stamp: &str, work_generation: i64) -> Option<&str> {
-    let (revision, written) = stamp.split_once(GENERATION_SEPARATOR)?;
-    (written.parse::<i64>().ok()? >= work_generation).then_some(revision)
+/// The stamped revision and content, unless the spec has been edited since. Trusting the stamp spares
+/// hashing each work, and keeps a mutating webhook from making a work look outdated for ever.
+pub(crate) fn stamped_revision(stamp: &str, work_generation: i64) -> Option<(&str, Option<&str>)> {
+    let (hashes, written) = stamp.split_once(GENERATION_SEPARATOR)?;
+    let hashes =
+        hashes.split_once(CONTENT_SEPARATOR).map_or((hashes, None), |(id, content)| (id, Some(content)));
+    (written.parse::<i64>().ok()? >= work_generation).then_some(hashes)
 }
 
 #[cfg(test)]
@@ -102,7 +98,8 @@ mod tests {
 
     #[test]
     fn a_stamp_does_not_vouch_for_a_later_edit() {
-        assert_eq!(stamped_revision(&revision_stamp("abc", 2), 2), Some("abc"));
-        assert_eq!(stamped_revision(&revision_stamp("abc", 2), 3), None);
+        assert_eq!(stamped_revision(&revision_stamp("abc", "abc", 2), 2), Some(("abc", None)));
+        assert_eq!(stamped_revision(&revision_stamp("abc", "def", 2), 2), Some(("abc", Some("def"))));
+        assert_eq!(stamped_revision(&revision_stamp("abc", "abc", 2), 3), None);
     }
 }

@@ -1,6 +1,6 @@
 //! A ManifestWorkReplicaSet with its template left as text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use kube::api::ObjectMeta;
@@ -8,12 +8,17 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::placement_label_value;
-use windrose_api::work::{CascadeDeletionPolicy, PlacementRef, ReplicaSetStatus};
+use windrose_api::work::{
+    self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PlacementRef,
+    ReplicaSetStatus, ReplicaSplit,
+};
 use windrose_controller::{Change, Guard, Key};
-use windrose_rollout::{InvalidStrategy, Strategy};
+use windrose_rollout::history::Intent;
+use windrose_rollout::{Failover, InvalidStrategy, Strategy};
+use windrose_tailor::Revision;
 use windrose_telemetry::TraceParent;
 
-use crate::ownership;
+const DEFAULT_HISTORY_LIMIT: usize = 10;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Wire")]
@@ -26,12 +31,20 @@ pub struct ReplicaSet {
     pub labels: BTreeMap<String, String>,
     /// The trace of this generation.
     pub trace: TraceParent,
-    /// As it is stored, so that fields we do not know reach the works. `None` if it has no manifest.
-    pub template: Option<Arc<RawValue>>,
+    /// `None` if its template has no manifest.
+    pub content: Option<Arc<Revision>>,
+    /// The id of that content.
     pub revision: Arc<str>,
     /// Each placement once, in the order of the spec.
     pub placements: Vec<PlacementUse>,
     pub cascade: CascadeDeletionPolicy,
+    pub depends_on: Vec<Arc<str>>,
+    pub failover: Result<Failover, String>,
+    pub history_limit: usize,
+    pub paused: bool,
+    pub approvals: Vec<Approval>,
+    abort_revision: Option<String>,
+    retry: Option<i64>,
     pub status: ReplicaSetStatus,
 }
 
@@ -46,6 +59,28 @@ pub struct PlacementUse {
 impl ReplicaSet {
     pub fn guard(&self) -> Guard<'_> {
         Guard { uid: &self.uid, resource_version: &self.resource_version }
+    }
+
+    pub fn intent(&self) -> Intent<'_> {
+        let aborts = self.abort_revision.as_deref() == Some(&self.revision);
+        Intent { revision: &self.revision, aborts, retry: self.retry }
+    }
+
+    /// The last good revision, if the clusters are kept at it and not at that of the spec.
+    pub fn aborted_to(&self) -> Option<&str> {
+        self.status.current_revision.as_deref().filter(|_| self.intent().is_aborted(&self.status))
+    }
+
+    /// The clusters that can get no work, unless the status is about an earlier revision.
+    pub fn unrendered(&self) -> &[work::UnrenderedCluster] {
+        let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
+        if is_current { &self.status.unrendered } else { &[] }
+    }
+
+    /// Who has approved the gate for the spec's revision.
+    pub fn approver(&self, gate: &str) -> Option<&str> {
+        let approval = self.approvals.iter().find(|it| it.gate == gate && *it.revision == *self.revision);
+        approval.map(|it| it.approved_by.as_str())
     }
 }
 
@@ -64,20 +99,28 @@ struct Spec {
     manifest_work_template: Option<Box<RawValue>>,
     placement_refs: Vec<PlacementRef>,
     cascade_deletion_policy: CascadeDeletionPolicy,
+    overrides: Vec<Override>,
+    cluster_values: Vec<ClusterValue>,
+    replica_split: Option<ReplicaSplit>,
+    depends_on: Vec<Dependency>,
+    failover: work::Failover,
+    revision_history_limit: Option<usize>,
+    paused: bool,
+    approvals: Vec<Approval>,
+    abort_revision: Option<String>,
+    retry: Option<i64>,
 }
 
 impl From<Wire> for ReplicaSet {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
         let (uid, generation) = (metadata.uid.unwrap_or_default(), metadata.generation.unwrap_or_default());
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
-        let mut placements: Vec<PlacementUse> = Vec::new();
-        for PlacementRef { name, rollout_strategy } in spec.placement_refs {
-            if placements.iter().all(|earlier| earlier.name != name) {
-                let (label, strategy) =
-                    (placement_label_value(&name).into(), Strategy::parse(&rollout_strategy.pace));
-                placements.push(PlacementUse { name, label, strategy });
-            }
-        }
+        let content = spec.manifest_work_template.filter(|it| has_manifests(it)).map(|template| Revision {
+            template: template.into(),
+            overrides: spec.overrides,
+            values: spec.cluster_values,
+            split: spec.replica_split,
+        });
         Self {
             trace: TraceParent::of_generation(stamp.map(String::as_str), &uid, generation),
             uid,
@@ -86,14 +129,38 @@ impl From<Wire> for ReplicaSet {
             terminating: metadata.deletion_timestamp.is_some(),
             finalizers: metadata.finalizers.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
-            revision: ownership::revision(spec.manifest_work_template.as_deref().unwrap_or(RawValue::NULL))
-                .into(),
-            template: spec.manifest_work_template.filter(|template| has_manifests(template)).map(Arc::from),
-            placements,
+            revision: content.as_ref().map(Revision::id).unwrap_or_default().into(),
+            content: content.map(Arc::new),
+            placements: uses(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
+            depends_on: spec.depends_on.into_iter().map(|it| it.name.into()).collect(),
+            failover: Failover::parse(&spec.failover),
+            history_limit: spec.revision_history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT),
+            paused: spec.paused,
+            approvals: spec.approvals,
+            abort_revision: spec.abort_revision,
+            retry: spec.retry,
             status,
         }
     }
+}
+
+fn uses(references: Vec<PlacementRef>) -> Vec<PlacementUse> {
+    let (mut placements, mut gates) = (Vec::<PlacementUse>::new(), HashSet::new());
+    for PlacementRef { name, rollout_strategy } in references {
+        if placements.iter().any(|earlier| earlier.name == name) {
+            continue;
+        }
+        let strategy = match rollout_strategy.gates.iter().position(|gate| !gates.insert(gate.name.clone())) {
+            None => Strategy::of_replica_set(&rollout_strategy),
+            Some(index) => Err(InvalidStrategy {
+                field: format!("gates[{index}].name"),
+                problem: "another gate of the replica set has this name".to_owned(),
+            }),
+        };
+        placements.push(PlacementUse { label: placement_label_value(&name).into(), name, strategy });
+    }
+    placements
 }
 
 fn has_manifests(template: &RawValue) -> bool {

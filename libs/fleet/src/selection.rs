@@ -1,6 +1,6 @@
 //! What each placement has selected, and whether that can be relied on.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
@@ -94,6 +94,7 @@ pub enum Soundness {
 pub struct Selection {
     pub soundness: Soundness,
     pub members: BTreeMap<Arc<str>, Group>,
+    pub group_count: usize,
     /// When the placement or one of its pages last changed, as far as this process has seen.
     pub changed: Timestamp,
 }
@@ -124,7 +125,12 @@ impl Selection {
             Some(PlacementState::External) if has_pages => Soundness::Plausible,
             Some(_) => Soundness::Unsettled,
         };
-        Self { soundness, members, changed }
+        Self::of(members, soundness, changed)
+    }
+
+    pub fn of(members: BTreeMap<Arc<str>, Group>, soundness: Soundness, changed: Timestamp) -> Self {
+        let group_count = members.values().map(|group| group.index).collect::<BTreeSet<_>>().len();
+        Self { soundness, members, group_count, changed }
     }
 
     pub fn is_sound(&self) -> bool {
@@ -219,6 +225,19 @@ impl Entry {
 pub struct Targets(pub Vec<Arc<Selection>>);
 
 impl Targets {
+    /// Whether these are the very same selections, which takes no look at their members.
+    pub fn are(&self, other: &Self) -> bool {
+        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(|(a, b)| Arc::ptr_eq(a, b))
+    }
+
+    /// How many clusters the placement at `position` paces. For the first it takes no walk.
+    pub fn count_paced_by(&self, position: usize) -> usize {
+        match self.0.first().filter(|_| position == 0) {
+            Some(selection) => selection.members.len(),
+            None => self.paced_by(position).count(),
+        }
+    }
+
     /// The position of the placement that paces the cluster: the first that selects it.
     pub fn pacer_of(&self, cluster: &str) -> Option<usize> {
         self.0.iter().position(|selection| selection.members.contains_key(cluster))

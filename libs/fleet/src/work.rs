@@ -6,10 +6,11 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{
-    DEGRADED, FeedbackValue, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, REPLICA_SET_LABEL,
-    WORK_PLACEMENT_LABEL,
+    DEGRADED, FeedbackValue, FieldValue, FieldValueType, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING,
+    REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL,
 };
 use windrose_controller::Key;
 use windrose_rollout::Progress;
@@ -33,6 +34,8 @@ pub struct Work {
     pub placement: Arc<str>,
     /// The revision of its spec. Empty for a work of no replica set.
     pub revision: Arc<str>,
+    /// The hash of its spec. It is the revision too, unless that is tailored to each cluster.
+    pub content: Arc<str>,
     /// The uid and generation of the replica set that wrote it, unless it was merely adopted.
     pub written_by: Option<(Box<str>, i64)>,
     /// It was created long after it was written, as when a hub is restored from a backup.
@@ -44,6 +47,9 @@ pub struct Work {
     pub progress: Progress,
     pub cause: Option<Box<Cause>>,
     pub flags: Flags,
+    /// For gates: a JSON list of the objects that have feedback values. Text is its smallest form. `None`
+    /// for a work of no replica set, and in a [`WorkReport`].
+    pub feedback: Option<Box<str>>,
 }
 
 /// One feedback value.
@@ -76,7 +82,11 @@ impl AsRef<Work> for WorkReport {
 
 impl<'de> Deserialize<'de> for Work {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Wire::deserialize(deserializer).map(|wire| wire.work(&wire.status()))
+        let wire = Wire::deserialize(deserializer)?;
+        let status = wire.status();
+        let work = wire.work(&status);
+        let feedback = status.ok().filter(|_| work.owner.is_some()).and_then(|it| feedback_text(&it));
+        Ok(Self { feedback, ..work })
     }
 }
 
@@ -97,6 +107,24 @@ impl<'de> Deserialize<'de> for WorkReport {
         });
         Ok(Self { work, feedback: feedback.collect(), trace })
     }
+}
+
+fn feedback_text(status: &ManifestWorkStatus) -> Option<Box<str>> {
+    let plain = |FieldValue { r#type, integer, string, boolean, json_raw }: &FieldValue| match r#type {
+        FieldValueType::Integer => json!(integer),
+        FieldValueType::String => json!(string),
+        FieldValueType::Boolean => json!(boolean),
+        FieldValueType::JsonRaw => json_raw.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default(),
+    };
+    let objects =
+        status.resource_status.manifests.iter().filter(|it| !it.status_feedback.is_empty()).map(|it| {
+            let (meta, values) = (&it.resource_meta, it.status_feedback.values.iter());
+            let feedback: Value =
+                values.map(|value| (value.name.clone(), plain(&value.field_value))).collect();
+            json!({"kind": meta.kind, "namespace": meta.namespace, "name": meta.name, "feedback": feedback})
+        });
+    let objects: Vec<_> = objects.collect();
+    (!objects.is_empty()).then(|| Value::from(objects).to_string().into())
 }
 
 /// The spec is parsed only on the rare occasions when it is needed.
@@ -156,13 +184,15 @@ impl Wire<'_> {
         };
         let set_generation =
             meta.annotation(ownership::SET_GENERATION_ANNOTATION).and_then(|it| it.parse().ok());
+        let (revision, content) = if owner.is_some() { self.hashes() } else { Default::default() };
         Work {
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             generation: meta.generation,
             terminating: meta.deletion_timestamp.is_some(),
             placement: meta.labels.get(WORK_PLACEMENT_LABEL).copied().unwrap_or_default().into(),
-            revision: if owner.is_some() { self.revision() } else { Arc::default() },
+            revision,
+            content,
             owner,
             written_by: meta.annotation(ownership::SET_UID_ANNOTATION).map(Box::from).zip(set_generation),
             is_copy: meta.creation_timestamp.duration_since(started) > CREATION_LAG,
@@ -172,15 +202,19 @@ impl Wire<'_> {
             progress,
             cause: cause.map(Box::new),
             flags,
+            feedback: None,
         }
     }
 
-    fn revision(&self) -> Arc<str> {
+    /// The revision and the content.
+    fn hashes(&self) -> (Arc<str>, Arc<str>) {
         let stamp = self.metadata.annotation(ownership::REVISION_ANNOTATION);
-        match stamp.and_then(|stamp| ownership::stamped_revision(stamp, self.metadata.generation)) {
-            Some(revision) => revision.into(),
-            None => ownership::revision(self.spec.unwrap_or(RawValue::NULL)).into(),
-        }
+        let (revision, content): (Arc<str>, _) =
+            match stamp.and_then(|stamp| ownership::stamped_revision(stamp, self.metadata.generation)) {
+                Some((revision, content)) => (revision.into(), content),
+                None => (ownership::revision(self.spec.unwrap_or(RawValue::NULL)).into(), None),
+            };
+        (revision.clone(), content.map_or(revision, Arc::from))
     }
 
     fn has_health_rule(&self) -> bool {

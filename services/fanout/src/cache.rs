@@ -1,23 +1,27 @@
 //! What fan-out knows of the hub, and which replica sets each change concerns.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
-use serde::Deserialize;
 use windrose_api::cluster::{
     ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, Placement, PlacementDecision,
 };
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
 use windrose_controller::{Change, Key, Queue, Watch};
-use windrose_fleet::{ClusterSets, ReplicaSet, ReplicaSets, Selections, Work, WorkIndex};
+use windrose_fleet::{ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex};
+use windrose_rollout::Progress;
+use windrose_tailor::Facts;
 use windrose_telemetry::Readiness;
 
-use crate::decide::Snapshot;
+use crate::dependencies::{CycleSearch, Dependents};
 use crate::ledger::Ledger;
+use crate::serving::{Clusters, Serving};
+use crate::snapshot::{Prerequisite, Snapshot};
+use crate::spans::Schedulings;
 
 /// A reconcile looks at every work of its set, so reports gather for longer in a larger set. That
 /// keeps the share of time spent deciding the same at any size.
@@ -30,19 +34,10 @@ pub(crate) struct Cache {
     pub selections: Selections,
     pub works: WorkIndex<Work>,
     pub ledgers: HashMap<Key, Ledger>,
+    pub schedulings: Schedulings,
+    dependents: Dependents,
     cluster_sets: ClusterSets,
-    cluster_labels: HashMap<Arc<str>, Labels>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-struct Labelled {
-    metadata: Labels,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-struct Labels {
-    #[serde(default)]
-    labels: BTreeMap<Box<str>, Box<str>>,
+    clusters: HashMap<Arc<str>, Arc<Facts>>,
 }
 
 impl Cache {
@@ -51,27 +46,72 @@ impl Cache {
         self.sets.keys().chain(self.works.owners()).cloned().collect()
     }
 
-    pub(crate) fn snapshot(&self, key: &Key, set: Arc<ReplicaSet>) -> Snapshot {
+    pub(crate) fn ledger(&mut self, set: &Key) -> &mut Ledger {
+        self.ledgers.entry(set.clone()).or_default()
+    }
+
+    pub(crate) fn snapshot(
+        &self,
+        key: &Key,
+        set: Arc<ReplicaSet>,
+        targets: Targets,
+        serving: Result<Arc<Serving>, String>,
+    ) -> Snapshot {
         let works = self.works.of_set(key).map(|(key, work)| (key.clone(), work.clone())).collect();
-        Snapshot { key: key.clone(), targets: self.selections.targets(&key.namespace, &set), set, works }
+        let is_proven =
+            serving.as_ref().is_ok_and(|it| set.status.current_revision.as_deref() == Some(&it.id));
+        let prerequisites =
+            set.depends_on.iter().map(|name| self.prerequisite(key, name, is_proven)).collect();
+        let cycle = self.cycle(key, &set);
+        Snapshot { key: key.clone(), set, targets, works, serving, archived: None, prerequisites, cycle }
     }
 
-    /// Whether the set and its selections are still those of the snapshot.
-    pub(crate) fn is_current(&self, snapshot: &Snapshot) -> bool {
-        self.sets.get(&snapshot.key).is_some_and(|set| {
-            let selections = self.selections.targets(&snapshot.key.namespace, set).0;
-            (&set.uid, set.generation, set.terminating) == (&snapshot.set.uid, snapshot.set.generation, false)
-                && selections.iter().zip(&snapshot.targets.0).all(|(now, then)| Arc::ptr_eq(now, then))
+    /// Whether the set, the revision that it serves and its selections are still those of the snapshot.
+    pub(crate) fn is_current(&self, Snapshot { key, set: then, targets, .. }: &Snapshot) -> bool {
+        self.sets.get(key).is_some_and(|set| {
+            (&set.uid, set.generation, set.terminating) == (&then.uid, then.generation, false)
+                && set.aborted_to() == then.aborted_to()
+                && self.selections.targets(&key.namespace, set).are(targets)
         })
     }
 
-    /// Whether the cluster is in a set that is bound to the namespace.
-    pub(crate) fn is_bound(&self, namespace: &str, cluster: &str) -> bool {
-        self.cluster_labels.get(cluster).is_some_and(|Labels { labels }| {
-            self.cluster_sets
-                .bound_to(namespace)
-                .any(|(_, set)| set.contains(|key| labels.get(key).map(|it| &**it)))
+    /// `None` unless the cluster is in a set that is bound to the namespace.
+    pub(crate) fn facts(&self, namespace: &str, cluster: &str) -> Option<&Arc<Facts>> {
+        self.clusters.get(cluster).filter(|facts| {
+            self.cluster_sets.bound_to(namespace).any(|(_, set)| set.contains(|key| facts.label(key)))
         })
+    }
+
+    /// Those of the selected clusters that the namespace may use.
+    pub(crate) fn facts_of(&self, namespace: &str, targets: &Targets) -> Clusters {
+        let selected = (0..targets.0.len()).flat_map(|position| targets.paced_by(position));
+        selected.filter_map(|name| Some((name.clone(), self.facts(namespace, name)?.clone()))).collect()
+    }
+
+    /// A new revision may need the dependency's latest. One that `is_proven` goes with any.
+    fn prerequisite(&self, of: &Key, name: &Arc<str>, is_proven: bool) -> Prerequisite {
+        let key = Key::new(of.namespace.clone(), name.clone());
+        let met_on = self.sets.get(&key).filter(|set| !set.terminating).map(|set| {
+            let is_latest = |work: &Work| work.revision == set.revision && set.aborted_to().is_none();
+            let met = self.works.of_set(&key).filter(|(_, work)| {
+                matches!(work.progress, Progress::Succeeded { .. })
+                    && !work.terminating
+                    && (is_proven || is_latest(work))
+            });
+            met.map(|(work, _)| work.namespace.clone()).collect()
+        });
+        Prerequisite { name: name.clone(), met_on }
+    }
+
+    fn cycle(&self, key: &Key, set: &ReplicaSet) -> Option<String> {
+        set.depends_on.first()?;
+        let mut search = CycleSearch::new(key.name.clone());
+        while let Some(name) = search.next_set() {
+            let saved = self.sets.get(&Key::new(key.namespace.clone(), name.clone())).map(Arc::as_ref);
+            let its = if name == key.name { Some(set) } else { saved };
+            search.visit(&name, its.map_or(&[], |it| &it.depends_on));
+        }
+        search.cycle()
     }
 
     fn update_work(&mut self, change: Change<Work>, queue: &Queue<Key>) {
@@ -85,7 +125,9 @@ impl Cache {
             if let Some(ledger) = self.ledgers.get_mut(owner) {
                 ledger.saw(&key);
             }
-            queue.add_within(owner.clone(), self.gather(owner));
+            for set in self.dependents.of(owner).chain([owner]) {
+                queue.add_within(set.clone(), self.gather(owner));
+            }
         }
     }
 
@@ -96,29 +138,29 @@ impl Cache {
                 && old.status.rollout == new.status.rollout
                 && old.status.summary != new.status.summary
         }));
-        if let Some(set) = self.sets.update(change) {
-            let delay = if is_summary { self.gather(&set) } else { Duration::ZERO };
-            queue.add_within(set, delay);
+        let (Change::Seen(key, _) | Change::Unreadable(key, _) | Change::Gone(key)) = &change else { return };
+        let (key, old) = (key.clone(), self.sets.get(key).cloned());
+        self.sets.update(change);
+        self.dependents.update(&key, old.as_deref(), self.sets.get(&key).map(Arc::as_ref));
+        for set in self.dependents.of(&key).chain([&key]) {
+            queue.add_within(set.clone(), if is_summary { self.gather(&key) } else { Duration::ZERO });
         }
     }
 
     fn gather(&self, set: &Key) -> Duration {
-        let works = u32::try_from(self.works.count_of_set(set)).unwrap_or(u32::MAX);
-        GATHER_PER_WORK.saturating_mul(works).min(GATHER_LIMIT)
+        gather(self.works.count_of_set(set))
     }
 
-    /// Returns whether the cluster may have joined a set.
-    fn update_cluster(&mut self, change: Change<Labelled>) -> bool {
-        match change {
-            Change::Seen(key, Labelled { metadata }) => {
-                self.cluster_labels.insert(key.name, metadata.clone()) != Some(metadata)
+    fn update_cluster(&mut self, change: Change<Facts>, queue: &Queue<Key>) {
+        let cluster = match change {
+            Change::Seen(key, facts) if self.clusters.get(&key.name).is_none_or(|old| **old != facts) => {
+                self.clusters.insert(key.name.clone(), Arc::new(facts));
+                key.name
             }
-            Change::Gone(key) => {
-                self.cluster_labels.remove(&key.name);
-                false
-            }
-            Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => false,
-        }
+            Change::Gone(key) if self.clusters.remove(&key.name).is_some() => key.name,
+            _ => return,
+        };
+        self.wake_readers_of(Some(&cluster), queue);
     }
 
     fn wake_users_of(&self, placements: impl IntoIterator<Item = Key>, queue: &Queue<Key>) {
@@ -127,10 +169,24 @@ impl Cache {
         }
     }
 
-    fn wake_unbound(&self, queue: &Queue<Key>) {
-        let waiting = self.ledgers.iter().filter(|(_, ledger)| ledger.awaits_binding);
-        waiting.for_each(|(set, _)| queue.add(set.clone()));
+    /// Wakes the sets that a change to this cluster, or to what is bound where, may concern.
+    fn wake_readers_of(&mut self, cluster: Option<&str>, queue: &Queue<Key>) {
+        for (key, ledger) in &mut self.ledgers {
+            let selects = |cluster| {
+                let targets = self.sets.get(key).map(|set| self.selections.targets(&key.namespace, set));
+                targets.is_some_and(|targets| targets.pacer_of(cluster).is_some())
+            };
+            let has_new_facts = ledger.follows_facts && cluster.is_none_or(selects);
+            ledger.has_new_facts |= has_new_facts;
+            if has_new_facts || ledger.awaits_binding {
+                queue.add_within(key.clone(), gather(self.works.count_of_set(key)));
+            }
+        }
     }
+}
+
+fn gather(works: usize) -> Duration {
+    GATHER_PER_WORK.saturating_mul(works.try_into().unwrap_or(u32::MAX)).min(GATHER_LIMIT)
 }
 
 /// Keeps the cache up to date for as long as the future is polled.
@@ -147,6 +203,7 @@ pub(crate) fn follow<'a>(
         .feed(readiness, move |change| cache.lock().update_work(change, queue));
     let placements = Watch::of::<Placement>(client).feed(readiness, move |change| {
         let mut cache = cache.lock();
+        let change = cache.schedulings.note(change);
         let changed = cache.selections.update_placement(change, Timestamp::now());
         cache.wake_users_of(changed, queue);
     });
@@ -155,8 +212,8 @@ pub(crate) fn follow<'a>(
         let changed = cache.selections.update_page(change, Timestamp::now());
         cache.wake_users_of(changed, queue);
     });
-    let clusters =
-        Watch::of::<ManagedCluster>(client).feed(readiness, membership(cache, queue, Cache::update_cluster));
+    let clusters = Watch::of::<ManagedCluster>(client)
+        .feed(readiness, move |change| cache.lock().update_cluster(change, queue));
     let cluster_sets = Watch::of::<ManagedClusterSet>(client).feed(
         readiness,
         membership(cache, queue, |cache, change| cache.cluster_sets.update_set(change).is_some()),
@@ -179,7 +236,7 @@ fn membership<T>(
     move |change| {
         let mut cache = cache.lock();
         if update(&mut cache, change) {
-            cache.wake_unbound(queue);
+            cache.wake_readers_of(None, queue);
         }
     }
 }

@@ -1,33 +1,41 @@
 //! `RolloutService`.
 
-use serde::Deserialize;
-use serde_json::Value;
-use tonic::{Request, Response, Status};
-use windrose_api::work::{ManifestWorkReplicaSet, PlacementRef, Summary, check_manifests};
+mod edit;
+mod preview;
+mod steer;
+
+use std::sync::Arc;
+
+use tonic::{Request, Response};
+use windrose_api::work::{ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, Summary};
+use windrose_controller::Key;
 use windrose_proto::v1::rollout_service_server::RolloutService;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{
-    ApplyRolloutRequest, ApplyRolloutResponse, DeleteRolloutRequest, DeleteRolloutResponse,
+    self, ApplyRolloutRequest, ApplyRolloutResponse, DeleteRolloutRequest, DeleteRolloutResponse,
     GetRolloutRequest, GetRolloutResponse, ListRolloutsRequest, ListRolloutsResponse, Rollout,
     RolloutSummary, WatchRolloutsRequest, WatchRolloutsResponse,
 };
-use windrose_rollout::Strategy;
-use windrose_serve::{Answers, Applied, Callers, ResourceChange, Resources, Stored, convert, errors};
+use windrose_serve::{Answer, Answers, Applied, Callers, ResourceChange, Resources, Stored, convert};
+
+use crate::reconcile::Reconciler;
+use crate::validate::{refuse_cycle, validate};
 
 const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_message);
 
 pub(crate) struct Rollouts {
     pub callers: Callers,
+    pub reconciler: Arc<Reconciler>,
 }
-
-type Answer<M> = Result<Response<M>, Status>;
 
 #[tonic::async_trait]
 impl RolloutService for Rollouts {
     async fn apply_rollout(&self, request: Request<ApplyRolloutRequest>) -> Answer<ApplyRolloutResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
+        let set = Resources::<ManifestWorkReplicaSet, Rollout>::read(&it.document, &it.namespace)?;
+        refuse_cycle(&caller, &Key::of(&set.metadata), &set.data["spec"]).await?;
         let Applied { resource, action, trace_id } =
-            ROLLOUTS.apply(&caller, &it.document, &it.namespace, it.validate_only, validate).await?;
+            ROLLOUTS.apply_object(&caller, set, it.validate_only, validate).await?;
         Ok(Response::new(ApplyRolloutResponse { rollout: Some(resource), action: action.into(), trace_id }))
     }
 
@@ -52,6 +60,75 @@ impl RolloutService for Rollouts {
         Ok(Response::new(DeleteRolloutResponse {}))
     }
 
+    async fn deploy(&self, request: Request<v1::DeployRequest>) -> Answer<v1::DeployResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        windrose_deploy::deploy(&caller, it, validate).await.map(Response::new)
+    }
+
+    async fn list_rollout_revisions(
+        &self,
+        request: Request<v1::ListRolloutRevisionsRequest>,
+    ) -> Answer<v1::ListRolloutRevisionsResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        steer::history(&caller, it).await.map(Response::new)
+    }
+
+    async fn undo_rollout(
+        &self,
+        request: Request<v1::UndoRolloutRequest>,
+    ) -> Answer<v1::UndoRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        steer::undo(&caller, &self.reconciler.archive, it).await.map(Response::new)
+    }
+
+    async fn pause_rollout(
+        &self,
+        request: Request<v1::PauseRolloutRequest>,
+    ) -> Answer<v1::PauseRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        steer::pause(&caller, it).await.map(Response::new)
+    }
+
+    async fn resume_rollout(
+        &self,
+        request: Request<v1::ResumeRolloutRequest>,
+    ) -> Answer<v1::ResumeRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        steer::resume(&caller, it).await.map(Response::new)
+    }
+
+    async fn abort_rollout(
+        &self,
+        request: Request<v1::AbortRolloutRequest>,
+    ) -> Answer<v1::AbortRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        steer::abort(&caller, it).await.map(Response::new)
+    }
+
+    async fn approve_rollout(
+        &self,
+        request: Request<v1::ApproveRolloutRequest>,
+    ) -> Answer<v1::ApproveRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        steer::approve(&caller, it).await.map(Response::new)
+    }
+
+    async fn render_rollout(
+        &self,
+        request: Request<v1::RenderRolloutRequest>,
+    ) -> Answer<v1::RenderRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        self.render(&caller, it).await.map(Response::new)
+    }
+
+    async fn diff_rollout(
+        &self,
+        request: Request<v1::DiffRolloutRequest>,
+    ) -> Answer<v1::DiffRolloutResponse> {
+        let (caller, it) = self.callers.authenticate(request).await?;
+        self.diff(&caller, it).await.map(Response::new)
+    }
+
     type WatchRolloutsStream = Answers<WatchRolloutsResponse>;
 
     async fn watch_rollouts(
@@ -74,10 +151,11 @@ impl RolloutService for Rollouts {
 }
 
 fn to_message(stored: Stored) -> Rollout {
+    let status: ReplicaSetStatus = stored.part("/status");
     let Summary { desired_total, total, updated, applied, available, progressing, degraded } =
-        stored.part("/status/summary");
+        status.summary.unwrap_or_default();
     Rollout {
-        conditions: convert::conditions(&stored.part("/status/conditions")),
+        conditions: convert::conditions(&status.conditions),
         placements: stored
             .part::<Vec<PlacementRef>>("/spec/placementRefs")
             .into_iter()
@@ -92,23 +170,17 @@ fn to_message(stored: Stored) -> Rollout {
             progressing,
             degraded,
         }),
+        paused: stored.part("/spec/paused"),
+        awaited_approvals: awaited_approvals(&status),
+        current_revision: status.current_revision.unwrap_or_default(),
+        update_revision: status.update_revision.unwrap_or_default(),
         metadata: stored.metadata,
         document: stored.document,
     }
 }
 
-/// Refuses at once what would otherwise be stored and then block.
-fn validate(set: &Value) -> Result<(), Status> {
-    check_manifests(&set["spec"]["manifestWorkTemplate"]).map_err(|fault| {
-        errors::invalid(&format!("spec.manifestWorkTemplate.{}", fault.field), fault.problem)
-    })?;
-    let placements = Vec::<PlacementRef>::deserialize(&set["spec"]["placementRefs"]);
-    let placements = placements.map_err(|error| errors::invalid("spec.placementRefs", error.to_string()))?;
-    for (index, placement) in placements.iter().enumerate() {
-        if let Err(invalid) = Strategy::parse(&placement.rollout_strategy) {
-            let field = format!("spec.placementRefs[{index}].rolloutStrategy.{}", invalid.field);
-            return Err(errors::invalid(&field, invalid.problem));
-        }
-    }
-    Ok(())
+/// The gates, and the held removal, that wait for an approval.
+fn awaited_approvals(status: &ReplicaSetStatus) -> Vec<String> {
+    let gates = status.gates.iter().filter(|gate| gate.awaits_approval).map(|gate| gate.name.clone());
+    gates.chain(status.removal.as_ref().and_then(|removal| removal.gate.clone())).collect()
 }

@@ -1,25 +1,37 @@
-//! This process's recent writes for one replica set. Losing it costs a few refused requests.
+//! What this process has lately done for one replica set. Losing it costs a few requests and renders.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use windrose_controller::{Backoff, Key};
+use windrose_fleet::{ReplicaSet, Targets};
+
+use crate::serving::Serving;
+use crate::spans::Story;
 
 /// How long the watch gets to show a write before it is made again.
 const WATCH_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY: Backoff = Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(15) };
-/// Clusters whose spans are recorded for one generation. Jaeger cannot show many more.
-const TRACED_CLUSTERS: u32 = 100;
 
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
-    /// The uid and generation of the set that the entries are for.
-    subject: (String, i64),
+    /// The uid and generation of the set that the entries are for, and whether it is aborted.
+    subject: (String, i64, bool),
     attempts: BTreeMap<Key, Attempt>,
-    traced: u32,
+    pub story: Story,
     /// A selected cluster is in no set that is bound to the namespace.
     pub awaits_binding: bool,
+    /// With the selections that it was made for.
+    pub serving: Option<(Arc<Serving>, Targets)>,
+    /// The works depend on the clusters' facts.
+    pub follows_facts: bool,
+    pub has_new_facts: bool,
+    /// The number under which the spec's revision has been stored.
+    pub archived: Option<i64>,
+    /// Storing it has failed.
+    pub lacks_archive: bool,
 }
 
 /// A write to one work that the watch has not shown yet.
@@ -32,10 +44,15 @@ struct Attempt {
 
 impl Ledger {
     /// Starts afresh if the set has changed.
-    pub(crate) fn open(&mut self, uid: &str, generation: i64) {
-        if (self.subject.0.as_str(), self.subject.1) != (uid, generation) {
-            *self = Self { subject: (uid.to_owned(), generation), ..Self::default() };
+    pub(crate) fn open(&mut self, set: &ReplicaSet) {
+        let subject = (set.uid.clone(), set.generation, set.intent().is_aborted(&set.status));
+        if self.subject != subject {
+            *self = Self { subject, ..Self::default() };
         }
+    }
+
+    pub(crate) fn set_uid(&self) -> &str {
+        &self.subject.0
     }
 
     /// Call before the write, since the watch can be quicker than the answer. Returns how many
@@ -65,18 +82,13 @@ impl Ledger {
         self.attempts.get(work).is_none_or(|attempt| attempt.repeat_from <= now)
     }
 
-    pub(crate) fn next_repeat(&self) -> Option<Timestamp> {
-        self.attempts.values().map(|attempt| attempt.repeat_from).min()
+    pub(crate) fn next_repeat(&self, now: Timestamp) -> Option<Timestamp> {
+        let archiving = self.lacks_archive.then(|| now + RETRY.limit);
+        self.attempts.values().map(|attempt| attempt.repeat_from).chain(archiving).min()
     }
 
     /// Why the last write to the work was refused.
     pub(crate) fn refusal(&self, work: &Key) -> Option<&str> {
         self.attempts.get(work)?.refusal.as_deref()
-    }
-
-    /// Whether one more cluster's spans fit under the cap.
-    pub(crate) fn admit_to_trace(&mut self) -> bool {
-        self.traced = self.traced.saturating_add(1);
-        self.traced <= TRACED_CLUSTERS
     }
 }

@@ -1,21 +1,33 @@
 //! Rolls each ManifestWorkReplicaSet out as one ManifestWork on each selected cluster.
 //!
-//! Watches fill the `cache`. `decide` turns one set's part of it into a decision, with no I/O, and
-//! `reconcile` carries that out. A set that is deleted goes through `teardown` instead.
+//! Watches fill the `cache`, and `prepare` takes one set's `snapshot` from it. `decide` turns that into a
+//! decision, with no I/O, and `reconcile` carries it out. A set that is deleted goes through `teardown`
+//! instead. `preview` reads the same snapshot to say what a change would do.
 
+mod archive;
 mod cache;
 mod decide;
+mod dependencies;
 mod expiry;
 mod grpc;
 mod ledger;
+mod merge_patch;
 mod options;
+mod prepare;
+mod preview;
 mod reconcile;
 mod render;
+mod serving;
 #[cfg(test)]
 mod simulation;
+mod snapshot;
+mod spans;
 mod teardown;
+mod validate;
 mod verdict;
 mod writer;
+
+use std::sync::Arc;
 
 use windrose_controller::{Next, Queue};
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
@@ -29,7 +41,7 @@ const WORKERS: usize = 16;
 
 pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("replica-sets");
-    let reconciler = Reconciler::new(&host.client);
+    let reconciler = Arc::new(Reconciler::new(&host.client, &host.config.default_namespace));
     let watches = cache::follow(&host.client, &host.readiness, &reconciler.cache, &queue);
     let peers = host.join("fanout")?;
     let expiry = options.expires_works()?.then(|| expiry::run(&host.client, &peers));
@@ -38,7 +50,9 @@ pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
         Next::Idle
     });
     let reconciles = runner.run(WORKERS, |key| reconciler.reconcile(key));
-    let api = RolloutServiceServer::new(grpc::Rollouts { callers: host.callers.clone() });
+    let rollouts = grpc::Rollouts { callers: host.callers.clone(), reconciler: reconciler.clone() };
+    let api =
+        RolloutServiceServer::new(rollouts).max_decoding_message_size(windrose_deploy::MAX_REQUEST_BYTES);
     host.run(api, async {
         tokio::join!(watches, reconciles, futures::future::OptionFuture::from(expiry));
     })

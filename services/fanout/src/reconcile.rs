@@ -1,43 +1,46 @@
 //! Carries out the decision for one replica set: record the step, confirm removals, then write.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 use windrose_api::cluster::{PLACEMENT_LABEL, Placement, PlacementDecision};
+use windrose_api::work::rollout_reason::{COMPLETE, PAUSED, WAITING};
 use windrose_api::work::{
-    ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, REPLICA_SET_FINALIZER, ReplicaSetStatus, rollout_reason,
+    ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, REPLICA_SET_FINALIZER, ReplicaSetStatus,
 };
 use windrose_controller::{Events, Key, Next, Objects, Outcome};
 use windrose_fleet::{Page, PlacementState, ReplicaSet, Selection, Soundness};
 
+use crate::archive::Archive;
 use crate::cache::Cache;
-use crate::decide::{Action, Decision, Snapshot, Write, decide};
+use crate::decide::{Action, Decision, Write, decide};
+use crate::snapshot::Snapshot;
 use crate::writer::Writer;
-
-/// After a sign that the cache is behind. The watch normally wakes the set sooner.
-pub(crate) const WHEN_CAUGHT_UP: Next = Next::After(Duration::from_secs(1));
+use crate::{merge_patch, spans};
 
 pub(crate) struct Reconciler {
     pub cache: Mutex<Cache>,
     pub sets: Objects,
     pub writer: Writer,
+    pub archive: Archive,
     placements: Objects,
     pages: Objects,
     events: Events,
 }
 
 impl Reconciler {
-    pub(crate) fn new(client: &Client) -> Self {
+    /// `home` is the namespace that Windrose runs in.
+    pub(crate) fn new(client: &Client, home: &str) -> Self {
         Self {
             cache: Mutex::default(),
             sets: Objects::of::<ManifestWorkReplicaSet>(client),
             writer: Writer::new(client),
+            archive: Archive::new(client, home),
             placements: Objects::of::<Placement>(client),
             pages: Objects::of::<PlacementDecision>(client),
             events: Events::new(client, "fanout"),
@@ -53,10 +56,7 @@ impl Reconciler {
                 let held = set.finalizers.iter().map(String::as_str).chain([REPLICA_SET_FINALIZER]);
                 self.set_finalizers(&key, &set, held.collect()).await
             }
-            Some(set) => {
-                let snapshot = self.cache.lock().snapshot(&key, set);
-                self.roll_out(&snapshot).await
-            }
+            Some(set) => self.roll_out(&self.prepare(&key, set).await?).await,
         }
     }
 
@@ -68,30 +68,27 @@ impl Reconciler {
     ) -> anyhow::Result<Next> {
         let patch = json!({"metadata": {"finalizers": names}});
         let outcome = self.sets.merge(key, set.guard(), patch).await.context("changing the finalizers")?;
-        Ok(if outcome == Outcome::Stale { WHEN_CAUGHT_UP } else { Next::Idle })
+        Ok(if outcome == Outcome::Stale { Next::WHEN_CAUGHT_UP } else { Next::Idle })
     }
 
     async fn roll_out(&self, snapshot: &Snapshot) -> anyhow::Result<Next> {
         let decision = self.decide(snapshot);
         let recheck = decision.recheck;
-        if !decision.actions.is_empty() || decision.status != snapshot.set.status {
-            let span = span_of(snapshot, &decision.actions);
-            if !self.act(snapshot, decision).instrument(span).await? {
-                return Ok(WHEN_CAUGHT_UP);
-            }
+        let span = spans::of_pass(&mut self.cache.lock(), snapshot, &decision);
+        let has_news = !decision.actions.is_empty() || decision.status != snapshot.set.status;
+        if has_news && !self.act(snapshot, decision).instrument(span).await? {
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
-        let repeat = self.cache.lock().ledgers.get(&snapshot.key).and_then(|ledger| ledger.next_repeat());
-        let wait = |at: Timestamp| at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
-        Ok(recheck.into_iter().chain(repeat).min().map_or(Next::Idle, |at| Next::After(wait(at))))
+        let repeat = self.cache.lock().ledger(&snapshot.key).next_repeat(Timestamp::now());
+        Ok(recheck.into_iter().chain(repeat).min().map_or(Next::Idle, Next::at))
     }
 
     /// Leaves out the actions that have just been sent, or refused.
     fn decide(&self, snapshot: &Snapshot) -> Decision {
         let (now, mut cache) = (Timestamp::now(), self.cache.lock());
         let mut ledger = cache.ledgers.remove(&snapshot.key).unwrap_or_default();
-        ledger.open(&snapshot.set.uid, snapshot.set.generation);
         let mut decision =
-            decide(snapshot, &ledger, |cluster| cache.is_bound(&snapshot.key.namespace, cluster), now);
+            decide(snapshot, &ledger, |cluster| cache.facts(&snapshot.key.namespace, cluster).is_some(), now);
         let wanted: HashSet<_> = decision.actions.iter().map(|action| &action.work).collect();
         ledger.retain(|work| wanted.contains(work));
         decision.actions.retain(|action| ledger.is_due(&action.work, now));
@@ -112,7 +109,8 @@ impl Reconciler {
         actions.retain(|action| confirmed || !is_removal(action));
         tokio::join!(
             self.writer.carry_out(&self.cache, snapshot, actions),
-            self.announce(snapshot, &status, trouble)
+            self.announce(snapshot, &status, trouble),
+            self.prune(snapshot, &status),
         );
         Ok(confirmed)
     }
@@ -122,13 +120,18 @@ impl Reconciler {
         Snapshot { key, set, .. }: &Snapshot,
         status: &ReplicaSetStatus,
     ) -> anyhow::Result<Outcome> {
-        let mut fields = json!({"conditions": status.conditions});
-        if let Some(step) = &status.rollout {
-            // A merge patch keeps a list that it does not name, so empty ones are spelt out.
-            fields["rollout"] =
-                json!({"revision": step.revision, "inFlight": step.in_flight, "failed": step.failed});
-        }
+        let fields = merge_patch::between(&json!(set.status), &json!(status));
         self.sets.merge_status(key, set.guard(), fields).await.context("recording the step")
+    }
+
+    /// Deletes the revisions that the recorded history has dropped. The next time makes up for a failure.
+    async fn prune(&self, Snapshot { key, set, .. }: &Snapshot, status: &ReplicaSetStatus) {
+        let is_kept = |number| status.history.iter().any(|it| it.number == number);
+        if !set.status.history.iter().all(|it| is_kept(it.number))
+            && let Err(error) = self.archive.prune(&set.uid, &status.history).await
+        {
+            tracing::warn!(set = %key, %error, "cannot delete old revisions");
+        }
     }
 
     /// The watches of placements and pages may both be behind, and then agree with each other on a
@@ -164,29 +167,10 @@ impl Reconciler {
             return;
         };
         let reason = format!("Rollout{}", new.reason);
-        if let Some(trouble) = trouble {
-            self.events.warning::<ManifestWorkReplicaSet>(key, &set.uid, &reason, &trouble).await;
-        } else if new.reason == rollout_reason::COMPLETE {
+        if [COMPLETE, PAUSED, WAITING].contains(&new.reason.as_str()) {
             self.events.normal::<ManifestWorkReplicaSet>(key, &set.uid, &reason, &new.message).await;
+        } else if let Some(trouble) = trouble {
+            self.events.warning::<ManifestWorkReplicaSet>(key, &set.uid, &reason, &trouble).await;
         }
     }
-}
-
-/// Only a reconcile that writes works is worth a span.
-fn span_of(Snapshot { key, set, targets, .. }: &Snapshot, actions: &[Action]) -> Span {
-    if actions.is_empty() {
-        return Span::none();
-    }
-    let count =
-        |wanted: fn(&Write) -> bool| actions.iter().filter(|action| wanted(&action.change)).count() as i64;
-    set.trace.adopt(tracing::info_span!(
-        "reconcile",
-        otel.name = "reconcile ManifestWorkReplicaSet",
-        k8s.namespace.name = %key.namespace,
-        windrose.name = %key.name,
-        windrose.generation = set.generation,
-        windrose.clusters.selected = (0..targets.0.len()).map(|it| targets.paced_by(it).count()).sum::<usize>() as i64,
-        windrose.clusters.started = count(|it| matches!(it, Write::Create { .. } | Write::Update { .. })),
-        windrose.clusters.removed = count(|it| matches!(it, Write::Delete { .. })),
-    ))
 }

@@ -1,6 +1,7 @@
-//! The bodies of the writes to works. The template is copied as text and never parsed.
+//! The bodies of the writes to works.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::Resource;
@@ -8,18 +9,23 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{ManifestWork, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
+use windrose_api::work::{ManifestWork, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL, WORK_REVISION_LABEL};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Work, ownership};
 use windrose_telemetry::TraceParent;
 
-/// One delivery of a replica set's template.
+use crate::snapshot::Snapshot;
+
+/// One delivery of a revision to one cluster.
 pub(crate) struct Delivery<'a> {
-    pub set_key: &'a Key,
-    pub set: &'a ReplicaSet,
-    pub placement: &'a str,
-    pub started: Timestamp,
-    pub trace: Option<TraceParent>,
+    set_key: &'a Key,
+    set: &'a ReplicaSet,
+    revision: &'a str,
+    content: &'a str,
+    spec: Arc<RawValue>,
+    placement: &'a str,
+    started: Timestamp,
+    trace: Option<TraceParent>,
 }
 
 #[derive(Serialize)]
@@ -28,30 +34,42 @@ struct NewWork<'a> {
     api_version: String,
     kind: String,
     metadata: Value,
-    spec: Option<&'a RawValue>,
+    spec: &'a RawValue,
 }
 
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Operation<'a> {
-    Spec { op: &'static str, path: &'static str, value: Option<&'a RawValue> },
+    Spec { op: &'static str, path: &'static str, value: &'a RawValue },
     Other(Value),
 }
 
-impl Delivery<'_> {
+impl<'a> Delivery<'a> {
+    /// Renders the cluster's spec.
+    pub(crate) fn new(
+        Snapshot { key, set, serving, .. }: &'a Snapshot,
+        cluster: &str,
+        (placement, started): (&'a str, Timestamp),
+        trace: Option<TraceParent>,
+    ) -> Result<Self, String> {
+        let serving = serving.as_ref().map_err(String::clone)?;
+        let (content, spec) = (serving.content(cluster)?, serving.spec(cluster)?);
+        Ok(Self { set_key: key, set, revision: &serving.id, content, spec, placement, started, trace })
+    }
+
     pub(crate) fn new_work(&self, name: &str) -> impl Serialize {
         NewWork {
             api_version: ManifestWork::api_version(&()).into_owned(),
             kind: ManifestWork::kind(&()).into_owned(),
             metadata: json!({"name": name, "labels": self.labels(), "annotations": self.annotations(1)}),
-            spec: self.set.template.as_deref(),
+            spec: &self.spec,
         }
     }
 
     /// A JSON patch. It tests the work's generation and not its resource version, so a report from
     /// the agent does not get in its way, while a newer template does.
     pub(crate) fn update(&self, old: &Work) -> impl Serialize {
-        let annotations = self.annotations(old.generation + i64::from(old.revision != self.set.revision));
+        let annotations = self.annotations(old.generation + i64::from(*old.content != *self.content));
         let mut operations = unchanged(old);
         operations.push(add("/metadata/labels", &self.labels()));
         if old.has_annotations {
@@ -59,7 +77,7 @@ impl Delivery<'_> {
         } else {
             operations.push(add("/metadata/annotations", &annotations));
         }
-        let spec = Operation::Spec { op: "add", path: "/spec", value: self.set.template.as_deref() };
+        let spec = Operation::Spec { op: "add", path: "/spec", value: &self.spec };
         operations.into_iter().map(Operation::Other).chain([spec]).collect::<Vec<_>>()
     }
 
@@ -67,6 +85,7 @@ impl Delivery<'_> {
         let mut labels = self.set.labels.clone();
         labels.insert(REPLICA_SET_LABEL.to_owned(), ownership::owner_label(self.set_key));
         labels.insert(WORK_PLACEMENT_LABEL.to_owned(), self.placement.to_owned());
+        labels.insert(WORK_REVISION_LABEL.to_owned(), self.revision.to_owned());
         labels
     }
 
@@ -75,7 +94,10 @@ impl Delivery<'_> {
             (ownership::SET_ANNOTATION, self.set_key.to_string()),
             (ownership::SET_UID_ANNOTATION, self.set.uid.clone()),
             (ownership::SET_GENERATION_ANNOTATION, self.set.generation.to_string()),
-            (ownership::REVISION_ANNOTATION, ownership::revision_stamp(&self.set.revision, work_generation)),
+            (
+                ownership::REVISION_ANNOTATION,
+                ownership::revision_stamp(self.revision, self.content, work_generation),
+            ),
             (ownership::STARTED_ANNOTATION, self.started.to_string()),
         ];
         fixed

@@ -13,8 +13,9 @@ use windrose_api::work::{PLACEMENT_ROLLED_OUT, RolloutStep};
 use windrose_rollout::Progress;
 
 use self::hub::{CLUSTERS, Hub};
-use crate::decide::{Action, Snapshot, Write, decide};
+use crate::decide::{Action, Write, decide};
 use crate::ledger::Ledger;
+use crate::snapshot::Snapshot;
 
 const DEADLINE: SignedDuration = SignedDuration::from_secs(40);
 

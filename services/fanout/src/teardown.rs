@@ -10,7 +10,8 @@ use windrose_api::work::{CascadeDeletionPolicy, REPLICA_SET_FINALIZER, REPLICA_S
 use windrose_controller::{Key, Next};
 use windrose_fleet::{ReplicaSet, Work, ownership};
 
-use crate::reconcile::{Reconciler, WHEN_CAUGHT_UP};
+use crate::reconcile::Reconciler;
+use crate::spans;
 
 /// Just enough of an object to delete it. Ten thousand of these may be held at once.
 #[derive(Deserialize)]
@@ -43,13 +44,17 @@ impl Reconciler {
         // Read second: if the set is still this one, none of those works is a successor's.
         let live: Option<Named> = self.sets.get(key).await.context("reading the replica set")?;
         if live.is_none_or(|live| live.metadata.uid != set.uid) {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
         let must_wait = waits && !works.is_empty();
-        self.delete(key, Some(&set.uid), undeleted(works)).await?;
+        let works = undeleted(works);
+        let _span = spans::of_teardown(key, set, works.len());
+        self.delete(key, Some(&set.uid), works).await?;
         if must_wait {
-            return Ok(WHEN_CAUGHT_UP);
+            return Ok(Next::WHEN_CAUGHT_UP);
         }
+        self.forget_revisions(&set.uid).await?;
+        self.cache.lock().ledgers.remove(key);
         let others = set.finalizers.iter().map(String::as_str).filter(|it| *it != REPLICA_SET_FINALIZER);
         self.set_finalizers(key, set, others.collect()).await
     }
@@ -59,6 +64,13 @@ impl Reconciler {
     /// Works that we never wrote are left, and so are copies: a restore from a backup may bring the
     /// works back before their set.
     pub(crate) async fn sweep(&self, key: &Key) -> anyhow::Result<Next> {
+        // A set whose finalizer was taken off by hand has had no teardown.
+        let known = self.cache.lock().ledgers.get(key).map(|it| it.set_uid().to_owned());
+        if let Some(uid) = known
+            && self.sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
+        {
+            self.forget_revisions(&uid).await?;
+        }
         self.cache.lock().ledgers.remove(key);
         let ours = |work: &Work| work.written_by.is_some() && !work.is_copy && !work.terminating;
         let works = self.cached_works(key).into_iter().filter(|(_, work)| ours(work));
@@ -69,6 +81,14 @@ impl Reconciler {
             self.delete(key, None, strays).await?;
         }
         Ok(Next::Idle)
+    }
+
+    async fn forget_revisions(&self, set_uid: &str) -> anyhow::Result<()> {
+        match self.archive.prune(set_uid, &[]).await {
+            // With no right to them we have stored none, and that must not keep a set from going.
+            Err(kube::Error::Api(refusal)) if refusal.code == 403 => Ok(()),
+            outcome => outcome.context("deleting the revisions"),
+        }
     }
 
     fn cached_works(&self, set: &Key) -> Vec<(Key, Arc<Work>)> {

@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
-use windrose_api::work::rollout_reason::{BLOCKED, COMPLETE, FAILED, PROGRESSING};
-use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED};
+use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, COMPLETE, FAILED, PAUSED, PROGRESSING, WAITING};
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED, ReplicaSetStatus};
 use windrose_rollout::Verdict;
 
 #[derive(Debug)]
@@ -13,12 +13,19 @@ pub(crate) enum Finding {
     PlacementMissing(String),
     PlacementMisconfigured(String, String),
     PlacementUnsettled(String),
-    NothingSelected,
-    /// One verdict for each placement, and what keeps a cluster from getting its work.
-    Planned {
-        verdicts: Vec<Verdict>,
-        obstacle: Option<String>,
-    },
+    NothingSelected(Findings),
+    Planned(Findings),
+}
+
+/// What a pass has found, to be put into one sentence.
+#[derive(Debug, Default)]
+pub(crate) struct Findings {
+    /// Reasons, each with its explanation if it needs one.
+    all: Vec<(&'static str, Option<String>)>,
+    /// What keeps a cluster from getting its work.
+    pub obstacle: Option<String>,
+    /// A cluster for which no work can be made.
+    pub unrendered: Option<String>,
 }
 
 impl Finding {
@@ -32,12 +39,7 @@ impl Finding {
         now: Timestamp,
     ) -> Option<String> {
         let verified = self.verified();
-        let (reason, trouble) = match self {
-            Self::Invalid(why) => (BLOCKED, Some(format!("{why}; no work is changed"))),
-            Self::Planned { verdicts, obstacle } => overall(verdicts, obstacle),
-            Self::PlacementUnsettled(_) => (PROGRESSING, verified.as_ref().map(|it| it.message.clone())),
-            _ => (BLOCKED, verified.as_ref().map(|it| it.message.clone())),
-        };
+        let (reason, trouble) = self.outcome();
         let message = trouble.as_deref().unwrap_or(match reason {
             COMPLETE => "every selected cluster runs the current template",
             _ => "the template is on its way to the selected clusters",
@@ -47,6 +49,24 @@ impl Finding {
             conditions.set(condition.observed(generation), now);
         }
         trouble
+    }
+
+    pub(crate) fn into_message(self) -> String {
+        self.outcome().1.unwrap_or_default()
+    }
+
+    fn outcome(self) -> (&'static str, Option<String>) {
+        let said = self.verified().map(|it| it.message);
+        match self {
+            Self::Invalid(why) => (BLOCKED, Some(format!("{why}; no work is changed"))),
+            Self::Planned(findings) => findings.overall(),
+            Self::PlacementUnsettled(_) => (PROGRESSING, said),
+            Self::NothingSelected(findings) => {
+                let held = findings.all.into_iter().filter(|(reason, _)| *reason == WAITING);
+                (BLOCKED, join(said.into_iter().chain(held.filter_map(|(_, why)| why))))
+            }
+            Self::PlacementMissing(_) | Self::PlacementMisconfigured(..) => (BLOCKED, said),
+        }
     }
 
     fn verified(&self) -> Option<Condition> {
@@ -70,24 +90,54 @@ impl Finding {
                     "the decisions of placement {name} are not up to date; is the placement service running?"
                 ),
             ),
-            Self::NothingSelected => {
+            Self::NothingSelected(_) => {
                 (False, "PlacementDecisionEmpty", "no placement selects a cluster".to_owned())
             }
-            Self::Planned { .. } => (True, "AsExpected", "the placements have selected clusters".to_owned()),
+            Self::Planned(_) => (True, "AsExpected", "the placements have selected clusters".to_owned()),
         };
         Some(Condition::new(PLACEMENT_VERIFIED, status, reason, message))
     }
 }
 
-/// The worst of the verdicts.
-fn overall(verdicts: Vec<Verdict>, obstacle: Option<String>) -> (&'static str, Option<String>) {
-    let ranked = verdicts.into_iter().map(|verdict| match verdict {
-        Verdict::Failed(why) => (0, FAILED, Some(why)),
-        Verdict::Blocked(why) => (1, BLOCKED, Some(why)),
-        Verdict::Progressing(Some(why)) => (2, PROGRESSING, Some(why)),
-        Verdict::Progressing(None) => (3, PROGRESSING, None),
-        Verdict::Complete => (4, COMPLETE, None),
-    });
-    let (_, reason, why) = ranked.min_by_key(|(rank, ..)| *rank).unwrap_or((3, PROGRESSING, None));
-    (reason, why.into_iter().chain(obstacle).reduce(|why, obstacle| format!("{why}; {obstacle}")))
+impl Findings {
+    pub(crate) fn judge(&mut self, verdict: Verdict) {
+        self.all.push(match verdict {
+            Verdict::Failed(why) => (FAILED, Some(why)),
+            Verdict::Blocked(why) => (BLOCKED, Some(why)),
+            Verdict::Progressing(why) => (PROGRESSING, why),
+            Verdict::Complete => (COMPLETE, None),
+        });
+    }
+
+    pub(crate) fn extend(&mut self, hold: Option<(&'static str, String)>) {
+        self.all.extend(hold.map(|(reason, why)| (reason, Some(why))));
+    }
+
+    /// `are_of_return` says that the findings so far are about the last good revision.
+    pub(crate) fn abort(&mut self, status: &ReplicaSetStatus, are_of_return: bool) {
+        let good = status.history.iter().find(|it| Some(&it.revision) == status.current_revision.as_ref());
+        let good = good.map_or(0, |it| it.number);
+        let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
+        let (reason, trouble) =
+            Some(std::mem::take(self).overall()).filter(|_| are_of_return).unwrap_or((PROGRESSING, None));
+        let state =
+            if reason == COMPLETE { "every cluster is back at" } else { "the clusters are going back to" };
+        let said = format!("aborted because {cause}; {state} revision {good}");
+        self.all.push((ABORTED, join([said].into_iter().chain(trouble))));
+    }
+
+    /// The gravest finding.
+    fn overall(self) -> (&'static str, Option<String>) {
+        let gravity = |(reason, why): &(&str, Option<String>)| {
+            let order = [ABORTED, FAILED, BLOCKED, PAUSED, WAITING, PROGRESSING, COMPLETE];
+            (order.iter().position(|it| it == reason), why.is_none())
+        };
+        let (reason, why) = self.all.into_iter().min_by_key(gravity).unwrap_or((PROGRESSING, None));
+        let reason = if reason == COMPLETE && self.unrendered.is_some() { FAILED } else { reason };
+        (reason, join(why.into_iter().chain(self.unrendered).chain(self.obstacle)))
+    }
+}
+
+fn join(parts: impl Iterator<Item = String>) -> Option<String> {
+    parts.reduce(|all, next| format!("{all}; {next}"))
 }

@@ -5,14 +5,15 @@ use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 use windrose_api::work::ManifestWork;
-use windrose_controller::{Key, Objects, Outcome};
-use windrose_telemetry::{TraceParent, record_failure};
+use windrose_controller::{Objects, Outcome};
+use windrose_telemetry::TraceParent;
 
 use crate::cache::Cache;
-use crate::decide::{Action, Snapshot, Write};
+use crate::decide::{Action, Write};
 use crate::render::{self, Delivery};
+use crate::snapshot::Snapshot;
 
 /// Writes in flight for the whole process: enough to keep an API server busy, and few enough to
 /// stay within one priority level's share of it.
@@ -44,41 +45,34 @@ impl Writer {
     /// Stops as soon as the set or its selection changes. One refused write holds up no other: it
     /// goes into the ledger, and from there into the next decision.
     pub(crate) async fn carry_out(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<Action>) {
-        let reconcile = TraceParent::of(&Span::current());
         self.for_each(actions, async |action| {
             let (earlier_attempts, traced) = {
                 let mut cache = cache.lock();
                 if !cache.is_current(snapshot) {
                     return;
                 }
-                let ledger = cache.ledgers.entry(snapshot.key.clone()).or_default();
-                (ledger.sending(&action.work, Timestamp::now()), ledger.admit_to_trace())
+                let ledger = cache.ledger(&snapshot.key);
+                (ledger.sending(&action.work, Timestamp::now()), ledger.story.open_write(&action))
             };
-            let span = if traced { span_of(&action) } else { Span::none() };
-            let trace = if traced { TraceParent::of(&span) } else { reconcile.map(|it| it.sampled(false)) };
-            let refusal = match self.send(snapshot, &action, trace).instrument(span.clone()).await {
-                Ok(Outcome::Stale)
-                    if earlier_attempts > 0 && matches!(action.change, Write::Create { .. }) =>
-                {
-                    format!(
-                        "the name {} is taken by a work that lacks this replica set's label",
-                        action.work.name
-                    )
-                }
-                Ok(_) => return,
-                Err(kube::Error::Api(refusal)) => refusal.message,
-                Err(error) => error.to_string(),
-            };
+            let refusal =
+                match self.send(snapshot, &action, traced.stamp).instrument(traced.span.clone()).await {
+                    Ok(Outcome::Stale)
+                        if earlier_attempts > 0 && matches!(action.change, Write::Create { .. }) =>
+                    {
+                        format!(
+                            "the name {} is taken by a work that lacks this replica set's label",
+                            action.work.name
+                        )
+                    }
+                    Ok(_) => return,
+                    Err(refusal) => refusal,
+                };
             if earlier_attempts == 0 {
-                record_failure(&if traced { span } else { span_of(&action) }, &refusal);
-                tracing::warn!(work = %action.work, refusal, "cannot write a work; trying again");
+                let warn =
+                    || tracing::warn!(work = %action.work, refusal, "cannot write a work; trying again");
+                traced.fail(&action, &refusal).in_scope(warn);
             }
-            let mut cache = cache.lock();
-            cache.ledgers.entry(snapshot.key.clone()).or_default().refused(
-                &action.work,
-                refusal,
-                Timestamp::now(),
-            );
+            cache.lock().ledger(&snapshot.key).refused(&action.work, refusal, Timestamp::now());
         })
         .await;
     }
@@ -86,45 +80,27 @@ impl Writer {
     async fn send(
         &self,
         snapshot: &Snapshot,
-        action: &Action,
+        Action { work: key, change }: &Action,
         trace: Option<TraceParent>,
-    ) -> kube::Result<Outcome> {
-        let delivery = |placement, &started| Delivery {
-            set_key: &snapshot.key,
-            set: &snapshot.set,
-            placement,
-            started,
-            trace,
-        };
-        let key = &action.work;
-        match &action.change {
+    ) -> Result<Outcome, String> {
+        let outcome = match change {
             Write::Create { placement, started } => {
-                self.works.create(&key.namespace, &delivery(placement, started).new_work(&key.name)).await
+                let delivery = Delivery::new(snapshot, &key.namespace, (placement, *started), trace)?;
+                self.works.create(&key.namespace, &delivery.new_work(&key.name)).await
             }
             Write::Update { placement, started, old } => {
-                self.works.patch(key, &delivery(placement, started).update(old)).await
+                let delivery = Delivery::new(snapshot, &key.namespace, (placement, *started), trace)?;
+                self.works.patch(key, &delivery.update(old)).await
             }
             Write::Relabel { placement, old } => {
                 self.works.patch(key, &render::relabel(old, placement)).await
             }
             // Whether or not it was still there, the watch has the last word.
             Write::Delete { old } => self.works.delete(key, &old.uid, None).await.map(|_| Outcome::Stale),
-        }
+        };
+        outcome.map_err(|error| match error {
+            kube::Error::Api(refusal) => refusal.message,
+            error => error.to_string(),
+        })
     }
-}
-
-fn span_of(Action { work: Key { namespace: cluster, name }, change }: &Action) -> Span {
-    let verb = match change {
-        Write::Create { .. } => "create",
-        Write::Update { .. } => "update",
-        Write::Relabel { .. } => "relabel",
-        Write::Delete { .. } => "delete",
-    };
-    tracing::info_span!(
-        "write",
-        otel.name = format!("{cluster}: {verb} ManifestWork"),
-        otel.kind = "client",
-        k8s.cluster.name = %cluster,
-        windrose.work = %name,
-    )
 }

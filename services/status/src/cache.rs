@@ -11,11 +11,12 @@ use tracing::Span;
 use windrose_api::cluster::{Placement, PlacementDecision};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::{Change, Key, Peers, Queue, Watch};
-use windrose_fleet::{Cause, ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
+use windrose_fleet::{ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
 use windrose_rollout::Progress;
-use windrose_telemetry::{Readiness, record_failure};
+use windrose_telemetry::Readiness;
 
 use crate::signals::{Signals, Topic};
+use crate::spans;
 use crate::tally::Tally;
 
 /// Reports gather for longer in a larger set, so a burst costs a few writes at any size.
@@ -112,12 +113,14 @@ impl Cache {
                 && (&old.report.work.uid, old.report.work.generation) == (&work.uid, work.generation)
         });
         let is_outcome = !matches!(work.progress, Progress::Running { .. });
-        let is_wanted = report.trace.is_sampled() || work.progress == Progress::Failed;
-        if is_outcome && !had_settled && is_wanted && self.is_listed && self.speaks_for(key, work) {
-            let span = span_of(key, &report);
-            if let Some(set) = &work.owner {
-                self.aggregates.entry(set.clone()).or_default().spans.push(span);
-            }
+        if is_outcome
+            && !had_settled
+            && self.is_listed
+            && self.speaks_for(key, work)
+            && let Some(span) = spans::of_outcome(key, &report)
+            && let Some(set) = &work.owner
+        {
+            self.aggregates.entry(set.clone()).or_default().spans.push(span);
         }
         Entry { has_settled: had_settled || is_outcome, report }
     }
@@ -144,23 +147,6 @@ impl Cache {
         let gather = GATHER_PER_CLUSTER.saturating_mul(size.try_into().unwrap_or(u32::MAX));
         self.unpublished.add_within(set.clone(), gather.clamp(GATHER_AT_LEAST, GATHER_AT_MOST));
     }
-}
-
-fn span_of(key: &Key, WorkReport { work, trace, .. }: &WorkReport) -> Span {
-    let failed = work.progress == Progress::Failed;
-    let span = trace.sampled(true).adopt(tracing::info_span!(
-        parent: None,
-        "aggregate",
-        otel.name = format!("{} {}: aggregate status", key.namespace, if failed { "has failed" } else { "is healthy" }),
-        k8s.cluster.name = %key.namespace,
-        windrose.work = %key.name,
-        windrose.generation = work.generation,
-        windrose.summary = tracing::field::Empty,
-    ));
-    if failed {
-        record_failure(&span, work.cause.as_deref().map_or("", Cause::text));
-    }
-    span
 }
 
 /// Keeps the cache up to date for as long as the future is polled.

@@ -12,7 +12,9 @@ use windrose_controller::Key;
 use windrose_proto::v1::status_service_server::StatusService;
 use windrose_proto::v1::watch_works_response::Change;
 use windrose_proto::v1::{self, RolloutStatus, Scope};
-use windrose_serve::{Access, Answers, Applied, Caller, Callers, ResourceChange, convert, errors, paging};
+use windrose_serve::{
+    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, SharedReads, convert, errors, paging,
+};
 
 use crate::cache::Cache;
 use crate::query::{self, Feedback, Row};
@@ -25,9 +27,11 @@ const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct Reports {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
+    /// With the service's own rights, for a caller who has been admitted.
+    pub client: kube::Client,
+    /// The uid and generation of each replica set. Calls that come together share one read.
+    pub live: SharedReads<Key, (Option<String>, Option<i64>)>,
 }
-
-type Answer<M> = Result<Response<M>, Status>;
 
 impl Reports {
     /// Waits until memory is as new as the API server, so that whoever has just applied a rollout
@@ -44,15 +48,17 @@ impl Reports {
         caller.admit(&access).await?;
         let key = Key::new(namespace, name);
         let mut changed = self.cache.lock().signals.subscribe(Topic::Rollout(key.clone()));
-        let api = Api::<ManifestWorkReplicaSet>::namespaced(caller.client().clone(), namespace);
+        let read = || async {
+            let api = Api::<ManifestWorkReplicaSet>::namespaced(self.client.clone(), namespace);
+            let live = api.get_metadata(name).await.map_err(errors::from_kubernetes)?;
+            Ok((live.uid(), live.metadata.generation))
+        };
         let catch_up = async {
             loop {
-                let live = api.get_metadata(name).await.map_err(errors::from_kubernetes)?;
+                let (live_uid, live_generation) = self.live.get(key.clone(), Duration::ZERO, read).await?;
                 let known =
                     self.cache.lock().sets.get(&key).map(|set| (Some(set.uid.clone()), Some(set.generation)));
-                if known.is_some_and(|(uid, generation)| {
-                    uid == live.uid() && generation >= live.metadata.generation
-                }) {
+                if known.is_some_and(|(uid, generation)| uid == live_uid && generation >= live_generation) {
                     return Ok((key.clone(), access));
                 }
                 // The sender lives as long as this receiver does.

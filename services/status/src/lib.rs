@@ -8,6 +8,7 @@ mod grpc;
 mod publish;
 mod query;
 mod signals;
+mod spans;
 mod summary;
 mod tally;
 #[cfg(test)]
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use windrose_controller::Queue;
 use windrose_proto::v1::status_service_server::StatusServiceServer;
-use windrose_serve::Host;
+use windrose_serve::{Host, SharedReads};
 
 use crate::cache::Cache;
 use crate::publish::Publisher;
@@ -35,7 +36,12 @@ pub async fn run(mut host: Host) -> anyhow::Result<()> {
     let publisher = Publisher::new(&host.client, &cache);
     let runner = runner.shared(&peers, || cache.lock().keys()).otherwise(|set| publisher.stand_by(set));
     let publishing = runner.run(WORKERS, |set| publisher.publish(set));
-    let api = StatusServiceServer::new(grpc::Reports { callers: host.callers.clone(), cache: cache.clone() });
+    let api = StatusServiceServer::new(grpc::Reports {
+        callers: host.callers.clone(),
+        cache: cache.clone(),
+        client: host.client.clone(),
+        live: SharedReads::default(),
+    });
     host.run(api, async {
         tokio::join!(watches, publishing);
     })

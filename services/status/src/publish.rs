@@ -38,7 +38,7 @@ impl<'a> Publisher<'a> {
                 "placementSummary": status.placement_summary,
             });
             let write = self.sets.merge_status(&key, set.guard(), fields);
-            let outcome = write.instrument(spans.last().cloned().unwrap_or_else(Span::none)).await;
+            let outcome = write.instrument(windrose_telemetry::serving_all(&spans)).await;
             if outcome.context("writing the summary")? == Outcome::Stale {
                 self.cache.lock().aggregates.entry(key).and_modify(|aggregate| aggregate.spans.extend(spans));
                 return Ok(Next::WHEN_CAUGHT_UP);

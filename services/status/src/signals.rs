@@ -19,7 +19,10 @@ pub(crate) struct Signals(HashMap<Topic, watch::Sender<()>>);
 
 impl Signals {
     pub(crate) fn subscribe(&mut self, topic: Topic) -> watch::Receiver<()> {
-        self.0.retain(|_, signal| !signal.is_closed());
+        // Only where the map would grow, so that a read does not cost a look at every open watch.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, signal| !signal.is_closed());
+        }
         self.0.entry(topic).or_default().subscribe()
     }
 

@@ -1,6 +1,6 @@
 //! The part of a replica set's status that this service owns. No I/O.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -26,9 +26,9 @@ pub(crate) fn summarize<'a>(
     let mut status = ReplicaSetStatus { placement_summary: Vec::new(), ..set.status.clone() };
     let mut overall = Summary::default();
     for (position, (placement, selection)) in set.placements.iter().zip(&targets.0).enumerate() {
-        let desired_total = targets.paced_by(position).count().try_into().unwrap_or(i64::MAX);
+        let desired_total = targets.count_paced_by(position).try_into().unwrap_or(i64::MAX);
         let summary = Summary { desired_total, ..tally.of(&set.revision, &placement.label) };
-        let groups = selection.members.values().map(|group| group.index).collect::<BTreeSet<_>>().len();
+        let groups = selection.group_count;
         status.placement_summary.push(PlacementSummary {
             name: placement.name.clone(),
             available_decision_groups: format!(
@@ -49,7 +49,13 @@ pub(crate) fn summarize<'a>(
             .collect();
         targets.0.iter().flat_map(|selection| selection.members.keys()).all(|it| served.contains(it))
     };
-    status.conditions.set(applied(overall, covers_selection).observed(set.generation), now);
+    let unexpected = |why| Condition::new(MANIFESTWORK_APPLIED, false, "NotAsExpected", why);
+    let condition = match set.unrendered() {
+        _ if set.aborted_to().is_some() => unexpected("the rollout is aborted"),
+        [_, ..] => unexpected("some clusters can get no work"),
+        [] => applied(overall, covers_selection),
+    };
+    status.conditions.set(condition.observed(set.generation), now);
     status
 }
 

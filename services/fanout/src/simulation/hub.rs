@@ -10,8 +10,10 @@ use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets, Work};
 use windrose_rollout::Group;
 
-use crate::decide::{Action, Snapshot, Write};
+use crate::decide::{Action, Write};
 use crate::render::Delivery;
+use crate::serving::Serving;
+use crate::snapshot::Snapshot;
 
 /// The first is a group by itself.
 pub(super) const CLUSTERS: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
@@ -43,11 +45,7 @@ fn member(cluster: &str) -> (Arc<str>, Group) {
 impl Hub {
     pub(super) fn new(strategy: &Value) -> Self {
         let now = Timestamp::UNIX_EPOCH;
-        let selection = Selection {
-            soundness: Soundness::Verified(String::new()),
-            members: CLUSTERS.map(member).into(),
-            changed: now,
-        };
+        let selection = Selection::of(CLUSTERS.map(member).into(), Soundness::Verified(String::new()), now);
         let mut hub = Self {
             now,
             resource_version: 0,
@@ -69,9 +67,15 @@ impl Hub {
     }
 
     pub(super) fn snapshot(&self, [set, works, selection]: [usize; 3]) -> Snapshot {
+        let (key, set) = (Key::new("shop", "web"), self.set_history[set].clone());
+        let source = (set.revision.clone(), set.content.clone().unwrap());
         Snapshot {
-            key: Key::new("shop", "web"),
-            set: self.set_history[set].clone(),
+            serving: Serving::new(&key, source, &Vec::new(), None).map(Arc::new),
+            archived: set.intent().new_record(&set.status, String::new(), self.now),
+            prerequisites: Vec::new(),
+            cycle: None,
+            key,
+            set,
             targets: Targets(vec![self.selection_history[selection].clone()]),
             works: self.work_history[works].clone().into_iter().collect(),
         }
@@ -118,12 +122,8 @@ impl Hub {
     }
 
     pub(super) fn write(&mut self, snapshot: &Snapshot, Action { work: key, change }: &Action) {
-        let delivery = |placement, &started| Delivery {
-            set_key: &snapshot.key,
-            set: &snapshot.set,
-            placement,
-            started,
-            trace: None,
+        let delivery = |placement, &started| {
+            Delivery::new(snapshot, &key.namespace, (placement, started), None).unwrap()
         };
         let work = match (change, self.works.get(key).cloned()) {
             (Write::Create { placement, started }, None) => {

@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, rollout_reason};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Targets};
-use windrose_proto::v1::{RolloutState, RolloutStatus, WorkState};
-use windrose_serve::convert;
+use windrose_proto::v1::{GroupProgress, RolloutState, RolloutStatus, WorkState};
 
 use super::row::{Reason, Row};
 use crate::cache::Cache;
+
+const MAX_GROUPS: usize = 1000;
 
 /// The state of the rollout, and a row for each cluster that is selected or still has a work, by name.
 ///
@@ -23,26 +24,55 @@ pub(crate) fn rollout<'a>(
     now: Timestamp,
 ) -> (RolloutStatus, Vec<Row<'a>>) {
     let rows = rows(cache, key, set, targets, now);
+    let mut groups = groups(set, targets, &rows);
+    let sum = |count: fn(&GroupProgress) -> i32| groups.iter().map(count).sum::<i32>();
     let mut status = RolloutStatus {
         generation: set.generation,
         trace_id: set.trace.trace_id(),
+        cluster_count: sum(|it| it.cluster_count),
+        waiting_count: sum(|it| {
+            it.cluster_count - it.progressing_count - it.succeeded_count - it.failed_count
+        }),
+        progressing_count: sum(|it| it.progressing_count),
+        succeeded_count: sum(|it| it.succeeded_count),
+        failed_count: sum(|it| it.failed_count),
         ..RolloutStatus::default()
     };
-    let selected: Vec<_> = rows.iter().filter(|row| targets.pacer_of(row.cluster).is_some()).collect();
-    status.cluster_count = convert::count(selected.len());
-    for row in selected {
-        *match row.state {
-            WorkState::Succeeded => &mut status.succeeded_count,
-            WorkState::Failed => &mut status.failed_count,
-            WorkState::Progressing => &mut status.progressing_count,
-            _ => &mut status.waiting_count,
-        } += 1;
-    }
+    groups.truncate(MAX_GROUPS);
+    status.groups = groups;
     let is_healthy = status.cluster_count > 0
         && status.succeeded_count == status.cluster_count
         && targets.0.iter().all(|selection| selection.is_sound());
     let (state, message) = verdict(set, is_healthy);
     (RolloutStatus { state: state.into(), message: message.to_owned(), ..status }, rows)
+}
+
+/// `rows` go by name, as each placement's clusters do, so one walk matches them up.
+fn groups(set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<GroupProgress> {
+    let mut groups = BTreeMap::new();
+    for (position, (placement, selection)) in set.placements.iter().zip(&targets.0).enumerate() {
+        let mut rows = rows.iter();
+        let paced = selection
+            .members
+            .iter()
+            .filter(|(name, _)| position == 0 || targets.pacer_of(name) == Some(position));
+        for (name, group) in paced {
+            let progress = groups.entry((position, group)).or_insert_with(|| GroupProgress {
+                placement: placement.name.clone(),
+                index: group.index,
+                name: group.name.to_string(),
+                ..GroupProgress::default()
+            });
+            progress.cluster_count += 1;
+            match rows.find(|row| *row.cluster == **name).map(|row| row.state) {
+                Some(WorkState::Succeeded) => progress.succeeded_count += 1,
+                Some(WorkState::Failed) => progress.failed_count += 1,
+                Some(WorkState::Progressing) => progress.progressing_count += 1,
+                _ => {}
+            }
+        }
+    }
+    groups.into_values().collect()
 }
 
 fn rows<'a>(
@@ -52,11 +82,11 @@ fn rows<'a>(
     targets: &'a Targets,
     now: Timestamp,
 ) -> Vec<Row<'a>> {
-    let mut rows = BTreeMap::<&str, Row<'_>>::new();
+    let (mut rows, served) = (BTreeMap::<&str, Row<'_>>::new(), set.aborted_to().unwrap_or(&set.revision));
     for (name, entry) in cache.works.of_set(key) {
         let work = &entry.report.work;
         let mut row = Row::of(name, work, Some(set), now);
-        if !work.terminating && work.revision != set.revision {
+        if !work.terminating && *work.revision != *served {
             (row.state, row.cause) = (WorkState::Waiting, None);
         }
         // Of several works on one cluster, fanout keeps the first that is not being deleted.
@@ -70,13 +100,19 @@ fn rows<'a>(
         rows.entry(cluster).or_insert_with(|| waiting(cluster));
     }
     // A recorded failure stands while its cluster is silent, and after it has left.
-    let step = set.status.rollout.as_ref().filter(|step| *step.revision == *set.revision);
+    let step = set.status.rollout.as_ref().filter(|step| step.revision == served);
     for failure in step.into_iter().flat_map(|step| &step.failed) {
         let row = rows.entry(&failure.cluster).or_insert_with(|| waiting(&failure.cluster));
         if !matches!(row.state, WorkState::Succeeded | WorkState::Failed) {
             let cause =
                 (!failure.cause.is_empty()).then_some(Reason { object: None, message: &failure.cause });
             (row.state, row.cause) = (WorkState::Failed, cause);
+        }
+    }
+    for unrendered in set.unrendered() {
+        if let Some(row) = rows.get_mut(unrendered.cluster.as_str()) {
+            (row.state, row.cause) =
+                (WorkState::Failed, Some(Reason { object: None, message: &unrendered.cause }));
         }
     }
     rows.into_values().collect()
@@ -97,6 +133,9 @@ fn verdict(set: &ReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
         }
         rollout_reason::BLOCKED => (RolloutState::Blocked, &condition.message),
         rollout_reason::FAILED => (RolloutState::Failed, &condition.message),
+        rollout_reason::PAUSED => (RolloutState::Paused, &condition.message),
+        rollout_reason::WAITING => (RolloutState::Waiting, &condition.message),
+        rollout_reason::ABORTED => (RolloutState::Aborted, &condition.message),
         _ => (RolloutState::Progressing, &condition.message),
     }
 }

@@ -1,0 +1,94 @@
+//! Keeps the content of each revision in a ControllerRevision. A set's `status.history` is the index.
+//!
+//! They lie in Windrose's own namespace and not in the set's. A template may hold Secrets, which
+//! Kubernetes' `view` role would show there, and nobody may plant a template that admission has not seen.
+
+use std::collections::HashSet;
+
+use k8s_openapi::api::apps::v1::ControllerRevision;
+use kube::Client;
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use windrose_api::work::RevisionRecord;
+use windrose_controller::{Key, Objects};
+use windrose_fleet::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
+use windrose_tailor::Revision;
+
+pub(crate) struct Archive {
+    revisions: Objects,
+    namespace: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct New<'a> {
+    api_version: &'static str,
+    kind: &'static str,
+    metadata: Value,
+    revision: i64,
+    data: &'a Revision,
+}
+
+impl Archive {
+    pub(crate) fn new(client: &Client, namespace: &str) -> Self {
+        Self { revisions: Objects::of::<ControllerRevision>(client), namespace: namespace.to_owned() }
+    }
+
+    /// Safe to repeat.
+    pub(crate) async fn store(
+        &self,
+        (set, uid): (&Key, &str),
+        record: &RevisionRecord,
+        data: &Revision,
+    ) -> kube::Result<()> {
+        let metadata = json!({
+            "name": name_of(uid, record),
+            "labels": {SET_UID_ANNOTATION: uid},
+            "annotations": {SET_ANNOTATION: set.to_string()},
+        });
+        let new = New {
+            api_version: "apps/v1",
+            kind: "ControllerRevision",
+            metadata,
+            revision: record.number,
+            data,
+        };
+        self.revisions.create(&self.namespace, &new).await.map(drop)
+    }
+
+    /// `None` if it is gone, or is not what the record says.
+    pub(crate) async fn load(&self, uid: &str, record: &RevisionRecord) -> kube::Result<Option<Revision>> {
+        #[derive(Deserialize)]
+        struct Stored {
+            data: Revision,
+        }
+        let key = Key::new(self.namespace.as_str(), name_of(uid, record));
+        let stored = self.revisions.get::<Stored>(&key).await?;
+        Ok(stored.map(|it| it.data).filter(|data| data.id() == record.revision))
+    }
+
+    /// Deletes what a recorded history has dropped, and everything for an empty one. A number is never
+    /// used again, so this cannot hit what a later history holds.
+    pub(crate) async fn prune(&self, uid: &str, history: &[RevisionRecord]) -> kube::Result<()> {
+        #[derive(Deserialize)]
+        struct Listed {
+            metadata: ObjectMeta,
+            revision: i64,
+        }
+        let kept: HashSet<_> = history.iter().map(|record| name_of(uid, record)).collect();
+        let latest = history.last().map_or(i64::MAX, |record| record.number);
+        let all = self.revisions.list(&self.namespace, &format!("{SET_UID_ANNOTATION}={uid}")).await?;
+        for Listed { metadata, revision } in all {
+            let key = Key::of(&metadata);
+            if revision <= latest && !kept.contains(&*key.name) {
+                self.revisions.delete(&key, &metadata.uid.unwrap_or_default(), None).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn name_of(uid: &str, RevisionRecord { number, revision, .. }: &RevisionRecord) -> String {
+    format!("rollout-{uid}-{number}-{}", &revision[..revision.floor_char_boundary(10)])
+}

@@ -1,0 +1,124 @@
+//! Changes to a saved replica set's spec, made with the caller's rights.
+
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
+use kube::{Api, Resource};
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+use tracing::Span;
+use windrose_api::TRACE_ANNOTATION;
+use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_fleet::ReplicaSet;
+use windrose_serve::{Caller, errors};
+use windrose_telemetry::TraceParent;
+
+use crate::merge_patch;
+
+/// Each report of status is a conflict, and a busy rollout has a few a second.
+const ATTEMPTS: usize = 20;
+const FIELD_MANAGER: &str = "windrose-rollout";
+pub(super) const UNDO_MANAGER: &str = "windrose-undo";
+
+pub(super) struct Editor<'a> {
+    api: Api<DynamicObject>,
+    name: &'a str,
+    dry_run: bool,
+    pub manager: &'static str,
+}
+
+impl<'a> Editor<'a> {
+    pub(super) fn new(
+        caller: &Caller,
+        namespace: &str,
+        name: &'a str,
+        dry_run: bool,
+    ) -> Result<Self, Status> {
+        errors::require("namespace", namespace).and(errors::require("name", name))?;
+        let resource = ApiResource::erase::<ManifestWorkReplicaSet>(&());
+        let api = Api::namespaced_with(caller.client().clone(), namespace, &resource);
+        Ok(Self { api, name, dry_run, manager: FIELD_MANAGER })
+    }
+
+    pub(super) async fn read(&self) -> Result<ReplicaSet, Status> {
+        view(&self.api.get(self.name).await.map_err(errors::from_kubernetes)?)
+    }
+
+    /// Lets `change` edit the spec, and writes that if the set, with its status, is still as it saw it.
+    /// Returns its answer, and the id of the trace that follows the set from now on.
+    pub(super) async fn edit<T>(
+        &self,
+        change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
+    ) -> Result<(T, String), Status> {
+        let patch_for = |live: &DynamicObject| {
+            let (set, mut spec) = (view(live)?, live.data["spec"].clone());
+            if set.terminating {
+                return Err(Status::failed_precondition(format!("{} is being deleted", self.name)));
+            }
+            let answer = change(&set, &mut spec)?;
+            let mut patch = json!({"spec": merge_patch::between(&live.data["spec"], &spec)});
+            if let Some(trace) = TraceParent::of(&Span::current()).filter(|_| patch["spec"] != json!({})) {
+                patch["metadata"]["annotations"][TRACE_ANNOTATION] = trace.stamp(set.generation + 1).into();
+            }
+            Ok((patch, answer))
+        };
+        let (written, answer) = self.write(patch_for).await?;
+        Ok((answer, view(&written)?.trace.trace_id()))
+    }
+
+    /// Hands the fields that an undo has written to those who apply the set server-side. Their next apply
+    /// would otherwise leave a field that it does not name, such as an override that the undo brought back.
+    pub(super) async fn hand_back(&self) -> Result<(), Status> {
+        let patch_for = |live: &DynamicObject| {
+            let all = live.meta().managed_fields.clone().unwrap_or_default();
+            let (ours, mut others): (Vec<_>, Vec<_>) =
+                all.into_iter().partition(|it| it.manager.as_deref() == Some(UNDO_MANAGER));
+            let written = ours.into_iter().find_map(|it| it.fields_v1?.0.get("f:spec").cloned());
+            let appliers = others.iter_mut().filter(|it| it.operation.as_deref() == Some("Apply"));
+            let specs = appliers.filter_map(|it| it.fields_v1.as_mut()?.0.get_mut("f:spec"));
+            let mut is_handed_back = false;
+            for (owned, written) in
+                specs.filter(|it| it.get("f:placementRefs").is_some()).zip(written.iter().cycle())
+            {
+                json_patch::merge(owned, written);
+                is_handed_back = true;
+            }
+            Ok((if is_handed_back { json!({"metadata": {"managedFields": others}}) } else { json!({}) }, ()))
+        };
+        self.write(patch_for).await.map(drop)
+    }
+
+    async fn write<T>(
+        &self,
+        patch_for: impl Fn(&DynamicObject) -> Result<(Value, T), Status>,
+    ) -> Result<(DynamicObject, T), Status> {
+        let params = PatchParams { dry_run: self.dry_run, ..PatchParams::apply(self.manager) };
+        for _ in 0..ATTEMPTS {
+            let live = self.api.get(self.name).await.map_err(errors::from_kubernetes)?;
+            let (mut patch, answer) = patch_for(&live)?;
+            patch["metadata"]["resourceVersion"] = json!(live.meta().resource_version);
+            match self
+                .api
+                .patch(self.name, &params, &Patch::Merge(patch))
+                .await
+                .map_err(errors::from_kubernetes)
+            {
+                Err(conflict) if conflict.code() == Code::Aborted => {}
+                written => return Ok((written?, answer)),
+            }
+        }
+        Err(Status::aborted(format!("{} keeps changing; try again", self.name)))
+    }
+}
+
+fn view(object: &DynamicObject) -> Result<ReplicaSet, Status> {
+    let set = serde_json::to_string(object).and_then(|text| serde_json::from_str(&text));
+    set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))
+}
+
+/// Sets a field of the spec, or with null removes it.
+pub(super) fn put(spec: &mut Value, field: &str, value: Value) {
+    match spec.as_object_mut() {
+        Some(fields) if value.is_null() => _ = fields.remove(field),
+        Some(fields) => _ = fields.insert(field.to_owned(), value),
+        None => {}
+    }
+}

@@ -1,0 +1,133 @@
+//! The calls that show what a rollout would do. They write nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use serde_json::Value;
+use tonic::Status;
+use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_controller::Key;
+use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets};
+use windrose_proto::v1::{self, diff_rollout_request::Rollout};
+use windrose_rollout::Group;
+use windrose_serve::{Access, Caller, errors};
+
+use super::edit::Editor;
+use super::{ROLLOUTS, Rollouts};
+use crate::preview::{self, Change, Groups, Outline};
+use crate::serving::{Clusters, Serving};
+use crate::validate::validate;
+
+/// Works that one call reads at once.
+const READS: usize = 8;
+
+impl Rollouts {
+    pub(super) async fn render(
+        &self,
+        caller: &Caller,
+        it: v1::RenderRolloutRequest,
+    ) -> Result<v1::RenderRolloutResponse, Status> {
+        let set = Editor::new(caller, &it.namespace, &it.name, false)?.read().await?;
+        errors::require("cluster", &it.cluster)?;
+        let (key, cluster) = (admit(caller, &it.namespace, &it.name).await?, it.cluster.as_str());
+        let (clusters, selected) = {
+            let cache = self.reconciler.cache.lock();
+            let facts = cache.facts(&key.namespace, cluster).ok_or_else(|| {
+                Status::not_found(format!(
+                    "there is no cluster {cluster} in the sets bound to {}",
+                    key.namespace
+                ))
+            })?;
+            let targets = cache.selections.targets(&key.namespace, &set);
+            let (mut clusters, selected) =
+                (cache.facts_of(&key.namespace, &targets), targets.pacer_of(cluster).is_some());
+            // Only a split makes one cluster's work depend on the others.
+            clusters.retain(|(name, _)| {
+                **name != *cluster && set.content.as_ref().is_some_and(|it| it.split.is_some())
+            });
+            clusters.push((cluster.into(), facts.clone()));
+            (clusters, selected)
+        };
+        let spec = preview::spec_of(&*serve(&key, &set, clusters).await?, cluster);
+        let spec =
+            spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
+        let work_spec = preview::masked(&spec).to_string();
+        Ok(v1::RenderRolloutResponse { work_spec, revision: set.revision.to_string(), selected })
+    }
+
+    pub(super) async fn diff(
+        &self,
+        caller: &Caller,
+        it: v1::DiffRolloutRequest,
+    ) -> Result<v1::DiffRolloutResponse, Status> {
+        let rollout = match it.rollout {
+            Some(Rollout::Name(name)) => ROLLOUTS.get(caller, &it.namespace, &name).await?,
+            Some(Rollout::Document(text)) => {
+                ROLLOUTS.apply(caller, &text, &it.namespace, true, validate).await?.resource
+            }
+            None => return Err(errors::invalid("name", "give the name of a rollout, or a document")),
+        };
+        let set = serde_json::from_str::<ReplicaSet>(&rollout.document);
+        let set =
+            set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))?;
+        let metadata = rollout.metadata.unwrap_or_default();
+        let key = admit(caller, &metadata.namespace, &metadata.name).await?;
+
+        let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &set);
+        assume(&mut targets, &set, &it.placements);
+        let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
+        let serving = serve(&key, &set, clusters).await?;
+        let snapshot =
+            self.reconciler.cache.lock().snapshot(&key, Arc::new(set), targets, Ok(serving.clone()));
+        let outline = preview::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
+        let Outline { changes, answer } = outline;
+
+        let described = stream::iter(changes).map(|change| self.describe(&serving, change)).buffered(READS);
+        let groups =
+            described.try_fold(Groups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
+        Ok(groups.await?.complete(answer))
+    }
+
+    /// The cache keeps no manifests, so one work stands in for all that have the same content.
+    async fn describe(&self, serving: &Serving, change: Change) -> Result<v1::ClusterDiff, Status> {
+        tokio::task::yield_now().await;
+        let old = match &change.sample {
+            None => None,
+            Some(work) => self.reconciler.writer.works.get::<Value>(work).await.map_err(|error| {
+                Status::unavailable(format!("cannot read the work on {}: {error}", work.namespace))
+            })?,
+        };
+        Ok(change.describe(serving, old.as_ref().map_or(&Value::Null, |work| &work["spec"])))
+    }
+}
+
+/// For an answer from memory.
+async fn admit(caller: &Caller, namespace: &str, name: &str) -> Result<Key, Status> {
+    caller.admit(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
+    Ok(Key::new(namespace, name))
+}
+
+async fn serve(key: &Key, set: &ReplicaSet, clusters: Clusters) -> Result<Arc<Serving>, Status> {
+    let content = set.content.clone();
+    let content =
+        content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
+    Serving::prepare(key, (set.revision.clone(), content), clusters, None)
+        .await
+        .map_err(Status::failed_precondition)
+}
+
+fn assume(targets: &mut Targets, set: &ReplicaSet, assumed: &[v1::AssumedPlacement]) {
+    for (placement, selection) in set.placements.iter().zip(&mut targets.0) {
+        let Some(assumed) = assumed.iter().find(|it| it.name == placement.name) else { continue };
+        let member = |it: &v1::AssumedCluster| {
+            (
+                Arc::from(it.cluster.as_str()),
+                Group { index: it.group_index, name: it.group_name.as_str().into() },
+            )
+        };
+        let members: BTreeMap<_, _> = assumed.clusters.iter().map(member).collect();
+        *selection = Arc::new(Selection::of(members, Soundness::Plausible, Timestamp::UNIX_EPOCH));
+    }
+}

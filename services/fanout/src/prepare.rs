@@ -1,0 +1,86 @@
+//! Gathers a snapshot. Beyond the cache that takes the archive and the rendering of works, and the
+//! ledger remembers both.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use windrose_api::work::RevisionRecord;
+use windrose_controller::Key;
+use windrose_fleet::{ReplicaSet, Targets};
+use windrose_tailor::Revision;
+
+use crate::reconcile::Reconciler;
+use crate::serving::Serving;
+use crate::snapshot::Snapshot;
+
+type Source = (Arc<str>, Arc<Revision>);
+
+impl Reconciler {
+    pub(crate) async fn prepare(&self, key: &Key, set: Arc<ReplicaSet>) -> anyhow::Result<Snapshot> {
+        let targets = {
+            let mut cache = self.cache.lock();
+            cache.ledger(key).open(&set);
+            cache.selections.targets(&key.namespace, &set)
+        };
+        let serving = match self.source(key, &set).await? {
+            Ok(source) => self.serve(key, source, &targets).await,
+            Err(why) => Err(why),
+        };
+        let is_sound = serving.is_ok() && targets.0.iter().all(|selection| selection.is_sound());
+        let archived = if is_sound { self.archive(key, &set).await } else { None };
+        Ok(Snapshot { archived, ..self.cache.lock().snapshot(key, set, targets, serving) })
+    }
+
+    /// The spec's revision or, after an abort, the last good one.
+    async fn source(&self, key: &Key, set: &ReplicaSet) -> anyhow::Result<Result<Source, String>> {
+        if !set.intent().is_aborted(&set.status) {
+            let source = set.content.clone().map(|content| (set.revision.clone(), content));
+            return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
+        }
+        let Some(good) = set.status.history.iter().find(|it| Some(&*it.revision) == set.aborted_to()) else {
+            return Ok(Err("the rollout is aborted, and there is no good revision to go back to".to_owned()));
+        };
+        let known = self.cache.lock().ledger(key).serving.clone().filter(|(it, _)| *it.id == *good.revision);
+        if let Some((serving, _)) = known {
+            return Ok(Ok((serving.id.clone(), serving.revision.clone())));
+        }
+        let stored = self.archive.load(&set.uid, good).await.context("reading the last good revision")?;
+        let source = stored.map(|it| (good.revision.as_str().into(), Arc::new(it)));
+        Ok(source.ok_or_else(|| format!("the rollout is aborted, and revision {} is lost", good.number)))
+    }
+
+    /// Fits the revision to the clusters again only if they or their facts have changed.
+    async fn serve(&self, key: &Key, source: Source, targets: &Targets) -> Result<Arc<Serving>, String> {
+        let (earlier, clusters) = {
+            let mut cache = self.cache.lock();
+            let (ledger, is_uniform) = (cache.ledger(key), source.1.is_uniform());
+            let earlier = ledger.serving.take().filter(|(it, _)| it.id == source.0);
+            let has_new_facts = std::mem::take(&mut ledger.has_new_facts);
+            ledger.follows_facts = !is_uniform;
+            if let Some((serving, made_for)) = &earlier
+                && (is_uniform || (made_for.are(targets) && !has_new_facts))
+            {
+                ledger.serving = Some((serving.clone(), targets.clone()));
+                return Ok(serving.clone());
+            }
+            (earlier, if is_uniform { Vec::new() } else { cache.facts_of(&key.namespace, targets) })
+        };
+        let serving = Serving::prepare(key, source, clusters, earlier.map(|it| it.0)).await?;
+        self.cache.lock().ledger(key).serving = Some((serving.clone(), targets.clone()));
+        Ok(serving)
+    }
+
+    /// Stores the spec's revision if the history lacks it. The rollout goes on without, should that fail.
+    async fn archive(&self, key: &Key, set: &ReplicaSet) -> Option<RevisionRecord> {
+        let record = set.intent().new_record(&set.status, set.trace.trace_id(), Timestamp::now())?;
+        if self.cache.lock().ledger(key).archived != Some(record.number) {
+            let stored = self.archive.store((key, &set.uid), &record, set.content.as_deref()?).await;
+            let mut cache = self.cache.lock();
+            cache.ledger(key).lacks_archive = stored.is_err();
+            stored.inspect_err(|error| tracing::warn!(set = %key, %error, "cannot store a revision")).ok()?;
+            cache.ledger(key).archived = Some(record.number);
+        }
+        Some(record)
+    }
+}

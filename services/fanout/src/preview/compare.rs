@@ -1,0 +1,154 @@
+//! The difference between two works, object by object and field by field, with no secret in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+use windrose_proto::v1::{DiffAction, FieldDiff, ObjectDiff, ObjectName};
+
+const MASK: &str = "(secret)";
+const MAX_VALUE_BYTES: usize = 1000;
+/// kubectl keeps a copy of the whole Secret here, and exported manifests bring it along.
+const LAST_APPLIED: &str = "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration";
+
+/// A copy without the data of any Secret in it, however deep, as in a List.
+pub(crate) fn masked(value: &Value) -> Value {
+    fn mask(value: &mut Value) {
+        if value.get("kind").is_some_and(|kind| kind == "Secret") {
+            for path in ["/data", "/stringData", LAST_APPLIED] {
+                match value.pointer_mut(path) {
+                    Some(Value::Object(entries)) => entries.values_mut().for_each(|it| *it = MASK.into()),
+                    Some(other) => *other = MASK.into(),
+                    None => {}
+                }
+            }
+        }
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(mask),
+            Value::Object(fields) => fields.values_mut().for_each(mask),
+            _ => {}
+        }
+    }
+    let mut copy = value.clone();
+    mask(&mut copy);
+    copy
+}
+
+/// `old` and `new` are the specs of works, or null for none.
+pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
+    let (before, after) = (manifests(old), manifests(new));
+    let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+    let diff = |name: &[&str; 4]| {
+        let (action, fields) = match (before.get(name), after.get(name)) {
+            (Some(old), Some(new)) => {
+                (DiffAction::Change, Some(fields(old, new)).filter(|it| !it.is_empty())?)
+            }
+            (Some(_), None) => (DiffAction::Remove, Vec::new()),
+            (None, _) => (DiffAction::Add, Vec::new()),
+        };
+        let [kind, group, namespace, name] = name.map(str::to_owned);
+        Some(ObjectDiff {
+            object: Some(ObjectName { group, kind, namespace, name }),
+            action: action.into(),
+            fields,
+        })
+    };
+    let settings = |spec: &Value| {
+        let fields = spec.as_object()?.iter().filter(|(name, _)| *name != "workload");
+        Some(fields.map(|(name, value)| (name.clone(), value.clone())).collect::<Value>())
+    };
+    let settings =
+        settings(old).zip(settings(new)).map(|(old, new)| fields(&old, &new)).filter(|it| !it.is_empty());
+    let settings =
+        settings.map(|fields| ObjectDiff { object: None, action: DiffAction::Change.into(), fields });
+    names.into_iter().filter_map(diff).chain(settings).collect()
+}
+
+/// By kind, group, namespace and name.
+fn manifests(spec: &Value) -> BTreeMap<[&str; 4], &Value> {
+    fn name_of(manifest: &Value) -> [&str; 4] {
+        let text = |path| manifest.pointer(path).and_then(Value::as_str).unwrap_or_default();
+        let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
+        [text("/kind"), group, text("/metadata/namespace"), text("/metadata/name")]
+    }
+    spec["workload"]["manifests"].as_array().into_iter().flatten().map(|it| (name_of(it), it)).collect()
+}
+
+/// Compares the real values, so that a changed secret shows as a change, and quotes the masked ones.
+fn fields(old: &Value, new: &Value) -> Vec<FieldDiff> {
+    let mut paths = Vec::new();
+    differing(Some(old), Some(new), String::new(), &mut paths);
+    let shown = [old, new].map(masked);
+    let field = |path: String| {
+        let [before, after] = shown.each_ref().map(|side| {
+            let text = side.pointer(&path)?.to_string();
+            let cut = text.floor_char_boundary(MAX_VALUE_BYTES);
+            Some(if cut < text.len() { format!("{}...", &text[..cut]) } else { text })
+        });
+        FieldDiff { path, before, after }
+    };
+    paths.into_iter().map(field).collect()
+}
+
+fn differing(old: Option<&Value>, new: Option<&Value>, path: String, paths: &mut Vec<String>) {
+    match (old, new) {
+        _ if old == new => {}
+        (Some(Value::Object(old)), Some(Value::Object(new))) => {
+            for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
+                let path = format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"));
+                differing(old.get(key), new.get(key), path, paths);
+            }
+        }
+        (Some(Value::Array(old)), Some(Value::Array(new))) => {
+            for index in 0..old.len().max(new.len()) {
+                differing(old.get(index), new.get(index), format!("{path}/{index}"), paths);
+            }
+        }
+        // Some API servers add this to what they store.
+        (Some(Value::Null), None) | (None, Some(Value::Null)) if path.ends_with("/creationTimestamp") => {}
+        _ => paths.push(path),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn lines(old: Value, new: Value) -> Vec<String> {
+        let [old, new] = [old, new].map(|manifests| json!({"workload": {"manifests": manifests}}));
+        let describe = |it: ObjectDiff| {
+            let fields = it.fields.iter().map(|it| {
+                format!(
+                    " {} {}>{}",
+                    it.path,
+                    it.before.as_deref().unwrap_or(""),
+                    it.after.as_deref().unwrap_or("")
+                )
+            });
+            format!("{:?} {}{}", it.action(), it.object.as_ref().unwrap().name, fields.collect::<String>())
+        };
+        objects(&old, &new).into_iter().map(describe).collect()
+    }
+
+    #[test]
+    fn objects_are_matched_by_name_and_not_by_position() {
+        let named = |name, data| json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": data});
+        let old = json!([named("a", json!({})), named("b", json!({"x/y": [1]})), named("c", json!({}))]);
+        let new = json!([named("d", json!({})), named("c", json!({})), named("b", json!({"x/y": [2, 3]}))]);
+        assert_eq!(lines(old, new), ["Remove a", "Change b /data/x~1y/0 1>2 /data/x~1y/1 >3", "Add d"]);
+    }
+
+    #[test]
+    fn a_changed_secret_shows_as_a_change_and_no_more() {
+        let secret = |word: &str| {
+            let annotations = json!({"kubectl.kubernetes.io/last-applied-configuration": word});
+            json!({"kind": "Secret", "metadata": {"name": "s", "annotations": annotations},
+                   "data": {"key": word}, "stringData": word})
+        };
+        let list = |items: Value| json!({"kind": "List", "metadata": {"name": "l"}, "items": items});
+        let old = json!([secret("hunter1"), list(json!([]))]);
+        let text = lines(old, json!([secret("hunter2"), list(json!([secret("hunter3")]))])).join("\n");
+        assert!(text.contains(r#"/data/key "(secret)">"(secret)""#) && !text.contains("hunter"), "{text}");
+    }
+}

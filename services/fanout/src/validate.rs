@@ -1,0 +1,60 @@
+//! Refuses at once what would otherwise be stored and then block.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
+use windrose_controller::{Key, Objects};
+use windrose_fleet::ReplicaSet;
+use windrose_serve::{Caller, errors};
+use windrose_tailor::Tailor;
+
+use crate::dependencies::CycleSearch;
+
+/// The most sets to read in search of a cycle. The controller finds one that is longer.
+const MAX_READS: usize = 200;
+
+pub(crate) fn validate(set: &Value) -> Result<(), Status> {
+    let spec = &set["spec"];
+    check_manifests(&spec["manifestWorkTemplate"]).map_err(|fault| {
+        errors::invalid(&format!("spec.manifestWorkTemplate.{}", fault.field), fault.problem)
+    })?;
+    let set = serde_json::from_str::<ReplicaSet>(&json!({"metadata": {}, "spec": spec}).to_string());
+    let set = set.map_err(|error| errors::invalid("spec", error.to_string()))?;
+    for placement in &set.placements {
+        if let Err(invalid) = &placement.strategy {
+            let mut all = spec["placementRefs"].as_array().into_iter().flatten();
+            let index = all.position(|it| it["name"] == placement.name).unwrap_or_default();
+            let field = format!("spec.placementRefs[{index}].rolloutStrategy.{}", invalid.field);
+            return Err(errors::invalid(&field, &invalid.problem));
+        }
+    }
+    set.failover.map_err(|problem| errors::invalid("spec.failover.maxRemovals", problem))?;
+    let tailor = set.content.filter(|it| !it.is_uniform()).map(|it| Tailor::new(&it)).transpose();
+    tailor.map(drop).map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
+}
+
+/// Follows `dependsOn` from a new spec through the saved sets that the caller may read.
+pub(crate) async fn refuse_cycle(caller: &Caller, key: &Key, spec: &Value) -> Result<(), Status> {
+    let named = Vec::<Dependency>::deserialize(&spec["dependsOn"]).unwrap_or_default();
+    let (sets, mut search) =
+        (Objects::of::<ManifestWorkReplicaSet>(caller.client()), CycleSearch::new(key.name.clone()));
+    for _ in 0..MAX_READS {
+        let Some(name) = search.next_set() else { break };
+        let dependencies = if name == key.name {
+            named.iter().map(|it| Arc::from(it.name.as_str())).collect()
+        } else {
+            let saved = sets.get::<ReplicaSet>(&Key::new(key.namespace.clone(), name.clone())).await;
+            match saved.map_err(errors::from_kubernetes) {
+                Err(refusal) if refusal.code() == Code::Unavailable => return Err(refusal),
+                saved => saved.ok().flatten().map(|it| it.depends_on).unwrap_or_default(),
+            }
+        };
+        search.visit(&name, &dependencies);
+    }
+    search
+        .cycle()
+        .map_or(Ok(()), |cycle| Err(errors::invalid("spec.dependsOn", format!("has a cycle: {cycle}"))))
+}
