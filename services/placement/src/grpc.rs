@@ -19,7 +19,8 @@ use windrose_proto::v1::{
     WatchPlacementsResponse,
 };
 use windrose_serve::{
-    Access, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors, paging,
+    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
+    paging,
 };
 
 use crate::cache::Cache;
@@ -37,8 +38,6 @@ pub(crate) struct Placements {
     cache: Arc<Mutex<Cache>>,
     explaining: Arc<Semaphore>,
 }
-
-type Answer<M> = Result<Response<M>, Status>;
 
 #[tonic::async_trait]
 impl PlacementService for Placements {

@@ -7,11 +7,11 @@ mod switch;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 use windrose_api::addon::{ClusterManagementAddOn, ManagedClusterAddOn};
 use windrose_proto::v1;
 use windrose_proto::v1::addon_service_server::AddonService;
-use windrose_serve::{Access, Callers, errors};
+use windrose_serve::{Access, Answer, Callers, errors};
 
 use crate::cache::Cache;
 
@@ -19,8 +19,6 @@ pub(crate) struct Addons {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
 }
-
-type Answer<M> = Result<Response<M>, Status>;
 
 #[tonic::async_trait]
 impl AddonService for Addons {
