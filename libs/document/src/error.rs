@@ -17,6 +17,13 @@ pub struct Error {
     pub problem: Problem,
 }
 
+impl Error {
+    /// Like `app.yaml:7: ...`, which editors and terminals turn into a link.
+    pub fn in_file(&self, name: &str) -> String {
+        format!("{name}{}: {}", self.line.map(|line| format!(":{line}")).unwrap_or_default(), self.problem)
+    }
+}
+
 /// The cause of an [`Error`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

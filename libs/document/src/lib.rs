@@ -20,7 +20,7 @@ mod yaml;
 pub use encoding::decode;
 pub use error::{Error, Problem, Result};
 pub use limits::MAX_BYTES;
-pub use write::to_yaml;
+pub use write::{acts_on_terminal, to_yaml};
 
 /// One resource of a file.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,10 +38,20 @@ pub struct Document {
 pub fn parse(text: &str) -> Result<Vec<Document>> {
     limits::check_size(text.len())?;
     let text = encoding::without_marks(text);
-    documents(&text).map_err(|error| hint::explain(error, &text))
+    let documents = documents(&text).map_err(|error| hint::explain(error, &text))?;
+    Ok(documents.into_iter().map(|(document, _)| document).collect())
 }
 
-fn documents(text: &str) -> Result<Vec<Document>> {
+/// The line of a field, such as `spec.ports[0].name`, in the resource that [`parse`] returns at `index`.
+/// For a field that is missing, it is the line of what should hold it.
+///
+/// This reads `text` again, so that only an error pays for knowing the line of every field.
+pub fn locate(text: &str, index: usize, field: &str) -> Option<usize> {
+    let documents = documents(&encoding::without_marks(text)).ok()?;
+    Some(documents.get(index)?.1.line_of(field))
+}
+
+fn documents(text: &str) -> Result<Vec<(Document, tree::Node)>> {
     let mut documents = Vec::new();
     for root in read(text)? {
         resource::collect(&root, &mut documents)?;

@@ -28,13 +28,17 @@ struct Type<'a> {
     kind: &'a str,
 }
 
-/// Appends the resources of the document `root` to `documents`.
-pub(crate) fn collect(root: &Node, documents: &mut Vec<Document>) -> Result<()> {
+/// Appends the resources of the document `root` to `documents`, each with its node.
+pub(crate) fn collect(root: &Node, documents: &mut Vec<(Document, Node)>) -> Result<()> {
     if root.is_null() { Ok(()) } else { collect_object(root, None, documents) }
 }
 
 /// `implied` is the type of a typed list's items, which the API server leaves out of each.
-fn collect_object(node: &Node, implied: Option<Type<'_>>, documents: &mut Vec<Document>) -> Result<()> {
+fn collect_object(
+    node: &Node,
+    implied: Option<Type<'_>>,
+    documents: &mut Vec<(Document, Node)>,
+) -> Result<()> {
     if !matches!(node.content(), Content::Map(_)) {
         return Err(Problem::NotAnObject(node.describe()).at(node.line));
     }
@@ -58,7 +62,7 @@ fn collect_object(node: &Node, implied: Option<Type<'_>>, documents: &mut Vec<Do
         object.insert("kind".into(), own.kind.into());
         drop_server_fields(object);
     }
-    documents.push(Document { value, line: node.line });
+    documents.push((Document { value, line: node.line }, node.clone()));
     Ok(())
 }
 

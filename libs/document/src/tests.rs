@@ -1,6 +1,8 @@
 use serde_json::{Value, json};
 
-use crate::{Error, MAX_BYTES, Problem, Result, decode, parse, to_yaml};
+use crate::{Error, MAX_BYTES, Problem, Result, decode, locate, parse, to_yaml};
+
+mod fuzz;
 
 const VALUES: &str = include_str!("../testdata/values.txt");
 const HEAD: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
@@ -109,6 +111,15 @@ fn each_resource_knows_its_line() {
         "{{\"apiVersion\": \"v1\", \"kind\": \"List\", \"items\": [\n{JSON_HEAD}}},\n{JSON_HEAD}}}]}}"
     );
     assert_eq!(lines(&list), [2, 3]);
+}
+
+#[test]
+fn a_field_is_found_by_its_path() {
+    let fields = "spec:\n  a.b/c:\n    - x\n    - name: web\n      port:\n        1\n  a: 1\n";
+    let text = format!("{HEAD}---\n{HEAD}{fields}");
+    let paths =
+        ["spec", ".spec.a", "spec.a.b/c[1].port", r#"spec[a.b/c][name="web"].port"#, "spec.a.b/c[7]", "no"];
+    assert_eq!(paths.map(|path| locate(&text, 1, path).unwrap()), [8, 14, 12, 12, 9, 5]);
 }
 
 #[test]
@@ -303,28 +314,4 @@ fn written_yaml_reads_back_the_same() {
         assert_eq!(read, written);
     }
     assert!(*read == written);
-}
-
-#[test]
-fn damaged_files_never_panic() {
-    let yaml: String = values().map(|(yaml, _)| format!("- {yaml}\n")).collect();
-    let originals = [
-        format!("{HEAD}a: &a {{b: |\n  c}}\n<<: *a\n---\n"),
-        config_map_yaml("a"),
-        format!("{:#}", config_map("a")),
-    ];
-    let mut random = fastrand::Rng::with_seed(7);
-    let mut usable = 0;
-    for original in originals.iter().cycle().take(20_000) {
-        let mut bytes = original.clone().into_bytes();
-        let (at, from) = (random.usize(..bytes.len()), random.usize(..yaml.len()));
-        let insert =
-            yaml.bytes().skip(from).take(random.usize(..12)).chain(random.bool().then(|| random.u8(..)));
-        bytes.splice(at..bytes.len().min(at + random.usize(..4)), insert);
-        for document in decode(&bytes).and_then(|text| parse(&text)).unwrap_or_default() {
-            assert_eq!(read(to_yaml(&document.value).unwrap().as_bytes()), [document.value]);
-            usable += 1;
-        }
-    }
-    assert!(usable > 500, "only {usable} were readable");
 }

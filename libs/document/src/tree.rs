@@ -68,6 +68,35 @@ impl Node {
         matches!(self.content(), Content::Map(entries) if entries.iter().any(|(name, _)| name == key))
     }
 
+    /// The line of the field at a path like `spec.ports[0].name`, or of as much of the path as exists.
+    pub(crate) fn line_of(&self, path: &str) -> usize {
+        self.step(path.trim_start_matches('.')).map_or(self.line, |(child, rest)| child.line_of(rest))
+    }
+
+    /// The child that `path` begins with, and the rest of the path.
+    fn step<'a>(&self, path: &'a str) -> Option<(&Node, &'a str)> {
+        let bracketed = path.strip_prefix('[').and_then(|path| path.split_once(']'));
+        match (self.content(), bracketed) {
+            (Content::Scalar(_), _) | (Content::List(_), None) => None,
+            (Content::Map(_), Some((key, rest))) => Some((self.get(key)?, rest)),
+            // Keys may hold dots, so the longest one that fits is meant.
+            (Content::Map(entries), None) => (entries.iter().rev())
+                .filter_map(|(key, node)| Some((node, path.strip_prefix(key.as_str())?)))
+                .find(|(_, rest)| rest.is_empty() || rest.starts_with(['.', '['])),
+            (Content::List(items), Some((index, rest))) => {
+                let item = match index.split(',').next()?.split_once('=') {
+                    // Server-side apply names an item by its key, as in `[name="web"]`.
+                    Some((key, value)) => {
+                        let wanted = Some(value.trim_matches('"'));
+                        items.iter().find(|item| item.get(key).and_then(Node::as_str) == wanted)
+                    }
+                    None => items.get(index.parse::<usize>().ok()?),
+                };
+                Some((item?, rest))
+            }
+        }
+    }
+
     /// The node's type, for messages.
     pub(crate) fn describe(&self) -> &'static str {
         match self.content() {

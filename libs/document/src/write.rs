@@ -16,6 +16,13 @@ pub fn to_yaml(value: &impl Serialize) -> Result<String> {
         .map_err(|error| Problem::Unwritable(error.to_string()).into())
 }
 
+/// Whether a terminal would obey the character instead of showing it: control characters other than tab
+/// and line feed, and those that reorder text. [`to_yaml`] writes them only between double quotes.
+pub fn acts_on_terminal(character: char) -> bool {
+    matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || (character.is_control() && !matches!(character, '\t' | '\n'))
+}
+
 struct Unambiguous<'a>(&'a Value);
 
 impl Serialize for Unambiguous<'_> {
@@ -37,8 +44,7 @@ struct Text<'a>(&'a str);
 impl Serialize for Text<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         // kubectl refuses a block scalar that opens with a tab, and reads YAML 1.1's further line breaks.
-        let awkward =
-            self.0.starts_with(char::is_whitespace) || self.0.contains(['\u{85}', '\u{2028}', '\u{2029}']);
+        let awkward = self.0.starts_with(char::is_whitespace) || self.0.contains(acts_on_terminal);
         if !awkward && matches!(scalar::plain(self.0), Ok(Value::String(_))) {
             serializer.serialize_str(self.0)
         } else {

@@ -115,7 +115,9 @@ impl<'a> Reader<'a> {
                 _ => Some(key_text(&self.node(event, line, depth)?)?),
             };
             let (event, value_line) = self.next()?;
-            let value = self.node(event, value_line, depth)?;
+            let mut value = self.node(event, value_line, depth)?;
+            // People look for a field where its key is, and a block begins below that.
+            value.line = line;
             match key {
                 None => merge(&value, &mut entries, &mut self.tally)?,
                 Some(key) if written.insert(key.clone()) => drop(entries.insert(key, value)),

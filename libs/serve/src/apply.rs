@@ -3,7 +3,7 @@
 use kube::api::{DynamicObject, ObjectMeta, Patch, PatchParams};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::Value;
-use tonic::Status;
+use tonic::{Code, Status};
 use tracing::{Instrument, Span, field};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_proto::v1::{ApplyAction, View};
@@ -12,6 +12,7 @@ use windrose_telemetry::{TraceParent, record_failure};
 use crate::{Caller, Resources, errors};
 
 const FIELD_MANAGER: &str = "windrose";
+const GUARDED_ATTEMPTS: usize = 10;
 
 /// Checks what the schema cannot. It gets the object as the API server would store it.
 pub type Validate = fn(&Value) -> Result<(), Status>;
@@ -44,6 +45,19 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         validate_only: bool,
         validate: Validate,
     ) -> Result<Applied<M>, Status> {
+        self.apply_over(caller, desired, None, validate_only, validate).await
+    }
+
+    /// The same for an object that was worked out from the stored one. It is ABORTED unless that is
+    /// still at the generation `base`, where 0 stands for none.
+    pub async fn apply_over(
+        &self,
+        caller: &Caller,
+        desired: DynamicObject,
+        base: Option<i64>,
+        validate_only: bool,
+        validate: Validate,
+    ) -> Result<Applied<M>, Status> {
         let (kind, namespace, name) =
             (K::kind(&()), desired.namespace().unwrap_or_default(), desired.name_any());
         let span = tracing::info_span!(
@@ -57,7 +71,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
             windrose.generation = field::Empty,
         );
         let api = Self::api(caller, &namespace);
-        let written = write(&api, desired, validate_only, validate).instrument(span.clone()).await;
+        let written = write(&api, desired, base, validate_only, validate).instrument(span.clone()).await;
         let (stored, action) =
             written.inspect_err(|refusal| record_failure(&span, format!("{:?}", refusal.code())))?;
         span.record("windrose.action", format!("{action:?}"));
@@ -116,6 +130,7 @@ fn check_metadata(metadata: &Value) -> Result<(), Status> {
 async fn write(
     api: &Api<DynamicObject>,
     mut desired: DynamicObject,
+    base: Option<i64>,
     validate_only: bool,
     validate: Validate,
 ) -> Result<(DynamicObject, ApplyAction), Status> {
@@ -126,6 +141,7 @@ async fn write(
             "{name} is being deleted; apply it again once it is gone"
         )));
     }
+    check_base(&name, live.as_ref(), base)?;
     let send = async |desired: &DynamicObject, dry_run| {
         let params = PatchParams { dry_run, ..PatchParams::apply(FIELD_MANAGER).force().validation_strict() };
         api.patch(&name, &params, &Patch::Apply(desired)).await.map_err(errors::from_kubernetes)
@@ -149,7 +165,36 @@ async fn write(
     if new_spec {
         set_stamp(&mut desired, TraceParent::of(&Span::current()).map(|parent| parent.stamp(generation)));
     }
+    if base.is_some() {
+        // Only the resource version can be a precondition, and each report of status moves it.
+        for _ in 1..GUARDED_ATTEMPTS {
+            desired.metadata.resource_version = version_at(api, &name, base).await?;
+            match send(&desired, false).await {
+                Err(conflict) if conflict.code() == Code::Aborted => {}
+                outcome => return Ok((outcome?, action)),
+            }
+        }
+        desired.metadata.resource_version = version_at(api, &name, base).await?;
+    }
     Ok((send(&desired, false).await?, action))
+}
+
+async fn version_at(
+    api: &Api<DynamicObject>,
+    name: &str,
+    base: Option<i64>,
+) -> Result<Option<String>, Status> {
+    let live = api.get_opt(name).await.map_err(errors::from_kubernetes)?;
+    check_base(name, live.as_ref(), base)?;
+    Ok(live.and_then(|live| live.metadata.resource_version))
+}
+
+fn check_base(name: &str, live: Option<&DynamicObject>, base: Option<i64>) -> Result<(), Status> {
+    let generation = live.and_then(|live| live.metadata.generation).unwrap_or(0);
+    match base.is_none_or(|base| base == generation) {
+        true => Ok(()),
+        false => Err(Status::aborted(format!("someone else has changed {name} meanwhile; try again"))),
+    }
 }
 
 /// The trace that controllers join. If the spec has not changed, an earlier change began it.
