@@ -1,0 +1,136 @@
+//! Wraps ordinary manifests in a placement and replica sets, with the caller's own rights.
+//!
+//! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored`
+//! reads what an earlier call left, `parts` decides which replica set carries which object, and `render`
+//! writes the resources out. Only this file does I/O.
+
+mod fields;
+mod manifests;
+mod parts;
+mod render;
+mod selector;
+mod stored;
+
+use kube::api::{DynamicObject, ListParams};
+use tokio::sync::Semaphore;
+use tonic::{Code, Status};
+use windrose_api::cluster::Placement;
+use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
+use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse};
+use windrose_serve::{Access, Caller, Resources, Validate, convert, errors};
+
+use crate::render::App;
+use crate::stored::Stored;
+
+/// On an app's placement and replica sets: the app's name.
+pub const APP_LABEL: &str = "windrose.dev/app";
+/// The most that an app's files may come to.
+pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
+/// The largest `DeployRequest`: its files, and room for the rest.
+pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
+
+/// On a replica set: how many manifests at the end of its list have left the app.
+const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
+
+const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
+const SETS: Resources<ManifestWorkReplicaSet, ()> = Resources::new(drop);
+
+/// Reading a large app takes a thread for seconds, and many times its size in memory.
+static READING: Semaphore = Semaphore::const_new(2);
+
+/// Creates or updates an app. `validate` checks each replica set.
+///
+/// Nothing is written unless every resource would be accepted. They are written in the order in which
+/// clusters get them, so a call that is cut short leaves a state that is safe, and that the next one mends.
+pub async fn deploy(
+    caller: &Caller,
+    mut request: DeployRequest,
+    validate: Validate,
+) -> Result<DeployResponse, Status> {
+    let files = std::mem::take(&mut request.files);
+    let app = App::new(&request)?;
+    caller.admit(&Access::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
+    let stored = read_stored(caller, &app).await?;
+
+    let (target, is_strict) = (app.target_namespace().to_owned(), !request.allow_unknown_fields);
+    let turn = READING.acquire().await;
+    let read = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        manifests::read(&files, &target, is_strict)
+    });
+    let (objects, warnings) =
+        read.await.map_err(|_| Status::internal("reading the files was cut short"))??;
+    let object_count = convert::count(objects.len());
+
+    let plan = parts::plan(app.name, objects, &stored.parts(), stored.is_complete(), MAX_MANIFEST_BYTES);
+    let writes =
+        Writes { placement: app.placement(&stored)?, sets: app.sets(&plan.parts, &stored)?, plan: &plan };
+    let mut outcome = writes.send(caller, &app, &stored, true, validate).await?;
+    if !request.validate_only {
+        outcome = writes.send(caller, &app, &stored, false, validate).await?;
+    }
+    let (action, trace_id) = outcome;
+    Ok(DeployResponse {
+        action: action.into(),
+        rollouts: plan.parts.iter().map(|part| part.name.clone()).collect(),
+        object_count,
+        trace_id,
+        warnings,
+        has_leftovers: plan.has_leftovers,
+    })
+}
+
+async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {
+    let placements = Resources::<Placement, ()>::api(caller, app.namespace);
+    let sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
+    let ours = ListParams::default().labels(&format!("{APP_LABEL}={}", app.name));
+    let (placement, namesake, sets) =
+        tokio::try_join!(placements.get_opt(app.name), sets.get_metadata_opt(app.name), sets.list(&ours))
+            .map_err(errors::from_kubernetes)?;
+    stored::require_ours(app.name, "placement", placement.as_ref().map(|it| &it.metadata))?;
+    stored::require_ours(app.name, "rollout", namesake.as_ref().map(|it| &it.metadata))?;
+    Ok(Stored::new(app.name, placement, sets.items))
+}
+
+struct Writes<'a> {
+    placement: DynamicObject,
+    sets: Vec<DynamicObject>,
+    plan: &'a parts::Plan,
+}
+
+impl Writes<'_> {
+    /// Returns what was done to the app as a whole, and the id of the trace.
+    async fn send(
+        &self,
+        caller: &Caller,
+        app: &App<'_>,
+        stored: &Stored,
+        dry_run: bool,
+        validate: Validate,
+    ) -> Result<(ApplyAction, String), Status> {
+        let placed = PLACEMENTS.apply_object(caller, self.placement.clone(), dry_run, |_| Ok(())).await?;
+        let (mut is_changed, mut trace_id) = (placed.action != ApplyAction::Unchanged, placed.trace_id);
+        for (set, part) in self.sets.iter().zip(&self.plan.parts) {
+            // The plan holds only if the parts are as they were read. Otherwise two calls could each
+            // drop an object from the part to which the other has moved it.
+            let base = Some(stored.generation_of(&part.name));
+            let applied = SETS.apply_over(caller, set.clone(), base, dry_run, validate).await?;
+            if applied.action != ApplyAction::Unchanged || !is_changed {
+                trace_id = applied.trace_id;
+            }
+            is_changed |= applied.action != ApplyAction::Unchanged;
+        }
+        for name in self.plan.obsolete.iter().rev() {
+            match SETS.delete(caller, app.namespace, name, dry_run).await {
+                Err(refusal) if refusal.code() != Code::NotFound => return Err(refusal),
+                _ => is_changed = true,
+            }
+        }
+        let action = match (stored.generation_of(app.name), is_changed) {
+            (0, _) => ApplyAction::Created,
+            (_, true) => ApplyAction::Updated,
+            (_, false) => ApplyAction::Unchanged,
+        };
+        Ok((action, trace_id))
+    }
+}

@@ -1,0 +1,203 @@
+//! Which replica set carries which object.
+//!
+//! An app is a chain of parts. A cluster gets each only once it runs those before it, and the last part has
+//! the app's name. Three rules keep a change from deleting what it should not:
+//!
+//! 1. An object stays in its part while it can, and only ever moves towards the front. So on each cluster
+//!    its new part has adopted it before its old part lets go.
+//! 2. No object comes after one of a later [`Stage`], so no part waits for something that follows it.
+//! 3. An object that leaves the app from an earlier part stays there as a leftover until the app is
+//!    complete, since the old workloads may still use it.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+use windrose_api::digest;
+
+/// The order in which kinds are needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Definition,
+    /// Healthy as soon as it exists.
+    Support,
+    /// May need anything else in order to become healthy.
+    Workload,
+}
+
+/// An object's group, kind, namespace and name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Identity(pub [String; 4]);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Object {
+    pub identity: Identity,
+    pub manifest: Value,
+    /// Of its JSON, which is what the limit on a work counts.
+    pub bytes: usize,
+    pub is_leftover: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Part {
+    pub name: String,
+    /// Leftovers come last.
+    pub objects: Vec<Object>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub parts: Vec<Part>,
+    /// The stored parts to delete.
+    pub obsolete: Vec<String>,
+    /// Planning again once the app is complete would remove something.
+    pub has_leftovers: bool,
+}
+
+impl Object {
+    pub(crate) fn new(manifest: Value) -> Self {
+        let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
+        let identity = [group, text("/kind"), text("/metadata/namespace"), text("/metadata/name")];
+        let (identity, bytes) = (Identity(identity.map(String::from)), manifest.to_string().len());
+        Self { identity, bytes, manifest, is_leftover: false }
+    }
+
+    fn stage(&self) -> Stage {
+        let Identity([group, kind, ..]) = &self.identity;
+        match (group.as_str(), kind.as_str()) {
+            ("apiextensions.k8s.io", _) | ("", "Namespace") => Stage::Definition,
+            ("rbac.authorization.k8s.io" | "scheduling.k8s.io" | "storage.k8s.io" | "node.k8s.io", _)
+            | ("", "ConfigMap" | "Secret" | "Service" | "ServiceAccount" | "LimitRange" | "ResourceQuota") => {
+                Stage::Support
+            }
+            _ => Stage::Workload,
+        }
+    }
+}
+
+impl Part {
+    fn bytes(&self) -> usize {
+        self.objects.iter().map(|object| object.bytes).sum()
+    }
+}
+
+/// `wanted` is not empty, and none of it is larger than `limit`. `is_complete` says that every cluster
+/// runs `stored`.
+pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool, limit: usize) -> Plan {
+    let mut parts = keep_in_place(app, wanted, stored, is_complete);
+    let held_something: HashSet<_> =
+        parts.iter().filter(|part| !part.objects.is_empty()).map(|part| part.name.clone()).collect();
+    order_stages(&mut parts);
+    relieve(app, &mut parts, limit);
+
+    let is_obsolete = |part: &mut Part| {
+        part.objects.is_empty() && is_complete && part.name != app && !held_something.contains(&part.name)
+    };
+    let obsolete = parts.extract_if(.., is_obsolete).map(|part| part.name).collect();
+    let has_leftovers = parts.iter().any(|part| {
+        (part.objects.is_empty() && part.name != app) || part.objects.iter().any(|it| it.is_leftover)
+    });
+    fill_empty(&mut parts);
+    for part in &mut parts {
+        part.objects.sort_by_key(|object| (object.is_leftover, object.stage()));
+    }
+    Plan { parts, obsolete, has_leftovers }
+}
+
+/// Puts each object in the first part that has it, and new ones in the last.
+fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool) -> Vec<Part> {
+    let earlier: Vec<_> = stored.iter().filter(|part| part.name != app).collect();
+    let names = earlier.iter().map(|part| part.name.as_str()).chain([app]);
+    let mut parts: Vec<_> = names.map(|name| Part { name: name.to_owned(), objects: Vec::new() }).collect();
+    let mut homes = HashMap::new();
+    for (index, part) in earlier.iter().enumerate() {
+        for object in &part.objects {
+            homes.entry(&object.identity).or_insert(index);
+        }
+    }
+    for object in wanted {
+        let home = homes.remove(&object.identity).unwrap_or(earlier.len());
+        parts[home].objects.push(object);
+    }
+    for unwanted in earlier.iter().flat_map(|part| &part.objects) {
+        if let Some(home) = homes.remove(&unwanted.identity)
+            && !(unwanted.is_leftover && is_complete)
+        {
+            parts[home].objects.push(Object { is_leftover: true, ..unwanted.clone() });
+        }
+    }
+    parts
+}
+
+/// Moves each object up to the first part that has one of a later stage.
+fn order_stages(parts: &mut [Part]) {
+    for stage in [Stage::Support, Stage::Definition] {
+        let needs_it = |part: &Part| part.objects.iter().any(|it| !it.is_leftover && it.stage() > stage);
+        let Some(first) = parts.iter().position(needs_it) else { continue };
+        let Some((home, later)) = parts[first..].split_first_mut() else { continue };
+        for part in later {
+            home.objects.extend(part.objects.extract_if(.., |it| !it.is_leftover && it.stage() == stage));
+        }
+    }
+}
+
+/// Has each part that is too large pass objects to the one before it, or to a new one.
+fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
+    let mut index = parts.len();
+    while index > 0 {
+        index -= 1;
+        if parts[index].bytes() <= limit {
+            continue;
+        }
+        let mut spill = Part { name: String::new(), objects: shed(&mut parts[index], limit) };
+        match parts[..index].last_mut().filter(|previous| previous.bytes() + spill.bytes() <= limit) {
+            Some(previous) => previous.objects.append(&mut spill.objects),
+            None => {
+                spill.name = new_name(app, &spill, parts);
+                parts.insert(index, spill);
+                index += 1;
+            }
+        }
+    }
+}
+
+/// Takes the earliest stages out until a quarter of the part is free, so that it can grow for a while
+/// without further moves. At least one object stays.
+fn shed(part: &mut Part, limit: usize) -> Vec<Object> {
+    part.objects.sort_by_key(|object| (!object.is_leftover, object.stage()));
+    let (mut bytes, mut count) = (part.bytes(), 0);
+    while bytes > limit / 4 * 3 && count + 1 < part.objects.len() {
+        bytes -= part.objects[count].bytes;
+        count += 1;
+    }
+    part.objects.drain(..count).collect()
+}
+
+/// Derived from the content, so that two calls that race never create different parts under one name.
+fn new_name(app: &str, part: &Part, others: &[Part]) -> String {
+    let mut seed: String = part.objects.iter().map(|object| object.identity.0.join("/") + "\n").collect();
+    loop {
+        seed = digest::of_bytes(seed);
+        let name = format!("{app}-{}", &seed[..8]);
+        if others.iter().all(|other| other.name != name) {
+            return name;
+        }
+    }
+}
+
+/// A work cannot be empty, so a part that must stay shares the smallest object that it may.
+fn fill_empty(parts: &mut [Part]) {
+    for index in 0..parts.len() {
+        if parts[index].objects.is_empty() {
+            let smallest = |parts: &[Part]| {
+                let objects = parts.iter().flat_map(|part| &part.objects);
+                objects.min_by_key(|it| (it.is_leftover, it.stage(), it.bytes)).cloned()
+            };
+            let shared = smallest(&parts[..index]).or_else(|| smallest(parts));
+            parts[index].objects.extend(shared);
+        }
+    }
+}

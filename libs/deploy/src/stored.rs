@@ -1,0 +1,113 @@
+//! What earlier calls left on the hub.
+
+use kube::ResourceExt;
+use kube::api::{DynamicObject, ObjectMeta};
+use serde_json::Value;
+use tonic::Status;
+use windrose_api::work::PLACEMENT_ROLLED_OUT;
+
+use crate::parts::{Object, Part};
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION};
+
+#[derive(Default)]
+pub(crate) struct Stored {
+    placement: Option<DynamicObject>,
+    /// Each after those that it depends on.
+    sets: Vec<DynamicObject>,
+}
+
+/// Refuses to take over a resource that only has the app's name.
+pub(crate) fn require_ours(app: &str, kind: &str, metadata: Option<&ObjectMeta>) -> Result<(), Status> {
+    let Some(metadata) = metadata else { return Ok(()) };
+    if metadata.labels.as_ref().and_then(|labels| labels.get(APP_LABEL)).is_some_and(|it| it == app) {
+        return Ok(());
+    }
+    Err(Status::failed_precondition(format!(
+        "the {kind} {app} exists, and is no part of an app; choose another name, or label it \
+         {APP_LABEL}={app} to have it replaced"
+    )))
+}
+
+impl Stored {
+    pub(crate) fn new(app: &str, placement: Option<DynamicObject>, mut unsorted: Vec<DynamicObject>) -> Self {
+        unsorted.retain(|set| set.metadata.deletion_timestamp.is_none());
+        unsorted.sort_by_key(|set| set.name_any() == app);
+        let mut sets = Vec::new();
+        while !unsorted.is_empty() {
+            let is_free = |set: &DynamicObject| !unsorted.iter().any(|other| depends_on(set, other));
+            // Only an edit by hand makes a cycle.
+            let next = unsorted.iter().position(is_free).unwrap_or(0);
+            sets.push(unsorted.remove(next));
+        }
+        Self { placement, sets }
+    }
+
+    pub(crate) fn parts(&self) -> Vec<Part> {
+        let part = |set: &DynamicObject| {
+            let manifests = items(&set.data["spec"]["manifestWorkTemplate"]["workload"]["manifests"]);
+            let leftovers = set.annotations().get(LEFTOVERS_ANNOTATION).and_then(|it| it.parse().ok());
+            let wanted = manifests.len().saturating_sub(leftovers.unwrap_or(0));
+            let objects = (manifests.iter().enumerate())
+                .map(|(index, it)| Object { is_leftover: index >= wanted, ..Object::new(it.clone()) });
+            Part { name: set.name_any(), objects: objects.collect() }
+        };
+        self.sets.iter().map(part).collect()
+    }
+
+    /// Whether every selected cluster runs every part as it is stored.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.sets.iter().all(|set| {
+            items(&set.data["status"]["conditions"]).iter().any(|it| {
+                it["type"] == PLACEMENT_ROLLED_OUT
+                    && it["status"] == "True"
+                    && it["observedGeneration"].as_i64() == set.metadata.generation
+            })
+        })
+    }
+
+    /// 0 for a replica set that does not exist.
+    pub(crate) fn generation_of(&self, name: &str) -> i64 {
+        let set = self.sets.iter().find(|set| set.name_any() == name);
+        set.and_then(|set| set.metadata.generation).unwrap_or(0)
+    }
+
+    /// A field of the placement's spec, or null.
+    pub(crate) fn placement(&self, field: &str) -> Value {
+        self.placement.as_ref().map_or(Value::Null, |it| it.data["spec"][field].clone())
+    }
+
+    /// The rollout strategy, or null.
+    pub(crate) fn strategy(&self) -> Value {
+        let last = self.sets.last();
+        last.map_or(Value::Null, |set| set.data["spec"]["placementRefs"][0]["rolloutStrategy"].clone())
+    }
+}
+
+fn depends_on(set: &DynamicObject, other: &DynamicObject) -> bool {
+    items(&set.data["spec"]["dependsOn"]).iter().any(|it| it["name"] == other.name_any())
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_parts_keep_their_order_after_a_call_that_was_cut_short() {
+        // x and y were put before a, and the call ended before it had told b.
+        let sets: [(&str, &[&str]); 5] =
+            [("app", &["a", "b"]), ("b", &["a"]), ("a", &["x", "y"]), ("y", &["x"]), ("x", &[])];
+        let sets = sets.map(|(name, needs)| {
+            let needs: Vec<_> = needs.iter().map(|it| json!({"name": it})).collect();
+            json!({"metadata": {"name": name}, "spec": {"dependsOn": needs}})
+        });
+        let stored = Stored::new("app", None, serde_json::from_value(json!(sets)).unwrap());
+        let names: Vec<_> = stored.parts().into_iter().map(|part| part.name).collect();
+        assert_eq!(names, ["x", "y", "a", "b", "app"]);
+    }
+}
