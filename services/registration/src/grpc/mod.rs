@@ -135,7 +135,7 @@ impl ClusterService for Clusters {
         request: Request<v1::AcceptClusterRequest>,
     ) -> Answer<v1::AcceptClusterResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        let (cluster, approved) = admit::accept(&caller, &it).await?;
+        let (cluster, approved) = admit::accept(&caller, &it, &self.inviter.namespace).await?;
         Ok(Response::new(v1::AcceptClusterResponse { cluster: self.message(cluster), approved }))
     }
 
@@ -144,7 +144,7 @@ impl ClusterService for Clusters {
         request: Request<v1::DenyClusterRequest>,
     ) -> Answer<v1::DenyClusterResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        let (cluster, denied) = admit::deny(&caller, &it).await?;
+        let (cluster, denied) = admit::deny(&caller, &it, &self.inviter.namespace).await?;
         Ok(Response::new(v1::DenyClusterResponse { cluster: self.message(cluster), denied }))
     }
 

@@ -1,0 +1,59 @@
+//! Applies and deletes the kinds that describe clusters and their sets, with the caller's rights.
+
+use kube::Resource;
+use kube::api::DeleteParams;
+use tonic::Status;
+use windrose_api::cluster::{
+    AddOnPlacementScore, ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision,
+};
+use windrose_proto::v1;
+use windrose_serve::{Applied, Caller, Resources, Stored, errors};
+
+const KINDS: &str = "ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision or AddOnPlacementScore";
+
+pub(super) async fn apply(
+    caller: &Caller,
+    request: &v1::ApplyClusterResourceRequest,
+) -> Result<v1::ApplyClusterResourceResponse, Status> {
+    let documents = windrose_document::parse(&request.document)
+        .map_err(|error| errors::invalid("document", error.to_string()))?;
+    match documents.first().and_then(|it| it.value["kind"].as_str()).unwrap_or_default() {
+        "ManagedCluster" => write::<ManagedCluster>(caller, request, false).await,
+        "ManagedClusterSet" => write::<ManagedClusterSet>(caller, request, false).await,
+        "ManagedClusterSetBinding" => write::<ManagedClusterSetBinding>(caller, request, true).await,
+        "PlacementDecision" => write::<PlacementDecision>(caller, request, true).await,
+        "AddOnPlacementScore" => write::<AddOnPlacementScore>(caller, request, true).await,
+        _ => Err(errors::invalid("kind", format!("must be ManagedCluster, {KINDS}"))),
+    }
+}
+
+async fn write<K: Resource<DynamicType = ()> + 'static>(
+    caller: &Caller,
+    request: &v1::ApplyClusterResourceRequest,
+    has_namespace: bool,
+) -> Result<v1::ApplyClusterResourceResponse, Status> {
+    let namespace = if has_namespace { request.namespace.as_str() } else { "" };
+    let mut desired = Resources::<K, Stored>::read(&request.document, namespace)?;
+    desired.metadata.namespace.take_if(|_| !has_namespace);
+    let resources = Resources::<K, Stored>::new(|it| it);
+    let Applied { resource: Stored { metadata, document, .. }, action, trace_id } =
+        resources.apply_object(caller, desired, request.validate_only, |_| Ok(())).await?;
+    Ok(v1::ApplyClusterResourceResponse { metadata, document, action: action.into(), trace_id })
+}
+
+pub(super) async fn delete(
+    caller: &Caller,
+    request: &v1::DeleteClusterResourceRequest,
+) -> Result<(), Status> {
+    errors::require("name", &request.name)?;
+    let namespace = || errors::require("namespace", &request.namespace).map(|()| request.namespace.as_str());
+    let api = match request.kind.as_str() {
+        "ManagedClusterSet" => Resources::<ManagedClusterSet, ()>::api(caller, ""),
+        "ManagedClusterSetBinding" => Resources::<ManagedClusterSetBinding, ()>::api(caller, namespace()?),
+        "PlacementDecision" => Resources::<PlacementDecision, ()>::api(caller, namespace()?),
+        "AddOnPlacementScore" => Resources::<AddOnPlacementScore, ()>::api(caller, namespace()?),
+        _ => return Err(errors::invalid("kind", format!("must be {KINDS}"))),
+    };
+    let params = DeleteParams { dry_run: request.validate_only, ..DeleteParams::background() };
+    api.delete(&request.name, &params).await.map(drop).map_err(errors::from_kubernetes)
+}
