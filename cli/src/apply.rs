@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use tonic_types::StatusExt;
 use windrose_proto::v1::ApplyAction;
 
 use crate::client::{Client, Connection, refusal};
@@ -11,9 +12,12 @@ use crate::output;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Apply {
-    /// A YAML or JSON file, or - for standard input. May be given several times
-    #[arg(short, long = "filename", value_name = "FILE", required = true)]
+    /// A YAML or JSON file, a folder of them, or - for standard input. May be given several times
+    #[arg(short, long = "filename", value_name = "PATH", required = true)]
     files: Vec<PathBuf>,
+    /// Read the folders inside a folder too
+    #[arg(short = 'R', long)]
+    recursive: bool,
     /// For resources that name none
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
@@ -26,7 +30,7 @@ pub(crate) struct Apply {
 
 impl Apply {
     pub(crate) async fn run(self) -> Result<()> {
-        let resources = files::read(&self.files, self.namespace.as_deref())?;
+        let resources = files::read_below(&self.files, self.recursive, self.namespace.as_deref())?;
         let client = self.connection.connect().await?;
         if !self.dry_run {
             return apply(&client, &resources).await;
@@ -46,20 +50,31 @@ pub(crate) async fn apply(client: &Client, resources: &[Resource]) -> Result<()>
     }
     for resource in resources {
         let (action, trace) = send(client, resource, false).await?;
-        output::line(format!("{resource} {action}, trace {trace}"))?;
+        output::line(format!(
+            "{resource} {action}{}{trace}",
+            if trace.is_empty() { "" } else { ", trace " }
+        ))?;
     }
     Ok(())
 }
 
 async fn send(client: &Client, resource: &Resource, validate_only: bool) -> Result<(&'static str, String)> {
-    let Resource { kind, value, namespace, origin, .. } = resource;
-    let answer = kind.apply(client, value.to_string(), namespace.clone(), validate_only).await;
-    let (action, trace) = answer.map_err(refusal).with_context(|| format!("{origin}: {resource}"))?;
-    let action = match action {
+    let Resource { kind, value, namespace, .. } = resource;
+    match kind.apply(client, value.to_string(), namespace.clone(), validate_only).await {
+        Ok((action, trace)) => Ok((spell(action), trace)),
+        Err(status) => {
+            let faults = status.get_details_bad_request().map(|it| it.field_violations).unwrap_or_default();
+            let origin = faults.first().map_or(resource.origin.clone(), |it| resource.origin_of(&it.field));
+            Err(refusal(status).context(format!("{origin}: {resource}")))
+        }
+    }
+}
+
+pub(crate) fn spell(action: ApplyAction) -> &'static str {
+    match action {
         ApplyAction::Created => "created",
         ApplyAction::Updated => "updated",
         ApplyAction::Unchanged => "unchanged",
         ApplyAction::Unspecified => "applied",
-    };
-    Ok((action, trace))
+    }
 }

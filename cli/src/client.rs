@@ -1,6 +1,7 @@
 //! The connection to the gateway.
 
 use std::error::Error;
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,22 +10,28 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
-use tonic::{Request, Status};
+use tonic::{Code, Request, Status};
 use windrose_proto::MAX_ANSWER_BYTES;
 use windrose_proto::v1::addon_service_client::AddonServiceClient;
 use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
+use windrose_proto::v1::operator_service_client::OperatorServiceClient;
 use windrose_proto::v1::placement_service_client::PlacementServiceClient;
 use windrose_proto::v1::rollout_service_client::RolloutServiceClient;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
+use windrose_serve::errors::root_cause;
+
+use crate::contexts::{Contexts, Credential, Hub};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// A gateway that has vanished is noticed within twice this time.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
+/// Between attempts to follow a stream again.
+pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct Connection {
-    /// The gateway
+    /// The gateway. Without it: that of the current context
     #[arg(long, value_name = "HOST:PORT", env = "WINDROSE_SERVER")]
     pub server: Option<String>,
     /// The PEM certificate of the authority that signed the gateway's. Without it: the system's
@@ -33,60 +40,99 @@ pub(crate) struct Connection {
     /// A Kubernetes bearer token for the hub
     #[arg(long, env = "WINDROSE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
+    /// A context that `windrose login` has saved, in place of the three above
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
 }
 
-impl std::fmt::Debug for Connection {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connection").field("server", &self.server).finish_non_exhaustive()
     }
 }
 
 impl Connection {
     pub(crate) async fn connect(&self) -> Result<Client> {
-        let server = self.server.as_deref().filter(|it| !it.is_empty()).context(
-            "set WINDROSE_SERVER to the gateway's host:port; for a sandbox, run `. .windrose/env`",
-        )?;
+        let hub = self.hub()?.context(NO_HUB)?;
+        let token = hub.token().await?;
+        Client::new(dial(&hub).await?, &token)
+    }
+
+    /// A saved context is never mixed with flags or variables, so no token goes to a hub it is not for.
+    pub(crate) fn hub(&self) -> Result<Option<Hub>> {
+        if let Some(name) = &self.context {
+            return Contexts::load()?.get(name).cloned().map(Some);
+        }
         let token = self.token.as_deref().map(str::trim).filter(|it| !it.is_empty());
-        let token = token.context("unauthenticated: set WINDROSE_TOKEN to a Kubernetes token for the hub")?;
-        let mut header: AsciiMetadataValue =
-            format!("Bearer {token}").parse().context("WINDROSE_TOKEN has characters that no token has")?;
-        header.set_sensitive(true);
-
-        let address = server.trim_start_matches("https://");
-        ensure!(!address.contains("://"), "WINDROSE_SERVER must be host:port, and is always reached by TLS");
-        let endpoint = Endpoint::from_shared(format!("https://{address}"))
-            .with_context(|| format!("WINDROSE_SERVER is {server:?}, which is not host:port"))?
-            .tls_config(self.tls()?)
-            .context("setting up TLS")?
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_INTERVAL);
-        let channel = match tokio::time::timeout(CONNECT_DEADLINE, endpoint.connect()).await {
-            Ok(connected) => connected.map_err(|error| anyhow!("{}", root_cause(&error))),
-            Err(_) => Err(anyhow!("no answer within {CONNECT_DEADLINE:?}")),
+        let Some(server) = self.server.clone().filter(|it| !it.is_empty()) else {
+            let current = Contexts::load()?.current().cloned();
+            ensure!(
+                current.is_none() || (token.is_none() && self.ca.is_none()),
+                "a token or a CA is given, but no server: set WINDROSE_SERVER, or choose a context with --context"
+            );
+            return Ok(current);
         };
-        let channel = channel.with_context(|| format!("cannot reach the gateway at {server}"))?;
-        Ok(Client(InterceptedService::new(channel, Bearer(header))))
+        let read = |path: &PathBuf| {
+            std::fs::read_to_string(path).with_context(|| format!("reading WINDROSE_CA {}", path.display()))
+        };
+        let credential = token.map(|it| Credential::Token(it.to_owned()));
+        Ok(Some(Hub { server, ca: self.ca.as_ref().map(read).transpose()?, credential }))
     }
+}
 
-    fn tls(&self) -> Result<ClientTlsConfig> {
-        let Some(path) = &self.ca else { return Ok(ClientTlsConfig::new().with_native_roots()) };
-        let pem = std::fs::read(path).with_context(|| format!("reading WINDROSE_CA {}", path.display()))?;
-        Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
-    }
+pub(crate) const NO_HUB: &str = "set WINDROSE_SERVER to the gateway's host:port, or run `windrose login`; for a \
+                                 sandbox, run `. .windrose/env`";
+
+pub(crate) async fn dial(Hub { server, ca, .. }: &Hub) -> Result<Channel> {
+    let address = server.trim_start_matches("https://");
+    ensure!(!address.contains("://"), "WINDROSE_SERVER must be host:port, and is always reached by TLS");
+    let tls = match ca {
+        Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    let endpoint = Endpoint::from_shared(format!("https://{address}"))
+        .with_context(|| format!("WINDROSE_SERVER is {server:?}, which is not host:port"))?
+        .tls_config(tls)
+        .context("setting up TLS")?
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_INTERVAL);
+    let message = match tokio::time::timeout(CONNECT_DEADLINE, endpoint.connect()).await {
+        Ok(Ok(channel)) => return Ok(channel),
+        Ok(Err(error)) => root_cause(&error).to_string(),
+        Err(_) => format!("no answer within {CONNECT_DEADLINE:?}"),
+    };
+    let advice = match message.contains("certificate") {
+        true => "give the gateway's authority with --ca, and reach it by a name that its certificate has",
+        false => "check the address, and that the gateway, or the port-forward to it, is running",
+    };
+    Err(anyhow!(Advised { message, advice: Some(advice) })
+        .context(format!("cannot reach the gateway at {server}")))
 }
 
 type Transport = InterceptedService<Channel, Bearer>;
 
 /// The services behind the gateway.
+#[derive(Clone)]
 pub(crate) struct Client(Transport);
 
 impl Client {
+    pub(crate) fn new(channel: Channel, token: &str) -> Result<Self> {
+        let mut header: AsciiMetadataValue =
+            format!("Bearer {token}").parse().context("WINDROSE_TOKEN has characters that no token has")?;
+        header.set_sensitive(true);
+        Ok(Self(InterceptedService::new(channel, Bearer(header))))
+    }
+
     pub(crate) fn addons(&self) -> AddonServiceClient<Transport> {
         AddonServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
     }
 
     pub(crate) fn clusters(&self) -> ClusterServiceClient<Transport> {
         ClusterServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+    }
+
+    pub(crate) fn operator(&self) -> OperatorServiceClient<Transport> {
+        OperatorServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
     }
 
     pub(crate) fn placements(&self) -> PlacementServiceClient<Transport> {
@@ -112,14 +158,59 @@ impl Interceptor for Bearer {
     }
 }
 
+/// Every item of a list. `page` gets a page's token, and returns its items and the next token.
+pub(crate) async fn all_pages<T>(
+    page: impl AsyncFn(String) -> Result<(Vec<T>, String), Status>,
+) -> Result<Vec<T>, Status> {
+    let (mut all, mut token) = page(String::new()).await?;
+    while !token.is_empty() {
+        let (items, next) = page(token).await?;
+        all.extend(items);
+        token = next;
+    }
+    Ok(all)
+}
+
+/// Whether the same call may work in a moment. A status with a source was made here, from a broken
+/// connection.
+pub(crate) fn is_transient(status: &Status) -> bool {
+    status.code() == Code::Unavailable || status.source().is_some()
+}
+
 /// A failed call, in the service's words and with its code.
 #[allow(clippy::needless_pass_by_value, reason = "made for map_err")]
 pub(crate) fn refusal(status: Status) -> anyhow::Error {
     let message =
         status.source().map_or_else(|| status.message().to_owned(), |it| root_cause(it).to_string());
-    anyhow!("{message} ({:?})", status.code())
+    let advice = match status.code() {
+        Code::Unauthenticated => Some("run `windrose login`, or set WINDROSE_TOKEN to a new token"),
+        Code::PermissionDenied => {
+            Some("the hub's RBAC decides, as for kubectl; try another --namespace, or ask for the right")
+        }
+        Code::NotFound => Some("check the name and --namespace; `windrose get KIND -A` lists what exists"),
+        Code::Unavailable => Some("try again, or run `windrose doctor`"),
+        Code::ResourceExhausted => Some("wait a moment and try again, or send less"),
+        Code::Unimplemented => Some("the hub may be older than this client; see `windrose version`"),
+        _ => None,
+    };
+    anyhow!(Advised { message: format!("{message} ({:?})", status.code()), advice })
 }
 
-fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a dyn Error {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
+/// What to do about an error, if its own words do not say.
+pub(crate) fn advice(error: &anyhow::Error) -> Option<&'static str> {
+    error.downcast_ref::<Advised>()?.advice
 }
+
+#[derive(Debug)]
+struct Advised {
+    message: String,
+    advice: Option<&'static str>,
+}
+
+impl fmt::Display for Advised {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl Error for Advised {}

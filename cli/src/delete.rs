@@ -2,22 +2,26 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tonic::Code;
 
 use crate::client::{Connection, refusal};
-use crate::kind::Kind;
+use crate::kind::{Kind, Subject, SubjectParser};
 use crate::{files, output};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Delete {
-    #[arg(value_enum, ignore_case = true, required_unless_present = "files", requires = "names")]
-    kind: Option<Kind>,
+    /// What to delete. KIND/NAME works too
+    #[arg(value_parser = SubjectParser, required_unless_present = "files")]
+    kind: Option<Subject>,
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// Delete what this file holds, or with - what standard input does. May be given several times
-    #[arg(short, long = "filename", value_name = "FILE", conflicts_with = "kind")]
+    /// Delete what this file or folder holds, or with - what standard input does. May be given several times
+    #[arg(short, long = "filename", value_name = "PATH", conflicts_with = "kind")]
     files: Vec<PathBuf>,
+    /// Read the folders inside a folder too
+    #[arg(short = 'R', long, requires = "files")]
+    recursive: bool,
     /// The namespace, or a work's cluster [default: default]
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
@@ -32,6 +36,11 @@ impl Delete {
     /// Deletes whatever exists, and fails afterwards if something did not.
     pub(crate) async fn run(self) -> Result<()> {
         let targets = self.targets()?;
+        for (kind, namespace, name) in &targets {
+            if let Some(way) = kind.other_way_to_delete() {
+                bail!("{}: {way}", kind.describe(namespace, name));
+            }
+        }
         let client = self.connection.connect().await?;
         let mut absent = Vec::new();
         for (kind, namespace, name) in targets {
@@ -53,12 +62,14 @@ impl Delete {
 
     /// Rollouts go before their placements.
     fn targets(&self) -> Result<Vec<(Kind, String, String)>> {
-        let Some(kind) = self.kind else {
-            let resources = files::read(&self.files, self.namespace.as_deref())?;
+        let Some(subject) = &self.kind else {
+            let resources = files::read_below(&self.files, self.recursive, self.namespace.as_deref())?;
             return Ok(resources.into_iter().rev().map(|it| (it.kind, it.namespace, it.name)).collect());
         };
+        let (kind, names) = (subject.kind, subject.names(&self.names)?);
+        ensure!(!names.is_empty(), "name the {kind} to delete");
         let namespace = self.namespace.as_deref().unwrap_or(kind.default_namespace());
         ensure!(!namespace.is_empty(), "name the {kind}'s namespace with --namespace");
-        Ok(self.names.iter().map(|name| (kind, namespace.to_owned(), name.clone())).collect())
+        Ok(names.into_iter().map(|name| (kind, namespace.to_owned(), name)).collect())
     }
 }

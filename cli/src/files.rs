@@ -5,23 +5,36 @@ use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use windrose_document::{Document, MAX_BYTES};
 
 use crate::kind::Kind;
+use crate::output;
+
+/// A folder with such a file is not manifests yet, and this command makes them.
+const RENDERERS: [(&str, &str); 4] = [
+    ("Chart.yaml", "helm template NAME"),
+    ("kustomization.yaml", "kubectl kustomize"),
+    ("kustomization.yml", "kubectl kustomize"),
+    ("Kustomization", "kubectl kustomize"),
+];
 
 /// One resource of a file.
 #[derive(Debug)]
 pub(crate) struct Resource {
     pub kind: Kind,
-    /// Its own, or else the one asked for, or else its kind's default.
+    /// Its own, or else the one asked for, or else its kind's default. Empty for a kind that has none.
     pub namespace: String,
     pub name: String,
     pub value: Value,
     /// Like `app.yaml:12`.
     pub origin: String,
+    source: Arc<Source>,
+    /// Among the resources of its file.
+    index: usize,
 }
 
 impl fmt::Display for Resource {
@@ -30,12 +43,48 @@ impl fmt::Display for Resource {
     }
 }
 
+impl Resource {
+    /// Like `app.yaml:15`, for a field like `spec.predicates[0]`.
+    pub(crate) fn origin_of(&self, field: &str) -> String {
+        match windrose_document::locate(&self.source.text, self.index, field) {
+            Some(line) => format!("{}:{line}", self.source.name),
+            None => self.origin.clone(),
+        }
+    }
+}
+
+/// A file's name for messages, and its content.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+impl Source {
+    fn new(name: String, bytes: &[u8]) -> Result<Self> {
+        let text = windrose_document::decode(bytes).map_err(|error| anyhow!(error.in_file(&name)))?;
+        Ok(Self { name, text: text.into_owned() })
+    }
+
+    fn documents(&self) -> Result<Vec<Document>> {
+        windrose_document::parse(&self.text).map_err(|error| anyhow!(error.in_file(&self.name)))
+    }
+}
+
 /// Every resource in the files, in the order in which to apply them, or none if one is wrong.
 pub(crate) fn read(paths: &[PathBuf], namespace: Option<&str>) -> Result<Vec<Resource>> {
+    read_below(paths, false, namespace)
+}
+
+/// The same, and with `is_recursive` from the folders inside folders too.
+pub(crate) fn read_below(
+    paths: &[PathBuf],
+    is_recursive: bool,
+    namespace: Option<&str>,
+) -> Result<Vec<Resource>> {
     let mut resources = Vec::new();
-    for path in paths {
-        let (name, bytes) = load(path)?;
-        resources.extend(parse(&name, &bytes, namespace)?);
+    for (source, documents) in load(paths, is_recursive)? {
+        resources.extend(identify_all(source, documents, namespace)?);
     }
     let mut seen = HashMap::new();
     for resource in &resources {
@@ -49,31 +98,75 @@ pub(crate) fn read(paths: &[PathBuf], namespace: Option<&str>) -> Result<Vec<Res
 
 /// Every resource in the files, of any kind, each with its origin.
 pub(crate) fn read_any(paths: &[PathBuf]) -> Result<Vec<(String, Value)>> {
-    let mut resources = Vec::new();
-    for path in paths {
-        let (name, bytes) = load(path)?;
-        resources.extend(documents(&name, &bytes)?);
-    }
-    Ok(resources)
+    let resources = load(paths, false)?.into_iter().flat_map(|(source, documents)| {
+        documents.into_iter().map(move |it| (format!("{}:{}", source.name, it.line), it.value))
+    });
+    Ok(resources.collect())
 }
 
+#[cfg(any(test, feature = "sandbox"))]
 pub(crate) fn parse(file: &str, bytes: &[u8], namespace: Option<&str>) -> Result<Vec<Resource>> {
-    let identify = |(origin, value): (String, _)| identify(value, origin.clone(), namespace).context(origin);
-    documents(file, bytes)?.into_iter().map(identify).collect()
+    let source = Source::new(file.to_owned(), bytes)?;
+    let documents = source.documents()?;
+    identify_all(source, documents, namespace)
 }
 
-fn documents(file: &str, bytes: &[u8]) -> Result<Vec<(String, Value)>> {
-    let documents = windrose_document::decode(bytes).and_then(|text| windrose_document::parse(&text));
-    let documents = documents.with_context(|| file.to_owned())?;
-    ensure!(!documents.is_empty(), "{file} holds no resource");
-    Ok(documents.into_iter().map(|Document { value, line }| (format!("{file}:{line}"), value)).collect())
+/// Each file with its documents. Every path must yield a resource: an empty pipe is a tool that has failed.
+pub(crate) fn load(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<(Source, Vec<Document>)>> {
+    let name =
+        |path: &Path| if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
+    let (mut files, mut size) = (Vec::new(), 0);
+    for path in paths {
+        let mut count = 0;
+        for file in if path != Path::new("-") && path.is_dir() {
+            list(path, is_recursive)?
+        } else {
+            vec![path.clone()]
+        } {
+            let bytes = read_bytes(&file).with_context(|| format!("cannot read {}", name(&file)))?;
+            let source = Source::new(name(&file), &bytes)?;
+            size += bytes.len();
+            ensure!(
+                size <= MAX_BYTES,
+                "the files come to more than {} MiB; give fewer at a time",
+                MAX_BYTES >> 20
+            );
+            let documents = source.documents()?;
+            count += documents.len();
+            files.push((source, documents));
+        }
+        ensure!(count > 0, "{} holds no resource", name(path));
+    }
+    Ok(files)
 }
 
-/// The file's name for messages, and its content.
-fn load(path: &Path) -> Result<(String, Vec<u8>)> {
-    let name = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
-    let bytes = read_bytes(path).with_context(|| format!("cannot read {name}"))?;
-    Ok((name, bytes))
+/// The YAML and JSON files of a folder, by name. Hidden ones are left out, and links to folders.
+fn list(folder: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
+    let shown = folder.display();
+    for (marker, renderer) in RENDERERS {
+        ensure!(
+            !folder.join(marker).exists(),
+            "{shown} has a {marker}; pipe `{renderer} {shown}` into this command, with -f -"
+        );
+    }
+    let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+    let mut paths: Vec<_> = (entries.with_context(|| format!("cannot read {shown}"))?.into_iter())
+        .filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'))
+        .map(|entry| entry.path())
+        .collect();
+    paths.sort();
+    let mut files = Vec::new();
+    for path in paths {
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        if !path.is_dir() {
+            files.extend(["yaml", "yml", "json"].contains(&extension.as_str()).then_some(path));
+        } else if is_recursive && !path.is_symlink() {
+            files.extend(list(&path, true)?);
+        } else {
+            output::note(format!("The folder {} is not read.", path.display()));
+        }
+    }
+    Ok(files)
 }
 
 /// Stops just past the limit, which is enough for the reader to refuse the file.
@@ -85,15 +178,32 @@ fn read_bytes(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn identify(value: Value, origin: String, asked: Option<&str>) -> Result<Resource> {
+fn identify_all(source: Source, documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Resource>> {
+    let source = Arc::new(source);
+    let resources = documents.into_iter().enumerate().map(|(index, Document { value, line })| {
+        let origin = format!("{}:{line}", source.name);
+        let (kind, namespace) = identify(&value, namespace).with_context(|| origin.clone())?;
+        let name = value["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        Ok(Resource { kind, namespace, name, value, origin, source: source.clone(), index })
+    });
+    resources.collect()
+}
+
+/// The resource's kind and namespace.
+fn identify(value: &Value, asked: Option<&str>) -> Result<(Kind, String)> {
     let text = |pointer| value.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-    let kind = Kind::of_document(text("/kind")).with_context(|| {
-        format!(
-            "the kind {} is not Placement, ManifestWorkReplicaSet, ManifestWork or an add-on kind. To run it \
-             on clusters, put it in a ManifestWorkReplicaSet; to put it on the hub, use kubectl",
-            text("/kind")
-        )
+    let kind = Kind::of_document(text("/kind")).with_context(|| match text("/kind") {
+        kind @ ("Klusterlet" | "ClusterClaim") => {
+            format!("a {kind} belongs on a managed cluster; apply it there with kubectl")
+        }
+        kind => format!(
+            "the kind {kind} is not one of Windrose's. To run it on clusters, use `windrose deploy`; to put it \
+             on the hub, use kubectl"
+        ),
     })?;
+    if !kind.has_namespace() {
+        return Ok((kind, String::new()));
+    }
     let stated = &value["metadata"]["namespace"];
     ensure!(
         stated.is_null() || stated.is_string(),
@@ -107,13 +217,7 @@ fn identify(value: Value, origin: String, asked: Option<&str>) -> Result<Resourc
         (stated, _) => stated,
     };
     ensure!(!namespace.is_empty(), "name the {kind}'s cluster, in metadata.namespace or with --namespace");
-    Ok(Resource {
-        kind,
-        namespace: namespace.to_owned(),
-        name: text("/metadata/name").to_owned(),
-        origin,
-        value,
-    })
+    Ok((kind, namespace.to_owned()))
 }
 
 #[cfg(test)]
@@ -140,5 +244,29 @@ mod tests {
             let outcome = outcome(kind, metadata, asked);
             assert!(outcome.starts_with(expected), "{outcome}");
         }
+    }
+
+    #[test]
+    fn a_folder_is_read_as_kubectl_reads_it() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join("inner")).unwrap();
+        let placement = |name| format!("{{apiVersion: v1, kind: Placement, metadata: {{name: {name}}}}}");
+        for (file, content) in [
+            ("b.YML", placement("b")),
+            ("a.json", placement("a")),
+            ("empty.yaml", "# nothing yet".to_owned()),
+            ("README.md", "text".to_owned()),
+            ("._a.yaml", "\0".to_owned()),
+            ("inner/c.yaml", placement("c")),
+        ] {
+            std::fs::write(folder.path().join(file), content).unwrap();
+        }
+        let names = |is_recursive| match read_below(&[folder.path().to_owned()], is_recursive, None) {
+            Ok(resources) => resources.into_iter().map(|it| it.name).collect(),
+            Err(error) => error.to_string(),
+        };
+        assert_eq!((names(false), names(true)), ("ab".to_owned(), "abc".to_owned()));
+        std::fs::write(folder.path().join("kustomization.yaml"), "").unwrap();
+        assert!(names(false).contains("pipe `kubectl kustomize "));
     }
 }

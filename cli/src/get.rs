@@ -1,23 +1,27 @@
 //! `windrose get`.
 
+mod apps;
 mod listed;
+mod watch;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use windrose_proto::v1::{self, View};
 
-use self::listed::{Listed, Query};
+pub(crate) use self::apps::App;
+pub(crate) use self::listed::{Listed, Query, age, labels, rollout_state};
 use crate::client::{Connection, refusal};
-use crate::kind::Kind;
-use crate::output;
+use crate::kind::{Kind, Subject, SubjectParser};
+use crate::output::{self, Columns};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Get {
-    #[arg(value_enum, ignore_case = true)]
-    kind: Kind,
-    /// Only this one
-    #[arg(conflicts_with_all = ["all_namespaces", "selector"])]
-    name: Option<String>,
+    /// What to list. KIND/NAME works too
+    #[arg(value_parser = SubjectParser)]
+    kind: Subject,
+    /// Only these
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
     /// The namespace, or a work's cluster [default: default, and for works every cluster]
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
@@ -30,6 +34,12 @@ pub(crate) struct Get {
     /// How to print them
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
+    /// Leave out the table's first line
+    #[arg(long)]
+    no_headers: bool,
+    /// Go on, and print each change
+    #[arg(short, long)]
+    watch: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -37,72 +47,112 @@ pub(crate) struct Get {
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Format {
     Table,
+    /// The table, with further columns
+    Wide,
     Yaml,
     Json,
+    /// KIND/NAME, one a line
+    Name,
 }
 
 impl Get {
     pub(crate) async fn run(self) -> Result<()> {
-        match self.kind {
-            Kind::Cluster => self.print(&self.fetch::<v1::Cluster>().await?),
-            Kind::Placement => self.print(&self.fetch::<v1::Placement>().await?),
-            Kind::Rollout => self.print(&self.fetch::<v1::Rollout>().await?),
-            Kind::Work => self.print(&self.fetch::<v1::Work>().await?),
-            Kind::Addon(_) => anyhow::bail!("use `windrose addon list`"),
+        match self.kind.kind {
+            Kind::Cluster => self.run_for::<v1::Cluster>().await,
+            Kind::Placement => self.run_for::<v1::Placement>().await,
+            Kind::Rollout => self.run_for::<v1::Rollout>().await,
+            Kind::Work => self.run_for::<v1::Work>().await,
+            Kind::App => self.run_for::<App>().await,
+            other => bail!("use kubectl to list the kind {other}"),
+        }
+    }
+
+    async fn run_for<T: Listed>(&self) -> Result<()> {
+        let (kind, namespace, names) = (self.kind.kind, self.namespace(), self.kind.names(&self.names)?);
+        if !names.is_empty() {
+            ensure!(self.selector.is_none(), "give names or --selector, but not both");
+            ensure!(
+                !namespace.is_empty() || kind == Kind::Cluster,
+                "name the {kind}'s namespace with --namespace"
+            );
+        }
+        let client = self.connection.connect().await?;
+        let query = Query {
+            namespace: namespace.to_owned(),
+            label_selector: self.selector.clone().unwrap_or_default(),
+            view: if matches!(self.output, Format::Yaml | Format::Json) { View::Full } else { View::Basic }
+                .into(),
+        };
+        if self.watch {
+            return watch::run::<T>(self, &client, &query, &names).await;
+        }
+        let mut items =
+            if names.is_empty() { T::list(&client, &query).await.map_err(refusal)? } else { Vec::new() };
+        for name in &names {
+            items.push(T::get(&client, namespace.to_owned(), name.clone()).await.map_err(refusal)?);
+        }
+        match self.output {
+            Format::Json => match &documents(&items)?[..] {
+                [only] if names.len() == 1 => output::json(only),
+                all => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": all})),
+            },
+            Format::Table | Format::Wide if items.is_empty() => {
+                output::note(match namespace {
+                    "" => format!("No {kind}s found."),
+                    namespace => format!("No {kind}s found in {namespace}."),
+                });
+                Ok(())
+            }
+            _ => self.print(&items, &mut Columns::default(), true),
         }
     }
 
     fn namespace(&self) -> &str {
-        if self.all_namespaces || self.kind == Kind::Cluster {
+        if self.all_namespaces || self.kind.kind == Kind::Cluster {
             ""
         } else {
-            self.namespace.as_deref().unwrap_or(self.kind.default_namespace())
+            self.namespace.as_deref().unwrap_or(self.kind.kind.default_namespace())
         }
     }
 
-    async fn fetch<T: Listed>(&self) -> Result<Vec<T>> {
-        let (client, namespace) = (self.connection.connect().await?, self.namespace().to_owned());
-        if let Some(name) = &self.name {
-            ensure!(
-                !namespace.is_empty() || self.kind == Kind::Cluster,
-                "name the {}'s namespace with --namespace",
-                self.kind
-            );
-            return Ok(Vec::from_iter(T::get(&client, namespace, name.clone()).await.map_err(refusal)?));
-        }
-        let view = if self.output == Format::Table { View::Basic } else { View::Full };
-        let label_selector = self.selector.clone().unwrap_or_default();
-        let mut query = Query { namespace, label_selector, view: view.into(), page_token: String::new() };
-        let mut all = Vec::new();
-        loop {
-            let (page, next) = T::list(&client, query.clone()).await.map_err(refusal)?;
-            all.extend(page);
-            if next.is_empty() {
-                return Ok(all);
-            }
-            query.page_token = next;
-        }
-    }
-
-    fn print<T: Listed>(&self, items: &[T]) -> Result<()> {
-        let documents =
-            || items.iter().map(|it| serde_json::from_str(it.document())).collect::<Result<Vec<Value>, _>>();
+    /// Prints some of a series of items.
+    fn print<T: Listed>(&self, items: &[T], columns: &mut Columns, is_first: bool) -> Result<()> {
         match self.output {
-            Format::Yaml => output::yaml(&documents()?),
-            Format::Json if self.name.is_some() => output::json(&documents()?.first()),
-            Format::Json => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": documents()?})),
-            Format::Table if items.is_empty() => {
-                output::note(match self.namespace() {
-                    "" => format!("No {}s found.", self.kind),
-                    namespace => format!("No {}s found in {namespace}.", self.kind),
-                });
-                Ok(())
+            Format::Json => documents(items)?.iter().try_for_each(output::json),
+            Format::Yaml => {
+                output::text_block(if is_first || items.is_empty() { "" } else { "---\n" })?;
+                output::yaml(&documents(items)?)
             }
-            Format::Table => {
-                // The first column is the namespace, which is noise when the user has named it.
-                let skipped = usize::from(!self.namespace().is_empty());
-                output::table(&T::COLUMNS[skipped..], items.iter().map(|it| it.row().split_off(skipped)))
+            Format::Name => items
+                .iter()
+                .try_for_each(|it| output::line(format!("{}/{}", self.kind.kind, it.metadata().name))),
+            Format::Table | Format::Wide => {
+                let header = self.arrange(
+                    [T::NAMESPACE, "NAME", "AGE", "LABELS"].map(String::from),
+                    T::COLUMNS.iter().map(|&it| it.to_owned()).collect(),
+                    "DETAIL".to_owned(),
+                );
+                let rows = items.iter().map(|item| {
+                    let it = item.metadata();
+                    let common = [it.namespace.clone(), it.name.clone(), age(&it), labels(&it)];
+                    self.arrange(common, item.cells(), item.detail())
+                });
+                columns.print((is_first && !self.no_headers).then_some(header).into_iter().chain(rows))
             }
         }
     }
+
+    /// The namespace is noise when the user has named it.
+    fn arrange(&self, common: [String; 4], cells: Vec<String>, detail: String) -> Vec<String> {
+        let ([namespace, name, age, labels], is_wide) = (common, self.output == Format::Wide);
+        let has_namespace = self.namespace().is_empty() && self.kind.kind.has_namespace();
+        let front = has_namespace.then_some(namespace).into_iter().chain([name]).chain(cells).chain([age]);
+        // A cluster's detail is empty unless it needs someone.
+        let has_detail = is_wide || self.kind.kind == Kind::Cluster;
+        front.chain(is_wide.then_some(labels)).chain(has_detail.then_some(detail)).collect()
+    }
+}
+
+fn documents<T: Listed>(items: &[T]) -> Result<Vec<Value>> {
+    Ok(items.iter().flat_map(T::documents).map(serde_json::from_str).collect::<Result<_, _>>()?)
 }

@@ -1,61 +1,90 @@
 //! The kinds of resource that the API serves, and the calls that are alike for all of them.
 
+use std::ffi::OsStr;
 use std::fmt;
 
+use clap::ValueEnum;
+use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 use tonic::Status;
 use windrose_proto::v1::{self, AddonResourceKind, ApplyAction};
 
 use crate::client::Client;
 
-/// In the order in which they are applied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+/// In the order in which they are applied: each comes before what names it. Those that are skipped are
+/// applied and deleted from files only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
-    /// A ManagedCluster. `windrose cluster` changes and removes them
-    #[value(aliases = ["clusters", "managedcluster", "managedclusters"])]
-    Cluster,
-    /// A Placement
-    #[value(alias = "placements")]
-    Placement,
-    /// A ManifestWorkReplicaSet
-    #[value(aliases = ["rollouts", "mwrs", "manifestworkreplicaset", "manifestworkreplicasets"])]
-    Rollout,
-    /// A ManifestWork. Its namespace is its cluster
-    #[value(aliases = ["works", "manifestwork", "manifestworks"])]
-    Work,
     #[value(skip)]
-    Addon(AddonKind),
+    Installation,
+    #[value(skip)]
+    ClusterSet,
+    #[value(skip)]
+    ClusterSetBinding,
+    /// A ManagedCluster (mcl). `windrose cluster` changes and removes them
+    #[value(aliases = ["clusters", "mcl", "mcls", "managedcluster", "managedclusters"])]
+    Cluster,
+    #[value(skip)]
+    Score,
+    /// A Placement (pl)
+    #[value(aliases = ["placements", "pl"])]
+    Placement,
+    #[value(skip)]
+    Decision,
+    /// A ManifestWorkReplicaSet (mwrs, ro)
+    #[value(aliases = ["rollouts", "ro", "mwrs", "manifestworkreplicaset", "manifestworkreplicasets"])]
+    Rollout,
+    /// A ManifestWork (mw). Its namespace is its cluster
+    #[value(aliases = ["works", "mw", "manifestwork", "manifestworks"])]
+    Work,
+    /// What `windrose deploy` made: a placement and its rollouts
+    #[value(alias = "apps")]
+    App,
+    #[value(skip)]
+    AddonTemplate,
+    #[value(skip)]
+    AddonConfig,
+    #[value(skip)]
+    FleetAddon,
+    #[value(skip)]
+    ClusterAddon,
 }
 
-/// Configs come before what names them. These are applied and deleted from files only.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum AddonKind {
-    Template,
-    Config,
-    Fleet,
-    Cluster,
-}
+/// What files call each.
+const IN_FILES: [(Kind, &str); 13] = [
+    (Kind::Installation, "ClusterManager"),
+    (Kind::ClusterSet, "ManagedClusterSet"),
+    (Kind::ClusterSetBinding, "ManagedClusterSetBinding"),
+    (Kind::Cluster, "ManagedCluster"),
+    (Kind::Score, "AddOnPlacementScore"),
+    (Kind::Placement, "Placement"),
+    (Kind::Decision, "PlacementDecision"),
+    (Kind::Rollout, "ManifestWorkReplicaSet"),
+    (Kind::Work, "ManifestWork"),
+    (Kind::AddonTemplate, "AddOnTemplate"),
+    (Kind::AddonConfig, "AddOnDeploymentConfig"),
+    (Kind::FleetAddon, "ClusterManagementAddOn"),
+    (Kind::ClusterAddon, "ManagedClusterAddOn"),
+];
 
 impl Kind {
     pub(crate) fn of_document(kind: &str) -> Option<Self> {
-        match kind {
-            "Placement" => Some(Self::Placement),
-            "ManifestWorkReplicaSet" => Some(Self::Rollout),
-            "ManifestWork" => Some(Self::Work),
-            "AddOnTemplate" => Some(Self::Addon(AddonKind::Template)),
-            "AddOnDeploymentConfig" => Some(Self::Addon(AddonKind::Config)),
-            "ClusterManagementAddOn" => Some(Self::Addon(AddonKind::Fleet)),
-            "ManagedClusterAddOn" => Some(Self::Addon(AddonKind::Cluster)),
-            _ => None,
-        }
+        IN_FILES.iter().find(|(_, name)| *name == kind).map(|(kind, _)| *kind)
+    }
+
+    fn in_files(self) -> &'static str {
+        IN_FILES.iter().find(|(kind, _)| *kind == self).map_or("", |(_, name)| name)
     }
 
     /// The namespace to look in when the user names none. What belongs to one cluster has no such default.
     pub(crate) fn default_namespace(self) -> &'static str {
-        if matches!(self, Self::Work | Self::Addon(AddonKind::Cluster)) { "" } else { "default" }
+        if matches!(self, Self::Work | Self::ClusterAddon | Self::Score) { "" } else { "default" }
     }
 
     pub(crate) fn has_namespace(self) -> bool {
-        !matches!(self, Self::Addon(AddonKind::Template | AddonKind::Fleet))
+        !matches!(
+            self,
+            Self::Installation | Self::ClusterSet | Self::Cluster | Self::AddonTemplate | Self::FleetAddon
+        )
     }
 
     /// Like `placement default/production`.
@@ -63,7 +92,7 @@ impl Kind {
         if self.has_namespace() { format!("{self} {namespace}/{name}") } else { format!("{self} {name}") }
     }
 
-    /// Returns what was done, and the id of its trace.
+    /// Returns what was done, and the id of its trace if it has one.
     pub(crate) async fn apply(
         self,
         client: &Client,
@@ -72,8 +101,15 @@ impl Kind {
         validate_only: bool,
     ) -> Result<(ApplyAction, String), Status> {
         Ok(match self {
-            Self::Cluster => {
-                return Err(Status::invalid_argument("a cluster joins by `windrose cluster token`"));
+            Self::App => return Err(Status::invalid_argument("an app is made by `windrose deploy`")),
+            Self::Installation => {
+                let request = v1::ApplyInstallationRequest { document, validate_only };
+                (client.operator().apply_installation(request).await?.into_inner().action(), String::new())
+            }
+            Self::ClusterSet | Self::ClusterSetBinding | Self::Cluster | Self::Score | Self::Decision => {
+                let request = v1::ApplyClusterResourceRequest { document, namespace, validate_only };
+                let answer = client.clusters().apply_cluster_resource(request).await?.into_inner();
+                (answer.action(), answer.trace_id)
             }
             Self::Placement => {
                 let request = v1::ApplyPlacementRequest { document, namespace, validate_only };
@@ -85,7 +121,7 @@ impl Kind {
                 let answer = client.rollouts().apply_rollout(request).await?.into_inner();
                 (answer.action(), answer.trace_id)
             }
-            Self::Addon(_) => {
+            Self::AddonTemplate | Self::AddonConfig | Self::FleetAddon | Self::ClusterAddon => {
                 let request = v1::ApplyAddonResourceRequest { document, namespace, validate_only };
                 let answer = client.addons().apply_addon_resource(request).await?.into_inner();
                 (answer.action(), answer.trace_id)
@@ -98,6 +134,15 @@ impl Kind {
         })
     }
 
+    /// Why `windrose delete` does not take this kind, if it does not.
+    pub(crate) fn other_way_to_delete(self) -> Option<&'static str> {
+        match self {
+            Self::Cluster => Some("use `windrose cluster remove`, which says what would go"),
+            Self::Installation => Some("use `windrose uninstall hub`"),
+            _ => None,
+        }
+    }
+
     pub(crate) async fn delete(
         self,
         client: &Client,
@@ -105,48 +150,87 @@ impl Kind {
         name: String,
         validate_only: bool,
     ) -> Result<(), Status> {
-        match self {
-            Self::Cluster => {
-                Err(Status::invalid_argument("use `windrose cluster remove`, which says what would go"))
+        let addon_kind = match self {
+            Self::Cluster | Self::Installation => {
+                return Err(Status::invalid_argument(self.other_way_to_delete().unwrap_or_default()));
+            }
+            Self::App => return crate::app::delete(client, &namespace, &name, validate_only).await,
+            Self::ClusterSet | Self::ClusterSetBinding | Self::Score | Self::Decision => {
+                let kind = self.in_files().to_owned();
+                let request = v1::DeleteClusterResourceRequest { kind, namespace, name, validate_only };
+                return client.clusters().delete_cluster_resource(request).await.map(drop);
             }
             Self::Placement => {
                 let request = v1::DeletePlacementRequest { namespace, name, validate_only };
-                client.placements().delete_placement(request).await.map(drop)
+                return client.placements().delete_placement(request).await.map(drop);
             }
             Self::Rollout => {
                 let request = v1::DeleteRolloutRequest { namespace, name, validate_only };
-                client.rollouts().delete_rollout(request).await.map(drop)
-            }
-            Self::Addon(kind) => {
-                let kind = match kind {
-                    AddonKind::Template => AddonResourceKind::AddOnTemplate,
-                    AddonKind::Config => AddonResourceKind::AddOnDeploymentConfig,
-                    AddonKind::Fleet => AddonResourceKind::ClusterManagementAddOn,
-                    AddonKind::Cluster => AddonResourceKind::ManagedClusterAddOn,
-                };
-                let request =
-                    v1::DeleteAddonResourceRequest { kind: kind.into(), namespace, name, validate_only };
-                client.addons().delete_addon_resource(request).await.map(drop)
+                return client.rollouts().delete_rollout(request).await.map(drop);
             }
             Self::Work => {
                 let request = v1::DeleteWorkRequest { cluster: namespace, name, validate_only };
-                client.status().delete_work(request).await.map(drop)
+                return client.status().delete_work(request).await.map(drop);
             }
-        }
+            Self::AddonTemplate => AddonResourceKind::AddOnTemplate,
+            Self::AddonConfig => AddonResourceKind::AddOnDeploymentConfig,
+            Self::FleetAddon => AddonResourceKind::ClusterManagementAddOn,
+            Self::ClusterAddon => AddonResourceKind::ManagedClusterAddOn,
+        };
+        let request =
+            v1::DeleteAddonResourceRequest { kind: addon_kind.into(), namespace, name, validate_only };
+        client.addons().delete_addon_resource(request).await.map(drop)
     }
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cluster => "cluster",
-            Self::Placement => "placement",
-            Self::Rollout => "rollout",
-            Self::Work => "work",
-            Self::Addon(AddonKind::Template) => "addontemplate",
-            Self::Addon(AddonKind::Config) => "addondeploymentconfig",
-            Self::Addon(AddonKind::Fleet) => "clustermanagementaddon",
-            Self::Addon(AddonKind::Cluster) => "managedclusteraddon",
-        })
+        match self.to_possible_value() {
+            Some(word) => f.write_str(word.get_name()),
+            None => f.write_str(&self.in_files().to_lowercase()),
+        }
+    }
+}
+
+/// `KIND` or `KIND/NAME` on the command line.
+#[derive(Clone, Debug)]
+pub(crate) struct Subject {
+    pub kind: Kind,
+    name: Option<String>,
+}
+
+impl Subject {
+    /// Its own name and then `more`, each of which may repeat the kind, as `get -o name` prints it.
+    pub(crate) fn names(&self, more: &[String]) -> anyhow::Result<Vec<String>> {
+        let bare = |word: &String| match word.split_once('/') {
+            None => Ok(word.clone()),
+            Some((kind, name)) if Kind::from_str(kind, true) == Ok(self.kind) => Ok(name.to_owned()),
+            Some(_) => anyhow::bail!("{word} is not the name of a {}; give a namespace with -n", self.kind),
+        };
+        self.name.iter().chain(more).map(bare).collect()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct SubjectParser;
+
+impl TypedValueParser for SubjectParser {
+    type Value = Subject;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        argument: Option<&clap::Arg>,
+        word: &OsStr,
+    ) -> Result<Subject, clap::Error> {
+        let word = word.to_string_lossy();
+        let (kind, name) = word.split_once('/').map_or((&*word, None), |(kind, name)| (kind, Some(name)));
+        let kind =
+            EnumValueParser::<Kind>::new().parse_ref(command, argument, kind.to_lowercase().as_ref())?;
+        Ok(Subject { kind, name: name.map(String::from) })
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(Kind::value_variants().iter().filter_map(Kind::to_possible_value)))
     }
 }

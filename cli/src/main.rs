@@ -1,30 +1,39 @@
 //! The `windrose` binary: every service, the agent, the client and the sandbox.
 
 mod addon;
+mod app;
 mod apply;
 mod client;
 mod cluster;
+mod contexts;
 mod crds;
 mod delete;
 #[cfg(feature = "sandbox")]
 mod demo;
+mod deploy;
+mod describe;
 #[cfg(feature = "sandbox")]
 mod dev;
+mod doctor;
 mod explain;
 mod files;
 mod get;
+mod help;
 mod install;
 mod join;
 mod kind;
+mod login;
 mod output;
+mod overview;
 mod rollout;
 mod serve;
 mod uninstall;
+mod version;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{FromArgMatches, Parser};
 use tokio::runtime::Builder;
 
 /// Runs workloads across fleets of Kubernetes clusters.
@@ -34,23 +43,40 @@ enum Command {
     /// Start a small fleet on this machine, and deploy an example to it
     #[cfg(feature = "sandbox")]
     Demo(demo::Demo),
-    /// Create or update the placements, rollouts, works and add-ons in files
+    /// Run ordinary manifests on the clusters that a selector chooses, and follow the rollout
+    Deploy(Box<deploy::Deploy>),
+    /// Show the fleet at a glance
+    Status(overview::Overview),
+    /// Name what is broken, and what to do about it
+    Doctor(doctor::Doctor),
+    /// Create or update the placements, rollouts, works, cluster sets and add-ons in files
     Apply(apply::Apply),
-    /// List clusters, placements, rollouts or works
+    /// List or watch apps, clusters, placements, rollouts or works
     Get(get::Get),
-    /// Delete placements, rollouts or works
+    /// Show an app, a cluster, a placement, a rollout or a work in detail
+    Describe(describe::Describe),
+    /// Delete apps, placements, rollouts or works
     Delete(delete::Delete),
     /// Say why clusters are selected or not
     #[command(subcommand)]
     Explain(explain::Command),
-    /// Follow a rollout
+    /// Follow, steer or undo a rollout
     #[command(subcommand)]
     Rollout(rollout::Command),
+    /// Print the manifests that a rollout gives one cluster
+    Render(rollout::Render),
+    /// Say what applying files would change on which clusters, and write nothing
+    Diff(rollout::Diff),
     /// Invite, accept, label, taint or remove clusters
     Cluster(cluster::Cluster),
     /// Turn add-ons on and off, and inspect them
     #[command(subcommand)]
     Addon(addon::Command),
+    /// Check the way to a hub, and save it as the current context
+    Login(login::Login),
+    /// List, choose or forget saved contexts
+    #[command(subcommand)]
+    Context(login::Command),
     /// Start or stop a fleet on this machine
     #[cfg(feature = "sandbox")]
     #[command(subcommand)]
@@ -68,6 +94,10 @@ enum Command {
     Agent(Box<serve::Agent>),
     /// Print CustomResourceDefinitions as YAML
     Crds(crds::Crds),
+    /// Print the versions of this client and of the hub's services
+    Version(version::Version),
+    /// Print a script that completes commands in a shell
+    Completion(help::Completion),
 }
 
 impl Command {
@@ -75,13 +105,21 @@ impl Command {
         match self {
             #[cfg(feature = "sandbox")]
             Self::Demo(it) => it.run().await,
+            Self::Deploy(it) => it.run().await,
+            Self::Status(it) => it.run().await,
+            Self::Doctor(it) => it.run().await,
             Self::Apply(it) => it.run().await,
             Self::Get(it) => it.run().await,
+            Self::Describe(it) => it.run().await,
             Self::Delete(it) => it.run().await,
             Self::Explain(it) => it.run().await,
             Self::Rollout(it) => it.run().await,
+            Self::Render(it) => it.run().await,
+            Self::Diff(it) => it.run().await,
             Self::Cluster(it) => it.run().await,
             Self::Addon(it) => it.run().await,
+            Self::Login(it) => it.run().await,
+            Self::Context(it) => it.run().await,
             #[cfg(feature = "sandbox")]
             Self::Dev(it) => dev::run(it).await,
             Self::Install(it) => it.run().await,
@@ -90,6 +128,8 @@ impl Command {
             Self::Serve(it) => it.run().await,
             Self::Agent(it) => serve::agent(*it).await,
             Self::Crds(it) => it.run(),
+            Self::Version(it) => it.run().await,
+            Self::Completion(it) => it.run(),
         }
     }
 
@@ -104,7 +144,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = Command::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
     // This fails only if a provider is installed already.
     #[allow(
         deprecated,
@@ -119,7 +159,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::complain(&error);
+            output::complain(&error, client::advice(&error));
             ExitCode::FAILURE
         }
     }

@@ -1,43 +1,68 @@
 //! What the client commands print.
 //!
-//! Messages come from clusters and from other users, so nothing in them may act on the terminal.
+//! Messages come from clusters and from other users, so nothing in them may act on the terminal. All text
+//! passes through [`harmless`] on its way out, and colour is added only after that.
 
+mod bars;
+
+use std::fmt::Display;
 use std::io::{ErrorKind, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
-use windrose_proto::v1::ObjectName;
+use windrose_proto::v1::{Cause, ObjectName};
+
+pub(crate) use self::bars::{Bar, Bars};
+
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 
 /// Prints one line of text.
 pub(crate) fn line(text: impl AsRef<str>) -> Result<()> {
-    verbatim(&format!("{}\n", inert(text.as_ref())))
+    text_block(&format!("{}\n", one_line(text.as_ref())))
+}
+
+/// Prints text with its own line breaks.
+pub(crate) fn text_block(text: &str) -> Result<()> {
+    write(&harmless(text))
 }
 
 /// Prints rows under a header, in aligned columns.
 pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
-    verbatim(&layout(header, rows))
+    Columns::default().print(std::iter::once(header.iter().map(|&it| it.to_owned()).collect()).chain(rows))
 }
 
 /// Prints one YAML document for each value.
 pub(crate) fn yaml(values: &[impl Serialize]) -> Result<()> {
     let documents = values.iter().map(windrose_document::to_yaml).collect::<Result<Vec<_>, _>>()?;
-    verbatim(&documents.join("---\n"))
+    text_block(&documents.join("---\n"))
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    verbatim(&format!("{}\n", serde_json::to_string_pretty(value)?))
+    text_block(&format!("{}\n", serde_json::to_string_pretty(value)?))
 }
 
-/// Prints an error, with its causes, to standard error.
-pub(crate) fn complain(error: &anyhow::Error) {
-    let lines: Vec<_> = format!("error: {error:#}").lines().map(inert).collect();
+/// Prints the outcome of a check.
+pub(crate) fn verdict(is_good: bool, text: &str) -> Result<()> {
+    let (word, colour) = if is_good { ("ok  ", AnsiColor::Green) } else { ("FAIL", AnsiColor::Red) };
+    let style = paint(&std::io::stdout(), colour);
+    write(&format!("{style}{word}{style:#}  {}\n", one_line(text)))
+}
+
+/// Prints an error, with its causes and what to do next, to standard error.
+pub(crate) fn complain(error: &anyhow::Error, advice: Option<&str>) {
+    let style = paint(&std::io::stderr(), AnsiColor::Red);
     // There is nowhere to report a failure to report.
-    let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
+    let _ = writeln!(std::io::stderr(), "{style}error:{style:#} {}", harmless(&format!("{error:#}")));
+    if let Some(advice) = advice {
+        note(format!("hint: {advice}"));
+    }
 }
 
 /// Prints a remark that is no part of the result, to standard error.
 pub(crate) fn note(text: impl AsRef<str>) {
-    let _ = writeln!(std::io::stderr(), "{}", inert(text.as_ref()));
+    let _ = writeln!(std::io::stderr(), "{}", one_line(text.as_ref()));
 }
 
 /// Asks at the terminal, if there is one, and fails unless the answer is yes.
@@ -50,47 +75,120 @@ pub(crate) fn confirm(question: &str) -> Result<()> {
     Ok(())
 }
 
+/// Whether the reader of standard output has left.
+pub(crate) fn is_closed() -> bool {
+    IS_CLOSED.load(Ordering::Relaxed)
+}
+
 /// Like `Deployment default/web`.
 pub(crate) fn object(ObjectName { kind, namespace, name, .. }: &ObjectName) -> String {
     format!("{kind} {namespace}{}{name}", if namespace.is_empty() { "" } else { "/" })
 }
 
+/// Like `Deployment default/web: it has no ready pod`, or nothing.
+pub(crate) fn cause(cause: Option<&Cause>) -> String {
+    match cause {
+        None => String::new(),
+        Some(Cause { object: None, message }) => message.clone(),
+        Some(Cause { object: Some(it), message }) => format!("{}: {message}", object(it)),
+    }
+}
+
+/// Like `1 cluster` or `2 clusters`.
+pub(crate) fn counted(count: impl Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// The widths of a table. They only grow, so rows that come later line up with the earlier ones.
+#[derive(Default)]
+pub(crate) struct Columns(Vec<usize>);
+
+impl Columns {
+    pub(crate) fn print(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+        text_block(&self.layout(rows))
+    }
+
+    fn layout(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+        let rows: Vec<Vec<_>> =
+            rows.into_iter().map(|row| row.iter().map(|it| one_line(it)).collect()).collect();
+        for row in &rows {
+            self.0.resize(self.0.len().max(row.len()), 0);
+            for (width, cell) in self.0.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
+        }
+        let lines = rows.iter().map(|row| {
+            let pad =
+                |(cell, width): (&String, &usize)| cell.clone() + &" ".repeat(width - cell.chars().count());
+            format!("{}\n", row.iter().zip(&self.0).map(pad).collect::<Vec<_>>().join("   ").trim_end())
+        });
+        lines.collect()
+    }
+}
+
+/// Spells out what a terminal would obey. The spelling is also that of JSON and of quoted YAML, so those
+/// keep their meaning.
+fn harmless(text: &str) -> String {
+    let mut spelt = String::with_capacity(text.len());
+    for character in text.chars() {
+        match windrose_document::acts_on_terminal(character) {
+            true => spelt += &format!("\\u{:04x}", u32::from(character)),
+            false => spelt.push(character),
+        }
+    }
+    spelt
+}
+
+fn one_line(text: &str) -> String {
+    harmless(text).replace('\n', "\\n").replace('\t', "\\t")
+}
+
+/// Whether the stream understands more than plain text.
+fn is_screen(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_some_and(|it| it != "dumb")
+}
+
+fn paint(stream: &impl IsTerminal, colour: AnsiColor) -> Style {
+    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+    if is_wanted && is_screen(stream) { colour.on_default().bold() } else { Style::new() }
+}
+
 /// A reader that has left, such as `head`, must not stop an apply halfway.
-fn verbatim(text: &str) -> Result<()> {
+fn write(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            IS_CLOSED.store(true, Ordering::Relaxed);
+            Ok(())
+        }
         outcome => outcome.context("cannot write to standard output"),
     }
 }
 
-fn inert(text: &str) -> String {
-    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().map(spell).collect()
-}
-
-fn layout(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut cells = vec![header.iter().map(|&title| title.to_owned()).collect::<Vec<_>>()];
-    cells.extend(rows.into_iter().map(|row| row.iter().map(|cell| inert(cell)).collect()));
-    let width =
-        |column| cells.iter().filter_map(|row| row.get(column)).map(|it: &String| it.chars().count()).max();
-    let widths: Vec<_> = (0..header.len()).map(|column| width(column).unwrap_or(0)).collect();
-    let lines = cells.iter().map(|row| {
-        let padded = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count()));
-        format!("{}\n", padded.collect::<Vec<_>>().join("   ").trim_end())
-    });
-    lines.collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
     #[test]
     fn a_cell_stays_text_and_stays_in_its_column() {
-        let rows = [["é", "two\nlines"], ["long", "\u{1b}[2J"]].map(|row| row.map(String::from).to_vec());
-        assert_eq!(layout(&["A", "B"], rows), "A      B\né      two\\nlines\nlong   \\u{1b}[2J\n");
+        let rows = [["A", "B"], ["é", "two\nlines"], ["long", "\u{1b}[2J"]];
+        let text = Columns::default().layout(rows.map(|row| row.map(String::from).to_vec()));
+        assert_eq!(text, "A      B\né      two\\nlines\nlong   \\u001b[2J\n");
+    }
+
+    #[test]
+    fn documents_are_harmless_and_keep_their_meaning() {
+        for text in ["\u{1b}]0;x\u{7}", "a\u{9b}2J\u{7f}", "one\n\ttwo\r\n", "a\n\u{202e}b\n", "\\\u{2066}"] {
+            let value = json!({"apiVersion": "v1", "kind": "A", "metadata": {"name": "a"}, text: [text]});
+            let json = harmless(&serde_json::to_string_pretty(&value).unwrap());
+            let yaml = harmless(&windrose_document::to_yaml(&value).unwrap());
+            assert!(
+                !(json.clone() + &yaml).contains(['\u{1b}', '\u{7}', '\u{9b}', '\u{7f}', '\r', '\u{202e}'])
+            );
+            assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), value);
+            assert_eq!(windrose_document::parse(&yaml).unwrap()[0].value, value);
+        }
     }
 }

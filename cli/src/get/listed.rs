@@ -1,179 +1,309 @@
 //! How each kind is fetched, and what its row shows.
 
-use tonic::Status;
-use windrose_api::cluster::CLUSTER_SET_LABEL;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, future};
+use tonic::{Response, Status, Streaming};
+use windrose_api::cluster::{CLUSTER_SET_LABEL, PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
 use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, PLACEMENT_ROLLED_OUT, PROGRESSING};
-use windrose_proto::v1::{self, Condition, ConditionStatus, Metadata};
+use windrose_proto::v1::{self, Condition, ConditionStatus, Metadata, ResourceName};
 
-use crate::client::Client;
+use crate::client::{Client, all_pages};
 
 const PAGE_SIZE: i32 = 250;
 
-#[derive(Clone)]
-pub(super) struct Query {
+#[derive(Clone, Default)]
+pub(crate) struct Query {
+    /// Empty means all.
     pub namespace: String,
     pub label_selector: String,
     pub view: i32,
-    pub page_token: String,
 }
 
-pub(super) trait Listed: Sized {
-    /// The first is the namespace, if the kind has one.
+pub(crate) enum Change<T> {
+    Exists(T),
+    Deleted(ResourceName),
+    Synced,
+}
+
+pub(crate) type Changes<T> = BoxStream<'static, Result<Change<T>, Status>>;
+
+pub(crate) trait Listed: Sized + 'static {
+    const NAMESPACE: &str = "NAMESPACE";
+    /// Those between the name and the age.
     const COLUMNS: &[&str];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Option<Self>, Status>;
-    /// One page, and the token of the next.
-    async fn list(client: &Client, query: Query) -> Result<(Vec<Self>, String), Status>;
-    fn document(&self) -> &str;
-    fn row(&self) -> Vec<String>;
+    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status>;
+    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status>;
+    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status>;
+    fn metadata(&self) -> Metadata;
+    fn documents(&self) -> Vec<&str>;
+    fn cells(&self) -> Vec<String>;
+    /// Its state, as a sentence.
+    fn detail(&self) -> String;
 }
 
 impl Listed for v1::Cluster {
-    const COLUMNS: &[&str] = &["NAME", "STATE", "SET", "VERSION", "AGE", "DETAIL"];
+    const COLUMNS: &[&str] = &["STATE", "SET", "VERSION"];
 
-    async fn get(client: &Client, _: String, name: String) -> Result<Option<Self>, Status> {
-        Ok(client.clusters().get_cluster(v1::GetClusterRequest { name }).await?.into_inner().cluster)
+    async fn get(client: &Client, _: String, name: String) -> Result<Self, Status> {
+        let answer = client.clusters().get_cluster(v1::GetClusterRequest { name }).await?;
+        Ok(answer.into_inner().cluster.unwrap_or_default())
     }
 
-    async fn list(client: &Client, query: Query) -> Result<(Vec<Self>, String), Status> {
-        let Query { label_selector, view, page_token, .. } = query;
-        let request = v1::ListClustersRequest { label_selector, view, page_size: PAGE_SIZE, page_token };
-        let page = client.clusters().list_clusters(request).await?.into_inner();
-        Ok((page.clusters, page.next_page_token))
+    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+        all_pages(async |page_token| {
+            let Query { label_selector, view, .. } = query.clone();
+            let request = v1::ListClustersRequest { label_selector, view, page_size: PAGE_SIZE, page_token };
+            let page = client.clusters().list_clusters(request).await?.into_inner();
+            Ok((page.clusters, page.next_page_token))
+        })
+        .await
     }
 
-    fn document(&self) -> &str {
-        &self.document
+    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+        use v1::watch_clusters_response::Change::{Cluster, Deleted, Synced};
+        let Query { label_selector, view, .. } = query;
+        let request = v1::WatchClustersRequest { label_selector, view };
+        Ok(changes(client.clusters().watch_clusters(request).await?, |answer| {
+            Some(match answer.change? {
+                Cluster(it) => Change::Exists(it),
+                Deleted(name) => Change::Deleted(name),
+                Synced(_) => Change::Synced,
+            })
+        }))
     }
 
-    fn row(&self) -> Vec<String> {
-        let set = self.metadata.as_ref().and_then(|meta| meta.labels.get(CLUSTER_SET_LABEL)).cloned();
-        let cells = [format!("{:?}", self.state()), set.unwrap_or_default(), self.kubernetes_version.clone()];
-        let cells = cells.map(|cell| if cell.is_empty() { "-".to_owned() } else { cell });
-        row(self.metadata.as_ref(), cells).into_iter().skip(1).chain([self.message.clone()]).collect()
+    fn metadata(&self) -> Metadata {
+        self.metadata.clone().unwrap_or_default()
+    }
+
+    fn documents(&self) -> Vec<&str> {
+        vec![&self.document]
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let set = self.metadata().labels.remove(CLUSTER_SET_LABEL).unwrap_or_default();
+        [format!("{:?}", self.state()), set, self.kubernetes_version.clone()].map(or_dash).into()
+    }
+
+    fn detail(&self) -> String {
+        self.message.clone()
     }
 }
 
 impl Listed for v1::Placement {
-    const COLUMNS: &[&str] = &["NAMESPACE", "NAME", "CLUSTERS", "STATE", "AGE"];
+    const COLUMNS: &[&str] = &["CLUSTERS", "STATE"];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Option<Self>, Status> {
-        Ok(client
-            .placements()
-            .get_placement(v1::GetPlacementRequest { namespace, name })
-            .await?
-            .into_inner()
-            .placement)
+    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status> {
+        let answer = client.placements().get_placement(v1::GetPlacementRequest { namespace, name }).await?;
+        Ok(answer.into_inner().placement.unwrap_or_default())
     }
 
-    async fn list(client: &Client, query: Query) -> Result<(Vec<Self>, String), Status> {
-        let Query { namespace, label_selector, view, page_token } = query;
-        let request =
-            v1::ListPlacementsRequest { namespace, label_selector, view, page_size: PAGE_SIZE, page_token };
-        let page = client.placements().list_placements(request).await?.into_inner();
-        Ok((page.placements, page.next_page_token))
+    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+        all_pages(async |page_token| {
+            let Query { namespace, label_selector, view } = query.clone();
+            let request = v1::ListPlacementsRequest {
+                namespace,
+                label_selector,
+                view,
+                page_size: PAGE_SIZE,
+                page_token,
+            };
+            let page = client.placements().list_placements(request).await?.into_inner();
+            Ok((page.placements, page.next_page_token))
+        })
+        .await
     }
 
-    fn document(&self) -> &str {
-        &self.document
+    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+        use v1::watch_placements_response::Change::{Deleted, Placement, Synced};
+        let Query { namespace, label_selector, view } = query;
+        let request = v1::WatchPlacementsRequest { namespace, label_selector, view };
+        Ok(changes(client.placements().watch_placements(request).await?, |answer| {
+            Some(match answer.change? {
+                Placement(it) => Change::Exists(it),
+                Deleted(name) => Change::Deleted(name),
+                Synced(_) => Change::Synced,
+            })
+        }))
     }
 
-    fn row(&self) -> Vec<String> {
-        let current = |r#type| current(self.metadata.as_ref(), &self.conditions, r#type);
-        let misconfigured =
-            current("PlacementMisconfigured").filter(|it| it.status() == ConditionStatus::True);
-        let state = reason(misconfigured.or(current("PlacementSatisfied")));
-        row(self.metadata.as_ref(), [self.selected_cluster_count.to_string(), state])
+    fn metadata(&self) -> Metadata {
+        self.metadata.clone().unwrap_or_default()
+    }
+
+    fn documents(&self) -> Vec<&str> {
+        vec![&self.document]
+    }
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.selected_cluster_count.to_string(), reason(verdict(self))]
+    }
+
+    fn detail(&self) -> String {
+        message(verdict(self))
     }
 }
 
 impl Listed for v1::Rollout {
-    const COLUMNS: &[&str] =
-        &["NAMESPACE", "NAME", "PLACEMENTS", "AVAILABLE", "PROGRESSING", "DEGRADED", "STATE", "AGE"];
+    const COLUMNS: &[&str] = &["PLACEMENTS", "AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Option<Self>, Status> {
-        Ok(client
-            .rollouts()
-            .get_rollout(v1::GetRolloutRequest { namespace, name })
-            .await?
-            .into_inner()
-            .rollout)
+    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status> {
+        let answer = client.rollouts().get_rollout(v1::GetRolloutRequest { namespace, name }).await?;
+        Ok(answer.into_inner().rollout.unwrap_or_default())
     }
 
-    async fn list(client: &Client, query: Query) -> Result<(Vec<Self>, String), Status> {
-        let Query { namespace, label_selector, view, page_token } = query;
-        let request =
-            v1::ListRolloutsRequest { namespace, label_selector, view, page_size: PAGE_SIZE, page_token };
-        let page = client.rollouts().list_rollouts(request).await?.into_inner();
-        Ok((page.rollouts, page.next_page_token))
+    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+        all_pages(async |page_token| {
+            let Query { namespace, label_selector, view } = query.clone();
+            let request =
+                v1::ListRolloutsRequest { namespace, label_selector, view, page_size: PAGE_SIZE, page_token };
+            let page = client.rollouts().list_rollouts(request).await?.into_inner();
+            Ok((page.rollouts, page.next_page_token))
+        })
+        .await
     }
 
-    fn document(&self) -> &str {
-        &self.document
+    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+        use v1::watch_rollouts_response::Change::{Deleted, Rollout, Synced};
+        let Query { namespace, label_selector, view } = query;
+        let request = v1::WatchRolloutsRequest { namespace, label_selector, view };
+        Ok(changes(client.rollouts().watch_rollouts(request).await?, |answer| {
+            Some(match answer.change? {
+                Rollout(it) => Change::Exists(it),
+                Deleted(name) => Change::Deleted(name),
+                Synced(_) => Change::Synced,
+            })
+        }))
     }
 
-    fn row(&self) -> Vec<String> {
-        let (meta, counts) = (self.metadata.as_ref(), self.summary.unwrap_or_default());
-        let state = match meta.and_then(|meta| meta.delete_time) {
-            Some(_) => "Deleting".to_owned(),
-            None => reason(current(meta, &self.conditions, PLACEMENT_ROLLED_OUT)),
-        };
+    fn metadata(&self) -> Metadata {
+        self.metadata.clone().unwrap_or_default()
+    }
+
+    fn documents(&self) -> Vec<&str> {
+        vec![&self.document]
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let counts = self.summary.unwrap_or_default();
         let available = format!("{}/{}", counts.available, counts.desired_total);
         let (progressing, degraded) = (counts.progressing.to_string(), counts.degraded.to_string());
-        row(meta, [self.placements.join(","), available, progressing, degraded, state])
+        vec![self.placements.join(","), available, progressing, degraded, rollout_state(self)]
+    }
+
+    fn detail(&self) -> String {
+        message(current(&self.metadata(), &self.conditions, PLACEMENT_ROLLED_OUT))
     }
 }
 
 impl Listed for v1::Work {
-    const COLUMNS: &[&str] = &["CLUSTER", "NAME", "APPLIED", "AVAILABLE", "PROGRESSING", "DEGRADED", "AGE"];
+    const NAMESPACE: &str = "CLUSTER";
+    const COLUMNS: &[&str] = &["APPLIED", "AVAILABLE", "PROGRESSING", "DEGRADED"];
 
-    async fn get(client: &Client, cluster: String, name: String) -> Result<Option<Self>, Status> {
-        Ok(client.status().get_work(v1::GetWorkRequest { cluster, name }).await?.into_inner().work)
+    async fn get(client: &Client, cluster: String, name: String) -> Result<Self, Status> {
+        let answer = client.status().get_work(v1::GetWorkRequest { cluster, name }).await?;
+        Ok(answer.into_inner().work.unwrap_or_default())
     }
 
-    async fn list(client: &Client, query: Query) -> Result<(Vec<Self>, String), Status> {
-        let Query { namespace: cluster, label_selector, view, page_token } = query;
-        let request =
-            v1::ListWorksRequest { cluster, label_selector, view, page_size: PAGE_SIZE, page_token };
-        let page = client.status().list_works(request).await?.into_inner();
-        Ok((page.works, page.next_page_token))
+    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+        all_pages(async |page_token| {
+            let Query { namespace: cluster, label_selector, view } = query.clone();
+            let request =
+                v1::ListWorksRequest { cluster, label_selector, view, page_size: PAGE_SIZE, page_token };
+            let page = client.status().list_works(request).await?.into_inner();
+            Ok((page.works, page.next_page_token))
+        })
+        .await
     }
 
-    fn document(&self) -> &str {
-        &self.document
+    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+        use v1::watch_works_response::Change::{Deleted, Synced, Work};
+        let Query { namespace: cluster, label_selector, view } = query;
+        let request = v1::WatchWorksRequest { cluster, label_selector, view };
+        Ok(changes(client.status().watch_works(request).await?, |answer| {
+            Some(match answer.change? {
+                Work(it) => Change::Exists(it),
+                Deleted(name) => Change::Deleted(name),
+                Synced(_) => Change::Synced,
+            })
+        }))
     }
 
-    fn row(&self) -> Vec<String> {
+    fn metadata(&self) -> Metadata {
+        self.metadata.clone().unwrap_or_default()
+    }
+
+    fn documents(&self) -> Vec<&str> {
+        vec![&self.document]
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let metadata = self.metadata();
         let word =
-            |r#type| match current(self.metadata.as_ref(), &self.conditions, r#type).map(Condition::status) {
-                Some(ConditionStatus::True) => "True",
-                Some(ConditionStatus::False) => "False",
-                Some(_) => "Unknown",
-                None => "-",
-            };
-        row(self.metadata.as_ref(), [APPLIED, AVAILABLE, PROGRESSING, DEGRADED].map(word).map(String::from))
+            |r#type| current(&metadata, &self.conditions, r#type).map(|it| format!("{:?}", it.status()));
+        [APPLIED, AVAILABLE, PROGRESSING, DEGRADED].map(|it| or_dash(word(it).unwrap_or_default())).into()
+    }
+
+    fn detail(&self) -> String {
+        let metadata = self.metadata();
+        let when =
+            |r#type, status| current(&metadata, &self.conditions, r#type).filter(|it| it.status() == status);
+        let trouble = when(APPLIED, ConditionStatus::False).or(when(DEGRADED, ConditionStatus::True));
+        message(trouble.or(when(PROGRESSING, ConditionStatus::True)))
     }
 }
 
+/// A change of a kind that this client does not know is skipped.
+fn changes<A: 'static, T: Send + 'static>(
+    answers: Response<Streaming<A>>,
+    read: fn(A) -> Option<Change<T>>,
+) -> Changes<T> {
+    answers.into_inner().try_filter_map(move |answer| future::ready(Ok(read(answer)))).boxed()
+}
+
+/// Like `Complete`.
+pub(crate) fn rollout_state(rollout: &v1::Rollout) -> String {
+    let metadata = rollout.metadata();
+    match metadata.delete_time {
+        Some(_) => "Deleting".to_owned(),
+        None => reason(current(&metadata, &rollout.conditions, PLACEMENT_ROLLED_OUT)),
+    }
+}
+
+fn verdict(placement: &v1::Placement) -> Option<&Condition> {
+    let current = |r#type| current(&placement.metadata(), &placement.conditions, r#type);
+    let misconfigured = current(PLACEMENT_MISCONFIGURED).filter(|it| it.status() == ConditionStatus::True);
+    misconfigured.or(current(PLACEMENT_SATISFIED))
+}
+
 /// A condition that speaks of an earlier generation is not shown.
-fn current<'a>(meta: Option<&Metadata>, conditions: &'a [Condition], r#type: &str) -> Option<&'a Condition> {
-    let generation = meta.map_or(0, |meta| meta.generation);
-    conditions.iter().find(|it| it.r#type == r#type && [0, generation].contains(&it.observed_generation))
+fn current<'a>(metadata: &Metadata, conditions: &'a [Condition], r#type: &str) -> Option<&'a Condition> {
+    conditions
+        .iter()
+        .find(|it| it.r#type == r#type && [0, metadata.generation].contains(&it.observed_generation))
 }
 
 fn reason(condition: Option<&Condition>) -> String {
     condition.map_or("Pending", |condition| &condition.reason).to_owned()
 }
 
-fn row(meta: Option<&Metadata>, middle: impl IntoIterator<Item = String>) -> Vec<String> {
-    let Metadata { namespace, name, create_time, .. } = meta.cloned().unwrap_or_default();
-    let now = jiff::Timestamp::now().as_second();
-    let age = age(create_time.map_or(0, |created| now.saturating_sub(created.seconds)));
-    [namespace, name].into_iter().chain(middle).chain([age]).collect()
+fn message(condition: Option<&Condition>) -> String {
+    condition.map(|condition| condition.message.clone()).unwrap_or_default()
+}
+
+fn or_dash(cell: String) -> String {
+    if cell.is_empty() { "-".to_owned() } else { cell }
+}
+
+pub(crate) fn labels(metadata: &Metadata) -> String {
+    or_dash(metadata.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
 }
 
 /// In the largest unit of which it is at least two.
-fn age(seconds: i64) -> String {
+pub(crate) fn age(metadata: &Metadata) -> String {
+    let now = jiff::Timestamp::now().as_second();
+    let seconds = metadata.create_time.map_or(0, |created| now.saturating_sub(created.seconds));
     let units = [(86_400, 'd'), (3_600, 'h'), (60, 'm')];
     let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
     format!("{}{unit}", seconds.max(0) / length)

@@ -1,0 +1,75 @@
+//! An app, as the rollouts that `windrose deploy` has labelled.
+
+use tonic::{Code, Status};
+use windrose_deploy::APP_LABEL;
+use windrose_proto::v1::{self, Rollout, View};
+
+use crate::client::{Client, all_pages};
+
+/// The app's rollouts. The one that has its name is the last. It is NOT_FOUND if there is none.
+pub(crate) async fn parts(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    view: View,
+) -> Result<Vec<Rollout>, Status> {
+    if name.is_empty() || !windrose_api::selector::is_label_value(name) {
+        return Err(not_found(namespace, name));
+    }
+    let page = async |page_token| {
+        let request = v1::ListRolloutsRequest {
+            namespace: namespace.to_owned(),
+            label_selector: format!("{APP_LABEL}={name}"),
+            view: view.into(),
+            page_size: 0,
+            page_token,
+        };
+        let page = client.rollouts().list_rollouts(request).await?.into_inner();
+        Ok((page.rollouts, page.next_page_token))
+    };
+    let mut parts = all_pages(page).await?;
+    parts.sort_by_key(|part| name_of(part) == name);
+    if parts.is_empty() { Err(not_found(namespace, name)) } else { Ok(parts) }
+}
+
+pub(crate) fn name_of(part: &Rollout) -> &str {
+    part.metadata.as_ref().map_or("", |it| &it.name)
+}
+
+/// Deletes the workloads before what they need, and the placement last. It finishes an earlier attempt.
+pub(crate) async fn delete(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    validate_only: bool,
+) -> Result<(), Status> {
+    let parts = existing(parts(client, namespace, name, View::Basic).await)?.unwrap_or_default();
+    let request = v1::GetPlacementRequest { namespace: namespace.to_owned(), name: name.to_owned() };
+    let placement = existing(client.placements().get_placement(request).await)?
+        .and_then(|answer| answer.into_inner().placement?.metadata)
+        .filter(|metadata| metadata.labels.get(APP_LABEL).is_some_and(|app| app == name));
+    if parts.is_empty() && placement.is_none() {
+        return Err(not_found(namespace, name));
+    }
+    for part in parts.iter().rev() {
+        let (namespace, name) = (namespace.to_owned(), name_of(part).to_owned());
+        let request = v1::DeleteRolloutRequest { namespace, name, validate_only };
+        existing(client.rollouts().delete_rollout(request).await)?;
+    }
+    if let Some(v1::Metadata { namespace, name, .. }) = placement {
+        let request = v1::DeletePlacementRequest { namespace, name, validate_only };
+        existing(client.placements().delete_placement(request).await)?;
+    }
+    Ok(())
+}
+
+fn existing<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
+    match answer {
+        Err(status) if status.code() == Code::NotFound => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+fn not_found(namespace: &str, name: &str) -> Status {
+    Status::not_found(format!("there is no app {name} in {namespace}"))
+}

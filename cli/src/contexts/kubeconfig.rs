@@ -1,0 +1,127 @@
+//! Bearer tokens from a kubeconfig.
+//!
+//! A client certificate proves nothing beyond the connection that it is used on, so the gateway cannot pass
+//! it to the hub. It can, though, ask the hub for the token of a service account.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use http::header::AUTHORIZATION;
+use k8s_openapi::api::authentication::v1::TokenRequest;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::api::PostParams;
+use kube::client::{Body, ConfigExt};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tower::{BoxError, Layer, ServiceExt, service_fn};
+
+/// The token lives in one command's memory only, and must outlast a slow rollout that it follows.
+const TOKEN_SECONDS: i64 = 8 * 3600;
+const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
+
+/// Where each command gets its token. It holds no secret.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Source {
+    /// Without it: kubectl's default.
+    file: Option<PathBuf>,
+    pub context: String,
+    /// What the context pointed at when it was saved. Another cluster's token must not reach this gateway.
+    api_server: String,
+    /// Without it: the kubeconfig's own token.
+    pub service_account: Option<Account>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Account {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Source {
+    /// `account` is `[NAMESPACE/]NAME`. Its namespace and `context` default to the kubeconfig's.
+    pub(crate) async fn new(
+        file: Option<PathBuf>,
+        context: Option<String>,
+        account: Option<&str>,
+    ) -> Result<Self> {
+        let file = file.map(std::path::absolute).transpose()?;
+        let (context, config) = load(file.as_ref(), context).await?;
+        let service_account = account.map(|account| {
+            let (namespace, name) = account.split_once('/').unwrap_or((&config.default_namespace, account));
+            Account { namespace: namespace.to_owned(), name: name.to_owned() }
+        });
+        Ok(Self { file, context, api_server: config.cluster_url.to_string(), service_account })
+    }
+
+    pub(crate) async fn token(&self) -> Result<String> {
+        let Self { context, api_server, .. } = self;
+        let (_, config) = load(self.file.as_ref(), Some(context.clone())).await?;
+        ensure!(
+            config.cluster_url.to_string() == *api_server,
+            "the kubeconfig's context {context} no longer points at {api_server}; run `windrose login` again"
+        );
+        let Some(account) = &self.service_account else {
+            return own_token(&config).await?.with_context(|| {
+                format!(
+                    "the kubeconfig's context {context} has no token, and a certificate cannot pass through the \
+                     gateway; run `windrose login --service-account [NS/]NAME`"
+                )
+            });
+        };
+        let token = tokio::time::timeout(REQUEST_DEADLINE, account.token(config)).await;
+        token.unwrap_or_else(|_| Err(anyhow!("no answer within {REQUEST_DEADLINE:?}"))).with_context(|| {
+            format!("cannot get a token for {}/{} from {api_server}", account.namespace, account.name)
+        })
+    }
+}
+
+impl Account {
+    async fn token(&self, config: Config) -> Result<String> {
+        let Self { namespace, name } = self;
+        let request: TokenRequest = serde_json::from_value(
+            json!({"metadata": {}, "spec": {"audiences": [], "expirationSeconds": TOKEN_SECONDS}}),
+        )?;
+        let accounts = Api::<ServiceAccount>::namespaced(Client::try_from(config)?, namespace);
+        let answer = accounts.create_token_request(name, &PostParams::default(), &request).await;
+        let answer = answer.map_err(|error| match error {
+            kube::Error::Api(refusal) if refusal.code == 404 => anyhow!(
+                "{}; create it with `kubectl create serviceaccount {name} -n {namespace}`, and bind a role to it",
+                refusal.message
+            ),
+            kube::Error::Api(refusal) => anyhow!("{}", refusal.message),
+            other => other.into(),
+        })?;
+        let token = serde_json::to_value(answer)?["status"]["token"].as_str().map(String::from);
+        token.context("the answer holds no token")
+    }
+}
+
+/// What kube would send, whether it is in the file or comes from a credential plugin.
+async fn own_token(config: &Config) -> Result<Option<String>> {
+    let Some(authorize) = config.auth_layer().context("cannot get the kubeconfig's token")? else {
+        return Ok(None);
+    };
+    let read_header = service_fn(|request: http::Request<Body>| {
+        let header = request.headers().get(AUTHORIZATION).and_then(|it| it.to_str().ok());
+        let token = header.and_then(|it| it.strip_prefix("Bearer ")).map(String::from);
+        std::future::ready(Ok::<_, BoxError>(http::Response::new(token)))
+    });
+    let answer = authorize.layer(read_header).oneshot(http::Request::new(Body::empty())).await;
+    Ok(answer.map_err(|error| anyhow!("cannot get the kubeconfig's token: {error}"))?.into_body())
+}
+
+async fn load(file: Option<&PathBuf>, context: Option<String>) -> Result<(String, Config)> {
+    let load = async {
+        let kubeconfig = file.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
+        let context = context.or_else(|| kubeconfig.current_context.clone());
+        let context = context.context("it has no current context; name one with --kube-context")?;
+        let options = KubeConfigOptions { context: Some(context.clone()), ..KubeConfigOptions::default() };
+        anyhow::Ok((context, Config::from_custom_kubeconfig(kubeconfig, &options).await?))
+    };
+    load.await.context("cannot use the kubeconfig")
+}

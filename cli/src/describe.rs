@@ -1,0 +1,147 @@
+//! `windrose describe`.
+
+use anyhow::{Result, bail, ensure};
+use windrose_proto::v1::{self, Condition, WorkStatus};
+
+use crate::client::{Client, Connection, all_pages, refusal};
+use crate::get::{App, Listed, age, labels};
+use crate::kind::{Kind, Subject, SubjectParser};
+use crate::output::{self, Columns};
+
+const PAGE_SIZE: i32 = 1000;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Describe {
+    /// What to describe. KIND/NAME works too
+    #[arg(value_parser = SubjectParser)]
+    kind: Subject,
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    /// The namespace, or a work's cluster [default: default]
+    #[arg(short, long, value_name = "NS")]
+    namespace: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Describe {
+    pub(crate) async fn run(self) -> Result<()> {
+        let (kind, names) = (self.kind.kind, self.kind.names(&self.names)?);
+        let namespace = self.namespace.as_deref().unwrap_or(kind.default_namespace());
+        ensure!(!names.is_empty(), "name the {kind} to describe; `windrose get {kind}s` lists them");
+        ensure!(!namespace.is_empty(), "name the {kind}'s cluster with --namespace");
+        let client = &self.connection.connect().await?;
+        for (index, name) in names.iter().enumerate() {
+            output::text_block(if index == 0 { "" } else { "\n" })?;
+            match kind {
+                Kind::Cluster => cluster(client, summary(client, namespace, name).await?).await?,
+                Kind::Placement => placement(&summary(client, namespace, name).await?)?,
+                Kind::Work => work(&summary(client, namespace, name).await?)?,
+                Kind::Rollout => {
+                    let it: v1::Rollout = summary(client, namespace, name).await?;
+                    conditions(&it.conditions)?;
+                    clusters(client, "Clusters", &it).await?;
+                }
+                Kind::App => {
+                    for part in summary::<App>(client, namespace, name).await?.parts {
+                        clusters(client, &format!("Rollout {}", part.metadata().name), &part).await?;
+                    }
+                }
+                other => bail!("use kubectl to describe the kind {other}"),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fetches a resource, and prints what every kind has.
+async fn summary<T: Listed>(client: &Client, namespace: &str, name: &str) -> Result<T> {
+    let item = T::get(client, namespace.to_owned(), name.to_owned()).await.map_err(refusal)?;
+    let it = item.metadata();
+    let common = [
+        ("NAME", it.name.clone()),
+        (T::NAMESPACE, it.namespace.clone()),
+        ("LABELS", labels(&it)),
+        ("AGE", age(&it)),
+    ];
+    let fields = common.into_iter().chain(T::COLUMNS.iter().copied().zip(item.cells()));
+    let rows = fields.chain([("DETAIL", item.detail())]).filter(|(_, value)| !value.is_empty());
+    Columns::default()
+        .print(rows.map(|(key, value)| vec![format!("{}{}:", &key[..1], key[1..].to_lowercase()), value]))?;
+    Ok(item)
+}
+
+async fn cluster(client: &Client, cluster: v1::Cluster) -> Result<()> {
+    let taints = cluster.taints.iter().map(|it| vec![it.key.clone(), it.value.clone(), it.effect.clone()]);
+    section("Taints", &["KEY", "VALUE", "EFFECT"], taints)?;
+    conditions(&cluster.conditions)?;
+    let works = all_pages(async |page_token| {
+        let cluster = cluster.metadata().name;
+        let request =
+            v1::GetClusterStatusRequest { cluster, page_size: PAGE_SIZE, page_token, ..Default::default() };
+        let page = client.status().get_cluster_status(request).await?.into_inner();
+        Ok((page.works, page.next_page_token))
+    });
+    let rows = works.await.map_err(refusal)?.into_iter().map(|it| row(&it.work, &it));
+    section("Works", &["NAME", "STATE", "CAUSE"], rows)
+}
+
+fn placement(placement: &v1::Placement) -> Result<()> {
+    conditions(&placement.conditions)?;
+    let groups = placement.groups.iter();
+    let rows = groups.map(|it| vec![it.index.to_string(), it.name.clone(), it.cluster_count.to_string()]);
+    section("Groups", &["INDEX", "NAME", "CLUSTERS"], rows)
+}
+
+fn work(work: &v1::Work) -> Result<()> {
+    conditions(&work.conditions)?;
+    let rows = work.manifests.iter().flat_map(|manifest| {
+        let object = manifest.object.as_ref().map(output::object).unwrap_or_default();
+        let conditions = manifest.conditions.iter();
+        conditions.map(move |it| {
+            vec![object.clone(), it.r#type.clone(), format!("{:?}", it.status()), it.message.clone()]
+        })
+    });
+    section("Objects", &["OBJECT", "CONDITION", "STATUS", "MESSAGE"], rows)
+}
+
+async fn clusters(client: &Client, title: &str, rollout: &v1::Rollout) -> Result<()> {
+    let clusters = all_pages(async |page_token| {
+        let v1::Metadata { namespace, name, .. } = rollout.metadata();
+        let request = v1::GetRolloutStatusRequest {
+            namespace,
+            name,
+            page_size: PAGE_SIZE,
+            page_token,
+            ..Default::default()
+        };
+        let page = client.status().get_rollout_status(request).await?.into_inner();
+        Ok((page.clusters, page.next_page_token))
+    });
+    let rows = clusters.await.map_err(refusal)?.into_iter().map(|it| row(&it.cluster, &it));
+    section(title, &["CLUSTER", "STATE", "CAUSE"], rows)
+}
+
+fn row(name: &str, work: &WorkStatus) -> Vec<String> {
+    vec![name.to_owned(), format!("{:?}", work.state()), output::cause(work.cause.as_ref())]
+}
+
+fn conditions(conditions: &[Condition]) -> Result<()> {
+    let row = |it: &Condition| {
+        vec![it.r#type.clone(), format!("{:?}", it.status()), it.reason.clone(), it.message.clone()]
+    };
+    section("Conditions", &["TYPE", "STATUS", "REASON", "MESSAGE"], conditions.iter().map(row))
+}
+
+/// Prints an indented table under a title, unless it has no rows.
+pub(crate) fn section(title: &str, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+    let mut rows: Vec<Vec<_>> =
+        std::iter::once(header.iter().map(|&it| it.to_owned()).collect()).chain(rows).collect();
+    if rows.len() == 1 {
+        return Ok(());
+    }
+    rows.iter_mut().filter_map(|row| row.first_mut()).for_each(|cell| cell.insert_str(0, "  "));
+    output::line("")?;
+    output::line(format!("{title}:"))?;
+    Columns::default().print(rows)
+}

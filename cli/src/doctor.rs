@@ -1,0 +1,183 @@
+//! `windrose doctor`: from the connection to the clusters, what is broken and what to do about it.
+
+use anyhow::{Context, Result, ensure};
+use tonic::{Code, Status};
+use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
+use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, FAILED};
+use windrose_proto::v1::{self, ClusterState, ConditionStatus, Metadata};
+
+use crate::client::{self, Client, NO_HUB, dial, refusal};
+use crate::get::{Listed, rollout_state};
+use crate::output::{self, counted};
+use crate::overview::{Fleet, Overview, SHOWN, where_of};
+use crate::version::{self, Health};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Doctor {
+    #[command(flatten)]
+    overview: Overview,
+}
+
+struct Problem {
+    what: String,
+    remedy: String,
+}
+
+#[derive(Default)]
+struct Report {
+    problems: usize,
+}
+
+impl Doctor {
+    pub(crate) async fn run(self) -> Result<()> {
+        let mut report = Report::default();
+        if let Err(error) = self.examine(&mut report).await {
+            let remedy = client::advice(&error).unwrap_or_default().to_owned();
+            report.fail(&Problem { what: format!("{error:#}"), remedy })?;
+        }
+        ensure!(report.problems == 0, "{} found", counted(report.problems, "problem"));
+        Ok(())
+    }
+
+    /// An error is a problem that keeps the later checks from being made.
+    async fn examine(&self, report: &mut Report) -> Result<()> {
+        let hub = self.overview.connection.hub()?.context(NO_HUB)?;
+        let channel = dial(&hub).await?;
+        output::verdict(
+            true,
+            &format!("the gateway at {} answers, and its certificate is trusted", hub.server),
+        )?;
+        report.services(&version::probe(&channel).await)?;
+
+        let client = Client::new(channel, &hub.token().await?)?;
+        let Fleet { clusters, placements, rollouts, addons, failures } = self.overview.read(&client).await;
+        for status in [clusters.as_ref().err(), rollouts.as_ref().err(), failures.as_ref().err()] {
+            if let Some(status) = status.filter(|it| it.code() == Code::Unauthenticated) {
+                return Err(refusal(status.clone()));
+            }
+        }
+        match clusters {
+            Ok(none) if none.is_empty() => report.fail(&Problem {
+                what: "no cluster has joined".to_owned(),
+                remedy: "`windrose cluster token NAME` prints the command that joins one".to_owned(),
+            })?,
+            clusters => report.each("cluster", clusters, cluster)?,
+        }
+        report.each("placement", placements, placement)?;
+        report.each("rollout", rollouts, rollout)?;
+        report.each("add-on", addons, addon)?;
+        report.each("failing work", failures.map(|it| it.failures), |it| Some(failure(it)))
+    }
+}
+
+impl Report {
+    fn fail(&mut self, Problem { what, remedy }: &Problem) -> Result<()> {
+        self.problems += 1;
+        output::verdict(false, what)?;
+        if remedy.is_empty() { Ok(()) } else { output::line(format!("      {remedy}")) }
+    }
+
+    fn services(&mut self, services: &[(&str, Health)]) -> Result<()> {
+        let mut serving = Vec::new();
+        for (name, health) in services {
+            match health {
+                Health::Serving(version) if version == version::OWN => serving.push((*name).to_owned()),
+                Health::Serving(version) => serving.push(format!("{name} (version {version})")),
+                Health::Absent => {}
+                Health::Down => self.fail(&Problem {
+                    what: format!("the {name} service is not serving"),
+                    remedy: format!(
+                        "read the log of windrose-{name} on the hub, or logs/ in a sandbox's folder"
+                    ),
+                })?,
+            }
+        }
+        if serving.is_empty() {
+            Ok(())
+        } else {
+            output::verdict(true, &format!("serving: {}", serving.join(", ")))
+        }
+    }
+
+    fn each<T>(
+        &mut self,
+        noun: &str,
+        all: Result<Vec<T>, Status>,
+        check: fn(&T) -> Option<Problem>,
+    ) -> Result<()> {
+        let all = match all {
+            Ok(all) => all,
+            Err(status) if matches!(status.code(), Code::PermissionDenied | Code::Unimplemented) => {
+                return output::line(format!("skip  {noun}s: {}", status.message()));
+            }
+            Err(status) => {
+                let what = format!("{noun}s cannot be read: {}", refusal(status));
+                return self.fail(&Problem { what, remedy: String::new() });
+            }
+        };
+        let problems: Vec<_> = all.iter().filter_map(check).collect();
+        problems.iter().take(SHOWN).try_for_each(|problem| self.fail(problem))?;
+        match problems.len() {
+            0 => output::verdict(true, &counted(all.len(), noun)),
+            count if count > SHOWN => {
+                self.problems += count - SHOWN;
+                output::verdict(false, &format!("and {} more like these", count - SHOWN))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn cluster(cluster: &v1::Cluster) -> Option<Problem> {
+    let name = cluster.metadata().name;
+    let remedy = match cluster.state() {
+        ClusterState::Pending => format!("if you know it, run `windrose cluster accept {name}`"),
+        ClusterState::Joining | ClusterState::Unreachable => {
+            "check that its agent runs, and that it can reach the hub".to_owned()
+        }
+        ClusterState::Unavailable => "check its API server".to_owned(),
+        _ => return None,
+    };
+    Some(Problem { what: format!("cluster {name} is {:?}: {}", cluster.state(), cluster.message), remedy })
+}
+
+fn placement(placement: &v1::Placement) -> Option<Problem> {
+    let Metadata { namespace, name, .. } = placement.metadata();
+    let is_misconfigured = placement
+        .conditions
+        .iter()
+        .any(|it| it.r#type == PLACEMENT_MISCONFIGURED && it.status() == ConditionStatus::True);
+    let fault = match placement.selected_cluster_count {
+        _ if is_misconfigured => "is misconfigured",
+        0 => "selects no cluster",
+        _ => return None,
+    };
+    Some(Problem {
+        what: format!("placement {namespace}/{name} {fault}: {}", placement.detail()),
+        remedy: format!("see `windrose explain placement {name} -n {namespace}`"),
+    })
+}
+
+fn rollout(rollout: &v1::Rollout) -> Option<Problem> {
+    let (Metadata { namespace, name, .. }, state) = (rollout.metadata(), rollout_state(rollout));
+    [BLOCKED, FAILED, ABORTED].contains(&state.as_str()).then(|| Problem {
+        what: format!("rollout {namespace}/{name} is {state}: {}", rollout.detail()),
+        remedy: format!("see `windrose describe rollout {name} -n {namespace}`"),
+    })
+}
+
+fn addon(addon: &v1::Addon) -> Option<Problem> {
+    (addon.failed_count > 0).then(|| Problem {
+        what: format!("add-on {} has failed on {}", addon.name, counted(addon.failed_count, "cluster")),
+        remedy: format!("see `windrose addon status {}`", addon.name),
+    })
+}
+
+fn failure(failure: &v1::Failure) -> Problem {
+    let describe =
+        |it: &v1::WorkStatus| format!("see `windrose describe work {} -n {}`", it.work, it.cluster);
+    Problem {
+        what: format!("on {}: {}", where_of(failure), output::cause(failure.cause.as_ref())),
+        remedy: failure.works.first().map(describe).unwrap_or_default(),
+    }
+}

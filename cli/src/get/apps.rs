@@ -1,0 +1,117 @@
+//! The parts of an app, as one row.
+
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, TryStreamExt, future};
+use tonic::Status;
+use windrose_api::work::rollout_reason::{COMPLETE, FAILED, WAITING};
+use windrose_deploy::APP_LABEL;
+use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
+
+use super::listed::{Change, Changes, Listed, Query, rollout_state};
+use crate::app;
+use crate::client::Client;
+
+#[derive(Clone)]
+pub(crate) struct App {
+    name: String,
+    pub parts: Vec<Rollout>,
+}
+
+impl App {
+    /// The part that says most about the whole.
+    fn most_urgent(&self) -> Option<&Rollout> {
+        self.parts.iter().min_by_key(|part| match rollout_state(part).as_str() {
+            FAILED => 0,
+            WAITING => 2,
+            COMPLETE => 3,
+            _ => 1,
+        })
+    }
+}
+
+impl Listed for App {
+    const COLUMNS: &[&str] = &["PARTS", "AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
+
+    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status> {
+        Ok(Self { parts: app::parts(client, &namespace, &name, View::Full).await?, name })
+    }
+
+    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+        let mut apps = Apps::default();
+        for part in Rollout::list(client, &of_apps(query.clone())).await? {
+            apps.put(part);
+        }
+        Ok(apps.0.into_values().collect())
+    }
+
+    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+        let mut apps = Apps::default();
+        let changes = Rollout::watch(client, of_apps(query)).await?.try_filter_map(move |change| {
+            future::ready(Ok(match change {
+                Change::Exists(part) => Some(Change::Exists(apps.put(part).clone())),
+                Change::Deleted(part) => apps.remove(&part),
+                Change::Synced => Some(Change::Synced),
+            }))
+        });
+        Ok(changes.boxed())
+    }
+
+    fn metadata(&self) -> Metadata {
+        let last = self.parts.iter().max_by_key(|part| app::name_of(part) == self.name);
+        Metadata { name: self.name.clone(), ..last.map(Rollout::metadata).unwrap_or_default() }
+    }
+
+    fn documents(&self) -> Vec<&str> {
+        self.parts.iter().map(|part| part.document.as_str()).collect()
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let counts = || self.parts.iter().map(|part| part.summary.unwrap_or_default());
+        let most = |count: fn(RolloutSummary) -> i64| counts().map(count).max().unwrap_or(0);
+        vec![
+            self.parts.len().to_string(),
+            format!("{}/{}", counts().map(|it| it.available).min().unwrap_or(0), most(|it| it.desired_total)),
+            most(|it| it.progressing).to_string(),
+            most(|it| it.degraded).to_string(),
+            self.most_urgent().map(rollout_state).unwrap_or_default(),
+        ]
+    }
+
+    fn detail(&self) -> String {
+        self.most_urgent().map(Rollout::detail).unwrap_or_default()
+    }
+}
+
+/// By namespace and name.
+#[derive(Default)]
+struct Apps(BTreeMap<(String, String), App>);
+
+impl Apps {
+    fn put(&mut self, part: Rollout) -> &App {
+        let mut metadata = part.metadata();
+        let name = metadata.labels.remove(APP_LABEL).unwrap_or_default();
+        let app = self.0.entry((metadata.namespace, name.clone())).or_insert(App { name, parts: Vec::new() });
+        app.parts.retain(|it| app::name_of(it) != metadata.name);
+        app.parts.push(part);
+        app
+    }
+
+    fn remove(&mut self, part: &ResourceName) -> Option<Change<App>> {
+        let is_it = |it: &Rollout| app::name_of(it) == part.name;
+        let (key, app) =
+            self.0.iter_mut().find(|(key, app)| key.0 == part.namespace && app.parts.iter().any(is_it))?;
+        app.parts.retain(|it| !is_it(it));
+        if !app.parts.is_empty() {
+            return Some(Change::Exists(app.clone()));
+        }
+        let key = key.clone();
+        self.0.remove(&key);
+        Some(Change::Deleted(ResourceName { namespace: key.0, name: key.1 }))
+    }
+}
+
+fn of_apps(query: Query) -> Query {
+    let comma = if query.label_selector.is_empty() { "" } else { "," };
+    Query { label_selector: format!("{APP_LABEL}{comma}{}", query.label_selector), ..query }
+}

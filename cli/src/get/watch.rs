@@ -1,0 +1,117 @@
+//! `windrose get --watch`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use futures::StreamExt;
+use tonic::Status;
+
+use super::listed::{Change, Listed, Query};
+use super::{Format, Get};
+use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
+use crate::output::{self, Columns};
+
+/// A namespace and a name.
+type Key = (String, String);
+
+/// Runs until it is interrupted or its reader leaves. It outlasts a restart of any service.
+pub(super) async fn run<T: Listed>(
+    get: &Get,
+    client: &Client,
+    query: &Query,
+    names: &[String],
+) -> Result<()> {
+    let mut watch = Watch { get, names, shown: BTreeMap::new(), columns: Columns::default(), is_first: true };
+    let (mut has_begun, mut is_cut_off) = (false, false);
+    loop {
+        let mut is_synced = false;
+        let lost = match watch.follow::<T>(client, query, &mut is_synced).await? {
+            Ok(()) => return Ok(()),
+            Err(lost) => lost,
+        };
+        has_begun |= is_synced;
+        if !has_begun || !is_transient(&lost) {
+            return Err(refusal(lost));
+        }
+        if is_synced || !is_cut_off {
+            output::note(format!("{}; trying again", refusal(lost)));
+        }
+        is_cut_off = true;
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+    }
+}
+
+struct Watch<'a> {
+    get: &'a Get,
+    names: &'a [String],
+    /// A digest of what was last printed about each, so that only news is.
+    shown: BTreeMap<Key, String>,
+    columns: Columns,
+    is_first: bool,
+}
+
+impl Watch<'_> {
+    /// The outer error is the output's, and the inner one the stream's.
+    async fn follow<T: Listed>(
+        &mut self,
+        client: &Client,
+        query: &Query,
+        is_synced: &mut bool,
+    ) -> Result<Result<(), Status>> {
+        let mut changes = match T::watch(client, query.clone()).await {
+            Ok(changes) => changes,
+            Err(status) => return Ok(Err(status)),
+        };
+        let mut listing = BTreeMap::new();
+        while !output::is_closed() {
+            match changes.next().await.unwrap_or_else(|| Err(Status::unavailable("the stream has ended"))) {
+                Err(status) => return Ok(Err(status)),
+                Ok(Change::Exists(item)) if *is_synced => self.show(vec![item])?,
+                Ok(Change::Exists(item)) => drop(listing.insert(key(&item), item)),
+                Ok(Change::Deleted(it)) => {
+                    let key = (it.namespace, it.name);
+                    listing.remove(&key);
+                    self.forget(&key);
+                }
+                Ok(Change::Synced) => {
+                    *is_synced = true;
+                    let gone: BTreeSet<_> =
+                        self.shown.keys().filter(|it| !listing.contains_key(*it)).cloned().collect();
+                    gone.iter().for_each(|key| self.forget(key));
+                    self.show(std::mem::take(&mut listing).into_values().collect())?;
+                }
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn show<T: Listed>(&mut self, mut items: Vec<T>) -> Result<()> {
+        items.retain(|item| {
+            let content = match self.get.output {
+                Format::Yaml | Format::Json => item.documents().concat(),
+                Format::Name => String::new(),
+                Format::Table if self.get.kind.kind.has_namespace() => item.cells().join("\n"),
+                Format::Table => item.cells().join("\n") + &item.detail(),
+                Format::Wide => item.cells().join("\n") + &item.detail() + &super::labels(&item.metadata()),
+            };
+            let (key, digest) = (key(item), windrose_api::digest::of_bytes(content));
+            (self.names.is_empty() || self.names.contains(&key.1))
+                && self.shown.insert(key, digest.clone()) != Some(digest)
+        });
+        if !items.is_empty() {
+            self.get.print(&items, &mut self.columns, std::mem::take(&mut self.is_first))?;
+        }
+        Ok(())
+    }
+
+    fn forget(&mut self, key: &Key) {
+        if self.shown.remove(key).is_some() {
+            output::note(format!("{} is gone", self.get.kind.kind.describe(&key.0, &key.1)));
+        }
+    }
+}
+
+fn key(item: &impl Listed) -> Key {
+    let metadata = item.metadata();
+    (metadata.namespace, metadata.name)
+}

@@ -1,0 +1,124 @@
+//! The examples in `--help`, and completions for shells.
+
+use anyhow::Result;
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+
+use crate::output;
+
+/// Each is shown with every command that it begins with.
+const EXAMPLES: &str = "\
+windrose demo
+windrose demo --exit
+windrose deploy shop -f manifests/ --selector env=prod
+helm template shop ./chart | windrose deploy shop -f -
+windrose deploy shop -f shop.yaml --strategy progressive --canary env=staging --max-concurrency 10%
+windrose deploy shop -f shop.yaml --strategy per-group --group europe:region=eu --group asia:region=ap
+windrose apply -f placement.yaml -f rollout.yaml
+windrose apply -R -f fleet/ --dry-run
+windrose get clusters -l env=prod -o wide
+windrose get apps -A --watch
+windrose get mwrs shop -o yaml
+windrose describe app shop
+windrose describe cluster/edge-1
+windrose delete app shop
+windrose delete -f rollout.yaml --dry-run
+windrose status
+windrose status -n shop
+windrose doctor
+windrose doctor --context staging
+windrose explain placement production
+windrose explain placement -f placement.yaml --cluster edge-1
+windrose rollout status shop --timeout 10m
+windrose rollout history shop
+windrose rollout undo shop --to-revision 3
+windrose rollout pause shop
+windrose rollout resume shop
+windrose rollout abort shop
+windrose rollout approve shop --gate sign-off
+windrose render shop --cluster edge-1
+windrose diff -f shop.yaml
+windrose cluster token edge-1
+windrose cluster accept edge-1
+windrose cluster deny edge-1
+windrose cluster label edge-1 env=prod spare-
+windrose cluster taint edge-1 maintenance:NoSelectIfNew
+windrose cluster remove edge-1 --keep-workloads
+windrose addon enable monitoring --placement production
+windrose addon disable monitoring --clusters edge-1,edge-2
+windrose addon list
+windrose addon status monitoring
+windrose addon render monitoring --cluster edge-1
+windrose addon lint -f addon.yaml
+windrose login --server hub.example.com:443 --ca ca.crt --service-account shop/deployer
+windrose login --server hub.example.com:443 --context staging --kube-context staging-hub
+windrose context list
+windrose context use staging
+windrose context delete staging
+windrose context token
+windrose dev up --clusters 5 --detach
+windrose dev scale fanout 3
+windrose dev down
+windrose install --image registry.example.com/windrose:0.1.0
+windrose join --cluster-name edge-1 INVITATION
+windrose uninstall agent --kubeconfig edge-1.kubeconfig
+windrose serve placement --kubeconfig hub.kubeconfig --listen 127.0.0.1:9001
+windrose agent work --spoke-cluster-name edge-1 --workload-source-config hub.kubeconfig
+windrose crds hub | kubectl apply --server-side -f -
+windrose version
+windrose version --client
+windrose completion bash > ~/.local/share/bash-completion/completions/windrose
+windrose completion fish | source";
+
+const FOOTER: &str = "\
+To begin: `windrose demo` starts a fleet on this machine, and `windrose login` connects to your own.
+
+Exit status: 0 on success, 1 on failure, and 2 for a wrong command line.";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Completion {
+    #[arg(value_enum)]
+    shell: Shell,
+}
+
+impl Completion {
+    pub(crate) fn run(self) -> Result<()> {
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut command(), "windrose", &mut script);
+        output::text_block(&String::from_utf8_lossy(&script))
+    }
+}
+
+/// The whole command line.
+pub(crate) fn command() -> Command {
+    crate::Command::command().after_help(FOOTER).mut_subcommands(|it| with_examples(it, "windrose"))
+}
+
+fn with_examples(command: Command, parent: &str) -> Command {
+    let path = format!("{parent} {}", command.get_name());
+    let examples = EXAMPLES.lines().filter(|line| format!("{line} ").contains(&format!("{path} ")));
+    let command = match examples.collect::<Vec<_>>().join("\n  ") {
+        none if none.is_empty() => command,
+        examples => command.after_help(format!("Examples:\n  {examples}")),
+    };
+    command.mut_subcommands(|it| with_examples(it, &path))
+}
+
+#[cfg(all(test, feature = "sandbox"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_and_every_example_parses() {
+        command().debug_assert();
+        for it in command().get_subcommands() {
+            assert!(it.get_after_help().is_some(), "add an example of `windrose {}`", it.get_name());
+        }
+        for example in EXAMPLES.lines() {
+            let words = example.split(['|', '>']).find(|it| it.trim().starts_with("windrose ")).unwrap();
+            if let Err(error) = command().try_get_matches_from(words.split_whitespace()) {
+                panic!("{example}: {error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! `windrose login` and `windrose context`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tonic::Code;
+use windrose_proto::v1::ListRolloutsRequest;
+
+use crate::client::{Client, Connection, dial, refusal};
+use crate::contexts::{Contexts, Credential, Hub, Source};
+use crate::output;
+
+#[derive(Debug, clap::Args)]
+#[command(mut_arg("context", |it| it.help("The name to save it under [default: default]")))]
+#[command(mut_arg("server", |it| it.help("The gateway. Without it: the one that the context has already")))]
+pub(crate) struct Login {
+    /// Act as this service account of the hub. The kubeconfig needs only the right to ask for its token
+    #[arg(long, value_name = "[NS/]NAME")]
+    service_account: Option<String>,
+    /// The hub's kubeconfig. Without it: kubectl's default
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context. Without it: the one that is current now
+    #[arg(long, value_name = "NAME")]
+    kube_context: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// List the saved contexts
+    List,
+    /// Make a context the current one
+    Use { name: String },
+    /// Forget a context
+    Delete { name: String },
+    /// Print the token that commands would send, for grpcurl and other clients
+    Token(Connection),
+}
+
+impl Login {
+    /// Saves nothing unless the hub accepts the token.
+    pub(crate) async fn run(self) -> Result<()> {
+        let name = self.connection.context.clone().unwrap_or_else(|| "default".to_owned());
+        let hub = self.hub(&name).await?;
+        let token = hub.token().await?;
+        let client = Client::new(dial(&hub).await?, &token)?;
+        let request = ListRolloutsRequest { namespace: "default".into(), page_size: 1, ..Default::default() };
+        match client.rollouts().list_rollouts(request).await {
+            Err(status) if status.code() == Code::PermissionDenied => {
+                output::note("The hub knows this account, but does not let it list rollouts in default.");
+            }
+            answer => drop(answer.map_err(refusal)?),
+        }
+        let summary = format!("logged in to {} with {}", hub.server, identity(&hub));
+        let path = Contexts::edit(|saved| {
+            saved.contexts.insert(name.clone(), hub);
+            saved.current = Some(name.clone());
+            Ok(())
+        })?;
+        warn_of_override();
+        output::line(format!("{summary}; the context {name} is saved in {}", path.display()))
+    }
+
+    async fn hub(&self, name: &str) -> Result<Hub> {
+        let mut given = Connection { context: None, ..self.connection.clone() };
+        let mut saved_ca = None;
+        if given.server.as_ref().is_none_or(String::is_empty) {
+            let saved = Contexts::load()?.contexts.remove(name);
+            let saved = saved.context("name the gateway with --server HOST:PORT")?;
+            (given.server, saved_ca) = (Some(saved.server), saved.ca);
+        }
+        let mut hub = given.hub()?.context("name the gateway with --server HOST:PORT")?;
+        hub.ca = hub.ca.or(saved_ca);
+        let (file, context, account) =
+            (self.kubeconfig.clone(), self.kube_context.clone(), self.service_account.as_deref());
+        if hub.credential.is_none() || file.is_some() || context.is_some() || account.is_some() {
+            hub.credential = Some(Credential::Kubeconfig(Source::new(file, context, account).await?));
+        }
+        Ok(hub)
+    }
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> Result<()> {
+        match self {
+            Self::List => list(&Contexts::load()?),
+            Self::Use { name } => {
+                Contexts::edit(|saved| {
+                    saved.get(&name)?;
+                    saved.current = Some(name.clone());
+                    Ok(())
+                })?;
+                warn_of_override();
+                output::line(format!("context {name} is current"))
+            }
+            Self::Delete { name } => {
+                Contexts::edit(|saved| {
+                    saved.get(&name)?;
+                    saved.contexts.remove(&name);
+                    saved.current.take_if(|current| *current == name);
+                    Ok(())
+                })?;
+                output::line(format!("context {name} deleted"))
+            }
+            Self::Token(connection) => {
+                output::line(connection.hub()?.context(crate::client::NO_HUB)?.token().await?)
+            }
+        }
+    }
+}
+
+fn list(saved: &Contexts) -> Result<()> {
+    if saved.contexts.is_empty() {
+        output::note("No contexts found. `windrose login` saves one.");
+        return Ok(());
+    }
+    warn_of_override();
+    let rows = saved.contexts.iter().map(|(name, hub)| {
+        let mark = if saved.current.as_ref() == Some(name) { "*" } else { "" };
+        vec![mark.to_owned(), name.clone(), hub.server.clone(), identity(hub)]
+    });
+    output::table(&["CURRENT", "NAME", "SERVER", "CREDENTIAL"], rows)
+}
+
+fn identity(hub: &Hub) -> String {
+    let Some(Credential::Kubeconfig(source)) = &hub.credential else { return "a saved token".to_owned() };
+    match &source.service_account {
+        Some(account) => format!("the service account {}/{}", account.namespace, account.name),
+        None => format!("the token of the kubeconfig's context {}", source.context),
+    }
+}
+
+fn warn_of_override() {
+    if std::env::var_os("WINDROSE_SERVER").is_some_and(|it| !it.is_empty()) {
+        output::note("WINDROSE_SERVER is set, so a command uses a context only if it is given --context.");
+    }
+}

@@ -1,0 +1,74 @@
+//! Progress: bars on a screen, and anywhere else a line for each change.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+use super::{is_screen, line, one_line};
+
+pub(crate) struct Bar {
+    pub label: String,
+    pub done: u64,
+    pub total: u64,
+    pub text: String,
+}
+
+pub(crate) struct Bars {
+    screen: Option<MultiProgress>,
+    bars: Vec<ProgressBar>,
+    /// The latest line about each subject.
+    said: HashMap<String, String>,
+}
+
+impl Bars {
+    pub(crate) fn new() -> Self {
+        let screen = is_screen(&std::io::stdout());
+        let screen = screen.then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
+        Self { screen, bars: Vec::new(), said: HashMap::new() }
+    }
+
+    pub(crate) fn show(&mut self, bars: &[Bar]) -> Result<()> {
+        let Some(screen) = &self.screen else {
+            return bars
+                .iter()
+                .try_for_each(|it| self.say(&it.label, format!("  {}: {}", it.label, it.text)));
+        };
+        for gone in self.bars.drain(bars.len().min(self.bars.len())..) {
+            screen.remove(&gone);
+        }
+        let style = ProgressStyle::with_template("  {prefix} [{bar:24}] {wide_msg}")?.progress_chars("=> ");
+        self.bars.resize_with(bars.len(), || {
+            screen.add(ProgressBar::new(0).with_style(style.clone()).with_finish(ProgressFinish::Abandon))
+        });
+        let width = bars.iter().map(|it| it.label.len()).max().unwrap_or(0);
+        for (drawn, Bar { label, done, total, text }) in self.bars.iter().zip(bars) {
+            drawn.set_prefix(one_line(&format!("{label:width$}")));
+            drawn.set_message(one_line(text));
+            drawn.set_length(*total);
+            drawn.set_position(*done);
+            drawn.force_draw();
+        }
+        Ok(())
+    }
+
+    /// Prints a line above the bars, unless it was the last thing said about `subject`.
+    pub(crate) fn say(&mut self, subject: &str, text: String) -> Result<()> {
+        if self.said.insert(subject.to_owned(), text.clone()).as_ref() == Some(&text) {
+            return Ok(());
+        }
+        match &self.screen {
+            Some(screen) => screen.suspend(|| line(text)),
+            None => line(text),
+        }
+    }
+}
+
+impl Drop for Bars {
+    /// The bars stay on the screen, and the cursor is still on the last of them.
+    fn drop(&mut self) {
+        if !std::mem::take(&mut self.bars).is_empty() {
+            let _ = line("");
+        }
+    }
+}

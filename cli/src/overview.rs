@@ -1,0 +1,123 @@
+//! `windrose status`, and the reading of the fleet that `windrose doctor` shares with it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use tonic::{Code, Status};
+use windrose_api::work::rollout_reason::COMPLETE;
+use windrose_proto::v1::{self, ClusterState};
+
+use crate::client::{Client, Connection, all_pages, refusal};
+use crate::describe::section;
+use crate::get::{Listed, Query, rollout_state};
+use crate::output::{self, Columns};
+
+/// The most rows of one kind. This is a glance, and `get` has the rest.
+pub(crate) const SHOWN: usize = 10;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Overview {
+    /// Only the rollouts in this namespace. Without it: in all
+    #[arg(short, long, value_name = "NS")]
+    namespace: Option<String>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+/// Each part stands alone, since a service may be down or the caller may lack a right.
+pub(crate) struct Fleet {
+    pub clusters: Result<Vec<v1::Cluster>, Status>,
+    pub placements: Result<Vec<v1::Placement>, Status>,
+    pub rollouts: Result<Vec<v1::Rollout>, Status>,
+    pub addons: Result<Vec<v1::Addon>, Status>,
+    /// The most widespread.
+    pub failures: Result<v1::ListFailuresResponse, Status>,
+}
+
+impl Overview {
+    pub(crate) async fn read(&self, client: &Client) -> Fleet {
+        let query = Query { namespace: self.namespace.clone().unwrap_or_default(), ..Query::default() };
+        let addons = all_pages(async |page_token| {
+            let request = v1::ListAddonsRequest { page_token, ..Default::default() };
+            let page = client.addons().list_addons(request).await?.into_inner();
+            Ok((page.addons, page.next_page_token))
+        });
+        let failures = async {
+            let scope = Some(v1::Scope { namespace: query.namespace.clone(), ..Default::default() });
+            let request = v1::ListFailuresRequest { scope, page_size: 10, ..Default::default() };
+            client.status().list_failures(request).await.map(tonic::Response::into_inner)
+        };
+        let (clusters, placements, rollouts, addons, failures) = tokio::join!(
+            v1::Cluster::list(client, &query),
+            v1::Placement::list(client, &query),
+            v1::Rollout::list(client, &query),
+            addons,
+            failures
+        );
+        Fleet { clusters, placements, rollouts, addons, failures }
+    }
+
+    /// It fails only if a part cannot be read for another reason than the caller's rights.
+    pub(crate) async fn run(self) -> Result<()> {
+        let fleet = self.read(&self.connection.connect().await?).await;
+        let lines = [
+            (
+                "Clusters:",
+                fleet.clusters.as_ref().map(|all| tally(all.iter().map(|it| format!("{:?}", it.state())))),
+            ),
+            ("Rollouts:", fleet.rollouts.as_ref().map(|all| tally(all.iter().map(rollout_state)))),
+            ("Add-ons:", fleet.addons.as_ref().map(|all| tally(all.iter().map(addon_state)))),
+            ("Failures:", fleet.failures.as_ref().map(|it| it.total_size.to_string())),
+        ];
+        let mut errors = lines.iter().filter_map(|(_, line)| line.as_ref().err());
+        let error = errors.find(|it| it.code() != Code::PermissionDenied).map(|&it| refusal(it.clone()));
+        Columns::default().print(lines.map(|(title, line)| {
+            vec![title.to_owned(), line.unwrap_or_else(|status| format!("unknown: {}", status.message()))]
+        }))?;
+
+        let clusters = fleet.clusters.iter().flatten().filter(|it| it.state() != ClusterState::Available);
+        let rows = clusters.map(|it| vec![it.metadata().name, format!("{:?}", it.state()), it.detail()]);
+        section("Clusters that are not available", &["NAME", "STATE", "DETAIL"], rows.take(SHOWN))?;
+        let rollouts = fleet.rollouts.iter().flatten().filter(|it| rollout_state(it) != COMPLETE);
+        let rows = rollouts
+            .map(|it| vec![it.metadata().namespace, it.metadata().name, rollout_state(it), it.detail()]);
+        section(
+            "Rollouts that are not complete",
+            &["NAMESPACE", "NAME", "STATE", "DETAIL"],
+            rows.take(SHOWN),
+        )?;
+        let failures = fleet.failures.iter().flat_map(|it| &it.failures);
+        let rows = failures
+            .map(|it| vec![it.work_count.to_string(), where_of(it), output::cause(it.cause.as_ref())]);
+        section("Failures", &["WORKS", "ON", "CAUSE"], rows)?;
+        error.map_or(Ok(()), Err)
+    }
+}
+
+/// Like `edge-1, edge-2, edge-3 and more`.
+pub(crate) fn where_of(failure: &v1::Failure) -> String {
+    let names: Vec<_> = failure.works.iter().take(3).map(|it| it.cluster.as_str()).collect();
+    names.join(", ") + if failure.work_count > 3 { " and more" } else { "" }
+}
+
+fn addon_state(addon: &v1::Addon) -> String {
+    match addon {
+        _ if addon.failed_count > 0 => "Failed",
+        _ if addon.cluster_count == 0 => "Unused",
+        _ if addon.available_count == addon.cluster_count => "Available",
+        _ => "Progressing",
+    }
+    .to_owned()
+}
+
+/// Like `3 (2 Available, 1 Unreachable)`.
+fn tally(states: impl Iterator<Item = String>) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    states.for_each(|state| *counts.entry(state).or_default() += 1);
+    let each: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
+    if each.is_empty() {
+        "0".to_owned()
+    } else {
+        format!("{} ({})", counts.values().sum::<usize>(), each.join(", "))
+    }
+}

@@ -1,0 +1,79 @@
+//! `windrose version`, and the health checks that it rests on.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::join_all;
+use tonic::Code;
+use tonic::transport::Channel;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+use windrose_serve::VERSION_HEADER;
+
+use crate::client::{Connection, dial};
+use crate::output;
+
+pub(crate) const OWN: &str = env!("CARGO_PKG_VERSION");
+const DEADLINE: Duration = Duration::from_secs(15);
+/// Each process, and the name under which the gateway answers for it.
+const SERVICES: [(&str, &str); 7] = [
+    ("gateway", ""),
+    ("placement", "windrose.v1.PlacementService"),
+    ("fanout", "windrose.v1.RolloutService"),
+    ("status", "windrose.v1.StatusService"),
+    ("addon", "windrose.v1.AddonService"),
+    ("registration", "windrose.v1.ClusterService"),
+    ("operator", "windrose.v1.OperatorService"),
+];
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Version {
+    /// Print the client's only, and ask no hub
+    #[arg(long)]
+    client: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub(crate) enum Health {
+    /// With the version of the replica that answered.
+    Serving(String),
+    Down,
+    /// The gateway has no backend for it.
+    Absent,
+}
+
+impl Version {
+    pub(crate) async fn run(self) -> Result<()> {
+        let print = |name: &str, version: &str| output::line(format!("{name:14}{version}"));
+        print("client", OWN)?;
+        let Some(hub) = (if self.client { None } else { self.connection.hub()? }) else { return Ok(()) };
+        for (name, health) in probe(&dial(&hub).await?).await {
+            match health {
+                Health::Serving(version) => print(name, &version)?,
+                Health::Down => print(name, "not serving")?,
+                Health::Absent => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Asks the gateway about itself and about each service. This needs no token.
+pub(crate) async fn probe(channel: &Channel) -> Vec<(&'static str, Health)> {
+    let checks = SERVICES.map(async |(name, service)| {
+        let mut client = HealthClient::new(channel.clone());
+        let check = client.check(HealthCheckRequest { service: service.to_owned() });
+        let health = match tokio::time::timeout(DEADLINE, check).await {
+            Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => {
+                let version = answer.metadata().get(VERSION_HEADER).and_then(|it| it.to_str().ok());
+                Health::Serving(version.unwrap_or("unknown").to_owned())
+            }
+            Ok(Err(status)) if status.code() == Code::NotFound => Health::Absent,
+            _ => Health::Down,
+        };
+        (name, health)
+    });
+    join_all(checks).await
+}
