@@ -64,6 +64,7 @@ impl Backends {
         for backend in backends.iter() {
             // So that an alert finds a zero, and not a missing series.
             Health::Serving.gauge(backend.name);
+            RETRIES.get_or_create(&[("service", backend.name)]).inc_by(0);
             if !options.discover_replicas {
                 backend.set_replicas(&backend.given);
             }

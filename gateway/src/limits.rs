@@ -70,6 +70,10 @@ struct Account {
 
 impl Limiter {
     pub(crate) fn new(limits: Limits) -> Self {
+        // So that an alert sees the first refusal as a rise.
+        for limit in ["rate", "caller_streams", "streams", "request_size", "request_memory"] {
+            REFUSALS.get_or_create(&[("limit", limit)]).inc_by(0);
+        }
         Self { limits, hasher: RandomState::new(), usage: Arc::default() }
     }
 

@@ -8,12 +8,16 @@ use k8s_openapi::api::authorization::v1::{
 };
 use kube::api::PostParams;
 use kube::{Api, Resource};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::{Caller, SharedReads, errors};
 
 /// How long a right that was withdrawn can still be used.
 pub(crate) const REVIEW_LIFETIME: Duration = Duration::from_secs(5);
+/// Each takes a connection. A flood of forged tokens must not become one on the API server.
+const MAX_REVIEWS_AT_ONCE: usize = 32;
+const TURN_PATIENCE: Duration = Duration::from_secs(30);
 /// Kubernetes' own limit. It bounds what a caller can make the service remember.
 const MAX_NAME_LENGTH: usize = 253;
 
@@ -76,8 +80,16 @@ impl fmt::Display for Access {
 
 /// Recent verdicts by the hash of the token. Callers review themselves, so the service needs no
 /// right to ask about others.
-#[derive(Default)]
-pub(crate) struct Reviews(SharedReads<([u8; 32], Access), bool>);
+pub(crate) struct Reviews {
+    verdicts: SharedReads<([u8; 32], Access), bool>,
+    turns: Semaphore,
+}
+
+impl Default for Reviews {
+    fn default() -> Self {
+        Self { verdicts: SharedReads::default(), turns: Semaphore::new(MAX_REVIEWS_AT_ONCE) }
+    }
+}
 
 impl Reviews {
     pub(crate) async fn verdict(&self, caller: &Caller, access: &Access) -> Result<bool, Status> {
@@ -85,10 +97,15 @@ impl Reviews {
             return Err(Status::invalid_argument(format!("a name has at most {MAX_NAME_LENGTH} characters")));
         }
         let ask = || async {
+            let _turn = tokio::time::timeout(TURN_PATIENCE, self.turns.acquire()).await.map_err(|_| {
+                Status::unavailable(
+                    "too many callers are waiting for the hub's API server to check their token",
+                )
+            })?;
             let reviews = Api::all(caller.client().clone());
             let review = reviews.create(&PostParams::default(), &access.review()).await;
             Ok(review.map_err(errors::from_kubernetes)?.status.is_some_and(|status| status.allowed))
         };
-        self.0.get((caller.token_hash(), access.clone()), REVIEW_LIFETIME, ask).await
+        self.verdicts.get((caller.token_hash(), access.clone()), REVIEW_LIFETIME, ask).await
     }
 }
