@@ -1,1 +1,25 @@
-//! Works and their status as CloudEvents.
+//! Works and their status as CloudEvents, over gRPC and MQTT, in Open Cluster Management's format.
+//!
+//! A *source* sends specs and an *agent* sends status. An [`Event`] is the envelope, [`work`] and
+//! [`object`] say what goes in it, and [`resync`] is how the two sides catch up after a break. Those do
+//! no I/O. A [`Driver`], read from a [`config`] file, carries the events of either [`Role`].
+//!
+//! What Windrose adds to the protocol is in attributes and fields that other peers ignore.
+
+pub mod config;
+mod driver;
+mod event;
+mod grpc;
+mod kind;
+mod mqtt;
+pub mod object;
+pub mod resync;
+pub mod work;
+
+pub use driver::{Driver, Inbox, Publisher, RECONNECT, Role};
+pub use event::{Event, Malformed};
+pub use grpc::{Grpc, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription, refusal, refusal_in};
+pub use kind::{Action, DataType, EventType, Part};
+
+/// The id of the source that serves the hub's own objects.
+pub const HUB_SOURCE: &str = "kube";

@@ -1,0 +1,184 @@
+//! The clients' configuration files, as Open Cluster Management defines them.
+
+mod tls;
+mod topics;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+pub use self::tls::Certificates;
+pub use self::topics::Topics;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GrpcConfig {
+    /// As `host:port`.
+    pub url: String,
+    #[serde(flatten)]
+    pub certificates: Certificates,
+    pub token: Option<String>,
+    /// It is read for each call.
+    pub token_file: Option<PathBuf>,
+    /// How long a stream may go without an event or a heartbeat.
+    #[serde(deserialize_with = "duration")]
+    pub server_healthiness_timeout: Option<Duration>,
+    pub keep_alive_config: KeepAlive,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KeepAlive {
+    #[serde(deserialize_with = "duration")]
+    pub time: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Option<Duration>,
+    pub enable: bool,
+    pub permit_without_stream: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MqttConfig {
+    /// As `host:port`.
+    pub broker_host: String,
+    pub topics: Topics,
+    #[serde(flatten)]
+    pub(crate) certificates: Certificates,
+    #[serde(deserialize_with = "text")]
+    pub(crate) username: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub(crate) password: Option<String>,
+    /// In seconds.
+    pub(crate) keep_alive: Option<u16>,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) dial_timeout: Option<Duration>,
+    #[serde(rename = "pubQoS")]
+    pub(crate) publish_qos: Option<u8>,
+    #[serde(rename = "subQoS")]
+    pub(crate) subscribe_qos: Option<u8>,
+}
+
+impl GrpcConfig {
+    pub fn load(path: &Path) -> Result<Self> {
+        load(path, |config: &Self| {
+            config.address()?;
+            config.certificates.check()?;
+            let has_token = config.token.is_some() || config.token_file.is_some();
+            ensure!(!has_token || config.certificates.has_authority(), "a token needs caFile or caData");
+            Ok(())
+        })
+    }
+
+    pub(crate) fn address(&self) -> Result<(&str, u16)> {
+        // The schemes by which Go's gRPC is told how to resolve a name.
+        let url = ["dns:///", "passthrough:///"].iter().find_map(|it| self.url.strip_prefix(it));
+        host_and_port(url.unwrap_or(&self.url), 443).context("url")
+    }
+
+    /// Whether a file is for the same server, and trusts the same authority.
+    pub fn has_server_of(&self, file: &[u8]) -> bool {
+        let server = |config: &Self| Some((config.url.clone(), config.certificates.authority_data().ok()?));
+        parse(file).ok().as_ref().and_then(server).is_some_and(|other| Some(other) == server(self))
+    }
+
+    /// The file for the same server, with a client certificate in place of these credentials.
+    pub fn with_certificate(&self, certificate: &Path, key: &Path) -> Result<Vec<u8>> {
+        let text = |time: Option<Duration>| time.map(|it| format!("{}ms", it.as_millis()));
+        let KeepAlive { time, timeout, enable, permit_without_stream } = self.keep_alive_config;
+        let mut file = json!({
+            "url": self.url,
+            "caData": self.certificates.authority_data()?,
+            "clientCertFile": certificate,
+            "clientKeyFile": key,
+            "serverHealthinessTimeout": text(self.server_healthiness_timeout),
+            "keepAliveConfig": {
+                "enable": enable, "time": text(time), "timeout": text(timeout),
+                "permitWithoutStream": permit_without_stream,
+            },
+        });
+        drop_unset(&mut file);
+        Ok(serde_json::to_vec_pretty(&file)?)
+    }
+}
+
+impl MqttConfig {
+    pub fn load(path: &Path) -> Result<Self> {
+        load(path, |config: &Self| {
+            config.address()?;
+            let levels = [config.publish_qos, config.subscribe_qos];
+            ensure!(levels.iter().flatten().all(|&level| level <= 2), "pubQoS and subQoS must be 0, 1 or 2");
+            config.certificates.check()?;
+            config.topics.check()
+        })
+    }
+
+    pub(crate) fn address(&self) -> Result<(&str, u16)> {
+        let port = if self.certificates.is_used() { 8883 } else { 1883 };
+        host_and_port(&self.broker_host, port).context("brokerHost")
+    }
+}
+
+/// Reads a file of YAML or JSON. An empty value counts as unset, and an unknown key is ignored.
+pub fn load<T: DeserializeOwned>(path: &Path, check: impl Fn(&T) -> Result<()>) -> Result<T> {
+    let read = || {
+        let config = parse(&std::fs::read(path)?)?;
+        check(&config).map(|()| config)
+    };
+    read().with_context(|| format!("reading {}", path.display()))
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let text = windrose_document::decode(bytes)?;
+    // The parser's own message quotes the lines around, and they may hold a password.
+    let mut value: Value = serde_saphyr::from_str(&text).map_err(|error| match error.location() {
+        Some(place) => anyhow!("line {} is not valid YAML", place.line()),
+        None => anyhow!("it is not valid YAML"),
+    })?;
+    drop_unset(&mut value);
+    ensure!(value.is_null() || value.is_object(), "it must be a mapping of settings");
+    Ok(serde_json::from_value(if value.is_null() { json!({}) } else { value })?)
+}
+
+fn drop_unset(value: &mut Value) {
+    if let Some(fields) = value.as_object_mut() {
+        fields.retain(|_, value| !value.is_null() && value != "" && *value != json!([]));
+        fields.values_mut().for_each(drop_unset);
+    }
+}
+
+/// Like `30s`, or a number of nanoseconds. Zero counts as unset.
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    let parsed =
+        value.as_u64().map(Duration::from_nanos).or_else(|| humantime::parse_duration(value.as_str()?).ok());
+    let parsed = parsed.ok_or_else(|| D::Error::custom(format!("{value} is not a duration like 30s")))?;
+    // Timers overflow on times that no process lives to see.
+    Ok(Some(parsed.min(Duration::from_secs(u32::MAX.into()))).filter(|it| !it.is_zero()))
+}
+
+/// Text that YAML may have taken for a number.
+pub fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Ok(Some(match Value::deserialize(deserializer)? {
+        Value::String(text) => text,
+        other => other.to_string(),
+    }))
+}
+
+fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16)> {
+    ensure!(!address.is_empty(), "it is required");
+    let wrong = || format!("{address} must be written as HOST:PORT");
+    ensure!(!address.contains(['/', '@']), wrong());
+    let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().with_context(wrong)?),
+        None => (address, default_port),
+    };
+    Ok((host.trim_matches(['[', ']']), port))
+}
+
+#[cfg(test)]
+mod tests;

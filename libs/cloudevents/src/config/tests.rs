@@ -1,0 +1,87 @@
+use super::*;
+use crate::resync::{SpecResync, StatusResync};
+use crate::{Action, DataType, Driver, Event, Role};
+
+const TOPICS: &str = "
+topics:
+  sourceEvents: sources/hub/clusters/+/sourceevents
+  agentEvents: $share/all/sources/hub/clusters/+/agentevents
+";
+
+fn read<T>(content: impl AsRef<[u8]>, load: impl Fn(&Path) -> Result<T>) -> Result<T, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, content).unwrap();
+    load(file.path()).map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn a_file_is_read_as_go_writes_it_and_as_windows_saves_it() {
+    let text = "url: hub:8090\ncaData: Y2E=\nclientCertData: \"\"\ntoken: \"\"\nserverHealthinessTimeout: 2000000000\n\
+                keepAliveConfig:\n  enable: true\n  time: 1m30s\nfuture: 1\n";
+    for content in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
+        let config = read(content, GrpcConfig::load).unwrap();
+        let stored = config.with_certificate("/d/tls.crt".as_ref(), "/d/tls.key".as_ref()).unwrap();
+        for config in [config, read(stored, GrpcConfig::load).unwrap()] {
+            assert_eq!((config.address().unwrap(), config.token.as_deref()), (("hub", 8090), None));
+            let times = [config.server_healthiness_timeout, config.keep_alive_config.time];
+            assert_eq!(times, [2, 90].map(|seconds| Some(Duration::from_secs(seconds))));
+            assert!(config.certificates.is_used(), "an authority alone means TLS");
+        }
+    }
+}
+
+#[test]
+fn a_mistake_is_named_and_no_secret_is_repeated() {
+    let mqtt = |more: &str| format!("brokerHost: h\n{TOPICS}{more}");
+    for (driver, text, complaint) in [
+        ("grpc", String::new(), "url: it is required"),
+        ("grpc", "url: https://hub".into(), "HOST:PORT"),
+        ("grpc", "url: h\ntoken: hunter2".into(), "a token needs caFile"),
+        ("grpc", "url: h\ntoken: hunter2\n  x: [".into(), "is not valid YAML"),
+        ("grpc", "url: h\nclientKeyFile: k".into(), "given together"),
+        ("grpc", "url: h\ncaFile: /missing/ca.crt".into(), "/missing/ca.crt"),
+        ("grpc", "url: h\nserverHealthinessTimeout: soon".into(), "not a duration"),
+        ("mqtt", "brokerHost: h".into(), "topics.sourceEvents must be like"),
+        ("mqtt", mqtt("  agentBroadcast: clusters/#/agentbroadcast"), "topics.agentBroadcast"),
+        ("mqtt", mqtt("pubQoS: 3"), "0, 1 or 2"),
+        ("pubsub", String::new(), "Google Pub/Sub"),
+        ("kafka", String::new(), "kafka is not supported"),
+    ] {
+        let error = read(text, |path| Driver::load(driver, path)).err().unwrap();
+        assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
+    }
+    assert_eq!(read(mqtt("password: 1234"), MqttConfig::load).unwrap().password.unwrap(), "1234");
+}
+
+#[test]
+fn each_side_publishes_where_the_other_listens() {
+    let broadcasts =
+        "  sourceBroadcast: sources/+/sourcebroadcast\n  agentBroadcast: clusters/+/agentbroadcast";
+    let [plain, full] = ["", broadcasts]
+        .map(|more| read(format!("brokerHost: h\n{TOPICS}{more}"), MqttConfig::load).unwrap().topics);
+    let (agent, source) =
+        (Role::Agent { cluster: "edge".into(), id: "a".into() }, Role::Source { id: "hub".into() });
+    assert_eq!(
+        full.filters(&agent).unwrap(),
+        ["sources/hub/clusters/edge/sourceevents", "sources/+/sourcebroadcast"]
+    );
+    assert_eq!(plain.filters(&source).unwrap(), ["$share/all/sources/hub/clusters/+/agentevents"]);
+    assert!(plain.filters(&Role::Source { id: "other".into() }).is_err());
+
+    let spec = |cluster| Event::new(DataType::Works.spec(Action::Create), "hub", cluster);
+    let (specs, statuses) =
+        (SpecResync::default().event(DataType::Works, "a", "edge"), StatusResync::new([]).event("hub"));
+    for (topics, role, event, expected) in [
+        (&full, &source, &spec("edge"), Some("sources/hub/clusters/edge/sourceevents")),
+        (&full, &source, &spec("edge/#"), None),
+        (&full, &source, &statuses, Some("sources/hub/sourcebroadcast")),
+        (&plain, &source, &statuses, None),
+        (&full, &agent, &specs, Some("clusters/edge/agentbroadcast")),
+        (&plain, &agent, &specs, Some("sources/hub/clusters/edge/agentevents")),
+    ] {
+        assert_eq!(topics.destination(role, event).ok().as_deref(), expected);
+    }
+    for topic in ["clusters/edge/agentbroadcast", "sources/hub/clusters/edge/agentevents"] {
+        assert_eq!(Topics::cluster_of(topic), "edge");
+    }
+}

@@ -1,0 +1,92 @@
+//! A client's TLS.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+use serde::Deserialize;
+
+/// Each is PEM, in a file or in base64. The latter wins.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Certificates {
+    pub ca_file: Option<PathBuf>,
+    pub ca_data: Option<String>,
+    pub client_cert_file: Option<PathBuf>,
+    pub client_cert_data: Option<String>,
+    pub client_key_file: Option<PathBuf>,
+    pub client_key_data: Option<String>,
+}
+
+impl Certificates {
+    pub(super) fn has_authority(&self) -> bool {
+        self.ca_file.is_some() || self.ca_data.is_some()
+    }
+
+    fn has_certificate(&self) -> bool {
+        self.client_cert_file.is_some() || self.client_cert_data.is_some()
+    }
+
+    pub(crate) fn is_used(&self) -> bool {
+        self.has_authority() || self.has_certificate()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let has_key = self.client_key_file.is_some() || self.client_key_data.is_some();
+        ensure!(has_key == self.has_certificate(), "a client certificate and its key must be given together");
+        self.authority().map(drop)
+    }
+
+    /// The authority in base64, wherever it is kept.
+    pub fn authority_data(&self) -> Result<Option<String>> {
+        Ok(self.authority()?.map(|pem| BASE64_STANDARD.encode(pem)))
+    }
+
+    fn authority(&self) -> Result<Option<Vec<u8>>> {
+        read(self.ca_data.as_deref(), self.ca_file.as_ref()).context("the CA")
+    }
+
+    /// From the files as they are now, so each connection has the latest. `None` means plain text.
+    pub(crate) fn client(&self) -> Result<Option<ClientConfig>> {
+        if !self.is_used() {
+            return Ok(None);
+        }
+        let chain = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match self.authority()? {
+            Some(pem) => chain(&pem).context("the CA")?,
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        ensure!(!roots.is_empty(), "there is no certificate authority to trust");
+        #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
+        let provider = rustls::crypto::ring::default_provider();
+        let builder = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let certificate = read(self.client_cert_data.as_deref(), self.client_cert_file.as_ref());
+        let key = read(self.client_key_data.as_deref(), self.client_key_file.as_ref());
+        let pair = certificate.context("the client certificate")?.zip(key.context("the client key")?);
+        let Some((certificate, key)) = pair else { return Ok(Some(builder.with_no_client_auth())) };
+        let key = PrivateKeyDer::from_pem_slice(&key).map_err(|_| anyhow!("the client key is not PEM"))?;
+        let config =
+            builder.with_client_auth_cert(chain(&certificate).context("the client certificate")?, key);
+        config.map(Some).context("the client certificate and its key")
+    }
+}
+
+fn read(data: Option<&str>, file: Option<&PathBuf>) -> Result<Option<Vec<u8>>> {
+    match (data, file) {
+        (Some(data), _) => {
+            let word: String = data.split_whitespace().collect();
+            BASE64_STANDARD.decode(word).map(Some).map_err(|_| anyhow!("its data is not base64"))
+        }
+        (None, Some(file)) => {
+            std::fs::read(file).map(Some).with_context(|| format!("reading {}", file.display()))
+        }
+        (None, None) => Ok(None),
+    }
+}

@@ -1,0 +1,123 @@
+//! The events about works, whichever way they travel.
+
+use std::num::NonZeroU32;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use windrose_controller::{Backoff, RateLimit};
+
+use crate::config::{GrpcConfig, MqttConfig};
+use crate::{DataType, Event, Grpc, Subscription, mqtt};
+
+/// Between two connections. Its jitter spreads the agents of a broker that has died.
+pub const RECONNECT: Backoff = Backoff { first: Duration::from_secs(1), limit: Duration::from_secs(30) };
+
+/// An agent sends at most 50 events a second, after a burst.
+const AGENT_PACE: Duration = Duration::from_millis(20);
+const AGENT_BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
+
+#[derive(Clone, Debug)]
+pub enum Role {
+    Agent { cluster: String, id: String },
+    Source { id: String },
+}
+
+#[derive(Clone)]
+pub enum Driver {
+    Grpc(Arc<GrpcConfig>),
+    Mqtt(Arc<MqttConfig>),
+}
+
+/// The sending half of a connection. It fails at once when that is lost, and keeps nothing for later.
+pub struct Publisher {
+    transport: Sending,
+    limit: Option<RateLimit>,
+}
+
+enum Sending {
+    Grpc(Grpc),
+    Mqtt(mqtt::Publisher),
+}
+
+/// The receiving half of a connection. Dropping it ends the subscription.
+pub struct Inbox(Receiving);
+
+enum Receiving {
+    Grpc(Box<Subscription>),
+    Mqtt(mqtt::Inbox),
+}
+
+impl Driver {
+    /// Says why no driver of this name can be used.
+    pub fn check_name(name: &str) -> Result<()> {
+        match name {
+            "grpc" | "mqtt" => Ok(()),
+            "pubsub" => bail!("the driver pubsub (Google Pub/Sub) is not supported; use kube, grpc or mqtt"),
+            other => bail!("the driver {other} is not supported; use kube, grpc or mqtt"),
+        }
+    }
+
+    pub fn load(name: &str, config: &Path) -> Result<Self> {
+        Self::check_name(name)?;
+        Ok(match name {
+            "grpc" => Self::Grpc(GrpcConfig::load(config)?.into()),
+            _ => Self::Mqtt(MqttConfig::load(config)?.into()),
+        })
+    }
+
+    /// The server, exactly as it is written in the configuration.
+    pub fn address(&self) -> &str {
+        match self {
+            Self::Grpc(config) => &config.url,
+            Self::Mqtt(config) => &config.broker_host,
+        }
+    }
+
+    /// Opens a connection of its own, and returns once the subscription stands. The caller then asks
+    /// for a resync, and when the connection is lost, waits for [`RECONNECT`] and calls this again.
+    pub async fn connect(&self, role: &Role) -> Result<(Publisher, Inbox)> {
+        let (transport, receiving) = match self {
+            Self::Grpc(config) => {
+                let client = Grpc::new(config.clone())?;
+                let subscription = client.subscribe(role, DataType::Works).await.map_err(described)?;
+                (Sending::Grpc(client), Receiving::Grpc(subscription.into()))
+            }
+            Self::Mqtt(config) => {
+                let (publisher, inbox) = mqtt::connect(config, role).await?;
+                (Sending::Mqtt(publisher), Receiving::Mqtt(inbox))
+            }
+        };
+        let limit = matches!(role, Role::Agent { .. }).then(|| RateLimit::new(AGENT_PACE, AGENT_BURST));
+        Ok((Publisher { transport, limit }, Inbox(receiving)))
+    }
+}
+
+impl Publisher {
+    /// Over gRPC it returns once the server has acted on the event, and over MQTT once it is queued.
+    pub async fn publish(&self, event: Event) -> Result<()> {
+        if let Some(limit) = &self.limit {
+            limit.admit().await;
+        }
+        match &self.transport {
+            Sending::Grpc(client) => client.publish(event).await.map_err(described),
+            Sending::Mqtt(client) => client.publish(event).await,
+        }
+    }
+}
+
+impl Inbox {
+    /// An error ends the connection. Events that cannot be read are skipped.
+    pub async fn next(&mut self) -> Result<Event> {
+        match &mut self.0 {
+            Receiving::Grpc(subscription) => subscription.next().await.map_err(described),
+            Receiving::Mqtt(inbox) => inbox.next().await,
+        }
+    }
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
+fn described(status: tonic::Status) -> anyhow::Error {
+    anyhow::Error::msg(crate::refusal_in(&status).message)
+}

@@ -1,0 +1,196 @@
+//! The client of the gRPC service.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request, Status, Streaming};
+use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
+use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
+
+use crate::config::GrpcConfig;
+use crate::{DataType, Event, Role};
+
+/// The response header by which a server confirms a subscription.
+pub const SUBSCRIPTION_HEADER: &str = "subscription-id";
+/// The response header by which a server promises to mark the end of each resync that has a ticket.
+pub const MARKS_ENDS_HEADER: &str = "windrose-resync-end";
+
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
+const PING_INTERVAL: Duration = Duration::from_secs(30);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// Go's servers hang up on a client that pings more often.
+const SHORTEST_PING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// One connection, made when it is first needed and again after it is lost. Clones share it.
+#[derive(Clone)]
+pub struct Grpc {
+    client: CloudEventServiceClient<Channel>,
+    config: Arc<GrpcConfig>,
+}
+
+pub struct Subscription {
+    events: Streaming<CloudEvent>,
+    patience: Option<Duration>,
+    marks_ends: bool,
+}
+
+impl Grpc {
+    pub fn new(config: Arc<GrpcConfig>) -> anyhow::Result<Self> {
+        let (host, port) = config.address()?;
+        let authority =
+            if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+        let scheme = if config.certificates.is_used() { "https" } else { "http" };
+        let pings = &config.keep_alive_config;
+        // The scheme that tonic dials is http, as the connector brings its own TLS. Pings are always
+        // on: without them an agent would wait for ever on a server whose machine has gone.
+        let endpoint = Endpoint::from_shared(format!("http://{authority}"))?
+            .origin(format!("{scheme}://{authority}").parse()?)
+            .connect_timeout(CONNECT_DEADLINE)
+            .http2_keep_alive_interval(pings.time.unwrap_or(PING_INTERVAL).max(SHORTEST_PING_INTERVAL))
+            .keep_alive_timeout(pings.timeout.unwrap_or(PING_TIMEOUT))
+            .keep_alive_while_idle(pings.enable && pings.permit_without_stream);
+        let settings = config.clone();
+        let channel = endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
+            let config = settings.clone();
+            async move { dial(&config).await.map(TokioIo::new) }
+        }));
+        Ok(Self { client: CloudEventServiceClient::new(channel), config })
+    }
+
+    pub async fn publish(&self, event: Event) -> Result<(), Status> {
+        let request = self.request(PublishRequest { event: Some(event.into()) })?;
+        in_time(self.client.clone().publish(request)).await.map(drop)
+    }
+
+    pub async fn subscribe(&self, role: &Role, data: DataType) -> Result<Subscription, Status> {
+        let (source, cluster_name) = match role {
+            Role::Agent { cluster, .. } => (String::new(), cluster.clone()),
+            Role::Source { id } => (id.clone(), String::new()),
+        };
+        let request =
+            self.request(SubscriptionRequest { source, cluster_name, data_type: data.name().into() })?;
+        let response = in_time(self.client.clone().subscribe(request)).await?;
+        if !response.metadata().contains_key(SUBSCRIPTION_HEADER) {
+            return Err(Status::unavailable("the server did not confirm the subscription"));
+        }
+        let marks_ends = response.metadata().contains_key(MARKS_ENDS_HEADER);
+        Ok(Subscription {
+            events: response.into_inner(),
+            patience: self.config.server_healthiness_timeout,
+            marks_ends,
+        })
+    }
+
+    fn request<T>(&self, message: T) -> Result<Request<T>, Status> {
+        let unusable = |why| Status::unauthenticated(format!("the token cannot be used: {why}"));
+        let token = match (&self.config.token, &self.config.token_file) {
+            (None, Some(file)) => Some(
+                std::fs::read_to_string(file)
+                    .map_err(|error| unusable(format!("{}: {error}", file.display())))?,
+            ),
+            (token, _) => token.clone(),
+        };
+        let mut request = Request::new(message);
+        if let Some(token) = token {
+            let header = format!("Bearer {}", token.trim()).parse();
+            let header = header.map_err(|_| unusable("it is not one line of text".to_owned()))?;
+            request.metadata_mut().insert("authorization", header);
+        }
+        Ok(request)
+    }
+}
+
+impl Subscription {
+    /// Whether the server says when its answer to a resync is complete.
+    pub fn marks_ends(&self) -> bool {
+        self.marks_ends
+    }
+
+    /// An error ends the subscription. Heartbeats, and events that cannot be read, are skipped.
+    pub async fn next(&mut self) -> Result<Event, Status> {
+        loop {
+            let received = timeout(self.patience.unwrap_or(Duration::MAX), self.events.message()).await;
+            let wire =
+                received.map_err(|_| Status::unavailable("the server's heartbeats have stopped"))??;
+            let wire = wire.ok_or_else(|| Status::unavailable("the server has ended the stream"))?;
+            if !Event::is_heartbeat(&wire) {
+                match Event::try_from(wire) {
+                    Ok(event) => return Ok(event),
+                    Err(error) => tracing::warn!(%error, "ignoring an event"),
+                }
+            }
+        }
+    }
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    timeout(CALL_DEADLINE, call).await.map_err(|_| Status::unavailable("the server does not answer"))?
+}
+
+async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TcpStream>, TcpStream>> {
+    let (tls, (host, port)) = (config.certificates.client()?, config.address()?);
+    let tcp =
+        TcpStream::connect((host, port)).await.with_context(|| format!("connecting to {}", config.url))?;
+    tcp.set_nodelay(true)?;
+    let Some(mut tls) = tls else { return Ok(Either::Right(tcp)) };
+    tls.alpn_protocols = vec![b"h2".to_vec()];
+    let name = ServerName::try_from(host.to_owned())?;
+    Ok(Either::Left(TlsConnector::from(Arc::new(tls)).connect(name, tcp).await?))
+}
+
+/// How a refusal by Kubernetes travels in the message of a gRPC status.
+#[derive(Serialize, Deserialize)]
+struct Refusal {
+    #[serde(rename = "ErrStatus")]
+    status: kube::core::Status,
+}
+
+/// Passes on what Kubernetes answered, so that the agent can tell a conflict from the rest.
+pub fn refusal(status: kube::core::Status) -> Status {
+    Status::failed_precondition(serde_json::to_string(&Refusal { status }).unwrap_or_default())
+}
+
+/// The reverse of [`refusal`]. Any other failure is given the nearest HTTP code.
+pub fn refusal_in(status: &Status) -> kube::core::Status {
+    if let Ok(Refusal { status }) = serde_json::from_str(status.message()) {
+        return status;
+    }
+    let (code, reason) = match status.code() {
+        Code::Unauthenticated => (401, "Unauthorized"),
+        Code::PermissionDenied => (403, "Forbidden"),
+        Code::InvalidArgument => (400, "BadRequest"),
+        _ => (503, "ServiceUnavailable"),
+    };
+    let message =
+        match std::iter::successors(status.source(), |&it| it.source()).last().map(|it| it.to_string()) {
+            Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
+            _ => status.message().to_owned(),
+        };
+    kube::core::Status::failure(&message, reason).with_code(code)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conflict_stays_one_and_a_broken_connection_is_no_refusal() {
+        let by_go = r#"{"ErrStatus":{"metadata":{},"status":"Failure","message":"m","reason":"Conflict","code":409}}"#;
+        let conflict = refusal_in(&Status::failed_precondition(by_go));
+        assert!(conflict.is_conflict() && refusal_in(&refusal(conflict.clone())) == conflict);
+        let codes = [Status::permission_denied(""), Status::unknown("{}")].map(|it| refusal_in(&it).code);
+        assert_eq!(codes, [403, 503]);
+    }
+}

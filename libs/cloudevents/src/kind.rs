@@ -1,0 +1,110 @@
+//! What an event is about, and what it asks for.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Malformed;
+
+/// Declares an enum whose variants have names on the wire.
+macro_rules! named {
+    ($(#[$doc:meta])* $type:ident, $what:literal { $($(#[$note:meta])* $variant:ident = $name:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $type { $($(#[$note])* $variant,)+ }
+
+        impl $type {
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)+ }
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Malformed;
+
+            fn from_str(name: &str) -> Result<Self, Malformed> {
+                match name {
+                    $($name => Ok(Self::$variant),)+
+                    _ => Err(Malformed::new(format_args!("{name:.100} is not {}", $what))),
+                }
+            }
+        }
+    };
+}
+
+named!(
+    /// The kind of object. Each has streams of its own.
+    DataType, "a known data type" {
+        Works = "io.open-cluster-management.works.v1alpha1.manifestbundles",
+        Clusters = "cluster.open-cluster-management.io.v1.managedclusters",
+        SigningRequests = "certificates.k8s.io.v1.certificatesigningrequests",
+        Leases = "coordination.k8s.io.v1.leases",
+        Events = "events.k8s.io.v1.events",
+        Addons = "addon.open-cluster-management.io.v1alpha1.managedclusteraddons",
+        BetaAddons = "addon.open-cluster-management.io.v1beta1.managedclusteraddons",
+        Tokens = "authentication.k8s.io.v1.tokenrequests",
+    }
+);
+
+named!(Part, "spec or status" {
+    Spec = "spec",
+    Status = "status",
+});
+
+named!(Action, "a known action" {
+    Create = "create_request",
+    Update = "update_request",
+    Delete = "delete_request",
+    Resync = "resync_request",
+    ResyncResponse = "resync_response",
+    /// Windrose's own: the answer to a resync is complete. It goes only to a peer that asks for it.
+    ResyncEnd = "resync_end",
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EventType {
+    pub data: DataType,
+    pub part: Part,
+    pub action: Action,
+}
+
+impl DataType {
+    pub fn spec(self, action: Action) -> EventType {
+        EventType { data: self, part: Part::Spec, action }
+    }
+
+    pub fn status(self, action: Action) -> EventType {
+        EventType { data: self, part: Part::Status, action }
+    }
+}
+
+impl fmt::Display for EventType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.data.name(), self.part.name(), self.action.name())
+    }
+}
+
+impl FromStr for EventType {
+    type Err = Malformed;
+
+    fn from_str(text: &str) -> Result<Self, Malformed> {
+        // From the right, as a group has any number of dots.
+        let mut words = text.rsplitn(3, '.');
+        let mut next = || words.next().unwrap_or_default();
+        Ok(Self { action: next().parse()?, part: next().parse()?, data: next().parse()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_is_read_from_the_right() {
+        let text = "io.open-cluster-management.works.v1alpha1.manifestbundles.status.update_request";
+        assert_eq!(text.parse::<EventType>().unwrap(), DataType::Works.status(Action::Update));
+        assert_eq!(DataType::Works.status(Action::Update).to_string(), text);
+        for wrong in ["", "spec.update_request", "a.v1.b.spec.update_request", &text.replace("status", "x")] {
+            assert!(wrong.parse::<EventType>().is_err(), "{wrong}");
+        }
+    }
+}

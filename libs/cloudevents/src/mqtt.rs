@@ -1,0 +1,155 @@
+//! The client of an MQTT 5 broker. Events travel in binary mode.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rumqttc::v5::mqttbytes::v5::{
+    Filter, Packet, PubAckReason, Publish, PublishProperties, SubscribeReasonCode,
+};
+use rumqttc::v5::mqttbytes::{QoS, qos};
+use rumqttc::v5::{self, AsyncClient, EventLoop, MqttOptions};
+use rumqttc::{NetworkOptions, TlsConfiguration, Transport};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::config::{MqttConfig, Topics};
+use crate::event::JSON;
+use crate::{Event, Role};
+
+const MAX_PACKET_BYTES: u32 = 16 << 20;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Events that may wait in either direction.
+const BACKLOG: usize = 64;
+
+pub(crate) struct Publisher {
+    client: AsyncClient,
+    config: Arc<MqttConfig>,
+    role: Role,
+}
+
+pub(crate) struct Inbox {
+    events: mpsc::Receiver<Result<Event>>,
+    _connection: AbortOnDropHandle<()>,
+}
+
+pub(crate) async fn connect(config: &Arc<MqttConfig>, role: &Role) -> Result<(Publisher, Inbox)> {
+    let filters = config.topics.filters(role)?;
+    let (client, mut connection) = AsyncClient::new(options(config, role)?, BACKLOG);
+    client.subscribe_many(filters.iter().map(|it| Filter::new(it, level(config.subscribe_qos)))).await?;
+    // What comes before the subscription is confirmed, the resync that follows brings again.
+    let subscribing = async {
+        loop {
+            if let v5::Event::Incoming(Packet::SubAck(answer)) = connection.poll().await? {
+                let is_granted = |code: &SubscribeReasonCode| matches!(code, SubscribeReasonCode::Success(_));
+                ensure!(answer.return_codes.iter().all(is_granted), "it refuses the topics {filters:?}");
+                return Ok(());
+            }
+        }
+    };
+    let subscribed = timeout(config.dial_timeout.unwrap_or(DIAL_TIMEOUT), subscribing).await;
+    subscribed
+        .context("no answer")
+        .flatten()
+        .with_context(|| format!("connecting to {}", config.broker_host))?;
+
+    let (sender, events) = mpsc::channel(BACKLOG);
+    let is_source = matches!(role, Role::Source { .. });
+    let task = tokio::spawn(async move {
+        if let Err(error) = receive(connection, is_source, &sender).await {
+            let _ = sender.send(Err(error)).await;
+        }
+    });
+    let publisher = Publisher { client, config: config.clone(), role: role.clone() };
+    Ok((publisher, Inbox { events, _connection: AbortOnDropHandle::new(task) }))
+}
+
+impl Publisher {
+    pub(crate) async fn publish(&self, event: Event) -> Result<()> {
+        let topic = self.config.topics.destination(&self.role, &event)?;
+        let user_properties = event.properties();
+        // A longer one would be written with a wrong length, and cost everyone the connection.
+        let fits = |(_, value): &(String, String)| value.len() <= usize::from(u16::MAX);
+        ensure!(user_properties.iter().all(fits), "the work's metadata is too long for MQTT");
+        let content_type = event.data.is_some().then(|| JSON.to_owned());
+        let properties = PublishProperties { user_properties, content_type, ..PublishProperties::default() };
+        let (level, payload) = (level(self.config.publish_qos), event.data.unwrap_or_default());
+        let queued = self.client.publish_with_properties(topic, level, false, payload, properties).await;
+        queued.ok().context("the connection to the MQTT broker is lost")
+    }
+}
+
+impl Inbox {
+    pub(crate) async fn next(&mut self) -> Result<Event> {
+        self.events.recv().await.context("the connection to the MQTT broker is lost")?
+    }
+}
+
+/// Drives the connection until it fails. It is not made again here, as its owner must then resync.
+async fn receive(
+    mut connection: EventLoop,
+    is_source: bool,
+    events: &mpsc::Sender<Result<Event>>,
+) -> Result<()> {
+    loop {
+        match connection.poll().await? {
+            v5::Event::Incoming(Packet::Publish(packet)) => match read(packet, is_source) {
+                Ok(event) => events.send(Ok(event)).await.ok().context("nobody reads the events")?,
+                Err(error) => tracing::warn!(%error, "ignoring an event"),
+            },
+            v5::Event::Incoming(Packet::PubAck(answer)) => match answer.reason {
+                PubAckReason::Success | PubAckReason::NoMatchingSubscribers => {}
+                // Such as a cluster's topic that the access rules leave out. The others go on.
+                PubAckReason::NotAuthorized => {
+                    tracing::warn!("the MQTT broker's access rules refuse an event");
+                }
+                reason => bail!("the MQTT broker has dropped an event: {reason:?}"),
+            },
+            _ => {}
+        }
+    }
+}
+
+fn read(Publish { topic, payload, properties, .. }: Publish, is_source: bool) -> Result<Event> {
+    let event = Event::of_properties(properties.unwrap_or_default().user_properties, payload)?;
+    let topic = String::from_utf8_lossy(&topic);
+    ensure!(
+        !is_source || Topics::cluster_of(&topic) == event.cluster(),
+        "it is not about the cluster of {topic}"
+    );
+    Ok(event)
+}
+
+fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
+    let id = match role {
+        Role::Agent { id, .. } => format!("{id}-client"),
+        // Replicas of one source must not throw each other out.
+        Role::Source { id } => format!("{id}-{}", uuid::Uuid::new_v4().simple()),
+    };
+    let (host, port) = config.address()?;
+    let (mut options, mut network) = (MqttOptions::new(id, host, port), NetworkOptions::new());
+    network.set_tcp_nodelay(true);
+    options
+        .set_network_options(network)
+        // rumqttc panics on less than 5 s.
+        .set_keep_alive(Duration::from_secs(
+            config.keep_alive.filter(|&it| it > 0).unwrap_or(60).max(5).into(),
+        ))
+        .set_connection_timeout(config.dial_timeout.unwrap_or(DIAL_TIMEOUT).as_secs().max(1))
+        .set_max_packet_size(Some(MAX_PACKET_BYTES))
+        .set_outgoing_inflight_upper_limit(256);
+    if config.username.is_some() || config.password.is_some() {
+        let [username, password] =
+            [&config.username, &config.password].map(|it| it.clone().unwrap_or_default());
+        options.set_credentials(username, password);
+    }
+    if let Some(tls) = config.certificates.client()? {
+        options.set_transport(Transport::Tls(TlsConfiguration::Rustls(Arc::new(tls))));
+    }
+    Ok(options)
+}
+
+fn level(configured: Option<u8>) -> QoS {
+    configured.and_then(qos).unwrap_or(QoS::AtLeastOnce)
+}

@@ -1,0 +1,130 @@
+//! How two peers catch up. Nothing is kept for one that is away, so each asks after it has subscribed.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::event::missing;
+use crate::{Action, DataType, Event, Malformed};
+
+const TICKET: &str = "windroseticket";
+const CONFIRM: &str = "windroseconfirm";
+
+/// An agent asks for whatever differs from what it holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SpecResync {
+    pub held: Vec<Held>,
+    /// Asks a Windrose source to end its answer with an event that repeats this.
+    pub ticket: Option<String>,
+    /// Asks a Windrose source to check with its store first, as the agent may delete on the answer.
+    pub confirm: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    #[serde(rename = "resourceID")]
+    pub id: String,
+    /// A work's generation, or another object's resource version. 0 asks for it whatever it is.
+    #[serde(rename = "resourceVersion")]
+    pub version: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Versions {
+    resource_versions: Option<Vec<Held>>,
+}
+
+impl SpecResync {
+    /// With a new ticket.
+    pub fn new(held: Vec<Held>, confirm: bool) -> Self {
+        Self { held, ticket: Some(Uuid::new_v4().to_string()), confirm }
+    }
+
+    pub fn event(&self, data: DataType, agent: &str, cluster: &str) -> Event {
+        let mut event = Event::new(data.spec(Action::Resync), agent, cluster)
+            .with_data(&Versions { resource_versions: Some(self.held.clone()) });
+        for (name, value) in [(TICKET, self.ticket.as_deref()), (CONFIRM, self.confirm.then_some("true"))] {
+            if let Some(value) = value {
+                event = event.with_text(name, value);
+            }
+        }
+        event
+    }
+
+    pub fn of(event: &Event) -> Result<Self, Malformed> {
+        Ok(Self {
+            held: event.data::<Versions>()?.resource_versions.unwrap_or_default(),
+            ticket: event.text(TICKET).map(str::to_owned),
+            confirm: event.has(CONFIRM),
+        })
+    }
+}
+
+/// Ends the answer to the request with this ticket.
+pub fn end(data: DataType, source: &str, cluster: &str, ticket: &str) -> Event {
+    Event::new(data.spec(Action::ResyncEnd), source, cluster).with_text(TICKET, ticket)
+}
+
+/// The ticket of the request that an [`end`] belongs to.
+pub fn ticket(event: &Event) -> Result<&str, Malformed> {
+    event.text(TICKET).ok_or_else(|| missing(TICKET))
+}
+
+/// A source asks for the status of the works whose hash differs. An empty list asks for all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StatusResync {
+    #[serde(rename = "statusHashes", default)]
+    hashes: Option<Vec<KnownStatus>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct KnownStatus {
+    #[serde(rename = "resourceID")]
+    id: String,
+    #[serde(rename = "statusHash")]
+    hash: String,
+}
+
+impl StatusResync {
+    /// Of the works' uids and their status hashes.
+    pub fn new(known: impl IntoIterator<Item = (String, String)>) -> Self {
+        Self { hashes: Some(known.into_iter().map(|(id, hash)| KnownStatus { id, hash }).collect()) }
+    }
+
+    /// For all clusters.
+    pub fn event(&self, source: &str) -> Event {
+        Event::new(DataType::Works.status(Action::Resync), source, "").with_data(self)
+    }
+
+    pub fn asks_for(&self, id: &str, hash: impl Fn() -> String) -> bool {
+        let known = self.hashes.as_deref().unwrap_or_default();
+        known.is_empty() || known.iter().any(|it| it.id == id && it.hash != hash())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_request_for_specs_lists_numeric_versions() {
+        let request = SpecResync::new(vec![Held { id: "a".into(), version: 2 }], true);
+        let event = request.event(DataType::Works, "agent", "edge");
+        let expected = json!({"resourceVersions": [{"resourceID": "a", "resourceVersion": 2}]});
+        assert_eq!(event.data::<Value>().unwrap(), expected);
+        assert_eq!(SpecResync::of(&event).unwrap(), request);
+
+        let foreign = Event::new(event.kind, "agent", "edge").with_data(&json!({"resourceVersions": null}));
+        assert_eq!(SpecResync::of(&foreign).unwrap(), SpecResync::default());
+    }
+
+    #[test]
+    fn status_is_asked_for_if_it_is_listed_and_differs_or_if_nothing_is_listed() {
+        let request: StatusResync = StatusResync::new([("a".into(), "1".into())]).event("s").data().unwrap();
+        let asks = |id, hash: &str| request.asks_for(id, || hash.to_owned());
+        assert_eq!([asks("a", "1"), asks("a", "2"), asks("b", "2")], [false, true, false]);
+        assert!(StatusResync::new([]).asks_for("b", String::new));
+    }
+}

@@ -1,0 +1,151 @@
+//! A work on its way to an agent.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{METADATA, metadata, with_metadata};
+use crate::event::{DELETION, RESOURCE_ID, RESOURCE_VERSION};
+use crate::{Action, DataType, Event, Malformed};
+
+const VANISHED: &str = "windrosevanished";
+
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub uid: String,
+    pub generation: i64,
+    /// It may lack even the name.
+    pub metadata: ObjectMeta,
+    pub presence: Presence,
+    /// Other sources send none with a deletion.
+    pub bundle: Option<Arc<Bundle>>,
+    /// The work's status as the source has it, for an agent that has lost its own. Only Windrose sends it.
+    pub status: Option<Arc<RawValue>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Live,
+    /// Someone has deleted it, and the source waits for the agent.
+    Terminating,
+    /// The source does not have it, and cannot say why. It may have lost its store.
+    Vanished,
+}
+
+/// A work's spec, as it is on the wire.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Bundle {
+    manifests: Option<Vec<Box<RawValue>>>,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    delete_option: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    manifest_configs: Option<Box<RawValue>>,
+    #[serde(rename = "executer", skip_serializing_if = "Option::is_none")]
+    executor: Option<Box<RawValue>>,
+}
+
+/// The same in a ManifestWork.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    workload: Workload,
+    delete_option: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    manifest_configs: Option<Box<RawValue>>,
+    executor: Option<Box<RawValue>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Workload {
+    manifests: Vec<Box<RawValue>>,
+}
+
+impl Bundle {
+    /// Of the JSON of a ManifestWork's spec.
+    pub fn of_spec(json: &str) -> serde_json::Result<Self> {
+        let Spec { workload, delete_option, manifest_configs, executor } = serde_json::from_str(json)?;
+        Ok(Self { manifests: Some(workload.manifests), delete_option, manifest_configs, executor })
+    }
+
+    /// The JSON of a ManifestWork's spec.
+    pub fn to_spec(&self) -> String {
+        let Self { manifests, mut delete_option, manifest_configs, executor } = self.clone();
+        // A source with no API server behind it fills in no defaults, and sends an unset policy as "".
+        if let Some(fields) = delete_option.as_object_mut() {
+            fields.retain(|_, value| value != "");
+        }
+        let workload = Workload { manifests: manifests.unwrap_or_default() };
+        serde_json::to_string(&Spec { workload, delete_option, manifest_configs, executor })
+            .unwrap_or_default()
+    }
+
+    pub fn manifests(&self) -> &[Box<RawValue>] {
+        self.manifests.as_deref().unwrap_or_default()
+    }
+}
+
+impl Delivery {
+    /// Says that the source has no work of this uid.
+    pub fn vanished(uid: &str, name: Option<&str>, generation: i64) -> Self {
+        let metadata = ObjectMeta { name: name.map(str::to_owned), ..ObjectMeta::default() };
+        let presence = Presence::Vanished;
+        Self { uid: uid.to_owned(), generation, metadata, presence, bundle: None, status: None }
+    }
+
+    pub fn event(&self, action: Action, source: &str, cluster: &str) -> Event {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Data<'a> {
+            #[serde(flatten)]
+            bundle: &'a Bundle,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            windrose_status: Option<&'a RawValue>,
+        }
+
+        let mut event =
+            with_metadata(Event::new(DataType::Works.spec(action), source, cluster), &self.metadata)
+                .with_text(RESOURCE_ID, &self.uid)
+                .with_integer(RESOURCE_VERSION, self.generation);
+        if let Some(bundle) = &self.bundle {
+            event = event.with_data(&Data { bundle, windrose_status: self.status.as_deref() });
+        }
+        let deleted = self.metadata.deletion_timestamp.as_ref().map_or_else(Timestamp::now, |time| time.0);
+        match self.presence {
+            Presence::Live => event,
+            Presence::Terminating => event.with_time(DELETION, deleted),
+            Presence::Vanished => event.with_time(DELETION, deleted).with_text(VANISHED, "true"),
+        }
+    }
+
+    pub fn of(event: &Event) -> Result<Self, Malformed> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Extra {
+            windrose_status: Option<Box<RawValue>>,
+        }
+
+        // Other sources answer so for an id that they do not know.
+        let is_bare = event.kind.action == Action::ResyncResponse && !event.has(METADATA);
+        let presence = match event.deletes() {
+            false => Presence::Live,
+            true if is_bare || event.has(VANISHED) => Presence::Vanished,
+            true => Presence::Terminating,
+        };
+        let (bundle, status) = match presence == Presence::Live || event.data.is_some() {
+            true => (Some(Arc::new(event.data()?)), event.data::<Extra>()?.windrose_status.map(Arc::from)),
+            false => (None, None),
+        };
+        let generation = match event.integer(RESOURCE_VERSION) {
+            Err(_) if presence == Presence::Vanished => 0,
+            generation => generation?,
+        };
+        let uid = event.resource_id()?.to_owned();
+        Ok(Self { uid, generation, metadata: metadata(event)?, presence, bundle, status })
+    }
+}

@@ -1,0 +1,55 @@
+//! What a source says about a work, and what its agent answers.
+
+mod delivery;
+mod report;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use uuid::Uuid;
+
+pub use self::delivery::{Bundle, Delivery, Presence};
+pub use self::report::{DELETED, Report, is_agents, status_hash};
+use crate::{Event, Malformed};
+
+const METADATA: &str = "metadata";
+const LOG_TRACING: &str = "logtracing";
+const LOGGING_PREFIX: &str = "logging.open-cluster-management.io/";
+/// A property of an MQTT packet holds less than 64 KiB, where annotations may hold 256.
+const MAX_METADATA_BYTES: usize = 60_000;
+
+/// The uid of a work that is no Kubernetes object, the same from every replica of its source.
+pub fn derived_uid(source: &str, cluster: &str, name: &str) -> String {
+    let identity = format!("{source}-manifestworks.work.open-cluster-management.io-{cluster}-{name}");
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, identity.as_bytes()).to_string()
+}
+
+fn with_metadata(event: Event, metadata: &ObjectMeta) -> Event {
+    let text = |metadata: &ObjectMeta| serde_json::to_string(metadata).unwrap_or_default();
+    let mut json = text(metadata);
+    let mut annotations = metadata.annotations.clone().unwrap_or_default();
+    if json.len() > MAX_METADATA_BYTES {
+        // The short ones are those that steer something.
+        annotations.retain(|_, value| value.len() <= 256);
+        json = text(&ObjectMeta { annotations: Some(annotations.clone()), ..metadata.clone() });
+    }
+    annotations.retain(|key, _| key.starts_with(LOGGING_PREFIX));
+    event
+        .with_text(METADATA, json)
+        .with_text(LOG_TRACING, serde_json::to_string(&annotations).unwrap_or_default())
+}
+
+/// Empty if the event has none.
+fn metadata(event: &Event) -> Result<ObjectMeta, Malformed> {
+    let mut metadata: ObjectMeta = serde_json::from_str(event.text(METADATA).unwrap_or("{}"))
+        .map_err(|error| Malformed::new(format_args!("the event's metadata cannot be read: {error}")))?;
+    let logging =
+        event.text(LOG_TRACING).and_then(|it| serde_json::from_str::<BTreeMap<String, String>>(it).ok());
+    for (key, value) in logging.into_iter().flatten().filter(|(key, _)| key.starts_with(LOGGING_PREFIX)) {
+        metadata.annotations.get_or_insert_default().insert(key, value);
+    }
+    Ok(metadata)
+}
+
+#[cfg(test)]
+mod tests;
