@@ -40,6 +40,8 @@ pub(crate) enum Service {
         #[command(flatten)]
         options: windrose_operator::Options,
     },
+    /// Serves works and registration to agents that speak CloudEvents
+    Broker(Process<windrose_broker::Options>),
     /// Answers the API server's admission and conversion requests, over HTTPS
     Webhook {
         #[command(flatten)]
@@ -82,6 +84,7 @@ impl Service {
             Self::Operator { process, options } => {
                 process.host("operator", async |host| windrose_operator::run(host, options).await).await
             }
+            Self::Broker(it) => it.run("broker", windrose_broker::run).await,
             Self::Webhook { process, options } => {
                 process.host("webhook", async |host| windrose_webhook::run(host, options).await).await
             }

@@ -71,7 +71,7 @@ impl Authority {
         self.issue_for(request, &[dns_name], now, lifetime)
     }
 
-    /// The same for several names or IP addresses.
+    /// The same for several names or IP addresses, or with none, for a client.
     pub fn issue_for(
         &self,
         request: &[u8],
@@ -152,9 +152,11 @@ impl Authority {
             (19, no_authority),
             (37, purposes),
         ];
+        // A list of names may not be empty.
+        let extensions = extensions.into_iter().filter(|(id, _)| *id != 17 || !hosts.is_empty());
         der.write_sequence(|all| {
             for (id, value) in
-                extensions.into_iter().chain(self.key_id.as_ref().map(|it| (35, tagged(&[(0, it.clone())]))))
+                extensions.chain(self.key_id.as_ref().map(|it| (35, tagged(&[(0, it.clone())]))))
             {
                 write_entry(all.next(), &[2, 5, 29, id], |der| der.write_bytes(&value));
             }

@@ -3,9 +3,11 @@
 mod authority;
 mod invitation;
 mod key;
+mod requester;
 mod subject;
 
 pub use authority::Authority;
 pub use invitation::Invitation;
 pub use key::PrivateKey;
+pub use requester::{REQUESTER_GROUPS_ANNOTATION, with_true_requester};
 pub use subject::{Certificate, SigningRequest, Subject};

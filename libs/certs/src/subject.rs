@@ -67,9 +67,11 @@ impl SigningRequest {
 impl Certificate {
     /// The first of a chain.
     pub fn parse(pem: &[u8]) -> Result<Self> {
-        let der = first_block(pem)?;
-        let (_, certificate) =
-            x509_parser::parse_x509_certificate(&der).context("it is not a certificate")?;
+        Self::of_der(&first_block(pem)?)
+    }
+
+    pub fn of_der(der: &[u8]) -> Result<Self> {
+        let (_, certificate) = x509_parser::parse_x509_certificate(der).context("it is not a certificate")?;
         Ok(Self {
             subject: Subject::of(certificate.subject())?,
             fingerprint: digest::of_bytes(certificate.public_key().raw),

@@ -1,0 +1,49 @@
+//! Who made a signing request that came through the broker.
+
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use windrose_api::cluster::{BROKER_ACCOUNT, REQUESTER_ANNOTATION};
+
+/// On a signing request that the broker has made: the groups of the user who asked it to, as JSON.
+pub const REQUESTER_GROUPS_ANNOTATION: &str = "windrose.dev/csr-groups";
+
+/// Puts the broker's caller in the broker's place. Anyone can write the annotations that name the
+/// caller, so they count only on a request that the broker of the hub in `namespace` has made.
+#[must_use]
+pub fn with_true_requester(
+    mut request: CertificateSigningRequest,
+    namespace: &str,
+) -> CertificateSigningRequest {
+    let spec = &mut request.spec;
+    if spec.username == Some(format!("system:serviceaccount:{namespace}:{BROKER_ACCOUNT}")) {
+        let annotation = |key: &str| request.metadata.annotations.as_ref()?.get(key);
+        spec.username = annotation(REQUESTER_ANNOTATION).cloned();
+        spec.groups = annotation(REQUESTER_GROUPS_ANNOTATION).and_then(|it| serde_json::from_str(it).ok());
+        (spec.uid, spec.extra) = (None, None);
+    }
+    request
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_hubs_own_broker_speaks_for_another() {
+        for (maker, expected) in [
+            ("system:serviceaccount:hub:windrose-broker", ("edge", "agents")),
+            (
+                "system:serviceaccount:mine:windrose-broker",
+                ("system:serviceaccount:mine:windrose-broker", "own"),
+            ),
+        ] {
+            let annotations =
+                json!({REQUESTER_ANNOTATION: "edge", REQUESTER_GROUPS_ANNOTATION: r#"["agents"]"#});
+            let spec = json!({"username": maker, "groups": ["own"], "request": "", "signerName": "s"});
+            let request = json!({"metadata": {"annotations": annotations}, "spec": spec});
+            let spec = with_true_requester(serde_json::from_value(request).unwrap(), "hub").spec;
+            assert_eq!((&*spec.username.unwrap(), &*spec.groups.unwrap().concat()), expected);
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Who is calling, and whether they may. Kubernetes decides both, and its answers are remembered.
+
+mod rights;
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
+use kube::api::PostParams;
+use kube::{Api, Client};
+use parking_lot::Mutex;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tonic::Status;
+use windrose_api::cluster::{agent_groups, check_cluster_name};
+
+pub(crate) use self::rights::Right;
+
+/// How long a right that was withdrawn by hand can still be used. It is the kubelet's default too.
+const GRANT_LIFETIME: Duration = Duration::from_secs(5 * 60);
+const TOKEN_LIFETIME: Duration = Duration::from_secs(60);
+/// How long a refusal is believed, and any verdict while a cluster's rights are changing.
+const MOMENT: Duration = Duration::from_secs(1);
+/// How long the registration service may take to change the rights of a cluster that is denied or removed.
+const SETTLING: Duration = Duration::from_secs(60);
+const CONCURRENT_REVIEWS: usize = 32;
+const MAX_REMEMBERED: usize = 1_000_000;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Identity {
+    pub user: String,
+    pub groups: Vec<String>,
+}
+
+impl Identity {
+    pub(crate) fn new(user: String, groups: Vec<String>) -> Arc<Self> {
+        Arc::new(Self { user, groups })
+    }
+
+    /// An agent may create and read signing requests anywhere, so RBAC alone would not keep it at home.
+    fn is_agent_of_another(&self, cluster: &str) -> bool {
+        let prefixes = agent_groups("");
+        let named =
+            self.groups.iter().filter_map(|group| prefixes.iter().find_map(|it| group.strip_prefix(it)));
+        let own: Vec<_> = named.filter(|name| check_cluster_name(name).is_ok()).collect();
+        !own.is_empty() && !own.contains(&cluster)
+    }
+}
+
+/// What a call shows about its sender. The token is tried first.
+pub(crate) struct Credentials {
+    pub token: Option<String>,
+    pub certified: Option<Arc<Identity>>,
+}
+
+pub(crate) struct Access {
+    client: Client,
+    reviewing: Semaphore,
+    /// By the hash of the token.
+    tokens: Memory<[u8; 32], Option<Arc<Identity>>>,
+    /// By the hash of the identity, the cluster and the rights.
+    verdicts: Memory<[u8; 32], bool>,
+    standings: Mutex<HashMap<Arc<str>, Standing>>,
+}
+
+/// Whether a cluster is accepted and not being removed, and when that last ended.
+type Standing = (bool, Option<Instant>);
+
+impl Access {
+    pub(crate) fn new(client: Client) -> Self {
+        let (tokens, verdicts, standings) = Default::default();
+        Self { client, reviewing: Semaphore::new(CONCURRENT_REVIEWS), tokens, verdicts, standings }
+    }
+
+    /// Takes note of a ManagedCluster, or that it is gone. One that falls from grace is reviewed afresh.
+    pub(crate) fn observe(&self, name: &Arc<str>, cluster: Option<&Value>) {
+        let is_good = cluster.is_some_and(|it| {
+            it["spec"]["hubAcceptsClient"] == true && it["metadata"]["deletionTimestamp"].is_null()
+        });
+        let mut standings = self.standings.lock();
+        let (was_good, fell) = standings.entry(name.clone()).or_default();
+        if std::mem::replace(was_good, is_good) && !is_good || cluster.is_none() {
+            *fell = Some(Instant::now());
+        }
+        if cluster.is_none() {
+            let matters = |fell: Instant| fell.elapsed() < SETTLING + GRANT_LIFETIME;
+            standings.retain(|_, (is_good, fell)| *is_good || fell.is_some_and(matters));
+        }
+    }
+
+    pub(crate) async fn identify(&self, credentials: &Credentials) -> Result<Arc<Identity>, Status> {
+        let bearer = match &credentials.token {
+            Some(token) => self.bearer(token).await?,
+            None => None,
+        };
+        let known = bearer.or_else(|| credentials.certified.clone());
+        known.ok_or_else(|| Status::unauthenticated("give a valid bearer token or client certificate"))
+    }
+
+    /// Passes if the caller has any one of `rights` for the cluster.
+    pub(crate) async fn require(
+        &self,
+        who: &Identity,
+        cluster: &str,
+        rights: &[Right],
+    ) -> Result<(), Status> {
+        if !who.is_agent_of_another(cluster) && self.verdict(who, cluster, rights).await? {
+            return Ok(());
+        }
+        let right = rights.first().map(Right::to_string).unwrap_or_default();
+        Err(Status::permission_denied(format!("{} may not {right} for the cluster {cluster}", who.user)))
+    }
+
+    async fn verdict(&self, who: &Identity, cluster: &str, rights: &[Right]) -> Result<bool, Status> {
+        let question = Sha256::digest(format!("{who:?} {cluster:?} {rights:?}")).into();
+        let fell = self.standings.lock().get(cluster).and_then(|(_, fell)| *fell);
+        if let Some((allowed, asked)) = self.verdicts.get(&question) {
+            let is_lasting = allowed && fell.is_none_or(|fell| asked > fell + SETTLING);
+            if asked.elapsed() < if is_lasting { GRANT_LIFETIME } else { MOMENT } {
+                return Ok(allowed);
+            }
+        }
+        let (asked, mut allowed) = (Instant::now(), false);
+        for right in rights {
+            allowed = allowed || Box::pin(self.review(who, cluster, right)).await?;
+        }
+        self.verdicts.set(question, allowed, asked);
+        Ok(allowed)
+    }
+
+    async fn review(&self, who: &Identity, cluster: &str, right: &Right) -> Result<bool, Status> {
+        let spec = SubjectAccessReviewSpec {
+            user: Some(who.user.clone()),
+            groups: Some(who.groups.clone()),
+            resource_attributes: Some(right.attributes(cluster)),
+            ..SubjectAccessReviewSpec::default()
+        };
+        let _turn = self.reviewing.acquire().await;
+        let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+        let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
+        Ok(review.map_err(|error| unanswered(&error))?.status.is_some_and(|it| it.allowed))
+    }
+
+    async fn bearer(&self, token: &str) -> Result<Option<Arc<Identity>>, Status> {
+        let hash = Sha256::digest(token).into();
+        if let Some((who, asked)) = self.tokens.get(&hash)
+            && asked.elapsed() < if who.is_some() { TOKEN_LIFETIME } else { MOMENT }
+        {
+            return Ok(who);
+        }
+        let asked = Instant::now();
+        let who = Box::pin(self.review_token(token)).await?;
+        self.tokens.set(hash, who.clone(), asked);
+        Ok(who)
+    }
+
+    async fn review_token(&self, token: &str) -> Result<Option<Arc<Identity>>, Status> {
+        let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
+        let _turn = self.reviewing.acquire().await;
+        let review = TokenReview { spec, ..TokenReview::default() };
+        let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
+        let status = review.map_err(|error| unanswered(&error))?.status;
+        let user = status.filter(|it| it.authenticated == Some(true)).and_then(|it| it.user);
+        Ok(user.map(|it| Identity::new(it.username.unwrap_or_default(), it.groups.unwrap_or_default())))
+    }
+}
+
+/// The caller is not known yet, so the cause stays in the log.
+fn unanswered(error: &kube::Error) -> Status {
+    tracing::warn!(%error, "cannot review a caller");
+    Status::unavailable("the hub's API server did not answer a review of the caller")
+}
+
+/// Answers, each with the time that it was asked for.
+struct Memory<K, V>(Mutex<HashMap<K, (V, Instant)>>);
+
+impl<K, V> Default for Memory<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + Hash, V: Clone> Memory<K, V> {
+    fn get(&self, key: &K) -> Option<(V, Instant)> {
+        self.0.lock().get(key).cloned()
+    }
+
+    fn set(&self, key: K, value: V, asked: Instant) {
+        let mut answers = self.0.lock();
+        // Sweeping only when the table would grow keeps its cost in proportion to the insertions.
+        if answers.len() == answers.capacity() {
+            let is_full = answers.len() > MAX_REMEMBERED;
+            answers.retain(|_, (_, asked)| !is_full && asked.elapsed() < GRANT_LIFETIME);
+            let kept = answers.len();
+            answers.reserve(kept / 2);
+        }
+        answers.insert(key, (value, asked));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_is_known_by_the_group_of_its_cluster() {
+        for (groups, is_foreign) in [
+            ("~a ~managed-clusters", false),
+            ("~b ~managed-clusters", true),
+            ("open-cluster-management:b", true),
+            ("~managed-clusters system:bootstrappers", false),
+            ("~cluster:b:addon:x", false),
+        ] {
+            let groups = groups.split(' ').map(|it| it.replace('~', "system:open-cluster-management:"));
+            assert_eq!(Identity::new("u".into(), groups.collect()).is_agent_of_another("a"), is_foreign);
+        }
+    }
+}

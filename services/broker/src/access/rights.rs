@@ -1,0 +1,91 @@
+//! The right that each call needs. Where there are several, any one of them will do.
+
+use std::fmt;
+
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use windrose_api::cluster::CLUSTER_LEASE;
+use windrose_cloudevents::{Action, DataType, EventType, Part};
+
+const CLUSTER_GROUP: &str = "cluster.open-cluster-management.io";
+
+/// One right in the terms of RBAC, to be had in the namespace of a cluster or everywhere.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Right {
+    verb: &'static str,
+    group: &'static str,
+    resource: &'static str,
+    subresource: &'static str,
+    name: String,
+}
+
+impl Right {
+    /// To open a stream, and to go on getting its events.
+    pub(crate) fn to_follow(data: DataType, cluster: &str) -> Vec<Self> {
+        Self::to_read("watch", data, cluster)
+    }
+
+    /// To send an event about the object of this name.
+    pub(crate) fn to_publish(kind: EventType, cluster: &str, name: &str) -> Vec<Self> {
+        let right = |verb| {
+            let right = Self::on(verb, kind.data, cluster);
+            match (kind.data, kind.part) {
+                (DataType::Tokens, _) => Self { name: name.to_owned(), ..right },
+                (_, Part::Status) => Self { subresource: "status", ..right },
+                (_, Part::Spec) => right,
+            }
+        };
+        match kind.action {
+            Action::Resync => Self::to_read("list", kind.data, cluster),
+            Action::Create => vec![right("create")],
+            Action::Delete => vec![right("delete")],
+            Action::Update | Action::ResyncResponse | Action::ResyncEnd => {
+                vec![right("update"), right("patch")]
+            }
+        }
+    }
+
+    pub(crate) fn to_join_set(set: &str) -> Self {
+        let (group, resource) = (CLUSTER_GROUP, "managedclustersets");
+        Self { verb: "create", group, resource, subresource: "join", name: set.to_owned() }
+    }
+
+    fn to_read(verb: &'static str, data: DataType, cluster: &str) -> Vec<Self> {
+        let on = |verb, data| Self::on(verb, data, cluster);
+        match data {
+            // A stream shows one cluster's only. Windrose's agents and invitations may not list them all.
+            DataType::Clusters | DataType::SigningRequests => vec![on(verb, data), on("get", data)],
+            // This stream carries only the tokens that its reader has asked for.
+            DataType::Tokens => vec![on("subscribe", data), on(verb, DataType::Addons)],
+            _ => vec![on(verb, data)],
+        }
+    }
+
+    fn on(verb: &'static str, data: DataType, cluster: &str) -> Self {
+        let (group, resource, subresource, name) = match data {
+            DataType::Works => ("work.open-cluster-management.io", "manifestworks", "", ""),
+            DataType::Clusters => (CLUSTER_GROUP, "managedclusters", "", cluster),
+            DataType::SigningRequests => ("certificates.k8s.io", "certificatesigningrequests", "", ""),
+            DataType::Leases => ("coordination.k8s.io", "leases", "", CLUSTER_LEASE),
+            DataType::Events => ("events.k8s.io", "events", "", ""),
+            DataType::Addons | DataType::BetaAddons => {
+                ("addon.open-cluster-management.io", "managedclusteraddons", "", "")
+            }
+            DataType::Tokens => ("", "serviceaccounts", "token", ""),
+        };
+        Self { verb, group, resource, subresource, name: name.to_owned() }
+    }
+
+    pub(super) fn attributes(&self, cluster: &str) -> ResourceAttributes {
+        let [verb, group, resource, subresource, name, namespace] =
+            [self.verb, self.group, self.resource, self.subresource, &self.name, cluster]
+                .map(|it| Some(it.into()));
+        ResourceAttributes { verb, group, resource, subresource, name, namespace, ..Default::default() }
+    }
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.subresource.is_empty() { "" } else { "/" };
+        write!(f, "{} {}{slash}{}", self.verb, self.resource, self.subresource)
+    }
+}

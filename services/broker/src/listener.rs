@@ -1,0 +1,116 @@
+//! The port that agents connect to.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use jiff::Timestamp;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+use windrose_certs::Certificate;
+use windrose_proto::cloudevents::cloud_event_service_server::CloudEventServiceServer;
+use windrose_telemetry::Gate;
+
+use crate::access::Identity;
+use crate::options::Settings;
+use crate::service::{Broker, Service};
+use crate::tls::Tls;
+
+/// A whole fleet dials at once when a replica dies. The kernel caps it at its own limit.
+const BACKLOG: u32 = 16_384;
+/// What may wait in memory for one stream of an agent that does not read, beside the event in hand.
+const SEND_BUFFER_BYTES: usize = 32 << 10;
+
+/// The other end of a connection. Each request carries it as an extension.
+#[derive(Clone)]
+pub(crate) struct Peer {
+    /// Tells this connection from the others.
+    pub connection: u64,
+    /// Who its certificate says that it is.
+    pub certified: Option<Arc<Identity>>,
+}
+
+/// Serves for as long as it is polled. Dropping it closes every connection.
+pub(crate) async fn serve(
+    settings: &Settings,
+    mut tls: Tls,
+    broker: Arc<Broker>,
+    listening: &Gate,
+) -> Result<()> {
+    let address = windrose_serve::bindable(settings.listen);
+    let listener = bind(address).with_context(|| format!("listening on {address}"))?;
+    tracing::info!(%address, "serving");
+    listening.open();
+    let service = CloudEventServiceServer::new(Service(broker))
+        .max_decoding_message_size(settings.max_received_bytes)
+        .max_encoding_message_size(settings.max_sent_bytes);
+    let (shared, mut connections) = (Arc::new((settings.clone(), service)), JoinSet::new());
+    for number in 0.. {
+        match listener.accept().await {
+            Ok((tcp, from)) => {
+                let (acceptor, shared) = (tls.acceptor(), shared.clone());
+                connections.spawn(async move {
+                    if let Err(error) = attend(tcp, acceptor, number, &shared.0, &shared.1).await {
+                        tracing::debug!(%from, error = format!("{error:#}"), "a connection has ended");
+                    }
+                });
+            }
+            Err(error) => {
+                // Most likely there are no descriptors left, and trying at once would only spin.
+                tracing::warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+        while connections.try_join_next().is_some() {}
+    }
+    Ok(())
+}
+
+fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn attend(
+    tcp: TcpStream,
+    acceptor: TlsAcceptor,
+    connection: u64,
+    settings: &Settings,
+    service: &CloudEventServiceServer<Service>,
+) -> Result<()> {
+    tcp.set_nodelay(true)?;
+    let stream = Box::pin(timeout(settings.handshake_deadline, acceptor.accept(tcp))).await??;
+    let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let certificate = shown.map(|der| Certificate::of_der(der)).transpose()?;
+    // A connection does not outlive its certificate. The agent comes back with the one that it has by then.
+    let validity = certificate.as_ref().map(|it| it.not_after.duration_since(Timestamp::now()));
+    let validity = validity.map(|left| Duration::try_from(left).unwrap_or_default());
+    let age = settings.max_connection_age.map(|age| age.mul_f64(0.9 + fastrand::f64() / 5.0));
+    let lifetime = validity.into_iter().chain(age).min().unwrap_or(Duration::MAX);
+
+    let peer = Peer {
+        connection,
+        certified: certificate.map(|it| Identity::new(it.subject.user, it.subject.groups)),
+    };
+    let service = service.clone();
+    let calls = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
+        request.extensions_mut().insert(peer.clone());
+        service.clone().oneshot(request)
+    });
+    let serving = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(settings.ping_interval)
+        .keep_alive_timeout(settings.ping_timeout)
+        .max_concurrent_streams(settings.max_streams)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
+        .serve_connection(TokioIo::new(stream), calls);
+    Ok(timeout(lifetime, serving).await.context("its time is up")??)
+}

@@ -1,0 +1,137 @@
+//! The objects that an agent follows for its registration, as sources.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Client;
+use kube::api::{Api, ApiResource, ListParams, ObjectMeta};
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::to_raw_value;
+use windrose_api::addon::ManagedClusterAddOn;
+use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster};
+use windrose_cloudevents::DataType;
+use windrose_controller::{Change, Key, Watch};
+use windrose_telemetry::Readiness;
+
+use crate::lines::Lines;
+use crate::source::{self, Content, Offer, Shelf, Source, Stamp};
+
+/// The clusters, their signing requests, their leases or their add-ons.
+pub(crate) struct Mirror {
+    client: Client,
+    data: DataType,
+    resource: ApiResource,
+    shelf: Shelf,
+    lines: Arc<Lines>,
+}
+
+impl Mirror {
+    pub(crate) fn new(client: &Client, lines: &Arc<Lines>, data: DataType) -> Arc<Self> {
+        let resource = match data {
+            DataType::Clusters => ApiResource::erase::<ManagedCluster>(&()),
+            DataType::SigningRequests => ApiResource::erase::<CertificateSigningRequest>(&()),
+            DataType::Leases => ApiResource::erase::<Lease>(&()),
+            _ => ApiResource::erase::<ManagedClusterAddOn>(&()),
+        };
+        Arc::new(Self {
+            client: client.clone(),
+            data,
+            resource,
+            shelf: Shelf::default(),
+            lines: lines.clone(),
+        })
+    }
+
+    /// `listed` waits from this call for the first listing. `observe` sees each object, or that it is
+    /// gone, before any agent does.
+    pub(crate) fn follow<F>(&self, listed: &Readiness, observe: F) -> impl Future<Output = ()> + use<'_, F>
+    where
+        F: Fn(&Arc<str>, Option<&Value>) + Send,
+    {
+        let watch = Watch::of_resource(&self.client, self.resource.clone());
+        let watch = match self.data {
+            DataType::SigningRequests => watch.labels(CLUSTER_NAME_LABEL),
+            DataType::Leases => watch.fields(&format!("metadata.name={CLUSTER_LEASE}")),
+            _ => watch,
+        };
+        // A request is its cluster's by a label, which can change and is not reported with its end.
+        let mut labelled = HashMap::<Arc<str>, Arc<str>>::new();
+        watch.feed(listed, move |change: Change<Value>| {
+            let (Key { namespace, name }, object) = match change {
+                Change::Seen(key, object) => (key, Some(object)),
+                Change::Gone(key) => (key, None),
+                Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
+            };
+            observe(&name, object.as_ref());
+            let cluster = match self.data {
+                DataType::Clusters => name.clone(),
+                DataType::SigningRequests => {
+                    let label =
+                        object.as_ref().and_then(|it| it["metadata"]["labels"][CLUSTER_NAME_LABEL].as_str());
+                    if let Some(former) = labelled.remove(&name).filter(|it| Some(&**it) != label) {
+                        self.set(&former, name.clone(), None);
+                    }
+                    let Some(label) = label else { return };
+                    labelled.entry(name.clone()).or_insert(label.into()).clone()
+                }
+                _ => namespace,
+            };
+            self.set(&cluster, name, object);
+        })
+    }
+
+    fn set(&self, cluster: &Arc<str>, name: Arc<str>, object: Option<Value>) {
+        match object {
+            Some(object) => {
+                if let Some(offer) = self.offer(name, object) {
+                    self.shelf.put(cluster, offer);
+                }
+            }
+            None => self.shelf.remove(cluster, &name),
+        }
+        self.lines.wake(cluster, self.data);
+    }
+
+    fn offer(&self, name: Arc<str>, mut object: Value) -> Option<Offer> {
+        object.get_mut("metadata")?.as_object_mut()?.remove("managedFields");
+        // The items of a list of a built-in kind come without these.
+        object["apiVersion"] = self.resource.api_version.clone().into();
+        object["kind"] = self.resource.kind.clone().into();
+        let stamp = stamp(&ObjectMeta::deserialize(&object["metadata"]).ok()?);
+        let content = Content::Object(to_raw_value(&object).ok()?);
+        Some(Offer { name, revision: stamp.version.unsigned_abs(), stamp, is_claimed: true, content })
+    }
+}
+
+impl Source for Mirror {
+    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
+        self.shelf.offers(cluster)
+    }
+
+    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+        let (client, all) = (self.client.clone(), ListParams::default());
+        let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
+        let (api, selection) = match self.data {
+            DataType::Clusters => (Api::all_with(client, &self.resource), named(cluster)),
+            DataType::SigningRequests => (
+                Api::all_with(client, &self.resource),
+                all.labels(&format!("{CLUSTER_NAME_LABEL}={cluster}")),
+            ),
+            DataType::Leases => (Api::namespaced_with(client, cluster, &self.resource), named(CLUSTER_LEASE)),
+            _ => (Api::namespaced_with(client, cluster, &self.resource), all),
+        };
+        Box::pin(source::stamps(api, selection, stamp))
+    }
+}
+
+/// The protocol takes resource versions for numbers.
+fn stamp(metadata: &ObjectMeta) -> Stamp {
+    Stamp::new(
+        metadata,
+        metadata.resource_version.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default(),
+    )
+}

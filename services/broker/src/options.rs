@@ -1,0 +1,190 @@
+//! The broker's flags and its configuration file, with the names that Open Cluster Management gave them.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ArgAction;
+use serde::Deserialize;
+use windrose_cloudevents::config::{self, duration, text};
+
+use crate::tls::TlsSettings;
+
+const SECRETS: &str = "/var/run/secrets/hub/grpc";
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "broker")]
+pub struct Options {
+    /// The hub's kubeconfig. Without it: the pod's service account, or kubectl's default
+    #[arg(long, value_name = "FILE")]
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// The hub namespace that Windrose itself runs in. Resources are served in every namespace
+    #[arg(long = "namespace", value_name = "NS", env = "POD_NAMESPACE")]
+    _namespace: Option<String>,
+    /// Where agents connect, always with TLS [default: port 8090 of every address]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// The PEM certificate chain to serve. It is read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
+    tls_cert_file: Option<PathBuf>,
+    /// The PEM key of that certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    tls_private_key_file: Option<PathBuf>,
+    /// The PEM authorities of agents' certificates. It is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    client_ca_file: Option<PathBuf>,
+    /// The oldest version of TLS to serve [default: VersionTLS12]
+    #[arg(long, value_name = "VERSION")]
+    tls_min_version: Option<String>,
+    /// The only cipher suites for TLS 1.2, by their IANA names
+    #[arg(long, value_name = "NAMES")]
+    tls_cipher_suites: Option<String>,
+    /// More settings, in YAML. Flags win, and a file that is missing counts as empty
+    #[arg(long, value_name = "FILE")]
+    server_config: Option<PathBuf>,
+    /// How long a stream may be silent before it gets a heartbeat
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = humantime::parse_duration)]
+    broker_heartbeat_interval: Duration,
+    /// Send no heartbeats
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    broker_heartbeat_disabled: bool,
+    /// Also serve ManifestWorks through the MQTT broker that this file describes
+    #[arg(long, value_name = "FILE")]
+    pub(crate) mqtt_config: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct File {
+    #[serde(deserialize_with = "text")]
+    server_bind_port: Option<String>,
+    tls_cert_file: Option<PathBuf>,
+    tls_key_file: Option<PathBuf>,
+    client_ca_file: Option<PathBuf>,
+    tls_min_version: Option<String>,
+    tls_max_version: Option<String>,
+    cipher_suites: Option<String>,
+    max_concurrent_streams: Option<u32>,
+    max_receive_message_size: Option<usize>,
+    max_send_message_size: Option<usize>,
+    #[serde(deserialize_with = "duration")]
+    connection_timeout: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    max_connection_age: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    server_ping_interval: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    server_ping_timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub listen: SocketAddr,
+    pub tls: TlsSettings,
+    pub heartbeat: Option<Duration>,
+    pub max_streams: u32,
+    pub max_received_bytes: usize,
+    pub max_sent_bytes: usize,
+    pub handshake_deadline: Duration,
+    pub max_connection_age: Option<Duration>,
+    pub ping_interval: Duration,
+    pub ping_timeout: Duration,
+}
+
+impl Options {
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let file: File = match self.server_config.as_deref().filter(|path| path.exists()) {
+            Some(path) => config::load(path, |_| Ok(()))?,
+            None => File::default(),
+        };
+        let port = file.server_bind_port.as_deref().unwrap_or("8090");
+        let port: u16 = port.parse().with_context(|| format!("server_bind_port {port} is not a port"))?;
+        let path = |flag: &Option<PathBuf>, key: Option<PathBuf>, default| {
+            flag.clone().or(key).unwrap_or_else(|| Path::new(SECRETS).join(default))
+        };
+        let oldest = minor(self.tls_min_version.as_deref().or(file.tls_min_version.as_deref()), 2)?;
+        let newest = minor(file.tls_max_version.as_deref(), 3)?;
+        ensure!(
+            oldest.max(2) <= newest,
+            "tls_max_version must be at least VersionTLS12, and the oldest version"
+        );
+        let suites = self.tls_cipher_suites.clone().or(file.cipher_suites).unwrap_or_default();
+        let interval = self.broker_heartbeat_interval;
+        ensure!(!interval.is_zero(), "--broker-heartbeat-interval must be above 0");
+        Ok(Settings {
+            listen: self.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, port).into()),
+            tls: TlsSettings {
+                certificate: path(&self.tls_cert_file, file.tls_cert_file, "serving-cert/tls.crt"),
+                key: path(&self.tls_private_key_file, file.tls_key_file, "serving-cert/tls.key"),
+                client_ca: path(&self.client_ca_file, file.client_ca_file, "ca/ca-bundle.crt"),
+                minor_versions: oldest..=newest,
+                suites: suites
+                    .split(',')
+                    .map(str::trim)
+                    .filter(|it| !it.is_empty())
+                    .map(Into::into)
+                    .collect(),
+            },
+            heartbeat: (!self.broker_heartbeat_disabled).then_some(interval),
+            max_streams: file.max_concurrent_streams.filter(|&it| it > 0).unwrap_or(200),
+            max_received_bytes: file.max_receive_message_size.unwrap_or(4 << 20),
+            max_sent_bytes: file.max_send_message_size.unwrap_or(usize::MAX),
+            handshake_deadline: file.connection_timeout.unwrap_or(Duration::from_secs(120)),
+            max_connection_age: file.max_connection_age,
+            ping_interval: file.server_ping_interval.unwrap_or(Duration::from_secs(30)),
+            ping_timeout: file.server_ping_timeout.unwrap_or(Duration::from_secs(10)),
+        })
+    }
+}
+
+/// The last digit of a name like VersionTLS12.
+fn minor(name: Option<&str>, default: u8) -> Result<u8> {
+    match name.map(|name| name.strip_prefix("VersionTLS1").and_then(|digit| digit.parse().ok()).ok_or(name)) {
+        None => Ok(default),
+        Some(Ok(minor @ 0..=3)) => Ok(minor),
+        Some(_) => bail!("{} is not a version like VersionTLS12", name.unwrap_or_default()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+
+    use super::*;
+
+    fn settings(file: Option<&str>, flags: &str) -> Result<Settings> {
+        let dir = tempfile::tempdir()?;
+        let path = dir.path().join("config.yaml");
+        file.map(|text| std::fs::write(&path, text)).transpose()?;
+        let line = format!("--server-config={} {flags}", path.display());
+        let command = Options::augment_args(clap::Command::new("").no_binary_name(true));
+        Options::from_arg_matches(&command.try_get_matches_from(line.split_whitespace())?)?.settings()
+    }
+
+    #[test]
+    fn flags_win_over_the_file_and_that_over_the_defaults() {
+        let defaults = settings(None, "").unwrap();
+        assert_eq!((defaults.listen.port(), defaults.heartbeat), (8090, Some(Duration::from_secs(10))));
+        assert_eq!(defaults.tls.client_ca, Path::new("/var/run/secrets/hub/grpc/ca/ca-bundle.crt"));
+
+        let file = "server_bind_port: \"9\"\nclient_ca_file: a\ntls_key_file: k\nmax_connection_age: 1h\n\
+                    read_buffer_size: 1\ntls_min_version: VersionTLS13";
+        let set = settings(Some(file), "--client-ca-file=b --broker-heartbeat-disabled").unwrap();
+        assert_eq!((set.listen.port(), set.heartbeat, set.tls.minor_versions), (9, None, 3..=3));
+        assert_eq!((set.tls.client_ca, set.tls.key), ("b".into(), "k".into()));
+        assert_eq!(set.max_connection_age, Some(Duration::from_secs(3600)));
+    }
+
+    #[test]
+    fn a_wrong_setting_is_named() {
+        for (file, complaint) in [
+            ("server_bind_port: http", "server_bind_port http"),
+            ("tls_min_version: TLS13", "TLS13 is not a version"),
+            ("tls_max_version: VersionTLS11", "tls_max_version"),
+        ] {
+            assert!(settings(Some(file), "").unwrap_err().to_string().contains(complaint), "{file}");
+        }
+    }
+}

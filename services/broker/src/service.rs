@@ -1,0 +1,188 @@
+//! The gRPC service. Every call is about one cluster, and is authorized for that cluster alone.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use tonic::{Request, Response, Status};
+use windrose_api::cluster::check_cluster_name;
+use windrose_cloudevents::resync::SpecResync;
+use windrose_cloudevents::work::Report;
+use windrose_cloudevents::{
+    Action, DataType, Event, HUB_SOURCE, MARKS_ENDS_HEADER, Malformed, Part, SUBSCRIPTION_HEADER, object,
+    refusal,
+};
+use windrose_proto::cloudevents::cloud_event_service_server::CloudEventService;
+use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
+use windrose_telemetry::metrics;
+
+use crate::access::{Access, Credentials, Identity, Right};
+use crate::feed::Feed;
+use crate::lines::{Line, Lines, Reader};
+use crate::listener::Peer;
+use crate::objects::Mirror;
+use crate::source::{Source, WorkSource};
+use crate::writes::{Write, unsupported};
+
+static PUBLISHED: LazyLock<Family<[(&str, String); 2], Counter>> =
+    LazyLock::new(|| metrics::register("broker_events", "Events that agents have sent, by their outcome"));
+
+pub(crate) struct Broker {
+    pub client: kube::Client,
+    pub access: Access,
+    pub lines: Arc<Lines>,
+    pub works: Arc<dyn WorkSource>,
+    pub clusters: Arc<Mirror>,
+    pub requests: Arc<Mirror>,
+    pub leases: Arc<Mirror>,
+    pub addons: Arc<Mirror>,
+    pub heartbeat: Option<Duration>,
+}
+
+pub(crate) struct Service(pub Arc<Broker>);
+
+/// An open stream.
+struct Subscriber {
+    broker: Arc<Broker>,
+    credentials: Credentials,
+    feed: Feed,
+}
+
+#[tonic::async_trait]
+impl CloudEventService for Service {
+    type SubscribeStream = BoxStream<'static, Result<CloudEvent, Status>>;
+
+    async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<()>, Status> {
+        let (credentials, connection) = caller(&request);
+        let who = self.0.access.identify(&credentials).await?;
+        let event = Event::try_from(request.into_inner().event.unwrap_or_default()).map_err(invalid)?;
+        let outcome = self.0.receive(&who, connection, &event).await;
+        let code = format!("{:?}", outcome.as_ref().map_or_else(Status::code, |()| tonic::Code::Ok));
+        PUBLISHED.get_or_create(&[("type", event.kind.data.name().to_owned()), ("code", code)]).inc();
+        outcome.map(Response::new)
+    }
+
+    async fn subscribe(
+        &self,
+        request: Request<SubscriptionRequest>,
+    ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let (broker, (credentials, connection)) = (&self.0, caller(&request));
+        let who = broker.access.identify(&credentials).await?;
+        let SubscriptionRequest { cluster_name: cluster, data_type, .. } = request.get_ref();
+        let data: DataType = data_type.parse().map_err(invalid)?;
+        check_name(cluster)?;
+        let source: Option<Arc<dyn Source>> = match data {
+            DataType::Works => Some(broker.works.clone()),
+            DataType::Clusters => Some(broker.clusters.clone()),
+            DataType::SigningRequests => Some(broker.requests.clone()),
+            DataType::Leases => Some(broker.leases.clone()),
+            DataType::Addons | DataType::BetaAddons => Some(broker.addons.clone()),
+            DataType::Tokens => None,
+            DataType::Events => return Err(Status::invalid_argument("events have no stream")),
+        };
+        broker.access.require(&who, cluster, &Right::to_follow(data, cluster)).await?;
+        // The line is open before the header goes out, so no answer to a resync can miss it.
+        let plug = broker.lines.open(cluster, data, Some(Reader { user: who.user.clone(), connection }));
+        let subscriber =
+            Subscriber { broker: broker.clone(), credentials, feed: Feed::new(source, HUB_SOURCE, plug) };
+        let events = stream::try_unfold(subscriber, |mut it| async { Ok(Some((it.next().await?, it))) });
+        let mut response = Response::new(Box::pin(events) as Self::SubscribeStream);
+        response.metadata_mut().insert(SUBSCRIPTION_HEADER, fastrand::u64(..).into());
+        response.metadata_mut().insert(MARKS_ENDS_HEADER, 1.into());
+        Ok(response)
+    }
+}
+
+impl Subscriber {
+    async fn next(&mut self) -> Result<CloudEvent, Status> {
+        let Ok(event) = timeout(self.broker.heartbeat.unwrap_or(Duration::MAX), self.feed.next()).await
+        else {
+            return Ok(Event::heartbeat());
+        };
+        // Only when there is something to send, so a quiet fleet costs no reviews.
+        let (access, Line { cluster, data, .. }) = (&self.broker.access, &**self.feed.line());
+        let who = access.identify(&self.credentials).await?;
+        access.require(&who, cluster, &Right::to_follow(*data, cluster)).await?;
+        Ok(event.into())
+    }
+}
+
+impl Broker {
+    async fn receive(&self, who: &Identity, connection: u64, event: &Event) -> Result<(), Status> {
+        let (kind, cluster) = (event.kind, event.cluster());
+        check_name(cluster)?;
+        let is_object = kind.data != DataType::Works && kind.action != Action::Resync;
+        let object = if is_object { event.data() } else { Ok(Value::Null) };
+        let name = object.as_ref().ok().and_then(|it| it["metadata"]["name"].as_str()).unwrap_or_default();
+        self.access.require(who, cluster, &Right::to_publish(kind, cluster, name)).await?;
+
+        let reader = Reader { user: who.user.clone(), connection };
+        let lines = || match self.lines.of(&reader, cluster, kind.data) {
+            lines if lines.is_empty() => Err(Status::unavailable("subscribe first, on the same connection")),
+            lines => Ok(lines),
+        };
+        match (kind.data, kind.part, kind.action) {
+            (_, Part::Spec, Action::Resync) => {
+                let request = SpecResync::of(event).map_err(invalid)?;
+                lines()?.iter().for_each(|line| line.resync(request.clone()));
+            }
+            (DataType::Works, Part::Status, Action::Update) => {
+                self.works.report(cluster, &Report::of(event).map_err(invalid)?).await.map_err(refused)?;
+            }
+            (DataType::Tokens, Part::Spec, Action::Create) => {
+                let (request, lines) = (object.map_err(invalid)?, lines()?);
+                let metadata = &request["metadata"];
+                let metadata =
+                    json!({"name": metadata["name"], "namespace": cluster, "uid": metadata["uid"]});
+                let issued = self.write(who, event, request).await?;
+                let answer =
+                    json!({"metadata": metadata, "spec": issued["spec"], "status": issued["status"]});
+                lines.iter().for_each(|line| line.answer(object::event(kind, HUB_SOURCE, cluster, &answer)));
+            }
+            _ if is_object => drop(self.write(who, event, object.map_err(invalid)?).await?),
+            _ => return Err(unsupported(kind)),
+        }
+        Ok(())
+    }
+
+    async fn write(&self, who: &Identity, event: &Event, object: Value) -> Result<Value, Status> {
+        let write = Write::of(event.kind, event.cluster(), who, object)?;
+        if let Some(set) = write.joined_set() {
+            self.access.require(who, event.cluster(), &[Right::to_join_set(set)]).await?;
+        }
+        write.send(&self.client).await.map_err(refused)
+    }
+}
+
+fn caller<T>(request: &Request<T>) -> (Credentials, u64) {
+    let header = request.metadata().get("authorization").and_then(|it| it.to_str().ok());
+    let token =
+        header.and_then(|it| it.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = token.map(|(_, token)| token.trim().to_owned()).filter(|it| !it.is_empty());
+    let peer = request.extensions().get::<Peer>();
+    (
+        Credentials { token, certified: peer.and_then(|it| it.certified.clone()) },
+        peer.map_or(0, |it| it.connection),
+    )
+}
+
+fn check_name(cluster: &str) -> Result<(), Status> {
+    check_cluster_name(cluster).map_err(|why| Status::invalid_argument(format!("the cluster's name {why}")))
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
+fn invalid(error: Malformed) -> Status {
+    Status::invalid_argument(error.to_string())
+}
+
+fn refused(error: kube::Error) -> Status {
+    match error {
+        // That one is about the broker's credentials, and an agent would throw its own away.
+        kube::Error::Api(status) if status.code != 401 => refusal(*status),
+        error => Status::unavailable(format!("the broker cannot use the hub's API server: {error}")),
+    }
+}

@@ -1,0 +1,88 @@
+//! The listener's TLS, which follows its files. A client certificate is welcome, and not required.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::version::{TLS12, TLS13};
+use rustls::{RootCertStore, ServerConfig};
+use tokio_rustls::TlsAcceptor;
+
+/// The least time between two readings of the files.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub(crate) struct TlsSettings {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: PathBuf,
+    /// The x of TLS 1.x. Nothing before 1.2 is ever offered.
+    pub minor_versions: RangeInclusive<u8>,
+    /// For TLS 1.2. Empty means all.
+    pub suites: Vec<String>,
+}
+
+pub(crate) struct Tls {
+    settings: TlsSettings,
+    config: Arc<ServerConfig>,
+    read: Instant,
+}
+
+impl Tls {
+    pub(crate) fn load(settings: TlsSettings) -> Result<Self> {
+        Ok(Self { config: settings.read()?, settings, read: Instant::now() })
+    }
+
+    /// Keeps the last good set while the files are being replaced.
+    pub(crate) fn acceptor(&mut self) -> TlsAcceptor {
+        if self.read.elapsed() >= RELOAD_INTERVAL {
+            self.read = Instant::now();
+            match self.settings.read() {
+                Ok(config) => self.config = config,
+                Err(error) => {
+                    tracing::warn!(error = format!("{error:#}"), "serving the previous certificate");
+                }
+            }
+        }
+        self.config.clone().into()
+    }
+}
+
+impl TlsSettings {
+    fn read(&self) -> Result<Arc<ServerConfig>> {
+        let reading = |path: &PathBuf| format!("reading {}", path.display());
+        let certificates = |path: &PathBuf| -> Result<Vec<_>> {
+            CertificateDer::pem_file_iter(path).and_then(Iterator::collect).with_context(|| reading(path))
+        };
+        let mut crypto =
+            CryptoProvider::clone(CryptoProvider::get_default().context("there is no TLS provider")?);
+        crypto.cipher_suites.retain(|suite| {
+            let is_named = |name: &String| suite.suite().as_str() == Some(name);
+            suite.tls13().is_some() || self.suites.is_empty() || self.suites.iter().any(is_named)
+        });
+        let crypto = Arc::new(crypto);
+        let chain = certificates(&self.certificate)?;
+        let key = PrivateKeyDer::from_pem_file(&self.key).with_context(|| reading(&self.key))?;
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(&self.client_ca)?);
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto.clone());
+        let clients = clients.allow_unauthenticated().build().with_context(|| reading(&self.client_ca))?;
+        let versions =
+            [(2, &TLS12), (3, &TLS13)].into_iter().filter(|(it, _)| self.minor_versions.contains(it));
+        let mut config = ServerConfig::builder_with_provider(crypto)
+            .with_protocol_versions(&versions.map(|(_, version)| version).collect::<Vec<_>>())?
+            .with_client_cert_verifier(clients)
+            .with_single_cert(chain, key)
+            .context("the key is not the certificate's")?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        // Each connection shows its certificate anew.
+        (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+        Ok(Arc::new(config))
+    }
+}

@@ -1,0 +1,193 @@
+//! The hub's ManifestWorks, as a source. It does for an agent what the agent would do with the kube driver.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures::future::BoxFuture;
+use kube::Client;
+use kube::api::{Api, ApiResource, ListParams, ObjectMeta};
+use kube::core::Status;
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
+use windrose_cloudevents::DataType;
+use windrose_cloudevents::work::{Bundle, Delivery, Presence, Report, is_agents};
+use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Runner, Watch};
+use windrose_telemetry::Readiness;
+
+use crate::lines::Lines;
+use crate::source::{self, Content, Offer, Shelf, Source, Stamp, WorkSource};
+
+/// It repeats the whole spec.
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+const CLAIMS_AT_ONCE: usize = 32;
+/// Writes of one report, before the agent is asked to send it again.
+const ATTEMPTS: usize = 4;
+
+pub(crate) struct ManifestWorks {
+    client: Client,
+    objects: Objects,
+    shelf: Shelf,
+    lines: Arc<Lines>,
+    claims: Queue<Key>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct View {
+    metadata: ObjectMeta,
+    spec: Option<Box<RawValue>>,
+    status: Option<Box<RawValue>>,
+}
+
+impl ManifestWorks {
+    /// Pass the runner to [`ManifestWorks::run`].
+    pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Key>) {
+        let (claims, runner) = Queue::new("claims");
+        let (objects, shelf) = (Objects::of::<ManifestWork>(client), Shelf::default());
+        (Arc::new(Self { client: client.clone(), objects, shelf, lines: lines.clone(), claims }), runner)
+    }
+
+    /// `listed` waits from this call for the first listing.
+    pub(crate) fn run(&self, claims: Runner<Key>, listed: &Readiness) -> impl Future + use<'_> {
+        let following = Watch::of::<ManifestWork>(&self.client).feed(listed, |change| self.index(change));
+        futures::future::join(following, claims.run(CLAIMS_AT_ONCE, |key| self.add_finalizer(key)))
+    }
+
+    fn index(&self, change: Change<View>) {
+        match change {
+            Change::Seen(Key { namespace, name }, view) => match offer(name.clone(), view) {
+                Ok(offer) => {
+                    let is_waiting = !offer.is_claimed;
+                    // A claim that lost a race is made again.
+                    if self.shelf.put(&namespace, offer) || is_waiting {
+                        self.lines.wake(&namespace, DataType::Works);
+                    }
+                }
+                Err(error) => {
+                    tracing::warn!(%namespace, %name, column = error.column(), "cannot read a work");
+                }
+            },
+            Change::Gone(Key { namespace, name }) => {
+                self.shelf.remove(&namespace, &name);
+                self.lines.wake(&namespace, DataType::Works);
+            }
+            Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => {}
+        }
+    }
+
+    async fn add_finalizer(&self, key: Key) -> anyhow::Result<Next> {
+        let offer =
+            self.shelf.get(&key.namespace, &key.name).filter(|it| !it.is_claimed && !it.stamp.deleting);
+        if let Some(Content::Work(work)) = offer.as_ref().map(|it| &it.content) {
+            let _ = self.set_held(&key, &work.metadata, true).await.context("adding the finalizer")?;
+        }
+        Ok(Next::Idle)
+    }
+
+    async fn set_held(&self, key: &Key, metadata: &ObjectMeta, held: bool) -> kube::Result<Outcome> {
+        let others =
+            metadata.finalizers.iter().flatten().map(String::as_str).filter(|it| *it != WORK_FINALIZER);
+        let finalizers: Vec<_> = others.chain(held.then_some(WORK_FINALIZER)).collect();
+        self.objects.merge(key, Guard::of(metadata), json!({"metadata": {"finalizers": finalizers}})).await
+    }
+
+    async fn store(&self, cluster: &str, report: &Report) -> kube::Result<()> {
+        let is_it = |offer: &Arc<Offer>| *offer.stamp.uid == *report.uid;
+        let named = report.metadata.name.as_deref().filter(|name| crate::writes::is_name(name));
+        let cached = named.and_then(|name| self.shelf.get(cluster, name)).filter(is_it);
+        let cached = cached.or_else(|| self.shelf.offers(cluster).into_iter().find(is_it));
+        // Another replica may have sent a work that this one has yet to see.
+        let Some(name) = cached.as_ref().map(|it| &*it.name).or(named) else { return Ok(()) };
+        let key = Key::new(cluster, name);
+        if let Some(Content::Work(work)) = cached.as_ref().map(|it| &it.content)
+            && work.generation >= report.generation
+            && self.write(&key, &work.metadata, work.status.as_deref(), report).await?
+        {
+            return Ok(());
+        }
+        for _ in 1..ATTEMPTS {
+            let live = self.objects.get::<View>(&key).await?;
+            let Some(live) = live.filter(|it| it.metadata.uid.as_ref() == Some(&report.uid)) else {
+                return Ok(());
+            };
+            if self.write(&key, &live.metadata, live.status.as_deref(), report).await? {
+                return Ok(());
+            }
+        }
+        Err(kube::Error::Api(Status::failure("the work keeps changing", "Conflict").with_code(409).into()))
+    }
+
+    /// Returns false if the work is no longer as given. An equal status is written all the same, as
+    /// only the API server knows that it is equal still.
+    async fn write(
+        &self,
+        key: &Key,
+        metadata: &ObjectMeta,
+        old: Option<&RawValue>,
+        report: &Report,
+    ) -> kube::Result<bool> {
+        let outcome = if report.is_deleted() && metadata.deletion_timestamp.is_some() {
+            self.set_held(key, metadata, false).await?
+        } else if report.is_deleted() || Some(report.generation) != metadata.generation {
+            return Ok(true);
+        } else {
+            let old: ManifestWorkStatus =
+                old.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
+            let ManifestWorkStatus { conditions, resource_status, traceparent } = &report.status;
+            let others =
+                old.conditions.iter().filter(|it| !is_agents(it) && conditions.get(&it.r#type).is_none());
+            let status = json!({
+                "conditions": conditions.iter().chain(others).collect::<Vec<_>>(),
+                "resourceStatus": {"manifests": resource_status.manifests},
+                "traceparent": traceparent,
+            });
+            self.objects.merge_status(key, Guard::of(metadata), status).await?
+        };
+        Ok(outcome != Outcome::Stale)
+    }
+}
+
+impl Source for ManifestWorks {
+    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
+        self.shelf.offers(cluster)
+    }
+
+    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+        let api =
+            Api::namespaced_with(self.client.clone(), cluster, &ApiResource::erase::<ManifestWork>(&()));
+        Box::pin(source::stamps(api, ListParams::default(), stamp))
+    }
+
+    fn claim(&self, cluster: &str, offer: &Offer) {
+        self.claims.add(Key::new(cluster, offer.name.clone()));
+    }
+}
+
+impl WorkSource for ManifestWorks {
+    fn report<'a>(&'a self, cluster: &'a str, report: &'a Report) -> BoxFuture<'a, kube::Result<()>> {
+        Box::pin(self.store(cluster, report))
+    }
+}
+
+fn stamp(metadata: &ObjectMeta) -> Stamp {
+    Stamp::new(metadata, metadata.generation.unwrap_or_default())
+}
+
+fn offer(name: Arc<str>, View { mut metadata, spec, status }: View) -> serde_json::Result<Offer> {
+    metadata.managed_fields = None;
+    metadata.annotations.iter_mut().for_each(|all| drop(all.remove(LAST_APPLIED)));
+    let (stamp, mut revision) = (stamp(&metadata), DefaultHasher::new());
+    (stamp.version, stamp.deleting, &metadata.labels, &metadata.annotations).hash(&mut revision);
+    let is_claimed = metadata.finalizers.iter().flatten().any(|it| it == WORK_FINALIZER);
+    let work = Delivery {
+        uid: stamp.uid.to_string(),
+        generation: stamp.version,
+        presence: if stamp.deleting { Presence::Terminating } else { Presence::Live },
+        bundle: Some(Bundle::of_spec(spec.as_ref().map_or("{}", |it| it.get()))?.into()),
+        status: status.map(Arc::from),
+        metadata,
+    };
+    Ok(Offer { name, stamp, revision: revision.finish(), is_claimed, content: Content::Work(work.into()) })
+}
