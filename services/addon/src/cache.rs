@@ -58,6 +58,8 @@ pub(crate) struct Cache {
     /// How many of an instance's writes have not come back through a watch, and when the last was sent.
     echoes: HashMap<Key, (u32, Instant)>,
     pub queues: Queues,
+    /// The hub's own, where the broker's account is.
+    pub namespace: String,
 }
 
 /// Objects, by the instance that they belong to.
@@ -99,7 +101,7 @@ impl<K: Clone + Ord + std::hash::Hash, T> Owned<K, T> {
 }
 
 impl Cache {
-    pub(crate) fn new(queues: Queues) -> Self {
+    pub(crate) fn new(queues: Queues, namespace: &str) -> Self {
         Self {
             addons: BTreeMap::new(),
             instances: BTreeMap::new(),
@@ -116,6 +118,7 @@ impl Cache {
             lacking_roles: HashSet::new(),
             echoes: HashMap::new(),
             queues,
+            namespace: namespace.to_owned(),
         }
     }
 

@@ -37,7 +37,8 @@ pub async fn run(mut host: Host) -> anyhow::Result<()> {
     let (instances, instance_runner) = Queue::new("addon-instances");
     let (requests, request_runner) = Queue::new("addon-signing-requests");
     let (clusters, cluster_runner) = Queue::new("addon-labels");
-    let cache = Arc::new(Mutex::new(Cache::new(Queues { addons, instances, requests, clusters })));
+    let queues = Queues { addons, instances, requests, clusters };
+    let cache = Arc::new(Mutex::new(Cache::new(queues, host.client.default_namespace())));
     let (client, peers) = (host.client.clone(), host.join("addon")?);
 
     // Orders are kept in memory, so all that follows an add-on's goes to the replica that gave them.

@@ -9,7 +9,9 @@ use windrose_api::addon::{
     AddOnTemplateSpec, HubPermission, Identity, KubeClientDriver, PermissionType, Registration,
     RegistrationType, RoleRef, Subject, TemplateRegistration, cluster_group, token_account, token_user,
 };
-use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_groups};
+use windrose_api::cluster::{
+    ADDON_NAME_LABEL, BROKER_ACCOUNT, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_groups,
+};
 use windrose_api::digest;
 use windrose_controller::Key;
 
@@ -170,8 +172,9 @@ pub(crate) fn bindings(
     grants
 }
 
-/// An account for the add-on, whose tokens the cluster's agent may ask for.
-pub(crate) fn token_infrastructure(instance: &Key, owner: &Value) -> Vec<Grant> {
+/// An account for the add-on, whose tokens the cluster's agent may ask for, by itself or through the
+/// broker in `hub_namespace`.
+pub(crate) fn token_infrastructure(instance: &Key, owner: &Value, hub_namespace: &str) -> Vec<Grant> {
     let Key { namespace: cluster, name: addon } = instance;
     let (account, role) = (token_account(addon), format!("{addon}-token-role"));
     let grant = |purpose, name: &str, mut object: Value| {
@@ -180,7 +183,8 @@ pub(crate) fn token_infrastructure(instance: &Key, owner: &Value) -> Vec<Grant> 
         Grant { purpose, key: Key::new(cluster.clone(), name), object }
     };
     let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [account], "verbs": ["create"]});
-    let subjects = agent_groups(cluster).map(|group| subject("Group", &group));
+    let mut subjects = agent_groups(cluster).map(|group| subject("Group", &group)).to_vec();
+    subjects.push(subject("User", &format!("system:serviceaccount:{hub_namespace}:{BROKER_ACCOUNT}")));
     vec![
         grant(Purpose::TokenAccount, &account, json!({})),
         grant(Purpose::TokenRole, &role, json!({"rules": [rule]})),

@@ -115,7 +115,8 @@ fn check(
         .filter(|it| it.cluster.accepted)
         .ok_or("its cluster is not accepted")?;
     let own_groups = agent_groups(&key.namespace);
-    if !object.spec.groups.iter().flatten().any(|group| own_groups.contains(group)) {
+    let requester = windrose_certs::with_true_requester(object.clone(), &cache.namespace).spec;
+    if !requester.groups.iter().flatten().any(|group| own_groups.contains(group)) {
         return Err("the cluster's agent did not make it");
     }
     let asked = SigningRequest::parse(&object.spec.request.0).map_err(|_| "it cannot be read")?.subject;

@@ -11,7 +11,7 @@ use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_api::cluster::{
-    CLUSTER_ACCEPTED, CLUSTER_JOINED, ManagedCluster, OWN_AGENT_ANNOTATION, REGISTER_GROUP,
+    CLUSTER_ACCEPTED, CLUSTER_JOINED, GRPC_SIGNER, ManagedCluster, OWN_AGENT_ANNOTATION, REGISTER_GROUP,
 };
 use windrose_controller::{Guard, Key, Next, Objects};
 
@@ -78,7 +78,9 @@ pub(crate) async fn reconcile(
     let request = cache.lock().requests.get(&name).cloned();
     let cluster = request.as_ref().and_then(|request| cache.lock().clusters.get(&*request.cluster).cloned());
     let Some((request, cluster)) = request.zip(cluster) else { return Ok(Next::Idle) };
-    match decide(&request, &cluster, &settings.trusted_users, Timestamp::now()) {
+    let is_for_broker = request.object.spec.signer_name == GRPC_SIGNER;
+    let trusted_users = if is_for_broker { &settings.trusted_grpc_users } else { &settings.trusted_users };
+    match decide(&request, &cluster, trusted_users, Timestamp::now()) {
         Step::Leave => {}
         Step::Claim(patch) => {
             let (key, guard) = (Key::of(&cluster.metadata), Guard::of(&cluster.metadata));
@@ -130,7 +132,7 @@ mod tests {
     use crate::request::tests::asking;
 
     fn step(requester: &str, cluster: &ManagedCluster) -> &'static str {
-        let request = Request::open(asking(requester, "~a:x", &["~a"])).unwrap();
+        let request = Request::open(asking(requester, "~a:x", &["~a"]), "hub").unwrap();
         match decide(&request, cluster, &["trusted".into()], Timestamp::UNIX_EPOCH) {
             Step::Leave => "leave",
             Step::Renew => "renew",

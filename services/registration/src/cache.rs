@@ -173,9 +173,9 @@ impl Cache {
         changed.into_iter().for_each(|cluster| self.queues.clusters.add_within(cluster, GATHER_WRITES));
     }
 
-    fn update_request(&mut self, change: Change<CertificateSigningRequest>) {
+    fn update_request(&mut self, change: Change<CertificateSigningRequest>, namespace: &str) {
         let (Key { name, .. }, request) = match change {
-            Change::Seen(key, object) => (key, Request::open(object)),
+            Change::Seen(key, object) => (key, Request::open(object, namespace)),
             Change::Gone(key) | Change::Unreadable(key, _) => (key, None),
             Change::Synced | Change::Interrupted(_) => return,
         };
@@ -247,7 +247,8 @@ pub(crate) fn follow<'a>(
     let leases = Watch::of::<Lease>(client).fields(&format!("metadata.name={CLUSTER_LEASE}"));
     let leases = leases.feed(readiness, |it| cache.lock().update_lease(it));
     let requests = Watch::of::<CertificateSigningRequest>(client).labels(&not_of_addons);
-    let requests = requests.feed(readiness, |it| cache.lock().update_request(it));
+    let namespace = client.default_namespace().to_owned();
+    let requests = requests.feed(readiness, move |it| cache.lock().update_request(it, &namespace));
     let sets = Watch::of::<ManagedClusterSet>(client).feed(readiness, |it| cache.lock().update_set(it));
     let bindings =
         Watch::of::<ManagedClusterSetBinding>(client).feed(readiness, |it| cache.lock().update_binding(it));

@@ -15,6 +15,7 @@ mod profiles;
 mod request;
 mod salvage;
 mod sets;
+mod signer;
 mod spans;
 mod status;
 #[cfg(test)]
@@ -65,6 +66,7 @@ pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
             due_clusters.run(WORKERS, |name| membership.reconcile(name)),
             due_heartbeats.run(WORKERS, |name| heartbeat::reconcile(&client, &cache, name)),
             due_requests.run(WORKERS, |name| approval::reconcile(&client, &cache, &settings, name)),
+            OptionFuture::from(settings.signer.as_ref().map(|signer| signer.run(&client))),
             due_sets.run(WORKERS, |name| sets::reconcile_set(&client, &cache, &settings, name)),
             due_bindings.run(WORKERS, |key| sets::reconcile_binding(&client, &cache, key)),
             due_profiles.run(WORKERS, |key| profiles::reconcile(&client, &cache, key)),

@@ -1,10 +1,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
+use jiff::SignedDuration;
 use kube::api::{ApiResource, GroupVersionKind};
 use windrose_api::selector::is_label_value;
 use windrose_controller::FeatureGates;
+
+use crate::signer::Signer;
 
 const ADDONS_THEN_WORKS: [&str; 2] = [
     "addon.open-cluster-management.io/v1alpha1/managedclusteraddons",
@@ -20,12 +23,24 @@ pub struct Options {
     /// The PEM authorities of that URL [default: those that the service trusts]
     #[arg(long, value_name = "FILE")]
     pub(crate) hub_ca_file: Option<PathBuf>,
-    /// How agents prove who they are. Only csr is supported
+    /// How agents prove who they are: csr, and grpc for those that come through the broker
     #[arg(long, value_name = "DRIVERS", value_delimiter = ',', default_value = "csr")]
     enabled_registration_drivers: Vec<String>,
     /// With the gate ManagedClusterAutoApproval, these users' new clusters are accepted unasked
     #[arg(long, value_name = "USERS", value_delimiter = ',')]
     auto_approved_csr_users: Vec<String>,
+    /// The same for the driver grpc
+    #[arg(long, value_name = "USERS", value_delimiter = ',')]
+    auto_approved_grpc_users: Vec<String>,
+    /// For the driver grpc: the PEM authority that signs agents' certificates
+    #[arg(long, value_name = "FILE", requires = "grpc_key_file")]
+    grpc_ca_file: Option<PathBuf>,
+    /// The PEM key of that authority
+    #[arg(long, value_name = "FILE", requires = "grpc_ca_file")]
+    grpc_key_file: Option<PathBuf>,
+    /// The longest lifetime of those certificates
+    #[arg(long, value_name = "DURATION", default_value = "720h")]
+    grpc_signing_duration: SignedDuration,
     #[arg(long, value_delimiter = ',', hide = true)]
     cluster_auto_approval_users: Vec<String>,
     /// What to delete, in this order, from the namespace of a cluster that is removed
@@ -45,6 +60,9 @@ pub(crate) struct Settings {
     pub profiles: bool,
     /// Empty if nothing is accepted unasked.
     pub trusted_users: Vec<String>,
+    pub trusted_grpc_users: Vec<String>,
+    /// `None` without the driver grpc.
+    pub signer: Option<Signer>,
     /// Empty if a cluster's namespace is left as it is.
     pub cleaned: Vec<ApiResource>,
     pub labels: BTreeMap<String, String>,
@@ -52,11 +70,15 @@ pub(crate) struct Settings {
 
 impl Options {
     pub(crate) fn settings(&self) -> anyhow::Result<Settings> {
+        let mut signer = None;
         for driver in &self.enabled_registration_drivers {
             match driver.as_str() {
                 "csr" => {}
-                "awsirsa" => bail!("the registration driver awsirsa (AWS IAM) is not supported; use csr"),
-                other => bail!("the registration driver {other} is not supported; use csr"),
+                "grpc" => signer = Some(self.signer()?),
+                "awsirsa" => {
+                    bail!("the registration driver awsirsa (AWS IAM) is not supported; use csr or grpc")
+                }
+                other => bail!("the registration driver {other} is not supported; use csr or grpc"),
             }
         }
         let [default_sets, cleanup, auto_approval, profiles, importer, _] = self.gates.read([
@@ -78,9 +100,23 @@ impl Options {
                 .find(|it| auto_approval && !it.is_empty())
                 .cloned()
                 .unwrap_or_default(),
+            trusted_grpc_users: if auto_approval {
+                self.auto_approved_grpc_users.clone()
+            } else {
+                Vec::new()
+            },
+            signer,
             cleaned: if cleanup { self.gc_resource_list.clone() } else { Vec::new() },
             labels: self.labels.iter().cloned().collect(),
         })
+    }
+
+    fn signer(&self) -> anyhow::Result<Signer> {
+        let files = self.grpc_ca_file.clone().zip(self.grpc_key_file.clone());
+        let (certificate, key) = files.context("the driver grpc needs --grpc-ca-file and --grpc-key-file")?;
+        ensure!(self.grpc_signing_duration.is_positive(), "--grpc-signing-duration must be above 0");
+        let signer = Signer { certificate, key, longest_lifetime: self.grpc_signing_duration };
+        signer.authority().map(|_| signer)
     }
 }
 
@@ -125,6 +161,7 @@ mod tests {
     fn what_is_not_supported_is_named() {
         for (line, complaint) in [
             ("--enabled-registration-drivers=csr,awsirsa", "awsirsa (AWS IAM) is not supported"),
+            ("--enabled-registration-drivers=grpc", "needs --grpc-ca-file"),
             ("--feature-gates=ClusterImporter=true", "ClusterImporter is not supported"),
             ("--gc-resource-list=manifestworks", "GROUP/VERSION/PLURAL"),
         ] {

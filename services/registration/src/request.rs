@@ -6,10 +6,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, ALL_AGENTS_GROUP, CLIENT_SIGNER, CLUSTER_NAME_LABEL, OWN_AGENT_ANNOTATION, agent_group,
-    agent_user, check_cluster_name,
+    ADDON_NAME_LABEL, ALL_AGENTS_GROUP, CLIENT_SIGNER, CLUSTER_NAME_LABEL, GRPC_SIGNER, OWN_AGENT_ANNOTATION,
+    agent_group, agent_user, check_cluster_name,
 };
-use windrose_certs::SigningRequest;
+use windrose_certs::{SigningRequest, with_true_requester};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
@@ -27,15 +27,16 @@ pub(crate) enum Verdict {
 
 impl Request {
     /// `None` if it is decided, is an add-on's, or asks for anything but the identity of an agent
-    /// of the cluster that its label names.
-    pub(crate) fn open(object: CertificateSigningRequest) -> Option<Self> {
+    /// of the cluster that its label names. `namespace` is the hub's own.
+    pub(crate) fn open(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
+        let object = with_true_requester(object, namespace);
         let cluster =
             object.labels().get(CLUSTER_NAME_LABEL).filter(|name| check_cluster_name(name).is_ok())?.clone();
         let is_decided =
             object.status.iter().flat_map(|status| &status.conditions).any(|all| !all.is_empty());
         if is_decided
             || object.labels().contains_key(ADDON_NAME_LABEL)
-            || object.spec.signer_name != CLIENT_SIGNER
+            || ![CLIENT_SIGNER, GRPC_SIGNER].contains(&&*object.spec.signer_name)
         {
             return None;
         }
@@ -130,7 +131,7 @@ pub(crate) mod tests {
             ("admin", &["~a"], false),
         ] {
             assert_eq!(
-                Request::open(asking("me", user, groups)).is_some(),
+                Request::open(asking("me", user, groups), "hub").is_some(),
                 is_considered,
                 "{user} {groups:?}"
             );
@@ -148,7 +149,7 @@ pub(crate) mod tests {
         for change in changes {
             let mut object = asking("me", "~a:x", &["~a"]);
             change(&mut object);
-            assert!(Request::open(object).is_none());
+            assert!(Request::open(object, "hub").is_none());
         }
     }
 }

@@ -55,7 +55,8 @@ pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timesta
     }
     let asks_for_tokens = decision.status.kube_client_driver == Some(KubeClientDriver::Token)
         && decision.status.registrations.iter().any(|it| it.signer_name == CLIENT_SIGNER);
-    let tokens = asks_for_tokens.then(|| rights::token_infrastructure(key, &instance.as_owner(&key.name)));
+    let tokens = asks_for_tokens
+        .then(|| rights::token_infrastructure(key, &instance.as_owner(&key.name), &cache.namespace));
     decision.wanted.push(Wanted::Tokens(tokens.unwrap_or_default()));
 
     // The rest is for add-ons that we manage.

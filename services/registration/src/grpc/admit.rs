@@ -17,12 +17,13 @@ use crate::{approval, marks, status};
 pub(super) async fn accept(
     caller: &Caller,
     asked: &AcceptClusterRequest,
+    namespace: &str,
 ) -> Result<(Described, Option<JoinRequest>), Status> {
     let cluster = read(caller, &asked.name).await?.object;
     if cluster.metadata.deletion_timestamp.is_some() {
         return Err(Status::failed_precondition(format!("{} is being removed", asked.name)));
     }
-    let open = open_requests(caller, &asked.name).await?;
+    let open = open_requests(caller, &asked.name, namespace).await?;
     let request = choose(&cluster, &open, &asked.request)?;
     let approve = async |dry_run| match request {
         Some(request) => {
@@ -43,12 +44,13 @@ pub(super) async fn accept(
 pub(super) async fn deny(
     caller: &Caller,
     asked: &DenyClusterRequest,
+    namespace: &str,
 ) -> Result<(Described, Vec<JoinRequest>), Status> {
     let annotations = json!({marks::DENIED: format!("{:.0}", Timestamp::now())});
     let patch = json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": false}});
     // Cutting the agent off is the urgent part, so it does not wait on the right to deny requests.
     let denied = update(caller, &asked.name, asked.validate_only, |_| Ok(patch.clone())).await?;
-    let open = open_requests(caller, &asked.name).await?;
+    let open = open_requests(caller, &asked.name, namespace).await?;
     for request in &open {
         let verdict =
             request.decide(caller.client(), Verdict::Denied, "DeniedWithCluster", asked.validate_only);
@@ -58,13 +60,17 @@ pub(super) async fn deny(
 }
 
 /// Renewals are left to the service, which approves them while the cluster is accepted.
-async fn open_requests(caller: &Caller, cluster: &str) -> Result<Vec<Request>, Status> {
+async fn open_requests(caller: &Caller, cluster: &str, namespace: &str) -> Result<Vec<Request>, Status> {
     let (requests, labels) = (
         Objects::of::<CertificateSigningRequest>(caller.client()),
         format!("{CLUSTER_NAME_LABEL}={cluster}"),
     );
     let all = requests.list("", &labels).await.map_err(errors::from_kubernetes)?;
-    Ok(all.into_iter().filter_map(Request::open).filter(|request| !request.is_renewal()).collect())
+    Ok(all
+        .into_iter()
+        .filter_map(|it| Request::open(it, namespace))
+        .filter(|request| !request.is_renewal())
+        .collect())
 }
 
 /// Whoever holds an invitation can ask for any name, so a request is taken for the cluster's own only

@@ -23,7 +23,8 @@ const DEFAULT_SECONDS: i64 = 60 * 60;
 const SECONDS: RangeInclusive<i64> = 10 * 60..=7 * 24 * 60 * 60;
 
 pub(crate) struct Inviter {
-    namespace: String,
+    /// The hub's own.
+    pub(super) namespace: String,
     server: String,
     /// Read for each invitation, as it may have been replaced.
     ca_file: Option<PathBuf>,

@@ -1,0 +1,67 @@
+//! Issues the certificates with which agents reach the broker. The broker itself never holds this key.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use kube::Client;
+use serde_json::json;
+use windrose_api::cluster::GRPC_SIGNER;
+use windrose_certs::Authority;
+use windrose_controller::{Change, Guard, Key, Next, Objects, Queue, Watch};
+use windrose_telemetry::Readiness;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Signer {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub longest_lifetime: SignedDuration,
+}
+
+impl Signer {
+    /// From the files as they are now, since they are rotated.
+    pub(crate) fn authority(&self) -> Result<Authority> {
+        let read =
+            |path: &PathBuf| std::fs::read(path).with_context(|| format!("reading {}", path.display()));
+        Authority::parse(&read(&self.certificate)?, &read(&self.key)?).context("--grpc-ca-file")
+    }
+
+    /// Signs each approved request, for as long as it is polled. Of several replicas, the first wins.
+    pub(crate) async fn run(&self, client: &Client) {
+        let (queue, runner) = Queue::new("broker-certificates");
+        let watch =
+            Watch::of::<CertificateSigningRequest>(client).fields(&format!("spec.signerName={GRPC_SIGNER}"));
+        let following = watch.feed(&Readiness::default(), |change| match change {
+            Change::Seen(key, request) if is_due(&request) => queue.add(key.name),
+            _ => {}
+        });
+        tokio::join!(following, runner.run(crate::WORKERS, |name| self.sign(client, name)));
+    }
+
+    async fn sign(&self, client: &Client, name: Arc<str>) -> Result<Next> {
+        let (requests, key) = (Objects::of::<CertificateSigningRequest>(client), Key::new("", name));
+        let Some(request) = requests.get(&key).await?.filter(is_due) else { return Ok(Next::Idle) };
+        let asked = request.spec.expiration_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
+        let lifetime = asked.unwrap_or(SignedDuration::MAX).min(self.longest_lifetime);
+        let certificate =
+            self.authority()?.issue_for(&request.spec.request.0, &[], Timestamp::now(), lifetime)?;
+        let status = json!({"certificate": ByteString(certificate.into_bytes())});
+        let _ =
+            requests.merge_status(&key, Guard::of(&request.metadata), status).await.context("issuing it")?;
+        Ok(Next::Idle)
+    }
+}
+
+fn is_due(request: &CertificateSigningRequest) -> bool {
+    let Some(status) = &request.status else { return false };
+    let has =
+        |name: &str| status.conditions.iter().flatten().any(|it| it.type_ == name && it.status == "True");
+    request.spec.signer_name == GRPC_SIGNER
+        && status.certificate.is_none()
+        && has("Approved")
+        && !has("Denied")
+        && !has("Failed")
+}
