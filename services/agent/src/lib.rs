@@ -13,6 +13,7 @@ mod files;
 mod hub;
 mod json;
 mod leader;
+mod memo;
 mod mirror;
 mod options;
 mod reconcile;
@@ -21,15 +22,16 @@ mod registration;
 mod status;
 mod work;
 
-use std::path::Path;
+use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use kube::Client;
 use tokio_util::sync::CancellationToken;
 use windrose_controller::{Key, connect, connect_with, load_config};
 use windrose_telemetry::{Gate, Readiness};
 
 use crate::addons::{AddonOptions, Addons};
+use crate::hub::Route;
 use crate::leader::Elector;
 use crate::options::{Feature, WorkOptions};
 use crate::registration::{Membership, Registration, RegistrationOptions, store};
@@ -56,6 +58,22 @@ enum Half {
     Registration,
 }
 
+impl Options {
+    /// The driver by which works arrive, and its file.
+    fn work_source(&self) -> anyhow::Result<(&str, PathBuf)> {
+        let (by_broker, has_both) = (self.registration.uses_broker(), self.half.is_none());
+        let driver =
+            self.work.workload_source_driver.as_deref().unwrap_or(if by_broker { "grpc" } else { "kube" });
+        ensure!(
+            !(has_both && by_broker && driver == "kube"),
+            "--registration-auth=grpc gives no access to the hub's API; use --workload-source-driver=grpc"
+        );
+        let stored = if driver == "kube" { store::KUBECONFIG } else { store::BROKER_CONFIG };
+        let given = self.work.workload_source_config.clone().filter(|_| !(has_both && driver == "kube"));
+        Ok((driver, given.unwrap_or_else(|| self.registration.hub_kubeconfig_dir.join(stored))))
+    }
+}
+
 /// Runs the agent until `shutdown`, or until its bootstrap kubeconfig or a file in
 /// `--terminate-on-files` changes.
 ///
@@ -64,6 +82,7 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
     let Options { half, work: shared, registration, addons } = &options;
     let synced = readiness.gate("agent");
     shared.validate()?;
+    let source = options.work_source()?;
     let watched: Vec<_> =
         shared.terminate_on_files.iter().chain(registration.bootstrap_files()).cloned().collect();
     let changed = files::first_changed(&watched);
@@ -89,14 +108,11 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
 
     let agent = async {
         let registration = match role {
-            Role::Work(name) => {
-                return work(shared, name, &shared.workload_source_config, &cluster, &synced).await;
-            }
+            Role::Work(name) => return work(shared, name, &source, &cluster, &synced).await,
             Role::Join(registration) => registration,
         };
-        let kubeconfig = options.registration.hub_kubeconfig_dir.join(store::KUBECONFIG);
         let other_half = async |member: &Membership| match half {
-            None => work(shared, &member.identity.cluster, &kubeconfig, &cluster, &synced).await,
+            None => work(shared, &member.identity.cluster, &source, &cluster, &synced).await,
             Some(_) => {
                 synced.open();
                 std::future::pending().await
@@ -143,12 +159,12 @@ enum Role<'a> {
 async fn work(
     options: &WorkOptions,
     name: &str,
-    hub: &Path,
+    (driver, config): &(&str, PathBuf),
     cluster: &Client,
     synced: &Gate,
 ) -> anyhow::Result<()> {
-    let client = connect_with(load_config(Some(hub)).await?, options.hub_rate_limit())?;
-    reconcile::run(options, name, client, hub::hash(hub)?, cluster.clone(), || synced.open()).await;
+    let route = Route::new(options, name, driver, config).await?;
+    reconcile::run(options, name, route, cluster.clone(), || synced.open()).await;
     Ok(())
 }
 

@@ -4,16 +4,15 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::{ArgAction, Args};
-use windrose_controller::{FeatureGates, RateLimit};
+use windrose_cloudevents::Driver;
+use windrose_controller::{FeatureGates, RateLimit, RateOptions, period, rate};
 
 /// A grace period this long means never.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 /// The ManifestWork CRD refuses a longer `jsonRaw`, and the whole status with it.
 const LONGEST_RAW_FEEDBACK: usize = 1024;
-const DEFAULT_QPS: f64 = 50.0;
-const DEFAULT_BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
 
 /// Settings of the work half, and those that both halves share.
 #[derive(Args, Clone, Debug)]
@@ -27,12 +26,15 @@ pub(crate) struct WorkOptions {
     /// Kubeconfig of the cluster that the agent runs on [default: the pod's own]
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
-    /// How works arrive. Only kube is supported
-    #[arg(long, value_name = "DRIVER", default_value = "kube")]
-    workload_source_driver: String,
-    /// Kubeconfig of the hub, for `agent work`
-    #[arg(long, value_name = "FILE", default_value = "/spoke/hub-kubeconfig/kubeconfig")]
-    pub(crate) workload_source_config: PathBuf,
+    /// How works arrive: kube, grpc or mqtt [default: grpc with --registration-auth=grpc, or else kube]
+    #[arg(long, value_name = "DRIVER")]
+    pub(crate) workload_source_driver: Option<String>,
+    /// The hub's kubeconfig, or the driver's file [default: kubeconfig or config.yaml in --hub-kubeconfig-dir]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) workload_source_config: Option<PathBuf>,
+    /// The agent's name in its events and to an MQTT broker [default: <cluster>-work-agent]
+    #[arg(long, value_name = "ID", value_parser = not_empty)]
+    pub(crate) cloudevents_client_id: Option<String>,
     /// Tells this agent from others [default: random in its certificate, and the hub hash in its records]
     #[arg(long, value_name = "ID")]
     pub(crate) agent_id: Option<String>,
@@ -58,13 +60,9 @@ pub(crate) struct WorkOptions {
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     pub(crate) terminate_on_files: Vec<PathBuf>,
 
-    /// Requests a second to the managed cluster [default: no limit, or 50 with a burst]
-    #[arg(long, value_name = "RATE", value_parser = rate)]
-    kube_api_qps: Option<f64>,
-    /// Requests at once to the managed cluster [default: no limit, or 100 with a rate]
-    #[arg(long, value_name = "N")]
-    kube_api_burst: Option<NonZeroU32>,
-    /// Like --kube-api-qps, for the hub
+    #[command(flatten)]
+    cluster_rate: RateOptions,
+    /// Like --kube-api-qps, which is for the managed cluster, for the hub
     #[arg(long, value_name = "RATE", value_parser = rate)]
     hub_kube_api_qps: Option<f64>,
     /// Like --kube-api-burst, for the hub
@@ -103,8 +101,6 @@ pub(crate) struct ElectionOptions {
 /// Accepted so that a Deployment written for Open Cluster Management's agent starts.
 #[derive(Args, Clone, Debug)]
 struct IgnoredOptions {
-    #[arg(long = "cloudevents-client-id", hide = true)]
-    _client_id: Option<String>,
     #[arg(long = "cloudevents-client-codecs", hide = true)]
     _client_codecs: Vec<String>,
     #[arg(long = "hub-kubeconfig", hide = true)]
@@ -141,11 +137,9 @@ const FEATURES: [(Feature, bool); 7] = [
 impl WorkOptions {
     /// Checks what no single flag's parser can.
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
-        let driver = &self.workload_source_driver;
-        ensure!(
-            driver == "kube",
-            "--workload-source-driver={driver} is not supported: the only driver is kube"
-        );
+        if let Some(driver) = self.workload_source_driver.as_deref().filter(|it| *it != "kube") {
+            Driver::check_name(driver).context("--workload-source-driver")?;
+        }
         let ElectionOptions { lease_duration, renew_deadline, retry_period, .. } = self.election;
         ensure!(
             retry_period < renew_deadline && renew_deadline < lease_duration,
@@ -173,32 +167,12 @@ impl WorkOptions {
     }
 
     pub(crate) fn cluster_rate_limit(&self) -> Option<RateLimit> {
-        rate_limit(self.kube_api_qps, self.kube_api_burst)
+        self.cluster_rate.limit()
     }
 
     pub(crate) fn hub_rate_limit(&self) -> Option<RateLimit> {
-        rate_limit(self.hub_kube_api_qps, self.hub_kube_api_burst)
+        RateOptions { kube_api_qps: self.hub_kube_api_qps, kube_api_burst: self.hub_kube_api_burst }.limit()
     }
-}
-
-fn rate_limit(qps: Option<f64>, burst: Option<NonZeroU32>) -> Option<RateLimit> {
-    (qps.is_some() || burst.is_some()).then(|| {
-        let interval = Duration::from_secs(1).div_f64(qps.unwrap_or(DEFAULT_QPS));
-        RateLimit::new(interval, burst.unwrap_or(DEFAULT_BURST))
-    })
-}
-
-fn rate(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|rate: &f64| *rate >= 0.01).ok_or("expected a number of at least 0.01")
-}
-
-pub(crate) fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = humantime::parse_duration(text)?;
-    ensure!(
-        !period.is_zero() && period <= Duration::from_secs(24 * 60 * 60),
-        "must be above 0 and at most 24h"
-    );
-    Ok(period)
 }
 
 fn not_empty(text: &str) -> Result<String, &'static str> {

@@ -4,7 +4,7 @@
 //! record names everything that may need removing. A new record cannot have a status, and carries its
 //! first list in an annotation to spare a request.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -14,13 +14,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::work::{
     APPLIED_WORK_FINALIZER, AppliedManifestWork, AppliedManifestWorkSpec, AppliedManifestWorkStatus,
-    AppliedResource, ResourceIdentifier,
+    AppliedResource, ManifestWorkStatus, ResourceIdentifier,
 };
 use windrose_controller::{Change, Queue, Watch};
 use windrose_telemetry::Readiness;
 
 use crate::cluster::{Api, Error, Kind, Live, Mode, Result, Target};
 use crate::content::Owner;
+use crate::memo::{MEMO_ANNOTATION, Memo};
 use crate::mirror::Mirror;
 use crate::reconcile::Subject;
 use crate::work::Work;
@@ -49,6 +50,7 @@ pub(crate) struct Record {
     pub(crate) entries: Entries,
     pub(crate) eviction_start: Option<Timestamp>,
     pub(crate) deleting: bool,
+    memo: Option<Arc<Memo>>,
     version: String,
     finalizers: Vec<String>,
 }
@@ -86,6 +88,7 @@ impl From<View> for Record {
             entries: entries(status.applied_resources),
             eviction_start: status.eviction_start_time.map(|time| time.0),
             deleting: metadata.deletion_timestamp.is_some(),
+            memo: metadata.annotations.get(MEMO_ANNOTATION).and_then(|it| serde_json::from_str(it).ok()),
             version: metadata.resource_version,
             finalizers: metadata.finalizers,
         }
@@ -133,6 +136,36 @@ impl Records {
 
     pub(crate) fn get(&self, subject: &Subject) -> Option<Arc<Record>> {
         self.mirror.lock().get(&self.name(subject)).cloned()
+    }
+
+    /// The works of this hub that have a record.
+    pub(crate) fn names(&self) -> HashSet<Arc<str>> {
+        self.mirror.lock().values().filter_map(|record| self.work_of(record)).collect()
+    }
+
+    pub(crate) fn memo(&self, work: &str) -> Option<Arc<Memo>> {
+        self.get(&Subject::Work(work.into()))?.memo.clone()
+    }
+
+    /// By the names of their works.
+    pub(crate) fn memos(&self) -> Vec<(Arc<str>, Arc<Memo>)> {
+        self.mirror
+            .lock()
+            .values()
+            .filter_map(|record| self.work_of(record).zip(record.memo.clone()))
+            .collect()
+    }
+
+    /// Brings the work's memo up to date, if it needs one.
+    pub(crate) async fn note(&self, work: &Work, status: &ManifestWorkStatus) -> Result<()> {
+        let Some(memo) = Memo::new(work, status) else { return Ok(()) };
+        if let Some(record) = self.get(&Subject::Work(work.name.clone()))
+            && record.memo.as_deref() != Some(&memo)
+        {
+            let annotations = json!({MEMO_ANNOTATION: json!(memo).to_string()});
+            self.merge(&record, json!({"metadata": {"annotations": annotations}})).await?;
+        }
+        Ok(())
     }
 
     /// Asks the cluster itself.
@@ -232,13 +265,17 @@ impl Records {
         planned: &[&Target],
     ) -> Result<Arc<Record>> {
         let planned: Vec<_> = planned.iter().take(MAX_PLANNED).map(|target| target.entry("")).collect();
+        let mut annotations = json!({PLANNED_ANNOTATION: json!(planned).to_string()});
+        if let Some(memo) = Memo::new(work, &ManifestWorkStatus::default()) {
+            annotations[MEMO_ANNOTATION] = json!(memo).to_string().into();
+        }
         let body = json!({
             "apiVersion": self.kind.api_version(),
             "kind": self.kind.name,
             "metadata": {
                 "name": name,
                 "labels": work.labels,
-                "annotations": {PLANNED_ANNOTATION: json!(planned).to_string()},
+                "annotations": annotations,
                 "finalizers": [APPLIED_WORK_FINALIZER],
             },
             "spec": spec,
@@ -271,6 +308,13 @@ impl Records {
         match name.strip_prefix(&self.hub_hash).and_then(|rest| rest.strip_prefix('-')) {
             Some(work) => Subject::Work(work.into()),
             None => Subject::OtherHub(name),
+        }
+    }
+
+    fn work_of(&self, record: &Record) -> Option<Arc<str>> {
+        match self.subject(record.owner.name.clone()) {
+            Subject::Work(name) => Some(name),
+            Subject::OtherHub(_) => None,
         }
     }
 

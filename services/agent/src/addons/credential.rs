@@ -150,7 +150,8 @@ impl Tender<'_> {
                 dns_names: vec![dns_name(name)],
                 lifetime_seconds: self.addons.certificate_seconds,
             };
-            let kubeconfig = is_client.then_some((KUBECONFIG.to_owned(), member.hub.kubeconfig()?));
+            let kubeconfig = is_client.then(|| member.hub.kubeconfig()).transpose()?;
+            let kubeconfig = kubeconfig.map(|file| (KUBECONFIG.to_owned(), file));
             stored = petition.obtain(&member.client, store, kubeconfig.into_iter().collect()).await?;
         }
         if stored.contains_key(token::TOKEN) {

@@ -22,7 +22,6 @@ fn the_defaults_are_those_of_open_cluster_management_but_for_rate_limits() {
     assert_eq!(durations.map(|it| it.as_secs()), [10, 137, 107, 26]);
     assert_eq!(options.eviction_grace(), Some(Duration::from_secs(3600)));
     assert_eq!((options.max_feedback_watch, options.workload_agent_workers.get()), (50, 10));
-    assert_eq!(options.workload_source_config, PathBuf::from("/spoke/hub-kubeconfig/kubeconfig"));
     assert!(!options.has(Feature::ExecutorValidatingCaches) && options.raw_feedback_limit().is_none());
     assert!(options.cluster_rate_limit().is_none() && options.hub_rate_limit().is_none());
 }
@@ -49,7 +48,7 @@ fn a_bad_flag_is_named() {
         ("--status-sync-interval=0s", "above 0"),
         ("--kube-api-qps=-1", "at least 0.01"),
         ("--feature-gates=Other=true", "the gates are"),
-        ("--workload-source-driver=mqtt", "the only driver is kube"),
+        ("--workload-source-driver=pubsub", "pubsub (Google Pub/Sub) is not supported"),
         ("--leader-election-renew-deadline=1h", "below its lease duration"),
     ] {
         let error = parse(flag).unwrap_err();

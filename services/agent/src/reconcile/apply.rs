@@ -47,7 +47,10 @@ impl Agent {
         let passed = self.pass(work, spec, &previous, memory, alarm).instrument(span.inner()).await;
         let (status, tally) = passed.inspect_err(|error| span.fail(error))?;
         if let Some(status) = span.finish(status, &tally) {
+            // First, so that what the hub shows as complete is never run again.
+            let noted = self.records.note(work, &status).await;
             self.hub.report(work, if status == *previous { previous } else { Arc::new(status) });
+            noted?;
         }
         Ok(())
     }

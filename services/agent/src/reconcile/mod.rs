@@ -31,7 +31,7 @@ use self::remove::Leaving;
 use self::slot::Slot;
 use crate::cluster::{Api, Discovery, Error, Tracker};
 use crate::executor::Executors;
-use crate::hub::{Hub, Lookup};
+use crate::hub::{Hub, Lookup, Route};
 use crate::options::{Feature, WorkOptions};
 use crate::record::Records;
 use crate::status;
@@ -56,7 +56,7 @@ struct Agent {
     raw_feedback_limit: Option<usize>,
     hub: Hub,
     api: Api,
-    records: Records,
+    records: Arc<Records>,
     discovery: Discovery,
     tracker: Tracker,
     executors: Executors,
@@ -79,21 +79,21 @@ struct Memory {
 pub(crate) async fn run(
     options: &WorkOptions,
     cluster_name: &str,
-    hub: Client,
-    hub_hash: String,
+    route: Route,
     cluster: Client,
     synced: impl Fn(),
 ) {
     let (api, workers) = (Api::new(cluster), options.workload_agent_workers.get());
     let (queue, runner) = Queue::new("works");
-    let (hub, reports) = Hub::new(hub, cluster_name, queue.clone());
+    let records = Arc::new(Records::new(api.clone(), route.hash.clone(), options.agent_id.as_deref()));
+    let (hub, reports) = Hub::new(route, cluster_name, &records, queue.clone());
     let agent = Agent {
         cluster_name: cluster_name.to_owned(),
         sync_interval: options.status_sync_interval,
         eviction_grace: options.eviction_grace(),
         raw_feedback_limit: options.raw_feedback_limit(),
         hub,
-        records: Records::new(api.clone(), hub_hash, options.agent_id.as_deref()),
+        records,
         discovery: Discovery::new(api.clone()),
         tracker: Tracker::new(
             api.clone(),
@@ -105,9 +105,9 @@ pub(crate) async fn run(
         api,
         memories: Mutex::default(),
     };
-    let listed = Readiness::default();
-    let (works, records) =
-        (agent.hub.run(reports, workers, &listed), agent.records.run(queue.clone(), &listed));
+    let (listed, recorded) = (Readiness::default(), Readiness::default());
+    let records = agent.records.run(queue.clone(), &recorded);
+    let works = agent.hub.run(reports, workers, &listed, &recorded);
     let rights = agent.executors.run(|| {
         for work in
             agent.hub.works().iter().filter(|it| it.spec.as_ref().is_ok_and(|it| it.executor.is_some()))
@@ -117,7 +117,7 @@ pub(crate) async fn run(
     });
     let reconciling = async {
         // Until then, a work that is not listed yet would look as if it had vanished.
-        listed.ready().await;
+        tokio::join!(listed.ready(), recorded.ready());
         tracing::info!(cluster = agent.cluster_name, works = agent.hub.works().len(), "following the hub");
         synced();
         runner.run(workers, |subject| agent.reconcile(subject)).await;
@@ -150,7 +150,7 @@ impl Agent {
         };
         let work = match lookup {
             Lookup::Found(work) => work,
-            Lookup::Unreadable => return Ok(()),
+            Lookup::Unknown => return Ok(()),
             Lookup::Missing => return self.evict(subject, memory, alarm).await,
         };
         if memory.work != work.uid {

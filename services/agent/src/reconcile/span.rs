@@ -79,7 +79,10 @@ impl<'a> ApplySpan<'a> {
             .record("windrose.objects.updated", tally.updated)
             .record("windrose.objects.removed", tally.removed);
         if let Some(status) = &mut status {
-            status.traceparent = TraceParent::of(&open).map(|it| it.stamp(self.work.generation));
+            // Past the cap this span is not recorded, and a later failure must hang from one that is.
+            let own =
+                TraceParent::of(&open).map(|it| if it.is_sampled() { it } else { parent.sampled(false) });
+            status.traceparent = own.map(|it| it.stamp(self.work.generation));
         }
         status
     }

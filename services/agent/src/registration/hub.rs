@@ -1,6 +1,7 @@
 //! A hub that the agent may ask to join.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use base64::Engine;
@@ -8,15 +9,26 @@ use base64::prelude::BASE64_STANDARD;
 use kube::config::{KubeConfigOptions, Kubeconfig, NamedCluster};
 use kube::{Client, Config};
 use serde_json::{Value, json};
+use windrose_api::cluster::{CLIENT_SIGNER, GRPC_SIGNER};
 use windrose_certs::Invitation;
+use windrose_cloudevents::config::GrpcConfig;
 
-use super::store::{CERTIFICATE, KEY};
+use super::bridge;
+use super::store::{BROKER_CONFIG, CERTIFICATE, Entries, KEY, KUBECONFIG};
 
 #[derive(Clone)]
 pub(crate) struct Hub {
-    bootstrap: Kubeconfig,
-    /// The entry of a kubeconfig's `clusters`, with the authority inside it.
+    door: Door,
+    /// The entry of a kubeconfig's `clusters`, with the authority inside it. Behind a broker, only
+    /// add-ons have a use for it, and it may be null.
     address: Value,
+}
+
+/// Where to ask, and with what.
+#[derive(Clone)]
+enum Door {
+    Api(Box<Kubeconfig>),
+    Broker(Arc<GrpcConfig>),
 }
 
 impl Hub {
@@ -33,19 +45,62 @@ impl Hub {
         ))?)
     }
 
+    pub(super) fn of_broker(config: &Path, kubeconfig: Option<&Path>) -> anyhow::Result<Self> {
+        let address = kubeconfig.map(Self::of_file).transpose()?.map(|it| it.address).unwrap_or_default();
+        Ok(Self { door: Door::Broker(GrpcConfig::load(config)?.into()), address })
+    }
+
     fn new(bootstrap: Kubeconfig) -> anyhow::Result<Self> {
-        Ok(Self { address: address(&bootstrap)?, bootstrap })
+        Ok(Self { address: address(&bootstrap)?, door: Door::Api(bootstrap.into()) })
     }
 
     pub(crate) fn server(&self) -> &str {
-        self.address["cluster"]["server"].as_str().unwrap_or_default()
+        match (self.address["cluster"]["server"].as_str(), &self.door) {
+            (None, Door::Broker(config)) => &config.url,
+            (server, _) => server.unwrap_or_default(),
+        }
+    }
+
+    pub(super) fn signer(&self) -> &'static str {
+        match self.door {
+            Door::Api(_) => CLIENT_SIGNER,
+            Door::Broker(_) => GRPC_SIGNER,
+        }
     }
 
     /// With the right to ask, and no other.
-    pub(super) async fn bootstrap_client(&self) -> anyhow::Result<Client> {
-        let config =
-            Config::from_custom_kubeconfig(self.bootstrap.clone(), &KubeConfigOptions::default()).await?;
-        windrose_controller::connect_with(config, None)
+    pub(super) async fn bootstrap_client(&self, cluster: &str) -> anyhow::Result<Client> {
+        match &self.door {
+            Door::Api(kubeconfig) => {
+                let config =
+                    Config::from_custom_kubeconfig((**kubeconfig).clone(), &KubeConfigOptions::default())
+                        .await?;
+                windrose_controller::connect_with(config, None)
+            }
+            Door::Broker(config) => bridge::client(config.clone(), cluster),
+        }
+    }
+
+    /// The files that reach this hub with the certificate and key in `dir`.
+    pub(super) fn entries(&self, dir: &Path) -> anyhow::Result<Entries> {
+        let mut entries = Entries::new();
+        if !self.address.is_null() {
+            entries.insert(KUBECONFIG.to_owned(), self.kubeconfig()?);
+        }
+        if let Door::Broker(config) = &self.door {
+            let file = config.with_certificate(&dir.join(CERTIFICATE), &dir.join(KEY))?;
+            entries.insert(BROKER_CONFIG.to_owned(), file);
+        }
+        Ok(entries)
+    }
+
+    /// Whether the certificate that is stored with these files is for this hub, reached in this way.
+    pub(super) fn has_issued(&self, stored: &Entries) -> bool {
+        match (&self.door, stored.get(BROKER_CONFIG)) {
+            (Door::Api(_), None) => stored.get(KUBECONFIG).is_some_and(|it| self.is_in(it)),
+            (Door::Broker(config), Some(file)) => config.has_server_of(file),
+            _ => false,
+        }
     }
 
     /// A kubeconfig for the certificate and key that lie beside it.
@@ -55,6 +110,10 @@ impl Hub {
 
     /// `user` is the `user` of an entry in a kubeconfig.
     pub(crate) fn kubeconfig_for(&self, user: &Value) -> anyhow::Result<Vec<u8>> {
+        ensure!(
+            !self.address.is_null(),
+            "the address of the hub's API is unknown; give --bootstrap-kubeconfig"
+        );
         Ok(serde_json::to_vec_pretty(&kubeconfig(&self.address, user))?)
     }
 

@@ -7,14 +7,14 @@ use kube::{Client, ResourceExt};
 use pem::{EncodeConfig, LineEnding, Pem};
 use tokio::time::sleep;
 use windrose_api::cluster::{
-    AGENT_ANNOTATION_PREFIX, ALL_AGENTS_GROUP, CLIENT_SIGNER, CLUSTER_NAME_LABEL, ClientConfig,
-    ManagedCluster, ManagedClusterSpec, OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
+    AGENT_ANNOTATION_PREFIX, ALL_AGENTS_GROUP, CLUSTER_NAME_LABEL, ClientConfig, ManagedCluster,
+    ManagedClusterSpec, OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
 use windrose_certs::{Certificate, Subject};
 use windrose_controller::{Key, Objects};
 
 use super::certificate::{AFTER_DENIAL, Petition, Refused};
-use super::store::{self, AGENT_NAME, CERTIFICATE, CLUSTER_NAME, Entries, KEY, KUBECONFIG};
+use super::store::{self, AGENT_NAME, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, Entries, KEY};
 use super::{Hub, RETRY, Registration};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,11 +53,8 @@ impl Identity {
     pub(super) fn certificate(&self, stored: &Entries, hub: &Hub, now: Timestamp) -> Option<Certificate> {
         let certificate = Certificate::parse(stored.get(CERTIFICATE)?).ok()?;
         let is_ours = certificate.subject.user == agent_user(&self.cluster, &self.agent);
-        (is_ours
-            && now < certificate.not_after
-            && stored.contains_key(KEY)
-            && hub.is_in(stored.get(KUBECONFIG)?))
-        .then_some(certificate)
+        (is_ours && now < certificate.not_after && stored.contains_key(KEY) && hub.has_issued(stored))
+            .then_some(certificate)
     }
 
     pub(super) fn key(&self) -> Key {
@@ -106,7 +103,11 @@ impl Registration<'_> {
             .await?;
 
         let hub = self.choose_hub(&identity, &stored).await?;
+        let files = hub.entries(&self.options.hub_kubeconfig_dir)?;
         if identity.certificate(&stored, hub, Timestamp::now()).is_some() {
+            // The broker's file names the folder and settings that may have changed.
+            let is_outdated = files.get(BROKER_CONFIG) != stored.get(BROKER_CONFIG);
+            let stored = if is_outdated { self.store.update(|it| it.extend(files)).await? } else { stored };
             return Ok((Joined { identity, hub, is_new: false }, stored));
         }
         tracing::info!(
@@ -115,10 +116,14 @@ impl Registration<'_> {
             hub = hub.server(),
             "asking to join"
         );
-        let bootstrap = hub.bootstrap_client().await?;
+        if stored.contains_key(BROKER_CONFIG) && !files.contains_key(BROKER_CONFIG) {
+            self.store
+                .update(|it| it.retain(|key, _| ![BROKER_CONFIG, CERTIFICATE].contains(&&**key)))
+                .await?;
+        }
+        let bootstrap = hub.bootstrap_client(&identity.cluster).await?;
         self.announce(&bootstrap, &identity).await.context("creating the ManagedCluster")?;
-        let kubeconfig = Entries::from([(KUBECONFIG.to_owned(), hub.kubeconfig()?)]);
-        let stored = self.petition(&identity).obtain(&bootstrap, &self.store, kubeconfig).await?;
+        let stored = self.petition(&identity, hub).obtain(&bootstrap, &self.store, files).await?;
         Ok((Joined { identity, hub, is_new: true }, stored))
     }
 
@@ -131,13 +136,13 @@ impl Registration<'_> {
         if let Some(hub) = self.hubs.iter().find(is_present) {
             // Its bootstrap credentials may be long gone.
             store::mirror(stored, &self.options.hub_kubeconfig_dir)?;
-            if self.is_welcome(&self.member_client().await?, identity).await {
+            if self.is_welcome(&self.member_client(&identity.cluster).await?, identity).await {
                 return Ok(hub);
             }
         }
         let (present, others): (Vec<_>, Vec<_>) = self.hubs.iter().partition(is_present);
         for hub in present.into_iter().chain(others) {
-            if self.is_welcome(&hub.bootstrap_client().await?, identity).await {
+            if self.is_welcome(&hub.bootstrap_client(&identity.cluster).await?, identity).await {
                 return Ok(hub);
             }
         }
@@ -188,12 +193,12 @@ impl Registration<'_> {
         urls.map(|url| ClientConfig { url: url.clone(), ca_bundle: ca_bundle.clone() }).collect()
     }
 
-    pub(super) fn petition(&self, Identity { cluster, agent }: &Identity) -> Petition {
+    pub(super) fn petition(&self, Identity { cluster, agent }: &Identity, hub: &Hub) -> Petition {
         let groups = vec![agent_group(cluster), ALL_AGENTS_GROUP.to_owned()];
         Petition {
             name_prefix: format!("{cluster}-"),
             labels: [(CLUSTER_NAME_LABEL, cluster.clone())].into(),
-            signer: CLIENT_SIGNER.to_owned(),
+            signer: hub.signer().to_owned(),
             subject: Subject { user: agent_user(cluster, agent), groups, units: Vec::new() },
             dns_names: Vec::new(),
             lifetime_seconds: self.options.certificate_seconds(),
@@ -207,6 +212,7 @@ mod tests {
 
     use super::*;
     use crate::registration::hub::tests::hub;
+    use crate::registration::store::KUBECONFIG;
 
     #[test]
     fn a_name_is_the_given_one_or_the_stored_one_or_random() {

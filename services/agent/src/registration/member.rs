@@ -12,14 +12,15 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use windrose_api::cluster::{CLUSTER_ACCEPTED, ManagedCluster};
 use windrose_api::condition::Condition;
+use windrose_cloudevents::config::GrpcConfig;
 use windrose_controller::{Change, Objects, Watch};
 use windrose_telemetry::Readiness;
 
 use super::certificate::{AFTER_DENIAL, Refused, sleep_until};
 use super::join::is_refusal;
 use super::report::Reporter;
-use super::store::{self, CERTIFICATE, Entries, KUBECONFIG};
-use super::{Hub, Identity, RETRY, Registration, presence};
+use super::store::{self, BROKER_CONFIG, CERTIFICATE, Entries, KUBECONFIG};
+use super::{Hub, Identity, RETRY, Registration, bridge, presence};
 
 const ROTATED: &str = "ClusterCertificateRotated";
 /// Between two tries at reading the ManagedCluster, before the agent has the right to.
@@ -44,7 +45,8 @@ impl Membership {
         hub: &Hub,
         cluster: watch::Receiver<Seen>,
     ) -> anyhow::Result<Self> {
-        Ok(Self { identity, hub: hub.clone(), client: registration.member_client().await?, cluster })
+        let client = registration.member_client(&identity.cluster).await?;
+        Ok(Self { identity, hub: hub.clone(), client, cluster })
     }
 
     /// Returns the ManagedCluster as soon as the hub has accepted it.
@@ -78,9 +80,13 @@ pub(super) fn is_denied(cluster: &ManagedCluster) -> bool {
 }
 
 impl Registration<'_> {
-    pub(super) async fn member_client(&self) -> anyhow::Result<Client> {
-        let config =
-            windrose_controller::load_config(Some(&self.options.hub_kubeconfig_dir.join(KUBECONFIG))).await?;
+    pub(super) async fn member_client(&self, cluster: &str) -> anyhow::Result<Client> {
+        let dir = &self.options.hub_kubeconfig_dir;
+        if self.options.uses_broker() {
+            let file = self.options.grpc_config.clone().unwrap_or_else(|| dir.join(BROKER_CONFIG));
+            return bridge::client(GrpcConfig::load(&file)?.into(), cluster);
+        }
+        let config = windrose_controller::load_config(Some(&dir.join(KUBECONFIG))).await?;
         windrose_controller::connect_with(config, self.shared.hub_rate_limit())
     }
 
@@ -131,7 +137,7 @@ impl Registration<'_> {
         loop {
             let error = exists(&member.client).await.err()?;
             if is_refusal(&error)
-                && let Ok(bootstrap) = member.hub.bootstrap_client().await
+                && let Ok(bootstrap) = member.hub.bootstrap_client(&key.name).await
                 && let Ok(found) = exists(&bootstrap).await
             {
                 // The certificate is dropped only on the word of a hub that we can ask again.
@@ -179,7 +185,7 @@ impl Registration<'_> {
                 // An earlier try may have failed after it had stored its certificate.
                 let mut renewed = self.store.read().await?;
                 if renewed.get(CERTIFICATE) == stored.get(CERTIFICATE) {
-                    let petition = self.petition(&member.identity);
+                    let petition = self.petition(&member.identity, &member.hub);
                     renewed = petition.obtain(&member.client, &self.store, Entries::new()).await?;
                 }
                 store::mirror(&renewed, &self.options.hub_kubeconfig_dir).map(|()| renewed)

@@ -4,6 +4,7 @@
 //! and the round begins again. What each step has achieved is stored before the next begins, so an
 //! agent that is killed goes on with the same name, key and request.
 
+mod bridge;
 pub(crate) mod certificate;
 mod hub;
 mod inventory;

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use windrose_api::cluster::check_cluster_name;
+use windrose_controller::period;
 
 use super::Hub;
-use crate::options::{WorkOptions, period};
+use crate::options::WorkOptions;
 
 /// Renewal needs time to outlast an outage of the hub.
 const SHORTEST_CERTIFICATE_SECONDS: u32 = 3600;
@@ -52,9 +53,15 @@ pub(crate) struct RegistrationOptions {
     /// The lifetime to ask for: at least 3600, or 0 for the signer's default
     #[arg(long, value_name = "N", default_value_t = 0)]
     client_cert_expiration_seconds: u32,
-    /// How the agent proves who it is. Only csr is supported
+    /// How the agent gets its certificate: csr from the hub's Kubernetes API, or grpc from its broker
     #[arg(long, value_name = "DRIVER", default_value = "csr")]
     registration_auth: String,
+    /// With grpc: the broker's address, its authority and a token that may ask to join
+    #[arg(long, value_name = "FILE")]
+    grpc_bootstrap_config: Option<PathBuf>,
+    /// With grpc: the file to use once joined [default: the config.yaml that is stored]
+    #[arg(long, value_name = "FILE")]
+    pub(super) grpc_config: Option<PathBuf>,
     /// The mounted file is watched instead.
     #[arg(long = "bootstrap-kubeconfig-secret", hide = true)]
     _bootstrap_secret: Option<String>,
@@ -69,9 +76,9 @@ impl std::fmt::Debug for RegistrationOptions {
 impl RegistrationOptions {
     pub(super) fn validate(&self, shared: &WorkOptions) -> anyhow::Result<()> {
         match self.registration_auth.as_str() {
-            "csr" | "" => {}
-            "awsirsa" => bail!("--registration-auth=awsirsa (AWS IAM) is not supported; use csr"),
-            other => bail!("--registration-auth={other} is not supported; use csr"),
+            "csr" | "grpc" | "" => {}
+            "awsirsa" => bail!("--registration-auth=awsirsa (AWS IAM) is not supported; use csr or grpc"),
+            other => bail!("--registration-auth={other} is not supported; use csr or grpc"),
         }
         if let Some(name) = &shared.spoke_cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--spoke-cluster-name {name} {why}"))?;
@@ -98,10 +105,21 @@ impl RegistrationOptions {
 
     /// A change to one of them ends the agent, to be started again with the new content.
     pub(crate) fn bootstrap_files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.bootstrap_kubeconfig.iter().chain(&self.bootstrap_kubeconfigs)
+        self.bootstrap_kubeconfig.iter().chain(&self.bootstrap_kubeconfigs).chain(&self.grpc_bootstrap_config)
+    }
+
+    pub(crate) fn uses_broker(&self) -> bool {
+        self.registration_auth == "grpc"
     }
 
     pub(super) fn hubs(&self, multiple: bool) -> anyhow::Result<Vec<Hub>> {
+        if self.uses_broker() {
+            ensure!(!multiple, "the gate MultipleHubs cannot be used with --registration-auth=grpc");
+            let config = self.grpc_bootstrap_config.as_ref().or(self.grpc_config.as_ref());
+            let config = config.context("--registration-auth=grpc needs --grpc-bootstrap-config")?;
+            let kubeconfig = self.bootstrap_kubeconfig.as_deref().filter(|file| file.exists());
+            return Ok(vec![Hub::of_broker(config, kubeconfig)?]);
+        }
         match (&self.join, &self.bootstrap_kubeconfig, &self.bootstrap_kubeconfigs[..]) {
             (_, _, [] | [_]) if multiple => {
                 bail!("the gate MultipleHubs needs two or more --bootstrap-kubeconfigs")

@@ -9,8 +9,9 @@ mod summary;
 
 pub(crate) use feedback::Feedback;
 pub(crate) use observation::Observation;
-pub(crate) use report::{Applied, Finding, Presence, Previous, deleting, failed, is_ours, report};
+pub(crate) use report::{Applied, Finding, Presence, Previous, deleting, failed, report};
 pub(crate) use rules::Rules;
+pub(crate) use windrose_cloudevents::work::is_agents as is_ours;
 
 /// Condition: something else keeps changing the object, and repairs are being spaced out.
 const CONTESTED: &str = "Contested";

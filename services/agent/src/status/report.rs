@@ -69,12 +69,6 @@ fn identity(meta: &ResourceMeta) -> [&str; 4] {
     [&meta.group, &meta.kind, &meta.namespace, &meta.name]
 }
 
-/// Whether the agent writes this condition of a work. Others are left as they are.
-pub(crate) fn is_ours(condition: &Condition) -> bool {
-    is_from_rule(condition)
-        || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, CONTESTED].contains(&&*condition.r#type)
-}
-
 /// Equal to the previous status unless something has changed.
 pub(crate) fn report(
     previous: &Previous<'_>,

@@ -27,6 +27,8 @@ pub(crate) struct Work {
     pub(crate) deleting: bool,
     /// The hub will not drop the work until the agent lets go. Nothing is applied before.
     pub(crate) held: bool,
+    /// The source that sent it, if it came as an event.
+    pub(crate) source: Option<Arc<str>>,
     /// Or why it cannot be read.
     pub(crate) spec: Result<Arc<Spec>, String>,
 }

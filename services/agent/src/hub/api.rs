@@ -1,12 +1,8 @@
-//! The only part of the agent that talks to the hub.
-//!
-//! Writes go out from a queue of their own. Applying never waits for them, so a hub that is slow or
-//! gone delays no repair, and it gets the latest status when it is back.
+//! The kube driver: works are watched, and their status is written, in the hub's Kubernetes API.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use kube::Client;
@@ -16,22 +12,19 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
 use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Runner, Watch};
 use windrose_telemetry::Readiness;
 
+use super::{Lookup, READ_DEADLINE};
 use crate::mirror::Mirror;
 use crate::reconcile::Subject;
 use crate::status;
 use crate::work::{Spec, Work};
 
-/// Reading from the hub occupies a worker that repairs may need.
-const READ_DEADLINE: Duration = Duration::from_secs(5);
-
-/// The hash that names a hub in the records on the cluster: of its address, exactly as written.
-pub(crate) fn hash(kubeconfig: &Path) -> anyhow::Result<String> {
+/// The address of the hub in a kubeconfig, exactly as written.
+pub(super) fn server(kubeconfig: &Path) -> anyhow::Result<String> {
     let reading = || format!("reading the hub's kubeconfig {}", kubeconfig.display());
     let config = Kubeconfig::read_from(kubeconfig).with_context(reading)?;
     let server = || {
@@ -40,11 +33,10 @@ pub(crate) fn hash(kubeconfig: &Path) -> anyhow::Result<String> {
         let name = &context.context.as_ref()?.cluster;
         config.clusters.iter().find(|named| named.name == *name)?.cluster.as_ref()?.server.as_ref()
     };
-    let server = server().context("its current context has no server").with_context(reading)?;
-    Ok(hex::encode(Sha256::digest(server)))
+    server().cloned().context("its current context has no server").with_context(reading)
 }
 
-pub(crate) struct Hub {
+pub(crate) struct ApiHub {
     client: Client,
     objects: Objects,
     namespace: Arc<str>,
@@ -77,12 +69,6 @@ struct Report {
     released: bool,
 }
 
-pub(crate) enum Lookup {
-    Found(Arc<Work>),
-    Unreadable,
-    Missing,
-}
-
 #[derive(Clone, Debug, Deserialize)]
 struct View {
     metadata: Metadata,
@@ -102,51 +88,48 @@ struct Metadata {
     deletion_timestamp: Option<String>,
 }
 
-impl Hub {
-    /// Works that need a look are added to `agent`. Pass the runner to [`Hub::run`].
-    pub(crate) fn new(client: Client, cluster: &str, agent: Queue<Subject>) -> (Self, Runner<Arc<str>>) {
-        let (outgoing, runner) = Queue::new("reports");
+impl ApiHub {
+    pub(super) fn new(
+        client: Client,
+        cluster: &str,
+        outgoing: Queue<Arc<str>>,
+        agent: Queue<Subject>,
+    ) -> Self {
         let objects = Objects::of::<ManifestWork>(&client);
-        (
-            Self { client, objects, namespace: cluster.into(), state: Mutex::default(), outgoing, agent },
-            runner,
-        )
+        Self { client, objects, namespace: cluster.into(), state: Mutex::default(), outgoing, agent }
     }
 
-    /// Follows the works and sends the reports. `synced` waits from this call for the first listing.
-    pub(crate) fn run(
+    pub(super) fn run(
         &self,
         runner: Runner<Arc<str>>,
         workers: usize,
         synced: &Readiness,
-    ) -> impl Future + use<'_> {
+    ) -> impl Future<Output = ((), ())> + use<'_> {
         let watch = Watch::of::<ManifestWork>(&self.client).namespace(&self.namespace);
         let following = watch.feed(synced, |change| self.index(change));
         futures::future::join(following, runner.run(workers, |name| self.send(name)))
     }
 
-    pub(crate) fn work(&self, name: &str) -> Lookup {
+    pub(super) fn work(&self, name: &str) -> Lookup {
         let state = self.state.lock();
         match state.stored.get(name) {
-            _ if state.unreadable.contains(name) => Lookup::Unreadable,
+            _ if state.unreadable.contains(name) => Lookup::Unknown,
             Some(stored) => Lookup::Found(stored.work.clone()),
             None => Lookup::Missing,
         }
     }
 
-    pub(crate) fn works(&self) -> Vec<Arc<Work>> {
+    pub(super) fn works(&self) -> Vec<Arc<Work>> {
         self.state.lock().stored.values().map(|stored| stored.work.clone()).collect()
     }
 
-    /// Asks the hub itself.
-    pub(crate) async fn has(&self, name: &str) -> anyhow::Result<bool> {
+    pub(super) async fn has(&self, name: &str) -> anyhow::Result<bool> {
         let key = Key::new(self.namespace.clone(), name);
         let found = tokio::time::timeout(READ_DEADLINE, self.objects.get::<IgnoredAny>(&key)).await;
         Ok(found.context("the hub does not answer")?.context("reading the work from the hub")?.is_some())
     }
 
-    /// The last status that an agent gave the work, whether or not the hub has it yet.
-    pub(crate) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
+    pub(super) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
         let state = self.state.lock();
         if let Some(report) = state.reports.get(&work.name).filter(|report| report.uid == work.uid) {
             return report.status.clone();
@@ -157,14 +140,13 @@ impl Hub {
         Arc::new(status)
     }
 
-    pub(crate) fn report(&self, work: &Work, status: Arc<ManifestWorkStatus>) {
+    pub(super) fn report(&self, work: &Work, status: Arc<ManifestWorkStatus>) {
         let report = Report { uid: work.uid.clone(), status, released: false };
         self.state.lock().reports.insert(work.name.clone(), report);
         self.outgoing.add(work.name.clone());
     }
 
-    /// Lets the hub drop a work that is being deleted, after the last report on it.
-    pub(crate) fn release(&self, work: &Work) {
+    pub(super) fn release(&self, work: &Work) {
         if let Some(report) = self.state.lock().reports.get_mut(&work.name) {
             report.released = report.uid == work.uid;
         }
@@ -287,6 +269,7 @@ impl Stored {
             trace: metadata.annotations.remove(TRACE_ANNOTATION),
             deleting: metadata.deletion_timestamp.is_some(),
             held: metadata.finalizers.iter().any(|finalizer| finalizer == WORK_FINALIZER),
+            source: None,
             spec,
         };
         // The status is ours to write, so one that cannot be read is simply replaced.

@@ -1,0 +1,179 @@
+//! The works that have arrived as events, and what there is to say about each. No I/O.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use windrose_api::TRACE_ANNOTATION;
+use windrose_api::condition::Condition;
+use windrose_api::selector::is_label_value;
+use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkStatus};
+use windrose_cloudevents::DataType;
+use windrose_cloudevents::work::{Bundle, DELETED, Delivery, Presence, Report};
+
+use crate::memo::Memo;
+use crate::status;
+use crate::work::{Spec, Work};
+
+const SOURCE_LABEL: &str = "cloudevents.open-cluster-management.io/originalsource";
+const DATA_TYPE_ANNOTATION: &str = "cloudevents.open-cluster-management.io/datatype";
+
+/// By name.
+#[derive(Default)]
+pub(super) struct Inventory(pub HashMap<Arc<str>, Held>);
+
+pub(super) struct Held {
+    pub work: Arc<Work>,
+    metadata: ObjectMeta,
+    pub status: Arc<ManifestWorkStatus>,
+    pub standing: Standing,
+    /// Its objects are gone, and the source is to be told so.
+    pub is_released: bool,
+}
+
+/// Of a status.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Standing {
+    /// An earlier run of the agent found it.
+    Recalled,
+    Unsent,
+    Sent,
+}
+
+/// A work without a name goes by its uid.
+pub(super) fn name_of(delivery: &Delivery) -> Arc<str> {
+    delivery.metadata.name.as_deref().filter(|it| !it.is_empty()).unwrap_or(&delivery.uid).into()
+}
+
+impl Inventory {
+    /// Takes in a work that is live or terminating, unless a later one is here. Returns whether it did.
+    pub(super) fn take(&mut self, delivery: Delivery, source: &str, memo: Option<&Memo>) -> bool {
+        let (name, deleting) = (name_of(&delivery), delivery.presence != Presence::Live);
+        if self.0.get(&name).is_some_and(|held| held.is_later_than(&delivery)) {
+            return false;
+        }
+        let before = self.0.remove(&name).filter(|held| held.work.uid == delivery.uid);
+        let Delivery { uid, generation, mut metadata, bundle, status, .. } = delivery;
+        let spec = match (bundle, &before) {
+            (Some(bundle), _) => spec(&bundle, deleting),
+            (None, Some(held)) if held.work.spec.is_ok() => held.work.spec.clone(),
+            // Objects that are to stay have no owner, so removing the rest needs no spec.
+            (None, _) => Spec::parse("{}").map(Arc::new),
+        };
+        if is_label_value(source) {
+            metadata.labels.get_or_insert_default().insert(SOURCE_LABEL.to_owned(), source.to_owned());
+        }
+        let annotations = metadata.annotations.get_or_insert_default();
+        annotations.insert(DATA_TYPE_ANNOTATION.to_owned(), DataType::Works.name().to_owned());
+        let trace = annotations.get(TRACE_ANNOTATION).cloned();
+        let (status, standing) = match before {
+            Some(held) => (held.status, held.standing),
+            None => {
+                let mut stored: ManifestWorkStatus =
+                    status.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
+                stored.conditions.retain(status::is_ours);
+                let noted = memo.filter(|it| it.uid == uid).and_then(|it| it.more_complete_than(&stored));
+                (Arc::new(noted.cloned().unwrap_or(stored)), Standing::Recalled)
+            }
+        };
+        let (labels, source) = (metadata.labels.clone().unwrap_or_default(), Some(source.into()));
+        let work =
+            Work { name: name.clone(), uid, generation, labels, trace, deleting, held: true, source, spec };
+        self.0.insert(name, Held { work: Arc::new(work), metadata, status, standing, is_released: false });
+        true
+    }
+
+    pub(super) fn of(&mut self, work: &Work) -> Option<&mut Held> {
+        self.0.get_mut(&work.name).filter(|held| held.work.uid == work.uid)
+    }
+}
+
+impl Held {
+    fn is_later_than(&self, delivery: &Delivery) -> bool {
+        if self.work.uid != delivery.uid {
+            let created =
+                self.metadata.creation_timestamp.as_ref().zip(delivery.metadata.creation_timestamp.as_ref());
+            return created.is_some_and(|(ours, theirs)| ours > theirs);
+        }
+        let is_older = delivery.generation != 0 && delivery.generation < self.work.generation;
+        delivery.presence == Presence::Live && (is_older || self.work.deleting)
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let (Work { uid, generation, source, .. }, mut status) = (&*self.work, (*self.status).clone());
+        if self.is_released {
+            let deleted = Condition::new(DELETED, true, "ManifestsDeleted", "the work's objects are gone");
+            status.conditions.set(deleted.observed(*generation), Timestamp::now());
+        }
+        Report {
+            uid: uid.clone(),
+            generation: *generation,
+            metadata: self.metadata.clone(),
+            source: source.as_deref().unwrap_or_default().to_owned(),
+            sequence: Report::next_sequence(),
+            status,
+        }
+    }
+}
+
+/// No admission control stands before an event, and an empty work would remove every object.
+fn spec(bundle: &Bundle, deleting: bool) -> Result<Arc<Spec>, String> {
+    match bundle.manifests().iter().map(|it| it.get().len()).sum() {
+        0 if !deleting => Err("the work has no manifests".to_owned()),
+        size if !deleting && size > MAX_MANIFEST_BYTES => {
+            Err(format!("the manifests come to {size} bytes, and the limit is {MAX_MANIFEST_BYTES}"))
+        }
+        _ => Spec::parse(&bundle.to_spec()).map(Arc::new),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Written like `a2`: a uid, with later letters created later, and a generation. `-` deletes it.
+    fn delivery(word: &str) -> Delivery {
+        let (uid, deleting) = (&word[..1], word.ends_with('-'));
+        let created = Timestamp::from_second(word.as_bytes()[0].into()).unwrap();
+        let spec = json!({"workload": {"manifests": [{"kind": word}]}}).to_string();
+        Delivery {
+            metadata: serde_json::from_value(json!({"name": "w", "creationTimestamp": created})).unwrap(),
+            presence: if deleting { Presence::Terminating } else { Presence::Live },
+            bundle: (!deleting).then(|| Bundle::of_spec(&spec).unwrap().into()),
+            ..Delivery::vanished(uid, None, word[1..2].parse().unwrap())
+        }
+    }
+
+    #[test]
+    fn nothing_is_turned_back_by_a_late_event() {
+        for (first, second, is_taken) in [
+            ("b2", "b3", true),
+            ("b2", "b2", true),
+            ("b2", "b0", true),
+            ("b2", "b1", false),
+            ("b2", "b1-", true),
+            ("b2-", "b2", false),
+            ("b2-", "c1", true),
+            ("b2", "a9-", false),
+        ] {
+            let mut inventory = Inventory::default();
+            assert!(inventory.take(delivery(first), "s", None));
+            assert_eq!(inventory.take(delivery(second), "s", None), is_taken, "{first} {second}");
+        }
+    }
+
+    #[test]
+    fn a_deletion_keeps_the_last_spec_and_an_empty_work_is_not_applied() {
+        let mut inventory = Inventory::default();
+        let mut manifests = |delivery| {
+            inventory.take(delivery, "s", None);
+            inventory.0["w"].work.spec.clone().map(|it| it.manifests.len())
+        };
+        assert_eq!([manifests(delivery("a1")), manifests(delivery("a2-"))], [Ok(1), Ok(1)]);
+        assert!(manifests(Delivery { bundle: Some(Arc::default()), ..delivery("b1") }).is_err());
+        assert_eq!(manifests(delivery("b2-")), Ok(0));
+    }
+}

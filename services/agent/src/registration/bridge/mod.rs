@@ -1,0 +1,188 @@
+//! The hub's Kubernetes API, as far as registration needs it, on top of the broker's events.
+//!
+//! Joining, renewing and reporting are then written once, for a [`Client`]. A read is answered from a
+//! `mirror` of the cluster's objects, and a write becomes an event.
+
+mod mirror;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt};
+use http::{Method, Request, Response};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use kube::Client;
+use kube::client::Body;
+use kube::core::Status;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use windrose_cloudevents::config::GrpcConfig;
+use windrose_cloudevents::{Action, DataType, EventType, Grpc, Role, object, refusal_in};
+
+use self::mirror::{Mirror, View};
+
+const TOKEN_DEADLINE: Duration = Duration::from_secs(10);
+
+type Lines = BoxStream<'static, Result<Frame<Bytes>, Infallible>>;
+type Result<T, E = Box<Status>> = std::result::Result<T, E>;
+
+/// A client that sees the objects of this one cluster.
+pub(super) fn client(config: Arc<GrpcConfig>, cluster: &str) -> anyhow::Result<Client> {
+    let link = Link { grpc: Grpc::new(config)?, cluster: cluster.to_owned() };
+    let bridge = Arc::new(Bridge { link, mirrors: Mutex::default() });
+    let service = tower::service_fn(move |request| {
+        let bridge = bridge.clone();
+        async move {
+            let (code, lines) = match bridge.answer(request).await {
+                Ok(lines) => (200, lines),
+                Err(status) => (if status.code >= 400 { status.code } else { 500 }, one(json!(status))),
+            };
+            Response::builder().status(code).body(StreamBody::new(lines))
+        }
+    });
+    Ok(Client::new(service, cluster))
+}
+
+struct Bridge {
+    link: Link,
+    mirrors: Mutex<HashMap<DataType, Mirror>>,
+}
+
+#[derive(Clone)]
+struct Link {
+    grpc: Grpc,
+    cluster: String,
+}
+
+impl Bridge {
+    async fn answer(self: Arc<Self>, request: Request<Body>) -> Result<Lines> {
+        let (head, body) = request.into_parts();
+        let unsupported =
+            || failure(405, "MethodNotAllowed", &format!("the broker does not serve {}", head.uri.path()));
+        let (data, name, subresource) = route(head.uri.path()).ok_or_else(unsupported)?;
+        let body = body.collect_bytes().await.ok().and_then(|it| serde_json::from_slice(&it).ok());
+        let parameter =
+            |key: &str| head.uri.query()?.split('&').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
+        let (link, body): (_, Value) = (&self.link, body.unwrap_or_default());
+        Ok(one(match (head.method.clone(), name, subresource) {
+            (Method::GET, None, _) if parameter("watch") == Some("true") => {
+                let changes =
+                    self.view(data).await?.changes(parameter("resourceVersion").unwrap_or_default());
+                // The mirror lasts as long as the bridge does.
+                return Ok(lines(changes.inspect(move |_| _ = &self)));
+            }
+            (Method::GET, None, _) => self.view(data).await?.list(),
+            (Method::GET, Some(name), None) => self.view(data).await?.get(name)?,
+            (Method::POST, None, _) => link.send(data.spec(Action::Create), body).await?,
+            (Method::POST, Some(account), Some("token")) => link.token(account, body).await?,
+            (Method::PUT, Some(_), None) => link.send(data.spec(Action::Update), body).await?,
+            (Method::PATCH, Some(name), Some("status")) => {
+                // The patch names the version that it was decided on, so a lagging mirror gets a conflict.
+                let mut object = self.view(data).await?.get(name)?;
+                json_patch::merge(&mut object, &body);
+                link.send(data.status(Action::Update), object).await?
+            }
+            _ => return Err(unsupported()),
+        }))
+    }
+
+    async fn view(&self, data: DataType) -> Result<View> {
+        let view = {
+            let mut mirrors = self.mirrors.lock();
+            mirrors.retain(|_, mirror| mirror.is_running());
+            mirrors.entry(data).or_insert_with(|| Mirror::start(self.link.clone(), data)).view()
+        };
+        view.listed().await
+    }
+}
+
+impl Link {
+    fn role(&self) -> Role {
+        Role::Agent { cluster: self.cluster.clone(), id: self.cluster.clone() }
+    }
+
+    /// Returns the object as it was sent. The broker does not answer with what it has stored.
+    async fn send(&self, kind: EventType, object: Value) -> Result<Value> {
+        let event = object::event(kind, &self.cluster, &self.cluster, &object);
+        self.grpc.publish(event).await.map_err(|it| refusal_in(&it))?;
+        Ok(object)
+    }
+
+    /// The token comes on a stream, under the uid of the request.
+    async fn token(&self, account: &str, mut request: Value) -> Result<Value> {
+        let uid = uuid::Uuid::new_v4().to_string();
+        request["metadata"] = json!({"name": account, "namespace": self.cluster, "uid": uid});
+        let mut answers =
+            self.grpc.subscribe(&self.role(), DataType::Tokens).await.map_err(|it| refusal_in(&it))?;
+        self.send(DataType::Tokens.spec(Action::Create), request).await?;
+        let answer = async {
+            loop {
+                let event = answers.next().await.map_err(|it| refusal_in(&it))?;
+                if event.resource_id() == Ok(&uid) {
+                    return event.data().map_err(|error| unavailable(&error.to_string()));
+                }
+            }
+        };
+        timeout(TOKEN_DEADLINE, answer).await.map_err(|_| unavailable("the broker has sent no token"))?
+    }
+}
+
+/// The kind, the name and the subresource in the path of a request.
+fn route(path: &str) -> Option<(DataType, Option<&str>, Option<&str>)> {
+    let steps: Vec<_> = path.split('/').skip(if path.starts_with("/apis/") { 4 } else { 3 }).collect();
+    let (["namespaces", _, steps @ ..] | steps) = &steps[..];
+    let data = match *steps.first()? {
+        "managedclusters" => DataType::Clusters,
+        "certificatesigningrequests" => DataType::SigningRequests,
+        "leases" => DataType::Leases,
+        "managedclusteraddons" => DataType::Addons,
+        "serviceaccounts" => DataType::Tokens,
+        _ => return None,
+    };
+    Some((data, steps.get(1).copied(), steps.get(2).copied()))
+}
+
+fn one(value: Value) -> Lines {
+    lines(stream::iter([value]))
+}
+
+fn lines(values: impl Stream<Item = Value> + Send + 'static) -> Lines {
+    values.map(|value| Ok(Frame::data(format!("{value}\n").into()))).boxed()
+}
+
+fn failure(code: u16, reason: &str, message: &str) -> Box<Status> {
+    Status::failure(message, reason).with_code(code).into()
+}
+
+fn unavailable(message: &str) -> Box<Status> {
+    failure(503, "ServiceUnavailable", message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_read_by_position_whatever_things_are_called() {
+        for (path, expected) in [
+            (
+                "/apis/g/v1/managedclusters/namespaces/status",
+                Some((DataType::Clusters, Some("namespaces"), Some("status"))),
+            ),
+            ("/apis/g/v1/namespaces/leases/managedclusteraddons", Some((DataType::Addons, None, None))),
+            (
+                "/api/v1/namespaces/a/serviceaccounts/b/token",
+                Some((DataType::Tokens, Some("b"), Some("token"))),
+            ),
+            ("/api/v1/namespaces/a/secrets", None),
+        ] {
+            assert_eq!(route(path), expected);
+        }
+    }
+}
