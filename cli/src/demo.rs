@@ -1,21 +1,23 @@
-//! `windrose demo`: a sandbox, and one deployment through it.
+//! `windrose demo`: a sandbox, one deployment through it, and a broken one that is rolled back.
 
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use windrose_proto::v1::{GetRolloutStatusRequest, RolloutState};
 use windrose_sandbox::{Options, Sandbox, interrupted, shell_word};
 
-use crate::client::Connection;
+use crate::client::{Client, Connection, refusal};
 use crate::{apply, dev, files, output, rollout};
 
 const EXAMPLE: &str = include_str!("../../examples/hello.yaml");
+const GUARDED_EXAMPLE: &str = include_str!("../../examples/rollback.yaml");
 const DEADLINE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Demo {
-    /// Stop everything once the example is deployed
+    /// Stop everything once the examples have run
     #[arg(long)]
     exit: bool,
     /// The folder for the sandbox's kubeconfigs, its `env` file and its logs
@@ -28,7 +30,7 @@ impl Demo {
         let mut interrupted = pin!(interrupted()?);
         let sandbox = tokio::select! {
             sandbox = self.deploy() => sandbox?,
-            () = &mut interrupted => bail!("interrupted before the example was deployed"),
+            () = &mut interrupted => bail!("interrupted before the examples had run"),
         };
         if self.exit {
             return section("Stopping. Without --exit, the fleet and Jaeger stay up.");
@@ -48,6 +50,7 @@ impl Demo {
             server: Some(sandbox.gateway_address().to_string()),
             ca: Some(sandbox.ca_file().to_owned()),
             token: Some(sandbox.token().to_owned()),
+            context: None,
         };
         let client = connection.connect().await?;
 
@@ -55,6 +58,11 @@ impl Demo {
         apply::apply(&client, &files::parse("examples/hello.yaml", EXAMPLE.as_bytes(), None)?).await?;
         let trace = rollout::wait(&client, "default", "hello", DEADLINE).await?;
         section(&format!("The trace: {}/trace/{trace}", sandbox.jaeger().url()))?;
+        let trace = break_and_roll_back(&client).await?;
+        section(&format!(
+            "The failure and the way back, in one trace: {}/trace/{trace}",
+            sandbox.jaeger().url()
+        ))?;
 
         let word = |path: &Path| shell_word(&path.to_string_lossy());
         let windrose = word(Path::new(&std::env::args_os().next().unwrap_or("windrose".into())));
@@ -64,6 +72,29 @@ impl Demo {
         }
         Ok(sandbox)
     }
+}
+
+/// Returns the id of the broken change's trace.
+async fn break_and_roll_back(client: &Client) -> Result<String> {
+    let (namespace, name) = ("default", "checkout");
+    let deploy = async |text: &str| {
+        apply::apply(client, &files::parse("examples/rollback.yaml", text.as_bytes(), None)?).await
+    };
+    section("Deploying examples/rollback.yaml: staging first, with failureStrategy: AbortAll.")?;
+    deploy(GUARDED_EXAMPLE).await?;
+    rollout::wait(client, namespace, name, DEADLINE).await?;
+
+    section("Now with a broken image. Only staging gets it, and nobody has to act.")?;
+    deploy(&GUARDED_EXAMPLE.replace("nginx:1.29", "nginx:broken")).await?;
+    let outcome = rollout::wait(client, namespace, name, DEADLINE).await;
+    let request =
+        GetRolloutStatusRequest { namespace: namespace.into(), name: name.into(), ..Default::default() };
+    let status = client.status().get_rollout_status(request).await.map_err(refusal)?.into_inner().status;
+    let status = status.unwrap_or_default();
+    ensure!(status.state() == RolloutState::Aborted, "the broken image was not rolled back: {outcome:?}");
+    output::line("")?;
+    rollout::history(client, namespace, name).await?;
+    Ok(status.trace_id)
 }
 
 fn section(title: &str) -> Result<()> {

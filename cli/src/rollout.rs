@@ -1,209 +1,164 @@
 //! `windrose rollout`.
 
-use std::collections::HashMap;
+mod preview;
+mod wait;
+
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use tokio::time::{Instant, sleep, sleep_until};
-use tonic::{Code, Status};
+use anyhow::Result;
+use jiff::Timestamp;
 use windrose_proto::v1::{
-    Cause, RolloutState, RolloutStatus, WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState,
-    WorkStatus,
+    AbortRolloutRequest, ApproveRolloutRequest, GetRolloutRequest, ListRolloutRevisionsRequest,
+    PauseRolloutRequest, ResumeRolloutRequest, RevisionState, RolloutRevision, UndoRolloutRequest,
 };
 
+pub(crate) use self::preview::{Diff, Render};
+pub(crate) use self::wait::wait;
 use crate::client::{Client, Connection, refusal};
 use crate::output;
-
-/// A failure that mends itself this soon, as when a work's CRD is not served yet, ends no wait.
-const FAILURE_GRACE: Duration = Duration::from_secs(3);
-const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
-/// The most clusters to follow by name. The failed ones come first.
-const NAMED_CLUSTERS: i32 = 20;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Wait until a rollout is complete. The exit status is 0 only then
     Status {
-        name: String,
-        /// The rollout's namespace
-        #[arg(short, long, value_name = "NS", default_value = "default")]
-        namespace: String,
         /// Give up after this long, such as 90s or 5m. 0 waits for ever
         #[arg(long, value_name = "DURATION", default_value = "0", value_parser = humantime::parse_duration)]
         timeout: Duration,
         #[command(flatten)]
-        connection: Connection,
+        target: Target,
     },
+    /// List the revisions that a rollout can go back to
+    History(Target),
+    /// Put an earlier revision back into the spec, and roll it out at the strategy's pace
+    Undo {
+        /// Its number in the history. Without it: the latest other one that was rolled out to the end
+        #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i64).range(1..))]
+        to_revision: Option<i64>,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Start no further cluster, and remove no work
+    Pause(Target),
+    /// End a pause or, if there is none, try an aborted or failed revision again
+    Resume(Target),
+    /// Return every cluster to the last good revision at once, and leave the template as it is
+    Abort(Target),
+    /// Open a gate, or allow a held removal, for one revision
+    Approve {
+        /// Without it: the one gate that awaits approval
+        #[arg(long)]
+        gate: Option<String>,
+        /// The revision that you have reviewed, as `diff` and `history` show it. Without it: the spec's
+        #[arg(long, value_name = "HASH")]
+        revision: Option<String>,
+        #[command(flatten)]
+        target: Target,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Target {
+    /// The rollout
+    name: String,
+    /// The rollout's namespace
+    #[arg(short, long, value_name = "NS", default_value = "default")]
+    namespace: String,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
-        let Self::Status { name, namespace, timeout, connection } = self;
-        wait(&connection.connect().await?, &namespace, &name, timeout).await.map(drop)
-    }
-}
-
-/// Prints the rollout's progress until it is complete, and returns the id of its trace.
-pub(crate) async fn wait(client: &Client, namespace: &str, name: &str, timeout: Duration) -> Result<String> {
-    let (namespace, name) = (namespace.to_owned(), name.to_owned());
-    let request = WatchRolloutStatusRequest { namespace, name, states: Vec::new(), limit: NAMED_CLUSTERS };
-    let mut progress = Progress::default();
-    let outcome = tokio::select! {
-        outcome = follow(client, &request, &mut progress) => outcome,
-        () = sleep(timeout), if !timeout.is_zero() => {
-            Err(anyhow!("is not complete after {}{}", humantime::format_duration(timeout), progress.obstacle()))
-        }
-    };
-    let rollout = format!("rollout {}/{}", request.namespace, request.name);
-    outcome.map_err(|error| anyhow!("{rollout} {error:#}"))?;
-    output::line(format!("{rollout} is complete"))?;
-    Ok(progress.status.trace_id)
-}
-
-/// Outlasts a restart of the gateway or of the status service, but not their absence from the start.
-async fn follow(client: &Client, request: &WatchRolloutStatusRequest, progress: &mut Progress) -> Result<()> {
-    loop {
-        match watch(client, request.clone(), progress).await {
-            Ok(outcome) => return outcome,
-            Err(lost) if progress.has_begun() && is_transient(&lost) => {
-                if !std::mem::replace(&mut progress.is_cut_off, true) {
-                    output::note(format!("{}; trying again", refusal(lost)));
-                }
-                sleep(RECONNECT_PAUSE).await;
+        let Target { name, namespace, connection } = self.target();
+        let (client, rollout) = (connection.connect().await?, format!("rollout {namespace}/{name}"));
+        let (mut rollouts, validate_only) = (client.rollouts(), false);
+        let (namespace, name) = (namespace.clone(), name.clone());
+        let done = match self {
+            Self::Status { timeout, .. } => return wait(&client, &namespace, &name, timeout).await.map(drop),
+            Self::History(_) => return history(&client, &namespace, &name).await,
+            Self::Undo { to_revision, .. } => {
+                let request = UndoRolloutRequest {
+                    namespace,
+                    name,
+                    to_number: to_revision.unwrap_or(0),
+                    validate_only,
+                };
+                let answer = rollouts.undo_rollout(request).await.map_err(refusal)?.into_inner();
+                format!(
+                    "goes back to revision {}, trace {}",
+                    answer.revision.unwrap_or_default().number,
+                    answer.trace_id
+                )
             }
-            Err(status) => bail!("cannot be followed: {}", refusal(status)),
-        }
-    }
-}
-
-/// A status with a source was made here, from a broken connection.
-fn is_transient(status: &Status) -> bool {
-    status.code() == Code::Unavailable || std::error::Error::source(status).is_some()
-}
-
-/// The outer error is the stream's, and the inner one the rollout's.
-async fn watch(
-    client: &Client,
-    request: WatchRolloutStatusRequest,
-    progress: &mut Progress,
-) -> Result<Result<()>, Status> {
-    let mut answers = client.status().watch_rollout_status(request).await?.into_inner();
-    let mut give_up = None;
-    loop {
-        let answer = tokio::select! {
-            answer = answers.message() => answer?.ok_or_else(|| Status::unavailable("the stream has ended"))?,
-            () = sleep_until(give_up.unwrap_or_else(Instant::now)), if give_up.is_some() => {
-                return Ok(Err(anyhow!("has failed: {}", progress.status.message)));
+            Self::Pause(_) => {
+                rollouts
+                    .pause_rollout(PauseRolloutRequest { namespace, name, validate_only })
+                    .await
+                    .map_err(refusal)?;
+                "is paused".to_owned()
+            }
+            Self::Resume(_) => {
+                let request = ResumeRolloutRequest { namespace, name, validate_only };
+                let answer = rollouts.resume_rollout(request).await.map_err(refusal)?.into_inner();
+                format!(
+                    "{}, trace {}",
+                    if answer.retried { "is tried again" } else { "is not paused now" },
+                    answer.trace_id
+                )
+            }
+            Self::Abort(_) => {
+                let request = AbortRolloutRequest { namespace, name, validate_only };
+                let answer = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
+                format!("is aborted and goes back to {}, trace {}", answer.current_revision, answer.trace_id)
+            }
+            Self::Approve { gate, revision, .. } => {
+                let revision = match revision {
+                    Some(revision) => revision,
+                    None => {
+                        let request = GetRolloutRequest { namespace: namespace.clone(), name: name.clone() };
+                        let answer = rollouts.get_rollout(request).await.map_err(refusal)?.into_inner();
+                        answer.rollout.unwrap_or_default().update_revision
+                    }
+                };
+                let gate = gate.unwrap_or_default();
+                let request = ApproveRolloutRequest {
+                    namespace,
+                    name,
+                    revision: revision.clone(),
+                    gate,
+                    validate_only,
+                };
+                let answer = rollouts.approve_rollout(request).await.map_err(refusal)?.into_inner();
+                format!("has gate {} approved by {} for revision {revision}", answer.gate, answer.approved_by)
             }
         };
-        if let Err(error) = progress.update(answer).iter().try_for_each(output::line) {
-            return Ok(Err(error));
-        }
-        give_up = match progress.status.state() {
-            RolloutState::Complete => return Ok(Ok(())),
-            RolloutState::Deleting => return Ok(Err(anyhow!("is being deleted"))),
-            RolloutState::Failed => give_up.or(Some(Instant::now() + FAILURE_GRACE)),
-            _ => None,
-        };
-    }
-}
-
-/// What has been shown, so that only news is printed.
-#[derive(Default)]
-struct Progress {
-    status: RolloutStatus,
-    clusters: Vec<WorkStatus>,
-    shown: HashMap<String, String>,
-    is_cut_off: bool,
-}
-
-impl Progress {
-    fn has_begun(&self) -> bool {
-        self.status.generation > 0
+        output::line(format!("{rollout} {done}"))
     }
 
-    /// Returns the lines to print.
-    fn update(&mut self, answer: WatchRolloutStatusResponse) -> Vec<String> {
-        (self.status, self.clusters, self.is_cut_off) =
-            (answer.status.unwrap_or_default(), answer.clusters, false);
-        let started = self.clusters.iter().filter(|it| it.state() != WorkState::Waiting);
-        let lines = started.map(|it| (it.cluster.clone(), format!("  {}", describe(it))));
-        let lines = lines.chain([(String::new(), headline(&self.status))]);
-        let is_news = |(subject, line): &(String, String)| {
-            self.shown.insert(subject.clone(), line.clone()).as_ref() != Some(line)
-        };
-        lines.filter(is_news).map(|(_, line)| line).collect()
-    }
-
-    /// What the rollout waits for, as the end of a sentence.
-    fn obstacle(&self) -> String {
-        let first = self
-            .clusters
-            .first()
-            .filter(|it| matches!(it.state(), WorkState::Failed | WorkState::Progressing));
-        match (self.status.state(), first) {
-            _ if self.is_cut_off || !self.has_begun() => ": the status service does not answer".to_owned(),
-            (RolloutState::Progressing, Some(cluster)) => {
-                format!(": {}; {}", describe(cluster), self.status.message)
+    fn target(&self) -> &Target {
+        match self {
+            Self::Status { target, .. } | Self::Undo { target, .. } | Self::Approve { target, .. } => target,
+            Self::History(target) | Self::Pause(target) | Self::Resume(target) | Self::Abort(target) => {
+                target
             }
-            _ => format!(": {}", self.status.message),
         }
     }
 }
 
-fn headline(status: &RolloutStatus) -> String {
-    let mut line = format!("{} of {} clusters healthy", status.succeeded_count, status.cluster_count);
-    for (count, word) in [
-        (status.progressing_count, "under way"),
-        (status.waiting_count, "waiting"),
-        (status.failed_count, "failed"),
-    ] {
-        if count > 0 {
-            line += &format!(", {count} {word}");
-        }
-    }
-    let is_moving = status.state() == RolloutState::Progressing && status.progressing_count > 0;
-    if is_moving || status.state() == RolloutState::Complete {
-        line
-    } else {
-        format!("{line}: {}", status.message)
-    }
-}
-
-fn describe(work: &WorkStatus) -> String {
-    let state = match work.state() {
-        WorkState::Succeeded => "is healthy",
-        WorkState::Failed => "has failed",
-        WorkState::Deleting => "is removing its work",
-        WorkState::Progressing if work.cause.is_none() => "has not reported yet",
-        _ => "is under way",
-    };
-    let cause = match &work.cause {
-        None => String::new(),
-        Some(Cause { object: None, message }) => format!(": {message}"),
-        Some(Cause { object: Some(it), message }) => format!(": {}: {message}", output::object(it)),
-    };
-    format!("{} {state}{cause}", work.cluster)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_timeout_gives_the_sets_message_beside_the_cluster_under_way() {
-        let status = RolloutStatus {
-            generation: 1,
-            state: RolloutState::Progressing.into(),
-            message: "b: its work cannot be written".to_owned(),
-            ..RolloutStatus::default()
+pub(crate) async fn history(client: &Client, namespace: &str, name: &str) -> Result<()> {
+    let request = ListRolloutRevisionsRequest { namespace: namespace.to_owned(), name: name.to_owned() };
+    let answer = client.rollouts().list_rollout_revisions(request).await.map_err(refusal)?.into_inner();
+    let row = |it: RolloutRevision| {
+        let state = match it.state() {
+            RevisionState::RollingOut => "rolling out",
+            RevisionState::Aborted => "aborted",
+            RevisionState::Current => "current",
+            RevisionState::Superseded => "superseded",
+            RevisionState::Unfinished | RevisionState::Unspecified => "unfinished",
         };
-        let work = WorkStatus {
-            cluster: "a".to_owned(),
-            state: WorkState::Progressing.into(),
-            ..WorkStatus::default()
-        };
-        let progress = Progress { status, clusters: vec![work], ..Progress::default() };
-        assert_eq!(progress.obstacle(), ": a has not reported yet; b: its work cannot be written");
-    }
+        let time = it.create_time.and_then(|time| Timestamp::from_second(time.seconds).ok());
+        let time = time.map(|time| time.to_string()).unwrap_or_default();
+        vec![it.number.to_string(), state.to_owned(), time, it.revision, it.trace_id]
+    };
+    output::table(&["NUMBER", "STATE", "BEGAN", "REVISION", "TRACE"], answer.revisions.into_iter().map(row))
 }

@@ -132,6 +132,10 @@ fn verdict(set: &ReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
             (RolloutState::Progressing, "waiting for the fanout service to see a change")
         }
         rollout_reason::BLOCKED => (RolloutState::Blocked, &condition.message),
+        // Whoever waits should see the abort that is about to come, and not give up before it.
+        rollout_reason::FAILED if set.status.failing_since.is_some() => {
+            (RolloutState::Progressing, &condition.message)
+        }
         rollout_reason::FAILED => (RolloutState::Failed, &condition.message),
         rollout_reason::PAUSED => (RolloutState::Paused, &condition.message),
         rollout_reason::WAITING => (RolloutState::Waiting, &condition.message),

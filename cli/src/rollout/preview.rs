@@ -1,0 +1,201 @@
+//! `windrose render` and `windrose diff`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
+use windrose_proto::v1::diff_rollout_request::Rollout;
+use windrose_proto::v1::explain_placement_request::Placement;
+use windrose_proto::v1::{
+    AssumedCluster, AssumedPlacement, ClusterDiff, ClusterOutcome, ConditionStatus, DiffAction,
+    DiffRolloutRequest, DiffRolloutResponse, ExplainPlacementRequest, FieldDiff, ListRolloutsRequest,
+    RenderRolloutRequest,
+};
+
+use super::Target;
+use crate::client::{Client, Connection, all_pages, refusal};
+use crate::files::{self, Resource};
+use crate::kind::Kind;
+use crate::output;
+
+const NAMED_CLUSTERS: usize = 10;
+const SHOWN_WAVES: usize = 20;
+const PAGE_SIZE: i32 = 1000;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Render {
+    /// A cluster in a set that is bound to the rollout's namespace
+    #[arg(long)]
+    cluster: String,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Render {
+    pub(crate) async fn run(self) -> Result<()> {
+        let (cluster, Target { name, namespace, connection }) = (self.cluster, self.target);
+        let request = RenderRolloutRequest { namespace, name, cluster: cluster.clone() };
+        let answer = connection.connect().await?.rollouts().render_rollout(request).await;
+        let answer = answer.map_err(refusal)?.into_inner();
+        if !answer.selected {
+            output::note(format!("{cluster} is not selected; this is what it would get"));
+        }
+        let spec: Value = serde_json::from_str(&answer.work_spec).context("reading the answer")?;
+        output::yaml(spec["workload"]["manifests"].as_array().map_or(&[][..], Vec::as_slice))
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Diff {
+    /// A YAML or JSON file with rollouts or placements, or - for standard input. May be given several times
+    #[arg(short, long = "filename", value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// For resources that name none
+    #[arg(short, long, value_name = "NS")]
+    namespace: Option<String>,
+    /// Name every cluster and every wave
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Diff {
+    pub(crate) async fn run(self) -> Result<()> {
+        let resources = files::read(&self.files, self.namespace.as_deref())?;
+        let client = self.connection.connect().await?;
+        let (mut rollouts, mut assumed) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        for resource @ Resource { namespace, name, value, .. } in &resources {
+            match resource.kind {
+                Kind::Rollout => {
+                    rollouts.insert((namespace, name.clone()), Rollout::Document(value.to_string()));
+                }
+                Kind::Placement => {
+                    let selection = selection_of(&client, resource).await;
+                    let selection = selection.with_context(|| format!("{}: {resource}", resource.origin))?;
+                    assumed.entry(namespace).or_default().push(selection);
+                    for user in users_of(&client, resource).await? {
+                        rollouts.entry((namespace, user.clone())).or_insert(Rollout::Name(user));
+                    }
+                }
+                _ => {
+                    output::note(format!("{resource} is neither a rollout nor a placement, and is left out"));
+                }
+            }
+        }
+        if rollouts.is_empty() {
+            return output::line("no rollout is concerned");
+        }
+        for ((namespace, name), rollout) in rollouts {
+            let placements = assumed.get(namespace).cloned().unwrap_or_default();
+            let request =
+                DiffRolloutRequest { namespace: namespace.clone(), rollout: Some(rollout), placements };
+            let title = format!("rollout {namespace}/{name}");
+            let answer =
+                client.rollouts().diff_rollout(request).await.map_err(refusal).context(title.clone())?;
+            lines(&title, &answer.into_inner(), self.all).iter().try_for_each(output::line)?;
+        }
+        Ok(())
+    }
+}
+
+/// What the placement would select if it were applied.
+async fn selection_of(client: &Client, placement: &Resource) -> Result<AssumedPlacement> {
+    let (mut clusters, mut page_token) = (Vec::new(), String::new());
+    loop {
+        let request = ExplainPlacementRequest {
+            namespace: placement.namespace.clone(),
+            placement: Some(Placement::Document(placement.value.to_string())),
+            page_size: PAGE_SIZE,
+            page_token,
+            ..ExplainPlacementRequest::default()
+        };
+        let page = client.placements().explain_placement(request).await.map_err(refusal)?.into_inner();
+        let mut faults = page.conditions.iter().filter(|it| it.r#type == PLACEMENT_MISCONFIGURED);
+        if let Some(fault) = faults.find(|it| it.status() == ConditionStatus::True) {
+            bail!("it is misconfigured: {}", fault.message);
+        }
+        let is_ours = page.not_scheduled_reason.is_empty();
+        let selected = page.clusters.into_iter();
+        let selected = selected
+            .filter(|it| if is_ours { it.outcome() == ClusterOutcome::Selected } else { it.in_decisions });
+        clusters.extend(selected.map(|it| AssumedCluster {
+            cluster: it.cluster,
+            group_index: it.group_index,
+            group_name: it.group_name,
+        }));
+        page_token = page.next_page_token;
+        if page_token.is_empty() {
+            return Ok(AssumedPlacement { name: placement.name.clone(), clusters });
+        }
+    }
+}
+
+/// The saved rollouts that use the placement.
+async fn users_of(client: &Client, placement: &Resource) -> Result<Vec<String>> {
+    let rollouts = all_pages(async |page_token| {
+        let namespace = placement.namespace.clone();
+        let request =
+            ListRolloutsRequest { namespace, page_size: PAGE_SIZE, page_token, ..Default::default() };
+        let page = client.rollouts().list_rollouts(request).await?.into_inner();
+        Ok((page.rollouts, page.next_page_token))
+    });
+    let users =
+        rollouts.await.map_err(refusal)?.into_iter().filter(|it| it.placements.contains(&placement.name));
+    Ok(users.filter_map(|it| Some(it.metadata?.name)).collect())
+}
+
+fn lines(title: &str, answer: &DiffRolloutResponse, shows_all: bool) -> Vec<String> {
+    let [most_clusters, most_waves] = if shows_all { [usize::MAX; 2] } else { [NAMED_CLUSTERS, SHOWN_WAVES] };
+    let named = |clusters: &[String]| match clusters.split_at_checked(most_clusters) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => clusters.join(", "),
+    };
+    let unchanged = output::counted(answer.unchanged_cluster_count, "cluster");
+    let mut lines = vec![format!("{title}, revision {}: {unchanged} unchanged", answer.revision)];
+    for diff in &answer.diffs {
+        let verb = match diff.action() {
+            DiffAction::Add => "gain it",
+            DiffAction::Remove => "lose it",
+            DiffAction::Fail => "fail",
+            DiffAction::Change | DiffAction::Unspecified => "change",
+        };
+        let count = output::counted(diff.clusters.len(), "cluster");
+        lines.extend([String::new(), format!("{count} would {verb}: {}", named(&diff.clusters))]);
+        lines.extend(details(diff));
+    }
+    if answer.omitted_cluster_count > 0 {
+        let count = output::counted(answer.omitted_cluster_count, "more cluster");
+        lines.extend([String::new(), format!("{count} would change in other ways; see `windrose render`")]);
+    }
+    lines.extend((!answer.waves.is_empty() || !answer.notes.is_empty()).then(String::new));
+    for wave in answer.waves.iter().take(most_waves) {
+        let gates = wave.gates.iter().map(|gate| format!(", after gate {gate}")).collect::<String>();
+        lines.push(format!("wave {} of {}{gates}: {}", wave.number, wave.placement, named(&wave.clusters)));
+    }
+    if answer.waves.len() > most_waves {
+        lines.push(format!("and {}", output::counted(answer.waves.len() - most_waves, "more wave")));
+    }
+    lines.extend(answer.notes.iter().map(|note| format!("note: {note}")));
+    lines
+}
+
+fn details(diff: &ClusterDiff) -> Vec<String> {
+    let mut lines = Vec::from_iter((!diff.failure.is_empty()).then(|| format!("  ! {}", diff.failure)));
+    for object in &diff.objects {
+        let sign = match object.action() {
+            DiffAction::Add => '+',
+            DiffAction::Remove => '-',
+            _ => '~',
+        };
+        let name = object.object.as_ref().map_or("the work's settings".to_owned(), output::object);
+        lines.push(format!("  {sign} {name}"));
+        for FieldDiff { path, before, after } in &object.fields {
+            let [before, after] = [before, after].map(|value| value.as_deref().unwrap_or("(none)"));
+            lines.push(format!("      {path}: {before} -> {after}"));
+        }
+    }
+    lines
+}
