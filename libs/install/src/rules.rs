@@ -111,7 +111,7 @@ fn of_registration() -> Vec<PolicyRule> {
         named(CLIENT_SIGNER, rule(CERTIFICATES, &["signers"], &["approve"])),
         // It signs for the broker's agents itself.
         named("open-cluster-management.io/grpc", rule(CERTIFICATES, &["signers"], &["approve", "sign"])),
-        rule(CERTIFICATES, &["certificatesigningrequests/status"], &["update"]),
+        rule(CERTIFICATES, &["certificatesigningrequests/status"], &["patch"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("", &["namespaces"], &["list", "watch", "create", "patch"]),
         rule("rbac.authorization.k8s.io", &["clusterroles", "clusterrolebindings", "rolebindings"], keep),

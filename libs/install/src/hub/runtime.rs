@@ -101,6 +101,7 @@ impl Hub<'_> {
 
     /// The backends are in its hosts file, so the API stays up when the cluster's DNS does not.
     fn as_gateway(&self, workload: &mut Workload, facts: &Facts) {
+        workload.args.push("--discover-replicas".to_owned());
         workload.args.push(format!("--backend-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"));
         workload.mounts.push((CA_DIR.to_owned(), Source::ConfigMap(CA_BUNDLE.to_owned())));
         for part in self.parts().into_iter().filter(|&part| is_backend(part)) {
