@@ -3,12 +3,27 @@
 use serde_json::{Value, json};
 
 use super::case::{Case, requests};
+use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
 use crate::support::condition;
 
-#[tokio::test]
-async fn the_cluster_follows_a_work_through_its_life() {
-    let (case, _agent) = Case::start("life").await;
+under_each_driver!(
+    the_cluster_follows_a_work_through_its_life,
+    a_new_work_of_three_objects_costs_at_most_seven_requests,
+    a_namespace_and_a_definition_come_before_what_needs_them,
+    bad_manifests_block_nothing_and_a_late_kind_is_picked_up,
+    update_adopts_replaces_the_body_and_merges_the_metadata,
+    what_the_server_filled_in_causes_no_write,
+    only_kinds_that_hold_nothing_else_are_recreated,
+    create_only_creates_and_then_only_owns,
+    read_only_reports_and_never_writes,
+    server_side_apply_shares_an_object_and_reports_a_conflict,
+    ignored_replicas_are_set_once_in_each_path_language,
+    on_spoke_change_leaves_an_edit_until_the_manifest_changes,
+);
+
+async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "life").await;
     let (a, b) = (case.map("a", "1"), with(&case.map("b", "1"), json!({"metadata": {"uid": "elsewhere"}})));
     let work = case.applied(&[&b, &a], json!({})).await;
     let status = work.until("Available", "True ResourcesAvailable").await;
@@ -20,14 +35,15 @@ async fn the_cluster_follows_a_work_through_its_life() {
 
     let (record, name) = (&case.records().await[0], work.object["metadata"]["name"].as_str().unwrap());
     let hash = record["spec"]["hubHash"].as_str().unwrap();
-    let half_of_sha256 = windrose_api::digest::of_bytes(format!("https://{}", case.world.hub.address()));
+    let scheme = if driver == Driver::Kube { "https://" } else { "" };
+    let half_of_sha256 = windrose_api::digest::of_bytes(format!("{scheme}{}", case.server()));
     assert_eq!((hash.len(), &hash[..32]), (64, &*half_of_sha256));
     assert_eq!(record["metadata"]["name"], format!("{hash}-{name}"));
-    assert_eq!(record["spec"], json!({"hubHash": hash, "manifestWorkName": name, "agentID": "life"}));
+    assert_eq!(record["spec"], json!({"hubHash": hash, "manifestWorkName": name, "agentID": case.name}));
     let finalizer = "cluster.open-cluster-management.io/applied-manifest-work-cleanup";
     assert_eq!(record["metadata"]["finalizers"], json!([finalizer]));
     let listed = [case.cluster.get(&a).await, case.cluster.get(&b).await].map(|live| {
-        json!({"version": "v1", "resource": "configmaps", "namespace": "life", "name": live["metadata"]["name"], "uid": uid(&live)})
+        json!({"version": "v1", "resource": "configmaps", "namespace": case.name, "name": live["metadata"]["name"], "uid": uid(&live)})
     });
     assert_eq!(record["status"]["appliedResources"], json!(listed));
 
@@ -40,9 +56,8 @@ async fn the_cluster_follows_a_work_through_its_life() {
     assert_eq!((case.value("a").await, case.records().await), (String::new(), Vec::new()));
 }
 
-#[tokio::test]
-async fn a_new_work_of_three_objects_costs_seven_requests() {
-    let (case, agent) = Case::start("thrifty").await;
+async fn a_new_work_of_three_objects_costs_at_most_seven_requests(driver: Driver) {
+    let (case, agent) = Case::start(driver, "thrifty").await;
     let all = ["GET", "POST", "PUT", "PATCH", "DELETE"];
     let first = case.applied(&[&case.map("first", "1")], json!({})).await;
     // The watch on ConfigMaps is open once it has reported something.
@@ -56,37 +71,41 @@ async fn a_new_work_of_three_objects_costs_seven_requests() {
     }
     // The last answer of either reading may still be on its way.
     let spent = requests(&agent, &all).await - before;
-    assert!((69..=71).contains(&spent), "{spent} requests for 10 works");
+    // The broker makes the two requests to the hub for an agent that uses it.
+    let expected = if driver == Driver::Kube { 70 } else { 50 };
+    assert!(spent.abs_diff(expected) <= 1, "{spent} requests for 10 works");
 }
 
-#[tokio::test]
-async fn a_namespace_and_a_definition_come_before_what_needs_them() {
-    let (case, _agent) = Case::start("ordered").await;
+async fn a_namespace_and_a_definition_come_before_what_needs_them(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "ordered").await;
+    let (group, home) = (format!("{}.example.com", case.name), format!("{}-2", case.name));
     let widget = with(
         &case.widget("w"),
-        json!({"apiVersion": "own.example.com/v1", "metadata": {"namespace": "ordered-2"}}),
+        json!({"apiVersion": format!("{group}/v1"), "metadata": {"namespace": home}}),
     );
-    let namespace = global("v1", "Namespace", "ordered-2", json!({"metadata": {"namespace": "ignored"}}));
-    let work = case.work(&[&widget, &namespace, &widget_definition("own.example.com")], json!({})).await;
+    let namespace = global("v1", "Namespace", &home, json!({"metadata": {"namespace": "ignored"}}));
+    let work = case.work(&[&widget, &namespace, &widget_definition(&group)], json!({})).await;
     let first_report = work.until_it(|it| !it["status"].is_null()).await;
     assert!(condition(&first_report, "Applied").starts_with("True"), "{first_report}");
-    let meta = json!({"ordinal": 1, "version": "v1", "kind": "Namespace", "resource": "namespaces", "name": "ordered-2"});
+    let meta =
+        json!({"ordinal": 1, "version": "v1", "kind": "Namespace", "resource": "namespaces", "name": home});
     assert_eq!(first_report["status"]["resourceStatus"]["manifests"][1]["resourceMeta"], meta);
     work.until("Progressing", "False").await;
     work.remove().await;
-    assert!(case.cluster.get(&widget_definition("own.example.com")).await.is_null());
+    assert!(case.cluster.get(&widget_definition(&group)).await.is_null());
 }
 
-#[tokio::test]
-async fn bad_manifests_block_nothing_and_a_late_kind_is_picked_up() {
-    let case = Case::new("partly").await;
+async fn bad_manifests_block_nothing_and_a_late_kind_is_picked_up(driver: Driver) {
+    let case = Case::new(driver, "partly").await;
     let _agent = case.agent(&["--status-sync-interval=1s"]).await;
-    let late = with(&case.widget("w"), json!({"apiVersion": "late.example.com/v1"}));
+    let group = format!("{}.example.com", case.name);
+    let late = with(&case.widget("w"), json!({"apiVersion": format!("{group}/v1")}));
     let (a, invalid) =
         (case.map("a", "1"), with(&case.map("invalid", "1"), json!({"data": {"no spaces": ""}})));
     let homeless = global("v1", "ConfigMap", "homeless", json!({}));
     let work = case.work(&[&late, &invalid, &homeless, &a, &a, &case.map("b", "1")], json!({})).await;
-    let status = work.until("Applied", "False AppliedManifestWorkFailed: Widget partly/w").await;
+    let status =
+        work.until("Applied", &format!("False AppliedManifestWorkFailed: Widget {}/w", case.name)).await;
     for (position, says) in
         (0..).zip(["does not serve", "no spaces", "metadata.namespace", "True", "same object"])
     {
@@ -97,14 +116,13 @@ async fn bad_manifests_block_nothing_and_a_late_kind_is_picked_up() {
     work.set_manifests(&[&late, &case.map("a", "2")]).await;
     work.until("Applied", "False").await;
     assert_eq!([case.value("a").await, case.value("b").await], ["2", ""]);
-    case.cluster.create(&widget_definition("late.example.com")).await;
+    case.cluster.create(&widget_definition(&group)).await;
     work.until("Applied", "True").await;
     assert_eq!(owners(&case.cluster.get(&late).await), 1);
 }
 
-#[tokio::test]
-async fn update_adopts_replaces_the_body_and_merges_the_metadata() {
-    let (case, _agent) = Case::start("update").await;
+async fn update_adopts_replaces_the_body_and_merges_the_metadata(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "update").await;
     let theirs = json!({"metadata": {"labels": {"keep": "1"}}, "data": {"extra": "1"}});
     let before = case.cluster.create(&with(&case.map("a", "0"), theirs)).await;
     let ours = json!({"metadata": {"labels": {"ours": "1"}}, "data": {"second": "1"}});
@@ -121,13 +139,12 @@ async fn update_adopts_replaces_the_body_and_merges_the_metadata() {
     assert_eq!(live["metadata"]["labels"], json!({"keep": "1", "ours": "1", "windrose.dev/watched": "true"}));
 }
 
-#[tokio::test]
-async fn what_the_server_filled_in_causes_no_write() {
-    let (case, agent) = Case::start("defaults").await;
+async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
+    let (case, agent) = Case::start(driver, "defaults").await;
     let service =
         case.object("v1", "Service", "web", json!({"spec": {"type": "NodePort", "ports": [{"port": 80}]}}));
     let class =
-        global("storage.k8s.io/v1", "StorageClass", "defaults", json!({"provisioner": "example.com/disk"}));
+        global("storage.k8s.io/v1", "StorageClass", case.name, json!({"provisioner": "example.com/disk"}));
     let (job, app) = (case.job("job"), case.deployment("web"));
     let work = case.applied(&[&job, &app, &service, &class], json!({})).await;
     work.until("Progressing", "False").await;
@@ -152,15 +169,13 @@ async fn what_the_server_filled_in_causes_no_write() {
     assert_eq!(case.cluster.get(&service).await["spec"]["ports"][0]["nodePort"], port);
 }
 
-#[tokio::test]
-async fn only_kinds_that_hold_nothing_else_are_recreated() {
-    let (case, agent) = Case::start("recreate").await;
+async fn only_kinds_that_hold_nothing_else_are_recreated(driver: Driver) {
+    let (case, agent) = Case::start(driver, "recreate").await;
     let secret = case.object("v1", "Secret", "typed", json!({"stringData": {"key": "hunter2"}}));
     let sealed = with(&secret, json!({"metadata": {"name": "sealed"}, "immutable": true}));
     let class =
-        global("storage.k8s.io/v1", "StorageClass", "recreate", json!({"provisioner": "example.com/a"}));
-    let driver =
-        global("storage.k8s.io/v1", "CSIDriver", "recreate", json!({"spec": {"attachRequired": true}}));
+        global("storage.k8s.io/v1", "StorageClass", case.name, json!({"provisioner": "example.com/a"}));
+    let csi = global("storage.k8s.io/v1", "CSIDriver", case.name, json!({"spec": {"attachRequired": true}}));
     let role =
         json!({"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "view"}});
     let binding = case.object(RBAC_API, "RoleBinding", "binding", role);
@@ -168,7 +183,7 @@ async fn only_kinds_that_hold_nothing_else_are_recreated() {
         (&secret, json!({"type": "example.com/other"}), true),
         (&sealed, json!({"stringData": {"key": "other"}}), true),
         (&class, json!({"parameters": {"fast": "yes"}}), true),
-        (&driver, json!({"spec": {"attachRequired": false}}), true),
+        (&csi, json!({"spec": {"attachRequired": false}}), true),
         (&binding, json!({"roleRef": {"name": "edit"}}), false),
         // The new Secret would be refused, so the old one stays.
         (&with(&secret, json!({"metadata": {"name": "kept"}})), json!({"type": "kubernetes.io/tls"}), false),
@@ -185,9 +200,8 @@ async fn only_kinds_that_hold_nothing_else_are_recreated() {
     }
 }
 
-#[tokio::test]
-async fn create_only_creates_and_then_only_owns() {
-    let (case, _agent) = Case::start("create-only").await;
+async fn create_only_creates_and_then_only_owns(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "create-only").await;
     let map = case.map("a", "1");
     let work = case.applied(&[&map], strategy(&map, "CreateOnly")).await;
     case.cluster
@@ -200,13 +214,12 @@ async fn create_only_creates_and_then_only_owns() {
     case.until_value("a", "2").await;
 }
 
-#[tokio::test]
-async fn read_only_reports_and_never_writes() {
+async fn read_only_reports_and_never_writes(driver: Driver) {
     // With no watch to spare, the object is polled.
     for (name, flag) in
         [("read-watched", "--status-sync-interval=1h"), ("read-polled", "--max-feedback-watch=0")]
     {
-        let case = Case::new(name).await;
+        let case = Case::new(driver, name).await;
         let _agent = case.agent(&[flag]).await;
         let named = case.object("v1", "ConfigMap", "a", json!({}));
         let rules = json!([{"type": "JSONPaths", "jsonPaths": [{"name": "value", "path": ".data.value"}]}]);
@@ -220,9 +233,8 @@ async fn read_only_reports_and_never_writes() {
     }
 }
 
-#[tokio::test]
-async fn server_side_apply_shares_an_object_and_reports_a_conflict() {
-    let (case, _agent) = Case::start("server-side").await;
+async fn server_side_apply_shares_an_object_and_reports_a_conflict(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "server-side").await;
     let map = case.map("a", "1");
     let work = case.applied(&[&map], server_side(&map, &json!({"fieldManager": "work-agent-a"}))).await;
     let live = case.cluster.merge(&map, json!({"data": {"theirs": "1"}})).await;
@@ -239,9 +251,8 @@ async fn server_side_apply_shares_an_object_and_reports_a_conflict() {
     assert_eq!(case.value("a").await, "2");
 }
 
-#[tokio::test]
-async fn ignored_replicas_are_set_once_in_each_path_language() {
-    let (case, _agent) = Case::start("ignoring").await;
+async fn ignored_replicas_are_set_once_in_each_path_language(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "ignoring").await;
     let ignoring = |app: &Value, fields| server_side(app, &json!({"force": true, "ignoreFields": [fields]}));
     for (name, fields) in [
         ("path", json!({"jsonPaths": [".spec.replicas"]})),
@@ -266,9 +277,8 @@ async fn ignored_replicas_are_set_once_in_each_path_language() {
     assert!(failure.starts_with("False AppliedManifestSSAIgnoreFieldError"), "{failure}");
 }
 
-#[tokio::test]
-async fn on_spoke_change_leaves_an_edit_until_the_manifest_changes() {
-    let (case, _agent) = Case::start("spoke-change").await;
+async fn on_spoke_change_leaves_an_edit_until_the_manifest_changes(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "spoke-change").await;
     let map = case.map("a", "1");
     let fields = json!([{"condition": "OnSpokeChange", "jsonPaths": [".data.value"]}]);
     let work =

@@ -1,22 +1,31 @@
 //! One test's share of the two control planes.
 
-use std::path::Path;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use windrose_api::crds;
 use windrose_install::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Credentials, Lab, Launch, Process};
+use windrose_sandbox::{
+    ControlPlane, Controllers, Credentials, Lab, Launch, Link, Process, SYSTEM_NAMESPACE,
+};
 
+use super::drivers::{Brokers, Driver};
 use super::objects::{RBAC_API, Server, WORK_API, global, image, widget_definition, with};
 use crate::support::{BINARY, Rest, condition, eventually};
 
-pub(super) struct World {
-    pub(super) lab: Lab,
-    pub(super) hub: ControlPlane,
-    pub(super) cluster: ControlPlane,
-    pub(super) agent: Credentials,
+pub(crate) struct World {
+    pub(crate) lab: Lab,
+    pub(crate) hub: ControlPlane,
+    pub(crate) cluster: ControlPlane,
+    pub(crate) agent: Credentials,
+    pub(crate) broker: Credentials,
+    pub(crate) brokers: Brokers,
+    /// Where the agents of the grpc and the mqtt driver connect.
+    relays: [SocketAddr; 2],
+    _processes: [Process; 2],
 }
 
 async fn world() -> &'static World {
@@ -29,16 +38,24 @@ async fn world() -> &'static World {
             ControlPlane::start(&lab, "cluster", &cluster_crds, Controllers::Workloads),
         )?;
         let agent = cluster.admit(&Identity::of_agent_on_cluster("agent")).await?;
-        let groups = ["example.com", "late.example.com", "own.example.com", "storage.k8s.io"];
+        let own = Driver::ALL
+            .map(|it| ["ordered", "partly"].map(|case| format!("{case}-{}.example.com", it.name())));
+        let groups = [own.concat(), vec!["example.com".into(), "storage.k8s.io".into()]].concat();
         let rules = json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
-        anyhow::Ok(World { lab, hub, cluster, agent })
+        let (brokers, relays) = (Brokers::new(&lab)?, [lab.address()?, lab.address()?]);
+        let broker = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await?;
+        let replica = brokers
+            .replica(relays[0], broker.kubeconfig())
+            .flag("--mqtt-config", brokers.mqtt_config(relays[1]));
+        let _processes = [brokers.mosquitto(relays[1]).await?, replica.start().await?];
+        anyhow::Ok(World { lab, hub, cluster, agent, broker, brokers, relays, _processes })
     };
     SHARED.get_or_init(async || start().await.unwrap()).await
 }
 
 /// A ClusterRole and its binding to a service account.
-pub(super) fn cluster_grant(name: &str, (namespace, account): (&str, &str), rules: &Value) -> [Value; 2] {
+pub(crate) fn cluster_grant(name: &str, (namespace, account): (&str, &str), rules: &Value) -> [Value; 2] {
     let binding = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
         "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": account}],
@@ -47,43 +64,84 @@ pub(super) fn cluster_grant(name: &str, (namespace, account): (&str, &str), rule
     [role, global(RBAC_API, "ClusterRoleBinding", name, binding)]
 }
 
-pub(super) struct Case {
+pub(crate) struct Case {
     /// Of the cluster, as the hub knows it, and of the namespace on the cluster.
-    pub(super) name: &'static str,
-    pub(super) world: &'static World,
-    pub(super) hub: Server,
-    pub(super) cluster: Server,
-    pub(super) on_hub: Credentials,
+    pub(crate) name: &'static str,
+    pub(crate) driver: Driver,
+    pub(crate) world: &'static World,
+    pub(crate) hub: Server,
+    pub(crate) cluster: Server,
+    pub(crate) on_hub: Credentials,
     counter: AtomicU32,
 }
 
 impl Case {
-    pub(super) async fn new(name: &'static str) -> Self {
-        let world = world().await;
+    pub(crate) async fn new(driver: Driver, name: &str) -> Self {
+        let (world, name) = (world().await, &*format!("{name}-{}", driver.name()).leak());
         let on_hub = world.hub.admit(&Identity::of_agent_on_hub(name)).await.unwrap();
         let (hub, cluster) = (Server(Rest::of(&world.hub)), Server(Rest::of(&world.cluster)));
         cluster.create(&global("v1", "Namespace", name, json!({}))).await;
-        Self { name, world, hub, cluster, on_hub, counter: AtomicU32::new(0) }
+        Self { name, driver, world, hub, cluster, on_hub, counter: AtomicU32::new(0) }
     }
 
     /// With a running agent.
-    pub(super) async fn start(name: &'static str) -> (Self, Process) {
-        let case = Self::new(name).await;
+    pub(crate) async fn start(driver: Driver, name: &str) -> (Self, Process) {
+        let case = Self::new(driver, name).await;
         let agent = case.agent(&[]).await;
         (case, agent)
     }
 
-    pub(super) async fn agent(&self, flags: &[&str]) -> Process {
-        let launch = self.launch(self.on_hub.kubeconfig(), self.world.agent.kubeconfig());
-        launch.args(["--disable-leader-election"]).args(flags).start().await.unwrap()
+    pub(crate) async fn agent(&self, flags: &[&str]) -> Process {
+        self.alone(&self.route()).args(flags).start().await.unwrap()
     }
 
-    pub(super) fn launch(&self, hub: &Path, cluster: &Path) -> Launch {
+    /// An agent that needs no Lease, with this file for its driver.
+    pub(crate) fn alone(&self, route: &Path) -> Launch {
+        self.launch(route, self.world.agent.kubeconfig()).args(["--disable-leader-election"])
+    }
+
+    /// The server that the driver connects to.
+    pub(crate) fn server(&self) -> SocketAddr {
+        match self.driver {
+            Driver::Kube => self.world.hub.address(),
+            Driver::Grpc => self.world.relays[0],
+            Driver::Mqtt => self.world.relays[1],
+        }
+    }
+
+    /// The driver's file.
+    pub(crate) fn route(&self) -> PathBuf {
+        match self.driver {
+            Driver::Kube => self.on_hub.kubeconfig().to_owned(),
+            _ => self.route_to(self.server()),
+        }
+    }
+
+    /// The same for another broker.
+    pub(crate) fn route_to(&self, server: SocketAddr) -> PathBuf {
+        match self.driver {
+            Driver::Mqtt => self.world.brokers.mqtt_config(server),
+            _ => self.world.brokers.grpc_config(server, self.on_hub.token()),
+        }
+    }
+
+    /// A way to the server that can be cut, and the driver's file for it.
+    pub(crate) fn link(&self) -> (Link, PathBuf) {
+        let link = Link::to(&self.world.lab, self.server()).unwrap();
+        let route = match self.driver {
+            Driver::Kube => link.kubeconfig(&self.on_hub).unwrap(),
+            _ => self.route_to(link.address()),
+        };
+        (link, route)
+    }
+
+    pub(crate) fn launch(&self, hub: &Path, cluster: &Path) -> Launch {
         let name = format!("{}-{}", self.name, self.next());
         let launch = self.world.lab.windrose(&name, BINARY, ["agent", "work"]).unwrap();
         launch
             .flag("--spoke-cluster-name", self.name)
             .flag("--agent-id", self.name)
+            .flag("--workload-source-driver", self.driver.name())
             .flag("--workload-source-config", hub)
             .flag("--spoke-kubeconfig", cluster)
     }
@@ -93,7 +151,7 @@ impl Case {
     }
 
     /// Creates a work. `more` is the rest of its spec.
-    pub(super) async fn work(&self, manifests: &[&Value], more: Value) -> Work<'_> {
+    pub(crate) async fn work(&self, manifests: &[&Value], more: Value) -> Work<'_> {
         let spec = with(&json!({"workload": {"manifests": manifests}}), more);
         let object =
             self.object(WORK_API, "ManifestWork", &format!("{}-{}", self.name, self.next()), json!({}));
@@ -103,50 +161,50 @@ impl Case {
     }
 
     /// Creates a work and waits until it is applied.
-    pub(super) async fn applied(&self, manifests: &[&Value], more: Value) -> Work<'_> {
+    pub(crate) async fn applied(&self, manifests: &[&Value], more: Value) -> Work<'_> {
         let work = self.work(manifests, more).await;
         work.until("Applied", "True").await;
         work
     }
 
-    pub(super) fn object(&self, api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+    pub(crate) fn object(&self, api_version: &str, kind: &str, name: &str, body: Value) -> Value {
         with(&global(api_version, kind, name, body), json!({"metadata": {"namespace": self.name}}))
     }
 
-    pub(super) fn map(&self, name: &str, value: &str) -> Value {
+    pub(crate) fn map(&self, name: &str, value: &str) -> Value {
         self.object("v1", "ConfigMap", name, json!({"data": {"value": value}}))
     }
 
-    pub(super) fn widget(&self, name: &str) -> Value {
+    pub(crate) fn widget(&self, name: &str) -> Value {
         self.object("example.com/v1", "Widget", name, json!({"spec": {"size": 1}}))
     }
 
-    pub(super) fn deployment(&self, name: &str) -> Value {
+    pub(crate) fn deployment(&self, name: &str) -> Value {
         let labels = json!({"app": name});
         let spec = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}});
         with(&self.object("apps/v1", "Deployment", name, json!({"spec": spec})), image("app:1"))
     }
 
-    pub(super) fn job(&self, name: &str) -> Value {
+    pub(crate) fn job(&self, name: &str) -> Value {
         let spec = json!({"backoffLimit": 0, "template": {"spec": {"restartPolicy": "Never"}}});
         with(&self.object("batch/v1", "Job", name, json!({"spec": spec})), image("job:1"))
     }
 
     /// What a ConfigMap holds now. Empty if there is none.
-    pub(super) async fn value(&self, name: &str) -> String {
+    pub(crate) async fn value(&self, name: &str) -> String {
         self.cluster.get(&self.map(name, "")).await["data"]["value"].as_str().unwrap_or_default().to_owned()
     }
 
-    pub(super) async fn until_value(&self, name: &str, value: &str) {
+    pub(crate) async fn until_value(&self, name: &str, value: &str) {
         self.cluster.until(&self.map(name, ""), |it| it["data"]["value"] == value).await;
     }
 
-    pub(super) async fn records(&self) -> Vec<Value> {
+    pub(crate) async fn records(&self) -> Vec<Value> {
         let path = format!("/apis/{WORK_API}/appliedmanifestworks?labelSelector=case={}", self.name);
         self.cluster.0.list(&path).await.unwrap()
     }
 
-    pub(super) async fn until_no_records(&self) {
+    pub(crate) async fn until_no_records(&self) {
         eventually(async || {
             let records = self.records().await;
             anyhow::ensure!(records.is_empty(), "{}", json!(records));
@@ -156,58 +214,58 @@ impl Case {
     }
 }
 
-pub(super) struct Work<'a> {
+pub(crate) struct Work<'a> {
     case: &'a Case,
-    pub(super) object: Value,
+    pub(crate) object: Value,
 }
 
 impl Work<'_> {
-    pub(super) async fn set_manifests(&self, manifests: &[&Value]) {
+    pub(crate) async fn set_manifests(&self, manifests: &[&Value]) {
         self.set(json!({"workload": {"manifests": manifests}})).await;
     }
 
-    pub(super) async fn set(&self, spec: Value) {
+    pub(crate) async fn set(&self, spec: Value) {
         self.case.hub.merge(&self.object, json!({"spec": spec})).await;
     }
 
     /// Changes the manifests and waits until they are applied.
-    pub(super) async fn apply(&self, manifests: &[&Value]) -> Value {
+    pub(crate) async fn apply(&self, manifests: &[&Value]) -> Value {
         self.set_manifests(manifests).await;
         self.until("Applied", "True").await
     }
 
     /// Starts a generation that asks for nothing new, and waits for its report. Whatever the agent has
     /// not done by then, it does not mean to do.
-    pub(super) async fn revisit(&self) -> Value {
+    pub(crate) async fn revisit(&self) -> Value {
         let ttl = 1_000_000 + self.case.next();
         self.set(json!({"deleteOption": {"ttlSecondsAfterFinished": ttl}})).await;
         self.until_it(|work| !condition(work, "Available").is_empty()).await
     }
 
     /// Waits for a condition of the current generation whose status, reason and message start so.
-    pub(super) async fn until(&self, name: &str, start: &str) -> Value {
+    pub(crate) async fn until(&self, name: &str, start: &str) -> Value {
         self.until_it(|work| condition(work, name).starts_with(start)).await
     }
 
-    pub(super) async fn until_it(&self, check: impl Fn(&Value) -> bool) -> Value {
+    pub(crate) async fn until_it(&self, check: impl Fn(&Value) -> bool) -> Value {
         self.case.hub.until(&self.object, check).await
     }
 
     /// Deletes the work and waits until it is gone.
-    pub(super) async fn remove(&self) {
+    pub(crate) async fn remove(&self) {
         self.case.hub.delete(&self.object).await;
         self.until_it(Value::is_null).await;
     }
 
     /// Takes the work from the hub behind the back of an agent that is not running.
-    pub(super) async fn vanish(&self) {
+    pub(crate) async fn vanish(&self) {
         self.case.hub.delete(&self.object).await;
         self.case.hub.merge(&self.object, json!({"metadata": {"finalizers": null}})).await;
     }
 }
 
 /// How many requests with one of these methods the agent has had answered.
-pub(super) async fn requests(agent: &Process, methods: &[&str]) -> u64 {
+pub(crate) async fn requests(agent: &Process, methods: &[&str]) -> u64 {
     let metrics = agent.admin_get("/metrics").await.unwrap();
     let lines = metrics.lines().filter(|line| line.contains("kubernetes_requests_total{"));
     let wanted = lines.filter(|line| methods.iter().any(|it| line.contains(&format!("method=\"{it}\""))));

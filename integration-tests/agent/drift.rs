@@ -3,16 +3,25 @@
 use serde_json::json;
 
 use super::case::{Case, cluster_grant, requests};
+use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
 use super::webhook;
 use crate::support::condition;
 
+under_each_driver!(
+    a_watch_brings_every_kind_of_drift,
+    a_rival_is_named_and_not_raced,
+    a_mutating_webhook_is_not_fought,
+    two_works_that_disagree_both_say_so,
+    a_count_that_the_manifest_leaves_out_belongs_to_the_autoscaler,
+    without_the_right_to_watch_the_interval_is_used,
+);
+
 /// Longer than any test waits, so only a watch can bring the news.
 const NO_POLLING: &str = "--status-sync-interval=1h";
 
-#[tokio::test]
-async fn a_watch_brings_every_kind_of_drift() {
-    let case = Case::new("drift").await;
+async fn a_watch_brings_every_kind_of_drift(driver: Driver) {
+    let case = Case::new(driver, "drift").await;
     let _agent = case.agent(&[NO_POLLING]).await;
     let maps = ["edited", "deleted", "unlabelled", "applied"].map(|name| case.map(name, "1"));
     let work = case.applied(&maps.each_ref(), server_side(&maps[3], &json!({"force": true}))).await;
@@ -30,9 +39,8 @@ async fn a_watch_brings_every_kind_of_drift() {
     assert_eq!(case.value("deleted").await, "", "the record did not follow the new object");
 }
 
-#[tokio::test]
-async fn a_rival_is_named_and_not_raced() {
-    let (case, agent) = Case::start("rival").await;
+async fn a_rival_is_named_and_not_raced(driver: Driver) {
+    let (case, agent) = Case::start(driver, "rival").await;
     let widget = case.widget("w");
     let work = case.applied(&[&widget], json!({})).await;
     let started = std::time::Instant::now();
@@ -43,7 +51,10 @@ async fn a_rival_is_named_and_not_raced() {
     case.cluster.merge(&widget, json!({"spec": {"size": 0}})).await;
     work.until(
         "Contested",
-        "True RepeatedDrift: Widget rival/w: spec.size was changed by the field manager rival",
+        &format!(
+            "True RepeatedDrift: Widget {}/w: spec.size was changed by the field manager rival",
+            case.name
+        ),
     )
     .await;
     case.cluster.until(&widget, |it| it["spec"]["size"] == 1).await;
@@ -52,9 +63,8 @@ async fn a_rival_is_named_and_not_raced() {
     assert!(repairs <= 2 + (2 * started.elapsed().as_secs() + 2).ilog2() as usize, "{repairs} repairs");
 }
 
-#[tokio::test]
-async fn a_mutating_webhook_is_not_fought() {
-    let (case, agent) = Case::start("mutated").await;
+async fn a_mutating_webhook_is_not_fought(driver: Driver) {
+    let (case, agent) = Case::start(driver, "mutated").await;
     webhook::resize_widgets(&case).await;
     let (updated, applied) = (case.widget("updated"), case.widget("applied"));
     let settings = server_side(&applied, &json!({"force": true}));
@@ -78,9 +88,8 @@ async fn a_mutating_webhook_is_not_fought() {
     }
 }
 
-#[tokio::test]
-async fn two_works_that_disagree_both_say_so() {
-    let (case, agent) = Case::start("disagree").await;
+async fn two_works_that_disagree_both_say_so(driver: Driver) {
+    let (case, agent) = Case::start(driver, "disagree").await;
     let first = case.applied(&[&case.map("a", "1")], json!({})).await;
     let started = std::time::Instant::now();
     let second = case.applied(&[&case.map("a", "2")], json!({})).await;
@@ -93,9 +102,8 @@ async fn two_works_that_disagree_both_say_so() {
     case.until_value("a", "2").await;
 }
 
-#[tokio::test]
-async fn a_count_that_the_manifest_leaves_out_belongs_to_the_autoscaler() {
-    let (case, _agent) = Case::start("autoscaled").await;
+async fn a_count_that_the_manifest_leaves_out_belongs_to_the_autoscaler(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "autoscaled").await;
     let app = with(&case.deployment("web"), json!({"spec": {"replicas": null}}));
     let work = case.applied(&[&app], json!({})).await;
     case.cluster.merge(&app, json!({"spec": {"replicas": 3}})).await;
@@ -104,16 +112,15 @@ async fn a_count_that_the_manifest_leaves_out_belongs_to_the_autoscaler() {
     assert_eq!(condition(&status, "Contested"), "");
 }
 
-#[tokio::test]
-async fn without_the_right_to_watch_the_interval_is_used() {
-    let case = Case::new("unwatched").await;
+async fn without_the_right_to_watch_the_interval_is_used(driver: Driver) {
+    let case = Case::new(driver, "unwatched").await;
     let account = case.world.cluster.service_account(case.name, "agent").await.unwrap();
     let rules = json!([
         {"apiGroups": ["work.open-cluster-management.io"], "resources": ["*"], "verbs": ["*"]},
         {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "update", "patch", "delete"]},
     ]);
     case.world.cluster.apply(cluster_grant(case.name, (case.name, "agent"), &rules)).await.unwrap();
-    let launch = case.launch(case.on_hub.kubeconfig(), account.kubeconfig());
+    let launch = case.launch(&case.route(), account.kubeconfig());
     let _agent =
         launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
 

@@ -4,8 +4,15 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::case::{Case, requests};
+use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
 use crate::support::eventually;
+
+under_each_driver!(
+    a_denial_fails_its_manifest_only_and_reveals_nothing,
+    only_an_orphan_needs_no_right_to_delete_and_each_write_is_checked,
+    the_cache_follows_changes_to_roles,
+);
 
 const WRITE: [&str; 4] = ["create", "update", "patch", "get"];
 
@@ -41,9 +48,8 @@ async fn allow(case: &Case, verbs: &[&str]) {
     .await;
 }
 
-#[tokio::test]
-async fn a_denial_fails_its_manifest_only_and_reveals_nothing() {
-    let (case, _agent) = Case::start("denied").await;
+async fn a_denial_fails_its_manifest_only_and_reveals_nothing(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "denied").await;
     allow(&case, &["create", "update", "patch", "get", "delete"]).await;
     let secret =
         case.cluster.create(&case.object("v1", "Secret", "s", json!({"data": {"key": "MQ=="}}))).await;
@@ -63,9 +69,12 @@ async fn a_denial_fails_its_manifest_only_and_reveals_nothing() {
     let work =
         case.work(&[&named, &greedy, &modest, &case.map("a", "1")], with(&executor(&case), spying)).await;
     let status = work.until("Applied", "False").await;
-    for (position, says) in
-        (0..).zip(["not allowed to create Secret denied/s", "not allowed to grant", "True", "True"])
-    {
+    for (position, says) in (0..).zip([
+        &*format!("not allowed to create Secret {}/s", case.name),
+        "not allowed to grant",
+        "True",
+        "True",
+    ]) {
         let applied = manifest_condition(&status, position, "Applied");
         assert!(applied.contains(says), "{applied}");
     }
@@ -74,9 +83,8 @@ async fn a_denial_fails_its_manifest_only_and_reveals_nothing() {
     assert_eq!(case.cluster.get(&secret).await, secret);
 }
 
-#[tokio::test]
-async fn only_an_orphan_needs_no_right_to_delete_and_each_write_is_checked() {
-    let (case, _agent) = Case::start("no-delete").await;
+async fn only_an_orphan_needs_no_right_to_delete_and_each_write_is_checked(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "no-delete").await;
     allow(&case, &WRITE).await;
     let map = case.map("a", "1");
     let work = case.work(&[&map], executor(&case)).await;
@@ -91,9 +99,8 @@ async fn only_an_orphan_needs_no_right_to_delete_and_each_write_is_checked() {
     assert_eq!(case.value("a").await, "edited");
 }
 
-#[tokio::test]
-async fn the_cache_follows_changes_to_roles() {
-    let case = Case::new("cached").await;
+async fn the_cache_follows_changes_to_roles(driver: Driver) {
+    let case = Case::new(driver, "cached").await;
     let agent = case.agent(&["--feature-gates=ExecutorValidatingCaches=true"]).await;
     let spec = with(&executor(&case), json!({"deleteOption": {"propagationPolicy": "Orphan"}}));
     let work = case.work(&[&case.map("a", "0")], spec).await;

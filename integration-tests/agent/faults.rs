@@ -1,19 +1,32 @@
 //! Crashes, outages, lost works and a change of agent.
 
 use serde_json::{Value, json};
+use windrose_sandbox::{Link, Traffic};
 
 use super::case::{Case, requests};
-use super::link::Link;
+use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
 use crate::support::{condition, eventually};
 
+under_each_driver!(
+    nothing_leaks_wherever_the_agent_is_killed,
+    a_creation_that_lands_after_its_manifest_has_left_is_undone,
+    without_the_hub_workloads_stay_and_drift_is_repaired,
+    what_changed_while_the_cluster_was_unreachable_is_caught_up_with,
+    a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns,
+    a_new_hub_address_keeps_what_the_works_still_want,
+    taking_over_restarts_and_recreates_nothing,
+    what_finishes_and_goes_during_a_slow_pass_is_not_run_again,
+    what_is_deleted_while_the_agent_is_away_goes_when_it_returns,
+);
+
 const EVICT_AT_ONCE: &str = "--appliedmanifestwork-eviction-grace-period=0s";
 
-#[tokio::test]
-async fn nothing_leaks_wherever_the_agent_is_killed() {
-    let (case, agent) = Case::start("killed").await;
+async fn nothing_leaks_wherever_the_agent_is_killed(driver: Driver) {
+    let (case, agent) = Case::start(driver, "killed").await;
     let maps: Vec<_> = (0..60).map(|index| case.map(&format!("map-{index}"), "1")).collect();
-    let count = async || case.cluster.0.list("/api/v1/namespaces/killed/configmaps").await.unwrap().len();
+    let path = format!("/api/v1/namespaces/{}/configmaps", case.name);
+    let count = async || case.cluster.0.list(&path).await.unwrap().len();
     // Before and after the point where the record's first list ends.
     for reached in [0, 20, 52] {
         let work = case.work(&maps.iter().collect::<Vec<_>>(), json!({})).await;
@@ -38,9 +51,8 @@ async fn nothing_leaks_wherever_the_agent_is_killed() {
     }
 }
 
-#[tokio::test]
-async fn a_creation_that_lands_after_its_manifest_has_left_is_undone() {
-    let (case, _agent) = Case::start("overtaken").await;
+async fn a_creation_that_lands_after_its_manifest_has_left_is_undone(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "overtaken").await;
     let late = case.map("late", "1");
     // A refused creation leaves what a lost answer does: an entry in the record with no uid.
     let work = case.work(&[&with(&late, json!({"data": {"no spaces": ""}}))], json!({})).await;
@@ -52,69 +64,61 @@ async fn a_creation_that_lands_after_its_manifest_has_left_is_undone() {
     case.cluster.until(&late, Value::is_null).await;
 }
 
-#[tokio::test]
-async fn without_the_hub_workloads_stay_and_drift_is_repaired() {
-    let case = Case::new("cut-off").await;
-    let link = Link::new(&case.world.lab, case.world.hub.address(), &case.on_hub).await;
-    let launch = case.launch(&link.kubeconfig, case.world.agent.kubeconfig());
-    let agent = launch.args(["--disable-leader-election", EVICT_AT_ONCE]).start().await.unwrap();
+async fn without_the_hub_workloads_stay_and_drift_is_repaired(driver: Driver) {
+    let case = Case::new(driver, "cut-off").await;
+    let (link, route) = case.link();
+    let agent = case.alone(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
     let (map, widget) = (case.map("a", "1"), case.widget("w"));
     let work = case.applied(&[&map, &widget], json!({})).await;
 
-    link.set_up(false);
+    link.set(Traffic::Cut);
     case.cluster.set_status(&widget, json!({"conditions": [{"type": "Ready", "status": "False"}]})).await;
     case.cluster.delete(&map).await;
     case.until_value("a", "1").await;
-    link.set_up(true);
+    link.set(Traffic::Flowing);
     work.until("Progressing", "True").await;
 
     // An agent that starts without the hub must not take its silence for an empty list.
     agent.kill();
-    link.set_up(false);
+    link.set(Traffic::Cut);
     let before = case.cluster.get(&map).await;
-    let agent = case
-        .launch(&link.kubeconfig, case.world.agent.kubeconfig())
-        .args(["--disable-leader-election", EVICT_AT_ONCE]);
-    let agent = agent.spawn().unwrap();
+    let agent = case.alone(&route).args([EVICT_AT_ONCE]).spawn().unwrap();
     eventually(async || {
-        anyhow::ensure!(agent.log().matches("cannot watch").count() >= 3, "{}", agent.log());
+        anyhow::ensure!(agent.log().matches("trying again").count() >= 3, "{}", agent.log());
         Ok(())
     })
     .await;
-    link.set_up(true);
+    link.set(Traffic::Flowing);
     work.revisit().await;
     assert_eq!(case.cluster.get(&map).await, before);
 }
 
-#[tokio::test]
-async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with() {
-    let case = Case::new("unreachable").await;
-    let link = Link::new(&case.world.lab, case.world.cluster.address(), &case.world.agent).await;
-    let launch = case.launch(case.on_hub.kubeconfig(), &link.kubeconfig);
+async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with(driver: Driver) {
+    let case = Case::new(driver, "unreachable").await;
+    let link = Link::to(&case.world.lab, case.world.cluster.address()).unwrap();
+    let launch = case.launch(&case.route(), &link.kubeconfig(&case.world.agent).unwrap());
     let _agent =
         launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
     let (a, b) = (case.map("a", "1"), case.map("b", "1"));
     let work = case.applied(&[&a, &b], json!({})).await;
-    link.set_up(false);
+    link.set(Traffic::Cut);
     let status = work.until("Available", "Unknown").await;
     assert!(condition(&status, "Applied").starts_with("True"), "an outage undoes no apply: {status}");
     case.cluster.delete(&a).await;
     work.set_manifests(&[&a]).await;
-    link.set_up(true);
+    link.set(Traffic::Flowing);
     work.until("Available", "True").await;
     case.until_value("a", "1").await;
     case.cluster.until(&b, Value::is_null).await;
 }
 
-#[tokio::test]
-async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns() {
-    let (case, agent) = Case::start("evicted").await;
+async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(driver: Driver) {
+    let (case, agent) = Case::start(driver, "evicted").await;
     let (returning, lost) = (case.map("returning", "1"), case.map("lost", "1"));
     let works = [case.applied(&[&returning], json!({})).await, case.applied(&[&lost], json!({})).await];
     let (records, before) = (case.records().await, case.cluster.get(&returning).await);
     let spec = json!({"spec": {"hubHash": "h", "manifestWorkName": "w", "agentID": "another"}});
-    let foreign =
-        case.cluster.create(&global(WORK_API, "AppliedManifestWork", "evicted-foreign", spec)).await;
+    let foreign = case.cluster.create(&global(WORK_API, "AppliedManifestWork", case.name, spec)).await;
     agent.kill();
     for work in &works {
         work.vanish().await;
@@ -135,18 +139,16 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns() {
     assert_eq!(case.cluster.get(&foreign).await, foreign);
 }
 
-#[tokio::test]
-async fn a_new_hub_address_keeps_what_the_works_still_want() {
-    let (case, agent) = Case::start("moved").await;
+async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
+    let (case, agent) = Case::start(driver, "moved").await;
     let (kept, dropped) = (case.map("kept", "1"), case.map("dropped", "1"));
     let work = case.applied(&[&kept, &dropped], json!({})).await;
     let (old_record, before) = (case.records().await.remove(0), case.cluster.get(&kept).await);
     agent.kill();
     work.set_manifests(&[&kept]).await;
 
-    let link = Link::new(&case.world.lab, case.world.hub.address(), &case.on_hub).await;
-    let launch = case.launch(&link.kubeconfig, case.world.agent.kubeconfig());
-    let _agent = launch.args(["--disable-leader-election", EVICT_AT_ONCE]).start().await.unwrap();
+    let (_link, route) = case.link();
+    let _agent = case.alone(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
     case.cluster.until(&old_record, Value::is_null).await;
     assert_eq!(uid(&case.cluster.until(&kept, |it| owners(it) == 1).await), uid(&before));
     assert_eq!(case.value("dropped").await, "");
@@ -156,9 +158,8 @@ async fn a_new_hub_address_keeps_what_the_works_still_want() {
 
 /// The objects are left as Open Cluster Management's agent leaves them: owned and recorded, with none of
 /// our marks, and with hashes that we cannot reproduce.
-#[tokio::test]
-async fn taking_over_restarts_and_recreates_nothing() {
-    let (case, agent) = Case::start("takeover").await;
+async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
+    let (case, agent) = Case::start(driver, "takeover").await;
     let (updated, ignoring, job) = (case.deployment("updated"), case.deployment("ignoring"), case.job("job"));
     let secret =
         case.object("v1", "Secret", "sealed", json!({"immutable": true, "stringData": {"key": "1"}}));
@@ -194,9 +195,8 @@ async fn taking_over_restarts_and_recreates_nothing() {
     assert_eq!(case.cluster.get(&ignoring).await["spec"], before[1]["spec"]);
 }
 
-#[tokio::test]
-async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again() {
-    let (case, _agent) = Case::start("slow-pass").await;
+async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "slow-pass").await;
     let task = case.widget("task");
     let rule = json!({"condition": "Complete", "type": "CEL", "celExpressions": ["has(object.status)"]});
     let rules = configured(&[&task], &json!({"conditionRules": [rule]}));
@@ -229,4 +229,21 @@ async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again() {
     drop((listener, held));
     work.until("Complete", "True").await;
     assert!(case.cluster.get(&task).await.is_null());
+}
+
+async fn what_is_deleted_while_the_agent_is_away_goes_when_it_returns(driver: Driver) {
+    let (case, agent) = Case::start(driver, "away").await;
+    let (gone, spared) = (case.map("gone", "1"), case.map("spared", "1"));
+    let works = [case.applied(&[&gone], json!({})).await, case.applied(&[&spared], json!({})).await];
+    agent.kill();
+    works[1].set(json!({"deleteOption": {"propagationPolicy": "Orphan"}})).await;
+    for work in &works {
+        case.hub.delete(&work.object).await;
+    }
+    agent.restart().await.unwrap();
+    for work in &works {
+        work.until_it(Value::is_null).await;
+    }
+    assert_eq!([case.value("gone").await, case.value("spared").await], ["", "1"]);
+    assert_eq!(case.records().await, Vec::<Value>::new());
 }

@@ -5,15 +5,15 @@ use serde_json::{Value, json};
 
 use crate::support::{Rest, eventually};
 
-pub(super) const WORK_API: &str = "work.open-cluster-management.io/v1";
-pub(super) const RBAC_API: &str = "rbac.authorization.k8s.io/v1";
+pub(crate) const WORK_API: &str = "work.open-cluster-management.io/v1";
+pub(crate) const RBAC_API: &str = "rbac.authorization.k8s.io/v1";
 
 /// Of an object, only its API version, kind, namespace and name say where it is.
-pub(super) struct Server(pub(super) Rest);
+pub(crate) struct Server(pub(crate) Rest);
 
 impl Server {
     /// Null if there is none.
-    pub(super) async fn get(&self, object: &Value) -> Value {
+    pub(crate) async fn get(&self, object: &Value) -> Value {
         match self.0.get(&path(object)).await {
             Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404) => {
                 Value::Null
@@ -22,25 +22,25 @@ impl Server {
         }
     }
 
-    pub(super) async fn create(&self, object: &Value) -> Value {
+    pub(crate) async fn create(&self, object: &Value) -> Value {
         self.0.create(path(object).rsplit_once('/').unwrap().0, object.clone()).await
     }
 
     /// As the field manager `rival`.
-    pub(super) async fn merge(&self, object: &Value, patch: Value) -> Value {
+    pub(crate) async fn merge(&self, object: &Value, patch: Value) -> Value {
         self.0.merge(&format!("{}?fieldManager=rival", path(object)), patch).await
     }
 
-    pub(super) async fn set_status(&self, object: &Value, status: Value) {
+    pub(crate) async fn set_status(&self, object: &Value, status: Value) {
         self.0.merge(&format!("{}/status", path(object)), json!({"status": status})).await;
     }
 
-    pub(super) async fn delete(&self, object: &Value) {
+    pub(crate) async fn delete(&self, object: &Value) {
         self.0.delete(&path(object)).await;
     }
 
     /// Waits for the object, or for null in its place, to pass the check.
-    pub(super) async fn until(&self, object: &Value, check: impl Fn(&Value) -> bool) -> Value {
+    pub(crate) async fn until(&self, object: &Value, check: impl Fn(&Value) -> bool) -> Value {
         eventually(async || {
             let live = self.get(object).await;
             ensure!(check(&live), "{} is {live}", path(object));
@@ -63,23 +63,23 @@ fn plural(object: &Value) -> String {
 }
 
 /// The `resourceIdentifier` of an object.
-pub(super) fn id(object: &Value) -> Value {
+pub(crate) fn id(object: &Value) -> Value {
     let group = object["apiVersion"].as_str().unwrap().split_once('/').map_or("", |(group, _)| group);
     let namespace = object["metadata"]["namespace"].as_str().unwrap_or_default();
     json!({"group": group, "resource": plural(object), "namespace": namespace, "name": object["metadata"]["name"]})
 }
 
 /// The part of a work's spec that gives each object these settings.
-pub(super) fn configured(objects: &[&Value], settings: &Value) -> Value {
+pub(crate) fn configured(objects: &[&Value], settings: &Value) -> Value {
     let config = |object: &&Value| with(settings, json!({"resourceIdentifier": id(object)}));
     json!({"manifestConfigs": objects.iter().map(config).collect::<Vec<_>>()})
 }
 
-pub(super) fn strategy(object: &Value, name: &str) -> Value {
+pub(crate) fn strategy(object: &Value, name: &str) -> Value {
     configured(&[object], &json!({"updateStrategy": {"type": name}}))
 }
 
-pub(super) fn server_side(object: &Value, settings: &Value) -> Value {
+pub(crate) fn server_side(object: &Value, settings: &Value) -> Value {
     configured(
         &[object],
         &json!({"updateStrategy": {"type": "ServerSideApply", "serverSideApply": settings}}),
@@ -87,18 +87,18 @@ pub(super) fn server_side(object: &Value, settings: &Value) -> Value {
 }
 
 /// A copy with a merge patch applied.
-pub(super) fn with(object: &Value, patch: impl Into<Value>) -> Value {
+pub(crate) fn with(object: &Value, patch: impl Into<Value>) -> Value {
     let mut patched = object.clone();
     json_patch::merge(&mut patched, &patch.into());
     patched
 }
 
-pub(super) fn global(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+pub(crate) fn global(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
     with(&json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}}), body)
 }
 
 /// The kind Widget, of any content, in the versions v1 and v2.
-pub(super) fn widget_definition(group: &str) -> Value {
+pub(crate) fn widget_definition(group: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let versions = ["v1", "v2"].map(|name| {
         json!({"name": name, "served": true, "storage": name == "v1", "schema": schema, "subresources": {"status": {}}})
@@ -109,24 +109,24 @@ pub(super) fn widget_definition(group: &str) -> Value {
 }
 
 /// The patch that gives a Deployment or a Job this image.
-pub(super) fn image(image: &str) -> Value {
+pub(crate) fn image(image: &str) -> Value {
     // The server stores this quantity as "500m", and leaves out what is false.
     let container =
         json!({"name": "app", "image": image, "resources": {"limits": {"cpu": "0.5"}}, "tty": false});
     json!({"spec": {"template": {"spec": {"containers": [container]}}}})
 }
 
-pub(super) fn uid(object: &Value) -> &str {
+pub(crate) fn uid(object: &Value) -> &str {
     object["metadata"]["uid"].as_str().unwrap()
 }
 
-pub(super) fn owners(object: &Value) -> usize {
+pub(crate) fn owners(object: &Value) -> usize {
     assert!(!object.is_null(), "the object is gone");
     object["metadata"]["ownerReferences"].as_array().map_or(0, Vec::len)
 }
 
 /// A condition of the work's manifest at `position`, like `False Blocked: the message`. Empty if it has none.
-pub(super) fn manifest_condition(work: &Value, position: usize, name: &str) -> String {
+pub(crate) fn manifest_condition(work: &Value, position: usize, name: &str) -> String {
     let all = work["status"]["resourceStatus"]["manifests"][position]["conditions"].as_array();
     let found = all.into_iter().flatten().find(|it| it["type"] == name);
     let text = |it: &Value, field| it[field].as_str().unwrap().to_owned();
@@ -135,6 +135,6 @@ pub(super) fn manifest_condition(work: &Value, position: usize, name: &str) -> S
         .unwrap_or_default()
 }
 
-pub(super) fn feedback(work: &Value, position: usize) -> &Value {
+pub(crate) fn feedback(work: &Value, position: usize) -> &Value {
     &work["status"]["resourceStatus"]["manifests"][position]["statusFeedback"]["values"]
 }

@@ -3,15 +3,26 @@
 use serde_json::{Value, json};
 
 use super::case::Case;
+use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
+
+under_each_driver!(
+    a_shared_object_goes_with_its_last_work,
+    orphaning_can_be_selective_and_be_undone,
+    orphaning_counts_even_if_it_comes_with_the_deletion,
+    an_object_that_is_no_longer_ours_is_not_deleted,
+    another_version_or_a_misspelling_deletes_nothing,
+    an_object_stays_recorded_and_holds_its_work_until_it_is_gone,
+    deleting_the_record_of_a_live_work_keeps_its_objects,
+    a_manifest_dropped_during_the_first_apply_leaves_nothing,
+);
 
 fn orphan() -> Value {
     json!({"deleteOption": {"propagationPolicy": "Orphan"}})
 }
 
-#[tokio::test]
-async fn a_shared_object_goes_with_its_last_work() {
-    let (case, _agent) = Case::start("shared").await;
+async fn a_shared_object_goes_with_its_last_work(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "shared").await;
     for name in ["Update", "CreateOnly", "ServerSideApply"] {
         let map = case.map(&name.to_lowercase(), "1");
         let first = case.applied(&[&map], strategy(&map, name)).await;
@@ -26,9 +37,8 @@ async fn a_shared_object_goes_with_its_last_work() {
     }
 }
 
-#[tokio::test]
-async fn orphaning_can_be_selective_and_be_undone() {
-    let (case, _agent) = Case::start("orphans").await;
+async fn orphaning_can_be_selective_and_be_undone(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "orphans").await;
     let [kept, dropped, other] = ["kept", "dropped", "other"].map(|name| case.map(name, "1"));
     let work =
         case.applied(&[&kept, &dropped, &other], with(&strategy(&kept, "ServerSideApply"), orphan())).await;
@@ -53,9 +63,8 @@ async fn orphaning_can_be_selective_and_be_undone() {
     }
 }
 
-#[tokio::test]
-async fn orphaning_counts_even_if_it_comes_with_the_deletion() {
-    let (case, agent) = Case::start("last-minute").await;
+async fn orphaning_counts_even_if_it_comes_with_the_deletion(driver: Driver) {
+    let (case, agent) = Case::start(driver, "last-minute").await;
     let map = case.map("a", "1");
     let work = case.applied(&[&map], json!({})).await;
     agent.kill();
@@ -66,9 +75,8 @@ async fn orphaning_counts_even_if_it_comes_with_the_deletion() {
     assert_eq!(owners(&case.cluster.get(&map).await), 0);
 }
 
-#[tokio::test]
-async fn an_object_that_is_no_longer_ours_is_not_deleted() {
-    let (case, agent) = Case::start("not-ours").await;
+async fn an_object_that_is_no_longer_ours_is_not_deleted(driver: Driver) {
+    let (case, agent) = Case::start(driver, "not-ours").await;
     let [replaced, disowned, read] = ["replaced", "disowned", "read"].map(|name| case.map(name, "1"));
     let work = case.applied(&[&replaced, &disowned, &read], json!({})).await;
     work.set(strategy(&read, "ReadOnly")).await;
@@ -86,9 +94,8 @@ async fn an_object_that_is_no_longer_ours_is_not_deleted() {
     }
 }
 
-#[tokio::test]
-async fn another_version_or_a_misspelling_deletes_nothing() {
-    let (case, _agent) = Case::start("versions").await;
+async fn another_version_or_a_misspelling_deletes_nothing(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "versions").await;
     let widget = case.widget("w");
     let work = case.applied(&[&widget], json!({})).await;
     let before = case.cluster.get(&widget).await;
@@ -103,9 +110,8 @@ async fn another_version_or_a_misspelling_deletes_nothing() {
     assert!(case.cluster.get(&widget).await.is_null());
 }
 
-#[tokio::test]
-async fn an_object_stays_recorded_and_holds_its_work_until_it_is_gone() {
-    let (case, _agent) = Case::start("lingering").await;
+async fn an_object_stays_recorded_and_holds_its_work_until_it_is_gone(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "lingering").await;
     let held = with(&case.map("held", "1"), json!({"metadata": {"finalizers": ["example.com/hold"]}}));
     let work = case.applied(&[&held], json!({})).await;
     work.apply(&[&case.map("other", "1")]).await;
@@ -115,16 +121,15 @@ async fn an_object_stays_recorded_and_holds_its_work_until_it_is_gone() {
     case.hub.delete(&work.object).await;
     let waits =
         r#"True WorkDeleting: ConfigMap lingering/held waits for its finalizers ["example.com/hold"]"#;
-    work.until("Deleting", waits).await;
+    work.until("Deleting", &waits.replace("lingering", case.name)).await;
     assert!(case.records().await[0]["metadata"]["deletionTimestamp"].is_string());
     case.cluster.merge(&held, json!({"metadata": {"finalizers": null}})).await;
     work.until_it(Value::is_null).await;
     assert!(case.records().await.is_empty());
 }
 
-#[tokio::test]
-async fn deleting_the_record_of_a_live_work_keeps_its_objects() {
-    let (case, _agent) = Case::start("record-lost").await;
+async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "record-lost").await;
     let map = case.map("a", "1");
     let work = case.applied(&[&map], json!({})).await;
     let (before, record) = (case.cluster.get(&map).await, case.records().await.remove(0));
@@ -137,9 +142,8 @@ async fn deleting_the_record_of_a_live_work_keeps_its_objects() {
     assert_eq!(case.value("a").await, "");
 }
 
-#[tokio::test]
-async fn a_manifest_dropped_during_the_first_apply_leaves_nothing() {
-    let (case, _agent) = Case::start("hasty").await;
+async fn a_manifest_dropped_during_the_first_apply_leaves_nothing(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "hasty").await;
     for round in 0..8 {
         let (dropped, kept) = (case.map(&format!("dropped-{round}"), "1"), format!("kept-{round}"));
         let work = case.work(&[&dropped, &case.map(&kept, "1")], json!({})).await;

@@ -3,14 +3,18 @@
 use serde_json::json;
 
 use super::case::Case;
+use super::drivers::{Driver, under_each_driver};
 
-#[tokio::test]
-async fn one_replica_leads_and_another_takes_over() {
-    let case = Case::new("replicas").await;
+under_each_driver!(
+    one_replica_leads_and_another_takes_over,
+    a_changed_file_ends_the_agent,
+    a_missing_file_is_named,
+);
+
+async fn one_replica_leads_and_another_takes_over(driver: Driver) {
+    let case = Case::new(driver, "replicas").await;
     let start = async || {
-        let launch = case
-            .launch(case.on_hub.kubeconfig(), case.world.agent.kubeconfig())
-            .flag("--namespace", case.name);
+        let launch = case.launch(&case.route(), case.world.agent.kubeconfig()).flag("--namespace", case.name);
         let times = [("lease-duration", "10s"), ("renew-deadline", "9s"), ("retry-period", "200ms")];
         launch
             .args(times.map(|(name, time)| format!("--leader-election-{name}={time}")))
@@ -32,21 +36,19 @@ async fn one_replica_leads_and_another_takes_over() {
     assert!(!third.exited().await.success());
 }
 
-#[tokio::test]
-async fn a_changed_file_ends_the_agent() {
-    let case = Case::new("rotated").await;
-    let file = case.world.lab.scratch().join("rotated.crt");
+async fn a_changed_file_ends_the_agent(driver: Driver) {
+    let case = Case::new(driver, "rotated").await;
+    let file = case.world.lab.scratch().join(case.name);
     std::fs::write(&file, "old").unwrap();
     let agent = case.agent(&["--terminate-on-files", file.to_str().unwrap()]).await;
     std::fs::write(&file, "new").unwrap();
     assert!(agent.exited().await.success(), "{}", agent.log());
 }
 
-#[tokio::test]
-async fn a_missing_kubeconfig_is_named() {
-    let case = Case::new("misconfigured").await;
-    let missing = case.world.lab.scratch().join("missing.kubeconfig");
+async fn a_missing_file_is_named(driver: Driver) {
+    let case = Case::new(driver, "misconfigured").await;
+    let missing = case.world.lab.scratch().join("missing.yaml");
     let agent = case.launch(&missing, case.world.agent.kubeconfig()).spawn().unwrap();
     assert!(!agent.exited().await.success());
-    assert!(agent.log().contains("missing.kubeconfig"), "{}", agent.log());
+    assert!(agent.log().contains("missing.yaml"), "{}", agent.log());
 }

@@ -5,8 +5,18 @@ use serde_json::{Value, json};
 use windrose_sandbox::Jaeger;
 
 use super::case::Case;
+use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
 use crate::support::{condition, eventually};
+
+under_each_driver!(
+    a_broken_generation_never_looks_finished,
+    each_workload_kind_has_health,
+    feedback_and_rules_follow_the_object_by_watch,
+    a_complete_work_is_left_alone_until_its_rule_goes,
+    a_complete_manifest_is_left_alone_while_the_work_goes_on,
+    the_apply_joins_the_trace_of_the_change,
+);
 
 fn until_complete(objects: &[&Value]) -> Value {
     configured(
@@ -15,9 +25,8 @@ fn until_complete(objects: &[&Value]) -> Value {
     )
 }
 
-#[tokio::test]
-async fn a_broken_generation_never_looks_finished() {
-    let (case, _agent) = Case::start("health").await;
+async fn a_broken_generation_never_looks_finished(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "health").await;
     let app = case.deployment("web");
     let work = case
         .applied(&[&app], configured(&[&app], &json!({"feedbackRules": [{"type": "WellKnownStatus"}]})))
@@ -36,16 +45,16 @@ async fn a_broken_generation_never_looks_finished() {
     let is_degraded = |work: &Value| {
         let is_reported = !condition(work, "Applied").is_empty();
         assert_eq!(condition(work, "Progressing").starts_with("True"), is_reported, "{work}");
-        condition(work, "Degraded").starts_with("True ResourceDegraded: Deployment health/web: ")
+        condition(work, "Degraded")
+            .starts_with(&format!("True ResourceDegraded: Deployment {}/web: ", case.name))
     };
     assert!(condition(&work.until_it(is_degraded).await, "Available").starts_with("True"));
     work.set_manifests(&[&app]).await;
     assert!(condition(&work.until("Progressing", "False").await, "Degraded").starts_with("False"));
 }
 
-#[tokio::test]
-async fn each_workload_kind_has_health() {
-    let (case, _agent) = Case::start("kinds").await;
+async fn each_workload_kind_has_health(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "kinds").await;
     let of_kind = |kind: &str| with(&case.deployment(&kind.to_lowercase()), json!({"kind": kind}));
     let (set, daemons) =
         (of_kind("StatefulSet"), with(&of_kind("DaemonSet"), json!({"spec": {"replicas": null}})));
@@ -67,13 +76,12 @@ async fn each_workload_kind_has_health() {
             "True ResourceProgressing: PersistentVolumeClaim kinds/claim: it is not bound",
         ),
     ] {
-        case.applied(&[&object], json!({})).await.until(name, says).await;
+        case.applied(&[&object], json!({})).await.until(name, &says.replace("kinds", case.name)).await;
     }
 }
 
-#[tokio::test]
-async fn feedback_and_rules_follow_the_object_by_watch() {
-    let case = Case::new("feedback").await;
+async fn feedback_and_rules_follow_the_object_by_watch(driver: Driver) {
+    let case = Case::new(driver, "feedback").await;
     let _agent =
         case.agent(&["--status-sync-interval=1h", "--feature-gates=RawFeedbackJsonString=true"]).await;
     let widget = case.widget("w");
@@ -123,9 +131,8 @@ async fn feedback_and_rules_follow_the_object_by_watch() {
     assert!(feedback(&status, 0).is_null() && manifest_condition(&status, 0, "Up").is_empty());
 }
 
-#[tokio::test]
-async fn a_complete_work_is_left_alone_until_its_rule_goes() {
-    let (case, agent) = Case::start("complete").await;
+async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
+    let (case, agent) = Case::start(driver, "complete").await;
     // Kubernetes deletes this Job the moment it finishes.
     let job = with(&case.job("job"), json!({"spec": {"ttlSecondsAfterFinished": 0}}));
     let work = case.applied(&[&job, &case.map("a", "1")], until_complete(&[&job])).await;
@@ -143,9 +150,8 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes() {
     assert_eq!([case.value("a").await, case.value("b").await], ["", "1"]);
 }
 
-#[tokio::test]
-async fn a_complete_manifest_is_left_alone_while_the_work_goes_on() {
-    let (case, _agent) = Case::start("half-complete").await;
+async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "half-complete").await;
     let (done, waiting) = (case.job("done"), with(&case.job("waiting"), json!({"spec": {"suspend": true}})));
     let work = case.applied(&[&done, &waiting], until_complete(&[&done, &waiting])).await;
     work.until_it(|it| manifest_condition(it, 0, "Complete").starts_with("True")).await;
@@ -157,12 +163,10 @@ async fn a_complete_manifest_is_left_alone_while_the_work_goes_on() {
     assert!(case.cluster.get(&done).await.is_null());
 }
 
-#[tokio::test]
-async fn the_apply_joins_the_trace_of_the_change() {
-    let case = Case::new("traced").await;
+async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
+    let case = Case::new(driver, "traced").await;
     let jaeger = Jaeger::start(&case.world.lab).await.unwrap();
-    let launch = case.launch(case.on_hub.kubeconfig(), case.world.agent.kubeconfig());
-    let _agent = jaeger.collect_from(launch.args(["--disable-leader-election"])).start().await.unwrap();
+    let _agent = jaeger.collect_from(case.alone(&case.route())).start().await.unwrap();
     let work = case.applied(&[&case.map("a", "1")], json!({})).await;
     let parent = "00000000000000aa";
     // The failure is kept although its parent was not sampled.
@@ -176,17 +180,24 @@ async fn the_apply_joins_the_trace_of_the_change() {
         case.hub.merge(&work.object, change).await;
         let status = work.until_it(|it| !condition(it, "Applied").is_empty()).await;
         let spans = eventually(async || {
-            let spans: Vec<Value> = serde_json::from_value(jaeger.trace(&trace).await?["spans"].take())?;
+            let mut spans: Vec<Value> = serde_json::from_value(jaeger.trace(&trace).await?["spans"].take())?;
+            spans.retain(|it| !it["tags"].to_string().contains("http.request.method"));
             ensure!(spans.len() == if sampled == "01" { 3 } else { 1 }, "{}", json!(spans));
             Ok(spans)
         })
         .await;
-        let apply = spans.iter().find(|it| it["operationName"] == "traced: apply ManifestWork").unwrap();
+        let apply = spans
+            .iter()
+            .find(|it| it["operationName"] == format!("{}: apply ManifestWork", case.name))
+            .unwrap();
         let tag = |key: &str| {
             &apply["tags"].as_array().unwrap().iter().find(|it| it["key"] == key).unwrap()["value"]
         };
         assert_eq!(apply["references"][0]["spanID"], parent);
-        assert_eq!((tag("k8s.cluster.name"), tag("windrose.objects.removed")), (&json!("traced"), &json!(1)));
+        assert_eq!(
+            (tag("k8s.cluster.name"), tag("windrose.objects.removed")),
+            (&json!(case.name), &json!(1))
+        );
         assert!(tag("windrose.outcome").as_str().unwrap().starts_with(outcome), "{apply}");
         let span = apply["spanID"].as_str().unwrap();
         assert_eq!(status["status"]["traceparent"], format!("00-{trace}-{span}-01;generation={generation}"));

@@ -1,0 +1,108 @@
+//! The three ways by which works reach an agent, and the servers that two of them need.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
+use windrose_sandbox::{Certificate, Lab, Launch, Process, Tool};
+
+use crate::support::BINARY;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Driver {
+    Kube,
+    Grpc,
+    Mqtt,
+}
+
+impl Driver {
+    pub(crate) const ALL: [Self; 3] = [Self::Kube, Self::Grpc, Self::Mqtt];
+
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// Makes three tests of each function that takes a [`Driver`]. One that is left out is dead code.
+macro_rules! under_each_driver {
+    ($($test:ident),+ $(,)?) => {
+        under_each_driver!(@ kube, Kube, $($test)+);
+        under_each_driver!(@ grpc, Grpc, $($test)+);
+        under_each_driver!(@ mqtt, Mqtt, $($test)+);
+    };
+    (@ $module:ident, $driver:ident, $($test:ident)+) => {
+        mod $module {
+            $(
+                #[tokio::test]
+                async fn $test() {
+                    super::$test(super::Driver::$driver).await;
+                }
+            )+
+        }
+    };
+}
+pub(crate) use under_each_driver;
+
+/// The certificates of brokers of either kind, and the files that lead to them.
+pub(crate) struct Brokers {
+    lab: Lab,
+    pub(crate) serving: Certificate,
+    /// The certificate and key of the authority for agents.
+    pub(crate) signer: [PathBuf; 2],
+}
+
+impl Brokers {
+    pub(crate) fn new(lab: &Lab) -> Result<Self> {
+        let (key, mut params) = (KeyPair::generate()?, CertificateParams::default());
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let signer = ["crt", "key"].map(|it| lab.scratch().join(format!("grpc-signer.{it}")));
+        std::fs::write(&signer[0], params.self_signed(&key)?.pem())?;
+        std::fs::write(&signer[1], key.serialize_pem())?;
+        Ok(Self { lab: lab.clone(), serving: lab.certificate("brokers")?, signer })
+    }
+
+    /// A replica of `windrose serve broker`.
+    pub(crate) fn replica(&self, address: SocketAddr, kubeconfig: &Path) -> Launch {
+        let launch = self.lab.windrose(&format!("broker-{}", address.port()), BINARY, ["serve", "broker"]);
+        (launch.unwrap().flag("--kubeconfig", kubeconfig).flag("--listen", address.to_string()))
+            .flag("--tls-cert-file", &self.serving.cert_file)
+            .flag("--tls-private-key-file", &self.serving.key_file)
+            .flag("--client-ca-file", &self.signer[0])
+    }
+
+    /// It speaks TLS only, and lets anyone in.
+    pub(crate) async fn mosquitto(&self, address: SocketAddr) -> Result<Process> {
+        let (name, Certificate { cert_file, key_file, .. }) =
+            (format!("mosquitto-{}", address.port()), &self.serving);
+        // Started by root, it would turn into a user who cannot read the key.
+        let settings = format!(
+            "listener {} 127.0.0.1\ncertfile {}\nkeyfile {}\nallow_anonymous true\nset_tcp_nodelay true\nuser root\n",
+            address.port(),
+            cert_file.display(),
+            key_file.display(),
+        );
+        let launch = self.lab.program(&name, Tool::Mosquitto.find().await?);
+        launch.flag("-c", self.file(&settings)).listening_on(address).start().await
+    }
+
+    pub(crate) fn grpc_config(&self, address: SocketAddr, token: &str) -> PathBuf {
+        self.file(&format!("url: {address}\ncaFile: {}\ntoken: {token}\n", self.serving.ca_file.display()))
+    }
+
+    /// For the hub and for every agent alike.
+    pub(crate) fn mqtt_config(&self, address: SocketAddr) -> PathBuf {
+        let topics = "topics:
+  sourceEvents: sources/hub/clusters/+/sourceevents
+  agentEvents: sources/hub/clusters/+/agentevents
+  sourceBroadcast: sources/+/sourcebroadcast
+  agentBroadcast: clusters/+/agentbroadcast";
+        self.file(&format!("brokerHost: {address}\ncaFile: {}\n{topics}\n", self.serving.ca_file.display()))
+    }
+
+    fn file(&self, content: &str) -> PathBuf {
+        let path = self.lab.scratch().join(format!("{:x}.conf", fastrand::u64(..)));
+        std::fs::write(&path, content).unwrap();
+        path
+    }
+}

@@ -1,0 +1,136 @@
+//! The wire as a client sees it, and an agent that oversteps.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use tonic::Code;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use windrose_cloudevents::resync::{Held, SpecResync};
+use windrose_cloudevents::work::{Delivery, Presence, Report};
+use windrose_cloudevents::{self as cloudevents, Action, DataType, Event};
+use windrose_proto::cloudevents::SubscriptionRequest;
+use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
+
+use super::{agent_of, client};
+use crate::agent::case::{Case, Work};
+use crate::agent::drivers::Driver;
+use crate::support::{PATIENCE, condition};
+
+/// A report on the work, with one condition that holds.
+async fn report(case: &Case, work: &Work<'_>, condition: &str) -> Report {
+    let metadata = case.hub.get(&work.object).await["metadata"].take();
+    let generation = metadata["generation"].as_i64().unwrap();
+    let condition = json!({"type": condition, "status": "True", "reason": "Said", "message": "",
+                           "observedGeneration": generation, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    Report {
+        uid: metadata["uid"].as_str().unwrap().to_owned(),
+        generation,
+        metadata: serde_json::from_value(metadata).unwrap(),
+        source: "hub".to_owned(),
+        sequence: Report::next_sequence(),
+        status: serde_json::from_value(json!({"conditions": [condition]})).unwrap(),
+    }
+}
+
+#[tokio::test]
+async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
+    let (own, other) = (Case::new(Driver::Grpc, "own").await, Case::new(Driver::Grpc, "other").await);
+    let mine = own.work(&[&own.map("a", "1")], json!({})).await;
+    let theirs = other.work(&[&other.map("a", "secret")], json!({})).await;
+    let (grpc, forged) = (client(&own.route()), report(&other, &theirs, "Applied").await);
+    let subscribe = async |cluster| grpc.subscribe(&agent_of(cluster), DataType::Works).await;
+    let publish = async |event: Event| grpc.publish(event).await.err().map(|it| it.code());
+
+    assert_eq!(subscribe(other.name).await.err().unwrap().code(), Code::PermissionDenied);
+    assert_eq!(subscribe("").await.err().unwrap().code(), Code::InvalidArgument);
+    for token in ["", "unknown"] {
+        let stranger = client(&own.world.brokers.grpc_config(own.server(), token));
+        let refusal = stranger.subscribe(&agent_of(own.name), DataType::Works).await.err().unwrap();
+        assert_eq!(refusal.code(), Code::Unauthenticated);
+    }
+    let listing = SpecResync::new(vec![Held { id: forged.uid.clone(), version: 0 }], false);
+    for event in
+        [forged.event(Action::Update, "me", other.name), listing.event(DataType::Works, "me", other.name)]
+    {
+        assert_eq!(publish(event).await, Some(Code::PermissionDenied));
+    }
+    // Under its own name, the other's work is simply not there, whatever the metadata says.
+    assert_eq!(publish(forged.event(Action::Update, "me", own.name)).await, None);
+    assert_eq!(other.hub.get(&theirs.object).await["status"], Value::Null);
+    let mut events = subscribe(own.name).await.unwrap();
+    assert_eq!(publish(listing.event(DataType::Works, "me", own.name)).await, None);
+    let (honest, mut heard) = (report(&own, &mine, "Applied").await, Vec::new());
+    while heard.len() < 2 {
+        let event = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
+        heard.extend(Delivery::of(&event).ok().map(|it| (it.uid, it.presence, it.bundle.is_some())));
+    }
+    assert_eq!(heard, [(forged.uid, Presence::Vanished, false), (honest.uid.clone(), Presence::Live, true)]);
+
+    // It cannot send a spec, or take a live work's finalizer away.
+    let spec = Delivery::vanished(&honest.uid, None, 1).event(Action::Update, "me", own.name);
+    assert_eq!(publish(spec).await, Some(Code::InvalidArgument));
+    assert_eq!(
+        publish(report(&own, &mine, "Deleted").await.event(Action::Update, "me", own.name)).await,
+        None
+    );
+    assert_eq!(publish(honest.event(Action::Update, "me", own.name)).await, None);
+    let stored = own.hub.get(&mine.object).await;
+    assert!(condition(&stored, "Applied").starts_with("True Said"), "{stored}");
+    assert_eq!(stored["metadata"]["finalizers"].as_array().unwrap().len(), 1);
+
+    // A status of an earlier generation is dropped.
+    let late = report(&own, &mine, "Degraded").await;
+    mine.set_manifests(&[&own.map("a", "2")]).await;
+    assert_eq!(publish(late.event(Action::Update, "me", own.name)).await, None);
+    assert_eq!(own.hub.get(&mine.object).await["status"], stored["status"]);
+}
+
+#[tokio::test]
+async fn over_mqtt_the_topic_decides_whose_report_it_is() {
+    let (own, other) = (Case::new(Driver::Mqtt, "own").await, Case::new(Driver::Mqtt, "other").await);
+    let mine = own.work(&[&own.map("a", "1")], json!({})).await;
+    let theirs = other.work(&[&other.map("a", "1")], json!({})).await;
+    let driver = cloudevents::Driver::load("mqtt", &own.route()).unwrap();
+    let (publisher, _inbox) = driver.connect(&agent_of(own.name)).await.unwrap();
+    let (forged, honest) = (report(&other, &theirs, "Applied").await, report(&own, &mine, "Applied").await);
+    for (report, cluster) in [(&forged, other.name), (&forged, own.name), (&honest, own.name)] {
+        publisher.publish(report.event(Action::Update, "me", cluster)).await.unwrap();
+    }
+    mine.until("Applied", "True Said").await;
+    let untouched = other.hub.get(&theirs.object).await;
+    assert_eq!([&untouched["status"], &untouched["metadata"]["finalizers"]], [&Value::Null; 2]);
+}
+
+#[tokio::test]
+async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
+    let case = Case::new(Driver::Grpc, "beating").await;
+    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let replica = brokers.replica(address, case.world.broker.kubeconfig());
+    let replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
+    let tls = ClientTlsConfig::new()
+        .ca_certificate(Certificate::from_pem(std::fs::read(&brokers.serving.ca_file).unwrap()));
+    let channel =
+        Endpoint::new(format!("https://{address}")).unwrap().tls_config(tls).unwrap().connect().await;
+    let (cluster_name, data_type) = (case.name.to_owned(), DataType::Works.name().to_owned());
+    let mut request =
+        tonic::Request::new(SubscriptionRequest { cluster_name, data_type, source: String::new() });
+    request
+        .metadata_mut()
+        .insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
+    let response = CloudEventServiceClient::new(channel.unwrap()).subscribe(request).await.unwrap();
+    assert_eq!(response.metadata().get_all("subscription-id").iter().count(), 1);
+    let beat = response.into_inner().message().await.unwrap().unwrap();
+    assert_eq!(
+        (&*beat.r#type, beat.attributes.len()),
+        ("io.open-cluster-management.cloudevents.heartbeat", 0)
+    );
+
+    // A client that misses them gives the stream up.
+    let mut config = cloudevents::config::GrpcConfig::load(&case.route_to(address)).unwrap();
+    config.server_healthiness_timeout = Some(Duration::from_millis(200));
+    let patient = cloudevents::Grpc::new(config.into()).unwrap();
+    let mut events = patient.subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
+    replica.pause().unwrap();
+    assert!(events.next().await.unwrap_err().message().contains("heartbeats have stopped"));
+}

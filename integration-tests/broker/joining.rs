@@ -1,0 +1,257 @@
+//! A cluster's life on a hub whose Kubernetes API its agent never reaches.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use tonic::Code;
+use windrose_certs::{Certificate, Invitation, PrivateKey, Subject};
+use windrose_cloudevents::resync::SpecResync;
+use windrose_cloudevents::{Action, DataType, object, refusal_in};
+use windrose_install::{Identity, Service};
+use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
+
+use super::{agent_of, client, until_logged};
+use crate::agent::drivers::Brokers;
+use crate::agent::objects::{Server, WORK_API, global, with};
+use crate::support::{BINARY, Cli, Rest, config_map, eventually};
+
+const NAME: &str = "edge";
+const ADDON_API: &str = "addon.open-cluster-management.io/v1alpha1";
+const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+const CLUSTER_LABEL: &str = "open-cluster-management.io/cluster-name";
+
+struct Scene<'a> {
+    sandbox: &'a Sandbox,
+    hub: Server,
+    cluster: Server,
+    /// The agent's copy of its Secret.
+    dir: PathBuf,
+}
+
+#[tokio::test]
+async fn a_cluster_joins_and_runs_through_the_broker_alone() {
+    let sandbox = &Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
+    let (lab, plane) = (sandbox.lab(), sandbox.hub());
+    let (brokers, address) = (Brokers::new(lab).unwrap(), lab.address().unwrap());
+    let account = plane.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let broker = brokers.replica(address, account.kubeconfig()).start().await.unwrap();
+    let registration =
+        plane.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
+    let signing = lab.windrose("signing", BINARY, ["serve", "registration"]).unwrap();
+    let _signing =
+        (signing.flag("--kubeconfig", registration.kubeconfig()).flag("--namespace", SYSTEM_NAMESPACE))
+            .flag("--listen", lab.address().unwrap().to_string())
+            // With their backdating, such certificates are due for renewal within seconds.
+            .args(["--enabled-registration-drivers=csr,grpc", "--grpc-signing-duration=85s"])
+            .flag("--grpc-ca-file", &brokers.signer[0])
+            .flag("--grpc-key-file", &brokers.signer[1])
+            .start()
+            .await
+            .unwrap();
+
+    // The agent is given the address of the hub's API only for its add-ons, and that one is dead.
+    let dead = Link::to(lab, plane.address()).unwrap();
+    dead.set(Traffic::Cut);
+    let useless = plane.service_account("default", "nobody").await.unwrap();
+    let invitation: Invitation =
+        Cli(sandbox).ok("cluster token").await.split_whitespace().last().unwrap().parse().unwrap();
+    let bootstrap = brokers.grpc_config(address, &invitation.token);
+    let mut identity = Identity::of_agent_on_cluster(NAME);
+    identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some("windrose-agent-edge".into());
+    let (on_cluster, dir) =
+        (sandbox.clusters()[0].admit(&identity).await.unwrap(), lab.scratch().join("edge-credentials"));
+    let agent = (lab.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap())
+        .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
+        .args([
+            "--addon-kubeclient-registration-auth=token",
+            "--spoke-external-server-urls=https://edge.example",
+        ])
+        .flag("--grpc-bootstrap-config", &bootstrap)
+        .flag("--bootstrap-kubeconfig", dead.kubeconfig(&useless).unwrap())
+        .flag("--spoke-kubeconfig", on_cluster.kubeconfig())
+        .flag("--hub-kubeconfig-dir", &dir)
+        .spawn()
+        .unwrap();
+    let scene = Scene {
+        sandbox,
+        hub: Server(Rest::of(plane)),
+        cluster: Server(Rest::of(&sandbox.clusters()[0])),
+        dir,
+    };
+
+    until_logged(&agent, &["waiting for the hub to approve"]).await;
+    assert!(
+        Cli(sandbox).ok("cluster accept edge").await.contains("windrose-bootstrap"),
+        "it names who asked"
+    );
+    let joined =
+        scene.hub.until(&managed_cluster(NAME), |it| holds(it, "ManagedClusterConditionAvailable")).await;
+    assert_eq!(joined["spec"]["managedClusterClientConfigs"][0]["url"], "https://edge.example");
+    assert!(joined["status"]["version"]["kubernetes"].is_string());
+    scene.deploy("first").await;
+    scene.keeps_its_lease_and_renews_its_certificate().await;
+    scene.gets_credentials_for_an_add_on().await;
+    scene.speaks_for_no_other_cluster().await;
+
+    // Neither side needs the invitation again.
+    std::fs::write(&bootstrap, std::fs::read_to_string(brokers.grpc_config(address, "expired")).unwrap())
+        .unwrap();
+    assert!(agent.exited().await.success());
+    broker.restart().await.unwrap();
+    agent.restart().await.unwrap();
+    scene.deploy("second").await;
+
+    // A stream that is open ends with the cluster's rights.
+    let grpc = client(&scene.dir.join("config.yaml"));
+    let mut works = grpc.subscribe(&agent_of(NAME), DataType::Works).await.unwrap();
+    Cli(sandbox).ok("cluster deny edge").await;
+    eventually(async || {
+        let refusal = grpc.subscribe(&agent_of(NAME), DataType::Works).await.err().context("it is let in")?;
+        ensure!(refusal.code() == Code::PermissionDenied, "{refusal}");
+        Ok(())
+    })
+    .await;
+    scene.hub.merge(&work("second"), json!({"metadata": {"labels": {"changed": "yes"}}})).await;
+    assert!(works.next().await.is_err());
+}
+
+fn managed_cluster(name: &str) -> Value {
+    global("cluster.open-cluster-management.io/v1", "ManagedCluster", name, json!({}))
+}
+
+fn at_home(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+    with(&global(api_version, kind, name, body), json!({"metadata": {"namespace": NAME}}))
+}
+
+fn work(name: &str) -> Value {
+    at_home(
+        WORK_API,
+        "ManifestWork",
+        name,
+        json!({"spec": {"workload": {"manifests": [config_map(name, "1")]}}}),
+    )
+}
+
+fn holds(object: &Value, name: &str) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|it| it["type"] == name && it["status"] == "True")
+}
+
+impl Scene<'_> {
+    async fn deploy(&self, name: &str) {
+        self.hub.create(&work(name)).await;
+        self.hub.until(&work(name), |it| holds(it, "Available")).await;
+    }
+
+    async fn keeps_its_lease_and_renews_its_certificate(&self) {
+        let read = || Certificate::parse(&std::fs::read(self.dir.join("tls.crt")).unwrap()).unwrap();
+        let (first, lease) =
+            (read(), at_home("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", json!({})));
+        let renewed = self.hub.get(&lease).await["spec"]["renewTime"].take();
+        self.hub.merge(&managed_cluster(NAME), json!({"spec": {"leaseDurationSeconds": 59}})).await;
+        self.hub.until(&lease, |it| it["spec"]["renewTime"] != renewed).await;
+        eventually(async || {
+            (read().fingerprint != first.fingerprint).then_some(()).context("it is not renewed")
+        })
+        .await;
+        let requests =
+            self.hub.0.list(&format!("{REQUESTS}?labelSelector={CLUSTER_LABEL}%3D{NAME}")).await.unwrap();
+        assert!(requests.iter().all(|it| it["spec"]["signerName"] == "open-cluster-management.io/grpc"));
+    }
+
+    /// A token, and a certificate from a signer of the add-on's own.
+    async fn gets_credentials_for_an_add_on(&self) {
+        let [certificate, key] = ["crt", "key"].map(|it| {
+            std::fs::read_to_string(self.sandbox.lab().scratch().join(format!("grpc-signer.{it}"))).unwrap()
+        });
+        let data = json!({"metadata": {"namespace": SYSTEM_NAMESPACE}, "stringData": {"tls.crt": certificate, "tls.key": key}});
+        self.hub.create(&global("v1", "Secret", "probe-ca", data)).await;
+        let signer = json!({"signerName": "example.com/probe", "signingCA": {"name": "probe-ca"}});
+        let template = json!({"spec": {
+            "addonName": "probe",
+            "agentSpec": {"workload": {"manifests": [config_map("probe", "1")]}},
+            "registration": [{"type": "KubeClient"}, {"type": "CustomSigner", "customSigner": signer}],
+        }});
+        let settings = json!({"spec": {"agentInstallNamespace": "default"}});
+        let group = "addon.open-cluster-management.io";
+        let configs = json!({"spec": {"supportedConfigs": [
+            {"group": group, "resource": "addontemplates", "defaultConfig": {"name": "probe"}},
+            {"group": group, "resource": "addondeploymentconfigs", "defaultConfig": {"name": "probe", "namespace": NAME}},
+        ]}});
+        let addon = at_home(ADDON_API, "ManagedClusterAddOn", "probe", json!({"spec": {}}));
+        self.hub.create(&global(ADDON_API, "AddOnTemplate", "probe", template)).await;
+        self.hub.create(&at_home(ADDON_API, "AddOnDeploymentConfig", "probe", settings)).await;
+        self.hub.create(&global(ADDON_API, "ClusterManagementAddOn", "probe", configs)).await;
+        self.hub.create(&addon).await;
+        self.hub
+            .until(&addon, |it| holds(it, "TokenRefreshed") && holds(it, "ClusterCertificateRotated"))
+            .await;
+        let secret =
+            global("v1", "Secret", "probe-hub-kubeconfig", json!({"metadata": {"namespace": "default"}}));
+        assert!(self.cluster.get(&secret).await["data"]["token"].is_string());
+
+        // Open Cluster Management's agent follows add-ons in the other version.
+        let grpc = client(&self.dir.join("config.yaml"));
+        let mut addons = grpc.subscribe(&agent_of(NAME), DataType::BetaAddons).await.unwrap();
+        grpc.publish(SpecResync::default().event(DataType::BetaAddons, NAME, NAME)).await.unwrap();
+        let beta: Value = addons.next().await.unwrap().data().unwrap();
+        assert_eq!(beta["apiVersion"], "addon.open-cluster-management.io/v1beta1");
+        let stale = with(&beta, json!({"metadata": {"resourceVersion": "1"}}));
+        let refusal = grpc
+            .publish(object::event(DataType::BetaAddons.status(Action::Update), NAME, NAME, &stale))
+            .await;
+        assert!(refusal_in(&refusal.unwrap_err()).is_conflict());
+
+        self.hub.delete(&addon).await;
+        self.cluster.until(&secret, Value::is_null).await;
+    }
+
+    async fn speaks_for_no_other_cluster(&self) {
+        let grpc = client(&self.dir.join("config.yaml"));
+        let send = async |kind, cluster, object: &Value| {
+            grpc.publish(object::event(kind, NAME, cluster, object)).await.err().map(|it| it.code())
+        };
+        let agent_user = "system:open-cluster-management:cluster1:cluster1";
+        let groups = vec!["system:open-cluster-management:cluster1".to_owned()];
+        let subject = Subject { user: agent_user.to_owned(), groups, units: Vec::new() };
+        let pem =
+            k8s_openapi::ByteString(PrivateKey::generate().unwrap().request(&subject, &[]).unwrap().into());
+        let request = json!({
+            "metadata": {"name": "forged", "labels": {CLUSTER_LABEL: "cluster1"}},
+            "spec": {"request": pem, "signerName": "open-cluster-management.io/grpc", "usages": ["client auth"]},
+        });
+        let lease = json!({"metadata": {"name": "managed-cluster-lease", "namespace": "cluster1"}});
+        for (kind, object) in [
+            (DataType::Clusters.status(Action::Update), self.hub.get(&managed_cluster("cluster1")).await),
+            (DataType::SigningRequests.spec(Action::Create), request),
+            (DataType::Leases.spec(Action::Update), lease),
+        ] {
+            for claimed in [NAME, "cluster1"] {
+                assert_eq!(
+                    send(kind, claimed, &object).await,
+                    Some(Code::PermissionDenied),
+                    "{kind} as {claimed}"
+                );
+            }
+            let refusal = grpc.subscribe(&agent_of("cluster1"), kind.data).await.err().unwrap();
+            assert_eq!(refusal.code(), Code::PermissionDenied, "{kind}");
+        }
+
+        // For its own it records events, and chooses no labels.
+        let labelled = with(&managed_cluster(NAME), json!({"metadata": {"labels": {"env": "prod"}}}));
+        assert_eq!(send(DataType::Clusters.spec(Action::Update), NAME, &labelled).await, None);
+        assert!(self.hub.get(&managed_cluster(NAME)).await["metadata"]["labels"]["env"].is_null());
+        let time = "2026-01-01T00:00:00.000000Z";
+        let event = json!({
+            "eventTime": time, "type": "Normal", "reason": "Seen", "action": "Look",
+            "reportingController": "example.com/agent", "reportingInstance": NAME,
+            "regarding": {"kind": "ManagedCluster", "namespace": NAME, "name": NAME},
+        });
+        let event = at_home("events.k8s.io/v1", "Event", "edge.1", event);
+        let repeated = with(&event, json!({"series": {"count": 2, "lastObservedTime": time}}));
+        assert_eq!(send(DataType::Events.spec(Action::Create), NAME, &event).await, None);
+        assert_eq!(send(DataType::Events.spec(Action::Update), NAME, &repeated).await, None);
+        assert_eq!(self.hub.get(&event).await["series"]["count"], 2);
+    }
+}
