@@ -1,5 +1,9 @@
 //! The front door: who gets in, and what bad requests are told.
 
+mod discovery;
+mod rights;
+mod rpc;
+
 use anyhow::ensure;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -7,8 +11,6 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 use tonic_types::StatusExt;
-use windrose_install::Service;
-use windrose_proto::v1::rollout_service_client::RolloutServiceClient;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{self, ApplyRolloutRequest};
 use windrose_sandbox::Tool;
@@ -36,44 +38,6 @@ async fn assert_unwritten(name: &str) {
         "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/{name}"
     );
     Rest::of(sandbox().await.hub()).lacks(&path).await.unwrap();
-}
-
-#[tokio::test]
-async fn every_call_needs_a_token_with_the_right_to_it() {
-    let sandbox = sandbox().await;
-    let nobody = sandbox.hub().service_account("default", "nobody").await.unwrap();
-    let grpc = Grpc::of(sandbox);
-    for (token, code) in [
-        ("", Code::Unauthenticated),
-        ("forged", Code::Unauthenticated),
-        (nobody.token(), Code::PermissionDenied),
-    ] {
-        let grpc = grpc.with_token(token);
-        let (namespace, name, cluster) = ("default".to_owned(), "any".to_owned(), "cluster1".to_owned());
-        let rollout = v1::GetRolloutStatusRequest { namespace, name: name.clone(), ..Default::default() };
-        let cluster = v1::WatchClusterStatusRequest { cluster, ..Default::default() };
-        let feedback = v1::GetFeedbackRequest { name, ..Default::default() };
-        let refusals = [
-            grpc.rollouts().apply_rollout(grpc.request(apply(&replica_set("unauthorized")))).await.err(),
-            grpc.rollouts().watch_rollouts(grpc.request(Default::default())).await.err(),
-            grpc.placements().list_placements(grpc.request(Default::default())).await.err(),
-            grpc.status().get_rollout_status(grpc.request(rollout)).await.err(),
-            grpc.status().watch_cluster_status(grpc.request(cluster)).await.err(),
-            grpc.status().list_failures(grpc.request(Default::default())).await.err(),
-            grpc.status().get_feedback(grpc.request(feedback)).await.err(),
-            grpc.status().list_works(grpc.request(Default::default())).await.err(),
-        ];
-        assert_eq!(refusals.map(|refusal| refusal.map(|it| it.code())), [Some(code); 8], "{token}");
-    }
-    assert_unwritten("unauthorized").await;
-}
-
-#[tokio::test]
-async fn a_service_does_not_trust_the_gateway() {
-    let address = sandbox().await.service_address(Service::Fanout).unwrap();
-    let mut direct = RolloutServiceClient::connect(format!("http://{address}")).await.unwrap();
-    let refusal = direct.apply_rollout(apply(&replica_set("direct"))).await.unwrap_err();
-    assert_eq!(refusal.code(), Code::Unauthenticated);
 }
 
 #[tokio::test]
@@ -155,9 +119,14 @@ async fn a_watch_streams_each_change_and_ends_with_the_callers_right() {
 async fn health_covers_every_service() {
     let channel = Grpc::of(sandbox().await).channel;
     for service in SERVICES.into_iter().chain([""]) {
-        let answer =
-            HealthClient::new(channel.clone()).check(HealthCheckRequest { service: service.into() }).await;
-        assert_eq!(answer.unwrap().get_ref().status(), ServingStatus::Serving, "{service}");
+        let request = HealthCheckRequest { service: service.into() };
+        eventually(async || {
+            let answer = HealthClient::new(channel.clone()).check(request.clone()).await?;
+            ensure!(answer.get_ref().status() == ServingStatus::Serving, "{service} is not serving");
+            assert_eq!(answer.metadata().get("windrose-version").unwrap(), env!("CARGO_PKG_VERSION"));
+            Ok(())
+        })
+        .await;
     }
 }
 

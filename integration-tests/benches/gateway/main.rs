@@ -1,0 +1,32 @@
+//! Status reads and open watches through the gateway, with TLS on both hops.
+//!
+//! `cargo bench -p windrose --bench gateway -- reads [SECONDS]`, by default 10 for each measurement.
+//! `cargo bench -p windrose --bench gateway -- watches [COUNT] [SECONDS]`, by default 2000 and 100.
+//! With neither word it does both. With the word `traced`, spans are exported to a Jaeger.
+
+mod reads;
+mod stage;
+mod watches;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::stage::Stage;
+
+// One thread, so that the load takes no more than its share of the machine.
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let says = |word: &str| std::env::args().any(|it| it == word);
+    let mut numbers = std::env::args().filter_map(|it| it.parse::<u32>().ok());
+    let mut number = |default| numbers.next().unwrap_or(default);
+    if says("reads") || !says("watches") {
+        let time = Duration::from_secs(number(10).into());
+        reads::measure(&Stage::set(says("traced")).await?, time).await?;
+    }
+    if says("watches") || !says("reads") {
+        let (count, time) = (number(2000), Duration::from_secs(number(100).into()));
+        watches::measure(&Stage::set(says("traced")).await?, count, time).await?;
+    }
+    Ok(())
+}

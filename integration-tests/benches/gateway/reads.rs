@@ -1,0 +1,122 @@
+//! How many reads the gateway passes, and how long it holds one up.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures::future::try_join_all;
+use tonic::transport::Channel;
+use windrose_proto::v1::status_service_client::StatusServiceClient;
+use windrose_proto::v1::{GetClusterStatusRequest, GetRolloutStatusRequest};
+
+use crate::stage::{CLUSTERS, NAMESPACE, ROLLOUTS, Stage, cluster};
+
+const CONNECTIONS: usize = 4;
+const IN_FLIGHT: usize = 256;
+const WARM_UP: Duration = Duration::from_secs(1);
+/// Between the calls of the light load.
+const PAUSE: Duration = Duration::from_millis(2);
+
+type Client = StatusServiceClient<Channel>;
+
+#[derive(Clone, Copy, Debug)]
+enum Read {
+    /// From memory alone.
+    GetClusterStatus,
+    /// From memory, once the API server has confirmed the generation.
+    GetRolloutStatus,
+}
+
+impl Read {
+    async fn time(self, stage: &Stage, client: &mut Client) -> Result<Duration> {
+        let began = Instant::now();
+        let (rows, expected) = match self {
+            Self::GetClusterStatus => {
+                let ask =
+                    GetClusterStatusRequest { cluster: cluster(fastrand::u32(..)), ..Default::default() };
+                (
+                    client.get_cluster_status(stage.request(ask)).await?.get_ref().works.len(),
+                    ROLLOUTS as usize,
+                )
+            }
+            Self::GetRolloutStatus => {
+                let (namespace, name) = (NAMESPACE.to_owned(), "app0".to_owned());
+                let ask = GetRolloutStatusRequest { namespace, name, ..Default::default() };
+                let answer = client.get_rollout_status(stage.request(ask)).await?;
+                (answer.get_ref().clusters.len(), CLUSTERS as usize)
+            }
+        };
+        ensure!(rows == expected, "{self:?} gave {rows} rows");
+        Ok(began.elapsed())
+    }
+}
+
+pub(crate) async fn measure(stage: &Stage, time: Duration) -> Result<()> {
+    for read in [Read::GetClusterStatus, Read::GetRolloutStatus] {
+        println!("{read:?}");
+        light_load(stage, read, time).await?;
+        full_load(stage, read, time).await?;
+    }
+    Ok(())
+}
+
+/// One call at a time, by turns to the service and through the gateway.
+async fn light_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
+    let mut direct = (Client::connect(stage.direct.clone()).await?, Vec::new());
+    let mut through = (Client::connect(stage.through_gateway.clone()).await?, Vec::new());
+    let began = Instant::now();
+    while began.elapsed() < time {
+        for (client, times) in [&mut direct, &mut through] {
+            tokio::time::sleep(PAUSE).await;
+            times.push(read.time(stage, client).await?);
+        }
+    }
+    let [direct, through] = [direct, through].map(|(_, mut times)| percentile(&mut times, 50));
+    let added = through.saturating_sub(direct);
+    println!(
+        "  one at a time: median {direct:.2?} direct, {through:.2?} through the gateway, which adds {added:.2?}"
+    );
+    Ok(())
+}
+
+async fn full_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
+    let clients =
+        try_join_all([(); CONNECTIONS].map(|()| Client::connect(stage.through_gateway.clone()))).await?;
+    let load = async |time| {
+        let began = Instant::now();
+        let workers = clients.iter().cycle().take(IN_FLIGHT).map(async |client| {
+            let (mut client, mut times) = (client.clone(), Vec::new());
+            while began.elapsed() < time {
+                times.push(read.time(stage, &mut client).await?);
+            }
+            anyhow::Ok(times)
+        });
+        anyhow::Ok((try_join_all(workers).await?.concat(), began.elapsed()))
+    };
+    load(WARM_UP).await?;
+    let processes = [
+        ("gateway", stage.gateway.pid()),
+        ("status", stage.status.pid()),
+        ("API server", stage.hub.api_server().pid()),
+        ("load", std::process::id()),
+    ];
+    let before = processes.map(|(_, pid)| cpu_seconds(pid));
+    let (mut times, elapsed) = load(time).await?;
+    let (count, [median, tail]) = (times.len() as f64, [50, 99].map(|it| percentile(&mut times, it)));
+    let rate = count / elapsed.as_secs_f64();
+    println!("  {IN_FLIGHT} at a time: {rate:.0} a second, median {median:.1?}, 99th percentile {tail:.1?}");
+    for ((name, pid), before) in processes.into_iter().zip(before) {
+        println!("    {name}: {:.0} µs of CPU a call", (cpu_seconds(pid)? - before?) * 1e6 / count);
+    }
+    Ok(())
+}
+
+fn percentile(times: &mut [Duration], percent: usize) -> Duration {
+    times.sort_unstable();
+    times.get(times.len() * percent / 100).copied().unwrap_or_default()
+}
+
+fn cpu_seconds(pid: u32) -> Result<f64> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    // User and system time, in ticks of 10 ms.
+    Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
+}

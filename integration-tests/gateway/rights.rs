@@ -1,0 +1,207 @@
+//! What every RPC refuses, at the gateway and at its service directly.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::ensure;
+use bytes::Bytes;
+use serde_json::json;
+use tokio::time::timeout;
+use tonic::transport::Channel;
+use tonic::{Code, Status, Streaming};
+use windrose_install::Service;
+use windrose_sandbox::{Process, Sandbox};
+
+use super::rpc::{Aim, Rpc};
+use crate::support::{BINARY, FAILED, Fleet, PATIENCE, Rollout, eventually, sandbox};
+
+/// Two teams, each with a namespace and a cluster. Every name of theirs begins with the namespace's.
+const OURS: Aim<'_> = Aim { namespace: "tenant-ours", cluster: "tenant-ours-1" };
+const THEIRS: Aim<'_> = Aim { namespace: "tenant-theirs", cluster: "tenant-theirs-1" };
+
+/// The sandbox's services, the operator's API that it lacks, and a gateway in front of them all.
+struct Doors {
+    gateway: Channel,
+    services: Vec<(&'static str, Channel)>,
+    _processes: [Process; 2],
+}
+
+impl Doors {
+    async fn open(sandbox: &Sandbox) -> Self {
+        let lab = sandbox.lab();
+        let (front, operator) = (lab.address().unwrap(), lab.address().unwrap());
+        let of = |service: Service| (service.name(), sandbox.service_address(service).unwrap());
+        let services = [
+            ("PlacementService", of(Service::Placement)),
+            ("RolloutService", of(Service::Fanout)),
+            ("StatusService", of(Service::Status)),
+            ("AddonService", of(Service::Addon)),
+            ("ClusterService", of(Service::Registration)),
+            ("OperatorService", ("operator", operator)),
+        ];
+        let serve = |word: &str, address: SocketAddr| {
+            let launch = lab.windrose(&format!("rights-{word}"), BINARY, ["serve", word]).unwrap();
+            launch.flag("--listen", address.to_string())
+        };
+        let account = sandbox.hub().service_account("default", "rights-operator").await.unwrap();
+        let backends = services.map(|(_, (word, address))| format!("--backend={word}=http://{address}"));
+        let processes = [
+            serve("operator", operator).flag("--kubeconfig", account.kubeconfig()).start().await.unwrap(),
+            serve("gateway", front).args(backends).start().await.unwrap(),
+        ];
+        let dial =
+            |address: SocketAddr| Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy();
+        let services = services.map(|(service, (_, address))| (service, dial(address))).into();
+        Self { gateway: dial(front), services, _processes: processes }
+    }
+
+    fn to(&self, rpc: &Rpc) -> [(String, &Channel); 2] {
+        let direct = self.services.iter().find(|(service, _)| *service == rpc.service);
+        let (_, direct) = direct.unwrap_or_else(|| panic!("no process serves {}/{}", rpc.service, rpc.name));
+        [("at the gateway", &self.gateway), ("at its service", direct)]
+            .map(|(door, channel)| (format!("{} {door}", rpc.name), channel))
+    }
+}
+
+#[tokio::test]
+async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
+    let sandbox = sandbox().await;
+    let (doors, rpcs) = (Doors::open(sandbox).await, Rpc::all());
+    assert!(rpcs.iter().any(|rpc| rpc.name == "ApplyRollout"));
+    let teams = [settle(sandbox, THEIRS).await, settle(sandbox, OURS).await];
+    let nobody = sandbox.hub().service_account("default", "nobody").await.unwrap();
+    let member = member_of_our_team(sandbox).await;
+
+    let mut faults = Vec::new();
+    for rpc in &rpcs {
+        for (door, channel) in doors.to(rpc) {
+            for (who, token, code) in [
+                ("no token", None, Code::Unauthenticated),
+                ("a forged token", Some("forged"), Code::Unauthenticated),
+                ("a token with no rights", Some(nobody.token()), Code::PermissionDenied),
+            ] {
+                let refusal = rpc.call(channel, token, rpc.request(OURS)).await.err();
+                if refusal.as_ref().map(Status::code) != Some(code) {
+                    faults.push(format!("{door} answers {who} with {refusal:?}"));
+                }
+            }
+        }
+    }
+    let mut watches = Vec::new();
+    for rpc in rpcs.iter().filter(|rpc| ["Get", "List", "Watch"].iter().any(|it| rpc.name.starts_with(it))) {
+        for (door, channel) in doors.to(rpc) {
+            let found = leaks(rpc, channel, &member, sandbox.token()).await;
+            faults.extend(found.into_iter().map(|fault| format!("{door} {fault}")));
+            if rpc.synced().is_some() && is_namespaced(rpc) {
+                watches.push((door, rpc.call(channel, Some(&member), rpc.request(OURS)).await.unwrap()));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+
+    // Their change comes first, so a watch that leaked it would do so before it shows ours.
+    for (fleet, rollout) in &teams {
+        for path in [fleet.placement("all"), rollout.path.clone(), rollout.work_path(1).await] {
+            fleet.hub.merge(&path, json!({"metadata": {"labels": {"touched": "yes"}}})).await;
+        }
+    }
+    for (door, mut watch) in watches {
+        let seen = timeout(PATIENCE, read(&mut watch, |it| shows(it, "touched"))).await;
+        let seen = seen.unwrap_or_else(|_| panic!("{door} needs an object here to show")).unwrap();
+        assert!(shows(&seen, "touched") && !shows(&seen, THEIRS.namespace), "{door}");
+    }
+}
+
+/// Gives a team a placement, a rollout and a work, with a failure and a feedback value.
+async fn settle(sandbox: &Sandbox, team: Aim<'static>) -> (Fleet, Rollout) {
+    let fleet = Fleet::new(sandbox.hub(), team.namespace, 1).await;
+    let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
+    rollout.reaches("1:v1").await;
+    rollout.report(1, FAILED).await;
+    eventually(async || {
+        let set = fleet.hub.get(&rollout.path).await?;
+        ensure!(set["status"]["summary"]["total"] == 1, "the status service has not counted the work");
+        Ok(())
+    })
+    .await;
+    (fleet, rollout)
+}
+
+/// A token that may read everything in our two namespaces, and nothing else.
+async fn member_of_our_team(sandbox: &Sandbox) -> String {
+    let (hub, rbac) = (sandbox.hub(), "rbac.authorization.k8s.io/v1");
+    let member = hub.service_account(OURS.namespace, "member").await.unwrap();
+    for namespace in [OURS.namespace, OURS.cluster] {
+        let metadata = json!({"name": "member", "namespace": namespace});
+        let rule = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "watch"]});
+        let role = json!({"apiVersion": rbac, "kind": "Role", "metadata": metadata, "rules": [rule]});
+        let binding = json!({
+            "apiVersion": rbac, "kind": "RoleBinding", "metadata": metadata,
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "member"},
+            "subjects": [{"kind": "ServiceAccount", "name": "member", "namespace": OURS.namespace}],
+        });
+        hub.apply([role, binding]).await.unwrap();
+        let works = format!("/apis/work.open-cluster-management.io/v1/namespaces/{namespace}/manifestworks");
+        let list = || http::Request::get(&works).body(Vec::new());
+        eventually(async || Ok(member.client()?.request_text(list()?).await?)).await;
+    }
+    member.token().to_owned()
+}
+
+fn is_namespaced(rpc: &Rpc) -> bool {
+    rpc.request(OURS) != rpc.request(THEIRS)
+}
+
+/// Aims a read at us, at them, at everyone and at each mix, as a member of our team.
+async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) -> Vec<String> {
+    let ask = async |token: &str, request| {
+        let (mut answer, synced) = (rpc.call(channel, Some(token), request).await?, rpc.synced());
+        read(&mut answer, |message| synced.as_ref().is_none_or(|synced| message == synced)).await
+    };
+    let mut faults = Vec::new();
+    let aims = ["", OURS.namespace, THEIRS.namespace]
+        .map(|namespace| ["", OURS.cluster, THEIRS.cluster].map(|cluster| Aim { namespace, cluster }));
+    let mut asked = BTreeSet::new();
+    for aim in aims.into_iter().flatten().filter(|&aim| asked.insert(rpc.request(aim))) {
+        match ask(member, rpc.request(aim)).await {
+            Ok(answer) if shows(&answer, THEIRS.namespace) => faults.push(format!("leaks at {aim:?}")),
+            _ => {}
+        }
+    }
+    let theirs = ask(member, rpc.request(THEIRS)).await;
+    if !theirs.as_ref().is_err_and(|it| it.code() == Code::PermissionDenied) {
+        faults.push(format!("answers for another team with {theirs:?}"));
+    }
+    // Finding no leak means something only if there was an answer, and something to leak.
+    if is_namespaced(rpc) && (!rpc.takes("name") || rpc.takes("scope")) {
+        for (token, team) in [(member, OURS), (administrator, THEIRS)] {
+            let listing = async {
+                while !ask(token, rpc.request(team)).await.is_ok_and(|it| shows(&it, team.namespace)) {
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                }
+            };
+            timeout(PATIENCE, listing)
+                .await
+                .unwrap_or_else(|_| panic!("{} needs an object to list", rpc.name));
+        }
+    }
+    faults
+}
+
+/// The messages up to the first that `is_last`, run together.
+async fn read(answer: &mut Streaming<Bytes>, is_last: impl Fn(&[u8]) -> bool) -> Result<Vec<u8>, Status> {
+    let mut all = Vec::new();
+    while let Some(message) = answer.message().await? {
+        all.extend_from_slice(&message);
+        if is_last(&message) {
+            break;
+        }
+    }
+    Ok(all)
+}
+
+/// Protobuf keeps text as it is.
+fn shows(answer: &[u8], text: &str) -> bool {
+    String::from_utf8_lossy(answer).contains(text)
+}
