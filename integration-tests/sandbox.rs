@@ -8,11 +8,13 @@ use std::{
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
-    time::{Duration, Instant},
 };
 
+use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, Tool};
+
+use crate::support::{BINARY, eventually};
 
 /// A user's machine in miniature: its own tools, temporary folder and sandbox folder.
 ///
@@ -46,7 +48,7 @@ impl Machine {
 
     /// Starts `windrose dev <args>`, with its output in a log called `name`.
     fn dev(&self, name: &str, args: &[&str]) -> Process {
-        let launch = self.lab.program(name, env!("CARGO_BIN_EXE_windrose")).args(["dev"]).args(args);
+        let launch = self.lab.program(name, BINARY).args(["dev"]).args(args);
         let launch = launch.env("KUBEBUILDER_ASSETS", &self.tools).env("TMPDIR", &self.tmp);
         launch.flag("--dir", &self.dir).spawn().unwrap()
     }
@@ -64,11 +66,21 @@ impl Machine {
 
     async fn api_servers_run(&self) {
         let is_api_server = |process: &&Running| process.args[0].ends_with("kube-apiserver");
-        eventually(|| self.processes(), |found| found.iter().filter(is_api_server).count() == 2).await;
+        eventually(async || {
+            let found = self.processes();
+            ensure!(found.iter().filter(is_api_server).count() == 2, "{found:#?}");
+            Ok(())
+        })
+        .await;
     }
 
     async fn is_left_clean(&self) {
-        eventually(|| self.processes(), Vec::is_empty).await;
+        eventually(async || {
+            let found = self.processes();
+            ensure!(found.is_empty(), "{found:#?}");
+            Ok(())
+        })
+        .await;
         assert_eq!(files(&self.tmp), [] as [PathBuf; 0]);
     }
 
@@ -106,18 +118,6 @@ impl Running {
     }
 }
 
-async fn eventually<T: std::fmt::Debug>(look: impl Fn() -> T, is_right: impl Fn(&T) -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(300);
-    loop {
-        let seen = look();
-        if is_right(&seen) {
-            return;
-        }
-        assert!(Instant::now() < deadline, "gave up at {seen:#?}");
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-}
-
 /// Every file and folder under `dir`.
 fn files(dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -142,15 +142,42 @@ async fn a_detached_sandbox_is_private_and_runs_until_it_is_taken_down() {
     every_socket_is_on_loopback(&machine);
     no_part_of_windrose_is_an_administrator(&machine);
     the_token_reaches_the_fleet_resources_only(&machine);
+    a_service_is_scaled_from_outside(&machine).await;
 
     let down = machine.dev("down", &["down"]);
     assert!(down.exited().await.success(), "{}", down.log());
     assert!(!machine.dir.exists());
     machine.is_left_clean().await;
+
+    let late = machine.dev("late", &["scale", "fanout", "2"]);
+    assert!(!late.exited().await.success());
+    assert!(late.log().contains("no sandbox is running"), "{}", late.log());
+}
+
+async fn a_service_is_scaled_from_outside(machine: &Machine) {
+    for (count, expected) in [("3", &["fanout", "fanout-2", "fanout-3"][..]), ("0", &[]), ("1", &["fanout"])]
+    {
+        let scale = machine.dev(&format!("scale-{count}"), &["scale", "fanout", count]);
+        assert!(scale.exited().await.success(), "{}", scale.log());
+        let log = scale.log();
+        let ready = log.lines().filter(|row| row.contains(" yes ")).filter_map(|row| row.split(' ').next());
+        assert_eq!(ready.collect::<Vec<_>>(), expected, "{log}");
+        let is_replica =
+            |process: &&Running| process.args[1..].starts_with(&["serve".into(), "fanout".into()]);
+        assert_eq!(machine.processes().iter().filter(is_replica).count(), expected.len());
+    }
+
+    let control = machine.dir.join("control");
+    let mut access: Value = serde_json::from_slice(&fs::read(&control).unwrap()).unwrap();
+    access["secret"] = "wrong".into();
+    fs::write(control, access.to_string()).unwrap();
+    let refused = machine.dev("refused", &["scale", "fanout", "2"]);
+    assert!(!refused.exited().await.success());
+    assert!(refused.log().contains("not this sandbox's secret"), "{}", refused.log());
 }
 
 fn only_the_user_can_read_the_files(machine: &Machine) {
-    for name in ["env", "hub.kubeconfig", "cluster1.kubeconfig", "logs/gateway.log"] {
+    for name in ["env", "control", "hub.kubeconfig", "cluster1.kubeconfig", "logs/gateway.log"] {
         assert_eq!(mode(&machine.dir.join(name)), 0o600, "{name}");
     }
     let scratch = fs::read_dir(&machine.tmp).unwrap().next().unwrap().unwrap().path();
@@ -204,7 +231,11 @@ fn the_token_reaches_the_fleet_resources_only(machine: &Machine) {
 async fn ctrl_c_leaves_only_the_logs() {
     let machine = Machine::new().await;
     let up = machine.dev("up", &["up", "--clusters", "1"]);
-    eventually(|| up.log(), |log| log.contains("Ctrl-C") || up.exit_status().is_some()).await;
+    eventually(async || {
+        ensure!(up.log().contains("Ctrl-C") || up.exit_status().is_some(), "{}", up.log());
+        Ok(())
+    })
+    .await;
     assert_eq!(up.exit_status(), None, "{}", up.log());
 
     Command::new("/bin/sh").args(["-c", &format!("kill -s INT {}", up.pid())]).status().unwrap();

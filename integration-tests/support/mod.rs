@@ -3,6 +3,7 @@
 mod client;
 mod fleet;
 mod rest;
+pub(crate) mod trial;
 
 use std::time::{Duration, Instant};
 

@@ -45,7 +45,7 @@ impl Rest {
         self.send(Method::DELETE, path, None).await.unwrap();
     }
 
-    async fn send(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
+    pub(crate) async fn send(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
         let content_type =
             if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let request = Request::builder().method(method).uri(path).header("content-type", content_type);

@@ -199,7 +199,7 @@ impl Sandbox {
         write_private(&self.ca_file, fs::read(&tls.ca_file)?)?;
         let launch = self.lab.windrose("gateway", &self.binary, ["serve", "gateway"])?;
         let launch = with_tls(launch.flag("--listen", self.gateway.to_string()), &tls);
-        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service).take(1));
+        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service));
         Ok(backends.fold(self.jaeger.collect_from(launch), |launch, slot| {
             launch.flag("--backend", format!("{}=http://{}", slot.service.name(), slot.address))
         }))

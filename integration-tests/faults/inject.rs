@@ -1,0 +1,110 @@
+//! Does a round's faults to a sandbox, and undoes each when its time is up.
+
+use std::collections::HashMap;
+use std::future::ready;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use windrose_sandbox::{Process, Sandbox, Traffic};
+
+use super::schedule::{Fault, Harm, Targets};
+use crate::support::trial::Trial;
+
+/// On a slow machine the faults then come more slowly, and are not all spent on one outage.
+const MAX_IN_FORCE: usize = 8;
+/// A start may have to outlast other faults, such as the restart of its API server.
+const START_LIMIT: Duration = Duration::from_secs(300);
+
+/// Every process of Windrose that the sandbox has, and every link that is in use.
+pub(super) fn targets(sandbox: &Sandbox) -> Targets {
+    let processes: Vec<_> = sandbox.processes().map(|process| process.name().to_owned()).collect();
+    let links =
+        processes.iter().map(String::as_str).chain(["agents"]).filter(|it| sandbox.link(it).is_some());
+    Targets {
+        links: links.map(str::to_owned).collect(),
+        clusters: sandbox.clusters().iter().map(|cluster| cluster.name().to_owned()).collect(),
+        processes,
+    }
+}
+
+/// Cancels `all_begun` at the last fault. Returns once every fault is over, and every process is ready again.
+pub(super) async fn inject(trial: &Trial<'_>, faults: &[Fault], all_begun: &CancellationToken) {
+    let turns: HashMap<_, _> = faults.iter().map(|fault| (fault.subject(), Mutex::new(()))).collect();
+    let due = stream::iter(faults).then(async |fault| {
+        sleep(fault.gap).await;
+        fault
+    });
+    let due =
+        due.map(Some).chain(stream::once(async { all_begun.cancel() }).map(|()| None)).filter_map(ready);
+    due.for_each_concurrent(MAX_IN_FORCE, async |fault| {
+        let _turn = turns[&fault.subject()].lock().await;
+        let name = format!("{:?} {}", fault.harm, fault.target);
+        trial.history.note(format!("FAULT {name} for {:.1?}", fault.lasts));
+        suffer(trial, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
+        trial.history.note(format!("OVER {name}"));
+    })
+    .await;
+    for process in trial.sandbox.processes() {
+        running(process).unwrap();
+    }
+}
+
+async fn suffer(trial: &Trial<'_>, Fault { harm, target, lasts, .. }: &Fault) -> Result<()> {
+    let sandbox = trial.sandbox;
+    let process = || running(sandbox.process(target).context("there is no such process")?);
+    let kill = async |process: &Process| {
+        process.kill();
+        sleep(*lasts).await;
+        revive(process).await
+    };
+    match harm {
+        Harm::Kill => kill(process()?).await,
+        Harm::KillHubApiServer => kill(sandbox.hub().api_server()).await,
+        Harm::KillClusterApiServer => {
+            let cluster = sandbox.clusters().iter().find(|cluster| cluster.name() == target);
+            kill(cluster.context("there is no such cluster")?.api_server()).await
+        }
+        Harm::KillCollector => kill(sandbox.jaeger().process()).await,
+        Harm::Terminate => {
+            let process = process()?;
+            let status = process.stop().await?;
+            ensure!(status.success(), "it ended with {status}");
+            sleep(*lasts).await;
+            revive(process).await
+        }
+        Harm::Pause => {
+            process()?.pause()?;
+            sleep(*lasts).await;
+            process()?.resume()
+        }
+        Harm::CutLink | Harm::StallLink => {
+            let link = sandbox.link(target).context("there is no such link")?;
+            link.set(if *harm == Harm::CutLink { Traffic::Cut } else { Traffic::Stalled });
+            sleep(*lasts).await;
+            link.set(Traffic::Flowing);
+            Ok(())
+        }
+        // No further than the history has got, which is a moment behind at most.
+        Harm::CompactEtcd => sandbox.lab().store().await?.compact(trial.history.revision()).await,
+    }
+}
+
+async fn revive(process: &Process) -> Result<()> {
+    let began = Instant::now();
+    let mut outcome = process.restart().await;
+    while outcome.is_err() && process.exit_status().is_none() && began.elapsed() < START_LIMIT {
+        outcome = process.ready().await;
+    }
+    outcome
+}
+
+/// No fault is a reason for a process to end by itself.
+fn running(process: &Process) -> Result<&Process> {
+    let last_words = || process.log().lines().last().unwrap_or_default().to_owned();
+    ensure!(process.exit_status().is_none(), "{} ended by itself: {}", process.name(), last_words());
+    Ok(process)
+}

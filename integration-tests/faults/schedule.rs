@@ -1,0 +1,114 @@
+//! Which faults a seed stands for. No I/O.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// Faults begin this far apart on average, so several are in force at once.
+const MEAN_GAP: Duration = Duration::from_millis(1100);
+/// Longer than a replica's Lease lasts.
+const PAST_THE_LEASE: Duration = Duration::from_secs(14);
+const BRIEF: Duration = Duration::from_secs(2);
+/// What a restart is taken to cost, during which its target is left alone.
+const RECOVERY: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Harm {
+    Kill,
+    Terminate,
+    Pause,
+    CutLink,
+    StallLink,
+    KillHubApiServer,
+    KillClusterApiServer,
+    CompactEtcd,
+    KillCollector,
+}
+
+/// How often each comes, out of 100.
+const WEIGHTS: [(Harm, usize); 9] = [
+    (Harm::Kill, 28),
+    (Harm::Terminate, 14),
+    (Harm::Pause, 14),
+    (Harm::CutLink, 20),
+    (Harm::StallLink, 9),
+    (Harm::KillHubApiServer, 3),
+    (Harm::KillClusterApiServer, 1),
+    (Harm::CompactEtcd, 8),
+    (Harm::KillCollector, 3),
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Fault {
+    /// Since the fault before it began.
+    pub gap: Duration,
+    pub harm: Harm,
+    pub target: String,
+    pub lasts: Duration,
+}
+
+/// The names of what can be harmed.
+pub(super) struct Targets {
+    pub processes: Vec<String>,
+    pub links: Vec<String>,
+    pub clusters: Vec<String>,
+}
+
+impl Targets {
+    fn of(&self, harm: Harm) -> Vec<String> {
+        match harm {
+            Harm::Kill | Harm::Terminate | Harm::Pause => self.processes.clone(),
+            Harm::CutLink | Harm::StallLink => self.links.clone(),
+            Harm::KillClusterApiServer => self.clusters.clone(),
+            Harm::KillHubApiServer => vec!["hub".to_owned()],
+            Harm::CompactEtcd => vec!["etcd".to_owned()],
+            Harm::KillCollector => vec!["jaeger".to_owned()],
+        }
+    }
+}
+
+impl Fault {
+    /// Faults with the same subject take turns. A replica and its link are different subjects.
+    pub(super) fn subject(&self) -> (bool, String) {
+        (matches!(self.harm, Harm::CutLink | Harm::StallLink), self.target.clone())
+    }
+}
+
+/// `count` faults in the order of time. Every harm is among them, if there is room.
+pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault> {
+    let lots: Vec<_> = WEIGHTS.iter().flat_map(|&(harm, weight)| std::iter::repeat_n(harm, weight)).collect();
+    let drawn = std::iter::repeat_with(|| lots[rng.usize(..lots.len())]);
+    let mut harms: Vec<_> = WEIGHTS.iter().map(|&(harm, _)| harm).chain(drawn).take(count).collect();
+    rng.shuffle(&mut harms);
+
+    let (mut at, mut busy_until) = (Duration::ZERO, HashMap::new());
+    let plan = |harm| {
+        let gap = MEAN_GAP.mul_f64(2.0 * rng.f64());
+        at += gap;
+        let is_long = match harm {
+            Harm::Pause | Harm::StallLink | Harm::KillCollector => true,
+            Harm::Kill | Harm::Terminate | Harm::CutLink => rng.u8(..4) == 0,
+            Harm::KillHubApiServer | Harm::KillClusterApiServer | Harm::CompactEtcd => false,
+        };
+        let lasts = BRIEF.mul_f64(rng.f64()) + if is_long { PAST_THE_LEASE } else { Duration::ZERO };
+        let mut choices: Vec<_> =
+            targets.of(harm).into_iter().map(|target| Fault { gap, harm, target, lasts }).collect();
+        rng.shuffle(&mut choices);
+        let free_from = |fault: &Fault| busy_until.get(&fault.subject()).map_or(at, |&until| at.max(until));
+        let fault = choices.into_iter().min_by_key(free_from).unwrap();
+        busy_until.insert(fault.subject(), at + lasts + RECOVERY);
+        fault
+    };
+    harms.into_iter().map(plan).collect()
+}
+
+#[test]
+fn a_seed_gives_the_same_faults_and_every_harm() {
+    let names = || vec!["a".to_owned(), "b".to_owned()];
+    let targets = Targets { processes: names(), links: names(), clusters: names() };
+    let faults = |seed| round(&mut Rng::with_seed(seed), 12, &targets);
+    assert_eq!(faults(1), faults(1));
+    assert_ne!(faults(1), faults(2));
+    assert!(WEIGHTS.iter().all(|(harm, _)| faults(3).iter().any(|fault| fault.harm == *harm)));
+}

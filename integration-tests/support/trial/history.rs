@@ -1,0 +1,158 @@
+//! Records every write that the API servers store, and has the checker judge it as it comes.
+//!
+//! It follows etcd, since a watch on an API server loses events when that restarts.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Write as _;
+use std::sync::Arc;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use serde_json::Value;
+use tokio_util::task::AbortOnDropHandle;
+use windrose_sandbox::{Sandbox, Write};
+
+use super::agents::Agents;
+use super::checker::{Checker, Event};
+use super::{FLEET, SET_LABEL};
+
+pub(crate) struct History {
+    record: Arc<Mutex<Record>>,
+    _recorder: AbortOnDropHandle<()>,
+}
+
+struct Record {
+    checker: Checker,
+    /// That of the last write that was recorded.
+    revision: i64,
+    /// Most writes to an object change nothing that matters here.
+    latest: HashMap<String, Event>,
+    events: usize,
+    violations: Vec<String>,
+    log: File,
+}
+
+impl History {
+    /// The events go to `history.log`, beside the logs of the processes.
+    pub(super) async fn record(sandbox: &Sandbox, checker: Checker, mut agents: Agents) -> Self {
+        let mut writes = sandbox.lab().store().await.unwrap().follow().await.unwrap();
+        let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
+        let record =
+            Record { checker, revision: 0, latest: HashMap::new(), events: 0, violations: Vec::new(), log };
+        let record = Arc::new(Mutex::new(record));
+        let shared = record.clone();
+        let recorder = tokio::spawn(async move {
+            loop {
+                match writes.next().await {
+                    Ok(writes) => writes.into_iter().for_each(|write| shared.lock().add(write, &mut agents)),
+                    Err(error) => {
+                        return shared.lock().violations.push(format!("the history broke: {error:#}"));
+                    }
+                }
+            }
+        });
+        Self { record, _recorder: AbortOnDropHandle::new(recorder) }
+    }
+
+    /// What the history amounts to so far. Panics if it has broken a promise.
+    pub(crate) fn checked(&self) -> MappedMutexGuard<'_, Checker> {
+        let record = self.record.lock();
+        assert!(record.violations.is_empty(), "{}", record.violations.join("\n"));
+        MutexGuard::map(record, |record| &mut record.checker)
+    }
+
+    pub(crate) fn revision(&self) -> i64 {
+        self.record.lock().revision
+    }
+
+    /// How many writes have meant something.
+    pub(crate) fn events(&self) -> usize {
+        self.record.lock().events
+    }
+
+    /// Puts a remark among the events.
+    pub(crate) fn note(&self, text: impl Display) {
+        self.record.lock().note(text);
+    }
+}
+
+impl Record {
+    fn add(&mut self, write: Write, agents: &mut Agents) {
+        self.revision = write.revision;
+        let Some(event) = read(&write, agents) else { return };
+        if self.latest.insert(write.key, event.clone()).as_ref() == Some(&event) && write.value.is_some() {
+            return;
+        }
+        self.events += 1;
+        self.note(format!("{event:?}"));
+        if let Err(violation) = self.checker.observe(event) {
+            self.note(format!("VIOLATION: {violation}"));
+            self.violations.push(format!("at revision {}: {violation}", self.revision));
+        }
+    }
+
+    fn note(&mut self, text: impl Display) {
+        let line = format!("{:.3} {} {text}\n", jiff::Timestamp::now(), self.revision);
+        self.log.write_all(line.as_bytes()).unwrap();
+    }
+}
+
+/// What a write means, if anything. The agents are shown each write to a work.
+fn read(write: &Write, agents: &mut Agents) -> Option<Event> {
+    let living = || {
+        let object: Value = serde_json::from_slice(write.value.as_deref()?).unwrap();
+        object["metadata"]["deletionTimestamp"].is_null().then_some(object)
+    };
+    let path: Vec<_> = write.key.split('/').skip(1).collect();
+    Some(match path[..] {
+        [cluster, _, "configmaps", "default", rollout] if write.value.is_none() => {
+            Event::ObjectRemoved { cluster: cluster.into(), rollout: rollout.into() }
+        }
+        ["hub", _, _, "managedclusters", cluster] => Event::Selection {
+            cluster: cluster.into(),
+            selected: living().is_some_and(|it| it["metadata"]["labels"][SET_LABEL] == FLEET),
+        },
+        ["hub", _, _, "manifestworkreplicasets", _, rollout] => match living() {
+            Some(set) => wanted(&set["spec"]["manifestWorkTemplate"]),
+            None => Event::Withdrawn { rollout: rollout.into() },
+        },
+        ["hub", _, _, "addontemplates", _] => wanted(&living()?["spec"]["agentSpec"]),
+        ["hub", _, _, "clustermanagementaddons", rollout] if living().is_none() => {
+            Event::Withdrawn { rollout: rollout.into() }
+        }
+        ["hub", _, _, "manifestworks", cluster, name] => {
+            let work = living();
+            let healthy = work.as_ref().is_some_and(is_healthy);
+            agents.see(cluster, name, write.revision, work.as_ref().filter(|_| !healthy));
+            let (cluster, name) = (cluster.into(), name.into());
+            match work.map(|work| content(&work["spec"])) {
+                Some((rollout, version)) => Event::Work { cluster, name, rollout, version, healthy },
+                None => Event::WorkRemoved { cluster, name },
+            }
+        }
+        _ => return None,
+    })
+}
+
+fn wanted(template: &Value) -> Event {
+    let (rollout, version) = content(template);
+    Event::Wanted { rollout, version }
+}
+
+/// Each template is one ConfigMap, which has the name of its rollout and holds its version.
+fn content(spec: &Value) -> (String, u32) {
+    let text = |pointer| {
+        spec["workload"]["manifests"][0].pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+    };
+    (text("/metadata/name").to_owned(), text("/data/value").parse().unwrap_or_default())
+}
+
+fn is_healthy(work: &Value) -> bool {
+    let conditions = work["status"]["conditions"].as_array().into_iter().flatten();
+    let current = conditions.filter(|it| it["observedGeneration"] == work["metadata"]["generation"]);
+    current
+        .filter(|it| it["status"] == "True" && (it["type"] == "Applied" || it["type"] == "Available"))
+        .count()
+        == 2
+}
