@@ -1,13 +1,13 @@
 //! The main job: from one command to running pods, and back to nothing.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_sandbox::{Lab, Sandbox};
 
 use crate::support::{BINARY, Cli, Rest, config_map, deployment, eventually, sandbox};
 
 /// A placement of the clusters that have the label `name`, and a rollout of `manifests` over it.
-fn application(name: &str, manifests: &[Value]) -> String {
+pub(crate) fn application(name: &str, manifests: &[Value]) -> String {
     let selector = json!({"labelSelector": {"matchLabels": {name: "yes"}}});
     let placement = json!({
         "apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement", "metadata": {"name": name},
@@ -21,7 +21,7 @@ fn application(name: &str, manifests: &[Value]) -> String {
     json!({"apiVersion": "v1", "kind": "List", "items": [placement, set]}).to_string()
 }
 
-async fn label(sandbox: &Sandbox, cluster: &str, label: &str) {
+pub(crate) async fn label(sandbox: &Sandbox, cluster: &str, label: &str) {
     sandbox.hub().kubectl(["label", "managedcluster", cluster, label]).await.unwrap();
 }
 
@@ -108,77 +108,6 @@ async fn an_application_applied_with_kubectl_converges() {
         sandbox().await.hub().kubectl_with_input([verb, "-f", "-"], file).await.unwrap();
     })
     .await;
-}
-
-/// For each of the status service's spans, the spans from the root down to it, as `service: name`.
-async fn paths_to_status(sandbox: &Sandbox, trace: &str, count: usize) -> Vec<Vec<String>> {
-    eventually(async || {
-        let trace = sandbox.jaeger().trace(trace).await?;
-        let spans = trace["spans"].as_array().unwrap();
-        let service =
-            |span: &Value| trace["processes"][span["processID"].as_str().unwrap()]["serviceName"].clone();
-        let mut paths = Vec::new();
-        for mut span in spans.iter().filter(|span| service(span) == "windrose-status") {
-            let mut path = Vec::new();
-            loop {
-                path.insert(
-                    0,
-                    format!(
-                        "{}: {}",
-                        service(span).as_str().unwrap(),
-                        span["operationName"].as_str().unwrap()
-                    ),
-                );
-                let Some(parent) = span["references"].get(0) else { break };
-                span = spans
-                    .iter()
-                    .find(|it| it["spanID"] == parent["spanID"])
-                    .context("a parent is missing")?;
-            }
-            paths.push(path);
-        }
-        ensure!(paths.len() == count, "{paths:?}");
-        paths.sort();
-        Ok(paths)
-    })
-    .await
-}
-
-#[tokio::test]
-async fn one_change_is_one_trace() {
-    let sandbox = sandbox().await;
-    let applied = Cli(sandbox).ok("apply -f examples/hello.yaml").await;
-    let trace = applied.split_once("rollout default/hello created, trace ").unwrap().1.trim();
-    Cli(sandbox).ok("rollout status hello --timeout 3m").await;
-    let expected = ["cluster1", "cluster2"].map(|cluster| {
-        [
-            "windrose-gateway: windrose.v1.RolloutService/ApplyRollout".to_owned(),
-            "windrose-fanout: windrose.v1.RolloutService/ApplyRollout".to_owned(),
-            "windrose-fanout: write ManifestWorkReplicaSet to Kubernetes".to_owned(),
-            "windrose-fanout: reconcile ManifestWorkReplicaSet".to_owned(),
-            format!("windrose-fanout: {cluster}: create ManifestWork"),
-            format!("windrose-agent: {cluster}: apply ManifestWork"),
-            format!("windrose-status: {cluster} is healthy: aggregate status"),
-        ]
-    });
-    assert_eq!(paths_to_status(sandbox, trace, 2).await, expected);
-    assert!(Cli(sandbox).ok("apply -f examples/hello.yaml").await.contains("hello unchanged"));
-
-    // A change made with kubectl has a trace of its own, which begins at the reconcile.
-    let patch = r#"[{"op": "add", "path": "/spec/manifestWorkTemplate/workload/manifests/1/spec/replicas", "value": 1}]"#;
-    sandbox.hub().kubectl(["patch", "mwrs", "hello", "--type=json", "-p", patch]).await.unwrap();
-    let grpc = crate::support::Grpc::of(sandbox);
-    let request = windrose_proto::v1::GetRolloutStatusRequest {
-        namespace: "default".into(),
-        name: "hello".into(),
-        ..Default::default()
-    };
-    let later =
-        grpc.status().get_rollout_status(grpc.request(request)).await.unwrap().into_inner().status.unwrap();
-    assert_ne!(later.trace_id, trace);
-    for path in paths_to_status(sandbox, &later.trace_id, 2).await {
-        assert_eq!((path.len(), path[0].as_str()), (4, "windrose-fanout: reconcile ManifestWorkReplicaSet"));
-    }
 }
 
 #[tokio::test]

@@ -1,1 +1,17 @@
-//! Traces, logs, metrics, alert rules and the dashboard.
+//! Traces in a real Jaeger, and metrics in a real Prometheus.
+
+mod cap;
+mod monitoring;
+mod stories;
+mod trace;
+mod wide;
+
+use serde_json::Value;
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
