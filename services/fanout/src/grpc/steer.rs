@@ -44,7 +44,7 @@ pub(super) async fn undo(
             return Err(Status::aborted(format!("someone else has changed {} meanwhile", it.name)));
         }
         Revision::FIELDS.into_iter().for_each(|field| put(spec, field, stored[field].clone()));
-        // An abort of the revision that is left stays in force until this write, and no longer.
+        // It may name the very revision that comes back.
         put(spec, "abortRevision", Value::Null);
         Ok(())
     };

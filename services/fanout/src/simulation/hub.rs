@@ -24,6 +24,8 @@ pub(super) fn group_of(cluster: &str) -> i32 {
 
 pub(super) struct Hub {
     pub now: Timestamp,
+    /// The value of each cluster's label `tier`.
+    pub tiers: BTreeMap<&'static str, u32>,
     resource_version: u64,
     set: Value,
     works: BTreeMap<Key, Value>,
@@ -48,6 +50,7 @@ impl Hub {
         let selection = Selection::of(CLUSTERS.map(member).into(), Soundness::Verified(String::new()), now);
         let mut hub = Self {
             now,
+            tiers: CLUSTERS.map(|cluster| (cluster, 0)).into(),
             resource_version: 0,
             set: json!({"metadata": {"uid": "set", "generation": 0},
                         "spec": {"placementRefs": [{"name": "all", "rolloutStrategy": strategy}]}}),
@@ -68,9 +71,16 @@ impl Hub {
 
     pub(super) fn snapshot(&self, [set, works, selection]: [usize; 3]) -> Snapshot {
         let (key, set) = (Key::new("shop", "web"), self.set_history[set].clone());
-        let source = (set.revision.clone(), set.content.clone().unwrap());
+        // The set's past stands in for the archive.
+        let served = set.aborted_to().unwrap_or(&set.revision);
+        let source = self.set_history.iter().rfind(|it| *it.revision == *served).unwrap();
+        let source = (source.revision.clone(), source.content.clone().unwrap());
+        let facts = |(&name, tier): (&&str, &u32)| {
+            (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
+        };
+        let clusters = self.tiers.iter().filter(|_| !source.1.is_uniform()).map(facts).collect();
         Snapshot {
-            serving: Serving::new(&key, source, &Vec::new(), None).map(Arc::new),
+            serving: Serving::new(&key, source, &clusters, None).map(Arc::new),
             archived: set.intent().new_record(&set.status, String::new(), self.now),
             prerequisites: Vec::new(),
             cycle: None,
@@ -86,9 +96,22 @@ impl Hub {
         (work.revision == self.set_history.last()?.revision).then_some(work)
     }
 
-    pub(super) fn version_on(&self, cluster: &str) -> Option<i64> {
+    pub(super) fn manifest_on(&self, cluster: &str) -> Option<&Value> {
         let (_, work) = self.works.iter().find(|(key, _)| *key.namespace == *cluster)?;
-        work["spec"]["workload"]["manifests"][0]["version"].as_i64()
+        Some(&work["spec"]["workload"]["manifests"][0])
+    }
+
+    pub(super) fn version_on(&self, cluster: &str) -> Option<i64> {
+        self.manifest_on(cluster)?["version"].as_i64()
+    }
+
+    pub(super) fn set(&self) -> Arc<ReplicaSet> {
+        self.set_history.last().unwrap().clone()
+    }
+
+    /// The version of the spec's template.
+    pub(super) fn version(&self) -> i64 {
+        self.set["spec"]["manifestWorkTemplate"]["workload"]["manifests"][0]["version"].as_i64().unwrap()
     }
 
     pub(super) fn has_recovered(&self, cluster: &str) -> bool {
@@ -97,9 +120,16 @@ impl Hub {
 
     pub(super) fn change_template(&mut self) {
         let version = self.set["metadata"]["generation"].as_i64().unwrap() + 1;
-        self.set["metadata"]["generation"] = version.into();
-        self.set["spec"]["manifestWorkTemplate"] = json!({"workload": {"manifests": [{"version": version}]}});
+        let manifest = json!({"metadata": {"name": "app"}, "version": version, "tier": "{{values.tier}}"});
+        self.edit(&json!({"manifestWorkTemplate": {"workload": {"manifests": [manifest]}}}));
         self.recovered.clear();
+    }
+
+    /// Merges a patch into the spec.
+    pub(super) fn edit(&mut self, patch: &Value) {
+        self.set["metadata"]["generation"] =
+            (self.set["metadata"]["generation"].as_i64().unwrap() + 1).into();
+        json_patch::merge(&mut self.set["spec"], patch);
         self.store_set();
     }
 

@@ -1,0 +1,192 @@
+//! The same hub and replicas with gates, aborts, pauses and per-cluster values, and users who interfere.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use jiff::SignedDuration;
+use serde_json::json;
+use windrose_api::work::PLACEMENT_ROLLED_OUT;
+use windrose_rollout::Progress;
+
+use super::Replica;
+use super::hub::{CLUSTERS, Hub};
+use crate::decide::{Write, decide};
+use crate::ledger::Ledger;
+
+const CANARY: &str = CLUSTERS[0];
+const SLOTS: usize = 2;
+
+struct Run {
+    random: Rng,
+    hub: Hub,
+    replicas: [Replica; 2],
+    /// The versions of the template that fail wherever they run.
+    broken: BTreeSet<i64>,
+    approved: BTreeSet<i64>,
+}
+
+impl Run {
+    fn new(seed: u64) -> Self {
+        let mut hub = Hub::new(&json!({
+            "type": "Progressive",
+            "progressive": {"maxConcurrency": SLOTS, "mandatoryDecisionGroups": [{"groupIndex": 0}]},
+            "failureStrategy": "AbortAll",
+            "gates": [{"name": "go", "after": {"groupIndex": 0}, "wait": "2s", "approval": true}],
+        }));
+        let values = json!([{"name": "tier", "from": "Label", "key": "tier"}]);
+        hub.edit(&json!({"clusterValues": values, "revisionHistoryLimit": 0}));
+        let replicas = [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() });
+        Self {
+            random: Rng::with_seed(seed),
+            hub,
+            replicas,
+            broken: BTreeSet::new(),
+            approved: BTreeSet::new(),
+        }
+    }
+
+    fn interfere(&mut self) {
+        let (set, cluster) = (self.hub.set(), self.random.choice(CLUSTERS).unwrap());
+        match self.random.u32(0..12) {
+            0..2 => {
+                self.hub.change_template();
+                self.broken.extend(self.random.bool().then(|| self.hub.version()));
+            }
+            2..5 => self.approve(),
+            5 => self.hub.edit(&json!({"paused": !set.paused})),
+            6 => self.hub.edit(&json!({"abortRevision": set.revision})),
+            7 => self.hub.edit(&json!({"retry": set.generation, "abortRevision": null})),
+            8 if cluster != CANARY => self.hub.toggle(cluster),
+            9 => self.hub.tiers.extend([(cluster, self.random.u32(..))]),
+            _ => {
+                self.replicas[self.random.usize(0..2)] =
+                    Replica { seen: self.hub.latest(), unsent: Vec::new() }
+            }
+        }
+    }
+
+    fn approve(&mut self) {
+        let approval = json!({"revision": self.hub.set().revision, "gate": "go", "approvedBy": "approver"});
+        self.hub.edit(&json!({"approvals": [approval]}));
+        self.approved.insert(self.hub.version());
+    }
+
+    fn step(&mut self) {
+        let (replica, cluster) = (self.random.usize(0..2), self.random.choice(CLUSTERS).unwrap());
+        match self.random.u32(0..10) {
+            0..2 => self.report(cluster),
+            2 => self.hub.now += SignedDuration::from_secs(1),
+            3..6 => {
+                let watch = self.random.usize(0..3);
+                let seen = &mut self.replicas[replica].seen[watch];
+                *seen = self.random.usize(*seen..=self.hub.latest()[watch]);
+            }
+            6..8 if self.replicas[replica].unsent.is_empty() => self.reconcile(replica),
+            _ => self.send(replica),
+        }
+    }
+
+    fn report(&mut self, cluster: &'static str) {
+        let is_healthy = self.hub.version_on(cluster).is_some_and(|it| !self.broken.contains(&it));
+        self.hub.report(cluster, is_healthy);
+    }
+
+    fn reconcile(&mut self, replica: usize) {
+        let snapshot = self.hub.snapshot(self.replicas[replica].seen);
+        let decision = decide(&snapshot, &Ledger::default(), |_| true, self.hub.now);
+        if !self.hub.record(&snapshot.set, &decision.status) {
+            return;
+        }
+        let (before, after) = (&snapshot.set.status, &decision.status);
+        if after.current_revision != before.current_revision {
+            assert!(!self.broken.contains(&self.hub.version()), "a broken revision counts as good");
+        }
+        let is_kept = |good: &String| after.history.iter().any(|it| it.revision == *good);
+        assert!(after.current_revision.iter().all(is_kept) && after.history.len() <= 2, "{after:?}");
+        if snapshot.set.paused {
+            let had_turn = |turn| before.rollout.iter().any(|step| step.in_flight.contains(turn));
+            assert!(
+                after.rollout.iter().flat_map(|it| &it.in_flight).all(had_turn),
+                "a start during a pause"
+            );
+            assert!(decision.actions.iter().all(|it| !matches!(it.change, Write::Delete { .. })));
+        }
+        self.replicas[replica].unsent =
+            decision.actions.into_iter().map(|it| (snapshot.clone(), it)).collect();
+    }
+
+    fn send(&mut self, replica: usize) {
+        let unsent = &mut self.replicas[replica].unsent;
+        self.random.shuffle(unsent);
+        let Some((snapshot, action)) = unsent.pop() else { return };
+        self.hub.write(&snapshot, &action);
+        let cluster = &*action.work.namespace;
+        let Some(version) = self.hub.version_on(cluster).filter(|_| cluster != CANARY) else { return };
+        assert!(!self.broken.contains(&version), "the broken version {version} has reached {cluster}");
+        // A revision is good without approval if the canary was the only cluster.
+        let is_return = snapshot.set.aborted_to().is_some() || matches!(action.change, Write::Delete { .. });
+        assert!(is_return || self.approved.contains(&version), "{cluster} has {version} without approval");
+    }
+
+    /// Left alone, the fleet ends at the spec's revision or, if that is aborted, at the last good one.
+    fn settle(&mut self) {
+        (0..CLUSTERS.len() * 2).for_each(|it| self.send(it % 2));
+        for _ in 0..CLUSTERS.len() * 3 {
+            self.replicas[0].seen = self.hub.latest();
+            self.reconcile(0);
+            (0..CLUSTERS.len()).for_each(|_| self.send(0));
+            CLUSTERS.into_iter().for_each(|cluster| self.report(cluster));
+            self.hub.now += SignedDuration::from_secs(3);
+        }
+        let snapshot = self.hub.snapshot(self.hub.latest());
+        let (set, reason) =
+            (&snapshot.set, &snapshot.set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason);
+        let is_aborted = self.broken.contains(&self.hub.version()) || set.intent().is_aborted(&set.status);
+        assert_eq!(reason, if is_aborted { "Aborted" } else { "Complete" }, "{:?}", set.status);
+        assert!(
+            snapshot.works.iter().map(|(key, _)| &key.namespace).eq(snapshot.targets.0[0].members.keys())
+        );
+        for (key, work) in &snapshot.works {
+            assert_eq!(Some(&*work.revision), set.status.current_revision.as_deref(), "on {key}");
+            assert_eq!(
+                self.hub.manifest_on(&key.namespace).unwrap()["tier"],
+                self.hub.tiers[&*key.namespace].to_string()
+            );
+        }
+    }
+
+    /// Every cluster's value changes at once, and lagging replicas still keep to the pace.
+    fn change_all_values(&mut self) {
+        self.replicas = [(); 2].map(|()| Replica { seen: self.hub.latest(), unsent: Vec::new() });
+        self.hub.tiers.values_mut().for_each(|tier| *tier = tier.wrapping_add(1));
+        for _ in 0..200 {
+            self.step();
+            let works = self.hub.snapshot(self.hub.latest()).works;
+            let running = works.iter().filter(|(_, work)| matches!(work.progress, Progress::Running { .. }));
+            assert!(running.count() <= SLOTS, "changed values outran maxConcurrency");
+        }
+    }
+}
+
+#[test]
+fn nothing_broken_or_unapproved_passes_the_canary_and_the_fleet_ends_on_a_good_revision() {
+    let mut aborted = 0;
+    for seed in 0..std::env::var("WINDROSE_SEEDS").map_or(20, |count| count.parse().unwrap()) {
+        // Shown only if the test fails, where the last line names the seed.
+        println!("seed {seed}");
+        let mut run = Run::new(seed);
+        run.approve();
+        run.settle();
+        for _ in 0..40 {
+            run.interfere();
+            (0..run.random.u32(0..50)).for_each(|_| run.step());
+        }
+        run.hub.edit(&json!({"paused": null}));
+        run.approve();
+        run.settle();
+        run.change_all_values();
+        run.settle();
+        aborted += usize::from(run.hub.set().status.abort_cause.is_some());
+    }
+    assert!(aborted > 0, "no run has ended in an automatic abort");
+}
