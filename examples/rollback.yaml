@@ -1,5 +1,5 @@
 # Staging first, and back to the last good revision if it fails. In the sandbox, change the image's tag
-# to `broken` and apply it again: only staging gets it, and is rolled back with no one acting.
+# to `broken` and apply it again: only staging gets it, and a minute later is rolled back with no one acting.
 apiVersion: cluster.open-cluster-management.io/v1beta1
 kind: Placement
 metadata:
@@ -49,6 +49,7 @@ spec:
             namespace: default
           spec:
             replicas: 1
+            progressDeadlineSeconds: 60
             selector:
               matchLabels:
                 app: checkout

@@ -3,6 +3,10 @@
 //! Fanout records a step before it acts on it. So once the set says that it has stopped, the works
 //! that exist are all that there will be.
 
+mod history;
+mod holds;
+mod tailoring;
+
 use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_api::crds;

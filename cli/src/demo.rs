@@ -85,7 +85,9 @@ async fn break_and_roll_back(client: &Client) -> Result<String> {
     rollout::wait(client, namespace, name, DEADLINE).await?;
 
     section("Now with a broken image. Only staging gets it, and nobody has to act.")?;
-    deploy(&GUARDED_EXAMPLE.replace("nginx:1.29", "nginx:broken")).await?;
+    // Kubernetes calls a Deployment failed only at its deadline, and nobody wants to watch that for a minute.
+    deploy(&GUARDED_EXAMPLE.replace("nginx:1.29", "nginx:broken").replace("Seconds: 60", "Seconds: 3"))
+        .await?;
     let outcome = rollout::wait(client, namespace, name, DEADLINE).await;
     let request =
         GetRolloutStatusRequest { namespace: namespace.into(), name: name.into(), ..Default::default() };

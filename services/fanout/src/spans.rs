@@ -192,6 +192,7 @@ fn pass_span(Snapshot { key, set, targets, .. }: &Snapshot, actions: &[Action]) 
         k8s.namespace.name = %key.namespace,
         windrose.name = %key.name,
         windrose.generation = set.generation,
+        windrose.abort_cause = set.aborted_to().and(set.status.abort_cause.as_deref()),
         windrose.clusters.selected = selected as i64,
         windrose.clusters.started = count(|it| matches!(it, Write::Create { .. } | Write::Update { .. })),
         windrose.clusters.removed = count(|it| matches!(it, Write::Delete { .. })),
