@@ -1,1 +1,43 @@
-//! The command line and the example clients.
+//! The command line, the example clients and the tutorial, as a newcomer uses them.
+
+mod deploy;
+mod examples;
+mod files;
+mod habits;
+mod login;
+
+use std::path::Path;
+use std::process::Stdio;
+
+use tokio::process::Command;
+
+use crate::support::PATIENCE;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// A command that knows nothing of the developer's own hubs, and whose home is `home`.
+fn isolated(program: impl AsRef<Path>, home: &Path) -> Command {
+    let mut command = Command::new(program.as_ref());
+    for name in ["WINDROSE_SERVER", "WINDROSE_CA", "WINDROSE_TOKEN", "KUBECONFIG", "NO_COLOR"] {
+        command.env_remove(name);
+    }
+    command.env("WINDROSE_CONFIG", home.join("config/contexts.json")).current_dir(home);
+    command.stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// Standard output if it succeeds, and else both streams.
+async fn outcome(command: &mut Command) -> Result<String, String> {
+    let output = tokio::time::timeout(3 * PATIENCE, command.output()).await.unwrap().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    if output.status.success() { Ok(out) } else { Err(out + &err) }
+}
+
+/// Spaces count as one, so that the width of a column does not matter.
+#[track_caller]
+fn assert_has(text: &str, pieces: &[&str]) {
+    let squeezed = text.split(' ').filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" ");
+    for piece in pieces {
+        assert!(squeezed.contains(piece), "{piece:?} is not in:\n{text}");
+    }
+}

@@ -27,11 +27,13 @@ pub(crate) fn on_small_stack(test: impl FnOnce() + Send + 'static) {
     std::thread::Builder::new().stack_size(1 << 20).spawn(test).unwrap().join().unwrap();
 }
 
-/// A table's expressions, damaged at random but the same way on every run.
+/// A table's expressions, damaged at random but the same way on every run. `WINDROSE_SEEDS=N` makes N
+/// times as many.
 pub(crate) fn mutations(table: &str, count: usize) -> impl Iterator<Item = String> {
     let sources: Vec<Vec<char>> = cases(table).map(|(source, _)| source.chars().collect()).collect();
     let mut random = fastrand::Rng::with_seed(7);
-    (0..count).map(move |_| {
+    let seeds = std::env::var("WINDROSE_SEEDS").map_or(1, |seeds| seeds.parse().unwrap());
+    (0..count * seeds).map(move |_| {
         let mut text = random.choice(&sources).unwrap().clone();
         for _ in 0..random.usize(1..3) {
             let start = random.usize(..=text.len());

@@ -1,0 +1,140 @@
+//! `windrose deploy`.
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+
+use super::assert_has;
+use crate::support::{Cli, Fleet, Rest, config_map, deployment, eventually, sandbox};
+
+const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+fn stream(objects: &[Value]) -> String {
+    objects.iter().map(|object| format!("{object}\n")).collect()
+}
+
+#[tokio::test]
+async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() {
+    let sandbox = sandbox().await;
+    let (cli, production) = (Cli(sandbox), Rest::of(&sandbox.clusters()[0]));
+    let path = "/apis/apps/v1/namespaces/default/deployments/cli-web";
+    let version = |image| stream(&[deployment("cli-web", image)]);
+    let deploy = "deploy cli-web -f - --timeout 3m";
+    let paced = format!("{deploy} --strategy per-group --canary env=staging --group live:env=prod");
+
+    let said = cli.run(&format!("{paced} --dry-run"), &version("web:1")).await.unwrap();
+    assert_eq!(said, "app default/cli-web created: 1 object (dry run)\n");
+    assert_has(&cli.run("get placement cli-web", "").await.unwrap_err(), &["NotFound", "hint: "]);
+
+    let said = cli.run(&paced, &version("web:1")).await.unwrap();
+    assert_has(&said, &["canary: 1/1 healthy", "live: 2/2 healthy", "is complete on 3 clusters"]);
+    assert!(!said.contains('\u{1b}'));
+    assert_has(&cli.run(deploy, &version("web:1")).await.unwrap(), &["app default/cli-web unchanged"]);
+
+    // The strategy holds without being given again.
+    let mut broken = deployment("cli-web", "web:broken");
+    broken["spec"]["progressDeadlineSeconds"] = json!(1);
+    let said = cli.run(deploy, &broken.to_string()).await.unwrap_err();
+    assert_has(&said, &["it has failed", "cluster3", "windrose describe app cli-web"]);
+    assert_eq!(
+        production.get(path).await.unwrap()["spec"]["template"]["spec"]["containers"][0]["image"],
+        "web:1"
+    );
+    assert_has(&cli.ok("describe app cli-web").await, &["cluster3 Failed Deployment default/cli-web"]);
+
+    assert_eq!(cli.ok("delete app cli-web").await, "app default/cli-web deleted\n");
+    eventually(async || production.lacks(path).await).await;
+    cli.run("get placement cli-web", "").await.unwrap_err();
+}
+
+#[tokio::test]
+async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreated() {
+    let sandbox = sandbox().await;
+    let (cli, cluster) = (Cli(sandbox), Rest::of(&sandbox.clusters()[2]));
+    let schema = json!({"openAPIV3Schema": {"type": "object", "description": "x".repeat(300_000)}});
+    let crd = json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": "gizmos.cli.example.com"},
+        "spec": {"group": "cli.example.com", "scope": "Namespaced", "names": {"kind": "Gizmo", "plural": "gizmos"},
+                 "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
+    });
+    let gizmo = json!({"apiVersion": "cli.example.com/v1", "kind": "Gizmo", "metadata": {"name": "one"}});
+    let deploy = async |sizes: &[(&str, usize)]| {
+        let configs = sizes.iter().map(|(name, kilobytes)| config_map(name, &"x".repeat(kilobytes * 1000)));
+        let app: Vec<_> = [gizmo.clone()].into_iter().chain(configs).chain([crd.clone()]).collect();
+        cli.run("deploy cli-big -f - -l env=staging --timeout 3m", &stream(&app)).await.unwrap()
+    };
+    let uids = async || {
+        let mut uids = Vec::new();
+        for path in
+            [&format!("{CONFIG_MAPS}/cli-a"), "/apis/cli.example.com/v1/namespaces/default/gizmos/one"]
+        {
+            uids.push(cluster.get(path).await.unwrap()["metadata"]["uid"].take());
+        }
+        uids
+    };
+
+    assert_has(
+        &deploy(&[("cli-a", 250), ("cli-b", 1)]).await,
+        &["4 objects in 2 parts", "complete on 1 cluster"],
+    );
+    let parts: Value = serde_json::from_str(&cli.ok("get app cli-big -o json").await).unwrap();
+    assert_eq!(parts["items"][0]["spec"]["manifestWorkTemplate"]["workload"]["manifests"], json!([crd]));
+    let before = uids().await;
+
+    // cli-b grows, and pushes cli-a out.
+    assert_has(&deploy(&[("cli-a", 250), ("cli-b", 300)]).await, &["in 3 parts"]);
+    assert_eq!(uids().await, before);
+    eventually(async || {
+        let row = cli.ok("get app cli-big --no-headers").await;
+        let cells: Vec<_> = row.split_whitespace().take(6).collect();
+        ensure!(cells == ["cli-big", "3", "1/1", "0", "0", "Complete"], "{row}");
+        Ok(())
+    })
+    .await;
+
+    assert_has(&deploy(&[("cli-b", 1)]).await, &["removing what only the earlier version needed"]);
+    eventually(async || cluster.lacks(&format!("{CONFIG_MAPS}/cli-a")).await).await;
+    assert_has(&deploy(&[("cli-b", 1)]).await, &["unchanged: 3 objects in 2 parts"]);
+
+    cli.ok("delete app cli-big").await;
+    let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gizmos.cli.example.com";
+    eventually(async || cluster.lacks(crd).await).await;
+}
+
+#[tokio::test]
+async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for() {
+    let sandbox = sandbox().await;
+    let (cli, fleet) = (Cli(sandbox), Fleet::new(sandbox.hub(), "cli-silent", 2).await);
+    let app = config_map("a", "1").to_string();
+    for args in ["stays", "moves --failover-after 1s"] {
+        cli.run(&format!("deploy {args} -f - -n cli-silent --no-wait"), &app).await.unwrap();
+    }
+    let has_works = async |cluster: usize, expected: &[&str]| {
+        let works = cli.ok(&format!("get works -n {} -o name", fleet.cluster(cluster))).await;
+        ensure!(works.lines().map(|it| &it["work/".len()..][..5]).eq(expected.iter().copied()), "{works}");
+        anyhow::Ok(())
+    };
+    for cluster in [1, 2] {
+        eventually(async || has_works(cluster, &["moves", "stays"]).await).await;
+    }
+    for (cluster, status) in [(1, "Unknown"), (2, "False")] {
+        let path =
+            format!("/apis/cluster.open-cluster-management.io/v1/managedclusters/{}", fleet.cluster(cluster));
+        let condition = json!({"type": "ManagedClusterConditionAvailable", "status": status, "reason": "Test",
+                               "message": "", "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH});
+        fleet.hub.merge(&format!("{path}/status"), json!({"status": {"conditions": [condition]}})).await;
+        eventually(async || has_works(cluster, &["stays"]).await).await;
+    }
+    assert_has(&cli.ok("explain placement stays -n cli-silent").await, &["Selected: 2"]);
+
+    for (args, expected) in [
+        ("all", "the placement all exists, and is no part of an app"),
+        ("nowhere -l number=3", "no cluster is selected; `windrose explain placement nowhere"),
+        ("typo -l number:3", "selector: "),
+    ] {
+        let said =
+            cli.run(&format!("deploy {args} -f - -n cli-silent --timeout 3m"), &app).await.unwrap_err();
+        assert_has(&said, &[expected]);
+    }
+    cli.ok("delete app stays moves nowhere -n cli-silent").await;
+}

@@ -1,0 +1,61 @@
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+use windrose_sandbox::SYSTEM_NAMESPACE;
+
+use super::{assert_has, isolated, outcome};
+use crate::support::{BINARY, sandbox};
+
+#[tokio::test]
+async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
+    let (sandbox, home) = (sandbox().await, tempfile::tempdir().unwrap());
+    let run = async |args: &str| outcome(isolated(BINARY, home.path()).args(args.split(' '))).await;
+    let view = sandbox.hub().kubectl(["config", "view", "--flatten", "-o", "json"]).await.unwrap();
+    let mut kubeconfig: Value = serde_json::from_str(&view).unwrap();
+    let user = &kubeconfig["users"][0]["user"];
+    assert!(user["token"].is_null() && user["client-certificate-data"].is_string());
+    let save = |kubeconfig: &Value| std::fs::write(home.path().join("kube"), kubeconfig.to_string()).unwrap();
+    save(&kubeconfig);
+    std::fs::copy(sandbox.ca_file(), home.path().join("ca")).unwrap();
+    let hub = format!("--server {} --ca ca", sandbox.gateway_address());
+    let file = home.path().join("config/contexts.json");
+
+    assert_has(&run("get clusters").await.unwrap_err(), &["run `windrose login`"]);
+    for (args, expected) in [
+        ("--kubeconfig kube", "run `windrose login --service-account"),
+        ("--kubeconfig kube --service-account nobody", "kubectl create serviceaccount nobody -n default"),
+        ("--token wrong", "Unauthenticated"),
+    ] {
+        assert_has(&run(&format!("login {hub} {args}")).await.unwrap_err(), &[expected]);
+        assert!(!file.exists());
+    }
+
+    let account = format!("{SYSTEM_NAMESPACE}/sandbox-user");
+    run(&format!("login {hub} --kubeconfig kube --service-account {account} --context cert")).await.unwrap();
+    assert_has(&run("get cluster cluster1").await.unwrap(), &["cluster1"]);
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let saved = std::fs::read_to_string(&file).unwrap();
+    assert!(saved.contains(r#""version": 1"#) && !saved.contains("token") && !saved.contains("PRIVATE"));
+
+    // The token that it prints works on its own, and from a kubeconfig.
+    let token = run("context token").await.unwrap().trim().to_owned();
+    run(&format!("login {hub} --token {token} --context pasted")).await.unwrap();
+    kubeconfig["users"][0]["user"] = json!({"token": token});
+    save(&kubeconfig);
+    run(&format!("login {hub} --kubeconfig kube --context own")).await.unwrap();
+    run("context use pasted").await.unwrap();
+    assert_has(&run("context list").await.unwrap(), &["* pasted", &account]);
+    for args in ["get cluster cluster1", "get cluster cluster1 --context own"] {
+        run(args).await.unwrap();
+    }
+
+    // A saved token goes to no other server, and another cluster's token goes to no saved server.
+    assert_has(&run(&format!("get clusters {hub}")).await.unwrap_err(), &["set WINDROSE_TOKEN"]);
+    kubeconfig["clusters"][0]["cluster"]["server"] =
+        json!(format!("https://{}", sandbox.clusters()[0].address()));
+    save(&kubeconfig);
+    assert_has(&run("get clusters --context own").await.unwrap_err(), &["no longer points at"]);
+
+    run("context delete pasted").await.unwrap();
+    assert!(!std::fs::read_to_string(&file).unwrap().contains(&token));
+}
