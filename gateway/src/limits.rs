@@ -41,10 +41,12 @@ pub(crate) struct Limits {
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     max_streams_per_caller: u32,
     /// The calls that all callers together may have open
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=30_000))]
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    #[arg(value_parser = value_parser!(u32).range(1..=30_000))]
     max_streams: u32,
     /// The size of the largest request message
-    #[arg(long, value_name = "N", default_value_t = 17 << 20, value_parser = value_parser!(u32).range(1..=64 << 20))]
+    #[arg(long, value_name = "N", default_value_t = 17 << 20)]
+    #[arg(value_parser = value_parser!(u32).range(1..=64 << 20))]
     max_request_bytes: u32,
 }
 

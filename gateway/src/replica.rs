@@ -99,14 +99,14 @@ impl Replica {
 
     /// Runs until it is dropped. It logs a trouble once, and not at each attempt.
     pub(crate) async fn follow_health(self: Arc<Self>) {
-        let mut logged = String::new();
+        let (service, origin, mut logged) = (self.service, &self.target.origin, String::new());
         loop {
             let (health, trouble, pause) = match self.watch_while_serving().await {
                 Ok(()) => (Health::Unready, "it is not ready".to_owned(), RECHECK_UNREADY),
                 Err(status) => (Health::Unreachable, root_cause(&status).to_string(), RECHECK_UNREACHABLE),
             };
             if self.set_health(health) != health || trouble != logged {
-                tracing::info!(service = self.service, origin = %self.target.origin, trouble, "avoiding a replica");
+                tracing::info!(service, %origin, trouble, "avoiding a replica");
                 logged = trouble;
             }
             tokio::time::sleep(pause).await;
