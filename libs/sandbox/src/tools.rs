@@ -94,6 +94,10 @@ fn check(package: Package, folder: &Path) -> Result<()> {
         command.args(package.version_args()).envs(ETCD_ON_ARM).stdin(Stdio::null());
         let output = run_new_program(&mut command).with_context(|| format!("cannot run {name}"))?;
         let printed = [output.stdout, output.stderr].concat();
+        // conda-forge's build leaves its own version blank, and tells only that of Go.
+        if printed.starts_with(b"prometheus, version  (") {
+            continue;
+        }
         let version = Version::find(&String::from_utf8_lossy(&printed));
         let version = version.with_context(|| format!("{name} does not tell its version"))?;
         anyhow::ensure!(package.suitable().contains(&version), "{name} is version {version}");
