@@ -1,6 +1,6 @@
 //! What the scheduler knows of the hub. Each update returns the placements that it concerns.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -10,7 +10,7 @@ use windrose_controller::{Change, Key};
 use windrose_fleet::ClusterSets;
 use windrose_telemetry::TraceParent;
 
-use crate::cluster::{Cluster, ScoreSheet, ScoreSheets};
+use crate::cluster::{Cluster, Clusters, ScoreSheet, ScoreSheets};
 use crate::last_pass::{LastPass, Start};
 use crate::loads::Loads;
 use crate::pages::{Holdings, Pages, StoredPage, clusters_in};
@@ -21,7 +21,7 @@ use crate::subject::{RawPlacement, Subject, file_key};
 
 #[derive(Default)]
 pub(crate) struct Cache {
-    clusters: BTreeMap<Arc<str>, Arc<Cluster>>,
+    clusters: Clusters,
     /// By cluster, which need not exist.
     scores: HashMap<Arc<str>, ScoreSheets>,
     revision: u64,
@@ -90,7 +90,7 @@ impl Cache {
     pub(crate) fn update_cluster(&mut self, change: Change<Cluster>) -> Vec<Key> {
         match change {
             Change::Seen(key, cluster) => self.replace_cluster(&key.name, Some(cluster)),
-            Change::Unreadable(key, _) if !self.clusters.contains_key(&key.name) => {
+            Change::Unreadable(key, _) if self.clusters.named(&key.name).is_none() => {
                 self.replace_cluster(&key.name, Some(Cluster::default()))
             }
             Change::Gone(key) => self.replace_cluster(&key.name, None),
@@ -112,7 +112,7 @@ impl Cache {
         if sheets.is_empty() {
             self.scores.remove(&cluster);
         }
-        self.replace_cluster(&cluster, self.clusters.get(&cluster).map(|known| Cluster::clone(known)))
+        self.replace_cluster(&cluster, self.clusters.named(&cluster).cloned())
     }
 
     pub(crate) fn update_set(&mut self, change: Change<ManagedClusterSet>) -> Vec<Key> {
@@ -161,7 +161,7 @@ impl Cache {
     }
 
     pub(crate) fn snapshot(&self, subject: Arc<Subject>, pages: &Pages, now: Timestamp) -> Snapshot {
-        let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.values().cloned().collect());
+        let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.clone());
         Snapshot { subject, scope, clusters, decided: Holdings::new(pages), now }
     }
 
@@ -212,14 +212,14 @@ impl Cache {
     }
 
     fn replace_cluster(&mut self, name: &Arc<str>, cluster: Option<Cluster>) -> Vec<Key> {
-        let old = self.clusters.get(name).cloned();
+        let old = self.clusters.named(name).cloned();
         let mut new = cluster.map(|cluster| Cluster {
             name: name.clone().into(),
             scores: self.scores.get(name).cloned().unwrap_or_default(),
             revision: old.as_ref().map_or(0, |old| old.revision),
             ..cluster
         });
-        if old.as_deref() == new.as_ref() {
+        if old == new {
             return Vec::new();
         }
         self.revision += 1;
@@ -230,7 +230,7 @@ impl Cache {
             let is_candidate = |cluster: &&Cluster| {
                 !cluster.terminating && sets_of(sets, subject).any(|(_, rule)| is_member(rule, cluster))
             };
-            let (old, new) = (old.as_deref().filter(is_candidate), new.as_ref().filter(is_candidate));
+            let (old, new) = (old.as_ref().filter(is_candidate), new.as_ref().filter(is_candidate));
             was_unreadable
                 || !has_selection && old.is_some() != new.is_some()
                 || subject.spec.policy.as_ref().is_ok_and(|policy| policy.notices(old, new))
@@ -241,10 +241,7 @@ impl Cache {
         for key in &concerned {
             self.files.entry(key.clone()).and_modify(|file| file.cause = cause);
         }
-        match new {
-            Some(new) => self.clusters.insert(name.clone(), Arc::new(new)),
-            None => self.clusters.remove(name),
-        };
+        self.clusters.set(name, new);
         concerned
     }
 

@@ -1,6 +1,7 @@
-//! What scheduling needs to know of one cluster.
+//! What scheduling needs to know of the clusters.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -11,6 +12,8 @@ use smol_str::SmolStr;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::{AddOnPlacementScore, Claim, Taint};
 use windrose_telemetry::TraceParent;
+
+use crate::pairs::Pairs;
 
 /// A pass copies, hashes and compares every cluster's name several times, and would otherwise spend most
 /// of its time following pointers to them. Up to 23 bytes are held in place.
@@ -34,7 +37,7 @@ pub(crate) struct Cluster {
     /// `None` for a cluster that cannot be read.
     pub document: Option<Arc<str>>,
     pub scores: ScoreSheets,
-    /// Changes whenever another field does.
+    /// Changes whenever another field does, to a number that the cache has not used before.
     pub revision: u64,
 }
 
@@ -49,19 +52,45 @@ pub(crate) struct ScoreSheet {
     pub valid_until: Option<Timestamp>,
 }
 
-/// Labels or claims. There are too few for a map to pay.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Pairs(Box<[(SmolStr, SmolStr)]>);
+/// Every cluster, side by side in the order of their names. Reading them is what a pass mostly waits for.
+///
+/// A clone is a snapshot that costs nothing until the next change.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Clusters(Arc<Vec<Cluster>>);
 
-impl Pairs {
-    pub(crate) fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| &**value)
+impl Clusters {
+    pub(crate) fn named(&self, name: &str) -> Option<&Cluster> {
+        self.get(self.position(name).ok()?)
+    }
+
+    /// Stores the cluster, or with `None` forgets it.
+    pub(crate) fn set(&mut self, name: &str, cluster: Option<Cluster>) {
+        let (position, all) = (self.position(name), Arc::make_mut(&mut self.0));
+        match (position, cluster) {
+            (Ok(at), Some(cluster)) => all[at] = cluster,
+            (Ok(at), None) => drop(all.remove(at)),
+            (Err(at), Some(cluster)) => all.insert(at, cluster),
+            (Err(_), None) => {}
+        }
+    }
+
+    fn position(&self, name: &str) -> Result<usize, usize> {
+        self.binary_search_by(|cluster| cluster.name.as_str().cmp(name))
     }
 }
 
-impl From<BTreeMap<String, String>> for Pairs {
-    fn from(pairs: BTreeMap<String, String>) -> Self {
-        Self(pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+impl Deref for Clusters {
+    type Target = [Cluster];
+
+    fn deref(&self) -> &[Cluster] {
+        &self.0
+    }
+}
+
+impl From<Vec<Cluster>> for Clusters {
+    fn from(mut clusters: Vec<Cluster>) -> Self {
+        clusters.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Self(Arc::new(clusters))
     }
 }
 

@@ -78,7 +78,7 @@ fn account(
         (query.cluster.is_empty() || query.cluster == *cluster.name)
             && (query.sees_all || !is_outside || snapshot.decided.contains(&cluster.name))
     };
-    let verdicts = snapshot.clusters.iter().map(|it| &**it).zip(screening.rejections.iter().copied());
+    let verdicts = snapshot.clusters.iter().zip(screening.rejections.iter().copied());
     let name = |(cluster, _): &(&Cluster, _)| cluster.name.to_string();
     let (page, next_page_token) =
         paging::page(verdicts.filter(is_shown), name, query.page_size, &query.page_token)?;

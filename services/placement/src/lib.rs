@@ -16,6 +16,7 @@ mod loads;
 #[doc(hidden)]
 pub mod model;
 mod pages;
+mod pairs;
 mod policy;
 mod rank;
 mod reconcile;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use futures::future::try_join_all;
 use kube::{Client, ResourceExt};
 use serde::Deserialize;
@@ -76,14 +76,14 @@ impl Live {
             return Ok(true);
         }
         let (scope, mut clusters) = tokio::try_join!(self.scope(&cached.subject), self.clusters(rejected))?;
-        let known: HashMap<_, _> = cached.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
         for cluster in &mut clusters {
-            cluster.scores = known.get(&cluster.name).map(|it| it.scores.clone()).unwrap_or_default();
+            cluster.scores =
+                cached.clusters.named(&cluster.name).map(|it| it.scores.clone()).unwrap_or_default();
         }
         let live = Snapshot {
             subject: cached.subject.clone(),
             scope,
-            clusters: clusters.into_iter().map(Arc::new).collect(),
+            clusters: clusters.into(),
             decided: cached.decided.clone(),
             now: cached.now,
         };

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinError;
 use windrose_fleet::{ClusterSets, SetRule};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Clusters};
 use crate::pages::Holdings;
 use crate::policy::{CelMemo, Invalid, Policy};
 use crate::subject::Subject;
@@ -17,8 +17,7 @@ use crate::subject::Subject;
 pub(crate) struct Snapshot {
     pub subject: Arc<Subject>,
     pub scope: Scope,
-    /// In the order of their names.
-    pub clusters: Vec<Arc<Cluster>>,
+    pub clusters: Clusters,
     /// The clusters in the placement's decisions.
     pub decided: Holdings,
     pub now: Timestamp,
@@ -96,8 +95,8 @@ impl Snapshot {
         let (predicates, screening) = (&self.policy()?.predicates, self.screen_each(memo)?);
         let verdicts = self.clusters.iter().zip(&screening.rejections);
         let candidates = verdicts.filter_map(|(cluster, rejection)| match rejection {
-            Some(Rejection::Predicates) => Some((&**cluster, self.decided.contains(&cluster.name))),
-            Some(Rejection::Taint(_)) | None if cluster.document.is_some() => Some((&**cluster, false)),
+            Some(Rejection::Predicates) => Some((cluster, self.decided.contains(&cluster.name))),
+            Some(Rejection::Taint(_)) | None if cluster.document.is_some() => Some((cluster, false)),
             _ => None,
         });
         if predicates.uses_cel() && candidates.clone().any(|(_, is_leaving)| is_leaving) {
@@ -113,7 +112,7 @@ impl Snapshot {
         memo.begin_pass();
         let mut recheck = Timestamp::MAX;
         let mut rejections = Vec::with_capacity(self.clusters.len());
-        for cluster in &self.clusters {
+        for cluster in self.clusters.iter() {
             let decided = || self.decided.contains(&cluster.name);
             rejections.push(if cluster.document.is_none() {
                 (!decided()).then_some(Rejection::Unreadable)
@@ -149,6 +148,6 @@ impl Snapshot {
     /// The clusters that passed, by name.
     pub(crate) fn feasible<'a>(&'a self, screening: &Screening) -> impl Iterator<Item = &'a Cluster> {
         let verdicts = self.clusters.iter().zip(&screening.rejections);
-        verdicts.filter(|(_, rejection)| rejection.is_none()).map(|(cluster, _)| &**cluster)
+        verdicts.filter(|(_, rejection)| rejection.is_none()).map(|(cluster, _)| cluster)
     }
 }

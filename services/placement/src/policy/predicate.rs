@@ -10,7 +10,7 @@ use windrose_expr::Error;
 use windrose_expr::cel::{Budget, Dialect, Input, Program, Variables};
 
 use super::Invalid;
-use crate::cluster::{Cluster, ClusterName};
+use crate::cluster::Cluster;
 
 const STAGE: &str = "Predicate";
 /// For one placement over the whole fleet. The limit for one cluster alone would let a placement
@@ -144,15 +144,15 @@ pub(crate) struct Predicates(Vec<Predicate>);
 /// The CEL verdicts of a placement's last pass, so that the next evaluates only the clusters that changed.
 #[derive(Debug, Default)]
 pub(crate) struct CelMemo {
-    earlier: HashMap<ClusterName, CelVerdict>,
-    latest: HashMap<ClusterName, CelVerdict>,
+    /// By the revision of a cluster, which no other cluster has.
+    earlier: HashMap<u64, CelVerdict>,
+    latest: HashMap<u64, CelVerdict>,
     /// Of `latest`. Remembered verdicts count, so the outcome does not depend on what is remembered.
     cost: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct CelVerdict {
-    revision: u64,
     passes: bool,
     cost: usize,
 }
@@ -185,14 +185,13 @@ impl Predicates {
         if !may_pass || !self.uses_cel() {
             return Ok(may_pass);
         }
-        let remembered = memo.earlier.get(&cluster.name).filter(|it| it.revision == cluster.revision);
-        let verdict = remembered.copied().unwrap_or_else(|| {
+        let verdict = memo.earlier.get(&cluster.revision).copied().unwrap_or_else(|| {
             let (input, mut cost) = (OnceCell::new(), 0);
             let passes =
                 self.0.iter().any(|it| cost > MAX_FLEET_COST || it.check(cluster, &input, &mut cost).is_ok());
-            CelVerdict { revision: cluster.revision, passes, cost }
+            CelVerdict { passes, cost }
         });
-        memo.latest.insert(cluster.name.clone(), verdict);
+        memo.latest.insert(cluster.revision, verdict);
         memo.cost += verdict.cost;
         check_cost(memo.cost)?;
         Ok(verdict.passes)
