@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{anyhow, ensure};
 use clap::{ArgAction, Args};
 use windrose_cloudevents::Driver;
 use windrose_controller::{FeatureGates, RateLimit, RateOptions, period, rate};
@@ -138,7 +138,7 @@ impl WorkOptions {
     /// Checks what no single flag's parser can.
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
         if let Some(driver) = self.workload_source_driver.as_deref().filter(|it| *it != "kube") {
-            Driver::check_name(driver).context("--workload-source-driver")?;
+            Driver::check_name(driver).map_err(|why| anyhow!("--workload-source-driver: {why}"))?;
         }
         let ElectionOptions { lease_duration, renew_deadline, retry_period, .. } = self.election;
         ensure!(

@@ -153,7 +153,12 @@ fn one(value: Value) -> Lines {
 }
 
 fn lines(values: impl Stream<Item = Value> + Send + 'static) -> Lines {
-    values.map(|value| Ok(Frame::data(format!("{value}\n").into()))).boxed()
+    // A watch event's type must come first, and `Value` sorts its keys.
+    let line = |value: Value| match &value["object"] {
+        Value::Null => format!("{value}\n"),
+        object => format!("{{\"type\":{},\"object\":{object}}}\n", value["type"]),
+    };
+    values.map(move |value| Ok(Frame::data(line(value).into()))).boxed()
 }
 
 fn failure(code: u16, reason: &str, message: &str) -> Box<Status> {
