@@ -47,7 +47,7 @@ async fn world() -> &'static World {
         let broker = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await?;
         let replica = brokers
             .replica(relays[0], broker.kubeconfig())
-            .flag("--mqtt-config", brokers.mqtt_config(relays[1]));
+            .flag("--mqtt-config", brokers.mqtt_config(relays[1], "hub"));
         let _processes = [brokers.mosquitto(relays[1]).await?, replica.start().await?];
         anyhow::Ok(World { lab, hub, cluster, agent, broker, brokers, relays, _processes })
     };
@@ -120,7 +120,7 @@ impl Case {
     /// The same for another broker.
     pub(crate) fn route_to(&self, server: SocketAddr) -> PathBuf {
         match self.driver {
-            Driver::Mqtt => self.world.brokers.mqtt_config(server),
+            Driver::Mqtt => self.world.brokers.mqtt_config(server, self.name),
             _ => self.world.brokers.grpc_config(server, self.on_hub.token()),
         }
     }

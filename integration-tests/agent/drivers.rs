@@ -71,16 +71,20 @@ impl Brokers {
             .flag("--client-ca-file", &self.signer[0])
     }
 
-    /// It speaks TLS only, and lets anyone in.
+    /// It speaks TLS only, believes any user name, and has the access rules that the manual gives.
     pub(crate) async fn mosquitto(&self, address: SocketAddr) -> Result<Process> {
         let (name, Certificate { cert_file, key_file, .. }) =
             (format!("mosquitto-{}", address.port()), &self.serving);
+        let manual = include_str!("../../docs/delivery.md");
+        let rules = self.file(manual[manual.find("pattern read").unwrap()..].split("```").next().unwrap());
         // Started by root, it would turn into a user who cannot read the key.
         let settings = format!(
-            "listener {} 127.0.0.1\ncertfile {}\nkeyfile {}\nallow_anonymous true\nset_tcp_nodelay true\nuser root\n",
+            "listener {} 127.0.0.1\ncertfile {}\nkeyfile {}\nacl_file {}\n\
+             allow_anonymous true\nset_tcp_nodelay true\nuser root\n",
             address.port(),
             cert_file.display(),
             key_file.display(),
+            rules.display(),
         );
         let launch = self.lab.program(&name, Tool::Mosquitto.find().await?);
         launch.flag("-c", self.file(&settings)).listening_on(address).start().await
@@ -90,14 +94,15 @@ impl Brokers {
         self.file(&format!("url: {address}\ncaFile: {}\ntoken: {token}\n", self.serving.ca_file.display()))
     }
 
-    /// For the hub and for every agent alike.
-    pub(crate) fn mqtt_config(&self, address: SocketAddr) -> PathBuf {
+    /// The user is `hub`, or a cluster.
+    pub(crate) fn mqtt_config(&self, address: SocketAddr, user: &str) -> PathBuf {
         let topics = "topics:
   sourceEvents: sources/hub/clusters/+/sourceevents
   agentEvents: sources/hub/clusters/+/agentevents
   sourceBroadcast: sources/+/sourcebroadcast
   agentBroadcast: clusters/+/agentbroadcast";
-        self.file(&format!("brokerHost: {address}\ncaFile: {}\n{topics}\n", self.serving.ca_file.display()))
+        let authority = self.serving.ca_file.display();
+        self.file(&format!("brokerHost: {address}\ncaFile: {authority}\nusername: {user}\n{topics}\n"))
     }
 
     fn file(&self, content: &str) -> PathBuf {

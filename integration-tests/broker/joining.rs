@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tonic::Code;
+use windrose_api::cluster::GRPC_SIGNER;
 use windrose_certs::{Certificate, Invitation, PrivateKey, Subject};
 use windrose_cloudevents::resync::SpecResync;
 use windrose_cloudevents::{Action, DataType, object, refusal_in};
@@ -12,6 +13,7 @@ use windrose_install::{Identity, Service};
 use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
 
 use super::{agent_of, client, until_logged};
+use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::agent::objects::{Server, WORK_API, global, with};
 use crate::support::{BINARY, Cli, Rest, config_map, eventually};
@@ -33,6 +35,12 @@ struct Scene<'a> {
 async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let sandbox = &Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
     let (lab, plane) = (sandbox.lab(), sandbox.hub());
+    let rule = json!({"apiGroups": ["certificates.k8s.io"], "resources": ["signers"], "verbs": ["approve"],
+                      "resourceNames": [GRPC_SIGNER]});
+    plane
+        .apply(cluster_grant("grpc-approver", (SYSTEM_NAMESPACE, "sandbox-user"), &json!([rule])))
+        .await
+        .unwrap();
     let (brokers, address) = (Brokers::new(lab).unwrap(), lab.address().unwrap());
     let account = plane.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
     let broker = brokers.replica(address, account.kubeconfig()).start().await.unwrap();
@@ -157,7 +165,7 @@ impl Scene<'_> {
         .await;
         let requests =
             self.hub.0.list(&format!("{REQUESTS}?labelSelector={CLUSTER_LABEL}%3D{NAME}")).await.unwrap();
-        assert!(requests.iter().all(|it| it["spec"]["signerName"] == "open-cluster-management.io/grpc"));
+        assert!(requests.iter().all(|it| it["spec"]["signerName"] == GRPC_SIGNER));
     }
 
     /// A token, and a certificate from a signer of the add-on's own.
@@ -219,7 +227,7 @@ impl Scene<'_> {
             k8s_openapi::ByteString(PrivateKey::generate().unwrap().request(&subject, &[]).unwrap().into());
         let request = json!({
             "metadata": {"name": "forged", "labels": {CLUSTER_LABEL: "cluster1"}},
-            "spec": {"request": pem, "signerName": "open-cluster-management.io/grpc", "usages": ["client auth"]},
+            "spec": {"request": pem, "signerName": GRPC_SIGNER, "usages": ["client auth"]},
         });
         let lease = json!({"metadata": {"name": "managed-cluster-lease", "namespace": "cluster1"}});
         for (kind, object) in [
