@@ -70,7 +70,7 @@ impl Uninstall {
         let own = side.objects(IMAGE, None);
         own.iter().try_for_each(|object| output::line(format!("  {object}")))?;
         for crd in agent_crds().iter().filter(|_| side == Side::Agent) {
-            output::line(format!("  {}, if it has no objects", Object::of(crd)))?;
+            output::line(format!("  {}, if it is ours and unused", Object::of(crd)))?;
         }
         output::line("A namespace goes only if Windrose created it, and nothing else is in it.")?;
         if self.dry_run {
@@ -168,13 +168,9 @@ fn resource(crd: &CustomResourceDefinition) -> ApiResource {
     ApiResource::from_gvk_with_plural(&kind, &crd.spec.names.plural)
 }
 
-/// Its objects, or `None` if the cluster does not have the CRD.
-async fn count(target: &Target, crd: &CustomResourceDefinition) -> Result<Option<usize>> {
-    let Some(live) = target.get::<CustomResourceDefinition>("", &crd.name_any()).await? else {
-        return Ok(None);
-    };
-    let all = Objects::of_resource(&target.client, resource(&live)).list::<PartialObjectMeta>("", "").await;
-    Ok(Some(all.map_err(plain).with_context(|| format!("counting {}", crd.spec.names.plural))?.len()))
+async fn count(target: &Target, crd: &CustomResourceDefinition) -> Result<usize> {
+    let all = Objects::of_resource(&target.client, resource(crd)).list::<PartialObjectMeta>("", "").await;
+    Ok(all.map_err(plain).with_context(|| format!("counting {}", crd.spec.names.plural))?.len())
 }
 
 /// ClusterProperty is a Kubernetes SIG's, and others may rely on it.
@@ -185,12 +181,13 @@ fn agent_crds() -> Vec<CustomResourceDefinition> {
 /// An agent's records own what it has applied, so a CRD goes only if it is empty.
 async fn remove_unused_crds(target: &Target) -> Result<()> {
     for crd in &agent_crds() {
-        match count(target, crd).await? {
-            Some(0) => delete(target, &Object::of(crd)).await?,
-            Some(count) => {
+        let live = target.get::<CustomResourceDefinition>("", &crd.name_any()).await?;
+        let Some(live) = live.filter(windrose_operator::is_abandoned) else { continue };
+        match count(target, &live).await? {
+            0 => delete(target, &Object::of(crd)).await?,
+            count => {
                 output::line(format!("The CRD {} stays, with its {count} objects.", crd.name_any()))?;
             }
-            None => {}
         }
     }
     Ok(())

@@ -3,7 +3,7 @@ apiVersion: v1
 kind: Namespace
 metadata:
   annotations:
-    windrose.dev/created: "true"
+    windrose.dev/created-as: windrose-agent-operator
   labels:
     pod-security.kubernetes.io/enforce: restricted
   name: windrose-agent-operator

@@ -29,7 +29,7 @@ fn files() -> Vec<(String, Vec<Value>)> {
         let (folder, mut operator) = (side.word(), bodies(side.objects(IMAGE, None)));
         let crd = operator.remove(0);
         // To apply a namespace from these files is to hand it over: `kubectl delete` removes it too.
-        operator[0]["metadata"]["annotations"] = json!({CREATED_ANNOTATION: "true"});
+        operator[0]["metadata"]["annotations"] = json!({CREATED_ANNOTATION: side.name()});
         files.extend([
             (format!("{folder}/kustomization.yaml"), vec![kustomization(&["operator", file])]),
             (format!("{folder}/{file}"), documents),

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::Identity;
 
-/// On a namespace that Windrose created. No other namespace is ever deleted.
-pub const CREATED_ANNOTATION: &str = "windrose.dev/created";
+/// On a namespace that Windrose created: its name, which no copy matches. No other is ever deleted.
+pub const CREATED_ANNOTATION: &str = "windrose.dev/created-as";
 
 #[derive(Clone, PartialEq)]
 pub struct Object {
@@ -70,7 +70,7 @@ pub fn namespace(name: &str, labels: &[(&str, &str)]) -> Object {
 
 /// For a `create`, never an apply: that would mark a namespace which was there before.
 pub fn new_namespace(name: &str) -> Namespace {
-    let annotations = Some(map(&[(CREATED_ANNOTATION, "true")]));
+    let annotations = Some(map(&[(CREATED_ANNOTATION, name)]));
     Namespace { metadata: ObjectMeta { annotations, ..meta("", name) }, ..Namespace::default() }
 }
 

@@ -89,6 +89,11 @@ impl Crds {
     }
 }
 
+/// Whether one of our operators installed it, and the last installation that used it has gone.
+pub fn is_abandoned(crd: &CustomResourceDefinition) -> bool {
+    crd.annotations().contains_key(DIGEST_ANNOTATION) && !crd.annotations().contains_key(VERSION_ANNOTATION)
+}
+
 /// Whether this very version wrote it last.
 pub(crate) fn is_ours(crd: &Value) -> bool {
     crd["metadata"]["annotations"][VERSION_ANNOTATION] == STAMP

@@ -119,7 +119,6 @@ impl Holdings {
     }
 
     async fn add_hub(&mut self, site: &Site, keeps_crds: bool) -> Result<()> {
-        self.add_existing(&site.client, leftovers::of_hub()).await?;
         if keeps_crds {
             return Ok(());
         }
@@ -132,6 +131,10 @@ impl Holdings {
             let count = all.map_err(plain).with_context(|| format!("counting {}", resource.plural))?.len();
             self.contents.extend((count > 0).then_some((resource.plural, count)));
         }
+        if leftovers::clusters_crd(&site.client).await?.is_some_and(|crd| !site.owner.owns(&crd)) {
+            return Ok(());
+        }
+        self.add_existing(&site.client, leftovers::of_hub()).await?;
         let (namespaces, leftovers) = leftovers::of_clusters(&site.client).await?;
         self.namespaces.extend(namespaces);
         leftovers.iter().for_each(|(kind, key)| self.add(&kind.plural, key));

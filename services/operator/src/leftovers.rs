@@ -6,11 +6,13 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{ApiResource, PartialObjectMeta};
-use kube::{Client, Resource, ResourceExt};
-use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL};
+use kube::{Client, CustomResourceExt, Resource, ResourceExt};
+use serde_json::Value;
+use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster};
 use windrose_controller::{Key, Objects};
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, LEASES};
 
+use crate::crds::Crds;
 use crate::site::{self, kind, plain};
 
 /// The registration service makes these for all agents.
@@ -19,6 +21,10 @@ const SHARED_ROLES: [&str; 2] =
 
 /// An object that may exist.
 pub(crate) type Leftover = (ApiResource, Key);
+
+pub(crate) async fn clusters_crd(hub: &Client) -> Result<Option<Value>> {
+    Ok(Crds::read(hub, &[ManagedCluster::crd()]).await?.live.into_values().next())
+}
 
 pub(crate) fn of_hub() -> Vec<Leftover> {
     SHARED_ROLES.map(|name| (kind::<ClusterRole>(), Key::new("", name))).into()

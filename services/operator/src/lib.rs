@@ -30,6 +30,7 @@ use windrose_install::operator::Side;
 use windrose_proto::v1::operator_service_server::OperatorServiceServer;
 use windrose_serve::Host;
 
+pub use crate::crds::is_abandoned;
 use crate::operator::Operator;
 pub use crate::options::Options;
 

@@ -1,17 +1,18 @@
 //! Deleting a namespace deletes all in it, so one goes only if Windrose created it and it is unused.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::api::{ApiResource, GroupVersionKind, ObjectMeta, PartialObjectMeta};
-use kube::{Client, ResourceExt};
-use serde_json::json;
-use windrose_controller::Objects;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta};
+use kube::{Api, Client, ResourceExt};
+use serde::de::IgnoredAny;
+use windrose_controller::{Guard, Key, Objects};
 use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
 
 use crate::owner::MANAGED_BY;
-use crate::site::{self, kind, plain};
+use crate::site::plain;
 
 /// Why each of some namespaces stays, by name.
 pub type Reasons = BTreeMap<String, String>;
@@ -28,9 +29,18 @@ pub async fn create(client: &Client, name: &str) -> Result<()> {
 /// Deletes those that nobody can miss, and returns the others.
 pub async fn remove(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Reasons> {
     let found = find(client, names).await?;
-    let reasons = judge(client, &found).await?;
-    for namespace in found.iter().filter(|it| !reasons.contains_key(&it.name_any())) {
-        site::delete(client, &kind::<Namespace>(), &json!(namespace)).await?;
+    let (mut reasons, all) = (judge(client, &found).await?, Objects::of::<Namespace>(client));
+    for Namespace { metadata, .. } in &found {
+        let (key, Guard { uid, resource_version }) = (Key::of(metadata), Guard::of(metadata));
+        if let Entry::Vacant(reason) = reasons.entry(key.name.to_string()) {
+            tracing::info!(%key, "deleting a namespace");
+            let deleted = all.delete(&key, uid, Some(resource_version)).await.map_err(plain);
+            if !deleted.with_context(|| format!("deleting the namespace {key}"))?
+                && all.get::<IgnoredAny>(&key).await?.is_some()
+            {
+                reason.insert("it was changed meanwhile".to_owned());
+            }
+        }
     }
     Ok(reasons)
 }
@@ -51,7 +61,7 @@ async fn find(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<
 async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
     let (mut reasons, mut ours) = (Reasons::new(), BTreeSet::new());
     for it in namespaces {
-        if it.annotations().contains_key(CREATED_ANNOTATION) {
+        if it.annotations().get(CREATED_ANNOTATION) == it.metadata.name.as_ref() {
             ours.insert(it.name_any());
         } else {
             reasons.insert(it.name_any(), "Windrose did not create it".to_owned());
@@ -78,15 +88,35 @@ async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Rea
     let Some(first) = names.first() else { return Ok(reasons) };
     let scope = if names.len() == 1 { first.as_str() } else { "" };
     for resource in namespaced_kinds(client).await? {
-        let objects = Objects::of_resource(client, resource.clone());
-        for object in unless_gone(objects.list::<PartialObjectMeta>(scope, "").await)? {
-            let (namespace, name) = (object.namespace().unwrap_or_default(), object.name_any());
-            if names.contains(&namespace) && !is_incidental(&resource, &object.metadata) {
+        for meta in unless_gone(list_metadata(client, &resource, scope).await)? {
+            let [namespace, name] = [&meta.namespace, &meta.name].map(|it| it.clone().unwrap_or_default());
+            if names.contains(&namespace) && !is_incidental(&resource, &meta) {
                 reasons.entry(namespace).or_insert_with(|| format!("it holds the {} {name}", resource.kind));
             }
         }
     }
     Ok(reasons)
+}
+
+/// No Secret's content leaves the API server for this.
+async fn list_metadata(
+    client: &Client,
+    resource: &ApiResource,
+    namespace: &str,
+) -> kube::Result<Vec<ObjectMeta>> {
+    let api: Api<DynamicObject> = match namespace {
+        "" => Api::all_with(client.clone(), resource),
+        _ => Api::namespaced_with(client.clone(), namespace, resource),
+    };
+    let (mut all, mut params) = (Vec::new(), ListParams::default().limit(500));
+    loop {
+        let page = api.list_metadata(&params).await?;
+        all.extend(page.items.into_iter().map(|it| it.metadata));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
 }
 
 /// Each kind that stores objects in namespaces, in one of its versions, but for events and heartbeats.
@@ -141,8 +171,10 @@ fn is_incidental(resource: &ApiResource, meta: &ObjectMeta) -> bool {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+    use serde_json::json;
 
     use super::*;
+    use crate::site::kind;
 
     #[test]
     fn only_what_kubernetes_made_for_us_is_incidental() {

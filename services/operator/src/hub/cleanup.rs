@@ -40,8 +40,9 @@ impl Pass<'_> {
                 // From here on, no agent can ask to join again.
                 self.sites.served().remove(|id| id.resource == "clusterrolebindings").await?;
                 let hub = self.sites.served().client.clone();
-                leftovers::remove(&hub, &leftovers::of_hub()).await?;
-                if !self.keeps_crds() {
+                // Clusters that stay need all of it, be they kept or another hub's that we never took over.
+                if !self.keeps_crds() && leftovers::clusters_crd(&hub).await?.is_none() {
+                    leftovers::remove(&hub, &leftovers::of_hub()).await?;
                     forget_clusters(&hub).await?;
                 }
             }
