@@ -8,6 +8,7 @@ use super::*;
 
 pub(super) const WORKS: &str = "/apis/work.open-cluster-management.io/v1/namespaces/edge/manifestworks";
 const AGENT: &str = "open-cluster-management-agent";
+const ADDONS: &str = "open-cluster-management-agent-addon";
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 
 async fn invitation(hub: &ControlPlane) -> String {
@@ -17,6 +18,22 @@ async fn invitation(hub: &ControlPlane) -> String {
         .unwrap();
     let token = hub.kubectl(["-n", "hosted", "create", "token", "windrose-bootstrap"]).await.unwrap();
     Invitation { server: cluster.server.unwrap(), ca, token: token.trim().to_owned() }.encode()
+}
+
+/// Has the cluster's agent apply a ConfigMap.
+pub(super) async fn deliver(on_hub: &Rest, cluster: &str, name: &str) {
+    let manifest =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "default", "name": name}});
+    let work = json!({
+        "apiVersion": "work.open-cluster-management.io/v1",
+        "kind": "ManifestWork",
+        "metadata": {"name": name},
+        "spec": {"workload": {"manifests": [manifest]}},
+    });
+    let works = format!("/apis/work.open-cluster-management.io/v1/namespaces/{cluster}/manifestworks");
+    eventually(async || on_hub.get(&format!("/api/v1/namespaces/{cluster}")).await).await;
+    on_hub.create(&works, work).await;
+    says(on_hub, &format!("{works}/{name}"), "Applied", "True").await;
 }
 
 pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
@@ -53,28 +70,29 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     let agent = agent.flag("--hub-kubeconfig-dir", lab.scratch().join("credentials"));
     let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
     says(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
-    let greeting = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "default", "name": "greeting"}});
-    let work = json!({
-        "apiVersion": "work.open-cluster-management.io/v1",
-        "kind": "ManifestWork",
-        "metadata": {"name": "greeting"},
-        "spec": {"workload": {"manifests": [greeting]}},
-    });
-    on_hub.create(WORKS, work).await;
-    says(&on_hub, &format!("{WORKS}/greeting"), "Applied", "True").await;
+    deliver(&on_hub, "edge", "greeting").await;
     agent.stop().await.unwrap();
     assert!(!agent.log().contains("forbidden"), "{}", agent.log());
 
+    for (spec, complaint) in [
+        (json!({"namespace": "open-cluster-management-other"}), "namespace cannot change"),
+        (json!({"deployOption": {"mode": "Hosted"}}), "cannot become hosted"),
+    ] {
+        assert!(refusal(home, "klusterlet/klusterlet", spec).await.contains(complaint));
+    }
     put_secret(home, "windrose-agent-operator", PULL_SECRET, "key", "value").await;
-    at_home.merge(&klusterlet, json!({"spec": {"deployOption": {"mode": "Default"}}})).await;
+    at_home
+        .merge(&klusterlet, json!({"spec": {"deployOption": {"mode": "Default"}, "namespace": AGENT}}))
+        .await;
     says(&at_home, &klusterlet, "Available", "True KlusterletAvailable").await;
     at_home.lacks(&deployment(AGENT, "klusterlet-agent")).await.unwrap();
     assert_eq!(
         at_home.get(&deployment(AGENT, "klusterlet-work-agent")).await.unwrap()["spec"]["replicas"],
         1
     );
-    at_home.get(&secret("open-cluster-management-agent-addon", PULL_SECRET)).await.unwrap();
+    at_home.get(&secret(ADDONS, PULL_SECRET)).await.unwrap();
 
+    put_secret(home, ADDONS, "mine", "key", "value").await;
     at_home.delete(&klusterlet).await;
     goes(&at_home, &klusterlet).await;
     let records =
@@ -82,6 +100,10 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     assert_eq!(records.iter().map(|it| &it["metadata"]["finalizers"]).collect::<Vec<_>>(), [&Value::Null]);
     at_home.get("/api/v1/namespaces/default/configmaps/greeting").await.unwrap();
     at_home.lacks("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:klusterlet:work").await.unwrap();
+    // The one was there before, and the other is in use.
+    is_left(&at_home, AGENT).await;
+    is_left(&at_home, ADDONS).await;
+    assert_eq!(home.kubectl(["-n", AGENT, "get", "secrets,leases", "-o", "name"]).await.unwrap(), "");
 }
 
 /// The hub doubles as the managed cluster.
@@ -127,6 +149,8 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
     at_home.get(&secret("far", "external-managed-kubeconfig-agent")).await.unwrap();
     goes(&on_managed, "/api/v1/namespaces/open-cluster-management-far").await;
 
+    assert!(refusal(home, "klusterlet/far", json!({"deployOption": null})).await.contains("stop being so"));
+
     at_home.delete(&secret("far", "external-managed-kubeconfig")).await;
     at_home.delete(&klusterlet).await;
     says(&at_home, &klusterlet, "Applied", "waits for the managed cluster, for up to 5m").await;
@@ -143,11 +167,15 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
 
 pub(super) async fn uninstall_keeps_the_records(home: &ControlPlane) {
     let (succeeded, printed) = windrose(home, "uninstall agent --yes").await;
-    assert!(
-        succeeded && printed.contains("appliedmanifestworks.work.open-cluster-management.io stays"),
-        "{printed}"
-    );
+    for expected in [
+        "open-cluster-management-relay/hub-kubeconfig-secret",
+        "appliedmanifestworks.work.open-cluster-management.io stays",
+        "agent-addon stays: it holds the Secret mine",
+    ] {
+        assert!(succeeded && printed.contains(expected), "{expected}: {printed}");
+    }
     let at_home = Rest::of(home);
+    at_home.lacks("/api/v1/namespaces/open-cluster-management-relay").await.unwrap();
     goes(&at_home, &format!("{CRDS}/clusterclaims.cluster.open-cluster-management.io")).await;
     at_home.get("/api/v1/namespaces/default/configmaps/greeting").await.unwrap();
 }

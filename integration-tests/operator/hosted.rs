@@ -5,7 +5,7 @@ use windrose_sandbox::Controllers;
 
 use super::*;
 
-const MANAGER: &str = "/apis/operator.open-cluster-management.io/v1/clustermanagers/hosted";
+pub(super) const MANAGER: &str = "/apis/operator.open-cluster-management.io/v1/clustermanagers/hosted";
 const SETS: &str = "managedclustersets.cluster.open-cluster-management.io";
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/windrose";
 
@@ -20,13 +20,16 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
     let (at_home, on_hub) = (Rest::of(&home), Rest::of(&hub));
     let set = json!({"apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "ManagedClusterSet", "metadata": {"name": "old"}});
     let set = on_hub.create("/apis/cluster.open-cluster-management.io/v1beta1/managedclustersets", set).await;
-    let _operators = tokio::join!(start_operator(&lab, &home, "hub"), start_operator(&lab, &home, "agent"));
+    let _operators =
+        tokio::join!(start_operator(&lab, &home, "hub", &[]), start_operator(&lab, &home, "agent", &[]));
 
     let _webhook = applied_waits_for_admission(&lab, &home, &hub).await;
     let registration = as_process(&lab, &at_home, "hosted", "windrose-registration").await;
     let _registration =
         registration.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap();
+    let broker = broker::start(&lab, &at_home).await;
     tokio::join!(
+        Box::pin(another_clusters_operator_takes_nothing(&lab, &hub)),
         Box::pin(async {
             what_is_turned_off_goes(&home, &at_home, &on_hub).await;
             a_new_signer_is_trusted_beside_the_old(&at_home, &on_hub).await;
@@ -35,7 +38,8 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
         Box::pin(agents::a_cluster_joins_and_keeps_its_workloads(&lab, &home, &hub)),
         Box::pin(agents::a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(&home, &hub)),
     );
-    tokio::join!(the_crds_can_stay(&at_home, &on_hub), agents::uninstall_keeps_the_records(&home));
+    Box::pin(broker.serves_an_agent_and_is_turned_off(&lab, &home, &hub)).await;
+    tokio::join!(the_crds_can_stay(&home, &on_hub), agents::uninstall_keeps_the_records(&home));
 }
 
 /// As an earlier hub left it: stored in a version that we do not have.
@@ -48,11 +52,14 @@ fn old_sets() -> k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions:
 
 async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &ControlPlane) -> Process {
     let (at_home, on_hub, address) = (Rest::of(home), Rest::of(hub), lab.address().unwrap());
+    let invited = "system:serviceaccount:hosted:windrose-bootstrap";
     let spec = json!({
         "deployOption": {"mode": "Hosted", "hosted": {"registrationWebhookConfiguration": {"address": "127.0.0.1", "port": address.port()}}},
         "registrationImagePullSpec": "old",
+        "serverConfiguration": {"endpointsExposure": [{"grpc": {"hostname": {"host": "127.0.0.1"}}}]},
         "registrationConfiguration": {
-            "autoApproveUsers": ["system:serviceaccount:hosted:windrose-bootstrap"],
+            "autoApproveUsers": [invited],
+            "registrationDrivers": [{"authType": "csr"}, {"authType": "grpc", "grpc": {"autoApprovedIdentities": [invited]}}],
             "featureGates": [
                 {"feature": "ManagedClusterAutoApproval", "mode": "Enable"},
                 {"feature": "NetworkPolicies", "mode": "Enable"},
@@ -85,7 +92,7 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     ] {
         assert!(condition(&manager, r#type).contains(text), "{}", manager["status"]["conditions"]);
     }
-    assert_eq!(manager["status"]["generations"].as_array().unwrap().len(), 7);
+    assert_eq!(manager["status"]["generations"].as_array().unwrap().len(), 8);
     let labels = on_hub.get(WEBHOOKS).await.unwrap()["metadata"]["labels"].take();
     assert_eq!([&labels["team"], &labels["app"]], [&json!("a"), &Value::Null]);
     at_home.lacks(&format!("{CRDS}/{SETS}")).await.unwrap();
@@ -95,6 +102,20 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     })
     .await;
     webhook
+}
+
+/// It even has the same name, and so most of the same labels.
+async fn another_clusters_operator_takes_nothing(lab: &Lab, hub: &ControlPlane) {
+    let (on_hub, _operator) = (Rest::of(hub), start_operator(lab, hub, "hub", &[]).await);
+    let mut rival = installation("ClusterManager", "hosted", &json!({}));
+    rival["metadata"]["annotations"] = json!({"windrose.dev/remove-workloads": "true"});
+    on_hub.create(MANAGERS, rival).await;
+    says(&on_hub, MANAGER, "Applied", "ClusterManager hosted of an operator on another cluster").await;
+    on_hub.delete(MANAGER).await;
+    goes(&on_hub, MANAGER).await;
+    for kept in [WEBHOOKS, &format!("{CRDS}/{SETS}"), "/api/v1/namespaces/hosted"] {
+        assert_eq!(on_hub.get(kept).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
+    }
 }
 
 async fn old_objects_are_rewritten(at_home: &Rest, on_hub: &Rest, before: &Value) {
@@ -162,12 +183,16 @@ async fn a_new_signer_is_trusted_beside_the_old(at_home: &Rest, on_hub: &Rest) {
     assert_eq!(admitted["metadata"]["labels"]["cluster.open-cluster-management.io/clusterset"], "default");
 }
 
-async fn the_crds_can_stay(at_home: &Rest, on_hub: &Rest) {
+async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {
+    let (at_home, (_, printed)) = (Rest::of(home), windrose(home, "uninstall hub --dry-run").await);
+    for expected in ["hosted/windrose-webhook", "and on https://", "2 managedclusters", "2 manifestworks"] {
+        assert!(printed.contains(expected), "{expected}: {printed}");
+    }
     at_home
         .merge(MANAGER, json!({"metadata": {"annotations": {"windrose.dev/skip-remove-crds": "yes"}}}))
         .await;
     at_home.delete(MANAGER).await;
-    goes(at_home, MANAGER).await;
+    goes(&at_home, MANAGER).await;
     on_hub.lacks(WEBHOOKS).await.unwrap();
     at_home.lacks(&deployment("hosted", "windrose-webhook")).await.unwrap();
     at_home.get(&secret("hosted", "external-hub-kubeconfig")).await.unwrap();

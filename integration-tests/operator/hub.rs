@@ -8,13 +8,13 @@ use super::*;
 pub(super) const HUB: &str = "open-cluster-management-hub";
 pub(super) const MANAGER: &str =
     "/apis/operator.open-cluster-management.io/v1/clustermanagers/cluster-manager";
-const OPERATOR: &str = "windrose-hub-operator";
+pub(super) const OPERATOR: &str = "windrose-hub-operator";
 
 #[tokio::test]
 async fn a_hub_is_installed_kept_and_removed() {
     let lab = Lab::new().unwrap();
     let plane = ControlPlane::start(&lab, "hub", &[], Controllers::Cleanup).await.unwrap();
-    let (rest, _operator) = (Rest::of(&plane), start_operator(&lab, &plane, "hub").await);
+    let (rest, operator) = (Rest::of(&plane), start_operator(&lab, &plane, "hub", &[]).await);
     plane.kubectl(["apply", "-k", &format!("{K8S}/observability")]).await.unwrap();
 
     let manager =
@@ -24,11 +24,18 @@ async fn a_hub_is_installed_kept_and_removed() {
         .await
         .unwrap();
     every_pod_is_restricted(&plane, &rest).await;
+    let traced = rest.get(&deployment(OPERATOR, OPERATOR)).await.unwrap()["spec"].to_string();
+    assert!(traced.contains("jaeger.windrose-observability") && traced.contains("POD_NAMESPACE"), "{traced}");
+    let hosted = json!({"deployOption": {"mode": "Hosted"}});
+    assert!(refusal(&plane, "clustermanager/cluster-manager", hosted).await.contains("mode cannot change"));
     api::an_installation_is_read_previewed_changed_and_watched(&lab, &plane).await;
     install_says_what_it_waits_for(&plane, &rest).await;
     a_scale_holds_and_an_edit_does_not(&rest).await;
     a_second_manager_takes_nothing(&rest).await;
-    uninstall_asks_and_keeps_the_order(&plane, &rest).await;
+    removal::uninstall_asks_and_keeps_the_order(&plane, &rest).await;
+    operator.stop().await.unwrap();
+    removal::the_flag_keeps_the_crds_whichever_replica_acts(&lab, &plane, &rest).await;
+    removal::backing_out_leaves_the_clusters_as_they_were(&lab, &plane, &rest).await;
     another_operator_stops_the_commands(&plane).await;
 }
 
@@ -108,36 +115,4 @@ async fn a_second_manager_takes_nothing(rest: &Rest) {
     {
         assert_eq!(rest.get(&kept).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
     }
-}
-
-async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, rest: &Rest) {
-    let works = "/apis/work.open-cluster-management.io/v1/namespaces/default/manifestworks";
-    let metadata = json!({"name": "held", "finalizers": ["example.com/agent"]});
-    rest.create(works, json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork", "metadata": metadata, "spec": {}})).await;
-    let (succeeded, printed) = windrose(plane, "uninstall hub").await;
-    assert!(
-        !succeeded && ["1 manifestworks", "WARNING", "give --yes"].iter().all(|it| printed.contains(it)),
-        "{printed}"
-    );
-    assert_eq!(rest.get(MANAGER).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
-
-    rest.delete(MANAGER).await;
-    says(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworks").await;
-    let held = rest.get(&format!("{works}/held")).await.unwrap();
-    assert_eq!(held["metadata"]["deletionTimestamp"], Value::Null);
-
-    let release = async {
-        says(rest, MANAGER, "Applied", "1 manifestworks to go; default/held is held by example.com/agent")
-            .await;
-        rest.get(&deployment(HUB, "windrose-registration")).await.unwrap();
-        rest.merge(&format!("{works}/held"), json!({"metadata": {"finalizers": null}})).await;
-    };
-    let ((succeeded, printed), ()) = tokio::join!(windrose(plane, "uninstall hub --yes"), release);
-    assert!(succeeded, "{printed}");
-    let kinds =
-        "crd,ns,clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding";
-    let names = plane.kubectl(["get", kinds, "-o", "name"]).await.unwrap();
-    let left: Vec<_> =
-        names.lines().filter(|it| it.contains("windrose") || it.contains("open-cluster")).collect();
-    assert_eq!(left, ["namespace/windrose-observability"]);
 }

@@ -4,8 +4,10 @@
 
 mod agents;
 mod api;
+mod broker;
 mod hosted;
 mod hub;
+mod removal;
 
 use std::path::Path;
 
@@ -22,18 +24,34 @@ const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const K8S: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s");
 
 /// Applies the operator's manifests, and runs it as their account.
-async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str) -> Process {
-    let name = format!("windrose-{side}-operator");
+async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Process {
+    let (name, address) = (format!("windrose-{side}-operator"), lab.address().unwrap());
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
-    let launch = lab.windrose(&name, Path::new(BINARY), ["serve", "operator", "--installs", side]).unwrap();
-    launch
+    let (label, args) = (format!("{name}-{}", address.port()), ["serve", "operator", "--installs", side]);
+    lab.windrose(&label, Path::new(BINARY), args)
+        .unwrap()
         .args(["--image=own:1", "--enable-sync-labels", "--kube-api-qps=1000", "--namespace", &name])
+        .args(flags)
         .flag("--kubeconfig", credentials.kubeconfig())
-        .flag("--listen", lab.address().unwrap().to_string())
+        .flag("--listen", address.to_string())
         .start()
         .await
         .unwrap()
+}
+
+/// The API server's reason for refusing this change of a spec.
+async fn refusal(plane: &ControlPlane, resource: &str, spec: Value) -> String {
+    let patch = json!({"spec": spec}).to_string();
+    plane.kubectl(["patch", resource, "--type=merge", "-p", &patch]).await.unwrap_err().to_string()
+}
+
+/// Checks that a namespace is not being deleted, and that no installation or cluster claims it.
+async fn is_left(rest: &Rest, name: &str) {
+    let metadata = rest.get(&format!("/api/v1/namespaces/{name}")).await.unwrap()["metadata"].take();
+    let labels = metadata["labels"].to_string();
+    let is_claimed = ["windrose-operator", "klusterlet", "cluster-name"].iter().any(|it| labels.contains(it));
+    assert!(metadata["deletionTimestamp"].is_null() && !is_claimed, "{metadata}");
 }
 
 /// Runs the command on the cluster. Returns whether it succeeded, and all that it printed.
@@ -104,7 +122,7 @@ async fn secret_entries(rest: &Rest, path: &str) -> Vec<(String, String)> {
     secret.data.unwrap().into_iter().map(|(key, value)| (key, String::from_utf8(value.0).unwrap())).collect()
 }
 
-/// A Deployment's container as a process: its own flags, with its Secrets as files, and no listener yet.
+/// A Deployment's container as a process: its own flags, with its volumes as files, and no listener yet.
 async fn as_process(lab: &Lab, rest: &Rest, namespace: &str, name: &str) -> Launch {
     let pod = rest.get(&deployment(namespace, name)).await.unwrap()["spec"]["template"]["spec"].take();
     let (container, root) = (&pod["containers"][0], lab.scratch().join(name));
@@ -121,6 +139,14 @@ async fn as_process(lab: &Lab, rest: &Rest, namespace: &str, name: &str) -> Laun
         if let Some(source) = volume["secret"]["secretName"].as_str() {
             for (key, value) in secret_entries(rest, &secret(namespace, source)).await {
                 std::fs::write(Path::new(&folder).join(key), moved(&value)).unwrap();
+            }
+        } else if let (Some(source), None) =
+            (volume["configMap"]["name"].as_str(), volume["configMap"]["optional"].as_bool())
+        {
+            let found =
+                rest.get(&format!("/api/v1/namespaces/{namespace}/configmaps/{source}")).await.unwrap();
+            for (key, value) in found["data"].as_object().unwrap() {
+                std::fs::write(Path::new(&folder).join(key), value.as_str().unwrap()).unwrap();
             }
         }
     }

@@ -33,11 +33,15 @@ install_hub() {
   eventually "the hub's pods" all_pods_run "localhost/windrose:$(windrose --version | cut -d' ' -f2)"
   prints "addon fanout gateway operator placement registration status webhook" hub_services
 
-  kubectl -n "$HUB" get configmap ca-bundle-configmap -o 'jsonpath={.data.ca-bundle\.crt}' >gateway-ca.crt
   kubectl -n kube-system create serviceaccount engineer
   kubectl create clusterrolebinding engineer --clusterrole cluster-admin --serviceaccount kube-system:engineer
   WINDROSE_TOKEN=$(kubectl -n kube-system create token engineer)
   export WINDROSE_TOKEN WINDROSE_CA=$PWD/gateway-ca.crt WINDROSE_SERVER=windrose-gateway.$HUB.svc.cluster.local:443
+  reach_gateway
+}
+
+reach_gateway() {
+  kubectl -n "$HUB" get configmap ca-bundle-configmap -o 'jsonpath={.data.ca-bundle\.crt}' >gateway-ca.crt
   eventually "the gateway" call ClusterService/ListClusters
 }
 
@@ -49,7 +53,6 @@ join_cluster() {
   invitation=$(call ClusterService/CreateInvitation "{\"server\": \"https://$NODE:6443\"}" | jq -r .invitation)
   windrose join --cluster-name edge "$invitation"
   eventually "the request to join" windrose cluster accept edge
-  request=$(kubectl get certificatesigningrequests -o 'jsonpath={.items[0].metadata.name}')
   eventually "the cluster" kubectl wait managedcluster/edge --for condition=ManagedClusterConditionAvailable --timeout 0
 }
 
@@ -128,20 +131,30 @@ END
   ! grep ^failed logs/calls.log >&2 || fail "calls failed during the upgrade"
   prints "3 of 3" fanout_replicas
   prints ROLLOUT_STATE_COMPLETE rollout_state
+  greeter_is_untouched
+}
+
+greeter_is_untouched() {
   prints "Running 0" kubectl get pod "$greeter" -o 'jsonpath={.status.phase} {.status.containerStatuses[0].restartCount}'
 }
 
+reinstall() {
+  windrose uninstall hub --skip-remove-crds --yes
+  prints "" kubectl get deployments -A -l open-cluster-management.io/created-by-clustermanager
+  windrose install --image "$NEXT_IMAGE"
+  reach_gateway
+  eventually "the rollout" prints ROLLOUT_STATE_COMPLETE rollout_state
+  greeter_is_untouched
+}
+
+# The hub goes while its cluster has a work, so the agent must be able to finish until the very end.
 uninstall() {
-  windrose cluster remove edge --yes
-  windrose uninstall agent --yes
   windrose uninstall hub --yes
+  prints "" kubectl get deployment greeter --ignore-not-found
+  windrose uninstall agent --yes
   kubectl -n kube-system delete serviceaccount engineer
   kubectl delete clusterrolebinding engineer
-  # A cluster's namespace may hold its users' objects, so it stays. Kubernetes expires the request.
-  local kept=("Namespace <none> edge" "ConfigMap edge kube-root-ca.crt" "ServiceAccount edge default"
-    "Lease edge managed-cluster-lease" "CertificateSigningRequest <none> $request")
-  printf '%s\n' "${kept[@]}" | sort - objects-before >objects-expected
-  eventually "all else to go" objects_are objects-expected
+  eventually "all else to go" objects_are objects-before
   eventually "the last container to end" prints "" ctr --namespace k8s.io tasks list --quiet
 }
 
@@ -163,5 +176,7 @@ scale_fanout >>logs/proof.log
 step "fanout stays at 3 replicas"
 upgrade >>logs/proof.log
 step "a new image runs everywhere, and none of $(wc -l <logs/calls.log) calls failed meanwhile"
+reinstall >>logs/proof.log
+step "the hub is removed but for its CRDs, and windrose install brings it back under the running workload"
 uninstall >>logs/proof.log
-step "uninstalling has left only the cluster's namespace and its request for a certificate"
+step "uninstalling has removed the workload, and left nothing"

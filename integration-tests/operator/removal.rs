@@ -1,0 +1,135 @@
+//! What goes with a hub in the mode Default, and what stays.
+
+use super::hub::{HUB, MANAGER, OPERATOR};
+use super::*;
+
+const WORKS: &str = "/apis/work.open-cluster-management.io/v1/namespaces/default/manifestworks";
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/adopted/leases";
+
+async fn create_work(rest: &Rest, metadata: Value) {
+    let api_version = "work.open-cluster-management.io/v1";
+    rest.create(
+        WORKS,
+        json!({"apiVersion": api_version, "kind": "ManifestWork", "metadata": metadata, "spec": {}}),
+    )
+    .await;
+}
+
+/// As the registration service leaves them after their clusters have gone.
+async fn create_clusters_namespaces(rest: &Rest) {
+    for (name, created_as) in
+        [("unused", "unused"), ("used", "used"), ("adopted", "the-one-it-was-copied-from")]
+    {
+        let annotations = json!({"windrose.dev/created-as": created_as});
+        let labels = json!({"open-cluster-management.io/cluster-name": name});
+        let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
+        rest.create("/api/v1/namespaces", json!({"metadata": metadata})).await;
+    }
+    rest.create("/api/v1/namespaces/used/configmaps", json!({"metadata": {"name": "mine"}})).await;
+    rest.create(LEASES, json!({"metadata": {"name": "managed-cluster-lease"}})).await;
+}
+
+pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, rest: &Rest) {
+    create_work(rest, json!({"name": "held", "finalizers": ["example.com/agent"]})).await;
+    create_clusters_namespaces(rest).await;
+    // No pass has been complete, so the status lists nothing.
+    let (succeeded, printed) = windrose(plane, "uninstall hub").await;
+    for expected in [
+        "open-cluster-management-hub/windrose-gateway",
+        "manifestworks.work.open-cluster-management.io",
+        "1 manifestworks",
+        "namespaces: adopted, open-cluster-management-hub, unused, used",
+        "WARNING",
+        "give --yes",
+    ] {
+        assert!(!succeeded && printed.contains(expected), "{expected}: {printed}");
+    }
+    assert_eq!(rest.get(MANAGER).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
+
+    rest.delete(MANAGER).await;
+    says(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworks").await;
+    let held = rest.get(&format!("{WORKS}/held")).await.unwrap();
+    assert_eq!(held["metadata"]["deletionTimestamp"], Value::Null);
+
+    let release = async {
+        says(rest, MANAGER, "Applied", "1 manifestworks to go; default/held is held by example.com/agent")
+            .await;
+        rest.get(&deployment(HUB, "windrose-registration")).await.unwrap();
+        rest.merge(&format!("{WORKS}/held"), json!({"metadata": {"finalizers": null}})).await;
+    };
+    let ((succeeded, printed), ()) = tokio::join!(windrose(plane, "uninstall hub --yes"), release);
+    for expected in ["used stays: it holds the ConfigMap mine", "adopted stays: Windrose did not create it"] {
+        assert!(succeeded && printed.contains(expected), "{expected}: {printed}");
+    }
+    rest.lacks("/api/v1/namespaces/unused").await.unwrap();
+    rest.lacks(&format!("{LEASES}/managed-cluster-lease")).await.unwrap();
+    is_left(rest, "used").await;
+    is_left(rest, "adopted").await;
+    let kinds =
+        "crd,ns,clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding";
+    let names = plane.kubectl(["get", kinds, "-o", "name"]).await.unwrap();
+    let left: Vec<_> =
+        names.lines().filter(|it| it.contains("windrose") || it.contains("open-cluster")).collect();
+    assert_eq!(left, ["namespace/windrose-observability"]);
+}
+
+pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
+    lab: &Lab,
+    plane: &ControlPlane,
+    rest: &Rest,
+) {
+    let flags = ["--skip-remove-crds", "--image-pull-secret-name=mine"];
+    let replicas =
+        [start_operator(lab, plane, "hub", &flags).await, start_operator(lab, plane, "hub", &flags).await];
+    for replica in &replicas {
+        eventually(async || {
+            ensure!(replica.metric("windrose_replicas", &[]).await? > 1.0, "it sees no other replica");
+            Ok(())
+        })
+        .await;
+    }
+    put_secret(plane, OPERATOR, "mine", "key", "value").await;
+    restricted_namespace(plane, HUB).await;
+    rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
+    says(rest, MANAGER, "Applied", "waits for a pod").await;
+    let pod = rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"]["template"]["spec"].take();
+    let copy = secret(HUB, pod["imagePullSecrets"][0]["name"].as_str().unwrap());
+    assert_eq!(secret_entries(rest, &copy).await, [("key".to_owned(), "value".to_owned())]);
+    create_work(rest, json!({"name": "kept"})).await;
+
+    let acting: Vec<_> = replicas.iter().filter(|it| it.log().contains("applying")).collect();
+    assert_eq!(acting.len(), 1);
+    acting[0].stop().await.unwrap();
+    rest.delete(MANAGER).await;
+    goes(rest, MANAGER).await;
+    rest.lacks(&copy).await.unwrap();
+    assert_eq!(
+        rest.get(&format!("{WORKS}/kept")).await.unwrap()["metadata"]["deletionTimestamp"],
+        Value::Null
+    );
+    is_left(rest, HUB).await;
+    for replica in replicas.iter().filter(|it| it.exit_status().is_none()) {
+        replica.stop().await.unwrap();
+    }
+}
+
+/// It fails before it has taken the CRDs over, so the clusters are not its own.
+pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
+    lab: &Lab,
+    plane: &ControlPlane,
+    rest: &Rest,
+) {
+    let _operator = start_operator(lab, plane, "hub", &[]).await;
+    let lease = format!("{LEASES}/managed-cluster-lease");
+    let labels = json!({"open-cluster-management.io/cluster-name": "adopted"});
+    rest.merge("/api/v1/namespaces/adopted", json!({"metadata": {"labels": labels}})).await;
+    rest.create(LEASES, json!({"metadata": {"name": "managed-cluster-lease"}})).await;
+    // Its type cannot be changed to that of a certificate.
+    put_secret(plane, HUB, "signer-secret", "key", "value").await;
+    rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
+    says(rest, MANAGER, "Applied", "The stage certificates failed").await;
+    rest.delete(MANAGER).await;
+    goes(rest, MANAGER).await;
+    rest.get(&lease).await.unwrap();
+    rest.get(&format!("{WORKS}/kept")).await.unwrap();
+}
