@@ -38,6 +38,19 @@ enum Split {
     },
 }
 
+impl Split {
+    /// Whether keys must be looked at again. Once `until` has passed they have been turned away, even if
+    /// a renewal is heard of before the timer that would have said so.
+    fn moves_keys_from(&self, old: &Self) -> bool {
+        match (old, self) {
+            (Self::Among { others: old, until, .. }, Self::Among { others: new, .. }) => {
+                old != new || *until <= Instant::now()
+            }
+            _ => old != self,
+        }
+    }
+}
+
 impl Peers {
     /// Whether this replica should reconcile the key now.
     pub fn owns(&self, key: &(impl Display + ?Sized)) -> bool {
@@ -116,5 +129,15 @@ pub(crate) mod tests {
         assert!(peers.owns("key"));
         tokio::time::advance(HOUR).await;
         assert!(!peers.owns("key"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_late_renewal_brings_the_keys_back() {
+        let renewed = || Split::Among { me: "a".into(), others: Vec::new(), until: Instant::now() + HOUR };
+        let first = renewed();
+        tokio::time::advance(HOUR / 2).await;
+        assert!(!renewed().moves_keys_from(&first));
+        tokio::time::advance(HOUR / 2).await;
+        assert!(renewed().moves_keys_from(&first));
     }
 }

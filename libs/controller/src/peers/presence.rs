@@ -183,11 +183,10 @@ impl Presence {
             Split::Alone => 1,
             Split::Among { others, .. } => others.len() + 1,
         };
-        let has_changed =
-            self.split.send_if_modified(|split| match (std::mem::replace(split, new), &*split) {
-                (Split::Among { others: old, .. }, Split::Among { others: new, .. }) => old != *new,
-                (old, new) => old != *new,
-            });
+        let has_changed = self.split.send_if_modified(|split| {
+            let old = std::mem::replace(split, new);
+            split.moves_keys_from(&old)
+        });
         REPLICAS.set(replicas.try_into().unwrap_or(i64::MAX));
         if has_changed && replicas == 0 {
             tracing::warn!(lease = %self.lease, "the Lease was not renewed in time; reconciling has stopped");
