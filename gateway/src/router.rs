@@ -21,6 +21,8 @@ use crate::relay;
 
 /// It costs nothing, and a load balancer must get its answer however busy the gateway is.
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
+/// Such a request holds one name. It needs no token, and takes no room from the limiter.
+const MAX_HEALTH_BYTES: usize = 4 << 10;
 
 pub(crate) struct Router {
     backends: Arc<Backends>,
@@ -37,6 +39,7 @@ impl Router {
         shutdown: CancellationToken,
     ) -> anyhow::Result<Self> {
         let health = HealthServer::new(Health { backends: backends.clone(), shutdown: shutdown.clone() });
+        let health = health.max_decoding_message_size(MAX_HEALTH_BYTES);
         let own = reflection(&backends.services())?.add_service(health).prepare();
         Ok(Self { backends, own, limiter: Limiter::new(limits), shutdown })
     }

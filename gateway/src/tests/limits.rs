@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use http_body::Frame;
+use http_body_util::{BodyExt, Full};
+use tonic::body::Body;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
+use tower::ServiceExt;
 use windrose_proto::v1;
 
 use super::rig::{MESSAGE, Rig, soon, until};
@@ -68,6 +71,37 @@ async fn a_request_over_the_size_limit_reaches_no_replica() {
     assert!(rig.arrivals.is_empty());
     let request = rig.request(of_size(100_000));
     tokio::join!(client.apply_work(request), async { rig.next().await.succeed() }).0.unwrap();
+}
+
+#[tokio::test]
+async fn a_call_that_needs_no_token_cannot_send_a_large_request() {
+    let rig = Rig::start(1, "").await;
+    for method in [
+        "health.v1.Health/Check",
+        "health.v1.Health/Watch",
+        "reflection.v1.ServerReflection/ServerReflectionInfo",
+        "reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ] {
+        // A message of 64 KiB, with one field that no service knows.
+        let mut message = vec![0, 0, 1, 0, 0, 0x7a, 0xfc, 0xff, 0x03];
+        message.resize(5 + (64 << 10), 0);
+        let request = http::Request::post(format!("/grpc.{method}"))
+            .header("content-type", "application/grpc")
+            .body(Body::new(Full::new(bytes::Bytes::from(message))));
+        let (head, body) = soon(rig.channel.clone().oneshot(request.unwrap())).await.unwrap().into_parts();
+        let status = match Status::from_header_map(&head.headers) {
+            Some(status) => status,
+            None => {
+                let body = soon(body.collect()).await.unwrap();
+                let status = Status::from_header_map(body.trailers().unwrap()).unwrap();
+                assert!(body.to_bytes().is_empty(), "{method} answered");
+                status
+            }
+        };
+        // Reflection ends its stream without a word when it cannot read a request.
+        let expected = if method.starts_with("health") { Code::OutOfRange } else { Code::Ok };
+        assert_eq!(status.code(), expected, "{method}: {status}");
+    }
 }
 
 #[tokio::test]

@@ -37,6 +37,8 @@ const HTTP1_IDLE_LIMIT: Duration = Duration::from_secs(120);
 const MAX_EARLY_CANCELLATIONS: usize = 10_000;
 /// For each stream whose reader has stalled.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
+/// A request for reflection holds one name, and anyone may send it.
+const MAX_REFLECTION_BYTES: usize = 4 << 10;
 
 /// Whatever answers requests.
 pub trait Handler:
@@ -198,5 +200,7 @@ pub fn reflection(services: &[&str]) -> anyhow::Result<Routes> {
             .with_service_name(tonic_health::pb::health_server::SERVICE_NAME);
         services.iter().fold(builder, |builder, name| builder.with_service_name(*name))
     };
-    Ok(Routes::new(builder().build_v1()?).add_service(builder().build_v1alpha()?))
+    let current = builder().build_v1()?.max_decoding_message_size(MAX_REFLECTION_BYTES);
+    let alpha = builder().build_v1alpha()?.max_decoding_message_size(MAX_REFLECTION_BYTES);
+    Ok(Routes::new(current).add_service(alpha))
 }

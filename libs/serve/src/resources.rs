@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::marker::PhantomData;
 use std::pin::pin;
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, ObjectMeta};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
@@ -14,7 +14,11 @@ use tonic::Status;
 use windrose_controller::{Change, Key, Watch};
 use windrose_proto::v1;
 
+use crate::streams::Sender;
 use crate::{Access, Answers, Caller, convert, errors, paging};
+
+/// How many resources may wait for one reader. Past that, its watch on Kubernetes is not read either.
+const MAX_UNSENT: usize = 64;
 
 /// The resources of the kind `K`, as messages `M`.
 pub struct Resources<K, M> {
@@ -112,26 +116,8 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         let changes =
             Watch::of::<K>(caller.client()).namespace(namespace).labels(labels).changes::<DynamicObject>();
         let to_message = self.to_message;
-        Ok(caller.stream(access, |sender| async move {
-            let (mut changes, mut unsent) = (pin!(changes), Unsent::default());
-            loop {
-                tokio::select! {
-                    Some(change) = changes.next() => match change {
-                        Change::Seen(key, object) => unsent.put(key, Some(to_message(Stored::new(object, view)))),
-                        Change::Gone(key) => unsent.put(key, None),
-                        Change::Synced => unsent.mark_synced(),
-                        Change::Unreadable(..) => {}
-                        Change::Interrupted(error) => return Err(errors::from_kubernetes(error)),
-                    },
-                    Ok(room) = sender.reserve(), if !unsent.order.is_empty() => {
-                        if let Some(change) = unsent.take() {
-                            room.send(Ok(to_answer(change)));
-                        }
-                    }
-                    else => return Ok(()),
-                }
-            }
-        }))
+        let to_message = move |object| to_message(Stored::new(object, view));
+        Ok(caller.stream(access, |sender| pass_on(changes, to_message, to_answer, sender)))
     }
 
     /// For an object that the handler has read or written by itself.
@@ -152,6 +138,35 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
 fn require_name(namespace: &str, name: &str) -> Result<(), Status> {
     errors::require("namespace", namespace)?;
     errors::require("name", name)
+}
+
+async fn pass_on<T, M, A>(
+    changes: impl Stream<Item = Change<T>>,
+    to_message: impl Fn(T) -> M,
+    to_answer: fn(ResourceChange<M>) -> A,
+    sender: Sender<A>,
+) -> Result<(), Status> {
+    let (mut changes, mut unsent) = (pin!(changes), Unsent::default());
+    loop {
+        tokio::select! {
+            Some(change) = changes.next(), if unsent.order.len() < MAX_UNSENT => match change {
+                Change::Seen(key, object) => unsent.put(key, Some(to_message(object))),
+                Change::Gone(key) => unsent.put(key, None),
+                Change::Synced => unsent.mark_synced(),
+                Change::Unreadable(..) => {}
+                Change::Interrupted(kube::Error::Api(refusal)) if refusal.code == 410 => {
+                    return Err(Status::unavailable("the listing expired before it was read; call again"));
+                }
+                Change::Interrupted(error) => return Err(errors::from_kubernetes(error)),
+            },
+            Ok(room) = sender.reserve(), if !unsent.order.is_empty() => {
+                if let Some(change) = unsent.take() {
+                    room.send(Ok(to_answer(change)));
+                }
+            }
+            else => return Ok(()),
+        }
+    }
 }
 
 /// What a reader has not taken yet: at most one state for each resource, oldest first.
@@ -194,7 +209,30 @@ impl<M> Unsent<M> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
+    use futures::stream;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_reader_who_stalls_holds_few_resources_and_misses_none() {
+        let (taken, (sender, mut receiver)) = (Cell::new(0), tokio::sync::mpsc::channel(1));
+        let changes = stream::iter(0..1000).map(|number: usize| {
+            taken.set(number + 1);
+            Change::Seen(Key::new("ns", number.to_string()), number)
+        });
+        let mut passing = Box::pin(pass_on(changes, |number| number, |change| change, sender));
+        assert!(futures::poll!(&mut passing).is_pending());
+        assert_eq!(taken.get(), MAX_UNSENT + 1);
+
+        let reading = async {
+            for number in 0..1000 {
+                assert_eq!(receiver.recv().await.unwrap().unwrap(), ResourceChange::Exists(number));
+            }
+        };
+        tokio::join!(passing, reading).0.unwrap();
+    }
 
     #[test]
     fn a_slow_reader_gets_the_latest_state_of_each_resource_once() {
