@@ -157,9 +157,14 @@ async fn the_demo_deploys_and_exits() {
         demo.args(["demo", "--exit"]).current_dir(lab.scratch()).kill_on_drop(true).output().await.unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{output:?}");
-    for expected in
-        ["cluster1 is healthy", "cluster2 is healthy", "The trace: http://127.0.0.1:", "get works"]
-    {
+    for expected in [
+        "cluster1 is healthy",
+        "cluster2 is healthy",
+        "The trace: http://127.0.0.1:",
+        "aborted because",
+        "The failure and the way back, in one trace: http://127.0.0.1:",
+        "get works",
+    ] {
         assert!(printed.contains(expected), "{printed}");
     }
 }

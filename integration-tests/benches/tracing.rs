@@ -77,18 +77,18 @@ async fn main() -> Result<()> {
 
 async fn roll_out(hub: &WideHub, version: usize, clusters: usize) -> Result<()> {
     let began = Instant::now();
-    let until = async |updated: usize, available: usize| loop {
+    let until = async |available: usize| loop {
         let counts = hub.counts().await?;
-        if counts["updated"] == updated && counts["available"].as_u64().unwrap_or(0) == available as u64 {
+        if counts["total"] == clusters && counts["available"].as_u64().unwrap_or(0) == available as u64 {
             return Ok(());
         }
         ensure!(began.elapsed() < PATIENCE, "the rollout is stuck at {counts}");
         tokio::time::sleep(Duration::from_millis(100)).await;
     };
     hub.roll_out(version).await?;
-    until(clusters, 0).await?;
+    until(0).await?;
     hub.report(&hub.works().await?, true).await?;
-    until(clusters, clusters).await
+    until(clusters).await
 }
 
 /// Of every thread, the exporter's too, to the nanosecond.
