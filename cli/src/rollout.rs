@@ -5,7 +5,7 @@ mod wait;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use windrose_proto::v1::{
     AbortRolloutRequest, ApproveRolloutRequest, GetRolloutRequest, ListRolloutRevisionsRequest,
@@ -48,7 +48,7 @@ pub(crate) enum Command {
         /// Without it: the one gate that awaits approval
         #[arg(long)]
         gate: Option<String>,
-        /// The revision that you have reviewed, as `diff` and `history` show it. Without it: the spec's
+        /// The revision that you have reviewed, as `diff` and `history` show it. Without it: the one at the gate
         #[arg(long, value_name = "HASH")]
         revision: Option<String>,
         #[command(flatten)]
@@ -117,7 +117,12 @@ impl Command {
                     None => {
                         let request = GetRolloutRequest { namespace: namespace.clone(), name: name.clone() };
                         let answer = rollouts.get_rollout(request).await.map_err(refusal)?.into_inner();
-                        answer.rollout.unwrap_or_default().update_revision
+                        let saved = answer.rollout.unwrap_or_default();
+                        ensure!(
+                            gate.as_ref().is_none_or(|gate| saved.awaited_approvals.contains(gate)),
+                            "that gate does not await approval now; to approve ahead of it, give --revision"
+                        );
+                        saved.update_revision
                     }
                 };
                 let gate = gate.unwrap_or_default();

@@ -52,9 +52,14 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
         let by = format!("system:serviceaccount:gates:{by}");
         json!({"approvals": [{"revision": revision, "gate": "sign-off", "approvedBy": by}]})
     };
+    let mut reordered = refs(2);
+    reordered[0]["rolloutStrategy"]["progressivePerGroup"] =
+        json!({"mandatoryDecisionGroups": [{"groupIndex": 1}]});
     for (user, spec, refusal) in [
         ("editor", approval(&first, "editor"), "spec.approvals: needs approve"),
         ("editor", json!({"placementRefs": [{"name": "grouped"}]}), "changing a gate that asks for approval"),
+        ("editor", json!({"placementRefs": [{"name": "grouped"}, refs(2)[0]]}), "or the way to it"),
+        ("editor", json!({"placementRefs": reordered}), "or the way to it"),
         ("approver", approval(&first, "editor"), "approvedBy must be your own name"),
     ] {
         let error = patch_as(user, spec).await.unwrap_err();

@@ -85,7 +85,11 @@ impl<'de> Deserialize<'de> for Work {
         let wire = Wire::deserialize(deserializer)?;
         let status = wire.status();
         let work = wire.work(&status);
-        let feedback = status.ok().filter(|_| work.owner.is_some()).and_then(|it| feedback_text(&it));
+        // Until the agent has answered, the values are those of an earlier generation.
+        let feedback = status
+            .ok()
+            .filter(|_| work.owner.is_some() && work.flags.reported)
+            .and_then(|it| feedback_text(&it));
         Ok(Self { feedback, ..work })
     }
 }

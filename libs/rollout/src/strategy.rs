@@ -98,8 +98,13 @@ impl Strategy {
         })
     }
 
+    /// Whether later clusters wait for this group as a whole.
+    pub fn is_stage(&self, group: &Group) -> bool {
+        self.pace == Pace::PerGroup || self.is_mandatory(group)
+    }
+
     /// Whether `maxFailures` allows this many among `total` clusters.
-    pub fn tolerates(&self, failures: usize, total: usize) -> bool {
+    pub(crate) fn tolerates(&self, failures: usize, total: usize) -> bool {
         failures <= self.max_failures.of(total)
     }
 

@@ -76,12 +76,12 @@ fn add_waves(pass: &Pass<'_>, answer: &mut DiffRolloutResponse) {
     let site = |cluster: &str| locate(&pass.sites, cluster).map(|at| &pass.sites[at]);
     for (position, (placement, strategy)) in set.placements.iter().zip(&pass.strategies).enumerate() {
         let members = targets.0[position].members.iter().map(|(name, group)| (&**name, group));
-        let selected: Vec<_> =
-            members.filter(|(name, _)| site(name).is_some_and(|it| it.wanted.is_ok())).collect();
+        let selected: Vec<_> = members.collect();
         // A new revision takes its turn also on a cluster whose manifests stay the same.
         let takes_turn = |cluster: &str| {
-            site(cluster)
-                .is_some_and(|it| it.pacer.is_some_and(|it| it.0 == position) && it.current.is_none())
+            site(cluster).is_some_and(|it| {
+                it.pacer.is_some_and(|it| it.0 == position) && it.current.is_none() && it.wanted.is_ok()
+            })
         };
         match windrose_rollout::waves(strategy, &selected, takes_turn) {
             Err(why) => answer.notes.push(format!("placement {} is blocked: {why}", placement.name)),

@@ -4,6 +4,7 @@
 
 mod hub;
 mod safeguards;
+mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 

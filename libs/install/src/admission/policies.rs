@@ -127,6 +127,19 @@ fn approvals() -> Bound {
              .filter(gates, gates.size() > 0)"
         )
     };
+    // Another placement in front, or another order of the groups, would lead round a gate.
+    let same_route = [
+        "it.name",
+        "it.?rolloutStrategy.?type.orValue('All')",
+        "it.?rolloutStrategy.?progressive.?mandatoryDecisionGroups.orValue([])",
+        "it.?rolloutStrategy.?progressivePerGroup.?mandatoryDecisionGroups.orValue([])",
+        "it.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false))",
+    ]
+    .map(|part| {
+        let of = |object| format!("{object}.?spec.?placementRefs.orValue([]).map(it, {part})");
+        format!("{} == {}", of("object"), of("oldObject"))
+    })
+    .join(" && ");
     let limit = |object| format!("{object}.?spec.?failover.?maxRemovals");
     let (new, old) = ("object", "oldObject");
     let may_approve = format!(
@@ -149,8 +162,8 @@ fn approvals() -> Bound {
                 "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
             ),
             forbid(
-                format!("oldObject == null || {}.all(kept, kept in {}) || variables.mayApprove", gates(old), gates(new)),
-                "'spec.placementRefs: changing a gate that asks for approval needs approve on manifestworkreplicasets'",
+                format!("oldObject == null || {}.size() == 0 || {same_route} || variables.mayApprove", gates(old)),
+                "'spec.placementRefs: changing a gate that asks for approval, or the way to it, needs approve on manifestworkreplicasets'",
             ),
             forbid(
                 format!("oldObject == null || !{0}.hasValue() || {0} == {1} || variables.mayApprove", limit(old), limit(new)),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use windrose_api::work::rollout_reason::{PAUSED, WAITING};
+use windrose_api::work::rollout_reason::{FAILED, PAUSED, WAITING};
 use windrose_api::work::{RolloutStep, UnrenderedCluster};
 use windrose_controller::Key;
 use windrose_fleet::Cause;
@@ -30,7 +30,8 @@ impl<'a> Pass<'a> {
         let recorded = decision.status.rollout.take().filter(|it| it.revision == step.revision);
         let (recorded, gates) = (recorded.unwrap_or_default(), std::mem::take(&mut decision.status.gates));
         decision.status.gates.extend(gates.iter().filter(|it| it.passed_time.is_some()).cloned());
-        let unrendered = self.note_unrendered(findings, decision);
+        let recorded = self.renew_turns(recorded);
+        self.note_unrendered(findings, decision);
         let (mut turns, mut breach) = (vec![None; self.sites.len()], None);
         let mut is_settled = self.sites.iter().any(|site| site.pacer.is_some() && site.current.is_some());
 
@@ -42,14 +43,16 @@ impl<'a> Pass<'a> {
             };
             let restraints = Restraints {
                 paused: set.paused,
-                is_ready: &|cluster| self.snapshot.unmet_on(cluster).is_none(),
+                is_ready: &|cluster| {
+                    self.serving.content(cluster).is_ok() && self.snapshot.unmet_on(cluster).is_none()
+                },
                 evidence: Some(evidence).filter(|_| !self.is_aborted),
             };
             let clusters = self.clusters(position, &recorded);
             let plan = plan_within(restraints, &placement.name, strategy, clusters, &recorded, self.now);
             for (at, started) in plan.deliver.iter().filter_map(|it| Some((locate(&self.sites, it.0)?, it.1)))
             {
-                turns[at] = Some(started);
+                turns[at] = self.sites[at].wanted.is_ok().then_some(started);
             }
             step.in_flight.extend(plan.in_flight);
             step.failed.extend(plan.failed);
@@ -58,7 +61,7 @@ impl<'a> Pass<'a> {
             findings.judge(plan.verdict);
             findings.extend(plan.hold.map(|hold| self.explain(hold)));
             breach = breach.or(plan.breach.filter(|_| strategy.aborts));
-            is_settled &= plan.is_settled && strategy.tolerates(unrendered, self.sites.len());
+            is_settled &= plan.is_settled;
         }
         decision.status.rollout = Some(step);
         if self.is_aborted {
@@ -101,6 +104,20 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// A cluster whose values change during its turn keeps the turn, and its deadline counts anew.
+    fn renew_turns(&self, mut step: RolloutStep) -> RolloutStep {
+        for turn in step.in_flight.iter_mut().filter(|_| !self.serving.revision.is_uniform()) {
+            let site = locate(&self.sites, &turn.cluster).map(|at| &self.sites[at]);
+            let outdated = site.filter(|it| it.wanted.is_ok() && it.current.is_none()).and_then(|it| it.kept);
+            if outdated
+                .is_some_and(|(_, work)| work.revision == self.serving.id && work.started >= turn.since.0)
+            {
+                turn.since.0 = whole_seconds(self.now);
+            }
+        }
+        step
+    }
+
     /// After an abort no cluster waits for the last good revision. Only changes of values are still paced.
     fn turn_back(&self, turns: &mut Turns) {
         for (site, turn) in self.sites.iter().zip(turns).filter(|(site, _)| site.wanted.is_ok()) {
@@ -113,16 +130,28 @@ impl<'a> Pass<'a> {
     }
 
     /// The clusters that the placement at `position` selects, and those that have left it. One for which
-    /// no work can be made holds up no other, unless a failure is recorded against it.
+    /// no work can be made holds up no other, unless a failure is recorded against it or its whole stage
+    /// is like it: a canary must not vanish, and take its gates along.
     fn clusters<'s>(&'s self, position: usize, step: &'s RolloutStep) -> Vec<Cluster<'s>> {
         let (placement, selection) =
             (&self.snapshot.set.placements[position], &self.snapshot.targets.0[position]);
         let failed = step.failed.iter().filter(|it| it.placement == placement.name);
         let mut failed: BTreeSet<_> = failed.map(|it| it.cluster.as_str()).collect();
+        let mut vacant = BTreeSet::new();
+        if self.sites.iter().any(|site| site.pacer.is_some() && site.wanted.is_err()) {
+            vacant
+                .extend(selection.members.values().filter(|group| self.strategies[position].is_stage(group)));
+            for (_, group) in selection.members.iter().filter(|(name, _)| self.serving.content(name).is_ok())
+            {
+                vacant.remove(group);
+            }
+        }
         let mut clusters = Vec::with_capacity(selection.members.len());
         for site in &self.sites {
             let has_failed = failed.remove(site.name);
-            let role = match site.pacer.filter(|_| site.wanted.is_ok()) {
+            let counts =
+                site.wanted.is_ok() || selection.members.get(site.name).is_some_and(|it| vacant.contains(it));
+            let role = match site.pacer.filter(|_| counts) {
                 Some((pacer, group)) if pacer == position => Some(Role::Own(group)),
                 Some(_) => selection.members.get(site.name).map(Role::Shared),
                 None => {
@@ -136,17 +165,15 @@ impl<'a> Pass<'a> {
         clusters
     }
 
-    /// Returns how many there are.
-    fn note_unrendered(&self, findings: &mut Findings, decision: &mut Decision) -> usize {
+    fn note_unrendered(&self, findings: &mut Findings, decision: &mut Decision) {
         let all = self.sites.iter().filter_map(|site| Some((site.name, site.pacer.and(site.wanted.err())?)));
         let record = |(cluster, cause): (&str, &str)| UnrenderedCluster {
             cluster: cluster.to_owned(),
             cause: cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned(),
         };
-        decision.status.unrendered = all.clone().take(MAX_UNRENDERED).map(record).collect();
-        let Some(first) = decision.status.unrendered.first() else { return 0 };
+        decision.status.unrendered = all.take(MAX_UNRENDERED).map(record).collect();
+        let Some(first) = decision.status.unrendered.first() else { return };
         findings.unrendered = Some(format!("{} can get no work: {}", first.cluster, first.cause));
-        all.count()
     }
 
     /// The value of `clusters` in a gate's check.
@@ -167,6 +194,9 @@ impl<'a> Pass<'a> {
         match hold {
             Hold::Paused => (PAUSED, "the rollout is paused".to_owned()),
             Hold::Gate(why) => (WAITING, why),
+            Hold::Unready(cluster) if self.serving.content(cluster).is_err() => {
+                (FAILED, format!("no cluster in the decision group of {cluster} can get a work"))
+            }
             Hold::Unready(cluster) => match self.snapshot.unmet_on(cluster) {
                 Some(Prerequisite { name, met_on: None }) => {
                     (WAITING, format!("it depends on {name}, which does not exist"))

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 use jiff::SignedDuration;
 use serde_json::json;
-use windrose_api::work::PLACEMENT_ROLLED_OUT;
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, StartedCluster};
 use windrose_rollout::Progress;
 
 use super::Replica;
@@ -104,7 +104,9 @@ impl Run {
         let is_kept = |good: &String| after.history.iter().any(|it| it.revision == *good);
         assert!(after.current_revision.iter().all(is_kept) && after.history.len() <= 2, "{after:?}");
         if snapshot.set.paused {
-            let had_turn = |turn| before.rollout.iter().any(|step| step.in_flight.contains(turn));
+            let had_turn = |turn: &StartedCluster| {
+                before.rollout.iter().flat_map(|step| &step.in_flight).any(|it| it.cluster == turn.cluster)
+            };
             assert!(
                 after.rollout.iter().flat_map(|it| &it.in_flight).all(had_turn),
                 "a start during a pause"
