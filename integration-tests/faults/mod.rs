@@ -12,14 +12,15 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::ensure;
 use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use windrose_sandbox::{Options, SCALABLE, Sandbox};
 
-use crate::support::BINARY;
 use crate::support::trial::{Kind, Setting, Trial};
+use crate::support::{BINARY, eventually};
 
 const CLUSTERS: usize = 200;
 const MAX_CONCURRENCY: usize = 10;
@@ -45,6 +46,12 @@ async fn rollouts_keep_their_promises_through_seeded_faults() {
     if is_long {
         workloads.push(trial.start(Kind::Addon).await);
     }
+    // So that the next version has works to replace, as well as works to create.
+    eventually(async || {
+        ensure!(trial.history.checked().turns >= CLUSTERS / 4, "the first rollouts have not got going");
+        Ok(())
+    })
+    .await;
     for before in (0..count).step_by(FAULTS_PER_ROUND) {
         let faults = schedule::round(&mut rng, FAULTS_PER_ROUND.min(count - before), &targets);
         let (began, stop) = (Instant::now(), CancellationToken::new());

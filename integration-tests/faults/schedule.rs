@@ -95,6 +95,10 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
         let mut choices: Vec<_> =
             targets.of(harm).into_iter().map(|target| Fault { gap, harm, target, lasts }).collect();
         rng.shuffle(&mut choices);
+        if rng.u8(..3) == 0 {
+            // It writes and deletes most works, so even a short run must reach it.
+            choices.sort_by_key(|fault| !fault.target.starts_with("fanout"));
+        }
         let free_from = |fault: &Fault| busy_until.get(&fault.subject()).map_or(at, |&until| at.max(until));
         let fault = choices.into_iter().min_by_key(free_from).unwrap();
         busy_until.insert(fault.subject(), at + lasts + RECOVERY);
