@@ -215,6 +215,7 @@ rules:
   resources:
   - certificatesigningrequests
   verbs:
+  - get
   - delete
 - apiGroups:
   - coordination.k8s.io

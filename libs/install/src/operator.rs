@@ -126,7 +126,7 @@ fn hub_rules() -> Vec<PolicyRule> {
         rule("multicluster.x-k8s.io", &["clusterprofiles"], &["list", "patch"]),
         rule(ADDON, &["*"], &["list", "patch", "delete"]),
         rule(WORK, &["manifestworks", "manifestworkreplicasets"], &["list", "patch", "delete"]),
-        rule(CERTIFICATES, &["certificatesigningrequests"], &["delete"]),
+        rule(CERTIFICATES, &["certificatesigningrequests"], &["get", "delete"]),
         removes_lease(CLUSTER_LEASE),
         // Dry runs show whether admission is enforced.
         rule(CLUSTER, &["managedclusters"], &["create"]),
