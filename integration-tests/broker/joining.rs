@@ -247,8 +247,14 @@ impl Scene<'_> {
         }
 
         // For its own it records events, and chooses no labels.
-        let labelled = with(&managed_cluster(NAME), json!({"metadata": {"labels": {"env": "prod"}}}));
-        assert_eq!(send(DataType::Clusters.spec(Action::Update), NAME, &labelled).await, None);
+        eventually(async || {
+            let live = self.hub.get(&managed_cluster(NAME)).await;
+            let labelled = with(&live, json!({"metadata": {"labels": {"env": "prod"}}}));
+            let refusal = send(DataType::Clusters.spec(Action::Update), NAME, &labelled).await;
+            ensure!(refusal.is_none(), "{refusal:?}");
+            Ok(())
+        })
+        .await;
         assert!(self.hub.get(&managed_cluster(NAME)).await["metadata"]["labels"]["env"].is_null());
         let time = "2026-01-01T00:00:00.000000Z";
         let event = json!({
