@@ -1,7 +1,7 @@
 //! An app, as the rollouts that `windrose deploy` has labelled.
 
 use tonic::{Code, Status};
-use windrose_deploy::APP_LABEL;
+use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{self, Rollout, View};
 
 use crate::client::{Client, all_pages};
@@ -28,6 +28,7 @@ pub(crate) async fn parts(
         Ok((page.rollouts, page.next_page_token))
     };
     let mut parts = all_pages(page).await?;
+    parts.retain(|part| is_part(name, name_of(part)));
     parts.sort_by_key(|part| name_of(part) == name);
     if parts.is_empty() { Err(not_found(namespace, name)) } else { Ok(parts) }
 }

@@ -2,10 +2,10 @@
 
 mod follow;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use windrose_proto::v1::{
     DeployGroup, DeployPace, DeployRequest, DeployResponse, DeployStrategy, ManifestFile,
 };
@@ -31,7 +31,7 @@ pub(crate) struct Deploy {
     /// Where on the hub the app is kept. A cluster set must be bound to it
     #[arg(short, long, value_name = "NS", default_value = "default")]
     namespace: String,
-    /// The namespace on the clusters for objects that name none. Without it: the same as --namespace
+    /// The namespace on the clusters for objects that name none. Without it: as before, or else --namespace
     #[arg(long, value_name = "NS")]
     target_namespace: Option<String>,
     /// Take the app off a cluster that has been unreachable or unavailable for this long. Without it: never
@@ -117,7 +117,9 @@ impl Deploy {
         // If someone else has deployed meanwhile, sending these files again would undo that.
         if answer.has_leftovers && !outcome.was_overtaken {
             output::line("removing what only the earlier version needed")?;
-            send(&client, request).await.with_context(|| app.clone())?;
+            send(&client, DeployRequest { selector: None, strategy: None, ..request })
+                .await
+                .with_context(|| app.clone())?;
             outcome = follow().await.with_context(|| app.clone())?;
         }
         if outcome.was_overtaken {
@@ -127,6 +129,9 @@ impl Deploy {
     }
 
     fn request(&self) -> Result<DeployRequest> {
+        if !self.recursive {
+            self.files.iter().try_for_each(|path| refuse_inner_folders(path))?;
+        }
         let files = files::load(&self.files, self.recursive)?.into_iter();
         Ok(DeployRequest {
             namespace: self.namespace.clone(),
@@ -162,6 +167,15 @@ impl Pace {
             progress_deadline: duration(self.progress_deadline)?,
             groups: canary.into_iter().chain(self.groups.clone()).collect(),
         })
+    }
+}
+
+/// What is not read is deleted from the clusters, so a forgotten -R must not pass.
+fn refuse_inner_folders(path: &Path) -> Result<()> {
+    let mut entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    match entries.find(|it| it.path().is_dir() && !it.file_name().to_string_lossy().starts_with('.')) {
+        Some(inner) => bail!("{} would not be read; add -R, or name the files", inner.path().display()),
+        None => Ok(()),
     }
 }
 

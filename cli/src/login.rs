@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use tonic::Code;
 use windrose_proto::v1::ListRolloutsRequest;
 
-use crate::client::{Client, Connection, dial, refusal};
+use crate::client::{Client, Connection, NO_HUB, dial, refusal};
 use crate::contexts::{Contexts, Credential, Hub, Source};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
-#[command(mut_arg("context", |it| it.help("The name to save it under [default: default]")))]
+#[command(mut_arg("context", |it| it.help("The name to save it under. Without it: the current one, or default")))]
 #[command(mut_arg("server", |it| it.help("The gateway. Without it: the one that the context has already")))]
 pub(crate) struct Login {
     /// Act as this service account of the hub. The kubeconfig needs only the right to ask for its token
@@ -42,8 +42,10 @@ pub(crate) enum Command {
 impl Login {
     /// Saves nothing unless the hub accepts the token.
     pub(crate) async fn run(self) -> Result<()> {
-        let name = self.connection.context.clone().unwrap_or_else(|| "default".to_owned());
-        let hub = self.hub(&name).await?;
+        let mut saved = Contexts::load()?;
+        let name =
+            self.connection.context.clone().or(saved.current.take()).unwrap_or_else(|| "default".to_owned());
+        let hub = self.hub(&name, saved.contexts.remove(&name)).await?;
         let token = hub.token().await?;
         let client = Client::new(dial(&hub).await?, &token)?;
         let request = ListRolloutsRequest { namespace: "default".into(), page_size: 1, ..Default::default() };
@@ -63,16 +65,22 @@ impl Login {
         output::line(format!("{summary}; the context {name} is saved in {}", path.display()))
     }
 
-    async fn hub(&self, name: &str) -> Result<Hub> {
+    /// What is not given stays as `saved` has it, if that is for the same server.
+    async fn hub(&self, name: &str, saved: Option<Hub>) -> Result<Hub> {
         let mut given = Connection { context: None, ..self.connection.clone() };
-        let mut saved_ca = None;
-        if given.server.as_ref().is_none_or(String::is_empty) {
-            let saved = Contexts::load()?.contexts.remove(name);
-            let saved = saved.context("name the gateway with --server HOST:PORT")?;
-            (given.server, saved_ca) = (Some(saved.server), saved.ca);
+        given.server =
+            given.server.filter(|it| !it.is_empty()).or(saved.as_ref().map(|it| it.server.clone()));
+        ensure!(given.server.is_some(), "name the gateway with --server HOST:PORT");
+        let mut hub = given.hub()?.context(NO_HUB)?;
+        match saved {
+            Some(saved) if saved.server == hub.server => {
+                (hub.ca, hub.credential) = (hub.ca.or(saved.ca), hub.credential.or(saved.credential));
+            }
+            Some(saved) if self.connection.context.is_none() => {
+                bail!("the context {name} is for {}; name the one to save with --context", saved.server)
+            }
+            _ => {}
         }
-        let mut hub = given.hub()?.context("name the gateway with --server HOST:PORT")?;
-        hub.ca = hub.ca.or(saved_ca);
         let (file, context, account) =
             (self.kubeconfig.clone(), self.kube_context.clone(), self.service_account.as_deref());
         if hub.credential.is_none() || file.is_some() || context.is_some() || account.is_some() {
@@ -104,9 +112,7 @@ impl Command {
                 })?;
                 output::line(format!("context {name} deleted"))
             }
-            Self::Token(connection) => {
-                output::line(connection.hub()?.context(crate::client::NO_HUB)?.token().await?)
-            }
+            Self::Token(connection) => output::line(connection.hub()?.context(NO_HUB)?.token().await?),
         }
     }
 }

@@ -1,10 +1,33 @@
 use std::os::unix::fs::PermissionsExt;
 
+use anyhow::Context;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
-use windrose_sandbox::SYSTEM_NAMESPACE;
+use windrose_sandbox::{ControlPlane, SYSTEM_NAMESPACE};
 
-use super::{assert_has, isolated, outcome};
-use crate::support::{BINARY, sandbox};
+use super::{assert_has, grant, isolated, outcome};
+use crate::support::{BINARY, Rest, eventually, sandbox};
+
+/// A kubeconfig's user who has a certificate, and may do nothing but ask for tokens.
+async fn certified_user(hub: &ControlPlane) -> Value {
+    let (name, rest) = ("cli-user", Rest::of(hub));
+    let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "verbs": ["create"]});
+    grant(hub, name, &json!({"kind": "User", "name": name}), &rule).await;
+    let (key, mut subject) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    subject.distinguished_name.push(rcgen::DnType::CommonName, name);
+    let request = BASE64_STANDARD.encode(subject.serialize_request(&key).unwrap().pem().unwrap());
+    let spec = json!({"request": request, "signerName": "kubernetes.io/kube-apiserver-client", "usages": ["client auth"]});
+    let requests = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+    rest.create(requests, json!({"metadata": {"name": name}, "spec": spec})).await;
+    hub.kubectl(["certificate", "approve", name]).await.unwrap();
+    let certificate = eventually(async || {
+        let request = rest.get(&format!("{requests}/{name}")).await?;
+        request["status"].get("certificate").cloned().context("it is not signed")
+    })
+    .await;
+    json!({"client-certificate-data": certificate, "client-key-data": BASE64_STANDARD.encode(key.serialize_pem())})
+}
 
 #[tokio::test]
 async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
@@ -12,8 +35,7 @@ async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
     let run = async |args: &str| outcome(isolated(BINARY, home.path()).args(args.split(' '))).await;
     let view = sandbox.hub().kubectl(["config", "view", "--flatten", "-o", "json"]).await.unwrap();
     let mut kubeconfig: Value = serde_json::from_str(&view).unwrap();
-    let user = &kubeconfig["users"][0]["user"];
-    assert!(user["token"].is_null() && user["client-certificate-data"].is_string());
+    kubeconfig["users"][0]["user"] = certified_user(sandbox.hub()).await;
     let save = |kubeconfig: &Value| std::fs::write(home.path().join("kube"), kubeconfig.to_string()).unwrap();
     save(&kubeconfig);
     std::fs::copy(sandbox.ca_file(), home.path().join("ca")).unwrap();
@@ -32,6 +54,7 @@ async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
 
     let account = format!("{SYSTEM_NAMESPACE}/sandbox-user");
     run(&format!("login {hub} --kubeconfig kube --service-account {account} --context cert")).await.unwrap();
+    assert_has(&run("login").await.unwrap(), &[&account, "the context cert"]);
     assert_has(&run("get cluster cluster1").await.unwrap(), &["cluster1"]);
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let saved = std::fs::read_to_string(&file).unwrap();

@@ -9,7 +9,9 @@ mod login;
 use std::path::Path;
 use std::process::Stdio;
 
+use serde_json::{Value, json};
 use tokio::process::Command;
+use windrose_sandbox::ControlPlane;
 
 use crate::support::PATIENCE;
 
@@ -40,4 +42,16 @@ fn assert_has(text: &str, pieces: &[&str]) {
     for piece in pieces {
         assert!(squeezed.contains(piece), "{piece:?} is not in:\n{text}");
     }
+}
+
+/// Lets `subject` do what `rule` says, everywhere.
+async fn grant(plane: &ControlPlane, name: &str, subject: &Value, rule: &Value) {
+    let (api_version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": name}));
+    let role =
+        json!({"apiVersion": api_version, "kind": "ClusterRole", "metadata": metadata, "rules": [rule]});
+    let binding = json!({
+        "apiVersion": api_version, "kind": "ClusterRoleBinding", "metadata": metadata, "subjects": [subject],
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
+    });
+    plane.apply([role, binding]).await.unwrap();
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, future};
 use tonic::Status;
 use windrose_api::work::rollout_reason::{COMPLETE, FAILED, WAITING};
-use windrose_deploy::APP_LABEL;
+use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
 
 use super::listed::{Change, Changes, Listed, Query, rollout_state};
@@ -49,7 +49,7 @@ impl Listed for App {
         let mut apps = Apps::default();
         let changes = Rollout::watch(client, of_apps(query)).await?.try_filter_map(move |change| {
             future::ready(Ok(match change {
-                Change::Exists(part) => Some(Change::Exists(apps.put(part).clone())),
+                Change::Exists(part) => apps.put(part).cloned().map(Change::Exists),
                 Change::Deleted(part) => apps.remove(&part),
                 Change::Synced => Some(Change::Synced),
             }))
@@ -88,13 +88,16 @@ impl Listed for App {
 struct Apps(BTreeMap<(String, String), App>);
 
 impl Apps {
-    fn put(&mut self, part: Rollout) -> &App {
+    fn put(&mut self, part: Rollout) -> Option<&App> {
         let mut metadata = part.metadata();
         let name = metadata.labels.remove(APP_LABEL).unwrap_or_default();
+        if !is_part(&name, &metadata.name) {
+            return None;
+        }
         let app = self.0.entry((metadata.namespace, name.clone())).or_insert(App { name, parts: Vec::new() });
         app.parts.retain(|it| app::name_of(it) != metadata.name);
         app.parts.push(part);
-        app
+        Some(app)
     }
 
     fn remove(&mut self, part: &ResourceName) -> Option<Change<App>> {

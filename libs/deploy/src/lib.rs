@@ -32,11 +32,20 @@ pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
 /// On a replica set: how many manifests at the end of its list have left the app.
 const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
 
+/// On a replica set: the namespace that objects without one were given.
+const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
+
 const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
 const SETS: Resources<ManifestWorkReplicaSet, ()> = Resources::new(drop);
 
 /// Reading a large app takes a thread for seconds, and many times its size in memory.
 static READING: Semaphore = Semaphore::const_new(2);
+
+/// Whether a replica set that has the app's label is a part of it, and not a copy that someone has made.
+pub fn is_part(app: &str, set: &str) -> bool {
+    let hash = set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
+    set == app || hash.is_some_and(|it| it.len() == 8 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
 
 /// Creates or updates an app. `validate` checks each replica set.
 ///
@@ -52,17 +61,22 @@ pub async fn deploy(
     caller.admit(&Access::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
     let stored = read_stored(caller, &app).await?;
 
-    let (target, is_strict) = (app.target_namespace().to_owned(), !request.allow_unknown_fields);
+    let (target, is_strict) = (app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields);
     let turn = READING.acquire().await;
     let read = tokio::task::spawn_blocking(move || {
         let _turn = turn;
         manifests::read(&files, &target, is_strict)
     });
-    let (objects, warnings) =
+    let (objects, mut warnings) =
         read.await.map_err(|_| Status::internal("reading the files was cut short"))??;
     let object_count = convert::count(objects.len());
 
-    let plan = parts::plan(app.name, objects, &stored.parts(), stored.is_complete(), MAX_MANIFEST_BYTES);
+    let before = stored.parts();
+    warnings.extend(
+        parts::removed(&before, &objects).map(|it| format!("{it} is no longer in the app, and is deleted")),
+    );
+
+    let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
     let writes =
         Writes { placement: app.placement(&stored)?, sets: app.sets(&plan.parts, &stored)?, plan: &plan };
     let mut outcome = writes.send(caller, &app, &stored, true, validate).await?;
@@ -84,11 +98,12 @@ async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {
     let placements = Resources::<Placement, ()>::api(caller, app.namespace);
     let sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
     let ours = ListParams::default().labels(&format!("{APP_LABEL}={}", app.name));
-    let (placement, namesake, sets) =
+    let (placement, namesake, mut sets) =
         tokio::try_join!(placements.get_opt(app.name), sets.get_metadata_opt(app.name), sets.list(&ours))
             .map_err(errors::from_kubernetes)?;
     stored::require_ours(app.name, "placement", placement.as_ref().map(|it| &it.metadata))?;
     stored::require_ours(app.name, "rollout", namesake.as_ref().map(|it| &it.metadata))?;
+    sets.items.retain(|set| is_part(app.name, set.metadata.name.as_deref().unwrap_or_default()));
     Ok(Stored::new(app.name, placement, sets.items))
 }
 
@@ -108,7 +123,8 @@ impl Writes<'_> {
         dry_run: bool,
         validate: Validate,
     ) -> Result<(ApplyAction, String), Status> {
-        let placed = PLACEMENTS.apply_object(caller, self.placement.clone(), dry_run, |_| Ok(())).await?;
+        let base = Some(stored.placement_generation());
+        let placed = PLACEMENTS.apply_over(caller, self.placement.clone(), base, dry_run, |_| Ok(())).await?;
         let (mut is_changed, mut trace_id) = (placed.action != ApplyAction::Unchanged, placed.trace_id);
         for (set, part) in self.sets.iter().zip(&self.plan.parts) {
             // The plan holds only if the parts are as they were read. Otherwise two calls could each

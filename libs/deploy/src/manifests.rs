@@ -41,6 +41,10 @@ fn objects(
     let (mut objects, mut warnings, mut origins) = (Vec::new(), Vec::new(), HashMap::new());
     for (origin, mut manifest) in manifests {
         set_namespace(&mut manifest, namespace, &cluster_kinds);
+        // An export names its owner by a uid that no other cluster has, and would be collected as garbage.
+        if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
+            metadata.remove("ownerReferences");
+        }
         let object = Object::new(manifest);
         let Identity([_, kind, _, name]) = &object.identity;
         if let Some(hook) = foreign_hook(&object.manifest) {

@@ -13,6 +13,7 @@
 mod tests;
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 
 use serde_json::Value;
 use windrose_api::digest;
@@ -56,6 +57,13 @@ pub(crate) struct Plan {
     pub has_leftovers: bool,
 }
 
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self([_, kind, namespace, name]) = self;
+        write!(f, "{kind} {namespace}{}{name}", if namespace.is_empty() { "" } else { "/" })
+    }
+}
+
 impl Object {
     pub(crate) fn new(manifest: Value) -> Self {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
@@ -84,9 +92,17 @@ impl Part {
     }
 }
 
+/// The objects that leave the app with this change, each once.
+pub(crate) fn removed<'a>(stored: &'a [Part], wanted: &'a [Object]) -> impl Iterator<Item = &'a Identity> {
+    let mut seen: HashSet<_> = wanted.iter().map(|it| &it.identity).collect();
+    let objects = stored.iter().flat_map(|part| &part.objects).filter(|it| !it.is_leftover);
+    objects.map(|it| &it.identity).filter(move |it| seen.insert(*it))
+}
+
 /// `wanted` is not empty, and none of it is larger than `limit`. `is_complete` says that every cluster
 /// runs `stored`.
 pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool, limit: usize) -> Plan {
+    let positions: HashMap<_, usize> = wanted.iter().map(|it| it.identity.clone()).zip(0..).collect();
     let mut parts = keep_in_place(app, wanted, stored, is_complete);
     let held_something: HashSet<_> =
         parts.iter().filter(|part| !part.objects.is_empty()).map(|part| part.name.clone()).collect();
@@ -100,10 +116,11 @@ pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete:
     let has_leftovers = parts.iter().any(|part| {
         (part.objects.is_empty() && part.name != app) || part.objects.iter().any(|it| it.is_leftover)
     });
-    fill_empty(&mut parts);
+    // Whatever has moved, the same files must give the same parts again.
     for part in &mut parts {
-        part.objects.sort_by_key(|object| (object.is_leftover, object.stage()));
+        part.objects.sort_by_key(|it| (it.is_leftover, it.stage(), positions.get(&it.identity).copied()));
     }
+    fill_empty(&mut parts);
     Plan { parts, obsolete, has_leftovers }
 }
 

@@ -12,8 +12,8 @@ use windrose_proto::v1::{DeployPace, DeployRequest, DeployStrategy};
 use windrose_serve::errors;
 
 use crate::parts::Part;
-use crate::stored::Stored;
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, selector};
+use crate::stored::{Stored, items};
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, TARGET_ANNOTATION, is_part, selector};
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
@@ -27,10 +27,9 @@ pub(crate) struct App<'a> {
 impl<'a> App<'a> {
     pub(crate) fn new(request: &'a DeployRequest) -> Result<Self, Status> {
         let namespace = if request.namespace.is_empty() { "default" } else { &request.namespace };
+        let target = if request.target_namespace.is_empty() { namespace } else { &request.target_namespace };
         let app = Self { namespace, name: &request.name, request };
-        for (field, name) in
-            [("name", app.name), ("namespace", namespace), ("target_namespace", app.target_namespace())]
-        {
+        for (field, name) in [("name", app.name), ("namespace", namespace), ("target_namespace", target)] {
             errors::require(field, name)?;
             if !is_label_value(name) || name.contains(|c: char| c.is_ascii_uppercase() || "._".contains(c)) {
                 return Err(errors::invalid(
@@ -42,24 +41,28 @@ impl<'a> App<'a> {
         Ok(app)
     }
 
-    pub(crate) fn target_namespace(&self) -> &str {
-        Some(self.request.target_namespace.as_str()).filter(|it| !it.is_empty()).unwrap_or(self.namespace)
+    pub(crate) fn target_namespace<'b>(&'b self, stored: &'b Stored) -> &'b str {
+        let given = Some(self.request.target_namespace.as_str()).filter(|it| !it.is_empty());
+        given.or(stored.target_namespace()).unwrap_or(self.namespace)
     }
 
     pub(crate) fn placement(&self, stored: &Stored) -> Result<DynamicObject, Status> {
-        let predicates = match &self.request.selector {
-            Some(text) => json!([{"requiredClusterSelector": labels("selector", text)?}]),
-            None => stored.placement("predicates"),
-        };
-        let groups = match &self.request.strategy {
-            Some(strategy) => decision_strategy(strategy)?,
-            None => stored.placement("decisionStrategy"),
-        };
-        let patience = seconds("failover_after", self.request.failover_after)?;
-        let tolerations = [UNREACHABLE_TAINT, UNAVAILABLE_TAINT].map(|key| {
+        let mut spec = editable(stored.placement_spec());
+        if let Some(text) = &self.request.selector {
+            spec["predicates"] = json!([{"requiredClusterSelector": labels("selector", text)?}]);
+        }
+        if let Some(strategy) = &self.request.strategy {
+            spec["decisionStrategy"] = decision_strategy(strategy)?;
+        }
+        let (taints, patience) =
+            ([UNREACHABLE_TAINT, UNAVAILABLE_TAINT], seconds("failover_after", self.request.failover_after)?);
+        let ours = taints.map(|key| {
             without_nulls(json!({"key": key, "operator": "Exists", "tolerationSeconds": patience}))
         });
-        let spec = json!({"predicates": predicates, "tolerations": tolerations, "decisionStrategy": groups});
+        let others =
+            items(&spec["tolerations"]).iter().filter(|it| taints.iter().all(|key| it["key"] != *key));
+        let tolerations = ours.into_iter().chain(others.cloned()).collect();
+        spec["tolerations"] = Value::Array(tolerations);
         Ok(self.resource::<Placement>(self.name, spec))
     }
 
@@ -68,25 +71,39 @@ impl<'a> App<'a> {
             let problem = format!("need more than {MAX_PARTS} works; deploy them as several apps");
             return Err(errors::invalid("files", problem));
         }
-        let strategy =
-            self.request.strategy.as_ref().map_or_else(|| Ok(stored.strategy()), rollout_strategy)?;
-        let placement = without_nulls(json!({"name": self.name, "rolloutStrategy": strategy}));
+        let placement = without_nulls(json!({"name": self.name, "rolloutStrategy": self.strategy(stored)?}));
         let set = |(index, part): (usize, &Part)| {
+            let mut spec = editable(stored.spec_of(&part.name));
             // On every earlier part: one in between may be unchanged, and so hold nothing back.
-            let earlier: Vec<_> = parts[..index].iter().map(|it| json!({"name": it.name})).collect();
+            let earlier = parts[..index].iter().map(|it| json!({"name": it.name}));
+            let is_foreign = |it: &&Value| !is_part(self.name, it["name"].as_str().unwrap_or_default());
+            let needs: Vec<_> =
+                earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
+            spec["dependsOn"] = if needs.is_empty() { Value::Null } else { needs.into() };
+            spec["placementRefs"] = json!([placement]);
+            let mut template = editable(&spec["manifestWorkTemplate"]);
             let manifests: Vec<_> = part.objects.iter().map(|it| &it.manifest).collect();
-            let spec = json!({
-                "placementRefs": [placement],
-                "dependsOn": (index > 0).then_some(earlier),
-                "manifestWorkTemplate": {"workload": {"manifests": manifests}},
-            });
+            template["workload"] = json!({"manifests": manifests});
+            spec["manifestWorkTemplate"] = template;
+
             let mut set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
             let leftovers = part.objects.iter().filter(|it| it.is_leftover).count();
-            set.metadata.annotations =
-                (leftovers > 0).then(|| [(LEFTOVERS_ANNOTATION.to_owned(), leftovers.to_string())].into());
+            let leftovers = (leftovers > 0).then(|| (LEFTOVERS_ANNOTATION.to_owned(), leftovers.to_string()));
+            let target = (TARGET_ANNOTATION.to_owned(), self.target_namespace(stored).to_owned());
+            set.metadata.annotations = Some(leftovers.into_iter().chain([target]).collect());
             set
         };
         Ok(parts.iter().enumerate().map(set).collect())
+    }
+
+    /// A new pace replaces the old one, but not the gates and other safeguards beside it.
+    fn strategy(&self, stored: &Stored) -> Result<Value, Status> {
+        let Some(given) = &self.request.strategy else { return Ok(stored.strategy()) };
+        let (mut strategy, pace) = (editable(&stored.strategy()), rollout_strategy(given)?);
+        for field in ["type", "all", "progressive", "progressivePerGroup"] {
+            strategy[field] = pace[field].clone();
+        }
+        Ok(without_nulls(strategy))
     }
 
     fn resource<K: Resource<DynamicType = ()>>(&self, name: &str, spec: Value) -> DynamicObject {
@@ -106,6 +123,8 @@ fn decision_strategy(strategy: &DeployStrategy) -> Result<Value, Status> {
         if strategy.groups[..index].iter().any(|earlier| earlier.name == group.name) {
             return Err(errors::invalid(&field("name"), "is that of an earlier group"));
         }
+        // An unset shell variable must not make the whole fleet the canary.
+        errors::require(&field("selector"), &group.selector)?;
         let selector = labels(&field("selector"), &group.selector)?;
         groups.push(json!({"groupName": group.name, "groupClusterSelector": selector}));
     }
@@ -169,6 +188,11 @@ fn seconds(field: &str, duration: Option<Duration>) -> Result<Option<i64>, Statu
     }
 }
 
+/// A stored object to start from, so that what someone has added to the app by other means stays.
+fn editable(stored: &Value) -> Value {
+    Value::Object(stored.as_object().cloned().unwrap_or_default())
+}
+
 /// At the top level only, so that manifests stay as they are.
 fn without_nulls(mut object: Value) -> Value {
     if let Value::Object(fields) = &mut object {
@@ -215,5 +239,41 @@ mod tests {
             let said = rollout_strategy(&strategy).map_or_else(|it| it.message().into(), |it| it.to_string());
             assert!(said.contains(expected), "{said}");
         }
+    }
+
+    #[test]
+    fn what_a_request_does_not_speak_of_stays() {
+        let own = json!({"key": "spot", "operator": "Exists"});
+        let placement = json!({"metadata": {}, "spec": {"clusterSets": ["eu"], "tolerations": [own]}});
+        let set = json!({
+            "metadata": {"name": "shop", "annotations": {TARGET_ANNOTATION: "web"}},
+            "spec": {"paused": true, "placementRefs": [{"rolloutStrategy": {"progressive": {}, "gates": [1]}}]},
+        });
+        let [placement, set] =
+            [placement, set].map(|it| serde_json::from_value::<DynamicObject>(it).unwrap());
+        let stored = Stored::new("shop", Some(placement), vec![set]);
+        let strategy = Some(DeployStrategy::default());
+        let request = DeployRequest { name: "shop".into(), strategy, ..DeployRequest::default() };
+        let app = App::new(&request).unwrap();
+
+        assert_eq!(app.target_namespace(&stored), "web");
+        let spec = &app.placement(&stored).unwrap().data["spec"];
+        assert_eq!((&spec["clusterSets"], &spec["tolerations"][2]), (&json!(["eu"]), &own));
+        let spec = &app.sets(&stored.parts(), &stored).unwrap()[0].data["spec"];
+        assert_eq!(spec["paused"], true);
+        assert_eq!(
+            spec["placementRefs"][0]["rolloutStrategy"],
+            json!({"type": "All", "all": {}, "gates": [1]})
+        );
+        assert_eq!(
+            ["shop", "shop-0123abcd", "shop-staging"].map(|it| is_part("shop", it)),
+            [true, true, false]
+        );
+    }
+
+    #[test]
+    fn a_group_needs_a_selector() {
+        let groups = vec![DeployGroup { name: "canary".into(), ..DeployGroup::default() }];
+        assert!(decision_strategy(&DeployStrategy { groups, ..DeployStrategy::default() }).is_err());
     }
 }

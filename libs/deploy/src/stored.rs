@@ -7,7 +7,7 @@ use tonic::Status;
 use windrose_api::work::PLACEMENT_ROLLED_OUT;
 
 use crate::parts::{Object, Part};
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION};
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, TARGET_ANNOTATION};
 
 #[derive(Default)]
 pub(crate) struct Stored {
@@ -67,13 +67,28 @@ impl Stored {
 
     /// 0 for a replica set that does not exist.
     pub(crate) fn generation_of(&self, name: &str) -> i64 {
-        let set = self.sets.iter().find(|set| set.name_any() == name);
-        set.and_then(|set| set.metadata.generation).unwrap_or(0)
+        self.set(name).and_then(|set| set.metadata.generation).unwrap_or(0)
     }
 
-    /// A field of the placement's spec, or null.
-    pub(crate) fn placement(&self, field: &str) -> Value {
-        self.placement.as_ref().map_or(Value::Null, |it| it.data["spec"][field].clone())
+    /// Null for a replica set that does not exist.
+    pub(crate) fn spec_of(&self, name: &str) -> &Value {
+        self.set(name).map_or(&Value::Null, |set| &set.data["spec"])
+    }
+
+    pub(crate) fn placement_generation(&self) -> i64 {
+        self.placement.as_ref().and_then(|it| it.metadata.generation).unwrap_or(0)
+    }
+
+    pub(crate) fn placement_spec(&self) -> &Value {
+        self.placement.as_ref().map_or(&Value::Null, |it| &it.data["spec"])
+    }
+
+    pub(crate) fn target_namespace(&self) -> Option<&str> {
+        self.sets.last()?.annotations().get(TARGET_ANNOTATION).map(String::as_str)
+    }
+
+    fn set(&self, name: &str) -> Option<&DynamicObject> {
+        self.sets.iter().find(|set| set.name_any() == name)
     }
 
     /// The rollout strategy, or null.
@@ -87,7 +102,7 @@ fn depends_on(set: &DynamicObject, other: &DynamicObject) -> bool {
     items(&set.data["spec"]["dependsOn"]).iter().any(|it| it["name"] == other.name_any())
 }
 
-fn items(list: &Value) -> &[Value] {
+pub(crate) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 

@@ -9,6 +9,10 @@ use crate::{Problem, Result, scalar};
 /// One YAML document with sorted keys and no anchors. It ends in a line break and has no `---`.
 pub fn to_yaml(value: &impl Serialize) -> Result<String> {
     let value = serde_json::to_value(value).map_err(|error| Problem::Unwritable(error.to_string()))?;
+    // The YAML writer cannot be made to quote a key, and JSON is YAML too.
+    if has_reordering_key(&value) {
+        return Ok(format!("{value:#}\n"));
+    }
     let mut options = SerializerOptions::default();
     // A long line stays one line, so that it can be searched for and compared.
     options.folded_wrap_chars = usize::MAX;
@@ -21,6 +25,17 @@ pub fn to_yaml(value: &impl Serialize) -> Result<String> {
 pub fn acts_on_terminal(character: char) -> bool {
     matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         || (character.is_control() && !matches!(character, '\t' | '\n'))
+}
+
+fn has_reordering_key(value: &Value) -> bool {
+    let reorders = |character| matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    match value {
+        Value::Array(items) => items.iter().any(has_reordering_key),
+        Value::Object(fields) => {
+            fields.iter().any(|(key, it)| key.contains(reorders) || has_reordering_key(it))
+        }
+        _ => false,
+    }
 }
 
 struct Unambiguous<'a>(&'a Value);
