@@ -1,0 +1,145 @@
+//! Generates `docs/reference.md` from the protos and their comments, and checks that it is current.
+
+use prost::Message;
+use prost_types::field_descriptor_proto::{Label, Type};
+use prost_types::{
+    DescriptorProto, EnumDescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
+    ServiceDescriptorProto,
+};
+
+const PACKAGE: &str = "windrose.v1";
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference.md");
+const HEAD: &str = "# API reference
+
+The package `windrose.v1`. [The API](api.md) covers tokens, paging, watches and errors, and
+[`examples/clients`](../examples/clients) has clients. `proto/update.sh` generates this page from the protos.
+";
+
+// A comment is found by the field numbers that lead to its subject in descriptor.proto.
+const MESSAGES: i32 = 4;
+const ENUMS: i32 = 5;
+const SERVICES: i32 = 6;
+/// A service's methods, a message's fields and an enum's values.
+const MEMBERS: i32 = 2;
+const NESTED_MESSAGES: i32 = 3;
+const NESTED_ENUMS: i32 = 4;
+
+#[test]
+fn the_reference_is_current() {
+    let mut files = FileDescriptorSet::decode(windrose_proto::DESCRIPTORS).unwrap().file;
+    files.retain(|file| file.package() == PACKAGE);
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    let page = page(&files);
+    if std::env::var_os("WINDROSE_WRITE_REFERENCE").is_some() {
+        std::fs::write(PAGE, &page).unwrap();
+    }
+    assert!(
+        std::fs::read_to_string(PAGE).unwrap() == page,
+        "docs/reference.md is stale; run proto/update.sh"
+    );
+}
+
+fn page(files: &[FileDescriptorProto]) -> String {
+    let (mut services, mut types) = (String::new(), String::new());
+    for file in files {
+        let at = |kind, index| Place { file, path: vec![kind, index] };
+        services.extend(file.service.iter().zip(0..).map(|(it, index)| service(it, &at(SERVICES, index))));
+        types += &format!("\n## Types of {}\n", file.name().rsplit('/').next().unwrap_or_default());
+        types.extend(
+            file.message_type.iter().zip(0..).map(|(it, index)| message(it, "", &at(MESSAGES, index))),
+        );
+        types
+            .extend(file.enum_type.iter().zip(0..).map(|(it, index)| enumeration(it, "", &at(ENUMS, index))));
+    }
+    format!("{HEAD}{services}{types}")
+}
+
+struct Place<'a> {
+    file: &'a FileDescriptorProto,
+    path: Vec<i32>,
+}
+
+impl Place<'_> {
+    fn inner(&self, kind: i32, index: i32) -> Self {
+        Self { file: self.file, path: [&self.path[..], &[kind, index]].concat() }
+    }
+
+    /// On one line, and safe in a table.
+    fn comment(&self) -> String {
+        let mut locations = self.file.source_code_info.iter().flat_map(|info| &info.location);
+        let comment = locations.find(|it| it.path == self.path).map_or("", |it| it.leading_comments());
+        comment.split_whitespace().collect::<Vec<_>>().join(" ").replace('|', "\\|").replace('<', "&lt;")
+    }
+
+    fn section(&self, title: &str, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+        let rows: String = rows.map(|row| format!("| {} |\n", row.join(" | "))).collect();
+        let table = format!("| {} |\n|{}\n{rows}", header.join(" | "), "---|".repeat(header.len()));
+        let blocks =
+            [format!("{title}\n"), self.comment() + "\n", if rows.is_empty() { rows } else { table }];
+        blocks.iter().filter(|block| !block.trim().is_empty()).map(|block| format!("\n{block}")).collect()
+    }
+}
+
+fn service(service: &ServiceDescriptorProto, place: &Place<'_>) -> String {
+    let rows = service.method.iter().zip(0..).map(|(it, index)| {
+        let stream = if it.server_streaming() { "stream of " } else { "" };
+        let answer = format!("{stream}{}", link(it.output_type()));
+        vec![format!("`{}`", it.name()), link(it.input_type()), answer, place.inner(MEMBERS, index).comment()]
+    });
+    place.section(&format!("## {}", service.name()), &["Call", "Request", "Answer", "Meaning"], rows)
+}
+
+fn message(it: &DescriptorProto, prefix: &str, place: &Place<'_>) -> String {
+    let rows = it.field.iter().zip(0..).map(|(field, index)| {
+        vec![format!("`{}`", field.name()), shape(field, it), place.inner(MEMBERS, index).comment()]
+    });
+    let mut text = place.section(&format!("### {prefix}{}", it.name()), &["Field", "Type", "Meaning"], rows);
+    let prefix = format!("{prefix}{}.", it.name());
+    for (nested, index) in it.nested_type.iter().zip(0..).filter(|(nested, _)| !is_map_entry(nested)) {
+        text += &message(nested, &prefix, &place.inner(NESTED_MESSAGES, index));
+    }
+    for (nested, index) in it.enum_type.iter().zip(0..) {
+        text += &enumeration(nested, &prefix, &place.inner(NESTED_ENUMS, index));
+    }
+    text
+}
+
+fn enumeration(it: &EnumDescriptorProto, prefix: &str, place: &Place<'_>) -> String {
+    let values = it.value.iter().zip(0..);
+    let rows = values
+        .map(|(value, index)| vec![format!("`{}`", value.name()), place.inner(MEMBERS, index).comment()]);
+    place.section(&format!("### {prefix}{}", it.name()), &["Value", "Meaning"], rows)
+}
+
+/// Like `list of string`.
+fn shape(field: &FieldDescriptorProto, owner: &DescriptorProto) -> String {
+    let is_its_entry =
+        |it: &&DescriptorProto| is_map_entry(it) && field.type_name().ends_with(&format!(".{}", it.name()));
+    if let Some([key, value]) = owner.nested_type.iter().find(is_its_entry).map(|entry| &entry.field[..]) {
+        return format!("map of {} to {}", type_of(key), type_of(value));
+    }
+    match field.oneof_index.and_then(|index| owner.oneof_decl.get(usize::try_from(index).ok()?)) {
+        _ if field.label() == Label::Repeated => format!("list of {}", type_of(field)),
+        _ if field.proto3_optional() => format!("optional {}", type_of(field)),
+        Some(choice) => format!("{}, one of `{}`", type_of(field), choice.name()),
+        None => type_of(field),
+    }
+}
+
+fn type_of(field: &FieldDescriptorProto) -> String {
+    match field.r#type() {
+        Type::Message | Type::Enum => link(field.type_name()),
+        scalar => format!("{scalar:?}").to_lowercase(),
+    }
+}
+
+fn link(full_name: &str) -> String {
+    match full_name.strip_prefix(&format!(".{PACKAGE}.")) {
+        Some(name) => format!("[{name}](#{})", name.to_lowercase().replace('.', "")),
+        None => full_name.trim_start_matches('.').to_owned(),
+    }
+}
+
+fn is_map_entry(message: &DescriptorProto) -> bool {
+    message.options.as_ref().is_some_and(|options| options.map_entry())
+}
