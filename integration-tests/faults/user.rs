@@ -25,7 +25,7 @@ pub(super) async fn roll_out(
     stop: &CancellationToken,
 ) -> Workload {
     while !stop.is_cancelled() {
-        if rng.u8(..5) == 0 {
+        if workload.version > 1 && rng.u8(..4) == 0 {
             let successor = trial.start(workload.kind).await;
             trial.withdraw(std::mem::replace(&mut workload, successor)).await;
         } else {
