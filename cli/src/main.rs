@@ -144,7 +144,8 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let command =
+        Command::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
     // This fails only if a provider is installed already.
     #[allow(
         deprecated,
