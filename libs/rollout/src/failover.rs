@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windrose_api::digest;
-use windrose_api::work::{self, RemovalStatus};
+use windrose_api::work::{self, RemovalStatus, ReplacedCluster};
 
 use crate::strategy::Amount;
 use crate::whole_seconds;
@@ -27,6 +27,8 @@ pub struct Departures<'a, 'f> {
     pub holders: usize,
     /// How many healthy copies the selected clusters lack.
     pub lacking: usize,
+    /// As last recorded. Their works may be gone, whatever a cache shows.
+    pub replaced: &'f [ReplacedCluster],
     pub is_selected: &'f dyn Fn(&str) -> bool,
     pub is_approved: &'f dyn Fn(&str) -> bool,
 }
@@ -34,8 +36,9 @@ pub struct Departures<'a, 'f> {
 #[derive(Debug, Default)]
 pub struct Removals<'a> {
     pub now: BTreeSet<&'a str>,
-    /// To be recorded by compare-and-swap before any of them.
+    /// To be recorded by compare-and-swap before any of them, as is `replaced`.
     pub record: Option<RemovalStatus>,
+    pub replaced: Vec<ReplacedCluster>,
     /// What needs approval.
     pub held: Option<String>,
     pub recheck: Option<Timestamp>,
@@ -59,13 +62,30 @@ impl Failover {
             None => Removals { now: fleet.leaving.iter().map(|it| it.0).collect(), ..Removals::default() },
         };
         if self.keeps_until_replaced {
-            // One old copy stays for each that is lacking, and the healthy ones are the last to go.
-            let mut leaving = fleet.leaving.clone();
-            leaving.sort_by_key(|&(_, is_healthy)| !is_healthy);
-            leaving.iter().take(fleet.lacking).for_each(|(name, _)| _ = removals.now.remove(name));
+            keep_stand_ins(&mut removals, fleet, now);
         }
         removals
     }
+}
+
+/// One healthy old copy stays for each that is lacking, and all stay if there are not enough.
+///
+/// Which are healthy depends on how fresh a cache is. So the copies that go are recorded, or two
+/// passes could each count on the one that the other removes.
+fn keep_stand_ins(removals: &mut Removals<'_>, fleet: &Departures<'_, '_>, now: Timestamp) {
+    let given_up: BTreeSet<_> = fleet.replaced.iter().map(|it| it.cluster.as_str()).collect();
+    let healthy = fleet.leaving.iter().filter(|(name, is_healthy)| *is_healthy && !given_up.contains(name));
+    let stand_ins: BTreeSet<_> = healthy.map(|(name, _)| *name).take(fleet.lacking).collect();
+    removals.now.retain(|name| stand_ins.len() == fleet.lacking && !stand_ins.contains(name));
+
+    let ends = |it: &ReplacedCluster| it.since.0.checked_add(WINDOW).unwrap_or(Timestamp::MAX);
+    let has_work = |name: &str| fleet.leaving.binary_search_by_key(&name, |it| it.0).is_ok();
+    let earlier = fleet.replaced.iter().filter(|it| now < ends(it) || has_work(&it.cluster)).cloned();
+    let new = removals.now.iter().filter(|name| !given_up.contains(*name));
+    let new = new.map(|&name| ReplacedCluster { cluster: name.to_owned(), since: Time(whole_seconds(now)) });
+    removals.replaced = earlier.chain(new).collect();
+    let lapses = removals.replaced.iter().map(ends).filter(|&at| at > now);
+    removals.recheck = lapses.chain(removals.recheck).min();
 }
 
 fn within<'a>(
@@ -112,7 +132,7 @@ fn within<'a>(
     }
     let record = Some(record).filter(|it| it.gate.is_some() || !it.allowed.is_empty());
     let recheck = record.as_ref().map(ends).filter(|&at| at > now);
-    Removals { now: cleared.into_iter().collect(), record, held, recheck }
+    Removals { now: cleared.into_iter().collect(), record, replaced: Vec::new(), held, recheck }
 }
 
 #[cfg(test)]
@@ -144,6 +164,7 @@ mod tests {
                 leaving: leaving.collect(),
                 holders: self.works.len(),
                 lacking,
+                replaced: &[],
                 is_selected: &|name| selected.contains(&name),
                 is_approved: &|gate| self.approved.as_deref() == Some(gate),
             };

@@ -3,6 +3,7 @@
 //! The decisions, the bodies of the writes and the parsing of what is stored are the real ones.
 
 mod hub;
+mod moves;
 mod safeguards;
 mod values;
 

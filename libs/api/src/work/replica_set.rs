@@ -183,6 +183,9 @@ pub struct ReplicaSetStatus {
     pub gates: Vec<GateStatus>,
     /// The recent and the held removals, under failover.maxRemovals.
     pub removal: Option<RemovalStatus>,
+    /// The clusters whose copy was lately given up, under failover.keepUntilReplaced.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<ReplacedCluster>,
     /// The first 100 clusters for which no work can be made. They keep what they have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unrendered: Vec<UnrenderedCluster>,
@@ -240,6 +243,14 @@ pub struct StartedCluster {
     /// The cluster's name.
     pub cluster: String,
     /// When its turn began.
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ReplacedCluster {
+    /// The cluster's name.
+    pub cluster: String,
+    /// When its copy was given up.
     pub since: Time,
 }
 

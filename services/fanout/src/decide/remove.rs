@@ -13,8 +13,8 @@ impl Pass<'_> {
     /// It also corrects the placement labels of the works that stay.
     pub(super) fn tidy(&self, turns: &Turns, findings: &mut Findings, decision: &mut Decision) {
         let Snapshot { set, targets, .. } = self.snapshot;
-        let Removals { now: mut leaving, record, held, recheck } = removals(self);
-        decision.status.removal = record;
+        let Removals { now: mut leaving, record, replaced, held, recheck } = removals(self);
+        (decision.status.removal, decision.status.replaced) = (record, replaced);
         decision.recheck_by(recheck);
         findings.extend(held.map(|why| (WAITING, why)));
 
@@ -51,7 +51,7 @@ pub(crate) fn removals<'a>(pass: &Pass<'a>) -> Removals<'a> {
     let holders = pass.sites.iter().filter(|site| site.kept.is_some());
     let leaving = holders.clone().filter(|site| site.pacer.is_none());
     let leaving: Vec<_> = leaving.map(|site| (site.name, site.is_healthy())).collect();
-    if leaving.is_empty() && set.status.removal.is_none() {
+    if leaving.is_empty() && set.status.removal.is_none() && set.status.replaced.is_empty() {
         return Removals::default();
     }
     let selected = || pass.sites.iter().filter(|site| site.pacer.is_some());
@@ -67,6 +67,7 @@ pub(crate) fn removals<'a>(pass: &Pass<'a>) -> Removals<'a> {
         } else {
             selected().filter(|site| !site.is_healthy()).count()
         },
+        replaced: &set.status.replaced,
         is_selected: &|cluster| targets.pacer_of(cluster).is_some(),
         is_approved: &|gate| set.approver(gate).is_some(),
     };

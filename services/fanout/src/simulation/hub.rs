@@ -78,7 +78,9 @@ impl Hub {
         let facts = |(&name, tier): (&&str, &u32)| {
             (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
         };
-        let clusters = self.tiers.iter().filter(|_| !source.1.is_uniform()).map(facts).collect();
+        let members = &self.selection_history[selection].members;
+        let is_tailored = |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
+        let clusters = self.tiers.iter().filter(is_tailored).map(facts).collect();
         Snapshot {
             serving: Serving::new(&key, source, &clusters, None).map(Arc::new),
             archived: set.intent().new_record(&set.status, String::new(), self.now),

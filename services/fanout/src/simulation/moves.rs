@@ -1,0 +1,142 @@
+//! The same hub and replicas with a workload that moves between clusters: failover, a dependency and a split.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use fastrand::Rng;
+use jiff::SignedDuration;
+use serde_json::json;
+use windrose_rollout::Progress;
+
+use super::Replica;
+use super::hub::{CLUSTERS, Hub};
+use crate::decide::{Write, decide};
+use crate::ledger::Ledger;
+use crate::snapshot::Prerequisite;
+
+const COPIES: usize = 2;
+const TOTAL: u64 = 11;
+
+struct Run {
+    random: Rng,
+    hub: Hub,
+    replicas: [Replica; 2],
+    selected: Vec<&'static str>,
+    /// The clusters that have not been selected yet.
+    spare: Vec<&'static str>,
+    /// Where the dependency runs.
+    prepared: HashSet<Arc<str>>,
+    /// The clusters that have reported healthy.
+    proven: BTreeSet<&'static str>,
+}
+
+impl Run {
+    fn new(seed: u64, is_split: bool) -> Self {
+        let (mut random, mut hub) = (Rng::with_seed(seed), Hub::new(&json!({"type": "All"})));
+        let split = is_split.then(|| json!({"total": TOTAL, "target": {"kind": "App", "name": "web"}}));
+        let manifest =
+            json!({"apiVersion": "v1", "kind": "App", "metadata": {"name": "web"}, "spec": {"replicas": 0}});
+        hub.edit(&json!({
+            "manifestWorkTemplate": {"workload": {"manifests": [manifest]}},
+            "failover": {"keepUntilReplaced": true},
+            "dependsOn": [{"name": "base"}],
+            "replicaSplit": split,
+        }));
+        let mut spare = CLUSTERS.to_vec();
+        random.shuffle(&mut spare);
+        let selected = spare.split_off(spare.len() - COPIES);
+        spare.iter().for_each(|cluster| hub.toggle(cluster));
+        let replicas = [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() });
+        Self { random, hub, replicas, selected, spare, prepared: HashSet::new(), proven: BTreeSet::new() }
+    }
+
+    fn step(&mut self) {
+        let (replica, cluster) = (self.random.usize(0..2), self.random.choice(CLUSTERS).unwrap());
+        match self.random.u32(0..100) {
+            0..2 => self.replace_one(),
+            2 => self.replicas[replica] = Replica { seen: self.hub.latest(), unsent: Vec::new() },
+            3..15 => _ = self.prepared.insert(cluster.into()),
+            15..30 => self.report(cluster),
+            30..60 => {
+                let watch = self.random.usize(0..3);
+                let seen = &mut self.replicas[replica].seen[watch];
+                *seen = self.random.usize(*seen..=self.hub.latest()[watch]);
+            }
+            60..80 if self.replicas[replica].unsent.is_empty() => self.reconcile(replica),
+            _ => self.send(replica),
+        }
+    }
+
+    fn replace_one(&mut self) {
+        let Some(new) = self.spare.pop() else { return };
+        let old = std::mem::replace(&mut self.selected[self.random.usize(0..COPIES)], new);
+        self.hub.toggle(new);
+        self.hub.toggle(old);
+    }
+
+    fn report(&mut self, cluster: &'static str) {
+        self.proven.extend(self.hub.report(cluster, true).then_some(cluster));
+    }
+
+    fn reconcile(&mut self, replica: usize) {
+        let mut snapshot = self.hub.snapshot(self.replicas[replica].seen);
+        snapshot.prerequisites =
+            vec![Prerequisite { name: "base".into(), met_on: Some(self.prepared.clone()) }];
+        let decision = decide(&snapshot, &Ledger::default(), |_| true, self.hub.now);
+        if !self.hub.record(&snapshot.set, &decision.status) {
+            return;
+        }
+        // As the reconciler does, it confirms the selection before a removal.
+        let is_live = snapshot.targets.0 == self.hub.snapshot(self.hub.latest()).targets.0;
+        let actions =
+            decision.actions.into_iter().filter(|it| is_live || !matches!(it.change, Write::Delete { .. }));
+        self.replicas[replica].unsent = actions.map(|action| (snapshot.clone(), action)).collect();
+    }
+
+    fn send(&mut self, replica: usize) {
+        let unsent = &mut self.replicas[replica].unsent;
+        self.random.shuffle(unsent);
+        let Some((snapshot, action)) = unsent.pop() else { return };
+        let before = self.proven_copies();
+        self.hub.write(&snapshot, &action);
+        assert!(self.prepared.contains(&action.work.namespace), "{action:?} is ahead of the dependency");
+        let cluster = &action.work.namespace;
+        assert!(self.proven_copies() >= before.min(COPIES), "{cluster} lost a copy that has no replacement");
+    }
+
+    fn proven_copies(&self) -> usize {
+        self.proven.iter().filter(|cluster| self.hub.manifest_on(cluster).is_some()).count()
+    }
+
+    /// Left alone, the selected clusters and no others run the workload.
+    fn settle(&mut self) {
+        self.prepared.extend(CLUSTERS.map(Arc::from));
+        (0..CLUSTERS.len() * 2).for_each(|it| self.send(it % 2));
+        for _ in 0..4 {
+            self.replicas[0].seen = self.hub.latest();
+            self.reconcile(0);
+            (0..CLUSTERS.len()).for_each(|_| self.send(0));
+            CLUSTERS.into_iter().for_each(|cluster| self.report(cluster));
+            self.hub.now += SignedDuration::from_secs(1);
+        }
+        let works = self.hub.snapshot(self.hub.latest()).works;
+        self.selected.sort_unstable();
+        assert_eq!(works.iter().map(|(key, _)| &*key.namespace).collect::<Vec<_>>(), self.selected);
+        assert!(works.iter().all(|(_, work)| matches!(work.progress, Progress::Succeeded { .. })));
+    }
+}
+
+#[test]
+fn a_move_keeps_the_copies_follows_the_dependency_and_ends_with_the_whole_total() {
+    for seed in 0..std::env::var("WINDROSE_SEEDS").map_or(100, |count| count.parse().unwrap()) {
+        // Shown only if the test fails, where the last line names the seed.
+        println!("seed {seed}");
+        let is_split = seed % 3 == 0;
+        let mut run = Run::new(seed, is_split);
+        (0..500).for_each(|_| run.step());
+        run.settle();
+        let share =
+            |cluster: &&str| run.hub.manifest_on(cluster).unwrap()["spec"]["replicas"].as_u64().unwrap();
+        assert_eq!(run.selected.iter().map(share).sum::<u64>(), if is_split { TOTAL } else { 0 });
+    }
+}
