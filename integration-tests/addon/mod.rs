@@ -50,7 +50,7 @@ async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Process {
     let credentials = hub.admit(&Identity::of_service(service, "windrose-system")).await.unwrap();
     let launch =
         lab.windrose(service.name(), std::path::Path::new(BINARY), ["serve", service.name()]).unwrap();
-    let launch = launch.flag("--kubeconfig", credentials.kubeconfig());
+    let launch = launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "windrose-system");
     launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap()
 }
 

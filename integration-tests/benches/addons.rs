@@ -208,6 +208,7 @@ async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Result<Proces
         lab.windrose(service.name(), Path::new(env!("CARGO_BIN_EXE_windrose")), ["serve", service.name()])?;
     launch
         .flag("--kubeconfig", credentials.kubeconfig())
+        .flag("--namespace", "windrose-system")
         .flag("--listen", lab.address()?.to_string())
         .start()
         .await

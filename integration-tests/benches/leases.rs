@@ -26,8 +26,10 @@ async fn main() -> Result<()> {
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
     let credentials = hub.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await?;
     let service = lab.windrose("registration", env!("CARGO_BIN_EXE_windrose"), ["serve", "registration"])?;
-    let service =
-        service.flag("--kubeconfig", credentials.kubeconfig()).flag("--listen", lab.address()?.to_string());
+    let service = service
+        .flag("--kubeconfig", credentials.kubeconfig())
+        .flag("--namespace", SYSTEM_NAMESPACE)
+        .flag("--listen", lab.address()?.to_string());
     let (service, client) = (service.start().await?, &hub.client()?);
 
     let create = async |number| {

@@ -46,7 +46,9 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let broker = brokers.replica(address, account.kubeconfig()).start().await.unwrap();
     let registration =
         plane.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
-    let signing = lab.windrose("signing", BINARY, ["serve", "registration"]).unwrap();
+    // The sandbox's own replica has no signer, so this one must not share the requests with it.
+    let args = ["serve", "registration", "--disable-leader-election"];
+    let signing = lab.windrose("signing", BINARY, args).unwrap();
     let _signing =
         (signing.flag("--kubeconfig", registration.kubeconfig()).flag("--namespace", SYSTEM_NAMESPACE))
             .flag("--listen", lab.address().unwrap().to_string())

@@ -3,10 +3,11 @@
 use anyhow::ensure;
 use serde_json::json;
 use tonic::Code;
+use windrose_install::Service;
 use windrose_proto::v1;
 use windrose_sandbox::{Options, Sandbox};
 
-use crate::support::{BINARY, Cli, Fleet, Grpc, HEALTHY, Rest, eventually};
+use crate::support::{BINARY, Cli, FAILED, Fleet, Grpc, HEALTHY, Rest, eventually};
 
 #[tokio::test]
 async fn the_hub_outlives_the_death_of_each_part() {
@@ -14,6 +15,7 @@ async fn the_hub_outlives_the_death_of_each_part() {
     a_dead_service_is_named_and_the_others_answer(&sandbox).await;
     kills_during_a_fan_out_leave_one_work_on_each_cluster(&sandbox).await;
     a_restart_neither_forgets_a_turn_nor_leaks_a_work(&sandbox).await;
+    another_replica_keeps_a_gate_an_abort_and_a_held_removal(&sandbox).await;
     changes_flow_again_after_an_outage_of_the_api_server_and_of_jaeger(&sandbox).await;
     for name in ["gateway", "placement", "fanout", "status", "cluster1-agent"] {
         assert!(sandbox.process(name).unwrap().stop().await.unwrap().success(), "{name}");
@@ -72,6 +74,64 @@ async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
     fleet.hub.delete(&rollout.path).await;
     fanout.restart().await.unwrap();
     rollout.reaches("").await;
+}
+
+async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sandbox) {
+    let (fleet, cli) = (Fleet::new(sandbox.hub(), "heirs", 3).await, Cli(sandbox));
+    sandbox.scale(Service::Fanout, 2).await.unwrap();
+    let replicas = ["fanout", "fanout-2"].map(|name| sandbox.process(name).unwrap());
+    replicas[1].stop().await.unwrap();
+    // The heir is a new process, and then the only one.
+    let hand_over_to = async |heir: usize| {
+        replicas[heir].restart().await.unwrap();
+        replicas[1 - heir].stop().await.unwrap();
+        eventually(async || cli.run("get rollouts", "").await.map_err(anyhow::Error::msg)).await;
+    };
+    let by_one = json!({"decisionStrategy": {"groupStrategy": {"clustersPerDecisionGroup": 1}}});
+    fleet.place("grouped", by_one).await;
+    let gates = json!([{"name": "go", "after": {"groupIndex": 0}, "approval": true}]);
+    let strategy = json!({"type": "ProgressivePerGroup", "failureStrategy": "AbortAll", "gates": gates});
+    let rollout = fleet.roll_out("app", json!([{"name": "grouped", "rolloutStrategy": strategy}])).await;
+    rollout.reaches("1:v1").await;
+    rollout.report(1, HEALTHY).await;
+    rollout.says("gate go is shut").await;
+
+    hand_over_to(1).await;
+    cli.ok("rollout pause app -n heirs").await;
+    rollout.says("False Paused").await;
+    cli.ok("rollout resume app -n heirs").await;
+    rollout.says("gate go is shut").await;
+    assert_eq!(rollout.spread().await.unwrap(), "1:v1");
+    cli.ok("rollout approve app -n heirs").await;
+    for (number, spread) in [(2, "1:v1 2:v1"), (3, "1:v1 2:v1 3:v1")] {
+        rollout.reaches(spread).await;
+        rollout.report(number, HEALTHY).await;
+    }
+    rollout.says("True Complete").await;
+    rollout.change(2).await;
+    rollout.reaches("1:v2 2:v1 3:v1").await;
+    rollout.report(1, FAILED).await;
+    rollout.says("False Aborted").await;
+
+    hand_over_to(0).await;
+    fleet.join(4).await;
+    rollout.reaches("1:v1 2:v1 3:v1 4:v1").await;
+    fleet.hub.merge(&rollout.path, json!({"spec": {"failover": {"maxRemovals": 0}}})).await;
+    let holds = async |earlier: &str| {
+        let set = fleet.hub.get(&rollout.path).await?;
+        let gate = set["status"]["removal"]["gate"].as_str().filter(|&gate| gate != earlier);
+        gate.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("no new removal is held"))
+    };
+    fleet.leave(4).await;
+    let first = eventually(async || holds("").await).await;
+
+    hand_over_to(1).await;
+    fleet.leave(3).await;
+    eventually(async || holds(&first).await).await;
+    assert_eq!(rollout.spread().await.unwrap(), "1:v1 2:v1 3:v1 4:v1");
+    cli.ok("rollout approve app -n heirs").await;
+    rollout.reaches("1:v1 2:v1").await;
+    hand_over_to(0).await;
 }
 
 async fn changes_flow_again_after_an_outage_of_the_api_server_and_of_jaeger(sandbox: &Sandbox) {

@@ -18,7 +18,8 @@ async fn no_selected_cluster_is_lost_to_a_fault() {
 
 async fn serve(lab: &Lab, hub: &ControlPlane, name: &str, identity: &Identity) -> Process {
     let credentials = hub.admit(identity).await.unwrap();
-    let launch = lab.windrose(name, BINARY, ["serve", "placement"]).unwrap();
+    // With no split between them, two replicas race for every placement.
+    let launch = lab.windrose(name, BINARY, ["serve", "placement", "--disable-leader-election"]).unwrap();
     let launch = launch.flag("--kubeconfig", credentials.kubeconfig());
     launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap()
 }

@@ -66,7 +66,9 @@ async fn works_flow_after_the_first_certificate_has_expired(member: Member<'_>, 
 async fn a_trusted_user_joins_unasked_and_gets_profiles(sandbox: &Sandbox) {
     let credentials =
         sandbox.hub().admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
-    let second = sandbox.lab().windrose("second-registration", BINARY, ["serve", "registration"]).unwrap();
+    // Its settings differ from the sandbox's own replica's, so it must not share the clusters with that.
+    let args = ["serve", "registration", "--disable-leader-election"];
+    let second = sandbox.lab().windrose("second-registration", BINARY, args).unwrap();
     let second = second
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--listen", sandbox.lab().address().unwrap().to_string());
