@@ -104,6 +104,12 @@ impl Churn {
             self.hub.request_text(http::Request::delete(path).body(Vec::new())?).await?;
             self.until(path, |object| object.is_none()).await?;
         }
+        // A cluster's namespace outlasts it, and would make the hub itself grow.
+        for number in 0..NEW_CLUSTERS {
+            let path = format!("/api/v1/namespaces/{name}-{number}");
+            self.hub.request_text(http::Request::delete(&path).body(Vec::new())?).await?;
+            self.until(&path, |object| object.is_none()).await?;
+        }
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use tonic::Code;
 use windrose_api::cluster::GRPC_SIGNER;
 use windrose_certs::{Certificate, Invitation, PrivateKey, Subject};
 use windrose_cloudevents::resync::SpecResync;
-use windrose_cloudevents::{Action, DataType, object, refusal_in};
+use windrose_cloudevents::{Action, DataType, Grpc, object, refusal_in};
 use windrose_install::{Identity, Service};
 use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
 
@@ -113,7 +113,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     scene.deploy("second").await;
 
     // A stream that is open ends with the cluster's rights.
-    let grpc = client(&scene.dir.join("config.yaml"));
+    let grpc = scene.connect_as_agent().await;
     let mut works = grpc.subscribe(&agent_of(NAME), DataType::Works).await.unwrap();
     Cli(sandbox).ok("cluster deny edge").await;
     eventually(async || {
@@ -202,7 +202,7 @@ impl Scene<'_> {
         assert!(self.cluster.get(&secret).await["data"]["token"].is_string());
 
         // Open Cluster Management's agent follows add-ons in the other version.
-        let grpc = client(&self.dir.join("config.yaml"));
+        let grpc = self.connect_as_agent().await;
         let mut addons = grpc.subscribe(&agent_of(NAME), DataType::BetaAddons).await.unwrap();
         grpc.publish(SpecResync::default().event(DataType::BetaAddons, NAME, NAME)).await.unwrap();
         let beta: Value = addons.next().await.unwrap().data().unwrap();
@@ -217,8 +217,15 @@ impl Scene<'_> {
         self.cluster.until(&secret, Value::is_null).await;
     }
 
-    async fn speaks_for_no_other_cluster(&self) {
+    /// A renewal replaces the key and then the certificate, and no connection can be made in between.
+    async fn connect_as_agent(&self) -> Grpc {
         let grpc = client(&self.dir.join("config.yaml"));
+        eventually(async || Ok(grpc.subscribe(&agent_of(NAME), DataType::Works).await.map(drop)?)).await;
+        grpc
+    }
+
+    async fn speaks_for_no_other_cluster(&self) {
+        let grpc = self.connect_as_agent().await;
         let send = async |kind, cluster, object: &Value| {
             grpc.publish(object::event(kind, NAME, cluster, object)).await.err().map(|it| it.code())
         };
