@@ -40,8 +40,15 @@ pub(crate) struct Cache {
 
 pub(crate) struct Entry {
     pub report: WorkReport,
-    /// This generation has had its outcome, and with it its one span.
-    has_settled: bool,
+    reached: Reached,
+}
+
+/// The best outcome that a generation has had. Each step up gets one span.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reached {
+    Nothing,
+    Failure,
+    Success,
 }
 
 #[derive(Default)]
@@ -105,16 +112,18 @@ impl Cache {
         }
     }
 
-    /// Joins the work's trace if this is the first outcome of its generation.
+    /// Joins the work's trace if this is the first outcome of its generation, or its first success.
     fn enter(&mut self, key: &Key, report: WorkReport) -> Entry {
         let work = &report.work;
-        let had_settled = self.works.get(key).is_some_and(|old| {
-            old.has_settled
-                && (&old.report.work.uid, old.report.work.generation) == (&work.uid, work.generation)
-        });
-        let is_outcome = !matches!(work.progress, Progress::Running { .. });
-        if is_outcome
-            && !had_settled
+        let is_same = |old: &Work| (&old.uid, old.generation) == (&work.uid, work.generation);
+        let old = self.works.get(key).filter(|old| is_same(&old.report.work));
+        let before = old.map_or(Reached::Nothing, |old| old.reached);
+        let reached = match work.progress {
+            Progress::Running { .. } => Reached::Nothing,
+            Progress::Failed => Reached::Failure,
+            Progress::Succeeded { .. } => Reached::Success,
+        };
+        if reached > before
             && self.is_listed
             && self.speaks_for(key, work)
             && let Some(span) = spans::of_outcome(key, &report)
@@ -122,7 +131,7 @@ impl Cache {
         {
             self.aggregates.entry(set.clone()).or_default().spans.push(span);
         }
-        Entry { has_settled: had_settled || is_outcome, report }
+        Entry { reached: reached.max(before), report }
     }
 
     fn recount(&mut self, report: Option<&WorkReport>, count: fn(&mut Tally, &Work)) {
