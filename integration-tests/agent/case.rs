@@ -45,9 +45,9 @@ async fn world() -> &'static World {
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
         let (brokers, relays) = (Brokers::new(&lab)?, [lab.address()?, lab.address()?]);
         let broker = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await?;
-        let replica = brokers
-            .replica(relays[0], broker.kubeconfig())
-            .flag("--mqtt-config", brokers.mqtt_config(relays[1], "hub"));
+        let replica = (brokers.replica(relays[0], broker.kubeconfig()))
+            .args(["--work-driver=mqtt", "--disable-leader-election"])
+            .flag("--work-driver-config", brokers.mqtt_config(relays[1], "hub"));
         let _processes = [brokers.mosquitto(relays[1]).await?, replica.start().await?];
         anyhow::Ok(World { lab, hub, cluster, agent, broker, brokers, relays, _processes })
     };

@@ -97,8 +97,8 @@ impl Brokers {
     /// The user is `hub`, or a cluster.
     pub(crate) fn mqtt_config(&self, address: SocketAddr, user: &str) -> PathBuf {
         let topics = "topics:
-  sourceEvents: sources/hub/clusters/+/sourceevents
-  agentEvents: sources/hub/clusters/+/agentevents
+  sourceEvents: sources/mwrsctrl/clusters/+/sourceevents
+  agentEvents: sources/mwrsctrl/clusters/+/agentevents
   sourceBroadcast: sources/+/sourcebroadcast
   agentBroadcast: clusters/+/agentbroadcast";
         let authority = self.serving.ca_file.display();

@@ -172,7 +172,8 @@ async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
     let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
     let mosquitto = brokers.mosquitto(address).await.unwrap();
     let hub = brokers.replica(case.world.lab.address().unwrap(), case.world.broker.kubeconfig());
-    let hub = hub.flag("--mqtt-config", brokers.mqtt_config(address, "hub")).start().await.unwrap();
+    let hub = hub.args(["--work-driver=mqtt", "--disable-leader-election"]);
+    let hub = hub.flag("--work-driver-config", brokers.mqtt_config(address, "hub")).start().await.unwrap();
     let _agent = case.alone(&case.route_to(address)).args([EVICT_AT_ONCE]).start().await.unwrap();
 
     for (name, part) in [("hub", &hub), ("mosquitto", &mosquitto)] {

@@ -64,7 +64,7 @@ async fn removal_lists_what_goes_voids_the_certificate_and_allows_a_return() {
     );
     assert!(member.becomes(|_| true).await["metadata"]["deletionTimestamp"].is_null());
 
-    member.command("remove").await.unwrap();
+    member.command("remove --yes").await.unwrap();
     member.cluster().lacks(&workload).await.unwrap();
     leaves_no_rights(member).await;
     for line in [
@@ -93,7 +93,7 @@ async fn workloads_that_are_kept_outlive_their_rollouts_works() {
     fleet.hub.merge(&rollout.path, json!({"spec": {"manifestWorkTemplate": template}})).await;
     Cli(member.sandbox).ok("rollout status app -n keeping --timeout 3m").await;
 
-    let printed = member.command("remove --keep-workloads").await.unwrap();
+    let printed = member.command("remove --yes --keep-workloads").await.unwrap();
     assert!(printed.contains("keeping/app   stays"), "{printed}");
     assert_eq!(member.hub().list(&member.works()).await.unwrap().len(), 0);
     for path in [plain.as_str(), "/api/v1/namespaces/default/configmaps/kept-by-set"] {
@@ -113,8 +113,8 @@ async fn a_dead_cluster_goes_only_by_force() {
     agent.kill();
     member.hub().merge(&member.path(), json!({"spec": {"leaseDurationSeconds": 1}})).await;
     member.is("Unreachable", " old").await;
-    assert!(member.command("remove").await.unwrap_err().contains("force the removal"));
-    member.command("remove --force").await.unwrap();
+    assert!(member.command("remove --yes").await.unwrap_err().contains("force the removal"));
+    member.command("remove --yes --force").await.unwrap();
     leaves_no_rights(member).await;
     member.cluster().get(&workload).await.unwrap();
 }
@@ -156,7 +156,7 @@ async fn nothing_that_an_agent_writes_keeps_it_from_being_denied() {
     assert!(member.command("taint a:NoSelect").await.unwrap().contains("unreachable"));
     member.command("deny").await.unwrap();
     member.becomes(|it| said(it, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
-    member.command("remove").await.unwrap();
+    member.command("remove --yes").await.unwrap();
     leaves_no_rights(member).await;
 }
 

@@ -20,8 +20,15 @@ const AGENT_BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
 
 #[derive(Clone, Debug)]
 pub enum Role {
-    Agent { cluster: String, id: String },
-    Source { id: String },
+    Agent {
+        cluster: String,
+        id: String,
+    },
+    /// `client_id` names the connection, where `id` is the same for every replica.
+    Source {
+        id: String,
+        client_id: String,
+    },
 }
 
 #[derive(Clone)]
@@ -108,7 +115,12 @@ impl Publisher {
 }
 
 impl Inbox {
-    /// An error ends the connection. Events that cannot be read are skipped.
+    /// Whether the other end is Windrose's broker, which answers a report only once it is stored.
+    pub fn is_direct(&self) -> bool {
+        matches!(&self.0, Receiving::Grpc(subscription) if subscription.marks_ends())
+    }
+
+    /// An error ends the connection. Events that cannot be read are skipped. It can be cancelled.
     pub async fn next(&mut self) -> Result<Event> {
         match &mut self.0 {
             Receiving::Grpc(subscription) => subscription.next().await.map_err(described),

@@ -77,7 +77,7 @@ impl Grpc {
     pub async fn subscribe(&self, role: &Role, data: DataType) -> Result<Subscription, Status> {
         let (source, cluster_name) = match role {
             Role::Agent { cluster, .. } => (String::new(), cluster.clone()),
-            Role::Source { id } => (id.clone(), String::new()),
+            Role::Source { id, .. } => (id.clone(), String::new()),
         };
         let request =
             self.request(SubscriptionRequest { source, cluster_name, data_type: data.name().into() })?;

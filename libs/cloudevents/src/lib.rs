@@ -23,3 +23,5 @@ pub use kind::{Action, DataType, EventType, Part};
 
 /// The id of the source that serves the hub's own objects.
 pub const HUB_SOURCE: &str = "kube";
+/// The id of a hub that dials out.
+pub const OUTBOUND_SOURCE: &str = "mwrsctrl";

@@ -124,8 +124,7 @@ fn read(Publish { topic, payload, properties, .. }: Publish, is_source: bool) ->
 fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
     let id = match role {
         Role::Agent { id, .. } => format!("{id}-client"),
-        // Replicas of one source must not throw each other out.
-        Role::Source { id } => format!("{id}-{}", uuid::Uuid::new_v4().simple()),
+        Role::Source { client_id, .. } => client_id.clone(),
     };
     let (host, port) = config.address()?;
     let (mut options, mut network) = (MqttOptions::new(id, host, port), NetworkOptions::new());

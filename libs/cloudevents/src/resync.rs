@@ -91,9 +91,9 @@ impl StatusResync {
         Self { hashes: Some(known.into_iter().map(|(id, hash)| KnownStatus { id, hash }).collect()) }
     }
 
-    /// For all clusters.
-    pub fn event(&self, source: &str) -> Event {
-        Event::new(DataType::Works.status(Action::Resync), source, "").with_data(self)
+    /// An empty `cluster` addresses all of them.
+    pub fn event(&self, source: &str, cluster: &str) -> Event {
+        Event::new(DataType::Works.status(Action::Resync), source, cluster).with_data(self)
     }
 
     pub fn asks_for(&self, id: &str, hash: impl Fn() -> String) -> bool {
@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn status_is_asked_for_if_it_is_listed_and_differs_or_if_nothing_is_listed() {
-        let request: StatusResync = StatusResync::new([("a".into(), "1".into())]).event("s").data().unwrap();
+        let request: StatusResync =
+            StatusResync::new([("a".into(), "1".into())]).event("s", "").data().unwrap();
         let asks = |id, hash: &str| request.asks_for(id, || hash.to_owned());
         assert_eq!([asks("a", "1"), asks("a", "2"), asks("b", "2")], [false, true, false]);
         assert!(StatusResync::new([]).asks_for("b", String::new));

@@ -3,23 +3,26 @@
 //! A `source` knows what each cluster should have: `works` for ManifestWorks, `objects` for what
 //! registration needs. A `feed` turns that into the events for one agent. It keeps what it has sent and
 //! queues nothing, so an agent that stalls costs no memory and delays nobody. Feeds are read by the gRPC
-//! `service`, which asks `access` first, and by `mqtt`. A replica has no state that its agents could miss.
+//! `service`, which asks `access` first, and by the `outpost`, which dials out. A replica has no state that
+//! its agents could miss.
 
 mod access;
 mod feed;
 mod lines;
 mod listener;
-mod mqtt;
 mod objects;
 mod options;
+mod outpost;
 mod service;
 mod source;
 mod tls;
 mod works;
 mod writes;
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use windrose_cloudevents::DataType;
 use windrose_telemetry::Readiness;
@@ -28,6 +31,7 @@ use crate::access::Access;
 use crate::lines::Lines;
 use crate::objects::Mirror;
 pub use crate::options::Options;
+use crate::outpost::Outpost;
 use crate::service::Broker;
 use crate::tls::Tls;
 use crate::works::ManifestWorks;
@@ -36,12 +40,21 @@ use crate::works::ManifestWorks;
 pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
     let listening = readiness.gate("listener");
     let settings = options.settings()?;
-    let tls = Tls::load(settings.tls.clone())?;
-    let outpost = options.mqtt_config.as_deref().map(mqtt::Outpost::load).transpose()?;
-    let client = windrose_controller::connect(options.kubeconfig.as_deref()).await?;
+    let driver = options.outpost.driver()?;
+    let listens = driver.is_none() || options.wants_listener(&settings);
+    let tls = listens.then(|| Tls::load(settings.tls.clone())).transpose()?;
+    let mut config = windrose_controller::load_config(options.kubeconfig.as_deref()).await?;
+    config.default_namespace = options.namespace.clone().unwrap_or(config.default_namespace);
+    let client = windrose_controller::connect_with(config.clone(), None)?;
 
     let (lines, listed) = (Arc::<Lines>::default(), Readiness::default());
-    let access = Access::new(client.clone());
+    // Replicas on one host differ in their port, or else in their process.
+    let address =
+        if listens { settings.listen } else { SocketAddr::from((Ipv4Addr::from(std::process::id()), 0)) };
+    // On a connection of its own, the Lease's renewal waits behind no other request.
+    let home = (&windrose_controller::connect_with(config, None)?, address);
+    let outpost = driver.map(|driver| Outpost::new(&options.outpost, driver, home, &lines, &readiness));
+    let access = Access::new(client.clone(), options.always_review_access);
     let (works, claims) = ManifestWorks::new(&client, &lines);
     let mirror = |data| Mirror::new(&client, &lines, data);
     let broker = Arc::new(Broker {
@@ -55,30 +68,31 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
         lines: lines.clone(),
         access,
     });
-    let watches = futures::future::join5(
+    let mirrors = [&broker.clusters, &broker.requests, &broker.leases, &broker.addons];
+    let watches = futures::future::join3(
         works.run(claims, &listed),
-        broker.clusters.follow(&listed, |name, cluster| broker.access.observe(name, cluster)),
-        broker.requests.follow(&listed, |_, _| {}),
-        broker.leases.follow(&listed, |_, _| {}),
-        broker.addons.follow(&listed, |_, _| {}),
+        broker.access.follow(&listed),
+        futures::future::join_all(mirrors.map(|it| it.follow(&listed))),
     );
     let serving = async {
         // Until then the port stays closed, which sends agents on to a replica that knows the answers.
         listed.ready().await;
-        let dialling = async {
-            match &outpost {
-                Some(outpost) => outpost.run(broker.works.clone(), &lines).await,
-                None => std::future::pending().await,
+        match tls {
+            Some(tls) => listener::serve(&settings, tls, broker.clone(), &listening).await,
+            None => {
+                listening.open();
+                std::future::pending().await
             }
-        };
-        tokio::select! {
-            ended = listener::serve(&settings, tls, broker.clone(), &listening) => ended,
-            () = dialling => Ok(()),
         }
     };
-    tokio::select! {
+    // It begins once the replica is ready.
+    let dialling = OptionFuture::from(outpost.as_ref().map(|it| it.run(broker.works.clone())));
+    let ended = tokio::select! {
         ended = serving => ended,
+        Some(()) = dialling => Ok(()),
         _ = watches => Ok(()),
         () = shutdown.cancelled() => Ok(()),
-    }
+    };
+    OptionFuture::from(outpost.as_ref().map(Outpost::leave)).await;
+    ended
 }

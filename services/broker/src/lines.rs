@@ -1,7 +1,7 @@
 //! Finds the feeds of a cluster, to wake them or to hand them something. Nothing here ever waits.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::family::Family;
@@ -18,7 +18,12 @@ static STREAMS: LazyLock<Family<[(&str, &str); 1], Gauge>> =
     LazyLock::new(|| metrics::register("broker_streams", "Streams of events that are open to agents"));
 
 #[derive(Default)]
-pub(crate) struct Lines(Mutex<HashMap<Arc<str>, Vec<Arc<Line>>>>);
+pub(crate) struct Lines {
+    open: Mutex<HashMap<Arc<str>, Vec<Arc<Line>>>>,
+    overhearing: OnceLock<Listener>,
+}
+
+type Listener = Box<dyn Fn(&str) + Send + Sync>;
 
 /// Who reads a feed.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,7 +57,7 @@ impl Lines {
     pub(crate) fn open(self: &Arc<Self>, cluster: &str, data: DataType, reader: Option<Reader>) -> Plug {
         let (news, mail) = Default::default();
         let line = Arc::new(Line { cluster: cluster.into(), data, reader, news, mail });
-        self.0.lock().entry(line.cluster.clone()).or_default().push(line.clone());
+        self.open.lock().entry(line.cluster.clone()).or_default().push(line.clone());
         STREAMS.get_or_create(&[("type", data.name())]).inc();
         Plug { line, lines: self.clone() }
     }
@@ -61,14 +66,22 @@ impl Lines {
     pub(crate) fn wake(&self, cluster: &str, data: DataType) {
         let is_concerned =
             |it: DataType| it == data || (it, data) == (DataType::BetaAddons, DataType::Addons);
-        for line in self.0.lock().get(cluster).into_iter().flatten().filter(|it| is_concerned(it.data)) {
+        for line in self.open.lock().get(cluster).into_iter().flatten().filter(|it| is_concerned(it.data)) {
             line.news.notify_one();
         }
+        if let Some(listener) = self.overhearing.get().filter(|_| data == DataType::Works) {
+            listener(cluster);
+        }
+    }
+
+    /// Tells one listener of each cluster whose works change, whether it has a line or not.
+    pub(crate) fn overhear_works(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
+        self.overhearing.get_or_init(|| Box::new(listener));
     }
 
     /// The lines that an answer to this reader belongs on: those of its connection, or else of its user.
     pub(crate) fn of(&self, reader: &Reader, cluster: &str, data: DataType) -> Vec<Arc<Line>> {
-        let mut lines = self.0.lock().get(cluster).cloned().unwrap_or_default();
+        let mut lines = self.open.lock().get(cluster).cloned().unwrap_or_default();
         lines.retain(|it| it.data == data && it.reader.as_ref().is_some_and(|it| it.user == reader.user));
         let is_same = |line: &Arc<Line>| line.reader.as_ref() == Some(reader);
         if lines.iter().any(is_same) {
@@ -98,7 +111,7 @@ impl Line {
 impl Drop for Plug {
     fn drop(&mut self) {
         STREAMS.get_or_create(&[("type", self.line.data.name())]).dec();
-        let mut all = self.lines.0.lock();
+        let mut all = self.lines.open.lock();
         if let Some(lines) = all.get_mut(&self.line.cluster) {
             lines.retain(|it| !Arc::ptr_eq(it, &self.line));
             if lines.is_empty() {

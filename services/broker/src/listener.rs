@@ -32,6 +32,8 @@ const SEND_BUFFER_BYTES: usize = 32 << 10;
 pub(crate) struct Peer {
     /// Tells this connection from the others.
     pub connection: u64,
+    /// When it was accepted, in Unix milliseconds.
+    pub epoch: i64,
     /// Who its certificate says that it is.
     pub certified: Option<Arc<Identity>>,
 }
@@ -98,6 +100,7 @@ async fn attend(
 
     let peer = Peer {
         connection,
+        epoch: Timestamp::now().as_millisecond(),
         certified: certificate.map(|it| Identity::new(it.subject.user, it.subject.groups)),
     };
     let service = service.clone();

@@ -46,12 +46,8 @@ impl Mirror {
         })
     }
 
-    /// `listed` waits from this call for the first listing. `observe` sees each object, or that it is
-    /// gone, before any agent does.
-    pub(crate) fn follow<F>(&self, listed: &Readiness, observe: F) -> impl Future<Output = ()> + use<'_, F>
-    where
-        F: Fn(&Arc<str>, Option<&Value>) + Send,
-    {
+    /// `listed` waits from this call for the first listing.
+    pub(crate) fn follow(&self, listed: &Readiness) -> impl Future<Output = ()> + use<'_> {
         let watch = Watch::of_resource(&self.client, self.resource.clone());
         let watch = match self.data {
             DataType::SigningRequests => watch.labels(CLUSTER_NAME_LABEL),
@@ -66,7 +62,6 @@ impl Mirror {
                 Change::Gone(key) => (key, None),
                 Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
             };
-            observe(&name, object.as_ref());
             let cluster = match self.data {
                 DataType::Clusters => name.clone(),
                 DataType::SigningRequests => {

@@ -9,6 +9,7 @@ use clap::ArgAction;
 use serde::Deserialize;
 use windrose_cloudevents::config::{self, duration, text};
 
+use crate::outpost::OutpostOptions;
 use crate::tls::TlsSettings;
 
 const SECRETS: &str = "/var/run/secrets/hub/grpc";
@@ -21,7 +22,7 @@ pub struct Options {
     pub(crate) kubeconfig: Option<PathBuf>,
     /// The hub namespace that Windrose itself runs in. Resources are served in every namespace
     #[arg(long = "namespace", value_name = "NS", env = "POD_NAMESPACE")]
-    _namespace: Option<String>,
+    pub(crate) namespace: Option<String>,
     /// Where agents connect, always with TLS [default: port 8090 of every address]
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
@@ -50,9 +51,11 @@ pub struct Options {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_value_t = false, default_missing_value = "true")]
     broker_heartbeat_disabled: bool,
-    /// Also serve ManifestWorks through the MQTT broker that this file describes
-    #[arg(long, value_name = "FILE")]
-    pub(crate) mqtt_config: Option<PathBuf>,
+    /// Ask the API server even about what RBAC grants. For hubs on which another authorizer can refuse that
+    #[arg(long)]
+    pub(crate) always_review_access: bool,
+    #[command(flatten)]
+    pub(crate) outpost: OutpostOptions,
 }
 
 #[derive(Default, Deserialize)]
@@ -94,6 +97,11 @@ pub(crate) struct Settings {
 }
 
 impl Options {
+    /// Whether anything says that agents are to connect here.
+    pub(crate) fn wants_listener(&self, settings: &Settings) -> bool {
+        self.listen.is_some() || self.tls_cert_file.is_some() || settings.tls.certificate.exists()
+    }
+
     pub(crate) fn settings(&self) -> Result<Settings> {
         let file: File = match self.server_config.as_deref().filter(|path| path.exists()) {
             Some(path) => config::load(path, |_| Ok(()))?,

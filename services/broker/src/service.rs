@@ -59,8 +59,9 @@ impl CloudEventService for Service {
     async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<()>, Status> {
         let (credentials, connection) = caller(&request);
         let who = self.0.access.identify(&credentials).await?;
+        let epoch = request.extensions().get::<Peer>().map(|it| it.epoch);
         let event = Event::try_from(request.into_inner().event.unwrap_or_default()).map_err(invalid)?;
-        let outcome = self.0.receive(&who, connection, &event).await;
+        let outcome = self.0.receive(&who, (connection, epoch), &event).await;
         let code = format!("{:?}", outcome.as_ref().map_or_else(Status::code, |()| tonic::Code::Ok));
         PUBLISHED.get_or_create(&[("type", event.kind.data.name().to_owned()), ("code", code)]).inc();
         outcome.map(Response::new)
@@ -103,7 +104,7 @@ impl Subscriber {
         else {
             return Ok(Event::heartbeat());
         };
-        // Only when there is something to send, so a quiet fleet costs no reviews.
+        // A right that is withdrawn ends the stream before its next event.
         let (access, Line { cluster, data, .. }) = (&self.broker.access, &**self.feed.line());
         let who = access.identify(&self.credentials).await?;
         access.require(&who, cluster, &Right::to_follow(*data, cluster)).await?;
@@ -112,7 +113,12 @@ impl Subscriber {
 }
 
 impl Broker {
-    async fn receive(&self, who: &Identity, connection: u64, event: &Event) -> Result<(), Status> {
+    async fn receive(
+        &self,
+        who: &Identity,
+        (connection, epoch): (u64, Option<i64>),
+        event: &Event,
+    ) -> Result<(), Status> {
         let (kind, cluster) = (event.kind, event.cluster());
         check_name(cluster)?;
         let is_object = kind.data != DataType::Works && kind.action != Action::Resync;
@@ -131,7 +137,8 @@ impl Broker {
                 lines()?.iter().for_each(|line| line.resync(request.clone()));
             }
             (DataType::Works, Part::Status, Action::Update) => {
-                self.works.report(cluster, &Report::of(event).map_err(invalid)?).await.map_err(refused)?;
+                let report = Report::of(event).map_err(invalid)?;
+                self.works.report(cluster, &report, epoch).await.map_err(refused)?;
             }
             (DataType::Tokens, Part::Spec, Action::Create) => {
                 let (request, lines) = (object.map_err(invalid)?, lines()?);

@@ -28,7 +28,13 @@ pub(crate) trait Source: Send + Sync {
 
 pub(crate) trait WorkSource: Source {
     /// Returns once the report is stored, or known to be of no use. `cluster` has been verified.
-    fn report<'a>(&'a self, cluster: &'a str, report: &'a Report) -> BoxFuture<'a, kube::Result<()>>;
+    /// `epoch` is when the agent's connection was accepted, in Unix milliseconds, if it came by one.
+    fn report<'a>(
+        &'a self,
+        cluster: &'a str,
+        report: &'a Report,
+        epoch: Option<i64>,
+    ) -> BoxFuture<'a, kube::Result<()>>;
 }
 
 /// How far one object has come.
@@ -52,6 +58,8 @@ pub(crate) struct Offer {
 
 pub(crate) enum Content {
     Work(Box<Delivery>),
+    /// A work that is rendered each time it is sent.
+    Planned(Box<dyn Fn() -> Result<Delivery, String> + Send + Sync>),
     Object(Box<RawValue>),
 }
 

@@ -11,11 +11,13 @@ use kube::core::Status;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
+use tokio::sync::Semaphore;
+use tracing::{Instrument, Span};
 use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
 use windrose_cloudevents::DataType;
 use windrose_cloudevents::work::{Bundle, Delivery, Presence, Report, is_agents};
 use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Runner, Watch};
-use windrose_telemetry::Readiness;
+use windrose_telemetry::{Readiness, TraceParent};
 
 use crate::lines::Lines;
 use crate::source::{self, Content, Offer, Shelf, Source, Stamp, WorkSource};
@@ -23,6 +25,7 @@ use crate::source::{self, Content, Offer, Shelf, Source, Stamp, WorkSource};
 /// It repeats the whole spec.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const CLAIMS_AT_ONCE: usize = 32;
+const REPORTS_AT_ONCE: usize = 32;
 /// Writes of one report, before the agent is asked to send it again.
 const ATTEMPTS: usize = 4;
 
@@ -32,6 +35,7 @@ pub(crate) struct ManifestWorks {
     shelf: Shelf,
     lines: Arc<Lines>,
     claims: Queue<Key>,
+    reporting: Semaphore,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -46,7 +50,8 @@ impl ManifestWorks {
     pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Key>) {
         let (claims, runner) = Queue::new("claims");
         let (objects, shelf) = (Objects::of::<ManifestWork>(client), Shelf::default());
-        (Arc::new(Self { client: client.clone(), objects, shelf, lines: lines.clone(), claims }), runner)
+        let (client, lines, reporting) = (client.clone(), lines.clone(), Semaphore::new(REPORTS_AT_ONCE));
+        (Arc::new(Self { client, objects, shelf, lines, claims, reporting }), runner)
     }
 
     /// `listed` waits from this call for the first listing.
@@ -94,6 +99,7 @@ impl ManifestWorks {
     }
 
     async fn store(&self, cluster: &str, report: &Report) -> kube::Result<()> {
+        let _turn = self.reporting.acquire().await;
         let is_it = |offer: &Arc<Offer>| *offer.stamp.uid == *report.uid;
         let named = report.metadata.name.as_deref().filter(|name| crate::writes::is_name(name));
         let cached = named.and_then(|name| self.shelf.get(cluster, name)).filter(is_it);
@@ -143,7 +149,9 @@ impl ManifestWorks {
                 "resourceStatus": {"manifests": resource_status.manifests},
                 "traceparent": traceparent,
             });
-            self.objects.merge_status(key, Guard::of(metadata), status).await?
+            // Later reports on a generation are no part of the change that made it.
+            let span = if old.traceparent == *traceparent { Span::none() } else { span(key, report) };
+            self.objects.merge_status(key, Guard::of(metadata), status).instrument(span).await?
         };
         Ok(outcome != Outcome::Stale)
     }
@@ -166,9 +174,29 @@ impl Source for ManifestWorks {
 }
 
 impl WorkSource for ManifestWorks {
-    fn report<'a>(&'a self, cluster: &'a str, report: &'a Report) -> BoxFuture<'a, kube::Result<()>> {
+    fn report<'a>(
+        &'a self,
+        cluster: &'a str,
+        report: &'a Report,
+        _: Option<i64>,
+    ) -> BoxFuture<'a, kube::Result<()>> {
         Box::pin(self.store(cluster, report))
     }
+}
+
+/// Hangs from the agent's span.
+fn span(key: &Key, report: &Report) -> Span {
+    let stamp = report.status.traceparent.as_deref();
+    stamp.and_then(|it| TraceParent::from_stamp(it, report.generation)).map_or_else(Span::none, |parent| {
+        parent.adopt(tracing::info_span!(
+            parent: None,
+            "report",
+            otel.name = format!("{}: store status", key.namespace),
+            k8s.cluster.name = &*key.namespace,
+            windrose.work = &*key.name,
+            windrose.generation = report.generation,
+        ))
+    })
 }
 
 fn stamp(metadata: &ObjectMeta) -> Stamp {

@@ -59,18 +59,18 @@ fn each_side_publishes_where_the_other_listens() {
         "  sourceBroadcast: sources/+/sourcebroadcast\n  agentBroadcast: clusters/+/agentbroadcast";
     let [plain, full] = ["", broadcasts]
         .map(|more| read(format!("brokerHost: h\n{TOPICS}{more}"), MqttConfig::load).unwrap().topics);
-    let (agent, source) =
-        (Role::Agent { cluster: "edge".into(), id: "a".into() }, Role::Source { id: "hub".into() });
+    let named = |id: &str| Role::Source { id: id.into(), client_id: String::new() };
+    let (agent, source) = (Role::Agent { cluster: "edge".into(), id: "a".into() }, named("hub"));
     assert_eq!(
         full.filters(&agent).unwrap(),
         ["sources/hub/clusters/edge/sourceevents", "sources/+/sourcebroadcast"]
     );
     assert_eq!(plain.filters(&source).unwrap(), ["$share/all/sources/hub/clusters/+/agentevents"]);
-    assert!(plain.filters(&Role::Source { id: "other".into() }).is_err());
+    assert!(plain.filters(&named("other")).is_err());
 
     let spec = |cluster| Event::new(DataType::Works.spec(Action::Create), "hub", cluster);
     let (specs, statuses) =
-        (SpecResync::default().event(DataType::Works, "a", "edge"), StatusResync::new([]).event("hub"));
+        (SpecResync::default().event(DataType::Works, "a", "edge"), StatusResync::new([]).event("hub", ""));
     for (topics, role, event, expected) in [
         (&full, &source, &spec("edge"), Some("sources/hub/clusters/edge/sourceevents")),
         (&full, &source, &spec("edge/#"), None),

@@ -85,16 +85,12 @@ impl Topics {
         Some(Topic::new(&self.agent_events).level(SOURCE)).filter(|it| *it != ANY)
     }
 
-    pub fn has_source_broadcast(&self) -> bool {
-        self.source_broadcast.is_some()
-    }
-
     pub(crate) fn filters(&self, role: &Role) -> Result<Vec<String>> {
         let (events, broadcast) = match role {
             Role::Agent { cluster, .. } => {
                 (Topic::new(&self.source_events).fill(CLUSTER, cluster).filter(), &self.source_broadcast)
             }
-            Role::Source { id } => {
+            Role::Source { id, .. } => {
                 ensure!(self.source() == Some(id), "topics.agentEvents must name the source {id}");
                 (self.agent_events.clone(), &self.agent_broadcast)
             }
@@ -111,11 +107,11 @@ impl Topics {
                     Topic::new(&self.agent_events).fill(CLUSTER, cluster).fill(SOURCE, source)
                 }
             },
-            Role::Source { id } if event.cluster().is_empty() => {
+            Role::Source { id, .. } if event.cluster().is_empty() => {
                 let topic = self.source_broadcast.as_ref().context("topics.sourceBroadcast is not set")?;
                 Topic::new(topic).fill(SENDER, id)
             }
-            Role::Source { id } => {
+            Role::Source { id, .. } => {
                 Topic::new(&self.source_events).fill(SOURCE, id).fill(CLUSTER, event.cluster())
             }
         }

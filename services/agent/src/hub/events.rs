@@ -15,7 +15,9 @@ use tokio::time::{Instant, sleep, timeout};
 use windrose_api::work::ManifestWorkStatus;
 use windrose_cloudevents::resync::{self, Held as Listed, SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, Presence, status_hash};
-use windrose_cloudevents::{Action, DataType, Driver, Event, Malformed, Part, Publisher, RECONNECT, Role};
+use windrose_cloudevents::{
+    Action, DataType, Driver, Event, HUB_SOURCE, Malformed, Part, Publisher, RECONNECT, Role,
+};
 use windrose_controller::{Next, Queue, Runner};
 use windrose_telemetry::{Gate, Readiness};
 
@@ -163,8 +165,8 @@ impl EventHub {
         let (publisher, mut inbox) = self.driver.connect(&role).await?;
         let publisher = Arc::new(publisher);
         self.state.lock().publisher = Some(publisher.clone());
-        // An MQTT broker takes a report and promises nothing. A gRPC server answers once it is stored.
-        self.repeat_reports(|_, _| matches!(self.driver, Driver::Mqtt(_)));
+        // A server between us and the source takes a report and promises nothing.
+        self.repeat_reports(|_, _| !inbox.is_direct());
         self.resync_is_due.notify_one();
         let asking = async {
             loop {
@@ -243,8 +245,11 @@ impl EventHub {
     }
 
     fn note_vanished(&self, uid: &str, sender: &str) {
-        // Over MQTT every source hears the whole list, and denies the works of the others too.
-        let is_its = |source: Option<&str>| matches!(self.driver, Driver::Grpc(_)) || source == Some(sender);
+        // Each source hears the whole list, and denies the works of the others too. A hub's own server
+        // is the only source, but Open Cluster Management's does not sign its denials with its id.
+        let is_its = |source: Option<&str>| {
+            source == Some(sender) || (source == Some(HUB_SOURCE) && sender == "source")
+        };
         let (recorded, mut state) = (self.records.memos(), self.state.lock());
         let held = state.works.0.values().map(|it| &it.work).find(|it| it.uid == uid);
         let name = match held {

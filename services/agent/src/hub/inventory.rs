@@ -54,6 +54,9 @@ impl Inventory {
             return false;
         }
         let before = self.0.remove(&name).filter(|held| held.work.uid == delivery.uid);
+        // A uid that is derived from the name is the same for a work that was deleted and has come back.
+        let is_back = !deleting && before.as_ref().is_some_and(|held| held.work.deleting);
+        let (before, memo) = if is_back { (None, None) } else { (before, memo) };
         let Delivery { uid, generation, mut metadata, bundle, status, .. } = delivery;
         let spec = match (bundle, &before) {
             (Some(bundle), _) => spec(&bundle, deleting),
@@ -85,7 +88,8 @@ impl Inventory {
     }
 
     pub(super) fn of(&mut self, work: &Work) -> Option<&mut Held> {
-        self.0.get_mut(&work.name).filter(|held| held.work.uid == work.uid)
+        let held = self.0.get_mut(&work.name);
+        held.filter(|held| held.work.uid == work.uid && (held.work.deleting || !work.deleting))
     }
 }
 
@@ -97,7 +101,8 @@ impl Held {
             return created.is_some_and(|(ours, theirs)| ours > theirs);
         }
         let is_older = delivery.generation != 0 && delivery.generation < self.work.generation;
-        delivery.presence == Presence::Live && (is_older || self.work.deleting)
+        let is_deleted = self.work.deleting && delivery.generation <= self.work.generation;
+        delivery.presence == Presence::Live && (is_older || is_deleted)
     }
 
     pub(super) fn report(&self) -> Report {
@@ -156,6 +161,7 @@ mod tests {
             ("b2", "b1", false),
             ("b2", "b1-", true),
             ("b2-", "b2", false),
+            ("b2-", "b3", true),
             ("b2-", "c1", true),
             ("b2", "a9-", false),
         ] {
@@ -163,6 +169,16 @@ mod tests {
             assert!(inventory.take(delivery(first), "s", None));
             assert_eq!(inventory.take(delivery(second), "s", None), is_taken, "{first} {second}");
         }
+    }
+
+    #[test]
+    fn a_work_that_comes_back_is_not_released_with_its_former_self() {
+        let mut inventory = Inventory::default();
+        inventory.take(delivery("a2-"), "s", None);
+        let deleted = inventory.0["w"].work.clone();
+        inventory.of(&deleted).unwrap().is_released = true;
+        inventory.take(delivery("a3"), "s", None);
+        assert!(inventory.of(&deleted).is_none() && !inventory.0["w"].report().is_deleted());
     }
 
     #[test]

@@ -68,6 +68,8 @@ struct Agent {
 struct Memory {
     /// The uid of the work. Another of the same name starts afresh.
     work: String,
+    /// So does one that comes back under the same uid.
+    was_deleting: bool,
     slots: HashMap<ResourceIdentifier, Slot>,
     /// Objects that have left the work and are not gone yet.
     leaving: HashMap<ResourceIdentifier, Leaving>,
@@ -153,9 +155,10 @@ impl Agent {
             Lookup::Unknown => return Ok(()),
             Lookup::Missing => return self.evict(subject, memory, alarm).await,
         };
-        if memory.work != work.uid {
+        if memory.work != work.uid || (memory.was_deleting && !work.deleting) {
             *memory = Memory { work: work.uid.clone(), ..Memory::default() };
         }
+        memory.was_deleting = work.deleting;
         match (&work.spec, self.records.get(subject)) {
             // Not even deletion goes ahead, as the spec may ask to keep the objects.
             (Err(cause), _) => self.report_failure(&work, cause),

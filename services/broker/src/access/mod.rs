@@ -1,5 +1,10 @@
-//! Who is calling, and whether they may. Kubernetes decides both, and its answers are remembered.
+//! Who is calling, and whether they may.
+//!
+//! What RBAC grants is read from a copy of it, so a fleet costs no reviews. The API server is asked about
+//! everything else, and about tokens, and its answers are remembered.
 
+mod policy;
+mod rbac;
 mod rights;
 
 use std::collections::HashMap;
@@ -12,22 +17,21 @@ use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessRevi
 use kube::api::PostParams;
 use kube::{Api, Client};
 use parking_lot::Mutex;
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tonic::Status;
 use windrose_api::cluster::{agent_groups, check_cluster_name};
+use windrose_telemetry::Readiness;
 
+use self::policy::Policy;
 pub(crate) use self::rights::Right;
 
-/// How long a right that was withdrawn by hand can still be used. It is the kubelet's default too.
+/// How long a right that another authorizer than RBAC withdraws can still be used, as with the kubelet.
 const GRANT_LIFETIME: Duration = Duration::from_secs(5 * 60);
 const TOKEN_LIFETIME: Duration = Duration::from_secs(60);
-/// How long a refusal is believed, and any verdict while a cluster's rights are changing.
+/// How long a refusal is believed, and any verdict once RBAC has changed.
 const MOMENT: Duration = Duration::from_secs(1);
-/// How long the registration service may take to change the rights of a cluster that is denied or removed.
-const SETTLING: Duration = Duration::from_secs(60);
 const CONCURRENT_REVIEWS: usize = 32;
 const MAX_REMEMBERED: usize = 1_000_000;
 
@@ -65,32 +69,27 @@ pub(crate) struct Access {
     tokens: Memory<[u8; 32], Option<Arc<Identity>>>,
     /// By the hash of the identity, the cluster and the rights.
     verdicts: Memory<[u8; 32], bool>,
-    standings: Mutex<HashMap<Arc<str>, Standing>>,
+    policy: Policy,
+    /// For a hub on which another authorizer can refuse what RBAC grants.
+    always_reviews: bool,
 }
 
-/// Whether a cluster is accepted and not being removed, and when that last ended.
-type Standing = (bool, Option<Instant>);
-
 impl Access {
-    pub(crate) fn new(client: Client) -> Self {
-        let (tokens, verdicts, standings) = Default::default();
-        Self { client, reviewing: Semaphore::new(CONCURRENT_REVIEWS), tokens, verdicts, standings }
+    pub(crate) fn new(client: Client, always_reviews: bool) -> Self {
+        let (tokens, verdicts, policy) = Default::default();
+        Self {
+            client,
+            reviewing: Semaphore::new(CONCURRENT_REVIEWS),
+            tokens,
+            verdicts,
+            policy,
+            always_reviews,
+        }
     }
 
-    /// Takes note of a ManagedCluster, or that it is gone. One that falls from grace is reviewed afresh.
-    pub(crate) fn observe(&self, name: &Arc<str>, cluster: Option<&Value>) {
-        let is_good = cluster.is_some_and(|it| {
-            it["spec"]["hubAcceptsClient"] == true && it["metadata"]["deletionTimestamp"].is_null()
-        });
-        let mut standings = self.standings.lock();
-        let (was_good, fell) = standings.entry(name.clone()).or_default();
-        if std::mem::replace(was_good, is_good) && !is_good || cluster.is_none() {
-            *fell = Some(Instant::now());
-        }
-        if cluster.is_none() {
-            let matters = |fell: Instant| fell.elapsed() < SETTLING + GRANT_LIFETIME;
-            standings.retain(|_, (is_good, fell)| *is_good || fell.is_some_and(matters));
-        }
+    /// `listed` waits from this call until RBAC has been read.
+    pub(crate) fn follow(&self, listed: &Readiness) -> impl Future + use<'_> {
+        self.policy.follow(&self.client, listed)
     }
 
     pub(crate) async fn identify(&self, credentials: &Credentials) -> Result<Arc<Identity>, Status> {
@@ -117,10 +116,12 @@ impl Access {
     }
 
     async fn verdict(&self, who: &Identity, cluster: &str, rights: &[Right]) -> Result<bool, Status> {
+        if !self.always_reviews && self.policy.grants(who, cluster, rights) {
+            return Ok(true);
+        }
         let question = Sha256::digest(format!("{who:?} {cluster:?} {rights:?}")).into();
-        let fell = self.standings.lock().get(cluster).and_then(|(_, fell)| *fell);
         if let Some((allowed, asked)) = self.verdicts.get(&question) {
-            let is_lasting = allowed && fell.is_none_or(|fell| asked > fell + SETTLING);
+            let is_lasting = allowed && self.policy.has_stood_since(asked);
             if asked.elapsed() < if is_lasting { GRANT_LIFETIME } else { MOMENT } {
                 return Ok(allowed);
             }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use k8s_openapi::api::rbac::v1::PolicyRule;
 use windrose_api::cluster::CLUSTER_LEASE;
 use windrose_cloudevents::{Action, DataType, EventType, Part};
 
@@ -73,6 +74,21 @@ impl Right {
             DataType::Tokens => ("", "serviceaccounts", "token", ""),
         };
         Self { verb, group, resource, subresource, name: name.to_owned() }
+    }
+
+    pub(super) fn is_granted_by(&self, rule: &PolicyRule) -> bool {
+        let covers = |list: &[String], wanted: &str| list.iter().any(|it| it == "*" || it == wanted);
+        let is_resource = |it: &String| match it.split_once('/') {
+            None => it == "*" || (it == self.resource && self.subresource.is_empty()),
+            Some((resource, part)) => {
+                !part.is_empty() && part == self.subresource && ["*", self.resource].contains(&resource)
+            }
+        };
+        let names = rule.resource_names.as_deref().unwrap_or_default();
+        covers(&rule.verbs, self.verb)
+            && covers(rule.api_groups.as_deref().unwrap_or_default(), self.group)
+            && rule.resources.iter().flatten().any(is_resource)
+            && (names.is_empty() || names.contains(&self.name))
     }
 
     pub(super) fn attributes(&self, cluster: &str) -> ResourceAttributes {

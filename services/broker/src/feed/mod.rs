@@ -4,16 +4,18 @@
 //! falls behind skips the versions in between.
 
 mod plan;
+mod span;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout_at};
 use windrose_api::addon::{BETA, convert};
 use windrose_cloudevents::resync::{self, SpecResync};
 use windrose_cloudevents::work::{Delivery, Presence};
-use windrose_cloudevents::{DataType, Event, object};
+use windrose_cloudevents::{Action, DataType, Event, object};
 use windrose_controller::Backoff;
 
 use self::plan::{Form, Ledger, Step, has_caught_up};
@@ -51,8 +53,10 @@ impl Feed {
             if let Some(answer) = self.plug.line.mail.lock().answers.pop_front() {
                 return answer;
             }
-            if let Some(step) = self.steps.next() {
-                return self.event(step);
+            while let Some(step) = self.steps.next() {
+                if let Some(event) = self.event(step) {
+                    return event;
+                }
             }
             if self.is_due {
                 // Boxed, so that the many feeds that only wait do not carry the room for it.
@@ -79,26 +83,40 @@ impl Feed {
         (self.ledger, self.steps, self.resync) = (plan.ledger, plan.steps.into_iter(), None);
     }
 
-    fn event(&self, step: Step) -> Event {
+    fn event(&self, step: Step) -> Option<Event> {
         let (source, Line { cluster, data, .. }) = (&self.source_id, &*self.plug.line);
-        match step {
-            Step::Send { offer, action, form } => match &offer.content {
-                Content::Work(work) => shaped(work, form).event(action, source, cluster),
-                Content::Object(json) => {
-                    let mut object: Value = serde_json::from_str(json.get()).unwrap_or_default();
-                    if *data == DataType::BetaAddons {
-                        // It fails only for another kind or version than the ones that are fixed here.
-                        object = convert(object, BETA).unwrap_or_default();
-                    }
-                    object::event(data.spec(action), source, cluster, &object)
+        Some(match step {
+            Step::Send { offer, action, form, is_new } => {
+                let work = match &offer.content {
+                    Content::Object(json) => return Some(self.object_event(json, action)),
+                    Content::Work(work) => Ok(Delivery::clone(work)),
+                    Content::Planned(render) => render(),
+                };
+                let unrendered = |error: &String| {
+                    tracing::error!(%cluster, work = %offer.name, error, "cannot render a work");
+                };
+                let mut work = shaped(work.inspect_err(unrendered).ok()?, form);
+                if is_new {
+                    span::mark(&mut work, cluster, source);
                 }
-            },
+                work.event(action, source, cluster)
+            }
             Step::Remove { uid, name, version, action } if *data == DataType::Works => {
                 Delivery::vanished(&uid, name.as_deref(), version).event(action, source, cluster)
             }
             Step::Remove { uid, action, .. } => object::removal(data.spec(action), source, cluster, &uid),
             Step::End { ticket } => resync::end(*data, source, cluster, &ticket),
+        })
+    }
+
+    fn object_event(&self, json: &RawValue, action: Action) -> Event {
+        let Line { cluster, data, .. } = &*self.plug.line;
+        let mut object: Value = serde_json::from_str(json.get()).unwrap_or_default();
+        if *data == DataType::BetaAddons {
+            // It fails only for another kind or version than the ones that are fixed here.
+            object = convert(object, BETA).unwrap_or_default();
         }
+        object::event(data.spec(action), &self.source_id, cluster, &object)
     }
 }
 
@@ -137,9 +155,8 @@ async fn proven(source: &dyn Source, line: &Line) -> Vec<Arc<Offer>> {
     }
 }
 
-fn shaped(work: &Delivery, form: Form) -> Delivery {
-    let mut work =
-        Delivery { status: work.status.clone().filter(|_| form == Form::WithStatus), ..work.clone() };
+fn shaped(mut work: Delivery, form: Form) -> Delivery {
+    work.status = work.status.filter(|_| form == Form::WithStatus);
     if form == Form::BeforeDeletion {
         (work.presence, work.generation) = (Presence::Live, work.generation - 1);
         (work.metadata.deletion_timestamp, work.metadata.deletion_grace_period_seconds) = (None, None);

@@ -32,9 +32,22 @@ struct Sent {
 }
 
 pub(super) enum Step {
-    Send { offer: Arc<Offer>, action: Action, form: Form },
-    Remove { uid: Arc<str>, name: Option<Arc<str>>, version: i64, action: Action },
-    End { ticket: String },
+    /// `is_new` if the agent cannot have had this version before.
+    Send {
+        offer: Arc<Offer>,
+        action: Action,
+        form: Form,
+        is_new: bool,
+    },
+    Remove {
+        uid: Arc<str>,
+        name: Option<Arc<str>>,
+        version: i64,
+        action: Action,
+    },
+    End {
+        ticket: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,13 +132,19 @@ impl Plan {
         }
         self.is_risky |= deleting;
         let action = action(if before.is_some() { Action::Update } else { Action::Create });
-        let mut send = |form| self.steps.push(Step::Send { offer: offer.clone(), action, form });
+        // An agent that has restarted holds nothing, but has reported on what it had.
+        let is_new = version > held && !deleting && (held > 0 || before.is_none() && !is_reported(offer));
+        let mut send = |form| self.steps.push(Step::Send { offer: offer.clone(), action, form, is_new });
         // Deleting raises the generation by one.
         if Entry::is_last(offer) && !self.ledger.is_ours && held > 0 && held < version - 1 {
             send(Form::BeforeDeletion);
         }
         send(if self.ledger.is_ours && held == 0 { Form::WithStatus } else { Form::Plain });
     }
+}
+
+fn is_reported(offer: &Offer) -> bool {
+    matches!(&offer.content, Content::Work(work) if work.status.is_some())
 }
 
 impl Entry {
@@ -135,7 +154,7 @@ impl Entry {
     }
 
     fn is_last(offer: &Offer) -> bool {
-        offer.stamp.deleting && matches!(offer.content, Content::Work(_))
+        offer.stamp.deleting && matches!(offer.content, Content::Work(_) | Content::Planned(_))
     }
 }
 

@@ -1,7 +1,6 @@
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::timeout;
-use windrose_cloudevents::Action;
 use windrose_cloudevents::resync::Held;
 
 use super::*;

@@ -1,0 +1,28 @@
+//! What a trace shows of a delivery.
+
+use windrose_api::TRACE_ANNOTATION;
+use windrose_cloudevents::work::Delivery;
+use windrose_telemetry::TraceParent;
+
+/// Records that a new generation leaves the hub, and stamps it so that the agent's span hangs from that.
+pub(super) fn mark(work: &mut Delivery, cluster: &str, source: &str) {
+    let stamp = work.metadata.annotations.as_ref().and_then(|it| it.get(TRACE_ANNOTATION));
+    let parent = TraceParent::of_generation(stamp.map(String::as_str), &work.uid, work.generation);
+    if !parent.is_sampled() {
+        return;
+    }
+    let span = parent.adopt(tracing::info_span!(
+        parent: None,
+        "send",
+        otel.name = format!("{cluster}: send ManifestWork"),
+        otel.kind = "producer",
+        k8s.cluster.name = cluster,
+        windrose.work = work.metadata.name.as_deref(),
+        windrose.generation = work.generation,
+        cloudevents.event_source = source,
+    ));
+    if let Some(own) = TraceParent::of(&span).filter(|it| it.is_sampled()) {
+        let annotations = work.metadata.annotations.get_or_insert_default();
+        annotations.insert(TRACE_ANNOTATION.to_owned(), own.stamp(work.generation));
+    }
+}
