@@ -28,9 +28,14 @@ async fn a_hub_is_installed_kept_and_removed() {
     assert!(traced.contains("jaeger.windrose-observability") && traced.contains("POD_NAMESPACE"), "{traced}");
     let hosted = json!({"deployOption": {"mode": "Hosted"}});
     assert!(refusal(&plane, "clustermanager/cluster-manager", hosted).await.contains("mode cannot change"));
+    let pubsub = json!({"workConfiguration": {"workDriver": "pubsub"}});
+    let refused = refusal(&plane, "clustermanager/cluster-manager", pubsub).await;
+    assert!(refused.contains(r#""pubsub": supported values: "kube", "mqtt", "grpc", "broker""#), "{refused}");
     api::an_installation_is_read_previewed_changed_and_watched(&lab, &plane).await;
     install_says_what_it_waits_for(&plane, &rest).await;
     a_scale_holds_and_an_edit_does_not(&rest).await;
+    delivery::the_broker_stays_while_it_has_plans(&plane, &rest).await;
+    delivery::services_write_only_their_pages(&plane).await;
     a_second_manager_takes_nothing(&rest).await;
     removal::uninstall_asks_and_keeps_the_order(&plane, &rest).await;
     operator.stop().await.unwrap();

@@ -5,6 +5,7 @@
 mod agents;
 mod api;
 mod broker;
+mod delivery;
 mod hosted;
 mod hub;
 mod removal;
@@ -95,6 +96,12 @@ fn secret(namespace: &str, name: &str) -> String {
 
 fn installation(kind: &str, name: &str, spec: &Value) -> Value {
     json!({"apiVersion": "operator.open-cluster-management.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// One of direct delivery, with no content.
+fn page(namespace: &str, kind: &str) -> Value {
+    let metadata = json!({"namespace": namespace, "name": format!("windrose-{kind}-0"), "labels": {"windrose.dev/page": kind}});
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
 }
 
 /// A namespace that refuses any pod which is not `restricted`.

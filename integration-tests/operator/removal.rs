@@ -4,6 +4,8 @@ use super::hub::{HUB, MANAGER, OPERATOR};
 use super::*;
 
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/namespaces/default/manifestworks";
+const SETS: &str =
+    "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/adopted/leases";
 
 async fn create_work(rest: &Rest, metadata: Value) {
@@ -13,6 +15,17 @@ async fn create_work(rest: &Rest, metadata: Value) {
         json!({"apiVersion": api_version, "kind": "ManifestWork", "metadata": metadata, "spec": {}}),
     )
     .await;
+}
+
+/// As under direct delivery: it has pages, and no ManifestWorks.
+async fn create_replica_set(plane: &ControlPlane) {
+    let set = json!({
+        "apiVersion": "work.open-cluster-management.io/v1alpha1",
+        "kind": "ManifestWorkReplicaSet",
+        "metadata": {"namespace": "default", "name": "direct"},
+        "spec": {"manifestWorkTemplate": {}, "placementRefs": [{"name": "all"}]},
+    });
+    plane.apply([set, page(HUB, "plan"), page(HUB, "status")]).await.unwrap();
 }
 
 /// As the registration service leaves them after their clusters have gone.
@@ -31,13 +44,15 @@ async fn create_clusters_namespaces(rest: &Rest) {
 
 pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, rest: &Rest) {
     create_work(rest, json!({"name": "held", "finalizers": ["example.com/agent"]})).await;
+    create_replica_set(plane).await;
     create_clusters_namespaces(rest).await;
     // No pass has been complete, so the status lists nothing.
     let (succeeded, printed) = windrose(plane, "uninstall hub").await;
     for expected in [
         "open-cluster-management-hub/windrose-gateway",
         "manifestworks.work.open-cluster-management.io",
-        "1 manifestworks",
+        "1 manifestworkreplicasets, 1 manifestworks",
+        "open-cluster-management-hub/windrose-status-0",
         "namespaces: adopted, open-cluster-management-hub, unused, used",
         "WARNING",
         "give --yes",
@@ -47,6 +62,8 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
     assert_eq!(rest.get(MANAGER).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
 
     rest.delete(MANAGER).await;
+    says(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworkreplicasets").await;
+    rest.delete(&format!("{SETS}/direct")).await;
     says(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworks").await;
     let held = rest.get(&format!("{WORKS}/held")).await.unwrap();
     assert_eq!(held["metadata"]["deletionTimestamp"], Value::Null);
@@ -56,6 +73,8 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
             .await;
         rest.get(&deployment(HUB, "windrose-registration")).await.unwrap();
         rest.merge(&format!("{WORKS}/held"), json!({"metadata": {"finalizers": null}})).await;
+        says(rest, MANAGER, "Applied", "waits for clusters to delete the works of 1 plan pages").await;
+        rest.delete(&format!("/api/v1/namespaces/{HUB}/configmaps/windrose-plan-0")).await;
     };
     let ((succeeded, printed), ()) = tokio::join!(windrose(plane, "uninstall hub --yes"), release);
     for expected in ["used stays: it holds the ConfigMap mine", "adopted stays: Windrose did not create it"] {

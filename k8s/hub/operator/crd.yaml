@@ -469,7 +469,7 @@ spec:
                     type: string
                 type: object
               serverConfiguration:
-                description: How agents reach the broker, which runs for the registration driver grpc.
+                description: How agents reach the broker, which runs for the registration driver grpc and for direct delivery.
                 properties:
                   endpointsExposure:
                     description: How agents reach the server.
@@ -707,11 +707,14 @@ spec:
                     type: array
                   workDriver:
                     default: kube
-                    description: How works reach the clusters.
+                    description: |-
+                      How replica sets reach the clusters: as ManifestWorks (kube), through the hub's own broker (broker), or
+                      through the one in the Secret work-driver-config (mqtt, grpc, with the gate CloudEventsDrivers).
                     enum:
                     - kube
                     - mqtt
                     - grpc
+                    - broker
                     type: string
                 type: object
               workImagePullSpec:

@@ -55,7 +55,7 @@ pub enum Part {
     Service(Service),
     /// Serves `OperatorService` with its callers' rights. It has none of its own, and installs nothing.
     Operator,
-    /// Serves agents that join by gRPC. They dial it themselves, and not through the gateway.
+    /// Carries works as CloudEvents. Agents dial it themselves, and not through the gateway.
     Broker,
 }
 
@@ -107,6 +107,8 @@ pub struct Hub<'a> {
     /// Holds the pods, and on the hub the accounts.
     pub namespace: &'a str,
     pub gates: Gates,
+    /// What the broker still delivers by, though the spec is back at `kube`.
+    pub kept_driver: Option<WorkDriver>,
 }
 
 impl<'a> Hub<'a> {
@@ -123,6 +125,7 @@ impl<'a> Hub<'a> {
             spec,
             namespace: if spec.deploy_option.mode == HubMode::Hosted { name } else { NAMESPACE },
             gates,
+            kept_driver: None,
         }
     }
 
@@ -145,14 +148,28 @@ impl<'a> Hub<'a> {
             }
             // A hosted hub's ClusterManager is on a cluster that does not know the callers.
             Part::Operator => !self.is_hosted(),
-            Part::Broker => self.has_driver(AuthType::Grpc),
+            Part::Broker => self.has_driver(AuthType::Grpc) || self.broker_driver() != WorkDriver::Kube,
             _ => true,
         };
         Part::all().filter(runs).collect()
     }
 
     pub fn needs_work_driver_secret(&self) -> bool {
-        self.spec.work_configuration.work_driver != WorkDriver::Kube && self.gates.is_on("CloudEventsDrivers")
+        matches!(self.broker_driver(), WorkDriver::Mqtt | WorkDriver::Grpc)
+    }
+
+    fn broker_driver(&self) -> WorkDriver {
+        self.kept_driver.unwrap_or_else(|| self.work_driver())
+    }
+
+    /// Open Cluster Management's two drivers count only with its gate, so a spec means the same to both.
+    pub fn work_driver(&self) -> WorkDriver {
+        match self.spec.work_configuration.work_driver {
+            WorkDriver::Mqtt | WorkDriver::Grpc if !self.gates.is_on("CloudEventsDrivers") => {
+                WorkDriver::Kube
+            }
+            driver => driver,
+        }
     }
 
     /// The settings that have no effect.
@@ -169,7 +186,10 @@ impl<'a> Hub<'a> {
             ("endpointsExposure by https", self.exposures().any(|it| it.protocol == Protocol::Https)),
             ("importerConfiguration", registration.is_some_and(|it| it.importer_configuration.is_some())),
             ("the registration driver awsirsa", self.has_driver(AuthType::AwsIrsa)),
-            ("a workDriver other than kube", spec.work_configuration.work_driver != WorkDriver::Kube),
+            (
+                "workDriver without the gate CloudEventsDrivers",
+                spec.work_configuration.work_driver != self.work_driver(),
+            ),
         ];
         let fields = fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.to_owned());
         let gates = GATES_WITHOUT_EFFECT.into_iter().filter(|it| self.gates.is_on(it));

@@ -79,7 +79,7 @@ impl Identity {
 
     /// For the broker of the hub whose services run in `namespace`.
     pub fn of_broker(namespace: &str) -> Self {
-        Self::new("windrose-broker", namespace, rules::of_broker(), Vec::new())
+        Self::new("windrose-broker", namespace, rules::of_broker(), rules::of_broker_at_home())
     }
 
     /// For whoever holds an invitation to the hub whose services run in `namespace`.

@@ -54,9 +54,24 @@ pub(crate) fn at_home(service: Service) -> Vec<PolicyRule> {
     let revisions = rule("apps", &["controllerrevisions"], &["get", "list", "create", "delete"]);
     match service {
         Service::Webhook => Vec::new(),
-        Service::Fanout => [of_replicas(), vec![revisions]].concat(),
+        Service::Fanout => {
+            let pages = pages(&["get", "list", "watch", "create", "patch", "delete"]);
+            [of_replicas(), vec![revisions, pages]].concat()
+        }
+        Service::Registration => [of_replicas(), vec![pages(&["get", "list"])]].concat(),
+        Service::Status => [of_replicas(), vec![pages(READ)]].concat(),
         _ => of_replicas(),
     }
+}
+
+/// In the hub's namespace: it makes works of the plan and the revisions, and writes their status back.
+pub(crate) fn of_broker_at_home() -> Vec<PolicyRule> {
+    [of_replicas(), vec![pages(&["get", "list", "watch", "create", "patch"])]].concat()
+}
+
+/// Those of direct delivery, which are read under every driver. A policy keeps writes to their names.
+fn pages(verbs: &[&str]) -> PolicyRule {
+    rule("", &["configmaps"], verbs)
 }
 
 /// In its own namespace, for a process with a queue: its replicas know of each other by their Leases.
@@ -127,9 +142,11 @@ fn of_registration() -> Vec<PolicyRule> {
 /// It acts for agents that cannot reach the API server, after asking whether each may.
 pub(crate) fn of_broker() -> Vec<PolicyRule> {
     let follow = &["get", "list", "watch", "patch"];
+    let rbac = &["clusterroles", "clusterrolebindings", "roles", "rolebindings"];
     vec![
         rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
+        rule("rbac.authorization.k8s.io", rbac, &["list", "watch"]),
         rule(WORK, &["manifestworks"], follow),
         rule(WORK, &["manifestworks/status"], &["patch"]),
         rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "create", "patch"]),

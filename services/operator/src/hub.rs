@@ -2,6 +2,7 @@
 
 mod admission;
 mod cleanup;
+mod delivery;
 mod report;
 mod secrets;
 
@@ -132,6 +133,7 @@ impl Pass<'_> {
         }
         self.connect().await?;
         self.check_claim().await?;
+        self.keep_driver().await?;
         let home = namespace(self.hub.namespace, &[]);
         self.sites.served().apply([home.clone()].into_iter().chain(self.hub.bootstrap())).await?;
         // A hosted hub's namespace is the user's, who made it for the kubeconfig.

@@ -49,7 +49,8 @@ impl Inventory {
         let hub = Hub::new(name, &manager.spec);
         let secret = hub.is_hosted().then(|| Key::new(hub.namespace, EXTERNAL_SECRET));
         let site = open(client, Side::Hub, name).await?;
-        Self::take(&site, secret, async |site, held| held.add_hub(site, keeps_crds).await).await
+        Self::take(&site, secret, async |site, held| held.add_hub(site, hub.namespace, keeps_crds).await)
+            .await
     }
 
     pub async fn of_agent(client: &Client, name: &str) -> Result<Self> {
@@ -118,7 +119,7 @@ impl Holdings {
         Ok(())
     }
 
-    async fn add_hub(&mut self, site: &Site, keeps_crds: bool) -> Result<()> {
+    async fn add_hub(&mut self, site: &Site, namespace: &str, keeps_crds: bool) -> Result<()> {
         if keeps_crds {
             return Ok(());
         }
@@ -135,7 +136,8 @@ impl Holdings {
             return Ok(());
         }
         self.add_existing(&site.client, leftovers::of_hub()).await?;
-        let (namespaces, leftovers) = leftovers::of_clusters(&site.client).await?;
+        let (namespaces, mut leftovers) = leftovers::of_clusters(&site.client).await?;
+        leftovers.extend(leftovers::of_delivery(&site.client, namespace).await?);
         self.namespaces.extend(namespaces);
         leftovers.iter().for_each(|(kind, key)| self.add(&kind.plural, key));
         Ok(())

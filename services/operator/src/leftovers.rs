@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Namespace, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{ApiResource, PartialObjectMeta};
 use kube::{Client, CustomResourceExt, Resource, ResourceExt};
@@ -19,6 +19,9 @@ use crate::site::{self, kind, plain};
 const SHARED_ROLES: [&str; 2] =
     ["open-cluster-management:managedcluster:registration", "open-cluster-management:managedcluster:work"];
 
+/// On the ConfigMaps of direct delivery.
+pub(crate) const PAGE_LABEL: &str = "windrose.dev/page";
+
 /// An object that may exist.
 pub(crate) type Leftover = (ApiResource, Key);
 
@@ -28,6 +31,13 @@ pub(crate) async fn clusters_crd(hub: &Client) -> Result<Option<Value>> {
 
 pub(crate) fn of_hub() -> Vec<Leftover> {
     SHARED_ROLES.map(|name| (kind::<ClusterRole>(), Key::new("", name))).into()
+}
+
+/// The pages of direct delivery. Once no replica set is left, they would only keep the namespace.
+pub(crate) async fn of_delivery(hub: &Client, namespace: &str) -> Result<Vec<Leftover>> {
+    let pages = Objects::of::<ConfigMap>(hub).list::<PartialObjectMeta>(namespace, PAGE_LABEL).await;
+    let pages = pages.map_err(plain).context("listing the pages of direct delivery")?;
+    Ok(pages.iter().map(|it| (kind::<ConfigMap>(), Key::of(&it.metadata))).collect())
 }
 
 /// Where the pods ran. A hosted agent's invitation is the user's, like all that they put there.

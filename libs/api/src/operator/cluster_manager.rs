@@ -69,7 +69,7 @@ pub struct ClusterManagerSpec {
     pub add_on_manager_configuration: Option<Gated>,
     /// Settings for placement.
     pub placement_configuration: Option<Gated>,
-    /// How agents reach the broker, which runs for the registration driver grpc.
+    /// How agents reach the broker, which runs for the registration driver grpc and for direct delivery.
     pub server_configuration: Option<ServerConfiguration>,
     /// Ignored: see image.
     pub registration_image_pull_spec: Option<String>,
@@ -234,7 +234,8 @@ pub struct HubWork {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
-    /// How works reach the clusters.
+    /// How replica sets reach the clusters: as ManifestWorks (kube), through the hub's own broker (broker), or
+    /// through the one in the Secret work-driver-config (mqtt, grpc, with the gate CloudEventsDrivers).
     #[serde(default)]
     pub work_driver: WorkDriver,
 }
@@ -246,6 +247,19 @@ pub enum WorkDriver {
     Kube,
     Mqtt,
     Grpc,
+    Broker,
+}
+
+impl WorkDriver {
+    /// As in the spec, and after `--work-driver`.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Kube => "kube",
+            Self::Mqtt => "mqtt",
+            Self::Grpc => "grpc",
+            Self::Broker => "broker",
+        }
+    }
 }
 
 #[skip_serializing_none]

@@ -1,5 +1,7 @@
 //! The ValidatingAdmissionPolicies. They run inside the API server, so they hold when we are down.
 
+mod pages;
+
 use k8s_openapi::api::admissionregistration::v1::{
     MatchCondition, MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
     ValidatingAdmissionPolicyBinding, ValidatingAdmissionPolicyBindingSpec, ValidatingAdmissionPolicySpec,
@@ -32,6 +34,7 @@ pub fn policies(check_nil_executor: bool) -> Vec<Bound> {
         agents_on_clusters(),
         agents_on_works(),
         agents_on_requests(),
+        pages::pages(),
     ]
 }
 

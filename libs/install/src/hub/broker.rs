@@ -1,11 +1,11 @@
-//! What the registration driver `grpc` adds to a hub: the broker, and a signer for its agents.
+//! The broker, which the registration driver `grpc` and direct delivery need, and a signer for its agents.
 
 use windrose_api::operator::{
-    AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType,
+    AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType, WorkDriver,
 };
 
 use super::runtime::CA_DIR;
-use super::{CA_BUNDLE, CA_BUNDLE_KEY, Hub, SIGNER_SECRET};
+use super::{CA_BUNDLE, CA_BUNDLE_KEY, Hub, SIGNER_SECRET, WORK_DRIVER_SECRET};
 use crate::workload::{Source, Workload, list_flag};
 
 const BROKER_PORT: i32 = 8090;
@@ -13,6 +13,7 @@ const BROKER_PORT: i32 = 8090;
 const SERVER_CONFIG: &str = "grpc-server-config";
 const SERVER_CONFIG_DIR: &str = "/var/run/config";
 const SIGNER_DIR: &str = "/var/run/secrets/signer";
+const WORK_DRIVER_DIR: &str = "/var/run/secrets/work";
 
 impl Hub<'_> {
     pub(super) fn has_driver(&self, kind: AuthType) -> bool {
@@ -45,10 +46,12 @@ impl Hub<'_> {
 
     /// For the registration service. The broker faces the network, and never gets the signer's key.
     pub(super) fn as_signer(&self, workload: &mut Workload) {
-        if !self.has_driver(AuthType::Grpc) {
+        // The work driver `broker` is of no use unless agents can join by gRPC.
+        if !self.has_driver(AuthType::Grpc) && self.broker_driver() != WorkDriver::Broker {
             return;
         }
-        let enabled = if self.has_driver(AuthType::Csr) { "csr,grpc" } else { "grpc" };
+        let only_grpc = self.has_driver(AuthType::Grpc) && !self.has_driver(AuthType::Csr);
+        let enabled = if only_grpc { "grpc" } else { "csr,grpc" };
         let trusted = self.drivers().filter_map(|it| it.grpc.as_ref());
         let trusted = trusted.flat_map(|it| &it.auto_approved_identities);
         workload.args.extend([
@@ -60,6 +63,27 @@ impl Hub<'_> {
         workload.mounts.push((SIGNER_DIR.to_owned(), Source::Secret(SIGNER_SECRET.to_owned())));
     }
 
+    pub(super) fn as_broker(&self, workload: &mut Workload) {
+        workload.port = Some(BROKER_PORT);
+        workload.args.extend([
+            format!("--client-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"),
+            format!("--server-config={SERVER_CONFIG_DIR}/config.yaml"),
+        ]);
+        workload.mounts.extend([
+            (CA_DIR.to_owned(), Source::ConfigMap(CA_BUNDLE.to_owned())),
+            (SERVER_CONFIG_DIR.to_owned(), Source::OptionalConfigMap(SERVER_CONFIG.to_owned())),
+        ]);
+        if self.needs_work_driver_secret() {
+            workload.args.extend([
+                format!("--work-driver={}", self.broker_driver().word()),
+                format!("--work-driver-config={WORK_DRIVER_DIR}/config.yaml"),
+                // Open Cluster Management's prefix, which the other broker's access rules may name.
+                "--cloudevents-client-id=work-controller-$(POD_NAME)".to_owned(),
+            ]);
+            workload.mounts.push((WORK_DRIVER_DIR.to_owned(), Source::Secret(WORK_DRIVER_SECRET.to_owned())));
+        }
+    }
+
     fn drivers(&self) -> impl Iterator<Item = &HubDriver> {
         self.spec.registration_configuration.iter().flat_map(|it| &it.registration_drivers)
     }
@@ -67,16 +91,4 @@ impl Hub<'_> {
     fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.exposures().filter(|it| it.protocol == Protocol::Grpc).filter_map(|it| it.grpc.as_ref())
     }
-}
-
-pub(super) fn as_broker(workload: &mut Workload) {
-    workload.port = Some(BROKER_PORT);
-    workload.args.extend([
-        format!("--client-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"),
-        format!("--server-config={SERVER_CONFIG_DIR}/config.yaml"),
-    ]);
-    workload.mounts.extend([
-        (CA_DIR.to_owned(), Source::ConfigMap(CA_BUNDLE.to_owned())),
-        (SERVER_CONFIG_DIR.to_owned(), Source::OptionalConfigMap(SERVER_CONFIG.to_owned())),
-    ]);
 }

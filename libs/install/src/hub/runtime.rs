@@ -1,9 +1,9 @@
 //! What runs a hub's services, on the cluster that the operator runs on.
 
 use k8s_openapi::api::core::v1::{HostAlias, ServiceAccount};
-use windrose_api::operator::ServiceType;
+use windrose_api::operator::{ServiceType, WorkDriver};
 
-use super::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, KUBECONFIG_DIR, PORT, Part, WORK_DRIVER_SECRET, broker};
+use super::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, KUBECONFIG_DIR, PORT, Part};
 use crate::companions::{self, Callers};
 use crate::gates::NETWORK_POLICIES;
 use crate::object::{Object, meta};
@@ -14,7 +14,6 @@ const GRPC_PORT: i32 = 8443;
 const WEBHOOK_PORT: i32 = 9443;
 const TLS_DIR: &str = "/var/run/secrets/tls";
 pub(super) const CA_DIR: &str = "/var/run/secrets/ca";
-const WORK_DRIVER_DIR: &str = "/var/run/secrets/work";
 const POD_CA_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
 
 impl Hub<'_> {
@@ -93,7 +92,7 @@ impl Hub<'_> {
             Part::Service(Service::Registration) => self.as_registration(&mut workload, facts),
             Part::Service(Service::Webhook) => self.as_webhook(&mut workload),
             Part::Service(Service::Fanout) => self.as_fanout(&mut workload),
-            Part::Broker => broker::as_broker(&mut workload),
+            Part::Broker => self.as_broker(&mut workload),
             Part::Service(_) | Part::Operator => {}
         }
         workload
@@ -136,8 +135,8 @@ impl Hub<'_> {
 
     fn as_fanout(&self, workload: &mut Workload) {
         workload.args.extend(self.gates.flag(&["CleanUpCompletedManifestWork"]));
-        if self.needs_work_driver_secret() {
-            workload.mounts.push((WORK_DRIVER_DIR.to_owned(), Source::Secret(WORK_DRIVER_SECRET.to_owned())));
+        if self.work_driver() != WorkDriver::Kube {
+            workload.args.push(format!("--work-driver={}", self.work_driver().word()));
         }
     }
 }

@@ -67,6 +67,48 @@ fn the_spec_decides_the_objects() {
 }
 
 #[test]
+fn the_work_driver_decides_the_flags_of_fanout_the_broker_and_registration() {
+    let flags = |driver: &str, gate: &str, part: &str| {
+        let gates = json!([{"feature": "CloudEventsDrivers", "mode": gate}]);
+        let spec = json!({"workConfiguration": {"workDriver": driver, "featureGates": gates}});
+        let spec = serde_json::from_value(spec).unwrap();
+        let objects = Hub::new("n", &spec).runtime(&Facts::default());
+        let found =
+            objects.iter().find(|it| it.resource.kind == "Deployment" && it.name().ends_with(part))?;
+        let pod = &found.body["spec"]["template"]["spec"];
+        let args = pod["containers"][0]["args"].as_array()?.iter().filter_map(Value::as_str);
+        let args: Vec<_> = args.filter(|it| it.contains("driver") || it.contains("cloudevents")).collect();
+        assert_eq!(pod["volumes"].to_string().contains(WORK_DRIVER_SECRET), args.len() > 1, "{part}");
+        Some(args.join(" "))
+    };
+    let dials = |driver| {
+        format!(
+            "--work-driver={driver} --work-driver-config=/var/run/secrets/work/config.yaml \
+             --cloudevents-client-id=work-controller-$(POD_NAME)"
+        )
+    };
+    for (driver, gate, fanout, broker, registration) in [
+        ("kube", "Enable", "", None, ""),
+        ("mqtt", "Disable", "", None, ""),
+        ("mqtt", "Enable", "--work-driver=mqtt", Some(dials("mqtt")), ""),
+        ("grpc", "Enable", "--work-driver=grpc", Some(dials("grpc")), ""),
+        (
+            "broker",
+            "Disable",
+            "--work-driver=broker",
+            Some(String::new()),
+            "--enabled-registration-drivers=csr,grpc",
+        ),
+    ] {
+        assert_eq!(
+            ["fanout", "broker", "registration"].map(|part| flags(driver, gate, part)),
+            [Some(fanout.to_owned()), broker, Some(registration.to_owned())],
+            "{driver}"
+        );
+    }
+}
+
+#[test]
 fn what_has_no_effect_is_named() {
     let spec = json!({
         "services": {"fanuot": {}},
@@ -77,7 +119,11 @@ fn what_has_no_effect_is_named() {
     let hub = Hub::new("n", &spec);
     assert_eq!(
         hub.ignored(),
-        ["a workDriver other than kube", "the gate SIGPlacementDecision", "services.fanuot"]
+        [
+            "workDriver without the gate CloudEventsDrivers",
+            "the gate SIGPlacementDecision",
+            "services.fanuot"
+        ]
     );
     assert_eq!(hub.gates.unknown, ["AddonManagement"]);
     assert_eq!((hub.parts().len(), hub.crds(None).len()), (8, 12));

@@ -43,6 +43,7 @@ impl Pass<'_> {
                 // Clusters that stay need all of it, be they kept or another hub's that we never took over.
                 if !self.keeps_crds() && leftovers::clusters_crd(&hub).await?.is_none() {
                     leftovers::remove(&hub, &leftovers::of_hub()).await?;
+                    leftovers::remove(&hub, &leftovers::of_delivery(&hub, self.hub.namespace).await?).await?;
                     forget_clusters(&hub).await?;
                 }
             }
@@ -85,6 +86,9 @@ impl Pass<'_> {
             for crd in crds.live.values().filter(|crd| is_of(crd, kind) && !site::is_terminating(crd)) {
                 empty(&site.client, crd).await?;
             }
+        }
+        if !crds.live.is_empty() {
+            self.await_removals().await?;
         }
         // While its CRD is being deleted, no agent can register its cluster again.
         crds.remove(|crd| is_of(crd, "ManagedCluster")).await?;

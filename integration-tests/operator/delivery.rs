@@ -1,0 +1,55 @@
+//! What the operator does for direct delivery.
+
+use super::hub::{HUB, MANAGER};
+use super::*;
+
+pub(super) async fn the_broker_stays_while_it_has_plans(plane: &ControlPlane, rest: &Rest) {
+    let [fanout, broker] = ["windrose-fanout", "windrose-broker"].map(|it| deployment(HUB, it));
+    let has = |flag: &'static str| move |it: &Value| it["spec"].to_string().contains(flag);
+    let drive = async |driver: &str| {
+        let gates = json!([{"feature": "CloudEventsDrivers", "mode": "Enable"}]);
+        let settings = json!({"workDriver": driver, "featureGates": gates});
+        rest.merge(MANAGER, json!({"spec": {"workConfiguration": settings}})).await;
+    };
+    drive("broker").await;
+    becomes(rest, &fanout, has("--work-driver=broker")).await;
+    becomes(rest, &broker, has("--client-ca-file")).await;
+
+    put_secret(plane, "windrose-hub-operator", "work-driver-config", "config.yaml", "{}").await;
+    drive("mqtt").await;
+    becomes(rest, &broker, has("--work-driver=mqtt")).await;
+
+    plane.apply([page(HUB, "plan")]).await.unwrap();
+    drive("kube").await;
+    says(rest, MANAGER, "WorkDriverKept", "True DirectReplicaSetsRemain").await;
+    becomes(rest, &fanout, |it| !has("--work-driver")(it)).await;
+    assert!(has("--work-driver=mqtt")(&rest.get(&broker).await.unwrap()));
+
+    rest.delete(&format!("/api/v1/namespaces/{HUB}/configmaps/windrose-plan-0")).await;
+    rest.merge(MANAGER, json!({"spec": {"workConfiguration": {"featureGates": null}}})).await;
+    let manager = says(rest, MANAGER, "Applied", "waits for a pod").await;
+    assert!(!manager["status"].to_string().contains("WorkDriverKept"), "{}", manager["status"]);
+    rest.delete(&secret("windrose-hub-operator", "work-driver-config")).await;
+}
+
+pub(super) async fn services_write_only_their_pages(plane: &ControlPlane) {
+    for (service, name, is_allowed) in [
+        ("fanout", "windrose-plan-1", true),
+        ("fanout", "windrose-revision-1", true),
+        ("fanout", "grpc-server-config", false),
+        ("broker", "windrose-status-1", true),
+        ("broker", "windrose-plan-1", false),
+    ] {
+        let line = format!(
+            "-n {HUB} create configmap {name} --dry-run=server --as=system:serviceaccount:{HUB}:windrose-{service}"
+        );
+        eventually(async || {
+            let refusal = plane.kubectl(line.split(' ')).await.err().map(|it| it.to_string());
+            let is_right =
+                refusal.as_ref().map_or(is_allowed, |it| !is_allowed && it.contains("may write only"));
+            ensure!(is_right, "{line}: {refusal:?}");
+            Ok(())
+        })
+        .await;
+    }
+}
