@@ -8,9 +8,9 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use windrose_install::Service;
 use windrose_sandbox::{
-    Down, MAX_CLUSTERS, MAX_REPLICAS, Options, SCALABLE, Sandbox, detach, interrupted, shell_word,
+    Down, MAX_CLUSTERS, MAX_REPLICAS, Options, Part, Replica, Sandbox, WorkDriver, detach, interrupted,
+    shell_word,
 };
 
 use crate::output;
@@ -31,6 +31,10 @@ pub(crate) struct Up {
     #[arg(long, value_name = "N", default_value_t = 3)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_CLUSTERS as u64))]
     clusters: usize,
+    /// How works reach the clusters. With broker and mqtt, no agent uses the hub's Kubernetes API
+    #[arg(long, value_name = "DRIVER", default_value = "kube")]
+    #[arg(value_parser = one_of(WorkDriver::ALL.to_vec(), WorkDriver::name))]
+    work_driver: WorkDriver,
     #[command(flatten)]
     folder: Folder,
     /// Return once the sandbox is ready, and leave it running until `windrose dev down`
@@ -44,8 +48,8 @@ pub(crate) struct Up {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Scale {
     /// The service to scale
-    #[arg(value_parser = PossibleValuesParser::new(SCALABLE.map(Service::name)).try_map(|name| service(&name)))]
-    service: Service,
+    #[arg(value_parser = one_of(Part::all().filter(|part| part.is_scalable()).collect(), Part::name))]
+    service: Part,
     /// How many replicas to run. The present number changes nothing, and shows their shares
     #[arg(value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=MAX_REPLICAS as u64))]
     count: usize,
@@ -73,8 +77,12 @@ impl Up {
     /// Runs the sandbox until a signal or `dev down` ends it.
     async fn own(self) -> Result<()> {
         let dir = &self.folder.dir;
-        let options =
-            Options { clusters: self.clusters, dir: Some(dir.clone()), ..Options::new(this_binary()?) };
+        let options = Options {
+            clusters: self.clusters,
+            work_driver: self.work_driver,
+            dir: Some(dir.clone()),
+            ..Options::new(this_binary()?)
+        };
         let start = async {
             if self.background_owner {
                 return detach::own(&options, |sandbox| summary(sandbox, dir)).await;
@@ -98,6 +106,7 @@ impl Up {
         let dir = &self.folder.dir;
         let mut owner = tokio::process::Command::new(this_binary()?);
         owner.args(["dev", "up", "--background-owner", "--clusters", &self.clusters.to_string()]);
+        owner.args(["--work-driver", self.work_driver.name()]);
         owner.arg(OsString::from_iter(["--dir=".as_ref(), dir.as_os_str()]));
         let summary = detach::start(owner, |step| output::note(step)).await?;
         summary.lines().try_for_each(output::line)?;
@@ -111,25 +120,40 @@ impl Scale {
         if replicas.is_empty() {
             return output::line(format!("No replica of {} is running.", self.service.name()));
         }
-        let total: u64 = replicas.iter().map(|replica| replica.reconciles).sum();
-        let rows = replicas.into_iter().map(|replica| {
-            let percent = (replica.reconciles * 100 + total / 2).checked_div(total);
+        let is_broker = self.service == Part::Broker;
+        let load = |replica: &Replica| if is_broker { replica.streams } else { replica.reconciles };
+        let total: u64 = replicas.iter().map(load).sum();
+        let rows = replicas.iter().map(|replica| {
+            let percent = (load(replica) * 100 + total / 2).checked_div(total);
             vec![
-                replica.name,
+                replica.name.clone(),
                 replica.pid.to_string(),
                 if replica.ready { "yes" } else { "no" }.to_owned(),
-                replica.reconciles.to_string(),
+                load(replica).to_string(),
                 percent.map_or("-".to_owned(), |percent| format!("{percent}%")),
             ]
         });
-        output::table(&["REPLICA", "PID", "READY", "RECONCILES", "SHARE"], rows)?;
-        output::note("Reconciles count from the last change of scale. Repeat the command to see them grow.");
+        let (column, note) = if is_broker {
+            ("STREAMS", "An agent stays with its replica until the connection ends.")
+        } else {
+            (
+                "RECONCILES",
+                "Reconciles count from the last change of scale. Repeat the command to see them grow.",
+            )
+        };
+        output::table(&["REPLICA", "PID", "READY", column, "SHARE"], rows)?;
+        output::note(note);
         Ok(())
     }
 }
 
-fn service(name: &str) -> Result<Service, &'static str> {
-    SCALABLE.into_iter().find(|service| service.name() == name).ok_or("there is no such service")
+/// Parses the name of one of `choices`.
+fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: Vec<T>,
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().copied().map(name))
+        .try_map(move |word| choices.iter().copied().find(|&it| name(it) == word).ok_or("it is not known"))
 }
 
 async fn down(dir: &Path) -> Result<()> {

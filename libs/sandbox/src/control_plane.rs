@@ -66,7 +66,7 @@ pub struct ControlPlane {
     server: Server,
     admin: Credentials,
     _kubelet: Option<Background>,
-    _controller_manager: Option<Process>,
+    controller_manager: Option<Process>,
     api_server: Process,
     lab: Lab,
 }
@@ -83,7 +83,7 @@ impl ControlPlane {
         let mut plane = Self::start_api_server(lab, name).await?;
         plane.api_server.supervise(plane.install_crds(crds)).await?;
         if let Some(names) = controllers.flag() {
-            plane._controller_manager = Some(plane.start_controller_manager(&names, controllers).await?);
+            plane.controller_manager = Some(plane.start_controller_manager(&names, controllers).await?);
         }
         if controllers == Controllers::Workloads {
             let work = kubelet::run(plane.admin.clone());
@@ -137,7 +137,7 @@ impl ControlPlane {
             .ready_when(Probe::ApiServer(Box::new(admin.clone())))
             .start()
             .await?;
-        Ok(Self { server, admin, _kubelet: None, _controller_manager: None, api_server, lab: lab.clone() })
+        Ok(Self { server, admin, _kubelet: None, controller_manager: None, api_server, lab: lab.clone() })
     }
 
     async fn start_controller_manager(&self, names: &str, controllers: Controllers) -> Result<Process> {
@@ -193,6 +193,10 @@ impl ControlPlane {
     /// The API server's process, to kill or restart. Its data outlives it.
     pub fn api_server(&self) -> &Process {
         &self.api_server
+    }
+
+    pub fn controller_manager(&self) -> Option<&Process> {
+        self.controller_manager.as_ref()
     }
 
     /// Applies CRDs and waits until discovery lists them, which it does once they are established.

@@ -20,7 +20,7 @@ const PEER_SOCKET: &str = "etcd-peers:0";
 /// A plain port would be open to every user of the machine, and TLS is slow here: an API server opens more
 /// than a hundred connections as it starts.
 pub(crate) struct Etcd {
-    _child: Owned,
+    pub(crate) child: Owned,
 }
 
 impl Etcd {
@@ -40,7 +40,7 @@ impl Etcd {
             launch = launch.env(name, value);
         }
         let process = launch.ready_when(Probe::Creates(lab.scratch().join(CLIENT_SOCKET))).start().await?;
-        Ok(Self { _child: process.into_child() })
+        Ok(Self { child: process.into_child() })
     }
 
     /// Points an API server at its own part of this store.

@@ -105,6 +105,11 @@ impl Lab {
         Store::at(&self.scratch().join(CLIENT_SOCKET))
     }
 
+    /// The process id of that etcd, once it has started.
+    pub fn etcd_pid(&self) -> Option<u32> {
+        self.0.etcd.get().map(|etcd| etcd.child.pid())
+    }
+
     pub(crate) fn home(&self) -> &Home {
         &self.0.home
     }

@@ -34,9 +34,9 @@ pub use lab::Lab;
 pub use link::{Link, Traffic};
 pub use process::{Launch, Process};
 pub use sandbox::{
-    MAX_CLUSTERS, MAX_REPLICAS, Options, Replica, SCALABLE, SYSTEM_NAMESPACE, Sandbox, Step, scale,
-    shell_word,
+    Brokers, MAX_CLUSTERS, MAX_REPLICAS, Options, Part, Replica, SCALABLE, SYSTEM_NAMESPACE, Sandbox, Step,
+    WorkDriver, scale, shell_word,
 };
 pub use signal::interrupted;
-pub use store::{Store, Write, Writes};
+pub use store::{Contents, Store, Write, Writes};
 pub use tools::Tool;

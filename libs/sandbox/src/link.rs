@@ -31,7 +31,7 @@ struct State {
 /// A TCP proxy on loopback. Dropping it closes its connections.
 pub struct Link {
     address: SocketAddr,
-    server: SocketAddr,
+    servers: Vec<SocketAddr>,
     state: watch::Sender<State>,
     _proxy: Background,
     lab: Lab,
@@ -40,18 +40,25 @@ pub struct Link {
 impl Link {
     /// Listens from the moment it returns.
     pub fn to(lab: &Lab, server: SocketAddr) -> Result<Self> {
+        Self::across(lab, vec![server])
+    }
+
+    /// Gives each connection to one of the servers that are listening, at random.
+    pub fn across(lab: &Lab, servers: Vec<SocketAddr>) -> Result<Self> {
         let address = lab.address()?;
         let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
         let (state, seen) = watch::channel(State { traffic: Traffic::Flowing, cuts: 0 });
+        let mut candidates = servers.clone();
         let proxy = Background::spawn(format!("link-{}", address.port()), async move {
             let listener = tokio::net::TcpListener::from_std(listener)?;
             loop {
                 let (client, _) = listener.accept().await?;
-                tokio::spawn(relay(client, server, seen.clone()));
+                fastrand::shuffle(&mut candidates);
+                tokio::spawn(relay(client, candidates.clone(), seen.clone()));
             }
         })?;
-        Ok(Self { address, server, state, _proxy: proxy, lab: lab.clone() })
+        Ok(Self { address, servers, state, _proxy: proxy, lab: lab.clone() })
     }
 
     /// What to connect to in place of the server.
@@ -63,7 +70,9 @@ impl Link {
     pub fn kubeconfig(&self, credentials: &Credentials) -> Result<PathBuf> {
         let path = self.lab.scratch().join(format!("link-{}.kubeconfig", self.address.port()));
         let direct = fs::read_to_string(credentials.kubeconfig())?;
-        write_private(&path, direct.replace(&self.server.to_string(), &self.address.to_string()))?;
+        let redirect =
+            |text: String, server: &SocketAddr| text.replace(&server.to_string(), &self.address.to_string());
+        write_private(&path, self.servers.iter().fold(direct, redirect))?;
         Ok(path)
     }
 
@@ -75,10 +84,14 @@ impl Link {
 }
 
 /// A failure closes both connections, which is all that the client needs to hear of it.
-async fn relay(mut client: TcpStream, server: SocketAddr, mut state: watch::Receiver<State>) -> Result<()> {
+async fn relay(
+    mut client: TcpStream,
+    servers: Vec<SocketAddr>,
+    mut state: watch::Receiver<State>,
+) -> Result<()> {
     let cuts_before = state.borrow().cuts;
     let mut copying = Box::pin(async {
-        let mut server = TcpStream::connect(server).await?;
+        let mut server = TcpStream::connect(&servers[..]).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         copy_bidirectional(&mut client, &mut server).await

@@ -58,7 +58,7 @@ impl Probe {
 pub struct Launch {
     name: String,
     program: PathBuf,
-    args: Vec<OsString>,
+    args: Mutex<Vec<OsString>>,
     env: Vec<(OsString, OsString)>,
     probe: Probe,
     lab: Lab,
@@ -67,11 +67,11 @@ pub struct Launch {
 impl Launch {
     pub(crate) fn new(lab: Lab, name: &str, program: &Path) -> Self {
         let (name, program) = (name.to_owned(), program.to_owned());
-        Self { name, program, args: Vec::new(), env: Vec::new(), probe: Probe::Started, lab }
+        Self { name, program, args: Mutex::default(), env: Vec::new(), probe: Probe::Started, lab }
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self.args.get_mut().extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
         self
     }
 
@@ -112,7 +112,7 @@ impl Launch {
         let log = OpenOptions::new().append(true).create(true).mode(0o600).open(log_file);
         let log = log.with_context(|| format!("cannot write {}", log_file.display()))?;
         let mut command = self.lab.command(&self.program)?;
-        command.args(&self.args).envs(self.env.iter().cloned()).stdout(log.try_clone()?).stderr(log);
+        command.args(&*self.args.lock()).envs(self.env.iter().cloned()).stdout(log.try_clone()?).stderr(log);
         command.spawn().map(Owned).with_context(|| format!("cannot run {}", self.program.display()))
     }
 }
@@ -121,6 +121,10 @@ impl Launch {
 pub(crate) struct Owned(Child);
 
 impl Owned {
+    pub(crate) fn pid(&self) -> u32 {
+        self.0.id()
+    }
+
     fn kill(&mut self) {
         // Both fail only for a child that is already gone.
         let _ = self.0.kill();
@@ -148,7 +152,7 @@ impl Process {
 
     /// The id of the latest run.
     pub fn pid(&self) -> u32 {
-        self.child.lock().0.id()
+        self.child.lock().pid()
     }
 
     /// How the process ended, or `None` while it runs.
@@ -212,6 +216,15 @@ impl Process {
             kill_process(Pid::from_child(&child.0), signal)?;
         }
         Ok(())
+    }
+
+    /// Gives a flag this value from the next [`Self::restart`] on.
+    pub fn set_flag(&self, name: &str, value: impl AsRef<OsStr>) {
+        let mut args = self.launch.args.lock();
+        match args.iter_mut().skip_while(|arg| *arg != name).nth(1) {
+            Some(old) => *old = value.as_ref().to_owned(),
+            None => args.extend([name.into(), value.as_ref().to_owned()]),
+        }
     }
 
     /// Kills the process if it runs, starts it again on the same ports and waits until it is ready.

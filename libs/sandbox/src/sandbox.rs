@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
+use parking_lot::Mutex;
 use windrose_api::crds;
 use windrose_install::{Identity, Service};
 
@@ -16,17 +17,19 @@ use crate::{
     credentials::write_private,
 };
 
+mod brokers;
 mod control;
 mod env_file;
 mod fleet;
 mod joining;
 mod replicas;
 
+pub use brokers::{Brokers, WorkDriver};
 use control::Control;
 pub use control::scale;
 pub use env_file::shell_word;
 use replicas::Slot;
-pub use replicas::{MAX_REPLICAS, Replica, SCALABLE};
+pub use replicas::{MAX_REPLICAS, Part, Replica, SCALABLE};
 
 /// Each cluster costs about 400 MiB and several seconds of processor time to start.
 pub const MAX_CLUSTERS: usize = 20;
@@ -46,10 +49,14 @@ pub struct Options {
     pub certificate_seconds: u32,
     /// Whether the services and the agents reach the hub over links, which [`Sandbox::link`] hands out.
     pub links: bool,
+    /// That of `fanout`, until [`Sandbox::set_work_driver`]. Any but `Kube` implies `broker`.
+    pub work_driver: WorkDriver,
+    /// Whether the broker runs. The agents then join through it, and never reach the hub's API.
+    pub broker: bool,
 }
 
 impl Options {
-    /// Three clusters, no folder, no links, and certificates for a year.
+    /// Three clusters, no folder, no links, no broker, and certificates for a year.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         Self {
             binary: binary.into(),
@@ -57,6 +64,8 @@ impl Options {
             dir: None,
             certificate_seconds: 365 * 24 * 60 * 60,
             links: false,
+            work_driver: WorkDriver::Kube,
+            broker: false,
         }
     }
 }
@@ -89,6 +98,8 @@ pub struct Sandbox {
     processes: Vec<Process>,
     slots: Vec<Slot>,
     agents_link: Option<Link>,
+    brokers: Option<Brokers>,
+    work_driver: Mutex<WorkDriver>,
     control: Option<Control>,
     binary: PathBuf,
     gateway: SocketAddr,
@@ -103,14 +114,14 @@ pub struct Sandbox {
 impl Sandbox {
     /// Starts everything and waits until it is ready. If this fails or is dropped, no process remains.
     pub async fn start(options: &Options, report: impl Fn(Step<'_>) + Sync) -> Result<Self> {
-        ensure!(
-            (1..=MAX_CLUSTERS).contains(&options.clusters),
-            "a sandbox has 1 to {MAX_CLUSTERS} clusters, not {}",
-            options.clusters
-        );
+        let clusters = options.clusters;
+        ensure!(clusters <= MAX_CLUSTERS, "a sandbox has at most {MAX_CLUSTERS} clusters, not {clusters}");
         let lab = Lab::with_home(options.dir.as_deref())?;
         let start = async {
             Self::find_tools().await?;
+            if options.work_driver == WorkDriver::Mqtt {
+                Tool::Mosquitto.find().await?;
+            }
             report(Step::Tools);
             let mut sandbox = Self::start_infrastructure(&lab, options, &report).await?;
             sandbox.start_windrose(&report).await?;
@@ -153,9 +164,18 @@ impl Sandbox {
         let jaeger = async { Jaeger::start(lab).await.inspect(|_| report(Step::Jaeger)) };
         let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
 
+        let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
+        let parts = Part::all().filter(|&part| has_broker || part != Part::Broker);
+        let slots = Slot::all(lab, &hub, parts.collect(), options.links).await?;
+        let replicas =
+            slots.iter().filter(|slot| slot.part == Part::Broker).map(|slot| slot.address).collect();
+        let brokers =
+            if has_broker { Some(Brokers::start(lab, replicas, options.work_driver).await?) } else { None };
         Ok(Self {
             processes: Vec::new(),
-            slots: Slot::all(lab, &hub, options.links).await?,
+            slots,
+            brokers,
+            work_driver: Mutex::new(options.work_driver),
             agents_link: options.links.then(|| Link::to(lab, hub.address())).transpose()?,
             control: None,
             binary: options.binary.clone(),
@@ -172,11 +192,11 @@ impl Sandbox {
     async fn start_windrose(&mut self, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
         let webhook_tls = self.lab.certificate("webhook")?;
         let announce = |process: &Process| report(Step::Process(process.name()));
-        let firsts = Service::ALL.into_iter().filter_map(|service| self.slots_of(service).next());
+        let firsts = Part::all().filter_map(|part| self.slots_of(part).next());
         let services = try_join_all(firsts.map(async |slot| {
             let launch = self.prepare_replica(slot)?;
             let launch =
-                if slot.service == Service::Webhook { with_tls(launch, &webhook_tls) } else { launch };
+                if slot.part == Service::Webhook.into() { with_tls(launch, &webhook_tls) } else { launch };
             let process = launch.start().await?;
             announce(slot.process.get_or_init(|| process));
             anyhow::Ok(())
@@ -199,9 +219,9 @@ impl Sandbox {
         write_private(&self.ca_file, fs::read(&tls.ca_file)?)?;
         let launch = self.lab.windrose("gateway", &self.binary, ["serve", "gateway"])?;
         let launch = with_tls(launch.flag("--listen", self.gateway.to_string()), &tls);
-        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service));
+        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service.into()));
         Ok(backends.fold(self.jaeger.collect_from(launch), |launch, slot| {
-            launch.flag("--backend", format!("{}=http://{}", slot.service.name(), slot.address))
+            launch.flag("--backend", format!("{}=http://{}", slot.part.name(), slot.address))
         }))
     }
 
@@ -235,9 +255,9 @@ impl Sandbox {
         self.user.token()
     }
 
-    /// Where the first replica of a service serves plain gRPC, bypassing the gateway.
-    pub fn service_address(&self, service: Service) -> Option<SocketAddr> {
-        self.slots_of(service).next().map(|slot| slot.address)
+    /// Where the first replica of a part listens. A service serves plain gRPC there, bypassing the gateway.
+    pub fn service_address(&self, part: impl Into<Part>) -> Option<SocketAddr> {
+        self.slots_of(part.into()).next().map(|slot| slot.address)
     }
 
     /// `gateway`, a replica such as `fanout` or `fanout-2`, or an agent such as `cluster1-agent`.
@@ -253,7 +273,7 @@ impl Sandbox {
     /// The link to the hub of a replica, or the one that all `agents` share. See [`Options::links`].
     pub fn link(&self, name: &str) -> Option<&Link> {
         match name {
-            "agents" => self.agents_link.as_ref(),
+            "agents" => self.brokers().map(Brokers::front).or(self.agents_link.as_ref()),
             _ => self.slots.iter().find(|slot| slot.name == name)?.link.as_ref(),
         }
     }

@@ -10,6 +10,9 @@ use tonic_prost::ProstCodec;
 
 mod model;
 
+/// How many objects are read at once.
+const PAGE: i64 = 2000;
+
 /// It works only as long as the current runtime.
 #[derive(Clone)]
 pub struct Store(Channel);
@@ -24,6 +27,9 @@ pub struct Write {
     /// JSON for a custom resource, and Protobuf for most others. `None` if the object was removed.
     pub value: Option<Vec<u8>>,
 }
+
+/// The key of each object, as in a [`Write`], and its size in bytes.
+pub type Contents = Vec<(String, usize)>;
 
 /// Every write from some moment on.
 pub struct Writes {
@@ -48,6 +54,22 @@ impl Store {
         let mut answers: Streaming<model::WatchResponse> = call.await?.into_inner();
         let header = answers.message().await?.and_then(|answer| answer.header);
         Ok(Writes { answers, revision: header.context("etcd did not start the watch")?.revision })
+    }
+
+    /// What is stored now, without the older revisions.
+    pub async fn contents(&self) -> Result<Contents> {
+        let (mut contents, mut from) = (Contents::new(), vec![0]);
+        loop {
+            let request = Request::new(model::RangeRequest { key: from, range_end: vec![0], limit: PAGE });
+            let (mut etcd, path) = (self.ready().await?, PathAndQuery::from_static(model::RANGE));
+            let page: model::RangeResponse =
+                etcd.unary(request, path, ProstCodec::default()).await?.into_inner();
+            let Some(last) = page.kvs.last() else { return Ok(contents) };
+            from = [&last.key[..], &[0]].concat();
+            let sizes =
+                page.kvs.iter().map(|it| (String::from_utf8_lossy(&it.key).into_owned(), it.value.len()));
+            contents.extend(sizes);
+        }
     }
 
     /// Makes etcd forget what came before `revision`, as API servers do every five minutes.

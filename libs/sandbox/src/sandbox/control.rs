@@ -19,9 +19,8 @@ use tokio::{
     net::TcpStream,
     time::timeout,
 };
-use windrose_install::Service;
 
-use super::{Replica, Sandbox};
+use super::{Part, Replica, Sandbox};
 use crate::{
     Lab,
     credentials::{random_token, write_private},
@@ -80,13 +79,13 @@ impl Control {
         let Request { secret, service, count } = serde_json::from_str(&line)?;
         // The time that it takes to compare digests tells nothing about the secret.
         ensure!(Sha256::digest(secret) == Sha256::digest(&self.secret), "that is not this sandbox's secret");
-        let known = Service::ALL.into_iter().find(|known| known.name() == service);
+        let known = Part::all().find(|known| known.name() == service);
         sandbox.scale(known.with_context(|| format!("there is no service {service}"))?, count).await
     }
 }
 
 /// Has the sandbox in `dir` do [`Sandbox::scale`], whichever process owns it.
-pub async fn scale(dir: &Path, service: Service, count: usize) -> Result<Vec<Replica>> {
+pub async fn scale(dir: &Path, part: Part, count: usize) -> Result<Vec<Replica>> {
     let shown = dir.display();
     ensure!(home::is_running(dir)?, "no sandbox is running in {shown}; start one with `windrose dev up`");
     let Access { address, secret } = match fs::read(dir.join(FILE)) {
@@ -94,7 +93,7 @@ pub async fn scale(dir: &Path, service: Service, count: usize) -> Result<Vec<Rep
         read => Ok(serde_json::from_slice(&read?)?),
     }
     .with_context(|| format!("cannot reach the sandbox in {shown}"))?;
-    let request = serde_json::to_string(&Request { secret, service: service.name().to_owned(), count })?;
+    let request = serde_json::to_string(&Request { secret, service: part.name().to_owned(), count })?;
     let exchange = async {
         let (mut owner, mut answer) = (TcpStream::connect(address).await?, Vec::new());
         owner.write_all(format!("{request}\n").as_bytes()).await?;

@@ -1,7 +1,7 @@
 //! What the hub holds when a sandbox starts.
 
 use serde_json::{Value, json};
-use windrose_api::cluster::{CLIENT_SIGNER, CLUSTER_SET_LABEL, REGISTER_GROUP};
+use windrose_api::cluster::{CLIENT_SIGNER, CLUSTER_SET_LABEL, GRPC_SIGNER, REGISTER_GROUP};
 use windrose_install::BOOTSTRAP_ACCOUNT;
 
 use super::SYSTEM_NAMESPACE;
@@ -61,7 +61,8 @@ fn user_rights() -> [Value; 2] {
                 {"apiGroups": [REGISTER_GROUP], "resources": ["managedclusters/accept"], "verbs": ["update"]},
                 {"apiGroups": [certificates], "resources": ["certificatesigningrequests"], "verbs": ["list"]},
                 {"apiGroups": [certificates], "resources": ["certificatesigningrequests/approval"], "verbs": ["update"]},
-                {"apiGroups": [certificates], "resources": ["signers"], "resourceNames": [CLIENT_SIGNER], "verbs": ["approve"]},
+                {"apiGroups": [certificates], "resources": ["signers"], "resourceNames": [CLIENT_SIGNER, GRPC_SIGNER],
+                 "verbs": ["approve"]},
                 {"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [BOOTSTRAP_ACCOUNT],
                  "verbs": ["create"]},
             ],

@@ -64,13 +64,17 @@ impl Sandbox {
             binding.metadata.name = Some(format!("windrose-agent-{name}"));
         }
         let credentials = cluster.admit(&identity).await?;
-        let command = self.cli(&["cluster", "token"]).await?;
         let launch =
             self.lab.windrose(&format!("{name}-agent"), &self.binary, ["agent"].into_iter().chain(part))?;
+        let launch = if self.brokers.is_some() {
+            self.through_broker(launch, name).await?
+        } else {
+            let command = self.cli(&["cluster", "token"]).await?;
+            launch.env("WINDROSE_JOIN", command.split_whitespace().last().context("there is no invitation")?)
+        };
         Ok(self
             .jaeger
             .collect_from(launch)
-            .env("WINDROSE_JOIN", command.split_whitespace().last().context("there is no invitation")?)
             .args(["--disable-leader-election"])
             .flag("--cluster-name", name)
             .flag("--agent-id", name)

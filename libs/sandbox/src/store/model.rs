@@ -1,6 +1,7 @@
 //! The few fields of etcd's gRPC API that the store uses.
 
 pub(super) const WATCH: &str = "/etcdserverpb.Watch/Watch";
+pub(super) const RANGE: &str = "/etcdserverpb.KV/Range";
 pub(super) const COMPACT: &str = "/etcdserverpb.KV/Compact";
 /// The type of an [`Event`] that removes its key.
 pub(super) const DELETE: i32 = 1;
@@ -12,6 +13,22 @@ pub(super) struct CompactionRequest {
     /// Answer only once the old revisions are gone.
     #[prost(bool, tag = "2")]
     pub physical: bool,
+}
+
+#[derive(prost::Message)]
+pub(super) struct RangeRequest {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub range_end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub limit: i64,
+}
+
+#[derive(prost::Message)]
+pub(super) struct RangeResponse {
+    #[prost(message, repeated, tag = "2")]
+    pub kvs: Vec<KeyValue>,
 }
 
 #[derive(prost::Message)]
