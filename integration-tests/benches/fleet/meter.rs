@@ -1,0 +1,185 @@
+//! What a phase costs: requests by the API server's own count, processor time, memory and stored bytes.
+
+use std::collections::BTreeMap;
+use std::fs::read_to_string;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tokio::time::sleep;
+use windrose_sandbox::Sandbox;
+use windrose_simulator::{Counts, Tally};
+
+/// A phase's costs are counted until nothing but Leases has been written for this long.
+const QUIET: Duration = Duration::from_secs(3);
+/// Open files that a process needs beside one for each agent.
+const SPARE_FILES: usize = 300;
+const MIB: f64 = 1024.0 * 1024.0;
+
+pub(crate) struct Meter<'a> {
+    pub sandbox: &'a Sandbox,
+    pub tally: Arc<Tally>,
+}
+
+pub(crate) struct Phase {
+    pub took: Duration,
+    /// Requests to change something, refused ones and the replicas' own Leases included.
+    pub writes: u64,
+    /// Of tokens and of access. They are not stored.
+    pub reviews: u64,
+    pub agents: Counts,
+}
+
+/// In bytes.
+pub(crate) struct Memory {
+    pub resident: u64,
+    pub peak: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Write,
+    Review,
+    Read,
+}
+
+/// By kind and resource.
+type Requests = BTreeMap<(Kind, String), u64>;
+
+impl Meter<'_> {
+    /// Times `work`, and prints what it and its aftermath have cost.
+    pub(crate) async fn phase(&self, name: &str, work: impl Future<Output = Result<()>>) -> Result<Phase> {
+        let before = self.when_quiet().await?;
+        let spent: BTreeMap<_, _> = self
+            .processes()
+            .into_iter()
+            .map(|(_, pid)| Ok((pid, cpu_seconds(pid)?)))
+            .collect::<Result<_>>()?;
+        self.tally.take();
+        let began = Instant::now();
+        work.await.context(name.to_owned())?;
+        let took = began.elapsed();
+        let mut requests = self.when_quiet().await?;
+        println!("\n-- {name}: {took:.2?}, with costs over {:.1?} --", began.elapsed());
+
+        println!("{:<24}{:>8}{:>10}{:>10}", "process", "CPU s", "MiB", "peak MiB");
+        for (name, pid) in self.processes() {
+            let (seconds, Memory { resident, peak }) =
+                (cpu_seconds(pid)? - spent.get(&pid).unwrap_or(&0.0), memory(pid)?);
+            println!("{name:<24}{seconds:>8.2}{:>10.0}{:>10.0}", resident as f64 / MIB, peak as f64 / MIB);
+        }
+        requests.iter_mut().for_each(|(key, count)| *count -= before.get(key).unwrap_or(&0));
+        let [writes, reviews, _] =
+            [(Kind::Write, "writes"), (Kind::Review, "reviews"), (Kind::Read, "reads")].map(
+                |(kind, title)| {
+                    let its = requests.iter().filter(|((its, _), count)| *its == kind && **count > 0);
+                    let total: u64 = its.clone().map(|(_, count)| count).sum();
+                    let split: Vec<_> =
+                        its.map(|((_, resource), count)| format!("{resource} {count}")).collect();
+                    println!("{title}: {total} ({})", split.join(", "));
+                    total
+                },
+            );
+        println!("stored: {}", self.stored().await?);
+        let agents = self.tally.counts();
+        println!("agents: {agents:?}");
+        Ok(Phase { took, writes, reviews, agents })
+    }
+
+    fn processes(&self) -> Vec<(&str, u32)> {
+        let (sandbox, hub) = (self.sandbox, self.sandbox.hub());
+        let others =
+            [hub.api_server(), sandbox.jaeger().process()].into_iter().chain(hub.controller_manager());
+        let running = sandbox.processes().chain(others).filter(|it| it.exit_status().is_none());
+        let etcd = sandbox.lab().etcd_pid().map(|pid| ("etcd", pid));
+        running
+            .map(|it| (it.name(), it.pid()))
+            .chain(etcd)
+            .chain([("simulator", std::process::id())])
+            .collect()
+    }
+
+    async fn when_quiet(&self) -> Result<Requests> {
+        let changes = |requests: &Requests| -> u64 {
+            let changes =
+                requests.iter().filter(|((kind, resource), _)| *kind == Kind::Write && resource != "leases");
+            changes.map(|(_, count)| count).sum()
+        };
+        let mut earlier = self.requests().await?;
+        loop {
+            sleep(QUIET).await;
+            let later = self.requests().await?;
+            if changes(&later) == changes(&earlier) {
+                return Ok(later);
+            }
+            earlier = later;
+        }
+    }
+
+    async fn requests(&self) -> Result<Requests> {
+        let request = http::Request::get("/metrics").body(Vec::new())?;
+        let (page, mut requests) =
+            (self.sandbox.hub().client()?.request_text(request).await?, Requests::new());
+        for line in page.lines().filter_map(|line| line.strip_prefix("apiserver_request_total{")) {
+            let (labels, count) = line.rsplit_once("} ").context("a sample has no value")?;
+            let label = |name: &str| {
+                let value = labels.split(',').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+                value.unwrap_or_default().trim_matches('"')
+            };
+            let kind = match (label("verb"), label("resource")) {
+                (_, "") => continue,
+                ("GET" | "LIST" | "WATCH", _) => Kind::Read,
+                (_, resource) if resource.ends_with("reviews") => Kind::Review,
+                _ => Kind::Write,
+            };
+            let resource = format!("{}/{}", label("resource"), label("subresource"));
+            #[expect(clippy::cast_possible_truncation, reason = "a counter holds a whole number")]
+            let count = count.parse::<f64>()? as u64;
+            *requests.entry((kind, resource.trim_end_matches('/').to_owned())).or_default() += count;
+        }
+        Ok(requests)
+    }
+
+    /// The live objects in etcd, by resource, leaving out the small ones.
+    async fn stored(&self) -> Result<String> {
+        let mut sizes = BTreeMap::<String, (usize, usize)>::new();
+        for (key, bytes) in self.sandbox.lab().store().await?.contents().await? {
+            let resource = key.split('/').skip(3).find(|part| !part.contains('.')).unwrap_or_default();
+            let (objects, total) = sizes.entry(resource.to_owned()).or_default();
+            (*objects, *total) = (*objects + 1, *total + bytes);
+        }
+        let large = sizes.iter().filter(|(_, (_, bytes))| *bytes >= 10 << 10);
+        let large: Vec<_> =
+            large.map(|(name, (objects, bytes))| format!("{objects} {name} {} KiB", bytes >> 10)).collect();
+        Ok(format!(
+            "{} KiB ({})",
+            sizes.values().map(|(_, bytes)| bytes).sum::<usize>() >> 10,
+            large.join(", ")
+        ))
+    }
+}
+
+pub(crate) fn memory(pid: u32) -> Result<Memory> {
+    let status = read_to_string(format!("/proc/{pid}/status"))?;
+    let bytes = |field| first_number(&status, field).map(|kib| kib << 10).context(field);
+    Ok(Memory { resident: bytes("VmRSS:")?, peak: bytes("VmHWM:")? })
+}
+
+/// The broker inherits this process's limit.
+pub(crate) fn check_open_files(agents: usize) -> Result<()> {
+    let limit = first_number(&read_to_string("/proc/self/limits")?, "Max open files").unwrap_or(u64::MAX);
+    let needed = agents + SPARE_FILES;
+    ensure!(limit >= needed as u64, "a process may open {limit} files here; run `ulimit -n {needed}`");
+    Ok(())
+}
+
+fn first_number(table: &str, row: &str) -> Option<u64> {
+    table.lines().find_map(|line| line.strip_prefix(row))?.split_whitespace().next()?.parse().ok()
+}
+
+fn cpu_seconds(pid: u32) -> Result<f64> {
+    let stat = read_to_string(format!("/proc/{pid}/stat"))?;
+    let (_, fields) = stat.rsplit_once(") ").context("a process has no name")?;
+    // User and system time, in ticks of 10 ms.
+    Ok(fields.split(' ').skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
+}

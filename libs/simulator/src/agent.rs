@@ -1,0 +1,191 @@
+//! One agent's conversation with its source.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use windrose_cloudevents::resync::{SpecResync, StatusResync};
+use windrose_cloudevents::work::{Delivery, status_hash};
+use windrose_cloudevents::{Action, DataType, Driver, Event, Inbox, Part, Publisher, RECONNECT, Role};
+
+use crate::Deed;
+use crate::ledger::Ledger;
+
+/// As in the real agent, a connection that has lasted this long starts the backoff afresh.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// Is told the cluster and the deed, before the source can know of it.
+pub type Observer = Arc<dyn Fn(&str, Deed) + Send + Sync>;
+
+/// It runs on the runtime that started it, until it is dropped.
+pub struct Agent {
+    cluster: Arc<Cluster>,
+    task: Mutex<Option<AbortOnDropHandle<()>>>,
+}
+
+/// What outlasts a restart.
+struct Cluster {
+    name: String,
+    client_id: String,
+    driver: Driver,
+    settling: Duration,
+    observer: Observer,
+    ledger: Mutex<Ledger>,
+    is_stalled: watch::Sender<bool>,
+    is_synced: AtomicBool,
+    has_news: Notify,
+    resync_is_due: Notify,
+}
+
+impl Agent {
+    /// Each generation is reported as progressing, and as healthy after a half to the whole of `settling`.
+    /// If that is zero, there is only the second report.
+    pub fn start(cluster: &str, driver: Driver, settling: Duration, observer: Observer) -> Self {
+        let (name, client_id) = (cluster.to_owned(), format!("{cluster}-work-agent"));
+        let (ledger, is_stalled, is_synced, has_news, resync_is_due) = Default::default();
+        let cluster = Cluster {
+            name,
+            client_id,
+            driver,
+            settling,
+            observer,
+            ledger,
+            is_stalled,
+            is_synced,
+            has_news,
+            resync_is_due,
+        };
+        let agent = Self { cluster: cluster.into(), task: Mutex::default() };
+        agent.restart();
+        agent
+    }
+
+    pub fn cluster(&self) -> &str {
+        &self.cluster.name
+    }
+
+    /// Whether it is connected, and has had the whole answer to its request for a resync.
+    pub fn is_synced(&self) -> bool {
+        self.cluster.is_synced.load(Ordering::Relaxed)
+    }
+
+    /// Ends the agent and its connection. Its cluster keeps what was applied.
+    pub fn kill(&self) {
+        self.task.lock().take();
+        self.cluster.is_synced.store(false, Ordering::Relaxed);
+    }
+
+    /// Starts it again, knowing only which works its cluster has.
+    pub fn restart(&self) {
+        self.kill();
+        let cluster = self.cluster.clone();
+        *self.task.lock() = Some(AbortOnDropHandle::new(tokio::spawn(async move { cluster.run().await })));
+    }
+
+    /// A stalled agent keeps its connection, and reads nothing from its stream.
+    pub fn set_stalled(&self, is_stalled: bool) {
+        self.cluster.is_stalled.send_replace(is_stalled);
+    }
+}
+
+impl Cluster {
+    async fn run(&self) {
+        self.ledger.lock().forget();
+        let role = Role::Agent { cluster: self.name.clone(), id: self.client_id.clone() };
+        let mut failures = 0;
+        loop {
+            let began = Instant::now();
+            failures += 1;
+            if let Ok((publisher, inbox)) = self.driver.connect(&role).await {
+                self.resync_is_due.notify_one();
+                tokio::select! {
+                    _ = self.ask(&publisher) => {}
+                    _ = self.listen(inbox) => {}
+                    () = self.report(&publisher) => {}
+                }
+                if began.elapsed() > STEADY {
+                    failures = 1;
+                }
+            }
+            self.is_synced.store(false, Ordering::Relaxed);
+            let pause = RECONNECT.after(failures);
+            self.tell(Deed::Lost(pause));
+            sleep(pause).await;
+        }
+    }
+
+    async fn ask(&self, publisher: &Publisher) -> Result<Infallible> {
+        loop {
+            self.resync_is_due.notified().await;
+            let request = SpecResync::new(self.ledger.lock().held(), false);
+            publisher.publish(request.event(DataType::Works, &self.client_id, &self.name)).await?;
+        }
+    }
+
+    async fn listen(&self, mut inbox: Inbox) -> Result<Infallible> {
+        let mut is_stalled = self.is_stalled.subscribe();
+        loop {
+            let event = inbox.next().await?;
+            is_stalled.wait_for(|is_stalled| !is_stalled).await?;
+            self.receive(&event)?;
+            self.has_news.notify_one();
+        }
+    }
+
+    fn receive(&self, event: &Event) -> Result<()> {
+        if (event.kind.part, event.kind.action) == (Part::Status, Action::Resync) {
+            let request: StatusResync = event.data()?;
+            self.ledger.lock().repeat(|it| request.asks_for(&it.uid, || status_hash(&it.status)));
+            self.resync_is_due.notify_one();
+            return Ok(());
+        }
+        ensure!(event.cluster() == self.name, "the event is for another cluster");
+        if event.kind.action == Action::ResyncEnd {
+            self.is_synced.store(true, Ordering::Relaxed);
+            self.tell(Deed::Synced);
+            return Ok(());
+        }
+        self.tell(Deed::Received);
+        let now = Timestamp::now();
+        let healthy_at = now.checked_add(self.settling.mul_f64(0.5 + fastrand::f64() / 2.0))?;
+        let deed = self.ledger.lock().take(Delivery::of(event)?, &event.source, now, healthy_at);
+        deed.into_iter().for_each(|deed| self.tell(deed));
+        Ok(())
+    }
+
+    /// A report that is refused is sent again later, and does not end the connection.
+    async fn report(&self, publisher: &Publisher) {
+        let mut failures = 0;
+        loop {
+            let settled = self.ledger.lock().settle(Timestamp::now());
+            settled.into_iter().for_each(|deed| self.tell(deed));
+            let (unsent, mut has_failed) = (self.ledger.lock().unsent(), false);
+            for (report, stage) in unsent {
+                if publisher.publish(report.event(Action::Update, &self.client_id, &self.name)).await.is_ok()
+                {
+                    self.ledger.lock().acknowledged(&report, stage);
+                    self.tell(Deed::Reported);
+                } else {
+                    has_failed = true;
+                }
+            }
+            failures = if has_failed { failures + 1 } else { 0 };
+            let change = self.ledger.lock().next_change();
+            let change = change.map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+            let retry = has_failed.then(|| RECONNECT.after(failures));
+            let pause = change.into_iter().chain(retry).min().unwrap_or(Duration::MAX);
+            let _ = timeout(pause, self.has_news.notified()).await;
+        }
+    }
+
+    fn tell(&self, deed: Deed) {
+        (self.observer)(&self.name, deed);
+    }
+}

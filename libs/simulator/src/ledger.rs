@@ -1,0 +1,225 @@
+//! The works that one simulated cluster holds, and what there is to say about each. No I/O.
+//!
+//! It takes and refuses the events that the real agent does, with one exception: a work that its source
+//! denies having is removed at once, as by Open Cluster Management's agent. So no wrong denial goes unseen.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use windrose_cloudevents::resync::Held;
+use windrose_cloudevents::work::{Bundle, Delivery, Presence, Report};
+
+use crate::Deed;
+use crate::status::{self, Stage};
+
+/// By name.
+#[derive(Default)]
+pub(crate) struct Ledger(BTreeMap<String, Work>);
+
+struct Work {
+    uid: String,
+    generation: i64,
+    metadata: ObjectMeta,
+    source: String,
+    bundle: Arc<Bundle>,
+    stage: Stage,
+    /// When it came to its stage.
+    since: Timestamp,
+    healthy_at: Timestamp,
+    standing: Standing,
+}
+
+/// Of a work's status.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    /// An earlier run of the agent applied the work, and this one knows only its uid.
+    Recalled,
+    Unsent,
+    Sent,
+}
+
+impl Ledger {
+    /// For a request for a resync.
+    pub(crate) fn held(&self) -> Vec<Held> {
+        let version = |work: &Work| if work.standing == Standing::Recalled { 0 } else { work.generation };
+        self.0.values().map(|work| Held { id: work.uid.clone(), version: version(work) }).collect()
+    }
+
+    /// Keeps what a cluster would keep when its agent ends.
+    pub(crate) fn forget(&mut self) {
+        self.0.retain(|_, work| work.stage != Stage::Deleted);
+        self.0.values_mut().for_each(|work| work.standing = Standing::Recalled);
+    }
+
+    /// A new generation is progressing until `healthy_at`.
+    pub(crate) fn take(
+        &mut self,
+        delivery: Delivery,
+        source: &str,
+        now: Timestamp,
+        healthy_at: Timestamp,
+    ) -> Option<Deed> {
+        if delivery.presence == Presence::Vanished {
+            let is_denied = |work: &Work| work.uid == delivery.uid && work.stage != Stage::Deleted;
+            return self
+                .0
+                .extract_if(.., |_, work| is_denied(work))
+                .next()
+                .map(|(name, _)| Deed::Removed(name));
+        }
+        let name = delivery.metadata.name.clone().unwrap_or_else(|| delivery.uid.clone());
+        let is_live = delivery.presence == Presence::Live;
+        match self.0.get_mut(&name) {
+            Some(held) if held.standing != Standing::Recalled && held.is_later_than(&delivery) => {
+                return None;
+            }
+            Some(held) if is_live && (&held.uid, held.generation) == (&delivery.uid, delivery.generation) => {
+                if held.standing == Standing::Recalled {
+                    held.standing = Standing::Unsent;
+                }
+                return None;
+            }
+            _ => {}
+        }
+        let Delivery { uid, generation, metadata, bundle, .. } = delivery;
+        let (bundle, source) = (bundle.unwrap_or_default(), source.to_owned());
+        let stage = if is_live { Stage::Progressing } else { Stage::Deleted };
+        let (since, standing) = (now, Standing::Unsent);
+        let work = Work {
+            uid,
+            generation,
+            metadata,
+            source,
+            bundle: bundle.clone(),
+            stage,
+            since,
+            healthy_at,
+            standing,
+        };
+        let had_objects = self.0.insert(name.clone(), work).is_some_and(|old| old.stage != Stage::Deleted);
+        if is_live { Some(Deed::Applied(name, bundle)) } else { had_objects.then_some(Deed::Removed(name)) }
+    }
+
+    /// When the next work becomes healthy.
+    pub(crate) fn next_change(&self) -> Option<Timestamp> {
+        self.0.values().filter(|work| work.is_settling()).map(|work| work.healthy_at).min()
+    }
+
+    pub(crate) fn settle(&mut self, now: Timestamp) -> Vec<Deed> {
+        let due = self.0.iter_mut().filter(|(_, work)| work.is_settling() && work.healthy_at <= now);
+        let settle = |(name, work): (&String, &mut Work)| {
+            (work.stage, work.since, work.standing) = (Stage::Healthy, now, Standing::Unsent);
+            Deed::Settled(name.clone(), work.bundle.clone())
+        };
+        due.map(settle).collect()
+    }
+
+    /// Has each report that is `wanted` sent again.
+    pub(crate) fn repeat(&mut self, wanted: impl Fn(&Report) -> bool) {
+        for work in self.0.values_mut().filter(|work| work.standing == Standing::Sent) {
+            if wanted(&work.report()) {
+                work.standing = Standing::Unsent;
+            }
+        }
+    }
+
+    /// Each stays unsent until it is [`Self::acknowledged`].
+    pub(crate) fn unsent(&self) -> Vec<(Report, Stage)> {
+        let unsent = self.0.values().filter(|work| work.standing == Standing::Unsent);
+        unsent.map(|work| (work.report(), work.stage)).collect()
+    }
+
+    pub(crate) fn acknowledged(&mut self, report: &Report, stage: Stage) {
+        self.0.retain(|_, work| {
+            let is_current =
+                (&work.uid, work.generation, work.stage) == (&report.uid, report.generation, stage);
+            if is_current {
+                work.standing = Standing::Sent;
+            }
+            !(is_current && stage == Stage::Deleted)
+        });
+    }
+}
+
+impl Work {
+    fn is_later_than(&self, delivery: &Delivery) -> bool {
+        if self.uid != delivery.uid {
+            let (ours, theirs) = (&self.metadata.creation_timestamp, &delivery.metadata.creation_timestamp);
+            return theirs.is_some() && ours > theirs;
+        }
+        let is_older = delivery.generation != 0 && delivery.generation < self.generation;
+        delivery.presence == Presence::Live && (is_older || self.stage == Stage::Deleted)
+    }
+
+    fn is_settling(&self) -> bool {
+        self.stage == Stage::Progressing && self.standing != Standing::Recalled
+    }
+
+    fn report(&self) -> Report {
+        Report {
+            uid: self.uid.clone(),
+            generation: self.generation,
+            metadata: self.metadata.clone(),
+            source: self.source.clone(),
+            sequence: Report::next_sequence(),
+            status: status::of(&self.bundle, self.generation, self.stage, self.since),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A digit is a generation of the one work. With `-` it is deleted, and with `?` denied.
+    fn take(ledger: &mut Ledger, word: &str) -> &'static str {
+        let presence = match &word[1..] {
+            "" => Presence::Live,
+            "-" => Presence::Terminating,
+            _ => Presence::Vanished,
+        };
+        let delivery =
+            Delivery { presence, ..Delivery::vanished("uid", Some("w"), word[..1].parse().unwrap()) };
+        match ledger.take(delivery, "hub", Timestamp::UNIX_EPOCH, Timestamp::UNIX_EPOCH) {
+            Some(Deed::Applied(..)) => "applied",
+            Some(Deed::Removed(_)) => "removed",
+            _ => "",
+        }
+    }
+
+    #[test]
+    fn only_a_change_to_the_cluster_is_a_deed() {
+        let mut ledger = Ledger::default();
+        let deeds =
+            ["2", "2", "1", "3", "3?", "3?", "4", "4-", "4-", "5"].map(|word| take(&mut ledger, word));
+        assert_eq!(deeds, ["applied", "", "", "applied", "removed", "", "applied", "removed", "", ""]);
+    }
+
+    #[test]
+    fn a_restarted_agent_asks_for_everything_and_would_apply_an_older_generation() {
+        let mut ledger = Ledger::default();
+        take(&mut ledger, "2");
+        ledger.forget();
+        assert_eq!((ledger.held()[0].version, ledger.unsent().len()), (0, 0));
+        assert_eq!((take(&mut ledger, "2"), ledger.unsent().len()), ("", 1));
+        ledger.forget();
+        assert_eq!(take(&mut ledger, "1"), "applied");
+    }
+
+    #[test]
+    fn an_acknowledgement_counts_for_its_own_status_only() {
+        let mut ledger = Ledger::default();
+        take(&mut ledger, "1");
+        let (early, stage) = ledger.unsent().remove(0);
+        assert_eq!(ledger.settle(Timestamp::UNIX_EPOCH).len(), 1);
+        ledger.acknowledged(&early, stage);
+        take(&mut ledger, "1-");
+        ledger.acknowledged(&early, Stage::Healthy);
+        let (last, stage) = ledger.unsent().remove(0);
+        assert!(last.is_deleted());
+        ledger.acknowledged(&last, stage);
+        assert_eq!(ledger.held(), []);
+    }
+}
