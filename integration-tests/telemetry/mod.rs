@@ -3,7 +3,7 @@
 mod cap;
 mod monitoring;
 mod stories;
-mod trace;
+pub(crate) mod trace;
 mod wide;
 
 use serde_json::Value;

@@ -7,10 +7,10 @@ use windrose_sandbox::Jaeger;
 use super::{items, text};
 
 #[derive(Debug)]
-pub(super) struct Trace(pub Vec<Span>);
+pub(crate) struct Trace(pub Vec<Span>);
 
 #[derive(Debug)]
-pub(super) struct Span {
+pub(crate) struct Span {
     /// Like `fanout: reconcile ManifestWorkReplicaSet`.
     pub name: String,
     /// The ids of the traces that it links to.
@@ -22,7 +22,7 @@ pub(super) struct Span {
 }
 
 impl Trace {
-    pub(super) async fn read(jaeger: &Jaeger, id: &str) -> Result<Self> {
+    pub(crate) async fn read(jaeger: &Jaeger, id: &str) -> Result<Self> {
         let trace = jaeger.trace(id).await?;
         let spans = items(&trace["spans"]).map(|span| {
             let process = &trace["processes"][text(&span["processID"])];
@@ -42,13 +42,13 @@ impl Trace {
         Ok(Self(spans.collect()))
     }
 
-    pub(super) fn span(&self, name: &str) -> Result<&Span> {
+    pub(crate) fn span(&self, name: &str) -> Result<&Span> {
         let names = || self.0.iter().map(|it| &it.name).collect::<Vec<_>>();
         self.0.iter().find(|it| it.name == name).with_context(|| format!("no {name:?} in {:#?}", names()))
     }
 
     /// The names of the spans from the root down to this one.
-    pub(super) fn path_to(&self, name: &str) -> Result<Vec<String>> {
+    pub(crate) fn path_to(&self, name: &str) -> Result<Vec<String>> {
         let (mut span, mut path) = (self.span(name)?, vec![name.to_owned()]);
         while let Some(parent) = &span.parent {
             let found = self.0.iter().find(|it| it.id == *parent);
@@ -61,12 +61,12 @@ impl Trace {
 
 impl Span {
     /// Null if it has no such attribute.
-    pub(super) fn tag(&self, key: &str) -> &Value {
+    pub(crate) fn tag(&self, key: &str) -> &Value {
         self.tags.iter().find(|tag| tag["key"] == key).map_or(&Value::Null, |tag| &tag["value"])
     }
 }
 
 /// The id of the trace in a stamp.
-pub(super) fn id_in(stamp: &Value) -> Result<String> {
+pub(crate) fn id_in(stamp: &Value) -> Result<String> {
     Ok(stamp.as_str().and_then(|it| it.split('-').nth(1)).context("there is no stamp")?.to_owned())
 }
