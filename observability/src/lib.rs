@@ -7,6 +7,6 @@ mod readiness;
 mod setup;
 mod trace;
 
-pub use readiness::{Gate, Readiness};
-pub use setup::Telemetry;
+pub use readiness::{Gate, Readiness, Refresh, Refreshes};
+pub use setup::{Telemetry, exports_spans};
 pub use trace::{TraceParent, record_failure, record_failure_of_type, serving_all};

@@ -1,6 +1,7 @@
 //! Installs logging and tracing for the process.
 
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -23,6 +24,13 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long a stopping process waits for a collector that may be dead.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
+static EXPORTS_SPANS: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process sends its spans anywhere. If not, they serve only to pass a trace on.
+pub fn exports_spans() -> bool {
+    EXPORTS_SPANS.load(Ordering::Relaxed)
+}
+
 /// The process's span exporter.
 #[must_use = "call shutdown to send the last spans"]
 pub struct Telemetry(SdkTracerProvider);
@@ -40,6 +48,7 @@ impl Telemetry {
         if has_collector() && !is_disabled {
             let exporter = opentelemetry_otlp::SpanExporter::builder().with_tonic().build();
             provider = provider.with_batch_exporter(exporter.context("setting up the OTLP exporter")?);
+            EXPORTS_SPANS.store(true, Ordering::Relaxed);
         }
         let provider = provider.build();
 
@@ -53,12 +62,14 @@ impl Telemetry {
             .with_filter(traced.with_max_level_hint(Level::INFO));
         let is_terminal = std::io::stderr().is_terminal();
         let wanted = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+        // Shown a span, the layer would format its fields whether or not anything is logged in it.
+        let events = filter_fn(|it| it.is_event() && !may_quote_secrets(it));
         let logs = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_ansi(is_terminal)
             .event_format(Format::choose(variable("WINDROSE_LOG_FORMAT").as_deref(), is_terminal)?)
-            // Shown a span, this layer would format its fields whether or not anything is logged in it.
-            .with_filter(wanted.and(filter_fn(|it| it.is_event() && !may_quote_secrets(it))));
+            // Without a hint of its own it would void that of `wanted`, and every `trace!` would be weighed.
+            .with_filter(wanted.and(events.with_max_level_hint(Level::TRACE)));
         tracing_subscriber::registry().with(spans).with(logs).try_init().context("setting up logging")?;
 
         let build: Family<[(&str, String); 2], Gauge> = metrics::register("build_info", "What runs here");

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 use std::time::Duration;
 
-use futures::{Stream, StreamExt, stream};
+use futures::stream::{self, BoxStream, Stream, StreamExt};
 use kube::api::{ApiResource, ObjectMeta};
 use kube::core::DynamicResourceScope;
 use kube::runtime::watcher::{self, Event};
@@ -89,24 +89,16 @@ impl Watch {
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
-        let api: Api<Item<T>> = match &self.namespace {
-            Some(namespace) => Api::namespaced_with(self.client, namespace, &self.resource),
-            None => Api::all_with(self.client, &self.resource),
-        };
-        let events = watcher::watcher(api, self.config).boxed();
-        stream::unfold((events, Tracker::default()), |(mut events, mut tracker)| async {
-            if let Some(wait) = tracker.wait.take() {
-                tokio::time::sleep(wait).await;
-            }
-            let changes = tracker.digest(events.next().await?);
-            Some((stream::iter(changes), (events, tracker)))
+        stream::unfold((self.events(), Tracker::default()), |(mut events, mut tracker)| async {
+            Some((stream::iter(tracker.next(&mut events).await?), (events, tracker)))
         })
         .flatten()
     }
 
     /// Hands each change to `index` and logs trouble, for as long as the future is polled.
     ///
-    /// `readiness` waits from this call until the first listing has been indexed.
+    /// `readiness` waits from this call until the first listing has been indexed. When it asks for a
+    /// refresh, everything is listed again.
     pub fn feed<T, F>(
         self,
         readiness: &Readiness,
@@ -116,19 +108,41 @@ impl Watch {
         T: DeserializeOwned + Clone + Debug + Send + 'static,
         F: FnMut(Change<T>) + Send,
     {
-        let resource = self.resource.plural.clone();
-        let gate = readiness.gate(&resource);
-        self.changes().for_each(move |change| {
-            let synced = matches!(change, Change::Synced);
-            change.log(&resource);
-            index(change);
-            if synced {
-                gate.open();
+        let (gate, mut refreshes) = (readiness.gate(&self.resource.plural), readiness.refreshes());
+        async move {
+            let (mut events, mut tracker, mut refresh) = (self.events(), Tracker::default(), None);
+            loop {
+                let changes = tokio::select! {
+                    Some(changes) = tracker.next(&mut events) => changes,
+                    asked = refreshes.next() => {
+                        (events, refresh, tracker.failures) = (self.events(), Some(asked), 0);
+                        continue;
+                    }
+                };
+                for change in changes {
+                    let synced = matches!(change, Change::Synced);
+                    change.log(&self.resource.plural);
+                    index(change);
+                    if synced {
+                        gate.open();
+                        drop(refresh.take());
+                    }
+                }
             }
-            std::future::ready(())
-        })
+        }
+    }
+
+    /// They begin with a listing.
+    fn events<T: DeserializeOwned + Clone + Debug + Send + 'static>(&self) -> Events<T> {
+        let api = match &self.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
+            None => Api::all_with(self.client.clone(), &self.resource),
+        };
+        watcher::watcher(api, self.config.clone()).boxed()
     }
 }
+
+type Events<T> = BoxStream<'static, watcher::Result<Event<Item<T>>>>;
 
 /// Turns kube's events into changes, and finds the objects that vanished between two listings.
 #[derive(Default)]
@@ -142,6 +156,13 @@ struct Tracker {
 }
 
 impl Tracker {
+    async fn next<T>(&mut self, events: &mut Events<T>) -> Option<Vec<Change<T>>> {
+        if let Some(wait) = self.wait.take() {
+            tokio::time::sleep(wait).await;
+        }
+        Some(self.digest(events.next().await?))
+    }
+
     fn digest<T>(&mut self, event: watcher::Result<Event<Item<T>>>) -> Vec<Change<T>> {
         match event {
             Ok(Event::Init) => {

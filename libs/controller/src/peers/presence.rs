@@ -137,14 +137,22 @@ impl Presence {
     }
 
     /// For each renewal that succeeds, when it was sent.
+    ///
+    /// Whatever made the Lease lapse has probably stopped the watches too. So the first renewal after
+    /// that does not count: the caches are filled anew, and the next one does.
     fn renewals(&self) -> impl Stream<Item = Instant> {
-        stream::unfold(Instant::now(), async |mut due| {
+        let LeaseOptions { retry_period, renew_deadline, .. } = self.options;
+        stream::unfold((Instant::now(), None), move |(mut due, mut lapses)| async move {
             loop {
                 sleep_until(due).await;
                 let sent = Instant::now();
-                due = sent + self.options.retry_period;
+                due = sent + retry_period;
                 match self.renew().await {
-                    Ok(()) => return Some((sent, due)),
+                    Ok(()) if lapses.is_some_and(|lapses: Instant| lapses <= Instant::now()) => {
+                        self.gate.refresh_caches().await;
+                        (due, lapses) = (Instant::now(), Some(Instant::now() + renew_deadline));
+                    }
+                    Ok(()) => return Some((sent, (due, Some(sent + renew_deadline)))),
                     Err(error) => {
                         tracing::warn!(lease = %self.lease, error = format!("{error:#}"), "cannot renew the Lease");
                     }
