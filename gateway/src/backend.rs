@@ -124,7 +124,7 @@ impl Backend {
     /// A write moves on only when it is certain that the replica did nothing with it. A read moves on
     /// whenever it is UNAVAILABLE before its answer has begun.
     pub(crate) async fn forward(&self, call: &Call<'_>) -> Result<Response<Incoming>, Status> {
-        let mut deliveries_left = if call.method.only_reads { MAX_DELIVERIES } else { 1 };
+        let mut deliveries_left = if call.only_reads() { MAX_DELIVERIES } else { 1 };
         let (mut tried, mut failure) = (Vec::new(), None);
         while deliveries_left > 0
             && let Some(replica) = self.pick(&tried)

@@ -10,11 +10,11 @@ use http_body_util::{BodyExt, Full};
 use tonic::Status;
 use tonic::body::Body;
 use tracing::Span;
+use windrose_proto::Method;
 use windrose_serve::Deadline;
 use windrose_telemetry::TraceParent;
 
 use crate::limits::{Limiter, Room};
-use crate::methods::Method;
 
 /// A client that stalls in the middle of a request must not keep its room for good.
 const ARRIVAL_DEADLINE: Duration = Duration::from_secs(60);
@@ -32,7 +32,8 @@ static PASSED_ON: [HeaderName; 7] = [
 ];
 
 pub(crate) struct Call<'a> {
-    pub method: Method,
+    /// `None` for an RPC that only a newer service knows.
+    method: Option<&'static Method>,
     path: Option<PathAndQuery>,
     headers: HeaderMap,
     deadline: Option<Deadline>,
@@ -62,6 +63,14 @@ impl<'a> Call<'a> {
             })??;
         let (method, path) = (Method::at(head.uri.path()), head.uri.path_and_query().cloned());
         Ok(Self { method, path, headers, deadline, message, _room: room })
+    }
+
+    pub(crate) fn only_reads(&self) -> bool {
+        self.method.is_some_and(|method| method.only_reads)
+    }
+
+    pub(crate) fn streams(&self) -> bool {
+        self.method.is_some_and(|method| method.streams)
     }
 
     /// For one attempt, with the time that is left.

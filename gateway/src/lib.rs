@@ -12,7 +12,6 @@ mod dial;
 mod discovery;
 mod health;
 mod limits;
-mod methods;
 mod options;
 mod relay;
 mod replica;

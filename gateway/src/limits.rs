@@ -1,7 +1,8 @@
 //! How much each caller, and all of them together, may ask of one gateway.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -51,6 +52,9 @@ pub(crate) struct Limits {
 }
 
 /// A caller is a token, and is known here only by a keyed hash of it.
+///
+/// Anyone can make up tokens. So until a service has accepted one, its calls also count against the
+/// address that they come from, which has the limits of one caller.
 pub(crate) struct Limiter {
     limits: Limits,
     hasher: RandomState,
@@ -59,6 +63,7 @@ pub(crate) struct Limiter {
 
 #[derive(Default)]
 struct Usage {
+    /// Tokens and addresses.
     callers: HashMap<u64, Account>,
     open: u32,
     request_bytes: usize,
@@ -68,6 +73,8 @@ struct Account {
     open: u32,
     /// When the calls made so far will have been paid for, at the allowed rate.
     settled: Instant,
+    /// Without this a token is forgotten with its last open call.
+    is_known: bool,
 }
 
 impl Limiter {
@@ -79,30 +86,43 @@ impl Limiter {
         Self { limits, hasher: RandomState::new(), usage: Arc::default() }
     }
 
-    /// All who have no `authorization` count as one caller. A refused call costs its caller nothing.
-    pub(crate) fn admit(&self, authorization: Option<&HeaderValue>, now: Instant) -> Result<Pass, Status> {
+    /// A refused call costs its caller nothing.
+    pub(crate) fn admit(
+        &self,
+        peer: IpAddr,
+        authorization: Option<&HeaderValue>,
+        now: Instant,
+    ) -> Result<Pass, Status> {
         let Limits { max_calls_per_second: rate, max_streams_per_caller, max_streams, .. } = self.limits;
         // Without the scheme, each of whose spellings would be a new caller.
-        let caller = self.hasher.hash_one(authorization.and_then(|it| it.as_bytes().get("Bearer ".len()..)));
+        let token = authorization.map(|it| self.hasher.hash_one(it.as_bytes().get("Bearer ".len()..)));
         let mut usage = self.usage.lock();
         if usage.open >= max_streams {
             let reason = format!("the gateway has {max_streams} calls open");
             return Err(refuse("streams", &reason, Some(WAIT_FOR_OTHERS)));
         }
         usage.forget_idle_callers(now);
-        let account = usage.callers.entry(caller).or_insert(Account { open: 0, settled: now });
-        if account.open >= max_streams_per_caller {
-            let reason = format!("a caller may have {max_streams_per_caller} calls open");
-            return Err(refuse("caller_streams", &reason, Some(WAIT_FOR_OTHERS)));
+        let is_known = token.and_then(|token| usage.callers.get(&token)).is_some_and(|it| it.is_known);
+        let address = (!is_known).then(|| self.hasher.hash_one(network_of(peer)));
+        let cost = Duration::from_secs(1) / rate;
+        for (caller, who) in [(token, "a caller"), (address, "the new tokens from one address")] {
+            let Some(account) = caller.and_then(|it| usage.callers.get(&it)) else { continue };
+            if account.open >= max_streams_per_caller {
+                let reason = format!("{who} may have {max_streams_per_caller} calls open");
+                return Err(refuse("caller_streams", &reason, Some(WAIT_FOR_OTHERS)));
+            }
+            if account.settled + cost > now + BURST {
+                let reason = format!("{who} may make {rate} calls a second");
+                return Err(refuse("rate", &reason, Some(account.settled + cost - (now + BURST))));
+            }
         }
-        let settled = account.settled.max(now) + Duration::from_secs(1) / rate;
-        if settled > now + BURST {
-            let reason = format!("a caller may make {rate} calls a second");
-            return Err(refuse("rate", &reason, Some(settled - (now + BURST))));
+        for (caller, is_known) in [(token, false), (address, true)] {
+            let Some(caller) = caller else { continue };
+            let account = usage.callers.entry(caller).or_insert(Account { open: 0, settled: now, is_known });
+            (account.open, account.settled) = (account.open + 1, account.settled.max(now) + cost);
         }
-        *account = Account { open: account.open + 1, settled };
         usage.open += 1;
-        Ok(Pass { caller, usage: self.usage.clone() })
+        Ok(Pass { token, address, usage: self.usage.clone() })
     }
 
     pub(crate) fn room(&self) -> Room<'_> {
@@ -110,10 +130,28 @@ impl Limiter {
     }
 }
 
+/// Whoever has one IPv6 address has the 2^64 beside it.
+fn network_of(peer: IpAddr) -> IpAddr {
+    match peer.to_canonical() {
+        IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
+        address => address,
+    }
+}
+
 impl Usage {
+    fn close_call_of(&mut self, caller: Option<u64>) {
+        if let Some(Entry::Occupied(mut account)) = caller.map(|it| self.callers.entry(it)) {
+            account.get_mut().open -= 1;
+            if account.get().open == 0 && !account.get().is_known {
+                account.remove();
+            }
+        }
+    }
+
     /// Each sweep frees half the table or more, so a flood of new tokens costs little for each.
     fn forget_idle_callers(&mut self, now: Instant) {
-        let idle = |usage: &Self| usage.callers.len().saturating_sub(usage.open as usize);
+        // An open call holds up to two accounts.
+        let idle = |usage: &Self| usage.callers.len().saturating_sub(2 * usage.open as usize);
         if idle(self) < MAX_IDLE_CALLERS {
             return;
         }
@@ -127,11 +165,21 @@ impl Usage {
 
 /// Counts as one open call until it is dropped.
 pub(crate) struct Pass {
-    caller: u64,
+    token: Option<u64>,
+    address: Option<u64>,
     usage: Arc<Mutex<Usage>>,
 }
 
 impl Pass {
+    /// A service has accepted the token, which from now on stands for itself.
+    pub(crate) fn vouch(&mut self) {
+        if let (Some(token), Some(_)) = (self.token, self.address) {
+            let mut usage = self.usage.lock();
+            usage.callers.entry(token).and_modify(|account| account.is_known = true);
+            usage.close_call_of(self.address.take());
+        }
+    }
+
     /// The call stays open for as long as its answer does.
     pub(crate) fn held_by(self, answer: Response<Body>) -> Response<Body> {
         answer.map(|body| {
@@ -147,7 +195,8 @@ impl Drop for Pass {
     fn drop(&mut self) {
         let mut usage = self.usage.lock();
         usage.open -= 1;
-        usage.callers.entry(self.caller).and_modify(|account| account.open -= 1);
+        usage.close_call_of(self.token);
+        usage.close_call_of(self.address);
     }
 }
 
@@ -202,72 +251,4 @@ fn refuse(limit: &'static str, reason: &str, wait: Option<Duration>) -> Status {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn limiter() -> Limiter {
-        let max_request_bytes = 64 << 20;
-        Limiter::new(Limits {
-            max_calls_per_second: 4,
-            max_streams_per_caller: 2,
-            max_streams: 3,
-            max_request_bytes,
-        })
-    }
-
-    fn admit(limiter: &Limiter, header: &str, now: Instant) -> Result<Pass, String> {
-        limiter.admit(Some(&header.parse().unwrap()), now).map_err(|status| status.message().to_owned())
-    }
-
-    #[test]
-    fn a_caller_gets_a_burst_and_then_the_rate_and_the_hint_is_exact() {
-        let (limiter, now) = (limiter(), Instant::now());
-        let after = |millis| now + Duration::from_millis(millis);
-        for _ in 0..4 {
-            admit(&limiter, "Bearer a", now).unwrap();
-        }
-        let refusal = admit(&limiter, "bEARER a", after(100)).err().unwrap();
-        assert_eq!(refusal, "a caller may make 4 calls a second; call again in 150 ms");
-        assert!(admit(&limiter, "Bearer b", after(100)).is_ok());
-        assert!(admit(&limiter, "Bearer a", after(249)).is_err());
-        assert!(admit(&limiter, "Bearer a", after(250)).is_ok());
-        assert!(admit(&limiter, "Bearer a", after(250)).is_err());
-    }
-
-    #[test]
-    fn open_calls_are_limited_for_each_caller_and_for_all() {
-        let (limiter, now) = (limiter(), Instant::now());
-        let open = [(); 2].map(|()| admit(&limiter, "Bearer a", now).unwrap());
-        assert!(
-            admit(&limiter, "Bearer a", now).err().unwrap().starts_with("a caller may have 2 calls open")
-        );
-        let _other = admit(&limiter, "Bearer b", now).unwrap();
-        assert!(admit(&limiter, "Bearer c", now).err().unwrap().starts_with("the gateway has 3 calls open"));
-        drop(open);
-        assert!(admit(&limiter, "Bearer a", now).is_ok());
-    }
-
-    #[test]
-    fn a_flood_of_tokens_takes_bounded_memory_and_frees_nobodys_streams() {
-        let (limiter, now) = (limiter(), Instant::now());
-        let _open = [(); 2].map(|()| admit(&limiter, "Bearer a", now).unwrap());
-        for token in 0..4 * MAX_IDLE_CALLERS {
-            admit(&limiter, &format!("Bearer {token}"), now).unwrap();
-            assert!(limiter.usage.lock().callers.len() <= MAX_IDLE_CALLERS + 3);
-        }
-        assert!(admit(&limiter, "Bearer a", now).is_err());
-    }
-
-    #[test]
-    fn large_requests_share_a_budget_that_small_ones_do_not_need() {
-        let (limiter, half) = (limiter(), REQUEST_MEMORY / 2);
-        let mut rooms = [limiter.room(), limiter.room()];
-        for room in &mut rooms {
-            room.fit(half / 2, half).and_then(|()| room.fit(half, half)).unwrap();
-        }
-        assert!(limiter.room().fit(SMALL_REQUEST + 1, 0).is_err());
-        assert!(limiter.room().fit(SMALL_REQUEST, 0).is_ok());
-        drop(rooms);
-        assert!(limiter.room().fit(half, half).is_ok());
-    }
-}
+mod tests;

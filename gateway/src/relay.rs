@@ -4,8 +4,6 @@
 //! bare reset.
 
 use std::error::Error;
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::body::Body;
 use windrose_serve::errors::last_frame;
+use windrose_serve::intercept;
 
 use crate::backend::unavailable;
 use crate::call::{PREFIX_BYTES, announced_length};
@@ -29,34 +28,9 @@ type Sender = mpsc::Sender<Result<Frame<Bytes>, Status>>;
 
 /// For an answer of one message, whose frames pass as they come.
 pub(crate) fn single(service: &'static str, body: Incoming) -> Body {
-    Body::new(Single { service, body: Some(body) })
-}
-
-struct Single {
-    service: &'static str,
-    body: Option<Incoming>,
-}
-
-impl HttpBody for Single {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let Some(body) = &mut self.body else { return Poll::Ready(None) };
-        Poll::Ready(ready!(Pin::new(body).poll_frame(context)).map(|frame| {
-            frame.or_else(|error| {
-                self.body = None;
-                last_frame(&unavailable(self.service, &error))
-            })
-        }))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(HttpBody::is_end_stream)
-    }
+    intercept(body, move |body, context| {
+        body.poll_frame(context).map_err(|error| unavailable(service, &error))
+    })
 }
 
 /// For a watch. It has no end of its own, so `shutdown` ends it, and its caller moves to another gateway.

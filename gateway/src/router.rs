@@ -1,14 +1,15 @@
 //! Takes a call to whoever answers it.
 
 use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
+use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 use tower::{ServiceExt, service_fn};
 use windrose_serve::{Handler, bearer_token, reflection};
@@ -60,9 +61,13 @@ impl Router {
         let token = bearer_token(request.headers())?;
         let backend = (self.backends.serving(service))
             .ok_or_else(|| Status::unimplemented(format!("the gateway has no backend for {service}")))?;
-        let pass = self.limiter.admit(Some(&token), Instant::now())?;
+        let mut pass = self.limiter.admit(peer_of(&request), Some(&token), Instant::now())?;
         let call = Call::receive(request, token, &self.limiter).await?;
-        let answer = backend.forward(&call).await?.map(|body| match call.method.streams {
+        let answer = backend.forward(&call).await?;
+        if vouches_for_token(answer.headers()) {
+            pass.vouch();
+        }
+        let answer = answer.map(|body| match call.streams() {
             true => relay::stream(backend.name, body, self.shutdown.child_token()),
             false => relay::single(backend.name, body),
         });
@@ -71,9 +76,10 @@ impl Router {
 
     /// Health and reflection tell nothing about the fleet, so they need no token.
     async fn answer_here(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
+        let token = bearer_token(request.headers()).ok();
         let pass = match request.uri().path() {
             HEALTH_CHECK => None,
-            _ => Some(self.limiter.admit(bearer_token(request.headers()).ok().as_ref(), Instant::now())?),
+            _ => Some(self.limiter.admit(peer_of(&request), token.as_ref(), Instant::now())?),
         };
         let Ok(answer) = self.own.clone().oneshot(request).await;
         Ok(match pass {
@@ -81,4 +87,14 @@ impl Router {
             None => answer,
         })
     }
+}
+
+fn peer_of(request: &Request<Body>) -> IpAddr {
+    request.extensions().get().map_or(Ipv4Addr::UNSPECIFIED.into(), SocketAddr::ip)
+}
+
+/// A service gives these answers only after it has checked the token. Any other may come before that.
+fn vouches_for_token(answer: &HeaderMap) -> bool {
+    let code = answer.get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+    matches!(code, Code::Ok | Code::NotFound | Code::PermissionDenied)
 }

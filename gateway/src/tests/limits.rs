@@ -11,7 +11,7 @@ use tonic_types::StatusExt;
 use tower::ServiceExt;
 use windrose_proto::v1;
 
-use super::rig::{MESSAGE, Rig, soon, until};
+use super::rig::{MESSAGE, Rig, outcome, soon, until};
 use crate::limits::PUSHBACK_HEADER;
 
 /// How long to wait, on which both kinds of hint must agree.
@@ -26,6 +26,10 @@ fn hint(refusal: &Status) -> Option<Duration> {
 #[tokio::test]
 async fn a_caller_who_is_too_fast_gets_in_after_the_hinted_wait() {
     let mut rig = Rig::start(1, "--max-calls-per-second=1").await;
+    // Its first call counts against the address, which the other token's first call waits for.
+    rig.ask().await.unwrap();
+    let patient = std::mem::replace(&mut rig.token, "hasty");
+    until(async || rig.ask().await.is_ok()).await;
     let refused = async {
         loop {
             if let Err(refusal) = rig.ask().await {
@@ -34,10 +38,40 @@ async fn a_caller_who_is_too_fast_gets_in_after_the_hinted_wait() {
         }
     };
     let wait = hint(&soon(refused).await).unwrap();
-    let hasty = std::mem::replace(&mut rig.token, "another");
+    let hasty = std::mem::replace(&mut rig.token, patient);
     rig.ask().await.unwrap();
     rig.token = hasty;
     tokio::time::sleep(wait).await;
+    rig.ask().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_new_token_for_each_call_escapes_no_limit() {
+    let mut rig = Rig::start(1, "--max-calls-per-second=1").await;
+    rig.ask().await.unwrap();
+    let known = rig.token;
+    // Whatever a service may say before it has checked the token leaves that token new.
+    for (token, answer) in [("forged", Code::Unauthenticated), ("misspelt", Code::Unimplemented)] {
+        rig.token = token;
+        let mut reached = 0;
+        let refusal = loop {
+            let mut call = rig.read();
+            tokio::select! {
+                arrival = rig.next() => arrival.fail(Status::new(answer, "")),
+                refused = &mut call => match refused.unwrap().unwrap_err() {
+                    refusal if reached > 0 => break refusal,
+                    refusal => {
+                        tokio::time::sleep(hint(&refusal).unwrap()).await;
+                        continue;
+                    }
+                },
+            }
+            assert_eq!(outcome(call).await.unwrap_err().code(), answer);
+            reached += 1;
+        };
+        assert!(hint(&refusal).is_some() && refusal.message().starts_with("the new tokens"), "{refusal}");
+    }
+    rig.token = known;
     rig.ask().await.unwrap();
 }
 

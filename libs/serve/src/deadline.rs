@@ -1,18 +1,17 @@
 //! The caller's `grpc-timeout`, held over the whole call and not only until its answer begins.
 
 use std::convert::Infallible;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
-use http_body::Frame;
-use tokio::time::{Instant, Sleep};
+use http_body::Body as _;
+use tokio::time::Instant;
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::errors;
+use crate::intercept;
 
 const HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
 /// The header holds at most eight digits.
@@ -65,40 +64,23 @@ pub(crate) async fn enforce(
 ) -> Result<Response<Body>, Infallible> {
     let Some(Deadline(deadline)) = deadline else { return answer.await };
     let mut expiry = Box::pin(tokio::time::sleep_until(deadline));
-    tokio::select! {
+    let response = tokio::select! {
         biased;
-        () = &mut expiry => Ok(exceeded().into_http()),
-        response = answer => Ok(response?.map(|body| Body::new(Timed { body, expiry }))),
-    }
+        () = &mut expiry => return Ok(exceeded().into_http()),
+        response = answer => response?,
+    };
+    Ok(response.map(|body| {
+        intercept(body, move |body, context| {
+            match !body.is_end_stream() && expiry.poll_unpin(context).is_ready() {
+                true => Poll::Ready(Some(Err(exceeded()))),
+                false => body.poll_frame(context),
+            }
+        })
+    }))
 }
 
 fn exceeded() -> Status {
     Status::deadline_exceeded("the call's deadline has passed")
-}
-
-struct Timed {
-    body: Body,
-    expiry: Pin<Box<Sleep>>,
-}
-
-impl http_body::Body for Timed {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        if !self.body.is_end_stream() && self.expiry.as_mut().poll(context).is_ready() {
-            self.body = Body::empty();
-            return Poll::Ready(Some(errors::last_frame(&exceeded())));
-        }
-        Pin::new(&mut self.body).poll_frame(context)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
 }
 
 #[cfg(test)]

@@ -6,12 +6,14 @@
 
 mod access;
 mod apply;
+mod body;
 mod caller;
 pub mod convert;
 mod deadline;
 pub mod errors;
 mod host;
 mod listener;
+mod outbox;
 pub mod paging;
 mod resources;
 mod rpc_span;
@@ -21,6 +23,7 @@ mod tls;
 
 pub use access::Access;
 pub use apply::{Applied, Validate};
+pub use body::intercept;
 pub use caller::{Caller, Callers, bearer_token};
 pub use deadline::Deadline;
 pub use host::{Host, HostOptions};

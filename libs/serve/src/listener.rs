@@ -22,6 +22,7 @@ use tower::{Service, ServiceExt, service_fn};
 use windrose_telemetry::admin::accept;
 
 use crate::deadline::{self, Deadline};
+use crate::outbox::gather;
 use crate::rpc_span;
 use crate::tls::{Profile, Tls};
 
@@ -40,7 +41,7 @@ const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// A request for reflection holds one name, and anyone may send it.
 const MAX_REFLECTION_BYTES: usize = 4 << 10;
 
-/// Whatever answers requests.
+/// Whatever answers requests. Each has its peer's [`SocketAddr`] as an extension.
 pub trait Handler:
     Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + 'static
 {
@@ -146,15 +147,15 @@ pub fn supervised<S: Handler>(service: S) -> impl Handler {
 }
 
 async fn welcome<S: Handler>(stream: TcpStream, tls: Option<Tls>, service: S, shutdown: CancellationToken) {
-    // It fails only for a connection that is already broken.
-    let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return converse(stream, service, shutdown).await };
+    // These fail only for a connection that is already broken.
+    let Ok(peer) = stream.set_nodelay(true).and_then(|()| stream.peer_addr()) else { return };
+    let Some(tls) = tls else { return gather(stream, |it| converse(it, peer, service, shutdown)).await };
     if let Some(stream) = shutdown.run_until_cancelled(tls.handshake(stream)).await.flatten() {
-        converse(stream, service, shutdown).await;
+        gather(stream, |it| converse(it, peer, service, shutdown)).await;
     }
 }
 
-async fn converse<T, S>(stream: T, service: S, shutdown: CancellationToken)
+async fn converse<T, S>(stream: T, peer: SocketAddr, service: S, shutdown: CancellationToken)
 where
     T: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     S: Handler,
@@ -169,7 +170,8 @@ where
         .max_pending_accept_reset_streams(MAX_EARLY_CANCELLATIONS)
         .max_send_buf_size(SEND_BUFFER_BYTES)
         .auto_date_header(false);
-    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+    let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer);
         service.clone().oneshot(request.map(Body::new))
     });
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));

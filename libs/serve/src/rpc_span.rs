@@ -1,23 +1,23 @@
 //! The span and the metrics of each call, from its headers to its trailers.
 
-use std::collections::HashSet;
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::LazyLock;
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 use std::time::Instant;
 
-use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
-use http_body::Frame;
+use http_body::Body as _;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tracing::{Instrument, Span, field};
+use windrose_proto::Method;
 use windrose_telemetry::metrics::{self, Durations};
-use windrose_telemetry::{TraceParent, record_failure_of_type};
+use windrose_telemetry::{TraceParent, exports_spans, record_failure_of_type};
+
+use crate::intercept;
 
 static CALLS: LazyLock<Family<[(&str, &str); 2], Counter>> =
     LazyLock::new(|| metrics::register("grpc_calls", "gRPC calls that have ended"));
@@ -26,11 +26,9 @@ static OPEN: LazyLock<Family<[(&str, &str); 1], Gauge>> =
 static DURATIONS: LazyLock<Durations<[(&str, &str); 1]>> = LazyLock::new(|| {
     metrics::register_durations("grpc_call_duration_seconds", "Time until the answer to a gRPC call began")
 });
-/// Only these become labels, so a caller cannot make up new series.
-static METHODS: LazyLock<HashSet<&str>> =
-    LazyLock::new(|| windrose_proto::methods().iter().map(String::as_str).collect());
 
-/// Health checks, reflection and unknown paths pass unobserved: they would only be noise.
+/// Health checks, reflection and unknown paths pass unobserved: they would only be noise, and a caller
+/// could make up new series.
 pub(crate) async fn observe<F>(
     request: Request<Body>,
     handle: impl FnOnce(Request<Body>) -> F,
@@ -38,17 +36,47 @@ pub(crate) async fn observe<F>(
 where
     F: Future<Output = Result<Response<Body>, Infallible>>,
 {
-    let path = request.uri().path().trim_start_matches('/');
-    let Some(&method) = METHODS.get(path) else {
+    let Some(method) = Method::at(request.uri().path()) else {
         return handle(request).await;
     };
     let (mut call, began) = (Call::begin(method, request.headers()), Instant::now());
     let response = handle(request).instrument(call.span.clone()).await?;
-    DURATIONS.get_or_create(&[("method", method)]).observe(began.elapsed().as_secs_f64());
+    DURATIONS.get_or_create(&[("method", call.method)]).observe(began.elapsed().as_secs_f64());
     if call.read_code(response.headers()) {
         return Ok(response);
     }
-    Ok(response.map(|body| Body::new(Observed { body, call })))
+    Ok(response.map(|body| {
+        intercept(body, move |body, context| {
+            let frame = ready!(body.poll_frame(context));
+            if let Some(trailers) = frame.iter().flatten().find_map(|frame| frame.trailers_ref()) {
+                call.read_code(trailers);
+            }
+            Poll::Ready(frame)
+        })
+    }))
+}
+
+fn span_of(method: &Method, headers: &HeaderMap) -> Span {
+    let parent = TraceParent::from_headers(headers);
+    // A read stamps nothing, so a trace that began here would end here, unseen.
+    if method.only_reads && parent.is_none() && !exports_spans() {
+        return Span::none();
+    }
+    let (service, name) = method.name.split_once('/').unwrap_or_default();
+    let span = tracing::info_span!(
+        parent: None,
+        "rpc",
+        otel.name = method.name,
+        otel.kind = "server",
+        rpc.system = "grpc",
+        rpc.service = service,
+        rpc.method = name,
+        rpc.grpc.status_code = field::Empty,
+    );
+    match parent {
+        Some(parent) => parent.adopt(span),
+        None => span,
+    }
 }
 
 /// Ends when it is dropped. A call dropped before it has a code was cancelled.
@@ -59,24 +87,9 @@ struct Call {
 }
 
 impl Call {
-    fn begin(method: &'static str, headers: &HeaderMap) -> Self {
-        let (service, name) = method.split_once('/').unwrap_or_default();
-        let span = tracing::info_span!(
-            parent: None,
-            "rpc",
-            otel.name = method,
-            otel.kind = "server",
-            rpc.system = "grpc",
-            rpc.service = service,
-            rpc.method = name,
-            rpc.grpc.status_code = field::Empty,
-        );
-        let span = match TraceParent::from_headers(headers) {
-            Some(parent) => parent.adopt(span),
-            None => span,
-        };
-        OPEN.get_or_create(&[("method", method)]).inc();
-        Self { method, span, code: Code::Cancelled }
+    fn begin(method: &'static Method, headers: &HeaderMap) -> Self {
+        OPEN.get_or_create(&[("method", &method.name)]).inc();
+        Self { method: &method.name, span: span_of(method, headers), code: Code::Cancelled }
     }
 
     fn read_code(&mut self, headers: &HeaderMap) -> bool {
@@ -127,32 +140,5 @@ fn name_of(code: Code) -> &'static str {
         Code::Unavailable => "UNAVAILABLE",
         Code::DataLoss => "DATA_LOSS",
         Code::Unauthenticated => "UNAUTHENTICATED",
-    }
-}
-
-struct Observed {
-    body: Body,
-    call: Call,
-}
-
-impl http_body::Body for Observed {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
-        if let Some(Ok(frame)) = &frame
-            && let Some(trailers) = frame.trailers_ref()
-        {
-            self.call.read_code(trailers);
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
     }
 }

@@ -6,16 +6,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tonic::Status;
 
 /// Beyond this many questions, those that nobody is waiting on are forgotten.
 const MAX_REMEMBERED: usize = 10_000;
+/// The least time between the starts of two reads while calls queue for them. A read costs the API server
+/// as much as twenty answers cost us, and a crowd would otherwise keep it reading without a break.
+const PACE: Duration = Duration::from_millis(10);
 
 /// The latest answer `V` to each question `K`. At most one read for a question is under way.
 pub struct SharedReads<K, V>(Mutex<HashMap<K, Arc<Question<V>>>>);
 
 struct Question<V> {
-    latest: Mutex<Option<Read<V>>>,
+    latest: watch::Sender<Option<Read<V>>>,
     turn: tokio::sync::Mutex<()>,
 }
 
@@ -42,22 +46,15 @@ impl<K: Eq + Hash, V: Clone> SharedReads<K, V> {
     {
         let (arrived, question) = (Instant::now(), self.question(key));
         let usable = || {
-            let latest = question.latest.lock();
+            let latest = question.latest.borrow();
             let read = latest.as_ref().filter(|read| read.began + max_age >= arrived)?;
             (read.outcome.is_ok() || read.ended >= arrived).then(|| read.outcome.clone())
         };
-        if let Some(outcome) = usable() {
-            return outcome;
+        match usable() {
+            Some(outcome) => outcome,
+            // Boxed, so that the many calls which never get here do not carry its size.
+            None => Box::pin(question.ask(usable, read)).await,
         }
-        let _turn = question.turn.lock().await;
-        if let Some(outcome) = usable() {
-            return outcome;
-        }
-        let began = Instant::now();
-        // Boxed, so that the many calls which never get here do not carry its size.
-        let outcome = Box::pin(read()).await;
-        *question.latest.lock() = Some(Read { began, ended: Instant::now(), outcome: outcome.clone() });
-        outcome
     }
 
     fn question(&self, key: K) -> Arc<Question<V>> {
@@ -65,8 +62,53 @@ impl<K: Eq + Hash, V: Clone> SharedReads<K, V> {
         if questions.len() >= MAX_REMEMBERED && !questions.contains_key(&key) {
             questions.retain(|_, question| Arc::strong_count(question) > 1);
         }
-        let unasked = || Arc::new(Question { latest: Mutex::new(None), turn: tokio::sync::Mutex::new(()) });
+        let unasked =
+            || Arc::new(Question { latest: watch::Sender::new(None), turn: tokio::sync::Mutex::new(()) });
         questions.entry(key).or_insert_with(unasked).clone()
+    }
+}
+
+impl<V: Clone> Question<V> {
+    async fn ask<F>(
+        &self,
+        usable: impl Fn() -> Option<Result<V, Status>>,
+        read: impl FnOnce() -> F,
+    ) -> Result<V, Status>
+    where
+        F: Future<Output = Result<V, Status>>,
+    {
+        // All who share a read wake together, and not each in its turn, so their answers share a write.
+        let mut reads = self.latest.subscribe();
+        let shared = async {
+            loop {
+                if let Some(outcome) = usable() {
+                    return outcome;
+                }
+                // The sender outlives this call.
+                let _ = reads.changed().await;
+            }
+        };
+        let _turn = tokio::select! {
+            biased;
+            outcome = shared => return outcome,
+            turn = self.take_turn() => turn,
+        };
+        let began = Instant::now();
+        let outcome = Box::pin(read()).await;
+        self.latest.send_replace(Some(Read { began, ended: Instant::now(), outcome: outcome.clone() }));
+        outcome
+    }
+
+    async fn take_turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        if let Ok(turn) = self.turn.try_lock() {
+            return turn;
+        }
+        let turn = self.turn.lock().await;
+        let last_began = self.latest.borrow().as_ref().map(|read| read.began);
+        if let Some(began) = last_began {
+            tokio::time::sleep_until((began + PACE).into()).await;
+        }
+        turn
     }
 }
 
@@ -92,6 +134,26 @@ mod tests {
             let answers = join_all([(); 4].map(|key| reads.get(key, max_age, read))).await;
             assert_eq!(answers.into_iter().flatten().collect::<Vec<_>>(), expected);
         }
+    }
+
+    #[tokio::test]
+    async fn a_crowd_is_paced_and_outlives_whoever_was_reading_for_it() {
+        let (reads, start) = (SharedReads::default(), Instant::now());
+        let read = || async {
+            let began = Instant::now();
+            tokio::task::yield_now().await;
+            Ok(began)
+        };
+        let mut leaver = Box::pin(reads.get((), Duration::ZERO, read));
+        assert!(futures::poll!(&mut leaver).is_pending());
+        let mut crowd = join_all([(); 3].map(|key| reads.get(key, Duration::ZERO, read)));
+        assert!(futures::poll!(&mut crowd).is_pending());
+        drop(leaver);
+        assert!(crowd.await.iter().all(Result::is_ok));
+
+        let (_, second) =
+            futures::join!(reads.get((), Duration::ZERO, read), reads.get((), Duration::ZERO, read));
+        assert!(second.unwrap() >= start + PACE);
     }
 
     #[tokio::test]

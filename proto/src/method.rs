@@ -1,4 +1,4 @@
-//! What the gateway must know about each RPC.
+//! What must be known about each RPC to pass it on or to count it.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -9,29 +9,32 @@ use prost_types::FileDescriptorSet;
 /// An RPC whose name begins with one of these words changes nothing.
 const READING_VERBS: [&str; 6] = ["Get", "List", "Watch", "Diff", "Explain", "Render"];
 
-/// The default is the cautious view, taken of an RPC that only a newer service knows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Method {
+#[derive(Debug)]
+pub struct Method {
+    /// As `windrose.v1.Service/Method`.
+    pub name: String,
     pub only_reads: bool,
     /// It answers with any number of messages.
     pub streams: bool,
 }
 
 impl Method {
-    pub(crate) fn at(path: &str) -> Self {
+    /// `None` for a path that this release does not know.
+    pub fn at(path: &str) -> Option<&'static Self> {
         static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(describe);
-        METHODS.get(path).copied().unwrap_or_default()
+        METHODS.get(path)
     }
 }
 
 fn describe() -> HashMap<String, Method> {
     let mut methods = HashMap::new();
-    for file in FileDescriptorSet::decode(windrose_proto::DESCRIPTORS).unwrap_or_default().file {
+    for file in FileDescriptorSet::decode(crate::DESCRIPTORS).unwrap_or_default().file {
         for service in &file.service {
             for rpc in &service.method {
-                let path = format!("/{}.{}/{}", file.package(), service.name(), rpc.name());
+                let name = format!("{}.{}/{}", file.package(), service.name(), rpc.name());
                 let only_reads = READING_VERBS.iter().any(|verb| rpc.name().starts_with(verb));
-                methods.insert(path, Method { only_reads, streams: rpc.server_streaming() });
+                methods
+                    .insert(format!("/{name}"), Method { name, only_reads, streams: rpc.server_streaming() });
             }
         }
     }
@@ -49,16 +52,17 @@ mod tests {
             ("StatusService/WatchWorks", true, true),
             ("RolloutService/ApplyRollout", false, false),
             ("ClusterService/RemoveCluster", false, false),
-            ("StatusService/GetUnheardOf", false, false),
         ] {
-            assert_eq!(Method::at(&format!("/windrose.v1.{path}")), Method { only_reads, streams }, "{path}");
+            let method = Method::at(&format!("/windrose.v1.{path}")).unwrap();
+            assert_eq!((method.only_reads, method.streams), (only_reads, streams), "{path}");
         }
+        assert!(Method::at("/windrose.v1.StatusService/GetUnheardOf").is_none());
     }
 
     /// The gateway reads a request whole before it sends it on.
     #[test]
     fn no_rpc_streams_its_request() {
-        let files = FileDescriptorSet::decode(windrose_proto::DESCRIPTORS).unwrap().file;
+        let files = FileDescriptorSet::decode(crate::DESCRIPTORS).unwrap().file;
         let services = files.iter().filter(|it| it.package() == "windrose.v1").flat_map(|it| &it.service);
         for rpc in services.flat_map(|it| &it.method) {
             assert!(!rpc.client_streaming(), "{}", rpc.name());

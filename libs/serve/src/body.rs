@@ -1,0 +1,54 @@
+//! A step between the body of an answer and whoever reads it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body as HttpBody, Frame};
+use tonic::Status;
+use tonic::body::Body;
+
+use crate::errors::last_frame;
+
+type Polled = Poll<Option<Result<Frame<Bytes>, Status>>>;
+
+/// Asks `poll` for each frame of `body`.
+///
+/// A failure drops `body` and becomes the answer's trailers, where the caller would otherwise see a
+/// bare reset.
+pub fn intercept<B, F>(body: B, poll: F) -> Body
+where
+    B: HttpBody + Send + Unpin + 'static,
+    F: FnMut(Pin<&mut B>, &mut Context<'_>) -> Polled + Send + Unpin + 'static,
+{
+    Body::new(Intercepted { body: Some(body), poll })
+}
+
+struct Intercepted<B, F> {
+    body: Option<B>,
+    poll: F,
+}
+
+impl<B, F> HttpBody for Intercepted<B, F>
+where
+    B: HttpBody + Unpin,
+    F: FnMut(Pin<&mut B>, &mut Context<'_>) -> Polled + Unpin,
+{
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled {
+        let Self { body, poll } = self.get_mut();
+        let Some(open) = body else { return Poll::Ready(None) };
+        Poll::Ready(ready!(poll(Pin::new(open), context)).map(|frame| {
+            frame.or_else(|status| {
+                *body = None;
+                last_frame(&status)
+            })
+        }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(HttpBody::is_end_stream)
+    }
+}
