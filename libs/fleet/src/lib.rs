@@ -4,6 +4,7 @@
 //! share them, the two cannot disagree on which cluster is selected or which work has succeeded.
 
 mod cluster_sets;
+mod feedback;
 mod index;
 mod outcome;
 pub mod ownership;
@@ -12,8 +13,9 @@ mod selection;
 mod work;
 
 pub use cluster_sets::{ClusterSets, SetRule};
+pub use feedback::{Feedback, Reading};
 pub use index::WorkIndex;
-pub use outcome::{Cause, Flags, ObjectName};
+pub use outcome::{Cause, Flags, ObjectName, Verdict, has_health_rule};
 pub use replica_set::{PlacementUse, ReplicaSet, ReplicaSets};
 pub use selection::{Page, PlacementState, Selection, Selections, Soundness, Targets};
-pub use work::{Reading, Work, WorkReport};
+pub use work::{Work, WorkReport};

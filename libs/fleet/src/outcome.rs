@@ -1,15 +1,26 @@
-//! What a work's status means for a rollout.
+//! What a work's status means for a rollout. Direct delivery stores the types that can be serialized.
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use windrose_api::condition::{Condition, ConditionStatus};
-use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, ManifestWorkStatus, PROGRESSING, ResourceMeta};
+use windrose_api::work::{
+    APPLIED, AVAILABLE, DEGRADED, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, ResourceMeta,
+};
 use windrose_rollout::Progress;
 
 /// Bounds the memory that one work's report can take.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
+#[derive(Debug)]
+pub struct Verdict {
+    pub flags: Flags,
+    pub progress: Progress,
+    pub cause: Option<Cause>,
+}
+
 /// The conditions that are True for the work's current generation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flags {
     /// The agent has said whether it could apply this generation.
     pub reported: bool,
@@ -20,7 +31,7 @@ pub struct Flags {
 }
 
 /// An object on a managed cluster.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ObjectName {
     pub group: Box<str>,
     pub kind: Box<str>,
@@ -29,12 +40,36 @@ pub struct ObjectName {
 }
 
 /// Why a work has not succeeded.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "StoredCause", into = "StoredCause")]
 pub struct Cause {
     pub object: Option<ObjectName>,
     /// The object, if there is one, and then the message.
     text: Box<str>,
     message_from: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredCause {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    object: Option<ObjectName>,
+    message: String,
+}
+
+impl From<Cause> for StoredCause {
+    fn from(cause: Cause) -> Self {
+        Self { message: cause.message().to_owned(), object: cause.object }
+    }
+}
+
+impl From<StoredCause> for Cause {
+    fn from(StoredCause { object, message }: StoredCause) -> Self {
+        let object = object.map(|it| {
+            let [group, kind, namespace, name] = [it.group, it.kind, it.namespace, it.name].map(String::from);
+            ResourceMeta { group, kind, namespace, name, ..ResourceMeta::default() }
+        });
+        Self::new(object.as_ref(), &message)
+    }
 }
 
 impl Cause {
@@ -68,16 +103,39 @@ impl From<&ResourceMeta> for ObjectName {
     }
 }
 
+impl Verdict {
+    /// `started` is when the generation was sent: nothing counts as having happened before.
+    pub fn of(
+        status: &ManifestWorkStatus,
+        generation: i64,
+        started: Timestamp,
+        has_health_rule: impl FnOnce() -> bool,
+    ) -> Self {
+        let report = Report { status, generation, started };
+        let (progress, cause) = report.outcome(has_health_rule);
+        Self { flags: report.flags(), progress, cause }
+    }
+}
+
+/// Whether a work's spec asks for a `Progressing` or `Degraded` condition.
+pub fn has_health_rule(spec: &RawValue) -> bool {
+    // Most works have no rule at all, and a search for the word is far cheaper than parsing.
+    spec.get().contains("conditionRules")
+        && serde_json::from_str::<ManifestWorkSpec>(spec.get()).map_or(true, |spec| {
+            let mut rules = spec.manifest_configs.iter().flat_map(|config| &config.condition_rules);
+            rules.any(|rule| [PROGRESSING, DEGRADED].contains(&rule.condition.as_str()))
+        })
+}
+
 /// The status of one generation of a work.
-pub(crate) struct Report<'a> {
-    pub status: &'a ManifestWorkStatus,
-    pub generation: i64,
-    /// When that generation was sent. Nothing counts as having happened before.
-    pub started: Timestamp,
+struct Report<'a> {
+    status: &'a ManifestWorkStatus,
+    generation: i64,
+    started: Timestamp,
 }
 
 impl Report<'_> {
-    pub(crate) fn flags(&self) -> Flags {
+    fn flags(&self) -> Flags {
         let holds = |r#type| self.current(r#type).is_some_and(Condition::is_true);
         Flags {
             reported: self.current(APPLIED).is_some(),
@@ -88,8 +146,7 @@ impl Report<'_> {
         }
     }
 
-    /// `has_health_rule` says whether the work asks for a `Progressing` or `Degraded` condition.
-    pub(crate) fn outcome(&self, has_health_rule: impl FnOnce() -> bool) -> (Progress, Option<Cause>) {
+    fn outcome(&self, has_health_rule: impl FnOnce() -> bool) -> (Progress, Option<Cause>) {
         let running = Progress::Running { since: self.started };
         let Some(applied) = self.current(APPLIED) else { return (running, None) };
         if !applied.is_true() {

@@ -1,8 +1,11 @@
 //! The names, labels and annotations that tie a work to its replica set. All of them are stored.
 
+use std::collections::BTreeMap;
+
 use serde_json::value::RawValue;
 use windrose_api::digest;
 use windrose_api::selector::is_label_value;
+use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL, WORK_REVISION_LABEL};
 use windrose_controller::Key;
 
 /// `<namespace>/<name>` of the replica set.
@@ -15,7 +18,8 @@ pub const SET_GENERATION_ANNOTATION: &str = "windrose.dev/replica-set-generation
 pub const REVISION_ANNOTATION: &str = "windrose.dev/revision";
 /// When the cluster's turn for this revision began.
 pub const STARTED_ANNOTATION: &str = "windrose.dev/started";
-/// The work leaves its objects to its cluster, which is being removed. No template overwrites it.
+/// The work leaves its objects to its cluster, which is being removed. No template overwrites it. On a
+/// ManagedCluster, it asks the same for all the cluster's planned works.
 pub const RELEASED_ANNOTATION: &str = "windrose.dev/released";
 
 const CONTENT_SEPARATOR: &str = ";content=";
@@ -33,6 +37,22 @@ pub fn work_name(set: &Key) -> String {
 pub fn owner_label(set: &Key) -> String {
     let plain = format!("{}.{}", set.namespace, set.name);
     if is_label_value(&plain) { plain } else { digest::of_bytes(plain) }
+}
+
+/// All the labels of a work. `inherited` are those of its replica set.
+pub fn labels(
+    set: &Key,
+    inherited: &BTreeMap<String, String>,
+    placement: &str,
+    revision: &str,
+) -> BTreeMap<String, String> {
+    let own = [
+        (REPLICA_SET_LABEL, &*owner_label(set)),
+        (WORK_PLACEMENT_LABEL, placement),
+        (WORK_REVISION_LABEL, revision),
+    ]
+    .map(|(key, value)| (key.to_owned(), value.to_owned()));
+    inherited.clone().into_iter().chain(own).collect()
 }
 
 /// The replica set that a work's label names. A digest is resolved by [`SET_ANNOTATION`].

@@ -1,4 +1,4 @@
-//! A ManifestWork without its manifests.
+//! A work without its manifests, and how a ManifestWork is read as one.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,18 +6,13 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{
-    DEGRADED, FeedbackValue, FieldValue, FieldValueType, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING,
-    REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL,
-};
+use windrose_api::work::{ManifestWorkStatus, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
-use crate::outcome::Report;
-use crate::{Cause, Flags, ObjectName, ownership};
+use crate::{Cause, Feedback, Flags, Reading, Verdict, has_health_rule, ownership};
 
 /// Fan-out creates a work within moments of starting its cluster.
 const CREATION_LAG: SignedDuration = SignedDuration::from_mins(5);
@@ -42,6 +37,8 @@ pub struct Work {
     pub is_copy: bool,
     /// It must stay as it is until it is deleted.
     pub is_released: bool,
+    /// It is an entry in a plan of direct delivery, and no ManifestWork.
+    pub is_planned: bool,
     pub has_annotations: bool,
     pub started: Timestamp,
     pub progress: Progress,
@@ -52,13 +49,6 @@ pub struct Work {
     pub feedback: Option<Box<str>>,
 }
 
-/// One feedback value.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Reading {
-    pub object: ObjectName,
-    pub value: FeedbackValue,
-}
-
 /// A work, with what only the status service keeps.
 #[derive(Clone, Debug)]
 pub struct WorkReport {
@@ -66,6 +56,12 @@ pub struct WorkReport {
     pub feedback: Box<[Reading]>,
     /// The span in which the agent applied it or, failing that, the one in which it was written.
     pub trace: TraceParent,
+}
+
+impl Work {
+    pub fn is_copy(created: Timestamp, started: Timestamp) -> bool {
+        created.duration_since(started) > CREATION_LAG
+    }
 }
 
 impl AsRef<Work> for Work {
@@ -89,7 +85,7 @@ impl<'de> Deserialize<'de> for Work {
         let feedback = status
             .ok()
             .filter(|_| work.owner.is_some() && work.flags.reported)
-            .and_then(|it| feedback_text(&it));
+            .and_then(|it| Feedback::text(&Feedback::of(&it)));
         Ok(Self { feedback, ..work })
     }
 }
@@ -101,34 +97,12 @@ impl<'de> Deserialize<'de> for WorkReport {
         let work = wire.work(&status);
         let status = status.unwrap_or_default();
         let applied_in =
-            status.traceparent.and_then(|stamp| TraceParent::from_stamp(&stamp, meta.generation));
+            status.traceparent.as_deref().and_then(|stamp| TraceParent::from_stamp(stamp, meta.generation));
         let trace = applied_in.unwrap_or_else(|| {
             TraceParent::of_generation(meta.annotation(TRACE_ANNOTATION), meta.uid, meta.generation)
         });
-        let feedback = status.resource_status.manifests.into_iter().flat_map(|manifest| {
-            let values = manifest.status_feedback.values.into_iter();
-            values.map(move |value| Reading { object: ObjectName::from(&manifest.resource_meta), value })
-        });
-        Ok(Self { work, feedback: feedback.collect(), trace })
+        Ok(Self { work, feedback: Feedback::readings(&Feedback::of(&status)), trace })
     }
-}
-
-fn feedback_text(status: &ManifestWorkStatus) -> Option<Box<str>> {
-    let plain = |FieldValue { r#type, integer, string, boolean, json_raw }: &FieldValue| match r#type {
-        FieldValueType::Integer => json!(integer),
-        FieldValueType::String => json!(string),
-        FieldValueType::Boolean => json!(boolean),
-        FieldValueType::JsonRaw => json_raw.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default(),
-    };
-    let objects =
-        status.resource_status.manifests.iter().filter(|it| !it.status_feedback.is_empty()).map(|it| {
-            let (meta, values) = (&it.resource_meta, it.status_feedback.values.iter());
-            let feedback: Value =
-                values.map(|value| (value.name.clone(), plain(&value.field_value))).collect();
-            json!({"kind": meta.kind, "namespace": meta.namespace, "name": meta.name, "feedback": feedback})
-        });
-    let objects: Vec<_> = objects.collect();
-    (!objects.is_empty()).then(|| Value::from(objects).to_string().into())
 }
 
 /// The spec is parsed only on the rare occasions when it is needed.
@@ -176,15 +150,15 @@ impl Wire<'_> {
             owner.and_then(|label| ownership::owner(label, meta.annotation(ownership::SET_ANNOTATION)));
         let started = meta.annotation(ownership::STARTED_ANNOTATION).and_then(|time| time.parse().ok());
         let started = started.unwrap_or(meta.creation_timestamp);
-        let (flags, (progress, cause)) = match status {
+        let Verdict { flags, progress, cause } = match status {
             Ok(status) => {
-                let report = Report { status, generation: meta.generation, started };
-                (report.flags(), report.outcome(|| self.has_health_rule()))
+                Verdict::of(status, meta.generation, started, || self.spec.is_some_and(has_health_rule))
             }
-            Err(error) => {
-                let cause = Cause::new(None, &format!("its status cannot be read: {error}"));
-                (Flags::default(), (Progress::Running { since: started }, Some(cause)))
-            }
+            Err(error) => Verdict {
+                flags: Flags::default(),
+                progress: Progress::Running { since: started },
+                cause: Some(Cause::new(None, &format!("its status cannot be read: {error}"))),
+            },
         };
         let set_generation =
             meta.annotation(ownership::SET_GENERATION_ANNOTATION).and_then(|it| it.parse().ok());
@@ -199,8 +173,9 @@ impl Wire<'_> {
             content,
             owner,
             written_by: meta.annotation(ownership::SET_UID_ANNOTATION).map(Box::from).zip(set_generation),
-            is_copy: meta.creation_timestamp.duration_since(started) > CREATION_LAG,
+            is_copy: Work::is_copy(meta.creation_timestamp, started),
             is_released: meta.annotations.contains_key(ownership::RELEASED_ANNOTATION),
+            is_planned: false,
             has_annotations: !meta.annotations.is_empty(),
             started,
             progress,
@@ -219,16 +194,5 @@ impl Wire<'_> {
                 None => (ownership::revision(self.spec.unwrap_or(RawValue::NULL)).into(), None),
             };
         (revision.clone(), content.map_or(revision, Arc::from))
-    }
-
-    fn has_health_rule(&self) -> bool {
-        // Most works have no rule at all, and a search for the word is far cheaper than parsing.
-        let Some(spec) = self.spec.map(RawValue::get).filter(|spec| spec.contains("conditionRules")) else {
-            return false;
-        };
-        serde_json::from_str::<ManifestWorkSpec>(spec).map_or(true, |spec| {
-            let mut rules = spec.manifest_configs.iter().flat_map(|config| &config.condition_rules);
-            rules.any(|rule| [PROGRESSING, DEGRADED].contains(&rule.condition.as_str()))
-        })
     }
 }

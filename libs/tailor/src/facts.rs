@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use windrose_api::cluster::Claim;
 
@@ -13,6 +14,10 @@ pub struct Facts {
     labels: Pairs,
     claims: Pairs,
     allocatable: Pairs,
+    /// It is being deleted.
+    pub is_leaving: bool,
+    /// It is to keep what runs on it when it is removed.
+    pub is_released: bool,
 }
 
 /// There are too few for a map to pay.
@@ -43,10 +48,18 @@ struct Wire {
     status: Status,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Metadata {
-    #[serde(default)]
     labels: BTreeMap<Box<str>, Box<str>>,
+    annotations: Annotations,
+    deletion_timestamp: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "windrose.dev/released")]
+    released: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -60,6 +73,8 @@ impl From<Wire> for Facts {
     fn from(Wire { metadata, status }: Wire) -> Self {
         let text = |amount: Value| amount.as_str().map_or_else(|| amount.to_string().into(), Box::from);
         Self {
+            is_leaving: metadata.deletion_timestamp.is_some(),
+            is_released: metadata.annotations.released.is_some(),
             labels: metadata.labels.into_iter().collect(),
             claims: status.cluster_claims.into_iter().map(|it| (it.name.into(), it.value.into())).collect(),
             allocatable: status.allocatable.into_iter().map(|(name, amount)| (name, text(amount))).collect(),

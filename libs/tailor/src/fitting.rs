@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::split::divide;
 use crate::{Facts, Inputs, Tailor, content_hash};
 
-/// One cluster's work in brief. The work itself is rendered again when it is written.
-#[derive(Debug, PartialEq)]
+/// One cluster's work in brief. The work itself is rendered again when it is written. Plans store it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fit {
     pub inputs: Inputs,
     /// The [`content_hash`] of the work's spec.

@@ -1,5 +1,6 @@
 //! A revision that has been checked, and the rendering of one work from it.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windrose_api::work::{Fault, check_manifests};
 
@@ -21,7 +22,7 @@ pub struct Tailor {
 }
 
 /// All that one cluster's work depends on. Clusters with equal inputs get equal works.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Inputs {
     rules: Vec<usize>,
     values: Found,

@@ -149,6 +149,13 @@ pub enum CascadeDeletionPolicy {
     Foreground,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeliveryMode {
+    #[default]
+    ManifestWorks,
+    Direct,
+}
+
 /// How far the rollout has come.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -161,6 +168,9 @@ pub struct ReplicaSetStatus {
     /// Counts for each placement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub placement_summary: Vec<PlacementSummary>,
+    /// Whether each cluster has a ManifestWork, or gets its work directly from the broker. It is chosen
+    /// by the hub's work driver when the replica set is new, and never changes.
+    pub delivery: Option<DeliveryMode>,
     /// The step that the rollout is in. It is recorded before any cluster is started.
     pub rollout: Option<RolloutStep>,
     /// The last good revision: the latest that was rolled out to the end.

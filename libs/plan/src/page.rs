@@ -1,0 +1,132 @@
+//! A page as a ConfigMap: its name, its labels and the version of its format.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use windrose_controller::{Guard, Key};
+use windrose_fleet::ownership::SET_ANNOTATION;
+
+use crate::{Plan, Reports, Slot, Template, work_name};
+
+pub(crate) const KIND_LABEL: &str = "windrose.dev/page";
+pub(crate) const WORK_LABEL: &str = "windrose.dev/work";
+/// A bucket's number, or a revision's id.
+pub(crate) const PART_LABEL: &str = "windrose.dev/part";
+/// A reader refuses any other, and then changes nothing that the page is about.
+const VERSION: &str = "1";
+
+/// What one kind of page holds.
+pub trait Content: Serialize + DeserializeOwned {
+    const KIND: &'static str;
+
+    fn of(page: Page) -> Option<Arc<Stored<Self>>>;
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "ConfigMap")]
+pub enum Page {
+    Plan(Slot, Arc<Stored<Plan>>),
+    Reports(Slot, Arc<Stored<Reports>>),
+    /// With its set and its id.
+    Revision(Key, Arc<str>, Arc<Stored<Template>>),
+}
+
+/// One version of a page.
+#[derive(Debug)]
+pub struct Stored<T> {
+    pub content: T,
+    pub created: Timestamp,
+    pub(crate) key: Key,
+    pub(crate) uid: String,
+    pub(crate) resource_version: String,
+}
+
+impl<T> Stored<T> {
+    pub(crate) fn guard(&self) -> Guard<'_> {
+        Guard { uid: &self.uid, resource_version: &self.resource_version }
+    }
+}
+
+impl Page {
+    pub(crate) fn set(&self) -> &Key {
+        match self {
+            Self::Plan(Slot { set, .. }, _)
+            | Self::Reports(Slot { set, .. }, _)
+            | Self::Revision(set, ..) => set,
+        }
+    }
+
+    pub(crate) fn key(&self) -> &Key {
+        match self {
+            Self::Plan(_, stored) => &stored.key,
+            Self::Reports(_, stored) => &stored.key,
+            Self::Revision(_, _, stored) => &stored.key,
+        }
+    }
+}
+
+impl TryFrom<ConfigMap> for Page {
+    type Error = String;
+
+    fn try_from(map: ConfigMap) -> Result<Self, String> {
+        let meta = &map.metadata;
+        let name = meta.name.as_deref().unwrap_or_default();
+        let label = |key| meta.labels.as_ref().and_then(|it| it.get(key)).map_or("", String::as_str);
+        let set = meta.annotations.as_ref().and_then(|it| it.get(SET_ANNOTATION)?.split_once('/'));
+        let (kind, part) = (label(KIND_LABEL), label(PART_LABEL));
+        let set = set.map(|(namespace, name)| Key::new(namespace, name));
+        let set = set.filter(|set| name == name_of(kind, set, part));
+        let set =
+            set.ok_or_else(|| format!("{name} is labelled as a page, but not named as that page is"))?;
+        let page = match (kind, part.parse()) {
+            (Plan::KIND, Ok(bucket)) => read(&map).map(|it| Self::Plan(Slot { set, bucket }, it)),
+            (Reports::KIND, Ok(bucket)) => read(&map).map(|it| Self::Reports(Slot { set, bucket }, it)),
+            (Template::KIND, _) => read(&map).map(|it| Self::Revision(set, part.into(), it)),
+            _ => Err("it is of no known kind".to_owned()),
+        };
+        page.map_err(|why| format!("the page {name} cannot be read: {why}"))
+    }
+}
+
+fn read<T: Content>(map: &ConfigMap) -> Result<Arc<Stored<T>>, String> {
+    let field = |key| map.data.as_ref().and_then(|it| it.get(key)).map_or("", String::as_str);
+    if field("version") != VERSION {
+        return Err(format!(
+            "its format is version {:?}, and this Windrose knows {VERSION}",
+            field("version")
+        ));
+    }
+    // The parser's own words could quote a Secret.
+    let content = serde_json::from_str(field("content"))
+        .map_err(|error| format!("its content is damaged at column {}", error.column()))?;
+    let Guard { uid, resource_version } = Guard::of(&map.metadata);
+    Ok(Arc::new(Stored {
+        content,
+        created: map.metadata.creation_timestamp.as_ref().map(|it| it.0).unwrap_or_default(),
+        key: Key::of(&map.metadata),
+        uid: uid.to_owned(),
+        resource_version: resource_version.to_owned(),
+    }))
+}
+
+pub(crate) fn name_of(kind: &str, set: &Key, part: &str) -> String {
+    format!("windrose-{kind}-{}-{part}", work_name(set))
+}
+
+/// The whole ConfigMap.
+pub(crate) fn object<T: Content>(set: &Key, part: &str, content: &T) -> serde_json::Result<Value> {
+    Ok(json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {
+            "name": name_of(T::KIND, set, part),
+            "labels": {KIND_LABEL: T::KIND, WORK_LABEL: work_name(set), PART_LABEL: part},
+            "annotations": {SET_ANNOTATION: set.to_string()},
+        },
+        "data": {"version": VERSION, "content": serde_json::to_string(content)?},
+    }))
+}

@@ -1,0 +1,120 @@
+//! Reads and writes pages. Every write is a compare-and-swap.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::core::Status;
+use kube::{Client, Error, Result};
+use serde_json::json;
+use windrose_controller::{Key, Objects, Outcome, Watch};
+use windrose_tailor::Revision;
+
+use crate::page::{self, KIND_LABEL, PART_LABEL, WORK_LABEL};
+use crate::{Content, Page, Pages, Plan, PlannedWork, Reports, Slot, Stored, Template, bucket_of, work_name};
+
+/// Each attempt that is lost was won by another writer, and there are only as many as replicas.
+const ATTEMPTS: usize = 8;
+
+#[derive(Clone)]
+pub struct Store {
+    client: Client,
+    objects: Objects,
+    namespace: Arc<str>,
+}
+
+impl Store {
+    /// `namespace` is the one that Windrose runs in.
+    pub fn new(client: &Client, namespace: &str) -> Self {
+        Self {
+            client: client.clone(),
+            objects: Objects::of::<ConfigMap>(client),
+            namespace: namespace.into(),
+        }
+    }
+
+    /// One watch for every kind, so a revision is seen before the plan that names it.
+    pub fn watch(&self) -> Watch {
+        Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(KIND_LABEL)
+    }
+
+    pub fn watch_without_revisions(&self) -> Watch {
+        let kinds = format!("{KIND_LABEL} in ({},{})", Plan::KIND, Reports::KIND);
+        Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(&kinds)
+    }
+
+    /// The set's plans, past every cache.
+    pub async fn plans_of(&self, set: &Key) -> Result<Pages> {
+        self.list(&format!("{KIND_LABEL}={},{WORK_LABEL}={}", Plan::KIND, work_name(set))).await
+    }
+
+    /// Every set's plan for the bucket, past every cache.
+    pub async fn plans_in(&self, bucket: u8) -> Result<Pages> {
+        self.list(&format!("{KIND_LABEL}={},{PART_LABEL}={bucket}", Plan::KIND)).await
+    }
+
+    /// The cluster's works with their reports, past every cache. They lack their templates.
+    pub async fn works_on(&self, cluster: &str) -> Result<Vec<PlannedWork>> {
+        let pages = self.list(&format!("{KIND_LABEL},{PART_LABEL}={}", bucket_of(cluster))).await?;
+        Ok(pages.on_cluster(cluster).collect())
+    }
+
+    pub async fn with_template(&self, work: PlannedWork) -> Result<PlannedWork> {
+        Ok(PlannedWork { template: self.get(&work.set, &work.entry.order.revision).await?, ..work })
+    }
+
+    /// Safe to repeat.
+    pub async fn add_revision(&self, set: &Key, id: &str, revision: &Arc<Revision>) -> Result<()> {
+        let object = page::object(set, id, &Template::new(revision.clone())).map_err(Error::SerdeError)?;
+        self.objects.create(&self.namespace, &object).await.map(drop)
+    }
+
+    /// Applies `change` to the page as it really is. `cached` is a first guess at that.
+    pub async fn edit<T: Content + Clone + Default + PartialEq>(
+        &self,
+        slot: &Slot,
+        mut cached: Option<Arc<Stored<T>>>,
+        change: impl Fn(&mut T),
+    ) -> Result<()> {
+        for attempt in 0..ATTEMPTS {
+            let empty = T::default();
+            let old = cached.as_ref().map_or(&empty, |it| &it.content);
+            let mut new = old.clone();
+            change(&mut new);
+            // Only a page that has just been read can show that there is nothing to write.
+            let is_done = match new == *old {
+                true => attempt > 0,
+                false => self.write(slot, cached.as_deref(), &new).await? != Outcome::Stale,
+            };
+            if is_done {
+                return Ok(());
+            }
+            cached = self.get(&slot.set, &slot.bucket.to_string()).await?;
+        }
+        Err(Error::Api(Status::failure("the page keeps changing", "Conflict").with_code(409).into()))
+    }
+
+    /// Stale unless the page is as in `old`, where `None` says that there is none.
+    pub async fn write<T: Content>(&self, slot: &Slot, old: Option<&Stored<T>>, new: &T) -> Result<Outcome> {
+        let mut object = page::object(&slot.set, &slot.bucket.to_string(), new).map_err(Error::SerdeError)?;
+        match old {
+            None => self.objects.create(&self.namespace, &object).await,
+            Some(old) => {
+                self.objects.merge(&old.key, old.guard(), json!({"data": object["data"].take()})).await
+            }
+        }
+    }
+
+    /// Leaves a page that has changed since.
+    pub async fn delete<T>(&self, page: &Stored<T>) -> Result<()> {
+        self.objects.delete(&page.key, &page.uid, Some(&page.resource_version)).await.map(drop)
+    }
+
+    async fn get<T: Content>(&self, set: &Key, part: &str) -> Result<Option<Arc<Stored<T>>>> {
+        let key = Key::new(self.namespace.clone(), page::name_of(T::KIND, set, part));
+        Ok(self.objects.get::<Page>(&key).await?.and_then(T::of))
+    }
+
+    async fn list(&self, selector: &str) -> Result<Pages> {
+        Ok(self.objects.list::<Page>(&self.namespace, selector).await?.into_iter().collect())
+    }
+}
