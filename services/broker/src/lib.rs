@@ -1,18 +1,20 @@
 //! Serves works and registration to agents that speak CloudEvents, and so need no Kubernetes API on the hub.
 //!
-//! A `source` knows what each cluster should have: `works` for ManifestWorks, `objects` for what
-//! registration needs. A `feed` turns that into the events for one agent. It keeps what it has sent and
+//! A `source` knows what each cluster should have: `works` for ManifestWorks, `planned` for direct delivery,
+//! `objects` for what registration needs. A `feed` turns that into the events for one agent. It keeps what it has sent and
 //! queues nothing, so an agent that stalls costs no memory and delays nobody. Feeds are read by the gRPC
 //! `service`, which asks `access` first, and by the `outpost`, which dials out. A replica has no state that
 //! its agents could miss.
 
 mod access;
+mod all_works;
 mod feed;
 mod lines;
 mod listener;
 mod objects;
 mod options;
 mod outpost;
+mod planned;
 mod service;
 mod source;
 mod tls;
@@ -28,10 +30,12 @@ use windrose_cloudevents::DataType;
 use windrose_telemetry::Readiness;
 
 use crate::access::Access;
+use crate::all_works::AllWorks;
 use crate::lines::Lines;
 use crate::objects::Mirror;
 pub use crate::options::Options;
 use crate::outpost::Outpost;
+use crate::planned::PlannedWorks;
 use crate::service::Broker;
 use crate::tls::Tls;
 use crate::works::ManifestWorks;
@@ -56,9 +60,10 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
     let outpost = driver.map(|driver| Outpost::new(&options.outpost, driver, home, &lines, &readiness));
     let access = Access::new(client.clone(), options.always_review_access);
     let (works, claims) = ManifestWorks::new(&client, &lines);
+    let (planned, due_pages) = PlannedWorks::new(&client, &lines);
     let mirror = |data| Mirror::new(&client, &lines, data);
     let broker = Arc::new(Broker {
-        works: works.clone(),
+        works: Arc::new(AllWorks { stored: works.clone(), planned: planned.clone() }),
         clusters: mirror(DataType::Clusters),
         requests: mirror(DataType::SigningRequests),
         leases: mirror(DataType::Leases),
@@ -69,8 +74,9 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
         access,
     });
     let mirrors = [&broker.clusters, &broker.requests, &broker.leases, &broker.addons];
-    let watches = futures::future::join3(
+    let watches = futures::future::join4(
         works.run(claims, &listed),
+        planned.run(due_pages, &listed),
         broker.access.follow(&listed),
         futures::future::join_all(mirrors.map(|it| it.follow(&listed))),
     );

@@ -10,18 +10,20 @@ use parking_lot::Mutex;
 use windrose_api::cluster::{
     ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, Placement, PlacementDecision,
 };
-use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
+use windrose_api::work::{DeliveryMode, ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
 use windrose_controller::{Change, Key, Queue, Watch};
 use windrose_fleet::{ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex};
+use windrose_plan::{Page, Pages, Store};
 use windrose_rollout::Progress;
 use windrose_tailor::Facts;
 use windrose_telemetry::Readiness;
 
+use crate::decide::Action;
 use crate::dependencies::{CycleSearch, Dependents};
 use crate::ledger::Ledger;
 use crate::serving::{Clusters, Serving};
 use crate::snapshot::{Prerequisite, Snapshot};
-use crate::spans::Schedulings;
+use crate::spans::{Schedulings, WriteSpan};
 
 /// A reconcile looks at every work of its set, so reports gather for longer in a larger set. That
 /// keeps the share of time spent deciding the same at any size.
@@ -32,7 +34,11 @@ const GATHER_LIMIT: Duration = Duration::from_secs(2);
 pub(crate) struct Cache {
     pub sets: ReplicaSets,
     pub selections: Selections,
+    /// ManifestWorks and planned works alike.
     pub works: WorkIndex<Work>,
+    pub pages: Pages,
+    /// For a set that has none yet.
+    pub delivery: DeliveryMode,
     pub ledgers: HashMap<Key, Ledger>,
     pub schedulings: Schedulings,
     dependents: Dependents,
@@ -40,10 +46,17 @@ pub(crate) struct Cache {
     clusters: HashMap<Arc<str>, Arc<Facts>>,
 }
 
+/// A write that is about to be sent.
+pub(crate) struct Attempt {
+    /// How many came before it.
+    pub earlier: u32,
+    pub traced: WriteSpan,
+}
+
 impl Cache {
-    /// Every set that exists, or that a work names.
+    /// Every set that exists, or that a work or a page names.
     pub(crate) fn keys(&self) -> Vec<Key> {
-        self.sets.keys().chain(self.works.owners()).cloned().collect()
+        self.sets.keys().chain(self.works.owners()).chain(self.pages.sets()).cloned().collect()
     }
 
     pub(crate) fn ledger(&mut self, set: &Key) -> &mut Ledger {
@@ -63,16 +76,41 @@ impl Cache {
         let prerequisites =
             set.depends_on.iter().map(|name| self.prerequisite(key, name, is_proven)).collect();
         let cycle = self.cycle(key, &set);
-        Snapshot { key: key.clone(), set, targets, works, serving, archived: None, prerequisites, cycle }
+        let (delivery, key) = (self.delivery_of(key, &set), key.clone());
+        Snapshot { key, set, targets, delivery, works, serving, archived: None, prerequisites, cycle }
+    }
+
+    /// A set keeps the delivery that it began with, or that of the works which it adopts. Moving a work
+    /// would give it another uid, which an agent may take for a deletion.
+    fn delivery_of(&self, key: &Key, set: &ReplicaSet) -> DeliveryMode {
+        let of =
+            |work: &Work| if work.is_planned { DeliveryMode::Direct } else { DeliveryMode::ManifestWorks };
+        let adopted = || self.works.of_set(key).find(|(_, work)| !work.terminating).map(|(_, work)| of(work));
+        set.status.delivery.or_else(adopted).unwrap_or(self.delivery)
+    }
+
+    /// Enters the actions in the ledger, unless the set or its selection has changed since the snapshot.
+    pub(crate) fn begin(&mut self, snapshot: &Snapshot, actions: &[Action]) -> Option<Vec<Attempt>> {
+        let (ledger, now) =
+            (self.is_current(snapshot).then(|| self.ledger(&snapshot.key))?, Timestamp::now());
+        let begin = |it: &Action| Attempt {
+            traced: ledger.story.open_write(it),
+            earlier: ledger.sending(&it.work, now),
+        };
+        Some(actions.iter().map(begin).collect())
     }
 
     /// Whether the set, the revision that it serves and its selections are still those of the snapshot.
-    pub(crate) fn is_current(&self, Snapshot { key, set: then, targets, .. }: &Snapshot) -> bool {
+    fn is_current(&self, Snapshot { key, set: then, targets, .. }: &Snapshot) -> bool {
         self.sets.get(key).is_some_and(|set| {
             (&set.uid, set.generation, set.terminating) == (&then.uid, then.generation, false)
                 && set.aborted_to() == then.aborted_to()
                 && self.selections.targets(&key.namespace, set).are(targets)
         })
+    }
+
+    pub(crate) fn cluster(&self, name: &str) -> Option<&Facts> {
+        self.clusters.get(name).map(Arc::as_ref)
     }
 
     /// `None` unless the cluster is in a set that is bound to the namespace.
@@ -125,10 +163,23 @@ impl Cache {
             if let Some(ledger) = self.ledgers.get_mut(owner) {
                 ledger.saw(&key);
             }
-            for set in self.dependents.of(owner).chain([owner]) {
-                queue.add_within(set.clone(), self.gather(owner));
-            }
+            self.wake_with_dependents(owner, self.gather(owner), queue);
         }
+    }
+
+    fn update_page(&mut self, change: Change<Page>, queue: &Queue<Key>) {
+        let Some(news) = self.pages.update(change) else { return };
+        let works: Vec<_> =
+            self.pages.works(&news).map(|(key, it)| (key, it.map(|it| it.to_work()))).collect();
+        for (key, work) in works {
+            self.works.set(&key, work.map(Arc::new));
+            self.ledgers.entry(news.set.clone()).and_modify(|ledger| ledger.saw(&key));
+        }
+        self.wake_with_dependents(&news.set, self.gather(&news.set), queue);
+    }
+
+    fn wake_with_dependents(&self, set: &Key, delay: Duration, queue: &Queue<Key>) {
+        self.dependents.of(set).chain([set]).for_each(|set| queue.add_within(set.clone(), delay));
     }
 
     /// A new summary from the status service changes no decision, so it gathers with the reports.
@@ -142,9 +193,7 @@ impl Cache {
         let (key, old) = (key.clone(), self.sets.get(key).cloned());
         self.sets.update(change);
         self.dependents.update(&key, old.as_deref(), self.sets.get(&key).map(Arc::as_ref));
-        for set in self.dependents.of(&key).chain([&key]) {
-            queue.add_within(set.clone(), if is_summary { self.gather(&key) } else { Duration::ZERO });
-        }
+        self.wake_with_dependents(&key, if is_summary { self.gather(&key) } else { Duration::ZERO }, queue);
     }
 
     fn gather(&self, set: &Key) -> Duration {
@@ -152,14 +201,20 @@ impl Cache {
     }
 
     fn update_cluster(&mut self, change: Change<Facts>, queue: &Queue<Key>) {
-        let cluster = match change {
-            Change::Seen(key, facts) if self.clusters.get(&key.name).is_none_or(|old| **old != facts) => {
-                self.clusters.insert(key.name.clone(), Arc::new(facts));
-                key.name
+        let standing = |facts: &Facts| (facts.is_leaving, facts.is_released);
+        let (cluster, old) = match change {
+            Change::Seen(key, facts) if self.cluster(&key.name) != Some(&facts) => {
+                (key.name.clone(), self.clusters.insert(key.name, Arc::new(facts)))
             }
-            Change::Gone(key) if self.clusters.remove(&key.name).is_some() => key.name,
+            Change::Gone(key) => (key.name.clone(), self.clusters.remove(&key.name)),
             _ => return,
         };
+        if old.as_deref().map(standing) != self.cluster(&cluster).map(standing) {
+            let planned = self.works.on_cluster(&cluster).filter(|(_, work)| work.is_planned);
+            for set in planned.filter_map(|(_, work)| work.owner.as_ref()) {
+                queue.add_within(set.clone(), self.gather(set));
+            }
+        }
         self.wake_readers_of(Some(&cluster), queue);
     }
 
@@ -193,6 +248,7 @@ fn gather(works: usize) -> Duration {
 pub(crate) fn follow<'a>(
     client: &Client,
     readiness: &Readiness,
+    store: &Store,
     cache: &'a Mutex<Cache>,
     queue: &'a Queue<Key>,
 ) -> impl Future<Output = ()> + use<'a> {
@@ -201,6 +257,7 @@ pub(crate) fn follow<'a>(
     let works = Watch::of::<ManifestWork>(client)
         .labels(REPLICA_SET_LABEL)
         .feed(readiness, move |change| cache.lock().update_work(change, queue));
+    let plans = store.watch().feed(readiness, move |change| cache.lock().update_page(change, queue));
     let placements = Watch::of::<Placement>(client).feed(readiness, move |change| {
         let mut cache = cache.lock();
         let change = cache.schedulings.note(change);
@@ -223,7 +280,7 @@ pub(crate) fn follow<'a>(
         membership(cache, queue, |cache, change| cache.cluster_sets.update_binding(change).is_some()),
     );
     async {
-        tokio::join!(sets, works, placements, pages, clusters, cluster_sets, bindings);
+        tokio::join!(sets, works, plans, placements, pages, clusters, cluster_sets, bindings);
     }
 }
 

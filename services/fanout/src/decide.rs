@@ -6,7 +6,7 @@ mod remove;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use windrose_api::work::ReplicaSetStatus;
+use windrose_api::work::{DeliveryMode, ReplicaSetStatus};
 use windrose_controller::Key;
 use windrose_fleet::{PlacementUse, Soundness, Work, ownership};
 use windrose_rollout::{Failover, Strategy, history};
@@ -69,6 +69,20 @@ pub(crate) enum Write {
     },
 }
 
+impl Write {
+    pub(crate) fn old(&self) -> Option<&Work> {
+        match self {
+            Self::Create { .. } => None,
+            Self::Update { old, .. } | Self::Relabel { old, .. } | Self::Delete { old } => Some(old),
+        }
+    }
+
+    /// Whether it goes to the plan. A work is changed wherever it is.
+    pub(crate) fn is_planned(&self, delivery: DeliveryMode) -> bool {
+        self.old().map_or(delivery == DeliveryMode::Direct, |old| old.is_planned)
+    }
+}
+
 /// `is_bound` says whether a cluster is in a set bound to the replica set's namespace.
 pub(crate) fn decide(
     snapshot: &Snapshot,
@@ -89,6 +103,7 @@ pub(crate) fn decide(
         Err(Doubt::Because(finding)) => Err(finding),
         Ok(pass) => Ok(pass),
     };
+    decision.status.delivery = Some(snapshot.delivery);
     set.intent().begin(&mut decision.status, now);
     history::remember(&mut decision.status, snapshot.archived.as_ref(), set.history_limit);
     let finding = pass.map_or_else(|finding| finding, |pass| pass.run(ledger, &is_bound, &mut decision));
@@ -147,7 +162,11 @@ impl<'a> Pass<'a> {
             };
             return Err(Doubt::Because(finding));
         }
-        let (sites, work_name) = (snapshot.sites(serving), ownership::work_name(&snapshot.key).into());
+        let work_name = match snapshot.delivery {
+            DeliveryMode::ManifestWorks => ownership::work_name(&snapshot.key).into(),
+            DeliveryMode::Direct => windrose_plan::work_name(&snapshot.key).into(),
+        };
+        let sites = snapshot.sites(serving);
         Ok(Self { snapshot, serving, strategies, sites, failover, is_aborted, work_name, now })
     }
 

@@ -1,13 +1,15 @@
-//! Rolls each ManifestWorkReplicaSet out as one ManifestWork on each selected cluster.
+//! Rolls each ManifestWorkReplicaSet out as one work on each selected cluster.
 //!
 //! Watches fill the `cache`, and `prepare` takes one set's `snapshot` from it. `decide` turns that into a
 //! decision, with no I/O, and `reconcile` carries it out. A set that is deleted goes through `teardown`
-//! instead. `preview` reads the same snapshot to say what a change would do.
+//! instead. `preview` reads the same snapshot to say what a change would do. A work is a ManifestWork or,
+//! under `direct` delivery, an entry in a plan.
 
 mod archive;
 mod cache;
 mod decide;
 mod dependencies;
+mod direct;
 mod expiry;
 mod grpc;
 mod ledger;
@@ -41,8 +43,8 @@ const WORKERS: usize = 16;
 
 pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("replica-sets");
-    let reconciler = Arc::new(Reconciler::new(&host.client, &host.config.default_namespace));
-    let watches = cache::follow(&host.client, &host.readiness, &reconciler.cache, &queue);
+    let reconciler = Arc::new(Reconciler::new(&host.client, &host.config.default_namespace, options.delivery()?));
+    let watches = cache::follow(&host.client, &host.readiness, &reconciler.store, &reconciler.cache, &queue);
     let peers = host.join("fanout")?;
     let expiry = options.expires_works()?.then(|| expiry::run(&host.client, &peers));
     let runner = runner.shared(&peers, || reconciler.cache.lock().keys()).otherwise(|key| {

@@ -1,11 +1,12 @@
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::ValueEnum;
+use windrose_api::work::DeliveryMode;
 use windrose_controller::FeatureGates;
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "fanout")]
 pub struct Options {
-    /// How works reach the clusters
+    /// How the works of new replica sets reach the clusters
     #[arg(long, value_enum, default_value = "kube")]
     work_driver: Driver,
     #[command(flatten)]
@@ -16,9 +17,27 @@ pub struct Options {
 enum Driver {
     /// As ManifestWorks on the hub
     Kube,
+    /// Directly, to the agents that connect to the broker
+    Broker,
+    /// Directly, through an MQTT broker that the broker dials
+    Mqtt,
+    /// Directly, through a CloudEvents server that the broker dials
+    Grpc,
+    #[value(hide = true)]
+    Pubsub,
 }
 
 impl Options {
+    pub(crate) fn delivery(&self) -> anyhow::Result<DeliveryMode> {
+        match self.work_driver {
+            Driver::Kube => Ok(DeliveryMode::ManifestWorks),
+            Driver::Broker | Driver::Mqtt | Driver::Grpc => Ok(DeliveryMode::Direct),
+            Driver::Pubsub => {
+                bail!("Google Pub/Sub is not supported; use --work-driver broker, mqtt or grpc")
+            }
+        }
+    }
+
     /// Whether a Complete work is deleted after its `ttlSecondsAfterFinished`.
     pub(crate) fn expires_works(&self) -> anyhow::Result<bool> {
         // The last two are Open Cluster Management's, and change nothing in this service.

@@ -8,13 +8,14 @@ use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
 use tracing::Instrument;
-use windrose_api::cluster::{PLACEMENT_LABEL, Placement, PlacementDecision};
+use windrose_api::cluster::{ManagedCluster, PLACEMENT_LABEL, Placement, PlacementDecision};
 use windrose_api::work::rollout_reason::{COMPLETE, PAUSED, WAITING};
 use windrose_api::work::{
-    ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, REPLICA_SET_FINALIZER, ReplicaSetStatus,
+    DeliveryMode, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, REPLICA_SET_FINALIZER, ReplicaSetStatus,
 };
 use windrose_controller::{Events, Key, Next, Objects, Outcome};
 use windrose_fleet::{Page, PlacementState, ReplicaSet, Selection, Soundness};
+use windrose_plan::Store;
 
 use crate::archive::Archive;
 use crate::cache::Cache;
@@ -28,6 +29,8 @@ pub(crate) struct Reconciler {
     pub sets: Objects,
     pub writer: Writer,
     pub archive: Archive,
+    pub store: Store,
+    pub clusters: Objects,
     placements: Objects,
     pages: Objects,
     events: Events,
@@ -35,9 +38,13 @@ pub(crate) struct Reconciler {
 
 impl Reconciler {
     /// `home` is the namespace that Windrose runs in.
-    pub(crate) fn new(client: &Client, home: &str) -> Self {
+    pub(crate) fn new(client: &Client, home: &str, delivery: DeliveryMode) -> Self {
+        let mut cache = Cache::default();
+        cache.delivery = delivery;
         Self {
-            cache: Mutex::default(),
+            cache: Mutex::new(cache),
+            store: Store::new(client, home),
+            clusters: Objects::of::<ManagedCluster>(client),
             sets: Objects::of::<ManifestWorkReplicaSet>(client),
             writer: Writer::new(client),
             archive: Archive::new(client, home),
@@ -48,15 +55,24 @@ impl Reconciler {
     }
 
     pub(crate) async fn reconcile(&self, key: Key) -> anyhow::Result<Next> {
-        let set = self.cache.lock().sets.get(&key).cloned();
+        // Neither part's failure holds up the other.
+        let (upkeep, next) = (self.keep_pages(&key).await, self.advance(&key).await?);
+        Ok(match (next, upkeep?.map_or(Next::Idle, Next::at)) {
+            (Next::After(one), Next::After(other)) => Next::After(one.min(other)),
+            (Next::Idle, next) | (next, Next::Idle) => next,
+        })
+    }
+
+    async fn advance(&self, key: &Key) -> anyhow::Result<Next> {
+        let set = self.cache.lock().sets.get(key).cloned();
         match set {
-            None => self.sweep(&key).await,
-            Some(set) if set.terminating => self.tear_down(&key, &set).await,
+            None => self.sweep(key).await,
+            Some(set) if set.terminating => self.tear_down(key, &set).await,
             Some(set) if !set.finalizers.iter().any(|it| it == REPLICA_SET_FINALIZER) => {
                 let held = set.finalizers.iter().map(String::as_str).chain([REPLICA_SET_FINALIZER]);
-                self.set_finalizers(&key, &set, held.collect()).await
+                self.set_finalizers(key, &set, held.collect()).await
             }
-            Some(set) => self.roll_out(&self.prepare(&key, set).await?).await,
+            Some(set) => self.roll_out(&self.prepare(key, set).await?).await,
         }
     }
 
@@ -87,8 +103,9 @@ impl Reconciler {
     fn decide(&self, snapshot: &Snapshot) -> Decision {
         let (now, mut cache) = (Timestamp::now(), self.cache.lock());
         let mut ledger = cache.ledgers.remove(&snapshot.key).unwrap_or_default();
-        let mut decision =
-            decide(snapshot, &ledger, |cluster| cache.facts(&snapshot.key.namespace, cluster).is_some(), now);
+        let is_bound =
+            |cluster: &str| cache.facts(&snapshot.key.namespace, cluster).is_some_and(|it| !it.is_leaving);
+        let mut decision = decide(snapshot, &ledger, is_bound, now);
         let wanted: HashSet<_> = decision.actions.iter().map(|action| &action.work).collect();
         ledger.retain(|work| wanted.contains(work));
         decision.actions.retain(|action| ledger.is_due(&action.work, now));
@@ -107,8 +124,10 @@ impl Reconciler {
         let is_removal = |action: &Action| matches!(action.change, Write::Delete { .. });
         let confirmed = !actions.iter().any(is_removal) || self.is_selection_live(snapshot).await?;
         actions.retain(|action| confirmed || !is_removal(action));
+        let (planned, others) = actions.into_iter().partition(|it| it.change.is_planned(snapshot.delivery));
         tokio::join!(
-            self.writer.carry_out(&self.cache, snapshot, actions),
+            self.carry_out_in_plan(snapshot, planned),
+            self.writer.carry_out(&self.cache, snapshot, others),
             self.announce(snapshot, &status, trouble),
             self.prune(snapshot, &status),
         );

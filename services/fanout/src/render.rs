@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{ManifestWork, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL, WORK_REVISION_LABEL};
+use windrose_api::work::{ManifestWork, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Work, ownership};
 use windrose_telemetry::TraceParent;
@@ -82,11 +82,7 @@ impl<'a> Delivery<'a> {
     }
 
     fn labels(&self) -> BTreeMap<String, String> {
-        let mut labels = self.set.labels.clone();
-        labels.insert(REPLICA_SET_LABEL.to_owned(), ownership::owner_label(self.set_key));
-        labels.insert(WORK_PLACEMENT_LABEL.to_owned(), self.placement.to_owned());
-        labels.insert(WORK_REVISION_LABEL.to_owned(), self.revision.to_owned());
-        labels
+        ownership::labels(self.set_key, &self.set.labels, self.placement, self.revision)
     }
 
     fn annotations(&self, work_generation: i64) -> BTreeMap<&'static str, String> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::value::RawValue;
 use windrose_api::work::Fault;
 use windrose_controller::Key;
-use windrose_tailor::{Facts, Fitting, Revision, Tailor};
+use windrose_tailor::{Facts, Fit, Fitting, Revision, Tailor};
 
 /// Clusters by name, with their facts.
 pub(crate) type Clusters = Vec<(Arc<str>, Arc<Facts>)>;
@@ -59,10 +59,12 @@ impl Serving {
 
     /// The hash of the cluster's spec, or why it can have none.
     pub(crate) fn content(&self, cluster: &str) -> Result<&str, &str> {
-        match &self.tailored {
-            None => Ok(&self.id),
-            Some((_, fitting)) => fitting.of(cluster).map(|fit| &*fit.content),
-        }
+        Ok(self.fit(cluster)?.map_or(&self.id, |fit| &fit.content))
+    }
+
+    /// `None` for a uniform revision.
+    pub(crate) fn fit(&self, cluster: &str) -> Result<Option<&Arc<Fit>>, &str> {
+        self.tailored.as_ref().map(|(_, fitting)| fitting.of(cluster)).transpose()
     }
 
     /// The spec of the cluster's work.

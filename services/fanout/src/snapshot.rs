@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use windrose_api::work::RevisionRecord;
+use windrose_api::work::{DeliveryMode, RevisionRecord};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Targets, Work};
 use windrose_rollout::{Group, Progress};
@@ -15,6 +15,8 @@ pub(crate) struct Snapshot {
     pub key: Key,
     pub set: Arc<ReplicaSet>,
     pub targets: Targets,
+    /// Where new works go.
+    pub delivery: DeliveryMode,
     /// By cluster and then by name.
     pub works: Vec<(Key, Arc<Work>)>,
     /// What the clusters should run, or why that cannot be said.

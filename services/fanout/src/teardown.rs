@@ -6,9 +6,11 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use windrose_api::work::{CascadeDeletionPolicy, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL};
+use windrose_api::work::{CascadeDeletionPolicy, DeliveryMode, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL};
 use windrose_controller::{Key, Next};
 use windrose_fleet::{ReplicaSet, Work, ownership};
+use windrose_plan::Pages;
+use windrose_telemetry::TraceParent;
 
 use crate::reconcile::Reconciler;
 use crate::spans;
@@ -41,15 +43,32 @@ impl Reconciler {
         // The cache may lack works that were created a moment ago.
         let selector = format!("{REPLICA_SET_LABEL}={}", ownership::owner_label(key));
         let works: Vec<Named> = self.writer.works.list("", &selector).await.context("listing the works")?;
+        let has_plan =
+            set.status.delivery == Some(DeliveryMode::Direct) || self.cache.lock().pages.of(key).is_some();
+        let plans = if has_plan {
+            self.store.plans_of(key).await.context("listing the plan")?
+        } else {
+            Pages::default()
+        };
         // Read second: if the set is still this one, none of those works is a successor's.
         let live: Option<Named> = self.sets.get(key).await.context("reading the replica set")?;
         if live.is_none_or(|live| live.metadata.uid != set.uid) {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        let must_wait = waits && !works.is_empty();
+        let planned =
+            || plans.of(key).into_iter().flat_map(|it| it.plans.values()).flat_map(|it| it.content.orders());
+        let mut must_wait = waits && (!works.is_empty() || planned().next().is_some());
         let works = undeleted(works);
-        let _span = spans::of_teardown(key, set, works.len());
+        let span = spans::of_teardown(
+            key,
+            set,
+            works.len() + planned().filter(|(_, it)| it.deleted.is_none()).count(),
+        );
         self.delete(key, Some(&set.uid), works).await?;
+        if let Some(pages) = plans.of(key) {
+            let trace = TraceParent::of(&span).map(|it| it.sampled(false));
+            must_wait |= !self.delete_planned(key, pages, |_| true, trace).await?;
+        }
         if must_wait {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
@@ -73,12 +92,18 @@ impl Reconciler {
         }
         self.cache.lock().ledgers.remove(key);
         let ours = |work: &Work| work.written_by.is_some() && !work.is_copy && !work.terminating;
-        let works = self.cached_works(key).into_iter().filter(|(_, work)| ours(work));
-        let strays: Vec<_> = works.map(|(key, work)| (key, work.uid.to_string())).collect();
+        let pages = self.cache.lock().pages.of(key).cloned();
+        let mut strays = self.cached_works(key);
+        strays.retain(|(_, work)| ours(work));
         if !strays.is_empty()
             && self.sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
         {
-            self.delete(key, None, strays).await?;
+            let works = strays.into_iter().filter(|(_, work)| !work.is_planned);
+            self.delete(key, None, works.map(|(key, work)| (key, work.uid.to_string())).collect()).await?;
+            if let Some(pages) = pages {
+                // A page that has changed brings the set back here.
+                self.delete_planned(key, &pages, ours, None).await?;
+            }
         }
         Ok(Next::Idle)
     }

@@ -1,4 +1,4 @@
-//! Sends a decision's writes to works, many at once.
+//! Sends a decision's writes to ManifestWorks, many at once.
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use windrose_api::work::ManifestWork;
 use windrose_controller::{Objects, Outcome};
 use windrose_telemetry::TraceParent;
 
-use crate::cache::Cache;
+use crate::cache::{Attempt, Cache};
 use crate::decide::{Action, Write};
 use crate::render::{self, Delivery};
 use crate::snapshot::Snapshot;
@@ -46,19 +46,11 @@ impl Writer {
     /// goes into the ledger, and from there into the next decision.
     pub(crate) async fn carry_out(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<Action>) {
         self.for_each(actions, async |action| {
-            let (earlier_attempts, traced) = {
-                let mut cache = cache.lock();
-                if !cache.is_current(snapshot) {
-                    return;
-                }
-                let ledger = cache.ledger(&snapshot.key);
-                (ledger.sending(&action.work, Timestamp::now()), ledger.story.open_write(&action))
-            };
+            let begun = cache.lock().begin(snapshot, std::slice::from_ref(&action));
+            let Some(Attempt { earlier, traced }) = begun.and_then(|mut all| all.pop()) else { return };
             let refusal =
                 match self.send(snapshot, &action, traced.stamp).instrument(traced.span.clone()).await {
-                    Ok(Outcome::Stale)
-                        if earlier_attempts > 0 && matches!(action.change, Write::Create { .. }) =>
-                    {
+                    Ok(Outcome::Stale) if earlier > 0 && matches!(action.change, Write::Create { .. }) => {
                         format!(
                             "the name {} is taken by a work that lacks this replica set's label",
                             action.work.name
@@ -67,7 +59,7 @@ impl Writer {
                     Ok(_) => return,
                     Err(refusal) => refusal,
                 };
-            if earlier_attempts == 0 {
+            if earlier == 0 {
                 let warn =
                     || tracing::warn!(work = %action.work, refusal, "cannot write a work; trying again");
                 traced.fail(&action, &refusal).in_scope(warn);
@@ -98,9 +90,13 @@ impl Writer {
             // Whether or not it was still there, the watch has the last word.
             Write::Delete { old } => self.works.delete(key, &old.uid, None).await.map(|_| Outcome::Stale),
         };
-        outcome.map_err(|error| match error {
-            kube::Error::Api(refusal) => refusal.message,
-            error => error.to_string(),
-        })
+        outcome.map_err(refusal_of)
+    }
+}
+
+pub(crate) fn refusal_of(error: kube::Error) -> String {
+    match error {
+        kube::Error::Api(refusal) => refusal.message,
+        error => error.to_string(),
     }
 }

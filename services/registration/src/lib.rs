@@ -73,7 +73,8 @@ pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
         );
     };
     let inviter = grpc::Inviter::new(&host.config, &options);
-    let api = grpc::Clusters { callers: host.callers.clone(), cache: cache.clone(), inviter };
+    let plans = windrose_plan::Store::new(&client, client.default_namespace());
+    let api = grpc::Clusters { callers: host.callers.clone(), cache: cache.clone(), inviter, plans };
     host.run(ClusterServiceServer::new(api), async {
         tokio::join!(watches, OptionFuture::from(profile_watch), controllers);
     })

@@ -12,6 +12,7 @@ use windrose_api::cluster::{Placement, PlacementDecision};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::{Change, Key, Peers, Queue, Watch};
 use windrose_fleet::{ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
+use windrose_plan::{Page, Pages, Store};
 use windrose_rollout::Progress;
 use windrose_telemetry::Readiness;
 
@@ -27,15 +28,23 @@ const GATHER_AT_MOST: Duration = Duration::from_secs(1);
 pub(crate) struct Cache {
     pub sets: ReplicaSets,
     pub selections: Selections,
+    /// ManifestWorks and planned works alike.
     pub works: WorkIndex<Entry>,
+    pub pages: Pages,
     /// For each replica set that has works, whether or not the set itself is known.
     pub aggregates: HashMap<Key, Aggregate>,
     pub signals: Signals,
     unpublished: Queue<Key>,
     /// `None` if there can be no other replica.
     peers: Option<Peers>,
-    /// What the first listing shows happened before this process was there to trace it.
-    is_listed: bool,
+    /// What a first listing shows happened before this process was there to trace it.
+    listed: Listed,
+}
+
+#[derive(Default)]
+struct Listed {
+    works: bool,
+    pages: bool,
 }
 
 pub(crate) struct Entry {
@@ -68,8 +77,8 @@ impl AsRef<Work> for Entry {
 
 impl Cache {
     pub(crate) fn new(unpublished: Queue<Key>, peers: Option<Peers>) -> Self {
-        let (sets, selections, works, aggregates, signals) = Default::default();
-        Self { sets, selections, works, aggregates, signals, unpublished, peers, is_listed: false }
+        let (sets, selections, works, pages, aggregates, signals, listed) = Default::default();
+        Self { sets, selections, works, pages, aggregates, signals, unpublished, peers, listed }
     }
 
     /// Every set that exists, or that a work names.
@@ -89,12 +98,23 @@ impl Cache {
     }
 
     pub(crate) fn update_work(&mut self, change: Change<WorkReport>) {
-        let (key, report) = match change {
-            Change::Seen(key, report) => (key, Some(report)),
-            Change::Gone(key) | Change::Unreadable(key, _) => (key, None),
-            Change::Synced => return self.is_listed = true,
-            Change::Interrupted(_) => return,
-        };
+        match change {
+            Change::Seen(key, report) => self.put(key, Some(report)),
+            Change::Gone(key) | Change::Unreadable(key, _) => self.put(key, None),
+            Change::Synced => self.listed.works = true,
+            Change::Interrupted(_) => {}
+        }
+    }
+
+    fn update_page(&mut self, change: Change<Page>) {
+        self.listed.pages |= matches!(change, Change::Synced);
+        let Some(news) = self.pages.update(change) else { return };
+        let works: Vec<_> =
+            self.pages.works(&news).map(|(key, it)| (key, it.map(|it| it.to_report()))).collect();
+        works.into_iter().for_each(|(key, report)| self.put(key, report));
+    }
+
+    fn put(&mut self, key: Key, report: Option<WorkReport>) {
         let new = report.map(|report| Arc::new(self.enter(&key, report)));
         let old = self.works.set(&key, new.clone());
         let [old, new] = [&old, &new].map(|entry| entry.as_ref().map(|entry| &entry.report));
@@ -124,7 +144,7 @@ impl Cache {
             Progress::Succeeded { .. } => Reached::Success,
         };
         if reached > before
-            && self.is_listed
+            && if work.is_planned { self.listed.pages } else { self.listed.works }
             && self.speaks_for(key, work)
             && let Some(span) = spans::of_outcome(key, &report)
             && let Some(set) = &work.owner
@@ -162,10 +182,12 @@ impl Cache {
 pub(crate) fn follow<'a>(
     client: &Client,
     readiness: &Readiness,
+    store: &Store,
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
     let sets = Watch::of::<ManifestWorkReplicaSet>(client).feed(readiness, |it| cache.lock().update_set(it));
     let works = Watch::of::<ManifestWork>(client).feed(readiness, |it| cache.lock().update_work(it));
+    let plans = store.watch_without_revisions().feed(readiness, |it| cache.lock().update_page(it));
     let placements = Watch::of::<Placement>(client).feed(readiness, |change| {
         let mut cache = cache.lock();
         let changed = cache.selections.update_placement(change, Timestamp::now());
@@ -177,6 +199,6 @@ pub(crate) fn follow<'a>(
         cache.touch_users_of(changed);
     });
     async {
-        tokio::join!(sets, works, placements, pages);
+        tokio::join!(sets, works, plans, placements, pages);
     }
 }

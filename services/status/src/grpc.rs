@@ -6,9 +6,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::Key;
+use windrose_plan::Store;
 use windrose_proto::v1::status_service_server::StatusService;
 use windrose_proto::v1::watch_works_response::Change;
 use windrose_proto::v1::{self, RolloutStatus, Scope};
@@ -17,6 +18,7 @@ use windrose_serve::{
 };
 
 use crate::cache::Cache;
+use crate::planned;
 use crate::query::{self, Feedback, Row};
 use crate::signals::Topic;
 use crate::works::{self, WORKS};
@@ -29,6 +31,7 @@ pub(crate) struct Reports {
     pub cache: Arc<Mutex<Cache>>,
     /// With the service's own rights, for a caller who has been admitted.
     pub client: kube::Client,
+    pub store: Store,
     /// The uid and generation of each replica set. Calls that come together share one read.
     pub live: SharedReads<Key, (Option<String>, Option<i64>)>,
 }
@@ -68,6 +71,14 @@ impl Reports {
         tokio::time::timeout(CATCH_UP_PATIENCE, catch_up).await.unwrap_or_else(|_| {
             Err(Status::unavailable(format!("the status service has not been able to read the latest {key}")))
         })
+    }
+
+    async fn planned_work(&self, cluster: &str, name: &str) -> Result<Option<v1::Work>, Status> {
+        let found = self.cache.lock().pages.on_cluster(cluster).find(|it| *it.key.name == *name);
+        let Some(work) = found else { return Ok(None) };
+        let work = self.store.with_template(work).await.map_err(|it| Status::unavailable(it.to_string()))?;
+        let object = planned::as_manifest_work(&work).map_err(Status::failed_precondition)?;
+        Ok(Some(WORKS.message(object, v1::View::Full)))
     }
 
     async fn follow<M: Clone + PartialEq + Send + 'static>(
@@ -267,9 +278,14 @@ impl StatusService for Reports {
     async fn get_work(&self, request: Request<v1::GetWorkRequest>) -> Answer<v1::GetWorkResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
         errors::require("cluster", &it.cluster)?;
-        Ok(Response::new(v1::GetWorkResponse {
-            work: Some(WORKS.get(&caller, &it.cluster, &it.name).await?),
-        }))
+        let work = match WORKS.get(&caller, &it.cluster, &it.name).await {
+            // Only a caller who may read the work is told that it is not there.
+            Err(absent) if absent.code() == Code::NotFound => {
+                self.planned_work(&it.cluster, &it.name).await?.ok_or(absent)
+            }
+            outcome => outcome,
+        };
+        Ok(Response::new(v1::GetWorkResponse { work: Some(work?) }))
     }
 
     async fn list_works(&self, request: Request<v1::ListWorksRequest>) -> Answer<v1::ListWorksResponse> {

@@ -5,6 +5,7 @@
 
 mod cache;
 mod grpc;
+mod planned;
 mod publish;
 mod query;
 mod signals;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use windrose_controller::Queue;
+use windrose_plan::Store;
 use windrose_proto::v1::status_service_server::StatusServiceServer;
 use windrose_serve::{Host, SharedReads};
 
@@ -32,7 +34,8 @@ pub async fn run(mut host: Host) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("summaries");
     let peers = host.join("status")?;
     let cache = Arc::new(Mutex::new(Cache::new(queue, Some(peers.clone()))));
-    let watches = cache::follow(&host.client, &host.readiness, &cache);
+    let store = Store::new(&host.client, &host.config.default_namespace);
+    let watches = cache::follow(&host.client, &host.readiness, &store, &cache);
     let publisher = Publisher::new(&host.client, &cache);
     let runner = runner.shared(&peers, || cache.lock().keys()).otherwise(|set| publisher.stand_by(set));
     let publishing = runner.run(WORKERS, |set| publisher.publish(set));
@@ -40,6 +43,7 @@ pub async fn run(mut host: Host) -> anyhow::Result<()> {
         callers: host.callers.clone(),
         cache: cache.clone(),
         client: host.client.clone(),
+        store,
         live: SharedReads::default(),
     });
     host.run(api, async {

@@ -94,12 +94,24 @@ impl Rollouts {
     async fn describe(&self, serving: &Serving, change: Change) -> Result<v1::ClusterDiff, Status> {
         tokio::task::yield_now().await;
         let old = match &change.sample {
-            None => None,
-            Some(work) => self.reconciler.writer.works.get::<Value>(work).await.map_err(|error| {
+            None => Value::Null,
+            Some(work) => self.spec_of(work).await.map_err(|error| {
                 Status::unavailable(format!("cannot read the work on {}: {error}", work.namespace))
             })?,
         };
-        Ok(change.describe(serving, old.as_ref().map_or(&Value::Null, |work| &work["spec"])))
+        Ok(change.describe(serving, &old))
+    }
+
+    /// Null for a work that is gone.
+    async fn spec_of(&self, work: &Key) -> anyhow::Result<Value> {
+        let planned =
+            self.reconciler.cache.lock().pages.on_cluster(&work.namespace).find(|it| it.key == *work);
+        Ok(match planned {
+            Some(planned) => serde_json::from_str(planned.spec().map_err(anyhow::Error::msg)?.get())?,
+            None => {
+                self.reconciler.writer.works.get::<Value>(work).await?.unwrap_or_default()["spec"].clone()
+            }
+        })
     }
 }
 

@@ -86,6 +86,7 @@ impl Hub {
             archived: set.intent().new_record(&set.status, String::new(), self.now),
             prerequisites: Vec::new(),
             cycle: None,
+            delivery: windrose_api::work::DeliveryMode::ManifestWorks,
             key,
             set,
             targets: Targets(vec![self.selection_history[selection].clone()]),

@@ -1,10 +1,11 @@
-//! `ClusterService`. Every read and write here is made with the caller's own token.
+//! `ClusterService`. Every write here, and every read but that of plans, is made with the caller's token.
 
 mod admit;
 mod describe;
 mod documents;
 mod edit;
 mod invite;
+mod planned;
 mod remove;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 use tonic::{Code, Request, Response, Status};
 use tracing::Span;
 use windrose_api::cluster::ManagedCluster;
+use windrose_plan::Store;
 use windrose_proto::v1::cluster_service_server::ClusterService;
 use windrose_proto::v1::watch_clusters_response::Change;
 use windrose_proto::v1::{self, View};
@@ -37,6 +39,7 @@ pub(crate) struct Clusters {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
     pub inviter: Inviter,
+    pub plans: Store,
 }
 
 type Answer<M> = Result<Response<M>, Status>;
@@ -172,7 +175,8 @@ impl ClusterService for Clusters {
         request: Request<v1::RemoveClusterRequest>,
     ) -> Answer<v1::RemoveClusterResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        Ok(Response::new(v1::RemoveClusterResponse { workloads: remove::remove(&caller, &it).await? }))
+        let workloads = remove::remove(&caller, &self.plans, &it).await?;
+        Ok(Response::new(v1::RemoveClusterResponse { workloads }))
     }
 
     async fn apply_cluster_resource(

@@ -11,21 +11,28 @@ use windrose_api::cluster::{ADDON_NAME_LABEL, CLUSTER_AVAILABLE, ManagedCluster}
 use windrose_api::work::{APPLIED, ManifestWork};
 use windrose_controller::Objects;
 use windrose_fleet::ownership;
+use windrose_plan::Store;
 use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
 use windrose_serve::{Caller, Resources, convert, errors};
 
-use super::{ClusterResources, read, update};
+use super::{ClusterResources, planned, read, update};
 use crate::{marks, status};
 
 /// How long the agent gets to let go of the objects that are to be kept.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
-const RELEASE_RECHECK: Duration = Duration::from_millis(250);
+pub(super) const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const RELEASE_RECHECK: Duration = Duration::from_millis(250);
 
-pub(super) async fn remove(caller: &Caller, asked: &RemoveClusterRequest) -> Result<Vec<Workload>, Status> {
+pub(super) async fn remove(
+    caller: &Caller,
+    plans: &Store,
+    asked: &RemoveClusterRequest,
+) -> Result<Vec<Workload>, Status> {
     let RemoveClusterRequest { name, keep_workloads, force, validate_only } = asked;
     let cluster = read(caller, name).await?.object;
     let works = works_of(caller, name).await?;
-    let workloads = works.iter().map(|work| describe(work, *keep_workloads)).collect();
+    let planned = planned::workloads(plans, name, *keep_workloads).await?;
+    let needs_agent = !planned.is_empty() || works.iter().any(|work| !work.finalizers().is_empty());
+    let workloads = works.iter().map(|work| describe(work, *keep_workloads)).chain(planned).collect();
     let delete = async |dry_run| {
         let same = Preconditions { uid: cluster.uid(), resource_version: None };
         let params = DeleteParams { dry_run, ..DeleteParams::background().preconditions(same) };
@@ -36,9 +43,10 @@ pub(super) async fn remove(caller: &Caller, asked: &RemoveClusterRequest) -> Res
     if *validate_only {
         return Ok(workloads);
     }
-    check(&cluster, &works, asked)?;
+    check(&cluster, needs_agent, asked)?;
     if *keep_workloads {
         release(caller, name, *force).await?;
+        planned::release(caller, plans, name, *force).await?;
     }
     if *force {
         update(caller, name, false, |_| {
@@ -53,11 +61,7 @@ pub(super) async fn remove(caller: &Caller, asked: &RemoveClusterRequest) -> Res
     }
 }
 
-fn check(
-    cluster: &ManagedCluster,
-    works: &[ManifestWork],
-    asked: &RemoveClusterRequest,
-) -> Result<(), Status> {
+fn check(cluster: &ManagedCluster, needs_agent: bool, asked: &RemoveClusterRequest) -> Result<(), Status> {
     let name = &asked.name;
     let has_agent = cluster.spec.hub_accepts_client && status::holds(cluster, CLUSTER_AVAILABLE);
     if asked.keep_workloads && !asked.force && cluster.metadata.deletion_timestamp.is_some() {
@@ -65,7 +69,7 @@ fn check(
             "{name} is being removed already; it is too late to keep its workloads"
         )));
     }
-    if !has_agent && !asked.force && works.iter().any(|work| !work.finalizers().is_empty()) {
+    if !has_agent && !asked.force && needs_agent {
         return Err(Status::failed_precondition(format!(
             "{name} is not available, so its agent cannot let go of its works; \
              force the removal, and what runs there will stay"
@@ -113,12 +117,12 @@ fn can_be_kept(work: &ManifestWork) -> bool {
     !work.labels().contains_key(ADDON_NAME_LABEL) && work.metadata.deletion_timestamp.is_none()
 }
 
-fn orphans(work: &ManifestWork) -> bool {
-    json!(work.spec.delete_option)["propagationPolicy"] == "Orphan"
+pub(super) fn orphans(spec: &Value) -> bool {
+    spec["deleteOption"]["propagationPolicy"] == "Orphan"
 }
 
 fn is_released(work: &ManifestWork) -> bool {
-    orphans(work) && work.annotations().contains_key(ownership::RELEASED_ANNOTATION)
+    work.annotations().contains_key(ownership::RELEASED_ANNOTATION) && orphans(&json!(work.spec))
 }
 
 /// A work that could not be applied may not have been let go of either.
@@ -130,7 +134,7 @@ fn has_reported(work: &ManifestWork) -> bool {
         .is_some_and(|it| it.is_true())
 }
 
-fn describe(work: &ManifestWork, keep: bool) -> Workload {
+pub(super) fn objects_of(spec: &Value) -> Vec<ObjectName> {
     let object = |manifest: &Value| {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
         let group =
@@ -142,6 +146,11 @@ fn describe(work: &ManifestWork, keep: bool) -> Workload {
             name: text("/metadata/name"),
         }
     };
+    spec["workload"]["manifests"].as_array().into_iter().flatten().map(object).collect()
+}
+
+fn describe(work: &ManifestWork, keep: bool) -> Workload {
+    let spec = json!(work.spec);
     let owner = work.labels().get(windrose_api::work::REPLICA_SET_LABEL);
     let owner = owner.and_then(|label| {
         ownership::owner(label, work.annotations().get(ownership::SET_ANNOTATION).map(String::as_str))
@@ -149,12 +158,7 @@ fn describe(work: &ManifestWork, keep: bool) -> Workload {
     Workload {
         work: work.name_any(),
         rollout: owner.as_ref().map(convert::name),
-        objects: json!(work.spec)["workload"]["manifests"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(object)
-            .collect(),
-        kept: orphans(work) || (keep && can_be_kept(work)),
+        objects: objects_of(&spec),
+        kept: orphans(&spec) || (keep && can_be_kept(work)),
     }
 }

@@ -13,6 +13,7 @@ use windrose_api::cluster::{ManagedCluster, RESERVED_CLUSTER_NAMES};
 use windrose_api::condition::Condition;
 use windrose_api::work::{DELETING, ManifestWork};
 use windrose_controller::{Guard, Key, Next, Objects};
+use windrose_plan::Store;
 
 use super::access::{self, Part};
 use super::{Reconciler, SHARED};
@@ -109,6 +110,14 @@ impl Reconciler<'_> {
                     .await
                     .with_context(|| format!("deleting {}", resource.plural))?;
                 return Ok(Some(format!("{} {}", found.len(), resource.plural)));
+            }
+        }
+        // Fan-out deletes those while it sees the cluster leave, and forgets them once it is gone.
+        if !force && self.cache.lock().clusters.contains_key(name) {
+            let store = Store::new(self.client, self.client.default_namespace());
+            let planned = store.works_on(name).await.context("reading the plans")?.len();
+            if planned > 0 {
+                return Ok(Some(format!("{planned} planned works")));
             }
         }
         match self.list(&ApiResource::erase::<ManifestWork>(&()), name).await?.len() {

@@ -1,0 +1,142 @@
+//! The works of direct delivery, as a source. Any replica derives them from the plan's pages.
+
+mod offer;
+mod scribe;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use kube::Client;
+use parking_lot::RwLock;
+use tonic::Status;
+use windrose_cloudevents::DataType;
+use windrose_cloudevents::work::Report;
+use windrose_controller::{Change, Runner};
+use windrose_plan::{Answer, Heard, Page, Pages, PlannedWork, Slot, Store, bucket_of};
+use windrose_serve::SharedReads;
+use windrose_telemetry::Readiness;
+
+use self::offer::{offer, stamp, uid_of};
+use self::scribe::Scribe;
+use crate::lines::Lines;
+use crate::source::{Offer, Source, Stamp, WorkSource};
+
+/// Pages written at once. A writer keeps its place during the pause that follows.
+const PAGES_AT_ONCE: usize = 256;
+
+pub(crate) struct PlannedWorks {
+    store: Store,
+    pages: RwLock<Pages>,
+    scribe: Scribe,
+    /// By bucket. A deletion sends a whole fleet here at once.
+    live: SharedReads<u8, Arc<Pages>>,
+    lines: Arc<Lines>,
+}
+
+impl PlannedWorks {
+    /// Pass the runner to [`PlannedWorks::run`].
+    pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Slot>) {
+        let ((scribe, runner), store) = (Scribe::new(), Store::new(client, client.default_namespace()));
+        let (pages, live) = Default::default();
+        (Arc::new(Self { store, pages, scribe, live, lines: lines.clone() }), runner)
+    }
+
+    /// `listed` waits from this call for the first listing.
+    pub(crate) fn run(&self, due: Runner<Slot>, listed: &Readiness) -> impl Future + use<'_> {
+        let following = self.store.watch().feed(listed, |change| self.index(change));
+        let writing = due.run(PAGES_AT_ONCE, |slot| self.scribe.write(&self.store, &self.pages, slot));
+        futures::future::join(following, writing)
+    }
+
+    /// Whether the report is for this source, even if this replica has yet to see the work.
+    pub(crate) fn is_about_one(&self, cluster: &str, report: &Report) -> bool {
+        match report.metadata.name.as_deref() {
+            Some(name) if uid_of(cluster, name) == report.uid => true,
+            _ => self.find(cluster, report).is_some(),
+        }
+    }
+
+    fn index(&self, change: Change<Page>) {
+        let news = self.pages.write().update(change).filter(|it| !it.is_status);
+        for cluster in news.iter().flat_map(|it| &it.clusters) {
+            self.lines.wake(cluster, DataType::Works);
+        }
+    }
+
+    fn find(&self, cluster: &str, report: &Report) -> Option<PlannedWork> {
+        let is_named =
+            |it: &PlannedWork| report.metadata.name.as_deref().is_none_or(|name| name == &*it.key.name);
+        self.pages
+            .read()
+            .on_cluster(cluster)
+            .filter(is_named)
+            .find(|it| uid_of(cluster, &it.key.name) == report.uid)
+    }
+
+    async fn read(&self, cluster: &str) -> anyhow::Result<Vec<Stamp>> {
+        let bucket = bucket_of(cluster);
+        let read = || async {
+            self.store.plans_in(bucket).await.map(Arc::new).map_err(|it| Status::unavailable(it.to_string()))
+        };
+        let pages = self.live.get(bucket, Duration::ZERO, read).await;
+        let pages = pages.map_err(|it| anyhow::anyhow!("reading the plans: {}", it.message()))?;
+        Ok(pages.on_cluster(cluster).map(|it| stamp(&it)).collect())
+    }
+
+    async fn keep(&self, cluster: &str, report: &Report, epoch: Option<i64>) -> anyhow::Result<()> {
+        let heard = Heard::new(epoch, report.sequence);
+        if let Some(work) = self.find(cluster, report) {
+            let (order, generation) = (&work.entry.order, work.entry.order.generation);
+            let answer = match (order.deleted.is_some(), report.is_deleted()) {
+                // An agent may still name the generation from before the deletion.
+                (true, true) if (generation - 1..=generation).contains(&report.generation) => {
+                    Some(Answer::deleted(generation, heard))
+                }
+                (false, false) if report.generation == generation => {
+                    let has_rule = work.template.as_ref().is_none_or(|it| it.content.has_health_rule());
+                    Some(Answer::of(&report.status, generation, has_rule, heard))
+                }
+                // It may be about a deletion that this replica has yet to see.
+                (false, true) if report.generation == generation => None,
+                _ if report.generation <= generation => return Ok(()),
+                _ => None,
+            };
+            if let Some(answer) = answer {
+                return self.scribe.keep(Slot::of(&work.set, cluster), &work.key.namespace, answer).await;
+            }
+        }
+        // Another replica may have sent it. Then the agent must try again, when this one has caught up.
+        let is_its = |it: &Stamp| {
+            let lag = i64::from(it.deleting);
+            *it.uid == *report.uid
+                && it.deleting == report.is_deleted()
+                && (it.version - lag..=it.version).contains(&report.generation)
+        };
+        anyhow::ensure!(!self.read(cluster).await?.iter().any(is_its), "this replica is behind the plan");
+        Ok(())
+    }
+}
+
+impl Source for PlannedWorks {
+    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
+        self.pages.read().on_cluster(cluster).map(|it| Arc::new(offer(it))).collect()
+    }
+
+    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+        Box::pin(self.read(cluster))
+    }
+}
+
+impl WorkSource for PlannedWorks {
+    fn report<'a>(
+        &'a self,
+        cluster: &'a str,
+        report: &'a Report,
+        epoch: Option<i64>,
+    ) -> BoxFuture<'a, kube::Result<()>> {
+        Box::pin(async move {
+            self.keep(cluster, report, epoch).await.map_err(|it| kube::Error::Service(it.into()))
+        })
+    }
+}

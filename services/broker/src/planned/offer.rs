@@ -1,0 +1,47 @@
+//! A planned work, as the ManifestWork that an agent takes it for. No I/O.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use kube::api::ObjectMeta;
+use windrose_cloudevents::OUTBOUND_SOURCE;
+use windrose_cloudevents::work::{Bundle, Delivery, Presence, derived_uid};
+use windrose_plan::PlannedWork;
+
+use crate::source::{Content, Offer, Stamp};
+
+/// The same under every driver.
+pub(super) fn uid_of(cluster: &str, name: &str) -> String {
+    derived_uid(OUTBOUND_SOURCE, cluster, name)
+}
+
+pub(super) fn stamp(PlannedWork { key, entry, .. }: &PlannedWork) -> Stamp {
+    let uid = uid_of(&key.namespace, &key.name).into();
+    Stamp { uid, version: entry.order.generation, deleting: entry.order.deleted.is_some() }
+}
+
+/// One whose revision is missing is held back, and the agent keeps what it has.
+pub(super) fn offer(work: PlannedWork) -> Offer {
+    let (order, is_claimed, mut revision) =
+        (&work.entry.order, work.template.is_some(), DefaultHasher::new());
+    (order.generation, &order.revision, &order.placement, &order.labels, is_claimed).hash(&mut revision);
+    Offer {
+        name: work.key.name.clone(),
+        stamp: stamp(&work),
+        revision: revision.finish(),
+        is_claimed,
+        content: Content::Planned(Box::new(move || delivery(&work))),
+    }
+}
+
+fn delivery(work: &PlannedWork) -> Result<Delivery, String> {
+    let (order, uid) = (&work.entry.order, uid_of(&work.key.namespace, &work.key.name));
+    let bundle = Bundle::of_spec(work.spec()?.get()).map_err(|_| "its spec is not that of a work")?;
+    Ok(Delivery {
+        metadata: ObjectMeta { uid: Some(uid.clone()), ..work.metadata() },
+        uid,
+        generation: order.generation,
+        presence: if order.deleted.is_some() { Presence::Terminating } else { Presence::Live },
+        bundle: Some(bundle.into()),
+        status: None,
+    })
+}

@@ -1,0 +1,118 @@
+//! Does the chores of a set's planned works, and deletes the pages that nothing needs.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use windrose_controller::Key;
+use windrose_plan::{Order, SetPages};
+use windrose_tailor::Facts;
+
+use super::by_slot;
+use super::chores::Chore;
+use crate::reconcile::Reconciler;
+
+/// Clusters that one set reads at once.
+const READS: usize = 8;
+/// A restore from a backup may bring a status page back before its plan, and agents do not repeat themselves.
+const ORPHAN_PATIENCE: SignedDuration = SignedDuration::from_hours(1);
+
+/// A chore for a cluster's order of this generation.
+type Task = (Arc<str>, i64, Chore);
+
+impl Reconciler {
+    /// Returns when time alone may bring more to do.
+    pub(crate) async fn keep_pages(&self, set: &Key) -> anyhow::Result<Option<Timestamp>> {
+        let Some(pages) = self.cache.lock().pages.of(set).cloned() else { return Ok(None) };
+        for (slot, tasks) in by_slot(set, self.tasks(&pages).await?, |task| &task.0) {
+            let edited = self.edit_plan(&slot, |editor| {
+                tasks
+                    .iter()
+                    .for_each(|(cluster, generation, chore)| chore.apply(editor, cluster, *generation));
+            });
+            edited.await.context("tidying the plan")?;
+        }
+        self.keep_revisions(set, &pages).await.context("tidying the plan's revisions")?;
+        self.delete_spent(set, &pages).await.context("deleting an empty page")
+    }
+
+    /// What the cache says of a cluster is checked with the API server before anything rests on it.
+    async fn tasks(&self, pages: &SetPages) -> anyhow::Result<Vec<Task>> {
+        let (mut tasks, mut doubtful) = (Vec::new(), Vec::<(Arc<str>, Order)>::new());
+        for (bucket, plan) in &pages.plans {
+            let (cache, reports) = (self.cache.lock(), pages.reports.get(bucket));
+            for (cluster, order) in plan.content.orders() {
+                if reports.is_some_and(|it| it.content.confirms_deletion(cluster, order.generation)) {
+                    tasks.push((cluster.clone(), order.generation, Chore::Forget));
+                } else if Chore::of(order, cache.cluster(cluster)).is_some() {
+                    doubtful.push((cluster.clone(), order.clone()));
+                }
+            }
+        }
+        let checks = stream::iter(doubtful).map(|(cluster, order)| async move {
+            let live = self.clusters.get::<Facts>(&Key::new("", cluster.clone())).await?;
+            anyhow::Ok(Chore::of(&order, live.as_ref()).map(|chore| (cluster, order.generation, chore)))
+        });
+        let checked: Vec<_> =
+            checks.buffer_unordered(READS).try_collect().await.context("reading a cluster")?;
+        Ok(tasks.into_iter().chain(checked.into_iter().flatten()).collect())
+    }
+
+    /// Another replica may delete a revision just as this one plans it, so the served one is put back.
+    async fn keep_revisions(&self, set: &Key, pages: &SetPages) -> kube::Result<()> {
+        let serving = {
+            let cache = self.cache.lock();
+            let is_live = cache.sets.get(set).is_some_and(|it| !it.terminating);
+            cache.ledgers.get(set).filter(|_| is_live).and_then(|it| Some(it.serving.as_ref()?.0.clone()))
+        };
+        if let Some(it) =
+            serving.as_ref().filter(|it| !pages.revisions.contains_key(&it.id) && pages.uses(&it.id))
+        {
+            self.store.add_revision(set, &it.id, &it.revision).await?;
+        }
+        let is_unused = |id: &Arc<str>| serving.as_ref().is_none_or(|it| it.id != *id) && !pages.uses(id);
+        let unused: Vec<_> = pages.revisions.iter().filter(|(id, _)| is_unused(id)).collect();
+        if !unused.is_empty() {
+            let live = self.store.plans_of(set).await?;
+            for (id, page) in unused {
+                if live.of(set).is_none_or(|it| !it.uses(id)) {
+                    self.store.delete(page).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn delete_spent(&self, set: &Key, pages: &SetPages) -> kube::Result<Option<Timestamp>> {
+        let (now, mut later) = (Timestamp::now(), Vec::new());
+        for page in pages.plans.values().filter(|it| it.content.orders().len() == 0) {
+            match page.content.is_spent(now) {
+                true => self.store.delete(page).await?,
+                false => later.push(now + SignedDuration::from_secs(1)),
+            }
+        }
+        let mut due = Vec::new();
+        for (bucket, page) in pages.reports.iter().filter(|(bucket, _)| !pages.plans.contains_key(bucket)) {
+            match page
+                .created
+                .checked_add(ORPHAN_PATIENCE)
+                .ok()
+                .filter(|&at| at > now && !page.content.is_spent())
+            {
+                Some(at) => later.push(at),
+                None => due.push((*bucket, page)),
+            }
+        }
+        if !due.is_empty() {
+            // Read after those versions were: a report on a new plan has changed its page, which then stays.
+            let live = self.store.plans_of(set).await?;
+            for (bucket, page) in due {
+                if live.of(set).is_none_or(|it| !it.plans.contains_key(&bucket)) {
+                    self.store.delete(page).await?;
+                }
+            }
+        }
+        Ok(later.into_iter().min())
+    }
+}

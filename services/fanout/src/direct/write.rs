@@ -1,0 +1,118 @@
+//! Sends a decision's actions to the plan, with one write for each page.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use windrose_controller::{Key, Outcome};
+use windrose_fleet::Work;
+use windrose_plan::{Editor, Order, SetPages, Slot};
+use windrose_telemetry::TraceParent;
+
+use super::by_slot;
+use crate::decide::{Action, Write};
+use crate::reconcile::Reconciler;
+use crate::snapshot::Snapshot;
+use crate::writer::refusal_of;
+
+impl Reconciler {
+    /// Stops as soon as the set or its selection changes. A refusal goes into the ledger.
+    pub(crate) async fn carry_out_in_plan(&self, snapshot: &Snapshot, actions: Vec<Action>) {
+        let is_start = |it: &Action| matches!(it.change, Write::Create { .. } | Write::Update { .. });
+        let revision = match actions.iter().any(is_start) {
+            true => self.store_revision(snapshot).await,
+            false => Ok(()),
+        };
+        let pages = by_slot(&snapshot.key, actions, |action| &action.work.namespace);
+        let write = async |(slot, actions): (Slot, Vec<Action>)| {
+            let Some(attempts) = self.cache.lock().begin(snapshot, &actions) else { return };
+            let edit = |editor: &mut Editor<'_>| {
+                for (action, attempt) in actions.iter().zip(&attempts) {
+                    apply(editor, snapshot, action, attempt.traced.stamp);
+                }
+            };
+            let outcome = match &revision {
+                Ok(()) => self.edit_plan(&slot, edit).await.map_err(refusal_of),
+                Err(refusal) => Err(refusal.clone()),
+            };
+            if let Err(refusal) = outcome {
+                tracing::warn!(page = %slot, refusal, "cannot write a plan; trying again");
+                let (mut cache, now) = (self.cache.lock(), Timestamp::now());
+                for (position, (action, attempt)) in actions.iter().zip(attempts).enumerate() {
+                    // One span tells of a page, or a refusal would have thousands.
+                    if position == 0 && attempt.earlier == 0 {
+                        attempt.traced.fail(action, &refusal);
+                    }
+                    cache.ledger(&snapshot.key).refused(&action.work, refusal.clone(), now);
+                }
+            }
+        };
+        self.writer.for_each(pages, &write).await;
+    }
+
+    /// Makes tombstones of all the entries in these versions of the pages. Returns false if one has changed.
+    pub(crate) async fn delete_planned(
+        &self,
+        set: &Key,
+        pages: &SetPages,
+        goes: impl Fn(&Work) -> bool,
+        trace: Option<TraceParent>,
+    ) -> anyhow::Result<bool> {
+        let mut is_done = true;
+        for (&bucket, page) in &pages.plans {
+            let mut plan = page.content.clone();
+            let mut editor = plan.edit(0, Timestamp::now());
+            let works = page.content.orders().filter_map(|(cluster, _)| pages.work(cluster));
+            for work in works.filter(|it| goes(&it.to_work())) {
+                editor.delete(&work.key.namespace, trace.map(|it| it.to_string()));
+            }
+            if plan != page.content {
+                let slot = Slot { set: set.clone(), bucket };
+                let outcome = self.store.write(&slot, Some(page), &plan).await;
+                is_done &= outcome.context("deleting the planned works")? != Outcome::Stale;
+            }
+        }
+        Ok(is_done)
+    }
+
+    /// Before any plan names it.
+    async fn store_revision(&self, Snapshot { key, serving, .. }: &Snapshot) -> Result<(), String> {
+        let serving = serving.as_ref().map_err(String::clone)?;
+        if self.cache.lock().pages.of(key).is_some_and(|it| it.revisions.contains_key(&serving.id)) {
+            return Ok(());
+        }
+        self.store.add_revision(key, &serving.id, &serving.revision).await.map_err(refusal_of)
+    }
+}
+
+/// Does nothing where the entry is no longer the one that the action was decided on.
+fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: Option<TraceParent>) {
+    let (cluster, trace) = (&action.work.namespace, trace.map(|it| it.to_string()));
+    let now = editor.get(cluster).map(|entry| entry.order);
+    let is_as_decided = match (action.change.old(), now) {
+        (None, None) => true,
+        (Some(old), Some(now)) => (old.generation, &old.revision) == (now.generation, &now.revision),
+        _ => false,
+    };
+    match (&action.change, &snapshot.serving) {
+        _ if !is_as_decided => {}
+        (Write::Create { placement, started } | Write::Update { placement, started, .. }, Ok(serving)) => {
+            let order = Order {
+                revision: serving.id.clone(),
+                placement: Arc::clone(placement),
+                started: *started,
+                set_uid: snapshot.set.uid.as_str().into(),
+                set_generation: snapshot.set.generation,
+                labels: snapshot.set.labels.clone(),
+                trace,
+                ..Order::default()
+            };
+            if let Ok(fit) = serving.fit(cluster) {
+                editor.start(cluster, order, fit.cloned());
+            }
+        }
+        (Write::Create { .. } | Write::Update { .. }, Err(_)) => {}
+        (Write::Relabel { placement, .. }, _) => editor.relabel(cluster, placement),
+        (Write::Delete { .. }, _) => editor.delete(cluster, trace),
+    }
+}

@@ -1,0 +1,63 @@
+//! A cluster's planned works, when it is removed. Fan-out alone writes them, so it is asked to.
+
+use futures::future::try_join_all;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+use windrose_fleet::ownership::RELEASED_ANNOTATION;
+use windrose_plan::{PlannedWork, Store};
+use windrose_proto::v1::Workload;
+use windrose_serve::{Caller, convert};
+
+use super::remove::{RELEASE_PATIENCE, RELEASE_RECHECK, objects_of, orphans};
+use super::update;
+
+/// With the service's own rights, for a caller who may list the cluster's ManifestWorks.
+pub(super) async fn workloads(store: &Store, cluster: &str, keep: bool) -> Result<Vec<Workload>, Status> {
+    let describe = async |work| {
+        let work = store.with_template(work).await.map_err(unreadable)?;
+        let spec: Value = work.spec().ok().and_then(|it| it.get().parse().ok()).unwrap_or_default();
+        Ok(Workload {
+            work: work.key.name.to_string(),
+            rollout: Some(convert::name(&work.set)),
+            objects: objects_of(&spec),
+            kept: orphans(&spec) || (keep && is_live(&work)),
+        })
+    };
+    try_join_all(store.works_on(cluster).await.map_err(unreadable)?.into_iter().map(describe)).await
+}
+
+/// Waits until the plan says to orphan the objects and, unless it is forced, until the agent has.
+pub(super) async fn release(
+    caller: &Caller,
+    store: &Store,
+    cluster: &str,
+    force: bool,
+) -> Result<(), Status> {
+    let (deadline, mut has_asked) = (Instant::now() + RELEASE_PATIENCE, false);
+    let is_done = |it: &PlannedWork| it.entry.order.released && (force || it.to_work().flags.applied);
+    loop {
+        let works = store.works_on(cluster).await.map_err(unreadable)?;
+        let Some(waiting) = works.iter().find(|it| is_live(it) && !is_done(it)) else { return Ok(()) };
+        if !std::mem::replace(&mut has_asked, true) {
+            let ask = json!({"metadata": {"annotations": {RELEASED_ANNOTATION: "true"}}});
+            update(caller, cluster, false, |_| Ok(ask.clone())).await?;
+        } else if Instant::now() >= deadline {
+            let who = if waiting.entry.order.released { "the agent" } else { "the fanout service" };
+            return Err(Status::failed_precondition(format!(
+                "{who} has not confirmed that it has let go of the work {}; nothing was removed",
+                waiting.key.name
+            )));
+        }
+        sleep(RELEASE_RECHECK).await;
+    }
+}
+
+fn is_live(work: &PlannedWork) -> bool {
+    work.entry.order.deleted.is_none()
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
+fn unreadable(error: kube::Error) -> Status {
+    Status::unavailable(format!("cannot read the plans of direct delivery: {error}"))
+}
