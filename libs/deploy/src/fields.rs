@@ -12,6 +12,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
 use windrose_api::work::Fault;
 
+use crate::stored::manifests;
+
 static SCHEMAS: LazyLock<Schemas> = LazyLock::new(Schemas::new);
 
 struct Schemas {
@@ -31,6 +33,17 @@ pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
         }
     };
     outcome.map_err(|fault| Fault { field: fault.field.trim_start_matches('.').to_owned(), ..fault })
+}
+
+/// The same check for the manifests that a work, a replica set or an add-on's template carries.
+pub fn check_carried(resource: &Value, is_strict: bool) -> Result<(), Fault> {
+    for holder in ["spec", "spec.manifestWorkTemplate", "spec.agentSpec"] {
+        let template = holder.split('.').fold(resource, |value, field| &value[field]);
+        for (index, manifest) in manifests(template).iter().enumerate() {
+            check(manifest, is_strict).map_err(within(&format!("{holder}.workload.manifests[{index}].")))?;
+        }
+    }
+    Ok(())
 }
 
 impl Schemas {
@@ -81,9 +94,9 @@ impl Schemas {
             ("object", Value::Object(fields)) => fields.iter().try_for_each(|(name, value)| {
                 let checked = match (schema.get("properties"), &schema["properties"][name]) {
                     (None, _) => self.check(value, &schema["additionalProperties"], is_strict),
-                    (_, Value::Null) if is_strict => {
-                        fault("unknown field; correct it, or allow unknown fields if the clusters have it")
-                    }
+                    (_, Value::Null) if is_strict => fault(
+                        "unknown field; correct it, or give --allow-unknown-fields if the clusters have it",
+                    ),
                     (_, schema) => self.check(value, schema, is_strict),
                 };
                 checked.map_err(|fault| within(&format!(".{name}"))(fault))
@@ -93,6 +106,8 @@ impl Schemas {
                 checked.map_err(|fault| within(&format!("[{index}]"))(fault))
             }),
             (_, Value::Null) | ("string", Value::String(_)) | ("boolean", Value::Bool(_)) => Ok(()),
+            // A placeholder, which takes its type when it is filled in.
+            ("integer" | "boolean", Value::String(text)) if text.starts_with("{{values.") => Ok(()),
             ("integer", _) if !value.is_i64() => fault("must be a whole number, without quotes"),
             ("string", Value::Bool(_) | Value::Number(_)) => fault("must be a string; put it in quotes"),
             ("string", _) => fault("must be a string"),
@@ -123,6 +138,7 @@ mod tests {
             (json!({"imagePullPolicey": "Always"}), false, ""),
             (json!({"env": [{"name": "A", "value": 80}]}), false, "env[0].value: must be a string; put"),
             (json!({"ports": [{"containerPort": "80"}]}), true, "ports[0].containerPort: must be a whole"),
+            (json!({"ports": [{"containerPort": "{{values.port}}"}]}), true, ""),
             (json!({"args": "-v"}), true, "args: must be a list"),
         ] {
             let pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container]}});

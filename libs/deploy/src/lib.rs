@@ -1,10 +1,12 @@
 //! Wraps ordinary manifests in a placement and replica sets, with the caller's own rights.
 //!
 //! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored`
-//! reads what an earlier call left, `parts` decides which replica set carries which object, and `render`
-//! writes the resources out. Only this file does I/O.
+//! reads what an earlier call left, `parts` decides which replica set carries which object, `guards`
+//! refuses what would do harm, and `render` writes the resources out. Only this file does I/O.
 
+mod exports;
 mod fields;
+mod guards;
 mod manifests;
 mod parts;
 mod render;
@@ -19,6 +21,9 @@ use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
 use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse};
 use windrose_serve::{Access, Caller, Resources, Validate, convert, errors};
 
+pub use crate::fields::check_carried;
+pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts};
+use crate::parts::Part;
 use crate::render::App;
 use crate::stored::Stored;
 
@@ -34,6 +39,9 @@ const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
 
 /// On a replica set: the namespace that objects without one were given.
 const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
+
+/// On the only part of an app that has had several: the number of the first revision that is the whole app.
+const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
 
 const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
 const SETS: Resources<ManifestWorkReplicaSet, ()> = Resources::new(drop);
@@ -72,11 +80,19 @@ pub async fn deploy(
     let object_count = convert::count(objects.len());
 
     let before = stored.parts();
+    if !request.allow_data_loss {
+        let remedy = "keep it in the files, or give --allow-data-loss (allow_data_loss in the API)";
+        guards::refuse_data_loss(parts::removed(&before, &objects), remedy)?;
+    }
     warnings.extend(
         parts::removed(&before, &objects).map(|it| format!("{it} is no longer in the app, and is deleted")),
     );
 
     let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
+    guards::check_split(&plan.parts, &before, &stored)?;
+    if app.strategy(&stored)?["type"].as_str().is_some_and(|pace| pace != "All") {
+        warnings.extend(paced_apart(&plan.parts, &before));
+    }
     let writes =
         Writes { placement: app.placement(&stored)?, sets: app.sets(&plan.parts, &stored)?, plan: &plan };
     let mut outcome = writes.send(caller, &app, &stored, true, validate).await?;
@@ -91,6 +107,19 @@ pub async fn deploy(
         trace_id,
         warnings,
         has_leftovers: plan.has_leftovers,
+    })
+}
+
+/// A warning, if a part changes that does not wait for the verdict on the last one.
+fn paced_apart(parts: &[Part], before: &[Part]) -> Option<String> {
+    let (_, earlier) = parts.split_last()?;
+    let changed: Vec<_> = earlier.iter().filter(|it| !before.contains(it)).map(|it| &*it.name).collect();
+    (!changed.is_empty()).then(|| {
+        format!(
+            "the app is split, and each part is paced by itself: a canary that fails in a later part does \
+             not hold back {}",
+            changed.join(", ")
+        )
     })
 }
 

@@ -10,7 +10,7 @@ use windrose_proto::v1::ManifestFile;
 use windrose_serve::errors;
 
 use crate::parts::{Identity, Object};
-use crate::{MAX_APP_BYTES, fields};
+use crate::{MAX_APP_BYTES, exports, fields};
 
 const MAX_OBJECTS: usize = 5_000;
 
@@ -22,7 +22,7 @@ const CLUSTER_KINDS: &str = "APIService CSIDriver CSINode CertificateSigningRequ
     ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
     ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
 
-/// The objects in the order of the files, and a warning for each that is left out.
+/// The objects in the order of the files, and a warning for whatever is left out.
 pub(crate) fn read(
     files: &[ManifestFile],
     namespace: &str,
@@ -36,9 +36,10 @@ fn objects(
     namespace: &str,
     is_strict: bool,
 ) -> Result<(Vec<Object>, Vec<String>), String> {
-    let manifests = parse(files, is_strict)?;
+    let mut warnings = Vec::new();
+    let manifests = parse(files, is_strict, &mut warnings)?;
     let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, it)| cluster_kind(it)).collect();
-    let (mut objects, mut warnings, mut origins) = (Vec::new(), Vec::new(), HashMap::new());
+    let (mut objects, mut origins) = (Vec::new(), HashMap::new());
     for (origin, mut manifest) in manifests {
         set_namespace(&mut manifest, namespace, &cluster_kinds);
         // An export names its owner by a uid that no other cluster has, and would be collected as garbage.
@@ -71,17 +72,29 @@ fn objects(
 }
 
 /// Each manifest, after its origin, like `app.yaml:12`.
-fn parse(files: &[ManifestFile], is_strict: bool) -> Result<Vec<(String, Value)>, String> {
+fn parse(
+    files: &[ManifestFile],
+    is_strict: bool,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<(String, Value)>, String> {
     if files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_APP_BYTES {
         return Err(format!("come to more than {} MiB; deploy them as several apps", MAX_APP_BYTES >> 20));
     }
     let (mut manifests, mut bytes) = (Vec::new(), 0);
     for ManifestFile { name, content } in files {
         let documents = windrose_document::parse(content).map_err(|error| error.in_file(name))?;
-        for (index, Document { value, line }) in documents.into_iter().enumerate() {
+        for (index, Document { mut value, line, export }) in documents.into_iter().enumerate() {
             if let Err(fault) = fields::check(&value, is_strict) {
                 let line = windrose_document::locate(content, index, &fault.field).unwrap_or(line);
                 return Err(format!("{name}:{line}: {}: {}", fault.field, fault.problem));
+            }
+            let guesses = export.map(|it| exports::clean(&mut value, &it)).unwrap_or_default();
+            if !guesses.is_empty() {
+                warnings.push(format!(
+                    "{name}:{line}: this is an export, so each cluster assigns its own {}; to keep yours, \
+                     remove metadata.uid and metadata.resourceVersion",
+                    guesses.join(", ")
+                ));
             }
             // The limits on aliases hold for each file, and there may be many.
             bytes += value.to_string().len();

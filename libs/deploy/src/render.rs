@@ -8,15 +8,19 @@ use tonic::Status;
 use windrose_api::cluster::{Placement, UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
 use windrose_api::selector::is_label_value;
 use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_fleet::ReplicaSet;
 use windrose_proto::v1::{DeployPace, DeployRequest, DeployStrategy};
 use windrose_serve::errors;
 
 use crate::parts::Part;
 use crate::stored::{Stored, items};
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, TARGET_ANNOTATION, is_part, selector};
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION, is_part, selector};
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
+/// The settings of the last part that hold for the whole app, beside its strategy and its template's.
+const SHARED: [&str; 5] =
+    ["cascadeDeletionPolicy", "clusterValues", "failover", "paused", "revisionHistoryLimit"];
 
 pub(crate) struct App<'a> {
     pub namespace: &'a str,
@@ -73,7 +77,7 @@ impl<'a> App<'a> {
         }
         let placement = without_nulls(json!({"name": self.name, "rolloutStrategy": self.strategy(stored)?}));
         let set = |(index, part): (usize, &Part)| {
-            let mut spec = editable(stored.spec_of(&part.name));
+            let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
             // On every earlier part: one in between may be unchanged, and so hold nothing back.
             let earlier = parts[..index].iter().map(|it| json!({"name": it.name}));
             let is_foreign = |it: &&Value| !is_part(self.name, it["name"].as_str().unwrap_or_default());
@@ -81,23 +85,30 @@ impl<'a> App<'a> {
                 earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
             spec["dependsOn"] = if needs.is_empty() { Value::Null } else { needs.into() };
             spec["placementRefs"] = json!([placement]);
-            let mut template = editable(&spec["manifestWorkTemplate"]);
             let manifests: Vec<_> = part.objects.iter().map(|it| &it.manifest).collect();
-            template["workload"] = json!({"manifests": manifests});
-            spec["manifestWorkTemplate"] = template;
+            spec["manifestWorkTemplate"]["workload"] = json!({"manifests": manifests});
 
             let mut set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
             let leftovers = part.objects.iter().filter(|it| it.is_leftover).count();
-            let leftovers = (leftovers > 0).then(|| (LEFTOVERS_ANNOTATION.to_owned(), leftovers.to_string()));
-            let target = (TARGET_ANNOTATION.to_owned(), self.target_namespace(stored).to_owned());
-            set.metadata.annotations = Some(leftovers.into_iter().chain([target]).collect());
+            let annotations = [
+                (TARGET_ANNOTATION, Some(self.target_namespace(stored).to_owned())),
+                (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
+                (ReplicaSet::PART_OF_ANNOTATION, (part.name != self.name).then(|| self.name.to_owned())),
+                (
+                    SPLIT_UNTIL_ANNOTATION,
+                    stored.split_until().filter(|_| parts.len() == 1).map(|it| it.to_string()),
+                ),
+            ];
+            let annotations =
+                annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+            set.metadata.annotations = Some(annotations.collect());
             set
         };
         Ok(parts.iter().enumerate().map(set).collect())
     }
 
     /// A new pace replaces the old one, but not the gates and other safeguards beside it.
-    fn strategy(&self, stored: &Stored) -> Result<Value, Status> {
+    pub(crate) fn strategy(&self, stored: &Stored) -> Result<Value, Status> {
         let Some(given) = &self.request.strategy else { return Ok(stored.strategy()) };
         let (mut strategy, pace) = (editable(&stored.strategy()), rollout_strategy(given)?);
         for field in ["type", "all", "progressive", "progressivePerGroup"] {
@@ -188,6 +199,21 @@ fn seconds(field: &str, duration: Option<Duration>) -> Result<Option<i64>, Statu
     }
 }
 
+/// A part's stored spec, and over it what the `last` part says of the whole app. Otherwise a Namespace in
+/// an earlier part would be removed while the workloads in it are held, or orphaned.
+fn with_shared(own: &Value, last: &Value) -> Value {
+    let (mut spec, mut template) = (editable(own), editable(&own["manifestWorkTemplate"]));
+    for field in SHARED.into_iter().filter(|field| !last[field].is_null()) {
+        spec[field] = last[field].clone();
+    }
+    let settings = last["manifestWorkTemplate"].as_object().into_iter().flatten();
+    for (field, value) in settings.filter(|(field, _)| *field != "workload") {
+        template[field] = value.clone();
+    }
+    spec["manifestWorkTemplate"] = template;
+    spec
+}
+
 /// A stored object to start from, so that what someone has added to the app by other means stays.
 fn editable(stored: &Value) -> Value {
     Value::Object(stored.as_object().cloned().unwrap_or_default())
@@ -269,6 +295,16 @@ mod tests {
             ["shop", "shop-0123abcd", "shop-staging"].map(|it| is_part("shop", it)),
             [true, true, false]
         );
+    }
+
+    #[test]
+    fn a_new_part_is_held_and_orphaned_like_the_last() {
+        let template = json!({"deleteOption": {"propagationPolicy": "Orphan"}});
+        let shared =
+            json!({"paused": true, "failover": {"maxRemovals": 1}, "manifestWorkTemplate": template});
+        let mut last = shared.clone();
+        (last["approvals"], last["manifestWorkTemplate"]["workload"]) = (json!([1]), json!({}));
+        assert_eq!(with_shared(&Value::Null, &last), shared);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use tonic::Status;
 use windrose_api::work::PLACEMENT_ROLLED_OUT;
 
 use crate::parts::{Object, Part};
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, TARGET_ANNOTATION};
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION};
 
 #[derive(Default)]
 pub(crate) struct Stored {
@@ -44,7 +44,7 @@ impl Stored {
 
     pub(crate) fn parts(&self) -> Vec<Part> {
         let part = |set: &DynamicObject| {
-            let manifests = items(&set.data["spec"]["manifestWorkTemplate"]["workload"]["manifests"]);
+            let manifests = manifests(&set.data["spec"]["manifestWorkTemplate"]);
             let leftovers = set.annotations().get(LEFTOVERS_ANNOTATION).and_then(|it| it.parse().ok());
             let wanted = manifests.len().saturating_sub(leftovers.unwrap_or(0));
             let objects = (manifests.iter().enumerate())
@@ -87,6 +87,15 @@ impl Stored {
         self.sets.last()?.annotations().get(TARGET_ANNOTATION).map(String::as_str)
     }
 
+    /// For an app that is one part from now on: the number of its first revision that is the whole app.
+    pub(crate) fn split_until(&self) -> Option<i64> {
+        match &self.sets[..] {
+            [] => None,
+            [only] => split_until(only),
+            [.., last] => items(&last.data["status"]["history"]).last()?["number"].as_i64(),
+        }
+    }
+
     fn set(&self, name: &str) -> Option<&DynamicObject> {
         self.sets.iter().find(|set| set.name_any() == name)
     }
@@ -100,6 +109,14 @@ impl Stored {
 
 fn depends_on(set: &DynamicObject, other: &DynamicObject) -> bool {
     items(&set.data["spec"]["dependsOn"]).iter().any(|it| it["name"] == other.name_any())
+}
+
+pub(crate) fn split_until(set: &DynamicObject) -> Option<i64> {
+    set.annotations().get(SPLIT_UNTIL_ANNOTATION)?.parse().ok()
+}
+
+pub(crate) fn manifests(template: &Value) -> &[Value] {
+    items(&template["workload"]["manifests"])
 }
 
 pub(crate) fn items(list: &Value) -> &[Value] {

@@ -4,6 +4,7 @@
 //! read into one tree that remembers lines, and the resources are picked from that. [`to_yaml`] goes the
 //! other way. `docs/files.md` is the user's view.
 
+mod elision;
 mod encoding;
 mod error;
 mod hint;
@@ -17,6 +18,7 @@ mod tree;
 mod write;
 mod yaml;
 
+pub use elision::without_elided;
 pub use encoding::decode;
 pub use error::{Error, Problem, Result};
 pub use limits::MAX_BYTES;
@@ -29,6 +31,17 @@ pub struct Document {
     pub value: serde_json::Value,
     /// Where the object starts, counted from 1. An item of a list has its own line.
     pub line: usize,
+    /// Set if a server has stored the object, as its `uid` or `resourceVersion` shows.
+    pub export: Option<Export>,
+}
+
+/// What an export says of the fields that its author declared. It may say nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Export {
+    /// The object as `kubectl apply` last sent it, or null.
+    pub last_applied: serde_json::Value,
+    /// The entries of `metadata.managedFields`.
+    pub managed_fields: Vec<serde_json::Value>,
 }
 
 /// Reads every resource in `text`, in order, or none if anything is wrong with it.

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::{
-    Document, Problem, Result,
+    Document, Export, Problem, Result,
     tree::{Content, Node},
 };
 
@@ -57,12 +57,13 @@ fn collect_object(
     required(node, "metadata.name")?;
 
     let mut value = node.to_value();
+    let export = export(&value["metadata"]);
     if let Value::Object(object) = &mut value {
         object.insert("apiVersion".into(), own.api_version.into());
         object.insert("kind".into(), own.kind.into());
         drop_server_fields(object);
     }
-    documents.push((Document { value, line: node.line }, node.clone()));
+    documents.push((Document { value, line: node.line, export }, node.clone()));
     Ok(())
 }
 
@@ -95,6 +96,15 @@ fn required<'a>(object: &'a Node, field: &'static str) -> Result<&'a str> {
 
 fn wrong_type(node: &Node, field: &'static str, expected: &'static str) -> crate::Error {
     Problem::WrongType { field, expected, found: node.describe() }.at(node.line)
+}
+
+fn export(metadata: &Value) -> Option<Export> {
+    let is_set = |field: &str| metadata[field].as_str().is_some_and(|it| !it.is_empty());
+    let applied = metadata["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    (is_set("uid") || is_set("resourceVersion")).then(|| Export {
+        last_applied: serde_json::from_str(applied).unwrap_or_default(),
+        managed_fields: metadata["managedFields"].as_array().cloned().unwrap_or_default(),
+    })
 }
 
 fn drop_server_fields(object: &mut Map<String, Value>) {

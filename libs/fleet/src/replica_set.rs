@@ -57,6 +57,10 @@ pub struct PlacementUse {
 }
 
 impl ReplicaSet {
+    /// On every part of a split app but the last: the app's name. Such a set is never aborted, since its
+    /// last good revision lacks the objects that have moved into it, and going back would delete them.
+    pub const PART_OF_ANNOTATION: &str = "windrose.dev/part-of";
+
     pub fn guard(&self) -> Guard<'_> {
         Guard { uid: &self.uid, resource_version: &self.resource_version }
     }
@@ -112,7 +116,11 @@ struct Spec {
 }
 
 impl From<Wire> for ReplicaSet {
-    fn from(Wire { metadata, spec, status }: Wire) -> Self {
+    fn from(Wire { metadata, mut spec, status }: Wire) -> Self {
+        if metadata.annotations.as_ref().is_some_and(|it| it.contains_key(Self::PART_OF_ANNOTATION)) {
+            spec.abort_revision = None;
+            spec.placement_refs.iter_mut().for_each(|it| it.rollout_strategy.failure_strategy = None);
+        }
         let (uid, generation) = (metadata.uid.unwrap_or_default(), metadata.generation.unwrap_or_default());
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
         let content = spec.manifest_work_template.filter(|it| has_manifests(it)).map(|template| Revision {
@@ -216,5 +224,25 @@ impl ReplicaSets {
     pub fn using<'a>(&'a self, placement: &'a Key) -> impl Iterator<Item = &'a Key> {
         let uses = |set: &ReplicaSet| set.placements.iter().any(|it| it.label == placement.name);
         self.in_namespace(&placement.namespace).filter(move |(_, set)| uses(set)).map(|(key, _)| key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_part_of_an_app_is_aborted_neither_by_hand_nor_by_failures() {
+        for (annotation, aborts) in [("other", true), (ReplicaSet::PART_OF_ANNOTATION, false)] {
+            let placement = json!({"name": "a", "rolloutStrategy": {"failureStrategy": "AbortAll"}});
+            // A set with no template has the revision "".
+            let spec = json!({"abortRevision": "", "placementRefs": [placement]});
+            let set = json!({"metadata": {"annotations": {annotation: "shop"}}, "spec": spec});
+            let set: ReplicaSet = serde_json::from_str(&set.to_string()).unwrap();
+            assert_eq!(set.intent().aborts, aborts);
+            assert_eq!(set.placements[0].strategy.as_ref().unwrap().aborts, aborts);
+        }
     }
 }

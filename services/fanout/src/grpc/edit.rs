@@ -39,7 +39,11 @@ impl<'a> Editor<'a> {
     }
 
     pub(super) async fn read(&self) -> Result<ReplicaSet, Status> {
-        view(&self.api.get(self.name).await.map_err(errors::from_kubernetes)?)
+        view(&self.stored().await?)
+    }
+
+    pub(super) async fn stored(&self) -> Result<DynamicObject, Status> {
+        self.api.get(self.name).await.map_err(errors::from_kubernetes)
     }
 
     /// Lets `change` edit the spec, and writes that if the set, with its status, is still as it saw it.
@@ -92,7 +96,7 @@ impl<'a> Editor<'a> {
     ) -> Result<(DynamicObject, T), Status> {
         let params = PatchParams { dry_run: self.dry_run, ..PatchParams::apply(self.manager) };
         for _ in 0..ATTEMPTS {
-            let live = self.api.get(self.name).await.map_err(errors::from_kubernetes)?;
+            let live = self.stored().await?;
             let (mut patch, answer) = patch_for(&live)?;
             patch["metadata"]["resourceVersion"] = json!(live.meta().resource_version);
             match self
@@ -109,7 +113,7 @@ impl<'a> Editor<'a> {
     }
 }
 
-fn view(object: &DynamicObject) -> Result<ReplicaSet, Status> {
+pub(super) fn view(object: &DynamicObject) -> Result<ReplicaSet, Status> {
     let set = serde_json::to_string(object).and_then(|text| serde_json::from_str(&text));
     set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))
 }

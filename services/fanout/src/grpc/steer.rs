@@ -4,7 +4,7 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::Api;
 use kube::api::PostParams;
 use serde_json::{Value, json};
-use tonic::Status;
+use tonic::{Code, Status};
 use windrose_api::work::{
     APPROVE_VERB, Approval, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, RevisionRecord, rollout_reason,
 };
@@ -13,7 +13,7 @@ use windrose_proto::v1::{self, RevisionState};
 use windrose_serve::{Access, Caller, errors};
 use windrose_tailor::Revision;
 
-use super::edit::{Editor, UNDO_MANAGER, put};
+use super::edit::{Editor, UNDO_MANAGER, put, view};
 use crate::archive::Archive;
 
 pub(super) async fn history(
@@ -31,12 +31,15 @@ pub(super) async fn undo(
     it: v1::UndoRolloutRequest,
 ) -> Result<v1::UndoRolloutResponse, Status> {
     let mut editor = Editor::new(caller, &it.namespace, &it.name, it.validate_only)?;
-    let seen = editor.read().await?;
+    let live = editor.stored().await?;
+    windrose_deploy::check_abort(&live)?;
+    let seen = view(&live)?;
     let record = undo_target(&seen, it.to_number)?;
     let stored = archive.load(&seen.uid, record).await;
     let stored = stored.map_err(|error| Status::unavailable(format!("cannot read the revision: {error}")))?;
     let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", record.number)))?;
     let stored = serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))?;
+    windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"])?;
 
     editor.manager = UNDO_MANAGER;
     let restore = |set: &ReplicaSet, spec: &mut Value| {
@@ -81,7 +84,7 @@ pub(super) async fn pause(
         put(spec, "paused", true.into());
         Ok(())
     };
-    Editor::new(caller, &it.namespace, &it.name, it.validate_only)?.edit(pause).await?;
+    edit_all_parts(caller, &it.namespace, &it.name, it.validate_only, pause).await?;
     Ok(v1::PauseRolloutResponse {})
 }
 
@@ -101,9 +104,42 @@ pub(super) async fn resume(
         }
         Ok(retries)
     };
-    let (retried, trace_id) =
-        Editor::new(caller, &it.namespace, &it.name, it.validate_only)?.edit(resume).await?;
+    let answers = edit_all_parts(caller, &it.namespace, &it.name, it.validate_only, resume).await?;
+    let (retried, trace_id) = answers.into_iter().max_by_key(|(retried, _)| *retried).unwrap_or_default();
     Ok(v1::ResumeRolloutResponse { retried, trace_id })
+}
+
+/// Edits a set and, if it is a part of an app, the other parts. One that went on alone could remove the
+/// namespace of workloads that are held.
+async fn edit_all_parts<T>(
+    caller: &Caller,
+    namespace: &str,
+    name: &str,
+    dry_run: bool,
+    change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
+) -> Result<Vec<(T, String)>, Status> {
+    let named = Editor::new(caller, namespace, name, dry_run)?.stored().await?;
+    let mut parts = Vec::new();
+    if let Some(app) = windrose_deploy::app_of(&named) {
+        match Editor::new(caller, namespace, app, dry_run)?.stored().await {
+            Ok(last) if windrose_deploy::app_of(&last) == Some(app) => {
+                parts.extend(windrose_deploy::earlier_parts(&last).chain([app]).map(String::from));
+            }
+            Err(refusal) if refusal.code() != Code::NotFound => return Err(refusal),
+            _ => {}
+        }
+    }
+    if !parts.iter().any(|part| part == name) {
+        parts.push(name.to_owned());
+    }
+    let mut answers = Vec::new();
+    for part in &parts {
+        match Editor::new(caller, namespace, part, dry_run)?.edit(&change).await {
+            Err(gone) if gone.code() == Code::NotFound && part != name => {}
+            answer => answers.push(answer?),
+        }
+    }
+    Ok(answers)
 }
 
 pub(super) async fn abort(
@@ -123,6 +159,7 @@ pub(super) async fn abort(
         }
     };
     let editor = Editor::new(caller, &it.namespace, &it.name, it.validate_only)?;
+    windrose_deploy::check_abort(&editor.stored().await?)?;
     let (current_revision, trace_id) = editor.edit(abort).await?;
     Ok(v1::AbortRolloutResponse { current_revision, trace_id })
 }

@@ -1,0 +1,177 @@
+//! The changes to an app that are refused, because they would delete or alter what nobody meant to.
+
+use std::collections::{HashMap, HashSet};
+
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::Value;
+use tonic::Status;
+
+use crate::parts::{Identity, Object, Part};
+use crate::stored::{Stored, items, manifests, split_until};
+use crate::{APP_LABEL, is_part};
+
+/// The most objects that one message names.
+const NAMED: usize = 5;
+
+/// The app that a replica set is a part of.
+pub fn app_of(set: &DynamicObject) -> Option<&str> {
+    set.labels().get(APP_LABEL).map(String::as_str).filter(|app| is_part(app, &set.name_any()))
+}
+
+/// The parts that come before this one. The part that has the app's name comes after all others.
+pub fn earlier_parts(set: &DynamicObject) -> impl Iterator<Item = &str> {
+    let names = items(&set.data["spec"]["dependsOn"]).iter().filter_map(|it| it["name"].as_str());
+    names.filter(|name| app_of(set).is_some_and(|app| is_part(app, name)))
+}
+
+/// Objects move between the parts of an app, so the earlier revisions of its parts add up to no version of
+/// it. Going back to one would delete what has moved into that part since.
+pub fn check_abort(set: &DynamicObject) -> Result<(), Status> {
+    match app_of(set) {
+        Some(app) if set.name_any() != app || earlier_parts(set).next().is_some() => {
+            Err(Status::failed_precondition(format!(
+                "the app {app} is split into parts, and one cannot go back alone; deploy the earlier files \
+                 instead. `windrose rollout pause {app}` stops all its parts"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The same for an undo to the revision `number`, which has this `template`.
+pub fn check_undo(set: &DynamicObject, number: i64, template: &Value) -> Result<(), Status> {
+    let Some(app) = app_of(set) else { return Ok(()) };
+    check_abort(set)?;
+    if split_until(set).is_some_and(|first_whole| number < first_whole) {
+        return Err(Status::failed_precondition(format!(
+            "revision {number} may be only one part of the app {app}, which has been split; deploy the \
+             earlier files"
+        )));
+    }
+    let identities = |template| -> Vec<_> {
+        manifests(template).iter().map(|it| Object::new(it.clone()).identity).collect()
+    };
+    let kept: HashSet<_> = identities(template).into_iter().collect();
+    let now = identities(&set.data["spec"]["manifestWorkTemplate"]);
+    let remedy = "deploy the earlier files with --allow-data-loss if you mean that";
+    refuse_data_loss(now.iter().filter(|it| !kept.contains(it)), remedy)
+}
+
+/// Applying an object again brings it back, but not what it held.
+pub(crate) fn refuse_data_loss<'a>(
+    removed: impl Iterator<Item = &'a Identity>,
+    remedy: &str,
+) -> Result<(), Status> {
+    let holds_data = |Identity([group, kind, ..]): &&Identity| {
+        matches!(
+            (group.as_str(), kind.as_str()),
+            ("", "Namespace" | "PersistentVolume" | "PersistentVolumeClaim")
+                | ("apiextensions.k8s.io", "CustomResourceDefinition")
+        )
+    };
+    let lost: Vec<_> = removed.filter(holds_data).map(Identity::to_string).collect();
+    let names = match lost.len() {
+        0 => return Ok(()),
+        1..=NAMED => lost.join(", "),
+        count => format!("{} and {} more", lost[..NAMED].join(", "), count - NAMED),
+    };
+    Err(Status::failed_precondition(format!(
+        "this would delete {names} from the clusters, with all that is in there; {remedy}"
+    )))
+}
+
+/// Refuses a split that would quietly drop a setting of the app.
+pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> Result<(), Status> {
+    if parts.len() > 1 && !stored.strategy()["failureStrategy"].is_null() {
+        return Err(Status::failed_precondition(
+            "the app needs several parts, and they cannot be rolled back together; remove its \
+             failureStrategy, or deploy it as several apps",
+        ));
+    }
+    let mut homes = HashMap::new();
+    for part in before.iter().rev() {
+        homes.extend(part.objects.iter().map(|it| (&it.identity, part.name.as_str())));
+    }
+    for (index, part) in parts.iter().enumerate() {
+        for Object { identity, manifest, .. } in &part.objects {
+            let is_later = |home: &&&str| parts[index + 1..].iter().any(|it| it.name == **home);
+            let Some(home) = homes.get(identity).filter(is_later) else { continue };
+            let spec = stored.spec_of(home);
+            let mut tailoring = items(&spec["overrides"]).iter().chain(spec.get("replicaSplit"));
+            if tailoring.any(|it| is_target(&it["target"], manifest)) {
+                return Err(Status::failed_precondition(format!(
+                    "{identity} would move out of the rollout {home} to make room, and lose its override or \
+                     replica split there; deploy the app as several apps"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn is_target(target: &Value, manifest: &Value) -> bool {
+    let metadata = &manifest["metadata"];
+    [("apiVersion", manifest), ("kind", manifest), ("namespace", metadata), ("name", metadata)]
+        .into_iter()
+        .all(|(field, holder)| target[field].is_null() || target[field] == holder[field])
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::SPLIT_UNTIL_ANNOTATION;
+
+    fn manifest(kind: &str) -> Value {
+        json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "a"}})
+    }
+
+    fn template(kinds: &[&str]) -> Value {
+        json!({"workload": {"manifests": kinds.iter().map(|it| manifest(it)).collect::<Vec<_>>()}})
+    }
+
+    fn set(name: &str, mut spec: Value) -> DynamicObject {
+        spec["manifestWorkTemplate"] = template(&["Namespace", "Secret"]);
+        let annotations = json!({SPLIT_UNTIL_ANNOTATION: "3"});
+        let metadata = json!({"name": name, "labels": {APP_LABEL: "shop"}, "annotations": annotations});
+        serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_says(outcome: Result<(), Status>, expected: &str) {
+        let said = outcome.map_or_else(|it| it.message().to_owned(), |()| "allowed".to_owned());
+        assert!(said.contains(expected), "{said}");
+    }
+
+    #[test]
+    fn an_app_goes_back_only_as_a_whole_and_with_its_data() {
+        for (name, needs, number, kind, expected) in [
+            ("shop", "database", 3, "Namespace", "allowed"),
+            ("shop", "database", 3, "Secret", "would delete Namespace a from"),
+            ("shop", "database", 2, "Namespace", "revision 2 may be only one part"),
+            ("shop", "shop-0123abcd", 3, "Namespace", "is split into parts"),
+            ("shop-0123abcd", "database", 3, "Namespace", "is split into parts"),
+            ("shop-copy", "shop-0123abcd", 1, "Secret", "allowed"),
+        ] {
+            let set = set(name, json!({"dependsOn": [{"name": needs}]}));
+            assert_says(check_undo(&set, number, &template(&[kind])), expected);
+        }
+    }
+
+    #[test]
+    fn a_split_drops_no_setting() {
+        let part = |name: &str, kind| Part { name: name.into(), objects: vec![Object::new(manifest(kind))] };
+        let parts = [part("shop-0123abcd", "Namespace"), part("shop", "Secret")];
+        for (spec, expected) in [
+            (json!({"overrides": [{"target": {"kind": "Secret", "name": "a"}}]}), "allowed"),
+            (json!({"overrides": [{"mergePatch": {}}]}), "Namespace a would move out of the rollout shop"),
+            (json!({"replicaSplit": {"target": {"kind": "Namespace"}}}), "would move"),
+            (json!({"placementRefs": [{"rolloutStrategy": {"failureStrategy": "AbortAll"}}]}), "together"),
+        ] {
+            let stored = Stored::new("shop", None, vec![set("shop", spec)]);
+            assert_says(check_split(&parts, &stored.parts(), &stored), expected);
+        }
+    }
+}
