@@ -46,7 +46,7 @@ pub(crate) struct Switch {
     /// Clusters by name, separated by commas
     #[arg(long, value_name = "NAMES", value_delimiter = ',', required_unless_present = "placement")]
     clusters: Vec<String>,
-    /// A placement. Without a namespace, one in default
+    /// A placement. Without a namespace, one in the context's
     #[arg(long, value_name = "[NS/]NAME", conflicts_with = "clusters")]
     placement: Option<String>,
     /// Say what would be done, and write nothing
@@ -82,7 +82,7 @@ impl Switch {
     async fn enable(self) -> Result<()> {
         let request = v1::EnableAddonRequest {
             name: self.name.clone(),
-            target: self.target(),
+            target: Some(self.target()?),
             validate_only: self.dry_run,
         };
         let answer = self
@@ -104,7 +104,7 @@ impl Switch {
     async fn disable(self) -> Result<()> {
         let request = v1::DisableAddonRequest {
             name: self.name.clone(),
-            target: self.target(),
+            target: Some(self.target()?),
             validate_only: self.dry_run,
         };
         let answer = self
@@ -120,15 +120,17 @@ impl Switch {
         output::line(format!("addon {} disabled{}", self.name, if self.dry_run { " (dry run)" } else { "" }))
     }
 
-    fn target(&self) -> Option<v1::AddonTarget> {
-        let placement = self.placement.as_deref().map(|it| it.split_once('/').unwrap_or(("default", it)));
+    fn target(&self) -> Result<v1::AddonTarget> {
+        let usual = self.connection.namespace()?;
+        let usual = usual.as_deref().unwrap_or("default");
+        let placement = self.placement.as_deref().map(|it| it.split_once('/').unwrap_or((usual, it)));
         let place = match placement {
             Some((namespace, name)) => {
                 Where::Placement(v1::ResourceName { namespace: namespace.into(), name: name.into() })
             }
             None => Where::Clusters(Clusters { names: self.clusters.clone() }),
         };
-        Some(v1::AddonTarget { r#where: Some(place) })
+        Ok(v1::AddonTarget { r#where: Some(place) })
     }
 }
 

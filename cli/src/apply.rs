@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tonic_types::StatusExt;
+use windrose_api::work::Fault;
 use windrose_proto::v1::ApplyAction;
 
-use crate::client::{Client, Connection, refusal};
-use crate::files::{self, Resource};
+use crate::client::{Client, refusal};
+use crate::files::Resource;
 use crate::output;
+use crate::scope::Scope;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Apply {
@@ -18,20 +20,27 @@ pub(crate) struct Apply {
     /// Read the folders inside a folder too
     #[arg(short = 'R', long)]
     recursive: bool,
-    /// For resources that name none
-    #[arg(short, long, value_name = "NS")]
-    namespace: Option<String>,
+    /// Pass on fields of manifests that Kubernetes 1.34 does not have, where they would be refused as misspelt
+    #[arg(long)]
+    allow_unknown_fields: bool,
     /// Say what would be done, and write nothing
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
 }
 
 impl Apply {
     pub(crate) async fn run(self) -> Result<()> {
-        let resources = files::read_below(&self.files, self.recursive, self.namespace.as_deref())?;
-        let client = self.connection.connect().await?;
+        let resources = self.scope.read(&self.files, self.recursive)?;
+        for resource in &resources {
+            if let Err(Fault { field, problem }) =
+                windrose_deploy::check_carried(&resource.value, !self.allow_unknown_fields)
+            {
+                bail!("{}: {resource}: {field}: {problem}", resource.origin_of(&field));
+            }
+        }
+        let client = self.scope.connect().await?;
         if !self.dry_run {
             return apply(&client, &resources).await;
         }

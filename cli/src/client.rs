@@ -58,6 +58,11 @@ impl Connection {
         Client::new(dial(&hub).await?, &token)
     }
 
+    /// The context's own, if a context is in use and has one.
+    pub(crate) fn namespace(&self) -> Result<Option<String>> {
+        Ok(self.hub()?.and_then(|hub| hub.namespace))
+    }
+
     /// A saved context is never mixed with flags or variables, so no token goes to a hub it is not for.
     pub(crate) fn hub(&self) -> Result<Option<Hub>> {
         if let Some(name) = &self.context {
@@ -76,7 +81,7 @@ impl Connection {
             std::fs::read_to_string(path).with_context(|| format!("reading WINDROSE_CA {}", path.display()))
         };
         let credential = token.map(|it| Credential::Token(it.to_owned()));
-        Ok(Some(Hub { server, ca: self.ca.as_ref().map(read).transpose()?, credential }))
+        Ok(Some(Hub { server, ca: self.ca.as_ref().map(read).transpose()?, credential, namespace: None }))
     }
 }
 

@@ -33,6 +33,9 @@ pub(crate) struct Hub {
     /// PEM. Without it, the system's authorities are trusted.
     pub ca: Option<String>,
     pub credential: Option<Credential>,
+    /// For commands and files that name none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -133,7 +136,7 @@ mod tests {
     /// Every later release must read this.
     const VERSION_1: &str = r#"{"version": 1, "current": "prod", "contexts": {
         "lab": {"server": "lab:443", "ca": null, "credential": {"token": "secret"}},
-        "prod": {"server": "hub:443", "ca": "PEM", "credential": {"kubeconfig": {
+        "prod": {"server": "hub:443", "ca": "PEM", "namespace": "shop", "credential": {"kubeconfig": {
             "file": "/kube/config", "context": "admin", "apiServer": "https://hub:6443/",
             "serviceAccount": {"namespace": "default", "name": "deployer"}}}}}}"#;
 

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use tonic::Code;
 
-use crate::client::{Connection, refusal};
+use crate::client::refusal;
 use crate::kind::{Kind, Subject, SubjectParser};
-use crate::{files, output};
+use crate::output;
+use crate::scope::Scope;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Delete {
@@ -22,14 +23,11 @@ pub(crate) struct Delete {
     /// Read the folders inside a folder too
     #[arg(short = 'R', long, requires = "files")]
     recursive: bool,
-    /// The namespace, or a work's cluster [default: default]
-    #[arg(short, long, value_name = "NS")]
-    namespace: Option<String>,
     /// Say what would be deleted, and delete nothing
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
 }
 
 impl Delete {
@@ -41,7 +39,7 @@ impl Delete {
                 bail!("{}: {way}", kind.describe(namespace, name));
             }
         }
-        let client = self.connection.connect().await?;
+        let client = self.scope.connect().await?;
         let mut absent = Vec::new();
         for (kind, namespace, name) in targets {
             let target = kind.describe(&namespace, &name);
@@ -63,13 +61,13 @@ impl Delete {
     /// Rollouts go before their placements.
     fn targets(&self) -> Result<Vec<(Kind, String, String)>> {
         let Some(subject) = &self.kind else {
-            let resources = files::read_below(&self.files, self.recursive, self.namespace.as_deref())?;
+            let resources = self.scope.read(&self.files, self.recursive)?;
             return Ok(resources.into_iter().rev().map(|it| (it.kind, it.namespace, it.name)).collect());
         };
         let (kind, names) = (subject.kind, subject.names(&self.names)?);
         ensure!(!names.is_empty(), "name the {kind} to delete");
-        let namespace = self.namespace.as_deref().unwrap_or(kind.default_namespace());
+        let namespace = self.scope.namespace(kind)?;
         ensure!(!namespace.is_empty(), "name the {kind}'s namespace with --namespace");
-        Ok(names.into_iter().map(|name| (kind, namespace.to_owned(), name)).collect())
+        Ok(names.into_iter().map(|name| (kind, namespace.clone(), name)).collect())
     }
 }

@@ -1,6 +1,6 @@
 //! `windrose deploy`.
 
-mod follow;
+pub(crate) mod follow;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,12 +10,16 @@ use windrose_proto::v1::{
     DeployGroup, DeployPace, DeployRequest, DeployResponse, DeployStrategy, ManifestFile,
 };
 
-use crate::client::{Client, Connection, refusal};
+use crate::client::{Client, refusal};
 use crate::kind::Kind;
 use crate::output::counted;
+use crate::scope::Scope;
 use crate::{apply, files, output};
 
+const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
+
 #[derive(Debug, clap::Args)]
+#[command(mut_arg("namespace", |it| it.help(NAMESPACE_HELP)))]
 pub(crate) struct Deploy {
     /// The app's name
     name: String,
@@ -28,9 +32,6 @@ pub(crate) struct Deploy {
     /// The clusters' labels, such as env=prod. Without it: as before, or for a new app every cluster
     #[arg(short = 'l', long, value_name = "LABELS")]
     selector: Option<String>,
-    /// Where on the hub the app is kept. A cluster set must be bound to it
-    #[arg(short, long, value_name = "NS", default_value = "default")]
-    namespace: String,
     /// The namespace on the clusters for objects that name none. Without it: as before, or else --namespace
     #[arg(long, value_name = "NS")]
     target_namespace: Option<String>,
@@ -40,6 +41,9 @@ pub(crate) struct Deploy {
     /// Pass on fields that Kubernetes 1.34 does not have, where they would be refused as misspelt
     #[arg(long)]
     allow_unknown_fields: bool,
+    /// Let a Namespace, CRD or volume leave the app, which deletes all that it holds
+    #[arg(long)]
+    allow_data_loss: bool,
     /// Say what would be done, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -52,7 +56,7 @@ pub(crate) struct Deploy {
     #[command(flatten)]
     pace: Pace,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
 }
 
 #[derive(Debug, clap::Args)]
@@ -93,8 +97,9 @@ enum Strategy {
 
 impl Deploy {
     pub(crate) async fn run(self) -> Result<()> {
-        let (request, app) = (self.request()?, Kind::App.describe(&self.namespace, &self.name));
-        let client = self.connection.connect().await?;
+        let namespace = self.scope.namespace(Kind::App)?;
+        let (request, app) = (self.request(&namespace)?, Kind::App.describe(&namespace, &self.name));
+        let client = self.scope.connect().await?;
         let answer = send(&client, request.clone()).await.with_context(|| app.clone())?;
         for warning in &answer.warnings {
             output::note(format!("warning: {warning}"));
@@ -111,8 +116,7 @@ impl Deploy {
         if self.no_wait {
             return Ok(());
         }
-        let follow =
-            async || follow::until_complete(&client, &self.namespace, &self.name, self.timeout).await;
+        let follow = async || follow::until_complete(&client, &namespace, &self.name, self.timeout).await;
         let mut outcome = follow().await.with_context(|| app.clone())?;
         // If someone else has deployed meanwhile, sending these files again would undo that.
         if answer.has_leftovers && !outcome.was_overtaken {
@@ -128,13 +132,13 @@ impl Deploy {
         output::line(format!("{app} is complete on {}", counted(outcome.cluster_count, "cluster")))
     }
 
-    fn request(&self) -> Result<DeployRequest> {
+    fn request(&self, namespace: &str) -> Result<DeployRequest> {
         if !self.recursive {
             self.files.iter().try_for_each(|path| refuse_inner_folders(path))?;
         }
-        let files = files::load(&self.files, self.recursive)?.into_iter();
+        let files = files::load(&self.files, self.recursive, files::Source::read_whole)?.into_iter();
         Ok(DeployRequest {
-            namespace: self.namespace.clone(),
+            namespace: namespace.to_owned(),
             name: self.name.clone(),
             files: files.map(|(it, _)| ManifestFile { name: it.name, content: it.text }).collect(),
             selector: self.selector.clone(),
@@ -142,6 +146,7 @@ impl Deploy {
             failover_after: duration(self.failover_after)?,
             target_namespace: self.target_namespace.clone().unwrap_or_default(),
             allow_unknown_fields: self.allow_unknown_fields,
+            allow_data_loss: self.allow_data_loss,
             validate_only: self.dry_run,
         })
     }

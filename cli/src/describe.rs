@@ -3,34 +3,29 @@
 use anyhow::{Result, bail, ensure};
 use windrose_proto::v1::{self, Condition, WorkStatus};
 
-use crate::client::{Client, Connection, all_pages, refusal};
+use crate::client::{Client, all_pages, refusal};
 use crate::get::{App, Listed, age, labels};
-use crate::kind::{Kind, Subject, SubjectParser};
+use crate::kind::{Kind, Subjects};
 use crate::output::{self, Columns};
+use crate::scope::Scope;
 
 const PAGE_SIZE: i32 = 1000;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Describe {
-    /// What to describe. KIND/NAME works too
-    #[arg(value_parser = SubjectParser)]
-    kind: Subject,
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-    /// The namespace, or a work's cluster [default: default]
-    #[arg(short, long, value_name = "NS")]
-    namespace: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    subjects: Subjects,
+    #[command(flatten)]
+    scope: Scope,
 }
 
 impl Describe {
     pub(crate) async fn run(self) -> Result<()> {
-        let (kind, names) = (self.kind.kind, self.kind.names(&self.names)?);
-        let namespace = self.namespace.as_deref().unwrap_or(kind.default_namespace());
+        let (kind, names) = (self.subjects.kind(), self.subjects.names()?);
+        let namespace = &self.scope.namespace(kind)?;
         ensure!(!names.is_empty(), "name the {kind} to describe; `windrose get {kind}s` lists them");
         ensure!(!namespace.is_empty(), "name the {kind}'s cluster with --namespace");
-        let client = &self.connection.connect().await?;
+        let client = &self.scope.connect().await?;
         for (index, name) in names.iter().enumerate() {
             output::text_block(if index == 0 { "" } else { "\n" })?;
             match kind {
@@ -39,6 +34,7 @@ impl Describe {
                 Kind::Work => work(&summary(client, namespace, name).await?)?,
                 Kind::Rollout => {
                     let it: v1::Rollout = summary(client, namespace, name).await?;
+                    delivery(&it)?;
                     conditions(&it.conditions)?;
                     clusters(client, "Clusters", &it).await?;
                 }
@@ -103,6 +99,13 @@ fn work(work: &v1::Work) -> Result<()> {
         })
     });
     section("Objects", &["OBJECT", "CONDITION", "STATUS", "MESSAGE"], rows)
+}
+
+fn delivery(rollout: &v1::Rollout) -> Result<()> {
+    let document: serde_json::Value = serde_json::from_str(&rollout.document)?;
+    document["status"]["delivery"]
+        .as_str()
+        .map_or(Ok(()), |mode| output::line(format!("Delivery:      {mode}")))
 }
 
 async fn clusters(client: &Client, title: &str, rollout: &v1::Rollout) -> Result<()> {

@@ -10,9 +10,10 @@ use windrose_proto::v1::{
     Prioritizer,
 };
 
-use crate::client::{Client, Connection, refusal};
+use crate::client::{Client, refusal};
 use crate::kind::Kind;
-use crate::{files, output};
+use crate::output;
+use crate::scope::Scope;
 
 const PAGE_SIZE: i32 = 1000;
 
@@ -30,21 +31,18 @@ pub(crate) struct Placement {
     /// Explain a placement as it would be if this file were applied; - is standard input
     #[arg(short, long = "filename", value_name = "FILE")]
     file: Option<PathBuf>,
-    /// The placement's namespace [default: default]
-    #[arg(short, long, value_name = "NS")]
-    namespace: Option<String>,
     /// Show this cluster only
     #[arg(long, value_name = "NAME")]
     cluster: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
 }
 
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
         let Self::Placement(asked) = self;
         let request = asked.request()?;
-        let answer = read_all(&asked.connection.connect().await?, request).await?;
+        let answer = read_all(&asked.scope.connect().await?, request).await?;
         let condition = |name| answer.conditions.iter().find(|condition| condition.r#type == name);
         if let Some(fault) =
             condition(PLACEMENT_MISCONFIGURED).filter(|it| it.status() == ConditionStatus::True)
@@ -75,7 +73,7 @@ impl Placement {
     fn request(&self) -> Result<ExplainPlacementRequest> {
         let (namespace, placement) = match &self.file {
             Some(file) => {
-                let mut found = files::read(std::slice::from_ref(file), self.namespace.as_deref())?;
+                let mut found = self.scope.read(std::slice::from_ref(file), false)?;
                 found.retain(|it| {
                     it.kind == Kind::Placement && self.name.as_ref().is_none_or(|name| *name == it.name)
                 });
@@ -87,10 +85,9 @@ impl Placement {
                     (_, Some(name)) => bail!("the file holds a Placement named {name} in several namespaces"),
                 }
             }
-            None => (
-                self.namespace.clone().unwrap_or_else(|| Kind::Placement.default_namespace().to_owned()),
-                Asked::Name(self.name.clone().unwrap_or_default()),
-            ),
+            None => {
+                (self.scope.namespace(Kind::Placement)?, Asked::Name(self.name.clone().unwrap_or_default()))
+            }
         };
         Ok(ExplainPlacementRequest {
             namespace,

@@ -60,31 +60,57 @@ pub(crate) struct Source {
     pub text: String,
 }
 
+type Parsed = (Source, Vec<Document>);
+
 impl Source {
     fn new(name: String, bytes: &[u8]) -> Result<Self> {
         let text = windrose_document::decode(bytes).map_err(|error| anyhow!(error.in_file(&name)))?;
         Ok(Self { name, text: text.into_owned() })
     }
 
-    fn documents(&self) -> Result<Vec<Document>> {
-        windrose_document::parse(&self.text).map_err(|error| anyhow!(error.in_file(&self.name)))
+    pub(crate) fn read_whole(self) -> Result<Parsed> {
+        let documents = windrose_document::parse(&self.text);
+        let documents = documents.map_err(|error| anyhow!(error.in_file(&self.name)))?;
+        Ok((self, documents))
+    }
+
+    /// Takes a resource that `...` cuts short, as kubectl does, but says so.
+    fn read_example(self) -> Result<Parsed> {
+        let (text, cuts) = windrose_document::without_elided(&self.text);
+        if cuts.is_empty() || windrose_document::parse(&self.text).is_ok() {
+            return self.read_whole();
+        }
+        for line in cuts {
+            let name = &self.name;
+            output::note(format!(
+                "warning: {name}:{line}: `...` ends the resource, and the rest of it is ignored"
+            ));
+        }
+        Self { text, ..self }.read_whole()
+    }
+}
+
+/// For resources that name no namespace.
+#[derive(Debug, Default)]
+pub(crate) struct Namespaces {
+    /// On the command line. No file may contradict it.
+    pub asked: Option<String>,
+    /// The context's.
+    pub usual: Option<String>,
+}
+
+impl Namespaces {
+    pub(crate) fn of(&self, kind: Kind) -> &str {
+        let usual = self.usual.as_deref().unwrap_or("default");
+        self.asked.as_deref().unwrap_or(if kind.belongs_to_cluster() { "" } else { usual })
     }
 }
 
 /// Every resource in the files, in the order in which to apply them, or none if one is wrong.
-pub(crate) fn read(paths: &[PathBuf], namespace: Option<&str>) -> Result<Vec<Resource>> {
-    read_below(paths, false, namespace)
-}
-
-/// The same, and with `is_recursive` from the folders inside folders too.
-pub(crate) fn read_below(
-    paths: &[PathBuf],
-    is_recursive: bool,
-    namespace: Option<&str>,
-) -> Result<Vec<Resource>> {
+pub(crate) fn read(paths: &[PathBuf], is_recursive: bool, namespaces: &Namespaces) -> Result<Vec<Resource>> {
     let mut resources = Vec::new();
-    for (source, documents) in load(paths, is_recursive)? {
-        resources.extend(identify_all(source, documents, namespace)?);
+    for (source, documents) in load(paths, is_recursive, Source::read_example)? {
+        resources.extend(identify_all(source, documents, namespaces)?);
     }
     let mut seen = HashMap::new();
     for resource in &resources {
@@ -98,7 +124,7 @@ pub(crate) fn read_below(
 
 /// Every resource in the files, of any kind, each with its origin.
 pub(crate) fn read_any(paths: &[PathBuf]) -> Result<Vec<(String, Value)>> {
-    let resources = load(paths, false)?.into_iter().flat_map(|(source, documents)| {
+    let resources = load(paths, false, Source::read_whole)?.into_iter().flat_map(|(source, documents)| {
         documents.into_iter().map(move |it| (format!("{}:{}", source.name, it.line), it.value))
     });
     Ok(resources.collect())
@@ -106,13 +132,16 @@ pub(crate) fn read_any(paths: &[PathBuf]) -> Result<Vec<(String, Value)>> {
 
 #[cfg(any(test, feature = "sandbox"))]
 pub(crate) fn parse(file: &str, bytes: &[u8], namespace: Option<&str>) -> Result<Vec<Resource>> {
-    let source = Source::new(file.to_owned(), bytes)?;
-    let documents = source.documents()?;
-    identify_all(source, documents, namespace)
+    let (source, documents) = Source::new(file.to_owned(), bytes)?.read_whole()?;
+    identify_all(source, documents, &Namespaces { asked: namespace.map(String::from), usual: None })
 }
 
 /// Each file with its documents. Every path must yield a resource: an empty pipe is a tool that has failed.
-pub(crate) fn load(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<(Source, Vec<Document>)>> {
+pub(crate) fn load(
+    paths: &[PathBuf],
+    is_recursive: bool,
+    read: fn(Source) -> Result<Parsed>,
+) -> Result<Vec<Parsed>> {
     let name =
         |path: &Path| if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
     let (mut files, mut size) = (Vec::new(), 0);
@@ -131,7 +160,7 @@ pub(crate) fn load(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<(Source,
                 "the files come to more than {} MiB; give fewer at a time",
                 MAX_BYTES >> 20
             );
-            let documents = source.documents()?;
+            let (source, documents) = read(source)?;
             count += documents.len();
             files.push((source, documents));
         }
@@ -178,11 +207,11 @@ fn read_bytes(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn identify_all(source: Source, documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Resource>> {
+fn identify_all(source: Source, documents: Vec<Document>, namespaces: &Namespaces) -> Result<Vec<Resource>> {
     let source = Arc::new(source);
-    let resources = documents.into_iter().enumerate().map(|(index, Document { value, line })| {
+    let resources = documents.into_iter().enumerate().map(|(index, Document { value, line, .. })| {
         let origin = format!("{}:{line}", source.name);
-        let (kind, namespace) = identify(&value, namespace).with_context(|| origin.clone())?;
+        let (kind, namespace) = identify(&value, namespaces).with_context(|| origin.clone())?;
         let name = value["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         Ok(Resource { kind, namespace, name, value, origin, source: source.clone(), index })
     });
@@ -190,7 +219,7 @@ fn identify_all(source: Source, documents: Vec<Document>, namespace: Option<&str
 }
 
 /// The resource's kind and namespace.
-fn identify(value: &Value, asked: Option<&str>) -> Result<(Kind, String)> {
+fn identify(value: &Value, namespaces: &Namespaces) -> Result<(Kind, String)> {
     let text = |pointer| value.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
     let kind = Kind::of_document(text("/kind")).with_context(|| match text("/kind") {
         kind @ ("Klusterlet" | "ClusterClaim") => {
@@ -209,8 +238,8 @@ fn identify(value: &Value, asked: Option<&str>) -> Result<(Kind, String)> {
         stated.is_null() || stated.is_string(),
         "metadata.namespace must be a string; put {stated} in quotes"
     );
-    let namespace = match (text("/metadata/namespace"), asked) {
-        ("", asked) => asked.unwrap_or(kind.default_namespace()),
+    let namespace = match (text("/metadata/namespace"), namespaces.asked.as_deref()) {
+        ("", _) => namespaces.of(kind),
         (stated, Some(asked)) if stated != asked => {
             bail!("metadata.namespace is {stated}, but --namespace is {asked}")
         }
@@ -261,10 +290,11 @@ mod tests {
         ] {
             std::fs::write(folder.path().join(file), content).unwrap();
         }
-        let names = |is_recursive| match read_below(&[folder.path().to_owned()], is_recursive, None) {
-            Ok(resources) => resources.into_iter().map(|it| it.name).collect(),
-            Err(error) => error.to_string(),
-        };
+        let names =
+            |is_recursive| match read(&[folder.path().to_owned()], is_recursive, &Namespaces::default()) {
+                Ok(resources) => resources.into_iter().map(|it| it.name).collect(),
+                Err(error) => error.to_string(),
+            };
         assert_eq!((names(false), names(true)), ("ab".to_owned(), "abc".to_owned()));
         std::fs::write(folder.path().join("kustomization.yaml"), "").unwrap();
         assert!(names(false).contains("pipe `kubectl kustomize "));

@@ -10,21 +10,15 @@ use windrose_proto::v1::{self, View};
 
 pub(crate) use self::apps::App;
 pub(crate) use self::listed::{Listed, Query, age, labels, rollout_state};
-use crate::client::{Connection, refusal};
-use crate::kind::{Kind, Subject, SubjectParser};
+use crate::client::refusal;
+use crate::kind::{Kind, Subjects};
 use crate::output::{self, Columns};
+use crate::scope::Scope;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Get {
-    /// What to list. KIND/NAME works too
-    #[arg(value_parser = SubjectParser)]
-    kind: Subject,
-    /// Only these
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-    /// The namespace, or a work's cluster [default: default, and for works every cluster]
-    #[arg(short, long, value_name = "NS")]
-    namespace: Option<String>,
+    #[command(flatten)]
+    subjects: Subjects,
     /// List in every namespace
     #[arg(short = 'A', long, conflicts_with = "namespace")]
     all_namespaces: bool,
@@ -41,7 +35,10 @@ pub(crate) struct Get {
     #[arg(short, long)]
     watch: bool,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
+    /// The one that is listed, or empty for all.
+    #[arg(skip)]
+    listed_namespace: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -56,8 +53,11 @@ enum Format {
 }
 
 impl Get {
-    pub(crate) async fn run(self) -> Result<()> {
-        match self.kind.kind {
+    pub(crate) async fn run(mut self) -> Result<()> {
+        if !self.all_namespaces && self.subjects.kind().has_namespace() {
+            self.listed_namespace = self.scope.namespace(self.subjects.kind())?;
+        }
+        match self.subjects.kind() {
             Kind::Cluster => self.run_for::<v1::Cluster>().await,
             Kind::Placement => self.run_for::<v1::Placement>().await,
             Kind::Rollout => self.run_for::<v1::Rollout>().await,
@@ -68,7 +68,8 @@ impl Get {
     }
 
     async fn run_for<T: Listed>(&self) -> Result<()> {
-        let (kind, namespace, names) = (self.kind.kind, self.namespace(), self.kind.names(&self.names)?);
+        let (kind, namespace, names) =
+            (self.subjects.kind(), &*self.listed_namespace, self.subjects.names()?);
         if !names.is_empty() {
             ensure!(self.selector.is_none(), "give names or --selector, but not both");
             ensure!(
@@ -76,7 +77,7 @@ impl Get {
                 "name the {kind}'s namespace with --namespace"
             );
         }
-        let client = self.connection.connect().await?;
+        let client = self.scope.connect().await?;
         let query = Query {
             namespace: namespace.to_owned(),
             label_selector: self.selector.clone().unwrap_or_default(),
@@ -107,14 +108,6 @@ impl Get {
         }
     }
 
-    fn namespace(&self) -> &str {
-        if self.all_namespaces || self.kind.kind == Kind::Cluster {
-            ""
-        } else {
-            self.namespace.as_deref().unwrap_or(self.kind.kind.default_namespace())
-        }
-    }
-
     /// Prints some of a series of items.
     fn print<T: Listed>(&self, items: &[T], columns: &mut Columns, is_first: bool) -> Result<()> {
         match self.output {
@@ -125,7 +118,7 @@ impl Get {
             }
             Format::Name => items
                 .iter()
-                .try_for_each(|it| output::line(format!("{}/{}", self.kind.kind, it.metadata().name))),
+                .try_for_each(|it| output::line(format!("{}/{}", self.subjects.kind(), it.metadata().name))),
             Format::Table | Format::Wide => {
                 let header = self.arrange(
                     [T::NAMESPACE, "NAME", "AGE", "LABELS"].map(String::from),
@@ -145,10 +138,10 @@ impl Get {
     /// The namespace is noise when the user has named it.
     fn arrange(&self, common: [String; 4], cells: Vec<String>, detail: String) -> Vec<String> {
         let ([namespace, name, age, labels], is_wide) = (common, self.output == Format::Wide);
-        let has_namespace = self.namespace().is_empty() && self.kind.kind.has_namespace();
+        let has_namespace = self.listed_namespace.is_empty() && self.subjects.kind().has_namespace();
         let front = has_namespace.then_some(namespace).into_iter().chain([name]).chain(cells).chain([age]);
         // A cluster's detail is empty unless it needs someone.
-        let has_detail = is_wide || self.kind.kind == Kind::Cluster;
+        let has_detail = is_wide || self.subjects.kind() == Kind::Cluster;
         front.chain(is_wide.then_some(labels)).chain(has_detail.then_some(detail)).collect()
     }
 }

@@ -54,6 +54,7 @@ windrose login --server hub.example.com:443 --ca ca.crt --service-account shop/d
 windrose login --server hub.example.com:443 --context staging --kube-context staging-hub
 windrose context list
 windrose context use staging
+windrose context use staging --namespace shop
 windrose context delete staging
 windrose context token
 windrose dev up --clusters 5 --detach
@@ -61,6 +62,8 @@ windrose dev scale fanout 3
 windrose dev down
 windrose install --image registry.example.com/windrose:0.1.0
 windrose join --cluster-name edge-1 INVITATION
+windrose migrate hub --dry-run
+windrose migrate agent --kubeconfig edge-1.kubeconfig --image registry.example.com/windrose:0.1.0
 windrose uninstall agent --kubeconfig edge-1.kubeconfig
 windrose serve placement --kubeconfig hub.kubeconfig --listen 127.0.0.1:9001
 windrose agent work --spoke-cluster-name edge-1 --workload-source-config hub.kubeconfig

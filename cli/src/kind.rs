@@ -75,9 +75,9 @@ impl Kind {
         IN_FILES.iter().find(|(kind, _)| *kind == self).map_or("", |(_, name)| name)
     }
 
-    /// The namespace to look in when the user names none. What belongs to one cluster has no such default.
-    pub(crate) fn default_namespace(self) -> &'static str {
-        if matches!(self, Self::Work | Self::ClusterAddon | Self::Score) { "" } else { "default" }
+    /// Whether its namespace is a cluster's, for which no default would be right.
+    pub(crate) fn belongs_to_cluster(self) -> bool {
+        matches!(self, Self::Work | Self::ClusterAddon | Self::Score)
     }
 
     pub(crate) fn has_namespace(self) -> bool {
@@ -208,6 +208,26 @@ impl Subject {
             Some(_) => anyhow::bail!("{word} is not the name of a {}; give a namespace with -n", self.kind),
         };
         self.name.iter().chain(more).map(bare).collect()
+    }
+}
+
+/// A kind, and some of its resources.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Subjects {
+    /// KIND/NAME works too
+    #[arg(value_name = "KIND", value_parser = SubjectParser)]
+    subject: Subject,
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+}
+
+impl Subjects {
+    pub(crate) fn kind(&self) -> Kind {
+        self.subject.kind
+    }
+
+    pub(crate) fn names(&self) -> anyhow::Result<Vec<String>> {
+        self.subject.names(&self.names)
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use tonic::Code;
+use windrose_api::selector::is_label_value;
 use windrose_proto::v1::ListRolloutsRequest;
 
 use crate::client::{Client, Connection, NO_HUB, dial, refusal};
@@ -23,6 +24,9 @@ pub(crate) struct Login {
     /// The kubeconfig's context. Without it: the one that is current now
     #[arg(long, value_name = "NAME")]
     kube_context: Option<String>,
+    /// The namespace for commands and files that name none. Without it: as before, or default
+    #[arg(short, long, value_name = "NS", value_parser = namespace)]
+    namespace: Option<String>,
     #[command(flatten)]
     connection: Connection,
 }
@@ -32,7 +36,12 @@ pub(crate) enum Command {
     /// List the saved contexts
     List,
     /// Make a context the current one
-    Use { name: String },
+    Use {
+        name: String,
+        /// Also change its namespace, for commands and files that name none
+        #[arg(short, long, value_name = "NS", value_parser = namespace)]
+        namespace: Option<String>,
+    },
     /// Forget a context
     Delete { name: String },
     /// Print the token that commands would send, for grpcurl and other clients
@@ -48,10 +57,13 @@ impl Login {
         let hub = self.hub(&name, saved.contexts.remove(&name)).await?;
         let token = hub.token().await?;
         let client = Client::new(dial(&hub).await?, &token)?;
-        let request = ListRolloutsRequest { namespace: "default".into(), page_size: 1, ..Default::default() };
+        let namespace = hub.namespace.as_deref().unwrap_or("default");
+        let request = ListRolloutsRequest { namespace: namespace.into(), page_size: 1, ..Default::default() };
         match client.rollouts().list_rollouts(request).await {
             Err(status) if status.code() == Code::PermissionDenied => {
-                output::note("The hub knows this account, but does not let it list rollouts in default.");
+                output::note(format!(
+                    "The hub knows this account, but does not let it list rollouts in {namespace}."
+                ));
             }
             answer => drop(answer.map_err(refusal)?),
         }
@@ -75,12 +87,14 @@ impl Login {
         match saved {
             Some(saved) if saved.server == hub.server => {
                 (hub.ca, hub.credential) = (hub.ca.or(saved.ca), hub.credential.or(saved.credential));
+                hub.namespace = saved.namespace;
             }
             Some(saved) if self.connection.context.is_none() => {
                 bail!("the context {name} is for {}; name the one to save with --context", saved.server)
             }
             _ => {}
         }
+        hub.namespace = self.namespace.clone().or(hub.namespace);
         let (file, context, account) =
             (self.kubeconfig.clone(), self.kube_context.clone(), self.service_account.as_deref());
         if hub.credential.is_none() || file.is_some() || context.is_some() || account.is_some() {
@@ -94,9 +108,12 @@ impl Command {
     pub(crate) async fn run(self) -> Result<()> {
         match self {
             Self::List => list(&Contexts::load()?),
-            Self::Use { name } => {
+            Self::Use { name, namespace } => {
                 Contexts::edit(|saved| {
-                    saved.get(&name)?;
+                    let hub = saved.get(&name)?.clone();
+                    saved
+                        .contexts
+                        .insert(name.clone(), Hub { namespace: namespace.or(hub.namespace), ..hub });
                     saved.current = Some(name.clone());
                     Ok(())
                 })?;
@@ -125,9 +142,18 @@ fn list(saved: &Contexts) -> Result<()> {
     warn_of_override();
     let rows = saved.contexts.iter().map(|(name, hub)| {
         let mark = if saved.current.as_ref() == Some(name) { "*" } else { "" };
-        vec![mark.to_owned(), name.clone(), hub.server.clone(), identity(hub)]
+        let namespace = hub.namespace.as_deref().unwrap_or("default").to_owned();
+        vec![mark.to_owned(), name.clone(), hub.server.clone(), namespace, identity(hub)]
     });
-    output::table(&["CURRENT", "NAME", "SERVER", "CREDENTIAL"], rows)
+    output::table(&["CURRENT", "NAME", "SERVER", "NAMESPACE", "CREDENTIAL"], rows)
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
+    match !text.is_empty() && is_label_value(text) && text.chars().all(is_allowed) {
+        true => Ok(text.to_owned()),
+        false => Err("a namespace is up to 63 lower-case letters, digits and inner dashes"),
+    }
 }
 
 fn identity(hub: &Hub) -> String {

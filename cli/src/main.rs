@@ -23,9 +23,11 @@ mod install;
 mod join;
 mod kind;
 mod login;
+mod migrate;
 mod output;
 mod overview;
 mod rollout;
+mod scope;
 mod serve;
 mod uninstall;
 mod version;
@@ -85,6 +87,8 @@ enum Command {
     Install(install::Install),
     /// Install or upgrade an agent on the cluster of a kubeconfig, and have it ask to join a hub
     Join(join::Join),
+    /// Take over a hub or an agent that Open Cluster Management's operator has installed
+    Migrate(migrate::Migrate),
     /// Remove a hub or an agent from the cluster of a kubeconfig
     Uninstall(uninstall::Uninstall),
     /// Run one of the hub's services
@@ -124,21 +128,13 @@ impl Command {
             Self::Dev(it) => dev::run(it).await,
             Self::Install(it) => it.run().await,
             Self::Join(it) => it.run().await,
+            Self::Migrate(it) => it.run().await,
             Self::Uninstall(it) => it.run().await,
             Self::Serve(it) => it.run().await,
             Self::Agent(it) => serve::agent(*it).await,
             Self::Crds(it) => it.run(),
             Self::Version(it) => it.run().await,
             Self::Completion(it) => it.run(),
-        }
-    }
-
-    /// A controller is one task that mostly waits, so further threads would only hand work back and
-    /// forth. The gateway's connections are independent, and it uses every core.
-    fn runtime(&self) -> Builder {
-        match self {
-            Self::Serve(it) if matches!(**it, serve::Service::Gateway(_)) => Builder::new_multi_thread(),
-            _ => Builder::new_current_thread(),
         }
     }
 }
@@ -152,7 +148,9 @@ fn main() -> ExitCode {
         reason = "ring lacks only post-quantum key exchange, and builds far faster than aws-lc"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let outcome = command.runtime().enable_all().build().map_err(Into::into).and_then(|runtime| {
+    // A controller mostly waits, and the gateway sends many calls in one write only if one thread has them
+    // all. Further threads would hand work back and forth: a service gets more cores by more replicas.
+    let outcome = Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(command.run()));
         runtime.shutdown_background();
         outcome

@@ -65,13 +65,15 @@ pub(crate) fn note(text: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr(), "{}", one_line(text.as_ref()));
 }
 
-/// Asks at the terminal, if there is one, and fails unless the answer is yes.
+/// Asks at the terminal, and fails unless the answer is yes. A script must have said `--yes` beforehand.
 pub(crate) fn confirm(question: &str) -> Result<()> {
-    if std::io::stdin().is_terminal() {
-        note(format!("{question} [y/N]"));
-        let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
-        ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
-    }
+    ensure!(
+        std::io::stdin().is_terminal(),
+        "nothing was changed: there is no terminal to ask at, so give --yes"
+    );
+    note(format!("{question} [y/N]"));
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
     Ok(())
 }
 

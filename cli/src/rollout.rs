@@ -5,17 +5,22 @@ mod wait;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use tonic::Code;
 use windrose_proto::v1::{
-    AbortRolloutRequest, ApproveRolloutRequest, GetRolloutRequest, ListRolloutRevisionsRequest,
-    PauseRolloutRequest, ResumeRolloutRequest, RevisionState, RolloutRevision, UndoRolloutRequest,
+    AbortRolloutRequest, ApproveRolloutRequest, ListRolloutRevisionsRequest, PauseRolloutRequest,
+    ResumeRolloutRequest, RevisionState, Rollout, RolloutRevision, UndoRolloutRequest, View,
 };
 
 pub(crate) use self::preview::{Diff, Render};
 pub(crate) use self::wait::wait;
-use crate::client::{Client, Connection, refusal};
-use crate::output;
+use crate::client::{Client, refusal};
+use crate::deploy::follow;
+use crate::get::Listed;
+use crate::kind::Kind;
+use crate::scope::Scope;
+use crate::{app, output};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -35,14 +40,14 @@ pub(crate) enum Command {
         #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i64).range(1..))]
         to_revision: Option<i64>,
         #[command(flatten)]
-        target: Target,
+        change: Change,
     },
     /// Start no further cluster, and remove no work
-    Pause(Target),
+    Pause(Change),
     /// End a pause or, if there is none, try an aborted or failed revision again
-    Resume(Target),
+    Resume(Change),
     /// Return every cluster to the last good revision at once, and leave the template as it is
-    Abort(Target),
+    Abort(Change),
     /// Open a gate, or allow a held removal, for one revision
     Approve {
         /// Without it: the one gate that awaits approval
@@ -52,29 +57,36 @@ pub(crate) enum Command {
         #[arg(long, value_name = "HASH")]
         revision: Option<String>,
         #[command(flatten)]
-        target: Target,
+        change: Change,
     },
 }
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Target {
-    /// The rollout
+    /// The rollout, or an app
     name: String,
-    /// The rollout's namespace
-    #[arg(short, long, value_name = "NS", default_value = "default")]
-    namespace: String,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Change {
+    /// Say what would be done, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    target: Target,
 }
 
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
-        let Target { name, namespace, connection } = self.target();
-        let (client, rollout) = (connection.connect().await?, format!("rollout {namespace}/{name}"));
-        let (mut rollouts, validate_only) = (client.rollouts(), false);
-        let (namespace, name) = (namespace.clone(), name.clone());
+        let (Target { name, scope }, validate_only) = self.target();
+        let (namespace, name) = (scope.namespace(Kind::Rollout)?, name.clone());
+        let (client, rollout) = (scope.connect().await?, format!("rollout {namespace}/{name}"));
+        let mut rollouts = client.rollouts();
+        let trace = |id: &str| if validate_only { String::new() } else { format!(", trace {id}") };
         let done = match self {
-            Self::Status { timeout, .. } => return wait(&client, &namespace, &name, timeout).await.map(drop),
+            Self::Status { timeout, .. } => return status(&client, &namespace, &name, timeout).await,
             Self::History(_) => return history(&client, &namespace, &name).await,
             Self::Undo { to_revision, .. } => {
                 let request = UndoRolloutRequest {
@@ -85,9 +97,9 @@ impl Command {
                 };
                 let answer = rollouts.undo_rollout(request).await.map_err(refusal)?.into_inner();
                 format!(
-                    "goes back to revision {}, trace {}",
+                    "goes back to revision {}{}",
                     answer.revision.unwrap_or_default().number,
-                    answer.trace_id
+                    trace(&answer.trace_id)
                 )
             }
             Self::Pause(_) => {
@@ -101,53 +113,109 @@ impl Command {
                 let request = ResumeRolloutRequest { namespace, name, validate_only };
                 let answer = rollouts.resume_rollout(request).await.map_err(refusal)?.into_inner();
                 format!(
-                    "{}, trace {}",
+                    "{}{}",
                     if answer.retried { "is tried again" } else { "is not paused now" },
-                    answer.trace_id
+                    trace(&answer.trace_id)
                 )
             }
             Self::Abort(_) => {
                 let request = AbortRolloutRequest { namespace, name, validate_only };
                 let answer = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
-                format!("is aborted and goes back to {}, trace {}", answer.current_revision, answer.trace_id)
+                format!("is aborted and goes back to {}{}", answer.current_revision, trace(&answer.trace_id))
             }
             Self::Approve { gate, revision, .. } => {
-                let revision = match revision {
-                    Some(revision) => revision,
-                    None => {
-                        let request = GetRolloutRequest { namespace: namespace.clone(), name: name.clone() };
-                        let answer = rollouts.get_rollout(request).await.map_err(refusal)?.into_inner();
-                        let saved = answer.rollout.unwrap_or_default();
-                        ensure!(
-                            gate.as_ref().is_none_or(|gate| saved.awaited_approvals.contains(gate)),
-                            "that gate does not await approval now; to approve ahead of it, give --revision"
-                        );
-                        saved.update_revision
-                    }
-                };
-                let gate = gate.unwrap_or_default();
-                let request = ApproveRolloutRequest {
-                    namespace,
-                    name,
-                    revision: revision.clone(),
-                    gate,
-                    validate_only,
-                };
-                let answer = rollouts.approve_rollout(request).await.map_err(refusal)?.into_inner();
-                format!("has gate {} approved by {} for revision {revision}", answer.gate, answer.approved_by)
+                return approve(&client, &namespace, &name, gate, revision, validate_only).await;
             }
         };
-        output::line(format!("{rollout} {done}"))
+        report(&rollout, &done, validate_only)
     }
 
-    fn target(&self) -> &Target {
+    /// And whether nothing is to be written.
+    fn target(&self) -> (&Target, bool) {
         match self {
-            Self::Status { target, .. } | Self::Undo { target, .. } | Self::Approve { target, .. } => target,
-            Self::History(target) | Self::Pause(target) | Self::Resume(target) | Self::Abort(target) => {
-                target
-            }
+            Self::Status { target, .. } | Self::History(target) => (target, true),
+            Self::Undo { change, .. }
+            | Self::Approve { change, .. }
+            | Self::Pause(change)
+            | Self::Resume(change)
+            | Self::Abort(change) => (&change.target, change.dry_run),
         }
     }
+}
+
+fn report(rollout: &str, done: &str, dry_run: bool) -> Result<()> {
+    output::line(format!("{rollout} {done}{}", if dry_run { " (dry run)" } else { "" }))
+}
+
+/// The parts of the app that has this name, if it has several. A caller who may not list them has none.
+async fn split_app(client: &Client, namespace: &str, name: &str) -> Result<Option<Vec<Rollout>>> {
+    match app::parts(client, namespace, name, View::Basic).await {
+        Err(status) if matches!(status.code(), Code::NotFound | Code::PermissionDenied) => Ok(None),
+        parts => Ok(Some(parts.map_err(refusal)?).filter(|parts| parts.len() > 1)),
+    }
+}
+
+async fn status(client: &Client, namespace: &str, name: &str, timeout: Duration) -> Result<()> {
+    // While fanout is away, the status service still answers for one rollout.
+    if !matches!(split_app(client, namespace, name).await, Ok(Some(_))) {
+        return wait(client, namespace, name, timeout).await.map(drop);
+    }
+    let app = Kind::App.describe(namespace, name);
+    follow::until_complete(client, namespace, name, timeout).await.with_context(|| app.clone())?;
+    output::line(format!("{app} is complete"))
+}
+
+/// A revision belongs to one rollout. Without one, every part of an app that is at the gate goes on.
+async fn approve(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    gate: Option<String>,
+    revision: Option<String>,
+    validate_only: bool,
+) -> Result<()> {
+    let revisions = match revision {
+        Some(revision) => vec![(name.to_owned(), revision)],
+        None => at_gate(client, namespace, name, gate.as_ref()).await?,
+    };
+    for (name, revision) in revisions {
+        let rollout = Kind::Rollout.describe(namespace, &name);
+        let request = ApproveRolloutRequest {
+            namespace: namespace.to_owned(),
+            name,
+            revision: revision.clone(),
+            gate: gate.clone().unwrap_or_default(),
+            validate_only,
+        };
+        let answer = client.rollouts().approve_rollout(request).await.map_err(refusal)?.into_inner();
+        let (gate, approver) = (answer.gate, answer.approved_by);
+        report(
+            &rollout,
+            &format!("has gate {gate} approved by {approver} for revision {revision}"),
+            validate_only,
+        )?;
+    }
+    Ok(())
+}
+
+/// The names and revisions of the rollouts that await approval at this gate, or at any.
+async fn at_gate(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    gate: Option<&String>,
+) -> Result<Vec<(String, String)>> {
+    let mut rollouts = match split_app(client, namespace, name).await? {
+        Some(parts) => parts,
+        None => vec![Rollout::get(client, namespace.to_owned(), name.to_owned()).await.map_err(refusal)?],
+    };
+    rollouts.retain(|it| it.awaited_approvals.iter().any(|awaited| gate.is_none_or(|gate| gate == awaited)));
+    ensure!(gate.is_some() || !rollouts.is_empty(), "no gate awaits approval");
+    ensure!(
+        !rollouts.is_empty(),
+        "that gate does not await approval now; to approve ahead of it, give --revision"
+    );
+    Ok(rollouts.into_iter().map(|it| (app::name_of(&it).to_owned(), it.update_revision)).collect())
 }
 
 pub(crate) async fn history(client: &Client, namespace: &str, name: &str) -> Result<()> {

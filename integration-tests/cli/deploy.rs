@@ -96,13 +96,72 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     })
     .await;
 
+    // No part goes back alone: the one that has taken cli-a would delete it.
+    for part in cli.ok("get rollouts -l windrose.dev/app=cli-big -o name").await.lines() {
+        for verb in ["undo", "abort"] {
+            let said = cli.run(&format!("rollout {verb} {}", &part["rollout/".len()..]), "").await;
+            assert_has(&said.unwrap_err(), &["is split into parts", "deploy the earlier files"]);
+        }
+    }
+
     assert_has(&deploy(&[("cli-b", 1)]).await, &["removing what only the earlier version needed"]);
     eventually(async || cluster.lacks(&format!("{CONFIG_MAPS}/cli-a")).await).await;
     assert_has(&deploy(&[("cli-b", 1)]).await, &["unchanged: 3 objects in 2 parts"]);
 
-    cli.ok("delete app cli-big").await;
+    let (again, rest) = ("deploy cli-big -f - --timeout 3m", config_map("cli-b", "1").to_string());
+    let said = cli.run(again, &rest).await.unwrap_err();
+    assert_has(&said, &["would delete CustomResourceDefinition gizmos.cli.example.com", "--allow-data-loss"]);
     let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gizmos.cli.example.com";
+    cluster.get(crd).await.unwrap();
+    cli.run(&format!("{again} --allow-data-loss"), &rest).await.unwrap();
     eventually(async || cluster.lacks(crd).await).await;
+
+    // It is one part now, but its history is not.
+    assert_has(&cli.run("rollout undo cli-big", "").await.unwrap_err(), &["may be only one part of the app"]);
+    cli.ok("delete app cli-big").await;
+}
+
+#[tokio::test]
+async fn a_split_app_is_paused_approved_and_awaited_as_one() {
+    let sandbox = sandbox().await;
+    let (cli, hub) = (Cli(sandbox), Rest::of(sandbox.hub()));
+    let sets = "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
+    let deploy = async |flags: &str, size: usize| {
+        let app = ["cli-one", "cli-two"].map(|name| config_map(name, &"x".repeat(size)));
+        cli.run(&format!("deploy cli-gated -f - {flags}"), &stream(&app)).await
+    };
+    let parts = async || {
+        let parts = hub.list(&format!("{sets}?labelSelector=windrose.dev/app%3Dcli-gated")).await.unwrap();
+        <[Value; 2]>::try_from(parts).unwrap()
+    };
+    let set_strategy = async |strategy: Value| {
+        let spec = json!({"placementRefs": [{"name": "cli-gated", "rolloutStrategy": strategy}]});
+        hub.merge(&format!("{sets}/cli-gated"), json!({"spec": spec})).await;
+    };
+    deploy("--strategy per-group --canary env=staging --timeout 3m", 1).await.unwrap();
+
+    set_strategy(json!({"failureStrategy": "AbortAll"})).await;
+    assert_has(&deploy("--no-wait", 300_000).await.unwrap_err(), &["cannot be rolled back together"]);
+    let gate = json!({"name": "sign-off", "after": {"groupName": "canary"}, "approval": true});
+    set_strategy(json!({"type": "ProgressivePerGroup", "gates": [gate]})).await;
+    deploy("--no-wait", 300_000).await.unwrap();
+
+    for (verb, paused) in [("pause --dry-run", Value::Null), ("pause", json!(true)), ("resume", Value::Null)]
+    {
+        cli.ok(&format!("rollout {verb} cli-gated")).await;
+        assert_eq!(parts().await.map(|it| it["spec"]["paused"].clone()), [paused.clone(), paused]);
+    }
+    eventually(async || {
+        ensure!(parts().await.iter().all(|it| it["status"]["gates"][0]["awaitsApproval"] == true));
+        Ok(())
+    })
+    .await;
+    assert_eq!(cli.ok("rollout approve cli-gated").await.matches("has gate sign-off approved").count(), 2);
+    assert_has(
+        &cli.ok("rollout status cli-gated --timeout 3m").await,
+        &["app default/cli-gated is complete"],
+    );
+    cli.ok("delete app cli-gated").await;
 }
 
 #[tokio::test]

@@ -1,9 +1,9 @@
 //! Files as people save them.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::assert_has;
-use crate::support::{Cli, sandbox};
+use crate::support::{Cli, Rest, sandbox};
 
 const PLACEMENT: &str = "\
 apiVersion: cluster.open-cluster-management.io/v1beta1
@@ -57,6 +57,16 @@ async fn a_mistake_is_reported_at_its_line_and_nothing_is_applied() {
     let said = cli.run("deploy cli-first -f -", app).await.unwrap_err();
     assert_has(&said, &["standard input:7: spec.ports[0].targtPort: unknown field"]);
     cli.run("deploy cli-first -f - --allow-unknown-fields --dry-run", app).await.unwrap();
+    let work = include_str!("../../examples/work.yaml").replace(" data:", " dta:");
+    let said = cli.run("apply -f -", &format!("{first}---\n{work}")).await.unwrap_err();
+    let line = 8 + work.lines().position(|it| it.contains("dta:")).unwrap();
+    assert_has(&said, &[&format!("standard input:{line}: "), "manifests[0].dta: unknown field"]);
+    cli.run("apply -f - --allow-unknown-fields --dry-run", &work).await.unwrap();
+
+    // What kubectl ignores after a `...` must not go missing from an app.
+    cli.run("apply -f - --dry-run", &format!("{first}...\n  sortBy: Luck\n")).await.unwrap();
+    let said = cli.run("deploy cli-first -f -", &app.replace("    targt", "...\n    target")).await;
+    assert_has(&said.unwrap_err(), &["standard input:8: "]);
     assert_has(
         &cli.run("deploy cli-first -f -", "").await.unwrap_err(),
         &["standard input holds no resource"],
@@ -88,4 +98,34 @@ async fn an_export_that_powershell_saved_changes_nothing() {
         cli.ok(&format!("delete -f {}", folder.path().display())).await.matches(" deleted").count(),
         3
     );
+}
+
+#[tokio::test]
+async fn an_export_from_one_cluster_runs_on_another_with_what_its_author_chose() {
+    let sandbox = sandbox().await;
+    let (cli, source, target) = (Cli(sandbox), &sandbox.clusters()[0], Rest::of(&sandbox.clusters()[2]));
+    let clean = "
+{apiVersion: v1, kind: Service, metadata: {name: cli-ports},
+ spec: {type: NodePort, ports: [{name: chosen, port: 80, nodePort: 30011}, {name: any, port: 81}]}}
+---
+{apiVersion: v1, kind: Service, metadata: {name: cli-headless}, spec: {clusterIP: None}}
+---
+{apiVersion: batch/v1, kind: Job, metadata: {name: cli-once},
+ spec: {template: {spec: {restartPolicy: Never, containers: [{name: a, image: a}]}}}}";
+    // Each way to write an object leaves another record of what was declared.
+    for (write, shown) in [("apply", "false"), ("create", "true")] {
+        source.kubectl_with_input([write, "-f", "-"], clean).await.unwrap();
+        let get = ["get", "-f", "-", "-o", "yaml", &format!("--show-managed-fields={shown}")];
+        let export = source.kubectl_with_input(get, clean).await.unwrap();
+        source.kubectl_with_input(["delete", "-f", "-"], clean).await.unwrap();
+
+        cli.run("deploy cli-export -f - -l env=staging --timeout 3m", &export).await.unwrap();
+        let stored = cli.ok("get app cli-export -o json").await;
+        for (field, count) in [("clusterIP", 1), ("nodePort", 1), ("30011", 1), ("controller-uid", 0)] {
+            assert_eq!(stored.matches(field).count(), count, "{field} after {write} in {stored}");
+        }
+    }
+    let headless = target.get("/api/v1/namespaces/default/services/cli-headless").await.unwrap();
+    assert_eq!(headless["spec"]["clusterIPs"], json!(["None"]));
+    cli.ok("delete app cli-export").await;
 }

@@ -69,6 +69,10 @@ async fn a_fleet_can_be_listed_watched_and_examined_and_its_text_stays_text() {
     for name in ["client", "gateway", "placement", "fanout", "status", "addon", "registration"] {
         assert_has(&said, &[&format!("{name} {version}\n")]);
     }
+    assert_has(
+        &cli.run("cluster remove cli-habits-1", "").await.unwrap_err(),
+        &["nothing was changed", "--yes"],
+    );
     assert_eq!(cli.ok("delete rollout/web -n cli-habits").await, "rollout cli-habits/web deleted\n");
     assert_eq!(command("get nonsense").output().await.unwrap().status.code(), Some(2));
 }

@@ -6,7 +6,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 use windrose_sandbox::{ControlPlane, SYSTEM_NAMESPACE};
 
-use super::{assert_has, grant, isolated, outcome};
+use super::{ROOT, assert_has, grant, isolated, outcome};
 use crate::support::{BINARY, Rest, eventually, sandbox};
 
 /// A kubeconfig's user who has a certificate, and may do nothing but ask for tokens.
@@ -71,6 +71,16 @@ async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
     for args in ["get cluster cluster1", "get cluster cluster1 --context own"] {
         run(args).await.unwrap();
     }
+
+    // A context's namespace is for what names none, and outlasts a login.
+    run("context use pasted -n cli-usual").await.unwrap();
+    run("login").await.unwrap();
+    sandbox.hub().kubectl(["create", "namespace", "cli-usual"]).await.unwrap();
+    for (flags, namespace) in [("", "cli-usual"), (" -n default", "default"), (" --context own", "default")] {
+        let said = run(&format!("apply -f {ROOT}/examples/hello.yaml --dry-run{flags}")).await.unwrap();
+        assert_has(&said, &[&format!("placement {namespace}/production")]);
+    }
+    assert_has(&run("describe app absent").await.unwrap_err(), &["no app absent in cli-usual"]);
 
     // A saved token goes to no other server, and another cluster's token goes to no saved server.
     assert_has(&run(&format!("get clusters {hub}")).await.unwrap_err(), &["set WINDROSE_TOKEN"]);

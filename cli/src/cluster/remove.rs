@@ -23,7 +23,7 @@ pub(super) struct Remove {
     /// Do not wait for the agent, as for a cluster that is dead. What it has not removed stays there
     #[arg(long)]
     force: bool,
-    /// Do not ask. Without a terminal nothing is asked anyway
+    /// Do not ask. It is needed where there is no terminal
     #[arg(short, long)]
     yes: bool,
     /// How long to wait until the cluster is gone
@@ -51,7 +51,7 @@ impl Remove {
         }
         if !dry_run {
             let going = workloads.iter().filter(|workload| !workload.kept).count();
-            if going > 0 && !self.yes {
+            if !self.yes {
                 output::confirm(&format!("Remove {name} and {going} of its workloads?"))?;
             }
             remove(false).await?;

@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// The most failed clusters to name for each part.
 const NAMED_CLUSTERS: i32 = 20;
 
-pub(super) struct Outcome {
+pub(crate) struct Outcome {
     pub cluster_count: i32,
     /// The app has been changed again since the wait began.
     pub was_overtaken: bool,
@@ -37,7 +37,7 @@ struct Part {
     status: Option<RolloutStatus>,
 }
 
-pub(super) async fn until_complete(
+pub(crate) async fn until_complete(
     client: &Client,
     namespace: &str,
     name: &str,

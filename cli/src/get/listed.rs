@@ -42,43 +42,66 @@ pub(crate) trait Listed: Sized + 'static {
     fn detail(&self) -> String;
 }
 
+/// The methods that differ only in the names that the protos give: the service, the requests' field for the
+/// namespace if they have one, and each RPC with its request and the part of its answer that is wanted.
+macro_rules! served_by {
+    (
+        $service:ident $(, in $scope:ident)?;
+        $get:ident($Get:ident) -> $item:ident;
+        $list:ident($List:ident) -> $items:ident;
+        $watch:ident($Watch:ident) -> $answer:ident::$Exists:ident;
+    ) => {
+        async fn get(client: &Client, _namespace: String, name: String) -> Result<Self, Status> {
+            let answer = client.$service().$get(v1::$Get { $($scope: _namespace,)? name }).await?;
+            Ok(answer.into_inner().$item.unwrap_or_default())
+        }
+
+        async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+            all_pages(async |page_token| {
+                let request = v1::$List {
+                    $($scope: query.namespace.clone(),)?
+                    label_selector: query.label_selector.clone(),
+                    view: query.view,
+                    page_size: PAGE_SIZE,
+                    page_token,
+                };
+                let page = client.$service().$list(request).await?.into_inner();
+                Ok((page.$items, page.next_page_token))
+            })
+            .await
+        }
+
+        async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+            use v1::$answer::Change as Told;
+            let Query { label_selector, view, .. } = query;
+            let request = v1::$Watch { $($scope: query.namespace,)? label_selector, view };
+            Ok(changes(client.$service().$watch(request).await?, |answer| {
+                Some(match answer.change? {
+                    Told::$Exists(it) => Change::Exists(it),
+                    Told::Deleted(name) => Change::Deleted(name),
+                    Told::Synced(_) => Change::Synced,
+                })
+            }))
+        }
+
+        fn metadata(&self) -> Metadata {
+            self.metadata.clone().unwrap_or_default()
+        }
+
+        fn documents(&self) -> Vec<&str> {
+            vec![&self.document]
+        }
+    };
+}
+
 impl Listed for v1::Cluster {
     const COLUMNS: &[&str] = &["STATE", "SET", "VERSION"];
 
-    async fn get(client: &Client, _: String, name: String) -> Result<Self, Status> {
-        let answer = client.clusters().get_cluster(v1::GetClusterRequest { name }).await?;
-        Ok(answer.into_inner().cluster.unwrap_or_default())
-    }
-
-    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
-        all_pages(async |page_token| {
-            let Query { label_selector, view, .. } = query.clone();
-            let request = v1::ListClustersRequest { label_selector, view, page_size: PAGE_SIZE, page_token };
-            let page = client.clusters().list_clusters(request).await?.into_inner();
-            Ok((page.clusters, page.next_page_token))
-        })
-        .await
-    }
-
-    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
-        use v1::watch_clusters_response::Change::{Cluster, Deleted, Synced};
-        let Query { label_selector, view, .. } = query;
-        let request = v1::WatchClustersRequest { label_selector, view };
-        Ok(changes(client.clusters().watch_clusters(request).await?, |answer| {
-            Some(match answer.change? {
-                Cluster(it) => Change::Exists(it),
-                Deleted(name) => Change::Deleted(name),
-                Synced(_) => Change::Synced,
-            })
-        }))
-    }
-
-    fn metadata(&self) -> Metadata {
-        self.metadata.clone().unwrap_or_default()
-    }
-
-    fn documents(&self) -> Vec<&str> {
-        vec![&self.document]
+    served_by! {
+        clusters;
+        get_cluster(GetClusterRequest) -> cluster;
+        list_clusters(ListClustersRequest) -> clusters;
+        watch_clusters(WatchClustersRequest) -> watch_clusters_response::Cluster;
     }
 
     fn cells(&self) -> Vec<String> {
@@ -94,46 +117,11 @@ impl Listed for v1::Cluster {
 impl Listed for v1::Placement {
     const COLUMNS: &[&str] = &["CLUSTERS", "STATE"];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status> {
-        let answer = client.placements().get_placement(v1::GetPlacementRequest { namespace, name }).await?;
-        Ok(answer.into_inner().placement.unwrap_or_default())
-    }
-
-    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
-        all_pages(async |page_token| {
-            let Query { namespace, label_selector, view } = query.clone();
-            let request = v1::ListPlacementsRequest {
-                namespace,
-                label_selector,
-                view,
-                page_size: PAGE_SIZE,
-                page_token,
-            };
-            let page = client.placements().list_placements(request).await?.into_inner();
-            Ok((page.placements, page.next_page_token))
-        })
-        .await
-    }
-
-    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
-        use v1::watch_placements_response::Change::{Deleted, Placement, Synced};
-        let Query { namespace, label_selector, view } = query;
-        let request = v1::WatchPlacementsRequest { namespace, label_selector, view };
-        Ok(changes(client.placements().watch_placements(request).await?, |answer| {
-            Some(match answer.change? {
-                Placement(it) => Change::Exists(it),
-                Deleted(name) => Change::Deleted(name),
-                Synced(_) => Change::Synced,
-            })
-        }))
-    }
-
-    fn metadata(&self) -> Metadata {
-        self.metadata.clone().unwrap_or_default()
-    }
-
-    fn documents(&self) -> Vec<&str> {
-        vec![&self.document]
+    served_by! {
+        placements, in namespace;
+        get_placement(GetPlacementRequest) -> placement;
+        list_placements(ListPlacementsRequest) -> placements;
+        watch_placements(WatchPlacementsRequest) -> watch_placements_response::Placement;
     }
 
     fn cells(&self) -> Vec<String> {
@@ -148,41 +136,11 @@ impl Listed for v1::Placement {
 impl Listed for v1::Rollout {
     const COLUMNS: &[&str] = &["PLACEMENTS", "AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status> {
-        let answer = client.rollouts().get_rollout(v1::GetRolloutRequest { namespace, name }).await?;
-        Ok(answer.into_inner().rollout.unwrap_or_default())
-    }
-
-    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
-        all_pages(async |page_token| {
-            let Query { namespace, label_selector, view } = query.clone();
-            let request =
-                v1::ListRolloutsRequest { namespace, label_selector, view, page_size: PAGE_SIZE, page_token };
-            let page = client.rollouts().list_rollouts(request).await?.into_inner();
-            Ok((page.rollouts, page.next_page_token))
-        })
-        .await
-    }
-
-    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
-        use v1::watch_rollouts_response::Change::{Deleted, Rollout, Synced};
-        let Query { namespace, label_selector, view } = query;
-        let request = v1::WatchRolloutsRequest { namespace, label_selector, view };
-        Ok(changes(client.rollouts().watch_rollouts(request).await?, |answer| {
-            Some(match answer.change? {
-                Rollout(it) => Change::Exists(it),
-                Deleted(name) => Change::Deleted(name),
-                Synced(_) => Change::Synced,
-            })
-        }))
-    }
-
-    fn metadata(&self) -> Metadata {
-        self.metadata.clone().unwrap_or_default()
-    }
-
-    fn documents(&self) -> Vec<&str> {
-        vec![&self.document]
+    served_by! {
+        rollouts, in namespace;
+        get_rollout(GetRolloutRequest) -> rollout;
+        list_rollouts(ListRolloutsRequest) -> rollouts;
+        watch_rollouts(WatchRolloutsRequest) -> watch_rollouts_response::Rollout;
     }
 
     fn cells(&self) -> Vec<String> {
@@ -201,41 +159,11 @@ impl Listed for v1::Work {
     const NAMESPACE: &str = "CLUSTER";
     const COLUMNS: &[&str] = &["APPLIED", "AVAILABLE", "PROGRESSING", "DEGRADED"];
 
-    async fn get(client: &Client, cluster: String, name: String) -> Result<Self, Status> {
-        let answer = client.status().get_work(v1::GetWorkRequest { cluster, name }).await?;
-        Ok(answer.into_inner().work.unwrap_or_default())
-    }
-
-    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
-        all_pages(async |page_token| {
-            let Query { namespace: cluster, label_selector, view } = query.clone();
-            let request =
-                v1::ListWorksRequest { cluster, label_selector, view, page_size: PAGE_SIZE, page_token };
-            let page = client.status().list_works(request).await?.into_inner();
-            Ok((page.works, page.next_page_token))
-        })
-        .await
-    }
-
-    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
-        use v1::watch_works_response::Change::{Deleted, Synced, Work};
-        let Query { namespace: cluster, label_selector, view } = query;
-        let request = v1::WatchWorksRequest { cluster, label_selector, view };
-        Ok(changes(client.status().watch_works(request).await?, |answer| {
-            Some(match answer.change? {
-                Work(it) => Change::Exists(it),
-                Deleted(name) => Change::Deleted(name),
-                Synced(_) => Change::Synced,
-            })
-        }))
-    }
-
-    fn metadata(&self) -> Metadata {
-        self.metadata.clone().unwrap_or_default()
-    }
-
-    fn documents(&self) -> Vec<&str> {
-        vec![&self.document]
+    served_by! {
+        status, in cluster;
+        get_work(GetWorkRequest) -> work;
+        list_works(ListWorksRequest) -> works;
+        watch_works(WatchWorksRequest) -> watch_works_response::Work;
     }
 
     fn cells(&self) -> Vec<String> {

@@ -90,7 +90,7 @@ impl Watch<'_> {
             let content = match self.get.output {
                 Format::Yaml | Format::Json => item.documents().concat(),
                 Format::Name => String::new(),
-                Format::Table if self.get.kind.kind.has_namespace() => item.cells().join("\n"),
+                Format::Table if self.get.subjects.kind().has_namespace() => item.cells().join("\n"),
                 Format::Table => item.cells().join("\n") + &item.detail(),
                 Format::Wide => item.cells().join("\n") + &item.detail() + &super::labels(&item.metadata()),
             };
@@ -106,7 +106,7 @@ impl Watch<'_> {
 
     fn forget(&mut self, key: &Key) {
         if self.shown.remove(key).is_some() {
-            output::note(format!("{} is gone", self.get.kind.kind.describe(&key.0, &key.1)));
+            output::note(format!("{} is gone", self.get.subjects.kind().describe(&key.0, &key.1)));
         }
     }
 }

@@ -15,10 +15,11 @@ use windrose_proto::v1::{
 };
 
 use super::Target;
-use crate::client::{Client, Connection, all_pages, refusal};
-use crate::files::{self, Resource};
+use crate::client::{Client, all_pages, refusal};
+use crate::files::Resource;
 use crate::kind::Kind;
 use crate::output;
+use crate::scope::Scope;
 
 const NAMED_CLUSTERS: usize = 10;
 const SHOWN_WAVES: usize = 20;
@@ -35,9 +36,10 @@ pub(crate) struct Render {
 
 impl Render {
     pub(crate) async fn run(self) -> Result<()> {
-        let (cluster, Target { name, namespace, connection }) = (self.cluster, self.target);
+        let (cluster, Target { name, scope }) = (self.cluster, self.target);
+        let namespace = scope.namespace(Kind::Rollout)?;
         let request = RenderRolloutRequest { namespace, name, cluster: cluster.clone() };
-        let answer = connection.connect().await?.rollouts().render_rollout(request).await;
+        let answer = scope.connect().await?.rollouts().render_rollout(request).await;
         let answer = answer.map_err(refusal)?.into_inner();
         if !answer.selected {
             output::note(format!("{cluster} is not selected; this is what it would get"));
@@ -52,20 +54,17 @@ pub(crate) struct Diff {
     /// A YAML or JSON file with rollouts or placements, or - for standard input. May be given several times
     #[arg(short, long = "filename", value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// For resources that name none
-    #[arg(short, long, value_name = "NS")]
-    namespace: Option<String>,
     /// Name every cluster and every wave
     #[arg(long)]
     all: bool,
     #[command(flatten)]
-    connection: Connection,
+    scope: Scope,
 }
 
 impl Diff {
     pub(crate) async fn run(self) -> Result<()> {
-        let resources = files::read(&self.files, self.namespace.as_deref())?;
-        let client = self.connection.connect().await?;
+        let resources = self.scope.read(&self.files, false)?;
+        let client = self.scope.connect().await?;
         let (mut rollouts, mut assumed) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
         for resource @ Resource { namespace, name, value, .. } in &resources {
             match resource.kind {
