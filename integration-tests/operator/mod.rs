@@ -25,7 +25,11 @@ const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const K8S: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s");
 
 /// Applies the operator's manifests, and runs it as their account.
-async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Process {
+pub(crate) async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Process {
+    prepare_operator(lab, plane, side, flags).await.start().await.unwrap()
+}
+
+pub(crate) async fn prepare_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Launch {
     let (name, address) = (format!("windrose-{side}-operator"), lab.address().unwrap());
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
@@ -36,9 +40,6 @@ async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&s
         .args(flags)
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--listen", address.to_string())
-        .start()
-        .await
-        .unwrap()
 }
 
 /// The API server's reason for refusing this change of a spec.

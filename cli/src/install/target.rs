@@ -18,6 +18,7 @@ use crate::output;
 
 const POLL: Duration = Duration::from_millis(500);
 const FIELD_MANAGER: &str = "windrose-install";
+const CONTAINER: &str = "/spec/template/spec/containers/0";
 const SKIP_REMOVE_CRDS: &str = "--skip-remove-crds";
 
 #[derive(Debug, clap::Args)]
@@ -71,32 +72,22 @@ impl Target {
         let other = self.get::<Deployment>(namespace, name).await?;
         ensure!(
             other.and_then(|it| it.spec?.replicas).unwrap_or_default() == 0,
-            "nothing was changed: Open Cluster Management's operator runs here; \
-             scale the Deployment {namespace}/{name} to 0 first"
+            "nothing was changed: Open Cluster Management's operator runs here; take over from it with \
+             `windrose migrate`, or scale the Deployment {namespace}/{name} to 0 first"
         );
         Ok(())
     }
 
-    /// Applies an operator, and returns its image once it runs. One that exists keeps its
-    /// `--skip-remove-crds`, and its image unless another is given.
+    /// Applies an operator, and returns its image once it runs.
     pub(crate) async fn start_operator(
         &self,
         side: Side,
         image: Option<&str>,
         tracing: Option<Tracing>,
     ) -> Result<String> {
-        const CONTAINER: &str = "/spec/template/spec/containers/0";
-        let name = side.name();
-        let live = json!(self.get::<Deployment>(&name, &name).await?);
-        let image = image.or_else(|| live.pointer(CONTAINER)?["image"].as_str()).unwrap_or(IMAGE);
-        for mut object in side.objects(image, tracing) {
-            if keeps_crds(&live)
-                && let Some(args) =
-                    object.body.pointer_mut(CONTAINER).and_then(|it| it["args"].as_array_mut())
-            {
-                args.push(SKIP_REMOVE_CRDS.into());
-            }
-            self.apply(&object).await?;
+        let (name, (objects, image)) = (side.name(), self.operator(side, image, tracing, false).await?);
+        for object in &objects {
+            self.apply(object).await?;
         }
         self.wait(async || {
             let deployment: Deployment = self.get(&name, &name).await?.context("the operator was deleted")?;
@@ -108,7 +99,28 @@ impl Target {
             }))
         })
         .await?;
-        Ok(image.to_owned())
+        Ok(image)
+    }
+
+    /// An operator's objects and its image. One that exists keeps its `--skip-remove-crds`, and its image
+    /// unless another is given.
+    pub(crate) async fn operator(
+        &self,
+        side: Side,
+        image: Option<&str>,
+        tracing: Option<Tracing>,
+        must_keep_crds: bool,
+    ) -> Result<(Vec<Object>, String)> {
+        let live = json!(self.get::<Deployment>(&side.name(), &side.name()).await?);
+        let image = image.or_else(|| live.pointer(CONTAINER)?["image"].as_str()).unwrap_or(IMAGE);
+        let mut objects = side.objects(image, tracing);
+        if must_keep_crds || keeps_crds(&live) {
+            let containers = objects.iter_mut().filter_map(|it| it.body.pointer_mut(CONTAINER));
+            containers
+                .filter_map(|it| it["args"].as_array_mut())
+                .for_each(|it| it.push(SKIP_REMOVE_CRDS.into()));
+        }
+        Ok((objects, image.to_owned()))
     }
 
     /// Prints what `pending` says whenever that changes, until it says nothing. An error counts as
@@ -131,7 +143,17 @@ impl Target {
 
 /// Whether an operator's Deployment has the flag that keeps a hub's CRDs.
 pub(crate) fn keeps_crds(operator: &Value) -> bool {
-    operator["spec"].to_string().contains(&format!("\"{SKIP_REMOVE_CRDS}\""))
+    args(operator).any(|it| matches!(it.strip_prefix(SKIP_REMOVE_CRDS), Some("" | "=true")))
+}
+
+/// Of a Deployment's first container.
+pub(crate) fn args(deployment: &Value) -> impl Iterator<Item = &str> {
+    deployment
+        .pointer(CONTAINER)
+        .and_then(|it| it["args"].as_array())
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
 }
 
 /// A refusal in the API server's own words.

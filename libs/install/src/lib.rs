@@ -14,6 +14,7 @@ pub mod member;
 pub mod object;
 pub mod operator;
 mod rules;
+pub mod takeover;
 mod workload;
 
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -23,7 +24,7 @@ use k8s_openapi::api::rbac::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 pub use crate::gates::Gates;
-pub use crate::workload::{NAME_LABEL, PULL_SECRET, Surroundings};
+pub use crate::workload::{NAME_LABEL, PULL_SECRET, Surroundings, TLS_PROFILE};
 
 /// The account whose tokens invitations carry, in the namespace of the hub's services.
 pub const BOOTSTRAP_ACCOUNT: &str = "windrose-bootstrap";

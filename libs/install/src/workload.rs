@@ -20,8 +20,11 @@ use crate::object::{Object, map, meta};
 
 /// Copied from the operator's namespace to wherever pods run.
 pub const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
+/// A ConfigMap in the operator's namespace, with the TLS settings of every listener.
+pub const TLS_PROFILE: &str = "ocm-tls-profile";
 /// On each pod. Its value is the name of the Deployment.
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
+pub(crate) const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "windrose");
 pub(crate) const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 pub(crate) const ADMIN_PORT: i32 = 8000;
 /// A pod that is told to stop serves this much longer, until no node sends it new connections.
@@ -77,7 +80,7 @@ pub(crate) struct Workload {
 
 impl Workload {
     pub(crate) fn deployment(&self) -> Object {
-        let labels = map(&[(NAME_LABEL, &self.name), ("app.kubernetes.io/part-of", "windrose")]);
+        let labels = map(&[(NAME_LABEL, &self.name), PART_OF]);
         let deployment = Deployment {
             metadata: ObjectMeta { labels: Some(labels.clone()), ..meta(&self.namespace, &self.name) },
             spec: Some(DeploymentSpec {

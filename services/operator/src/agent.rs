@@ -15,12 +15,14 @@ use windrose_controller::{Key, Next, Objects};
 use windrose_install::agent::{Agent, Facts, HUB_SECRET, KUBECONFIG_DIR, MANAGED_SECRET};
 use windrose_install::object::namespace;
 use windrose_install::operator::Side;
+use windrose_install::takeover::Predecessor;
 
 use crate::crds::Crds;
 use crate::delegation::delegate;
 use crate::kubeconfig::{entry, open_remote};
 use crate::operator::{Operator, Supplies, read};
-use crate::record::{RESYNC, Record, Stage, Step};
+use crate::predecessors::{check_no_other_operator, workloads};
+use crate::record::{Halt, RESYNC, Record, Stage, Step};
 use crate::site::{self, Site, Sites};
 use crate::{namespaces, spans};
 
@@ -101,6 +103,11 @@ impl Pass<'_> {
         self.keep_tokens().await?;
 
         self.record.stage = RUNTIME;
+        let running = workloads(&self.operator.client, [self.agent.namespace()]).await?;
+        if let Some(predecessor) = running.in_the_way(&Predecessor::agents(self.name, self.agent.namespace()))
+        {
+            return Err(Halt::Yields(predecessor));
+        }
         let facts = Facts {
             surroundings: self.operator.surroundings(&supplies, self.agent.is_hosted()).await,
             agent_id: self.record.meta.uid.clone().unwrap_or_default(),
@@ -132,6 +139,7 @@ impl Pass<'_> {
         if let Some(fault) = self.agent.fault() {
             return Err(anyhow!(fault).into());
         }
+        check_no_other_operator(&self.operator.client, Side::Agent).await?;
         if self.agent.is_hosted() {
             let connected = self.connect().await;
             match &connected {

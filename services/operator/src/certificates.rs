@@ -23,6 +23,9 @@ const SERVING_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
 const BACKDATING: SignedDuration = SignedDuration::from_mins(5);
 /// Far more than a kubelet takes to bring a changed ConfigMap to a pod.
 const SPREADING: SignedDuration = SignedDuration::from_mins(15);
+/// How long agents get to fetch a new bundle from the broker, as long as that leaves a certificate a day.
+const FETCHING: SignedDuration = SignedDuration::from_hours(5 * 24);
+const DAY: SignedDuration = SignedDuration::from_hours(24);
 
 /// A certificate and its key, as PEM.
 #[derive(Clone, PartialEq)]
@@ -142,10 +145,11 @@ pub(crate) fn serving(
     let spelt = |it: &String| it.parse::<IpAddr>().map_or_else(|_| it.clone(), |ip| ip.to_string());
     let hosts: BTreeSet<_> = hosts.iter().map(spelt).collect();
     let trusted = pem::parse_many(bundle).unwrap_or_default();
-    let is_signer_new =
-        Summary::of_pair(signer).is_some_and(|it| now.duration_since(it.not_before) < SPREADING + BACKDATING);
+    let signer_age = Summary::of_pair(signer).map(|it| now.duration_since(it.not_before) - BACKDATING);
     let is_good = |it: Summary| {
-        let can_wait = is_signer_new && it.not_after.duration_since(now) > SPREADING;
+        let left = it.not_after.duration_since(now);
+        let can_wait =
+            signer_age.is_some_and(|age| age < SPREADING && left > SPREADING || age < FETCHING && left > DAY);
         it.hosts == hosts
             && trusted
                 .iter()

@@ -37,7 +37,12 @@ impl Crds {
     }
 
     pub(crate) fn use_a_webhook(&self) -> bool {
-        self.live.values().any(|crd| crd["spec"]["conversion"]["strategy"] == "Webhook")
+        self.live.values().any(uses_a_webhook)
+    }
+
+    pub(crate) fn is_converted_by_another(&self, name: &str) -> bool {
+        let is_another = |crd: &Value| crd["metadata"]["annotations"][DIGEST_ANNOTATION].is_null();
+        self.live.get(name).is_some_and(|crd| uses_a_webhook(crd) && is_another(crd))
     }
 
     /// Returns whether it wrote any.
@@ -87,6 +92,10 @@ impl Crds {
             names => Err(Halt::Waits(format!("these CRDs to go, with their objects: {names}"))),
         }
     }
+}
+
+fn uses_a_webhook(crd: &Value) -> bool {
+    crd["spec"]["conversion"]["strategy"] == "Webhook"
 }
 
 /// Whether one of our operators installed it, and the last installation that used it has gone.

@@ -8,8 +8,7 @@ mod secrets;
 
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
-use k8s_openapi::api::apps::v1::Deployment;
+use anyhow::anyhow;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::config::Kubeconfig;
@@ -20,13 +19,15 @@ use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_install::hub::{Facts, Hub, KUBECONFIG_DIR, Part};
 use windrose_install::object::namespace;
 use windrose_install::operator::Side;
+use windrose_install::takeover::Predecessor;
 
 use crate::crds::Crds;
 use crate::delegation::delegate;
 use crate::kubeconfig::{KUBECONFIG, open_remote};
 use crate::migration::migrate;
 use crate::operator::{Operator, read};
-use crate::record::{RESYNC, Record, Stage, Step};
+use crate::predecessors::{check_no_other_operator, workloads};
+use crate::record::{Halt, RESYNC, Record, Stage, Step};
 use crate::site::{Site, Sites};
 use crate::spans;
 
@@ -96,8 +97,10 @@ impl Pass<'_> {
         self.record.stage = CRDS;
         let (site, converted) = (self.sites.served(), self.hub.crds(Some(&ca)));
         let (labels, mut crds) = (site.owner.labels.clone(), Crds::read(&site.client, &converted).await?);
-        let first = if crds.use_a_webhook() { &converted } else { &self.hub.crds(None) };
-        let mut changed = crds.install(site, first, &labels).await?;
+        let mut first = if crds.use_a_webhook() { converted.clone() } else { self.hub.crds(None) };
+        // Our predecessor's webhook goes on converting until ours answers.
+        first.retain(|it| !crds.is_converted_by_another(&it.name_any()));
+        let mut changed = crds.install(site, &first, &labels).await?;
 
         self.record.stage = SECRETS;
         self.sites.home.apply(supplies.pull_secret_for(self.hub.namespace)).await?;
@@ -110,11 +113,19 @@ impl Pass<'_> {
         self.keep_tokens().await?;
 
         self.record.stage = RUNTIME;
-        self.sites.home.apply(self.hub.runtime(&facts)).await?;
+        let (name, home) = (self.record.meta.name.clone().unwrap_or_default(), self.hub.namespace);
+        let running = workloads(&self.operator.client, [home]).await?;
+        let predecessor = running.in_the_way(&Predecessor::hub_controllers(&name, home));
+        let mut runtime = self.hub.runtime(&facts);
+        runtime.retain(|it| predecessor.is_none() || it.name() == Part::WEBHOOK.name());
+        self.sites.home.apply(runtime).await?;
 
         self.record.stage = ADMISSION;
         self.enforce_admission(&ca).await?;
         changed |= crds.install(self.sites.served(), &converted, &labels).await?;
+        if let Some(predecessor) = predecessor {
+            return Err(Halt::Yields(predecessor));
+        }
 
         self.record.stage = PRUNE;
         self.sites.prune().await?;
@@ -152,15 +163,8 @@ impl Pass<'_> {
 
     /// A cluster is one hub. It belongs to whichever ClusterManager has made the bootstrap role.
     async fn check_claim(&mut self) -> anyhow::Result<()> {
-        if let Some(hub) = &self.sites.remote {
-            let (namespace, name) = Side::Hub.other_operator();
-            let other = read::<Deployment>(&hub.client, namespace, name).await?;
-            ensure!(
-                other.and_then(|it| it.spec?.replicas).unwrap_or_default() == 0,
-                "Open Cluster Management's operator runs on the hub, as the Deployment {namespace}/{name}"
-            );
-        }
         let site = self.sites.served();
+        check_no_other_operator(&site.client, Side::Hub).await?;
         let role = read::<ClusterRole>(&site.client, "", BOOTSTRAP_ACCOUNT).await?;
         site.owner.check_claim::<ClusterManager, _>(&self.operator.client, role, "the hub").await
     }

@@ -20,6 +20,7 @@ pub mod namespaces;
 mod operator;
 mod options;
 mod owner;
+mod predecessors;
 mod record;
 mod site;
 mod spans;
@@ -33,6 +34,7 @@ use windrose_serve::Host;
 pub use crate::crds::is_abandoned;
 use crate::operator::Operator;
 pub use crate::options::Options;
+pub use crate::predecessors::workloads;
 
 /// Installations worked on at once. A hosted one may spend its pass waiting for a cluster that is down.
 const WORKERS: usize = 8;

@@ -8,12 +8,10 @@ use serde::de::DeserializeOwned;
 use windrose_controller::{Key, Objects, RateLimit, connect_with};
 use windrose_install::object::{Object, meta};
 use windrose_install::operator::Side;
-use windrose_install::{PULL_SECRET, Surroundings};
+use windrose_install::{PULL_SECRET, Surroundings, TLS_PROFILE};
 
 use crate::Options;
 use crate::owner::{Owner, cluster_id};
-
-const TLS_PROFILE: &str = "ocm-tls-profile";
 
 pub(crate) struct Operator {
     /// For the cluster that it runs on.

@@ -11,6 +11,7 @@ use windrose_api::condition::Condition;
 use windrose_api::operator::{APPLIED, InstallationStatus};
 use windrose_controller::{Guard, Key, Next, Objects, Outcome};
 use windrose_install::Gates;
+use windrose_install::takeover::{AWAITING_TAKEOVER, INSTALLED};
 
 use crate::site::Sites;
 
@@ -23,6 +24,8 @@ const SOON: Duration = Duration::from_millis(100);
 pub(crate) enum Halt {
     /// For this, which will come without our help.
     Waits(String),
+    /// For this, of Open Cluster Management's, to be stopped. All that can be done before that is done.
+    Yields(String),
     /// Somebody else wrote first. That is no news for the status.
     Raced,
     Failed(anyhow::Error),
@@ -129,7 +132,7 @@ impl Record {
     pub(crate) fn complete(&mut self, sites: &Sites, reason: &str) {
         self.status.related_resources = sites.wanted().into_iter().collect();
         self.status.generations = sites.home.generations();
-        self.say(APPLIED, true, reason, "Every stage is done");
+        self.say(APPLIED, true, reason, INSTALLED);
     }
 
     /// Writes the status if it has changed, and says when to look again.
@@ -141,6 +144,12 @@ impl Record {
             Err(Halt::Raced) => return Ok(Next::After(SOON)),
             Err(Halt::Waits(what)) => {
                 self.say(APPLIED, false, "StageWaiting", format!("The stage {stage} waits for {what}"));
+                Ok(Next::After(WAIT))
+            }
+            Err(Halt::Yields(what)) => {
+                let message =
+                    format!("Waiting for {what} of Open Cluster Management to end; see `windrose migrate`");
+                self.say(APPLIED, false, AWAITING_TAKEOVER, message);
                 Ok(Next::After(WAIT))
             }
             Err(Halt::Failed(error)) => {

@@ -18,6 +18,7 @@ use windrose_api::operator::{Generation, RelatedResource};
 use windrose_controller::{Key, Objects};
 use windrose_install::agent::PARKED_ANNOTATION;
 use windrose_install::object::{Object, namespace};
+use windrose_install::takeover::has_ended;
 
 use crate::compare::{is_current, marked};
 use crate::namespaces;
@@ -152,9 +153,6 @@ impl Site {
         let pods = Objects::of::<Pod>(&self.client)
             .list::<Pod>(namespace, "app.kubernetes.io/part-of=windrose")
             .await;
-        let has_ended = |pod: &Pod| {
-            matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Failed" | "Succeeded"))
-        };
         match pods.context("listing pods")?.iter().find(|pod| !has_ended(pod)) {
             Some(pod) => Err(Halt::Waits(format!("the pod {namespace}/{} to end", pod.name_any()))),
             None => Ok(()),

@@ -42,11 +42,15 @@ fn a_certificate_is_replaced_only_for_a_reason() {
     let leaf = serving(None, &hosts(), &ca, &own, day(0)).unwrap();
     let (fresh, mismatched) = (signer(None, day(25)).unwrap(), Pair { key: ca.key.clone(), ..leaf.clone() });
     let both = bundle(&fresh, &own, day(25));
+    let known = signer(None, day(20)).unwrap();
+    let all = bundle(&known, &own, day(20));
     for (why, stored, hosts, signer, bundle, now, stays) in [
         ("young", &leaf, &hosts()[..], &ca, &own, 23, true),
         ("old", &leaf, &hosts()[..], &ca, &own, 24, false),
         ("old, but the signer is not known yet", &leaf, &hosts()[..], &fresh, &both, 25, true),
-        ("old, and the signer is known", &leaf, &hosts()[..], &fresh, &both, 26, false),
+        ("old, but agents may not have the signer", &leaf, &hosts()[..], &fresh, &both, 28, true),
+        ("in its last day", &leaf, &hosts()[..], &fresh, &both, 29, false),
+        ("old, and the signer is known", &leaf, &hosts()[..], &known, &all, 25, false),
         ("other names", &leaf, &hosts()[..1], &ca, &own, 1, false),
         ("its issuer has left", &leaf, &hosts()[..], &other, &others, 1, false),
         ("another key", &mismatched, &hosts()[..], &ca, &own, 1, false),

@@ -8,6 +8,7 @@ use windrose_api::cluster::ManagedCluster;
 use windrose_api::operator::APPLIED;
 use windrose_api::work::ManifestWork;
 use windrose_install::hub::Part;
+use windrose_install::takeover::INSTALLED;
 
 use super::Pass;
 use crate::health::Replicas;
@@ -28,7 +29,7 @@ impl Pass<'_> {
         }
         changed |= site.apply(self.hub.webhooks(ca)).await?;
         let applied = self.record.status.conditions.current(APPLIED, self.record.generation());
-        if changed || !applied.is_some_and(|it| it.is_true()) {
+        if changed || applied.is_none_or(|it| it.message != INSTALLED) {
             probe(&site.client, self.hub.namespace).await.map_err(Halt::Waits)?;
         }
         Ok(())

@@ -1,0 +1,92 @@
+//! `windrose migrate`. What to do is decided in [`windrose_install::takeover`].
+
+mod actions;
+mod survey;
+
+use anyhow::{Result, anyhow, ensure};
+use windrose_install::operator::Side;
+use windrose_install::takeover::{Step, plan};
+
+use crate::install::target::{Target, TargetOptions};
+use crate::output;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Migrate {
+    /// What to take over: the ClusterManager's hub, or the Klusterlets' agents
+    #[arg(value_enum)]
+    side: Side,
+    /// The image of the operator and of all that it installs [default: the one it has, or else this version's]
+    #[arg(long)]
+    image: Option<String>,
+    /// Say which steps are left, and stop
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    target: TargetOptions,
+}
+
+impl Migrate {
+    pub(crate) async fn run(self) -> Result<()> {
+        let target = self.target.connect().await?;
+        let steps = self.steps(&target).await?;
+        if !steps.is_empty() {
+            self.describe(&target, &steps).await?;
+            if self.dry_run {
+                return Ok(());
+            }
+            if !self.yes {
+                output::confirm("Take it over?")?;
+            }
+            self.take(&target).await?;
+        }
+        output::line(format!("Windrose runs the {} on {}.", self.side.word(), target.server))
+    }
+
+    async fn steps(&self, target: &Target) -> Result<Vec<Step>> {
+        plan(&survey::take(target, self.side).await?, self.image.as_deref())
+            .map_err(|refusal| anyhow!(refusal))
+    }
+
+    async fn describe(&self, target: &Target, steps: &[Step]) -> Result<()> {
+        output::line(format!("On {}, these steps are left:", target.server))?;
+        for (number, step) in (1..).zip(steps) {
+            output::line(format!("  {number}. {}", step.title))?;
+            step.actions.iter().try_for_each(|action| output::line(format!("       {action}")))?;
+        }
+        let survey = survey::take(target, self.side).await?;
+        let ignored = survey.installations.ignored();
+        if !ignored.is_empty() {
+            output::line(format!("Windrose ignores {}.", ignored.join(", ")))?;
+        }
+        output::line(format!(
+            "The {} stays. Never delete it to remove OCM: that uninstalls the {}.",
+            self.side.crd().spec.names.kind,
+            self.side.word()
+        ))
+    }
+
+    /// Each step is planned from a fresh survey, so a run may begin and end anywhere.
+    async fn take(&self, target: &Target) -> Result<()> {
+        let mut done = Vec::new();
+        while let Some(Step { title, actions, .. }) = self.steps(target).await?.into_iter().next() {
+            ensure!(
+                actions.is_empty() || !done.contains(&title),
+                "the step \"{title}\" has been undone; suspend whatever keeps OCM installed, as GitOps or OLM \
+                 does, and run this again"
+            );
+            for action in &actions {
+                actions::perform(target, action, self.image.as_deref()).await?;
+            }
+            let pending = async || {
+                Ok(self.steps(target).await?.into_iter().find(|it| it.title == title).map(|it| it.pending))
+            };
+            target.wait(pending).await?;
+            output::line(format!("Done: {title}"))?;
+            done.push(title);
+        }
+        Ok(())
+    }
+}
