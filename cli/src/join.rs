@@ -1,5 +1,7 @@
 //! `windrose join`.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -19,6 +21,9 @@ use windrose_install::operator::{Side, klusterlet};
 use crate::install::target::{Target, TargetOptions};
 use crate::output;
 
+/// In the agent's Secrets, the file of the driver grpc.
+const BROKER_ENTRY: &str = "config.yaml";
+
 #[derive(clap::Args)]
 pub(crate) struct Join {
     /// From `windrose cluster token`
@@ -33,6 +38,12 @@ pub(crate) struct Join {
     /// Where the operator and the agent send their spans, by OTLP over gRPC
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
+    /// Join through the hub's broker at this address, with no access to the hub's Kubernetes API
+    #[arg(long, value_name = "HOST:PORT", requires = "broker_ca")]
+    broker: Option<String>,
+    /// The PEM authorities of the broker's certificate
+    #[arg(long, value_name = "FILE", requires = "broker")]
+    broker_ca: Option<PathBuf>,
     /// Store the invitation for an agent that is installed some other way, and do no more
     #[arg(long, conflicts_with_all = ["cluster_name", "image", "otlp_endpoint"])]
     secret_only: bool,
@@ -52,6 +63,7 @@ impl Join {
         if let Some(name) = &self.cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--cluster-name {name} {why}"))?;
         }
+        let broker_config = self.broker_config(&invitation)?;
         let target = self.target.connect().await?;
         if !self.secret_only {
             target.check_no_other_operator(Side::Agent).await?;
@@ -59,13 +71,13 @@ impl Join {
         let existing = existing_klusterlet(&target).await?;
         let agent = existing.as_ref().map(|it| Agent::new("klusterlet", &it.spec));
         ensure!(
-            !agent.as_ref().is_some_and(Agent::uses_broker),
-            "nothing was changed: this cluster's agent joins through a broker, and an invitation names none"
+            self.broker.is_some() || !agent.as_ref().is_some_and(Agent::uses_broker),
+            "nothing was changed: this cluster's agent joins through a broker; give --broker and --broker-ca"
         );
         let home = agent.map_or(NAMESPACE, |it| it.namespace());
         self.check_same_membership(&target, existing.as_ref(), home, &invitation).await?;
         target.apply(&namespace(home, &[])).await?;
-        target.apply(&bootstrap_secret(home, &invitation)).await?;
+        target.apply(&bootstrap_secret(home, &invitation, broker_config)).await?;
         if self.secret_only {
             return Ok(());
         }
@@ -77,6 +89,13 @@ impl Join {
             tracing,
             ..KlusterletSpec::default()
         });
+        if self.broker.is_some() {
+            // The other settings go with it, or their defaults would replace them.
+            let mut settings =
+                json!(existing.as_ref().and_then(|it| it.spec.registration_configuration.as_ref()));
+            settings["registrationDriver"] = json!({"authType": "grpc"});
+            wanted.spec.registration_configuration = serde_json::from_value(settings)?;
+        }
         if let Some(Klusterlet { spec, .. }) = existing {
             wanted.spec.image = self.image.or(spec.image);
             wanted.spec.deploy_option = spec.deploy_option;
@@ -97,6 +116,23 @@ impl Join {
         }
     }
 
+    /// The file with which the agent first reaches the broker.
+    fn broker_config(&self, invitation: &Invitation) -> Result<Option<String>> {
+        let (Some(url), Some(file)) = (&self.broker, &self.broker_ca) else { return Ok(None) };
+        let has_port =
+            url.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+        ensure!(has_port && !url.contains(['/', '@']), "--broker {url} must be written as HOST:PORT");
+        let ca = std::fs::read(file).with_context(|| format!("reading {}", file.display()))?;
+        let ca = windrose_document::decode(&ca).with_context(|| format!("reading {}", file.display()))?;
+        ensure!(
+            ca.contains("BEGIN CERTIFICATE") && !ca.contains("PRIVATE KEY"),
+            "--broker-ca {} must hold PEM certificates, and no key",
+            file.display()
+        );
+        let config = json!({"url": url, "caData": BASE64_STANDARD.encode(&*ca), "token": invitation.token});
+        Ok(Some(config.to_string()))
+    }
+
     /// Under another hub or another name, the agent would evict all that it has applied.
     async fn check_same_membership(
         &self,
@@ -115,6 +151,14 @@ impl Join {
             "nothing was changed: this cluster's hub is {}, not {invited}; {ADVICE}",
             servers.join(", ")
         );
+        if let Some(broker) = &self.broker {
+            let joined = stored(target, home, HUB_SECRET, BROKER_ENTRY).await?;
+            let is_same = match joined {
+                Some(config) => config.split(['"', '\'', ' ', '\n']).any(|word| word == broker),
+                None => stored(target, home, HUB_SECRET, "tls.crt").await?.is_none(),
+            };
+            ensure!(is_same, "nothing was changed: this cluster has not joined through {broker}; {ADVICE}");
+        }
         let name = match existing.and_then(|it| it.spec.cluster_name.clone()) {
             Some(name) => Some(name),
             None => stored(target, home, HUB_SECRET, "cluster-name").await?,
@@ -154,7 +198,9 @@ fn pending(klusterlet: &Klusterlet) -> Option<String> {
     })
 }
 
-fn bootstrap_secret(namespace: &str, Invitation { server, ca, token }: &Invitation) -> Object {
+/// Behind a broker, the kubeconfig only tells add-ons where the hub is.
+fn bootstrap_secret(namespace: &str, invitation: &Invitation, broker_config: Option<String>) -> Object {
+    let Invitation { server, ca, token } = invitation;
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
@@ -163,6 +209,8 @@ fn bootstrap_secret(namespace: &str, Invitation { server, ca, token }: &Invitati
         "contexts": [{"name": "bootstrap", "context": {"cluster": "hub", "user": "bootstrap"}}],
         "current-context": "bootstrap",
     });
-    let data = Some([("kubeconfig".to_owned(), ByteString(kubeconfig.to_string().into()))].into());
+    let entries = [("kubeconfig", Some(kubeconfig.to_string())), (BROKER_ENTRY, broker_config)];
+    let data = entries.into_iter().filter_map(|(key, text)| Some((key.to_owned(), ByteString(text?.into()))));
+    let data = Some(data.collect());
     Object::of(&Secret { metadata: meta(namespace, BOOTSTRAP_SECRET), data, ..Secret::default() })
 }

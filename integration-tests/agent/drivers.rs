@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
-use windrose_sandbox::{Certificate, Lab, Launch, Process, Tool};
+use windrose_sandbox::{Certificate, Lab, Launch, Process, SYSTEM_NAMESPACE, Tool};
 
 use crate::support::BINARY;
 
@@ -66,6 +66,7 @@ impl Brokers {
     pub(crate) fn replica(&self, address: SocketAddr, kubeconfig: &Path) -> Launch {
         let launch = self.lab.windrose(&format!("broker-{}", address.port()), BINARY, ["serve", "broker"]);
         (launch.unwrap().flag("--kubeconfig", kubeconfig).flag("--listen", address.to_string()))
+            .flag("--namespace", SYSTEM_NAMESPACE)
             .flag("--tls-cert-file", &self.serving.cert_file)
             .flag("--tls-private-key-file", &self.serving.key_file)
             .flag("--client-ca-file", &self.signer[0])
@@ -73,6 +74,11 @@ impl Brokers {
 
     /// It speaks TLS only, believes any user name, and has the access rules that the manual gives.
     pub(crate) async fn mosquitto(&self, address: SocketAddr) -> Result<Process> {
+        self.mosquitto_with(address, "allow_anonymous true").await
+    }
+
+    /// The same with this setting for whom it lets in.
+    pub(crate) async fn mosquitto_with(&self, address: SocketAddr, admission: &str) -> Result<Process> {
         let (name, Certificate { cert_file, key_file, .. }) =
             (format!("mosquitto-{}", address.port()), &self.serving);
         let manual = include_str!("../../docs/delivery.md");
@@ -80,7 +86,7 @@ impl Brokers {
         // Started by root, it would turn into a user who cannot read the key.
         let settings = format!(
             "listener {} 127.0.0.1\ncertfile {}\nkeyfile {}\nacl_file {}\n\
-             allow_anonymous true\nset_tcp_nodelay true\nuser root\n",
+             {admission}\nset_tcp_nodelay true\nuser root\n",
             address.port(),
             cert_file.display(),
             key_file.display(),
@@ -105,7 +111,7 @@ impl Brokers {
         self.file(&format!("brokerHost: {address}\ncaFile: {authority}\nusername: {user}\n{topics}\n"))
     }
 
-    fn file(&self, content: &str) -> PathBuf {
+    pub(crate) fn file(&self, content: &str) -> PathBuf {
         let path = self.lab.scratch().join(format!("{:x}.conf", fastrand::u64(..)));
         std::fs::write(&path, content).unwrap();
         path

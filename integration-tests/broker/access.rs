@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::Code;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use windrose_certs::{Authority, PrivateKey, Subject};
 use windrose_cloudevents::resync::{Held, SpecResync};
 use windrose_cloudevents::work::{Delivery, Presence, Report};
 use windrose_cloudevents::{self as cloudevents, Action, DataType, Event};
@@ -13,9 +16,10 @@ use windrose_proto::cloudevents::SubscriptionRequest;
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
 
 use super::{agent_of, client};
-use crate::agent::case::{Case, Work};
+use crate::agent::case::{Case, Work, requests};
 use crate::agent::drivers::Driver;
-use crate::support::{PATIENCE, condition};
+use crate::agent::objects::RBAC_API;
+use crate::support::{PATIENCE, condition, eventually};
 
 /// A report on the work, with one condition that holds.
 async fn report(case: &Case, work: &Work<'_>, condition: &str) -> Report {
@@ -84,6 +88,55 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
     mine.set_manifests(&[&own.map("a", "2")]).await;
     assert_eq!(publish(late.event(Action::Update, "me", own.name)).await, None);
     assert_eq!(own.hub.get(&mine.object).await["status"], stored["status"]);
+}
+
+#[tokio::test]
+async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
+    let case = Case::new(Driver::Grpc, "bound").await;
+    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "windrose-agent"});
+    let subjects = json!([{"kind": "Group", "name": "bound"}]);
+    let binding =
+        case.object(RBAC_API, "RoleBinding", "bound", json!({"roleRef": role, "subjects": subjects}));
+    case.hub.create(&binding).await;
+    let replica = brokers.replica(address, case.world.broker.kubeconfig()).start().await.unwrap();
+    let connect = |mut config: Value| {
+        (config["url"], config["caFile"]) = (json!(address), json!(brokers.serving.ca_file));
+        client(&brokers.file(&config.to_string()))
+    };
+    let member_of = |group: &str| {
+        let [signer, signer_key] = brokers.signer.each_ref().map(|it| std::fs::read(it).unwrap());
+        let (key, hour) = (PrivateKey::generate().unwrap(), SignedDuration::from_hours(1));
+        let subject = Subject { user: "someone".into(), groups: vec![group.into()], units: Vec::new() };
+        let (request, signer) = (key.request(&subject, &[]).unwrap(), Authority::parse(&signer, &signer_key));
+        let issued = signer.unwrap().issue_for(request.as_bytes(), &[], Timestamp::now(), hour).unwrap();
+        connect(
+            json!({"clientCertFile": brokers.file(&issued), "clientKeyFile": brokers.file(&key.to_pem())}),
+        )
+    };
+    let (grpc, role) = (member_of("bound"), agent_of(case.name));
+    let mut events = grpc.subscribe(&role, DataType::Works).await.unwrap();
+    let work = case.work(&[&case.map("a", "1")], json!({})).await;
+    timeout(PATIENCE, events.next()).await.unwrap().unwrap();
+    let applied = report(&case, &work, "Applied").await.event(Action::Update, "me", case.name);
+    grpc.publish(applied.clone()).await.unwrap();
+    assert_eq!(requests(&replica, &["POST"]).await, 0);
+    // No binding gives this group its rights.
+    member_of("system:masters").subscribe(&role, DataType::Works).await.unwrap();
+    assert_eq!(requests(&replica, &["POST"]).await, 1);
+
+    case.hub.delete(&binding).await;
+    let refusal =
+        eventually(async || grpc.publish(applied.clone()).await.err().context("it may report")).await;
+    work.set_manifests(&[&case.map("a", "2")]).await;
+    assert_eq!([refusal.code(), events.next().await.unwrap_err().code()], [Code::PermissionDenied; 2]);
+
+    // A token's file is read for each call.
+    let file = brokers.file("expired");
+    let grpc = connect(json!({"tokenFile": file}));
+    assert_eq!(grpc.subscribe(&role, DataType::Works).await.err().unwrap().code(), Code::Unauthenticated);
+    std::fs::write(&file, format!("{}\n", case.on_hub.token())).unwrap();
+    grpc.subscribe(&role, DataType::Works).await.unwrap();
 }
 
 #[tokio::test]

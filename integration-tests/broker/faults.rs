@@ -49,7 +49,7 @@ async fn replica(case: &Case) -> (SocketAddr, Process) {
     (address, case.world.brokers.replica(address, case.world.broker.kubeconfig()).start().await.unwrap())
 }
 
-fn unready() -> Value {
+pub(super) fn unready() -> Value {
     json!({"conditions": [{"type": "Ready", "status": "False"}]})
 }
 

@@ -12,6 +12,7 @@ use windrose_cloudevents::{Action, DataType, Grpc, object, refusal_in};
 use windrose_install::{Identity, Service};
 use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
 
+use super::rotation::{TRUSTED, an_agent_outlives_its_authority};
 use super::{agent_of, client, until_logged};
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
@@ -43,7 +44,8 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .unwrap();
     let (brokers, address) = (Brokers::new(lab).unwrap(), lab.address().unwrap());
     let account = plane.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
-    let broker = brokers.replica(address, account.kubeconfig()).start().await.unwrap();
+    let broker = sandbox.jaeger().collect_from(brokers.replica(address, account.kubeconfig()));
+    let broker = broker.start().await.unwrap();
     let registration =
         plane.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
     // The sandbox's own replica has no signer, so this one must not share the requests with it.
@@ -54,6 +56,8 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
             .flag("--listen", lab.address().unwrap().to_string())
             // With their backdating, such certificates are due for renewal within seconds.
             .args(["--enabled-registration-drivers=csr,grpc", "--grpc-signing-duration=85s"])
+            .args(["--feature-gates=ManagedClusterAutoApproval=true"])
+            .flag("--auto-approved-grpc-users", format!("system:serviceaccount:{SYSTEM_NAMESPACE}:{TRUSTED}"))
             .flag("--grpc-ca-file", &brokers.signer[0])
             .flag("--grpc-key-file", &brokers.signer[1])
             .start()
@@ -71,7 +75,8 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some("windrose-agent-edge".into());
     let (on_cluster, dir) =
         (sandbox.clusters()[0].admit(&identity).await.unwrap(), lab.scratch().join("edge-credentials"));
-    let agent = (lab.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap())
+    let agent = lab.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap();
+    let agent = (sandbox.jaeger().collect_from(agent))
         .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
         .args([
             "--addon-kubeclient-registration-auth=token",
@@ -100,6 +105,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     assert_eq!(joined["spec"]["managedClusterClientConfigs"][0]["url"], "https://edge.example");
     assert!(joined["status"]["version"]["kubernetes"].is_string());
     scene.deploy("first").await;
+    scene.traces_it("first").await;
     scene.keeps_its_lease_and_renews_its_certificate().await;
     scene.gets_credentials_for_an_add_on().await;
     scene.speaks_for_no_other_cluster().await;
@@ -124,6 +130,9 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     .await;
     scene.hub.merge(&work("second"), json!({"metadata": {"labels": {"changed": "yes"}}})).await;
     assert!(works.next().await.is_err());
+
+    agent.kill();
+    an_agent_outlives_its_authority(sandbox, &brokers, &account).await;
 }
 
 fn managed_cluster(name: &str) -> Value {
@@ -152,6 +161,25 @@ impl Scene<'_> {
     async fn deploy(&self, name: &str) {
         self.hub.create(&work(name)).await;
         self.hub.until(&work(name), |it| holds(it, "Available")).await;
+    }
+
+    async fn traces_it(&self, name: &str) {
+        let stamp = self.hub.get(&work(name)).await["status"]["traceparent"].take();
+        let id = stamp.as_str().unwrap().split('-').nth(1).unwrap();
+        eventually(async || {
+            let trace = self.sandbox.jaeger().trace(id).await?;
+            let span = |name: &str| {
+                let mut spans = trace["spans"].as_array().into_iter().flatten();
+                spans
+                    .find(|it| it["operationName"] == format!("{NAME}: {name}"))
+                    .with_context(|| trace.to_string())
+            };
+            for pair in ["send ManifestWork", "apply ManifestWork", "store status"].windows(2) {
+                assert_eq!(span(pair[1])?["references"][0]["spanID"], span(pair[0])?["spanID"], "{pair:?}");
+            }
+            Ok(())
+        })
+        .await;
     }
 
     async fn keeps_its_lease_and_renews_its_certificate(&self) {

@@ -3,8 +3,11 @@
 //! The agent's own tests run through it too.
 
 mod access;
+mod dialling;
 mod faults;
 mod joining;
+mod relay;
+mod rotation;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,7 +28,7 @@ fn agent_of(cluster: &str) -> Role {
 }
 
 /// Returns the first line of the log that has one of these texts.
-async fn until_logged(process: &Process, texts: &[&str]) -> String {
+pub(crate) async fn until_logged(process: &Process, texts: &[&str]) -> String {
     eventually(async || {
         let log = process.log();
         let line = log.lines().find(|line| texts.iter().any(|text| line.contains(text)));

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
+use tonic::metadata::MetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
@@ -25,6 +26,8 @@ use crate::{DataType, Event, Role};
 pub const SUBSCRIPTION_HEADER: &str = "subscription-id";
 /// The response header by which a server promises to mark the end of each resync that has a ticket.
 pub const MARKS_ENDS_HEADER: &str = "windrose-resync-end";
+/// On a subscription it asks for the authorities that may sign the server's certificate. The response has them.
+pub const AUTHORITIES_HEADER: &str = "windrose-authorities-bin";
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
@@ -91,6 +94,16 @@ impl Grpc {
             patience: self.config.server_healthiness_timeout,
             marks_ends,
         })
+    }
+
+    /// The authorities that may sign the server's certificate, as PEM, if it names any.
+    pub async fn authorities(&self, cluster: &str) -> Result<Option<Vec<u8>>, Status> {
+        let (cluster_name, data_type) = (cluster.to_owned(), DataType::Clusters.name().to_owned());
+        let mut request =
+            self.request(SubscriptionRequest { source: String::new(), cluster_name, data_type })?;
+        request.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(b"?"));
+        let response = in_time(self.client.clone().subscribe(request)).await?;
+        Ok(response.metadata().get_bin(AUTHORITIES_HEADER).and_then(|it| it.to_bytes().ok()).map(Vec::from))
     }
 
     fn request<T>(&self, message: T) -> Result<Request<T>, Status> {

@@ -18,7 +18,9 @@ pub mod work;
 
 pub use driver::{Driver, Inbox, Publisher, RECONNECT, Role};
 pub use event::{Event, Malformed};
-pub use grpc::{Grpc, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription, refusal, refusal_in};
+pub use grpc::{
+    AUTHORITIES_HEADER, Grpc, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription, refusal, refusal_in,
+};
 pub use kind::{Action, DataType, EventType, Part};
 
 /// The id of the source that serves the hub's own objects.

@@ -11,7 +11,6 @@ use jiff::Timestamp;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use windrose_certs::Certificate;
 use windrose_proto::cloudevents::cloud_event_service_server::CloudEventServiceServer;
@@ -20,7 +19,7 @@ use windrose_telemetry::Gate;
 use crate::access::Identity;
 use crate::options::Settings;
 use crate::service::{Broker, Service};
-use crate::tls::Tls;
+use crate::tls::{Credentials, Tls};
 
 /// A whole fleet dials at once when a replica dies. The kernel caps it at its own limit.
 const BACKLOG: u32 = 16_384;
@@ -36,6 +35,8 @@ pub(crate) struct Peer {
     pub epoch: i64,
     /// Who its certificate says that it is.
     pub certified: Option<Arc<Identity>>,
+    /// What it is told if it asks whom to trust.
+    pub authorities: Option<Arc<[u8]>>,
 }
 
 /// Serves for as long as it is polled. Dropping it closes every connection.
@@ -56,9 +57,9 @@ pub(crate) async fn serve(
     for number in 0.. {
         match listener.accept().await {
             Ok((tcp, from)) => {
-                let (acceptor, shared) = (tls.acceptor(), shared.clone());
+                let (credentials, shared) = (tls.credentials(), shared.clone());
                 connections.spawn(async move {
-                    if let Err(error) = attend(tcp, acceptor, number, &shared.0, &shared.1).await {
+                    if let Err(error) = attend(tcp, credentials, number, &shared.0, &shared.1).await {
                         tracing::debug!(%from, error = format!("{error:#}"), "a connection has ended");
                     }
                 });
@@ -83,13 +84,13 @@ fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
 
 async fn attend(
     tcp: TcpStream,
-    acceptor: TlsAcceptor,
+    credentials: Arc<Credentials>,
     connection: u64,
     settings: &Settings,
     service: &CloudEventServiceServer<Service>,
 ) -> Result<()> {
     tcp.set_nodelay(true)?;
-    let stream = Box::pin(timeout(settings.handshake_deadline, acceptor.accept(tcp))).await??;
+    let stream = Box::pin(timeout(settings.handshake_deadline, credentials.acceptor.accept(tcp))).await??;
     let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let certificate = shown.map(|der| Certificate::of_der(der)).transpose()?;
     // A connection does not outlive its certificate. The agent comes back with the one that it has by then.
@@ -102,7 +103,10 @@ async fn attend(
         connection,
         epoch: Timestamp::now().as_millisecond(),
         certified: certificate.map(|it| Identity::new(it.subject.user, it.subject.groups)),
+        authorities: credentials.authorities.clone(),
     };
+    // The files are read every second, and each reading would otherwise last as long as its connections.
+    drop(credentials);
     let service = service.clone();
     let calls = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer.clone());

@@ -7,14 +7,15 @@ use futures::stream::{self, BoxStream};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tonic::metadata::MetadataValue;
 use tonic::{Request, Response, Status};
 use windrose_api::cluster::check_cluster_name;
 use windrose_cloudevents::resync::SpecResync;
 use windrose_cloudevents::work::Report;
 use windrose_cloudevents::{
-    Action, DataType, Event, HUB_SOURCE, MARKS_ENDS_HEADER, Malformed, Part, SUBSCRIPTION_HEADER, object,
-    refusal,
+    AUTHORITIES_HEADER, Action, DataType, Event, HUB_SOURCE, MARKS_ENDS_HEADER, Malformed, Part,
+    SUBSCRIPTION_HEADER, object, refusal,
 };
 use windrose_proto::cloudevents::cloud_event_service_server::CloudEventService;
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
@@ -50,6 +51,8 @@ struct Subscriber {
     broker: Arc<Broker>,
     credentials: Credentials,
     feed: Feed,
+    /// A client may count nothing but heartbeats, so events do not put the next one off.
+    last_beat: Instant,
 }
 
 #[tonic::async_trait]
@@ -88,20 +91,30 @@ impl CloudEventService for Service {
         broker.access.require(&who, cluster, &Right::to_follow(data, cluster)).await?;
         // The line is open before the header goes out, so no answer to a resync can miss it.
         let plug = broker.lines.open(cluster, data, Some(Reader { user: who.user.clone(), connection }));
-        let subscriber =
-            Subscriber { broker: broker.clone(), credentials, feed: Feed::new(source, HUB_SOURCE, plug) };
+        let subscriber = Subscriber {
+            broker: broker.clone(),
+            credentials,
+            feed: Feed::new(source, HUB_SOURCE, plug),
+            last_beat: Instant::now(),
+        };
         let events = stream::try_unfold(subscriber, |mut it| async { Ok(Some((it.next().await?, it))) });
         let mut response = Response::new(Box::pin(events) as Self::SubscribeStream);
         response.metadata_mut().insert(SUBSCRIPTION_HEADER, fastrand::u64(..).into());
         response.metadata_mut().insert(MARKS_ENDS_HEADER, 1.into());
+        let authorities = request.extensions().get::<Peer>().and_then(|it| it.authorities.as_deref());
+        if let Some(bundle) = authorities.filter(|_| request.metadata().contains_key(AUTHORITIES_HEADER)) {
+            response.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(bundle));
+        }
         Ok(response)
     }
 }
 
 impl Subscriber {
     async fn next(&mut self) -> Result<CloudEvent, Status> {
-        let Ok(event) = timeout(self.broker.heartbeat.unwrap_or(Duration::MAX), self.feed.next()).await
-        else {
+        let left = self.broker.heartbeat.unwrap_or(Duration::MAX).saturating_sub(self.last_beat.elapsed());
+        let event = if left.is_zero() { None } else { timeout(left, self.feed.next()).await.ok() };
+        let Some(event) = event else {
+            self.last_beat = Instant::now();
             return Ok(Event::heartbeat());
         };
         // A right that is withdrawn ends the stream before its next event.

@@ -6,16 +6,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use pem::{EncodeConfig, LineEnding, Pem};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier};
 use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 /// The least time between two readings of the files.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// It travels in a header, of which a client takes 16 KiB.
+const MAX_BUNDLE_BYTES: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct TlsSettings {
@@ -30,32 +34,40 @@ pub(crate) struct TlsSettings {
 
 pub(crate) struct Tls {
     settings: TlsSettings,
-    config: Arc<ServerConfig>,
+    current: Arc<Credentials>,
     read: Instant,
+}
+
+/// What the files held at one time.
+pub(crate) struct Credentials {
+    pub acceptor: TlsAcceptor,
+    /// The clients' authorities as PEM, if one of them has signed our certificate too. The next one
+    /// to do so will then be among them first.
+    pub authorities: Option<Arc<[u8]>>,
 }
 
 impl Tls {
     pub(crate) fn load(settings: TlsSettings) -> Result<Self> {
-        Ok(Self { config: settings.read()?, settings, read: Instant::now() })
+        Ok(Self { current: settings.read()?, settings, read: Instant::now() })
     }
 
     /// Keeps the last good set while the files are being replaced.
-    pub(crate) fn acceptor(&mut self) -> TlsAcceptor {
+    pub(crate) fn credentials(&mut self) -> Arc<Credentials> {
         if self.read.elapsed() >= RELOAD_INTERVAL {
             self.read = Instant::now();
             match self.settings.read() {
-                Ok(config) => self.config = config,
+                Ok(current) => self.current = current,
                 Err(error) => {
                     tracing::warn!(error = format!("{error:#}"), "serving the previous certificate");
                 }
             }
         }
-        self.config.clone().into()
+        self.current.clone()
     }
 }
 
 impl TlsSettings {
-    fn read(&self) -> Result<Arc<ServerConfig>> {
+    fn read(&self) -> Result<Arc<Credentials>> {
         let reading = |path: &PathBuf| format!("reading {}", path.display());
         let certificates = |path: &PathBuf| -> Result<Vec<_>> {
             CertificateDer::pem_file_iter(path).and_then(Iterator::collect).with_context(|| reading(path))
@@ -70,7 +82,12 @@ impl TlsSettings {
         let chain = certificates(&self.certificate)?;
         let key = PrivateKeyDer::from_pem_file(&self.key).with_context(|| reading(&self.key))?;
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(certificates(&self.client_ca)?);
+        let authorities = certificates(&self.client_ca)?;
+        // Written anew, so that nothing else in the file, such as a key, is ever sent.
+        let blocks: Vec<_> = authorities.iter().map(|it| Pem::new("CERTIFICATE", it.to_vec())).collect();
+        let bundle = pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF));
+        roots.add_parsable_certificates(authorities);
+        let is_sent = bundle.len() <= MAX_BUNDLE_BYTES && is_signed_by(&chain, &roots, &crypto);
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto.clone());
         let clients = clients.allow_unauthenticated().build().with_context(|| reading(&self.client_ca))?;
         let versions =
@@ -83,6 +100,17 @@ impl TlsSettings {
         config.alpn_protocols = vec![b"h2".to_vec()];
         // Each connection shows its certificate anew.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-        Ok(Arc::new(config))
+        let authorities = is_sent.then(|| bundle.into_bytes().into());
+        Ok(Arc::new(Credentials { acceptor: Arc::new(config).into(), authorities }))
     }
+}
+
+fn is_signed_by(chain: &[CertificateDer<'_>], roots: &RootCertStore, crypto: &CryptoProvider) -> bool {
+    let [own, between @ ..] = chain else { return false };
+    let algorithms = crypto.signature_verification_algorithms.all;
+    ParsedCertificate::try_from(own)
+        .and_then(|own| {
+            verify_server_cert_signed_by_trust_anchor(&own, roots, between, UnixTime::now(), algorithms)
+        })
+        .is_ok()
 }

@@ -93,6 +93,7 @@ impl GrpcConfig {
         let mut file = json!({
             "url": self.url,
             "caData": self.certificates.authority_data()?,
+            "windroseFetchedCAFile": self.certificates.fetched_ca_file,
             "clientCertFile": certificate,
             "clientKeyFile": key,
             "serverHealthinessTimeout": text(self.server_healthiness_timeout),

@@ -16,6 +16,9 @@ use serde::Deserialize;
 pub struct Certificates {
     pub ca_file: Option<PathBuf>,
     pub ca_data: Option<String>,
+    /// Windrose's own: more authorities, from whenever this file exists.
+    #[serde(rename = "windroseFetchedCAFile")]
+    pub fetched_ca_file: Option<PathBuf>,
     pub client_cert_file: Option<PathBuf>,
     pub client_cert_data: Option<String>,
     pub client_key_file: Option<PathBuf>,
@@ -61,6 +64,8 @@ impl Certificates {
             Some(pem) => chain(&pem).context("the CA")?,
             None => rustls_native_certs::load_native_certs().certs,
         });
+        let fetched = self.fetched_ca_file.iter().flat_map(CertificateDer::pem_file_iter).flatten();
+        roots.add_parsable_certificates(fetched.flatten());
         ensure!(!roots.is_empty(), "there is no certificate authority to trust");
         #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
         let provider = rustls::crypto::ring::default_provider();

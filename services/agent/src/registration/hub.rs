@@ -14,7 +14,7 @@ use windrose_certs::Invitation;
 use windrose_cloudevents::config::GrpcConfig;
 
 use super::bridge;
-use super::store::{BROKER_CONFIG, CERTIFICATE, Entries, KEY, KUBECONFIG};
+use super::store::{BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, Entries, KEY, KUBECONFIG};
 
 #[derive(Clone)]
 pub(crate) struct Hub {
@@ -45,9 +45,12 @@ impl Hub {
         ))?)
     }
 
-    pub(super) fn of_broker(config: &Path, kubeconfig: Option<&Path>) -> anyhow::Result<Self> {
+    /// `dir` is where the credentials will be.
+    pub(super) fn of_broker(config: &Path, kubeconfig: Option<&Path>, dir: &Path) -> anyhow::Result<Self> {
         let address = kubeconfig.map(Self::of_file).transpose()?.map(|it| it.address).unwrap_or_default();
-        Ok(Self { door: Door::Broker(GrpcConfig::load(config)?.into()), address })
+        let mut config = GrpcConfig::load(config)?;
+        config.certificates.fetched_ca_file = Some(dir.join(BROKER_AUTHORITIES));
+        Ok(Self { door: Door::Broker(config.into()), address })
     }
 
     fn new(bootstrap: Kubeconfig) -> anyhow::Result<Self> {

@@ -14,7 +14,9 @@ use windrose_certs::{Certificate, Subject};
 use windrose_controller::{Key, Objects};
 
 use super::certificate::{AFTER_DENIAL, Petition, Refused};
-use super::store::{self, AGENT_NAME, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, Entries, KEY};
+use super::store::{
+    self, AGENT_NAME, BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, Entries, KEY,
+};
 use super::{Hub, RETRY, Registration};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -121,10 +123,26 @@ impl Registration<'_> {
                 .update(|it| it.retain(|key, _| ![BROKER_CONFIG, CERTIFICATE].contains(&&**key)))
                 .await?;
         }
+        self.recall_authorities(hub, &stored).await?;
         let bootstrap = hub.bootstrap_client(&identity.cluster).await?;
         self.announce(&bootstrap, &identity).await.context("creating the ManagedCluster")?;
         let stored = self.petition(&identity, hub).obtain(&bootstrap, &self.store, files).await?;
         Ok((Joined { identity, hub, is_new: true }, stored))
+    }
+
+    /// What one broker has sent says nothing about another.
+    async fn recall_authorities(&self, hub: &Hub, stored: &Entries) -> anyhow::Result<()> {
+        let (dir, name) = (&self.options.hub_kubeconfig_dir, BROKER_AUTHORITIES);
+        match stored.get(name) {
+            Some(bundle) if hub.has_issued(stored) => {
+                store::mirror(&[(name.into(), bundle.clone())].into(), dir)
+            }
+            None if !dir.join(name).exists() => Ok(()),
+            _ => {
+                store::mirror(&[(name.into(), Vec::new())].into(), dir)?;
+                self.store.update(|it| drop(it.remove(name))).await.map(drop)
+            }
+        }
     }
 
     /// The first hub that answers and has not denied the cluster, beginning with the present one.

@@ -19,7 +19,7 @@ use windrose_telemetry::Readiness;
 use super::certificate::{AFTER_DENIAL, Refused, sleep_until};
 use super::join::is_refusal;
 use super::report::Reporter;
-use super::store::{self, BROKER_CONFIG, CERTIFICATE, Entries, KUBECONFIG};
+use super::store::{self, CERTIFICATE, Entries, KUBECONFIG};
 use super::{Hub, Identity, RETRY, Registration, bridge, presence};
 
 const ROTATED: &str = "ClusterCertificateRotated";
@@ -83,8 +83,7 @@ impl Registration<'_> {
     pub(super) async fn member_client(&self, cluster: &str) -> anyhow::Result<Client> {
         let dir = &self.options.hub_kubeconfig_dir;
         if self.options.uses_broker() {
-            let file = self.options.grpc_config.clone().unwrap_or_else(|| dir.join(BROKER_CONFIG));
-            return bridge::client(GrpcConfig::load(&file)?.into(), cluster);
+            return bridge::client(GrpcConfig::load(&self.options.member_grpc_config())?.into(), cluster);
         }
         let config = windrose_controller::load_config(Some(&dir.join(KUBECONFIG))).await?;
         windrose_controller::connect_with(config, self.shared.hub_rate_limit())
@@ -121,6 +120,7 @@ impl Registration<'_> {
         };
         tokio::select! {
             why = follow => why,
+            never = self.follow_authorities(member), if self.options.uses_broker() => match never {},
             () = self.keep_certificate(member, &reporter) => "its certificate has expired",
             () = presence::keep(member, has_choice.then_some(patience)) => "the hub is out of reach",
             _ = member.until(is_denied), if has_choice => "the hub has denied the cluster",

@@ -15,6 +15,7 @@ mod options;
 mod presence;
 mod report;
 pub(crate) mod store;
+mod trust;
 
 use std::time::Duration;
 

@@ -61,7 +61,7 @@ pub(crate) struct RegistrationOptions {
     grpc_bootstrap_config: Option<PathBuf>,
     /// With grpc: the file to use once joined [default: the config.yaml that is stored]
     #[arg(long, value_name = "FILE")]
-    pub(super) grpc_config: Option<PathBuf>,
+    grpc_config: Option<PathBuf>,
     /// The mounted file is watched instead.
     #[arg(long = "bootstrap-kubeconfig-secret", hide = true)]
     _bootstrap_secret: Option<String>,
@@ -112,13 +112,17 @@ impl RegistrationOptions {
         self.registration_auth == "grpc"
     }
 
+    pub(super) fn member_grpc_config(&self) -> PathBuf {
+        self.grpc_config.clone().unwrap_or_else(|| self.hub_kubeconfig_dir.join(super::store::BROKER_CONFIG))
+    }
+
     pub(super) fn hubs(&self, multiple: bool) -> anyhow::Result<Vec<Hub>> {
         if self.uses_broker() {
             ensure!(!multiple, "the gate MultipleHubs cannot be used with --registration-auth=grpc");
             let config = self.grpc_bootstrap_config.as_ref().or(self.grpc_config.as_ref());
             let config = config.context("--registration-auth=grpc needs --grpc-bootstrap-config")?;
             let kubeconfig = self.bootstrap_kubeconfig.as_deref().filter(|file| file.exists());
-            return Ok(vec![Hub::of_broker(config, kubeconfig)?]);
+            return Ok(vec![Hub::of_broker(config, kubeconfig, &self.hub_kubeconfig_dir)?]);
         }
         match (&self.join, &self.bootstrap_kubeconfig, &self.bootstrap_kubeconfigs[..]) {
             (_, _, [] | [_]) if multiple => {

@@ -18,6 +18,8 @@ use windrose_controller::{Change, Guard, Key, Objects, Outcome, Watch};
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
 /// The file of the grpc driver. With it, the certificate is for the broker and not for the API server.
 pub(crate) const BROKER_CONFIG: &str = "config.yaml";
+/// The bundle that the broker has last sent.
+pub(crate) const BROKER_AUTHORITIES: &str = "broker-ca.crt";
 pub(crate) const CERTIFICATE: &str = "tls.crt";
 pub(crate) const KEY: &str = "tls.key";
 pub(crate) const CLUSTER_NAME: &str = "cluster-name";
@@ -95,7 +97,9 @@ fn entries(secret: Option<&Secret>) -> Entries {
 pub(super) fn mirror(entries: &Entries, dir: &Path) -> anyhow::Result<()> {
     let write = || -> std::io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-        for name in [KEY, CERTIFICATE, CLUSTER_NAME, AGENT_NAME, KUBECONFIG, BROKER_CONFIG] {
+        for name in
+            [KEY, CERTIFICATE, CLUSTER_NAME, AGENT_NAME, KUBECONFIG, BROKER_AUTHORITIES, BROKER_CONFIG]
+        {
             let (path, draft) = (dir.join(name), dir.join(format!(".{name}.new")));
             let Some(content) = entries.get(name).filter(|&new| fs::read(&path).ok().as_ref() != Some(new))
             else {

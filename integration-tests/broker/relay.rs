@@ -1,0 +1,80 @@
+//! A CloudEvents server that only passes events on, between sources and agents. It keeps none.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+use windrose_cloudevents::{Action, Event, Part, SUBSCRIPTION_HEADER};
+use windrose_proto::cloudevents::cloud_event_service_server::{CloudEventService, CloudEventServiceServer};
+use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
+
+pub(super) struct Relay {
+    pub(super) address: SocketAddr,
+    streams: Streams,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[derive(Clone, Default)]
+struct Streams(Arc<Mutex<Vec<Stream>>>);
+
+type Stream = (SubscriptionRequest, mpsc::UnboundedSender<CloudEvent>);
+
+impl Relay {
+    pub(super) fn start() -> Self {
+        let (incoming, streams) =
+            (TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap(), Streams::default());
+        let (address, service) =
+            (incoming.local_addr().unwrap(), CloudEventServiceServer::new(streams.clone()));
+        let task =
+            tokio::spawn(async { Server::builder().serve_with_incoming(service, incoming).await.unwrap() });
+        Self { address, streams, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// The ids of the sources that are subscribed.
+    pub(super) fn sources(&self) -> Vec<String> {
+        let streams = self.streams.0.lock();
+        let sources = streams.iter().filter(|(asked, to)| asked.cluster_name.is_empty() && !to.is_closed());
+        sources.map(|(asked, _)| asked.source.clone()).collect()
+    }
+
+    /// Ends every stream.
+    pub(super) fn hang_up(&self) {
+        self.streams.0.lock().clear();
+    }
+}
+
+#[tonic::async_trait]
+impl CloudEventService for Streams {
+    type SubscribeStream = BoxStream<'static, Result<CloudEvent, Status>>;
+
+    async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<()>, Status> {
+        let wire = request.into_inner().event.unwrap();
+        let event = Event::try_from(wire.clone()).unwrap();
+        let is_for_agents = (event.kind.part == Part::Spec) != (event.kind.action == Action::Resync);
+        for (SubscriptionRequest { cluster_name, .. }, to) in &*self.0.lock() {
+            let is_its_cluster = !cluster_name.is_empty() && ["", cluster_name].contains(&event.cluster());
+            if if is_for_agents { is_its_cluster } else { cluster_name.is_empty() } {
+                let _ = to.send(wire.clone());
+            }
+        }
+        Ok(Response::new(()))
+    }
+
+    async fn subscribe(
+        &self,
+        request: Request<SubscriptionRequest>,
+    ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let (sender, mut receiver) = mpsc::unbounded_channel();
+        self.0.lock().push((request.into_inner(), sender));
+        let events = stream::poll_fn(move |context| receiver.poll_recv(context).map(|it| it.map(Ok)));
+        let mut response = Response::new(Box::pin(events) as Self::SubscribeStream);
+        response.metadata_mut().insert(SUBSCRIPTION_HEADER, 1.into());
+        Ok(response)
+    }
+}

@@ -1,0 +1,67 @@
+//! Open Cluster Management's agents under Windrose's hub.
+
+use serde_json::{Value, json};
+use windrose_install::Identity;
+use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
+
+use super::scene::{GRPC, KUBE, Logs, MQTT, Scene, holds, until_exists};
+use crate::agent::objects::{WORK_API, global};
+use crate::broker::until_logged;
+use crate::support::{BINARY, Cli, config_map, eventually, upstream};
+
+fn work_agent(scene: &Scene, cluster: &str, driver: &str, config: &std::path::Path) -> Launch {
+    (scene.upstream(&format!("{cluster}-work"), "work agent", scene.plane(cluster)))
+        .args(["--spoke-cluster-name", cluster, "--agent-id", cluster, "--status-sync-interval=1s"])
+        .args(["--workload-source-driver", driver, "--cloudevents-client-id", cluster])
+        .flag("--workload-source-config", config)
+}
+
+#[tokio::test]
+async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
+    let Some(binaries) = upstream::binaries() else { return };
+    let options = Options { clusters: 0, broker: true, ..Options::new(BINARY) };
+    let scene = &Scene::new(Sandbox::start(&options, |_| {}).await.unwrap(), binaries).await;
+    let (sandbox, mut running) = (&scene.sandbox, Logs(Vec::new()));
+    let brokers = sandbox.brokers().unwrap();
+    // The broker shows an agent its own cluster's objects only, so a plain invitation does for that one.
+    for (name, driver, file) in [(GRPC, "grpc", "config.yaml"), (KUBE, "kube", "kubeconfig")] {
+        if name == KUBE {
+            scene.widen_invitations().await;
+        }
+        let agent = scene.upstream(&format!("{name}-registration"), "registration agent", scene.plane(name));
+        let agent = scene.joining(agent, name, (brokers.front().address(), brokers.ca_file())).await;
+        running.0.push(agent.spawn().unwrap());
+        eventually(async || {
+            let said =
+                Cli(sandbox).run(&format!("cluster accept {name}"), "").await.map_err(anyhow::Error::msg)?;
+            anyhow::ensure!(said.contains("windrose-bootstrap"), "it has approved no request: {said}");
+            Ok(())
+        })
+        .await;
+        scene.until_available(name).await;
+        until_exists(&scene.credentials(name).join(file)).await;
+        running.0.push(work_agent(scene, name, driver, &scene.credentials(name).join(file)).spawn().unwrap());
+    }
+    scene.rolls_out("as-works", &[KUBE, GRPC]).await;
+    scene.runs_an_add_on().await;
+
+    let (_mosquitto, config) = scene.mosquitto().await;
+    let account = sandbox.hub().admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let source = (sandbox.lab().windrose("source", BINARY, ["serve", "broker"]).unwrap())
+        .args(["--work-driver=mqtt", "--namespace", SYSTEM_NAMESPACE])
+        .flag("--work-driver-config", &config)
+        .flag("--kubeconfig", account.kubeconfig());
+    running.0.push(source.start().await.unwrap());
+    let spec = json!({"workload": {"manifests": [config_map("single", "1")]}});
+    let work =
+        global(WORK_API, "ManifestWork", "single", json!({"metadata": {"namespace": MQTT}, "spec": spec}));
+    scene.hub.create(&work).await;
+    until_logged(running.0.last().unwrap(), &["publishing works"]).await;
+    running.0.push(work_agent(scene, MQTT, "mqtt", &config).spawn().unwrap());
+    scene.hub.until(&work, |it| holds(it, "Available")).await;
+    scene.hub.delete(&work).await;
+    scene.hub.until(&work, Value::is_null).await;
+
+    sandbox.set_work_driver(WorkDriver::Broker).await.unwrap();
+    scene.rolls_out("directly", &[GRPC, MQTT]).await;
+}

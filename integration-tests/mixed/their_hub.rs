@@ -1,0 +1,79 @@
+//! Windrose's agents under Open Cluster Management's controllers and its gRPC server.
+//!
+//! The definitions and the admission on that hub stay Windrose's, as its programs carry none.
+
+use serde_json::json;
+use windrose_install::BOOTSTRAP_ACCOUNT;
+use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox};
+
+use super::scene::{AGENT_NAMESPACE, GRPC, KUBE, Logs, MQTT, Scene};
+use crate::agent::drivers::Brokers;
+use crate::support::{BINARY, upstream};
+
+fn agent(scene: &Scene, cluster: &str, half: Option<&str>) -> Launch {
+    (scene.sandbox.lab().windrose(cluster, BINARY, ["agent"].into_iter().chain(half)).unwrap())
+        .args(["--disable-leader-election", "--namespace", AGENT_NAMESPACE])
+        .flag("--spoke-kubeconfig", scene.plane(cluster).kubeconfig())
+}
+
+#[tokio::test]
+async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
+    let Some(binaries) = upstream::binaries() else { return };
+    // Its gRPC server listens on every address.
+    if !upstream::is_in_closed_network().await {
+        return;
+    }
+    let sandbox = Sandbox::start(&Options { clusters: 0, ..Options::new(BINARY) }, |_| {}).await.unwrap();
+    for service in ["registration", "placement", "fanout", "status", "addon"] {
+        sandbox.process(service).unwrap().stop().await.unwrap();
+    }
+    let scene = &Scene::new(sandbox, binaries).await;
+    let (lab, hub) = (scene.sandbox.lab(), scene.sandbox.hub());
+    let (Brokers { serving, signer, .. }, address) = (Brokers::new(lab).unwrap(), lab.address().unwrap());
+    let settings = json!({
+        "server_bind_port": address.port().to_string(),
+        "tls_cert_file": serving.cert_file, "tls_key_file": serving.key_file, "client_ca_file": signer[0],
+    });
+    let invited = format!("system:serviceaccount:{SYSTEM_NAMESPACE}:{BOOTSTRAP_ACCOUNT}");
+    let works = |name| {
+        let gates = "--feature-gates=ManifestWorkReplicaSet=true,CloudEventsDrivers=true";
+        scene.upstream(name, "work manager", hub).args([gates])
+    };
+    let controllers = [
+        (scene.upstream("registration", "registration controller", hub))
+            .args([
+                "--enabled-registration-drivers=csr,grpc",
+                "--feature-gates=ManagedClusterAutoApproval=true",
+            ])
+            .args(["--auto-approved-csr-users", &invited, "--auto-approved-grpc-users", &invited])
+            .flag("--grpc-ca-file", &signer[0])
+            .flag("--grpc-key-file", &signer[1]),
+        scene.upstream("placement", "placement controller", hub),
+        scene.upstream("addon", "addon manager", hub),
+        (scene.upstream("server", "server grpc", hub))
+            .flag("--server-config", scene.file("server.yaml", &settings.to_string())),
+        works("work"),
+    ];
+    let mut running = Logs(controllers.map(|it| it.spawn().unwrap()).into());
+    let replica_sets = running.0.len() - 1;
+
+    for name in [KUBE, GRPC] {
+        if name == GRPC {
+            scene.widen_invitations().await;
+        }
+        let joining = scene.joining(agent(scene, name, None), name, (address, &serving.ca_file)).await;
+        running.0.push(joining.spawn().unwrap());
+        scene.until_available(name).await;
+    }
+    scene.rolls_out("as-works", &[KUBE, GRPC]).await;
+    scene.runs_an_add_on().await;
+
+    running.0[replica_sets].kill();
+    let (_mosquitto, config) = scene.mosquitto().await;
+    let by_mqtt = agent(scene, MQTT, Some("work")).args(["--spoke-cluster-name", MQTT]);
+    let by_mqtt = by_mqtt.args(["--workload-source-driver=mqtt"]).flag("--workload-source-config", &config);
+    running.0.push(by_mqtt.start().await.unwrap());
+    let source = works("source").args(["--work-driver=mqtt", "--cloudevents-client-id=work-controller"]);
+    running.0.push(source.flag("--work-driver-config", &config).spawn().unwrap());
+    scene.rolls_out("directly", &[MQTT]).await;
+}

@@ -1,0 +1,50 @@
+//! Open Cluster Management's own programs, for the tests that run beside them.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::{env, fs, thread};
+
+use tokio::process::Command;
+use windrose_sandbox::Tool;
+
+const VARIABLE: &str = "WINDROSE_OCM_BINARIES";
+/// The network that the test was started in.
+const OUTSIDE: &str = "WINDROSE_TEST_OUTER_NETWORK";
+/// Every Service's address becomes one of our own, on which a pod's process can listen.
+const SET_UP: &str =
+    r#"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && ip route add local 192.0.2.0/24 dev lo && exec "$@""#;
+
+/// The folder that holds them. Without one, this says that the calling test is skipped.
+pub(crate) fn binaries() -> Option<PathBuf> {
+    let Some(folder) = env::var_os(VARIABLE) else {
+        // Past the harness, which shows nothing of a test that passes.
+        let test = thread::current().name().unwrap_or("a test").to_owned();
+        writeln!(std::io::stderr(), "{test} is skipped: {VARIABLE} names no folder of OCM's programs")
+            .unwrap();
+        return None;
+    };
+    Some(fs::canonicalize(folder).unwrap_or_else(|error| panic!("{VARIABLE}: {error}")))
+}
+
+/// Outside, this runs the calling test again in a network with no way out, and returns false once that
+/// has passed. Some of the programs listen on every address, and API servers dial Services.
+pub(crate) async fn is_in_closed_network() -> bool {
+    let network = fs::read_link("/proc/self/ns/net").unwrap();
+    if env::var_os(OUTSIDE).is_some_and(|it| it != network) {
+        return true;
+    }
+    for tool in
+        [Tool::Etcd, Tool::ApiServer, Tool::ControllerManager, Tool::Kubectl, Tool::Jaeger, Tool::Mosquitto]
+    {
+        tool.find().await.unwrap();
+    }
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--map-root-user", "sh", "-c", SET_UP, "sh"]).arg(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(OUTSIDE, network);
+    let child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().expect("the test needs unshare");
+    let output = child.wait_with_output().await.unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && printed.contains(" 1 passed"), "{printed}");
+    false
+}
