@@ -101,8 +101,11 @@ async fn main() -> Result<()> {
     };
     let restart = meter.phase("SIGKILL and restart of the broker", restart).await?;
     ensure!(rollout.has_succeeded().await?, "the restart has cost the rollout its success");
-    let removal = meter.phase("removal", rollout.delete()).await?;
-    ensure!(removal.agents.removed == size, "it is gone, but agents removed {}", removal.agents.removed);
+    let removal = async {
+        rollout.delete().await?;
+        until("the agents to remove it", async || Ok(tally.counts().removed >= size)).await
+    };
+    meter.phase("removal", removal).await?;
 
     let each = |bytes: u64| bytes as f64 / 1024.0 / size as f64;
     println!("\n== {size} agents, driver {} ==", arguments.driver);

@@ -103,6 +103,8 @@ pub struct Sandbox {
     control: Option<Control>,
     binary: PathBuf,
     gateway: SocketAddr,
+    /// The gateway's and every service's.
+    tls: Certificate,
     ca_file: PathBuf,
     user: Credentials,
     clusters: Vec<ControlPlane>,
@@ -180,6 +182,7 @@ impl Sandbox {
             control: None,
             binary: options.binary.clone(),
             gateway: lab.address()?,
+            tls: lab.certificate("windrose")?,
             ca_file: lab.home().file("ca.crt")?,
             user: hub.service_account(SYSTEM_NAMESPACE, fleet::USER).await?,
             clusters,
@@ -190,14 +193,10 @@ impl Sandbox {
     }
 
     async fn start_windrose(&mut self, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
-        let webhook_tls = self.lab.certificate("webhook")?;
         let announce = |process: &Process| report(Step::Process(process.name()));
         let firsts = Part::all().filter_map(|part| self.slots_of(part).next());
         let services = try_join_all(firsts.map(async |slot| {
-            let launch = self.prepare_replica(slot)?;
-            let launch =
-                if slot.part == Service::Webhook.into() { with_tls(launch, &webhook_tls) } else { launch };
-            let process = launch.start().await?;
+            let process = self.prepare_replica(slot)?.start().await?;
             announce(slot.process.get_or_init(|| process));
             anyhow::Ok(())
         }));
@@ -206,7 +205,7 @@ impl Sandbox {
         self.processes.push(gateway);
 
         let webhook = self.service_address(Service::Webhook).context("the webhook has no address")?;
-        self.enforce_admission(webhook, &webhook_tls.ca_file).await?;
+        self.enforce_admission(webhook, &self.tls.ca_file).await?;
         let agents =
             (1..).zip(&self.clusters).map(async |(number, it)| self.join(number, it).await.inspect(announce));
         let agents = try_join_all(agents).await?;
@@ -215,13 +214,14 @@ impl Sandbox {
     }
 
     fn prepare_gateway(&self) -> Result<Launch> {
-        let tls = self.lab.certificate("gateway")?;
+        let tls = &self.tls;
         write_private(&self.ca_file, fs::read(&tls.ca_file)?)?;
         let launch = self.lab.windrose("gateway", &self.binary, ["serve", "gateway"])?;
-        let launch = with_tls(launch.flag("--listen", self.gateway.to_string()), &tls);
+        let launch = with_tls(launch.flag("--listen", self.gateway.to_string()), tls)
+            .flag("--backend-ca-file", &tls.ca_file);
         let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service.into()));
         Ok(backends.fold(self.jaeger.collect_from(launch), |launch, slot| {
-            launch.flag("--backend", format!("{}=http://{}", slot.part.name(), slot.address))
+            launch.flag("--backend", format!("{}=https://{}", slot.part.name(), slot.address))
         }))
     }
 
@@ -255,7 +255,7 @@ impl Sandbox {
         self.user.token()
     }
 
-    /// Where the first replica of a part listens. A service serves plain gRPC there, bypassing the gateway.
+    /// Where the first replica of a part listens. A service has the certificate of [`Self::ca_file`] there.
     pub fn service_address(&self, part: impl Into<Part>) -> Option<SocketAddr> {
         self.slots_of(part.into()).next().map(|slot| slot.address)
     }

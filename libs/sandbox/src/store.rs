@@ -60,16 +60,18 @@ impl Store {
     pub async fn contents(&self) -> Result<Contents> {
         let (mut contents, mut from) = (Contents::new(), vec![0]);
         loop {
-            let request = Request::new(model::RangeRequest { key: from, range_end: vec![0], limit: PAGE });
-            let (mut etcd, path) = (self.ready().await?, PathAndQuery::from_static(model::RANGE));
-            let page: model::RangeResponse =
-                etcd.unary(request, path, ProstCodec::default()).await?.into_inner();
+            let page = self.range(from, vec![0]).await?;
             let Some(last) = page.kvs.last() else { return Ok(contents) };
             from = [&last.key[..], &[0]].concat();
             let sizes =
                 page.kvs.iter().map(|it| (String::from_utf8_lossy(&it.key).into_owned(), it.value.len()));
             contents.extend(sizes);
         }
+    }
+
+    /// That of the latest write.
+    pub async fn revision(&self) -> Result<i64> {
+        Ok(self.range(vec![0], Vec::new()).await?.header.context("etcd sent no revision")?.revision)
     }
 
     /// Makes etcd forget what came before `revision`, as API servers do every five minutes.
@@ -82,6 +84,12 @@ impl Store {
             }
             outcome => outcome.map(drop).context("cannot compact etcd"),
         }
+    }
+
+    async fn range(&self, key: Vec<u8>, range_end: Vec<u8>) -> Result<model::RangeResponse> {
+        let request = Request::new(model::RangeRequest { key, range_end, limit: PAGE });
+        let (mut etcd, path) = (self.ready().await?, PathAndQuery::from_static(model::RANGE));
+        Ok(etcd.unary(request, path, ProstCodec::default()).await?.into_inner())
     }
 
     async fn ready(&self) -> Result<Grpc<Channel>> {

@@ -89,7 +89,7 @@ impl Agent {
         *self.task.lock() = Some(AbortOnDropHandle::new(tokio::spawn(async move { cluster.run().await })));
     }
 
-    /// A stalled agent keeps its connection, and reads nothing from its stream.
+    /// A stalled agent keeps its connection, and stops at the next event that it receives.
     pub fn set_stalled(&self, is_stalled: bool) {
         self.cluster.is_stalled.send_replace(is_stalled);
     }
@@ -133,6 +133,9 @@ impl Cluster {
         let mut is_stalled = self.is_stalled.subscribe();
         loop {
             let event = inbox.next().await?;
+            if event.resource_id().is_ok() {
+                self.tell(Deed::Received);
+            }
             is_stalled.wait_for(|is_stalled| !is_stalled).await?;
             self.receive(&event)?;
             self.has_news.notify_one();
@@ -152,7 +155,6 @@ impl Cluster {
             self.tell(Deed::Synced);
             return Ok(());
         }
-        self.tell(Deed::Received);
         let now = Timestamp::now();
         let healthy_at = now.checked_add(self.settling.mul_f64(0.5 + fastrand::f64() / 2.0))?;
         let deed = self.ledger.lock().take(Delivery::of(event)?, &event.source, now, healthy_at);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use windrose_install::{Identity, Service};
 
-use super::{SYSTEM_NAMESPACE, Sandbox};
+use super::{SYSTEM_NAMESPACE, Sandbox, with_tls};
 use crate::{ControlPlane, Lab, Launch, Link, Process, wait::until};
 
 /// The gateway is told the address of each possible replica when it starts.
@@ -182,6 +182,7 @@ impl Sandbox {
             .flag("--kubeconfig", &slot.kubeconfig)
             .flag("--namespace", SYSTEM_NAMESPACE)
             .flag("--listen", slot.address.to_string());
+        let launch = if slot.part == Part::Broker { launch } else { with_tls(launch, &self.tls) };
         let launch = match (slot.part, &self.brokers, &self.agents_link) {
             (Part::Broker, Some(brokers), _) => brokers.as_broker(launch, &slot.name)?,
             (Part::Service(Service::Registration), Some(brokers), _) => brokers.as_signer(launch),

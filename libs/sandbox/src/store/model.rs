@@ -27,6 +27,8 @@ pub(super) struct RangeRequest {
 
 #[derive(prost::Message)]
 pub(super) struct RangeResponse {
+    #[prost(message, optional, tag = "1")]
+    pub header: Option<Header>,
     #[prost(message, repeated, tag = "2")]
     pub kvs: Vec<KeyValue>,
 }
