@@ -1,0 +1,168 @@
+//! Direct delivery: replica sets that have no ManifestWorks, from the gateway to two real clusters.
+//!
+//! A sandbox is dear, so each driver tells one long story in its own.
+
+mod endings;
+mod rollout;
+mod store;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use windrose_sandbox::{Options, Sandbox, WorkDriver};
+
+use crate::support::{BINARY, Cli, Rest, condition, config_map, deployment, eventually};
+
+const SETS: &str =
+    "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
+const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
+const CONFIG_MAPS: &str = "/api/v1/namespaces/windrose-system/configmaps";
+
+#[tokio::test]
+async fn a_rollout_lives_its_whole_life_through_the_broker() {
+    let stage = Stage::start(WorkDriver::Broker).await;
+    rollout::passes_its_gates_fails_and_goes_back(&stage).await;
+    store::a_set_keeps_its_delivery_when_the_driver_changes(&stage).await;
+    store::a_page_that_is_lost_or_unreadable_deletes_nothing(&stage).await;
+    endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
+    endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
+    endings::a_removed_cluster_keeps_or_loses_its_workloads(&stage).await;
+}
+
+#[tokio::test]
+async fn a_rollout_lives_through_mosquitto() {
+    let stage = Stage::start(WorkDriver::Mqtt).await;
+    rollout::passes_its_gates_fails_and_goes_back(&stage).await;
+    endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
+    endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
+}
+
+/// The placement `fleet` selects both clusters, with `cluster1` as its canary.
+struct Stage {
+    sandbox: Sandbox,
+    hub: Rest,
+}
+
+impl Stage {
+    async fn start(work_driver: WorkDriver) -> Self {
+        let options = Options { clusters: 2, work_driver, ..Options::new(BINARY) };
+        let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
+        let stage = Self { hub: Rest::of(sandbox.hub()), sandbox };
+        stage.label("cluster1", "canary=yes").await;
+        let selector = |it: Value| json!({"labelSelector": {"matchExpressions": [it]}});
+        let canary = json!({"groupName": "canary", "groupClusterSelector": selector(json!({"key": "canary", "operator": "Exists"}))});
+        let unreachable =
+            json!({"key": "cluster.open-cluster-management.io/unreachable", "operator": "Exists"});
+        let placement = json!({
+            "apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement", "metadata": {"name": "fleet"},
+            "spec": {
+                "predicates": [{"requiredClusterSelector": selector(json!({"key": "out", "operator": "DoesNotExist"}))}],
+                "decisionStrategy": {"groupStrategy": {"decisionGroups": [canary]}},
+                "tolerations": [unreachable],
+            },
+        });
+        stage.cli().run("apply -f -", &placement.to_string()).await.unwrap();
+        stage
+    }
+
+    fn cli(&self) -> Cli<'_> {
+        Cli(&self.sandbox)
+    }
+
+    async fn label(&self, cluster: &str, label: &str) {
+        self.sandbox.hub().kubectl(["label", "managedcluster", cluster, label]).await.unwrap();
+    }
+
+    /// Returns what the command prints.
+    async fn apply(&self, set: &Value) -> String {
+        self.cli().run("apply -f -", &set.to_string()).await.unwrap()
+    }
+
+    /// Applies a set of one ConfigMap, and waits until both clusters have it.
+    async fn roll_out(&self, name: &str, value: &str) {
+        self.apply(&replica_set(name, &[config_map(name, value)])).await;
+        self.cli().ok(&format!("rollout status {name} --timeout 3m")).await;
+        self.hold(name, [value, value]).await;
+    }
+
+    /// Waits until the set's `PlacementRolledOut` holds this text.
+    async fn says(&self, name: &str, expected: &str) {
+        eventually(async || {
+            let said = condition(&self.hub.get(&format!("{SETS}/{name}")).await?, "PlacementRolledOut");
+            ensure!(said.contains(expected), "{name} says {said:?}, not {expected:?}");
+            Ok(())
+        })
+        .await;
+    }
+
+    /// The ConfigMap of this name on each cluster, or null.
+    async fn objects(&self, name: &str) -> Result<Vec<Value>> {
+        let (path, mut found) = (
+            format!("/api/v1/namespaces/default/configmaps?fieldSelector=metadata.name%3D{name}"),
+            Vec::new(),
+        );
+        for cluster in self.sandbox.clusters() {
+            found.push(Rest::of(cluster).list(&path).await?.pop().unwrap_or_default());
+        }
+        Ok(found)
+    }
+
+    async fn uids(&self, name: &str) -> Vec<Value> {
+        self.objects(name).await.unwrap().iter().map(|it| it["metadata"]["uid"].clone()).collect()
+    }
+
+    /// Waits until each cluster's ConfigMap has this value, where an empty one means that there is none.
+    async fn hold(&self, name: &str, expected: [&str; 2]) {
+        eventually(async || {
+            let objects = self.objects(name).await?;
+            let values: Vec<_> =
+                objects.iter().map(|it| it["data"]["value"].as_str().unwrap_or_default()).collect();
+            ensure!(values == expected, "{name} is {values:?}, not {expected:?}");
+            Ok(())
+        })
+        .await;
+    }
+
+    /// The set's pages of one kind, or with an empty one, of all.
+    async fn pages(&self, set: &str, kind: &str) -> Result<Vec<Value>> {
+        let mut pages = self.hub.list(&format!("{CONFIG_MAPS}?labelSelector=windrose.dev%2Fpage")).await?;
+        pages.retain(|it| {
+            it["metadata"]["annotations"]["windrose.dev/replica-set"] == format!("default/{set}")
+                && (kind.is_empty() || it["metadata"]["labels"]["windrose.dev/page"] == kind)
+        });
+        Ok(pages)
+    }
+
+    async fn has_pages(&self, set: &str, kind: &str, count: usize) {
+        eventually(async || {
+            let pages = self.pages(set, kind).await?;
+            ensure!(pages.len() == count, "{set} has not {count} pages {kind:?}: {pages:#?}");
+            Ok(())
+        })
+        .await;
+    }
+}
+
+fn replica_set(name: &str, manifests: &[Value]) -> Value {
+    json!({
+        "apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
+        "metadata": {"name": name},
+        "spec": {"placementRefs": [{"name": "fleet"}], "manifestWorkTemplate": {"workload": {"manifests": manifests}}},
+    })
+}
+
+/// Group by group, behind a gate that reads feedback and needs approval, with a value for each cluster.
+fn shop(version: &str, image: &str) -> Value {
+    let manifests =
+        [config_map("shop", &format!("{version} on {{{{values.cluster}}}}")), deployment("shop", image)];
+    let mut set = replica_set("shop", &manifests);
+    let gate = json!({"name": "sign-off", "after": {"groupName": "canary"}, "approval": true,
+                      "check": "size(clusters) == 1 && clusters[0].feedback.ReadyReplicas == 1"});
+    set["spec"]["placementRefs"][0]["rolloutStrategy"] =
+        json!({"type": "ProgressivePerGroup", "gates": [gate]});
+    set["spec"]["clusterValues"] = json!([{"name": "cluster", "from": "Name"}]);
+    set["spec"]["manifestWorkTemplate"]["manifestConfigs"] = json!([{
+        "resourceIdentifier": {"group": "apps", "resource": "deployments", "namespace": "default", "name": "shop"},
+        "feedbackRules": [{"type": "WellKnownStatus"}],
+    }]);
+    set
+}
