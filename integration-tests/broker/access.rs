@@ -99,7 +99,10 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let binding =
         case.object(RBAC_API, "RoleBinding", "bound", json!({"roleRef": role, "subjects": subjects}));
     case.hub.create(&binding).await;
-    let replica = brokers.replica(address, case.world.broker.kubeconfig()).start().await.unwrap();
+    // With no Lease, all that it creates is reviews.
+    let launch =
+        || brokers.replica(address, case.world.broker.kubeconfig()).args(["--disable-leader-election"]);
+    let (replica, reviews) = (launch().start().await.unwrap(), async |it: &_| requests(it, &["POST"]).await);
     let connect = |mut config: Value| {
         (config["url"], config["caFile"]) = (json!(address), json!(brokers.serving.ca_file));
         client(&brokers.file(&config.to_string()))
@@ -120,11 +123,19 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     timeout(PATIENCE, events.next()).await.unwrap().unwrap();
     let applied = report(&case, &work, "Applied").await.event(Action::Update, "me", case.name);
     grpc.publish(applied.clone()).await.unwrap();
-    assert_eq!(requests(&replica, &["POST"]).await, 0);
-    // No binding gives this group its rights.
-    member_of("system:masters").subscribe(&role, DataType::Works).await.unwrap();
-    assert_eq!(requests(&replica, &["POST"]).await, 1);
+    assert_eq!(reviews(&replica).await, 0);
+    // Another authorizer may allow what no binding does.
+    let refusal = member_of("unbound").subscribe(&role, DataType::Works).await.err().unwrap();
+    assert_eq!(refusal.code(), Code::PermissionDenied);
+    assert_eq!(reviews(&replica).await, 1);
 
+    replica.kill();
+    let replica = launch().args(["--always-review-access"]).start().await.unwrap();
+    let mut events = eventually(async || Ok(grpc.subscribe(&role, DataType::Works).await?)).await;
+    grpc.publish(applied.clone()).await.unwrap();
+    assert_eq!(reviews(&replica).await, 2);
+
+    // Not even a grant that a review has given outlasts it.
     case.hub.delete(&binding).await;
     let refusal =
         eventually(async || grpc.publish(applied.clone()).await.err().context("it may report")).await;

@@ -1,14 +1,16 @@
 //! A cluster's life on a hub whose Kubernetes API its agent never reaches.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tonic::Code;
 use windrose_api::cluster::GRPC_SIGNER;
-use windrose_certs::{Certificate, Invitation, PrivateKey, Subject};
+use windrose_certs::{Certificate, PrivateKey, Subject};
 use windrose_cloudevents::resync::SpecResync;
 use windrose_cloudevents::{Action, DataType, Grpc, object, refusal_in};
+use windrose_install::agent::{BOOTSTRAP_SECRET, NAMESPACE};
 use windrose_install::{Identity, Service};
 use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
 
@@ -68,9 +70,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let dead = Link::to(lab, plane.address()).unwrap();
     dead.set(Traffic::Cut);
     let useless = plane.service_account("default", "nobody").await.unwrap();
-    let invitation: Invitation =
-        Cli(sandbox).ok("cluster token").await.split_whitespace().last().unwrap().parse().unwrap();
-    let bootstrap = brokers.grpc_config(address, &invitation.token);
+    let bootstrap = brokers.file(&stored_by_join(sandbox, &brokers, address).await);
     let mut identity = Identity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some("windrose-agent-edge".into());
     let (on_cluster, dir) =
@@ -133,6 +133,24 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
 
     agent.kill();
     an_agent_outlives_its_authority(sandbox, &brokers, &account).await;
+}
+
+/// The bootstrap file that `windrose join` leaves for an agent behind a broker.
+async fn stored_by_join(sandbox: &Sandbox, brokers: &Brokers, address: SocketAddr) -> String {
+    let (cluster, command) = (&sandbox.clusters()[0], Cli(sandbox).ok("cluster token").await);
+    let join = async |broker: &str, ca: &PathBuf| {
+        let (invitation, kubeconfig) =
+            (command.split_whitespace().last().unwrap(), cluster.kubeconfig().display());
+        let flags =
+            format!("--secret-only --kubeconfig {kubeconfig} --broker {broker} --broker-ca {}", ca.display());
+        Cli(sandbox).run(&format!("join {invitation} {flags}"), "").await
+    };
+    assert!(join("https://broker", &brokers.serving.ca_file).await.unwrap_err().contains("HOST:PORT"));
+    assert!(join(&address.to_string(), &brokers.serving.key_file).await.unwrap_err().contains("no key"));
+    join(&address.to_string(), &brokers.serving.ca_file).await.unwrap();
+    let read = ["get", "secret", BOOTSTRAP_SECRET, "-n", NAMESPACE, "-o"];
+    let entry = r#"go-template={{index .data "config.yaml" | base64decode}}"#;
+    cluster.kubectl(read.into_iter().chain([entry])).await.unwrap()
 }
 
 fn managed_cluster(name: &str) -> Value {

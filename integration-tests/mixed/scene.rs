@@ -17,7 +17,7 @@ use crate::support::{Rest, config_map, deployment, eventually};
 pub(super) const KUBE: &str = "by-kube";
 pub(super) const GRPC: &str = "by-grpc";
 pub(super) const MQTT: &str = "by-mqtt";
-pub(super) const AGENT_NAMESPACE: &str = "agent";
+pub(super) const AGENT_NAMESPACE: &str = "open-cluster-management-agent";
 const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 const ADDON_API: &str = "addon.open-cluster-management.io/v1alpha1";
 const CLUSTER_GROUP: &str = "cluster.open-cluster-management.io";
@@ -94,6 +94,15 @@ impl Scene {
 
     pub(super) fn credentials(&self, cluster: &str) -> PathBuf {
         self.sandbox.lab().scratch().join(format!("{cluster}-credentials"))
+    }
+
+    /// Has the lease renewed at once, and waits for that.
+    pub(super) async fn renews_its_lease(&self, name: &str) {
+        let home = json!({"metadata": {"namespace": name}});
+        let lease = global("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", home);
+        let renewed = self.hub.get(&lease).await["spec"]["renewTime"].take();
+        self.hub.merge(&managed_cluster(name), json!({"spec": {"leaseDurationSeconds": 59}})).await;
+        self.hub.until(&lease, |it| it["spec"]["renewTime"] != renewed).await;
     }
 
     /// Also puts it in the sandbox's set, with the label `cluster`.
@@ -231,7 +240,8 @@ impl Drop for Logs {
     fn drop(&mut self) {
         for process in self.0.iter().filter(|_| std::thread::panicking()) {
             let log = process.log();
-            let lines: Vec<_> = log.lines().collect();
+            let lines: Vec<_> =
+                log.lines().filter(|it| !it.contains("requestheader-client-ca-file")).collect();
             println!("{}:\n{}", process.name(), lines[lines.len().saturating_sub(30)..].join("\n"));
         }
     }

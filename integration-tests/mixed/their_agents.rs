@@ -44,6 +44,7 @@ async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
     }
     scene.rolls_out("as-works", &[KUBE, GRPC]).await;
     scene.runs_an_add_on().await;
+    scene.renews_its_lease(GRPC).await;
 
     let (_mosquitto, config) = scene.mosquitto().await;
     let account = sandbox.hub().admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();

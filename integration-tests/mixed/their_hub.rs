@@ -7,6 +7,7 @@ use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox};
 
 use super::scene::{AGENT_NAMESPACE, GRPC, KUBE, Logs, MQTT, Scene};
+use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::support::{BINARY, upstream};
 
@@ -35,6 +36,11 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
         "tls_cert_file": serving.cert_file, "tls_key_file": serving.key_file, "client_ca_file": signer[0],
     });
     let invited = format!("system:serviceaccount:{SYSTEM_NAMESPACE}:{BOOTSTRAP_ACCOUNT}");
+    // Its add-on manager believes who has asked for a certificate only on the word of this account.
+    let account = ("open-cluster-management-hub", "grpc-server-sa");
+    let server = hub.service_account(account.0, account.1).await.unwrap();
+    let everything = json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]);
+    hub.apply(cluster_grant("grpc-server", account, &everything)).await.unwrap();
     let works = |name| {
         let gates = "--feature-gates=ManifestWorkReplicaSet=true,CloudEventsDrivers=true";
         scene.upstream(name, "work manager", hub).args([gates])
@@ -51,6 +57,7 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
         scene.upstream("placement", "placement controller", hub),
         scene.upstream("addon", "addon manager", hub),
         (scene.upstream("server", "server grpc", hub))
+            .flag("--kubeconfig", server.kubeconfig())
             .flag("--server-config", scene.file("server.yaml", &settings.to_string())),
         works("work"),
     ];
@@ -67,6 +74,8 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
     }
     scene.rolls_out("as-works", &[KUBE, GRPC]).await;
     scene.runs_an_add_on().await;
+    scene.renews_its_lease(GRPC).await;
+    assert!(!running.0.last().unwrap().log().contains("cannot renew the lease"));
 
     running.0[replica_sets].kill();
     let (_mosquitto, config) = scene.mosquitto().await;

@@ -27,6 +27,7 @@ use std::sync::Arc;
 use futures::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use windrose_cloudevents::DataType;
+use windrose_controller::Presence;
 use windrose_telemetry::Readiness;
 
 use crate::access::Access;
@@ -56,8 +57,11 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
     let address =
         if listens { settings.listen } else { SocketAddr::from((Ipv4Addr::from(std::process::id()), 0)) };
     // On a connection of its own, the Lease's renewal waits behind no other request.
-    let home = (&windrose_controller::connect_with(config, None)?, address);
-    let outpost = driver.map(|driver| Outpost::new(&options.outpost, driver, home, &lines, &readiness));
+    let home = windrose_controller::connect_with(config, None)?;
+    // A replica that cannot renew it is unready. Those that dial also take turns by theirs.
+    let service = if driver.is_some() { "broker-source" } else { "broker" };
+    let presence = Presence::new(home, service, address, options.lease.clone(), &readiness);
+    let outpost = driver.map(|driver| Outpost::new(&options.outpost, driver, presence.peers(), &lines));
     let access = Access::new(client.clone(), options.always_review_access);
     let (works, claims) = ManifestWorks::new(&client, &lines);
     let (planned, due_pages) = PlannedWorks::new(&client, &lines);
@@ -96,9 +100,9 @@ pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationT
     let ended = tokio::select! {
         ended = serving => ended,
         Some(()) = dialling => Ok(()),
-        _ = watches => Ok(()),
+        _ = futures::future::join(watches, presence.keep()) => Ok(()),
         () = shutdown.cancelled() => Ok(()),
     };
-    OptionFuture::from(outpost.as_ref().map(Outpost::leave)).await;
+    presence.leave().await;
     ended
 }

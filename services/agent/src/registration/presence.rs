@@ -38,13 +38,18 @@ pub(super) async fn keep(member: &Membership, patience: Option<Duration>) {
     }
 }
 
-/// One request, where `last` is still the latest version.
+/// One request, where `last` is still the latest version. A gRPC server never tells the one that it wrote.
 async fn renew(leases: &Api<Lease>, last: &mut Option<Lease>) -> kube::Result<()> {
-    let mut lease = match last.take() {
-        Some(lease) => lease,
-        None => leases.get(CLUSTER_LEASE).await?,
+    let write = async |mut lease: Lease| {
+        lease.spec.get_or_insert_default().renew_time = Some(MicroTime(Timestamp::now()));
+        leases.replace(CLUSTER_LEASE, &PostParams::default(), &lease).await
     };
-    lease.spec.get_or_insert_default().renew_time = Some(MicroTime(Timestamp::now()));
-    *last = Some(leases.replace(CLUSTER_LEASE, &PostParams::default(), &lease).await?);
+    if let Some(lease) = last.take() {
+        match write(lease).await {
+            Err(kube::Error::Api(status)) if status.is_conflict() => {}
+            written => return written.map(|lease| *last = Some(lease)),
+        }
+    }
+    *last = Some(write(leases.get(CLUSTER_LEASE).await?).await?);
     Ok(())
 }

@@ -7,18 +7,15 @@ mod reports;
 mod session;
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use windrose_cloudevents::{Driver, OUTBOUND_SOURCE, RECONNECT, Role};
-use windrose_controller::{LeaseOptions, Peers, Presence};
-use windrose_telemetry::Readiness;
+use windrose_controller::Peers;
 
 use self::reports::Reports;
 use self::session::Session;
@@ -36,14 +33,12 @@ pub(crate) struct OutpostOptions {
     /// The name to connect to an MQTT broker under [default: the source's id and a random suffix]
     #[arg(long, value_name = "ID")]
     cloudevents_client_id: Option<String>,
-    #[command(flatten)]
-    lease: LeaseOptions,
 }
 
 pub(crate) struct Outpost {
     driver: Driver,
     role: Role,
-    presence: Presence,
+    peers: Peers,
     lines: Arc<Lines>,
     roll: Arc<Roll>,
 }
@@ -65,7 +60,6 @@ impl OutpostOptions {
             return Ok(None);
         }
         Driver::check_name(name).context("--work-driver")?;
-        self.lease.check()?;
         let path = self.work_driver_config.as_deref();
         let path = path.with_context(|| format!("--work-driver {name} needs --work-driver-config"))?;
         let driver = Driver::load(name, path)?;
@@ -81,14 +75,8 @@ impl OutpostOptions {
 }
 
 impl Outpost {
-    /// Call it before any source runs. `address` tells this replica from the others on its host.
-    pub(crate) fn new(
-        options: &OutpostOptions,
-        driver: Driver,
-        (client, address): (&Client, SocketAddr),
-        lines: &Arc<Lines>,
-        readiness: &Readiness,
-    ) -> Self {
+    /// Call it before any source runs.
+    pub(crate) fn new(options: &OutpostOptions, driver: Driver, peers: Peers, lines: &Arc<Lines>) -> Self {
         let client_id = options.cloudevents_client_id.clone().filter(|it| !it.is_empty());
         let client_id =
             client_id.unwrap_or_else(|| format!("{OUTBOUND_SOURCE}-{:012x}", fastrand::u64(..) >> 16));
@@ -98,7 +86,7 @@ impl Outpost {
         Self {
             driver,
             role: Role::Source { id: OUTBOUND_SOURCE.to_owned(), client_id },
-            presence: Presence::new(client.clone(), "broker", address, options.lease.clone(), readiness),
+            peers,
             lines: lines.clone(),
             roll,
         }
@@ -106,23 +94,15 @@ impl Outpost {
 
     /// Dials whenever it is this replica's turn, for as long as it is polled.
     pub(crate) async fn run(&self, works: Arc<dyn WorkSource>) {
-        let mut peers = self.presence.peers();
-        let taking_turns = async {
-            loop {
-                until_turn(&mut peers, true).await;
-                tokio::select! {
-                    biased;
-                    () = until_turn(&mut peers, false) => tracing::info!("leaving the dialling to another replica"),
-                    () = self.dial(&works) => {}
-                }
+        let mut peers = self.peers.clone();
+        loop {
+            until_turn(&mut peers, true).await;
+            tokio::select! {
+                biased;
+                () = until_turn(&mut peers, false) => tracing::info!("leaving the dialling to another replica"),
+                () = self.dial(&works) => {}
             }
-        };
-        tokio::join!(self.presence.keep(), taking_turns);
-    }
-
-    /// Spares the next replica the wait for this one's Lease to expire.
-    pub(crate) async fn leave(&self) {
-        self.presence.leave().await;
+        }
     }
 
     async fn dial(&self, works: &Arc<dyn WorkSource>) {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt, stream};
@@ -22,11 +22,12 @@ use super::{Link, Result, failure, unavailable};
 const LISTING_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a listing is given by a server that does not mark its end.
 const UNMARKED_LISTING: Duration = Duration::from_secs(2);
-/// How often a mirror that nobody watches is closed.
+/// A mirror that nobody has watched or read for this long is closed.
 const IDLE: Duration = Duration::from_secs(30);
 
 pub(super) struct Mirror {
     state: watch::Receiver<State>,
+    was_read: Arc<AtomicBool>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -48,10 +49,12 @@ type Objects = BTreeMap<String, Arc<Value>>;
 impl Mirror {
     pub(super) fn start(link: Link, data: DataType) -> Self {
         let (sender, state) = watch::channel(State { version: next_version(), ..State::default() });
+        let was_read = Arc::<AtomicBool>::default();
+        let read = was_read.clone();
         let task = tokio::spawn(async move {
             let unwatched = async {
                 sleep(IDLE).await;
-                while sender.receiver_count() > 1 {
+                while read.swap(false, Ordering::Relaxed) || sender.receiver_count() > 1 {
                     sleep(IDLE).await;
                 }
             };
@@ -60,7 +63,7 @@ impl Mirror {
                 () = unwatched => {}
             }
         });
-        Self { state, _task: AbortOnDropHandle::new(task) }
+        Self { state, was_read, _task: AbortOnDropHandle::new(task) }
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -68,6 +71,7 @@ impl Mirror {
     }
 
     pub(super) fn view(&self) -> View {
+        self.was_read.store(true, Ordering::Relaxed);
         View(self.state.clone())
     }
 }
