@@ -39,7 +39,14 @@ impl Machine {
         let [tools, tmp, dir] = ["tools", "tmp", "my sandbox"].map(|name| lab.scratch().join(name));
         fs::create_dir(&tools).unwrap();
         fs::create_dir(&tmp).unwrap();
-        for tool in [Tool::Etcd, Tool::ApiServer, Tool::ControllerManager, Tool::Kubectl, Tool::Jaeger] {
+        for tool in [
+            Tool::Etcd,
+            Tool::ApiServer,
+            Tool::ControllerManager,
+            Tool::Kubectl,
+            Tool::Jaeger,
+            Tool::Mosquitto,
+        ] {
             let program = tool.find().await.unwrap();
             symlink(&program, tools.join(program.file_name().unwrap())).unwrap();
         }
@@ -167,6 +174,9 @@ async fn a_service_is_scaled_from_outside(machine: &Machine) {
         assert_eq!(machine.processes().iter().filter(is_replica).count(), expected.len());
     }
 
+    let absent = machine.dev("absent", &["scale", "broker", "2"]);
+    assert!(!absent.exited().await.success() && absent.log().contains("runs no broker"), "{}", absent.log());
+
     let control = machine.dir.join("control");
     let mut access: Value = serde_json::from_slice(&fs::read(&control).unwrap()).unwrap();
     access["secret"] = "wrong".into();
@@ -228,15 +238,20 @@ fn the_token_reaches_the_fleet_resources_only(machine: &Machine) {
 }
 
 #[tokio::test]
-async fn ctrl_c_leaves_only_the_logs() {
+async fn the_broker_is_scaled_beside_mosquitto_and_ctrl_c_leaves_only_the_logs() {
     let machine = Machine::new().await;
-    let up = machine.dev("up", &["up", "--clusters", "1"]);
+    let up = machine.dev("up", &["up", "--clusters", "1", "--work-driver", "mqtt"]);
     eventually(async || {
         ensure!(up.log().contains("Ctrl-C") || up.exit_status().is_some(), "{}", up.log());
         Ok(())
     })
     .await;
     assert_eq!(up.exit_status(), None, "{}", up.log());
+    let scale = machine.dev("scale", &["scale", "broker", "2"]);
+    assert!(scale.exited().await.success(), "{}", scale.log());
+    assert_eq!(scale.log().matches(" yes ").count(), 2, "{}", scale.log());
+    only_the_user_can_read_the_files(&machine);
+    every_socket_is_on_loopback(&machine);
 
     Command::new("/bin/sh").args(["-c", &format!("kill -s INT {}", up.pid())]).status().unwrap();
     assert!(up.exited().await.success(), "{}", up.log());
