@@ -42,6 +42,19 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
     );
     assert_has(&cli.ok("describe app cli-web").await, &["cluster3 Failed Deployment default/cli-web"]);
 
+    // Helm leaves keys with no value. An undo must bring back the very same revision.
+    let mut sparse = deployment("cli-web", "web:2");
+    sparse["metadata"]["annotations"] = Value::Null;
+    let template = async || {
+        let app: Value = cli.ok("get app cli-web -o json").await.parse().unwrap();
+        app["spec"]["manifestWorkTemplate"].clone()
+    };
+    cli.run(&format!("{deploy} --strategy all"), &sparse.to_string()).await.unwrap();
+    let before = template().await;
+    cli.run(deploy, &version("web:1")).await.unwrap();
+    cli.ok("rollout undo app/cli-web").await;
+    assert_eq!(template().await, before);
+
     assert_eq!(cli.ok("delete app cli-web").await, "app default/cli-web deleted\n");
     eventually(async || production.lacks(path).await).await;
     cli.run("get placement cli-web", "").await.unwrap_err();

@@ -64,7 +64,7 @@ async fn a_mistake_is_reported_at_its_line_and_nothing_is_applied() {
     cli.run("apply -f - --allow-unknown-fields --dry-run", &work).await.unwrap();
 
     // What kubectl ignores after a `...` must not go missing from an app.
-    cli.run("apply -f - --dry-run", &format!("{first}...\n  sortBy: Luck\n")).await.unwrap();
+    cli.run("apply -f - --dry-run", &format!("{first}  predicates:\n...\n  sortBy: Luck\n")).await.unwrap();
     let said = cli.run("deploy cli-first -f -", &app.replace("    targt", "...\n    target")).await;
     assert_has(&said.unwrap_err(), &["standard input:8: "]);
     assert_has(

@@ -15,8 +15,8 @@ const ASSIGNED: [(&str, &str); 6] = [
     ("Pod", "nodeName"),
     ("Namespace", "finalizers"),
 ];
-/// The labels, annotations and finalizers with which Kubernetes' controllers keep their books.
-const MARKS: [&str; 14] = [
+/// The labels, annotations and finalizers with which Kubernetes' controllers and our agent keep their books.
+const MARKS: [&str; 16] = [
     "batch.kubernetes.io/job-tracking",
     "deployment.kubernetes.io/revision",
     "deprecated.daemonset.template.generation",
@@ -31,6 +31,8 @@ const MARKS: [&str; 14] = [
     "volume.kubernetes.io/selected-node",
     "volume.kubernetes.io/storage-provisioner",
     "volume.kubernetes.io/storage-resizer",
+    "windrose.dev/manifest-digest",
+    "windrose.dev/watched",
 ];
 const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 const JOB_LABELS: [&str; 4] =

@@ -2,7 +2,6 @@
 //!
 //! The hub stores manifests without looking inside, and a cluster drops an unknown field in silence.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use k8s_openapi::Resource;
@@ -18,7 +17,7 @@ static SCHEMAS: LazyLock<Schemas> = LazyLock::new(Schemas::new);
 
 struct Schemas {
     /// By `<apiVersion> <kind>`.
-    kinds: HashMap<String, Value>,
+    kinds: Vec<(String, Value)>,
     metadata: Value,
     definitions: Map<String, Value>,
 }
@@ -26,8 +25,12 @@ struct Schemas {
 /// Of a kind that is not known here, only the metadata is checked. Unless `is_strict`, only types are.
 pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
-    let outcome = match SCHEMAS.kinds.get(&format!("{} {}", text("apiVersion"), text("kind"))) {
-        Some(schema) => SCHEMAS.check(manifest, schema, is_strict),
+    let r#type = format!("{} {}", text("apiVersion"), text("kind"));
+    let outcome = match SCHEMAS.kinds.iter().find(|(known, _)| known.eq_ignore_ascii_case(&r#type)) {
+        Some((known, _)) if *known != r#type => {
+            Err(Fault { field: "kind".to_owned(), problem: format!("must be spelt {known}") })
+        }
+        Some((_, schema)) => SCHEMAS.check(manifest, schema, is_strict),
         None => {
             SCHEMAS.check(&manifest["metadata"], &SCHEMAS.metadata, is_strict).map_err(within(".metadata"))
         }
@@ -107,7 +110,7 @@ impl Schemas {
             }),
             (_, Value::Null) | ("string", Value::String(_)) | ("boolean", Value::Bool(_)) => Ok(()),
             // A placeholder, which takes its type when it is filled in.
-            ("integer" | "boolean", Value::String(text)) if text.starts_with("{{values.") => Ok(()),
+            ("integer" | "boolean", Value::String(text)) if text.starts_with("{{") => Ok(()),
             ("integer", _) if !value.is_i64() => fault("must be a whole number, without quotes"),
             ("string", Value::Bool(_) | Value::Number(_)) => fault("must be a string; put it in quotes"),
             ("string", _) => fault("must be a string"),

@@ -200,6 +200,7 @@ spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
             ),
             (&[&format!("{CONFIG}kind: Secret")], "f0:4: duplicate key \"kind\""),
             (&[&format!("{CONFIG}---\n{CONFIG}dta:\n  a: b")], "f0:8: dta: unknown field"),
+            (&[&CONFIG.replace("ConfigMap", "configmap")], "f0:2: kind: must be spelt v1 ConfigMap"),
             (&[&large], "f0:1: ConfigMap a is 512"),
         ] {
             let outcome = outcome(contents);

@@ -13,6 +13,8 @@ use crate::{Caller, Resources, errors};
 
 const FIELD_MANAGER: &str = "windrose";
 const GUARDED_ATTEMPTS: usize = 10;
+/// The fields that hold users' own JSON, in which a null means something.
+const VERBATIM: [&str; 3] = ["manifests", "mergePatch", "jsonPatch"];
 
 /// Checks what the schema cannot. It gets the object as the API server would store it.
 pub type Validate = fn(&Value) -> Result<(), Status>;
@@ -134,6 +136,7 @@ async fn write(
     validate_only: bool,
     validate: Validate,
 ) -> Result<(DynamicObject, ApplyAction), Status> {
+    drop_nulls(&mut desired.data);
     let name = desired.name_any();
     let live = api.get_opt(&name).await.map_err(errors::from_kubernetes)?;
     if live.as_ref().is_some_and(|live| live.metadata.deletion_timestamp.is_some()) {
@@ -179,6 +182,19 @@ async fn write(
     Ok((send(&desired, false).await?, action))
 }
 
+/// To `kubectl apply`, a key with nothing after it is a field left out. Server-side apply refuses it.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            let inner = fields.iter_mut().filter(|(name, _)| !VERBATIM.contains(&name.as_str()));
+            inner.for_each(|(_, value)| drop_nulls(value));
+        }
+        _ => {}
+    }
+}
+
 async fn version_at(
     api: &Api<DynamicObject>,
     name: &str,
@@ -214,4 +230,18 @@ fn set_stamp(object: &mut DynamicObject, stamp: Option<String>) {
 
 fn declared_metadata(object: &DynamicObject) -> impl PartialEq {
     (object.labels(), object.annotations(), object.owner_references())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_null_is_a_field_left_out_except_in_a_patch() {
+        let mut spec = json!({"paused": null, "overrides": [{"target": null, "mergePatch": {"a": null}}]});
+        drop_nulls(&mut spec);
+        assert_eq!(spec, json!({"overrides": [{"mergePatch": {"a": null}}]}));
+    }
 }

@@ -1,7 +1,7 @@
 //! Changes to a saved replica set's spec, made with the caller's rights.
 
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
-use kube::{Api, Resource};
+use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use tracing::Span;
@@ -10,8 +10,6 @@ use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_fleet::ReplicaSet;
 use windrose_serve::{Caller, errors};
 use windrose_telemetry::TraceParent;
-
-use crate::merge_patch;
 
 /// Each report of status is a conflict, and a busy rollout has a few a second.
 const ATTEMPTS: usize = 20;
@@ -58,11 +56,16 @@ impl<'a> Editor<'a> {
                 return Err(Status::failed_precondition(format!("{} is being deleted", self.name)));
             }
             let answer = change(&set, &mut spec)?;
-            let mut patch = json!({"spec": merge_patch::between(&live.data["spec"], &spec)});
-            if let Some(trace) = TraceParent::of(&Span::current()).filter(|_| patch["spec"] != json!({})) {
-                patch["metadata"]["annotations"][TRACE_ANNOTATION] = trace.stamp(set.generation + 1).into();
+            if spec == live.data["spec"] {
+                return Ok((Vec::new(), answer));
             }
-            Ok((patch, answer))
+            let mut fields = vec![("/spec", spec)];
+            if let Some(trace) = TraceParent::of(&Span::current()) {
+                let mut annotations = live.annotations().clone();
+                annotations.insert(TRACE_ANNOTATION.to_owned(), trace.stamp(set.generation + 1));
+                fields.push(("/metadata/annotations", json!(annotations)));
+            }
+            Ok((fields, answer))
         };
         let (written, answer) = self.write(patch_for).await?;
         Ok((answer, view(&written)?.trace.trace_id()))
@@ -85,23 +88,28 @@ impl<'a> Editor<'a> {
                 json_patch::merge(owned, written);
                 is_handed_back = true;
             }
-            Ok((if is_handed_back { json!({"metadata": {"managedFields": others}}) } else { json!({}) }, ()))
+            Ok((Vec::from_iter(is_handed_back.then(|| ("/metadata/managedFields", json!(others)))), ()))
         };
         self.write(patch_for).await.map(drop)
     }
 
+    /// Replaces whole fields by a JSON patch. A merge patch would lose each null in a manifest or an override.
     async fn write<T>(
         &self,
-        patch_for: impl Fn(&DynamicObject) -> Result<(Value, T), Status>,
+        patch_for: impl Fn(&DynamicObject) -> Result<(Vec<(&'static str, Value)>, T), Status>,
     ) -> Result<(DynamicObject, T), Status> {
         let params = PatchParams { dry_run: self.dry_run, ..PatchParams::apply(self.manager) };
         for _ in 0..ATTEMPTS {
             let live = self.stored().await?;
-            let (mut patch, answer) = patch_for(&live)?;
-            patch["metadata"]["resourceVersion"] = json!(live.meta().resource_version);
+            let (mut fields, answer) = patch_for(&live)?;
+            fields.push(("/metadata/resourceVersion", json!(live.meta().resource_version)));
+            let steps =
+                fields.into_iter().map(|(path, value)| json!({"op": "add", "path": path, "value": value}));
+            let patch = serde_json::from_value(steps.collect())
+                .map_err(|error| Status::internal(error.to_string()))?;
             match self
                 .api
-                .patch(self.name, &params, &Patch::Merge(patch))
+                .patch(self.name, &params, &Patch::<()>::Json(patch))
                 .await
                 .map_err(errors::from_kubernetes)
             {
