@@ -85,15 +85,8 @@ impl Switch {
             target: Some(self.target()?),
             validate_only: self.dry_run,
         };
-        let answer = self
-            .connection
-            .connect()
-            .await?
-            .addons()
-            .enable_addon(request)
-            .await
-            .map_err(refusal)?
-            .into_inner();
+        let mut addons = self.connection.connect().await?.addons();
+        let answer = addons.enable_addon(request).await.map_err(refusal)?.into_inner();
         output::line(match (answer.changed, self.dry_run) {
             (false, _) => format!("addon {} is enabled there already", self.name),
             (true, true) => format!("addon {} enabled (dry run)", self.name),
@@ -107,15 +100,8 @@ impl Switch {
             target: Some(self.target()?),
             validate_only: self.dry_run,
         };
-        let answer = self
-            .connection
-            .connect()
-            .await?
-            .addons()
-            .disable_addon(request)
-            .await
-            .map_err(refusal)?
-            .into_inner();
+        let mut addons = self.connection.connect().await?.addons();
+        let answer = addons.disable_addon(request).await.map_err(refusal)?.into_inner();
         ensure!(answer.changed, "addon {} is not enabled there", self.name);
         output::line(format!("addon {} disabled{}", self.name, if self.dry_run { " (dry run)" } else { "" }))
     }

@@ -206,6 +206,11 @@ pub(crate) fn advice(error: &anyhow::Error) -> Option<&'static str> {
     error.downcast_ref::<Advised>()?.advice
 }
 
+/// An error as the end of a sentence, with its advice.
+pub(crate) fn retold(beginning: &str, error: &anyhow::Error) -> anyhow::Error {
+    anyhow!(Advised { message: format!("{beginning} {error:#}"), advice: advice(error) })
+}
+
 #[derive(Debug)]
 struct Advised {
     message: String,

@@ -57,6 +57,11 @@ impl Command {
             if answer.cluster_sets.is_empty() { "none".to_owned() } else { answer.cluster_sets.join(", ") };
         output::line(format!("Sets:     {sets}"))?;
         output::line(format!("Selected: {} ({verdict})", answer.selected_cluster_count))?;
+        if answer.cluster_sets.is_empty() {
+            output::note(
+                "hint: a ManagedClusterSetBinding in the placement's namespace lets it use a set of clusters",
+            );
+        }
         if !answer.not_scheduled_reason.is_empty() {
             output::note(format!(
                 "Windrose does not schedule this placement: {}",

@@ -12,8 +12,9 @@ windrose demo
 windrose demo --exit
 windrose deploy shop -f manifests/ --selector env=prod
 helm template shop ./chart | windrose deploy shop -f -
-windrose deploy shop -f shop.yaml --strategy progressive --canary env=staging --max-concurrency 10%
-windrose deploy shop -f shop.yaml --strategy per-group --group europe:region=eu --group asia:region=ap
+windrose deploy shop -f shop.yaml --strategy progressive --canary env=staging
+windrose deploy shop -f shop.yaml --strategy progressive --max-concurrency 10%
+windrose deploy shop -f shop.yaml --strategy per-group --group eu:region=eu --group us:region=us
 windrose apply -f placement.yaml -f rollout.yaml
 windrose apply -R -f fleet/ --dry-run
 windrose get clusters -l env=prod -o wide

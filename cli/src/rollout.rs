@@ -6,6 +6,7 @@ mod wait;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use jiff::Timestamp;
 use tonic::Code;
 use windrose_proto::v1::{
@@ -63,7 +64,8 @@ pub(crate) enum Command {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Target {
-    /// The rollout, or an app
+    /// The rollout, or an app. KIND/NAME works too
+    #[arg(value_parser = bare_name)]
     name: String,
     #[command(flatten)]
     scope: Scope,
@@ -140,6 +142,14 @@ impl Command {
             | Self::Resume(change)
             | Self::Abort(change) => (&change.target, change.dry_run),
         }
+    }
+}
+
+fn bare_name(word: &str) -> Result<String, &'static str> {
+    match word.split_once('/').map(|(kind, name)| (Kind::from_str(kind, true), name)) {
+        None => Ok(word.to_owned()),
+        Some((Ok(Kind::Rollout | Kind::App), name)) => Ok(name.to_owned()),
+        Some(_) => Err("write NAME, rollout/NAME or app/NAME, and give a namespace with -n"),
     }
 }
 

@@ -39,13 +39,14 @@ impl Bars {
         }
         let style = ProgressStyle::with_template("  {prefix} [{bar:24}] {wide_msg}")?.progress_chars("=> ");
         self.bars.resize_with(bars.len(), || {
-            screen.add(ProgressBar::new(0).with_style(style.clone()).with_finish(ProgressFinish::Abandon))
+            screen.add(ProgressBar::new(1).with_style(style.clone()).with_finish(ProgressFinish::Abandon))
         });
         let width = bars.iter().map(|it| it.label.len()).max().unwrap_or(0);
         for (drawn, Bar { label, done, total, text }) in self.bars.iter().zip(bars) {
             drawn.set_prefix(one_line(&format!("{label:width$}")));
             drawn.set_message(one_line(text));
-            drawn.set_length(*total);
+            // A bar of no length would be drawn full.
+            drawn.set_length((*total).max(1));
             drawn.set_position(*done);
             drawn.force_draw();
         }

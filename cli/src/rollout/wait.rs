@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Status;
 use windrose_proto::v1::{
     RolloutState, RolloutStatus, WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
-use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
+use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal, retold};
 use crate::output;
 
 /// A failure that mends itself this soon, as when a work's CRD is not served yet, ends no wait.
@@ -30,7 +30,7 @@ pub(crate) async fn wait(client: &Client, namespace: &str, name: &str, timeout: 
         }
     };
     let rollout = format!("rollout {}/{}", request.namespace, request.name);
-    outcome.map_err(|error| anyhow!("{rollout} {error:#}"))?;
+    outcome.map_err(|error| retold(&rollout, &error))?;
     output::line(format!("{rollout} is complete"))?;
     Ok(progress.status.trace_id)
 }
@@ -46,7 +46,7 @@ async fn follow(client: &Client, request: &WatchRolloutStatusRequest, progress: 
                 }
                 sleep(RECONNECT_PAUSE).await;
             }
-            Err(status) => bail!("cannot be followed: {}", refusal(status)),
+            Err(status) => return Err(refusal(status).context("cannot be followed")),
         }
     }
 }
