@@ -1,11 +1,12 @@
 //! The pages that a watch or a listing has shown, and whom each change to them concerns.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use windrose_controller::{Change, Key};
 
-use crate::{Page, Plan, PlannedWork, Reports, Stored, Template, bucket_of, work_name};
+use crate::{Damage, Page, Plan, PlannedWork, Reports, Stored, Template, bucket_of, work_name};
 
 #[derive(Debug, Default)]
 pub struct Pages {
@@ -24,6 +25,8 @@ pub struct SetPages {
     pub reports: BTreeMap<u8, Arc<Stored<Reports>>>,
     /// By id.
     pub revisions: BTreeMap<Arc<str>, Arc<Stored<Template>>>,
+    /// By name. These are missing from the others.
+    unreadable: BTreeMap<Arc<str>, Arc<Damage>>,
 }
 
 /// What one change to a page has changed.
@@ -36,20 +39,20 @@ pub struct News {
 }
 
 impl Pages {
-    /// A page that cannot be read counts as unchanged.
     pub fn update(&mut self, change: Change<Page>) -> Option<News> {
-        let (page, exists) = match change {
-            Change::Seen(key, page) => {
-                self.by_name.insert(key.name, page.clone());
-                (page, true)
-            }
-            Change::Gone(key) => (self.by_name.remove(&key.name)?, false),
+        let (old, new) = match change {
+            Change::Seen(key, page) => (self.by_name.insert(key.name, page.clone()), Some(page)),
+            Change::Gone(key) => (self.by_name.remove(&key.name), None),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return None,
         };
-        let set = page.set().clone();
+        let set = new.as_ref().or(old.as_ref())?.set().clone();
+        let is_status = old.iter().chain(&new).any(|it| matches!(it, Page::Reports(..)));
         let pages = self.sets.entry(set.clone()).or_insert_with_key(SetPages::new);
-        let (is_status, clusters) = (matches!(page, Page::Reports(..)), pages.update(page, exists));
-        if pages.plans.is_empty() && pages.reports.is_empty() && pages.revisions.is_empty() {
+        let replaced =
+            old.filter(|old| new.as_ref().is_none_or(|new| discriminant(new) != discriminant(old)));
+        let changes = replaced.map(|it| (it, false)).into_iter().chain(new.map(|it| (it, true)));
+        let clusters = changes.flat_map(|(page, exists)| pages.update(page, exists)).collect();
+        if pages.is_empty() {
             self.sets.remove(&set);
         }
         Some(News { set, clusters, is_status })
@@ -75,6 +78,13 @@ impl Pages {
         let bucket = bucket_of(cluster);
         self.sets.values().filter_map(move |pages| pages.work_in(bucket, cluster))
     }
+
+    /// The names of the works that the cluster may or may not have, as their plans cannot be read.
+    pub fn in_doubt_on(&self, cluster: &str) -> impl Iterator<Item = (&Arc<str>, &Damage)> + use<'_> {
+        let bucket = Some(bucket_of(cluster));
+        let all = self.sets.values().flat_map(|set| set.unreadable.values().map(|it| (&set.work, &**it)));
+        all.filter(move |(_, damage)| damage.plan == bucket)
+    }
 }
 
 impl FromIterator<Page> for Pages {
@@ -89,8 +99,17 @@ impl FromIterator<Page> for Pages {
 
 impl SetPages {
     fn new(set: &Key) -> Self {
-        let (plans, reports, revisions) = Default::default();
-        Self { set: set.clone(), work: work_name(set).into(), plans, reports, revisions }
+        let (plans, reports, revisions, unreadable) = Default::default();
+        Self { set: set.clone(), work: work_name(set).into(), plans, reports, revisions, unreadable }
+    }
+
+    /// Why one of them cannot be read. Then the others are not the whole truth.
+    pub fn damage(&self) -> Option<&str> {
+        self.unreadable.values().next().map(|it| it.why.as_str())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.plans.len() + self.reports.len() + self.revisions.len() + self.unreadable.len() == 0
     }
 
     pub fn work(&self, cluster: &str) -> Option<PlannedWork> {
@@ -130,6 +149,11 @@ impl SetPages {
                 replace(&mut self.reports, slot.bucket, exists.then_some(&new), |a, b| {
                     a.works.differences(&b.works)
                 })
+            }
+            Page::Unreadable(_, damage) => {
+                self.unreadable.remove(&damage.key.name);
+                self.unreadable.extend(exists.then(|| (damage.key.name.clone(), damage)));
+                Vec::new()
             }
             Page::Revision(_, id, new) => {
                 let old =

@@ -18,7 +18,7 @@ mod tests;
 mod work;
 
 pub use index::{News, Pages, SetPages};
-pub use page::{Content, Page, Stored};
+pub use page::{Content, Damage, Page, Stored};
 pub use plan::{Editor, Entry, Order, Plan};
 pub use reports::{Answer, Heard, Reports};
 pub use slot::{Slot, bucket_of, work_name};

@@ -16,7 +16,8 @@ pub(crate) const KIND_LABEL: &str = "windrose.dev/page";
 pub(crate) const WORK_LABEL: &str = "windrose.dev/work";
 /// A bucket's number, or a revision's id.
 pub(crate) const PART_LABEL: &str = "windrose.dev/part";
-/// A reader refuses any other, and then changes nothing that the page is about.
+/// A reader refuses any other, and then changes nothing that the page is about. The number of buckets is
+/// part of it.
 const VERSION: &str = "1";
 
 /// What one kind of page holds.
@@ -24,8 +25,14 @@ pub trait Content: Serialize + DeserializeOwned {
     const KIND: &'static str;
 
     fn of(page: Page) -> Option<Arc<Stored<Self>>>;
+
+    /// Whether it may take the place of `old`.
+    fn check_room(&self, _old: &Self) -> Result<(), String> {
+        Ok(())
+    }
 }
 
+/// A ConfigMap that is not named as its labels say, such as a copy of a page, is none.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "ConfigMap")]
 pub enum Page {
@@ -33,6 +40,16 @@ pub enum Page {
     Reports(Slot, Arc<Stored<Reports>>),
     /// With its set and its id.
     Revision(Key, Arc<str>, Arc<Stored<Template>>),
+    /// It is known only whose it is.
+    Unreadable(Key, Arc<Damage>),
+}
+
+#[derive(Debug)]
+pub struct Damage {
+    pub why: String,
+    pub(crate) key: Key,
+    /// The bucket, if it is a plan.
+    pub(crate) plan: Option<u8>,
 }
 
 /// One version of a page.
@@ -56,7 +73,8 @@ impl Page {
         match self {
             Self::Plan(Slot { set, .. }, _)
             | Self::Reports(Slot { set, .. }, _)
-            | Self::Revision(set, ..) => set,
+            | Self::Revision(set, ..)
+            | Self::Unreadable(set, _) => set,
         }
     }
 
@@ -65,6 +83,7 @@ impl Page {
             Self::Plan(_, stored) => &stored.key,
             Self::Reports(_, stored) => &stored.key,
             Self::Revision(_, _, stored) => &stored.key,
+            Self::Unreadable(_, damage) => &damage.key,
         }
     }
 }
@@ -82,13 +101,18 @@ impl TryFrom<ConfigMap> for Page {
         let set = set.filter(|set| name == name_of(kind, set, part));
         let set =
             set.ok_or_else(|| format!("{name} is labelled as a page, but not named as that page is"))?;
+        let slot = |bucket| Slot { set: set.clone(), bucket };
         let page = match (kind, part.parse()) {
-            (Plan::KIND, Ok(bucket)) => read(&map).map(|it| Self::Plan(Slot { set, bucket }, it)),
-            (Reports::KIND, Ok(bucket)) => read(&map).map(|it| Self::Reports(Slot { set, bucket }, it)),
-            (Template::KIND, _) => read(&map).map(|it| Self::Revision(set, part.into(), it)),
+            (Plan::KIND, Ok(bucket)) => read(&map).map(|it| Self::Plan(slot(bucket), it)),
+            (Reports::KIND, Ok(bucket)) => read(&map).map(|it| Self::Reports(slot(bucket), it)),
+            (Template::KIND, _) => read(&map).map(|it| Self::Revision(set.clone(), part.into(), it)),
             _ => Err("it is of no known kind".to_owned()),
         };
-        page.map_err(|why| format!("the page {name} cannot be read: {why}"))
+        Ok(page.unwrap_or_else(|why| {
+            let (key, plan) = (Key::of(meta), part.parse().ok().filter(|_| kind == Plan::KIND));
+            let why = format!("the page {name} cannot be read: {why}");
+            Self::Unreadable(set, Arc::new(Damage { why, key, plan }))
+        }))
     }
 }
 
@@ -129,4 +153,9 @@ pub(crate) fn object<T: Content>(set: &Key, part: &str, content: &T) -> serde_js
         },
         "data": {"version": VERSION, "content": serde_json::to_string(content)?},
     }))
+}
+
+/// Of its JSON, in bytes.
+pub(crate) fn size_of(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
 }

@@ -8,10 +8,13 @@ use serde::{Deserialize, Serialize};
 use windrose_tailor::Fit;
 
 use crate::grouped::Grouped;
+use crate::page::size_of;
 use crate::{Content, Page, Stored};
 
 /// 2025-01-01. A generation on the wire has 31 bits, so seconds from then last until 2093.
 const GENERATION_EPOCH: i64 = 1_735_689_600;
+/// A ConfigMap holds 1 MiB, and the rest is kept for turning every entry into a tombstone.
+const MAX_STARTED_BYTES: usize = 640 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -66,6 +69,23 @@ impl Content for Plan {
 
     fn of(page: Page) -> Option<Arc<Stored<Self>>> {
         if let Page::Plan(_, stored) = page { Some(stored) } else { None }
+    }
+
+    /// Only starting a cluster is ever refused.
+    fn check_room(&self, old: &Self) -> Result<(), String> {
+        let is_new = |(cluster, order): (&Arc<str>, &Order)| {
+            old.works
+                .0
+                .get(cluster)
+                .is_none_or(|(it, _)| (it.started, &it.revision) != (order.started, &order.revision))
+        };
+        match self.orders().any(is_new) && size_of(self) > MAX_STARTED_BYTES && size_of(self) > size_of(old) {
+            true => Err(format!(
+                "its plan page would pass {} KiB; start more clusters at a time, or divide the replica set",
+                MAX_STARTED_BYTES >> 10
+            )),
+            false => Ok(()),
+        }
     }
 }
 
@@ -127,6 +147,13 @@ impl Editor<'_> {
             (order.generation, order.deleted, order.trace) =
                 (order.generation.saturating_add(1), Some(now), trace);
         });
+    }
+
+    /// Gives a work or a tombstone a generation that its agent has not had.
+    pub fn restamp(&mut self, cluster: &Arc<str>) {
+        if let Some(Entry { order, fit }) = self.get(cluster) {
+            self.put(cluster, Order { generation: self.generation, ..Arc::unwrap_or_clone(order) }, fit);
+        }
     }
 
     /// Drops a tombstone, and nothing else.

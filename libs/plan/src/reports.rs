@@ -10,6 +10,7 @@ use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
 use crate::grouped::Grouped;
+use crate::page::size_of;
 use crate::{Content, Page, Plan, Stored};
 
 /// A ConfigMap holds 1 MiB, and a request 3, after the quotes in it have been escaped.
@@ -48,13 +49,15 @@ pub(crate) enum State {
     Succeeded,
     Failed,
     Deleted,
+    /// The agent has a later generation than the plan, which must have been restored from a backup.
+    Ahead,
 }
 
 /// Puts the reports of one cluster in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(i64, i64, i64)", into = "(i64, i64, i64)")]
 pub struct Heard {
-    /// When a broker accepted the agent's connection, in milliseconds. 0 behind another's broker.
+    /// When a broker learnt of the agent's connection, in milliseconds, or 0.
     epoch: i64,
     /// It follows the agent's clock.
     sequence: i64,
@@ -108,8 +111,17 @@ impl Answer {
 
     /// The agent has cleaned up after the tombstone of this generation.
     pub fn deleted(generation: i64, heard: Heard) -> Self {
+        Self::bare(State::Deleted, generation, heard)
+    }
+
+    /// The agent has a later generation than this one, and so ignores it.
+    pub fn ahead_of(generation: i64, heard: Heard) -> Self {
+        Self::bare(State::Ahead, generation, heard)
+    }
+
+    fn bare(state: State, generation: i64, heard: Heard) -> Self {
         let (flags, cause, feedback, trace) = Default::default();
-        Self(Arc::new(Digest { generation, state: State::Deleted, flags, cause, feedback, trace }), heard)
+        Self(Arc::new(Digest { generation, state, flags, cause, feedback, trace }), heard)
     }
 }
 
@@ -153,10 +165,15 @@ impl Reports {
 
     /// Whether the cluster's agent has cleaned up after the tombstone of this generation.
     pub fn confirms_deletion(&self, cluster: &str, generation: i64) -> bool {
-        self.works
-            .0
-            .get(cluster)
-            .is_some_and(|(it, _)| (it.generation, it.state) == (generation, State::Deleted))
+        self.says(cluster, generation, State::Deleted)
+    }
+
+    pub fn is_ahead_of(&self, cluster: &str, generation: i64) -> bool {
+        self.says(cluster, generation, State::Ahead)
+    }
+
+    fn says(&self, cluster: &str, generation: i64, state: State) -> bool {
+        self.works.0.get(cluster).is_some_and(|(it, _)| (it.generation, it.state) == (generation, state))
     }
 
     /// Whether it says nothing of a work that could still be there.
@@ -180,8 +197,4 @@ impl Digest {
             self.cause = Some(Cause::new(None, &text[..text.floor_char_boundary(ABRIDGED_CAUSE_BYTES)]));
         }
     }
-}
-
-fn size_of(value: &impl Serialize) -> usize {
-    serde_json::to_vec(value).map_or(0, |json| json.len())
 }

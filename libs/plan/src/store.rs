@@ -55,7 +55,8 @@ impl Store {
     /// The cluster's works with their reports, past every cache. They lack their templates.
     pub async fn works_on(&self, cluster: &str) -> Result<Vec<PlannedWork>> {
         let pages = self.list(&format!("{KIND_LABEL},{PART_LABEL}={}", bucket_of(cluster))).await?;
-        Ok(pages.on_cluster(cluster).collect())
+        let doubt = pages.in_doubt_on(cluster).next().map(|(_, damage)| refusal(&damage.why));
+        doubt.map_or_else(|| Ok(pages.on_cluster(cluster).collect()), Err)
     }
 
     pub async fn with_template(&self, work: PlannedWork) -> Result<PlannedWork> {
@@ -80,6 +81,7 @@ impl Store {
             let old = cached.as_ref().map_or(&empty, |it| &it.content);
             let mut new = old.clone();
             change(&mut new);
+            new.check_room(old).map_err(|why| refusal(&why))?;
             // Only a page that has just been read can show that there is nothing to write.
             let is_done = match new == *old {
                 true => attempt > 0,
@@ -90,7 +92,7 @@ impl Store {
             }
             cached = self.get(&slot.set, &slot.bucket.to_string()).await?;
         }
-        Err(Error::Api(Status::failure("the page keeps changing", "Conflict").with_code(409).into()))
+        Err(refusal("the page keeps changing"))
     }
 
     /// Stale unless the page is as in `old`, where `None` says that there is none.
@@ -111,10 +113,18 @@ impl Store {
 
     async fn get<T: Content>(&self, set: &Key, part: &str) -> Result<Option<Arc<Stored<T>>>> {
         let key = Key::new(self.namespace.clone(), page::name_of(T::KIND, set, part));
-        Ok(self.objects.get::<Page>(&key).await?.and_then(T::of))
+        match self.objects.get::<ConfigMap>(&key).await?.map(Page::try_from).transpose() {
+            Ok(Some(Page::Unreadable(_, damage))) => Err(refusal(&damage.why)),
+            page => Ok(page.map_err(|why| refusal(&why))?.and_then(T::of)),
+        }
     }
 
     async fn list(&self, selector: &str) -> Result<Pages> {
-        Ok(self.objects.list::<Page>(&self.namespace, selector).await?.into_iter().collect())
+        let listed = self.objects.list::<ConfigMap>(&self.namespace, selector).await?;
+        Ok(listed.into_iter().filter_map(|it| Page::try_from(it).ok()).collect())
     }
+}
+
+fn refusal(why: &str) -> Error {
+    Error::Api(Status::failure(why, "Conflict").with_code(409).into())
 }

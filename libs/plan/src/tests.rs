@@ -96,6 +96,7 @@ fn pages_of_version_1_open_whole() {
             Page::Plan(slot, it) => page::object(&slot.set, part, &it.content),
             Page::Reports(slot, it) => page::object(&slot.set, part, &it.content),
             Page::Revision(set, _, it) => page::object(&set, part, &it.content),
+            Page::Unreadable(_, damage) => panic!("{}", damage.why),
         };
         assert_eq!(written.unwrap(), object);
     }
@@ -110,7 +111,10 @@ fn a_page_that_cannot_be_trusted_is_refused_with_the_reason() {
     ] {
         let mut object = page::object(&set(), "3", &plan_of(&["a"])).unwrap();
         *object.pointer_mut(pointer).unwrap() = value.into();
-        let error = stored(object).unwrap_err();
+        let error = match stored(object) {
+            Ok(page) => Pages::from_iter([page]).of(&set()).unwrap().damage().unwrap().to_owned(),
+            Err(error) => error,
+        };
         assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
     }
 }
@@ -131,8 +135,9 @@ fn generations_only_rise_and_move_only_with_the_spec() {
     assert_eq!(step(&|it| it.set_released(&a, true)), Some(3));
     assert_eq!(step(&|it| it.delete(&a, None)), Some(4));
     assert_eq!(step(&|it| it.set_released(&a, false)), Some(4), "a tombstone stays as it is");
+    assert_eq!(step(&|it| it.restamp(&a)), Some(5));
     assert_eq!(step(&|it| it.forget("a")), None);
-    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(5));
+    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(6));
 
     let empty = Plan { highest: FIRST, ..Plan::default() };
     assert!(!empty.is_spent(NOW) && empty.is_spent(NOW + SignedDuration::from_secs(1)));
@@ -247,4 +252,43 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
     assert_eq!(spec(true, fit.clone()).unwrap()["deleteOption"]["propagationPolicy"], "Orphan");
     let other = windrose_tailor::Fit { inputs: fit.inputs.clone(), content: "other".into() };
     assert!(spec(false, other.into()).is_err());
+}
+
+#[test]
+fn an_unreadable_plan_puts_only_its_own_work_and_bucket_in_doubt() {
+    let mut object = page::object(&set(), "10", &plan_of(&["a"])).unwrap();
+    let (sound, mut pages) = (stored(object.clone()).unwrap(), Pages::default());
+    object["data"]["version"] = "2".into();
+    for (page, is_sound) in [(sound.clone(), true), (stored(object).unwrap(), false), (sound, true)] {
+        assert_eq!(pages.update(Change::Seen(page.key().clone(), page)).unwrap().clusters, [name("a")]);
+        assert_eq!(pages.on_cluster("a").count(), usize::from(is_sound));
+        assert_eq!(pages.in_doubt_on("a").count(), usize::from(!is_sound));
+        assert_eq!(pages.in_doubt_on("cluster1").count(), 0);
+    }
+}
+
+#[test]
+fn a_full_plan_starts_no_more_and_can_still_be_deleted() {
+    let clusters: Vec<_> = (0..5000).map(|number| name(&format!("edge-{number}"))).collect();
+    let (mut plan, mut rest) = (Plan::default(), clusters.chunks(100));
+    let refusal = loop {
+        let mut next = plan.clone();
+        for cluster in rest.next().unwrap() {
+            // Each has its own turn, and so shares nothing.
+            next.edit(0, NOW).start(
+                cluster,
+                Order { trace: Some("t".repeat(55)), ..order(&"r".repeat(32)) },
+                None,
+            );
+        }
+        match next.check_room(&plan) {
+            Ok(()) => plan = next,
+            Err(refusal) => break refusal,
+        }
+    };
+    assert!(refusal.contains("640 KiB"), "{refusal}");
+    let mut deleted = plan.clone();
+    let mut editor = deleted.edit(0, NOW + SignedDuration::from_nanos(123_456_789));
+    clusters.iter().for_each(|cluster| editor.delete(cluster, Some("t".repeat(55))));
+    assert!(deleted.check_room(&plan).is_ok() && page::size_of(&deleted) < 1 << 20);
 }

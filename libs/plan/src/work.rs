@@ -51,6 +51,16 @@ impl PlannedWork {
         }
     }
 
+    /// Whether its agent has answered this generation.
+    pub fn is_reported(&self) -> bool {
+        self.current().is_some()
+    }
+
+    /// That of the agent's last report.
+    pub fn reported_generation(&self) -> Option<i64> {
+        self.last().map(|(digest, _)| digest.generation)
+    }
+
     /// For fan-out.
     pub fn to_work(&self) -> Work {
         let feedback = self.current().filter(|(it, _)| it.flags.reported);
@@ -106,7 +116,7 @@ impl PlannedWork {
             progress: match report.map(|(it, _)| it.state) {
                 Some(State::Succeeded) => Progress::Succeeded { since },
                 Some(State::Failed) => Progress::Failed,
-                Some(State::Running | State::Deleted) | None => Progress::Running { since },
+                Some(State::Running | State::Deleted | State::Ahead) | None => Progress::Running { since },
             },
             cause: report.and_then(|(it, _)| it.cause.clone()).map(Box::new),
             flags: report.map_or_else(Flags::default, |(it, _)| it.flags),

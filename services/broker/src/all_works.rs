@@ -30,7 +30,11 @@ impl Source for AllWorks {
     fn claim(&self, cluster: &str, offer: &Offer) {
         match offer.content {
             Content::Planned(_) => {
-                tracing::warn!(cluster, work = &*offer.name, "holding back a work: its revision is missing");
+                tracing::warn!(
+                    cluster,
+                    work = &*offer.name,
+                    "holding back a work: its plan or its revision cannot be read"
+                );
             }
             _ => self.stored.claim(cluster, offer),
         }

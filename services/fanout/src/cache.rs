@@ -13,7 +13,7 @@ use windrose_api::cluster::{
 use windrose_api::work::{DeliveryMode, ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
 use windrose_controller::{Change, Key, Queue, Watch};
 use windrose_fleet::{ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex};
-use windrose_plan::{Page, Pages, Store};
+use windrose_plan::{Page, Pages, SetPages, Store};
 use windrose_rollout::Progress;
 use windrose_tailor::Facts;
 use windrose_telemetry::Readiness;
@@ -76,6 +76,9 @@ impl Cache {
         let prerequisites =
             set.depends_on.iter().map(|name| self.prerequisite(key, name, is_proven)).collect();
         let cycle = self.cycle(key, &set);
+        // Works that cannot be read would look as if they were missing.
+        let serving =
+            self.pages.of(key).and_then(SetPages::damage).map_or(serving, |why| Err(why.to_owned()));
         let (delivery, key) = (self.delivery_of(key, &set), key.clone());
         Snapshot { key, set, targets, delivery, works, serving, archived: None, prerequisites, cycle }
     }

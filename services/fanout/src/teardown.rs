@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use windrose_api::work::{CascadeDeletionPolicy, DeliveryMode, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL};
 use windrose_controller::{Key, Next};
 use windrose_fleet::{ReplicaSet, Work, ownership};
-use windrose_plan::Pages;
+use windrose_plan::{Pages, SetPages};
 use windrose_telemetry::TraceParent;
 
 use crate::reconcile::Reconciler;
@@ -50,6 +50,9 @@ impl Reconciler {
         } else {
             Pages::default()
         };
+        if let Some(why) = plans.of(key).and_then(SetPages::damage) {
+            anyhow::bail!("{why}");
+        }
         // Read second: if the set is still this one, none of those works is a successor's.
         let live: Option<Named> = self.sets.get(key).await.context("reading the replica set")?;
         if live.is_none_or(|live| live.metadata.uid != set.uid) {

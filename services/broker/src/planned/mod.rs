@@ -1,5 +1,6 @@
 //! The works of direct delivery, as a source. Any replica derives them from the plan's pages.
 
+mod bearing;
 mod offer;
 mod scribe;
 
@@ -17,7 +18,8 @@ use windrose_plan::{Answer, Heard, Page, Pages, PlannedWork, Slot, Store, bucket
 use windrose_serve::SharedReads;
 use windrose_telemetry::Readiness;
 
-use self::offer::{offer, stamp, uid_of};
+use self::bearing::Bearing;
+use self::offer::{offer, placeholder, stamp, uid_of};
 use self::scribe::Scribe;
 use crate::lines::Lines;
 use crate::source::{Offer, Source, Stamp, WorkSource};
@@ -81,46 +83,42 @@ impl PlannedWorks {
         };
         let pages = self.live.get(bucket, Duration::ZERO, read).await;
         let pages = pages.map_err(|it| anyhow::anyhow!("reading the plans: {}", it.message()))?;
-        Ok(pages.on_cluster(cluster).map(|it| stamp(&it)).collect())
+        Ok(offers(&pages, cluster).map(|it| it.stamp).collect())
     }
 
     async fn keep(&self, cluster: &str, report: &Report, epoch: Option<i64>) -> anyhow::Result<()> {
-        let heard = Heard::new(epoch, report.sequence);
-        if let Some(work) = self.find(cluster, report) {
-            let (order, generation) = (&work.entry.order, work.entry.order.generation);
-            let answer = match (order.deleted.is_some(), report.is_deleted()) {
-                // An agent may still name the generation from before the deletion.
-                (true, true) if (generation - 1..=generation).contains(&report.generation) => {
-                    Some(Answer::deleted(generation, heard))
-                }
-                (false, false) if report.generation == generation => {
-                    let has_rule = work.template.as_ref().is_none_or(|it| it.content.has_health_rule());
-                    Some(Answer::of(&report.status, generation, has_rule, heard))
-                }
-                // It may be about a deletion that this replica has yet to see.
-                (false, true) if report.generation == generation => None,
-                _ if report.generation <= generation => return Ok(()),
-                _ => None,
-            };
-            if let Some(answer) = answer {
-                return self.scribe.keep(Slot::of(&work.set, cluster), &work.key.namespace, answer).await;
-            }
+        let work = self.find(cluster, report);
+        let stamp = work.as_ref().map(stamp);
+        let mut bearing = stamp.as_ref().map(|it| Bearing::of(report, it));
+        // Another replica may have sent a work that this one has yet to see. Then the agent must try again.
+        if matches!(bearing, None | Some(Bearing::Ahead)) {
+            let live = self.read(cluster).await?.into_iter().find(|it| *it.uid == *report.uid);
+            anyhow::ensure!(live.is_none() || live == stamp, "this replica is behind the plan");
+            bearing = bearing.filter(|_| live.is_some());
         }
-        // Another replica may have sent it. Then the agent must try again, when this one has caught up.
-        let is_its = |it: &Stamp| {
-            let lag = i64::from(it.deleting);
-            *it.uid == *report.uid
-                && it.deleting == report.is_deleted()
-                && (it.version - lag..=it.version).contains(&report.generation)
+        let Some((work, bearing)) = work.zip(bearing) else { return Ok(()) };
+        let (generation, heard) = (work.entry.order.generation, Heard::new(epoch, report.sequence));
+        let answer = match bearing {
+            Bearing::Outdated => return Ok(()),
+            Bearing::Deleted => Answer::deleted(generation, heard),
+            Bearing::Ahead => Answer::ahead_of(generation, heard),
+            Bearing::Current => {
+                let has_rule = work.template.as_ref().is_none_or(|it| it.content.has_health_rule());
+                Answer::of(&report.status, generation, has_rule, heard)
+            }
         };
-        anyhow::ensure!(!self.read(cluster).await?.iter().any(is_its), "this replica is behind the plan");
-        Ok(())
+        self.scribe.keep(Slot::of(&work.set, cluster), &work.key.namespace, answer).await
     }
+}
+
+fn offers<'a>(pages: &'a Pages, cluster: &'a str) -> impl Iterator<Item = Offer> + 'a {
+    let in_doubt = pages.in_doubt_on(cluster).map(|(name, _)| placeholder(cluster, name));
+    pages.on_cluster(cluster).map(offer).chain(in_doubt)
 }
 
 impl Source for PlannedWorks {
     fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        self.pages.read().on_cluster(cluster).map(|it| Arc::new(offer(it))).collect()
+        offers(&self.pages.read(), cluster).map(Arc::new).collect()
     }
 
     fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {

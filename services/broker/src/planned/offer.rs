@@ -1,6 +1,7 @@
 //! A planned work, as the ManifestWork that an agent takes it for. No I/O.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 use windrose_cloudevents::OUTBOUND_SOURCE;
@@ -33,15 +34,31 @@ pub(super) fn offer(work: PlannedWork) -> Offer {
     }
 }
 
+/// Stands for a work whose plan cannot be read. It is never sent, and keeps the agent's from looking deleted.
+pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> Offer {
+    Offer {
+        name: name.clone(),
+        stamp: Stamp { uid: uid_of(cluster, name).into(), version: i64::MAX, deleting: false },
+        revision: 0,
+        is_claimed: false,
+        content: Content::Planned(Box::new(|| Err("its plan cannot be read".to_owned()))),
+    }
+}
+
 fn delivery(work: &PlannedWork) -> Result<Delivery, String> {
     let (order, uid) = (&work.entry.order, uid_of(&work.key.namespace, &work.key.name));
-    let bundle = Bundle::of_spec(work.spec()?.get()).map_err(|_| "its spec is not that of a work")?;
+    // An agent that has applied the last spec needs none to clean up.
+    let has_last_spec = order.deleted.is_some() && work.reported_generation() == Some(order.generation - 1);
+    let bundle = match work.spec() {
+        Err(_) if has_last_spec => None,
+        spec => Some(Bundle::of_spec(spec?.get()).map_err(|_| "its spec is not that of a work")?.into()),
+    };
     Ok(Delivery {
         metadata: ObjectMeta { uid: Some(uid.clone()), ..work.metadata() },
         uid,
         generation: order.generation,
         presence: if order.deleted.is_some() { Presence::Terminating } else { Presence::Live },
-        bundle: Some(bundle.into()),
+        bundle,
         status: None,
     })
 }

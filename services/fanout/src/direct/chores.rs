@@ -12,6 +12,8 @@ pub(super) enum Chore {
     SetReleased(bool),
     /// Its cluster is being removed.
     Delete,
+    /// Its agent has a later generation, from before the hub was restored.
+    Restamp,
 }
 
 impl Chore {
@@ -33,6 +35,7 @@ impl Chore {
             Self::Forget => editor.forget(cluster),
             Self::SetReleased(released) => editor.set_released(cluster, released),
             Self::Delete => editor.delete(cluster, None),
+            Self::Restamp => editor.restamp(cluster),
         }
     }
 }

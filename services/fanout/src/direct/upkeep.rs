@@ -24,7 +24,8 @@ type Task = (Arc<str>, i64, Chore);
 impl Reconciler {
     /// Returns when time alone may bring more to do.
     pub(crate) async fn keep_pages(&self, set: &Key) -> anyhow::Result<Option<Timestamp>> {
-        let Some(pages) = self.cache.lock().pages.of(set).cloned() else { return Ok(None) };
+        let pages = self.cache.lock().pages.of(set).filter(|it| it.damage().is_none()).cloned();
+        let Some(pages) = pages else { return Ok(None) };
         for (slot, tasks) in by_slot(set, self.tasks(&pages).await?, |task| &task.0) {
             let edited = self.edit_plan(&slot, |editor| {
                 tasks
@@ -45,6 +46,8 @@ impl Reconciler {
             for (cluster, order) in plan.content.orders() {
                 if reports.is_some_and(|it| it.content.confirms_deletion(cluster, order.generation)) {
                     tasks.push((cluster.clone(), order.generation, Chore::Forget));
+                } else if reports.is_some_and(|it| it.content.is_ahead_of(cluster, order.generation)) {
+                    tasks.push((cluster.clone(), order.generation, Chore::Restamp));
                 } else if Chore::of(order, cache.cluster(cluster)).is_some() {
                     doubtful.push((cluster.clone(), order.clone()));
                 }
@@ -76,7 +79,7 @@ impl Reconciler {
         if !unused.is_empty() {
             let live = self.store.plans_of(set).await?;
             for (id, page) in unused {
-                if live.of(set).is_none_or(|it| !it.uses(id)) {
+                if live.of(set).is_none_or(|it| it.damage().is_none() && !it.uses(id)) {
                     self.store.delete(page).await?;
                 }
             }
@@ -108,7 +111,7 @@ impl Reconciler {
             // Read after those versions were: a report on a new plan has changed its page, which then stays.
             let live = self.store.plans_of(set).await?;
             for (bucket, page) in due {
-                if live.of(set).is_none_or(|it| !it.plans.contains_key(&bucket)) {
+                if live.of(set).is_none_or(|it| it.damage().is_none() && !it.plans.contains_key(&bucket)) {
                     self.store.delete(page).await?;
                 }
             }

@@ -1,0 +1,56 @@
+//! What a report has to do with the work as the plan has it. No I/O.
+
+use windrose_cloudevents::work::Report;
+
+use crate::source::Stamp;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Bearing {
+    Current,
+    /// It confirms the tombstone.
+    Deleted,
+    Outdated,
+    /// It is about something later, so either this replica or the plan is behind.
+    Ahead,
+}
+
+impl Bearing {
+    pub(super) fn of(report: &Report, planned: &Stamp) -> Self {
+        Self::between((report.generation, report.is_deleted()), planned)
+    }
+
+    /// An agent that has cleaned up may still name the generation from before the deletion.
+    fn between((generation, is_deleted): (i64, bool), planned: &Stamp) -> Self {
+        match (planned.deleting, is_deleted, generation.saturating_sub(planned.version)) {
+            (true, true, -1..) => Self::Deleted,
+            (false, false, 0) => Self::Current,
+            (_, _, 1..) | (false, true, 0) => Self::Ahead,
+            _ => Self::Outdated,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_report_on_this_life_of_the_work_counts() {
+        for (deleting, report, expected) in [
+            (false, (7, false), Bearing::Current),
+            (false, (6, false), Bearing::Outdated),
+            (false, (6, true), Bearing::Outdated),
+            (false, (7, true), Bearing::Ahead),
+            (false, (8, false), Bearing::Ahead),
+            (true, (7, true), Bearing::Deleted),
+            (true, (6, true), Bearing::Deleted),
+            (true, (5, true), Bearing::Outdated),
+            (true, (7, false), Bearing::Outdated),
+            (true, (9, false), Bearing::Ahead),
+            (true, (i64::MIN, true), Bearing::Outdated),
+        ] {
+            let planned = Stamp { uid: "a".into(), version: 7, deleting };
+            assert_eq!(Bearing::between(report, &planned), expected, "{deleting} {report:?}");
+        }
+    }
+}
