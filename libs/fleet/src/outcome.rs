@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_api::work::{
-    APPLIED, AVAILABLE, DEGRADED, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, ResourceMeta,
+    APPLIED, AVAILABLE, COMPLETE, DEGRADED, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, ResourceMeta,
 };
 use windrose_rollout::Progress;
 
@@ -164,7 +164,9 @@ impl Report<'_> {
             return (Progress::Failed, Some(self.cause(degraded)));
         }
         let unsettled = progressing.filter(|_| !settled);
-        let available = self.current(AVAILABLE);
+        // A Job that has ended well may have removed itself.
+        let has_ended = settled && self.current(COMPLETE).is_some_and(Condition::is_true);
+        let available = self.current(AVAILABLE).filter(|_| !has_ended);
         if let Some(reason) = unsettled.or(available.filter(|available| !available.is_true())) {
             let since = self.started.max(reason.last_transition_time);
             return (Progress::Running { since }, Some(self.cause(reason)));
@@ -263,6 +265,9 @@ mod tests {
             ("Applied=True Available=True Progressing=False Degraded=True", "succeeded"),
             ("Applied=True Available=False Progressing=False", "running"),
             ("Applied=True Progressing=False", "succeeded"),
+            ("Applied=True Available=False Progressing=False Complete=True", "succeeded"),
+            ("Applied=True Available=False Progressing=True Degraded=True Complete=True", "failed"),
+            ("Applied=True Available=False Complete=True", "running"),
         ] {
             assert_eq!(word(conditions, false), expected, "{conditions}");
         }

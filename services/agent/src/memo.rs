@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use windrose_api::condition::Conditions;
-use windrose_api::work::{APPLIED, COMPLETE, ManifestStatus, ManifestWorkStatus, StatusFeedback};
+use windrose_api::work::{
+    APPLIED, COMPLETE, DEGRADED, ManifestStatus, ManifestWorkStatus, PROGRESSING, StatusFeedback,
+};
 
 use crate::work::Work;
 
@@ -13,7 +15,7 @@ pub(crate) const MEMO_ANNOTATION: &str = "windrose.dev/delivered-work";
 pub(crate) struct Memo {
     pub uid: String,
     pub source: String,
-    /// The part of the status that keeps what has run to its end from running again.
+    /// The part of the status that keeps what has run to its end from running again, and says how it ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     completed: Option<ManifestWorkStatus>,
 }
@@ -24,7 +26,7 @@ impl Memo {
         let source = work.source.as_deref()?.to_owned();
         let essential = |conditions: &Conditions| {
             let mut conditions = conditions.clone();
-            conditions.retain(|it| [APPLIED, COMPLETE].contains(&&*it.r#type));
+            conditions.retain(|it| [APPLIED, COMPLETE, PROGRESSING, DEGRADED].contains(&&*it.r#type));
             conditions
         };
         let mut completed =

@@ -153,6 +153,11 @@ fn manifest(
         );
         wanted.push(unknown.observed(generation));
     }
+    if presence == Presence::Absent && wanted.iter().any(|it| it.r#type == COMPLETE && it.is_true()) {
+        // It has cleaned up after itself, and how it ended stands.
+        let ending = old.iter().filter(|it| [PROGRESSING, DEGRADED].contains(&&*it.r#type));
+        wanted.extend(ending.map(|it| it.clone().observed(generation)));
+    }
     let health = health.filter(|_| presence != Presence::Absent);
     wanted.extend(
         health.into_iter().flat_map(|it| health_conditions(&meta, it)).map(|it| it.observed(generation)),

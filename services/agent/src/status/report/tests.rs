@@ -153,3 +153,16 @@ fn a_job_that_could_not_be_created_keeps_the_work_from_completing() {
     let failed = Finding { applied: Applied::Failed(String::new()), completes: true, ..finding("a") };
     assert_eq!(first(vec![ruled(COMPLETE, True), failed]).conditions.get(COMPLETE).unwrap().status, Unknown);
 }
+
+#[test]
+fn a_job_that_removes_itself_keeps_its_ending() {
+    for (health, progressing, degraded) in [
+        (Health::Healthy, "False AsExpected", "False AsExpected"),
+        (Health::Degraded("failed".to_owned()), "True ResourceDegraded", "True ResourceDegraded"),
+    ] {
+        let ended = first(vec![with_health(health, ruled(COMPLETE, True))]);
+        let gone = Finding { presence: Presence::Absent, applied: Applied::Skipped, ..ruled(COMPLETE, True) };
+        let conditions = after(&ended, 1, 2, vec![gone]).conditions;
+        assert_eq!([PROGRESSING, DEGRADED].map(|it| said(&conditions, it)), [progressing, degraded]);
+    }
+}
