@@ -19,9 +19,17 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
         let instance = addon.shows(&addon.on(cluster), "/metadata/ownerReferences/0/name", "placed").await;
         assert_eq!(work["metadata"]["ownerReferences"][0]["uid"], instance["metadata"]["uid"]);
     }
-    addon.shows(&addon.on("placed-1"), "/metadata/annotations", json!({note: "a"})).await;
+    addon
+        .shows(
+            &addon.on("placed-1"),
+            "/metadata/annotations",
+            json!({note: "a", "windrose.dev/copied-annotations": note}),
+        )
+        .await;
+    let own = json!({"addon.open-cluster-management.io/values": "{}"});
+    addon.hub.merge(&addon.on("placed-1"), json!({"metadata": {"annotations": own}})).await;
     addon.hub.merge(&first, json!({"metadata": {"annotations": {note: null}}})).await;
-    addon.shows(&addon.on("placed-1"), "/metadata/annotations", Value::Null).await;
+    addon.shows(&addon.on("placed-1"), "/metadata/annotations", own).await;
 
     let work = addon.work("placed-1", "deploy-0");
     addon.hub.merge(&work, json!({"spec": {"workload": {"manifests": [config_map("app", "edited")]}}})).await;

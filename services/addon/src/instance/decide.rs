@@ -19,7 +19,7 @@ use crate::configs::{self, Pinned};
 use crate::fleet::Order;
 use crate::render::{PRE_DELETE, Rendering, Target, deploy_work_index, render};
 use crate::rights;
-use crate::view::{Addon, AddonWork, Instance, difference};
+use crate::view::{Addon, AddonWork, Instance};
 
 #[derive(Default)]
 pub(super) struct Decision {
@@ -63,7 +63,7 @@ pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timesta
     let Some((addon, order)) = order_for(cache, key) else { return decision };
     decision.owner = (instance.owner.as_deref() != Some(&addon.uid)).then(|| addon.as_owner());
     if let Some(cluster) = cluster.filter(|_| order.install) {
-        let annotations = difference(&instance.annotations, &cluster.annotations);
+        let annotations = instance.annotations_from(cluster);
         decision
             .metadata
             .extend((!annotations.is_empty()).then(|| ("annotations".to_owned(), annotations.into())));

@@ -72,7 +72,7 @@ impl<'a> Reconciler<'a> {
             else {
                 return Ok(Next::Idle);
             };
-            let metadata = json!({"name": key.name, "annotations": cluster.annotations, "ownerReferences": [addon.as_owner()]});
+            let metadata = json!({"name": key.name, "annotations": cluster.copies(), "ownerReferences": [addon.as_owner()]});
             json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}})
         };
         let _ =

@@ -42,6 +42,7 @@ impl<'a> Additions<'a> {
             ("HTTPS_PROXY", &proxy.https_proxy),
             ("NO_PROXY", &proxy.no_proxy),
         ];
+        let before = self.env.len();
         for (name, address) in addresses {
             if let Some(address) = address.as_deref().filter(|it| !it.is_empty()) {
                 self.set_env(name, address);
@@ -50,9 +51,11 @@ impl<'a> Additions<'a> {
         }
         let (bundle, name) =
             (proxy.ca_bundle.as_ref().filter(|it| !it.0.is_empty())?, format!("{addon}-proxy-ca"));
-        self.set_env("CA_BUNDLE_FILE_PATH", &format!("{PROXY_CA_FOLDER}/{PROXY_CA_FILE}"));
-        self.mounts.push(json!({"name": "proxy-ca-bundle", "mountPath": PROXY_CA_FOLDER}));
-        self.volumes.push(json!({"name": "proxy-ca-bundle", "configMap": {"name": name}}));
+        if self.env.len() > before {
+            self.set_env("CA_BUNDLE_FILE_PATH", &format!("{PROXY_CA_FOLDER}/{PROXY_CA_FILE}"));
+            self.mounts.push(json!({"name": "proxy-ca-bundle", "mountPath": PROXY_CA_FOLDER}));
+            self.volumes.push(json!({"name": "proxy-ca-bundle", "configMap": {"name": name}}));
+        }
         Some(
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": namespace},
                     "data": {PROXY_CA_FILE: String::from_utf8_lossy(&bundle.0)}}),
@@ -75,7 +78,11 @@ impl<'a> Additions<'a> {
         }
         let containers = pod.get_mut("containers").and_then(Value::as_array_mut).into_iter().flatten();
         for container in containers.filter_map(Value::as_object_mut) {
-            append(container, "env", &self.env);
+            // The template's own variable of that name stays, since a later one may refer to it.
+            let own = container.get("env").and_then(Value::as_array).cloned().unwrap_or_default();
+            container.extend(
+                (!self.env.is_empty()).then(|| ("env".to_owned(), [own, self.env.clone()].concat().into())),
+            );
             append(container, "volumeMounts", &self.mounts);
             if let Some(Value::String(image)) = container.get_mut("image")
                 && let Some(mirrored) = self.mirrors.iter().rev().find_map(|it| mirrored(image, it))
@@ -98,7 +105,7 @@ impl<'a> Additions<'a> {
     }
 }
 
-/// An entry replaces the template's of the same name, since Kubernetes refuses or warns of twins.
+/// An entry replaces the template's of the same name, since Kubernetes refuses twins.
 fn append(fields: &mut serde_json::Map<String, Value>, list: &str, additions: &[Value]) {
     if additions.is_empty() {
         return;

@@ -75,6 +75,18 @@ fn pods_get_their_names_credentials_and_proxy() {
 }
 
 #[test]
+fn a_pod_keeps_its_own_variables_and_gets_no_authority_without_a_proxy() {
+    let mut workload = deployment();
+    workload["spec"]["template"]["spec"]["containers"][0]["env"] = json!([{"name": "CLUSTER_NAME", "value": "{{CLUSTER_NAME}}"}, {"name": "URL", "value": "$(CLUSTER_NAME).x"}]);
+    let settings = json!({"proxyConfig": {"caBundle": "Y2E="}});
+    let manifests = rendered(&[workload], &json!([]), &settings, None).unwrap().deploy.workload.manifests;
+    let pod = &manifests[0]["spec"]["template"]["spec"];
+    let expected = ["CLUSTER_NAME", "URL", "CLUSTER_NAME", "INSTALL_NAMESPACE"];
+    assert_eq!(names(&pod["containers"][0]["env"]), expected);
+    assert!(pod["volumes"].is_null() && manifests[1]["kind"] == "ConfigMap");
+}
+
+#[test]
 fn the_last_mirror_and_the_last_resources_that_match_win() {
     let images = |pod: Value| [0, 1].map(|it| pod["containers"][it]["image"].as_str().unwrap().to_owned());
     let annotation =

@@ -15,7 +15,7 @@ use windrose_controller::Guard;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
-use super::{ANNOTATION_PREFIX, Texts, under};
+use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, Cluster, Texts, difference, under};
 use crate::configs;
 use crate::instance::{COMPLETED, FAILED};
 
@@ -31,6 +31,8 @@ pub(crate) struct Instance {
     pub owner: Option<Box<str>>,
     /// Those that pass from a cluster to its add-ons.
     pub annotations: Texts,
+    /// The value of [`COPIED_ANNOTATION`].
+    copied: String,
     /// The call that wrote this generation, if one did.
     pub trace: Option<TraceParent>,
     pub configs: Vec<AddOnConfig>,
@@ -76,6 +78,7 @@ impl TryFrom<Wire> for Instance {
             finalizers: meta.finalizers.unwrap_or_default(),
             owner: owner.map(|it| it.uid.into()),
             trace: annotations.get(TRACE_ANNOTATION).and_then(|it| TraceParent::from_stamp(it, generation)),
+            copied: annotations.get(COPIED_ANNOTATION).cloned().unwrap_or_default(),
             annotations: under(ANNOTATION_PREFIX, &annotations),
             configs: spec.configs,
             standing: Standing::of(&parsed, meta.creation_timestamp.map(|it| it.0).unwrap_or_default()),
@@ -85,6 +88,16 @@ impl TryFrom<Wire> for Instance {
 }
 
 impl Instance {
+    /// The merge patch that brings the copies of the cluster's annotations up to date. Its own stay.
+    pub(crate) fn annotations_from(&self, cluster: &Cluster) -> serde_json::Map<String, serde_json::Value> {
+        let mut copies = self.annotations.clone();
+        copies.retain(|key, _| {
+            cluster.annotations.contains_key(key) || self.copied.split(',').any(|it| it == key)
+        });
+        copies.extend((!self.copied.is_empty()).then(|| (COPIED_ANNOTATION.to_owned(), self.copied.clone())));
+        difference(&copies, &cluster.copies())
+    }
+
     pub(crate) fn guard(&self) -> Guard<'_> {
         Guard { uid: &self.uid, resource_version: &self.resource_version }
     }

@@ -25,6 +25,8 @@ pub(crate) use work::{AddonWork, Probe, Stamp};
 
 /// The annotations that pass from a cluster to its add-ons.
 const ANNOTATION_PREFIX: &str = "addon.open-cluster-management.io/";
+/// On a ManagedClusterAddOn: the keys of those that it has from its cluster, with commas between them.
+const COPIED_ANNOTATION: &str = "windrose.dev/copied-annotations";
 const LIFECYCLE_ANNOTATION: &str = "addon.open-cluster-management.io/lifecycle";
 pub(crate) const REGISTRIES_ANNOTATION: &str = "open-cluster-management.io/image-registries";
 /// On a cluster, followed by an add-on's name.
@@ -143,6 +145,18 @@ fn under(prefix: &str, all: &Texts) -> Texts {
         .filter(|(key, _)| key.starts_with(prefix))
         .map(|(key, value)| (key.clone(), value.clone()))
         .collect()
+}
+
+impl Cluster {
+    /// The annotations that its add-ons get.
+    pub(crate) fn copies(&self) -> Texts {
+        let keys = self.annotations.keys().cloned().reduce(|all, next| format!("{all},{next}"));
+        self.annotations
+            .clone()
+            .into_iter()
+            .chain(keys.map(|it| (COPIED_ANNOTATION.to_owned(), it)))
+            .collect()
+    }
 }
 
 /// The merge patch that turns one map into the other. Empty if they are equal.

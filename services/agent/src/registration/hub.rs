@@ -120,10 +120,16 @@ impl Hub {
         Ok(serde_json::to_vec_pretty(&kubeconfig(&self.address, user))?)
     }
 
-    /// Whether a stored kubeconfig is for this hub, reached in this way.
+    /// Whether a stored kubeconfig is for this hub, reached in this way. The settings of TLS do not count,
+    /// as Open Cluster Management's agent never stored them.
     pub(crate) fn is_in(&self, stored: &[u8]) -> bool {
-        let stored = Kubeconfig::from_yaml(&String::from_utf8_lossy(stored));
-        stored.is_ok_and(|stored| address(&stored).is_ok_and(|address| address == self.address))
+        let is_same = |stored: Value| {
+            let fields =
+                ["/name", "/cluster/server", "/cluster/certificate-authority-data", "/cluster/proxy-url"];
+            fields.iter().all(|field| stored.pointer(field) == self.address.pointer(field))
+        };
+        Kubeconfig::from_yaml(&String::from_utf8_lossy(stored))
+            .is_ok_and(|it| address(&it).is_ok_and(is_same))
     }
 }
 
@@ -188,6 +194,8 @@ pub(super) mod tests {
     fn a_stored_kubeconfig_counts_only_for_the_same_way_to_the_same_hub() {
         let stored = String::from_utf8(hub().kubeconfig().unwrap()).unwrap();
         assert!(hub().is_in(stored.as_bytes()) && !stored.contains("secret"));
+        assert!(hub().is_in(stored.replace(r#""server""#, r#""tls-server-name": "a", "server""#).as_bytes()));
+        assert!(stored.contains("default-context") && stored.contains("default-auth"));
         let proxied = r#""proxy-url": "http://proxy", "server""#;
         for (from, to) in [
             ("https://hub", "https://other"),
