@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ArgAction;
 use serde::Deserialize;
 use windrose_cloudevents::config::{self, duration, text};
+use windrose_controller::LeaseOptions;
 
 use crate::outpost::OutpostOptions;
 use crate::tls::TlsSettings;
@@ -56,6 +57,8 @@ pub struct Options {
     pub(crate) always_review_access: bool,
     #[command(flatten)]
     pub(crate) outpost: OutpostOptions,
+    #[command(flatten)]
+    pub(crate) lease: LeaseOptions,
 }
 
 #[derive(Default, Deserialize)]
@@ -103,6 +106,7 @@ impl Options {
     }
 
     pub(crate) fn settings(&self) -> Result<Settings> {
+        self.lease.check()?;
         let file: File = match self.server_config.as_deref().filter(|path| path.exists()) {
             Some(path) => config::load(path, |_| Ok(()))?,
             None => File::default(),
