@@ -1,108 +1,148 @@
 //! How long a service's keys wait when a replica starts, stops or dies.
 //!
-//! `cargo bench -p windrose --bench takeover -- [ROUNDS]`. Every service shares its keys by the same code;
-//! this runs `placement`. Each time ends when the status of every placement shows a change that was made as
-//! the replica started or ended.
+//! `cargo bench -p windrose --bench takeover -- [ROUNDS] [SERVICE]...`, by default 5 rounds of each service
+//! that reconciles. Each time runs from the signal or the start until the remaining replica has the keys
+//! to itself, and has finished as many reconciles as there are keys.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use futures::future::try_join_all;
-use kube::Api;
-use kube::api::{ListParams, Patch, PatchParams};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
-use windrose_api::cluster::Placement;
 use windrose_api::crds;
 use windrose_install::{Identity, Service};
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE};
 
+const SERVICES: [&str; 6] = ["placement", "fanout", "status", "addon", "registration", "operator"];
 /// Enough that each of two replicas has some, but for one time in 30,000.
-const PLACEMENTS: usize = 16;
+const KEYS: u32 = 16;
 const POLL: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(60);
+/// A replica that finishes no reconcile for this long has none left.
+const QUIET: Duration = Duration::from_millis(500);
+const OPERATOR: &str = "windrose-agent-operator";
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let rounds: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5);
+    let named: Vec<_> = SERVICES.into_iter().filter(|it| std::env::args().any(|word| word == *it)).collect();
     let lab = Lab::new()?;
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
-    let credentials = hub.admit(&Identity::of_service(Service::Placement, SYSTEM_NAMESPACE)).await?;
-    let start = async |name| {
-        lab.windrose(name, env!("CARGO_BIN_EXE_windrose"), ["serve", "placement"])?
+    for service in SERVICES.into_iter().filter(|it| named.is_empty() || named.contains(it)) {
+        measure(&lab, &hub, service, rounds).await?;
+    }
+    Ok(())
+}
+
+async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
+    let (credentials, flags) = match Service::ALL.into_iter().find(|it| it.name() == service) {
+        Some(it) => (
+            hub.admit(&Identity::of_service(it, SYSTEM_NAMESPACE)).await?,
+            vec!["--namespace", SYSTEM_NAMESPACE],
+        ),
+        None => {
+            hub.kubectl(["apply", "-k", concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s/agent/operator")])
+                .await?;
+            let flags = vec!["--namespace", OPERATOR, "--installs=agent", "--image=windrose:1"];
+            (hub.service_account(OPERATOR, OPERATOR).await?, flags)
+        }
+    };
+    let start = async |name: &str| {
+        (lab.windrose(&format!("{service}-{name}"), env!("CARGO_BIN_EXE_windrose"), ["serve", service])?)
+            .args(&flags)
             .flag("--kubeconfig", credentials.kubeconfig())
-            .flag("--namespace", SYSTEM_NAMESPACE)
             .flag("--listen", lab.address()?.to_string())
             .start()
             .await
     };
-    let (first, second) = (start("first").await?, start("second").await?);
-    let mut placements = Placements { api: Api::namespaced(hub.client()?, "default"), changes: 0 };
+    let mut pair = [start("a").await?, start("b").await?];
+    both_share(&pair).await?;
+    // One operator has every installation, so one is enough.
+    let keys = if service == "operator" { 1 } else { KEYS };
+    hub.apply((0..keys).map(|number| object(service, &format!("{service}-{number}")))).await?;
+    until(async || reconciles(&pair[0]).await + reconciles(&pair[1]).await >= keys.into()).await?;
+    if settled(&pair[0]).await > settled(&pair[1]).await {
+        pair.reverse();
+    }
+    let [survivor, busier] = &pair;
+    let takes_over = async |before: f64, began: Instant| {
+        until(async || sees(survivor, 1).await && reconciles(survivor).await >= before + f64::from(keys))
+            .await?;
+        anyhow::Ok(began.elapsed())
+    };
 
     let mut times = ["SIGTERM", "kill -9", "a lone start"].map(|what| (what, Vec::new()));
     for _ in 0..rounds {
-        both_share(&first, &second).await?;
-        times[0].1.push(placements.wait_after(async { second.stop().await.map(drop) }).await?);
+        let (before, began) = (settled(survivor).await, Instant::now());
+        times[0].1.push(tokio::try_join!(busier.stop(), takes_over(before, began))?.1);
 
-        second.restart().await?;
-        both_share(&first, &second).await?;
-        let kill = async {
-            second.kill();
-            Ok(())
-        };
-        times[1].1.push(placements.wait_after(kill).await?);
+        // It dies just after it first wrote its Lease, when that takes longest to be noticed.
+        busier.restart().await?;
+        both_share(&pair).await?;
+        let began = Instant::now();
+        busier.kill();
+        times[1].1.push(takes_over(settled(survivor).await, began).await?);
 
-        first.stop().await?;
-        times[2].1.push(placements.wait_after(first.restart()).await?);
-        second.restart().await?;
+        survivor.stop().await?;
+        let began = Instant::now();
+        survivor.restart().await?;
+        times[2].1.push(takes_over(0.0, began).await?);
+        busier.restart().await?;
+        both_share(&pair).await?;
     }
     for (what, mut times) in times {
         times.sort();
         if let (Some(median), Some(longest)) = (times.get(times.len() / 2), times.last()) {
-            println!("after {what}: median {median:.2?}, longest {longest:.2?} of {rounds}");
+            println!("{service} after {what}: median {median:.2?}, longest {longest:.2?} of {rounds}");
         }
     }
     Ok(())
 }
 
-struct Placements {
-    api: Api<Placement>,
-    changes: u32,
+/// One that the service reconciles.
+fn object(service: &str, name: &str) -> Value {
+    let map =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "default"}});
+    let set = json!({"placementRefs": [{"name": "none"}], "manifestWorkTemplate": {"workload": {"manifests": [map]}}});
+    let (api, kind, namespace, spec) = match service {
+        "placement" => ("cluster/v1beta1", "Placement", Some("default"), json!({})),
+        "fanout" | "status" => ("work/v1alpha1", "ManifestWorkReplicaSet", Some("default"), set),
+        "addon" => ("addon/v1alpha1", "ClusterManagementAddOn", None, json!({})),
+        "registration" => ("cluster/v1beta2", "ManagedClusterSet", None, json!({})),
+        _ => ("operator/v1", "Klusterlet", None, json!({"deployOption": {"mode": "Singleton"}})),
+    };
+    let api = api.replace('/', ".open-cluster-management.io/");
+    json!({"apiVersion": api, "kind": kind, "metadata": {"name": name, "namespace": namespace}, "spec": spec})
 }
 
-impl Placements {
-    /// From the start of `event` until a change to every placement, made at its end, has been scheduled.
-    async fn wait_after(&mut self, event: impl Future<Output = Result<()>>) -> Result<Duration> {
-        let began = Instant::now();
-        event.await?;
-        self.changes += 1;
-        let change = async |number| {
-            let name = format!("placement-{number}");
-            let placement = json!({"apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement",
-                                   "metadata": {"name": name}, "spec": {"numberOfClusters": self.changes}});
-            self.api.patch(&name, &PatchParams::apply("takeover"), &Patch::Apply(placement)).await
-        };
-        try_join_all((0..PLACEMENTS).map(&change)).await?;
-        let is_scheduled = |placement: &Placement| {
-            let placement = json!(placement);
-            placement["status"]["conditions"][0]["observedGeneration"] == placement["metadata"]["generation"]
-        };
-        while !self.api.list(&ListParams::default()).await?.iter().all(is_scheduled) {
-            ensure!(began.elapsed() < PATIENCE, "no replica took over");
-            sleep(POLL).await;
+async fn reconciles(replica: &Process) -> f64 {
+    replica.metric("windrose_reconciles_total", &[]).await.unwrap_or_default()
+}
+
+/// Its count of reconciles, once that stands still.
+async fn settled(replica: &Process) -> f64 {
+    loop {
+        let before = reconciles(replica).await;
+        sleep(QUIET).await;
+        if reconciles(replica).await == before {
+            return before;
         }
-        Ok(began.elapsed())
     }
 }
 
-/// Returns just after `second` first wrote its Lease, when its death takes longest to be noticed.
-async fn both_share(first: &Process, second: &Process) -> Result<()> {
+async fn sees(replica: &Process, count: u8) -> bool {
+    replica.metric("windrose_replicas", &[]).await.is_ok_and(|seen| seen == f64::from(count))
+}
+
+async fn both_share([one, other]: &[Process; 2]) -> Result<()> {
+    until(async || sees(one, 2).await && sees(other, 2).await).await
+}
+
+async fn until(holds: impl AsyncFn() -> bool) -> Result<()> {
     let began = Instant::now();
-    for replica in [first, second] {
-        while replica.metric("windrose_replicas", &[]).await? != 2.0 {
-            ensure!(began.elapsed() < PATIENCE, "{} does not see the other replica", replica.name());
-            sleep(POLL).await;
-        }
+    while !holds().await {
+        ensure!(began.elapsed() < PATIENCE, "the replicas did not share or take over the keys");
+        sleep(POLL).await;
     }
     Ok(())
 }
