@@ -8,7 +8,7 @@ use anyhow::ensure;
 use bytes::Bytes;
 use serde_json::json;
 use tokio::time::timeout;
-use tonic::transport::Channel;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status, Streaming};
 use windrose_install::Service;
 use windrose_sandbox::{Process, Sandbox};
@@ -40,18 +40,27 @@ impl Doors {
             ("ClusterService", of(Service::Registration)),
             ("OperatorService", ("operator", operator)),
         ];
+        let tls = lab.certificate("rights").unwrap();
+        let authorities = [sandbox.ca_file(), &tls.ca_file].map(|it| std::fs::read(it).unwrap()).concat();
+        let bundle = lab.scratch().join("rights-authorities.crt");
+        std::fs::write(&bundle, &authorities).unwrap();
         let serve = |word: &str, address: SocketAddr| {
-            let launch = lab.windrose(&format!("rights-{word}"), BINARY, ["serve", word]).unwrap();
-            launch.flag("--listen", address.to_string())
+            (lab.windrose(&format!("rights-{word}"), BINARY, ["serve", word]).unwrap())
+                .flag("--listen", address.to_string())
+                .flag("--tls-cert-file", &tls.cert_file)
+                .flag("--tls-private-key-file", &tls.key_file)
         };
         let account = sandbox.hub().service_account("default", "rights-operator").await.unwrap();
-        let backends = services.map(|(_, (word, address))| format!("--backend={word}=http://{address}"));
+        let backends = services.map(|(_, (word, address))| format!("--backend={word}=https://{address}"));
         let processes = [
             serve("operator", operator).flag("--kubeconfig", account.kubeconfig()).start().await.unwrap(),
-            serve("gateway", front).args(backends).start().await.unwrap(),
+            serve("gateway", front).args(backends).flag("--backend-ca-file", bundle).start().await.unwrap(),
         ];
-        let dial =
-            |address: SocketAddr| Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy();
+        let trust = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authorities));
+        let dial = |address: SocketAddr| {
+            let endpoint = Channel::from_shared(format!("https://{address}")).unwrap();
+            endpoint.tls_config(trust.clone()).unwrap().connect_lazy()
+        };
         let services = services.map(|(service, (_, address))| (service, dial(address))).into();
         Self { gateway: dial(front), services, _processes: processes }
     }

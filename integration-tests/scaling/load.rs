@@ -10,7 +10,8 @@ use windrose_sandbox::Sandbox;
 use crate::support::trial::{Kind, Setting, Trial, Workload};
 use crate::support::{Fleet, Grpc};
 
-const CLUSTERS: usize = 2;
+/// Those beside the sandbox's real one. Their agents connect to the broker.
+const SIMULATED: usize = 2;
 const WORKLOADS: usize = 4;
 
 pub(super) struct Load<'a> {
@@ -22,7 +23,7 @@ pub(super) struct Load<'a> {
 impl<'a> Load<'a> {
     pub(super) async fn new(sandbox: &'a Sandbox) -> Self {
         let setting = Setting {
-            clusters: CLUSTERS,
+            clusters: 1 + SIMULATED,
             max_concurrency: 2,
             longest_delay: Duration::from_millis(200),
             seed: 0,
@@ -41,12 +42,10 @@ impl<'a> Load<'a> {
         while workloads.len() > WORKLOADS {
             trial.withdraw(workloads.remove(0)).await;
         }
-        // A new cluster is tainted for a moment, so it is selected only afterwards.
-        let newcomers = Fleet { name: "trial-new", ..trial.fleet.clone() };
-        newcomers.join(self.waves).await;
-        trial.select(&newcomers.cluster(self.waves), true).await;
-        if self.waves > 1 {
-            trial.select(&newcomers.cluster(self.waves - 1), false).await;
+        // A key for `registration`. It has no agent, and is never selected.
+        Fleet { name: "newcomer", ..trial.fleet.clone() }.join(self.waves).await;
+        for number in 1..=SIMULATED {
+            trial.select(&trial.fleet.cluster(number), number != 1 + self.waves % SIMULATED).await;
         }
         trial.settle(workloads).await;
     }

@@ -1,13 +1,15 @@
-//! Every service that reconciles gains and loses replicas under load.
+//! Every service gains and loses replicas under load.
 //!
 //! Throughout, the load's history is checked for duplicate, lost and wrongly deleted works, and every call
 //! through the gateway must succeed. The benchmark `takeover` measures how long a takeover takes.
 
 mod load;
+mod operator;
+mod stateless;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use futures::future::{join_all, try_join_all};
-use windrose_sandbox::{Options, Process, Replica, SCALABLE, Sandbox, Traffic};
+use windrose_sandbox::{Options, Part, Process, Replica, SCALABLE, Sandbox, Traffic};
 
 use self::load::Load;
 use crate::support::{BINARY, eventually};
@@ -17,7 +19,7 @@ const MAX_WAVES: usize = 40;
 
 #[tokio::test]
 async fn each_service_goes_to_three_replicas_and_back() {
-    let options = Options { clusters: 1, links: true, ..Options::new(BINARY) };
+    let options = Options { clusters: 1, links: true, broker: true, ..Options::new(BINARY) };
     let sandbox = &Sandbox::start(&options, |_| {}).await.unwrap();
     let mut load = Load::new(sandbox).await;
     let cases = async {
@@ -26,7 +28,8 @@ async fn each_service_goes_to_three_replicas_and_back() {
         let busiest = every_replica_gets_a_share(sandbox, &mut load).await;
         a_replica_that_is_cut_off_stands_down_and_comes_back(sandbox, &mut load, &busiest).await;
         let busiest = every_replica_gets_a_share(sandbox, &mut load).await;
-        the_others_take_over_from_a_killed_replica(sandbox, &mut load, &busiest).await;
+        let victims = [busiest, vec![broker_in_use(sandbox).await]].concat();
+        the_others_take_over_from_a_killed_replica(sandbox, &mut load, &victims).await;
         tokio::join!(load.wave(), scale_all(sandbox, 1));
     };
     tokio::select! {
@@ -40,7 +43,8 @@ async fn each_service_goes_to_three_replicas_and_back() {
 }
 
 async fn scale_all(sandbox: &Sandbox, count: usize) {
-    let replicas = try_join_all(SCALABLE.map(|service| sandbox.scale(service, count))).await.unwrap();
+    let parts = SCALABLE.map(Part::from).into_iter().chain([Part::Broker]);
+    let replicas = try_join_all(parts.map(|part| sandbox.scale(part, count))).await.unwrap();
     assert!(replicas.iter().all(|replicas| replicas.len() == count), "{replicas:?}");
     each_sees(sandbox, count).await;
 }
@@ -63,6 +67,16 @@ async fn every_replica_gets_a_share<'a>(sandbox: &'a Sandbox, load: &mut Load<'_
         }
     }
     panic!("some replica got no work: from {first:?} to {:?}", replicas(sandbox).await);
+}
+
+/// The broker shares out connections, and not keys. This is one to which an agent has a stream.
+async fn broker_in_use(sandbox: &Sandbox) -> &Process {
+    eventually(async || {
+        let brokers = sandbox.replicas(Part::Broker).await;
+        let used = brokers.iter().find(|it| it.streams > 0).context("no agent has a stream")?;
+        Ok(sandbox.process(&used.name).unwrap())
+    })
+    .await
 }
 
 async fn the_others_take_over_from_a_killed_replica(
@@ -98,8 +112,22 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
     load.wave().await;
     assert_eq!(counts().await.unwrap(), stood_down);
 
+    let reads_before = join_all(victims.iter().map(|it| fleet_reads(it))).await;
     set_links(Traffic::Flowing);
+    let comes_back = async |(victim, before): (&&Process, f64)| {
+        victim.ready().await.unwrap();
+        // A listing, or the watch that follows one.
+        assert!(fleet_reads(victim).await > before, "{} is ready with what it knew before", victim.name());
+    };
+    join_all(victims.iter().zip(reads_before).map(&comes_back)).await;
     each_sees(sandbox, 3).await;
+}
+
+/// How often it has read the clusters, or in the case of `status` their works.
+async fn fleet_reads(replica: &Process) -> f64 {
+    let resource = if replica.name().starts_with("status") { "manifestworks" } else { "managedclusters" };
+    let labels = [("method", "GET"), ("resource", resource), ("code", "200")];
+    replica.metric("windrose_kubernetes_requests_total", &labels).await.unwrap()
 }
 
 /// By service.
@@ -107,13 +135,18 @@ async fn replicas(sandbox: &Sandbox) -> Vec<Vec<Replica>> {
     join_all(SCALABLE.map(|service| sandbox.replicas(service))).await
 }
 
-/// Waits until every running replica is ready, and shares the work among this many.
 async fn each_sees(sandbox: &Sandbox, count: usize) {
+    for Replica { name, .. } in replicas(sandbox).await.concat() {
+        sees(sandbox.process(&name).unwrap(), count).await;
+    }
+}
+
+/// Waits until the replica is ready, and shares the work among this many.
+async fn sees(replica: &Process, count: usize) {
     eventually(async || {
-        for Replica { name, ready, .. } in replicas(sandbox).await.concat() {
-            let seen = sandbox.process(&name).unwrap().metric("windrose_replicas", &[]).await?;
-            ensure!(ready && seen == count as f64, "{name} sees {seen} replicas, and ready is {ready}");
-        }
+        replica.admin_get("/readyz").await?;
+        let seen = replica.metric("windrose_replicas", &[]).await?;
+        ensure!(seen == count as f64, "{} sees {seen} replicas", replica.name());
         Ok(())
     })
     .await;

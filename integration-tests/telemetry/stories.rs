@@ -2,6 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
+use windrose_install::admission::VALIDATE_REPLICA_SET;
 use windrose_proto::v1::GetRolloutStatusRequest;
 use windrose_sandbox::Sandbox;
 
@@ -65,6 +66,9 @@ async fn an_apply_is_one_trace_and_a_later_edit_is_another() {
     ] {
         assert_eq!(trace.span(span).unwrap().tag(key), &value, "{key} of {span}");
     }
+    let review = format!("webhook: POST {VALIDATE_REPLICA_SET}");
+    let found = eventually(async || Trace::read(sandbox.jaeger(), first).await?.path_to(&review)).await;
+    assert_eq!(found, [&start[..], std::slice::from_ref(&review)].concat());
     assert!(!format!("{trace:?}").contains(sandbox.token()));
     assert!(Cli(sandbox).ok("apply -f examples/hello.yaml").await.contains("hello unchanged"));
 

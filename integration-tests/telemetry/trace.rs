@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 use windrose_sandbox::Jaeger;
+use windrose_telemetry::TraceParent;
 
 use super::{items, text};
 
@@ -69,4 +70,11 @@ impl Span {
 /// The id of the trace in a stamp.
 pub(crate) fn id_in(stamp: &Value) -> Result<String> {
     Ok(stamp.as_str().and_then(|it| it.split('-').nth(1)).context("there is no stamp")?.to_owned())
+}
+
+/// The id of the trace of a change that was made with `kubectl`.
+pub(crate) fn id_of_generation(object: &Value) -> String {
+    let metadata = &object["metadata"];
+    TraceParent::of_generation(None, text(&metadata["uid"]), metadata["generation"].as_i64().unwrap())
+        .trace_id()
 }
