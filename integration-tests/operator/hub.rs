@@ -19,7 +19,19 @@ async fn a_hub_is_installed_kept_and_removed() {
 
     let manager =
         says(&rest, MANAGER, "Applied", "False StageWaiting: The stage admission waits for a pod").await;
-    assert!(condition(&manager, "HubRegistrationDegraded").starts_with("True UnavailableRegistrationPod"));
+    for (r#type, text) in [
+        ("HubRegistrationDegraded", "True UnavailableRegistrationPod"),
+        ("HubPlacementDegraded", "True UnavailablePlacementPod"),
+        ("Progressing", "True ClusterManagerDeploymentRolling"),
+        ("ValidFeatureGates", "True FeatureGatesAllValid"),
+    ] {
+        assert!(condition(&manager, r#type).starts_with(text), "{}", manager["status"]);
+    }
+    assert_eq!(
+        manager["metadata"]["finalizers"][0],
+        "operator.open-cluster-management.io/cluster-manager-cleanup"
+    );
+    assert_eq!(rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"]["replicas"], 1);
     rest.lacks("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/windrose")
         .await
         .unwrap();
@@ -42,6 +54,7 @@ async fn a_hub_is_installed_kept_and_removed() {
     removal::the_flag_keeps_the_crds_whichever_replica_acts(&lab, &plane, &rest).await;
     removal::backing_out_leaves_the_clusters_as_they_were(&lab, &plane, &rest).await;
     another_operator_stops_the_commands(&plane).await;
+    Box::pin(surroundings::an_agents_operator_follows_them(&lab, &plane, &rest)).await;
 }
 
 async fn another_operator_stops_the_commands(plane: &ControlPlane) {

@@ -9,6 +9,7 @@ mod delivery;
 mod hosted;
 mod hub;
 mod removal;
+mod surroundings;
 
 use std::path::Path;
 
@@ -119,6 +120,12 @@ async fn put_secret(plane: &ControlPlane, namespace: &str, name: &str, key: &str
         ])
         .await
         .unwrap();
+}
+
+async fn put_tls_profile(rest: &Rest, namespace: &str) {
+    let data = json!({"minTLSVersion": "VersionTLS13", "cipherSuites": "A, B"});
+    let profile = json!({"metadata": {"name": "ocm-tls-profile"}, "data": data});
+    rest.create(&format!("/api/v1/namespaces/{namespace}/configmaps"), profile).await;
 }
 
 fn kubeconfig_of(plane: &ControlPlane) -> String {

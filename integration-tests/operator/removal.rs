@@ -108,10 +108,18 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
         .await;
     }
     put_secret(plane, OPERATOR, "mine", "key", "value").await;
+    put_tls_profile(rest, OPERATOR).await;
+    for name in ["a", "b"] {
+        let labels = json!({"node-role.kubernetes.io/control-plane": ""});
+        rest.create("/api/v1/nodes", json!({"metadata": {"name": name, "labels": labels}})).await;
+    }
     restricted_namespace(plane, HUB).await;
     rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
     says(rest, MANAGER, "Applied", "waits for a pod").await;
-    let pod = rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"]["template"]["spec"].take();
+    let status = rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"].take();
+    let (pod, tls) =
+        (&status["template"]["spec"], r#""--tls-min-version=VersionTLS13","--tls-cipher-suites=A,B""#);
+    assert!(status["replicas"] == 3 && pod.to_string().contains(tls), "{status}");
     let copy = secret(HUB, pod["imagePullSecrets"][0]["name"].as_str().unwrap());
     assert_eq!(secret_entries(rest, &copy).await, [("key".to_owned(), "value".to_owned())]);
     create_work(rest, json!({"name": "kept"})).await;
@@ -146,7 +154,9 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     // Its type cannot be changed to that of a certificate.
     put_secret(plane, HUB, "signer-secret", "key", "value").await;
     rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
-    says(rest, MANAGER, "Applied", "The stage certificates failed").await;
+    let manager =
+        says(rest, MANAGER, "Applied", "HubResourceApplyFailed: The stage certificates failed").await;
+    assert!(condition(&manager, "HubPlacementDegraded").starts_with("True GetPlacementDeploymentFailed"));
     rest.delete(MANAGER).await;
     goes(rest, MANAGER).await;
     rest.get(&lease).await.unwrap();

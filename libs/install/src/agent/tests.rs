@@ -58,3 +58,39 @@ fn what_cannot_work_is_refused() {
         assert!(Agent::new("n", &spec(mode, &registration)).fault().unwrap().contains(complaint));
     }
 }
+
+#[test]
+fn each_setting_reaches_the_pod() {
+    let on = |feature| json!([{"feature": feature, "mode": "Enable"}]);
+    let spec = json!({
+        "deployOption": {"mode": "Singleton"},
+        "priorityClassName": "urgent",
+        "hubApiServerHostAlias": {"ip": "192.0.2.1", "hostname": "hub"},
+        "externalServerURLs": [{"url": "https://edge"}],
+        "registrationConfiguration": {
+            "featureGates": on("ClusterProperty"),
+            "clientCertExpirationSeconds": 3600,
+            "clusterAnnotations": {"agent.open-cluster-management.io/a": "b"},
+        },
+        "workConfiguration": {"featureGates": on("RawFeedbackJsonString")},
+    });
+    let spec = serde_json::from_value(spec).unwrap();
+    let (agent, surroundings) =
+        (Agent::new("n", &spec), Surroundings { replicas: 1, ..Surroundings::default() });
+    let pod = agent.runtime(&Facts { surroundings, ..Facts::default() })[0].body.to_string();
+    for expected in [
+        r#""priorityClassName":"urgent""#,
+        r#""hostnames":["hub"]"#,
+        r#""serviceAccountName":"n-work-sa""#,
+        "--spoke-external-server-urls=https://edge",
+        "--client-cert-expiration-seconds=3600",
+        "--cluster-annotations=agent.open-cluster-management.io/a=b",
+        "--status-sync-interval=60s",
+        "--feature-gates=ClusterProperty=true",
+        "--feature-gates=RawFeedbackJsonString=true",
+    ] {
+        assert!(pod.contains(expected), "{expected}: {pod}");
+    }
+    let plain = KlusterletSpec::default();
+    assert_eq!([agent.crds().len(), Agent::new("n", &plain).crds().len()], [3, 2]);
+}

@@ -59,6 +59,18 @@ fn the_spec_decides_the_objects() {
         (json!({"deployOption": bound}), "--listen=[::]:1\"", "9443"),
         (json!({"resourceRequirement": {"type": "BestEffort"}}), "\"resources\":{}", "16Mi"),
         (json!({"resourceRequirement": given}), r#""limits":{"cpu":"2"}"#, "16Mi"),
+        (json!({}), r#""failurePolicy":"Fail""#, "Ignore"),
+        (json!({}), r#""timeoutSeconds":10"#, "nodeSelector"),
+        (
+            json!({"nodePlacement": {"nodeSelector": {"a": "b"}}}),
+            r#""nodeSelector":{"a":"b"}"#,
+            "tolerations",
+        ),
+        (
+            json!({"deployOption": {"mode": "Hosted", "hosted": {"registrationWebhookConfiguration": {"address": "a.example", "port": 7}}}}),
+            "https://a.example:7/",
+            "open-cluster-management-hub",
+        ),
         (json!({"gateway": {"serviceType": "LoadBalancer"}}), "LoadBalancer", "NodePort"),
     ] {
         let text = rendered(&spec);
@@ -127,4 +139,11 @@ fn what_has_no_effect_is_named() {
     );
     assert_eq!(hub.gates.unknown, ["AddonManagement"]);
     assert_eq!((hub.parts().len(), hub.crds(None).len()), (8, 12));
+}
+
+#[test]
+fn the_crd_of_cluster_profiles_comes_with_its_gate() {
+    let spec = json!({"registrationConfiguration": {"featureGates": [{"feature": "ClusterProfile", "mode": "Enable"}]}});
+    let spec = serde_json::from_value(spec).unwrap();
+    assert!(Hub::new("n", &spec).crds(None).iter().any(|it| it.spec.names.kind == "ClusterProfile"));
 }

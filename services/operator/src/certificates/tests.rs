@@ -63,3 +63,12 @@ fn a_certificate_is_replaced_only_for_a_reason() {
     }
     assert!(signer(Some(leaf.clone()), day(1)).unwrap() != leaf, "what is no authority cannot sign");
 }
+
+#[test]
+fn a_signer_lasts_a_year_and_a_certificate_a_month() {
+    let ca = signer(None, day(0)).unwrap();
+    let leaf = serving(None, &hosts(), &ca, "", day(0)).unwrap();
+    let [ca, leaf] = [ca, leaf].map(|it| Summary::of_pair(&it).unwrap());
+    assert_eq!([ca.not_after, leaf.not_after], [day(365), day(30)]);
+    assert!(String::from_utf8_lossy(&ca.subject.0).contains("cluster-manager-webhook@1800000000"));
+}
