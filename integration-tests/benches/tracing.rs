@@ -1,7 +1,11 @@
-//! What tracing adds to the processor time of fan-out and status in one rollout.
+//! What tracing adds to the work of fan-out and status in one rollout.
 //!
-//! `cargo bench -p windrose --bench tracing -- [CLUSTERS] [ROUNDS]`. The clusters exist on the hub only,
-//! and the benchmark reports for them. Each round changes the template once in each mode.
+//! `cargo bench -p windrose --bench tracing -- [time] [CLUSTERS] [ROUNDS]`, by default 1000 and 3. The clusters
+//! exist on the hub only, and the benchmark reports for them. Each round changes the template once in each
+//! mode, and compares the modes with each other.
+//!
+//! It counts instructions, and needs `valgrind` for that. With the word `time` it takes processor time, which
+//! includes the kernel's, but varies so much that it needs some 30 rounds.
 
 #[path = "../telemetry/wide.rs"]
 mod wide;
@@ -10,13 +14,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use windrose_install::Service;
-use windrose_sandbox::{Jaeger, Lab, Launch, Process};
+use windrose_sandbox::{Credentials, Jaeger, Lab, Launch, Process};
 
 use crate::wide::WideHub;
 
-const PATIENCE: Duration = Duration::from_secs(300);
-/// Long enough for the last spans to be exported, and for what a start sets off to end.
-const SETTLING: Duration = Duration::from_secs(1);
+const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
+const PATIENCE: Duration = Duration::from_secs(900);
+/// Longer than spans wait to be exported.
+const QUIET: Duration = Duration::from_secs(1);
+/// Student's t for a two-sided 95% interval, from one degree of freedom on. The last errs on the wide side.
+const STUDENT: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
 
 #[derive(Clone, Copy, Debug)]
 enum Mode {
@@ -29,50 +36,71 @@ enum Mode {
 
 const MODES: [Mode; 3] = [Mode::Disabled, Mode::NoExporter, Mode::Exported];
 
+#[derive(Clone, Copy)]
+enum Meter {
+    Instructions,
+    Time,
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let mut numbers = std::env::args().filter_map(|it| it.parse().ok());
-    let (clusters, rounds) = (numbers.next().unwrap_or(1000), numbers.next().unwrap_or(3).max(1));
+    let (clusters, rounds) = (numbers.next().unwrap_or(1000), numbers.next().unwrap_or(3).max(2));
+    let meter = if std::env::args().any(|it| it == "time") { Meter::Time } else { Meter::Instructions };
     let lab = Lab::new()?;
     let (hub, jaeger) = tokio::try_join!(WideHub::start(&lab, clusters, clusters), Jaeger::start(&lab))?;
     let _placement = hub.prepare(Service::Placement, &hub.admit(Service::Placement).await?)?.start().await?;
     let (fanout, status) = (hub.admit(Service::Fanout).await?, hub.admit(Service::Status).await?);
 
-    let measure = async |mode: Mode, version: usize| {
-        let start = |launch: Launch| match mode {
-            Mode::Disabled => launch.env("OTEL_SDK_DISABLED", "true").start(),
-            Mode::NoExporter => launch.start(),
-            Mode::Exported => jaeger.collect_from(launch).start(),
+    let measure = async |meter: Meter, mode: Mode, version: usize| {
+        let start = async |service: Service, credentials: &Credentials| {
+            // A Lease's renewals would be counted by the second, and not by the work.
+            let launch = hub
+                .configure(meter.prepare(&lab, service)?, credentials)?
+                .args(["--disable-leader-election"]);
+            match mode {
+                Mode::Disabled => launch.env("OTEL_SDK_DISABLED", "true").start().await,
+                Mode::NoExporter => launch.start().await,
+                Mode::Exported => jaeger.collect_from(launch).start().await,
+            }
         };
-        let services = [
-            start(hub.prepare(Service::Fanout, &fanout)?).await?,
-            start(hub.prepare(Service::Status, &status)?).await?,
-        ];
-        let before = settled_cpu(&services).await?;
+        let services = [start(Service::Fanout, &fanout).await?, start(Service::Status, &status).await?];
+        let before = meter.settled(&lab, &services).await?;
         roll_out(&hub, version, clusters).await?;
-        let spent = settled_cpu(&services).await? - before;
+        let spent = meter.settled(&lab, &services).await? - before;
         for service in &services {
             service.stop().await?;
         }
         anyhow::Ok(spent)
     };
     // The first rollout creates the works, which the others only change.
-    measure(Mode::Disabled, 0).await?;
-    let mut times = MODES.map(|_| Vec::new());
+    measure(Meter::Time, Mode::Disabled, 0).await?;
+    let mut spent = MODES.map(|_| Vec::new());
     for run in 0..rounds * MODES.len() {
         // Each round begins with another mode, so a drift of the machine favours none.
         let mode = MODES[(run + run / MODES.len()) % MODES.len()];
-        times[mode as usize].push(measure(mode, run + 1).await?);
+        spent[mode as usize].push(measure(meter, mode, run + 1).await?);
     }
 
-    times.iter_mut().for_each(|times| times.sort());
-    let median = |mode: Mode| times[mode as usize][rounds / 2];
-    println!("processor time of fanout and status for a rollout to {clusters} clusters");
-    for mode in MODES {
-        let cost = (median(mode).div_duration_f64(median(Mode::Disabled)) - 1.0) * 100.0;
-        println!("{mode:?}: median {:.0?} ({cost:+.1}%) of {:.0?}", median(mode), times[mode as usize]);
+    println!("{} of fanout and status for a rollout to {clusters} clusters", meter.unit());
+    let plain = &spent[Mode::Disabled as usize];
+    println!("Disabled: {plain:.0?}");
+    for mode in [Mode::NoExporter, Mode::Exported] {
+        let traced = &spent[mode as usize];
+        let costs: Vec<_> =
+            traced.iter().zip(plain).map(|(traced, plain)| (traced / plain - 1.0) * 100.0).collect();
+        let (mean, margin) = interval(&costs);
+        println!("{mode:?}: {traced:.0?}, which adds {mean:+.1}% ± {margin:.1} at 95% confidence");
     }
     Ok(())
+}
+
+/// The mean of two samples or more, and how far the true one may be from it.
+fn interval(samples: &[f64]) -> (f64, f64) {
+    let count = samples.len() as f64;
+    let mean = samples.iter().sum::<f64>() / count;
+    let variance = samples.iter().map(|it| (it - mean).powi(2)).sum::<f64>() / (count - 1.0);
+    (mean, STUDENT[(samples.len() - 2).min(STUDENT.len() - 1)] * (variance / count).sqrt())
 }
 
 async fn roll_out(hub: &WideHub, version: usize, clusters: usize) -> Result<()> {
@@ -91,15 +119,72 @@ async fn roll_out(hub: &WideHub, version: usize, clusters: usize) -> Result<()> 
     until(clusters).await
 }
 
-/// Of every thread, the exporter's too, to the nanosecond.
-async fn settled_cpu(services: &[Process]) -> Result<Duration> {
-    tokio::time::sleep(SETTLING).await;
-    let mut total = Duration::ZERO;
-    for service in services {
-        for thread in std::fs::read_dir(format!("/proc/{}/task", service.pid()))? {
-            let stat = std::fs::read_to_string(thread?.path().join("schedstat"))?;
-            total += Duration::from_nanos(stat.split(' ').next().context("no run time")?.parse()?);
+impl Meter {
+    fn unit(self) -> &'static str {
+        match self {
+            Self::Instructions => "millions of instructions",
+            Self::Time => "milliseconds of processor time",
         }
     }
-    Ok(total)
+
+    fn prepare(self, lab: &Lab, service: Service) -> Result<Launch> {
+        let name = service.name();
+        match self {
+            Self::Instructions => {
+                let prefix = pipes_flag(lab);
+                let words =
+                    ["--tool=callgrind", "--callgrind-out-file=/dev/null", &prefix, BINARY, "serve", name];
+                lab.windrose(name, "valgrind", words)
+            }
+            Self::Time => lab.windrose(name, BINARY, ["serve", name]),
+        }
+    }
+
+    /// What the services have spent, once they spend next to nothing more.
+    async fn settled(self, lab: &Lab, services: &[Process]) -> Result<f64> {
+        let mut last = 0.0;
+        loop {
+            let mut total = 0.0;
+            for service in services {
+                total += self.read(lab, service.pid()).await?;
+            }
+            if total - last < 1.0 {
+                return Ok(total);
+            }
+            last = total;
+            tokio::time::sleep(QUIET).await;
+        }
+    }
+
+    /// Over every thread, the exporter's too.
+    async fn read(self, lab: &Lab, pid: u32) -> Result<f64> {
+        let mut total = 0.0;
+        match self {
+            Self::Instructions => {
+                let mut vgdb = tokio::process::Command::new("vgdb");
+                vgdb.arg(pipes_flag(lab));
+                let output = vgdb.args([&format!("--pid={pid}"), "status", "internal"]).output().await?;
+                // A thread has the line `events-1: N`, and each frame on its stack one like `events-1-0: N`.
+                for line in String::from_utf8_lossy(&output.stdout).lines() {
+                    let counted = line.strip_prefix("events-").and_then(|it| it.split_once(": "));
+                    if let Some((_, count)) = counted.filter(|(thread, _)| !thread.contains('-')) {
+                        total += count.trim().parse::<f64>()?;
+                    }
+                }
+                ensure!(total > 0.0, "vgdb gave no count: {}", String::from_utf8_lossy(&output.stderr));
+            }
+            Self::Time => {
+                for thread in std::fs::read_dir(format!("/proc/{pid}/task"))? {
+                    let stat = std::fs::read_to_string(thread?.path().join("schedstat"))?;
+                    total += stat.split(' ').next().context("no run time")?.parse::<f64>()?;
+                }
+            }
+        }
+        Ok(total / 1e6)
+    }
+}
+
+/// Where valgrind and `vgdb` meet.
+fn pipes_flag(lab: &Lab) -> String {
+    format!("--vgdb-prefix={}", lab.scratch().join("vgdb").display())
 }

@@ -51,7 +51,12 @@ impl WideHub {
 
     pub(crate) fn prepare(&self, service: Service, credentials: &Credentials) -> Result<Launch> {
         let name = service.name();
-        Ok((self.lab.windrose(name, env!("CARGO_BIN_EXE_windrose"), ["serve", name])?)
+        self.configure(self.lab.windrose(name, env!("CARGO_BIN_EXE_windrose"), ["serve", name])?, credentials)
+    }
+
+    /// Points a service at this hub.
+    pub(crate) fn configure(&self, launch: Launch, credentials: &Credentials) -> Result<Launch> {
+        Ok(launch
             .flag("--kubeconfig", credentials.kubeconfig())
             .flag("--namespace", SYSTEM_NAMESPACE)
             .flag("--listen", self.lab.address()?.to_string()))
