@@ -27,6 +27,10 @@ impl Source for AllWorks {
         })
     }
 
+    fn planned(&self) -> Option<&dyn Source> {
+        Some(&*self.planned)
+    }
+
     fn claim(&self, cluster: &str, offer: &Offer) {
         match offer.content {
             Content::Planned(_) => {

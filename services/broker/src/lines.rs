@@ -44,6 +44,8 @@ pub(crate) struct Line {
 #[derive(Default)]
 pub(crate) struct Mail {
     pub resync: Option<SpecResync>,
+    /// The source has lost the status of some work.
+    pub misses_status: bool,
     pub answers: VecDeque<Event>,
 }
 
@@ -71,6 +73,16 @@ impl Lines {
         }
         if let Some(listener) = self.overhearing.get().filter(|_| data == DataType::Works) {
             listener(cluster);
+        }
+    }
+
+    /// Has the cluster's agent asked for each status that the source lacks.
+    pub(crate) fn ask_status(&self, cluster: &str) {
+        for line in
+            self.open.lock().get(cluster).into_iter().flatten().filter(|it| it.data == DataType::Works)
+        {
+            line.mail.lock().misses_status = true;
+            line.news.notify_one();
         }
     }
 

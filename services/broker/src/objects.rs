@@ -98,7 +98,14 @@ impl Mirror {
         object["kind"] = self.resource.kind.clone().into();
         let stamp = stamp(&ObjectMeta::deserialize(&object["metadata"]).ok()?);
         let content = Content::Object(to_raw_value(&object).ok()?);
-        Some(Offer { name, revision: stamp.version.unsigned_abs(), stamp, is_claimed: true, content })
+        Some(Offer {
+            name,
+            revision: stamp.version.unsigned_abs(),
+            stamp,
+            is_claimed: true,
+            lacks_status: false,
+            content,
+        })
     }
 }
 

@@ -149,7 +149,7 @@ impl Broker {
                 let request = SpecResync::of(event).map_err(invalid)?;
                 lines()?.iter().for_each(|line| line.resync(request.clone()));
             }
-            (DataType::Works, Part::Status, Action::Update) => {
+            (DataType::Works, Part::Status, Action::Update | Action::ResyncResponse) => {
                 let report = Report::of(event).map_err(invalid)?;
                 self.works.report(cluster, &report, epoch).await.map_err(refused)?;
             }

@@ -22,6 +22,11 @@ pub(crate) trait Source: Send + Sync {
     /// could make it delete.
     fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>>;
 
+    /// The part of it that offers the planned works, if that can be read alone.
+    fn planned(&self) -> Option<&dyn Source> {
+        None
+    }
+
     /// An agent waits for this offer, which is not claimed yet.
     fn claim(&self, _cluster: &str, _offer: &Offer) {}
 }
@@ -53,6 +58,8 @@ pub(crate) struct Offer {
     pub revision: u64,
     /// The store will keep it until the agent has cleaned up. Nothing is sent before.
     pub is_claimed: bool,
+    /// The source has no status of this version, and may have lost it.
+    pub lacks_status: bool,
     pub content: Content,
 }
 
@@ -61,6 +68,12 @@ pub(crate) enum Content {
     /// A work that is rendered each time it is sent.
     Planned(Box<dyn Fn() -> Result<Delivery, String> + Send + Sync>),
     Object(Box<RawValue>),
+}
+
+impl Offer {
+    pub(crate) fn is_planned(&self) -> bool {
+        matches!(self.content, Content::Planned(_))
+    }
 }
 
 impl Stamp {

@@ -217,5 +217,12 @@ fn offer(name: Arc<str>, View { mut metadata, spec, status }: View) -> serde_jso
         status: status.map(Arc::from),
         metadata,
     };
-    Ok(Offer { name, stamp, revision: revision.finish(), is_claimed, content: Content::Work(work.into()) })
+    Ok(Offer {
+        name,
+        stamp,
+        revision: revision.finish(),
+        is_claimed,
+        lacks_status: false,
+        content: Content::Work(work.into()),
+    })
 }

@@ -24,6 +24,11 @@ pub fn derived_uid(source: &str, cluster: &str, name: &str) -> String {
     Uuid::new_v5(&Uuid::NAMESPACE_OID, identity.as_bytes()).to_string()
 }
 
+/// Whether it is a [`derived_uid`], and so the same for a work that comes back. Kubernetes gives random ones.
+pub fn is_derived(uid: &str) -> bool {
+    Uuid::try_parse(uid).is_ok_and(|it| it.get_version_num() == 5)
+}
+
 fn with_metadata(event: Event, metadata: &ObjectMeta) -> Event {
     let text = |metadata: &ObjectMeta| serde_json::to_string(metadata).unwrap_or_default();
     let mut json = text(metadata);

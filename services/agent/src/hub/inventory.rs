@@ -10,7 +10,7 @@ use windrose_api::condition::Condition;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkStatus};
 use windrose_cloudevents::DataType;
-use windrose_cloudevents::work::{Bundle, DELETED, Delivery, Presence, Report};
+use windrose_cloudevents::work::{Bundle, DELETED, Delivery, Presence, Report, is_derived};
 
 use crate::memo::Memo;
 use crate::status;
@@ -102,7 +102,11 @@ impl Held {
         }
         let is_older = delivery.generation != 0 && delivery.generation < self.work.generation;
         let is_deleted = self.work.deleting && delivery.generation <= self.work.generation;
-        delivery.presence == Presence::Live && (is_older || is_deleted)
+        match delivery.presence {
+            Presence::Live => is_older || is_deleted,
+            // The end of its former self. Only Windrose sends a spec with it, and promises that generations rise.
+            _ => is_older && delivery.bundle.is_some() && is_derived(&delivery.uid),
+        }
     }
 
     pub(super) fn report(&self) -> Report {
@@ -179,6 +183,23 @@ mod tests {
         inventory.of(&deleted).unwrap().is_released = true;
         inventory.take(delivery("a3"), "s", None);
         assert!(inventory.of(&deleted).is_none() && !inventory.0["w"].report().is_deleted());
+    }
+
+    #[test]
+    fn a_late_deletion_spares_a_planned_work_that_has_come_back() {
+        let planned = windrose_cloudevents::work::derived_uid("s", "c", "w");
+        for (uid, word, has_spec, is_taken) in [
+            (&*planned, "a2-", true, false),
+            (&*planned, "a4-", true, true),
+            (&*planned, "a2-", false, true),
+            ("restored", "a2-", true, true),
+        ] {
+            let mut inventory = Inventory::default();
+            inventory.take(Delivery { uid: uid.into(), ..delivery("a3") }, "s", None);
+            let deletion =
+                Delivery { uid: uid.into(), bundle: has_spec.then(Arc::default), ..delivery(word) };
+            assert_eq!(inventory.take(deletion, "s", None), is_taken, "{uid} {word} {has_spec}");
+        }
     }
 
     #[test]

@@ -7,12 +7,12 @@ mod policy;
 mod rbac;
 mod rights;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
 use kube::api::PostParams;
 use kube::{Api, Client};
@@ -39,11 +39,29 @@ const MAX_REMEMBERED: usize = 1_000_000;
 pub(crate) struct Identity {
     pub user: String,
     pub groups: Vec<String>,
+    /// A token has these too, and another authorizer may decide by them.
+    uid: Option<String>,
+    extra: Option<BTreeMap<String, Vec<String>>>,
 }
 
 impl Identity {
     pub(crate) fn new(user: String, groups: Vec<String>) -> Arc<Self> {
-        Arc::new(Self { user, groups })
+        Arc::new(Self { user, groups, uid: None, extra: None })
+    }
+
+    fn of_token(UserInfo { username, groups, uid, extra }: UserInfo) -> Arc<Self> {
+        Arc::new(Self { user: username.unwrap_or_default(), groups: groups.unwrap_or_default(), uid, extra })
+    }
+
+    fn question(&self, cluster: &str, right: &Right) -> SubjectAccessReviewSpec {
+        SubjectAccessReviewSpec {
+            user: Some(self.user.clone()),
+            groups: Some(self.groups.clone()),
+            uid: self.uid.clone(),
+            extra: self.extra.clone(),
+            resource_attributes: Some(right.attributes(cluster)),
+            non_resource_attributes: None,
+        }
     }
 
     /// An agent may create and read signing requests anywhere, so RBAC alone would not keep it at home.
@@ -135,12 +153,7 @@ impl Access {
     }
 
     async fn review(&self, who: &Identity, cluster: &str, right: &Right) -> Result<bool, Status> {
-        let spec = SubjectAccessReviewSpec {
-            user: Some(who.user.clone()),
-            groups: Some(who.groups.clone()),
-            resource_attributes: Some(right.attributes(cluster)),
-            ..SubjectAccessReviewSpec::default()
-        };
+        let spec = who.question(cluster, right);
         let _turn = self.reviewing.acquire().await;
         let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
@@ -167,7 +180,7 @@ impl Access {
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         let status = review.map_err(|error| unanswered(&error))?.status;
         let user = status.filter(|it| it.authenticated == Some(true)).and_then(|it| it.user);
-        Ok(user.map(|it| Identity::new(it.username.unwrap_or_default(), it.groups.unwrap_or_default())))
+        Ok(user.map(Identity::of_token))
     }
 }
 
@@ -207,6 +220,18 @@ impl<K: Eq + Hash, V: Clone> Memory<K, V> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_review_is_told_all_that_is_known_of_a_token() {
+        let extra = Some([("scopes".to_owned(), vec!["read".to_owned()])].into());
+        let who = Identity::of_token(UserInfo {
+            uid: Some("1".into()),
+            extra: extra.clone(),
+            ..UserInfo::default()
+        });
+        let question = who.question("a", &Right::to_join_set("s"));
+        assert_eq!((question.uid.as_deref(), question.extra), (Some("1"), extra));
+    }
 
     #[test]
     fn an_agent_is_known_by_the_group_of_its_cluster() {

@@ -44,7 +44,7 @@ impl Policy {
 
     pub(super) fn grants(&self, who: &Identity, cluster: &str, rights: &[Right]) -> bool {
         let state = self.0.read();
-        !state.is_cut_off() && state.rbac.grants(who, cluster, rights)
+        !state.is_cut_off() && rights.iter().any(|it| state.rbac.grants(who, cluster, it))
     }
 
     /// Whether RBAC is known to grant still all that it did at that time.

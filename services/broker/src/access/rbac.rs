@@ -77,15 +77,18 @@ impl Rbac {
         has_changed
     }
 
-    /// Whether `who` has any one of the rights, in the namespace or everywhere.
-    pub(super) fn grants(&self, who: &Identity, namespace: &str, rights: &[Right]) -> bool {
+    /// Whether `who` has the right, in the cluster's namespace or everywhere.
+    pub(super) fn grants(&self, who: &Identity, cluster: &str, right: &Right) -> bool {
         let names = who.groups.iter().map(|it| (true, it)).chain([(false, &who.user)]);
         let holders = names.flat_map(|(is_group, name)| {
-            [namespace, ""].map(|it| Holder { namespace: it.into(), is_group, name: name.as_str().into() })
+            [right.namespace(cluster), ""].map(|it| Holder {
+                namespace: it.into(),
+                is_group,
+                name: name.as_str().into(),
+            })
         });
         let roles = holders.filter_map(|it| self.held.get(&it)).flatten();
-        let mut rules = roles.filter_map(|it| self.roles.get(it)).flatten();
-        rules.any(|rule| rights.iter().any(|right| right.is_granted_by(rule)))
+        roles.filter_map(|it| self.roles.get(it)).flatten().any(|rule| right.is_granted_by(rule))
     }
 }
 
@@ -138,9 +141,26 @@ mod tests {
         )
     }
 
-    fn may_report(rbac: &Rbac) -> bool {
+    fn has_any(rbac: &Rbac, rights: &[Right]) -> bool {
         let who = Identity::new("system:serviceaccount:a:me".into(), vec!["us".into()]);
-        rbac.grants(&who, "a", &Right::to_publish(DataType::Clusters.status(Action::Update), "a", "a"))
+        rights.iter().any(|it| rbac.grants(&who, "a", it))
+    }
+
+    fn may_report(rbac: &Rbac, data: DataType) -> bool {
+        has_any(rbac, &Right::to_publish(data.status(Action::Update), "a", "a"))
+    }
+
+    #[test]
+    fn a_role_binding_grants_nothing_on_a_kind_without_a_namespace() {
+        let mut rbac = Rbac::default();
+        rbac.set_role(Key::new("", "r"), role("*", "*", "*", &[]));
+        rbac.set_binding(Key::new("a", "b"), binding("ClusterRole", "Group", "us"));
+        let create = |data: DataType| Right::to_publish(data.spec(Action::Create), "a", "a");
+        let rights =
+            [create(DataType::Clusters), create(DataType::SigningRequests), vec![Right::to_join_set("s")]]
+                .concat();
+        assert!(!has_any(&rbac, &rights));
+        assert!(rights.iter().all(|it| it.attributes("a").namespace.unwrap().is_empty()));
     }
 
     #[test]
@@ -160,7 +180,7 @@ mod tests {
             let mut rbac = Rbac::default();
             rbac.set_role(Key::new("", "r"), rules.clone());
             rbac.set_binding(Key::new("", "b"), binding("ClusterRole", "Group", "us"));
-            assert_eq!(may_report(&rbac), is_granted, "{rules:?}");
+            assert_eq!(may_report(&rbac, DataType::Clusters), is_granted, "{rules:?}");
         }
     }
 
@@ -180,7 +200,11 @@ mod tests {
             let mut rbac = Rbac::default();
             rbac.set_role(Key::new(of_role, "r"), role("*", "*", "*", &[]));
             rbac.set_binding(Key::new(of_binding, "b"), bound.clone());
-            assert_eq!(may_report(&rbac), is_granted, "{of_role:?} {of_binding:?} {bound:?}");
+            assert_eq!(
+                may_report(&rbac, DataType::Works),
+                is_granted,
+                "{of_role:?} {of_binding:?} {bound:?}"
+            );
         }
     }
 
@@ -191,9 +215,9 @@ mod tests {
         for name in ["one", "two", "two"] {
             assert!(!rbac.set_binding(Key::new("a", name), bound()));
         }
-        assert!(rbac.set_binding(Key::new("a", "one"), None) && may_report(&rbac));
+        assert!(rbac.set_binding(Key::new("a", "one"), None) && may_report(&rbac, DataType::Works));
         assert!(rbac.set_binding(Key::new("a", "two"), binding("ClusterRole", "Group", "them")));
-        assert!(!may_report(&rbac));
+        assert!(!may_report(&rbac, DataType::Works));
         assert_eq!(rbac.held.len(), 1);
     }
 }

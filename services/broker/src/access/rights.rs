@@ -76,6 +76,15 @@ impl Right {
         Self { verb, group, resource, subresource, name: name.to_owned() }
     }
 
+    /// Empty for a kind that has none, which no RoleBinding can then grant.
+    pub(super) fn namespace<'a>(&self, cluster: &'a str) -> &'a str {
+        if self.group == CLUSTER_GROUP || self.resource == "certificatesigningrequests" {
+            ""
+        } else {
+            cluster
+        }
+    }
+
     pub(super) fn is_granted_by(&self, rule: &PolicyRule) -> bool {
         let covers = |list: &[String], wanted: &str| list.iter().any(|it| it == "*" || it == wanted);
         let is_resource = |it: &String| match it.split_once('/') {
@@ -93,7 +102,7 @@ impl Right {
 
     pub(super) fn attributes(&self, cluster: &str) -> ResourceAttributes {
         let [verb, group, resource, subresource, name, namespace] =
-            [self.verb, self.group, self.resource, self.subresource, &self.name, cluster]
+            [self.verb, self.group, self.resource, self.subresource, &self.name, self.namespace(cluster)]
                 .map(|it| Some(it.into()));
         ResourceAttributes { verb, group, resource, subresource, name, namespace, ..Default::default() }
     }

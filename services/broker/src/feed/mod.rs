@@ -13,12 +13,12 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout_at};
 use windrose_api::addon::{BETA, convert};
-use windrose_cloudevents::resync::{self, SpecResync};
+use windrose_cloudevents::resync::{self, SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, Presence};
 use windrose_cloudevents::{Action, DataType, Event, object};
 use windrose_controller::Backoff;
 
-use self::plan::{Form, Ledger, Step, has_caught_up};
+use self::plan::{Doubt, Form, Ledger, Step, has_caught_up};
 use crate::lines::{Line, Plug};
 use crate::source::{Content, Offer, Source};
 
@@ -33,6 +33,7 @@ pub(crate) struct Feed {
     ledger: Ledger,
     steps: std::vec::IntoIter<Step>,
     resync: Option<SpecResync>,
+    misses_status: bool,
     is_due: bool,
 }
 
@@ -40,7 +41,16 @@ impl Feed {
     pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, plug: Plug) -> Self {
         let offers = source.as_ref().map(|it| it.offers(&plug.line.cluster)).unwrap_or_default();
         let (ledger, steps) = (Ledger::assuming(&offers), Vec::new().into_iter());
-        Self { source, source_id: source_id.into(), plug, ledger, steps, resync: None, is_due: false }
+        Self {
+            source,
+            source_id: source_id.into(),
+            plug,
+            ledger,
+            steps,
+            resync: None,
+            misses_status: false,
+            is_due: false,
+        }
     }
 
     pub(crate) fn line(&self) -> &Arc<Line> {
@@ -73,14 +83,26 @@ impl Feed {
     async fn plan(&mut self) {
         let (Some(source), line) = (&self.source, &self.plug.line) else { return };
         self.resync = line.mail.lock().resync.take().or(self.resync.take());
-        let mut plan = self.ledger.plan(&source.offers(&line.cluster), self.resync.as_ref());
-        if plan.is_risky {
-            plan = self.ledger.plan(&proven(&**source, line).await, self.resync.as_ref());
+        self.misses_status |= std::mem::take(&mut line.mail.lock().misses_status);
+        let plan_for = |offers: &[_]| self.ledger.plan(offers, self.resync.as_ref(), self.misses_status);
+        let mut plan = plan_for(&source.offers(&line.cluster));
+        if plan.doubt != Doubt::None {
+            // The planned works of a whole fleet take few reads, and its ManifestWorks one for each cluster.
+            let part = source.planned().filter(|_| plan.doubt == Doubt::Planned);
+            if let Some(part) = part {
+                let planned = proven(part, line).await;
+                let others = source.offers(&line.cluster).into_iter().filter(|it| !it.is_planned());
+                plan = plan_for(&others.chain(planned).collect::<Vec<_>>());
+            }
+            if part.is_none() || plan.doubt == Doubt::All {
+                plan = plan_for(&proven(&**source, line).await);
+            }
             // Whatever woke that wait has not been looked at.
             line.news.notify_one();
         }
         plan.unclaimed.iter().for_each(|offer| source.claim(&line.cluster, offer));
         (self.ledger, self.steps, self.resync) = (plan.ledger, plan.steps.into_iter(), None);
+        self.misses_status = false;
     }
 
     fn event(&self, step: Step) -> Option<Event> {
@@ -105,6 +127,11 @@ impl Feed {
                 Delivery::vanished(&uid, name.as_deref(), version).event(action, source, cluster)
             }
             Step::Remove { uid, action, .. } => object::removal(data.spec(action), source, cluster, &uid),
+            // No status has an empty hash.
+            Step::AskStatus { uids } => {
+                StatusResync::new(uids.iter().map(|it| (it.to_string(), String::new())))
+                    .event(source, cluster)
+            }
             Step::End { ticket } => resync::end(*data, source, cluster, &ticket),
         })
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use windrose_cloudevents::Action;
 use windrose_cloudevents::resync::SpecResync;
+use windrose_cloudevents::work::is_derived;
 
 use crate::source::{Content, Offer, Stamp};
 
@@ -12,6 +13,9 @@ use crate::source::{Content, Offer, Stamp};
 #[derive(Clone, Default)]
 pub(super) struct Ledger {
     entries: HashMap<Arc<str>, Entry>,
+    /// The version for which each work's status has been asked. Our agent answers that with a resync
+    /// too, so asking twice would never end.
+    asked: HashMap<Arc<str>, i64>,
     /// The agent is Windrose's.
     is_ours: bool,
 }
@@ -45,6 +49,9 @@ pub(super) enum Step {
         version: i64,
         action: Action,
     },
+    AskStatus {
+        uids: Vec<Arc<str>>,
+    },
     End {
         ticket: String,
     },
@@ -60,12 +67,20 @@ pub(super) enum Form {
     BeforeDeletion,
 }
 
+/// The offers that, if stale, could make the agent delete or roll back what it should keep.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Doubt {
+    #[default]
+    None,
+    Planned,
+    All,
+}
+
 #[derive(Default)]
 pub(super) struct Plan {
     pub steps: Vec<Step>,
     pub unclaimed: Vec<Arc<Offer>>,
-    /// On stale offers, the steps could make the agent delete or roll back what it should keep.
-    pub is_risky: bool,
+    pub doubt: Doubt,
     /// As it is after the steps.
     pub ledger: Ledger,
 }
@@ -75,10 +90,16 @@ impl Ledger {
     pub(super) fn assuming(offers: &[Arc<Offer>]) -> Self {
         let entries =
             offers.iter().filter(|it| it.is_claimed).map(|it| (it.stamp.uid.clone(), Entry::of(it)));
-        Self { entries: entries.collect(), is_ours: false }
+        Self { entries: entries.collect(), ..Self::default() }
     }
 
-    pub(super) fn plan(&self, offers: &[Arc<Offer>], resync: Option<&SpecResync>) -> Plan {
+    /// `misses_status` if the source has just lost some.
+    pub(super) fn plan(
+        &self,
+        offers: &[Arc<Offer>],
+        resync: Option<&SpecResync>,
+        misses_status: bool,
+    ) -> Plan {
         let mut plan = Plan::default();
         let mut before = self.entries.clone();
         plan.ledger.is_ours = resync.map_or(self.is_ours, |it| it.ticket.is_some());
@@ -89,34 +110,51 @@ impl Ledger {
                 held.iter().map(|it| (it.id.as_str().into(), Entry { version: it.version, sent: None })),
             );
             // An agent that lists nothing may have restarted, with its objects still there.
-            plan.is_risky = *confirm || (held.is_empty() && !offers.is_empty());
+            plan.doubt_if(*confirm || (held.is_empty() && !offers.is_empty()), Doubt::All);
         }
         let action = |action| if resync.is_some() { Action::ResyncResponse } else { action };
+        let mut unheard = Vec::new();
         for offer in offers {
-            plan.offer(offer, before.remove(&offer.stamp.uid), action);
+            let (Stamp { uid, version, .. }, before) = (&offer.stamp, before.remove(&offer.stamp.uid));
+            let held = before.as_ref().map_or(0, |it| it.version);
+            // An agent is ahead of a plan that was restored from a backup, and only its report shows that.
+            let is_unheard =
+                (offer.lacks_status && held >= *version) || (offer.is_planned() && held > *version);
+            let was_asked = self.asked.get(uid) == Some(version);
+            let is_asked = !was_asked && is_unheard && (resync.is_some() || misses_status);
+            unheard.extend(is_asked.then(|| uid.clone()));
+            plan.ledger.asked.extend((was_asked || is_asked).then(|| (uid.clone(), *version)));
+            plan.offer(offer, before, action);
         }
+        plan.steps.extend((!unheard.is_empty()).then_some(Step::AskStatus { uids: unheard }));
         for (uid, Entry { version, sent }) in before {
-            if !sent.as_ref().is_some_and(|it| it.is_last) {
+            // A planned work ends with a tombstone, so its page is lost. Other agents would delete at once.
+            let is_spared = !plan.ledger.is_ours && is_derived(&uid);
+            if !is_spared && !sent.as_ref().is_some_and(|it| it.is_last) {
                 let (name, action) = (sent.map(|it| it.name), action(Action::Delete));
                 // Before a successor of the same name, which an agent could take it for.
                 plan.steps.insert(0, Step::Remove { uid, name, version, action });
-                plan.is_risky = true;
+                plan.doubt = Doubt::All;
             }
         }
         plan.steps.extend(resync.and_then(|it| it.ticket.clone()).map(|ticket| Step::End { ticket }));
         if resync.is_some_and(|it| it.confirm) && !plan.unclaimed.is_empty() {
             // The agent would act on a list that lacks those. It asks again.
-            plan.steps.retain(|step| matches!(step, Step::Send { .. }));
+            plan.steps.retain(|step| matches!(step, Step::Send { .. } | Step::AskStatus { .. }));
         }
         plan
     }
 }
 
 impl Plan {
+    fn doubt_if(&mut self, is_risky: bool, doubt: Doubt) {
+        self.doubt = self.doubt.max(if is_risky { doubt } else { Doubt::None });
+    }
+
     fn offer(&mut self, offer: &Arc<Offer>, before: Option<Entry>, action: impl Fn(Action) -> Action) {
         let Stamp { ref uid, version, deleting } = offer.stamp;
         let held = before.as_ref().map_or(0, |it| it.version);
-        self.is_risky |= before.is_some() && held == 0 || held > version;
+        self.doubt_if(before.is_some() && held == 0 || held > version, Doubt::All);
         if !offer.is_claimed && !deleting {
             self.unclaimed.push(offer.clone());
             self.ledger.entries.extend(before.map(|it| (uid.clone(), it)));
@@ -130,7 +168,7 @@ impl Plan {
         if !is_news {
             return;
         }
-        self.is_risky |= deleting;
+        self.doubt_if(deleting, if offer.is_planned() { Doubt::Planned } else { Doubt::All });
         let action = action(if before.is_some() { Action::Update } else { Action::Create });
         // An agent that has restarted holds nothing, but has reported on what it had.
         let is_new = version > held && !deleting && (held > 0 || before.is_none() && !is_reported(offer));

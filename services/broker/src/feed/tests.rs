@@ -1,31 +1,47 @@
+use std::sync::OnceLock;
+
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use windrose_cloudevents::resync::Held;
+use windrose_cloudevents::work::derived_uid;
 
 use super::*;
 use crate::lines::Lines;
 use crate::source::Stamp;
 
-/// Works are written like `a2`: a uid and a generation, then `-` if terminating or `?` if unclaimed.
+/// Works are written like `a2`: a name and a generation, then `-` if terminating, `?` if unclaimed or `~`
+/// if its status is missing. A capital letter is a planned work.
 fn offers(text: &str) -> Vec<Arc<Offer>> {
     let offer = |word: &str| {
-        let (uid, version, deleting) = (&word[..1], word[1..2].parse().unwrap(), word.ends_with('-'));
-        let presence = if deleting { Presence::Terminating } else { Presence::Live };
+        let (name, version, deleting) = (&word[..1], word[1..2].parse().unwrap(), word.ends_with('-'));
+        let (uid, presence) = (uid_of(name), if deleting { Presence::Terminating } else { Presence::Live });
         let work = Delivery {
             presence,
             bundle: Some(Arc::default()),
-            ..Delivery::vanished(uid, Some(uid), version)
+            ..Delivery::vanished(&uid, Some(name), version)
         };
         Arc::new(Offer {
-            name: uid.into(),
-            stamp: Stamp { uid: uid.into(), version, deleting },
+            name: name.into(),
             revision: version.unsigned_abs(),
             is_claimed: !word.ends_with('?'),
-            content: Content::Work(work.into()),
+            lacks_status: word.ends_with('~'),
+            content: match uid == name {
+                true => Content::Work(work.into()),
+                false => Content::Planned(Box::new(move || Ok(work.clone()))),
+            },
+            stamp: Stamp { uid: uid.into(), version, deleting },
         })
     };
     text.split_whitespace().map(offer).collect()
+}
+
+fn uid_of(name: &str) -> String {
+    if name.contains(char::is_uppercase) { derived_uid("s", "c", name) } else { name.to_owned() }
+}
+
+fn name_of(uid: &str) -> &str {
+    ["A", "B"].into_iter().find(|it| uid_of(it) == uid).unwrap_or(uid)
 }
 
 #[derive(Default)]
@@ -34,6 +50,7 @@ struct Fake {
     /// `None` while it is out of reach.
     store: Mutex<Option<&'static str>>,
     claimed: Mutex<Vec<Arc<str>>>,
+    planned: OnceLock<Box<Self>>,
 }
 
 impl Source for Fake {
@@ -46,23 +63,29 @@ impl Source for Fake {
         Box::pin(async { stamps.ok_or_else(|| anyhow::anyhow!("out of reach")) })
     }
 
+    fn planned(&self) -> Option<&dyn Source> {
+        Some(&**self.planned.get()?)
+    }
+
     fn claim(&self, _: &str, offer: &Offer) {
         self.claimed.lock().push(offer.name.clone());
     }
 }
 
-struct Bench(Arc<Fake>, Feed);
+struct Bench(Arc<Fake>, Feed, Arc<Lines>);
 
 impl Bench {
     fn new(memory: &'static str, store: Option<&'static str>) -> Self {
         let fake = Arc::new(Fake { memory: memory.into(), store: store.into(), ..Fake::default() });
-        let plug = Arc::<Lines>::default().open("c", DataType::Works, None);
-        Self(fake.clone(), Feed::new(Some(fake), "kube", plug))
+        let lines = Arc::<Lines>::default();
+        let plug = lines.open("c", DataType::Works, None);
+        Self(fake.clone(), Feed::new(Some(fake), "kube", plug), lines)
     }
 
     async fn resync(&mut self, held: &str, is_ours: bool) -> String {
-        let held =
-            offers(held).into_iter().map(|it| Held { id: it.name.to_string(), version: it.stamp.version });
+        let held = offers(held)
+            .into_iter()
+            .map(|it| Held { id: it.stamp.uid.to_string(), version: it.stamp.version });
         self.1.line().resync(SpecResync {
             held: held.collect(),
             ticket: is_ours.then(String::new),
@@ -77,19 +100,24 @@ impl Bench {
         self.drain().await
     }
 
-    /// What is sent within a minute. `!` marks a work that has vanished.
+    /// What is sent within a minute. `!` marks a work that has vanished, and `~` one whose status is asked.
     async fn drain(&mut self) -> String {
         let mut words = Vec::new();
         while let Ok(event) = timeout(Duration::from_secs(60), self.1.next()).await {
             words.push(match Delivery::of(&event) {
                 _ if event.kind.action == Action::ResyncEnd => "end".to_owned(),
+                _ if event.kind.action == Action::Resync => {
+                    let request: StatusResync = event.data().unwrap();
+                    let is_asked = |name: &&str| request.asks_for(&uid_of(name), || "hash".to_owned());
+                    ["a", "A", "B"].into_iter().filter(is_asked).collect::<String>() + "~"
+                }
                 Ok(Delivery { uid, generation, presence: Presence::Live, .. }) => {
-                    format!("{uid}{generation}")
+                    format!("{}{generation}", name_of(&uid))
                 }
                 Ok(Delivery { uid, generation, presence: Presence::Terminating, .. }) => {
-                    format!("{uid}{generation}-")
+                    format!("{}{generation}-", name_of(&uid))
                 }
-                other => format!("{}!", other.unwrap().uid),
+                other => format!("{}!", name_of(&other.unwrap().uid)),
             });
         }
         words.join(" ")
@@ -140,4 +168,36 @@ async fn a_work_is_claimed_before_it_is_sent_and_versions_in_between_are_skipped
     );
     assert_eq!(bench.change("a3", None).await, "a3");
     assert_eq!(bench.change("a5-", Some("a5-")).await, "a4 a5-", "its last spec may orphan the objects");
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_our_agent_hears_that_a_planned_work_is_lost() {
+    for (is_ours, on_resync, on_loss) in [(true, "B! end", "A!"), (false, "", "")] {
+        let mut bench = Bench::new("A1", Some("A1"));
+        assert_eq!(bench.resync("A1 B1", is_ours).await, on_resync);
+        assert_eq!(bench.change("", Some("")).await, on_loss);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_status_that_is_missing_or_ahead_is_asked_for_once() {
+    let all = "a1 A1~ B1";
+    let mut bench = Bench::new(all, Some(all));
+    assert_eq!(bench.resync("a2 A1 B2", true).await, "AB~ end");
+    assert_eq!(bench.resync("a2 A1 B2", true).await, "end");
+    assert_eq!(bench.change("a1 A2~ B1", None).await, "A2", "a report on what is sent comes unasked");
+    for asked in ["A~", ""] {
+        bench.2.ask_status("c");
+        assert_eq!(bench.drain().await, asked);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tombstone_is_checked_against_the_plan_alone() {
+    let mut bench = Bench::new("a1 A1", None);
+    bench.0.planned.get_or_init(|| Fake { memory: "A2-".into(), ..Fake::default() }.into());
+    assert_eq!(bench.change("a1 A2-", None).await, "");
+    *bench.0.planned.get().unwrap().store.lock() = Some("A2-");
+    assert_eq!(bench.drain().await, "A2-");
+    assert_eq!(bench.change("a2- A2-", None).await, "");
 }

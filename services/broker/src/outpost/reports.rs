@@ -15,8 +15,8 @@ const AT_ONCE: usize = 16_384;
 
 pub(super) struct Reports {
     works: Arc<dyn WorkSource>,
-    /// The latest report on each work that is not stored yet, by cluster and uid.
-    waiting: Mutex<HashMap<Key, Arc<Report>>>,
+    /// The latest report on each work that is not stored yet, by cluster and uid, with its epoch.
+    waiting: Mutex<HashMap<Key, Arc<(Report, i64)>>>,
     queue: Queue<Key>,
 }
 
@@ -31,9 +31,10 @@ impl Reports {
         runner.run(AT_ONCE, |key| self.store(key)).await;
     }
 
-    pub(super) fn add(&self, cluster: &str, report: Report) {
+    pub(super) fn add(&self, cluster: &str, report: Report, epoch: i64) {
         let (key, mut waiting) = (Key::new(cluster, report.uid.as_str()), self.waiting.lock());
-        let order = |it: &Report| (it.generation, it.sequence);
+        let (order, report) =
+            (|(it, epoch): &(Report, i64)| (*epoch, it.generation, it.sequence), (report, epoch));
         if waiting.get(&key).is_none_or(|other| order(other) <= order(&report)) {
             waiting.insert(key.clone(), report.into());
             self.queue.add(key);
@@ -42,7 +43,7 @@ impl Reports {
 
     async fn store(&self, key: Key) -> Result<Next> {
         let Some(report) = self.waiting.lock().get(&key).cloned() else { return Ok(Next::Idle) };
-        match self.works.report(&key.namespace, &report, None).await {
+        match self.works.report(&key.namespace, &report.0, Some(report.1)).await {
             Err(kube::Error::Api(status)) if [400, 413, 422].contains(&status.code) => {
                 tracing::warn!(%key, error = status.message, "the hub refuses a status");
             }
@@ -53,5 +54,55 @@ impl Reports {
             waiting.remove(&key);
         }
         Ok(Next::Idle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::BoxFuture;
+
+    use super::*;
+    use crate::source::{Offer, Source, Stamp};
+
+    /// The sequence id and the epoch of each report.
+    #[derive(Default)]
+    struct Stored(Mutex<Vec<(i64, Option<i64>)>>);
+
+    impl Source for Stored {
+        fn offers(&self, _: &str) -> Vec<Arc<Offer>> {
+            Vec::new()
+        }
+
+        fn stored<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Vec<Stamp>>> {
+            Box::pin(async { Ok(Vec::new()) })
+        }
+    }
+
+    impl WorkSource for Stored {
+        fn report<'a>(
+            &'a self,
+            _: &'a str,
+            report: &'a Report,
+            epoch: Option<i64>,
+        ) -> BoxFuture<'a, kube::Result<()>> {
+            self.0.lock().push((report.sequence, epoch));
+            Box::pin(async { Ok(()) })
+        }
+    }
+
+    #[tokio::test]
+    async fn a_later_epoch_wins_over_a_clock_that_has_stepped_back() {
+        let stored = Arc::<Stored>::default();
+        let (reports, _runner) = Reports::new(stored.clone());
+        for (sequence, epoch) in [(9, 1), (5, 2), (4, 2)] {
+            let (metadata, status, source) = Default::default();
+            reports.add(
+                "c",
+                Report { uid: "u".into(), generation: 1, metadata, source, sequence, status },
+                epoch,
+            );
+        }
+        reports.store(Key::new("c", "u")).await.unwrap();
+        assert_eq!(*stored.0.lock(), [(5, Some(2))]);
     }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use jiff::Timestamp;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use windrose_api::cluster::check_cluster_name;
@@ -20,7 +21,7 @@ use super::Outpost;
 use super::reports::Reports;
 use crate::feed::Feed;
 use crate::lines::Line;
-use crate::source::{Content, WorkSource};
+use crate::source::WorkSource;
 
 /// How long an agent gets to say what it holds, before it is sent everything.
 const INTRODUCTION: Duration = Duration::from_secs(2);
@@ -33,6 +34,8 @@ pub(super) struct Session<'a> {
     reports: &'a Reports,
     publisher: Arc<Publisher>,
     served: HashMap<String, Arc<Line>>,
+    /// When each agent last asked for a resync, as it does on connecting, or else was first heard.
+    epochs: HashMap<String, i64>,
     /// The clusters that have been asked for their status, unless one broadcast has asked them all.
     hailed: Option<HashSet<Arc<str>>>,
     /// Publishing happens only here, as it can wait for the inbox to be read.
@@ -56,6 +59,7 @@ impl<'a> Session<'a> {
             reports,
             publisher: Arc::new(publisher),
             served: HashMap::new(),
+            epochs: HashMap::new(),
             hailed: broadcast.is_err().then(HashSet::new),
             tasks: JoinSet::new(),
         };
@@ -74,7 +78,7 @@ impl<'a> Session<'a> {
     }
 
     fn receive(&mut self, event: &Event) -> Result<()> {
-        let cluster = event.cluster();
+        let (cluster, now) = (event.cluster(), || Timestamp::now().as_millisecond());
         check_cluster_name(cluster).map_err(|why| anyhow!("the cluster's name {why}"))?;
         match (event.kind.data, event.kind.part, event.kind.action) {
             (DataType::Works, Part::Spec, Action::Resync) => {
@@ -85,10 +89,12 @@ impl<'a> Session<'a> {
                         self.works.offers(cluster).iter().map(|it| it.stamp.uid.clone()).collect();
                     request.held.retain(|it| ours.contains(it.id.as_str()));
                 }
+                self.epochs.insert(cluster.to_owned(), now());
                 self.serve(cluster, Some(request));
             }
             (DataType::Works, Part::Status, Action::Update | Action::ResyncResponse) => {
-                self.reports.add(cluster, Report::of(event)?);
+                let epoch = *self.epochs.entry(cluster.to_owned()).or_insert_with(now);
+                self.reports.add(cluster, Report::of(event)?, epoch);
                 self.serve(cluster, None);
             }
             _ => bail!("an agent cannot send that"),
@@ -106,8 +112,7 @@ impl<'a> Session<'a> {
                 (self.publisher.clone(), StatusResync::new([]).event(OUTBOUND_SOURCE, cluster));
             self.tasks.spawn(async move { drop(publish(&publisher, event).await) });
         }
-        let is_planned =
-            || self.works.offers(cluster).iter().any(|it| matches!(it.content, Content::Planned(_)));
+        let is_planned = || self.works.offers(cluster).iter().any(|it| it.is_planned());
         if !self.served.contains_key(&**cluster) && is_planned() {
             self.serve(cluster, None);
         }

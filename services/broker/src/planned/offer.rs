@@ -30,6 +30,7 @@ pub(super) fn offer(work: PlannedWork) -> Offer {
         stamp: stamp(&work),
         revision: revision.finish(),
         is_claimed,
+        lacks_status: !work.is_reported(),
         content: Content::Planned(Box::new(move || delivery(&work))),
     }
 }
@@ -41,6 +42,7 @@ pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> Offer {
         stamp: Stamp { uid: uid_of(cluster, name).into(), version: i64::MAX, deleting: false },
         revision: 0,
         is_claimed: false,
+        lacks_status: false,
         content: Content::Planned(Box::new(|| Err("its plan cannot be read".to_owned()))),
     }
 }
