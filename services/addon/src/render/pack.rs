@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWork, ManifestWorkSpec, Workload};
 use windrose_controller::Key;
@@ -79,6 +79,8 @@ impl Rendering {
         let (works, mut hook) = (packed.len(), self.hook.as_ref());
         let packed = packed.into_iter().map(|(index, manifests)| {
             let spec = ManifestWorkSpec { workload: Workload { manifests }, ..self.deploy.clone() };
+            let adopted = existing.get(&index).filter(|old| self.can_adopt(old, &spec));
+            let spec = adopted.map_or(spec, |old| old.spec.clone());
             let generation = existing
                 .get(&index)
                 .map_or(1, |old| old.metadata.generation.unwrap_or_default() + i64::from(old.spec != spec));
@@ -93,5 +95,55 @@ impl Rendering {
             work
         });
         packed.collect()
+    }
+
+    /// Whether another manager has rendered the same from the same configs. Open Cluster Management's
+    /// has its own order and writes empty fields, and rewriting that would touch every cluster.
+    fn can_adopt(&self, old: &ManifestWork, spec: &ManifestWorkSpec) -> bool {
+        let hashes = old.annotations().get(HASHES_ANNOTATION).and_then(|it| it.parse::<Value>().ok());
+        !old.annotations().contains_key(STAMP_ANNOTATION)
+            && hashes == Some(json!(self.hashes))
+            && meaning(&old.spec) == meaning(spec)
+    }
+}
+
+fn meaning(spec: &ManifestWorkSpec) -> Value {
+    let mut spec = spec.clone();
+    spec.workload.manifests.sort_by_cached_key(|it| json!(identify(it)).to_string());
+    let mut spec = json!(spec);
+    drop_empty_fields(&mut spec);
+    spec
+}
+
+fn drop_empty_fields(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_empty_fields),
+        Value::Object(fields) => fields.retain(|_, field| {
+            drop_empty_fields(field);
+            !field.is_null() && field.as_object().is_none_or(|it| !it.is_empty())
+        }),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_managers_work_stays_as_it_is_if_it_means_the_same() {
+        let spec = |manifests| ManifestWorkSpec { workload: Workload { manifests }, ..Default::default() };
+        let named = |name, spec: Value| json!({"kind": "K", "metadata": {"name": name}, "spec": spec});
+        let deploy = spec(vec![named("a", json!({"n": 1})), named("b", Value::Null)]);
+        let hashes = [("config".to_owned(), "1".to_owned())].into();
+        let rendering = Rendering { namespace: "n".into(), deploy, hook: None, hashes, digest: "d".into() };
+        let key = Key::new("cluster", "addon");
+        for (n, hash, generation) in [(1, "1", 1), (2, "1", 2), (1, "2", 2)] {
+            let manifests = vec![named("b", json!({})), named("a", json!({"n": n, "strategy": {}}))];
+            let mut old = work(&key, "addon-addon-deploy-0", spec(manifests));
+            old.metadata.generation = Some(1);
+            old.annotations_mut().insert(HASHES_ANNOTATION.into(), json!({"config": hash}).to_string());
+            assert_eq!(rendering.works(&key, &[old])[0].metadata.generation, Some(generation), "{n} {hash}");
+        }
     }
 }
