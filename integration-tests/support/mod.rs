@@ -4,6 +4,7 @@ mod client;
 mod fleet;
 mod rest;
 pub(crate) mod trial;
+pub(crate) mod upstream;
 
 use std::time::{Duration, Instant};
 

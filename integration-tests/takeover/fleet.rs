@@ -1,0 +1,178 @@
+//! A hub and two clusters, installed by OCM's operators and populated by OCM's controllers.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+use windrose_install::operator::Side;
+use windrose_sandbox::{ControlPlane, Controllers, Lab};
+
+use super::items;
+use super::node::Node;
+use crate::support::{Rest, eventually};
+
+pub(super) const OCM: &str = "open-cluster-management";
+pub(super) const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
+
+pub(super) struct Site {
+    pub plane: Arc<ControlPlane>,
+    pub rest: Rest,
+    pub node: Node,
+}
+
+pub(super) struct Fleet {
+    pub hub: Site,
+    /// The first has its agent in one pod, and the second in two.
+    pub clusters: [Site; 2],
+}
+
+impl Fleet {
+    pub(super) async fn start(ocm: &Path) -> Self {
+        let lab = Lab::new().unwrap();
+        let site = async |name, side, controllers| {
+            let plane = Arc::new(ControlPlane::start(&lab, name, &[], controllers).await.unwrap());
+            install_operator(&plane, side, ocm).await;
+            Site { rest: Rest::of(&plane), node: Node::start(&lab, &plane, ocm.to_owned()), plane }
+        };
+        let (hub, first, second) = tokio::join!(
+            site("hub", Side::Hub, Controllers::Hub { certificate_seconds: 86_400 }),
+            site("cluster1", Side::Agent, Controllers::Cleanup),
+            site("cluster2", Side::Agent, Controllers::Cleanup),
+        );
+        apply(&hub, &cluster_manager()).await;
+        let webhooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+        eventually(async || {
+            ensure!(hub.rest.list(webhooks).await?.len() == 3, "OCM has not turned its admission on");
+            Ok(())
+        })
+        .await;
+        let invitation = std::fs::read_to_string(hub.plane.kubeconfig()).unwrap();
+        for (cluster, mode) in [(&first, "Singleton"), (&second, "Default")] {
+            apply(cluster, &klusterlet(cluster.plane.name(), mode, &invitation)).await;
+        }
+        let fleet = Self { hub, clusters: [first, second] };
+        fleet.is_available().await;
+        fleet
+    }
+
+    pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
+        [&self.hub].into_iter().chain(&self.clusters)
+    }
+
+    pub(super) async fn is_available(&self) {
+        eventually(async || {
+            let clusters = self.hub.rest.list(CLUSTERS).await?;
+            let available = clusters.iter().filter(|it| holds(it, "ManagedClusterConditionAvailable"));
+            ensure!(available.count() == 2, "the clusters are {}", json!(clusters));
+            Ok(())
+        })
+        .await;
+    }
+}
+
+/// OCM does not say which generation each of its conditions is of.
+pub(super) fn holds(object: &Value, r#type: &str) -> bool {
+    items(&object["status"]["conditions"]).iter().any(|it| it["type"] == r#type && it["status"] == "True")
+}
+
+/// Waits for the kinds to be served, and for admission to answer.
+pub(super) async fn apply(site: &Site, objects: &[Value]) {
+    eventually(async || site.plane.apply(objects).await).await;
+}
+
+/// `hub.crd.yaml` and `agent.crd.yaml` beside OCM's programs are its own CRDs. Ours stand in for them.
+async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
+    let (own, name) = (ocm.join(format!("{}.crd.yaml", side.word())), side.other_operator().1);
+    if own.exists() {
+        plane.kubectl(["apply", "-f", own.to_str().unwrap()]).await.unwrap();
+    } else {
+        plane.install_crds(&[side.crd()]).await.unwrap();
+    }
+    let args = match side {
+        Side::Hub => vec!["/registration-operator", "hub", "--skip-remove-crds"],
+        Side::Agent => vec!["/registration-operator", "klusterlet"],
+    };
+    let (metadata, labels) = (json!({"namespace": OCM, "name": name}), json!({"app": name}));
+    let pod =
+        json!({"serviceAccountName": name, "containers": [{"name": name, "image": "ocm", "args": args}]});
+    let objects = [
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": OCM}}),
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"namespace": OCM, "name": windrose_install::PULL_SECRET},
+            "stringData": {"key": "value"},
+        }),
+        json!({
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": name},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "ServiceAccount", "namespace": OCM, "name": name}],
+        }),
+        json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": metadata,
+            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+        }),
+    ];
+    plane.apply(objects).await.unwrap();
+}
+
+fn cluster_manager() -> [Value; 1] {
+    let on = |feature| json!({"feature": feature, "mode": "Enable"});
+    // The three webhooks share one network here.
+    let bind = |n: u16| json!({"bindConfiguration": {"port": 9443 + n, "healthProbePort": 8000 + n, "metricsPort": 8080 + n}});
+    let webhooks = json!({
+        "addonWebhookConfiguration": bind(0),
+        "registrationWebhookConfiguration": bind(1),
+        "workWebhookConfiguration": bind(2),
+    });
+    [json!({
+        "apiVersion": "operator.open-cluster-management.io/v1",
+        "kind": "ClusterManager",
+        "metadata": {"name": "cluster-manager"},
+        "spec": {
+            "registrationImagePullSpec": "ocm",
+            "workImagePullSpec": "ocm",
+            "placementImagePullSpec": "ocm",
+            "addOnManagerImagePullSpec": "ocm",
+            "deployOption": {"mode": "Default", "default": webhooks},
+            "registrationConfiguration": {
+                "autoApproveUsers": ["admin"],
+                "featureGates": [on("ManagedClusterAutoApproval"), on("DefaultClusterSet")],
+            },
+            "workConfiguration": {"featureGates": [on("ManifestWorkReplicaSet")]},
+        },
+    })]
+}
+
+fn klusterlet(cluster: &str, mode: &str, invitation: &str) -> [Value; 3] {
+    let namespace = windrose_install::agent::NAMESPACE;
+    [
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"namespace": namespace, "name": "bootstrap-hub-kubeconfig"},
+            "stringData": {"kubeconfig": invitation},
+        }),
+        json!({
+            "apiVersion": "operator.open-cluster-management.io/v1",
+            "kind": "Klusterlet",
+            "metadata": {"name": "klusterlet"},
+            "spec": {
+                "clusterName": cluster,
+                "namespace": namespace,
+                "deployOption": {"mode": mode},
+                "imagePullSpec": "ocm",
+                "registrationImagePullSpec": "ocm",
+                "workImagePullSpec": "ocm",
+                "workConfiguration": {"statusSyncInterval": "3s"},
+            },
+        }),
+    ]
+}

@@ -1,0 +1,243 @@
+//! Taking over a fleet that Open Cluster Management runs, in the middle of a rollout, and giving it back.
+
+mod census;
+mod fleet;
+mod node;
+mod pod;
+
+use std::process::Stdio;
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::Command;
+use windrose_sandbox::Tool;
+
+use self::census::Census;
+use self::fleet::{Fleet, Site, holds};
+use crate::support::{BINARY, condition, eventually, upstream};
+
+const SHOP: &str = "/apis/apps/v1/namespaces/shop/deployments/shop";
+const SET: &str =
+    "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/shop";
+const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
+/// This version is served only through a conversion webhook.
+const ADDONS: &str = "/apis/addon.open-cluster-management.io/v1beta1/managedclusteraddons";
+
+#[tokio::test]
+async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
+    let Some(ocm) = upstream::binaries() else { return };
+    if !upstream::is_in_closed_network().await {
+        return;
+    }
+    let fleet = Box::pin(Fleet::start(&ocm)).await;
+    let behind = ocm_rolls_out_to_one_cluster(&fleet).await;
+    let before = Census::of(&fleet).await;
+
+    // One agent goes before the hub and one after it, so each runs under the other product's hub.
+    for (site, side) in [(&fleet.clusters[0], "agent"), (&fleet.hub, "hub"), (&fleet.clusters[1], "agent")] {
+        a_dry_run_writes_nothing(site, side).await;
+        while let Some(step) = migrate_one_step(site, side).await {
+            eprintln!("{}: {step}", site.plane.name());
+            before.still_holds(&fleet, |_| false).await;
+            the_hub_admits_and_converts(&fleet.hub).await;
+        }
+    }
+    windrose_is_at_work(&fleet).await;
+    before.still_holds(&fleet, |_| false).await;
+
+    fleet.clusters.iter().for_each(|it| it.node.state.lock().held_image = None);
+    shop_runs(&fleet, 2).await;
+    let is_behind = |name: &str| {
+        name == format!("{behind} deployments shop/shop")
+            || name.starts_with(&format!("hub manifestworks {behind}/shop"))
+    };
+    before.still_holds(&fleet, is_behind).await;
+
+    Box::pin(the_way_back_changes_nothing(&fleet)).await;
+    for site in fleet.sites() {
+        assert_eq!(site.node.state.lock().overlaps, [""; 0]);
+    }
+}
+
+/// Returns the cluster whose turn has not come.
+async fn ocm_rolls_out_to_one_cluster(fleet: &Fleet) -> String {
+    release(fleet, 1).await;
+    shop_runs(fleet, 1).await;
+    eventually(async || {
+        let addons = fleet.hub.rest.list(ADDONS).await?;
+        let is_up = |it: &&Value| holds(it, "Available");
+        ensure!(
+            addons.iter().filter(is_up).count() == 2,
+            "{}",
+            json!(addons.iter().map(|it| &it["status"]).collect::<Vec<_>>())
+        );
+        for cluster in &fleet.clusters {
+            let secret =
+                cluster.rest.get("/api/v1/namespaces/greeter/secrets/greeter-hub-kubeconfig").await?;
+            ensure!(secret["data"]["tls.crt"].is_string(), "the add-on has no certificate yet");
+        }
+        Ok(())
+    })
+    .await;
+    fleet.clusters.iter().for_each(|it| it.node.state.lock().held_image = Some("shop:2"));
+    release(fleet, 2).await;
+    eventually(async || {
+        let works = fleet.hub.rest.list(WORKS).await?;
+        ensure!(works.iter().any(|it| holds(it, "Progressing")), "no work is in flight");
+        match images(fleet).await?.each_ref().map(String::as_str) {
+            ["shop:2", "shop:1"] => Ok("cluster2".to_owned()),
+            ["shop:1", "shop:2"] => Ok("cluster1".to_owned()),
+            other => anyhow::bail!("the clusters run {other:?}"),
+        }
+    })
+    .await
+}
+
+async fn release(fleet: &Fleet, version: u8) {
+    let yaml = include_str!("workloads.yaml").replace("VERSION", &version.to_string());
+    eventually(async || fleet.hub.plane.kubectl_with_input(["apply", "-f", "-"], &yaml).await).await;
+}
+
+async fn images(fleet: &Fleet) -> anyhow::Result<[String; 2]> {
+    let [first, second] = &fleet.clusters;
+    let shops = [first.rest.get(SHOP).await?, second.rest.get(SHOP).await?];
+    Ok(shops.map(|it| text(&it["spec"]["template"]["spec"]["containers"][0]["image"]).to_owned()))
+}
+
+async fn shop_runs(fleet: &Fleet, version: u8) {
+    eventually(async || {
+        let (images, set) = (images(fleet).await?, fleet.hub.rest.get(SET).await?);
+        ensure!(images.iter().all(|it| *it == format!("shop:{version}")), "{images:?}: {}", set["status"]);
+        ensure!(holds(&set, "PlacementRolledOut"), "{}", set["status"]);
+        Ok(())
+    })
+    .await;
+}
+
+fn migrate(site: &Site, side: &str) -> Command {
+    let mut command = Command::new(BINARY);
+    command
+        .args(["migrate", side, "--image=own:1", "--timeout=3m", "--kubeconfig"])
+        .arg(site.plane.kubeconfig());
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
+    command
+}
+
+async fn a_dry_run_writes_nothing(site: &Site, side: &str) {
+    let (dry, unconfirmed) = (
+        migrate(site, side).arg("--dry-run").output().await.unwrap(),
+        migrate(site, side).output().await.unwrap(),
+    );
+    let printed = String::from_utf8_lossy(&dry.stdout);
+    assert!(dry.status.success() && printed.contains("1. Stop OCM's operator"), "{dry:?}");
+    assert!(String::from_utf8_lossy(&unconfirmed.stderr).contains("give --yes"), "{unconfirmed:?}");
+    eprintln!("{printed}");
+    let operators =
+        site.rest.list(&format!("/apis/apps/v1/namespaces/{}/deployments", fleet::OCM)).await.unwrap();
+    assert_eq!(operators[0]["metadata"]["generation"], 1);
+    site.rest.lacks(&format!("/api/v1/namespaces/windrose-{side}-operator")).await.unwrap();
+}
+
+/// Kills the command as soon as it has done a step, and returns that. `None` if no step was left.
+async fn migrate_one_step(site: &Site, side: &str) -> Option<String> {
+    let mut child = migrate(site, side).arg("--yes").spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    while let Some(line) = lines.next_line().await.unwrap() {
+        if line.starts_with("Done: ") {
+            child.kill().await.unwrap();
+            return Some(line);
+        }
+    }
+    assert!(child.wait().await.unwrap().success());
+    None
+}
+
+/// At once, and not eventually: there is no moment without admission or conversion.
+async fn the_hub_admits_and_converts(hub: &Site) {
+    assert_eq!(hub.rest.list(ADDONS).await.unwrap().len(), 2);
+    let create = async |manifests: Value| {
+        let work = json!({
+            "apiVersion": "work.open-cluster-management.io/v1",
+            "kind": "ManifestWork",
+            "metadata": {"name": "probe"},
+            "spec": {"workload": {"manifests": manifests}},
+        });
+        let path = "/apis/work.open-cluster-management.io/v1/namespaces/cluster1/manifestworks?dryRun=All";
+        hub.rest.send(http::Method::POST, path, Some(work)).await
+    };
+    create(json!([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "probe"}}])).await.unwrap();
+    let refusal = create(json!([])).await.unwrap_err().to_string();
+    assert!(refusal.contains("denied the request"), "{refusal}");
+}
+
+/// Else it would be no feat that nothing has changed.
+async fn windrose_is_at_work(fleet: &Fleet) {
+    fleet.is_available().await;
+    eventually(async || {
+        for cluster in &fleet.clusters {
+            for path in [SHOP.to_owned(), SHOP.replace("deployments/shop", "deployments/cache")] {
+                let labels = cluster.rest.get(&path).await?["metadata"]["labels"].take();
+                ensure!(labels["windrose.dev/watched"].is_string(), "the agent has not taken up {path}");
+            }
+        }
+        let set = fleet.hub.rest.get(SET).await?;
+        ensure!(
+            set["status"]["rollout"].is_object()
+                && condition(&set, "PlacementRolledOut").starts_with("False"),
+            "{}",
+            set["status"]
+        );
+        for work in fleet.hub.rest.list(WORKS).await? {
+            let is_rendered = work["metadata"]["annotations"]["windrose.dev/addon-rendering"].is_string();
+            ensure!(
+                is_rendered || !text(&work["metadata"]["name"]).starts_with("addon-"),
+                "{}",
+                work["metadata"]
+            );
+            ensure!(condition(&work, "Applied").starts_with("True"), "{}", work["status"]);
+        }
+        Ok(())
+    })
+    .await;
+    let home = "namespaces/windrose-hub-operator";
+    fleet.hub.rest.get(&format!("/api/v1/{home}/secrets/{}", windrose_install::PULL_SECRET)).await.unwrap();
+    let operator = fleet.hub.rest.list(&format!("/apis/apps/v1/{home}/deployments")).await.unwrap();
+    assert!(operator[0]["spec"].to_string().contains("--skip-remove-crds"));
+}
+
+/// Runs the manual's own commands, and then has OCM carry another rollout.
+async fn the_way_back_changes_nothing(fleet: &Fleet) {
+    let before = Census::of(fleet).await;
+    let manual = include_str!("../../docs/migrate.md").split("## The way back").nth(1).unwrap();
+    let scripts: Vec<_> = manual.split("```sh").skip(1).map(|it| it.split("```").next().unwrap()).collect();
+    let kubectl = Tool::Kubectl.find().await.unwrap();
+    for (site, script) in
+        [(&fleet.clusters[0], scripts[0]), (&fleet.clusters[1], scripts[0]), (&fleet.hub, scripts[1])]
+    {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-ec", script]).env_clear().env("PATH", kubectl.parent().unwrap());
+        shell
+            .env("KUBECONFIG", site.plane.kubeconfig())
+            .env("KUBECACHEDIR", site.plane.kubeconfig().with_extension("cache"));
+        let output = shell.kill_on_drop(true).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+    release(fleet, 3).await;
+    shop_runs(fleet, 3).await;
+    the_hub_admits_and_converts(&fleet.hub).await;
+    let is_released = |name: &str| {
+        name.ends_with("deployments shop/shop")
+            || name.starts_with("hub manifestwork") && name.contains("/shop")
+    };
+    before.still_holds(fleet, is_released).await;
+}
+
+/// Empty unless it is a string.
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
