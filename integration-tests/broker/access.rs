@@ -133,7 +133,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let replica = launch().args(["--always-review-access"]).start().await.unwrap();
     let mut events = eventually(async || Ok(grpc.subscribe(&role, DataType::Works).await?)).await;
     grpc.publish(applied.clone()).await.unwrap();
-    assert_eq!(reviews(&replica).await, 2);
+    assert_eq!(reviews(&replica).await, 3, "watch, update, which the role lacks, and patch");
 
     // Not even a grant that a review has given outlasts it.
     case.hub.delete(&binding).await;
