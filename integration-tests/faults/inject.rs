@@ -9,7 +9,8 @@ use futures::{StreamExt, stream};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-use windrose_sandbox::{Process, Sandbox, Traffic};
+use windrose_sandbox::{Process, Traffic};
+use windrose_simulator::Agent;
 
 use super::schedule::{Fault, Harm, Targets};
 use crate::support::trial::Trial;
@@ -18,21 +19,29 @@ use crate::support::trial::Trial;
 const MAX_IN_FORCE: usize = 8;
 /// A start may have to outlast other faults, such as the restart of its API server.
 const START_LIMIT: Duration = Duration::from_secs(300);
+/// Simulated agents are harmed in groups, each named after its first.
+const GROUP: usize = 5;
 
-/// Every process of Windrose that the sandbox has, and every link that is in use.
-pub(super) fn targets(sandbox: &Sandbox) -> Targets {
-    let processes: Vec<_> = sandbox.processes().map(|process| process.name().to_owned()).collect();
+/// The `victims`, every link that is in use, and the broker's followers.
+pub(super) fn targets(Trial { sandbox, followers, .. }: &Trial<'_>, victims: &[&Process]) -> Targets {
+    let processes: Vec<_> = victims.iter().map(|process| process.name().to_owned()).collect();
     let links =
         processes.iter().map(String::as_str).chain(["agents"]).filter(|it| sandbox.link(it).is_some());
     Targets {
         links: links.map(str::to_owned).collect(),
         clusters: sandbox.clusters().iter().map(|cluster| cluster.name().to_owned()).collect(),
+        simulated: followers.chunks(GROUP).map(|group| group[0].cluster().to_owned()).collect(),
         processes,
     }
 }
 
 /// Cancels `all_begun` at the last fault. Returns once every fault is over, and every process is ready again.
-pub(super) async fn inject(trial: &Trial<'_>, faults: &[Fault], all_begun: &CancellationToken) {
+pub(super) async fn inject(
+    trial: &Trial<'_>,
+    victims: &[&Process],
+    faults: &[Fault],
+    all_begun: &CancellationToken,
+) {
     let turns: HashMap<_, _> = faults.iter().map(|fault| (fault.subject(), Mutex::new(()))).collect();
     let due = stream::iter(faults).then(async |fault| {
         sleep(fault.gap).await;
@@ -44,23 +53,29 @@ pub(super) async fn inject(trial: &Trial<'_>, faults: &[Fault], all_begun: &Canc
         let _turn = turns[&fault.subject()].lock().await;
         let name = format!("{:?} {}", fault.harm, fault.target);
         trial.history.note(format!("FAULT {name} for {:.1?}", fault.lasts));
-        suffer(trial, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
+        suffer(trial, victims, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
         trial.history.note(format!("OVER {name}"));
     })
     .await;
-    for process in trial.sandbox.processes() {
+    for process in victims {
         running(process).unwrap();
     }
 }
 
-async fn suffer(trial: &Trial<'_>, Fault { harm, target, lasts, .. }: &Fault) -> Result<()> {
+async fn suffer(
+    trial: &Trial<'_>,
+    victims: &[&Process],
+    Fault { harm, target, lasts, .. }: &Fault,
+) -> Result<()> {
     let sandbox = trial.sandbox;
-    let process = || running(sandbox.process(target).context("there is no such process")?);
+    let process =
+        || running(victims.iter().find(|it| it.name() == target).context("there is no such process")?);
     let kill = async |process: &Process| {
         process.kill();
         sleep(*lasts).await;
         revive(process).await
     };
+    let group = || trial.followers.chunks(GROUP).filter(|group| group[0].cluster() == target).flatten();
     match harm {
         Harm::Kill => kill(process()?).await,
         Harm::KillHubApiServer => kill(sandbox.hub().api_server()).await,
@@ -86,6 +101,18 @@ async fn suffer(trial: &Trial<'_>, Fault { harm, target, lasts, .. }: &Fault) ->
             link.set(if *harm == Harm::CutLink { Traffic::Cut } else { Traffic::Stalled });
             sleep(*lasts).await;
             link.set(Traffic::Flowing);
+            Ok(())
+        }
+        Harm::KillSimulated => {
+            group().for_each(Agent::kill);
+            sleep(*lasts).await;
+            group().for_each(Agent::restart);
+            Ok(())
+        }
+        Harm::StallSimulated => {
+            group().for_each(|agent| agent.set_stalled(true));
+            sleep(*lasts).await;
+            group().for_each(|agent| agent.set_stalled(false));
             Ok(())
         }
         // No further than the history has got, which is a moment behind at most.

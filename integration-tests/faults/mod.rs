@@ -1,10 +1,13 @@
 //! Seeded faults during progressive rollouts. `docs/faults.md` describes the suite.
 //!
-//! A `schedule` is drawn from the seed, and `inject` carries it out while the `user` keeps rollouts going.
-//! `deaths` has the scripted cases.
+//! A `schedule` is drawn from the seed, and `inject` carries it out while the `user` keeps rollouts going
+//! and the `operator` upgrades an installation.
+//! `deaths` and `broker` have the scripted cases.
 
+mod broker;
 mod deaths;
 mod inject;
+mod operator;
 mod schedule;
 mod user;
 
@@ -17,7 +20,7 @@ use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use windrose_sandbox::{Options, SCALABLE, Sandbox};
+use windrose_sandbox::{Options, Part, SCALABLE, Sandbox, WorkDriver};
 
 use crate::support::trial::{Kind, Setting, Trial};
 use crate::support::{BINARY, eventually};
@@ -28,27 +31,54 @@ const MAX_CONCURRENCY: usize = 10;
 const FAULTS_PER_ROUND: usize = 50;
 
 #[tokio::test]
-async fn rollouts_keep_their_promises_through_seeded_faults() {
-    let (seed, count) = (variable("WINDROSE_FAULT_SEED", 1), variable("WINDROSE_FAULTS", 14));
-    println!("WINDROSE_FAULT_SEED={seed} WINDROSE_FAULTS={count}");
-    let is_long = count >= FAULTS_PER_ROUND;
-    let clusters = if is_long { 2 } else { 1 };
-    let sandbox =
-        Sandbox::start(&Options { clusters, links: true, ..Options::new(BINARY) }, |_| {}).await.unwrap();
-    let longest_delay = Duration::from_millis(500);
-    let setting = Setting { clusters: CLUSTERS, max_concurrency: MAX_CONCURRENCY, longest_delay, seed };
-    let trial = Trial::begin(&sandbox, setting).await;
-    try_join_all(SCALABLE.map(|service| sandbox.scale(service, 2))).await.unwrap();
+async fn seeded_faults_under_the_driver_kube() {
+    rollouts_keep_their_promises(&start(WorkDriver::Kube).await, CLUSTERS).await;
+}
 
-    let (mut rng, targets, mut done) = (Rng::with_seed(seed), inject::targets(&sandbox), BTreeMap::new());
+#[tokio::test]
+async fn seeded_faults_under_the_driver_broker() {
+    let sandbox = start(WorkDriver::Broker).await;
+    broker::scripted_cases(&sandbox).await;
+    rollouts_keep_their_promises(&sandbox, if is_long() { CLUSTERS } else { CLUSTERS / 5 }).await;
+}
+
+fn fault_count() -> usize {
+    variable("WINDROSE_FAULTS", 14)
+}
+
+fn is_long() -> bool {
+    fault_count() >= FAULTS_PER_ROUND
+}
+
+async fn start(work_driver: WorkDriver) -> Sandbox {
+    let clusters = if is_long() { 2 } else { 1 };
+    let options = Options { clusters, links: true, work_driver, ..Options::new(BINARY) };
+    Sandbox::start(&options, |_| {}).await.unwrap()
+}
+
+async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
+    let (seed, count) = (variable("WINDROSE_FAULT_SEED", 1), fault_count());
+    println!("WINDROSE_FAULT_SEED={seed} WINDROSE_FAULTS={count}");
+    let longest_delay = Duration::from_millis(500);
+    let setting = Setting { clusters, max_concurrency: MAX_CONCURRENCY, longest_delay, seed };
+    let trial = Trial::begin(sandbox, setting).await;
+    try_join_all(SCALABLE.map(|service| sandbox.scale(service, 2))).await.unwrap();
+    if sandbox.brokers().is_some() {
+        sandbox.scale(Part::Broker, 2).await.unwrap();
+    }
+    let installation = operator::Installation::begin(sandbox).await;
+    let victims: Vec<_> = sandbox.processes().chain(&installation.replicas).collect();
+
+    let (mut rng, targets, mut done) =
+        (Rng::with_seed(seed), inject::targets(&trial, &victims), BTreeMap::new());
     let mut churn = user::Churn::new(rng.fork());
     let mut workloads = vec![trial.start(Kind::ReplicaSet).await];
-    if is_long {
+    if is_long() {
         workloads.push(trial.start(Kind::Addon).await);
     }
     // So that the next version has works to replace, as well as works to create.
     eventually(async || {
-        ensure!(trial.history.checked().turns >= CLUSTERS / 4, "the first rollouts have not got going");
+        ensure!(trial.history.checked().turns >= clusters / 4, "the first rollouts have not got going");
         Ok(())
     })
     .await;
@@ -57,10 +87,15 @@ async fn rollouts_keep_their_promises_through_seeded_faults() {
         let (began, stop) = (Instant::now(), CancellationToken::new());
         let rollouts = workloads.drain(..).map(|it| user::roll_out(&trial, it, rng.fork(), &stop));
         let rollouts = join_all(rollouts);
-        (workloads, (), ()) =
-            tokio::join!(rollouts, churn.run(&trial, &stop), inject::inject(&trial, &faults, &stop));
+        (workloads, ..) = tokio::join!(
+            rollouts,
+            churn.run(&trial, &stop),
+            installation.keep_upgrading(&stop),
+            inject::inject(&trial, &victims, &faults, &stop)
+        );
         let healed = began.elapsed();
         trial.settle(&workloads).await;
+        installation.settle().await;
         faults.iter().for_each(|fault| *done.entry(fault.harm).or_insert(0) += 1);
         println!(
             "{} faults and {} turns so far; this round healed after {healed:.0?} and converged after {:.0?}",

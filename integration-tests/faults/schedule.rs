@@ -24,10 +24,12 @@ pub(super) enum Harm {
     KillClusterApiServer,
     CompactEtcd,
     KillCollector,
+    KillSimulated,
+    StallSimulated,
 }
 
-/// How often each comes, out of 100.
-const WEIGHTS: [(Harm, usize); 9] = [
+/// How often each comes, beside the others that have a target.
+const WEIGHTS: [(Harm, usize); 11] = [
     (Harm::Kill, 28),
     (Harm::Terminate, 14),
     (Harm::Pause, 14),
@@ -37,6 +39,8 @@ const WEIGHTS: [(Harm, usize); 9] = [
     (Harm::KillClusterApiServer, 1),
     (Harm::CompactEtcd, 8),
     (Harm::KillCollector, 3),
+    (Harm::KillSimulated, 8),
+    (Harm::StallSimulated, 4),
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +57,8 @@ pub(super) struct Targets {
     pub processes: Vec<String>,
     pub links: Vec<String>,
     pub clusters: Vec<String>,
+    /// Groups of the simulated agents that follow a broker.
+    pub simulated: Vec<String>,
 }
 
 impl Targets {
@@ -61,6 +67,7 @@ impl Targets {
             Harm::Kill | Harm::Terminate | Harm::Pause => self.processes.clone(),
             Harm::CutLink | Harm::StallLink => self.links.clone(),
             Harm::KillClusterApiServer => self.clusters.clone(),
+            Harm::KillSimulated | Harm::StallSimulated => self.simulated.clone(),
             Harm::KillHubApiServer => vec!["hub".to_owned()],
             Harm::CompactEtcd => vec!["etcd".to_owned()],
             Harm::KillCollector => vec!["jaeger".to_owned()],
@@ -77,9 +84,11 @@ impl Fault {
 
 /// `count` faults in the order of time. Every harm is among them, if there is room.
 pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault> {
-    let lots: Vec<_> = WEIGHTS.iter().flat_map(|&(harm, weight)| std::iter::repeat_n(harm, weight)).collect();
+    let possible = WEIGHTS.iter().filter(|(harm, _)| !targets.of(*harm).is_empty());
+    let lots: Vec<_> =
+        possible.clone().flat_map(|&(harm, weight)| std::iter::repeat_n(harm, weight)).collect();
     let drawn = std::iter::repeat_with(|| lots[rng.usize(..lots.len())]);
-    let mut harms: Vec<_> = WEIGHTS.iter().map(|&(harm, _)| harm).chain(drawn).take(count).collect();
+    let mut harms: Vec<_> = possible.map(|&(harm, _)| harm).chain(drawn).take(count).collect();
     rng.shuffle(&mut harms);
 
     let (mut at, mut busy_until) = (Duration::ZERO, HashMap::new());
@@ -87,8 +96,8 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
         let gap = MEAN_GAP.mul_f64(2.0 * rng.f64());
         at += gap;
         let is_long = match harm {
-            Harm::Pause | Harm::StallLink | Harm::KillCollector => true,
-            Harm::Kill | Harm::Terminate | Harm::CutLink => rng.u8(..4) == 0,
+            Harm::Pause | Harm::StallLink | Harm::KillCollector | Harm::StallSimulated => true,
+            Harm::Kill | Harm::Terminate | Harm::CutLink | Harm::KillSimulated => rng.u8(..4) == 0,
             Harm::KillHubApiServer | Harm::KillClusterApiServer | Harm::CompactEtcd => false,
         };
         let lasts = BRIEF.mul_f64(rng.f64()) + if is_long { PAST_THE_LEASE } else { Duration::ZERO };
@@ -96,8 +105,8 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
             targets.of(harm).into_iter().map(|target| Fault { gap, harm, target, lasts }).collect();
         rng.shuffle(&mut choices);
         if rng.u8(..3) == 0 {
-            // It writes and deletes most works, so even a short run must reach it.
-            choices.sort_by_key(|fault| !fault.target.starts_with("fanout"));
+            // They write and delete most works, so even a short run must reach them.
+            choices.sort_by_key(|fault| !["fanout", "broker"].iter().any(|it| fault.target.starts_with(it)));
         }
         let free_from = |fault: &Fault| busy_until.get(&fault.subject()).map_or(at, |&until| at.max(until));
         let fault = choices.into_iter().min_by_key(free_from).unwrap();
@@ -110,7 +119,7 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
 #[test]
 fn a_seed_gives_the_same_faults_and_every_harm() {
     let names = || vec!["a".to_owned(), "b".to_owned()];
-    let targets = Targets { processes: names(), links: names(), clusters: names() };
+    let targets = Targets { processes: names(), links: names(), clusters: names(), simulated: names() };
     let faults = |seed| round(&mut Rng::with_seed(seed), 12, &targets);
     assert_eq!(faults(1), faults(1));
     assert_ne!(faults(1), faults(2));

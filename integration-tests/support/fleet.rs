@@ -1,9 +1,12 @@
 //! Clusters that exist on the hub only. The test reports for them, in place of agents.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use windrose_sandbox::ControlPlane;
+use windrose_sandbox::{ControlPlane, Sandbox};
+use windrose_simulator::{Agent, Observer, credentials, shared_rights};
 
 use super::{Rest, condition, eventually};
 
@@ -58,6 +61,23 @@ impl Fleet {
             Ok(())
         })
         .await;
+    }
+
+    /// Starts simulated agents for the first `count` clusters, if the sandbox has a broker.
+    pub(crate) async fn follow_broker(
+        &self,
+        sandbox: &Sandbox,
+        count: usize,
+        settling: Duration,
+        observer: &Observer,
+    ) -> Vec<Agent> {
+        let Some(brokers) = sandbox.brokers() else { return Vec::new() };
+        sandbox.hub().apply(shared_rights()).await.unwrap();
+        let start = |cluster: String| {
+            let route = credentials(brokers, brokers.front().address(), &cluster).unwrap();
+            Agent::start(&cluster, route, settling, observer.clone())
+        };
+        (1..=count).map(|number| start(self.cluster(number))).collect()
     }
 
     pub(crate) async fn leave(&self, number: usize) {

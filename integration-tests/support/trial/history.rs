@@ -3,6 +3,7 @@
 //! It follows etcd, since a watch on an API server loses events when that restarts.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write as _;
@@ -10,15 +11,18 @@ use std::sync::Arc;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde_json::Value;
+use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-use windrose_sandbox::{Sandbox, Write};
+use windrose_sandbox::{Sandbox, Store, Write, Writes};
+use windrose_simulator::Observer;
 
 use super::agents::Agents;
 use super::checker::{Checker, Event};
-use super::{FLEET, SET_LABEL};
+use super::{FLEET, SET_LABEL, sightings};
 
 pub(crate) struct History {
     record: Arc<Mutex<Record>>,
+    sightings: mpsc::UnboundedSender<Event>,
     _recorder: AbortOnDropHandle<()>,
 }
 
@@ -34,25 +38,27 @@ struct Record {
 }
 
 impl History {
-    /// The events go to `history.log`, beside the logs of the processes.
-    pub(super) async fn record(sandbox: &Sandbox, checker: Checker, mut agents: Agents) -> Self {
-        let mut writes = sandbox.lab().store().await.unwrap().follow().await.unwrap();
+    /// The events go to `history.log`, beside the logs of the processes. Without `agents` to report in the
+    /// hub's ManifestWorks, the events about works are those of the real clusters and of the [`Self::observer`].
+    pub(super) async fn record(sandbox: &Sandbox, checker: Checker, agents: Option<Agents>) -> Self {
+        let store = sandbox.lab().store().await.unwrap();
+        let (writes, (sightings, sighted)) = (store.follow().await.unwrap(), mpsc::unbounded_channel());
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
         let record =
             Record { checker, revision: 0, latest: HashMap::new(), events: 0, violations: Vec::new(), log };
         let record = Arc::new(Mutex::new(record));
         let shared = record.clone();
         let recorder = tokio::spawn(async move {
-            loop {
-                match writes.next().await {
-                    Ok(writes) => writes.into_iter().for_each(|write| shared.lock().add(write, &mut agents)),
-                    Err(error) => {
-                        return shared.lock().violations.push(format!("the history broke: {error:#}"));
-                    }
-                }
-            }
+            let Err(error) = follow(&shared, (store, writes), sighted, agents).await;
+            shared.lock().violations.push(format!("the history broke: {error:#}"));
         });
-        Self { record, _recorder: AbortOnDropHandle::new(recorder) }
+        Self { record, sightings, _recorder: AbortOnDropHandle::new(recorder) }
+    }
+
+    /// For simulated agents that follow the broker.
+    pub(super) fn observer(&self) -> Observer {
+        let recorder = self.sightings.clone();
+        Arc::new(move |cluster, deed| drop(sightings::of_deed(cluster, deed).map(|it| recorder.send(it))))
     }
 
     /// What the history amounts to so far. Panics if it has broken a promise.
@@ -77,13 +83,41 @@ impl History {
     }
 }
 
+async fn follow(
+    record: &Mutex<Record>,
+    (store, mut writes): (Store, Writes),
+    mut sighted: mpsc::UnboundedReceiver<Event>,
+    mut agents: Option<Agents>,
+) -> anyhow::Result<Infallible> {
+    let mut add =
+        |writes: Vec<Write>| writes.into_iter().for_each(|it| record.lock().add(it, agents.as_mut()));
+    loop {
+        let mut seen = Vec::new();
+        tokio::select! {
+            next = writes.next() => add(next?),
+            1.. = sighted.recv_many(&mut seen, usize::MAX) => {
+                // Whatever an agent has acted on is stored by now, and must come before it.
+                let stored = store.revision().await?;
+                while record.lock().revision < stored {
+                    add(writes.next().await?);
+                }
+                seen.into_iter().for_each(|event| record.lock().judge(event));
+            }
+        }
+    }
+}
+
 impl Record {
-    fn add(&mut self, write: Write, agents: &mut Agents) {
+    fn add(&mut self, write: Write, agents: Option<&mut Agents>) {
         self.revision = write.revision;
         let Some(event) = read(&write, agents) else { return };
         if self.latest.insert(write.key, event.clone()).as_ref() == Some(&event) && write.value.is_some() {
             return;
         }
+        self.judge(event);
+    }
+
+    fn judge(&mut self, event: Event) {
         self.events += 1;
         self.note(format!("{event:?}"));
         if let Err(violation) = self.checker.observe(event) {
@@ -99,13 +133,16 @@ impl Record {
 }
 
 /// What a write means, if anything. The agents are shown each write to a work.
-fn read(write: &Write, agents: &mut Agents) -> Option<Event> {
+fn read(write: &Write, agents: Option<&mut Agents>) -> Option<Event> {
     let living = || {
         let object: Value = serde_json::from_slice(write.value.as_deref()?).unwrap();
         object["metadata"]["deletionTimestamp"].is_null().then_some(object)
     };
     let path: Vec<_> = write.key.split('/').skip(1).collect();
     Some(match path[..] {
+        [cluster, _, "configmaps", "default", rollout] if agents.is_none() => {
+            sightings::of_object(cluster, rollout, write)
+        }
         [cluster, _, "configmaps", "default", rollout] if write.value.is_none() => {
             Event::ObjectRemoved { cluster: cluster.into(), rollout: rollout.into() }
         }
@@ -124,7 +161,7 @@ fn read(write: &Write, agents: &mut Agents) -> Option<Event> {
         ["hub", _, _, "manifestworks", cluster, name] => {
             let work = living();
             let healthy = work.as_ref().is_some_and(is_healthy);
-            agents.see(cluster, name, write.revision, work.as_ref().filter(|_| !healthy));
+            agents?.see(cluster, name, write.revision, work.as_ref().filter(|_| !healthy));
             let (cluster, name) = (cluster.into(), name.into());
             match work.map(|work| content(&work["spec"])) {
                 Some((rollout, version)) => Event::Work { cluster, name, rollout, version, healthy },
@@ -141,7 +178,7 @@ fn wanted(template: &Value) -> Event {
 }
 
 /// Each template is one ConfigMap, which has the name of its rollout and holds its version.
-fn content(spec: &Value) -> (String, u32) {
+pub(super) fn content(spec: &Value) -> (String, u32) {
     let text = |pointer| {
         spec["workload"]["manifests"][0].pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     };

@@ -1,11 +1,13 @@
 //! Progressive rollouts on a sandbox that a test is about to disturb, with their history checked.
 //!
 //! The fleet is the sandbox's real clusters, and any number whose `agents` are simulated. The test acts as
-//! the user, the `history` is recorded from the store, and the `checker` judges it.
+//! the user, the `history` is recorded from the store, and the `checker` judges it. In a sandbox with a broker
+//! the simulated agents connect to that, and the history has their `sightings`.
 
 mod agents;
 mod checker;
 mod history;
+mod sightings;
 mod workload;
 
 use std::cell::Cell;
@@ -16,6 +18,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use windrose_sandbox::{SCALABLE, SYSTEM_NAMESPACE, Sandbox};
+use windrose_simulator::Agent;
 
 use self::agents::Agents;
 use self::checker::Checker;
@@ -43,6 +46,8 @@ pub(crate) struct Trial<'a> {
     pub sandbox: &'a Sandbox,
     pub fleet: Fleet,
     pub history: History,
+    /// The simulated agents that follow the broker.
+    pub followers: Vec<Agent>,
     real: Vec<(&'a str, Rest)>,
     max_concurrency: usize,
     /// How many workloads there have been.
@@ -53,11 +58,14 @@ impl<'a> Trial<'a> {
     /// No other test may use the sandbox meanwhile.
     pub(crate) async fn begin(sandbox: &'a Sandbox, setting: Setting) -> Self {
         let Setting { clusters, max_concurrency, longest_delay, seed } = setting;
-        let agents = Agents::new(Rest::of(sandbox.hub()), seed, longest_delay);
+        let agents =
+            sandbox.brokers().is_none().then(|| Agents::new(Rest::of(sandbox.hub()), seed, longest_delay));
         let history = History::record(sandbox, Checker::new(max_concurrency), agents).await;
         let real: Vec<_> = sandbox.clusters().iter().map(|it| (it.name(), Rest::of(it))).collect();
         let fleet = Fleet::new(sandbox.hub(), FLEET, clusters - real.len()).await;
-        let trial = Self { sandbox, fleet, history, real, max_concurrency, started: Cell::new(0) };
+        let followers =
+            fleet.follow_broker(sandbox, clusters - real.len(), longest_delay, &history.observer()).await;
+        let trial = Self { sandbox, fleet, history, followers, real, max_concurrency, started: Cell::new(0) };
         for (cluster, _) in &trial.real {
             trial.select(cluster, true).await;
         }
@@ -108,6 +116,7 @@ impl<'a> Trial<'a> {
         let on_hub = [
             format!("{WORKS}/v1/manifestworks"),
             format!("{WORKS}/v1alpha1/manifestworkreplicasets"),
+            format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/configmaps?labelSelector=windrose.dev/page"),
             format!("{ADDONS}/v1alpha1/managedclusteraddons"),
             format!("{CLUSTERS}/v1beta1/{pages}"),
         ];

@@ -1,0 +1,49 @@
+//! The history of works as their agents saw it, for when the hub stores no object for each.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use serde_json::Value;
+use windrose_cloudevents::work::Bundle;
+use windrose_sandbox::Write;
+use windrose_simulator::Deed;
+
+use super::checker::Event;
+use super::history::content;
+
+/// What a simulated agent's deed means, if anything.
+pub(super) fn of_deed(cluster: &str, deed: Deed) -> Option<Event> {
+    let cluster = cluster.to_owned();
+    let work = |cluster, name, bundle: &Bundle, healthy| {
+        let (rollout, version) = content(&serde_json::from_str::<Value>(&bundle.to_spec()).unwrap());
+        Event::Work { cluster, name, rollout, version, healthy }
+    };
+    match deed {
+        Deed::Applied(name, bundle) => Some(work(cluster, name, &bundle, false)),
+        Deed::Settled(name, bundle) => Some(work(cluster, name, &bundle, true)),
+        Deed::Removed(name) => Some(Event::WorkRemoved { cluster, name }),
+        _ => None,
+    }
+}
+
+/// What a real agent has done to a rollout's ConfigMap, which is healthy as soon as it is stored.
+pub(super) fn of_object(cluster: &str, rollout: &str, write: &Write) -> Event {
+    let (cluster, name) = (cluster.to_owned(), rollout.to_owned());
+    let Some(stored) = &write.value else { return Event::WorkRemoved { cluster, name } };
+    let envelope = Envelope::decode(stored.strip_prefix(b"k8s\0").unwrap()).unwrap();
+    let version = ConfigMap::decode(&envelope.raw[..]).unwrap().data["value"].parse().unwrap();
+    Event::Work { cluster, name, rollout: rollout.to_owned(), version, healthy: true }
+}
+
+/// How an API server stores its own kinds.
+#[derive(Message)]
+struct Envelope {
+    #[prost(bytes = "vec", tag = "2")]
+    raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct ConfigMap {
+    #[prost(btree_map = "string, string", tag = "2")]
+    data: BTreeMap<String, String>,
+}
