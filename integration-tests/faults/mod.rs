@@ -72,7 +72,18 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     let (mut rng, targets, mut done) =
         (Rng::with_seed(seed), inject::targets(&trial, &victims), BTreeMap::new());
     let mut churn = user::Churn::new(rng.fork());
+    // Works reach the broker's followers at different times, so these fill every turn only if they wait.
+    trial.followers.iter().for_each(|agent| agent.set_held(true));
     let mut workloads = vec![trial.start(Kind::ReplicaSet).await];
+    if !trial.followers.is_empty() {
+        eventually(async || {
+            let peak = trial.history.checked().peak_concurrency;
+            ensure!(peak == MAX_CONCURRENCY, "only {peak} clusters have been given a turn");
+            Ok(())
+        })
+        .await;
+    }
+    trial.followers.iter().for_each(|agent| agent.set_held(false));
     if is_long() {
         workloads.push(trial.start(Kind::Addon).await);
     }

@@ -40,6 +40,7 @@ struct Cluster {
     ledger: Mutex<Ledger>,
     is_stalled: watch::Sender<bool>,
     is_synced: AtomicBool,
+    is_held: AtomicBool,
     has_news: Notify,
     resync_is_due: Notify,
 }
@@ -49,7 +50,7 @@ impl Agent {
     /// If that is zero, there is only the second report.
     pub fn start(cluster: &str, driver: Driver, settling: Duration, observer: Observer) -> Self {
         let (name, client_id) = (cluster.to_owned(), format!("{cluster}-work-agent"));
-        let (ledger, is_stalled, is_synced, has_news, resync_is_due) = Default::default();
+        let (ledger, is_stalled, is_synced, is_held, has_news, resync_is_due) = Default::default();
         let cluster = Cluster {
             name,
             client_id,
@@ -59,6 +60,7 @@ impl Agent {
             ledger,
             is_stalled,
             is_synced,
+            is_held,
             has_news,
             resync_is_due,
         };
@@ -87,6 +89,12 @@ impl Agent {
         self.kill();
         let cluster = self.cluster.clone();
         *self.task.lock() = Some(AbortOnDropHandle::new(tokio::spawn(async move { cluster.run().await })));
+    }
+
+    /// While it is held, what it applies stays progressing.
+    pub fn set_held(&self, is_held: bool) {
+        self.cluster.is_held.store(is_held, Ordering::Relaxed);
+        self.cluster.has_news.notify_one();
     }
 
     /// A stalled agent keeps its connection, and stops at the next event that it receives.
@@ -166,7 +174,8 @@ impl Cluster {
     async fn report(&self, publisher: &Publisher) {
         let mut failures = 0;
         loop {
-            let settled = self.ledger.lock().settle(Timestamp::now());
+            let is_held = self.is_held.load(Ordering::Relaxed);
+            let settled = if is_held { Vec::new() } else { self.ledger.lock().settle(Timestamp::now()) };
             settled.into_iter().for_each(|deed| self.tell(deed));
             let (unsent, mut has_failed) = (self.ledger.lock().unsent(), false);
             for (report, stage) in unsent {
@@ -179,7 +188,7 @@ impl Cluster {
                 }
             }
             failures = if has_failed { failures + 1 } else { 0 };
-            let change = self.ledger.lock().next_change();
+            let change = self.ledger.lock().next_change().filter(|_| !is_held);
             let change = change.map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default());
             let retry = has_failed.then(|| RECONNECT.after(failures));
             let pause = change.into_iter().chain(retry).min().unwrap_or(Duration::MAX);
