@@ -221,9 +221,8 @@ impl Scene {
             let (addon, cluster) =
                 (global(ADDON_API, "ManagedClusterAddOn", "probe", body), self.cluster(name));
             self.hub.create(&addon).await;
-            self.hub
-                .until(&addon, |it| holds(it, "Available") && holds(it, "ClusterCertificateRotated"))
-                .await;
+            // The Secret shows the certificate. Upstream's agent drops its condition on that after a conflict.
+            self.hub.until(&addon, |it| holds(it, "Available")).await;
             cluster.until(&secret, |it| it["data"]["tls.crt"].is_string()).await;
             assert!(!cluster.get(&workload).await.is_null());
             self.hub.delete(&addon).await;

@@ -1,18 +1,19 @@
 //! Windrose's agents under Open Cluster Management's controllers and its gRPC server.
 //!
-//! The definitions and the admission on that hub stay Windrose's, as its programs carry none.
+//! The definitions and the admission on that hub stay Windrose's, as its programs carry none. MQTT is
+//! left out: its work controller leaves names to the API server, and so can create no work as a source.
 
 use serde_json::json;
 use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox};
 
-use super::scene::{AGENT_NAMESPACE, GRPC, KUBE, Logs, MQTT, Scene};
+use super::scene::{AGENT_NAMESPACE, GRPC, KUBE, Logs, Scene};
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::support::{BINARY, upstream};
 
-fn agent(scene: &Scene, cluster: &str, half: Option<&str>) -> Launch {
-    (scene.sandbox.lab().windrose(cluster, BINARY, ["agent"].into_iter().chain(half)).unwrap())
+fn agent(scene: &Scene, cluster: &str) -> Launch {
+    (scene.sandbox.lab().windrose(cluster, BINARY, ["agent"]).unwrap())
         .args(["--disable-leader-election", "--namespace", AGENT_NAMESPACE])
         .flag("--spoke-kubeconfig", scene.plane(cluster).kubeconfig())
 }
@@ -41,10 +42,6 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
     let server = hub.service_account(account.0, account.1).await.unwrap();
     let everything = json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]);
     hub.apply(cluster_grant("grpc-server", account, &everything)).await.unwrap();
-    let works = |name| {
-        let gates = "--feature-gates=ManifestWorkReplicaSet=true,CloudEventsDrivers=true";
-        scene.upstream(name, "work manager", hub).args([gates])
-    };
     let controllers = [
         (scene.upstream("registration", "registration controller", hub))
             .args([
@@ -59,16 +56,15 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
         (scene.upstream("server", "server grpc", hub))
             .flag("--kubeconfig", server.kubeconfig())
             .flag("--server-config", scene.file("server.yaml", &settings.to_string())),
-        works("work"),
+        scene.upstream("work", "work manager", hub).args(["--feature-gates=ManifestWorkReplicaSet=true"]),
     ];
     let mut running = Logs(controllers.map(|it| it.spawn().unwrap()).into());
-    let replica_sets = running.0.len() - 1;
 
     for name in [KUBE, GRPC] {
         if name == GRPC {
             scene.widen_invitations().await;
         }
-        let joining = scene.joining(agent(scene, name, None), name, (address, &serving.ca_file)).await;
+        let joining = scene.joining(agent(scene, name), name, (address, &serving.ca_file)).await;
         running.0.push(joining.spawn().unwrap());
         scene.until_available(name).await;
     }
@@ -76,13 +72,4 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
     scene.runs_an_add_on().await;
     scene.renews_its_lease(GRPC).await;
     assert!(!running.0.last().unwrap().log().contains("cannot renew the lease"));
-
-    running.0[replica_sets].kill();
-    let (_mosquitto, config) = scene.mosquitto().await;
-    let by_mqtt = agent(scene, MQTT, Some("work")).args(["--spoke-cluster-name", MQTT]);
-    let by_mqtt = by_mqtt.args(["--workload-source-driver=mqtt"]).flag("--workload-source-config", &config);
-    running.0.push(by_mqtt.start().await.unwrap());
-    let source = works("source").args(["--work-driver=mqtt", "--cloudevents-client-id=work-controller"]);
-    running.0.push(source.flag("--work-driver-config", &config).spawn().unwrap());
-    scene.rolls_out("directly", &[MQTT]).await;
 }
