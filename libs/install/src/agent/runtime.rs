@@ -62,7 +62,8 @@ impl Agent<'_> {
         // The half that registers remembers the name by itself.
         let name = spec.cluster_name.as_ref().or(facts.joined_as.as_ref().filter(|_| half == Half::Work));
         workload.args.extend(list_flag("spoke-cluster-name", name));
-        workload.args.push(format!("--agent-id={}", facts.agent_id));
+        // By itself, the half that registers keeps the name in its certificate, which an id would replace.
+        workload.args.extend(half.works().then(|| format!("--agent-id={}", facts.agent_id)));
         workload.args.extend(self.rate_flags(half));
         if self.is_hosted() {
             workload.args.push(format!("--spoke-kubeconfig={KUBECONFIG_DIR}/kubeconfig"));

@@ -49,6 +49,13 @@ fn the_mode_and_the_settings_decide_the_pods() {
 }
 
 #[test]
+fn only_what_applies_works_is_given_the_agents_id() {
+    let mut pods = Agent::new("n", &KlusterletSpec::default()).runtime(&Facts::default());
+    pods.retain(|it| it.body.to_string().contains("--agent-id"));
+    assert_eq!(pods.iter().map(|it| it.name()).collect::<Vec<_>>(), ["n-work-agent"]);
+}
+
+#[test]
 fn what_cannot_work_is_refused() {
     for (mode, registration, complaint) in [
         ("Detached", json!({}), "mode must be"),
