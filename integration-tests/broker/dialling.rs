@@ -1,6 +1,6 @@
 //! The hub as a source behind another's server.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use windrose_cloudevents::DataType;
@@ -50,7 +50,8 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
 
     // The relay takes what the agent reports now, and has nobody to give it to.
     let is_active = |log: String| log.rfind("publishing works") > log.rfind("leaving the dialling");
-    [&first, &second].iter().find(|it| is_active(it.log())).unwrap().kill();
+    let active = || [&first, &second].into_iter().find(|it| is_active(it.log()));
+    eventually(async || active().context("the turn is changing hands")).await.kill();
     case.cluster.set_status(&widget, unready()).await;
     case.hub.delete(&deleted.object).await;
     kept.until("Progressing", "True").await;
