@@ -1,5 +1,6 @@
 //! An app, as the rollouts that `windrose deploy` has labelled.
 
+use serde_json::Value;
 use tonic::{Code, Status};
 use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{self, Rollout, View};
@@ -44,7 +45,8 @@ pub(crate) async fn delete(
     name: &str,
     validate_only: bool,
 ) -> Result<(), Status> {
-    let parts = existing(parts(client, namespace, name, View::Basic).await)?.unwrap_or_default();
+    let parts = existing(parts(client, namespace, name, View::Full).await)?.unwrap_or_default();
+    check_alike(name, &parts)?;
     let request = v1::GetPlacementRequest { namespace: namespace.to_owned(), name: name.to_owned() };
     let placement = existing(client.placements().get_placement(request).await)?
         .and_then(|answer| answer.into_inner().placement?.metadata)
@@ -64,6 +66,22 @@ pub(crate) async fn delete(
     Ok(())
 }
 
+/// A Namespace in an earlier part would take with it the workloads that the last part is told to keep.
+fn check_alike(app: &str, parts: &[Rollout]) -> Result<(), Status> {
+    let option = |part: &Rollout| {
+        let document: Value = part.document.parse().unwrap_or_default();
+        document["spec"]["manifestWorkTemplate"]["deleteOption"].clone()
+    };
+    let wanted = parts.iter().find(|it| name_of(it) == app).map(option).filter(|it| !it.is_null());
+    match wanted.and_then(|wanted| parts.iter().find(|it| option(it) != wanted)) {
+        None => Ok(()),
+        Some(part) => Err(Status::failed_precondition(format!(
+            "{} lacks the deleteOption of {app}; deploy the app once more, which copies it to every part",
+            name_of(part)
+        ))),
+    }
+}
+
 fn existing<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
     match answer {
         Err(status) if status.code() == Code::NotFound => Ok(None),
@@ -73,4 +91,24 @@ fn existing<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
 
 fn not_found(namespace: &str, name: &str) -> Status {
     Status::not_found(format!("there is no app {name} in {namespace}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_app_is_not_deleted_while_only_its_last_part_would_orphan() {
+        let part = |name: &str, orphans: bool| {
+            let option = orphans.then(|| json!({"propagationPolicy": "Orphan"}));
+            let document = json!({"spec": {"manifestWorkTemplate": {"deleteOption": option}}}).to_string();
+            let metadata = Some(v1::Metadata { name: name.to_owned(), ..Default::default() });
+            Rollout { metadata, document, ..Default::default() }
+        };
+        for (earlier, last, is_allowed) in [(false, true, false), (true, true, true), (true, false, true)] {
+            assert_eq!(check_alike("a", &[part("a-1", earlier), part("a", last)]).is_ok(), is_allowed);
+        }
+    }
 }

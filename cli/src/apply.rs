@@ -41,6 +41,15 @@ impl Apply {
             }
         }
         let client = self.scope.connect().await?;
+        for resource in resources.iter().filter(|it| it.may_be_cut_short()) {
+            // Whatever was cut, such as a selector or a manifest, would be taken out of the live resource.
+            if send(&client, resource, true).await?.0 == spell(ApplyAction::Updated) {
+                bail!(
+                    "{}: {resource} exists, and a file that `...` cuts short may not change it",
+                    resource.origin
+                );
+            }
+        }
         if !self.dry_run {
             return apply(&client, &resources).await;
         }

@@ -44,6 +44,10 @@ impl fmt::Display for Resource {
 }
 
 impl Resource {
+    pub(crate) fn may_be_cut_short(&self) -> bool {
+        self.source.is_cut
+    }
+
     /// Like `app.yaml:15`, for a field like `spec.predicates[0]`.
     pub(crate) fn origin_of(&self, field: &str) -> String {
         match windrose_document::locate(&self.source.text, self.index, field) {
@@ -58,6 +62,8 @@ impl Resource {
 pub(crate) struct Source {
     pub name: String,
     pub text: String,
+    /// A `...` has cut something from it.
+    is_cut: bool,
 }
 
 type Parsed = (Source, Vec<Document>);
@@ -65,7 +71,7 @@ type Parsed = (Source, Vec<Document>);
 impl Source {
     fn new(name: String, bytes: &[u8]) -> Result<Self> {
         let text = windrose_document::decode(bytes).map_err(|error| anyhow!(error.in_file(&name)))?;
-        Ok(Self { name, text: text.into_owned() })
+        Ok(Self { name, text: text.into_owned(), is_cut: false })
     }
 
     pub(crate) fn read_whole(self) -> Result<Parsed> {
@@ -86,7 +92,7 @@ impl Source {
                 "warning: {name}:{line}: `...` ends the resource, and the rest of it is ignored"
             ));
         }
-        Self { text, ..self }.read_whole()
+        Self { text, is_cut: true, ..self }.read_whole()
     }
 }
 

@@ -150,11 +150,12 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::ring::default_provider().install_default();
     // A controller mostly waits, and the gateway sends many calls in one write only if one thread has them
     // all. Further threads would hand work back and forth: a service gets more cores by more replicas.
-    let outcome = Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(Box::pin(command.run()));
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome =
+        Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+            let outcome = runtime.block_on(Box::pin(command.run()));
+            runtime.shutdown_background();
+            outcome
+        });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -103,7 +103,8 @@ impl Limiter {
         }
         usage.forget_idle_callers(now);
         let is_known = token.and_then(|token| usage.callers.get(&token)).is_some_and(|it| it.is_known);
-        let address = (!is_known).then(|| self.hasher.hash_one(network_of(peer)));
+        // Calls with no token are counted apart, or health watches that never end would keep new tokens out.
+        let address = (!is_known).then(|| self.hasher.hash_one((network_of(peer), token.is_some())));
         let cost = Duration::from_secs(1) / rate;
         for (caller, who) in [(token, "a caller"), (address, "the new tokens from one address")] {
             let Some(account) = caller.and_then(|it| usage.callers.get(&it)) else { continue };

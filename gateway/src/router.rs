@@ -76,10 +76,9 @@ impl Router {
 
     /// Health and reflection tell nothing about the fleet, so they need no token.
     async fn answer_here(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
-        let token = bearer_token(request.headers()).ok();
         let pass = match request.uri().path() {
             HEALTH_CHECK => None,
-            _ => Some(self.limiter.admit(peer_of(&request), token.as_ref(), Instant::now())?),
+            _ => Some(self.limiter.admit(peer_of(&request), None, Instant::now())?),
         };
         let Ok(answer) = self.own.clone().oneshot(request).await;
         Ok(match pass {

@@ -65,6 +65,11 @@ async fn a_mistake_is_reported_at_its_line_and_nothing_is_applied() {
 
     // What kubectl ignores after a `...` must not go missing from an app.
     cli.run("apply -f - --dry-run", &format!("{first}  predicates:\n...\n  sortBy: Luck\n")).await.unwrap();
+    let live = first.replace("cli-first", "cli-cut");
+    cli.run("apply -f -", &format!("{live}  predicates: [{{}}]\n")).await.unwrap();
+    let said = cli.run("apply -f -", &format!("{live}  predicates:\n...\n  - {{}}\n")).await.unwrap_err();
+    assert_has(&said, &["cuts short may not change it"]);
+    cli.ok("delete placement cli-cut").await;
     let said = cli.run("deploy cli-first -f -", &app.replace("    targt", "...\n    target")).await;
     assert_has(&said.unwrap_err(), &["standard input:8: "]);
     assert_has(

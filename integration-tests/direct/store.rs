@@ -40,7 +40,7 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Sta
 pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &Stage) {
     let path = |page: &Value| format!("{CONFIG_MAPS}/{}", page["metadata"]["name"].as_str().unwrap());
     let before = stage.uids("planned").await;
-    for kind in ["revision", "plan"] {
+    for kind in ["revision", "plan", "status"] {
         stage.has_pages("planned", "revision", 1).await;
         let pages = stage.pages("planned", kind).await.unwrap();
         for page in &pages {
@@ -49,6 +49,30 @@ pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &St
         stage.has_pages("planned", kind, pages.len()).await;
         stage.cli().ok("rollout status planned --timeout 3m").await;
     }
+
+    // As after a restore: the agents have later generations than the plan.
+    let plan_of =
+        |page: &Value| serde_json::from_str::<Value>(page["data"]["content"].as_str().unwrap()).unwrap();
+    let broker = stage.sandbox.process("broker").unwrap();
+    broker.stop().await.unwrap();
+    for page in stage.pages("planned", "plan").await.unwrap() {
+        let mut plan = plan_of(&page);
+        plan["highest"] = 1.into();
+        plan["works"].as_array_mut().unwrap().iter_mut().for_each(|it| it["shared"]["generation"] = 1.into());
+        stage.hub.merge(&path(&page), json!({"data": {"content": plan.to_string()}})).await;
+    }
+    for page in stage.pages("planned", "status").await.unwrap() {
+        stage.hub.delete(&path(&page)).await;
+    }
+    broker.restart().await.unwrap();
+    eventually(async || {
+        let plans: Vec<_> = stage.pages("planned", "plan").await?.iter().map(plan_of).collect();
+        let mut groups = plans.iter().flat_map(|it| it["works"].as_array().unwrap());
+        ensure!(groups.all(|it| it["shared"]["generation"] != 1), "{plans:?}");
+        Ok(())
+    })
+    .await;
+    stage.cli().ok("rollout status planned --timeout 3m").await;
 
     // As a later release might leave them. Processes that start now have never known better.
     let plans = stage.pages("planned", "plan").await.unwrap();
@@ -64,16 +88,10 @@ pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &St
         process.restart().await.unwrap();
     }
     stage.says("planned", r#"its format is version "2""#).await;
-    eventually(async || {
-        ensure!(
-            stage.sandbox.process("broker").unwrap().log().contains("holding back events"),
-            "no agent has asked"
-        );
-        Ok(())
-    })
-    .await;
+    stage.roll_out("neighbour", "1").await;
     set_version("1").await;
     stage.roll_out("planned", "3").await;
     assert_eq!(stage.uids("planned").await, before);
     stage.cli().ok("delete rollout planned").await;
+    stage.cli().ok("delete rollout neighbour").await;
 }

@@ -27,6 +27,7 @@ async fn each_service_goes_to_three_replicas_and_back() {
         tokio::join!(load.wave(), scale_all(sandbox, 3));
         let busiest = every_replica_gets_a_share(sandbox, &mut load).await;
         a_replica_that_is_cut_off_stands_down_and_comes_back(sandbox, &mut load, &busiest).await;
+        a_broker_that_is_cut_off_is_unready_until_it_has_listed_again(sandbox).await;
         let busiest = every_replica_gets_a_share(sandbox, &mut load).await;
         let victims = [busiest, vec![broker_in_use(sandbox).await]].concat();
         the_others_take_over_from_a_killed_replica(sandbox, &mut load, &victims).await;
@@ -121,6 +122,20 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
     };
     join_all(victims.iter().zip(reads_before).map(&comes_back)).await;
     each_sees(sandbox, 3).await;
+}
+
+async fn a_broker_that_is_cut_off_is_unready_until_it_has_listed_again(sandbox: &Sandbox) {
+    let (broker, link) = (sandbox.process("broker-3").unwrap(), sandbox.link("broker-3").unwrap());
+    link.set(Traffic::Cut);
+    eventually(async || {
+        ensure!(broker.admin_get("/readyz").await.is_err(), "the broker is ready");
+        Ok(())
+    })
+    .await;
+    let before = fleet_reads(broker).await;
+    link.set(Traffic::Flowing);
+    broker.ready().await.unwrap();
+    assert!(fleet_reads(broker).await > before, "the broker is ready with what it knew before");
 }
 
 /// How often it has read the clusters, or in the case of `status` their works.

@@ -11,9 +11,8 @@ use windrose_sandbox::Tool;
 const VARIABLE: &str = "WINDROSE_OCM_BINARIES";
 /// The network that the test was started in.
 const OUTSIDE: &str = "WINDROSE_TEST_OUTER_NETWORK";
-/// Every Service's address becomes one of our own, on which a pod's process can listen.
-const SET_UP: &str =
-    r#"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && ip route add local 192.0.2.0/24 dev lo && exec "$@""#;
+/// A Service's address is on loopback, so a pod's process can listen on it.
+const SET_UP: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && exec "$@""#;
 
 /// The folder that holds them. Without one, this says that the calling test is skipped.
 pub(crate) fn binaries() -> Option<PathBuf> {

@@ -49,6 +49,11 @@ impl Readiness {
         gate
     }
 
+    /// One with gates of its own, whose caches are still refreshed with those of this one.
+    pub fn apart(&self) -> Self {
+        Self { closed: watch::Sender::default(), refreshes: self.refreshes.clone() }
+    }
+
     /// The names of the closed gates, in order and each once.
     pub fn waiting_for(&self) -> Vec<String> {
         let mut names: Vec<_> = self.closed.borrow().values().cloned().collect();
@@ -136,7 +141,8 @@ mod tests {
         let gate = readiness.gate("lease");
         gate.refresh_caches().await;
 
-        let [mut first, mut second, dropped] = [(); 3].map(|()| readiness.refreshes());
+        let [mut first, dropped] = [(); 2].map(|()| readiness.refreshes());
+        let mut second = readiness.apart().refreshes();
         let mut refreshing = pin!(gate.refresh_caches());
         let mut is_done = || refreshing.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
         assert!(!is_done());

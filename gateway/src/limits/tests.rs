@@ -26,6 +26,14 @@ fn admit(limiter: &Limiter, header: &str, now: Instant) -> Result<Pass, String> 
 }
 
 #[test]
+fn calls_with_no_token_keep_no_new_token_out() {
+    let (limiter, peer, now) = (limiter(), [10, 0, 0, 1].into(), Instant::now());
+    let _watches = [(); 2].map(|()| limiter.admit(peer, None, now).unwrap());
+    assert!(limiter.admit(peer, None, now).is_err());
+    admit_from(&limiter, peer, "Bearer new", now).unwrap();
+}
+
+#[test]
 fn new_tokens_share_the_limits_of_their_network_and_hold_up_no_known_one() {
     let (limiter, now) = (limiter(), Instant::now());
     let from = |peer: &str, token: &str| {

@@ -11,7 +11,8 @@ use windrose_proto::v1::{GetClusterStatusRequest, GetRolloutStatusRequest};
 use crate::stage::{CLUSTERS, NAMESPACE, ROLLOUTS, Stage, cluster};
 
 const CONNECTIONS: usize = 4;
-const IN_FLIGHT: usize = 256;
+/// Calls that share a read move in step, so with few of them one core waits for the other.
+const IN_FLIGHT: [usize; 2] = [256, 768];
 const WARM_UP: Duration = Duration::from_secs(1);
 /// Between the calls of the light load.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -54,7 +55,9 @@ pub(crate) async fn measure(stage: &Stage, time: Duration) -> Result<()> {
     for read in [Read::GetClusterStatus, Read::GetRolloutStatus] {
         println!("{read:?}");
         light_load(stage, read, time).await?;
-        full_load(stage, read, time).await?;
+        for in_flight in IN_FLIGHT {
+            full_load(stage, read, in_flight, time).await?;
+        }
     }
     Ok(())
 }
@@ -78,12 +81,12 @@ async fn light_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
     Ok(())
 }
 
-async fn full_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
+async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) -> Result<()> {
     let clients =
         try_join_all([(); CONNECTIONS].map(|()| Client::connect(stage.through_gateway.clone()))).await?;
     let load = async |time| {
         let began = Instant::now();
-        let workers = clients.iter().cycle().take(IN_FLIGHT).map(async |client| {
+        let workers = clients.iter().cycle().take(in_flight).map(async |client| {
             let (mut client, mut times) = (client.clone(), Vec::new());
             while began.elapsed() < time {
                 times.push(read.time(stage, &mut client).await?);
@@ -103,7 +106,7 @@ async fn full_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
     let (mut times, elapsed) = load(time).await?;
     let (count, [median, tail]) = (times.len() as f64, [50, 99].map(|it| percentile(&mut times, it)));
     let rate = count / elapsed.as_secs_f64();
-    println!("  {IN_FLIGHT} at a time: {rate:.0} a second, median {median:.1?}, 99th percentile {tail:.1?}");
+    println!("  {in_flight} at a time: {rate:.0} a second, median {median:.1?}, 99th percentile {tail:.1?}");
     for ((name, pid), before) in processes.into_iter().zip(before) {
         println!("    {name}: {:.0} µs of CPU a call", (cpu_seconds(pid)? - before?) * 1e6 / count);
     }

@@ -38,7 +38,7 @@ const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 const JOB_LABELS: [&str; 4] =
     ["batch.kubernetes.io/controller-uid", "batch.kubernetes.io/job-name", "controller-uid", "job-name"];
 
-/// Returns the fields that were dropped although nothing says whether the author chose them.
+/// Returns the dropped fields that the author may have chosen all the same, as by editing the export.
 pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> {
     let (record, mut guesses) = (Record(export), Vec::new());
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
@@ -61,8 +61,9 @@ pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> 
                 remove(manifest, "/spec", "volumeName");
             }
             // The default class of one cluster. With no record it stays: a wrong class fails in the open.
-            if record.exists() && !record.has("storageClassName") {
-                remove(manifest, "/spec", "storageClassName");
+            let is_assigned = record.exists() && !record.has("storageClassName");
+            if is_assigned && remove(manifest, "/spec", "storageClassName") {
+                guesses.push("storageClassName");
             }
         }
         "PersistentVolume" if is_bound_by_controller => _ = remove(manifest, "/spec", "claimRef"),
@@ -81,7 +82,7 @@ pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> 
     for holder in ["/metadata/annotations", "/metadata/finalizers", "/metadata/labels"] {
         remove_all(manifest, holder, &MARKS);
     }
-    if record.exists() { Vec::new() } else { guesses }
+    guesses
 }
 
 /// What the author has declared.
@@ -161,7 +162,8 @@ mod tests {
         let claim = "{volumeName: v, storageClassName: fast}";
         for (kind, metadata, spec, expected, guesses) in [
             ("Service", "", service, "{ports: [{port: 80}]}", "clusterIP nodePort"),
-            ("Service", applied, service, "{clusterIP: 10.0.0.9, ports: [{port: 80}]}", ""),
+            ("Service", applied, service, "{clusterIP: 10.0.0.9, ports: [{port: 80}]}", "nodePort"),
+            ("PersistentVolumeClaim", applied, claim, "{volumeName: v}", "storageClassName"),
             ("Service", "", "{clusterIP: None, clusterIPs: [None]}", "{clusterIP: None}", ""),
             ("PersistentVolumeClaim", bound, claim, "{storageClassName: fast}", ""),
             ("PersistentVolumeClaim", "", claim, claim, ""),

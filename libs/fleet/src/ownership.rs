@@ -117,6 +117,13 @@ mod tests {
     }
 
     #[test]
+    fn a_revision_ignores_the_empty_messages_that_go_adds() {
+        let plain = r#"{"manifestConfigs":[{"conditionRules":[{"type":"CEL"}]}]}"#;
+        let stored = plain.replace(r#""type""#, r#""message":"","messageExpression":"","type""#);
+        assert_eq!(revision(raw(&stored)), digest::of_bytes(plain));
+    }
+
+    #[test]
     fn a_stamp_does_not_vouch_for_a_later_edit() {
         assert_eq!(stamped_revision(&revision_stamp("abc", "abc", 2), 2), Some(("abc", None)));
         assert_eq!(stamped_revision(&revision_stamp("abc", "def", 2), 2), Some(("abc", Some("def"))));

@@ -128,8 +128,8 @@ impl ControlPlane {
             // A loopback address may be advertised only if it is not published as an endpoint.
             .flag("--advertise-address", "127.0.0.1")
             .flag("--endpoint-reconciler-type", "none")
-            // Reserved for documentation, so no Service address can belong to a real host.
-            .flag("--service-cluster-ip-range", "192.0.2.0/24")
+            // On loopback, so a webhook that names a Service cannot reach another host.
+            .flag("--service-cluster-ip-range", "127.96.0.0/24")
             // No controller creates the `default` ServiceAccounts that this plugin demands of pods.
             .flag("--disable-admission-plugins", "ServiceAccount")
             // Streaming lists need progress requests, which older etcd lacks.

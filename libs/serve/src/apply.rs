@@ -13,8 +13,9 @@ use crate::{Caller, Resources, errors};
 
 const FIELD_MANAGER: &str = "windrose";
 const GUARDED_ATTEMPTS: usize = 10;
-/// The fields that hold users' own JSON, in which a null means something.
-const VERBATIM: [&str; 3] = ["manifests", "mergePatch", "jsonPatch"];
+/// The fields in which a null stays. It means something in users' own JSON, and a selector that lost a
+/// label would select more.
+const VERBATIM: [&str; 4] = ["manifests", "mergePatch", "jsonPatch", "matchLabels"];
 
 /// Checks what the schema cannot. It gets the object as the API server would store it.
 pub type Validate = fn(&Value) -> Result<(), Status>;
@@ -243,5 +244,8 @@ mod tests {
         let mut spec = json!({"paused": null, "overrides": [{"target": null, "mergePatch": {"a": null}}]});
         drop_nulls(&mut spec);
         assert_eq!(spec, json!({"overrides": [{"mergePatch": {"a": null}}]}));
+        let mut selector = json!({"matchLabels": {"env": null}});
+        drop_nulls(&mut selector);
+        assert_eq!(selector, json!({"matchLabels": {"env": null}}));
     }
 }

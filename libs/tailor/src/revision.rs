@@ -44,14 +44,25 @@ impl Revision {
 
 /// The hash of a work's spec.
 pub fn content_hash(mut spec: Value) -> String {
-    let manifests = spec.pointer_mut("/workload/manifests").and_then(Value::as_array_mut);
     // Go clients and older API servers add these to what they store.
-    for manifest in manifests.into_iter().flatten() {
+    for manifest in items(spec.pointer_mut("/workload/manifests")) {
         for metadata in ["/metadata", "/spec/template/metadata"] {
             if let Some(Value::Object(metadata)) = manifest.pointer_mut(metadata) {
                 metadata.remove("creationTimestamp");
             }
         }
     }
+    // A Go client writes these out where they are unset.
+    for config in items(spec.get_mut("manifestConfigs")) {
+        for rule in items(config.get_mut("conditionRules")).filter_map(Value::as_object_mut) {
+            rule.retain(|name, value| {
+                !(["message", "messageExpression"].contains(&name.as_str()) && value == "")
+            });
+        }
+    }
     digest::of_json(spec)
+}
+
+fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
+    list.and_then(Value::as_array_mut).into_iter().flatten()
 }

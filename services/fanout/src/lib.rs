@@ -43,7 +43,8 @@ const WORKERS: usize = 16;
 
 pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("replica-sets");
-    let reconciler = Arc::new(Reconciler::new(&host.client, &host.config.default_namespace, options.delivery()?));
+    let reconciler =
+        Arc::new(Reconciler::new(&host.client, &host.config.default_namespace, options.delivery()?));
     let watches = cache::follow(&host.client, &host.readiness, &reconciler.store, &reconciler.cache, &queue);
     let peers = host.join("fanout")?;
     let expiry = options.expires_works()?.then(|| expiry::run(&host.client, &peers));

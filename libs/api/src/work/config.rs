@@ -91,7 +91,9 @@ pub struct IgnoreFields {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum IgnoreCondition {
+    // A source with no API server behind it sends an unset condition as "".
     #[default]
+    #[serde(alias = "")]
     OnSpokePresent,
     OnSpokeChange,
 }

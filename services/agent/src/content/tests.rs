@@ -189,6 +189,7 @@ fn ignored_fields_are_sent_only_at_creation() {
         (json!({"jsonPaths": [r#".spec.pods[?(@.name=="a")].image"#]}), &no_image),
         (json!({"jsonPointers": ["/spec/replicas", "/spec/missing"]}), &no_count),
         (json!({"jqPathExpressions": [r#".spec.pods[] | select(.name == "a") | .image"#]}), &no_image),
+        (json!({"condition": "", "jsonPointers": ["/spec/replicas"]}), &no_count),
         (json!({"condition": "OnSpokeChange", "jsonPointers": ["/spec/replicas"]}), &manifest["spec"]),
     ] {
         let desired = ignoring(manifest.clone(), &fields).unwrap();

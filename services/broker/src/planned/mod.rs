@@ -60,9 +60,13 @@ impl PlannedWorks {
     }
 
     fn index(&self, change: Change<Page>) {
-        let news = self.pages.write().update(change).filter(|it| !it.is_status);
-        for cluster in news.iter().flat_map(|it| &it.clusters) {
-            self.lines.wake(cluster, DataType::Works);
+        let Some(news) = self.pages.write().update(change) else { return };
+        for (key, work) in self.pages.read().works(&news) {
+            if !news.is_status {
+                self.lines.wake(&key.namespace, DataType::Works);
+            } else if work.is_some_and(|it| !it.is_reported()) {
+                self.lines.ask_status(&key.namespace);
+            }
         }
     }
 
