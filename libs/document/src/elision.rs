@@ -8,7 +8,7 @@ pub fn without_elided(text: &str) -> (String, Vec<usize>) {
     for (line, number) in text.split_inclusive('\n').zip(1..) {
         match line.trim() {
             _ if line.starts_with("---") || line.starts_with("apiVersion:") => {
-                (end, is_cutting) = (None, false)
+                (end, is_cutting) = (None, false);
             }
             _ if is_cutting => {}
             _ if line.trim_end() == "..." => end = Some(number),
