@@ -193,7 +193,9 @@ async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
         let tag = |key: &str| {
             &apply["tags"].as_array().unwrap().iter().find(|it| it["key"] == key).unwrap()["value"]
         };
-        assert_eq!(apply["references"][0]["spanID"], parent);
+        // In a recorded trace, the broker's span comes between.
+        let is_direct_child = matches!(driver, Driver::Kube) || sampled == "00";
+        assert_eq!(apply["references"][0]["spanID"].as_str().unwrap() == parent, is_direct_child, "{apply}");
         assert_eq!(
             (tag("k8s.cluster.name"), tag("windrose.objects.removed")),
             (&json!(case.name), &json!(1))
