@@ -2,8 +2,10 @@
 
 use std::{
     fs,
+    future::poll_fn,
     net::{SocketAddr, TcpListener},
     path::PathBuf,
+    task::Poll,
 };
 
 use anyhow::{Context, Result};
@@ -96,6 +98,12 @@ async fn relay(
         server.set_nodelay(true)?;
         copy_bidirectional(&mut client, &mut server).await
     });
+    // The state stays borrowed for each step, so nothing gets through once `Link::set` has returned.
+    let gate = state.clone();
+    let mut copying = poll_fn(move |context| {
+        let state = gate.borrow();
+        if state.traffic == Traffic::Flowing { copying.as_mut().poll(context) } else { Poll::Pending }
+    });
     loop {
         let State { traffic, cuts } = *state.borrow_and_update();
         if traffic == Traffic::Cut || cuts != cuts_before {
@@ -104,7 +112,7 @@ async fn relay(
         tokio::select! {
             biased;
             changed = state.changed() => changed?,
-            copied = &mut copying, if traffic == Traffic::Flowing => return Ok(copied.map(drop)?),
+            copied = &mut copying => return Ok(copied.map(drop)?),
         }
     }
 }
