@@ -15,7 +15,7 @@ use crate::reconcile::Reconciler;
 
 /// Clusters that one set reads at once.
 const READS: usize = 8;
-/// A restore from a backup may bring a status page back before its plan, and agents do not repeat themselves.
+/// A restore from a backup may bring a status page back before its plan. Keeping it spares asking every agent.
 const ORPHAN_PATIENCE: SignedDuration = SignedDuration::from_hours(1);
 
 /// A chore for a cluster's order of this generation.
