@@ -171,7 +171,6 @@ fn address(config: &Kubeconfig) -> anyhow::Result<Value> {
             "certificate-authority-data": ca,
             "proxy-url": cluster.proxy_url,
             "tls-server-name": cluster.tls_server_name,
-            "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify.filter(|&skips| skips),
         }),
     );
     Ok(json!({"name": name, "cluster": fields}))
