@@ -5,6 +5,7 @@ mod app;
 mod apply;
 mod client;
 mod cluster;
+mod consent;
 mod contexts;
 mod crds;
 mod delete;

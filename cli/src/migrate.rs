@@ -7,7 +7,8 @@ use anyhow::{Result, anyhow, ensure};
 use windrose_install::operator::Side;
 use windrose_install::takeover::{Step, plan};
 
-use crate::install::target::{Target, TargetOptions};
+use crate::consent::ConsentOptions;
+use crate::install::target::Target;
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -18,27 +19,18 @@ pub(crate) struct Migrate {
     /// The image of the operator and of all that it installs [default: the one it has, or else this version's]
     #[arg(long)]
     image: Option<String>,
-    /// Say which steps are left, and stop
-    #[arg(long)]
-    dry_run: bool,
-    /// Do not ask first
-    #[arg(long, short)]
-    yes: bool,
     #[command(flatten)]
-    target: TargetOptions,
+    consent: ConsentOptions,
 }
 
 impl Migrate {
     pub(crate) async fn run(self) -> Result<()> {
-        let target = self.target.connect().await?;
+        let target = self.consent.connect().await?;
         let steps = self.steps(&target).await?;
         if !steps.is_empty() {
             self.describe(&target, &steps).await?;
-            if self.dry_run {
+            if !self.consent.allows("Take it over?")? {
                 return Ok(());
-            }
-            if !self.yes {
-                output::confirm("Take it over?")?;
             }
             self.take(&target).await?;
         }

@@ -3,7 +3,6 @@
 mod listing;
 
 use std::collections::BTreeSet;
-use std::io::IsTerminal;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
@@ -23,7 +22,8 @@ use windrose_install::operator::{IMAGE, Side};
 use windrose_operator::inventory::Inventory;
 use windrose_operator::namespaces;
 
-use crate::install::target::{self, Target, TargetOptions, plain};
+use crate::consent::ConsentOptions;
+use crate::install::target::{self, Target, plain};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -34,19 +34,13 @@ pub(crate) struct Uninstall {
     /// Keep the hub's CRDs, and so its clusters, its works and all that those have deployed
     #[arg(long)]
     skip_remove_crds: bool,
-    /// Say what would be deleted, and stop
-    #[arg(long)]
-    dry_run: bool,
-    /// Do not ask first
-    #[arg(long, short)]
-    yes: bool,
     #[command(flatten)]
-    target: TargetOptions,
+    consent: ConsentOptions,
 }
 
 impl Uninstall {
     pub(crate) async fn run(self) -> Result<()> {
-        let (target, side) = (self.target.connect().await?, self.side);
+        let (target, side) = (self.consent.connect().await?, self.side);
         target.check_no_other_operator(side).await?;
         let installations = self.installations(&target).await?;
         let operator = target.get::<Deployment>(&side.name(), &side.name()).await?;
@@ -73,15 +67,8 @@ impl Uninstall {
             output::line(format!("  {}, if it is ours and unused", Object::of(crd)))?;
         }
         output::line("A namespace goes only if Windrose created it, and nothing else is in it.")?;
-        if self.dry_run {
+        if !self.consent.allows("Delete them?")? {
             return Ok(());
-        }
-        if !self.yes {
-            ensure!(
-                std::io::stdin().is_terminal(),
-                "nothing was changed: there is no terminal to ask at, so give --yes"
-            );
-            output::confirm("Delete them?")?;
         }
 
         for installation in &installations {
