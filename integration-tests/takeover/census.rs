@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::fleet::{Fleet, Site};
 use super::{items, text};
 
-const ON_THE_HUB: [&str; 10] = [
+const ON_THE_HUB: [&str; 11] = [
     "/apis/operator.open-cluster-management.io/v1/clustermanagers",
     "/apis/cluster.open-cluster-management.io/v1/managedclusters",
     "/apis/cluster.open-cluster-management.io/v1beta2/managedclustersets",
@@ -18,6 +18,7 @@ const ON_THE_HUB: [&str; 10] = [
     "/apis/addon.open-cluster-management.io/v1alpha1/clustermanagementaddons",
     "/apis/addon.open-cluster-management.io/v1alpha1/managedclusteraddons",
     "/api/v1/namespaces/open-cluster-management-hub/secrets?fieldSelector=metadata.name=signer-secret",
+    "/api/v1/namespaces/open-cluster-management-hub/configmaps?fieldSelector=metadata.name=ca-bundle-configmap",
 ];
 const ON_A_CLUSTER: [&str; 10] = [
     "/apis/operator.open-cluster-management.io/v1/klusterlets",
@@ -60,6 +61,27 @@ impl Census {
         }
     }
 
+    /// Else [`Self::still_holds`] could pass for want of anything to compare.
+    pub(super) fn has_all_that_is_to_be_kept(&self) {
+        let find = |prefix: &str| {
+            let found = self.0.iter().find(|(name, _)| name.starts_with(prefix));
+            found.unwrap_or_else(|| panic!("{prefix} is not among {:?}", self.0.keys())).1
+        };
+        for (prefix, field) in [
+            ("hub clustermanagers", "/spec"),
+            ("hub secrets", "/data/tls.key"),
+            ("hub configmaps", "/data/ca-bundle.crt"),
+            ("cluster1 secrets open-cluster-management-agent/hub-kubeconfig-secret", "/data/kubeconfig"),
+            ("cluster2 secrets open-cluster-management-agent/hub-kubeconfig-secret", "/data/agent-name"),
+            ("cluster1 appliedmanifestworks", "/spec/agentID"),
+            ("cluster2 appliedmanifestworks", "/spec/hubHash"),
+            ("cluster1 jobs", "/metadata/ownerReferences/0"),
+        ] {
+            assert!(find(prefix).pointer(field).is_some(), "{prefix} has no {field}");
+        }
+        assert_eq!(essence(find("cluster2 deployments shop/cache"))["appliers"], json!(["work-agent"]));
+    }
+
     /// No object has come, gone or changed since, but that each which `advances` is one generation further.
     pub(super) async fn still_holds(&self, fleet: &Fleet, advances: impl Fn(&str) -> bool) {
         let changes = self.changes(&Self::of(fleet).await, advances);
@@ -93,14 +115,15 @@ impl Census {
 fn essence(object: &Value) -> Value {
     let metadata = &object["metadata"];
     let appliers = items(&metadata["managedFields"]).iter().filter(|it| it["operation"] == "Apply");
-    let agents: Vec<_> =
-        appliers.map(|it| text(&it["manager"])).filter(|it| it.starts_with("work-agent")).collect();
+    let is_from_work =
+        items(&metadata["ownerReferences"]).iter().any(|it| it["kind"] == "AppliedManifestWork");
+    let appliers: Vec<_> = appliers.filter(|_| is_from_work).map(|it| &it["manager"]).collect();
     json!({
         "uid": metadata["uid"],
         "generation": metadata["generation"],
         "deleted": metadata["deletionTimestamp"],
         "owners": items(&metadata["ownerReferences"]).iter().map(|it| &it["uid"]).collect::<Vec<_>>(),
-        "appliers": agents,
+        "appliers": appliers,
         "data": windrose_api::digest::of_json(object["data"].clone()),
     })
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -16,6 +17,7 @@ pub(super) const OCM: &str = "open-cluster-management";
 pub(super) const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
 
 pub(super) struct Site {
+    pub side: Side,
     pub plane: Arc<ControlPlane>,
     pub rest: Rest,
     pub node: Node,
@@ -25,22 +27,29 @@ pub(super) struct Fleet {
     pub hub: Site,
     /// The first has its agent in one pod, and the second in two.
     pub clusters: [Site; 2],
+    began: Instant,
 }
 
 impl Fleet {
     pub(super) async fn start(ocm: &Path) -> Self {
-        let lab = Lab::new().unwrap();
+        let (lab, began) = (Lab::new().unwrap(), Instant::now());
         let site = async |name, side, controllers| {
             let plane = Arc::new(ControlPlane::start(&lab, name, &[], controllers).await.unwrap());
             install_operator(&plane, side, ocm).await;
-            Site { rest: Rest::of(&plane), node: Node::start(&lab, &plane, ocm.to_owned()), plane }
+            Site { side, rest: Rest::of(&plane), node: Node::start(&lab, &plane, ocm.to_owned()), plane }
         };
         let (hub, first, second) = tokio::join!(
             site("hub", Side::Hub, Controllers::Hub { certificate_seconds: 86_400 }),
             site("cluster1", Side::Agent, Controllers::Cleanup),
             site("cluster2", Side::Agent, Controllers::Cleanup),
         );
-        apply(&hub, &cluster_manager()).await;
+        Self { hub, clusters: [first, second], began }
+    }
+
+    /// Has the operators install the hub and the agents.
+    pub(super) async fn join(&self) {
+        let Self { hub, clusters: [first, second], .. } = self;
+        apply(hub, &cluster_manager()).await;
         let webhooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
         eventually(async || {
             ensure!(hub.rest.list(webhooks).await?.len() == 3, "OCM has not turned its admission on");
@@ -48,12 +57,15 @@ impl Fleet {
         })
         .await;
         let invitation = std::fs::read_to_string(hub.plane.kubeconfig()).unwrap();
-        for (cluster, mode) in [(&first, "Singleton"), (&second, "Default")] {
+        for (cluster, mode) in [(first, "Singleton"), (second, "Default")] {
             apply(cluster, &klusterlet(cluster.plane.name(), mode, &invitation)).await;
         }
-        let fleet = Self { hub, clusters: [first, second] };
-        fleet.is_available().await;
-        fleet
+        self.is_available().await;
+    }
+
+    /// A failure then shows how far the test has come.
+    pub(super) fn say(&self, stage: &str) {
+        eprintln!("[{:3} s] {stage}", self.began.elapsed().as_secs());
     }
 
     pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {

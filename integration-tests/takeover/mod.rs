@@ -1,21 +1,23 @@
 //! Taking over a fleet that Open Cluster Management runs, in the middle of a rollout, and giving it back.
 
 mod census;
+mod command;
 mod fleet;
 mod node;
 mod pod;
+mod post_mortem;
 
-use std::process::Stdio;
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 
 use anyhow::ensure;
+use futures::FutureExt;
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
-use windrose_sandbox::Tool;
 
 use self::census::Census;
 use self::fleet::{Fleet, Site, holds};
-use crate::support::{BINARY, condition, eventually, upstream};
+use self::pod::Product;
+use crate::support::{condition, eventually, upstream};
 
 const SHOP: &str = "/apis/apps/v1/namespaces/shop/deployments/shop";
 const SET: &str =
@@ -31,33 +33,96 @@ async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
         return;
     }
     let fleet = Box::pin(Fleet::start(&ocm)).await;
-    let behind = ocm_rolls_out_to_one_cluster(&fleet).await;
-    let before = Census::of(&fleet).await;
+    let run = async {
+        Box::pin(take_over(&fleet)).await;
+        Box::pin(give_back(&fleet)).await;
+        fleet.sites().for_each(|site| assert_eq!(site.node.state.lock().overlaps, [""; 0]));
+    };
+    if let Err(panic) = AssertUnwindSafe(run).catch_unwind().await {
+        post_mortem::print(&fleet).await;
+        resume_unwind(panic);
+    }
+}
+
+async fn take_over(fleet: &Fleet) {
+    fleet.say("OCM joins the clusters, and populates them");
+    fleet.join().await;
+    let behind = ocm_rolls_out_to_one_cluster(fleet).await;
+    let before = Census::of(fleet).await;
+    before.has_all_that_is_to_be_kept();
 
     // One agent goes before the hub and one after it, so each runs under the other product's hub.
-    for (site, side) in [(&fleet.clusters[0], "agent"), (&fleet.hub, "hub"), (&fleet.clusters[1], "agent")] {
-        a_dry_run_writes_nothing(site, side).await;
-        while let Some(step) = migrate_one_step(site, side).await {
-            eprintln!("{}: {step}", site.plane.name());
-            before.still_holds(&fleet, |_| false).await;
+    for site in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
+        command::a_dry_run_writes_nothing(site).await;
+        let mut seen = BTreeSet::new();
+        while let Some(line) = command::interrupt(site, &mut seen).await {
+            fleet.say(&format!("{}: interrupted at: {line}", site.plane.name()));
+            before.still_holds(fleet, |_| false).await;
             the_hub_admits_and_converts(&fleet.hub).await;
         }
+        assert!(seen.len() > 5, "the command was interrupted only at {seen:?}");
     }
-    windrose_is_at_work(&fleet).await;
-    before.still_holds(&fleet, |_| false).await;
+    fleet.say("Windrose holds the rollout where it was");
+    runs_alone(fleet, Product::Windrose).await;
+    windrose_is_at_work(fleet).await;
+    the_hub_admits_and_converts(&fleet.hub).await;
+    before.still_holds(fleet, |_| false).await;
 
+    fleet.say("Windrose ends the rollout");
     fleet.clusters.iter().for_each(|it| it.node.state.lock().held_image = None);
-    shop_runs(&fleet, 2).await;
+    shop_runs(fleet, 2).await;
     let is_behind = |name: &str| {
         name == format!("{behind} deployments shop/shop")
             || name.starts_with(&format!("hub manifestworks {behind}/shop"))
     };
-    before.still_holds(&fleet, is_behind).await;
+    before.still_holds(fleet, is_behind).await;
+}
 
-    Box::pin(the_way_back_changes_nothing(&fleet)).await;
-    for site in fleet.sites() {
-        assert_eq!(site.node.state.lock().overlaps, [""; 0]);
+/// Runs the manual's own commands, and then has OCM carry another rollout.
+async fn give_back(fleet: &Fleet) {
+    let before = Census::of(fleet).await;
+    for site in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
+        fleet.say(&format!("{}: the way back", site.plane.name()));
+        command::go_back(site).await;
     }
+    runs_alone(fleet, Product::Ocm).await;
+    fleet.say("OCM rolls out again");
+    release(fleet, 3).await;
+    shop_runs(fleet, 3).await;
+    eventually(async || {
+        let addons = fleet.hub.rest.list(ADDONS).await?;
+        ensure!(addons.iter().all(|it| holds(it, "Available")), "an add-on is not available");
+        Ok(())
+    })
+    .await;
+    the_hub_admits_and_converts(&fleet.hub).await;
+    let is_released = |name: &str| {
+        name.ends_with("deployments shop/shop")
+            || name.starts_with("hub manifestwork") && name.contains("/shop")
+    };
+    before.still_holds(fleet, is_released).await;
+
+    fleet.say("OCM removes the rollout, which no finalizer of ours holds up");
+    fleet.hub.rest.delete(SET).await;
+    eventually(async || {
+        for cluster in &fleet.clusters {
+            cluster.rest.lacks(SHOP).await?;
+        }
+        fleet.hub.rest.lacks(SET).await
+    })
+    .await;
+}
+
+/// So it is this product that admits and converts.
+async fn runs_alone(fleet: &Fleet, product: Product) {
+    eventually(async || {
+        for site in fleet.sites() {
+            let running = site.node.products();
+            ensure!(running == [product].into(), "{} runs {running:?}", site.plane.name());
+        }
+        Ok(())
+    })
+    .await;
 }
 
 /// Returns the cluster whose turn has not come.
@@ -115,44 +180,6 @@ async fn shop_runs(fleet: &Fleet, version: u8) {
     .await;
 }
 
-fn migrate(site: &Site, side: &str) -> Command {
-    let mut command = Command::new(BINARY);
-    command
-        .args(["migrate", side, "--image=own:1", "--timeout=3m", "--kubeconfig"])
-        .arg(site.plane.kubeconfig());
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
-    command
-}
-
-async fn a_dry_run_writes_nothing(site: &Site, side: &str) {
-    let (dry, unconfirmed) = (
-        migrate(site, side).arg("--dry-run").output().await.unwrap(),
-        migrate(site, side).output().await.unwrap(),
-    );
-    let printed = String::from_utf8_lossy(&dry.stdout);
-    assert!(dry.status.success() && printed.contains("1. Stop OCM's operator"), "{dry:?}");
-    assert!(String::from_utf8_lossy(&unconfirmed.stderr).contains("give --yes"), "{unconfirmed:?}");
-    eprintln!("{printed}");
-    let operators =
-        site.rest.list(&format!("/apis/apps/v1/namespaces/{}/deployments", fleet::OCM)).await.unwrap();
-    assert_eq!(operators[0]["metadata"]["generation"], 1);
-    site.rest.lacks(&format!("/api/v1/namespaces/windrose-{side}-operator")).await.unwrap();
-}
-
-/// Kills the command as soon as it has done a step, and returns that. `None` if no step was left.
-async fn migrate_one_step(site: &Site, side: &str) -> Option<String> {
-    let mut child = migrate(site, side).arg("--yes").spawn().unwrap();
-    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-    while let Some(line) = lines.next_line().await.unwrap() {
-        if line.starts_with("Done: ") {
-            child.kill().await.unwrap();
-            return Some(line);
-        }
-    }
-    assert!(child.wait().await.unwrap().success());
-    None
-}
-
 /// At once, and not eventually: there is no moment without admission or conversion.
 async fn the_hub_admits_and_converts(hub: &Site) {
     assert_eq!(hub.rest.list(ADDONS).await.unwrap().len(), 2);
@@ -204,33 +231,6 @@ async fn windrose_is_at_work(fleet: &Fleet) {
     fleet.hub.rest.get(&format!("/api/v1/{home}/secrets/{}", windrose_install::PULL_SECRET)).await.unwrap();
     let operator = fleet.hub.rest.list(&format!("/apis/apps/v1/{home}/deployments")).await.unwrap();
     assert!(operator[0]["spec"].to_string().contains("--skip-remove-crds"));
-}
-
-/// Runs the manual's own commands, and then has OCM carry another rollout.
-async fn the_way_back_changes_nothing(fleet: &Fleet) {
-    let before = Census::of(fleet).await;
-    let manual = include_str!("../../docs/migrate.md").split("## The way back").nth(1).unwrap();
-    let scripts: Vec<_> = manual.split("```sh").skip(1).map(|it| it.split("```").next().unwrap()).collect();
-    let kubectl = Tool::Kubectl.find().await.unwrap();
-    for (site, script) in
-        [(&fleet.clusters[0], scripts[0]), (&fleet.clusters[1], scripts[0]), (&fleet.hub, scripts[1])]
-    {
-        let mut shell = Command::new("/bin/sh");
-        shell.args(["-ec", script]).env_clear().env("PATH", kubectl.parent().unwrap());
-        shell
-            .env("KUBECONFIG", site.plane.kubeconfig())
-            .env("KUBECACHEDIR", site.plane.kubeconfig().with_extension("cache"));
-        let output = shell.kill_on_drop(true).output().await.unwrap();
-        assert!(output.status.success(), "{output:?}");
-    }
-    release(fleet, 3).await;
-    shop_runs(fleet, 3).await;
-    the_hub_admits_and_converts(&fleet.hub).await;
-    let is_released = |name: &str| {
-        name.ends_with("deployments shop/shop")
-            || name.starts_with("hub manifestwork") && name.contains("/shop")
-    };
-    before.still_holds(fleet, is_released).await;
 }
 
 /// Empty unless it is a string.

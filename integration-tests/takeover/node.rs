@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,7 +10,7 @@ use http::Method;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
-use windrose_sandbox::{ControlPlane, Lab};
+use windrose_sandbox::{ControlPlane, Lab, Process};
 
 use super::pod::{Container, Product};
 use super::text;
@@ -24,8 +24,14 @@ pub(super) struct State {
     pub held_image: Option<&'static str>,
     /// Each time that a part of one product began while its counterpart in the other still ran.
     pub overlaps: Vec<String>,
-    /// By the path of its Pod, with its job.
-    alive: BTreeMap<String, (Product, &'static str)>,
+    /// By the path of its Pod.
+    alive: BTreeMap<String, Alive>,
+}
+
+struct Alive {
+    product: Product,
+    job: &'static str,
+    process: Weak<Process>,
 }
 
 pub(super) struct Node {
@@ -48,6 +54,17 @@ impl Node {
             }
         });
         Self { state, task }
+    }
+
+    /// Those of which any process runs.
+    pub(super) fn products(&self) -> BTreeSet<Product> {
+        self.state.lock().alive.values().map(|it| it.product).collect()
+    }
+
+    /// Of the pods that run.
+    pub(super) fn logs(&self) -> Vec<(String, String)> {
+        let state = self.state.lock();
+        state.alive.iter().filter_map(|(pod, it)| Some((pod.clone(), it.process.upgrade()?.log()))).collect()
     }
 }
 
@@ -130,10 +147,11 @@ impl Kubelet {
             _ => "operator",
         };
         let mut state = self.state.lock();
-        let rivals = state.alive.iter().filter(|(_, it)| it.0 != product && it.1 == job && job != "webhook");
+        let rivals =
+            state.alive.iter().filter(|(_, it)| it.product != product && it.job == job && job != "webhook");
         let overlaps: Vec<_> = rivals.map(|(rival, _)| format!("{path} began beside {rival}")).collect();
         state.overlaps.extend(overlaps);
-        state.alive.insert(path.clone(), (product, job));
+        state.alive.insert(path.clone(), Alive { product, job, process: Arc::downgrade(&container.process) });
         self.pods.insert(identity(deployment), Pod { path, container, is_ready: false });
         Ok(false)
     }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use base64::Engine;
@@ -37,7 +38,7 @@ impl Product {
 }
 
 pub(super) struct Container {
-    pub process: Process,
+    pub process: Arc<Process>,
     /// Where one of OCM's listens once it is up.
     listener: Option<SocketAddr>,
     probe: String,
@@ -111,7 +112,7 @@ impl Container {
             .env("TMPDIR", root.join("tmp"))
             .spawn()?;
         Ok(Self {
-            process,
+            process: Arc::new(process),
             listener,
             probe: text(&container["readinessProbe"]["httpGet"]["path"]).to_owned(),
         })

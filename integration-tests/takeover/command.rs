@@ -1,0 +1,61 @@
+//! `windrose migrate`, and the manual's way back, as their user runs them.
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::Command;
+use windrose_sandbox::Tool;
+
+use super::fleet::{OCM, Site};
+
+const MANUAL: &str = include_str!("../../docs/migrate.md");
+
+fn migrate(site: &Site) -> Command {
+    let mut command = Command::new(crate::support::BINARY);
+    command.args(["migrate", site.side.word(), "--image=own:1", "--timeout=3m", "--kubeconfig"]);
+    command.arg(site.plane.kubeconfig()).stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
+    command
+}
+
+pub(super) async fn a_dry_run_writes_nothing(site: &Site) {
+    let dry = migrate(site).args(["--dry-run", "--yes"]).output().await.unwrap();
+    let printed = String::from_utf8_lossy(&dry.stdout);
+    assert!(dry.status.success() && printed.contains("1. Stop OCM's operator"), "{dry:?}");
+    let unconfirmed = migrate(site).output().await.unwrap();
+    assert!(String::from_utf8_lossy(&unconfirmed.stderr).contains("give --yes"), "{unconfirmed:?}");
+    let operators = site.rest.list(&format!("/apis/apps/v1/namespaces/{OCM}/deployments")).await.unwrap();
+    assert_eq!(operators[0]["metadata"]["generation"], 1);
+    site.rest.lacks(&format!("/api/v1/namespaces/{}", site.side.name())).await.unwrap();
+}
+
+/// Kills the command at the first write, wait or finished step that is not among the `seen`, and returns
+/// that line. `None` once the command has come to its end.
+pub(super) async fn interrupt(site: &Site, seen: &mut BTreeSet<String>) -> Option<String> {
+    let mut child = migrate(site).arg("--yes").spawn().unwrap();
+    let (mut lines, mut is_past_plan) = (BufReader::new(child.stdout.take().unwrap()).lines(), false);
+    while let Some(line) = lines.next_line().await.unwrap() {
+        if line.starts_with("Windrose runs the ") {
+            assert!(child.wait().await.unwrap().success());
+            return None;
+        }
+        if is_past_plan && seen.insert(line.clone()) {
+            child.kill().await.unwrap();
+            return Some(line);
+        }
+        is_past_plan |= line.contains("Never delete it");
+    }
+    panic!("the command has failed on {} ({:?})", site.plane.name(), child.wait().await);
+}
+
+pub(super) async fn go_back(site: &Site) {
+    let section = MANUAL.split("## The way back").nth(1).unwrap();
+    let mut scripts = section.split("```sh").skip(1).map(|it| it.split("```").next().unwrap());
+    let script = scripts.find(|it| it.contains(&site.side.name())).unwrap();
+    let (kubectl, kubeconfig) = (Tool::Kubectl.find().await.unwrap(), site.plane.kubeconfig());
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-exc", script]).env_clear().env("PATH", kubectl.parent().unwrap());
+    shell.env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", kubeconfig.with_extension("cache"));
+    let output = shell.kill_on_drop(true).output().await.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
