@@ -219,6 +219,9 @@ mod tests {
                 (CertificateDer::from_pem_slice(issued.as_bytes()).unwrap(), rustls::RootCertStore::empty());
             let text = String::from_utf8_lossy(&der);
             assert!(text.contains("given.example") && !text.contains("asked.example"));
+            let (_, parsed) = x509_parser::parse_x509_certificate(&der).unwrap();
+            let uses = parsed.extended_key_usage().unwrap().unwrap().value;
+            assert!(uses.client_auth && uses.server_auth);
             roots.add(root.der().clone()).unwrap();
             let verifier = WebPkiClientVerifier::builder_with_provider(
                 roots.into(),

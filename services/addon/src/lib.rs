@@ -15,11 +15,14 @@ mod lint;
 mod render;
 mod rights;
 mod signing;
+#[cfg(test)]
+mod testing;
 mod view;
 mod watches;
 
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::{Next, Queue};
 use windrose_proto::v1::addon_service_server::AddonServiceServer;
@@ -32,7 +35,11 @@ pub use crate::lint::{Finding, lint};
 const INSTANCE_WORKERS: usize = 32;
 const OTHER_WORKERS: usize = 8;
 
-pub async fn run(mut host: Host) -> anyhow::Result<()> {
+pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host))
+}
+
+async fn serve(mut host: Host) -> anyhow::Result<()> {
     let (addons, addon_runner) = Queue::new("addons");
     let (instances, instance_runner) = Queue::new("addon-instances");
     let (requests, request_runner) = Queue::new("addon-signing-requests");

@@ -159,7 +159,8 @@ pub(crate) fn bindings(
             name = format!("{name}:{cluster}:{}", &digest::of_bytes(&role.name)[..8]);
         }
         let mut object = json!({"roleRef": role, "subjects": subjects, "metadata": {
-            "name": name, "labels": {ADDON_NAME_LABEL: addon, CLUSTER_NAME_LABEL: cluster, TEMPLATE_LABEL: ""}}});
+            "name": name, "labels": {ADDON_NAME_LABEL: addon, CLUSTER_NAME_LABEL: cluster,
+                TEMPLATE_LABEL: ""}}});
         // An owner in another namespace counts as gone.
         if is_home {
             object["metadata"]["ownerReferences"] = json!([owner]);
@@ -182,7 +183,8 @@ pub(crate) fn token_infrastructure(instance: &Key, owner: &Value, hub_namespace:
         object["metadata"] = json!({"name": name, "labels": labels, "ownerReferences": [owner]});
         Grant { purpose, key: Key::new(cluster.clone(), name), object }
     };
-    let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [account], "verbs": ["create"]});
+    let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [account],
+        "verbs": ["create"]});
     let mut subjects = agent_groups(cluster).map(|group| subject("Group", &group)).to_vec();
     subjects.push(subject("User", &format!("system:serviceaccount:{hub_namespace}:{BROKER_ACCOUNT}")));
     vec![
@@ -198,4 +200,59 @@ pub(crate) fn token_infrastructure(instance: &Key, owner: &Value, hub_namespace:
 
 fn subject(kind: &str, name: &str) -> Value {
     json!({"apiGroup": RBAC, "kind": kind, "name": name})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{key, read};
+
+    const GROUP: &str = "system:open-cluster-management:cluster:c:addon:a";
+
+    fn subjects(grant: &Grant) -> Vec<&Value> {
+        grant.object["subjects"].as_array().unwrap().iter().map(|it| &it["name"]).collect()
+    }
+
+    #[test]
+    fn a_permission_is_bound_to_one_clusters_add_on_under_a_name_of_its_own() {
+        let role = |kind, name| read(&json!({"apiGroup": RBAC, "kind": kind, "name": name}));
+        let permissions =
+            [("c", "ClusterRole", "x"), ("c", "Role", "x"), ("c", "Role", "y"), ("n", "Role", "y")]
+                .map(|(namespace, kind, name)| (namespace.to_owned(), role(kind, name)));
+        let grants = bindings(&permissions, &key(), None, &json!("owner"));
+        let expected = [
+            ("c/open-cluster-management:a:clusterrole:agent", json!(["owner"])),
+            ("c/open-cluster-management:a:role:agent", json!(["owner"])),
+            ("c/open-cluster-management:a:role:agent:c:a1fce436", json!(["owner"])),
+            ("n/open-cluster-management:a:role:agent:c:a1fce436", Value::Null),
+        ];
+        let labels = json!({"open-cluster-management.io/addon-name": "a", CLUSTER_NAME_LABEL: "c",
+            "open-cluster-management.io/addon-template-name": ""});
+        assert_eq!(grants.len(), expected.len());
+        for (grant, (name, owners)) in grants.iter().zip(expected) {
+            let metadata = &grant.object["metadata"];
+            assert_eq!((&*grant.key.to_string(), &metadata["ownerReferences"]), (name, &owners));
+            assert_eq!(metadata["labels"], labels);
+            assert_eq!(subjects(grant), [&*format!("{GROUP}:agent:a-agent"), GROUP]);
+        }
+    }
+
+    #[test]
+    fn only_the_clusters_agent_and_the_broker_may_ask_for_tokens() {
+        let grants = token_infrastructure(&key(), &json!("owner"), "hub");
+        assert!(grants.iter().map(|it| it.key.to_string()).eq([
+            "c/a-agent",
+            "c/a-token-role",
+            "c/a-token-role"
+        ]));
+        let labels = json!({"addon.open-cluster-management.io/name": "a",
+            "addon.open-cluster-management.io/token-infrastructure": "true"});
+        assert!(grants.iter().all(|it| it.object["metadata"]["labels"] == labels));
+        assert_eq!(grants[1].object["rules"][0]["resourceNames"], json!(["a-agent"]));
+        let broker = "system:serviceaccount:hub:windrose-broker";
+        assert_eq!(
+            subjects(&grants[2]),
+            ["system:open-cluster-management:c", "open-cluster-management:c", broker]
+        );
+    }
 }

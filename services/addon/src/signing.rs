@@ -76,7 +76,8 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
     if !request.has("Approved") {
         let approval = json!({"type": "Approved", "status": "True", "reason": "AutoApprovedByHubCSRApprover",
                               "message": "the cluster's agent asked for the add-on's own identity"});
-        let patch = json!({"metadata": {"uid": uid, "resourceVersion": version}, "status": {"conditions": [approval]}});
+        let patch = json!({"metadata": {"uid": uid, "resourceVersion": version},
+            "status": {"conditions": [approval]}});
         let requests = Api::<CertificateSigningRequest>::all(client.clone());
         match requests.patch_approval(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {}
@@ -178,4 +179,49 @@ async fn sign(client: &Client, name: &ConfigName, request: &Request) -> Result<S
         Timestamp::now(),
         LIFETIME,
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use windrose_certs::PrivateKey;
+
+    use super::*;
+    use crate::fleet::Turn;
+    use crate::testing::{key, read, with_defaults};
+
+    const CUSTOM: &str = "example.com/custom";
+
+    fn request(name: &str, asker: &str, user: &str) -> Request {
+        let subject = Subject { user: user.into(), ..Subject::default() };
+        let pem = ByteString(PrivateKey::generate().unwrap().request(&subject, &[]).unwrap().into());
+        let groups = [format!("system:open-cluster-management:{asker}")];
+        read(&json!({"metadata": {"name": name, "labels": {CLUSTER_NAME_LABEL: "c", ADDON_NAME_LABEL: "a"}},
+            "spec": {"request": pem, "signerName": CUSTOM, "groups": groups}}))
+    }
+
+    fn installed() -> Cache {
+        let mut cache = Cache::for_tests();
+        let signer = json!({"signerName": CUSTOM, "signingCA": {"name": "ca"}, "subject": {"user": "u"}});
+        let template =
+            cache.put_template("t", &[], &json!([{"type": "CustomSigner", "customSigner": signer}]));
+        cache.put_addon(&with_defaults(&[template]));
+        cache.put_instance("c", json!({}));
+        cache.give_order(true, Turn::Now);
+        cache
+    }
+
+    #[test]
+    fn a_custom_signer_signs_only_the_templates_subject_for_the_clusters_agent() {
+        let (mut cache, right) = (installed(), request("addon-c-a-1", "c", "u"));
+        assert_eq!(check(&cache, &right).unwrap().unwrap().name, "ca");
+        assert!(right.is_open() && !request("other", "c", "u").is_open());
+        for (asker, user) in [("c1", "u"), ("c", "admin")] {
+            assert!(check(&cache, &request("addon-c-a-1", asker, user)).is_err(), "{asker} {user}");
+        }
+        cache.set_instance(&key(), None);
+        assert!(check(&cache, &right).is_err());
+        let mut cache = installed();
+        cache.clusters.clear();
+        assert!(check(&cache, &right).is_err());
+    }
 }

@@ -128,8 +128,8 @@ async fn may_renew(client: &Client, request: &Request) -> kube::Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cache::tests::cluster;
     use crate::request::tests::asking;
+    use crate::testing::{Hub, cache_of, cluster};
 
     fn step(requester: &str, cluster: &ManagedCluster) -> &'static str {
         let request = Request::open(asking(requester, "~a:x", &["~a"]), "hub").unwrap();
@@ -168,6 +168,34 @@ mod tests {
                 expected,
                 "{requester} {accepted} {conditions} {annotation:?}"
             );
+        }
+    }
+
+    #[test]
+    fn an_automatic_acceptance_says_when_it_was_given() {
+        let request = Request::open(asking("trusted", "~a:x", &["~a"]), "hub").unwrap();
+        let step = decide(&request, &cluster(false, ""), &["trusted".into()], Timestamp::constant(1, 5));
+        let Step::Claim(patch) = step else { panic!("{step:?}") };
+        assert_eq!(patch["metadata"]["annotations"][marks::AUTO_ACCEPTED], "1970-01-01T00:00:01Z");
+        assert_eq!(patch["spec"], json!({"hubAcceptsClient": true}));
+    }
+
+    #[tokio::test]
+    async fn a_renewal_needs_the_right_to_renew_and_is_never_denied() {
+        for allowed in [false, true] {
+            let mut object = asking("~a:x", "~a:x", &["~a"]);
+            object.metadata.name = Some("r".into());
+            let (cache, request) = (cache_of(cluster(true, "")), Request::open(object, "hub").unwrap());
+            cache.lock().requests.insert("r".into(), request.into());
+            let hub = Hub::new(move |_, _| json!({"spec": {}, "status": {"allowed": allowed}}));
+            reconcile(&hub.client, &cache, &Settings::default(), "r".into()).await.unwrap();
+            let writes = hub.writes();
+            let right = json!({"group": "register.open-cluster-management.io", "verb": "renew",
+                "resource": "managedclusters", "subresource": "clientcertificates"});
+            let review = json!({"user": "system:open-cluster-management:a:x", "resourceAttributes": right});
+            assert_eq!(writes[0].body["spec"], review);
+            let verdicts: Vec<_> = writes[1..].iter().map(|it| it.said()).collect();
+            assert_eq!(verdicts, Vec::from_iter(allowed.then(|| format!("Approved True {REASON}"))));
         }
     }
 }

@@ -260,22 +260,3 @@ pub(crate) fn follow<'a>(
         tokio::join!(clusters, leases, requests, sets, bindings, futures::future::join_all(held));
     }
 }
-
-#[cfg(test)]
-pub(crate) mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    /// The cluster `a`, with conditions like `ManagedClusterJoined=True`.
-    pub(crate) fn cluster(accepted: bool, conditions: &str) -> ManagedCluster {
-        let conditions: Vec<_> = (conditions.split_whitespace().filter_map(|text| text.split_once('=')))
-            .map(|(r#type, status)| {
-                json!({"type": r#type, "status": status, "reason": "Why", "message": "because",
-                       "lastTransitionTime": Timestamp::UNIX_EPOCH})
-            })
-            .collect();
-        let object = json!({"metadata": {"name": "a"}, "spec": {"hubAcceptsClient": accepted}, "status": {"conditions": conditions}});
-        serde_json::from_value(object).unwrap()
-    }
-}

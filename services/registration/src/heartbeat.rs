@@ -166,7 +166,7 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Arc<s
 }
 
 fn is_about_the_object(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(kube::Error::Api(refusal)) if [400, 403, 413, 422].contains(&refusal.code))
+    matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if [400, 403, 413, 422].contains(&it.code))
 }
 
 #[cfg(test)]
@@ -175,8 +175,7 @@ mod tests {
     use kube::ResourceExt;
 
     use super::*;
-    use crate::cache::tests::cluster;
-    use crate::testing::{cache_of, read_only_hub};
+    use crate::testing::{Hub, cache_of, cluster};
 
     const MINUTE: Duration = Duration::from_secs(60);
     const CLOCK: Timestamp = Timestamp::UNIX_EPOCH;
@@ -207,10 +206,10 @@ mod tests {
         let heartbeat = Heartbeat { lease: Some(Renewal::default()), ..Heartbeat::new(long_ago) };
         cache.lock().heartbeats.insert("a".into(), heartbeat);
         cache.lock().outage = Outage::until(long_ago);
-        let (hub, writes) = read_only_hub(|_| serde_json::json!({}));
-        reconcile(&hub, &cache, "a".into()).await.unwrap_err();
-        reconcile(&hub, &cache, "a".into()).await.unwrap();
-        assert_eq!(writes.lock().len(), 1);
+        let hub = Hub::read_only(|_| serde_json::json!({}));
+        reconcile(&hub.client, &cache, "a".into()).await.unwrap_err();
+        reconcile(&hub.client, &cache, "a".into()).await.unwrap();
+        assert_eq!(hub.writes().len(), 1);
 
         let (mut outage, recovered) = (cache.lock().outage, Instant::now() + 30 * MINUTE);
         outage.end(recovered);
@@ -233,6 +232,30 @@ mod tests {
             assert_eq!(heartbeat.clock_condition(&cluster).map(|it| it.is_true()), expected, "{minutes}");
         }
         cluster.annotations_mut().insert(marks::SKIP_CLOCK_CHECK.into(), "true".into());
-        assert!(heartbeat.clock_condition(&cluster).unwrap().is_true());
+        let skipped = heartbeat.clock_condition(&cluster).unwrap();
+        assert_eq!((skipped.is_true(), &*skipped.reason), (true, "ManagedClusterClockSynced"));
+    }
+
+    #[tokio::test]
+    async fn silence_marks_only_a_cluster_that_was_accepted_and_is_not_being_removed() {
+        let silent = "ManagedClusterConditionAvailable Unknown ManagedClusterLeaseUpdateStopped";
+        for (accepted, conditions, is_removed, expected) in [
+            (true, "HubAcceptedManagedCluster=True", false, &[silent][..]),
+            (false, "HubAcceptedManagedCluster=False", false, &[silent]),
+            (false, "", false, &[]),
+            (true, "HubAcceptedManagedCluster=True", true, &[]),
+        ] {
+            let mut cluster = cluster(accepted, conditions);
+            cluster.spec.lease_duration_seconds = 1;
+            cluster.metadata.deletion_timestamp = is_removed.then(|| CLOCK.into());
+            let (cache, long_ago) = (cache_of(cluster), Instant::now() - Duration::from_secs(6));
+            // A Lease need not have a time in it.
+            let heartbeat = Heartbeat { lease: Some(Renewal::default()), ..Heartbeat::new(long_ago) };
+            cache.lock().heartbeats.insert("a".into(), heartbeat);
+            cache.lock().outage = Outage::until(long_ago);
+            let hub = Hub::willing();
+            reconcile(&hub.client, &cache, "a".into()).await.unwrap();
+            assert_eq!(hub.writes().iter().map(|it| it.said()).collect::<Vec<_>>(), expected, "{conditions}");
+        }
     }
 }

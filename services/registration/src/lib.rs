@@ -23,7 +23,7 @@ mod testing;
 
 use std::sync::Arc;
 
-use futures::future::OptionFuture;
+use futures::future::{LocalBoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use windrose_controller::{Next, Queue};
 use windrose_proto::v1::cluster_service_server::ClusterServiceServer;
@@ -35,7 +35,11 @@ pub use crate::options::Options;
 /// Keys that each controller reconciles at once.
 const WORKERS: usize = 16;
 
-pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
+pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host, options))
+}
+
+async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let settings = options.settings()?;
     let (clusters, due_clusters) = Queue::new("clusters");
     let (heartbeats, due_heartbeats) = Queue::new("heartbeats");

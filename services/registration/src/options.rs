@@ -168,4 +168,15 @@ mod tests {
             assert!(settings(line).unwrap_err().to_string().contains(complaint), "{line}");
         }
     }
+
+    #[test]
+    fn the_gates_and_lists_default_as_in_open_cluster_management() {
+        let cleaned = |line| Vec::from_iter(settings(line).unwrap().cleaned.into_iter().map(|it| it.plural));
+        let plain = settings("").unwrap();
+        assert!(plain.default_sets && !plain.profiles && plain.signer.is_none());
+        assert_eq!(cleaned(""), ["managedclusteraddons", "manifestworks"]);
+        assert_eq!(cleaned("--gc-resource-list=/v1/secrets,a.io/v1/things"), ["secrets", "things"]);
+        assert_eq!(cleaned("--feature-gates=ResourceCleanup=false,V1beta1CSRAPICompatibility=true"), [""; 0]);
+        assert!(!settings("--feature-gates=DefaultClusterSet=false").unwrap().default_sets);
+    }
 }

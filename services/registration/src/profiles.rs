@@ -116,3 +116,64 @@ fn mirrored(cluster: &ManagedCluster, mut status: ClusterProfileStatus) -> Clust
     let version = reported.version.filter(|version| !version.kubernetes.is_empty());
     ClusterProfileStatus { version, properties: properties.collect(), ..status }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::testing::{Hub, Write, cache_of, cluster, set};
+
+    /// What is written for the cluster `a`, of the set `own`, in a namespace that is bound to `bound`.
+    async fn writes(bound: &str, manager: Option<&str>) -> Vec<Write> {
+        let mut member =
+            json!(cluster(true, "ManagedClusterConditionAvailable=False ManagedClusterJoined=True"));
+        member["metadata"]["labels"] = json!({CLUSTER_SET_LABEL: "own"});
+        member["status"]["version"] = json!({"kubernetes": "v1.2.3"});
+        member["status"]["clusterClaims"] = json!([{"name": "zone", "value": "north"}]);
+        let member: ManagedCluster = serde_json::from_value(member).unwrap();
+        let profile = json!({"metadata": {"labels": labels(&member)},
+            "spec": {"clusterManager": {"name": manager}}});
+        let (hub, cache, key) = (Hub::willing(), cache_of(member), Key::new("team", "a"));
+        {
+            let mut cache = cache.lock();
+            cache.sets.extend(["own", "other"].map(|name| set(name, &json!({}))));
+            for (namespace, set) in [("team", bound), ("team-b", "own")] {
+                let binding = serde_json::from_value(json!({"metadata": {}, "spec": {"clusterSet": set}}));
+                cache.bindings.insert(Key::new(namespace, set), Arc::new(binding.unwrap()));
+            }
+            let profile = manager.map(|_| Arc::new(serde_json::from_value(profile).unwrap()));
+            cache.profiles.extend(profile.map(|it| (key.clone(), it)));
+        }
+        reconcile(&hub.client, &cache, key).await.unwrap();
+        hub.writes()
+    }
+
+    #[tokio::test]
+    async fn a_member_of_a_bound_set_has_a_profile_and_another_managers_is_left_alone() {
+        for (bound, manager, expected) in [
+            ("own", None, &["POST team/clusterprofiles"][..]),
+            ("other", None, &[]),
+            ("other", Some(MANAGER), &["DELETE clusterprofiles/a"]),
+            ("other", Some("another"), &[]),
+            ("own", Some("another"), &[]),
+        ] {
+            let writes = writes(bound, manager).await;
+            assert!(writes.iter().map(|it| &it.what).eq(expected), "{bound} {manager:?}: {writes:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_profile_mirrors_its_cluster() {
+        let created = writes("own", None).await.remove(0).body;
+        let labels = json!({"x-k8s.io/cluster-manager": "open-cluster-management",
+            "multicluster.x-k8s.io/clusterset": "own", "open-cluster-management.io/cluster-name": "a"});
+        assert_eq!(created["metadata"], json!({"name": "a", "labels": labels}));
+        assert_eq!(created["spec"]["clusterManager"]["name"], "open-cluster-management");
+        let status = writes("own", Some(MANAGER)).await.remove(0).body["status"].take();
+        assert_eq!(status["version"], json!({"kubernetes": "v1.2.3"}));
+        assert_eq!(status["properties"], json!([{"name": "zone", "value": "north"}]));
+        let said = [0, 1].map(|index| ["type", "status"].map(|field| &status["conditions"][index][field]));
+        assert_eq!(said, [["ControlPlaneHealthy", "False"], ["Joined", "True"]]);
+    }
+}

@@ -157,13 +157,16 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::cache::tests::cluster;
+    use crate::testing::{self, Hub, cache_of, cluster};
+
+    fn by_labels(selector: &Value) -> Value {
+        json!({"clusterSelector": {"selectorType": "LabelSelector", "labelSelector": selector}})
+    }
 
     fn set(name: &str, selector: &Value, namespaces: &[&str]) -> (Arc<str>, Set) {
-        let namespaces: Vec<_> = namespaces.iter().map(|name| json!({"name": name})).collect();
-        let spec = json!({"clusterSelector": {"selectorType": "LabelSelector", "labelSelector": selector}, "managedNamespaces": namespaces});
-        let object = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
-        (name.into(), Set { rule: SetRule::of(&name.into(), &object), object: Arc::new(object) })
+        let mut spec = by_labels(selector);
+        spec["managedNamespaces"] = namespaces.iter().map(|name| json!({"name": name})).collect();
+        testing::set(name, &spec)
     }
 
     #[test]
@@ -183,5 +186,55 @@ mod tests {
         cluster.status.as_mut().unwrap().managed_namespaces = listed.clone();
         sets.extend([set("x", &json!({"matchExpressions": [{"key": "a", "operator": "Inn"}]}), &[])]);
         assert_eq!(managed_namespaces(&sets, &cluster), listed);
+    }
+
+    #[tokio::test]
+    async fn a_set_counts_the_clusters_that_its_selector_takes() {
+        let (one, none) = ("False ClustersSelected: 1 ", "True NoClusterMatched: 0 ");
+        let typo = json!({"matchExpressions": [{"key": "a", "operator": "Inn"}]});
+        for (name, spec, expected) in [
+            ("own", json!({}), one),
+            ("other", json!({}), none),
+            ("other", by_labels(&json!({})), one),
+            ("own", by_labels(&Value::Null), none),
+            ("other", by_labels(&json!({"matchLabels": {"env": "prod"}})), one),
+            ("own", by_labels(&json!({"matchLabels": {"env": "test"}})), none),
+            ("own", by_labels(&typo), "Unknown InvalidSelector"),
+        ] {
+            let mut member = cluster(true, "");
+            let labels = [(windrose_api::cluster::CLUSTER_SET_LABEL, "own"), ("env", "prod")];
+            member.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
+            let (hub, cache) = (Hub::willing(), cache_of(member));
+            cache.lock().sets.extend([testing::set(name, &spec)]);
+            reconcile_set(&hub.client, &cache, &Settings::default(), name.into()).await.unwrap();
+            let write = hub.writes().remove(0);
+            let message = write.body["status"]["conditions"][0]["message"].as_str().unwrap();
+            let said = format!("{}: {message}", write.said());
+            assert!(said.starts_with(&format!("ClusterSetEmpty {expected}")), "{name} {spec}: {said}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_default_set_is_kept_unless_its_gate_or_its_annotation_says_no() {
+        let (exclusive, status) = ("ExclusiveClusterSetLabel", "PATCH default/status");
+        for (default_sets, annotation, expected) in [
+            (true, None, &["POST v1beta2/managedclustersets"][..]),
+            (false, None, &[]),
+            (true, Some("true"), &["PATCH managedclustersets/default"]),
+            (true, Some("false"), &[status]),
+            (false, Some("true"), &[status]),
+        ] {
+            let (hub, cache) = (Hub::willing(), cache_of(cluster(true, "")));
+            if let Some(value) = annotation {
+                let (name, mut edited) = set("default", &json!({}), &[]);
+                Arc::make_mut(&mut edited.object).annotations_mut().insert(AUTO_UPDATE.into(), value.into());
+                cache.lock().sets.insert(name, edited);
+            }
+            let settings = Settings { default_sets, ..Settings::default() };
+            reconcile_set(&hub.client, &cache, &settings, "default".into()).await.unwrap();
+            let writes = hub.writes();
+            assert!(writes.iter().map(|it| &it.what).eq(expected), "{writes:?}");
+            assert!(writes.iter().all(|it| it.what == status || it.body.to_string().contains(exclusive)));
+        }
     }
 }

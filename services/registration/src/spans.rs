@@ -46,7 +46,7 @@ pub(crate) fn of_pass(cluster: &ManagedCluster) -> Span {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cache::tests::cluster;
+    use crate::testing::cluster;
 
     #[test]
     fn only_a_change_is_stamped_and_with_the_generation_that_it_makes() {

@@ -1,4 +1,4 @@
-//! Stand-ins for what a real hub cannot be made to do on cue: a cache that lags, and a store that is full.
+//! Stand-ins for a hub, which show what one pass writes and can fail on cue.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -8,10 +8,30 @@ use kube::client::Body;
 use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use windrose_api::cluster::ManagedCluster;
+use windrose_api::cluster::{ManagedCluster, ManagedClusterSet};
 use windrose_controller::Queue;
+use windrose_fleet::SetRule;
 
 use crate::cache::{Cache, Queues};
+use crate::sets::Set;
+
+/// The cluster `a`, with conditions like `ManagedClusterJoined=True`.
+pub(crate) fn cluster(accepted: bool, conditions: &str) -> ManagedCluster {
+    let condition = |(r#type, status)| {
+        json!({"type": r#type, "status": status, "reason": "Why", "message": "because",
+            "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH})
+    };
+    let conditions = conditions.split_whitespace().filter_map(|text| text.split_once('=')).map(condition);
+    let object = json!({"metadata": {"name": "a", "resourceVersion": "7"},
+        "spec": {"hubAcceptsClient": accepted}, "status": {"conditions": conditions.collect::<Value>()}});
+    serde_json::from_value(object).unwrap()
+}
+
+pub(crate) fn set(name: &str, spec: &Value) -> (Arc<str>, Set) {
+    let object: ManagedClusterSet =
+        serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
+    (name.into(), Set { rule: SetRule::of(&name.into(), &object), object: Arc::new(object) })
+}
 
 pub(crate) fn cache_of(cluster: ManagedCluster) -> Mutex<Cache> {
     let [clusters, heartbeats, requests, sets] = [(); 4].map(|()| Queue::new("").0);
@@ -21,20 +41,67 @@ pub(crate) fn cache_of(cluster: ManagedCluster) -> Mutex<Cache> {
     Mutex::new(cache)
 }
 
-/// A hub that answers reads by their path and fails every write, and the paths of those writes.
-pub(crate) fn read_only_hub(read: fn(&str) -> Value) -> (Client, Arc<Mutex<Vec<String>>>) {
-    let writes = Arc::new(Mutex::new(Vec::new()));
-    let log = writes.clone();
-    let service = tower::service_fn(move |request: Request<Body>| {
-        let path = request.uri().path();
-        let (code, body) = if request.method() == Method::GET {
-            (200, read(path))
-        } else {
-            log.lock().push(path.to_owned());
-            (500, json!({"status": "Failure", "code": 500, "message": "database space exceeded"}))
-        };
-        let response = Response::builder().status(code).body(Body::from(body.to_string().into_bytes()));
-        std::future::ready(Ok::<_, Infallible>(response.unwrap()))
-    });
-    (Client::new(service, "default"), writes)
+#[derive(Debug)]
+pub(crate) struct Write {
+    /// The method and the last two parts of the path, like `DELETE rolebindings/name`.
+    pub what: String,
+    pub body: Value,
+}
+
+impl Write {
+    /// The last condition in it, like `Type True Reason`.
+    pub(crate) fn said(&self) -> String {
+        let condition = self.body["status"]["conditions"].as_array().unwrap().last().unwrap();
+        ["type", "status", "reason"].map(|field| condition[field].as_str().unwrap()).join(" ")
+    }
+}
+
+pub(crate) struct Hub {
+    pub client: Client,
+    writes: Arc<Mutex<Vec<Write>>>,
+}
+
+impl Hub {
+    /// `answer` gets the method and the path. Null means that there is no such object, and a text
+    /// that the hub fails so.
+    pub(crate) fn new(answer: impl Fn(&Method, &str) -> Value + Send + Sync + 'static) -> Self {
+        let (writes, answer) = (Arc::new(Mutex::new(Vec::new())), Arc::new(answer));
+        let log = writes.clone();
+        let service = tower::service_fn(move |request: Request<Body>| {
+            let (log, answer) = (log.clone(), answer.clone());
+            async move {
+                let (head, body) = request.into_parts();
+                let parts: Vec<_> = head.uri.path().split('/').collect();
+                if let Ok(body) = serde_json::from_slice(&body.collect_bytes().await.unwrap()) {
+                    let what = format!("{} {}", head.method, parts[parts.len() - 2..].join("/"));
+                    log.lock().push(Write { what, body });
+                }
+                let (code, body) = match answer(&head.method, head.uri.path()) {
+                    Value::Null => {
+                        (404, json!({"code": 404, "reason": "NotFound", "details": {"name": "it"}}))
+                    }
+                    Value::String(why) => (500, json!({"code": 500, "message": why})),
+                    found => (200, found),
+                };
+                let body = Body::from(body.to_string().into_bytes());
+                Ok::<_, Infallible>(Response::builder().status(code).body(body).unwrap())
+            }
+        });
+        Self { client: Client::new(service, "default"), writes }
+    }
+
+    /// It takes every write.
+    pub(crate) fn willing() -> Self {
+        Self::new(|_, _| json!({}))
+    }
+
+    /// It answers reads by their path, and fails every write.
+    pub(crate) fn read_only(read: fn(&str) -> Value) -> Self {
+        Self::new(move |method, path| if method == Method::GET { read(path) } else { "no space".into() })
+    }
+
+    /// Those that were tried since the last call.
+    pub(crate) fn writes(&self) -> Vec<Write> {
+        std::mem::take(&mut self.writes.lock())
+    }
 }

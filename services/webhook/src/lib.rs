@@ -10,6 +10,7 @@ mod review;
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use jiff::Timestamp;
@@ -31,7 +32,8 @@ const MAX_BODY_BYTES: usize = 64 << 20;
 #[group(id = "webhook")]
 pub struct Options {
     /// The most bytes of JSON that the manifests of one work may come to
-    #[arg(long = "manifest-limit", alias = "manifestLimit", value_name = "BYTES", default_value_t = MAX_MANIFEST_BYTES)]
+    #[arg(long = "manifest-limit", alias = "manifestLimit", value_name = "BYTES")]
+    #[arg(default_value_t = MAX_MANIFEST_BYTES)]
     manifest_limit: usize,
     #[command(flatten)]
     gates: FeatureGates,
@@ -43,7 +45,11 @@ struct Webhook {
     default_set: bool,
 }
 
-pub async fn run(host: Host, options: Options) -> anyhow::Result<()> {
+pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host, options))
+}
+
+async fn serve(host: Host, options: Options) -> anyhow::Result<()> {
     let [default_set] = options.gates.read([("DefaultClusterSet", true)])?;
     let namespaces = Objects::of::<Namespace>(&host.client);
     let webhook = Arc::new(Webhook { namespaces, manifest_limit: options.manifest_limit, default_set });

@@ -44,7 +44,8 @@ impl Review {
                     "code": 422,
                     "reason": "Invalid",
                     "message": format!("{field}: {problem}"),
-                    "details": {"kind": self.object["kind"], "name": self.object["metadata"]["name"], "causes": [cause]},
+                    "details": {"kind": self.object["kind"], "name": self.object["metadata"]["name"],
+                        "causes": [cause]},
                 });
             }
         }

@@ -2,6 +2,8 @@
 
 mod decide;
 mod layout;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -151,43 +153,5 @@ impl<'a> Reconciler<'a> {
             .get(&*addon.name)
             .is_some_and(|it| it.is_managed && (&it.uid, it.generation) == (&addon.uid, addon.generation))
             && selections.iter().all(|(key, then)| Arc::ptr_eq(&cache.selections.of(key), then))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::convert::Infallible;
-
-    use http::{Request, Response};
-    use kube::client::Body;
-    use windrose_controller::Queue;
-
-    use super::*;
-    use crate::cache::Queues;
-
-    fn hub_that_answers(code: u16, reason: &'static str) -> Client {
-        let answer = move |_: Request<Body>| {
-            let body = json!({"status": "Failure", "code": code, "reason": reason}).to_string().into_bytes();
-            std::future::ready(Ok::<_, Infallible>(
-                Response::builder().status(code).body(Body::from(body)).unwrap(),
-            ))
-        };
-        Client::new(tower::service_fn(answer), "default")
-    }
-
-    #[tokio::test]
-    async fn a_replica_that_takes_over_gives_no_orders_from_a_stale_cache() {
-        let [addons, requests, clusters] = [(); 3].map(|()| Queue::new("").0);
-        let queues = Queues { addons, instances: Queue::new("").0, requests, clusters };
-        let cache = Mutex::new(Cache::new(queues, "hub"));
-        let object = json!({"metadata": {"name": "a", "uid": "1", "resourceVersion": "1"}, "spec": {}});
-        let addon = Addon::from(serde_json::from_value::<ClusterManagementAddOn>(object).unwrap());
-        cache.lock().set_addon("a".into(), Some(addon));
-        for (hub, gives_orders) in
-            [(hub_that_answers(409, "Conflict"), false), (hub_that_answers(200, ""), true)]
-        {
-            Reconciler::new(&hub, &cache).reconcile("a".into()).await.unwrap();
-            assert_eq!(cache.lock().orders.contains_key("a"), gives_orders);
-        }
     }
 }

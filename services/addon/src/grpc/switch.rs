@@ -34,7 +34,8 @@ pub(super) async fn enable(
                     lacking.push(cluster.as_str());
                 }
             }
-            let object = json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": {"name": name}, "spec": {}});
+            let object = json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn",
+                "metadata": {"name": name}, "spec": {}});
             for dry_run in rounds(validate_only) {
                 for cluster in &lacking {
                     documents::write::<ManagedClusterAddOn>(caller, &object, Some(cluster), dry_run).await?;

@@ -8,6 +8,8 @@ mod decide;
 mod grants;
 mod observe;
 mod teardown;
+#[cfg(test)]
+mod tests;
 mod works;
 
 use anyhow::{Context, Result};
@@ -72,7 +74,8 @@ impl<'a> Reconciler<'a> {
             else {
                 return Ok(Next::Idle);
             };
-            let metadata = json!({"name": key.name, "annotations": cluster.copies(), "ownerReferences": [addon.as_owner()]});
+            let metadata = json!({"name": key.name, "annotations": cluster.copies(),
+                "ownerReferences": [addon.as_owner()]});
             json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}})
         };
         let _ =

@@ -3,10 +3,12 @@ use windrose_controller::Key;
 use super::*;
 
 fn deployment() -> Value {
-    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web", "namespace": "own"}, "spec": {"template": {"spec": {
+    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web", "namespace": "own"}, 
+        "spec": {"template": {"spec": {
         "tolerations": [{"key": "template"}],
         "initContainers": [{"name": "init", "image": "quay.io/a/init"}],
-        "containers": [{"name": "main", "image": "quay.io/a/main:1"}, {"name": "side", "image": "docker.io/b/side"}]}}}})
+        "containers": [{"name": "main", "image": "quay.io/a/main:1", "resources": {"requests": {"cpu": "9"}}},
+            {"name": "side", "image": "docker.io/b/side"}]}}}})
 }
 
 fn object(kind: &str, metadata: Value) -> Value {
@@ -21,7 +23,8 @@ fn rendered(
     settings: &Value,
     registries: Option<&str>,
 ) -> Result<Rendering, String> {
-    let template = json!({"addonName": "a", "agentSpec": {"workload": {"manifests": manifests}}, "registration": registration});
+    let template = json!({"addonName": "a", "agentSpec": {"workload": {"manifests": manifests}},
+        "registration": registration});
     let (template, settings) =
         (Deserialize::deserialize(template).unwrap(), Option::deserialize(settings).unwrap());
     from_parts(
@@ -45,7 +48,8 @@ fn names(list: &Value) -> Vec<&str> {
 fn pods_get_their_names_credentials_and_proxy() {
     let signer = json!({"signerName": "a.io/b.c", "signingCA": {"name": "ca"}});
     let registration = json!([{"type": "KubeClient"}, {"type": "CustomSigner", "customSigner": signer}]);
-    let settings = json!({"customizedVariables": [{"name": "CLUSTER_NAME", "value": "forged"}, {"name": "OTHER"}],
+    let settings = json!({"customizedVariables": [{"name": "CLUSTER_NAME", "value": "forged"},
+        {"name": "OTHER"}],
         "proxyConfig": {"httpsProxy": "https://proxy", "caBundle": "Y2E="}});
     let manifests =
         rendered(&[deployment()], &registration, &settings, None).unwrap().deploy.workload.manifests;
@@ -77,7 +81,8 @@ fn pods_get_their_names_credentials_and_proxy() {
 #[test]
 fn a_pod_keeps_its_own_variables_and_gets_no_authority_without_a_proxy() {
     let mut workload = deployment();
-    workload["spec"]["template"]["spec"]["containers"][0]["env"] = json!([{"name": "CLUSTER_NAME", "value": "{{CLUSTER_NAME}}"}, {"name": "URL", "value": "$(CLUSTER_NAME).x"}]);
+    workload["spec"]["template"]["spec"]["containers"][0]["env"] = json!([{"name": "CLUSTER_NAME",
+        "value": "{{CLUSTER_NAME}}"}, {"name": "URL", "value": "$(CLUSTER_NAME).x"}]);
     let settings = json!({"proxyConfig": {"caBundle": "Y2E="}});
     let manifests = rendered(&[workload], &json!([]), &settings, None).unwrap().deploy.workload.manifests;
     let pod = &manifests[0]["spec"]["template"]["spec"];
@@ -104,6 +109,7 @@ fn the_last_mirror_and_the_last_resources_that_match_win() {
     ];
     let pod = pod(&json!({"resourceRequirements": requirements}), None);
     assert_eq!([0, 1].map(|it| &pod["containers"][it]["resources"]["limits"]["cpu"]), ["1", "2"]);
+    assert_eq!(pod["containers"][0]["resources"], json!({"limits": {"cpu": "1"}}));
 }
 
 #[test]
@@ -203,10 +209,82 @@ fn a_manifest_stays_in_its_work_until_that_overflows() {
 fn an_heir_keeps_what_it_does_not_set() {
     let read = |it: Value| AddOnDeploymentConfigSpec::deserialize(it).unwrap();
     let variable = |name, value| json!({"name": name, "value": value});
-    let lower = json!({"agentInstallNamespace": "n", "proxyConfig": {"noProxy": "x"}, "customizedVariables": [variable("A", "1"), variable("B", "1")]});
+    let lower = json!({"agentInstallNamespace": "n", "proxyConfig": {"noProxy": "x"},
+        "customizedVariables": [variable("A", "1"), variable("B", "1")]});
     let merged =
         inherit(read(json!({"inherit": true, "customizedVariables": [variable("B", "2")]})), read(lower));
     let variables = variables_of(&AddOnTemplateSpec::default(), &merged, "c");
     assert_eq!(json!(variables), json!({"A": "1", "B": "2", "CLUSTER_NAME": "c", "INSTALL_NAMESPACE": "n"}));
     assert!(merged.proxy_config.is_some());
+}
+
+#[test]
+fn only_deployments_and_daemon_sets_are_changed_and_the_first_names_the_namespace() {
+    let workload = |kind: &str| {
+        let mut workload = deployment();
+        (workload["kind"], workload["metadata"]["namespace"]) = (kind.into(), kind.to_lowercase().into());
+        workload
+    };
+    let all = ["StatefulSet", "DaemonSet", "Deployment"].map(workload);
+    for (count, expected) in [(1, DEFAULT_INSTALL_NAMESPACE), (2, "daemonset"), (3, "deployment")] {
+        let rendering = rendered(&all[..count], &json!([]), &json!(null), None).unwrap();
+        assert_eq!(rendering.namespace, expected);
+        let manifests = rendering.deploy.workload.manifests;
+        assert_eq!(manifests[0], all[0]);
+        for manifest in &manifests[1..] {
+            assert_eq!(
+                names(&manifest["spec"]["template"]["spec"]["containers"][0]["env"]),
+                ["CLUSTER_NAME"]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_config_may_override_the_kubeconfig_and_not_the_namespace() {
+    let container = |settings: Value| {
+        let rendering = rendered(&[deployment()], &json!([{"type": "KubeClient"}]), &settings, None).unwrap();
+        rendering.deploy.workload.manifests[0]["spec"]["template"]["spec"]["containers"][0].clone()
+    };
+    let plain = container(json!(null));
+    assert_eq!(plain["env"][0]["value"], "/managed/hub-kubeconfig/kubeconfig");
+    assert_eq!(
+        plain["volumeMounts"],
+        json!([{"name": "hub-kubeconfig",
+        "mountPath": "/managed/hub-kubeconfig"}])
+    );
+    let own = ["HUB_KUBECONFIG", "INSTALL_NAMESPACE"].map(|name| json!({"name": name, "value": "own"}));
+    let overridden = container(json!({"agentInstallNamespace": "n", "customizedVariables": own}));
+    assert_eq!([0, 1, 2].map(|index| &overridden["env"][index]["value"]), ["own", "c", "n"]);
+}
+
+#[test]
+fn each_proxy_setting_has_a_twin_in_lower_case() {
+    let proxy = json!({"httpProxy": "1", "httpsProxy": "2", "noProxy": "3", "caBundle": "Y2E="});
+    let container = pod(
+        &json!({"agentInstallNamespace": "",
+        "proxyConfig": proxy}),
+        None,
+    )["containers"][0]
+        .take();
+    let env = container["env"].as_array().unwrap().iter();
+    let env: Vec<_> = env.map(|it| format!("{}={}", text(it, "/name"), text(it, "/value"))).collect();
+    let expected = "CLUSTER_NAME=c HTTP_PROXY=1 http_proxy=1 HTTPS_PROXY=2 https_proxy=2 NO_PROXY=3 no_proxy=3 \
+        CA_BUNDLE_FILE_PATH=/managed/proxy-ca/ca-bundle.crt";
+    assert_eq!(env.join(" "), expected);
+    assert_eq!(
+        container["volumeMounts"],
+        json!([{"name": "proxy-ca-bundle",
+        "mountPath": "/managed/proxy-ca"}])
+    );
+}
+
+#[test]
+fn the_templates_own_rules_stay_beside_the_well_known_ones() {
+    let own = json!({"type": "JSONPaths", "jsonPaths": [{"name": "n", "path": ".status.n"}]});
+    let config = json!({"resourceIdentifier": identify(&deployment()), "feedbackRules": [own]});
+    let base = ManifestWorkSpec::deserialize(json!({"manifestConfigs": [config]})).unwrap();
+    let spec = with_rules(&base, vec![deployment()], [Workload::Deployment, Workload::DaemonSet]);
+    assert_eq!(spec.manifest_configs.len(), 1);
+    assert_eq!(json!(spec.manifest_configs[0].feedback_rules), json!([own, {"type": "WellKnownStatus"}]));
 }

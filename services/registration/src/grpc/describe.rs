@@ -113,7 +113,7 @@ fn lease_age(seconds: i64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cache::tests::cluster;
+    use crate::testing::cluster;
 
     #[test]
     fn a_cluster_says_which_step_is_missing() {

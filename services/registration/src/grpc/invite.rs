@@ -83,7 +83,8 @@ impl Inviter {
         match ca.contains("BEGIN CERTIFICATE") && !ca.contains("PRIVATE KEY") {
             true => Ok(ca),
             false => Err(Status::failed_precondition(
-                "the registration service has no authority to pin; its --hub-ca-file must hold certificates, and no key",
+                "the registration service has no authority to pin; \
+                 its --hub-ca-file must hold certificates, and no key",
             )),
         }
     }

@@ -56,7 +56,7 @@ fn taints(cluster: &ManagedCluster, now: Timestamp) -> Vec<Taint> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cache::tests::cluster;
+    use crate::testing::cluster;
 
     #[test]
     fn availability_decides_one_taint_and_leaves_the_others() {
@@ -77,6 +77,7 @@ mod tests {
             cluster.spec.taints = held;
             cluster.spec.taints = taints(&cluster, Timestamp::UNIX_EPOCH);
             assert!(cluster.spec.taints.iter().map(|it| &it.key).eq(expected), "{available}");
+            assert!(cluster.spec.taints[1..].iter().all(|it| it.effect == TaintEffect::NoSelect));
             assert_eq!(patch(&cluster, &Settings::default(), Timestamp::MAX), None);
             held = cluster.spec.taints;
         }

@@ -3,6 +3,8 @@
 mod access;
 mod marking;
 mod removal;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -90,7 +90,7 @@ impl Reconciler<'_> {
     }
 
     /// Returns what it is waiting for. The agent keeps its works until none is left.
-    async fn clean_up(&self, name: &str, force: bool) -> anyhow::Result<Option<String>> {
+    pub(super) async fn clean_up(&self, name: &str, force: bool) -> anyhow::Result<Option<String>> {
         for part in access::revocable(name) {
             self.revoke_own(name, &part).await?;
         }
@@ -171,33 +171,4 @@ async fn delete_first(objects: &Objects, found: &[ObjectMeta], force: bool) -> k
 fn priority(meta: &ObjectMeta) -> u8 {
     let stated = meta.annotations.as_ref().and_then(|annotations| annotations.get(PRIORITY)?.parse().ok());
     stated.filter(|&priority| priority <= 100).unwrap_or(0)
-}
-
-#[cfg(test)]
-mod tests {
-    use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-
-    use super::*;
-    use crate::cache::tests::cluster;
-    use crate::options::Settings;
-    use crate::testing::{cache_of, read_only_hub};
-
-    #[tokio::test]
-    async fn a_cache_that_lags_does_not_take_the_works_of_a_cluster_that_has_rejoined() {
-        let mut removed = cluster(true, "");
-        removed.metadata.deletion_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
-        removed.finalizers_mut().push(marks::CONTENT_FINALIZER.to_owned());
-        let (hub, writes) = read_only_hub(|path| match path.ends_with("/manifestworks") {
-            true => json!({"metadata": {}, "items": [{"metadata": {"namespace": "a", "name": "new"}}]}),
-            false => json!({"metadata": {"name": "a"}}),
-        });
-        let cache = cache_of(removed);
-        let settings =
-            Settings { cleaned: vec![ApiResource::erase::<ManifestWork>(&())], ..Settings::default() };
-        let reconciler = Reconciler::new(&hub, &cache, &settings);
-        reconciler.reconcile("a".into()).await.unwrap();
-        // The same, where it comes back in the middle of a pass.
-        reconciler.clean_up("a", false).await.unwrap_err();
-        assert_eq!(*writes.lock(), [""; 0]);
-    }
 }

@@ -1,0 +1,111 @@
+//! A cache that is filled from JSON, for the add-on `a`.
+
+use std::convert::Infallible;
+
+use http::{Request, Response};
+use jiff::Timestamp;
+use kube::Client;
+use kube::client::Body;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use windrose_api::addon::GROUP;
+use windrose_controller::{Key, Queue};
+
+use crate::cache::{Cache, Queues};
+use crate::fleet::{Directive, Layout, Order, Orders, Turn};
+
+pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
+
+pub(crate) fn read<T: DeserializeOwned>(value: &Value) -> T {
+    serde_json::from_str(&value.to_string()).unwrap()
+}
+
+/// From a text like `Applied=True Progressing=False/Completed`. Each changed 20 s ago.
+pub(crate) fn conditions(text: &str) -> Value {
+    let condition = |(r#type, rest): (&str, &str)| {
+        let (status, reason) = rest.split_once('/').unwrap_or((rest, "Why"));
+        json!({"type": r#type, "status": status, "reason": reason, "message": "", "observedGeneration": 1,
+            "lastTransitionTime": Timestamp::constant(980, 0)})
+    };
+    text.split_whitespace().filter_map(|it| it.split_once('=')).map(condition).collect()
+}
+
+pub(crate) fn hub_that_answers(code: u16, reason: &'static str) -> Client {
+    let answer = move |_: Request<Body>| {
+        let body = json!({"status": "Failure", "code": code, "reason": reason}).to_string().into_bytes();
+        let response = Response::builder().status(code).body(Body::from(body));
+        std::future::ready(Ok::<_, Infallible>(response.unwrap()))
+    };
+    Client::new(tower::service_fn(answer), "default")
+}
+
+/// The add-on on the cluster `c`.
+pub(crate) fn key() -> Key {
+    Key::new("c", "a")
+}
+
+/// The spec of an add-on that has these configs by default.
+pub(crate) fn with_defaults(configs: &[Value]) -> Value {
+    let supported = |it: &Value| {
+        let default = json!({"name": it["name"], "namespace": it["namespace"]});
+        json!({"group": it["group"], "resource": it["resource"], "defaultConfig": default})
+    };
+    json!({"supportedConfigs": configs.iter().map(supported).collect::<Value>()})
+}
+
+/// A reference to a deployment config.
+pub(crate) fn settings(name: &str) -> Value {
+    json!({"group": GROUP, "resource": "addondeploymentconfigs", "namespace": "n", "name": name})
+}
+
+impl Cache {
+    /// It has the accepted cluster `c`.
+    pub(crate) fn for_tests() -> Self {
+        let [addons, requests, clusters] = [(); 3].map(|()| Queue::new("").0);
+        let mut cache = Self::new(Queues { addons, instances: Queue::new("").0, requests, clusters }, "hub");
+        cache.put_cluster(&json!({}), "");
+        cache
+    }
+
+    pub(crate) fn put_cluster(&mut self, metadata: &Value, said: &str) {
+        let status = json!({"conditions": conditions(said)});
+        let cluster = json!({"metadata": metadata, "spec": {"hubAcceptsClient": true}, "status": status});
+        self.set_cluster(&"c".into(), Some(read(&cluster)));
+    }
+
+    /// Returns a reference to it.
+    pub(crate) fn put_template(&mut self, name: &str, manifests: &[Value], registration: &Value) -> Value {
+        let agent = json!({"workload": {"manifests": manifests}});
+        let spec = json!({"addonName": "a", "agentSpec": agent, "registration": registration});
+        let object = json!({"metadata": {"generation": 3}, "spec": spec});
+        self.library.templates.insert(Key::new("", name), read(&object));
+        json!({"group": GROUP, "resource": "addontemplates", "namespace": "", "name": name})
+    }
+
+    /// Returns a reference to it.
+    pub(crate) fn put_settings(&mut self, name: &str, spec: &Value) -> Value {
+        let object = json!({"metadata": {"generation": 4}, "spec": spec});
+        self.library.settings.insert(Key::new("n", name), read(&object));
+        settings(name)
+    }
+
+    pub(crate) fn put_addon(&mut self, spec: &Value) {
+        let metadata = json!({"name": "a", "uid": "addon", "generation": 1, "resourceVersion": "1"});
+        self.set_addon("a".into(), Some(read(&json!({"metadata": metadata, "spec": spec}))));
+    }
+
+    /// `object` needs only the parts that matter.
+    pub(crate) fn put_instance(&mut self, cluster: &str, mut object: Value) {
+        object["metadata"]["uid"] = "instance".into();
+        object.as_object_mut().unwrap().entry("spec").or_insert(json!({}));
+        self.set_instance(&Key::new(cluster, "a"), Some(read(&object)));
+    }
+
+    /// Orders `c` to take the add-on's default configs.
+    pub(crate) fn give_order(&mut self, install: bool, turn: Turn) {
+        let addon = self.addons["a"].clone();
+        let directive = Directive::Follow { configs: Layout::of(self, &addon).defaults, turn };
+        let by_cluster = [("c".into(), Order { install, traced: false, directive })].into();
+        self.set_orders(&"a".into(), Some(Orders { addon, by_cluster }));
+    }
+}
