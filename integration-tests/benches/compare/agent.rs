@@ -1,0 +1,142 @@
+//! One cluster gets many works, is left alone, and then has some of its objects changed.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use windrose_api::crds;
+use windrose_api::work::ManifestWork;
+use windrose_sandbox::Lab;
+
+use crate::product::{Product, Running};
+use crate::site::{Goal, Site, for_each};
+use crate::table::{Figure, Row};
+use crate::workload::{HOME, application, is_available, object, work};
+
+const CLUSTER: &str = "edge";
+const AFTERMATH: Duration = Duration::from_secs(15);
+const IDLE: Duration = Duration::from_secs(30);
+const DRIFT_LIMIT: Duration = Duration::from_secs(25);
+/// Of status changes, whose median is taken. An agent that polls takes anything up to its period.
+const SAMPLES: usize = 11;
+
+struct Pair {
+    hub: Site,
+    cluster: Site,
+}
+
+pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
+    let (lab, crds) = (Lab::new()?, (crds::hub(), crds::agent()));
+    let (hub, cluster) =
+        tokio::try_join!(Site::start(&lab, "hub", &crds.0), Site::start(&lab, CLUSTER, &crds.1))?;
+    hub.create(object::<Namespace>(None, CLUSTER, json!({}))).await?;
+    let agent = product.agent(&lab, &hub, &cluster, CLUSTER)?;
+    let pair = Pair { hub, cluster };
+    let names = |prefix| (1..=size).map(|number| format!("{prefix}-{number}")).collect::<Vec<_>>();
+
+    let mut rows = agent.during(async |agent| pair.exercise(agent, &names("shop")).await).await?;
+    let floor = pair.write_barely(&names("bare")).await?;
+    rows.insert(1, ("A bare client creates the same works and objects", Figure::Time(floor)));
+    Ok(rows)
+}
+
+impl Pair {
+    async fn exercise(&self, agent: &Running, names: &[String]) -> Result<Vec<Row>> {
+        self.deliver(&["warm-up".to_owned()]).await?;
+        self.cluster.requests_when_quiet().await?;
+        let (requests, cpu) = (self.requests().await?, agent.cpu()?);
+        let delivered = self.deliver(names).await?;
+        let (cpu, requests) = (agent.cpu()? - cpu, self.requests().await? - requests);
+        self.check_objects(names.len() + 1).await?;
+        Ok(vec![
+            ("All are Available", Figure::Time(delivered)),
+            ("CPU", Figure::Time(cpu)),
+            ("API requests for each work", Figure::Quotient(requests / names.len() as f64)),
+            ("Requests a minute when idle", Figure::Count(self.idle_requests_a_minute().await?)),
+            ("A status change is on the hub", Figure::Time(self.feed_back(names).await?)),
+            ("Drift is repaired", self.drift(&names[0]).await?),
+            ("Peak resident memory", Figure::Mebibytes(agent.peak()?)),
+        ])
+    }
+
+    async fn requests(&self) -> Result<f64> {
+        Ok(self.hub.requests().await? + self.cluster.requests().await?)
+    }
+
+    async fn deliver(&self, names: &[String]) -> Result<Duration> {
+        let goal = Goal { name: "every work is Available", count: names.len(), is_met: &is_available };
+        let creation = for_each(names, async |name| self.hub.create(work_with_feedback(name)).await);
+        self.hub.time::<ManifestWork>(creation, goal).await
+    }
+
+    /// An agent's word alone does not count.
+    async fn check_objects(&self, works: usize) -> Result<()> {
+        for (api, plural, each) in [("api/v1", "configmaps", 2), ("apis/apps/v1", "deployments", 1)] {
+            let found = self.cluster.rest.list(&format!("/{api}/namespaces/{HOME}/{plural}")).await?.len();
+            ensure!(found == works * each, "{works} works are Available, but there are {found} {plural}");
+        }
+        Ok(())
+    }
+
+    async fn idle_requests_a_minute(&self) -> Result<f64> {
+        sleep(AFTERMATH).await;
+        let before = self.requests().await?;
+        sleep(IDLE).await;
+        Ok((self.requests().await? - before) * Duration::from_secs(60).div_duration_f64(IDLE))
+    }
+
+    async fn feed_back(&self, names: &[String]) -> Result<Duration> {
+        let mut times = Vec::new();
+        for name in names.iter().take(SAMPLES) {
+            let [_, deployment, _] = application(name, "1");
+            let ready =
+                self.cluster.merge(&deployment, json!({"status": {"replicas": 2, "readyReplicas": 2}}));
+            let is_reported = Goal {
+                name: "a work reports its ready replicas",
+                count: 1,
+                is_met: &|it| {
+                    it.name_any() == *name && it.data["status"].to_string().contains("ReadyReplicas")
+                },
+            };
+            times.push(self.hub.time::<ManifestWork>(ready, is_reported).await?);
+        }
+        times.sort();
+        Ok(times[times.len() / 2])
+    }
+
+    async fn drift(&self, name: &str) -> Result<Figure> {
+        let [settings, ..] = application(name, "1");
+        let edit = self.cluster.merge(&settings, json!({"data": {"release": "edited"}}));
+        let is_repaired = Goal {
+            name: "drift is repaired",
+            count: 1,
+            is_met: &|it| it.name_any() == name && it.data["data"] == settings["data"],
+        };
+        let took = self.cluster.time_within::<ConfigMap>(DRIFT_LIMIT, edit, is_repaired).await?;
+        Ok(took.map_or(Figure::NotWithin(DRIFT_LIMIT), Figure::Time))
+    }
+
+    /// Less than an agent must do: it keeps no record, and reports nothing.
+    async fn write_barely(&self, names: &[String]) -> Result<Duration> {
+        let began = Instant::now();
+        for_each(names, async |name| {
+            self.hub.create(work_with_feedback(name)).await?;
+            for object in application(name, "1") {
+                self.cluster.create(object).await?;
+            }
+            Ok(())
+        })
+        .await?;
+        Ok(began.elapsed())
+    }
+}
+
+fn work_with_feedback(name: &str) -> Value {
+    let (mut work, rules) = (work(CLUSTER, name), json!([{"type": "WellKnownStatus"}]));
+    let deployment = json!({"group": "apps", "resource": "deployments", "namespace": HOME, "name": name});
+    work["spec"]["manifestConfigs"] = json!([{"resourceIdentifier": deployment, "feedbackRules": rules}]);
+    work
+}

@@ -1,0 +1,138 @@
+//! Each product's processes, and what they take of the machine.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+use windrose_sandbox::{Lab, Launch, Process};
+
+use crate::site::Site;
+
+pub(crate) const OCM_VARIABLE: &str = "WINDROSE_OCM_BINARIES";
+const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
+/// Requests a second that no API server would reach.
+const UNLIMITED: &str = "100000";
+/// The unit of `/proc`.
+const TICK: Duration = Duration::from_millis(10);
+
+pub(crate) enum Product {
+    Windrose,
+    /// With the folder of its programs.
+    Ocm(PathBuf),
+}
+
+impl Product {
+    pub(crate) fn ocm() -> Result<Option<Self>> {
+        let Some(folder) = env::var_os(OCM_VARIABLE) else { return Ok(None) };
+        let folder = fs::canonicalize(folder).context(OCM_VARIABLE)?;
+        for program in ["placement", "work"] {
+            ensure!(folder.join(program).is_file(), "{OCM_VARIABLE}: its folder lacks `{program}`");
+        }
+        Ok(Some(Self::Ocm(folder)))
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Windrose => "Windrose",
+            Self::Ocm(_) => "OCM",
+        }
+    }
+
+    /// What schedules placements, fans replica sets out and sums up their status.
+    pub(crate) fn hub(&self, lab: &Lab, hub: &Site) -> Result<Running> {
+        let launches = match self {
+            Self::Windrose => {
+                let serve = |it| listening(lab, lab.windrose(it, BINARY, ["serve", it])?);
+                ["placement", "fanout", "status"].map(serve).into_iter().collect::<Result<_>>()?
+            }
+            Self::Ocm(folder) => vec![
+                upstream(lab, folder, "placement", "controller")?,
+                upstream(lab, folder, "work", "manager")?
+                    .args(["--feature-gates=ManifestWorkReplicaSet=true"]),
+            ],
+        };
+        Running::on(hub, launches)
+    }
+
+    /// What applies the works of the cluster `name`.
+    pub(crate) fn agent(&self, lab: &Lab, hub: &Site, cluster: &Site, name: &str) -> Result<Running> {
+        let launch = match self {
+            Self::Windrose => lab.windrose("agent", BINARY, ["agent", "work"])?,
+            Self::Ocm(folder) => (upstream(lab, folder, "work", "agent")?).args([
+                "--hub-kube-api-qps",
+                UNLIMITED,
+                "--hub-kube-api-burst",
+                UNLIMITED,
+            ]),
+        };
+        let launch = launch.flag("--spoke-cluster-name", name);
+        Running::on(cluster, vec![launch.flag("--workload-source-config", hub.account.kubeconfig())])
+    }
+}
+
+fn upstream(lab: &Lab, folder: &Path, program: &str, part: &str) -> Result<Launch> {
+    let launch = lab.program(&format!("ocm-{program}"), folder.join(program)).env("TMPDIR", lab.scratch());
+    listening(lab, launch.args([part, "--kube-api-qps", UNLIMITED, "--kube-api-burst", UNLIMITED]))
+}
+
+fn listening(lab: &Lab, launch: Launch) -> Result<Launch> {
+    Ok(launch.flag("--listen", lab.address()?.to_string()))
+}
+
+/// Dropping it ends the processes.
+pub(crate) struct Running(Vec<Process>);
+
+impl Running {
+    fn on(home: &Site, launches: Vec<Launch>) -> Result<Self> {
+        let start = |launch: Launch| {
+            (launch.flag("--kubeconfig", home.account.kubeconfig()))
+                .args(["--namespace=default", "--disable-leader-election"])
+                .spawn()
+        };
+        launches.into_iter().map(start).collect::<Result<_>>().map(Self)
+    }
+
+    /// Fails as soon as a process ends, with its log.
+    pub(crate) async fn during<T>(self, work: impl AsyncFnOnce(&Self) -> Result<T>) -> Result<T> {
+        let ended = futures::future::select_all(self.0.iter().map(|it| Box::pin(it.exited())));
+        tokio::select! {
+            outcome = work(&self) => outcome,
+            (status, index, _) = ended => {
+                bail!("{} has ended ({status}):\n{}", self.0[index].name(), self.0[index].log())
+            }
+        }
+    }
+
+    /// User and system time so far.
+    pub(crate) fn cpu(&self) -> Result<Duration> {
+        let mut ticks = 0;
+        for stat in self.pages("stat")? {
+            let (_, after_name) = stat.rsplit_once(") ").context("a process has no name")?;
+            ticks += after_name.split(' ').skip(11).take(2).map(str::parse::<u32>).sum::<Result<u32, _>>()?;
+        }
+        Ok(TICK * ticks)
+    }
+
+    /// Resident memory that no file backs, in MiB.
+    pub(crate) fn heap(&self) -> Result<f64> {
+        self.memory("RssAnon:")
+    }
+
+    /// The most that was ever resident, in MiB.
+    pub(crate) fn peak(&self) -> Result<f64> {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, row: &str) -> Result<f64> {
+        let size = |status: &String| {
+            let kib = status.lines().find_map(|it| it.strip_prefix(row)?.split_whitespace().next());
+            Ok(kib.with_context(|| format!("a process has no {row}"))?.parse::<f64>()? / 1024.0)
+        };
+        self.pages("status")?.iter().map(size).sum()
+    }
+
+    fn pages(&self, name: &str) -> Result<Vec<String>> {
+        self.0.iter().map(|it| Ok(fs::read_to_string(format!("/proc/{}/{name}", it.pid()))?)).collect()
+    }
+}
