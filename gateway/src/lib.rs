@@ -23,6 +23,7 @@ mod web;
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use windrose_serve::{Listener, supervised};
 
@@ -31,27 +32,22 @@ use crate::discovery::Discovery;
 pub use crate::options::Options;
 use crate::router::Router;
 
+type Serving = BoxFuture<'static, anyhow::Result<()>>;
+
 /// Binds the port and returns the future that serves it until `shutdown`.
-pub fn start(
-    options: &Options,
-    shutdown: CancellationToken,
-) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+pub fn start(options: &Options, shutdown: CancellationToken) -> anyhow::Result<Serving> {
     serve(Listener::bind(&options.listen)?, options, shutdown)
 }
 
-fn serve(
-    listener: Listener,
-    options: &Options,
-    shutdown: CancellationToken,
-) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+fn serve(listener: Listener, options: &Options, shutdown: CancellationToken) -> anyhow::Result<Serving> {
     let backends = Arc::new(Backends::new(options)?);
     let discovery = Discovery::new(options, &backends)?;
     let router = Router::new(backends, options.limits, shutdown.clone())?;
     let service = web::for_browsers(supervised(router.into_handler()), &options.origins);
-    Ok(async move {
+    Ok(Box::pin(async move {
         tokio::select! {
             Err(error) = discovery.run() => Err(error),
             served = listener.serve_bare(service, &shutdown) => served,
         }
-    })
+    }))
 }
