@@ -11,7 +11,7 @@ const AGENT: &str = "open-cluster-management-agent";
 const ADDONS: &str = "open-cluster-management-agent-addon";
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 
-async fn invitation(hub: &ControlPlane) -> String {
+pub(super) async fn invitation(hub: &ControlPlane) -> String {
     let config = kube::config::Kubeconfig::read_from(hub.kubeconfig()).unwrap();
     let cluster = config.clusters[0].cluster.clone().unwrap();
     let ca = String::from_utf8(BASE64_STANDARD.decode(cluster.certificate_authority_data.unwrap()).unwrap())

@@ -21,8 +21,8 @@ use windrose_sandbox::{ControlPlane, Lab, Launch, Process};
 use crate::support::{BINARY, Rest, condition, eventually};
 
 const MANAGERS: &str = "/apis/operator.open-cluster-management.io/v1/clustermanagers";
-const KLUSTERLETS: &str = "/apis/operator.open-cluster-management.io/v1/klusterlets";
-const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub(crate) const KLUSTERLETS: &str = "/apis/operator.open-cluster-management.io/v1/klusterlets";
+pub(crate) const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const K8S: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s");
 
 /// Applies the operator's manifests, and runs it as their account.
@@ -75,7 +75,7 @@ async fn says(rest: &Rest, path: &str, r#type: &str, text: &str) -> Value {
     .await
 }
 
-async fn becomes(rest: &Rest, path: &str, holds: impl Fn(&Value) -> bool) -> Value {
+pub(crate) async fn becomes(rest: &Rest, path: &str, holds: impl Fn(&Value) -> bool) -> Value {
     eventually(async || {
         let object = rest.get(path).await?;
         ensure!(holds(&object), "{path} is {}", object["metadata"]);
@@ -84,7 +84,7 @@ async fn becomes(rest: &Rest, path: &str, holds: impl Fn(&Value) -> bool) -> Val
     .await
 }
 
-async fn goes(rest: &Rest, path: &str) {
+pub(crate) async fn goes(rest: &Rest, path: &str) {
     eventually(async || rest.lacks(path).await).await;
 }
 
@@ -96,7 +96,7 @@ fn secret(namespace: &str, name: &str) -> String {
     format!("/api/v1/namespaces/{namespace}/secrets/{name}")
 }
 
-fn installation(kind: &str, name: &str, spec: &Value) -> Value {
+pub(crate) fn installation(kind: &str, name: &str, spec: &Value) -> Value {
     json!({"apiVersion": "operator.open-cluster-management.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
 
@@ -112,7 +112,7 @@ async fn restricted_namespace(plane: &ControlPlane, name: &str) {
     plane.apply([json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})]).await.unwrap();
 }
 
-async fn put_secret(plane: &ControlPlane, namespace: &str, name: &str, key: &str, value: &str) {
+pub(crate) async fn put_secret(plane: &ControlPlane, namespace: &str, name: &str, key: &str, value: &str) {
     let metadata = json!({"namespace": namespace, "name": name});
     plane
         .apply([

@@ -1,5 +1,7 @@
 //! What goes with a hub in the mode Default, and what stays.
 
+use futures::future::join_all;
+
 use super::hub::{HUB, MANAGER, OPERATOR};
 use super::*;
 
@@ -146,7 +148,7 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     plane: &ControlPlane,
     rest: &Rest,
 ) {
-    let _operator = start_operator(lab, plane, "hub", &[]).await;
+    let operator = start_operator(lab, plane, "hub", &[]).await;
     let lease = format!("{LEASES}/managed-cluster-lease");
     let labels = json!({"open-cluster-management.io/cluster-name": "adopted"});
     rest.merge("/api/v1/namespaces/adopted", json!({"metadata": {"labels": labels}})).await;
@@ -159,6 +161,25 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     assert!(condition(&manager, "HubPlacementDegraded").starts_with("True GetPlacementDeploymentFailed"));
     rest.delete(MANAGER).await;
     goes(rest, MANAGER).await;
+    one_of_several_gets_the_hub(&operator, rest).await;
     rest.get(&lease).await.unwrap();
     rest.get(&format!("{WORKS}/kept")).await.unwrap();
+}
+
+/// They come at once, and the winner gets no further than the certificates.
+async fn one_of_several_gets_the_hub(operator: &Process, rest: &Rest) {
+    let writes = || operator.log().matches(&format!("ServiceAccount {HUB}/windrose-bootstrap")).count();
+    let (before, names) = (writes(), ["a", "b", "c"]);
+    join_all(names.map(|name| rest.create(MANAGERS, installation("ClusterManager", name, &json!({}))))).await;
+    let mut outcomes = Vec::new();
+    for path in names.map(|name| format!("{MANAGERS}/{name}")) {
+        let said = condition(&says(rest, &path, "Applied", "failed").await, "Applied");
+        outcomes.push((!said.contains("the hub belongs to"), path));
+    }
+    outcomes.sort();
+    assert_eq!((outcomes.iter().filter(|(has_won, _)| *has_won).count(), writes() - before), (1, 1));
+    for (_, path) in outcomes {
+        rest.delete(&path).await;
+        goes(rest, &path).await;
+    }
 }

@@ -1,17 +1,21 @@
-//! Of an operator's replicas one has every installation, and another goes on where it stopped.
+//! An operator's replicas share the installations out, and none harms what those have in common.
 
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
+use futures::future::join_all;
 use serde_json::{Value, json};
 use windrose_sandbox::{ControlPlane, Controllers, Jaeger, Lab, Process};
 
-use super::sees;
-use crate::operator::prepare_operator;
-use crate::support::{Rest, eventually};
+use super::{MAX_WAVES, sees};
+use crate::operator::{CRDS, KLUSTERLETS, becomes, goes, installation, prepare_operator, put_secret};
+use crate::support::{Rest, condition, eventually};
 use crate::telemetry::trace::{Trace, id_of_generation};
 
-const INSTALLATIONS: usize = 2;
+const OPERATOR: &str = "windrose-agent-operator";
+const ADDONS: &str = "/api/v1/namespaces/open-cluster-management-agent-addon";
+const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
+const STAMP: &str = "operator.open-cluster-management.io/version";
 
 #[tokio::test]
 async fn the_operator_goes_to_three_replicas_and_back() {
@@ -22,15 +26,20 @@ async fn the_operator_goes_to_three_replicas_and_back() {
     let start = async || {
         jaeger.collect_from(prepare_operator(&lab, &plane, "agent", &[]).await).start().await.unwrap()
     };
-    let mut replicas = vec![start().await];
-    let mut load = Load { plane: &plane, version: 0, made: None };
+    let mut replicas = vec![it_waits_while_it_is_refused(&lab, &plane, &jaeger).await];
+    put_secret(&plane, OPERATOR, PULL_SECRET, "key", "value").await;
+    let mut load =
+        Load { plane: &plane, rest: Rest::of(&plane), count: 1, version: 0, made: BTreeMap::new() };
     load.wave().await;
-    a_change_is_a_trace(&plane, &jaeger).await;
+    a_change_is_a_trace(&load.rest, &jaeger).await;
+    let common = what_is_common(&load.rest).await;
 
     let (second, third, ()) = tokio::join!(start(), start(), load.wave());
     replicas.extend([second, third]);
+    each_replica_gets_a_share(&replicas, &mut load).await;
+    one_of_several_gets_a_namespace(&load.rest).await;
     for is_killed in [true, false] {
-        let working = replicas.swap_remove(the_one_that_works(&replicas, &mut load).await);
+        let working = replicas.swap_remove(writers(&replicas, &mut load).await[0]);
         if is_killed {
             working.kill();
         } else {
@@ -39,33 +48,136 @@ async fn the_operator_goes_to_three_replicas_and_back() {
         load.wave().await;
     }
     sees(&replicas[0], 1).await;
+    assert_eq!(what_is_common(&load.rest).await, common);
+
+    replicas.push(start().await);
+    remove(&load.rest, (0..load.count).map(|number| format!("scaled-{number}"))).await;
+    let metadata = load.rest.get(ADDONS).await.unwrap()["metadata"].take();
+    assert!(metadata["deletionTimestamp"].is_string(), "the last to go left {metadata}");
+    assert_eq!(load.rest.list("/api/v1/secrets").await.unwrap().len(), 1, "only the original is left");
+    assert_eq!(load.rest.get(&records()).await.unwrap()["metadata"]["annotations"][STAMP], Value::Null);
 }
 
-async fn the_one_that_works(replicas: &[Process], load: &mut Load<'_>) -> usize {
-    for replica in replicas {
-        sees(replica, replicas.len()).await;
-    }
-    // It gives a pass that a former owner had begun the time to end.
-    load.wave().await;
-    let counts = || futures::future::join_all(replicas.iter().map(reconciles));
-    let before = counts().await;
-    load.wave().await;
+/// An API server that is starting refuses everybody.
+async fn it_waits_while_it_is_refused(lab: &Lab, plane: &ControlPlane, jaeger: &Jaeger) -> Process {
+    let prepare = async || jaeger.collect_from(prepare_operator(lab, plane, "agent", &[]).await);
+    let launches = [prepare().await, prepare().await];
+    plane.kubectl(["delete", "clusterrolebinding", OPERATOR]).await.unwrap();
+    let account = format!("--as=system:serviceaccount:{OPERATOR}:{OPERATOR}");
     eventually(async || {
-        let after = counts().await;
-        let working: Vec<_> = (0..replicas.len()).filter(|&it| after[it] > before[it]).collect();
-        ensure!(working.len() == 1, "the reconciles went from {before:?} to {after:?}");
-        Ok(working[0])
+        ensure!(plane.kubectl(["get", "namespaces", &account]).await.is_err(), "it still has its rights");
+        Ok(())
     })
-    .await
+    .await;
+    let [patient, stopped] = launches.map(|it| it.spawn().unwrap());
+    for it in [&patient, &stopped] {
+        eventually(async || {
+            ensure!(it.log().matches("cannot start yet").count() > 1, "{}", it.log());
+            Ok(())
+        })
+        .await;
+        it.admin_get("/healthz").await.unwrap();
+        it.admin_get("/readyz").await.unwrap_err();
+    }
+    assert!(stopped.stop().await.unwrap().success());
+    drop(prepare().await);
+    patient.ready().await.unwrap();
+    patient
 }
 
-async fn reconciles(replica: &Process) -> f64 {
-    replica.metric("windrose_reconciles_total", &[]).await.unwrap_or_default()
+/// Adds installations until each replica has one.
+async fn each_replica_gets_a_share(replicas: &[Process], load: &mut Load<'_>) {
+    join_all(replicas.iter().map(|it| sees(it, replicas.len()))).await;
+    let counts = || join_all(replicas.iter().map(|it| it.metric("windrose_reconciles_total", &[])));
+    let is_at_work = |it: &Process| it.log().contains("Deployment open-cluster-management-scaled");
+    // The first had them all, so what it has now shows only in a further wave.
+    let first = writes(&replicas[0], "scaled");
+    while writes(&replicas[0], "scaled") == first || !replicas.iter().all(is_at_work) {
+        assert!(load.count < MAX_WAVES, "some replica got no installation");
+        load.count += 1;
+        load.install(load.count - 1..load.count).await;
+    }
+    let before = counts().await;
+    let writers = writers(replicas, load).await;
+    assert!((0..replicas.len()).all(|it| writers.contains(&it)), "{writers:?}");
+    eventually(async || {
+        for (before, now) in before.iter().zip(counts().await) {
+            ensure!(now? > *before.as_ref().unwrap(), "a replica has counted no reconcile");
+        }
+        Ok(())
+    })
+    .await;
 }
 
-async fn a_change_is_a_trace(plane: &ControlPlane, jaeger: &Jaeger) {
-    let path = "/apis/operator.open-cluster-management.io/v1/klusterlets/scaled-0";
-    let id = id_of_generation(&Rest::of(plane).get(path).await.unwrap());
+/// Makes a wave, and returns for each installation the one replica that took it there.
+async fn writers(replicas: &[Process], load: &mut Load<'_>) -> Vec<usize> {
+    join_all(replicas.iter().map(|it| sees(it, replicas.len()))).await;
+    let counts = |number| replicas.iter().map(|it| writes(it, &format!("scaled-{number}/"))).collect();
+    let before: Vec<Vec<_>> = (0..load.count).map(counts).collect();
+    load.wave().await;
+    let writer = |(number, before): (usize, &Vec<usize>)| {
+        let after: Vec<_> = counts(number);
+        let writers: Vec<_> = (0..replicas.len()).filter(|&it| after[it] > before[it]).collect();
+        assert_eq!(writers.len(), 1, "the writes of scaled-{number} went from {before:?} to {after:?}");
+        writers[0]
+    };
+    before.iter().enumerate().map(writer).collect()
+}
+
+/// How often it has written a Deployment in the namespaces whose own part of the name begins so.
+fn writes(replica: &Process, namespace: &str) -> usize {
+    replica.log().matches(&format!("Deployment open-cluster-management-{namespace}")).count()
+}
+
+/// They come at once. The winner is the last to have written what is common, and it goes again.
+async fn one_of_several_gets_a_namespace(rest: &Rest) {
+    let (names, namespace) = (["a", "b", "c", "d"].map(String::from), "open-cluster-management-contested");
+    let spec = json!({"namespace": namespace, "deployOption": {"mode": "Singleton"}});
+    join_all(names.iter().map(|name| rest.create(KLUSTERLETS, installation("Klusterlet", name, &spec))))
+        .await;
+    let losers = eventually(async || {
+        let mut losers = Vec::new();
+        for name in &names {
+            let said = condition(&rest.get(&format!("{KLUSTERLETS}/{name}")).await?, "Applied");
+            let has_lost = said.contains("belongs to the Klusterlet");
+            ensure!(has_lost || said.starts_with("True"), "{name} says {said:?}");
+            losers.extend(has_lost.then(|| name.clone()));
+        }
+        Ok(losers)
+    })
+    .await;
+    let accounts = rest.list(&format!("/api/v1/namespaces/{namespace}/serviceaccounts")).await.unwrap();
+    assert_eq!((losers.len(), accounts.len()), (names.len() - 1, 1), "{losers:?} lost");
+    remove(rest, losers.clone()).await;
+    remove(rest, names.into_iter().filter(|it| !losers.contains(it))).await;
+}
+
+/// All at once.
+async fn remove(rest: &Rest, names: impl IntoIterator<Item = String>) {
+    let paths = names.into_iter().map(|name| format!("{KLUSTERLETS}/{name}"));
+    join_all(paths.map(async |path| {
+        rest.delete(&path).await;
+        goes(rest, &path).await;
+    }))
+    .await;
+}
+
+fn records() -> String {
+    format!("{CRDS}/appliedmanifestworks.work.open-cluster-management.io")
+}
+
+/// The uids of the add-ons' namespace, their pull secret, and a CRD that must still have its stamp.
+async fn what_is_common(rest: &Rest) -> Vec<Value> {
+    let paths = [ADDONS.to_owned(), format!("{ADDONS}/secrets/{PULL_SECRET}"), records()];
+    let read =
+        paths.iter().map(|path| becomes(rest, path, |it| it["metadata"]["deletionTimestamp"].is_null()));
+    let all = join_all(read).await;
+    assert!(all[2]["metadata"]["annotations"][STAMP].is_string());
+    all.iter().map(|it| it["metadata"]["uid"].clone()).collect()
+}
+
+async fn a_change_is_a_trace(rest: &Rest, jaeger: &Jaeger) {
+    let id = id_of_generation(&rest.get(&format!("{KLUSTERLETS}/scaled-0")).await.unwrap());
     let (pass, write) = ("operator: reconcile Klusterlet", "operator: PATCH deployments");
     eventually(async || {
         let trace = Trace::read(jaeger, &id).await?;
@@ -78,26 +190,34 @@ async fn a_change_is_a_trace(plane: &ControlPlane, jaeger: &Jaeger) {
 
 struct Load<'a> {
     plane: &'a ControlPlane,
+    rest: Rest,
+    /// Of installations, from `scaled-0` on.
+    count: usize,
     version: usize,
     /// The uid of each Deployment, by its namespace and name.
-    made: Option<BTreeMap<String, Value>>,
+    made: BTreeMap<String, Value>,
 }
 
 impl Load<'_> {
-    /// Gives each installation a new image, and checks that it reaches the very Deployments of the first wave.
+    /// Gives each installation a new image.
     async fn wave(&mut self) {
         self.version += 1;
-        let (image, rest) = (format!("scaled:{}", self.version), Rest::of(self.plane));
+        self.install(0..self.count).await;
+    }
+
+    /// Applies these, and waits until each installation has the image, in the one Deployment it began with.
+    async fn install(&mut self, numbers: std::ops::Range<usize>) {
+        let image = format!("scaled:{}", self.version);
         let klusterlet = |number| {
-            let spec = json!({"image": image, "namespace": format!("open-cluster-management-scaled-{number}"),
-                              "clusterName": format!("scaled-{number}"), "deployOption": {"mode": "Singleton"}});
-            json!({"apiVersion": "operator.open-cluster-management.io/v1", "kind": "Klusterlet",
-                   "metadata": {"name": format!("scaled-{number}")}, "spec": spec})
+            let name = format!("scaled-{number}");
+            let spec = json!({"image": image, "namespace": format!("open-cluster-management-{name}"),
+                              "clusterName": name, "deployOption": {"mode": "Singleton"}});
+            installation("Klusterlet", &name, &spec)
         };
-        eventually(async || self.plane.apply((0..INSTALLATIONS).map(klusterlet)).await).await;
+        eventually(async || self.plane.apply(numbers.clone().map(klusterlet)).await).await;
         let found = eventually(async || {
             let mut found = BTreeMap::new();
-            for deployment in rest.list("/apis/apps/v1/deployments").await? {
+            for deployment in self.rest.list("/apis/apps/v1/deployments").await? {
                 let metadata = &deployment["metadata"];
                 let place = format!("{}/{}", metadata["namespace"], metadata["name"]);
                 if place.contains("scaled") {
@@ -106,10 +226,12 @@ impl Load<'_> {
                     found.insert(place, metadata["uid"].clone());
                 }
             }
-            ensure!(found.len() == INSTALLATIONS, "there are {found:?}");
+            ensure!(found.len() == self.count, "there are {found:?}");
             Ok(found)
         })
         .await;
-        assert_eq!(self.made.get_or_insert_with(|| found.clone()), &found);
+        for (place, uid) in found {
+            assert_eq!(*self.made.entry(place).or_insert_with(|| uid.clone()), uid);
+        }
     }
 }

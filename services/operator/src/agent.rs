@@ -1,17 +1,18 @@
 //! One pass over a Klusterlet.
 
 mod cleanup;
+pub(crate) mod common;
 mod connection;
 mod report;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::{Config, ResourceExt};
+use anyhow::anyhow;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Config;
 use windrose_api::operator::{HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
-use windrose_controller::{Key, Next, Objects};
+use windrose_controller::{Key, Next};
 use windrose_install::agent::{Agent, Facts, HUB_SECRET, KUBECONFIG_DIR, MANAGED_SECRET};
 use windrose_install::object::namespace;
 use windrose_install::operator::Side;
@@ -23,12 +24,9 @@ use crate::kubeconfig::{entry, open_remote};
 use crate::operator::{Operator, Supplies, read};
 use crate::predecessors::{check_no_other_operator, workloads};
 use crate::record::{Halt, RESYNC, Record, Stage, Step};
-use crate::site::{self, Site, Sites};
-use crate::{namespaces, spans};
+use crate::site::{Site, Sites};
+use crate::spans;
 
-/// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
-pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";
-pub(crate) const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 /// On the agent's namespace. Its value is the Klusterlet's name.
 const NAMESPACE_LABEL: &str = "operator.open-cluster-management.io/klusterlet";
 const FINALIZER: &str = "operator.open-cluster-management.io/klusterlet-cleanup";
@@ -86,7 +84,6 @@ impl Pass<'_> {
     async fn install(&mut self, credentials: Option<&Secret>) -> Step {
         let supplies = self.operator.supplies().await?;
         self.prepare(&supplies).await?;
-        self.supply_addons(&supplies).await?;
 
         // Several Klusterlets may share the CRDs, so those carry no label of this one.
         self.record.stage = CRDS;
@@ -163,40 +160,16 @@ impl Pass<'_> {
         let (site, managed, own) =
             (self.sites.served(), self.agent.managed_namespace(), self.agent.namespace());
         let (claim, what) =
-            (read::<Namespace>(&site.client, "", managed).await?, format!("the namespace {managed}"));
-        site.owner.check_claim::<Klusterlet, _>(&self.operator.client, claim, &what).await?;
-        let labelled = |name| namespace(name, &[(NAMESPACE_LABEL, self.name)]);
-        site.apply([labelled(managed)]).await?;
-        // A hosted agent's namespace is the user's, who made it for the kubeconfig.
-        let home = (!self.agent.is_hosted()).then(|| labelled(own));
-        self.sites.home.apply(home.into_iter().chain(supplies.pull_secret_for(own))).await.map(drop)
+            (namespace(managed, &[(NAMESPACE_LABEL, self.name)]), format!("the namespace {managed}"));
+        let is_new = site.claim::<Klusterlet>(&self.operator.client, claim, &what).await?;
+        self.sites.home.apply(supplies.pull_secret_for(own)).await?;
+        self.supply_addons(supplies, is_new).await
     }
 
     async fn connect(&mut self) -> anyhow::Result<()> {
         let Site { client, owner, .. } = &self.sites.home;
         let (site, config) = open_remote(client, self.agent.namespace(), MANAGED_SECRET, owner).await?;
         (self.sites.remote, self.external) = (Some(site), Some(config));
-        Ok(())
-    }
-
-    async fn supply_addons(&mut self, supplies: &Supplies) -> Step {
-        let site = self.sites.served();
-        let (namespaces, selector) =
-            (Objects::of::<Namespace>(&site.client), format!("{ADDON_NAMESPACE_LABEL}=true"));
-        let mut labelled = namespaces.list::<Namespace>("", &selector).await.context("listing namespaces")?;
-        let lacks_default = labelled.iter().all(|it| it.name_any() != ADDON_NAMESPACE);
-        if lacks_default && !self.operator.options.disable_default_addon_namespace {
-            namespaces::create(&site.client, ADDON_NAMESPACE).await?;
-            // It is shared, and so carries no label that would have it pruned.
-            let shared = namespace(ADDON_NAMESPACE, &[(ADDON_NAMESPACE_LABEL, "true")]);
-            labelled.push(serde_json::from_value(site::write(&site.client, &shared).await?)?);
-        }
-        for name in
-            labelled.iter().filter(|it| it.metadata.deletion_timestamp.is_none()).map(ResourceExt::name_any)
-        {
-            site.apply(supplies.pull_secret_for(&name).into_iter().chain(supplies.tls_profile_for(&name)))
-                .await?;
-        }
         Ok(())
     }
 

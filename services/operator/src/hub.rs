@@ -10,12 +10,10 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
-use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::config::Kubeconfig;
 use kube::{Client, Config, ResourceExt};
 use windrose_api::operator::ClusterManager;
 use windrose_controller::{Key, Next};
-use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_install::hub::{Facts, Hub, KUBECONFIG_DIR, Part};
 use windrose_install::object::namespace;
 use windrose_install::operator::Side;
@@ -143,8 +141,9 @@ impl Pass<'_> {
             return Err(anyhow!(fault).into());
         }
         self.connect().await?;
-        self.check_claim().await?;
+        check_no_other_operator(&self.sites.served().client, Side::Hub).await?;
         self.keep_driver().await?;
+        self.claim().await?;
         let home = namespace(self.hub.namespace, &[]);
         self.sites.served().apply([home.clone()].into_iter().chain(self.hub.bootstrap())).await?;
         // A hosted hub's namespace is the user's, who made it for the kubeconfig.
@@ -161,12 +160,12 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// A cluster is one hub. It belongs to whichever ClusterManager has made the bootstrap role.
-    async fn check_claim(&mut self) -> anyhow::Result<()> {
-        let site = self.sites.served();
-        check_no_other_operator(&site.client, Side::Hub).await?;
-        let role = read::<ClusterRole>(&site.client, "", BOOTSTRAP_ACCOUNT).await?;
-        site.owner.check_claim::<ClusterManager, _>(&self.operator.client, role, "the hub").await
+    /// A cluster is one hub. It belongs to whichever ClusterManager has the bootstrap role.
+    async fn claim(&mut self) -> Step {
+        for role in self.hub.bootstrap().into_iter().filter(|it| it.resource.kind == "ClusterRole") {
+            self.sites.served().claim::<ClusterManager>(&self.operator.client, role, "the hub").await?;
+        }
+        Ok(())
     }
 
     async fn keep_tokens(&mut self) -> Step {

@@ -15,7 +15,7 @@ use windrose_install::agent::{Agent, MANAGED_SECRET};
 use windrose_install::hub::Hub;
 use windrose_install::operator::Side;
 
-use crate::agent::ADDON_NAMESPACE;
+use crate::agent::common::ADDON_NAMESPACE;
 use crate::crds::{self, Crds};
 use crate::hub::EXTERNAL_SECRET;
 use crate::kubeconfig::open_remote;

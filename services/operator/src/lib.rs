@@ -3,9 +3,13 @@
 //! `libs/install` says which objects a spec stands for. A pass of `hub` or `agent` takes them to a
 //! `site` in named stages, and the `record` says which stage it stopped in and why. Every pass starts
 //! from live reads, so the `watches` only say when one is due.
+//!
+//! Passes of different installations run at once, in one replica or in several. What only one may have
+//! is taken by a `claim`, and what Klusterlets have in common goes with the last of them.
 
 mod agent;
 mod certificates;
+mod claim;
 mod compare;
 mod crds;
 mod delegation;
@@ -26,38 +30,42 @@ mod site;
 mod spans;
 mod watches;
 
-use windrose_controller::Queue;
+use futures::future::LocalBoxFuture;
+use windrose_controller::{Queue, connect_with};
 use windrose_install::operator::Side;
 use windrose_proto::v1::operator_service_server::OperatorServiceServer;
 use windrose_serve::Host;
 
 pub use crate::crds::is_abandoned;
-use crate::operator::Operator;
+use crate::operator::{Image, Operator};
 pub use crate::options::Options;
 pub use crate::predecessors::workloads;
 
 /// Installations worked on at once. A hosted one may spend its pass waiting for a cluster that is down.
 const WORKERS: usize = 8;
 
-pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
+pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host, options))
+}
+
+async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let api = OperatorServiceServer::new(grpc::Installations { callers: host.callers.clone() });
     let Some(side) = options.installs else { return host.run(api, async {}).await };
-    let starting = host.readiness.gate("operator");
-    let operator = Operator::new(&host.config, host.rate.limit_or_default(), options).await?;
-    let (queue, runner) = Queue::new("installations");
-    let known = watches::Known::default();
-    let watches = watches::follow(&operator, side, &host.readiness, &known, &queue);
+    let (starting, readiness) = (host.readiness.gate("operator"), host.readiness.clone());
+    let client = connect_with(host.config.clone(), Some(host.rate.limit_or_default()))?;
+    let image = Image::of(&options)?;
     let peers = host.join(if side == Side::Hub { "hub-operator" } else { "agent-operator" })?;
-    // Installations claim namespaces and share CRDs, so one replica has them all.
-    let runner = runner
-        .shared(&peers, || known.lock().keys().cloned().collect())
-        .grouped_by(|_| "installations".into());
-    starting.open();
-    let reconciles = runner.run(WORKERS, async |name: String| match side {
-        Side::Hub => Box::pin(hub::reconcile(&operator, &name)).await,
-        Side::Agent => Box::pin(agent::reconcile(&operator, &name)).await,
-    });
     host.run(api, async {
+        let operator = Operator::start(client, &image, options).await;
+        let (queue, runner) = Queue::new("installations");
+        let known = watches::Known::default();
+        let watches = watches::follow(&operator, side, &readiness, &known, &queue);
+        let runner = runner.shared(&peers, || known.lock().keys().cloned().collect());
+        starting.open();
+        let reconciles = runner.run(WORKERS, async |name: String| match side {
+            Side::Hub => Box::pin(hub::reconcile(&operator, &name)).await,
+            Side::Agent => Box::pin(agent::reconcile(&operator, &name)).await,
+        });
         tokio::join!(watches, reconciles);
     })
     .await

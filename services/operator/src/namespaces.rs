@@ -28,9 +28,13 @@ pub async fn create(client: &Client, name: &str) -> Result<()> {
 
 /// Deletes those that nobody can miss, and returns the others.
 pub async fn remove(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Reasons> {
-    let found = find(client, names).await?;
-    let (mut reasons, all) = (judge(client, &found).await?, Objects::of::<Namespace>(client));
-    for Namespace { metadata, .. } in &found {
+    remove_found(client, &find(client, names).await?).await
+}
+
+/// As [`remove`]. One that has changed since it was found stays.
+pub(crate) async fn remove_found(client: &Client, found: &[Namespace]) -> Result<Reasons> {
+    let (mut reasons, all) = (judge(client, found).await?, Objects::of::<Namespace>(client));
+    for Namespace { metadata, .. } in found {
         let (key, Guard { uid, resource_version }) = (Key::of(metadata), Guard::of(metadata));
         if let Entry::Vacant(reason) = reasons.entry(key.name.to_string()) {
             tracing::info!(%key, "deleting a namespace");
@@ -50,7 +54,7 @@ pub async fn staying(client: &Client, names: impl IntoIterator<Item = &str>) -> 
     judge(client, &find(client, names).await?).await
 }
 
-async fn find(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Vec<Namespace>> {
+pub(crate) async fn find(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Vec<Namespace>> {
     let names: BTreeSet<_> = names.into_iter().collect();
     let all = Objects::of::<Namespace>(client).list::<Namespace>("", "").await;
     let mut all = all.map_err(plain).context("listing namespaces")?;

@@ -1,17 +1,22 @@
 //! The operator's own settings and surroundings.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
 use kube::api::{ListParams, ObjectMeta};
-use kube::{Api, Client, Config, Resource};
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-use windrose_controller::{Key, Objects, RateLimit, connect_with};
+use windrose_controller::{Backoff, Key, Objects};
 use windrose_install::object::{Object, meta};
 use windrose_install::operator::Side;
 use windrose_install::{PULL_SECRET, Surroundings, TLS_PROFILE};
 
 use crate::Options;
 use crate::owner::{Owner, cluster_id};
+
+const RETRY: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(5) };
 
 pub(crate) struct Operator {
     /// For the cluster that it runs on.
@@ -27,14 +32,44 @@ pub(crate) struct Supplies {
     tls_profile: Option<ConfigMap>,
 }
 
-impl Operator {
-    pub(crate) async fn new(config: &Config, limit: RateLimit, options: Options) -> Result<Self> {
-        let client = connect_with(config.clone(), Some(limit))?;
-        let image = match options.image.clone() {
-            Some(image) => image,
-            None => own_image(&client).await.context("finding the operator's own image; give --image")?,
+/// The image for a spec that names none.
+pub(crate) enum Image {
+    Given(String),
+    /// So that changing the image of the operator's Deployment upgrades everything.
+    OfPod(String),
+}
+
+impl Image {
+    pub(crate) fn of(options: &Options) -> Result<Self> {
+        let own = || std::env::var("POD_NAME").ok().map(Self::OfPod);
+        let image = options.image.clone().map(Self::Given).or_else(own);
+        image.context("POD_NAME is not set, so the operator cannot find its own image; give --image")
+    }
+
+    async fn find(&self, client: &Client) -> Result<String> {
+        let name = match self {
+            Self::Given(image) => return Ok(image.clone()),
+            Self::OfPod(name) => name,
         };
-        Ok(Self { cluster_id: cluster_id(&client).await?, client, options, image })
+        let pod: Option<Pod> = read(client, client.default_namespace(), name).await?;
+        let containers = pod.and_then(|it| it.spec).map(|it| it.containers).unwrap_or_default();
+        let image = containers.into_iter().find(|it| it.name == "windrose").and_then(|it| it.image);
+        image.with_context(|| format!("the pod {name} has no container named windrose; give --image"))
+    }
+}
+
+impl Operator {
+    /// Waits for as long as the API server is down or refuses, as one that is starting does.
+    pub(crate) async fn start(client: Client, image: &Image, options: Options) -> Self {
+        let mut failures = 0;
+        loop {
+            match tokio::try_join!(image.find(&client), cluster_id(&client)) {
+                Ok((image, cluster_id)) => return Self { client, options, image, cluster_id },
+                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot start yet"),
+            }
+            failures += 1;
+            tokio::time::sleep(RETRY.after(failures)).await;
+        }
     }
 
     pub(crate) fn namespace(&self) -> &str {
@@ -64,21 +99,17 @@ impl Operator {
     }
 
     async fn replicas(&self, is_hosted: bool) -> i32 {
-        match self.options.deployment_replicas {
-            0 if is_hosted => 1,
-            0 => {
-                let params = ListParams::default().labels(&self.options.control_plane_node_label_selector);
-                let nodes = Api::<Node>::all(self.client.clone()).list_metadata(&params.limit(2)).await;
-                if nodes.is_ok_and(|it| it.items.len() <= 1) { 1 } else { 3 }
-            }
-            given => given.into(),
-        }
+        let nodes = async {
+            let params = ListParams::default().labels(&self.options.control_plane_node_label_selector);
+            let nodes = Api::<Node>::all(self.client.clone()).list_metadata(&params.limit(2)).await;
+            nodes.ok().map(|it| it.items.len())
+        };
+        first_replicas(self.options.deployment_replicas, is_hosted, nodes).await
     }
 
     /// For a ClusterManager or a Klusterlet, with those of its labels that are passed on.
     pub(crate) fn owner(&self, side: Side, meta: &ObjectMeta) -> Owner {
-        let mut labels = meta.labels.clone().filter(|_| self.options.enable_sync_labels).unwrap_or_default();
-        labels.retain(|key, _| key != "app" && !key.contains("open-cluster-management.io/"));
+        let labels = passed_on(meta.labels.as_ref(), &self.options);
         Owner::new(side, meta.name.as_deref().unwrap_or_default(), &self.cluster_id, labels)
     }
 }
@@ -108,11 +139,60 @@ where
     Objects::of::<K>(client).get(&key).await.with_context(|| format!("reading the {} {key}", K::kind(&())))
 }
 
-/// Read from the pod, so that changing the image of the operator's Deployment upgrades everything.
-async fn own_image(client: &Client) -> Result<String> {
-    let name = std::env::var("POD_NAME").context("POD_NAME is not set")?;
-    let pod: Option<Pod> = read(client, client.default_namespace(), &name).await?;
-    let containers = pod.and_then(|it| it.spec).map(|it| it.containers).unwrap_or_default();
-    let own = containers.into_iter().find(|it| it.name == "windrose");
-    own.and_then(|it| it.image).context("the pod has no container named windrose")
+/// Selectors go by `app` and by Open Cluster Management's labels, so those stay behind.
+fn passed_on(labels: Option<&BTreeMap<String, String>>, options: &Options) -> BTreeMap<String, String> {
+    let mut labels = labels.filter(|_| options.enable_sync_labels).cloned().unwrap_or_default();
+    labels.retain(|key, _| key != "app" && !key.contains("open-cluster-management.io/"));
+    labels
+}
+
+/// Of a new Deployment. `nodes` counts those that run the control plane, if it can.
+async fn first_replicas(given: u16, is_hosted: bool, nodes: impl Future<Output = Option<usize>>) -> i32 {
+    match given {
+        0 if is_hosted || nodes.await.is_some_and(|count| count <= 1) => 1,
+        0 => 3,
+        given => given.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        options: Options,
+    }
+
+    #[tokio::test]
+    async fn a_deployment_starts_with_three_replicas_unless_the_cluster_is_known_to_be_small() {
+        for (given, is_hosted, nodes, replicas) in [
+            (2, true, Some(1), 2),
+            (0, true, Some(2), 1),
+            (0, false, Some(1), 1),
+            (0, false, Some(2), 3),
+            (0, false, None, 3),
+        ] {
+            assert_eq!(
+                first_replicas(given, is_hosted, async { nodes }).await,
+                replicas,
+                "{given} {nodes:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn labels_are_passed_on_only_when_asked_and_never_those_that_select() {
+        let keys = ["app", "open-cluster-management.io/a", "operator.open-cluster-management.io/a", "team"];
+        let labels = keys.map(|key| (key.to_owned(), "value".to_owned())).into();
+        for (args, passed) in
+            [(&["operator"][..], &[][..]), (&["operator", "--enable-sync-labels"], &["team"])]
+        {
+            let options = Flags::parse_from(args).options;
+            assert_eq!(passed_on(Some(&labels), &options).keys().collect::<Vec<_>>(), passed);
+        }
+    }
 }

@@ -15,7 +15,7 @@ use windrose_controller::{Key, Objects};
 use windrose_install::operator::Side;
 
 use crate::operator::read;
-use crate::site::kind;
+use crate::site::{key, kind};
 
 pub(crate) const FIELD_MANAGER: &str = "windrose-operator";
 /// Open Cluster Management puts the owner's label on objects that its operator does not keep, too.
@@ -67,30 +67,26 @@ impl Owner {
         self.marks().iter().all(|&(key, value)| object["metadata"]["labels"][key] == value)
     }
 
-    /// Fails if `claim` belongs to another `K`: one that `home` still has, or one on another cluster.
-    pub(crate) async fn check_claim<K, Claim>(
+    /// Fails if `claim`, a `kind`, belongs to another `K`: one that `home` still has, or one elsewhere.
+    pub(crate) async fn check_claim<K: Resource<DynamicType = ()>>(
         &self,
         home: &Client,
-        claim: Option<Claim>,
+        kind: &str,
+        claim: &Value,
         what: &str,
-    ) -> Result<()>
-    where
-        K: Resource<DynamicType = ()>,
-        Claim: Resource<DynamicType = ()>,
-    {
-        let Some(claim) = claim else { return Ok(()) };
-        let Some(holder) = claim.labels().get(owner_label(self.side)) else { return Ok(()) };
+    ) -> Result<()> {
+        let label = |name: &str| claim["metadata"]["labels"][name].as_str();
+        let Some(holder) = label(owner_label(self.side)) else { return Ok(()) };
         let taken = format!("{what} belongs to the {} {holder}", K::kind(&()));
-        if claim.labels().get(HOME_LABEL).is_some_and(|it| *it != self.home) {
+        if label(HOME_LABEL).is_some_and(|it| it != self.home) {
             bail!(
                 "{taken} of an operator on another cluster; if that is gone for good, take the label \
-                 {HOME_LABEL} off the {} {}",
-                Claim::kind(&()),
-                claim.name_any()
+                 {HOME_LABEL} off the {kind} {}",
+                key(claim)
             );
         }
-        if *holder != self.name
-            && Objects::of::<K>(home).get::<IgnoredAny>(&Key::new("", holder.as_str())).await?.is_some()
+        if holder != self.name
+            && Objects::of::<K>(home).get::<IgnoredAny>(&Key::new("", holder)).await?.is_some()
         {
             bail!(taken);
         }

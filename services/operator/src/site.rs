@@ -11,6 +11,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, Resource, ResourceExt};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
@@ -34,6 +35,10 @@ fn place(object: &Value) -> String {
     format!("{}/{}", key.namespace, key.name)
 }
 
+pub(crate) fn is_original(object: &Value) -> bool {
+    object["metadata"]["annotations"][PLACE_ANNOTATION] == place(object)
+}
+
 pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
     ApiResource::erase::<K>(&())
 }
@@ -52,7 +57,6 @@ impl Site {
         let list = async |kind: ApiResource| {
             let found = Objects::of_resource(client, kind.clone()).list::<Value>("", &selector).await;
             let found = found.with_context(|| format!("listing {}", kind.plural))?;
-            let is_original = |it: &Value| it["metadata"]["annotations"][PLACE_ANNOTATION] == place(it);
             anyhow::Ok(
                 found.into_iter().filter(is_original).map(|it| (id(&kind, &it), it)).collect::<Vec<_>>(),
             )
@@ -85,30 +89,42 @@ impl Site {
         deployments.filter_map(generation).collect()
     }
 
+    /// A live read of any object, be it ours or not.
+    pub(crate) async fn read(&self, kind: &ApiResource, key: &Key) -> Result<Option<Value>> {
+        let live = Objects::of_resource(&self.client, kind.clone()).get(key).await;
+        live.map_err(plain).with_context(|| format!("reading the {} {key}", kind.kind))
+    }
+
     /// Writes those that differ, in order. Returns whether there were any.
     pub(crate) async fn apply(&mut self, objects: impl IntoIterator<Item = Object>) -> Step<bool> {
         let mut wrote = false;
-        for mut object in objects {
-            let id = id(&object.resource, &object.body);
-            self.wanted.insert(id.clone());
-            object.body["metadata"]["annotations"][PLACE_ANNOTATION] = place(&object.body).into();
-            object.body = marked(object.body, &self.owner.labels);
-            if self.live.get(&id).is_some_and(|live| is_current(live, &object.body)) {
-                continue;
-            }
-            if id.resource == "namespaces" && !self.live.contains_key(&id) {
-                namespaces::create(&self.client, &id.name).await?;
-            }
-            if let Some(first) = object.first_replicas {
-                self.keep_replicas(&mut object, first).await?;
-            } else if let Some(live) = self.live.get(&id).filter(|_| id.resource == "secrets") {
-                // Of two operators that each make a key, one must learn that it lost.
-                object.body["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
-            }
-            self.live.insert(id, write(&self.client, &object).await?);
-            wrote = true;
+        for object in objects {
+            wrote |= self.put(object, None).await?;
         }
         Ok(wrote)
+    }
+
+    /// Writes it if it differs and, where `over` is given, only over that very version.
+    pub(crate) async fn put(&mut self, mut object: Object, over: Option<&Value>) -> Step<bool> {
+        let id = id(&object.resource, &object.body);
+        self.wanted.insert(id.clone());
+        object.body["metadata"]["annotations"][PLACE_ANNOTATION] = place(&object.body).into();
+        object.body = marked(object.body, &self.owner.labels);
+        let live = over.or(self.live.get(&id));
+        if live.is_some_and(|live| is_current(live, &object.body)) {
+            return Ok(false);
+        }
+        if id.resource == "namespaces" && live.is_none() {
+            namespaces::create(&self.client, &id.name).await?;
+        }
+        if let Some(first) = object.first_replicas {
+            self.keep_replicas(&mut object, first).await?;
+        } else if let Some(live) = live.filter(|_| over.is_some() || id.resource == "secrets") {
+            // Of two operators that each make a claim or a key, one must learn that it lost.
+            object.body["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
+        }
+        self.live.insert(id, write(&self.client, &object).await?);
+        Ok(true)
     }
 
     /// Leaving the field out would reset it, so the write repeats the number, and fails if that has moved.
@@ -128,21 +144,41 @@ impl Site {
         for kind in self.owner.kinds() {
             let picked = |id: &RelatedResource, _: &mut Value| id.resource == kind.plural && doomed(id);
             for (_, object) in self.live.extract_if(.., picked).collect::<Vec<_>>() {
-                match kind.kind.as_str() {
-                    "Namespace" => self.leave(&object).await?,
-                    _ => delete(&self.client, &kind, &object).await?,
-                }
+                self.remove_one(&kind, &object).await?;
             }
         }
         Ok(())
     }
 
+    /// Leaves those of its objects that `spared` picks out of whatever this pass removes.
+    pub(crate) fn spare(&mut self, spared: impl Fn(&RelatedResource) -> bool) {
+        self.live.retain(|id, _| !spared(id));
+    }
+
+    /// Another installation may have taken the object over since it was listed.
+    async fn remove_one(&self, kind: &ApiResource, listed: &Value) -> Step {
+        let is_namespace = kind.kind == "Namespace";
+        if !is_namespace && delete_unchanged(&self.client, kind, listed).await? {
+            return Ok(());
+        }
+        let is_ours = |it: &Value| it["metadata"]["uid"] == listed["metadata"]["uid"] && self.owner.owns(it);
+        match self.read(kind, &key(listed)).await?.filter(is_ours) {
+            Some(live) if is_namespace => self.leave(&live).await,
+            Some(live) if !delete_unchanged(&self.client, kind, &live).await? => Err(Halt::Raced),
+            _ => Ok(()),
+        }
+    }
+
     /// Deletes a namespace if nobody can miss it, and else takes our labels off.
     async fn leave(&self, live: &Value) -> Step {
-        let name = key(live).name.to_string();
         let is_a_clusters = !live["metadata"]["labels"][CLUSTER_NAME_LABEL].is_null();
-        if is_a_clusters || !namespaces::remove(&self.client, [name.as_str()]).await?.is_empty() {
-            write(&self.client, &namespace(&name, &[])).await?;
+        let found = [Deserialize::deserialize(live)?];
+        if is_a_clusters
+            || !is_terminating(live) && !namespaces::remove_found(&self.client, &found).await?.is_empty()
+        {
+            let mut bare = namespace(&key(live).name, &[]);
+            bare.body["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
+            write(&self.client, &bare).await?;
         }
         Ok(())
     }
@@ -221,13 +257,27 @@ pub(crate) async fn write(client: &Client, object: &Object) -> Step<Value> {
 
 /// Deletes this very object, and none that has since taken its name.
 pub(crate) async fn delete(client: &Client, kind: &ApiResource, object: &Value) -> Result<()> {
-    if !is_terminating(object) {
-        let (key, uid) = (key(object), object["metadata"]["uid"].as_str().unwrap_or_default());
-        tracing::info!(kind = kind.kind, %key, "deleting");
-        let deleted = Objects::of_resource(client, kind.clone()).delete(&key, uid, None).await;
-        deleted.map_err(plain).with_context(|| format!("deleting the {} {key}", kind.kind))?;
+    delete_at(client, kind, object, None).await.map(drop)
+}
+
+/// Deletes this very version. Returns false if the object has changed or gone since.
+pub(crate) async fn delete_unchanged(client: &Client, kind: &ApiResource, object: &Value) -> Result<bool> {
+    delete_at(client, kind, object, object["metadata"]["resourceVersion"].as_str()).await
+}
+
+async fn delete_at(
+    client: &Client,
+    kind: &ApiResource,
+    object: &Value,
+    version: Option<&str>,
+) -> Result<bool> {
+    if is_terminating(object) {
+        return Ok(true);
     }
-    Ok(())
+    let (key, uid) = (key(object), object["metadata"]["uid"].as_str().unwrap_or_default());
+    tracing::info!(kind = kind.kind, %key, "deleting");
+    let deleted = Objects::of_resource(client, kind.clone()).delete(&key, uid, version).await;
+    deleted.map_err(plain).with_context(|| format!("deleting the {} {key}", kind.kind))
 }
 
 /// A refusal in the API server's own words, for a condition.

@@ -16,7 +16,7 @@ use windrose_install::agent::{BOOTSTRAP_SECRET, HUB_SECRET, MANAGED_SECRET};
 use windrose_install::operator::Side;
 use windrose_telemetry::Readiness;
 
-use crate::agent::ADDON_NAMESPACE_LABEL;
+use crate::agent::common::ADDON_NAMESPACE_LABEL;
 use crate::hub::EXTERNAL_SECRET;
 use crate::operator::Operator;
 use crate::owner::owner_label;
@@ -76,7 +76,12 @@ fn wake_itself(
                 queue.add(key.name.to_string());
             }
         }
-        Change::Gone(key) => drop(known.lock().remove(&*key.name)),
+        Change::Gone(key) => {
+            let mut known = known.lock();
+            known.remove(&*key.name);
+            // The others may have waited for its claim, and inherit what it shared with them.
+            known.keys().for_each(|name| queue.add_within(name.clone(), GATHERING));
+        }
         _ => {}
     };
     watch.feed(readiness, index).boxed()

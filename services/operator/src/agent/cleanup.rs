@@ -2,16 +2,15 @@
 
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, ResourceExt};
 use serde_json::json;
 use windrose_api::work::{APPLIED_WORK_FINALIZER, AppliedManifestWork};
 use windrose_controller::{Guard, Key, Objects, Outcome};
 
-use super::{ADDON_NAMESPACE, FINALIZER, HOSTED_FINALIZER, NAMESPACE_LABEL, Pass};
+use super::{FINALIZER, HOSTED_FINALIZER, Pass};
 use crate::crds::{self, Crds};
+use crate::leftovers;
 use crate::record::{Halt, Stage, Step};
-use crate::{leftovers, namespaces};
 
 const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
 const MANAGED: Stage = Stage("remove-managed", "CleanupFailed");
@@ -59,27 +58,13 @@ impl Pass<'_> {
     }
 
     async fn clean_managed_cluster(&mut self) -> Step {
-        let site = self.sites.served();
-        let client = site.client.clone();
-        let (namespaces, others) = (
-            Objects::of::<Namespace>(&client),
-            format!("{NAMESPACE_LABEL},{NAMESPACE_LABEL}!={}", self.name),
-        );
-        let others = namespaces.list::<Namespace>("", &others).await.context("listing namespaces")?;
-        let is_last = others.iter().all(|it| it.metadata.deletion_timestamp.is_some());
-
+        let client = self.sites.served().client.clone();
         let crds = Crds::read(&client, &windrose_api::crds::agent()).await?;
-        if is_last {
-            crds.disown(&[]).await?;
-        }
         if crds.live.values().any(|crd| crds::resource(crd).kind == "AppliedManifestWork") {
             release_records(&client, self.record.meta.uid.as_deref().unwrap_or_default()).await?;
         }
-        if is_last && !site.is_empty() {
-            site.remove(|id| id.namespace == ADDON_NAMESPACE).await?;
-            namespaces::remove(&client, [ADDON_NAMESPACE]).await?;
-        }
-        site.remove(|_| true).await
+        self.leave_what_is_common(&crds).await?;
+        self.sites.served().remove(|_| true).await
     }
 }
 

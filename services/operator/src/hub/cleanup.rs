@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::operator::{REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION};
 use windrose_controller::{Key, Objects};
+use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_install::operator::Side;
 
 use super::{FINALIZER, Pass};
@@ -47,6 +48,11 @@ impl Pass<'_> {
                     forget_clusters(&hub).await?;
                 }
             }
+            // Another ClusterManager may begin as soon as the claim has gone.
+            self.sites
+                .served()
+                .remove(|id| id.resource != "clusterroles" || id.name != BOOTSTRAP_ACCOUNT)
+                .await?;
             self.sites.served().remove(|_| true).await?;
             self.sites.home.remove(|_| true).await?;
         }

@@ -1,0 +1,142 @@
+//! What the Klusterlets of one cluster have in common: the CRDs, the add-ons' namespace, and the copies of
+//! the operator's supplies that add-ons use. The last Klusterlet to go gives them up.
+//!
+//! A Klusterlet counts while its namespace has [`NAMESPACE_LABEL`]. One that comes sets the label and then
+//! writes to what is common. One that goes takes its label off, reads what is common, looks for others,
+//! and deletes only the versions that it read. So of two that go at once, one at least is the last, and
+//! one that comes meanwhile is either seen, or makes the deletion fail, or finds it done.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
+use kube::api::ApiResource;
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
+use windrose_controller::{Guard, Key, Objects, Outcome};
+use windrose_install::object::namespace;
+use windrose_install::operator::Side;
+use windrose_install::{PULL_SECRET, TLS_PROFILE};
+
+use super::{NAMESPACE_LABEL, Pass};
+use crate::crds::Crds;
+use crate::namespaces;
+use crate::operator::Supplies;
+use crate::owner::{MANAGED_BY, owner_label};
+use crate::record::{Halt, Step};
+use crate::site::{self, Site, is_original, key, kind, plain};
+
+/// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
+pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";
+pub(crate) const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
+/// On [`ADDON_NAMESPACE`]: the uid of the Klusterlet that came last. Writing it is all that it is for.
+const NEWCOMER_ANNOTATION: &str = "windrose.dev/latest-klusterlet";
+const SUPPLIES: [&str; 2] = [PULL_SECRET, TLS_PROFILE];
+
+impl Pass<'_> {
+    /// `is_new` if this pass has made the Klusterlet's claim.
+    pub(super) async fn supply_addons(&mut self, supplies: &Supplies, is_new: bool) -> Step {
+        let site = self.sites.served();
+        let mut labelled = labelled(&site.client, &format!("{ADDON_NAMESPACE_LABEL}=true")).await?;
+        let lacks_default = labelled.iter().all(|it| it.name_any() != ADDON_NAMESPACE);
+        if (lacks_default || is_new) && !self.operator.options.disable_default_addon_namespace {
+            namespaces::create(&site.client, ADDON_NAMESPACE).await?;
+            // It carries no label that would have it pruned.
+            let mut shared = namespace(ADDON_NAMESPACE, &[(ADDON_NAMESPACE_LABEL, "true")]);
+            shared.body["metadata"]["annotations"] = json!({NEWCOMER_ANNOTATION: self.record.meta.uid});
+            labelled.retain(|it| it.name_any() != ADDON_NAMESPACE);
+            labelled.push(serde_json::from_value(site::write(&site.client, &shared).await?)?);
+        }
+        for name in labelled.iter().filter(|it| is_active(it)).map(ResourceExt::name_any) {
+            site.apply(supplies.pull_secret_for(&name).into_iter().chain(supplies.tls_profile_for(&name)))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Copies that stay keep this Klusterlet's labels, until the next pass of another takes them over.
+    pub(super) async fn leave_what_is_common(&mut self, crds: &Crds) -> Step {
+        let own = [self.agent.namespace(), self.agent.managed_namespace()];
+        for site in self.sites.remote.iter_mut().chain([&mut self.sites.home]) {
+            site.spare(|id| SUPPLIES.contains(&id.name.as_str()) && !own.contains(&id.namespace.as_str()));
+        }
+        let site = self.sites.served();
+        let client = &site.client;
+        stop_counting(site).await?;
+        let (copies, default) = (copies(client).await?, namespaces::find(client, [ADDON_NAMESPACE]).await?);
+        if labelled(client, NAMESPACE_LABEL).await?.iter().any(is_active) {
+            return Ok(());
+        }
+        crds.disown(&[]).await?;
+        if !site.is_empty() {
+            for (kind, copy) in &copies {
+                site::delete_unchanged(client, kind, copy).await?;
+            }
+            namespaces::remove_found(client, &default).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn labelled(client: &Client, selector: &str) -> Result<Vec<Namespace>> {
+    Objects::of::<Namespace>(client).list("", selector).await.map_err(plain).context("listing namespaces")
+}
+
+fn is_active(namespace: &Namespace) -> bool {
+    namespace.metadata.deletion_timestamp.is_none()
+}
+
+async fn stop_counting(site: &Site) -> Step {
+    for it in site.all::<Namespace>().filter(|it| it.labels().contains_key(NAMESPACE_LABEL)) {
+        let (key, patch) = (Key::of(&it.metadata), json!({"metadata": {"labels": {NAMESPACE_LABEL: null}}}));
+        let outcome =
+            Objects::of::<Namespace>(&site.client).merge(&key, Guard::of(&it.metadata), patch).await;
+        if outcome.map_err(plain).with_context(|| format!("unlabelling the namespace {key}"))?
+            == Outcome::Stale
+        {
+            return Err(Halt::Raced);
+        }
+    }
+    Ok(())
+}
+
+/// Whichever Klusterlet wrote them last.
+async fn copies(client: &Client) -> Result<Vec<(ApiResource, Value)>> {
+    let (mut copies, (label, value)) = (Vec::new(), MANAGED_BY);
+    let selector = format!("{},{label}={value}", owner_label(Side::Agent));
+    for kind in [kind::<Secret>(), kind::<ConfigMap>()] {
+        let all = Objects::of_resource(client, kind.clone()).list::<Value>("", &selector).await;
+        let all = all.map_err(plain).with_context(|| format!("listing {}", kind.plural))?;
+        copies.extend(all.into_iter().filter(is_a_copy_for_addons).map(|it| (kind.clone(), it)));
+    }
+    Ok(copies)
+}
+
+/// An agent that is hosted here for another cluster has its pull secret in a namespace named like itself.
+fn is_a_copy_for_addons(object: &Value) -> bool {
+    let (Key { namespace, name }, holder) =
+        (key(object), &object["metadata"]["labels"][owner_label(Side::Agent)]);
+    SUPPLIES.contains(&&*name) && is_original(object) && *holder != *namespace
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_klusterlet_takes_nothing_of_a_hosted_agents_or_a_users() {
+        for (namespace, name, applied_in, goes) in [
+            ("addons", PULL_SECRET, "addons", true),
+            ("addons", TLS_PROFILE, "addons", true),
+            ("addons", "other", "addons", false),
+            ("mine", PULL_SECRET, "addons", false),
+            ("hosted", PULL_SECRET, "hosted", false),
+        ] {
+            let object = json!({"metadata": {
+                "namespace": namespace,
+                "name": name,
+                "labels": {owner_label(Side::Agent): "hosted"},
+                "annotations": {"windrose.dev/applied-as": format!("{applied_in}/{name}")},
+            }});
+            assert_eq!(is_a_copy_for_addons(&object), goes, "{object}");
+        }
+    }
+}
