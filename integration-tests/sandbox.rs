@@ -3,6 +3,8 @@
 // The tests find processes and sockets in `/proc`.
 #![cfg(target_os = "linux")]
 
+mod scale;
+
 use std::{
     fs,
     os::unix::fs::{PermissionsExt, symlink},
@@ -149,7 +151,7 @@ async fn a_detached_sandbox_is_private_and_runs_until_it_is_taken_down() {
     every_socket_is_on_loopback(&machine);
     no_part_of_windrose_is_an_administrator(&machine);
     the_token_reaches_the_fleet_resources_only(&machine);
-    a_service_is_scaled_from_outside(&machine).await;
+    scale::every_part_is_scaled_from_outside(&machine).await;
 
     let down = machine.dev("down", &["down"]);
     assert!(down.exited().await.success(), "{}", down.log());
@@ -159,31 +161,6 @@ async fn a_detached_sandbox_is_private_and_runs_until_it_is_taken_down() {
     let late = machine.dev("late", &["scale", "fanout", "2"]);
     assert!(!late.exited().await.success());
     assert!(late.log().contains("no sandbox is running"), "{}", late.log());
-}
-
-async fn a_service_is_scaled_from_outside(machine: &Machine) {
-    for (count, expected) in [("3", &["fanout", "fanout-2", "fanout-3"][..]), ("0", &[]), ("1", &["fanout"])]
-    {
-        let scale = machine.dev(&format!("scale-{count}"), &["scale", "fanout", count]);
-        assert!(scale.exited().await.success(), "{}", scale.log());
-        let log = scale.log();
-        let ready = log.lines().filter(|row| row.contains(" yes ")).filter_map(|row| row.split(' ').next());
-        assert_eq!(ready.collect::<Vec<_>>(), expected, "{log}");
-        let is_replica =
-            |process: &&Running| process.args[1..].starts_with(&["serve".into(), "fanout".into()]);
-        assert_eq!(machine.processes().iter().filter(is_replica).count(), expected.len());
-    }
-
-    let absent = machine.dev("absent", &["scale", "broker", "2"]);
-    assert!(!absent.exited().await.success() && absent.log().contains("runs no broker"), "{}", absent.log());
-
-    let control = machine.dir.join("control");
-    let mut access: Value = serde_json::from_slice(&fs::read(&control).unwrap()).unwrap();
-    access["secret"] = "wrong".into();
-    fs::write(control, access.to_string()).unwrap();
-    let refused = machine.dev("refused", &["scale", "fanout", "2"]);
-    assert!(!refused.exited().await.success());
-    assert!(refused.log().contains("not this sandbox's secret"), "{}", refused.log());
 }
 
 fn only_the_user_can_read_the_files(machine: &Machine) {

@@ -48,7 +48,7 @@ pub(crate) struct Up {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Scale {
     /// The service to scale
-    #[arg(value_parser = one_of(Part::all().filter(|part| part.is_scalable()).collect(), Part::name))]
+    #[arg(value_parser = one_of(Part::all().collect(), Part::name))]
     service: Part,
     /// How many replicas to run. The present number changes nothing, and shows their shares
     #[arg(value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=MAX_REPLICAS as u64))]
@@ -120,8 +120,27 @@ impl Scale {
         if replicas.is_empty() {
             return output::line(format!("No replica of {} is running.", self.service.name()));
         }
-        let is_broker = self.service == Part::Broker;
-        let load = |replica: &Replica| if is_broker { replica.streams } else { replica.reconciles };
+        let (column, load, note): (_, fn(&Replica) -> u64, _) = match self.service {
+            Part::Broker => {
+                ("STREAMS", |it| it.streams, "An agent stays with its replica until the connection ends.")
+            }
+            part if part.is_stateless() => (
+                "CALLS",
+                |it| it.calls,
+                "Calls count from the last change of scale. A caller stays with its replica until the \
+                 connection ends.",
+            ),
+            Part::Operator => (
+                "RECONCILES",
+                |it| it.reconciles,
+                "This operator acts on the Klusterlets on the hub. Create some, and repeat the command.",
+            ),
+            _ => (
+                "RECONCILES",
+                |it| it.reconciles,
+                "Reconciles count from the last change of scale. Repeat the command to see them grow.",
+            ),
+        };
         let total: u64 = replicas.iter().map(load).sum();
         let rows = replicas.iter().map(|replica| {
             let percent = (load(replica) * 100 + total / 2).checked_div(total);
@@ -133,14 +152,6 @@ impl Scale {
                 percent.map_or("-".to_owned(), |percent| format!("{percent}%")),
             ]
         });
-        let (column, note) = if is_broker {
-            ("STREAMS", "An agent stays with its replica until the connection ends.")
-        } else {
-            (
-                "RECONCILES",
-                "Reconciles count from the last change of scale. Repeat the command to see them grow.",
-            )
-        };
         output::table(&["REPLICA", "PID", "READY", column, "SHARE"], rows)?;
         output::note(note);
         Ok(())

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
 use parking_lot::Mutex;
 use windrose_api::crds;
@@ -22,6 +22,7 @@ mod control;
 mod env_file;
 mod fleet;
 mod joining;
+mod launch;
 mod replicas;
 
 pub use brokers::{Brokers, WorkDriver};
@@ -94,15 +95,16 @@ impl fmt::Display for Step<'_> {
 
 /// A running fleet. Dropping it ends every process and waits until they are gone.
 pub struct Sandbox {
-    /// The gateway and the agents.
-    processes: Vec<Process>,
+    agents: Vec<Process>,
     slots: Vec<Slot>,
     agents_link: Option<Link>,
     brokers: Option<Brokers>,
     work_driver: Mutex<WorkDriver>,
     control: Option<Control>,
     binary: PathBuf,
-    gateway: SocketAddr,
+    /// Like Services, these two lead to any replica that runs.
+    gateway: Link,
+    webhook: Link,
     /// The gateway's and every service's.
     tls: Certificate,
     ca_file: PathBuf,
@@ -169,19 +171,22 @@ impl Sandbox {
         let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
         let parts = Part::all().filter(|&part| has_broker || part != Part::Broker);
         let slots = Slot::all(lab, &hub, parts.collect(), options.links).await?;
-        let replicas =
-            slots.iter().filter(|slot| slot.part == Part::Broker).map(|slot| slot.address).collect();
-        let brokers =
-            if has_broker { Some(Brokers::start(lab, replicas, options.work_driver).await?) } else { None };
+        let addresses = |part: Part| slots.iter().filter(|it| it.part == part).map(|it| it.address).collect();
+        let brokers = if has_broker {
+            Some(Brokers::start(lab, addresses(Part::Broker), options.work_driver).await?)
+        } else {
+            None
+        };
         Ok(Self {
-            processes: Vec::new(),
+            agents: Vec::new(),
+            gateway: Link::across(lab, addresses(Part::Gateway))?,
+            webhook: Link::across(lab, addresses(Service::Webhook.into()))?,
             slots,
             brokers,
             work_driver: Mutex::new(options.work_driver),
             agents_link: options.links.then(|| Link::to(lab, hub.address())).transpose()?,
             control: None,
             binary: options.binary.clone(),
-            gateway: lab.address()?,
             tls: lab.certificate("windrose")?,
             ca_file: lab.home().file("ca.crt")?,
             user: hub.service_account(SYSTEM_NAMESPACE, fleet::USER).await?,
@@ -194,35 +199,20 @@ impl Sandbox {
 
     async fn start_windrose(&mut self, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
         let announce = |process: &Process| report(Step::Process(process.name()));
-        let firsts = Part::all().filter_map(|part| self.slots_of(part).next());
-        let services = try_join_all(firsts.map(async |slot| {
-            let process = self.prepare_replica(slot)?.start().await?;
+        write_private(&self.ca_file, fs::read(&self.tls.ca_file)?)?;
+        let parts = Part::all().filter(|&part| part != Part::Operator);
+        try_join_all(parts.filter_map(|part| self.slots_of(part).next()).map(async |slot| {
+            let process = self.prepare_replica(slot).await?.start().await?;
             announce(slot.process.get_or_init(|| process));
             anyhow::Ok(())
-        }));
-        let gateway = async { self.prepare_gateway()?.start().await.inspect(announce) };
-        let (gateway, _) = tokio::try_join!(gateway, services)?;
-        self.processes.push(gateway);
+        }))
+        .await?;
 
-        let webhook = self.service_address(Service::Webhook).context("the webhook has no address")?;
-        self.enforce_admission(webhook, &self.tls.ca_file).await?;
+        self.enforce_admission(self.webhook.address(), &self.tls.ca_file).await?;
         let agents =
             (1..).zip(&self.clusters).map(async |(number, it)| self.join(number, it).await.inspect(announce));
-        let agents = try_join_all(agents).await?;
-        self.processes.extend(agents);
+        self.agents = try_join_all(agents).await?;
         Ok(())
-    }
-
-    fn prepare_gateway(&self) -> Result<Launch> {
-        let tls = &self.tls;
-        write_private(&self.ca_file, fs::read(&tls.ca_file)?)?;
-        let launch = self.lab.windrose("gateway", &self.binary, ["serve", "gateway"])?;
-        let launch = with_tls(launch.flag("--listen", self.gateway.to_string()), tls)
-            .flag("--backend-ca-file", &tls.ca_file);
-        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service.into()));
-        Ok(backends.fold(self.jaeger.collect_from(launch), |launch, slot| {
-            launch.flag("--backend", format!("{}=https://{}", slot.part.name(), slot.address))
-        }))
     }
 
     /// The folder with the kubeconfigs, `env` and `logs`, as an absolute path.
@@ -233,16 +223,16 @@ impl Sandbox {
     /// The variables that the `env` file exports.
     pub fn env(&self) -> [(&'static str, String); 4] {
         [
-            ("WINDROSE_SERVER", self.gateway.to_string()),
+            ("WINDROSE_SERVER", self.gateway_address().to_string()),
             ("WINDROSE_CA", self.ca_file.to_string_lossy().into_owned()),
             ("WINDROSE_TOKEN", self.token().to_owned()),
             ("JAEGER_URL", self.jaeger.url()),
         ]
     }
 
-    /// Where the gateway serves gRPC over TLS.
+    /// Where the gateway's replicas serve gRPC over TLS.
     pub fn gateway_address(&self) -> SocketAddr {
-        self.gateway
+        self.gateway.address()
     }
 
     /// The PEM file of the authority that signed the gateway's certificate.
@@ -260,14 +250,14 @@ impl Sandbox {
         self.slots_of(part.into()).next().map(|slot| slot.address)
     }
 
-    /// `gateway`, a replica such as `fanout` or `fanout-2`, or an agent such as `cluster1-agent`.
+    /// A replica such as `gateway` or `fanout-2`, or an agent such as `cluster1-agent`.
     pub fn process(&self, name: &str) -> Option<&Process> {
         self.processes().find(|process| process.name() == name)
     }
 
     /// Every process of Windrose that the sandbox has started, whether it still runs or not.
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.slots.iter().filter_map(|slot| slot.process.get()).chain(&self.processes)
+        self.slots.iter().filter_map(|slot| slot.process.get()).chain(&self.agents)
     }
 
     /// The link to the hub of a replica, or the one that all `agents` share. See [`Options::links`].

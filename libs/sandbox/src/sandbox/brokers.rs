@@ -181,7 +181,7 @@ impl Sandbox {
                 process.restart().await?;
             }
         }
-        self.gateway_sees_all(Service::Fanout).await
+        self.gateways_see_all(Service::Fanout).await
     }
 
     /// Has the agent of `cluster` join through the broker.

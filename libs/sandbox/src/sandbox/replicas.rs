@@ -8,16 +8,15 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use windrose_install::{Identity, Service};
 
-use super::{SYSTEM_NAMESPACE, Sandbox, with_tls};
-use crate::{ControlPlane, Lab, Launch, Link, Process, wait::until};
+use super::{SYSTEM_NAMESPACE, Sandbox};
+use crate::{ControlPlane, Lab, Link, Process, wait::until};
 
 /// The gateway is told the address of each possible replica when it starts.
 pub const MAX_REPLICAS: usize = 5;
-/// The services that reconcile, and share that work out among their replicas.
+/// The services behind the gateway. They share their reconciles out among their replicas.
 pub const SCALABLE: [Service; 5] =
     [Service::Placement, Service::Fanout, Service::Status, Service::Addon, Service::Registration];
 
-const RECONCILES: &str = "windrose_reconciles_total";
 const STREAMS: &str = "windrose_broker_streams";
 
 /// A part of the hub that runs as replicas.
@@ -25,6 +24,9 @@ const STREAMS: &str = "windrose_broker_streams";
 pub enum Part {
     Service(Service),
     Broker,
+    /// That of Klusterlets, on the hub. A hub's own would take over all that the sandbox has set up.
+    Operator,
+    Gateway,
 }
 
 impl From<Service> for Part {
@@ -35,7 +37,7 @@ impl From<Service> for Part {
 
 impl Part {
     pub fn all() -> impl Iterator<Item = Self> {
-        Service::ALL.map(Self::Service).into_iter().chain([Self::Broker])
+        Service::ALL.map(Self::Service).into_iter().chain([Self::Broker, Self::Operator, Self::Gateway])
     }
 
     /// The word after `windrose serve`.
@@ -43,18 +45,31 @@ impl Part {
         match self {
             Self::Service(service) => service.name(),
             Self::Broker => "broker",
+            Self::Operator => "operator",
+            Self::Gateway => "gateway",
         }
     }
 
-    /// Whether the sandbox can run more than one.
-    pub fn is_scalable(self) -> bool {
-        self == Self::Broker || SCALABLE.map(Self::Service).contains(&self)
+    /// Whether it only answers calls, at an address that all its replicas share.
+    pub fn is_stateless(self) -> bool {
+        matches!(self, Self::Gateway | Self::Service(Service::Webhook))
     }
 
-    fn identity(self) -> Identity {
+    /// The metric that counts its work.
+    fn counter(self) -> &'static str {
         match self {
-            Self::Service(service) => Identity::of_service(service, SYSTEM_NAMESPACE),
-            Self::Broker => Identity::of_broker(SYSTEM_NAMESPACE),
+            Self::Gateway => "windrose_grpc_calls_total",
+            Self::Service(Service::Webhook) => "windrose_webhook_duration_seconds_count",
+            _ => "windrose_reconciles_total",
+        }
+    }
+
+    /// The gateway needs none, and the operator gets its far-reaching one only if it is started.
+    fn identity(self) -> Option<Identity> {
+        match self {
+            Self::Service(service) => Some(Identity::of_service(service, SYSTEM_NAMESPACE)),
+            Self::Broker => Some(Identity::of_broker(SYSTEM_NAMESPACE)),
+            Self::Operator | Self::Gateway => None,
         }
     }
 }
@@ -68,6 +83,8 @@ pub struct Replica {
     pub ready: bool,
     /// Those that it has finished since its service was last scaled.
     pub reconciles: u64,
+    /// The same for the calls to a gateway or a webhook.
+    pub calls: u64,
     /// Those that agents have open to it, if it is a broker.
     pub streams: u64,
 }
@@ -79,8 +96,8 @@ pub(super) struct Slot {
     pub(super) name: String,
     pub(super) address: SocketAddr,
     pub(super) link: Option<Link>,
-    kubeconfig: PathBuf,
-    /// Its count of reconciles when the service was last scaled, and the process that had counted them.
+    pub(super) kubeconfig: Option<PathBuf>,
+    /// Its [`Part::counter`] when the service was last scaled, and the process that had counted.
     baseline: Mutex<(u32, u64)>,
 }
 
@@ -94,12 +111,18 @@ impl Slot {
     ) -> Result<Vec<Self>> {
         let mut slots = Vec::new();
         for part in parts {
-            let credentials = hub.admit(&part.identity()).await?;
-            for number in 1..=if part.is_scalable() { MAX_REPLICAS } else { 1 } {
-                let link = with_links.then(|| Link::to(lab, hub.address())).transpose()?;
-                let kubeconfig = match &link {
-                    Some(link) => link.kubeconfig(&credentials)?,
-                    None => credentials.kubeconfig().to_owned(),
+            let credentials = match part.identity() {
+                Some(identity) => Some(hub.admit(&identity).await?),
+                None => None,
+            };
+            for number in 1..=MAX_REPLICAS {
+                let (link, kubeconfig) = match &credentials {
+                    Some(credentials) if with_links => {
+                        let link = Link::to(lab, hub.address())?;
+                        let kubeconfig = link.kubeconfig(credentials)?;
+                        (Some(link), Some(kubeconfig))
+                    }
+                    _ => (None, credentials.as_ref().map(|it| it.kubeconfig().to_owned())),
                 };
                 let suffix = if number == 1 { String::new() } else { format!("-{number}") };
                 let (name, address) = (format!("{}{suffix}", part.name()), lab.address()?);
@@ -116,13 +139,16 @@ impl Slot {
 
     async fn describe(&self) -> Option<Replica> {
         let process = self.running()?;
-        let (pid, count) = (process.pid(), read(process, RECONCILES).await);
+        let (pid, count) = (process.pid(), read(process, self.part.counter()).await);
         let (counted_by, before) = *self.baseline.lock();
+        let done = count.saturating_sub(if counted_by == pid { before } else { 0 });
+        let (calls, reconciles) = if self.part.is_stateless() { (done, 0) } else { (0, done) };
         Some(Replica {
             name: self.name.clone(),
             pid,
             ready: process.admin_get("/readyz").await.is_ok(),
-            reconciles: count.saturating_sub(if counted_by == pid { before } else { 0 }),
+            reconciles,
+            calls,
             streams: read(process, STREAMS).await,
         })
     }
@@ -134,15 +160,10 @@ async fn read(process: &Process, metric: &str) -> u64 {
 }
 
 impl Sandbox {
-    /// Runs the first `count` replicas of a service, and stops the others with SIGTERM. On return the
+    /// Runs the first `count` replicas of a service, and stops the others with SIGTERM. On return every
     /// gateway knows of each that is ready. Calls for one service must not overlap.
     pub async fn scale(&self, part: impl Into<Part>, count: usize) -> Result<Vec<Replica>> {
         let part = part.into();
-        ensure!(
-            part.is_scalable(),
-            "the sandbox has one {}: its API server knows only one address for it",
-            part.name()
-        );
         ensure!(
             part != Part::Broker || self.brokers.is_some(),
             "this sandbox runs no broker; start one with `windrose dev up --work-driver broker`"
@@ -153,12 +174,12 @@ impl Sandbox {
         let changes: Vec<_> = changes.map(|(_, slot)| self.toggle(slot)).collect();
         if !changes.is_empty() {
             try_join_all(changes).await?;
-            if let Part::Service(service) = part {
-                self.gateway_sees_all(service).await?;
+            for service in SCALABLE.into_iter().filter(|&it| part == it.into() || part == Part::Gateway) {
+                self.gateways_see_all(service).await?;
             }
             for slot in self.slots_of(part) {
                 if let Some(process) = slot.running() {
-                    let baseline = (process.pid(), read(process, RECONCILES).await);
+                    let baseline = (process.pid(), read(process, part.counter()).await);
                     *slot.baseline.lock() = baseline;
                 }
             }
@@ -175,51 +196,29 @@ impl Sandbox {
         self.slots.iter().filter(move |slot| slot.part == part)
     }
 
-    pub(super) fn prepare_replica(&self, slot: &Slot) -> Result<Launch> {
-        let launch = self
-            .lab
-            .windrose(&slot.name, &self.binary, ["serve", slot.part.name()])?
-            .flag("--kubeconfig", &slot.kubeconfig)
-            .flag("--namespace", SYSTEM_NAMESPACE)
-            .flag("--listen", slot.address.to_string());
-        let launch = if slot.part == Part::Broker { launch } else { with_tls(launch, &self.tls) };
-        let launch = match (slot.part, &self.brokers, &self.agents_link) {
-            (Part::Broker, Some(brokers), _) => brokers.as_broker(launch, &slot.name)?,
-            (Part::Service(Service::Registration), Some(brokers), _) => brokers.as_signer(launch),
-            (Part::Service(Service::Registration), None, Some(link)) => {
-                launch.flag("--hub-url", format!("https://{}", link.address()))
-            }
-            (Part::Service(Service::Fanout), ..) => {
-                launch.flag("--work-driver", self.work_driver.lock().name())
-            }
-            _ => launch,
-        };
-        Ok(self.jaeger.collect_from(launch))
-    }
-
     /// Stops a replica that runs, or starts one that does not.
     async fn toggle(&self, slot: &Slot) -> Result<()> {
         match slot.process.get() {
             Some(process) if process.exit_status().is_none() => process.stop().await.map(drop),
             Some(process) => process.restart().await,
             None => {
-                let process = self.prepare_replica(slot)?.spawn()?;
+                let process = self.prepare_replica(slot).await?.spawn()?;
                 slot.process.get_or_init(|| process).ready().await
             }
         }
     }
 
-    pub(super) async fn gateway_sees_all(&self, service: Service) -> Result<()> {
+    pub(super) async fn gateways_see_all(&self, service: Service) -> Result<()> {
         let count = self.slots_of(service.into()).filter_map(Slot::running).count();
-        let Some(gateway) = self.process("gateway").filter(|it| it.exit_status().is_none()) else {
-            return Ok(());
-        };
         let labels = [("service", service.name()), ("health", "serving")];
-        until(&format!("the gateway to find the replicas of {}", service.name()), || async {
-            let found = gateway.metric("windrose_gateway_replicas", &labels).await?;
-            ensure!(found == count as f64, "it has {found} of {count}");
-            Ok(())
-        })
-        .await
+        for gateway in self.slots_of(Part::Gateway).filter_map(Slot::running) {
+            until(&format!("{} to find the replicas of {}", gateway.name(), service.name()), || async {
+                let found = gateway.metric("windrose_gateway_replicas", &labels).await?;
+                ensure!(found == count as f64, "it has {found} of {count}");
+                Ok(())
+            })
+            .await?;
+        }
+        Ok(())
     }
 }
