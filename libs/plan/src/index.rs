@@ -34,8 +34,15 @@ pub struct SetPages {
 pub struct News {
     pub set: Key,
     pub clusters: Vec<Arc<str>>,
-    /// It is what they have said that has changed, and not what they should run.
-    pub is_status: bool,
+    /// That of the page, if it is one of reports.
+    reported_in: Option<u8>,
+}
+
+impl News {
+    /// It is what the clusters have said that has changed, and not what they should run.
+    pub fn is_status(&self) -> bool {
+        self.reported_in.is_some()
+    }
 }
 
 impl Pages {
@@ -46,7 +53,10 @@ impl Pages {
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return None,
         };
         let set = new.as_ref().or(old.as_ref())?.set().clone();
-        let is_status = old.iter().chain(&new).any(|it| matches!(it, Page::Reports(..)));
+        let reported_in = old.iter().chain(&new).find_map(|it| match it {
+            Page::Reports(slot, _) => Some(slot.bucket),
+            _ => None,
+        });
         let pages = self.sets.entry(set.clone()).or_insert_with_key(SetPages::new);
         let replaced =
             old.filter(|old| new.as_ref().is_none_or(|new| discriminant(new) != discriminant(old)));
@@ -55,7 +65,7 @@ impl Pages {
         if pages.is_empty() {
             self.sets.remove(&set);
         }
-        Some(News { set, clusters, is_status })
+        Some(News { set, clusters, reported_in })
     }
 
     /// The works that the news is about, with `None` for those that are not planned any more.
@@ -64,6 +74,18 @@ impl Pages {
         let name = pages.map_or_else(|| work_name(&news.set).into(), |it| it.work.clone());
         let keys = news.clusters.iter().map(move |cluster| Key::new(cluster.clone(), name.clone()));
         keys.map(move |key| (key.clone(), pages.and_then(|it| it.work(&key.namespace))))
+    }
+
+    /// The clusters that news of a status leaves without a report on the generation that is planned.
+    pub fn unreported<'a>(&'a self, news: &'a News) -> impl Iterator<Item = &'a Arc<str>> {
+        let pages = self.of(&news.set).zip(news.reported_in);
+        let plan = pages.and_then(|(it, bucket)| it.plans.get(&bucket));
+        let reports = pages.and_then(|(it, bucket)| it.reports.get(&bucket));
+        news.clusters.iter().filter(move |&cluster| {
+            let planned = plan.and_then(|it| Some(it.content.works.0.get(cluster)?.0.generation));
+            let reported = reports.and_then(|it| Some(it.content.works.0.get(cluster)?.0.generation));
+            planned.is_some() && planned != reported
+        })
     }
 
     pub fn of(&self, set: &Key) -> Option<&SetPages> {

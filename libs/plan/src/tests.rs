@@ -236,6 +236,21 @@ fn a_change_concerns_only_the_clusters_that_it_changes() {
 }
 
 #[test]
+fn a_change_of_status_names_the_clusters_whose_report_it_loses() {
+    let (mut pages, mut reports) = (Pages::from_iter([page(3, &plan_of(&["a", "b"]))]), Reports::default());
+    let mut see = |reports: &Reports, exists: bool| {
+        let (key, page) = (page(3, reports).key().clone(), page(3, reports));
+        let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) }).unwrap();
+        assert!(news.is_status());
+        Vec::from_iter(pages.unreported(&news).cloned()).join(" ")
+    };
+    for (cluster, generation) in [("a", FIRST), ("b", FIRST - 1), ("unplanned", FIRST)] {
+        reports.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
+    }
+    assert_eq!([see(&reports, true), see(&reports, true), see(&reports, false)], ["b", "", "a b"]);
+}
+
+#[test]
 fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
     let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "{{values.me}}"}});
     let revision = json!({"manifestWorkTemplate": {"workload": {"manifests": [manifest]}},

@@ -52,9 +52,12 @@ impl WorkSource for AllWorks {
         report: &'a Report,
         epoch: Option<i64>,
     ) -> BoxFuture<'a, kube::Result<()>> {
-        match self.planned.is_about_one(cluster, report) {
-            true => self.planned.report(cluster, report, epoch),
-            false => self.stored.report(cluster, report, epoch),
-        }
+        let Some(name) = self.planned.subject_of(cluster, report) else {
+            return self.stored.report(cluster, report, epoch);
+        };
+        Box::pin(async move {
+            let kept = self.planned.keep((cluster, &name), report, epoch).await;
+            kept.map_err(|it| kube::Error::Service(it.into()))
+        })
     }
 }

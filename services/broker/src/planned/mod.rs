@@ -12,17 +12,17 @@ use kube::Client;
 use parking_lot::RwLock;
 use tonic::Status;
 use windrose_cloudevents::DataType;
-use windrose_cloudevents::work::Report;
+use windrose_cloudevents::work::{Report, is_derived};
 use windrose_controller::{Change, Runner};
-use windrose_plan::{Answer, Heard, Page, Pages, PlannedWork, Slot, Store, bucket_of};
+use windrose_plan::{Answer, Heard, Page, Pages, Slot, Store, bucket_of};
 use windrose_serve::SharedReads;
 use windrose_telemetry::Readiness;
 
 use self::bearing::Bearing;
-use self::offer::{offer, placeholder, stamp, uid_of};
+use self::offer::{offer, placeholder, stamp, stamp_in_doubt, uid_of};
 use self::scribe::Scribe;
 use crate::lines::Lines;
-use crate::source::{Offer, Source, Stamp, WorkSource};
+use crate::source::{Offer, Source, Stamp};
 
 /// Pages written at once. A writer keeps its place during the pause that follows.
 const PAGES_AT_ONCE: usize = 256;
@@ -51,33 +51,24 @@ impl PlannedWorks {
         futures::future::join(following, writing)
     }
 
-    /// Whether the report is for this source, even if this replica has yet to see the work.
-    pub(crate) fn is_about_one(&self, cluster: &str, report: &Report) -> bool {
+    /// The name of the work that the report is about, if that is a planned one. This replica may have
+    /// yet to see it.
+    pub(crate) fn subject_of(&self, cluster: &str, report: &Report) -> Option<Arc<str>> {
+        let is_it = |name: &str| uid_of(cluster, name) == report.uid;
         match report.metadata.name.as_deref() {
-            Some(name) if uid_of(cluster, name) == report.uid => true,
-            _ => self.find(cluster, report).is_some(),
+            _ if !is_derived(&report.uid) => None,
+            Some(name) => is_it(name).then(|| name.into()),
+            None => self.pages.read().on_cluster(cluster).map(|it| it.key.name).find(|name| is_it(name)),
         }
     }
 
     fn index(&self, change: Change<Page>) {
         let Some(news) = self.pages.write().update(change) else { return };
-        for (key, work) in self.pages.read().works(&news) {
-            if !news.is_status {
-                self.lines.wake(&key.namespace, DataType::Works);
-            } else if work.is_some_and(|it| !it.is_reported()) {
-                self.lines.ask_status(&key.namespace);
-            }
+        if news.is_status() {
+            self.pages.read().unreported(&news).for_each(|cluster| self.lines.ask_status(cluster));
+        } else {
+            news.clusters.iter().for_each(|cluster| self.lines.wake(cluster, DataType::Works));
         }
-    }
-
-    fn find(&self, cluster: &str, report: &Report) -> Option<PlannedWork> {
-        let is_named =
-            |it: &PlannedWork| report.metadata.name.as_deref().is_none_or(|name| name == &*it.key.name);
-        self.pages
-            .read()
-            .on_cluster(cluster)
-            .filter(is_named)
-            .find(|it| uid_of(cluster, &it.key.name) == report.uid)
     }
 
     async fn read(&self, cluster: &str) -> anyhow::Result<Vec<Stamp>> {
@@ -87,12 +78,20 @@ impl PlannedWorks {
         };
         let pages = self.live.get(bucket, Duration::ZERO, read).await;
         let pages = pages.map_err(|it| anyhow::anyhow!("reading the plans: {}", it.message()))?;
-        Ok(offers(&pages, cluster).map(|it| it.stamp).collect())
+        let in_doubt = pages.in_doubt_on(cluster).map(|(name, _)| stamp_in_doubt(cluster, name));
+        let planned = pages.on_cluster(cluster).map(|it| stamp(&uid_of(cluster, &it.key.name), &it));
+        Ok(planned.chain(in_doubt).collect())
     }
 
-    async fn keep(&self, cluster: &str, report: &Report, epoch: Option<i64>) -> anyhow::Result<()> {
-        let work = self.find(cluster, report);
-        let stamp = work.as_ref().map(stamp);
+    /// As [`WorkSource::report`](crate::source::WorkSource::report), for the report's subject.
+    pub(crate) async fn keep(
+        &self,
+        (cluster, name): (&str, &str),
+        report: &Report,
+        epoch: Option<i64>,
+    ) -> anyhow::Result<()> {
+        let work = self.pages.read().on_cluster(cluster).find(|it| *it.key.name == *name);
+        let stamp = work.as_ref().map(|it| stamp(&report.uid, it));
         let mut bearing = stamp.as_ref().map(|it| Bearing::of(report, it));
         // Another replica may have sent a work that this one has yet to see. Then the agent must try again.
         if matches!(bearing, None | Some(Bearing::Ahead)) {
@@ -115,30 +114,14 @@ impl PlannedWorks {
     }
 }
 
-fn offers<'a>(pages: &'a Pages, cluster: &'a str) -> impl Iterator<Item = Offer> + 'a {
-    let in_doubt = pages.in_doubt_on(cluster).map(|(name, _)| placeholder(cluster, name));
-    pages.on_cluster(cluster).map(offer).chain(in_doubt)
-}
-
 impl Source for PlannedWorks {
     fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        offers(&self.pages.read(), cluster).map(Arc::new).collect()
+        let pages = self.pages.read();
+        let in_doubt = pages.in_doubt_on(cluster).map(|(name, _)| placeholder(cluster, name));
+        pages.on_cluster(cluster).map(offer).chain(in_doubt).map(Arc::new).collect()
     }
 
     fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         Box::pin(self.read(cluster))
-    }
-}
-
-impl WorkSource for PlannedWorks {
-    fn report<'a>(
-        &'a self,
-        cluster: &'a str,
-        report: &'a Report,
-        epoch: Option<i64>,
-    ) -> BoxFuture<'a, kube::Result<()>> {
-        Box::pin(async move {
-            self.keep(cluster, report, epoch).await.map_err(|it| kube::Error::Service(it.into()))
-        })
     }
 }

@@ -15,9 +15,13 @@ pub(super) fn uid_of(cluster: &str, name: &str) -> String {
     derived_uid(OUTBOUND_SOURCE, cluster, name)
 }
 
-pub(super) fn stamp(PlannedWork { key, entry, .. }: &PlannedWork) -> Stamp {
-    let uid = uid_of(&key.namespace, &key.name).into();
-    Stamp { uid, version: entry.order.generation, deleting: entry.order.deleted.is_some() }
+pub(super) fn stamp(uid: &str, PlannedWork { entry, .. }: &PlannedWork) -> Stamp {
+    Stamp { uid: uid.into(), version: entry.order.generation, deleting: entry.order.deleted.is_some() }
+}
+
+/// That of a [`placeholder`].
+pub(super) fn stamp_in_doubt(cluster: &str, name: &str) -> Stamp {
+    Stamp { uid: uid_of(cluster, name).into(), version: i64::MAX, deleting: false }
 }
 
 /// One whose revision is missing is held back, and the agent keeps what it has.
@@ -25,13 +29,14 @@ pub(super) fn offer(work: PlannedWork) -> Offer {
     let (order, is_claimed, mut revision) =
         (&work.entry.order, work.template.is_some(), DefaultHasher::new());
     (order.generation, &order.revision, &order.placement, &order.labels, is_claimed).hash(&mut revision);
+    let uid = uid_of(&work.key.namespace, &work.key.name);
     Offer {
         name: work.key.name.clone(),
-        stamp: stamp(&work),
+        stamp: stamp(&uid, &work),
         revision: revision.finish(),
         is_claimed,
         lacks_status: !work.is_reported(),
-        content: Content::Planned(Box::new(move || delivery(&work))),
+        content: Content::Planned(Box::new(move || delivery(uid.clone(), &work))),
     }
 }
 
@@ -39,7 +44,7 @@ pub(super) fn offer(work: PlannedWork) -> Offer {
 pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> Offer {
     Offer {
         name: name.clone(),
-        stamp: Stamp { uid: uid_of(cluster, name).into(), version: i64::MAX, deleting: false },
+        stamp: stamp_in_doubt(cluster, name),
         revision: 0,
         is_claimed: false,
         lacks_status: false,
@@ -47,8 +52,8 @@ pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> Offer {
     }
 }
 
-fn delivery(work: &PlannedWork) -> Result<Delivery, String> {
-    let (order, uid) = (&work.entry.order, uid_of(&work.key.namespace, &work.key.name));
+fn delivery(uid: String, work: &PlannedWork) -> Result<Delivery, String> {
+    let order = &work.entry.order;
     // An agent that has applied the last spec needs none to clean up.
     let has_last_spec = order.deleted.is_some() && work.reported_generation() == Some(order.generation - 1);
     let bundle = match work.spec() {
