@@ -16,6 +16,18 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
+/// Open Cluster Management takes both spellings.
+const VERSIONS: [&str; 8] = [
+    "VersionTLS10",
+    "VersionTLS11",
+    "VersionTLS12",
+    "VersionTLS13",
+    "TLSv1.0",
+    "TLSv1.1",
+    "TLSv1.2",
+    "TLSv1.3",
+];
+
 /// The least time between two readings of the files.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
@@ -25,7 +37,7 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 pub(crate) struct Profile {
     /// The oldest version of TLS to serve
     #[arg(long, value_name = "VERSION", default_value = "VersionTLS12")]
-    #[arg(value_parser = ["VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"])]
+    #[arg(value_parser = VERSIONS)]
     tls_min_version: String,
     /// The only cipher suites for TLS 1.2, by their IANA names
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
@@ -36,7 +48,7 @@ impl Profile {
     fn allows(&self, suite: SupportedCipherSuite) -> bool {
         let is_named = |name: &String| suite.suite().as_str() == Some(name);
         suite.tls13().is_some()
-            || self.tls_min_version != "VersionTLS13"
+            || !self.tls_min_version.ends_with('3')
                 && (self.tls_cipher_suites.is_empty() || self.tls_cipher_suites.iter().any(is_named))
     }
 }
@@ -119,7 +131,10 @@ mod tests {
             ("VersionTLS12", &[][..], 6),
             ("VersionTLS12", &[named, "UNKNOWN"], 1),
             ("VersionTLS13", &[named], 0),
+            ("TLSv1.2", &[], 6),
+            ("TLSv1.3", &[], 0),
         ] {
+            assert!(VERSIONS.contains(&version));
             let tls_cipher_suites = suites.iter().map(|&it| it.to_owned()).collect();
             let profile = Profile { tls_min_version: version.to_owned(), tls_cipher_suites };
             let offered = rustls::crypto::ring::ALL_CIPHER_SUITES.iter().filter(|&&it| profile.allows(it));

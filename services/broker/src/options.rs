@@ -151,12 +151,12 @@ impl Options {
     }
 }
 
-/// The last digit of a name like VersionTLS12.
+/// The last digit of a name like VersionTLS12 or TLSv1.2.
 fn minor(name: Option<&str>, default: u8) -> Result<u8> {
-    match name.map(|name| name.strip_prefix("VersionTLS1").and_then(|digit| digit.parse().ok()).ok_or(name)) {
-        None => Ok(default),
-        Some(Ok(minor @ 0..=3)) => Ok(minor),
-        Some(_) => bail!("{} is not a version like VersionTLS12", name.unwrap_or_default()),
+    let Some(name) = name.map(str::trim).filter(|it| !it.is_empty()) else { return Ok(default) };
+    match ["VersionTLS1", "TLSv1."].iter().find_map(|it| name.strip_prefix(it)?.parse().ok()) {
+        Some(minor @ 0..=3) => Ok(minor),
+        _ => bail!("{name} is not a version like VersionTLS12"),
     }
 }
 
@@ -187,6 +187,29 @@ mod tests {
         assert_eq!((set.listen.port(), set.heartbeat, set.tls.minor_versions), (9, None, 3..=3));
         assert_eq!((set.tls.client_ca, set.tls.key), ("b".into(), "k".into()));
         assert_eq!(set.max_connection_age, Some(Duration::from_secs(3600)));
+    }
+
+    #[test]
+    fn each_key_sets_its_limit() {
+        let limits = |it: Settings| {
+            let times = [it.handshake_deadline, it.ping_interval, it.ping_timeout].map(|it| it.as_secs());
+            (it.max_streams, it.max_received_bytes, it.max_sent_bytes, times, it.tls.minor_versions)
+        };
+        let defaults = settings(None, "--tls-min-version=").unwrap();
+        assert!(defaults.tls.certificate.ends_with("hub/grpc/serving-cert/tls.crt"));
+        assert!(
+            defaults.tls.key.ends_with("hub/grpc/serving-cert/tls.key")
+                && defaults.max_connection_age.is_none()
+        );
+        assert_eq!(limits(defaults), (200, 4 << 20, usize::MAX, [120, 30, 10], 2..=3));
+
+        let file = "{max_concurrent_streams: 4294967295, max_receive_message_size: 2, max_send_message_size: 3, \
+                    connection_timeout: 4s, server_ping_interval: 5000000000, server_ping_timeout: 6s, \
+                    tls_max_version: TLSv1.2, tls_cert_file: c, cipher_suites: 'A, B', cert_watch_interval: 1s, \
+                    write_buffer_size: 1, client_min_ping_interval: 5s, permit_ping_without_stream: true}";
+        let set = settings(Some(file), "").unwrap();
+        assert!(set.tls.suites == ["A", "B"] && set.tls.certificate == Path::new("c"));
+        assert_eq!(limits(set), (u32::MAX, 2, 3, [4, 5, 6], 2..=2));
     }
 
     #[test]
