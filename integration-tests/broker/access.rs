@@ -12,8 +12,8 @@ use windrose_certs::{Authority, PrivateKey, Subject};
 use windrose_cloudevents::resync::{Held, SpecResync};
 use windrose_cloudevents::work::{Delivery, Presence, Report};
 use windrose_cloudevents::{self as cloudevents, Action, DataType, Event};
-use windrose_proto::cloudevents::SubscriptionRequest;
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
+use windrose_proto::cloudevents::{PublishRequest, SubscriptionRequest};
 
 use super::{agent_of, client};
 use crate::agent::case::{Case, Work, requests};
@@ -107,27 +107,36 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
         (config["url"], config["caFile"]) = (json!(address), json!(brokers.serving.ca_file));
         client(&brokers.file(&config.to_string()))
     };
-    let member_of = |group: &str| {
+    let member_of = |group: &str, token: Option<&str>| {
         let [signer, signer_key] = brokers.signer.each_ref().map(|it| std::fs::read(it).unwrap());
         let (key, hour) = (PrivateKey::generate().unwrap(), SignedDuration::from_hours(1));
         let subject = Subject { user: "someone".into(), groups: vec![group.into()], units: Vec::new() };
         let (request, signer) = (key.request(&subject, &[]).unwrap(), Authority::parse(&signer, &signer_key));
         let issued = signer.unwrap().issue_for(request.as_bytes(), &[], Timestamp::now(), hour).unwrap();
-        connect(
-            json!({"clientCertFile": brokers.file(&issued), "clientKeyFile": brokers.file(&key.to_pem())}),
-        )
+        let [certificate, key] = [issued, key.to_pem()].map(|it| brokers.file(&it));
+        connect(json!({"clientCertFile": certificate, "clientKeyFile": key, "token": token}))
     };
-    let (grpc, role) = (member_of("bound"), agent_of(case.name));
+    let (grpc, role) = (member_of("bound", None), agent_of(case.name));
     let mut events = grpc.subscribe(&role, DataType::Works).await.unwrap();
+    let mut twin = member_of("bound", None).subscribe(&role, DataType::Works).await.unwrap();
     let work = case.work(&[&case.map("a", "1")], json!({})).await;
-    timeout(PATIENCE, events.next()).await.unwrap().unwrap();
+    for stream in [&mut events, &mut twin] {
+        let event = timeout(PATIENCE, stream.next()).await.unwrap().unwrap();
+        assert_eq!((event.kind, &*event.source), (DataType::Works.spec(Action::Create), "kube"));
+    }
     let applied = report(&case, &work, "Applied").await.event(Action::Update, "me", case.name);
     grpc.publish(applied.clone()).await.unwrap();
     assert_eq!(reviews(&replica).await, 0);
     // Another authorizer may allow what no binding does.
-    let refusal = member_of("unbound").subscribe(&role, DataType::Works).await.err().unwrap();
+    let refusal = member_of("unbound", None).subscribe(&role, DataType::Works).await.err().unwrap();
     assert_eq!(refusal.code(), Code::PermissionDenied);
     assert_eq!(reviews(&replica).await, 1);
+    // The certificate counts only if the token is no good.
+    let nobody = case.world.hub.service_account(case.name, "nobody").await.unwrap();
+    for (token, code) in [(nobody.token(), Some(Code::PermissionDenied)), ("expired", None)] {
+        let outcome = member_of("bound", Some(token)).subscribe(&role, DataType::Works).await;
+        assert_eq!(outcome.err().map(|it| it.code()), code);
+    }
 
     replica.kill();
     let replica = launch().args(["--always-review-access"]).start().await.unwrap();
@@ -177,18 +186,25 @@ async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
     let channel =
         Endpoint::new(format!("https://{address}")).unwrap().tls_config(tls).unwrap().connect().await;
     let (cluster_name, data_type) = (case.name.to_owned(), DataType::Works.name().to_owned());
-    let mut request =
-        tonic::Request::new(SubscriptionRequest { cluster_name, data_type, source: String::new() });
-    request
-        .metadata_mut()
-        .insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
-    let response = CloudEventServiceClient::new(channel.unwrap()).subscribe(request).await.unwrap();
+    let mut raw = CloudEventServiceClient::with_interceptor(channel.unwrap(), |mut it: tonic::Request<()>| {
+        it.metadata_mut().insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
+        Ok(it)
+    });
+    let no_status = Event::new(DataType::Works.status(Action::Update), "me", case.name);
+    for event in [None, Some(Event::heartbeat()), Some(no_status.into())] {
+        assert_eq!(raw.publish(PublishRequest { event }).await.unwrap_err().code(), Code::InvalidArgument);
+    }
+    let request = SubscriptionRequest { cluster_name, data_type, source: String::new() };
+    let of_events = SubscriptionRequest { data_type: DataType::Events.name().into(), ..request.clone() };
+    assert_eq!(raw.subscribe(of_events).await.unwrap_err().code(), Code::InvalidArgument);
+    let response = raw.subscribe(request).await.unwrap();
     assert_eq!(response.metadata().get_all("subscription-id").iter().count(), 1);
     let beat = response.into_inner().message().await.unwrap().unwrap();
     assert_eq!(
         (&*beat.r#type, beat.attributes.len()),
         ("io.open-cluster-management.cloudevents.heartbeat", 0)
     );
+    assert_eq!((&*beat.spec_version, beat.id.len(), &*beat.source, beat.binary_data), ("1.0", 36, "", None));
 
     // A client that misses them gives the stream up.
     let mut config = cloudevents::config::GrpcConfig::load(&case.route_to(address)).unwrap();

@@ -5,8 +5,10 @@
 mod access;
 mod dialling;
 mod faults;
+pub(crate) mod foreign;
 mod joining;
-mod relay;
+mod limits;
+pub(crate) mod relay;
 mod rotation;
 
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures::stream::{self, BoxStream};
 use parking_lot::Mutex;
@@ -14,19 +15,25 @@ use windrose_cloudevents::{Action, Event, Part, SUBSCRIPTION_HEADER};
 use windrose_proto::cloudevents::cloud_event_service_server::{CloudEventService, CloudEventServiceServer};
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 
-pub(super) struct Relay {
-    pub(super) address: SocketAddr,
+pub(crate) struct Relay {
+    pub(crate) address: SocketAddr,
     streams: Streams,
     _task: AbortOnDropHandle<()>,
 }
 
 #[derive(Clone, Default)]
-struct Streams(Arc<Mutex<Vec<Stream>>>);
+struct Streams(Arc<Mutex<Vec<Stream>>>, Arc<Faults>);
+
+#[derive(Default)]
+struct Faults {
+    refuses_one: AtomicBool,
+    does_not_confirm: AtomicBool,
+}
 
 type Stream = (SubscriptionRequest, mpsc::UnboundedSender<CloudEvent>);
 
 impl Relay {
-    pub(super) fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let (incoming, streams) =
             (TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap(), Streams::default());
         let (address, service) =
@@ -37,14 +44,24 @@ impl Relay {
     }
 
     /// The ids of the sources that are subscribed.
-    pub(super) fn sources(&self) -> Vec<String> {
+    pub(crate) fn sources(&self) -> Vec<String> {
         let streams = self.streams.0.lock();
         let sources = streams.iter().filter(|(asked, to)| asked.cluster_name.is_empty() && !to.is_closed());
         sources.map(|(asked, _)| asked.source.clone()).collect()
     }
 
+    /// Fails the next event from an agent.
+    pub(crate) fn refuse_one(&self) {
+        self.streams.1.refuses_one.store(true, Relaxed);
+    }
+
+    /// Leaves out the header that confirms a subscription.
+    pub(crate) fn stop_confirming(&self) {
+        self.streams.1.does_not_confirm.store(true, Relaxed);
+    }
+
     /// Ends every stream.
-    pub(super) fn hang_up(&self) {
+    pub(crate) fn hang_up(&self) {
         self.streams.0.lock().clear();
     }
 }
@@ -57,6 +74,9 @@ impl CloudEventService for Streams {
         let wire = request.into_inner().event.unwrap();
         let event = Event::try_from(wire.clone()).unwrap();
         let is_for_agents = (event.kind.part == Part::Spec) != (event.kind.action == Action::Resync);
+        if !is_for_agents && self.1.refuses_one.swap(false, Relaxed) {
+            return Err(Status::unavailable("not now"));
+        }
         for (SubscriptionRequest { cluster_name, .. }, to) in &*self.0.lock() {
             let is_its_cluster = !cluster_name.is_empty() && ["", cluster_name].contains(&event.cluster());
             if if is_for_agents { is_its_cluster } else { cluster_name.is_empty() } {
@@ -71,10 +91,14 @@ impl CloudEventService for Streams {
         request: Request<SubscriptionRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let (sender, mut receiver) = mpsc::unbounded_channel();
-        self.0.lock().push((request.into_inner(), sender));
+        let asked = request.into_inner();
+        assert_ne!(asked.source.is_empty(), asked.cluster_name.is_empty(), "it names one of the two");
+        self.0.lock().push((asked, sender));
         let events = stream::poll_fn(move |context| receiver.poll_recv(context).map(|it| it.map(Ok)));
         let mut response = Response::new(Box::pin(events) as Self::SubscribeStream);
-        response.metadata_mut().insert(SUBSCRIPTION_HEADER, 1.into());
+        if !self.1.does_not_confirm.load(Relaxed) {
+            response.metadata_mut().insert(SUBSCRIPTION_HEADER, 1.into());
+        }
         Ok(response)
     }
 }

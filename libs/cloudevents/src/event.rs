@@ -236,12 +236,16 @@ mod tests {
     #[test]
     fn protobuf_has_prefixed_keys_and_typed_values() {
         let event = event();
-        let wire = CloudEvent::from(event.clone());
+        let mut wire = CloudEvent::from(event.clone());
         let keys =
             "ce-clustername ce-deletiontimestamp ce-originalsource ce-resourceversion ce-time contenttype";
         assert!(wire.attributes.keys().eq(keys.split(' ')));
         assert_eq!(wire.attributes["ce-resourceversion"].attr, Some(Attr::CeInteger(7)));
         assert!(matches!(wire.attributes["ce-time"].attr, Some(Attr::CeTimestamp(_))));
+        assert!(matches!(wire.attributes["ce-deletiontimestamp"].attr, Some(Attr::CeTimestamp(_))));
+        assert_eq!(wire.attributes["contenttype"].attr, Some(Attr::CeString("application/json".into())));
+        assert!(wire.spec_version == "1.0" && Uuid::try_parse(&wire.id).is_ok());
+        wire.attributes.insert("resourceid".into(), wrap(Attr::CeString("unprefixed".into())));
         assert_eq!(Event::try_from(wire).unwrap(), event);
         assert!(Event::try_from(Event::heartbeat()).is_err());
     }
@@ -253,6 +257,15 @@ mod tests {
         let read = Event::of_properties(properties, Bytes::new()).unwrap();
         assert_eq!((read.cluster(), read.integer(RESOURCE_VERSION), read.deletes()), ("edge", Ok(7), true));
         assert_eq!((read.source.as_str(), read.data), ("kube", None));
+    }
+
+    #[test]
+    fn a_version_past_32_bits_travels_as_text() {
+        let event = event().with_integer(RESOURCE_VERSION, 1 << 31);
+        assert_eq!(
+            (event.text(RESOURCE_VERSION), event.integer(RESOURCE_VERSION)),
+            (Some("2147483648"), Ok(1 << 31))
+        );
     }
 
     #[test]

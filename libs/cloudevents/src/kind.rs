@@ -107,4 +107,23 @@ mod tests {
             assert!(wrong.parse::<EventType>().is_err(), "{wrong}");
         }
     }
+
+    #[test]
+    fn the_names_are_those_of_the_wire() {
+        for action in "create_request update_request delete_request resync_request resync_response".split(' ')
+        {
+            for data in [
+                "cluster.open-cluster-management.io.v1.managedclusters",
+                "certificates.k8s.io.v1.certificatesigningrequests",
+                "coordination.k8s.io.v1.leases",
+                "events.k8s.io.v1.events",
+                "addon.open-cluster-management.io.v1alpha1.managedclusteraddons",
+                "addon.open-cluster-management.io.v1beta1.managedclusteraddons",
+                "authentication.k8s.io.v1.tokenrequests",
+            ] {
+                let text = format!("{data}.spec.{action}");
+                assert_eq!(text.parse::<EventType>().unwrap().to_string(), text);
+            }
+        }
+    }
 }

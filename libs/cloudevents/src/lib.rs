@@ -14,6 +14,8 @@ mod kind;
 mod mqtt;
 pub mod object;
 pub mod resync;
+#[cfg(test)]
+mod wire_tests;
 pub mod work;
 
 pub use driver::{Driver, Inbox, Publisher, RECONNECT, Role};

@@ -28,3 +28,25 @@ pub fn removal(kind: EventType, source: &str, cluster: &str, uid: &str) -> Event
 pub fn is_removal(event: &Event) -> bool {
     event.deletes() && event.data.is_none()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Action, DataType};
+
+    #[test]
+    fn an_object_travels_whole_until_it_is_gone() {
+        let kind = DataType::Clusters.spec(Action::Update);
+        for deleted in [None, Some("2026-01-01T00:00:00Z")] {
+            let object =
+                json!({"metadata": {"uid": "u", "resourceVersion": "12", "deletionTimestamp": deleted}});
+            let event = event(kind, "kube", "a", &object);
+            assert_eq!((event.resource_id(), event.text(RESOURCE_VERSION)), (Ok("u"), Some("12")));
+            assert_eq!((event.data(), event.deletes()), (Ok(object), deleted.is_some()));
+            assert!(!is_removal(&event));
+        }
+        assert!(is_removal(&removal(kind, "kube", "a", "u")));
+    }
+}

@@ -115,6 +115,7 @@ mod tests {
         let expected = json!({"resourceVersions": [{"resourceID": "a", "resourceVersion": 2}]});
         assert_eq!(event.data::<Value>().unwrap(), expected);
         assert_eq!(SpecResync::of(&event).unwrap(), request);
+        assert_eq!(event.text(crate::event::ORIGINAL_SOURCE), Some(""));
 
         let foreign = Event::new(event.kind, "agent", "edge").with_data(&json!({"resourceVersions": null}));
         assert_eq!(SpecResync::of(&foreign).unwrap(), SpecResync::default());
@@ -122,8 +123,9 @@ mod tests {
 
     #[test]
     fn status_is_asked_for_if_it_is_listed_and_differs_or_if_nothing_is_listed() {
-        let request: StatusResync =
-            StatusResync::new([("a".into(), "1".into())]).event("s", "").data().unwrap();
+        let event = StatusResync::new([("a".into(), "1".into())]).event("s", "");
+        assert_eq!(event.data(), Ok(json!({"statusHashes": [{"resourceID": "a", "statusHash": "1"}]})));
+        let request: StatusResync = event.data().unwrap();
         let asks = |id, hash: &str| request.asks_for(id, || hash.to_owned());
         assert_eq!([asks("a", "1"), asks("a", "2"), asks("b", "2")], [false, true, false]);
         assert!(StatusResync::new([]).asks_for("b", String::new));

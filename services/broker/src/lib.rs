@@ -24,7 +24,7 @@ mod writes;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use futures::future::OptionFuture;
+use futures::future::{LocalBoxFuture, OptionFuture};
 use tokio_util::sync::CancellationToken;
 use windrose_cloudevents::DataType;
 use windrose_controller::Presence;
@@ -42,7 +42,15 @@ use crate::tls::Tls;
 use crate::works::ManifestWorks;
 
 /// Runs until `shutdown`. Stopping waits for nothing, as agents repeat whatever was not answered.
-pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
+pub fn run(
+    options: Options,
+    readiness: Readiness,
+    shutdown: CancellationToken,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(options, readiness, shutdown))
+}
+
+async fn serve(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
     let listening = readiness.gate("listener");
     let settings = options.settings()?;
     let driver = options.outpost.driver()?;

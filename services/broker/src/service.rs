@@ -206,3 +206,23 @@ fn refused(error: kube::Error) -> Status {
         error => Status::unavailable(format!("the broker cannot use the hub's API server: {error}")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use windrose_cloudevents::refusal_in;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_reaches_the_agent_with_its_cause() {
+        let api =
+            |code| kube::Error::Api(kube::core::Status::failure("the cause", "Why").with_code(code).into());
+        for (error, code) in
+            [(api(404), 404), (api(401), 503), (kube::Error::Service("the cause".into()), 503)]
+        {
+            let status = refused(error);
+            assert_eq!(status.code() == tonic::Code::FailedPrecondition, code == 404);
+            assert!(refusal_in(&status).code == code && status.message().contains("the cause"), "{status}");
+        }
+    }
+}

@@ -114,3 +114,53 @@ fn is_signed_by(chain: &[CertificateDer<'_>], roots: &RootCertStore, crypto: &Cr
         })
         .is_ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use rustls::ClientConfig;
+    use tokio_rustls::TlsConnector;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_versions_and_suites_that_are_set_are_served() {
+        const CHACHA: &str = "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256";
+        #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let _ = CryptoProvider::clone(&crypto).install_default();
+        let (dir, own) =
+            (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["hub".into()]).unwrap());
+        let [certificate, key] = ["crt", "key"].map(|it| dir.path().join(it));
+        std::fs::write(&certificate, own.cert.pem()).unwrap();
+        std::fs::write(&key, own.signing_key.serialize_pem()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(own.cert.der().clone()).unwrap();
+        for (minor_versions, suites, offered, agreed) in [
+            (2..=3, &[CHACHA, "UNKNOWN"][..], &TLS12, Some(CHACHA)),
+            (2..=3, &[CHACHA], &TLS13, Some("TLS13_")),
+            (2..=3, &["UNKNOWN"], &TLS12, None),
+            (3..=3, &[], &TLS12, None),
+            (0..=2, &[], &TLS13, None),
+        ] {
+            let (certificate, client_ca, key) = (certificate.clone(), certificate.clone(), key.clone());
+            let suites = suites.iter().map(|&it| it.to_owned()).collect();
+            let settings = TlsSettings { certificate, key, client_ca, minor_versions, suites };
+            let client = ClientConfig::builder_with_provider(crypto.clone())
+                .with_protocol_versions(&[offered])
+                .unwrap();
+            let client = TlsConnector::from(Arc::new(
+                client.with_root_certificates(roots.clone()).with_no_client_auth(),
+            ));
+            let ((near, far), server) = (tokio::io::duplex(1 << 16), settings.read().unwrap());
+            let (_, accepted) =
+                tokio::join!(client.connect("hub".try_into().unwrap(), near), server.acceptor.accept(far));
+            let suite =
+                accepted.ok().and_then(|it| it.get_ref().1.negotiated_cipher_suite()?.suite().as_str());
+            assert_eq!(
+                suite.map(|it| agreed.is_some_and(|start| it.starts_with(start))),
+                agreed.map(|_| true),
+                "{settings:?}"
+            );
+        }
+    }
+}

@@ -226,3 +226,25 @@ fn offer(name: Arc<str>, View { mut metadata, spec, status }: View) -> serde_jso
         content: Content::Work(work.into()),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_work_is_sent_again_for_its_generation_labels_annotations_or_deletion() {
+        let revision = |more: &str, status: &str| {
+            let text = format!(r#"{{"metadata": {{"uid": "u" {more}}}, "status": {status}}}"#);
+            offer("w".into(), serde_json::from_str(&text).unwrap()).unwrap().revision
+        };
+        for (more, status, is_sent) in [
+            (r#", "generation": 2"#, "null", true),
+            (r#", "labels": {"a": "b"}"#, "null", true),
+            (r#", "annotations": {"a": "b"}"#, "null", true),
+            (r#", "deletionTimestamp": "2026-01-01T00:00:00Z""#, "null", true),
+            (r#", "resourceVersion": "9", "finalizers": ["a"]"#, r#"{"conditions": []}"#, false),
+        ] {
+            assert_eq!(revision(more, status) != revision("", "null"), is_sent, "{more}");
+        }
+    }
+}

@@ -214,4 +214,19 @@ mod tests {
         let expected = json!({REQUESTER_ANNOTATION: "me", REQUESTER_GROUPS_ANNOTATION: r#"["g"]"#});
         assert_eq!(body["metadata"]["annotations"], expected);
     }
+
+    #[test]
+    fn nothing_else_is_written() {
+        let metadata = |name| json!({"name": name, "namespace": "a", "labels": {CLUSTER_NAME_LABEL: "a"}});
+        for (kind, name, code) in [
+            (DataType::Clusters.spec(Action::Delete), "a", Code::InvalidArgument),
+            (DataType::SigningRequests.spec(Action::Update), "a", Code::InvalidArgument),
+            (DataType::SigningRequests.status(Action::Update), "a", Code::InvalidArgument),
+            (DataType::Leases.spec(Action::Create), CLUSTER_LEASE, Code::InvalidArgument),
+            (DataType::Leases.spec(Action::Update), "another", Code::PermissionDenied),
+            (DataType::Addons.spec(Action::Update), "a", Code::InvalidArgument),
+        ] {
+            assert_eq!(write(kind, json!({"metadata": metadata(name)})), Err(code), "{kind}");
+        }
+    }
 }

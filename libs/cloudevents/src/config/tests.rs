@@ -85,3 +85,47 @@ fn each_side_publishes_where_the_other_listens() {
         assert_eq!(Topics::cluster_of(topic), "edge");
     }
 }
+
+#[test]
+fn a_topic_has_its_shape() {
+    for (topic, is_valid) in [
+        ("a/hub-1/b/edge-2/agentevents", true),
+        ("a/+/b/+/agentevents", true),
+        ("$share/group/a/hub/b/+/agentevents", true),
+        ("a1/hub/b/+/agentevents", false),
+        ("+/hub/b/+/agentevents", false),
+        ("a/Hub/b/+/agentevents", false),
+        ("a/hub/b//agentevents", false),
+        ("a/hub/b/+/sourceevents", false),
+        ("a/hub/b/+/agentevents/more", false),
+        ("", false),
+    ] {
+        let file = json!({"brokerHost": "h", "topics": {"sourceEvents": "a/hub/b/+/sourceevents", "agentEvents": topic}});
+        assert_eq!(read(file.to_string(), MqttConfig::load).is_ok(), is_valid, "{topic}");
+    }
+}
+
+#[test]
+fn an_agent_of_several_sources_answers_each_on_its_own_topic() {
+    let text = format!("brokerHost: h\n{}", TOPICS.replace("/hub/", "/+/"));
+    let (topics, agent) = (
+        read(text, MqttConfig::load).unwrap().topics,
+        Role::Agent { cluster: "edge".into(), id: "a".into() },
+    );
+    assert_eq!(topics.filters(&agent).unwrap(), ["sources/+/clusters/edge/sourceevents"]);
+    let report =
+        Event::new(DataType::Works.status(Action::Update), "a", "edge").with_text("originalsource", "two");
+    assert_eq!(topics.destination(&agent, &report).unwrap(), "sources/two/clusters/edge/agentevents");
+}
+
+#[test]
+fn data_wins_over_a_file() {
+    let text = "url: h\ncaData: Y2E=\ncaFile: /missing\nclientCertData: Y2E=\nclientKeyFile: k\n\
+                keepAliveConfig: {timeout: 3s, permitWithoutStream: true}";
+    let GrpcConfig { certificates, keep_alive_config: pings, .. } = read(text, GrpcConfig::load).unwrap();
+    assert_eq!(certificates.authority_data().unwrap().as_deref(), Some("Y2E="));
+    assert_eq!(
+        (pings.timeout, pings.permit_without_stream, pings.enable),
+        (Some(Duration::from_secs(3)), true, false)
+    );
+}

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use windrose_api::work::ManifestWorkStatus;
 
 use super::*;
 use crate::event::{DELETION, RESOURCE_ID, RESOURCE_VERSION};
@@ -12,6 +13,7 @@ fn delivery(annotations: &Value) -> Delivery {
     let spec = json!({
         "workload": {"manifests": [{"kind": "A"}]},
         "deleteOption": {"propagationPolicy": "Orphan"},
+        "manifestConfigs": [{}],
         "executor": {"subject": {}},
     });
     Delivery {
@@ -30,7 +32,8 @@ fn a_spec_travels_under_the_names_of_the_wire() {
         "edge",
     );
     let data = json!({
-        "manifests": [{"kind": "A"}], "deleteOption": {"propagationPolicy": "Orphan"}, "executer": {"subject": {}},
+        "manifests": [{"kind": "A"}], "deleteOption": {"propagationPolicy": "Orphan"},
+        "manifestConfigs": [{}], "executer": {"subject": {}},
     });
     assert_eq!(event.data::<Value>().unwrap(), data);
     assert_eq!(event.text(LOG_TRACING), Some(r#"{"logging.open-cluster-management.io/id":"1"}"#));
@@ -65,7 +68,7 @@ fn a_deletion_is_told_from_a_work_that_the_source_merely_lacks() {
 
 #[test]
 fn a_status_is_read_as_go_writes_it_and_hashed_likewise() {
-    let condition = r#"{"lastTransitionTime":"2026-01-01T00:00:00Z","message":"a \u003c b","reason":"R","status":"True","type":"Applied"}"#;
+    let condition = r#"{"lastTransitionTime":"2026-01-01T00:00:00Z","message":"a \u003c b \u0026 c \u003e d","reason":"R","status":"True","type":"Applied"}"#;
     let manifest = r#"{"conditions":null,"resourceMeta":{"group":"","kind":"A","name":"n","namespace":"","ordinal":0,"resource":"as","version":"v1"},"statusFeedback":{}}"#;
     let data: Value =
         serde_json::from_str(&format!(r#"{{"conditions":[{condition}],"resourceStatus":[{manifest}]}}"#))
@@ -80,6 +83,44 @@ fn a_status_is_read_as_go_writes_it_and_hashed_likewise() {
     let by_go = format!(r#"{{"conditions":[{condition}],"resourceStatus":{{"manifests":[{manifest}]}}}}"#);
     assert_eq!(status_hash(&report.status), hex::encode(Sha256::digest(by_go)));
     assert_eq!(Report::of(&report.event(Action::Update, "agent", "c")).unwrap(), report);
+
+    let sent = Report { source: "kube".into(), ..report.clone() }.event(Action::Update, "agent", "c");
+    assert_eq!(sent.text("statushash"), Some(&*status_hash(&report.status)));
+    assert_eq!(
+        ["sequenceid", "originalsource"].map(|it| sent.text(it)),
+        ["1744192291015626752", "kube"].map(Some)
+    );
+    let mut data: Value = sent.data().unwrap();
+    assert!(data.as_object().unwrap().len() == 2 && data["resourceStatus"][0]["resourceMeta"]["kind"] == "A");
+    data["manifestBundle"] = json!({"manifests": []});
+    assert_eq!(Report::of(&sent.with_data(&data)).unwrap().status, report.status);
+    assert_eq!(
+        status_hash(&ManifestWorkStatus::default()),
+        hex::encode(Sha256::digest(r#"{"resourceStatus":{}}"#))
+    );
+}
+
+#[test]
+fn a_spec_needs_an_id_a_version_and_data_and_may_bring_annotations_for_logs() {
+    let event = |id, version| {
+        Event::new(DataType::Works.spec(Action::Create), "s", "c")
+            .with_text(RESOURCE_ID, id)
+            .with_text(RESOURCE_VERSION, version)
+    };
+    let data = json!({"manifests": null, "deleteOption": {"propagationPolicy": ""}});
+    for wrong in [event("", "1").with_data(&data), event("u", "").with_data(&data), event("u", "1")] {
+        assert!(Delivery::of(&wrong).is_err(), "{wrong:?}");
+    }
+    let logging = json!({"logging.open-cluster-management.io/id": "1", "other": "2"}).to_string();
+    let read = Delivery::of(&event("u", "1").with_data(&data).with_text(LOG_TRACING, logging)).unwrap();
+    assert!(read.metadata.annotations.unwrap().keys().eq(["logging.open-cluster-management.io/id"]));
+    assert!(!read.bundle.unwrap().to_spec().contains("propagationPolicy"));
+}
+
+#[test]
+fn a_denial_has_the_version_and_the_name_that_other_agents_need() {
+    let event = Delivery::vanished("u", Some("web"), 3).event(Action::ResyncResponse, "s", "c");
+    assert_eq!((event.integer(RESOURCE_VERSION), event.text(METADATA)), (Ok(3), Some(r#"{"name":"web"}"#)));
 }
 
 #[test]

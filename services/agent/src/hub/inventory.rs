@@ -213,4 +213,23 @@ mod tests {
         assert!(manifests(Delivery { bundle: Some(Arc::default()), ..delivery("b1") }).is_err());
         assert_eq!(manifests(delivery("b2-")), Ok(0));
     }
+
+    #[test]
+    fn manifests_past_the_limit_are_not_applied() {
+        for (size, is_applied) in [(512_000, true), (512_001, false)] {
+            let manifest = json!({"kind": "x".repeat(size - r#"{"kind":""}"#.len())});
+            let bundle =
+                Bundle::of_spec(&json!({"workload": {"manifests": [manifest]}}).to_string()).unwrap();
+            assert_eq!(spec(&bundle, false).is_ok(), is_applied);
+        }
+    }
+
+    #[test]
+    fn an_update_keeps_the_status() {
+        let mut inventory = Inventory::default();
+        inventory.take(delivery("a1"), "s", None);
+        let status = inventory.0["w"].status.clone();
+        inventory.take(delivery("a2"), "s", None);
+        assert!(Arc::ptr_eq(&inventory.0["w"].status, &status));
+    }
 }

@@ -114,3 +114,41 @@ impl fmt::Display for Right {
         write!(f, "{} {}{slash}{}", self.verb, self.resource, self.subresource)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Like `verb resource/subresource namespace:name`.
+    fn written(rights: &[Right]) -> String {
+        let each =
+            rights.iter().map(|it| format!("{it} {}:{}", it.attributes("a").namespace.unwrap(), it.name));
+        each.collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn each_call_needs_its_verb_on_its_kind() {
+        use {Action::*, DataType::*};
+        for (kind, expected) in [
+            (Works.spec(Resync), "list manifestworks a:"),
+            (Works.spec(Delete), "delete manifestworks a:"),
+            (Works.status(Update), "update manifestworks/status a:, patch manifestworks/status a:"),
+            (Clusters.spec(Create), "create managedclusters :a"),
+            (Clusters.status(Update), "update managedclusters/status :a, patch managedclusters/status :a"),
+            (SigningRequests.spec(Create), "create certificatesigningrequests :"),
+            (Leases.spec(Resync), "list leases a:managed-cluster-lease"),
+            (Events.spec(Update), "update events a:, patch events a:"),
+            (BetaAddons.spec(Resync), "list managedclusteraddons a:"),
+            (Tokens.spec(Create), "create serviceaccounts/token a:x"),
+        ] {
+            assert_eq!(written(&Right::to_publish(kind, "a", "x")), expected);
+        }
+        for (data, expected) in [
+            (Works, "watch manifestworks a:"),
+            (Clusters, "watch managedclusters :a, get managedclusters :a"),
+            (Tokens, "subscribe serviceaccounts/token a:, watch managedclusteraddons a:"),
+        ] {
+            assert_eq!(written(&Right::to_follow(data, "a")), expected);
+        }
+    }
+}

@@ -201,3 +201,15 @@ async fn a_tombstone_is_checked_against_the_plan_alone() {
     assert_eq!(bench.drain().await, "A2-");
     assert_eq!(bench.change("a2- A2-", None).await, "");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_removal_of_a_cluster_is_sent() {
+    let fake = Arc::new(Fake { memory: "a1".into(), store: Some("").into(), ..Fake::default() });
+    let plug = Arc::<Lines>::default().open("c", DataType::Clusters, None);
+    let mut feed = Feed::new(Some(fake.clone()), "kube", plug);
+    *fake.memory.lock() = "";
+    feed.line().news.notify_one();
+    let event = feed.next().await;
+    assert_eq!((event.kind, event.resource_id()), (DataType::Clusters.spec(Action::Delete), Ok("a")));
+    assert!(object::is_removal(&event));
+}
