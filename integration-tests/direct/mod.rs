@@ -3,6 +3,7 @@
 //! A sandbox is dear, so each driver tells one long story in its own.
 
 mod endings;
+mod rendered;
 mod rollout;
 mod store;
 
@@ -29,11 +30,13 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
 }
 
 #[tokio::test]
-async fn a_rollout_lives_through_mosquitto() {
+async fn a_rollout_lives_through_the_servers_that_the_hub_dials() {
     let stage = Stage::start(WorkDriver::Mqtt).await;
     rollout::passes_its_gates_fails_and_goes_back(&stage).await;
     endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
     endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
+    rendered::it_delivers_through_mosquitto(&stage).await;
+    rendered::it_delivers_through_a_grpc_server(&stage).await;
 }
 
 /// The placement `fleet` selects both clusters, with `cluster1` as its canary.

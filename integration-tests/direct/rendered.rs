@@ -1,0 +1,110 @@
+//! The broker as the operator renders it for a work driver that dials out.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use windrose_install::Identity;
+use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, Part, WORK_DRIVER_SECRET};
+use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox};
+
+use super::{SETS, Stage, WORKS};
+use crate::broker::relay::Relay;
+use crate::broker::until_logged;
+use crate::support::{BINARY, eventually};
+
+/// It takes over from the sandbox's broker, with that one's file in its Secret.
+pub(super) async fn it_delivers_through_mosquitto(stage: &Stage) {
+    let sandbox = &stage.sandbox;
+    sandbox.process("broker").unwrap().stop().await.unwrap();
+    let config = fs::read_to_string(sandbox.lab().scratch().join("broker-mqtt.json")).unwrap();
+    let broker = start(sandbox, "mqtt", &config).await;
+    stage.roll_out("kept", "1").await;
+    let mosquitto = sandbox.brokers().unwrap().mosquitto().unwrap();
+    until_logged(mosquitto, &[" as work-controller-pod-mqtt "]).await;
+    broker.stop().await.unwrap();
+    assert!(!broker.log().contains("forbidden"), "{}", broker.log());
+}
+
+/// It goes on with the set `kept`, as the whole fleet moves to another's gRPC server.
+pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
+    let (sandbox, relay, before) = (&stage.sandbox, Relay::start(), stage.uids("kept").await);
+    let (config, file) = (format!("url: {}", relay.address), sandbox.lab().scratch().join("relay.yaml"));
+    fs::write(&file, &config).unwrap();
+    // Agents still register through the sandbox's address.
+    let registrar = sandbox.process("broker").unwrap();
+    registrar.set_flag("--work-driver", "broker");
+    registrar.restart().await.unwrap();
+    let _broker = start(sandbox, "grpc", &config).await;
+    let fanout = sandbox.process("fanout").unwrap();
+    fanout.set_flag("--work-driver", "grpc");
+    fanout.stop().await.unwrap();
+    fanout.restart().await.unwrap();
+    for name in ["cluster1-agent", "cluster2-agent"] {
+        let agent = sandbox.process(name).unwrap();
+        agent.set_flag("--workload-source-driver", "grpc");
+        agent.set_flag("--workload-source-config", &file);
+        agent.restart().await.unwrap();
+    }
+    eventually(async || stage.cli().run("rollout history kept", "").await.map_err(anyhow::Error::msg)).await;
+
+    stage.roll_out("kept", "2").await;
+    assert_eq!(stage.uids("kept").await, before);
+    stage.roll_out("relayed", "1").await;
+    let status = stage.hub.get(&format!("{SETS}/relayed")).await.unwrap()["status"].take();
+    assert_eq!((&status["delivery"], &status["summary"]["available"]), (&json!("Direct"), &json!(2)));
+    assert!(stage.hub.list(WORKS).await.unwrap().is_empty());
+    assert_eq!(relay.sources(), ["mwrsctrl"]);
+    stage.cli().ok("delete rollout relayed").await;
+    stage.hold("relayed", ["", ""]).await;
+    stage.has_pages("relayed", "", 0).await;
+}
+
+/// With the pod's arguments and mounts. Only its listeners and its way to the API server are the test's.
+async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
+    let (lab, name) = (sandbox.lab(), format!("pod-{driver}"));
+    let (pod, root) = (pod(driver), lab.scratch().join(&name));
+    let moved = |text: &Value| text.as_str().unwrap().replace("/var/run", root.to_str().unwrap());
+    let (container, serving) = (&pod["containers"][0], lab.certificate(&name).unwrap());
+    let read = |path: &Path| fs::read_to_string(path).unwrap();
+    let stored = json!({
+        Part::Broker.certificate_secret(): {"tls.crt": read(&serving.cert_file), "tls.key": read(&serving.key_file)},
+        CA_BUNDLE: {CA_BUNDLE_KEY: read(&serving.ca_file)},
+        WORK_DRIVER_SECRET: {"config.yaml": config},
+    });
+    for mount in container["volumeMounts"].as_array().unwrap() {
+        let volume =
+            pod["volumes"].as_array().unwrap().iter().find(|it| it["name"] == mount["name"]).unwrap();
+        let folder = moved(&mount["mountPath"]);
+        fs::create_dir_all(&folder).unwrap();
+        if volume["configMap"]["optional"] != true {
+            let source = volume["secret"]["secretName"].as_str().or(volume["configMap"]["name"].as_str());
+            for (key, text) in stored[source.unwrap()].as_object().unwrap() {
+                fs::write(Path::new(&folder).join(key), text.as_str().unwrap()).unwrap();
+            }
+        }
+    }
+    let args = container["args"].as_array().unwrap().iter().map(moved).filter(|it| !it.contains("listen="));
+    let args = args.map(|it| it.replace("$(POD_NAME)", &name));
+    let account = sandbox.hub().admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let launch = (lab.windrose(&name, BINARY, args).unwrap())
+        .flag("--listen", lab.address().unwrap().to_string())
+        .flag("--kubeconfig", account.kubeconfig());
+    let variables = container["env"].as_array().unwrap().iter();
+    let launch = variables.fold(launch, |launch, it| {
+        let fields = json!({"metadata.name": name, "metadata.namespace": SYSTEM_NAMESPACE});
+        let field = it["valueFrom"]["fieldRef"]["fieldPath"].as_str().unwrap();
+        launch.env(it["name"].as_str().unwrap(), fields[field].as_str().unwrap())
+    });
+    launch.start().await.unwrap()
+}
+
+fn pod(driver: &str) -> Value {
+    let gates = json!([{"feature": "CloudEventsDrivers", "mode": "Enable"}]);
+    let spec = json!({"workConfiguration": {"workDriver": driver, "featureGates": gates}});
+    let objects =
+        Hub::new("cluster-manager", &serde_json::from_value(spec).unwrap()).runtime(&Facts::default());
+    let found =
+        objects.iter().find(|it| it.resource.kind == "Deployment" && it.name() == Part::Broker.name());
+    found.unwrap().body["spec"]["template"]["spec"].clone()
+}
