@@ -2,9 +2,6 @@
 
 use std::net::SocketAddr;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-
 use super::hosted::MANAGER;
 use super::*;
 
@@ -28,32 +25,46 @@ impl Broker {
         home: &ControlPlane,
         hub: &ControlPlane,
     ) {
-        let (at_home, on_hub, klusterlet) = (Rest::of(home), Rest::of(hub), format!("{KLUSTERLETS}/relay"));
+        let (at_home, on_hub, klusterlet) =
+            (Rest::of(home), Rest::of(hub), format!("{KLUSTERLETS}/klusterlet"));
         let spec = json!({
-            "clusterName": "relay",
             "namespace": RELAY,
             "deployOption": {"mode": "Singleton"},
-            "registrationConfiguration": {"registrationDriver": {"authType": "grpc"}},
+            "registrationConfiguration": {"clientCertExpirationSeconds": 7200},
         });
-        at_home.create(KLUSTERLETS, installation("Klusterlet", "relay", &spec)).await;
+        at_home.create(KLUSTERLETS, installation("Klusterlet", "klusterlet", &spec)).await;
         says(&at_home, &klusterlet, "Applied", "True").await;
         let bundle = at_home.get("/api/v1/namespaces/hosted/configmaps/ca-bundle-configmap").await.unwrap();
-        let token = hub.kubectl(["-n", "hosted", "create", "token", "windrose-bootstrap"]).await.unwrap();
-        let config = json!({
-            "url": self.address.to_string(),
-            "caData": BASE64_STANDARD.encode(bundle["data"]["ca-bundle.crt"].as_str().unwrap()),
-            "token": token.trim(),
-        });
-        put_secret(home, RELAY, "bootstrap-hub-kubeconfig", "config.yaml", &config.to_string()).await;
-        says(&at_home, &klusterlet, "HubConnectionDegraded", "True BootstrapSecretFunctional").await;
+        let (authority, invitation) = (lab.scratch().join("broker-ca.crt"), agents::invitation(hub).await);
+        std::fs::write(&authority, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
+        let join =
+            |broker| format!("join {invitation} --broker {broker} --broker-ca {}", authority.display());
+        let (succeeded, printed) =
+            windrose(home, &format!("{} --cluster-name relay", join(self.address))).await;
+        assert!(succeeded && printed.contains("windrose cluster accept relay"), "{printed}");
+        let joined =
+            says(&at_home, &klusterlet, "HubConnectionDegraded", "True BootstrapSecretFunctional").await;
+        let settings = &joined["spec"]["registrationConfiguration"];
+        assert_eq!(
+            [&settings["registrationDriver"]["authType"], &settings["clientCertExpirationSeconds"]],
+            [&json!("grpc"), &json!(7200)]
+        );
 
-        let credentials = home.service_account(RELAY, "relay-work-sa").await.unwrap();
-        let agent = as_process(lab, &at_home, RELAY, "relay-agent").await;
+        let credentials = home.service_account(RELAY, "klusterlet-work-sa").await.unwrap();
+        let agent = as_process(lab, &at_home, RELAY, "klusterlet-agent").await;
         let agent =
-            agent.flag("--hub-kubeconfig-dir", lab.scratch().join("relay-agent/spoke/hub-kubeconfig"));
+            agent.flag("--hub-kubeconfig-dir", lab.scratch().join("klusterlet-agent/spoke/hub-kubeconfig"));
         let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
         says(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
         agents::deliver(&on_hub, "relay", "relayed").await;
+        for (args, is_taken, text) in [
+            (format!("join {invitation}"), false, "give --broker and --broker-ca"),
+            (join(lab.address().unwrap()), false, "has not joined through"),
+            (join(self.address), true, "the hub accepts it"),
+        ] {
+            let (succeeded, printed) = windrose(home, &args).await;
+            assert!(succeeded == is_taken && printed.contains(text), "{printed}");
+        }
         for process in [agent, self.process] {
             process.stop().await.unwrap();
             assert!(!process.log().contains("forbidden"), "{}", process.log());
