@@ -1,7 +1,5 @@
 //! How many placements have each cluster, for the Balance prioritizer.
 
-use std::collections::BTreeMap;
-
 use foldhash::HashMap;
 use windrose_controller::Key;
 
@@ -10,7 +8,7 @@ use crate::cluster::ClusterName;
 /// Everything is kept in the order of names, so that a pass walks through it once and looks nothing up.
 #[derive(Debug, Default)]
 pub(crate) struct Loads {
-    totals: BTreeMap<ClusterName, u32>,
+    totals: Vec<(ClusterName, u32)>,
     held: HashMap<Key, Vec<ClusterName>>,
 }
 
@@ -23,15 +21,8 @@ impl Loads {
     pub(crate) fn set(&mut self, placement: &Key, clusters: Vec<ClusterName>) {
         let old = self.held.remove(placement).unwrap_or_default();
         if old != clusters {
-            for joined in clusters.iter().filter(absent_from(&old)) {
-                *self.totals.entry(joined.clone()).or_default() += 1;
-            }
-            for left in old.iter().filter(absent_from(&clusters)) {
-                match self.totals.get_mut(left) {
-                    Some(total @ 2..) => *total -= 1,
-                    _ => drop(self.totals.remove(left)),
-                }
-            }
+            self.count_in(clusters.iter().filter(absent_from(&old)));
+            self.count_out(old.iter().filter(absent_from(&clusters)));
         }
         if !clusters.is_empty() {
             self.held.insert(placement.clone(), clusters);
@@ -45,6 +36,29 @@ impl Loads {
             (count > 0).then(|| (cluster.clone(), count))
         });
         OtherLoads(others.collect())
+    }
+
+    fn count_in<'a>(&mut self, joined: impl Iterator<Item = &'a ClusterName>) {
+        let known = self.totals.len();
+        for cluster in joined {
+            match self.totals[..known].binary_search_by(|(name, _)| name.cmp(cluster)) {
+                Ok(at) => self.totals[at].1 += 1,
+                Err(_) => self.totals.push((cluster.clone(), 1)),
+            }
+        }
+        if known > 0 && known < self.totals.len() {
+            // The stable sort finds the two runs and merges them.
+            self.totals.sort_by(|(a, _), (b, _)| a.cmp(b));
+        }
+    }
+
+    fn count_out<'a>(&mut self, left: impl Iterator<Item = &'a ClusterName>) {
+        for cluster in left {
+            if let Ok(at) = self.totals.binary_search_by(|(name, _)| name.cmp(cluster)) {
+                self.totals[at].1 -= 1;
+            }
+        }
+        self.totals.retain(|(_, total)| *total > 0);
     }
 }
 
@@ -69,5 +83,25 @@ fn absent_from(sorted: &[ClusterName]) -> impl FnMut(&&ClusterName) -> bool {
     move |&cluster| {
         while rest.next_if(|&name| name < cluster).is_some() {}
         rest.peek() != Some(&cluster)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn running_totals_equal_a_recount_after_any_history() {
+        let (mut random, mut loads) = (fastrand::Rng::with_seed(0), Loads::default());
+        let (names, keys) = (["a", "b", "c", "d", "e"].map(ClusterName::from), ["x", "y", "z"]);
+        let mut held = keys.map(|_| Vec::new());
+        for _ in 0..500 {
+            let at = random.usize(..keys.len());
+            held[at] = names.iter().filter(|_| random.bool()).cloned().collect();
+            loads.set(&Key::new("", keys[at]), held[at].clone());
+            let others = |name| held[1..].iter().map(|it| u32::from(it.contains(name))).sum::<u32>();
+            let recount = names.iter().map(|name| (name.clone(), others(name))).filter(|it| it.1 > 0);
+            assert_eq!(loads.besides(&Key::new("", keys[0])).0, recount.collect::<Vec<_>>());
+        }
     }
 }

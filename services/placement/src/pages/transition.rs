@@ -5,12 +5,14 @@
 //! write is conditional on the page's version, so the rule holds against a stale cache, after a crash,
 //! and against another scheduler that follows it.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::{Page, Pages, page_name};
+use crate::cluster::ClusterName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
@@ -28,9 +30,8 @@ pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, 
     if changing.is_empty() {
         return Vec::new();
     }
-    let homes =
-        wanted.iter().flat_map(|(name, page)| page.entries.iter().map(move |it| (&it.cluster_name, name)));
-    let homes: HashMap<_, _> = homes.collect();
+    // Only a page that exists hands clusters on, so a first pass never asks.
+    let homes = LazyCell::new(|| homes(wanted));
     let heirs_of = |name: &Arc<str>| -> BTreeSet<&Arc<str>> {
         let entries = stored.get(name).into_iter().flat_map(|it| &it.page.entries);
         entries.filter_map(|it| homes.get(&it.cluster_name).copied()).filter(|&home| home != name).collect()
@@ -65,6 +66,16 @@ pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, 
     waves.push(removals);
     waves.retain(|wave: &Vec<_>| !wave.is_empty());
     waves
+}
+
+/// The page that has each cluster.
+fn homes(pages: &BTreeMap<Arc<str>, Page>) -> HashMap<&ClusterName, &Arc<str>> {
+    let mut homes = HashMap::default();
+    homes.reserve(pages.values().map(|page| page.entries.len()).sum());
+    for (name, page) in pages {
+        homes.extend(page.entries.iter().map(|it| (&it.cluster_name, name)));
+    }
+    homes
 }
 
 /// A page that somebody's finalizer holds would go on naming its clusters, so it is emptied.
