@@ -31,6 +31,7 @@ mod writer;
 
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use windrose_controller::{Next, Queue};
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
 use windrose_serve::Host;
@@ -41,7 +42,11 @@ use crate::reconcile::Reconciler;
 /// Replica sets reconciled at once. Their writes share one limit.
 const WORKERS: usize = 16;
 
-pub async fn run(mut host: Host, options: Options) -> anyhow::Result<()> {
+pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host, options))
+}
+
+async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("replica-sets");
     let reconciler =
         Arc::new(Reconciler::new(&host.client, &host.config.default_namespace, options.delivery()?));

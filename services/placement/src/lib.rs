@@ -31,6 +31,7 @@ mod writer;
 
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::{Next, Queue};
 use windrose_proto::v1::placement_service_server::PlacementServiceServer;
@@ -44,7 +45,11 @@ use crate::reconcile::Reconciler;
 const WORKERS: usize = 16;
 
 /// Runs the service until the host shuts down.
-pub async fn run(mut host: Host) -> anyhow::Result<()> {
+pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host))
+}
+
+async fn serve(mut host: Host) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("placements");
     let cache = Arc::<Mutex<Cache>>::default();
     let reconciler = Reconciler::new(&host.client, Arc::clone(&cache));

@@ -18,6 +18,7 @@ mod works;
 
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::Queue;
 use windrose_plan::Store;
@@ -30,7 +31,11 @@ use crate::publish::Publisher;
 /// Summaries written at once.
 const WORKERS: usize = 8;
 
-pub async fn run(mut host: Host) -> anyhow::Result<()> {
+pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(host))
+}
+
+async fn serve(mut host: Host) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("summaries");
     let peers = host.join("status")?;
     let cache = Arc::new(Mutex::new(Cache::new(queue, Some(peers.clone()))));
