@@ -36,6 +36,7 @@ async fn a_broken_generation_never_looks_finished(driver: Driver) {
         feedback(&status, 0)[0],
         json!({"name": "ReadyReplicas", "fieldValue": {"type": "Integer", "integer": 2}})
     );
+    assert!(manifest_condition(&status, 0, "StatusFeedbackSynced").starts_with("True StatusFeedbackSynced"));
 
     work.set_manifests(&[&with(
         &with(&app, image("app:broken")),
@@ -46,7 +47,7 @@ async fn a_broken_generation_never_looks_finished(driver: Driver) {
         let is_reported = !condition(work, "Applied").is_empty();
         assert_eq!(condition(work, "Progressing").starts_with("True"), is_reported, "{work}");
         condition(work, "Degraded")
-            .starts_with(&format!("True ResourceDegraded: Deployment {}/web: ", case.name))
+            .starts_with(&format!("True ConditionRulesAggregated: Deployment {}/web: ", case.name))
     };
     assert!(condition(&work.until_it(is_degraded).await, "Available").starts_with("True"));
     work.set_manifests(&[&app]).await;
@@ -64,19 +65,12 @@ async fn each_workload_kind_has_health(driver: Driver) {
     let storage = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     let claim = case.object("v1", "PersistentVolumeClaim", "claim", json!({"spec": storage}));
     for (object, name, says) in [
-        (pod, "Degraded", "True ResourceDegraded: Pod kinds/pod: container app is in CrashLoopBackOff"),
-        (
-            with(&case.job("bad"), image("job:broken")),
-            "Degraded",
-            "True ResourceDegraded: Job kinds/bad: it failed",
-        ),
-        (
-            claim,
-            "Progressing",
-            "True ResourceProgressing: PersistentVolumeClaim kinds/claim: it is not bound",
-        ),
+        (pod, "Degraded", "Pod kinds/pod: container app is in CrashLoopBackOff"),
+        (with(&case.job("bad"), image("job:broken")), "Degraded", "Job kinds/bad: it failed"),
+        (claim, "Progressing", "PersistentVolumeClaim kinds/claim: it is not bound"),
     ] {
-        case.applied(&[&object], json!({})).await.until(name, &says.replace("kinds", case.name)).await;
+        let says = format!("True ConditionRulesAggregated: {}", says.replace("kinds", case.name));
+        case.applied(&[&object], json!({})).await.until(name, &says).await;
     }
 }
 
@@ -92,7 +86,8 @@ async fn feedback_and_rules_follow_the_object_by_watch(driver: Driver) {
     ]);
     let runaway = "object.status.list.all(a, object.status.list.all(b, object.status.list.all(c, true)))";
     let rules = json!([
-        {"type": "CEL", "condition": "Up", "celExpressions": ["hasConditions(object.status)"], "message": "it is up"},
+        {"type": "CEL", "condition": "Up", "celExpressions": ["hasConditions(object.status)"],
+         "message": "it is up"},
         {"type": "CEL", "condition": "Runaway", "celExpressions": [runaway]},
     ]);
     let settings =
@@ -138,14 +133,25 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
     let work = case.applied(&[&job, &case.map("a", "1")], until_complete(&[&job])).await;
     work.until("Complete", "True ConditionRulesAggregated: Job is finished").await;
     work.until("Available", "False").await;
+    assert!(condition(&work.revisit().await, "Applied").starts_with("True"));
+    work.set_manifests(&[&job, &case.map("a", "2")]).await;
+    work.until("Applied", "False").await;
     agent.restart().await.unwrap();
     work.set_manifests(&[&job, &case.map("b", "1")]).await;
     let status = work.until("Complete", "True").await;
-    assert_eq!(condition(&status, "Applied"), "", "this generation was not applied");
+    assert!(condition(&status, "Applied").contains("/b: the work is Complete"), "{status}");
     assert_eq!([case.value("a").await, case.value("b").await], ["1", ""]);
+    // Each generation gets its verdict, or a rollout would wait for it until its deadline.
+    let grown = with(&case.map("a", "1"), json!({"data": {"more": "1"}}));
+    let labelled = with(&case.map("a", "1"), json!({"metadata": {"labels": {"more": "1"}}}));
+    for (map, applied) in [(&grown, "False"), (&labelled, "False"), (&case.map("a", "1"), "True")] {
+        work.set_manifests(&[&with(&job, image("job:2")), map]).await;
+        let status = work.until("Applied", applied).await;
+        assert!(condition(&status, "Progressing").starts_with("False"), "{status}");
+    }
     assert_eq!(super::case::requests(&agent, &["POST"]).await, 0);
 
-    work.set(json!({"manifestConfigs": null})).await;
+    work.set(json!({"manifestConfigs": null, "workload": {"manifests": [job, case.map("b", "1")]}})).await;
     assert_eq!(condition(&work.until("Applied", "True").await, "Complete"), "");
     assert_eq!([case.value("a").await, case.value("b").await], ["", "1"]);
 }

@@ -12,6 +12,7 @@ use super::order::Order;
 use super::pace::Alarm;
 use super::place::Placed;
 use super::remove::{Fate, Leaving, Removal};
+use super::setback::Trouble;
 use super::slot::{Effect, Slot};
 use super::span::{ApplySpan, Tally};
 use super::{Agent, Memory, Subject};
@@ -19,6 +20,9 @@ use crate::cluster::{Error, Result, Target};
 use crate::record::{Entries, Record};
 use crate::status::{self, Applied, Finding, Observation, Presence, Previous};
 use crate::work::{Spec, Work};
+
+const WITHHELD: &str =
+    "the work is Complete, so this is not applied until its finished manifests are replaced";
 
 struct Pass<'a> {
     agent: &'a Agent,
@@ -182,13 +186,27 @@ impl<'a> Pass<'a> {
             self.alarm.at(lapses);
             complaint
         });
-        let applied = if complete { Applied::Skipped } else { applied? };
+        let applied = match applied {
+            _ if complete && self.previous.is_applied(order.generation) => Applied::Yes,
+            Some(Applied::Yes) if complete && !finished && !order.is_read_only() => {
+                let last = self.previous.of(meta).is_some_and(|it| it.conditions.is_true(APPLIED));
+                match slot.has_manifest(self.agent, &order, &mut self.record).await {
+                    Ok(known) if known.unwrap_or(last) => Applied::Yes,
+                    Err(Trouble::Cluster(error)) if error.may_pass() => {
+                        self.alarm.within(self.agent.sync_interval);
+                        return None;
+                    }
+                    _ => Applied::Failed(WITHHELD.to_owned()),
+                }
+            }
+            applied => applied?,
+        };
         Some(Finding {
             meta: meta.clone(),
             applied,
             presence,
             observation,
-            completes: order.can_complete(),
+            completes: order.can_complete() && !complete,
             contest,
         })
     }

@@ -22,8 +22,8 @@ pub(super) enum Health {
     Degraded(String),
 }
 
-/// `None` for an object that has no notion of health.
-pub(super) fn of(kind: &Kind, object: &Value) -> Option<Health> {
+/// `None` for an object that has no notion of health. One that `has_ended` may clean up after itself.
+pub(super) fn of(kind: &Kind, object: &Value, has_ended: bool) -> Option<Health> {
     let (assess, is_observed): (fn(&Value) -> Health, bool) = match kind.pair() {
         ("apps", "Deployment") => (deployment, true),
         ("apps", "StatefulSet") => (stateful_set, true),
@@ -35,7 +35,7 @@ pub(super) fn of(kind: &Kind, object: &Value) -> Option<Health> {
         _ if condition(object, "Ready").is_some() => (ready, object["status"]["observedGeneration"].is_i64()),
         _ => return None,
     };
-    Some(if !object["metadata"]["deletionTimestamp"].is_null() {
+    Some(if !has_ended && !object["metadata"]["deletionTimestamp"].is_null() {
         Health::Progressing("it is being deleted".to_owned())
     } else if is_observed && count(object, "observedGeneration") < generation(object) {
         unobserved()

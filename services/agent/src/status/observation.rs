@@ -32,7 +32,8 @@ impl Observation {
         let mut conditions =
             vec![Condition::new(STATUS_FEEDBACK_SYNCED, errors.is_empty(), reason, errors.join("; "))];
         conditions.extend(rules.into_iter().flat_map(|rules| rules.evaluate(kind, object)));
-        Self { values, conditions, health: health::of(kind, object) }
+        let has_ended = conditions.iter().any(|it| it.r#type == COMPLETE && it.is_true());
+        Self { values, conditions, health: health::of(kind, object, has_ended) }
     }
 
     /// As much of an earlier observation as a report holds.

@@ -30,8 +30,6 @@ pub(crate) enum Applied {
     Yes,
     Failed(String),
     BadIgnoreFields(String),
-    /// The work is complete, and what was last said stands.
-    Skipped,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +58,10 @@ impl<'a> Previous<'a> {
         manifests.get(&identity(meta)).copied()
     }
 
+    pub(crate) fn is_applied(&self, generation: i64) -> bool {
+        self.status.conditions.current(APPLIED, generation).is_some_and(Condition::is_true)
+    }
+
     pub(crate) fn is_complete(&self) -> bool {
         self.status.conditions.is_true(COMPLETE)
     }
@@ -76,14 +78,9 @@ pub(crate) fn report(
     findings: Vec<Finding>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
-    let skipped = findings.iter().any(|finding| finding.applied == Applied::Skipped);
     let manifests = findings.into_iter().map(|it| manifest(previous.of(&it.meta), generation, it, now));
     let manifests: Vec<_> = manifests.collect();
-    let mut wanted: Vec<_> = summary::of(&manifests).into_iter().map(|it| it.observed(generation)).collect();
-    if skipped {
-        wanted.retain(|condition| condition.r#type != APPLIED);
-        wanted.extend(previous.status.conditions.get(APPLIED).cloned());
-    }
+    let wanted = summary::of(&manifests).into_iter().map(|it| it.observed(generation)).collect();
     ManifestWorkStatus {
         conditions: update(previous.status.conditions.clone(), wanted, now),
         resource_status: ResourceStatus { manifests },
@@ -126,15 +123,10 @@ fn manifest(
     let Observation { values, conditions: observed, health } = observation;
     let mut old = previous.map(|it| it.conditions.clone()).unwrap_or_default();
 
-    let failed = matches!(applied, Applied::Failed(_) | Applied::BadIgnoreFields(_));
-    let mut wanted: Vec<_> = match applied_condition(applied) {
-        Some(condition) => {
-            // The hub reads from this transition time when the generation arrived.
-            old.retain(|it| it.r#type != APPLIED || it.observed_generation == Some(generation));
-            vec![condition.observed(generation)]
-        }
-        None => old.get(APPLIED).cloned().into_iter().collect(),
-    };
+    let failed = applied != Applied::Yes;
+    let mut wanted = vec![applied_condition(applied).observed(generation)];
+    // The hub reads from this transition time when the generation arrived.
+    old.retain(|it| it.r#type != APPLIED || it.observed_generation == Some(generation));
     if previous.is_some_and(|it| it.status_feedback.values != values) {
         old.retain(|it| it.r#type != STATUS_FEEDBACK_SYNCED);
     }
@@ -153,15 +145,17 @@ fn manifest(
         );
         wanted.push(unknown.observed(generation));
     }
-    if presence == Presence::Absent && wanted.iter().any(|it| it.r#type == COMPLETE && it.is_true()) {
-        // It has cleaned up after itself, and how it ended stands.
-        let ending = old.iter().filter(|it| [PROGRESSING, DEGRADED].contains(&&*it.r#type));
-        wanted.extend(ending.map(|it| it.clone().observed(generation)));
-    }
-    let health = health.filter(|_| presence != Presence::Absent);
+    let is_gone = presence == Presence::Absent;
+    let has_ended = wanted.iter().any(|it| it.r#type == COMPLETE && it.is_true());
+    let health = health.filter(|_| has_ended || !is_gone);
     wanted.extend(
         health.into_iter().flat_map(|it| health_conditions(&meta, it)).map(|it| it.observed(generation)),
     );
+    if is_gone && has_ended {
+        // It has cleaned up after itself. If an earlier agent saw how it ended, that stands.
+        let ending = old.iter().filter(|it| [PROGRESSING, DEGRADED].contains(&&*it.r#type));
+        wanted.extend(ending.map(|it| it.clone().observed(generation)));
+    }
     wanted.push(available_condition(presence));
     wanted
         .extend(contest.map(|it| Condition::new(CONTESTED, true, "RepeatedDrift", format!("{meta}: {it}"))));
@@ -184,15 +178,14 @@ fn update(mut conditions: Conditions, wanted: Vec<Condition>, now: Timestamp) ->
     conditions
 }
 
-fn applied_condition(applied: Applied) -> Option<Condition> {
-    Some(match applied {
+fn applied_condition(applied: Applied) -> Condition {
+    match applied {
         Applied::Yes => Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied"),
         Applied::Failed(cause) => Condition::new(APPLIED, false, "AppliedManifestFailed", cause),
         Applied::BadIgnoreFields(cause) => {
             Condition::new(APPLIED, false, "AppliedManifestSSAIgnoreFieldError", cause)
         }
-        Applied::Skipped => return None,
-    })
+    }
 }
 
 fn available_condition(presence: Presence) -> Condition {

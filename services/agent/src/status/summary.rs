@@ -9,6 +9,10 @@ use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, ManifestStatus, PROGRESSI
 use super::CONTESTED;
 use super::rules::is_from_rule;
 
+/// Health has this reason too. Open Cluster Management's agent removes a work's condition only if it does, so
+/// any other would outlive a change of agent, and their hub waits for a stale `Degraded` for ever.
+const AGGREGATED: &str = "ConditionRulesAggregated";
+
 pub(super) fn of(manifests: &[ManifestStatus]) -> Vec<Condition> {
     let mut by_rules = BTreeMap::<&str, Vec<&Condition>>::new();
     for condition in manifests.iter().flat_map(|it| it.conditions.iter()).filter(|it| is_from_rule(it)) {
@@ -23,7 +27,7 @@ pub(super) fn of(manifests: &[ManifestStatus]) -> Vec<Condition> {
     let mut progressing = health(manifests, PROGRESSING, ruled.remove(PROGRESSING));
     // To a hub, Progressing False means success whatever Degraded says.
     if let Some(degraded) = degraded.as_ref().filter(|it| it.is_true() && !has_progress_rule) {
-        progressing = Some(Condition::new(PROGRESSING, true, "ResourceDegraded", &degraded.message));
+        progressing = Some(Condition::new(PROGRESSING, true, AGGREGATED, &degraded.message));
     }
     let contested = first_true(manifests, CONTESTED).filter(|_| !ruled.contains_key(CONTESTED));
     let own = [Some(applied(manifests)), Some(available(manifests)), progressing, degraded, contested];
@@ -73,7 +77,7 @@ fn of_rules(name: &str, all: &[&Condition]) -> Condition {
         [only] if !only.message.is_empty() => only.message.clone(),
         _ => format!("combined from {} manifests", all.len()),
     };
-    Condition::new(name, status.unwrap_or(Unknown), "ConditionRulesAggregated", message)
+    Condition::new(name, status.unwrap_or(Unknown), AGGREGATED, message)
 }
 
 /// An unhealthy object that has no rule counts, whatever the rules of the others say.
@@ -81,9 +85,10 @@ fn health(manifests: &[ManifestStatus], name: &str, ruled: Option<Condition>) ->
     let calm = || {
         let applies = manifests.iter().any(|it| it.conditions.get(name).is_some());
         let message = if name == DEGRADED { "no object is failing" } else { "every object is healthy" };
-        applies.then(|| Condition::new(name, false, "AsExpected", message))
+        applies.then(|| Condition::new(name, false, AGGREGATED, message))
     };
-    first_true(manifests, name).or(ruled).or_else(calm)
+    let unhealthy = first_true(manifests, name).map(|it| Condition { reason: AGGREGATED.to_owned(), ..it });
+    unhealthy.or(ruled).or_else(calm)
 }
 
 /// The first manifest's condition that is True and that no rule set.

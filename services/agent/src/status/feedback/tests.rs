@@ -18,13 +18,14 @@ fn read(kind: &str, rules: Value, status: &Value, raw_limit: Option<usize>) -> (
 #[test]
 fn four_kinds_have_a_well_known_status() {
     let status = json!({
-        "replicas": 3, "readyReplicas": 2, "availableReplicas": 1, "numberReady": 4, "desiredNumberScheduled": 5,
+        "replicas": 3, "readyReplicas": 2, "availableReplicas": 1,
+        "numberReady": 4, "desiredNumberScheduled": 5, "numberAvailable": 0,
         "succeeded": 6, "phase": "Running",
         "conditions": [{"type": "Complete", "status": "True"}, {"type": "Ready", "status": "False"}],
     });
     for (kind, expected) in [
         ("apps/v1 Deployment", "ReadyReplicas=2 Replicas=3 AvailableReplicas=1"),
-        ("apps/v1 DaemonSet", "NumberReady=4 DesiredNumberScheduled=5"),
+        ("apps/v1 DaemonSet", "NumberReady=4 DesiredNumberScheduled=5 NumberAvailable=0"),
         ("batch/v1 Job", r#"JobComplete="True" JobSucceeded=6"#),
         ("v1 Pod", r#"PodReady="False" PodPhase="Running""#),
         ("v1 Service", "a Service has no well-known status"),

@@ -7,7 +7,7 @@ fn check(kind: &str, spec: &Value, cases: &[(Value, &str)]) {
     for (status, expected) in cases {
         let mut object = json!({"metadata": {"generation": 2}, "spec": spec, "status": status});
         object["spec"]["replicas"] = 2.into();
-        let verdict = match of(&Kind::named(kind), &object) {
+        let verdict = match of(&Kind::named(kind), &object, false) {
             None => "none".to_owned(),
             Some(Health::Healthy) => "healthy".to_owned(),
             Some(Health::Progressing(cause)) => cause,
@@ -18,7 +18,8 @@ fn check(kind: &str, spec: &Value, cases: &[(Value, &str)]) {
 }
 
 fn rolled_out(changes: &Value) -> Value {
-    let mut status = json!({"observedGeneration": 2, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2, "availableReplicas": 2});
+    let mut status = json!({"observedGeneration": 2, "replicas": 2, "updatedReplicas": 2,
+                            "readyReplicas": 2, "availableReplicas": 2});
     json::entries(changes).for_each(|(key, value)| status[key] = value.clone());
     status
 }

@@ -2,6 +2,8 @@ use serde_json::json;
 use windrose_api::condition::ConditionStatus::{False, True, Unknown};
 
 use super::*;
+use crate::cluster::Kind;
+use crate::status::Rules;
 
 fn finding(name: &str) -> Finding {
     Finding {
@@ -113,6 +115,8 @@ fn health_counts_unless_a_rule_replaces_it_and_degraded_is_progressing() {
         let found =
             [PROGRESSING, DEGRADED].map(|name| status.conditions.current(name, 1).map(|it| it.status));
         assert_eq!(found, expected, "case {case}");
+        let mut health = [PROGRESSING, DEGRADED].into_iter().filter_map(|name| status.conditions.get(name));
+        assert!(health.all(is_from_rule), "case {case}: an agent of Open Cluster Management would leave it");
     }
 }
 
@@ -156,13 +160,33 @@ fn a_job_that_could_not_be_created_keeps_the_work_from_completing() {
 
 #[test]
 fn a_job_that_removes_itself_keeps_its_ending() {
-    for (health, progressing, degraded) in [
-        (Health::Healthy, "False AsExpected", "False AsExpected"),
-        (Health::Degraded("failed".to_owned()), "True ResourceDegraded", "True ResourceDegraded"),
-    ] {
+    for (health, expected) in [(Health::Healthy, False), (Health::Degraded("failed".to_owned()), True)] {
         let ended = first(vec![with_health(health, ruled(COMPLETE, True))]);
-        let gone = Finding { presence: Presence::Absent, applied: Applied::Skipped, ..ruled(COMPLETE, True) };
-        let conditions = after(&ended, 1, 2, vec![gone]).conditions;
-        assert_eq!([PROGRESSING, DEGRADED].map(|it| said(&conditions, it)), [progressing, degraded]);
+        let gone = Finding { presence: Presence::Absent, ..ruled(COMPLETE, True) };
+        let conditions = after(&ended, 2, 2, vec![gone]).conditions;
+        assert_eq!(
+            [PROGRESSING, DEGRADED].map(|it| conditions.current(it, 2).unwrap().status),
+            [expected; 2]
+        );
+    }
+}
+
+#[test]
+fn a_job_that_goes_the_moment_it_ends_is_no_longer_progressing() {
+    let rule = json!([{"type": "WellKnownConditions", "condition": "Complete"}]);
+    let (rules, kind) = (Rules::new(serde_json::from_value(rule).unwrap()), Kind::named("batch/v1 Job"));
+    let seen = |job, presence| {
+        let observation = Observation::new(&kind, &job, (None, None), Some(&rules));
+        vec![Finding { observation, presence, ..finding("job") }]
+    };
+    let running = first(seen(json!({}), Presence::Present));
+    for presence in [Presence::Present, Presence::Absent] {
+        for (ending, expected) in [("Complete", False), ("Failed", True)] {
+            let job = json!({"metadata": {"deletionTimestamp": Timestamp::UNIX_EPOCH},
+                             "status": {"conditions": [{"type": ending, "status": "True"}]}});
+            let conditions = after(&running, 1, 2, seen(job, presence.clone())).conditions;
+            let found = [PROGRESSING, DEGRADED].map(|name| conditions.get(name).unwrap().status);
+            assert_eq!(found, [expected; 2], "{ending}, {presence:?}");
+        }
     }
 }

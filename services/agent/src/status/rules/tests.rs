@@ -38,6 +38,17 @@ fn expressions_must_all_hold() {
 }
 
 #[test]
+fn the_rules_of_a_manifest_share_one_budget() {
+    let costly = json!({"type": "CEL", "condition": "Up", "celExpressions": ["object.text + 'y' != ''"]});
+    let rules = Rules::new(serde_json::from_value(json!(vec![costly; 50])).unwrap());
+    let found = rules.evaluate(&Kind::named("v1 Pod"), &json!({"text": "x".repeat(4_000_000)}));
+    assert_eq!(
+        [&found[9].reason, &found[49].reason],
+        ["ConditionRuleEvaluated", "ConditionRuleExpressionError"]
+    );
+}
+
+#[test]
 fn the_message_is_the_first_that_is_not_empty() {
     for (test, expression, message, expected) in [
         ("true", "result ? object.status.word : ''", "fixed", "computed"),
