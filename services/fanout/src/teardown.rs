@@ -75,7 +75,7 @@ impl Reconciler {
         if must_wait {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        self.forget_revisions(&set.uid).await?;
+        self.forget_revisions(&set.uid, !set.status.history.is_empty()).await?;
         self.cache.lock().ledgers.remove(key);
         let others = set.finalizers.iter().map(String::as_str).filter(|it| *it != REPLICA_SET_FINALIZER);
         self.set_finalizers(key, set, others.collect()).await
@@ -87,11 +87,11 @@ impl Reconciler {
     /// works back before their set.
     pub(crate) async fn sweep(&self, key: &Key) -> anyhow::Result<Next> {
         // A set whose finalizer was taken off by hand has had no teardown.
-        let known = self.cache.lock().ledgers.get(key).map(|it| it.set_uid().to_owned());
-        if let Some(uid) = known
+        let known = self.cache.lock().ledgers.get(key).map(|it| (it.set_uid().to_owned(), it.lacks_archive));
+        if let Some((uid, lacks_archive)) = known
             && self.sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
         {
-            self.forget_revisions(&uid).await?;
+            self.forget_revisions(&uid, !lacks_archive).await?;
         }
         self.cache.lock().ledgers.remove(key);
         let ours = |work: &Work| work.written_by.is_some() && !work.is_copy && !work.terminating;
@@ -111,12 +111,8 @@ impl Reconciler {
         Ok(Next::Idle)
     }
 
-    async fn forget_revisions(&self, set_uid: &str) -> anyhow::Result<()> {
-        match self.archive.prune(set_uid, &[]).await {
-            // With no right to them we have stored none, and that must not keep a set from going.
-            Err(kube::Error::Api(refusal)) if refusal.code == 403 => Ok(()),
-            outcome => outcome.context("deleting the revisions"),
-        }
+    async fn forget_revisions(&self, set_uid: &str, has_any: bool) -> anyhow::Result<()> {
+        excuse(self.archive.prune(set_uid, &[]).await, has_any).context("deleting the revisions")
     }
 
     fn cached_works(&self, set: &Key) -> Vec<(Key, Arc<Work>)> {
@@ -146,8 +142,30 @@ impl Reconciler {
     }
 }
 
+/// Having no right to revisions must not keep a set that has none from going. One that has some waits, since
+/// they may hold Secrets, and an API server that is starting refuses everyone for a moment.
+fn excuse(pruned: kube::Result<()>, has_revisions: bool) -> kube::Result<()> {
+    match pruned {
+        Err(kube::Error::Api(refusal)) if refusal.code == 403 && !has_revisions => Ok(()),
+        outcome => outcome,
+    }
+}
+
 /// The name and uid of each work that has not been told to go.
 fn undeleted(works: Vec<Named>) -> Vec<(Key, String)> {
     let works = works.into_iter().map(|work| work.metadata).filter(|meta| meta.deletion_timestamp.is_none());
     works.map(|meta| (Key::new(meta.namespace, meta.name), meta.uid)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_leaves_no_revision_behind() {
+        for (code, has_revisions, goes_on) in [(403, false, true), (403, true, false), (500, false, false)] {
+            let refusal = serde_json::from_value(serde_json::json!({"code": code})).unwrap();
+            assert_eq!(excuse(Err(kube::Error::Api(refusal)), has_revisions).is_ok(), goes_on, "{code}");
+        }
+    }
 }

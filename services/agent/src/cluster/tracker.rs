@@ -23,6 +23,8 @@ use crate::reconcile::Subject;
 const RECONNECT: Backoff = Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(15) };
 /// Rights are seldom granted, and polling covers the wait.
 const RETRY_FORBIDDEN: Duration = Duration::from_secs(60);
+/// An API server that is starting refuses everyone for a moment.
+const DOUBTED_REFUSALS: u32 = 5;
 /// The first listing only spares requests, so a slow one is not waited for.
 const FIRST_LISTING: Duration = Duration::from_secs(5);
 
@@ -122,7 +124,7 @@ impl Tracker {
 impl State {
     /// Starts over with a listing after each interruption. A resumed watch would not say that it works.
     async fn follow(self: Arc<Self>) {
-        let mut failures = 0;
+        let (mut failures, mut refusals) = (0, 0);
         loop {
             let started = Instant::now();
             let error = self.follow_until_interrupted().await;
@@ -133,7 +135,8 @@ impl State {
             }
             self.lose_link();
             let forbidden = matches!(error, Some(kube::Error::Api(status)) if status.is_forbidden());
-            tokio::time::sleep(if forbidden { RETRY_FORBIDDEN } else { RECONNECT.after(failures) }).await;
+            refusals = if forbidden { refusals + 1 } else { 0 };
+            tokio::time::sleep(pause(failures, refusals)).await;
         }
     }
 
@@ -294,6 +297,11 @@ impl Drop for Tracked {
     }
 }
 
+/// Before the next try at a watch that has failed, and been forbidden, so many times in a row.
+fn pause(failures: u32, refusals: u32) -> Duration {
+    if refusals > DOUBTED_REFUSALS { RETRY_FORBIDDEN } else { RECONNECT.after(failures) }
+}
+
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
@@ -311,5 +319,11 @@ mod tests {
         let [first, second] = ["a", "b"].map(|name| Target::new(Kind::named("v1 ConfigMap"), "shop", name));
         let _first = tracker.track(&first, false, &work).await;
         assert!(tracker.track(&second, false, &work).now_or_never().is_some());
+    }
+
+    #[test]
+    fn only_a_refusal_that_lasts_stops_a_watch_for_long() {
+        assert!(pause(1, 1) <= RECONNECT.first && pause(50, 1) <= RECONNECT.limit);
+        assert_eq!(pause(6, 6), RETRY_FORBIDDEN);
     }
 }
