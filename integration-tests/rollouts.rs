@@ -5,6 +5,7 @@
 
 mod history;
 mod holds;
+mod refusals;
 mod tailoring;
 
 use anyhow::ensure;
@@ -47,7 +48,8 @@ async fn a_progressive_rollout_advances_with_no_rule_and_is_counted() {
         rollout.report(number, HEALTHY).await;
     }
     rollout.says("True Complete").await;
-    let counts = json!({"desiredTotal": 3, "total": 3, "updated": 3, "applied": 3, "available": 3, "progressing": 0, "degraded": 0});
+    let counts = json!({"desiredTotal": 3, "total": 3, "updated": 3, "applied": 3, "available": 3,
+                        "progressing": 0, "degraded": 0});
     eventually(async || {
         let set = fleet.hub.get(&rollout.path).await?;
         ensure!(
@@ -141,7 +143,8 @@ async fn groups_go_one_after_another_and_a_misspelt_one_blocks() {
     place_canary(&fleet, 4, 2).await;
     let refs = |group| {
         let settings = json!({"mandatoryDecisionGroups": [{"groupName": group}]});
-        json!([{"name": "grouped", "rolloutStrategy": {"type": "ProgressivePerGroup", "progressivePerGroup": settings}}])
+        json!([{"name": "grouped", "rolloutStrategy": {"type": "ProgressivePerGroup",
+                                                       "progressivePerGroup": settings}}])
     };
     let rollout = fleet.roll_out("app", refs("canray")).await;
     rollout.says(r#"False Blocked: the mandatory decision group "canray" has no cluster"#).await;
@@ -206,18 +209,24 @@ async fn a_cluster_that_joins_a_paged_fleet_displaces_nobody() {
 }
 
 #[tokio::test]
-async fn a_work_from_another_controller_is_adopted_and_an_edit_is_undone() {
+async fn a_work_from_another_controller_is_adopted_its_duplicate_goes_and_an_edit_is_undone() {
     let fleet = fleet("adopt", 1).await;
     let labels = json!({"fleet": "adopt", "work.open-cluster-management.io/manifestworkreplicaset": "adopt.app",
                         "work.open-cluster-management.io/placementname": "all"});
     let spec = |value| json!({"workload": {"manifests": [config_map("app", value)]}});
     let work = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork",
                       "metadata": {"name": "appx7k2p", "labels": labels}, "spec": spec("0")});
-    let work = fleet
-        .hub
-        .create("/apis/work.open-cluster-management.io/v1/namespaces/adopt-1/manifestworks", work)
-        .await;
+    let works = "/apis/work.open-cluster-management.io/v1/namespaces/adopt-1/manifestworks";
+    let mut duplicate = work.clone();
+    duplicate["metadata"]["name"] = "appz9w4q".into();
+    let work = fleet.hub.create(works, work).await;
+    fleet.hub.create(works, duplicate).await;
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
+    rollout.reaches("1:v1 1:v0").await;
+    rollout.report(1, HEALTHY).await;
+    rollout.reaches("1:v1 1:v1").await;
+    let applied = fleet.hub.get(&rollout.work_path(1).await).await.unwrap()["status"].take();
+    fleet.hub.merge(&format!("{works}/appz9w4q/status"), json!({"status": applied})).await;
     rollout.reaches("1:v1").await;
 
     fleet.hub.merge(&rollout.work_path(1).await, json!({"spec": spec("9")})).await;
@@ -237,32 +246,36 @@ async fn a_work_that_claims_a_later_generation_stalls_nothing() {
 }
 
 #[tokio::test]
-async fn foreground_deletion_waits_for_the_works() {
+async fn only_foreground_deletion_waits_for_the_works() {
     let fleet = fleet("cascade", 1).await;
-    let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
-    fleet.hub.merge(&rollout.path, json!({"spec": {"cascadeDeletionPolicy": "Foreground"}})).await;
-    rollout.reaches("1:v1").await;
-    let work = rollout.work_path(1).await;
-    fleet.hub.merge(&work, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
-    fleet.hub.delete(&rollout.path).await;
-    eventually(async || {
-        ensure!(
-            fleet.hub.get(&work).await?["metadata"]["deletionTimestamp"].is_string(),
-            "the work is not going"
-        );
-        Ok(())
-    })
-    .await;
-    fleet.hub.get(&rollout.path).await.unwrap();
-    fleet.hub.merge(&work, json!({"metadata": {"finalizers": null}})).await;
-    eventually(async || fleet.hub.lacks(&rollout.path).await).await;
+    for policy in [None, Some("Foreground")] {
+        let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
+        rollout.reaches("1:v1").await;
+        let set = fleet.hub.merge(&rollout.path, json!({"spec": {"cascadeDeletionPolicy": policy}})).await;
+        assert_eq!(set["metadata"]["finalizers"][0], "work.open-cluster-management.io/manifest-work-cleanup");
+        let work = rollout.work_path(1).await;
+        fleet.hub.merge(&work, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
+        fleet.hub.delete(&rollout.path).await;
+        eventually(async || {
+            let is_going = fleet.hub.get(&work).await?["metadata"]["deletionTimestamp"].is_string();
+            ensure!(
+                is_going && fleet.hub.lacks(&rollout.path).await.is_ok() == policy.is_none(),
+                "{policy:?}"
+            );
+            Ok(())
+        })
+        .await;
+        fleet.hub.merge(&work, json!({"metadata": {"finalizers": null}})).await;
+        eventually(async || fleet.hub.lacks(&rollout.path).await).await;
+    }
 }
 
 #[tokio::test]
 async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
     let (fleet, outside) = (fleet("forged", 0).await, fleet("outside", 1).await);
     let api = "/apis/cluster.open-cluster-management.io/v1beta1/namespaces/forged";
-    let object = |kind, metadata| json!({"apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": kind, "metadata": metadata});
+    let version = "cluster.open-cluster-management.io/v1beta1";
+    let object = |kind, metadata| json!({"apiVersion": version, "kind": kind, "metadata": metadata});
     let disabled = json!({"cluster.open-cluster-management.io/experimental-scheduling-disable": "true"});
     let mut placement = object("Placement", json!({"name": "mine", "annotations": disabled}));
     placement["spec"] = json!({});

@@ -2,6 +2,8 @@
 
 mod deliver;
 mod remove;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -1,7 +1,9 @@
 //! Which works go: those of clusters that have left, and duplicates.
 
+use std::sync::Arc;
+
 use windrose_api::work::rollout_reason::{PAUSED, WAITING};
-use windrose_fleet::Soundness;
+use windrose_fleet::{Soundness, Work};
 use windrose_rollout::{Departures, Removals};
 
 use super::deliver::Turns;
@@ -27,15 +29,15 @@ impl Pass<'_> {
         }
         for (site, turn) in self.sites.iter().zip(turns) {
             for (key, work) in site.works.iter().filter(|(_, work)| !work.terminating) {
-                let is_kept = site.kept.is_some_and(|(_, kept)| std::sync::Arc::ptr_eq(kept, work));
+                let is_kept = site.kept.is_some_and(|(_, kept)| Arc::ptr_eq(kept, work));
                 let change = match site.pacer.map(|(position, _)| &set.placements[position].label) {
                     None if leaving.contains(site.name) => Write::Delete { old: work.clone() },
                     Some(label) if is_kept && turn.is_none() && *label != work.placement => {
                         Write::Relabel { placement: label.clone(), old: work.clone() }
                     }
-                    // The objects outlive a duplicate only once the kept work owns them too.
-                    Some(_) if !is_kept && site.current.is_some_and(|kept| kept.flags.applied) => {
-                        Write::Delete { old: work.clone() }
+                    Some(label) if !is_kept => {
+                        let Some(change) = retire(work, site, label) else { continue };
+                        change
                     }
                     _ => continue,
                 };
@@ -43,6 +45,19 @@ impl Pass<'_> {
             }
         }
     }
+}
+
+/// The next step towards deleting a duplicate without its objects.
+///
+/// The kept work must have been applied, so that it owns them too. But it owns none that the template
+/// orphans, so the duplicate must also have been told of the template, or it would take those along.
+fn retire(duplicate: &Arc<Work>, site: &Site<'_>, placement: &Arc<str>) -> Option<Write> {
+    let kept = site.current.filter(|kept| kept.flags.applied && !duplicate.is_released)?;
+    let old = duplicate.clone();
+    if old.content != kept.content {
+        return Some(Write::Update { placement: placement.clone(), started: kept.started, old });
+    }
+    (old.generation == 1 || old.flags.applied).then_some(Write::Delete { old })
 }
 
 /// What `spec.failover` makes of the clusters that have left.

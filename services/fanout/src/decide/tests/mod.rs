@@ -1,0 +1,97 @@
+//! Single decisions about the replica set `shop/web`. Whole histories are the simulation's.
+
+mod duplicates;
+mod placements;
+mod writes;
+
+use serde_json::{Value, json};
+use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
+use windrose_fleet::{ReplicaSet, Selection, Targets};
+use windrose_rollout::Group;
+
+use super::*;
+
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+fn parse<T: serde::de::DeserializeOwned>(object: &Value) -> Arc<T> {
+    Arc::new(serde_json::from_str(&object.to_string()).unwrap())
+}
+
+fn template(version: &str) -> Value {
+    json!({"workload": {"manifests": [{"version": version}]}})
+}
+
+/// From text like `east/web new applied`: the cluster and the name, then words for what it is like.
+///
+/// It has the template `old` unless it is `new`, and the placement label `all`.
+fn work(text: &str) -> Value {
+    let (key, traits) = text.split_once(' ').unwrap_or((text, ""));
+    let ((cluster, name), is) = (key.split_once('/').unwrap(), |word| traits.split(' ').any(|it| it == word));
+    let generation = 1 + i64::from(is("edited"));
+    let report = |name| {
+        json!({"type": name, "status": if is("failed") { "False" } else { "True" }, "reason": "Why",
+               "message": "", "lastTransitionTime": NOW,
+               "observedGeneration": if is("stale") { 1 } else { generation }})
+    };
+    let conditions = ["Applied", "Available"].map(report);
+    let annotations =
+        if is("released") { json!({ownership::RELEASED_ANNOTATION: "true"}) } else { json!({}) };
+    json!({
+        "metadata": {
+            "namespace": cluster, "name": name, "uid": key, "resourceVersion": "1", "generation": generation,
+            "creationTimestamp": NOW, "deletionTimestamp": is("terminating").then_some(NOW),
+            "labels": {REPLICA_SET_LABEL: "shop.web", WORK_PLACEMENT_LABEL: "all"},
+            "annotations": annotations,
+        },
+        "spec": template(if is("new") { "new" } else { "old" }),
+        "status": (is("applied") || is("failed")).then(|| json!({"conditions": conditions})),
+    })
+}
+
+fn selection(clusters: &str, soundness: Soundness) -> Arc<Selection> {
+    let members = clusters.split_whitespace().map(|it| (it.into(), Group { index: 0, name: "".into() }));
+    Arc::new(Selection::of(members.collect(), soundness, NOW))
+}
+
+/// The set has the template `new`, and each placement comes with the clusters that it selects.
+fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
+    let refs: Vec<_> = placements.iter().map(|(it, _)| it).collect();
+    let set: Arc<ReplicaSet> = parse(&json!({
+        "metadata": {"uid": "set", "generation": 1, "labels": {"team": "web"}},
+        "spec": {"manifestWorkTemplate": template("new"), "placementRefs": refs},
+    }));
+    let (key, source) = (Key::new("shop", "web"), (set.revision.clone(), set.content.clone().unwrap()));
+    let keyed = |work: Value| (Key::of(&parse(&work["metadata"])), parse(&work));
+    let verified = |(_, clusters): &(Value, &str)| selection(clusters, Soundness::Verified(String::new()));
+    Snapshot {
+        serving: Serving::new(&key, source, &Vec::new(), None).map(Arc::new),
+        targets: Targets(placements.iter().map(verified).collect()),
+        works: works.iter().copied().map(work).map(keyed).collect(),
+        delivery: DeliveryMode::ManifestWorks,
+        archived: None,
+        prerequisites: Vec::new(),
+        cycle: None,
+        key,
+        set,
+    }
+}
+
+/// With the one placement `all`.
+fn selecting(clusters: &str, works: &[&str]) -> Snapshot {
+    snapshot(&[(json!({"name": "all"}), clusters)], works)
+}
+
+fn decision(snapshot: &Snapshot) -> Decision {
+    decide(snapshot, &Ledger::default(), |_| true, NOW)
+}
+
+/// Like `create east for all, delete west/web`.
+fn writes(snapshot: &Snapshot) -> String {
+    let describe = |Action { work, change }: &Action| match change {
+        Write::Create { placement, .. } => format!("create {} for {placement}", work.namespace),
+        Write::Update { .. } => format!("update {work}"),
+        Write::Relabel { placement, .. } => format!("relabel {work} for {placement}"),
+        Write::Delete { old } => format!("delete {}", old.uid),
+    };
+    decision(snapshot).actions.iter().map(describe).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,70 @@
+//! What a set makes of its placements.
+
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED};
+
+use super::*;
+
+fn one_by_one(name: &str) -> Value {
+    json!({"name": name, "rolloutStrategy": {"type": "Progressive", "progressive": {"maxConcurrency": 1}}})
+}
+
+#[test]
+fn each_placement_has_its_own_pace_and_a_shared_cluster_follows_the_first() {
+    let placements = [(one_by_one("slow"), "a b"), (json!({"name": "fast"}), "b c d")];
+    assert_eq!(
+        writes(&snapshot(&placements, &[])),
+        "create a for slow, create c for fast, create d for fast"
+    );
+}
+
+#[test]
+fn removals_are_not_paced_and_take_outdated_works_too() {
+    let works = ["a/web new", "b/web", "c/web new applied"];
+    assert_eq!(writes(&snapshot(&[(one_by_one("all"), "a")], &works)), "delete b/web, delete c/web");
+}
+
+#[test]
+fn a_work_of_a_placement_that_is_no_longer_listed_stays_only_if_its_cluster_is_selected() {
+    let snapshot = snapshot(&[(json!({"name": "other"}), "a")], &["a/web new applied", "b/web new applied"]);
+    assert_eq!(writes(&snapshot), "relabel a/web for other, delete b/web");
+}
+
+#[test]
+fn decisions_with_no_digest_remove_nothing_until_they_have_stood_still() {
+    let mut snapshot = selecting("", &["a/web new applied"]);
+    snapshot.targets.0[0] = selection("", Soundness::Plausible);
+    let early = decision(&snapshot);
+    assert_eq!((early.actions.len(), early.recheck), (0, Some(NOW + QUIET_PERIOD)));
+    assert_eq!(decide(&snapshot, &Ledger::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
+}
+
+#[test]
+fn the_conditions_say_what_is_wrong_with_a_placement() {
+    let (sound, broken) = (|| Soundness::Verified(String::new()), Soundness::Misconfigured(String::new()));
+    for (clusters, soundness, verified, rolled_out) in [
+        ("a", sound(), "True AsExpected", "True Complete"),
+        ("a b", sound(), "True AsExpected", "False Progressing"),
+        ("", sound(), "False PlacementDecisionEmpty", "False Blocked"),
+        ("", Soundness::Missing, "False PlacementDecisionNotFound", "False Blocked"),
+        ("", broken, "False PlacementMisconfigured", "False Blocked"),
+        ("", Soundness::Unsettled, "Unknown PlacementDecisionPending", "False Progressing"),
+    ] {
+        let mut snapshot = selecting("", &["a/web new applied"]);
+        snapshot.targets.0[0] = selection(clusters, soundness);
+        let Decision { status, actions, .. } =
+            decide(&snapshot, &Ledger::default(), |_| true, NOW + QUIET_PERIOD);
+        let said =
+            |name| status.conditions.get(name).map(|it| format!("{:?} {}", it.status, it.reason)).unwrap();
+        assert_eq!([PLACEMENT_VERIFIED, PLACEMENT_ROLLED_OUT].map(said), [verified, rolled_out]);
+        assert!(snapshot.targets.0[0].is_sound() || actions.is_empty(), "{actions:?}");
+    }
+}
+
+#[test]
+fn an_invalid_strategy_blocks_the_set_and_says_nothing_against_the_placement() {
+    let mut placement = one_by_one("all");
+    placement["rolloutStrategy"]["progressive"]["maxConcurrency"] = (-1).into();
+    let Decision { status, actions, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));
+    assert_eq!(status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason, "Blocked");
+    assert!(status.conditions.get(PLACEMENT_VERIFIED).is_none() && actions.is_empty());
+}
