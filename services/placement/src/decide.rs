@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, membership_digest};
@@ -17,6 +17,9 @@ use crate::verdict;
 
 /// Of the note of a ScoreUpdate event.
 const MAX_NOTE_BYTES: usize = 1000;
+/// A placement is not woken by the decisions of others, which could chase each other for ever.
+/// Balance catches up with them this often. It takes no request unless something changes.
+const RESYNC: SignedDuration = SignedDuration::from_mins(10);
 
 #[derive(Debug)]
 pub(crate) struct Decision {
@@ -45,6 +48,11 @@ pub(crate) fn decide(
 }
 
 impl Decision {
+    /// When to look again if nothing that the placement reads changes.
+    pub(crate) fn next_pass(&self, now: Timestamp) -> Timestamp {
+        self.recheck.min(now.checked_add(RESYNC).unwrap_or(Timestamp::MAX))
+    }
+
     /// Leaves the pages, and what the status says of them, as they are.
     fn misconfigured(snapshot: &Snapshot, invalid: &Invalid) -> Self {
         let mut status = status_after(snapshot, Err(invalid));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use foldhash::HashSet;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -23,10 +23,6 @@ use crate::screen::{Screening, Snapshot};
 use crate::subject::Subject;
 use crate::writer::Writer;
 use crate::{spans, verdict};
-
-/// A placement is not woken by the decisions of others, which could chase each other for ever.
-/// Balance catches up with them this often. It takes no request unless something changes.
-const RESYNC: SignedDuration = SignedDuration::from_mins(10);
 
 pub(crate) struct Reconciler {
     cache: Arc<Mutex<Cache>>,
@@ -75,7 +71,7 @@ impl Reconciler {
                 None => return Ok(Next::WHEN_CAUGHT_UP),
             }
         };
-        let recheck = decision.recheck.min(snapshot.now.checked_add(RESYNC)?);
+        let recheck = decision.next_pass(snapshot.now);
         let pages = Some(pages.into_iter().map(|(name, page)| (name, page.version.clone())).collect());
         let version_before = subject.version.clone();
         let pass = LastPass { version_before, version_after, pages, ended: Timestamp::now(), recheck };

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use windrose_api::cluster::GroupStrategy;
 
 use super::Invalid;
-use super::predicate::Selector;
+use super::selector::Selector;
 use crate::cluster::Cluster;
 
 const STAGE: &str = "DecisionStrategy";
@@ -40,7 +40,7 @@ impl Grouping {
             IntOrString::Int(count) => count.try_into().ok().map(Size::Count),
             IntOrString::String(text) => match text.strip_suffix('%') {
                 Some(percent) => percent.parse().ok().filter(|it| (1..=100).contains(it)).map(Size::Percent),
-                None => text.parse().ok().map(Size::Count),
+                None => text.parse().ok().filter(|it| *it > 0).map(Size::Count),
             },
         };
         let no_size = || {

@@ -2,7 +2,9 @@
 
 mod groups;
 mod predicate;
+mod predicates;
 mod prioritizer;
+mod selector;
 mod spread;
 mod toleration;
 
@@ -14,7 +16,7 @@ use serde_json::Value;
 use windrose_api::cluster::{PlacementSpec, SortBy};
 
 pub(crate) use self::groups::Grouping;
-pub(crate) use self::predicate::{CelMemo, Predicates};
+pub(crate) use self::predicates::{CelMemo, Predicates};
 pub(crate) use self::prioritizer::{Prioritizer, Source};
 pub(crate) use self::spread::Spread;
 pub(crate) use self::toleration::Tolerations;

@@ -64,7 +64,8 @@ fn each_alternative_has_its_say() {
     let alternatives = [claim, cel("false"), cel("managedCluster.metadata.lables.env == 'prod'")];
     let spec = json!({"predicates": alternatives.map(|it| json!({"requiredClusterSelector": it}))});
     let reason = reasons(&hub([cluster("a")]), &spec).remove(0);
-    let expected = "a Unmatched: predicates[0]: claim gpu is missing; predicates[1]: celExpressions[0] is false; \
+    let expected = "a Unmatched: predicates[0]: claim gpu is missing; \
+                    predicates[1]: celExpressions[0] is false; \
                     predicates[2]: celExpressions[0]: evaluation failed";
     assert!(reason.starts_with(expected) && reason.contains("lables"), "{reason}");
 }

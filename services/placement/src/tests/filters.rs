@@ -60,7 +60,8 @@ fn predicates_are_alternatives_whose_parts_must_all_hold() {
     model.score("c", "usage", 10, None);
     let region = json!({"matchExpressions": [{"key": "region", "operator": "In", "values": ["us east"]}]});
     let either = [labelled("env", "dev"), cel("managedCluster.metadata.name == 'd'")];
-    let gpus = "managedCluster.status.clusterClaims.exists(c, c.name == 'limits' && c.value.parseJSON().gpus == 2.0)";
+    let gpus = "managedCluster.status.clusterClaims.exists(c, c.name == 'limits' && \
+                c.value.parseJSON().gpus == 2.0)";
     for (spec, expected) in [
         (json!({"predicates": []}), "a b c d"),
         (json!({"predicates": [{}]}), "a b c d"),
@@ -106,6 +107,24 @@ fn cel_that_costs_too_much_over_the_fleet_keeps_the_last_decisions() {
     assert_eq!(model.place("app", requiring(&cel(&costly))), "c000");
     assert!(model.misconfiguration("app").unwrap().contains("over all clusters"));
     assert_eq!(model.again("app"), "c000", "remembered verdicts cost as much");
+}
+
+#[test]
+fn each_predicate_has_a_budget_for_each_cluster() {
+    let text = |name, size| with(cluster(name), "metadata.annotations.text", "x".repeat(size).into());
+    let costly = "managedCluster.metadata.annotations.text + 'y' != ''";
+    let selector = |count| json!({"celSelector": {"celExpressions": vec![costly; count]}});
+    let predicate = |&count: &usize| json!({"requiredClusterSelector": selector(count)});
+    for (counts, expected) in [(&[50][..], "b"), (&[50, 10], "a b")] {
+        let spec = json!({"predicates": counts.iter().map(predicate).collect::<Value>()});
+        assert_eq!(hub([text("a", 4_000_000), text("b", 1)]).place("app", spec), expected);
+    }
+}
+
+#[test]
+fn health_counts_only_through_taints() {
+    let down = json!([{"type": "ManagedClusterConditionAvailable", "status": "False"}]);
+    assert_eq!(hub([with(cluster("a"), "status.conditions", down)]).place("app", json!({})), "a");
 }
 
 fn tainted(name: &str, effect: &str) -> Value {
@@ -194,6 +213,7 @@ fn a_misconfigured_placement_names_the_field_and_keeps_its_decisions() {
             "decisionGroups[0].groupClusterSelector.labelSelector",
         ),
         (grouping(json!({"clustersPerDecisionGroup": "half"})), "must be a count or a percentage"),
+        (grouping(json!({"clustersPerDecisionGroup": "0"})), "must be a count or a percentage"),
         (json!({"predicates": vec![json!({}); 1001]}), "spec.predicates: must have at most 1000 items"),
         (json!({"tolerations": vec![json!({"key": "a"}); 1001]}), "spec.tolerations: must have at most"),
         (

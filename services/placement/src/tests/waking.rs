@@ -59,6 +59,16 @@ fn a_placement_wakes_for_what_it_reads() {
 }
 
 #[test]
+fn a_pass_follows_within_ten_minutes_or_when_a_score_expires() {
+    for (valid_until, expected) in [(None, 600), (Some(3600), 600), (Some(60), 60)] {
+        let mut model = hub([cluster("a")]);
+        model.score("a", "usage", 1, valid_until);
+        model.put_placement("app", by_usage()).unwrap();
+        assert_eq!(model.decide("app").unwrap().next_pass(at(0)), at(expected));
+    }
+}
+
+#[test]
 fn echoes_start_no_pass_and_a_cache_that_is_behind_is_not_trusted() {
     let mut model = hub([cluster("a")]);
     model.place("app", json!({}));

@@ -1,0 +1,169 @@
+//! A placement's predicates over the whole fleet: what they cost, and which may hold a typo.
+
+use std::cell::OnceCell;
+
+use foldhash::HashMap;
+use windrose_api::cluster as api;
+use windrose_expr::Error;
+use windrose_expr::cel::Program;
+
+use super::Invalid;
+use super::predicate::{Predicate, STAGE, Stop, field_of};
+use crate::cluster::Cluster;
+
+/// For one placement over the whole fleet. The limit for one cluster alone would let a placement
+/// hold a thread for hours.
+const MAX_FLEET_COST: usize = 100_000_000;
+/// For one cluster. An explanation repeats them for up to a thousand.
+const MAX_OBJECTION_BYTES: usize = 1000;
+
+/// Alternatives: a cluster passes if any one holds, or if there are none.
+#[derive(Debug)]
+pub(crate) struct Predicates(Vec<Predicate>);
+
+/// The CEL verdicts of a placement's last pass, so that the next evaluates only the clusters that changed.
+#[derive(Debug, Default)]
+pub(crate) struct CelMemo {
+    /// By the revision of a cluster, which no other cluster has.
+    earlier: HashMap<u64, CelVerdict>,
+    latest: HashMap<u64, CelVerdict>,
+    /// Of `latest`. Remembered verdicts count, so the outcome does not depend on what is remembered.
+    cost: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct CelVerdict {
+    passes: bool,
+    cost: usize,
+}
+
+/// How one expression has fared over the candidates.
+#[derive(Clone, Default)]
+struct Record<'a> {
+    was_true: bool,
+    was_false: bool,
+    failure: Option<(&'a str, Error)>,
+    fails_a_leaver: bool,
+}
+
+impl CelMemo {
+    pub(crate) fn begin_pass(&mut self) {
+        std::mem::swap(&mut self.earlier, &mut self.latest);
+        self.latest.clear();
+        self.cost = 0;
+    }
+}
+
+impl Predicates {
+    pub(super) fn compile(predicates: Vec<api::Predicate>) -> Result<Self, Invalid> {
+        let compiled = predicates.into_iter().enumerate().map(|(index, it)| Predicate::compile(index, it));
+        compiled.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(crate) fn uses_cel(&self) -> bool {
+        self.expressions().next().is_some()
+    }
+
+    /// Whether the cluster passes, CEL aside.
+    pub(super) fn may_pass(&self, cluster: &Cluster) -> bool {
+        self.0.is_empty() || self.0.iter().any(|predicate| predicate.selector.check(cluster).is_ok())
+    }
+
+    pub(crate) fn passes(&self, cluster: &Cluster, memo: &mut CelMemo) -> Result<bool, Invalid> {
+        let may_pass = self.may_pass(cluster);
+        if !may_pass || !self.uses_cel() {
+            return Ok(may_pass);
+        }
+        let verdict = memo.earlier.get(&cluster.revision).copied().unwrap_or_else(|| {
+            let (input, mut cost) = (OnceCell::new(), 0);
+            let passes =
+                self.0.iter().any(|it| cost > MAX_FLEET_COST || it.check(cluster, &input, &mut cost).is_ok());
+            CelVerdict { passes, cost }
+        });
+        memo.latest.insert(cluster.revision, verdict);
+        memo.cost += verdict.cost;
+        check_cost(memo.cost)?;
+        Ok(verdict.passes)
+    }
+
+    /// Looks for an expression that may hold a typo, which shows only when it runs. Such a one is true
+    /// for no cluster, and fails on a cluster that would leave or on all that it is tried on.
+    ///
+    /// Each candidate comes with whether it is decided and no longer passes.
+    pub(crate) fn check_expressions<'a>(
+        &self,
+        candidates: impl Iterator<Item = (&'a Cluster, bool)>,
+    ) -> Result<(), Invalid> {
+        let mut records: Vec<_> =
+            self.0.iter().map(|it| vec![Record::default(); it.expressions.len()]).collect();
+        let mut cost = 0;
+        for (cluster, is_leaving) in candidates {
+            let input = OnceCell::new();
+            for (predicate, records) in self.0.iter().zip(&mut records) {
+                if records.iter().all(|it| it.was_true) || predicate.selector.check(cluster).is_err() {
+                    continue;
+                }
+                let stop = predicate.evaluate(cluster, &input, &mut cost).err();
+                check_cost(cost)?;
+                let held = stop.as_ref().map_or(records.len(), |stop| stop.index);
+                records[..held].iter_mut().for_each(|it| it.was_true = true);
+                let Some(Stop { index, error }) = stop else { continue };
+                let record = &mut records[index];
+                match error {
+                    None => record.was_false = true,
+                    Some(error) if record.failure.is_none() || is_leaving && !record.fails_a_leaver => {
+                        (record.failure, record.fails_a_leaver) = (Some((&*cluster.name, error)), is_leaving);
+                    }
+                    Some(_) => {}
+                }
+            }
+        }
+        for (predicate, records) in records.iter().enumerate() {
+            for (index, Record { was_true, was_false, failure, fails_a_leaver }) in records.iter().enumerate()
+            {
+                if let Some((cluster, error)) = failure
+                    && !was_true
+                    && (*fails_a_leaver || !was_false)
+                {
+                    let field = format!("{}.celSelector.celExpressions[{index}]", field_of(predicate));
+                    let problem = format!("is true for no cluster, and on {cluster}: {error}");
+                    return Err(Invalid::new(STAGE, field, problem));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// For a cluster that does not pass, what each alternative holds against it.
+    pub(crate) fn objections(&self, cluster: &Cluster) -> String {
+        let (input, mut text) = (OnceCell::new(), String::new());
+        for (index, predicate) in self.0.iter().enumerate() {
+            let Err(why) = predicate.check(cluster, &input, &mut 0) else { continue };
+            let separator = if text.is_empty() { "" } else { "; " };
+            text += &if self.0.len() == 1 { why } else { format!("{separator}predicates[{index}]: {why}") };
+            if text.len() > MAX_OBJECTION_BYTES {
+                return format!("{}...", &text[..text.floor_char_boundary(MAX_OBJECTION_BYTES)]);
+            }
+        }
+        text
+    }
+
+    /// Whether CEL can tell the two apart.
+    pub(super) fn notices(&self, old: &Cluster, new: &Cluster) -> bool {
+        self.uses_cel()
+            && (old.document != new.document
+                || self.expressions().any(Program::uses_scores) && old.scores != new.scores)
+    }
+
+    fn expressions(&self) -> impl Iterator<Item = &Program> {
+        self.0.iter().flat_map(|predicate| &predicate.expressions)
+    }
+}
+
+fn check_cost(cost: usize) -> Result<(), Invalid> {
+    if cost > MAX_FLEET_COST {
+        let problem = format!("the CEL expressions cost more than {MAX_FLEET_COST} over all clusters");
+        return Err(Invalid::new(STAGE, "spec.predicates", problem));
+    }
+    Ok(())
+}

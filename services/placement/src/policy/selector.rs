@@ -1,0 +1,46 @@
+//! Tests on a cluster's labels and claims.
+
+use std::fmt;
+
+use windrose_api::cluster::ClaimSelector;
+use windrose_api::selector::{LabelSelector, Matcher, Mismatch};
+
+use super::Invalid;
+use crate::cluster::Cluster;
+
+/// All its tests must hold.
+#[derive(Debug)]
+pub(super) struct Selector {
+    labels: Matcher,
+    claims: Matcher,
+}
+
+/// Reads like "label canary is missing".
+pub(super) struct Miss<'a>(&'static str, Mismatch<'a>);
+
+impl fmt::Display for Miss<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.0, self.1)
+    }
+}
+
+impl Selector {
+    pub(super) fn compile(
+        stage: &'static str,
+        field: &str,
+        labels: Option<LabelSelector>,
+        claims: Option<ClaimSelector>,
+    ) -> Result<Self, Invalid> {
+        let invalid = |part, problem| Invalid::new(stage, format!("{field}.{part}"), problem);
+        Ok(Self {
+            labels: labels.unwrap_or_default().compile().map_err(|why| invalid("labelSelector", why))?,
+            claims: Matcher::new(&claims.unwrap_or_default().match_expressions)
+                .map_err(|why| invalid("claimSelector", why))?,
+        })
+    }
+
+    pub(super) fn check<'a>(&'a self, cluster: &'a Cluster) -> Result<(), Miss<'a>> {
+        self.labels.check(|key| cluster.labels.get(key)).map_err(|why| Miss("label", why))?;
+        self.claims.check(|key| cluster.claims.get(key)).map_err(|why| Miss("claim", why))
+    }
+}
