@@ -43,15 +43,18 @@ async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     let finalizer = "cluster.open-cluster-management.io/applied-manifest-work-cleanup";
     assert_eq!(record["metadata"]["finalizers"], json!([finalizer]));
     let listed = [case.cluster.get(&a).await, case.cluster.get(&b).await].map(|live| {
-        json!({"version": "v1", "resource": "configmaps", "namespace": case.name, "name": live["metadata"]["name"], "uid": uid(&live)})
+        json!({"version": "v1", "resource": "configmaps", "namespace": case.name,
+               "name": live["metadata"]["name"], "uid": uid(&live)})
     });
     assert_eq!(record["status"]["appliedResources"], json!(listed));
 
     case.cluster.merge(record, json!({"spec": {"agentID": "wrong"}})).await;
     case.cluster.until(record, |it| it["spec"] == record["spec"]).await;
 
+    case.hub.merge(&work.object, json!({"metadata": {"labels": {"later": "1"}}})).await;
     work.apply(&[&case.map("a", "2")]).await;
     assert_eq!([case.value("a").await, case.value("b").await], ["2", ""]);
+    assert_eq!(case.cluster.get(record).await["metadata"]["labels"]["later"], Value::Null);
     work.remove().await;
     assert_eq!((case.value("a").await, case.records().await), (String::new(), Vec::new()));
 }
@@ -183,6 +186,9 @@ async fn only_kinds_that_hold_nothing_else_are_recreated(driver: Driver) {
         (&secret, json!({"type": "example.com/other"}), true),
         (&sealed, json!({"stringData": {"key": "other"}}), true),
         (&class, json!({"parameters": {"fast": "yes"}}), true),
+        (&class, json!({"provisioner": "example.com/b"}), true),
+        (&class, json!({"reclaimPolicy": "Retain"}), true),
+        (&class, json!({"volumeBindingMode": "WaitForFirstConsumer"}), true),
         (&csi, json!({"spec": {"attachRequired": false}}), true),
         (&binding, json!({"roleRef": {"name": "edit"}}), false),
         // The new Secret would be refused, so the old one stays.
@@ -223,13 +229,23 @@ async fn read_only_reports_and_never_writes(driver: Driver) {
         let _agent = case.agent(&[flag]).await;
         let named = case.object("v1", "ConfigMap", "a", json!({}));
         let rules = json!([{"type": "JSONPaths", "jsonPaths": [{"name": "value", "path": ".data.value"}]}]);
-        let settings = json!({"updateStrategy": {"type": "ReadOnly"}, "feedbackRules": rules});
+        let filled = json!([{"type": "CEL", "condition": "Filled", "celExpressions": ["has(object.data)"]}]);
+        let settings =
+            json!({"updateStrategy": {"type": "ReadOnly"}, "feedbackRules": rules, "conditionRules": filled});
         let work = case.applied(&[&named], configured(&[&named], &settings)).await;
         work.until("Available", "False ResourcesNotAvailable").await;
         let created = case.cluster.create(&case.map("a", "theirs")).await;
         work.until_it(|it| feedback(it, 0)[0]["fieldValue"]["string"] == "theirs").await;
         work.remove().await;
         assert_eq!(case.cluster.get(&named).await, created);
+        if name == "read-watched" {
+            let work = case.applied(&[&named], configured(&[&named], &settings)).await;
+            let before = work.until("Filled", "True").await;
+            case.cluster.delete(&named).await;
+            let after = work.until("Available", "False").await;
+            assert_eq!(feedback(&after, 0), feedback(&before, 0), "what is gone keeps its values");
+            assert_eq!(condition(&after, "Filled"), condition(&before, "Filled"));
+        }
     }
 }
 

@@ -181,7 +181,8 @@ impl Case {
 
     pub(crate) fn deployment(&self, name: &str) -> Value {
         let labels = json!({"app": name});
-        let spec = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}});
+        let spec = json!({"replicas": 2, "selector": {"matchLabels": labels},
+                          "template": {"metadata": {"labels": labels}}});
         with(&self.object("apps/v1", "Deployment", name, json!({"spec": spec})), image("app:1"))
     }
 

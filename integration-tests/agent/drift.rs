@@ -117,7 +117,8 @@ async fn without_the_right_to_watch_the_interval_is_used(driver: Driver) {
     let account = case.world.cluster.service_account(case.name, "agent").await.unwrap();
     let rules = json!([
         {"apiGroups": ["work.open-cluster-management.io"], "resources": ["*"], "verbs": ["*"]},
-        {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "update", "patch", "delete"]},
+        {"apiGroups": [""], "resources": ["configmaps"],
+         "verbs": ["get", "create", "update", "patch", "delete"]},
     ]);
     case.world.cluster.apply(cluster_grant(case.name, (case.name, "agent"), &rules)).await.unwrap();
     let launch = case.launch(&case.route(), account.kubeconfig());

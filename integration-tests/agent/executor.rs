@@ -23,7 +23,8 @@ fn executor(case: &Case) -> Value {
 
 /// Lets the executor use these verbs on ConfigMaps and Roles, and waits until the server knows.
 async fn allow(case: &Case, verbs: &[&str]) {
-    let rules = json!([{"apiGroups": ["", "rbac.authorization.k8s.io"], "resources": ["configmaps", "roles"], "verbs": verbs}]);
+    let rules = json!([{"apiGroups": ["", "rbac.authorization.k8s.io"], "resources": ["configmaps", "roles"],
+                        "verbs": verbs}]);
     let group = format!("system:serviceaccounts:{}", case.name);
     let binding = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "executor"},

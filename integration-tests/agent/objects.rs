@@ -66,7 +66,8 @@ fn plural(object: &Value) -> String {
 pub(crate) fn id(object: &Value) -> Value {
     let group = object["apiVersion"].as_str().unwrap().split_once('/').map_or("", |(group, _)| group);
     let namespace = object["metadata"]["namespace"].as_str().unwrap_or_default();
-    json!({"group": group, "resource": plural(object), "namespace": namespace, "name": object["metadata"]["name"]})
+    json!({"group": group, "resource": plural(object), "namespace": namespace,
+           "name": object["metadata"]["name"]})
 }
 
 /// The part of a work's spec that gives each object these settings.
@@ -101,7 +102,8 @@ pub(crate) fn global(api_version: &str, kind: &str, name: &str, body: Value) -> 
 pub(crate) fn widget_definition(group: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let versions = ["v1", "v2"].map(|name| {
-        json!({"name": name, "served": true, "storage": name == "v1", "schema": schema, "subresources": {"status": {}}})
+        json!({"name": name, "served": true, "storage": name == "v1", "schema": schema,
+               "subresources": {"status": {}}})
     });
     let names = json!({"kind": "Widget", "plural": "widgets"});
     let spec = json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": versions}});

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
-use super::case::Case;
+use super::case::{Case, cluster_grant};
 use super::drivers::{Driver, under_each_driver};
+use crate::support::eventually;
 
 under_each_driver!(
     one_replica_leads_and_another_takes_over,
@@ -51,4 +52,27 @@ async fn a_missing_file_is_named(driver: Driver) {
     let agent = case.launch(&missing, case.world.agent.kubeconfig()).spawn().unwrap();
     assert!(!agent.exited().await.success());
     assert!(agent.log().contains("missing.yaml"), "{}", agent.log());
+}
+
+/// Under the other drivers, the finalizer is the broker's.
+#[tokio::test]
+async fn nothing_is_applied_until_the_work_has_its_finalizer() {
+    let case = Case::new(Driver::Kube, "unheld").await;
+    let account = case.world.hub.service_account(case.name, "reader").await.unwrap();
+    let allow = async |verbs: &[&str]| {
+        let rules =
+            json!([{"apiGroups": ["work.open-cluster-management.io"], "resources": ["*"], "verbs": verbs}]);
+        case.world.hub.apply(cluster_grant(case.name, (case.name, "reader"), &rules)).await.unwrap();
+    };
+    allow(&["get", "list", "watch"]).await;
+    let agent = case.alone(account.kubeconfig()).start().await.unwrap();
+    let work = case.work(&[&case.map("a", "1")], json!({})).await;
+    eventually(async || {
+        anyhow::ensure!(agent.log().matches("adding the finalizer").count() >= 2, "{}", agent.log());
+        Ok(())
+    })
+    .await;
+    assert_eq!((case.value("a").await, case.records().await), (String::new(), Vec::new()));
+    allow(&["*"]).await;
+    work.until("Applied", "True").await;
 }

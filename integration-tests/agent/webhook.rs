@@ -34,7 +34,8 @@ pub(super) async fn resize_widgets(case: &Case) {
     });
 
     let widgets = json!({
-        "apiGroups": ["example.com"], "apiVersions": ["*"], "resources": ["widgets"], "operations": ["CREATE", "UPDATE"],
+        "apiGroups": ["example.com"], "apiVersions": ["*"], "resources": ["widgets"],
+        "operations": ["CREATE", "UPDATE"],
     });
     let webhooks = json!({"webhooks": [{
         "name": "resize.example.com",
@@ -64,7 +65,8 @@ fn answer(config: Arc<ServerConfig>, stream: TcpStream) -> Result<()> {
     let review: Value = serde_json::from_reader(stream.by_ref().take(length))?;
     let patch = json!([{"op": "replace", "path": "/spec/size", "value": fastrand::u32(2..)}]).to_string();
     let response = json!({
-        "uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": ByteString(patch.into()),
+        "uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch",
+        "patch": ByteString(patch.into()),
     });
     let body =
         json!({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response}).to_string();

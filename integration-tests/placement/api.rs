@@ -143,7 +143,8 @@ async fn the_command_explains_a_saved_placement_and_a_draft() {
     fleet.hub.merge(&cluster_path(&fleet, 1), json!({"metadata": {"labels": {"canary": "yes"}}})).await;
     let mut spec = requiring(&labelled("canary", &["yes"]));
     spec["prioritizerPolicy"] = json!({"configurations": [
-        {"scoreCoordinate": {"builtIn": "Balance"}, "weight": 0}, {"scoreCoordinate": {"builtIn": "Steady"}, "weight": 2}]});
+        {"scoreCoordinate": {"builtIn": "Balance"}, "weight": 0},
+        {"scoreCoordinate": {"builtIn": "Steady"}, "weight": 2}]});
     let app = Placed::new(&fleet, "app", spec).await;
     let pages = app.reaches("1").await;
     let prints = async |args: &str, input: &str, lines: &[&str]| {

@@ -45,15 +45,16 @@ async fn pages_status_and_events_follow_the_fleet() {
     let app = Placed::new(&fleet, "app", canaries(&["2"])).await;
     let pages = app.reaches("2 | 1 3").await;
     let placement = app.get().await;
-    let owner = json!({"apiVersion": V1BETA1, "kind": "Placement", "name": "app", "uid": placement["metadata"]["uid"],
-                       "controller": true, "blockOwnerDeletion": true});
+    let owner = json!({"apiVersion": V1BETA1, "kind": "Placement", "name": "app",
+                       "uid": placement["metadata"]["uid"], "controller": true, "blockOwnerDeletion": true});
     assert_eq!(pages[1]["metadata"]["ownerReferences"], json!([owner]));
     let labels = json!({PLACEMENT_LABEL: "app", GROUP_NAME_LABEL: "", GROUP_INDEX_LABEL: "1"});
     assert_eq!(pages[1]["metadata"]["labels"], labels);
     let entry = &pages[0]["status"]["decisions"][0];
     assert!(entry["reason"] == "" && entry["score"].is_i64(), "{entry}");
     let groups = json!([
-        {"decisionGroupIndex": 0, "decisionGroupName": "canary", "decisions": ["app-decision-1"], "clusterCount": 1},
+        {"decisionGroupIndex": 0, "decisionGroupName": "canary", "decisions": ["app-decision-1"],
+         "clusterCount": 1},
         {"decisionGroupIndex": 1, "decisionGroupName": "", "decisions": ["app-decision-2"], "clusterCount": 2},
     ]);
     assert_eq!(placement["status"]["decisionGroups"], groups);
@@ -141,8 +142,8 @@ async fn time_alone_ends_a_toleration_a_score_and_a_rate_limit() {
     let added: Timestamp = taint["timeAdded"].as_str().unwrap().parse().unwrap();
     publish_score(&fleet, 1, -10, None).await;
     publish_score(&fleet, 2, -20, Some(in_seconds(3600))).await;
-    let spec = json!({"tolerations": [{"key": "down", "tolerationSeconds": 3600}], "prioritizerPolicy": by_usage(),
-                      "sortBy": "Score", "scoreRateLimit": "3s"});
+    let spec = json!({"tolerations": [{"key": "down", "tolerationSeconds": 3600}],
+                      "prioritizerPolicy": by_usage(), "sortBy": "Score", "scoreRateLimit": "3s"});
     let app = Placed::new(&fleet, "app", spec).await;
     app.reaches("3 1 2").await;
     let seconds = Timestamp::now().duration_since(added).as_secs() + 2;
@@ -191,7 +192,8 @@ async fn pages_that_someone_has_tampered_with_are_repaired() {
 async fn the_pages_of_another_scheduler_are_left_alone_and_later_adopted() {
     let fleet = fleet("place-adopt", 3).await;
     let metadata = json!({"name": "app", "annotations": {SCHEDULING_DISABLED_ANNOTATION: "true"}});
-    let placement = json!({"apiVersion": V1BETA1, "kind": "Placement", "metadata": metadata, "spec": {"numberOfClusters": 1}});
+    let placement = json!({"apiVersion": V1BETA1, "kind": "Placement", "metadata": metadata,
+                           "spec": {"numberOfClusters": 1}});
     fleet.hub.create(fleet.placement("").trim_end_matches('/'), placement).await;
     put_page(&fleet, "chosen-by-hand", "app", 3).await;
     // A later placement has been through the same queue.

@@ -113,9 +113,11 @@ async fn an_undo_skips_what_never_finished_and_the_archive_follows_the_history()
     let (fleet, cli) = (fleet("undo", 1).await, Cli(sandbox().await));
     let apply = async |version: &str, overrides: Value| {
         let mut spec = json!({"placementRefs": [{"name": "all"}], "revisionHistoryLimit": 2,
-                              "manifestWorkTemplate": {"workload": {"manifests": [config_map("app", version)]}}});
+                              "manifestWorkTemplate":
+                                  {"workload": {"manifests": [config_map("app", version)]}}});
         json_patch::merge(&mut spec, &json!({"overrides": overrides}));
-        let set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
+        let set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1",
+                         "kind": "ManifestWorkReplicaSet",
                          "metadata": {"name": "app", "labels": {"fleet": "undo"}}, "spec": spec});
         cli.run("apply -n undo -f -", &set.to_string()).await.unwrap();
     };

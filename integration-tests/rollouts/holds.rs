@@ -11,7 +11,8 @@ async fn account(fleet: &Fleet, name: &str, verbs: &[&str]) -> String {
     let (hub, rbac) = (sandbox().await.hub(), "rbac.authorization.k8s.io");
     let credentials = hub.service_account(fleet.name, name).await.unwrap();
     let (version, metadata) = (format!("{rbac}/v1"), json!({"name": name, "namespace": fleet.name}));
-    let rule = json!({"apiGroups": ["work.open-cluster-management.io"], "resources": ["manifestworkreplicasets"], "verbs": verbs});
+    let rule = json!({"apiGroups": ["work.open-cluster-management.io"],
+                      "resources": ["manifestworkreplicasets"], "verbs": verbs});
     let role = json!({"apiVersion": version, "kind": "Role", "metadata": metadata, "rules": [rule]});
     let binding = json!({"apiVersion": version, "kind": "RoleBinding", "metadata": metadata,
                          "roleRef": {"apiGroup": rbac, "kind": "Role", "name": name},
@@ -92,7 +93,8 @@ async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused(
     let apply = async |name: &str, dependency: &str| {
         let spec = json!({"placementRefs": [{"name": "all"}], "dependsOn": [{"name": dependency}],
                           "manifestWorkTemplate": {"workload": {"manifests": [config_map(name, "1")]}}});
-        let set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
+        let set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1",
+                         "kind": "ManifestWorkReplicaSet",
                          "metadata": {"name": name}, "spec": spec});
         cli.run("apply -n depends -f -", &set.to_string()).await
     };

@@ -90,10 +90,13 @@ async fn a_diff_groups_the_clusters_masks_secrets_and_writes_nothing() {
     let file = |without: &str, version: &str| {
         let test = json!({"matchExpressions": [{"key": "number", "operator": "NotIn", "values": [without]}]});
         let placement = json!({"apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement",
-            "metadata": {"name": "most"}, "spec": {"predicates": [{"requiredClusterSelector": {"labelSelector": test}}]}});
-        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key", "namespace": "default"},
+            "metadata": {"name": "most"},
+            "spec": {"predicates": [{"requiredClusterSelector": {"labelSelector": test}}]}});
+        let secret = json!({"apiVersion": "v1", "kind": "Secret",
+            "metadata": {"name": "key", "namespace": "default"},
                             "stringData": {"word": format!("hunter{version}")}});
-        let strategy = json!({"type": "Progressive", "progressive": {"maxConcurrency": if version == "1" { 3 } else { 2 }}});
+        let strategy = json!({"type": "Progressive",
+                              "progressive": {"maxConcurrency": if version == "1" { 3 } else { 2 }}});
         let spec = json!({"placementRefs": [{"name": "most", "rolloutStrategy": strategy}]});
         format!("{placement}\n---\n{}", set(&fleet, &[config_map("app", version), secret], spec))
     };

@@ -38,7 +38,8 @@ impl Feedback {
     pub fn text(all: &[Self]) -> Option<Box<str>> {
         let objects = all.iter().map(|Self { object, values }| {
             let feedback: Value = values.iter().map(|it| (it.name.clone(), plain(&it.field_value))).collect();
-            json!({"kind": object.kind, "namespace": object.namespace, "name": object.name, "feedback": feedback})
+            json!({"kind": object.kind, "namespace": object.namespace, "name": object.name,
+                   "feedback": feedback})
         });
         (!all.is_empty()).then(|| objects.collect::<Value>().to_string().into())
     }

@@ -287,7 +287,8 @@ mod tests {
         };
         for message in ["quota exceeded", "Job ns/b: quota exceeded"] {
             let status = json!({"conditions": [condition("Applied", "False", 2, 0, "failed")],
-                "resourceStatus": {"manifests": [manifest("a", "True", "done"), manifest("b", "False", message)]}});
+                "resourceStatus": {"manifests": [manifest("a", "True", "done"),
+                                                 manifest("b", "False", message)]}});
             let cause = outcome(status, false).1.unwrap();
             assert_eq!((cause.text(), cause.message()), ("Job ns/b: quota exceeded", "quota exceeded"));
         }

@@ -40,8 +40,10 @@ fn data_of(spec: Result<Value, String>) -> Value {
 
 #[test]
 fn a_whole_string_takes_the_type_of_its_value_and_other_text_stays() {
-    let data = json!({"a": "{{values.size}}", "b": "{{ values.debug }}", "c": "{{{values.cluster}}}-{{values.size}}",
-                      "d": "{{ .Values.x }} {{values.}} {{values.size", "{{values.cluster}}": ["{{values.motto}}"]});
+    let data = json!({"a": "{{values.size}}", "b": "{{ values.debug }}",
+                      "c": "{{{values.cluster}}}-{{values.size}}",
+                      "d": "{{ .Values.x }} {{values.}} {{values.size",
+                      "{{values.cluster}}": ["{{values.motto}}"]});
     let expected = json!({"a": 3, "b": false, "c": "{edge}-3",
                           "d": "{{ .Values.x }} {{values.}} {{values.size", "{{values.cluster}}": ["7"]});
     assert_eq!(data_of(render(&data, &values(), &json!({"size": "3"}), "7")), expected);
@@ -78,7 +80,10 @@ fn the_executor_is_out_of_reach() {
 #[test]
 fn overrides_apply_in_order_to_their_clusters_and_may_use_values() {
     let mut more = values();
-    let on = |selector: Value, patch: Value| json!({"clusterSelector": selector, "target": {"kind": "ConfigMap"}, "mergePatch": {"data": patch}});
+    let on = |selector: Value, patch: Value| {
+        json!({"clusterSelector": selector, "target": {"kind": "ConfigMap"},
+               "mergePatch": {"data": patch}})
+    };
     let claim = json!({"matchExpressions": [{"key": "motto", "operator": "In", "values": ["hi"]}]});
     more["overrides"] = json!([
         on(json!({"labelSelector": {"matchLabels": {"env": "prod"}}}), json!({"a": "prod", "gone": null})),
@@ -92,7 +97,7 @@ fn overrides_apply_in_order_to_their_clusters_and_may_use_values() {
 
 #[test]
 fn each_mistake_is_named() {
-    let patch = |operations: Value| json!({"overrides": [{"target": {"kind": "ConfigMap"}, "jsonPatch": operations}]});
+    let patch = |steps: Value| json!({"overrides": [{"target": {"kind": "ConfigMap"}, "jsonPatch": steps}]});
     let doubling = (0..40).map(|it| json!({"op": "copy", "from": "/data", "path": format!("/data/{it}")}));
     let split =
         |target: Value, path: &str| json!({"replicaSplit": {"total": 1, "target": target, "path": path}});

@@ -143,3 +143,6 @@ impl Executors {
 fn user(account: &ExecutorServiceAccount) -> String {
     format!("system:serviceaccount:{}:{}", account.namespace, account.name)
 }
+
+#[cfg(test)]
+mod tests;

@@ -20,11 +20,14 @@ mod reconcile;
 mod record;
 mod registration;
 mod status;
+#[cfg(test)]
+mod testing;
 mod work;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use futures::future::LocalBoxFuture;
 use kube::Client;
 use tokio_util::sync::CancellationToken;
 use windrose_controller::{Key, connect, connect_with, load_config};
@@ -78,7 +81,15 @@ impl Options {
 /// `--terminate-on-files` changes.
 ///
 /// Stopping waits for nothing: every step is safe to interrupt.
-pub async fn run(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
+pub fn run(
+    options: Options,
+    readiness: Readiness,
+    shutdown: CancellationToken,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(options, readiness, shutdown))
+}
+
+async fn serve(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
     let Options { half, work: shared, registration, addons } = &options;
     let synced = readiness.gate("agent");
     shared.validate()?;

@@ -328,3 +328,6 @@ impl Record {
         self.finalizers.iter().map(String::as_str).filter(|held| *held != APPLIED_WORK_FINALIZER).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;

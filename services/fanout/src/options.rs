@@ -51,3 +51,41 @@ impl Options {
         Ok(expires)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    fn parse(flags: &str) -> Options {
+        let words = ["fanout"].into_iter().chain(flags.split_whitespace());
+        Options::from_arg_matches(&Options::augment_args(Command::new("fanout")).get_matches_from(words))
+            .unwrap()
+    }
+
+    #[test]
+    fn only_expiry_needs_a_gate() {
+        for (flags, expected) in [
+            ("", Some(false)),
+            ("--feature-gates CleanUpCompletedManifestWork=true", Some(true)),
+            ("--feature-gates ManifestWorkReplicaSet=true,CloudEventsDrivers=true", Some(false)),
+            ("--feature-gates NilExecutorValidating=true", Some(false)),
+            ("--feature-gates ManifestWorkReplicaSet=false", None),
+        ] {
+            assert_eq!(parse(flags).expires_works().ok(), expected, "{flags}");
+        }
+    }
+
+    #[test]
+    fn the_driver_alone_decides_the_delivery() {
+        for (flags, expected) in [
+            ("", Some(DeliveryMode::ManifestWorks)),
+            ("--work-driver mqtt", Some(DeliveryMode::Direct)),
+            ("--work-driver grpc", Some(DeliveryMode::Direct)),
+            ("--work-driver pubsub", None),
+        ] {
+            assert_eq!(parse(flags).delivery().ok(), expected, "{flags}");
+        }
+    }
+}

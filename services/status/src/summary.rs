@@ -134,6 +134,26 @@ mod tests {
     }
 
     #[test]
+    fn each_condition_is_counted_but_not_on_a_work_that_is_being_deleted() {
+        let clusters = ["a", "b", "c", "d", "e", "f"];
+        let mut hub = Hub::selecting(&clusters);
+        for (cluster, report) in clusters.iter().zip([AVAILABLE, PROGRESSING, DEGRADED, REFUSED, SILENT]) {
+            hub.report(cluster, report);
+        }
+        let status = hub.summary();
+        let expected = serde_json::json!({"desiredTotal": 6, "total": 5, "updated": 4, "applied": 3,
+                                          "available": 3, "progressing": 2, "degraded": 1});
+        assert_eq!(serde_json::json!(status.summary), expected);
+        assert_eq!(status.placement_summary[0].name, "all");
+
+        let mut tally = super::Tally::default();
+        for (_, entry) in hub.cache.works.of_set(&hub.key) {
+            tally.add(&super::Work { terminating: true, ..entry.report.work.clone() });
+        }
+        assert_eq!(tally, super::Tally::default());
+    }
+
+    #[test]
     fn running_counts_equal_a_recount_after_any_history() {
         let clusters = ["a", "b", "c", "d"];
         for seed in 0..50 {

@@ -70,7 +70,8 @@ impl Hub {
     pub(crate) fn report_replicas(&mut self, cluster: &str, conditions: &str, replicas: Option<i64>) {
         let conditions: Vec<_> = (conditions.split_whitespace().filter_map(|text| text.split_once('=')))
             .map(|(r#type, status)| {
-                json!({"type": r#type, "status": status, "reason": "Why", "message": format!("{type} is {status}"),
+                json!({"type": r#type, "status": status, "reason": "Why",
+                       "message": format!("{type} is {status}"),
                        "observedGeneration": self.generation, "lastTransitionTime": START})
             })
             .collect();
@@ -82,7 +83,8 @@ impl Hub {
         });
         let work = json!({
             "metadata": {
-                "uid": cluster, "resourceVersion": "1", "generation": self.generation, "creationTimestamp": START,
+                "uid": cluster, "resourceVersion": "1", "generation": self.generation,
+                "creationTimestamp": START,
                 "labels": {REPLICA_SET_LABEL: "shop.web", WORK_PLACEMENT_LABEL: "all"},
             },
             "spec": self.template(),

@@ -37,7 +37,7 @@ impl Deletion {
         Ok(Self { paths: lower::compile(source)? })
     }
 
-    /// Deletes every part that the expression names; a missing one is fine. After an error, `object` is unchanged.
+    /// Deletes every part that the expression names; a missing one is fine. An error changes nothing.
     pub fn remove(&self, object: &mut Value) -> Result<()> {
         let mut doomed = Doomed::default();
         for item in eval::evaluate(&self.paths, object, &mut Meter::new())? {

@@ -142,7 +142,7 @@ fn progressive_fills_its_turns() {
 #[rustfmt::skip]
 fn time_ends_soaks_and_deadlines() {
     let soak = || json!({"maxConcurrency": 1, "minSuccessTime": "1m"});
-    let deadline = |failures: u8| json!({"maxConcurrency": 1, "progressDeadline": "1m", "maxFailures": failures});
+    let deadline = |most: u8| json!({"maxConcurrency": 1, "progressDeadline": "1m", "maxFailures": most});
     check(progressive, [
         ("a soak keeps the turn", soak(), "a* b", ": Progressing"),
         ("its end frees the turn", soak(), "a+ b", "b: Progressing"),
@@ -192,13 +192,16 @@ fn groups_go_one_at_a_time() {
 #[test]
 #[rustfmt::skip]
 fn mandatory_groups_go_first() {
-    let first = |groups: Value| json!({"mandatoryDecisionGroups": groups, "maxConcurrency": "50%", "maxFailures": 1});
+    let first = |groups: Value| json!({"mandatoryDecisionGroups": groups,
+                                       "maxConcurrency": "50%", "maxFailures": 1});
     let canary = || first(json!([{"groupName": "canary"}]));
     check(progressive, [
         ("whole, whatever maxConcurrency", canary(), "a b | canary: y z", "y z: Progressing"),
         ("by index", first(json!([{"groupIndex": 1}])), "a | z", "z: Progressing"),
-        ("in the order given", first(json!([{"groupIndex": 1}, {"groupIndex": 0}])), "a | z | b", "z: Progressing"),
-        ("a name covers every piece, in turn", canary(), "canary: x+ | canary: y | canary: z | a", "y: Progressing"),
+        ("in the order given", first(json!([{"groupIndex": 1}, {"groupIndex": 0}])),
+         "a | z | b", "z: Progressing"),
+        ("a name covers every piece, in turn", canary(),
+         "canary: x+ | canary: y | canary: z | a", "y: Progressing"),
         ("the rest wait", canary(), "canary: y+ z~ | a b", ": Progressing"),
         ("a percentage is of the rest", canary(), "canary: y+ z+ | a b", "a: Progressing"),
         ("no failure is tolerated", canary(), "canary: y+ z! | a b", ": Failed"),
@@ -207,7 +210,8 @@ fn mandatory_groups_go_first() {
         ("also in a placement with no cluster", canary(), "", ": Blocked"),
         ("a failed canary that was the only cluster", canary(), "left: z!", ": Failed"),
     ]);
-    check(per_group, [("before lower indexes", json!({"mandatoryDecisionGroups": [{"groupIndex": 1}]}), "a | z", "z: Progressing")]);
+    let second = json!({"mandatoryDecisionGroups": [{"groupIndex": 1}]});
+    check(per_group, [("before lower indexes", second, "a | z", "z: Progressing")]);
 }
 
 #[test]

@@ -161,3 +161,20 @@ fn object(target: &Target) -> String {
 fn escape(segment: &str) -> PercentEncode<'_> {
     utf8_percent_encode(segment, RESERVED)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Kind;
+    use crate::testing::{echo, server};
+
+    #[tokio::test]
+    async fn a_deletion_is_of_one_version_of_one_object_and_takes_its_dependents_along() {
+        let (client, requests) = server(echo);
+        let target = Target::new(Kind::named("batch/v1 Job"), "shop", "a");
+        Api::new(client).delete(&target, ("u", "7")).await.unwrap();
+        let preconditions = json!({"uid": "u", "resourceVersion": "7"});
+        let expected = json!({"propagationPolicy": "Background", "preconditions": preconditions});
+        assert_eq!(*requests.take()[0].body(), expected);
+    }
+}

@@ -25,16 +25,63 @@ fn marked<T>(write: impl FnOnce(Marks<'_>) -> T) -> T {
 #[test]
 fn creation_drops_what_belongs_to_another_cluster_and_adds_a_plain_owner() {
     let metadata = json!({
-        "uid": "u", "resourceVersion": "7", "ownerReferences": [{"uid": "theirs"}], "labels": {"a": "1", "b-": ""},
+        "uid": "u", "resourceVersion": "7", "ownerReferences": [{"uid": "theirs"}],
+        "labels": {"a": "1", "b-": ""},
     });
     let body = marked(|marks| update("v1 Namespace", json!({"metadata": metadata})).creation(marks));
     let owner = json!({
-        "apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork", "name": "record", "uid": "ours",
+        "apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
+        "name": "record", "uid": "ours",
     });
     assert_eq!(
         body["metadata"],
         json!({"labels": {"a": "1", WATCH_LABEL: "true"}, "ownerReferences": [owner]})
     );
+}
+
+#[test]
+fn only_a_server_side_apply_keeps_the_manifests_owners_and_it_carries_ours_too() {
+    let manifest = json!({"metadata": {"ownerReferences": [{"uid": "theirs"}]}});
+    for (name, expected) in
+        [("Update", &["ours"][..]), ("CreateOnly", &["ours"]), ("ServerSideApply", &["theirs", "ours"])]
+    {
+        let desired = try_desired("v1 ConfigMap", manifest.clone(), json!({"type": name})).unwrap();
+        for body in marked(|marks| [desired.creation(marks), desired.application(&json!({}), marks)]) {
+            let owners = crate::json::items(&body["metadata"]["ownerReferences"]);
+            assert!(owners.iter().map(|it| &it["uid"]).eq(expected), "{name}: {body}");
+        }
+    }
+}
+
+#[test]
+fn annotations_merge_and_are_removed_by_a_dash_even_where_the_body_is_left() {
+    let annotated = |annotations: Value| json!({"metadata": {"annotations": annotations}});
+    let live = annotated(json!({"a": "1", "b": "1", "c": "1"}));
+    for kind in ["v1 Namespace", "v1 ServiceAccount", "v1 Pod"] {
+        let desired = update(kind, annotated(json!({"a": "2", "b-": ""})));
+        let [created, updated] = marked(|marks| [desired.creation(marks), desired.replacement(&live, marks)]);
+        assert_eq!(created["metadata"]["annotations"], json!({"a": "2"}), "{kind}");
+        assert_eq!(updated["metadata"]["annotations"], json!({"a": "2", "c": "1"}), "{kind}");
+    }
+}
+
+#[test]
+fn services_and_other_kinds_with_no_rule_of_their_own_are_replaced() {
+    for kind in [
+        "v1 Service",
+        "apps/v1 Deployment",
+        "networking.k8s.io/v1 NetworkPolicy",
+        "policy/v1 PodDisruptionBudget",
+        "admissionregistration.k8s.io/v1 ValidatingAdmissionPolicy",
+        "snapshot.storage.k8s.io/v1 VolumeSnapshotClass",
+        "monitoring.coreos.com/v1 ServiceMonitor",
+    ] {
+        let desired = update(kind, json!({"spec": {"new": 1}}));
+        let next = marked(|marks| desired.replacement(&json!({"spec": {"old": 1}}), marks));
+        let annotations = crate::json::entries(&next["metadata"]["annotations"]).map(|(key, _)| key);
+        assert!(annotations.eq(["windrose.dev/manifest-digest"]), "{kind}: {next}");
+        assert_eq!(next["spec"], json!({"new": 1}), "{kind}");
+    }
 }
 
 #[test]
@@ -196,8 +243,20 @@ fn ignored_fields_are_sent_only_at_creation() {
         let created = marked(|marks| desired.creation(marks));
         assert_eq!(created["spec"], manifest["spec"], "{fields}");
         assert_eq!(marked(|marks| desired.application(&created, marks))["spec"], *sent, "{fields}");
+        let hash = &created["metadata"]["annotations"]["open-cluster-management.io/config-spec-hash"];
+        assert_eq!(*hash, ignore::hash(&json!({"spec": sent})), "{fields}");
         assert!(!desired.is_new_to(&created, false) && desired.difference(&json!({})).is_none());
     }
+}
+
+#[test]
+fn paths_are_removed_before_pointers_and_those_before_jq() {
+    let pod = |name| json!({"name": name, "image": "i"});
+    let fields = json!({"jqPathExpressions": [".spec.pods[1]"], "jsonPointers": ["/spec/pods/0"],
+                        "jsonPaths": [".spec.pods[0].image"]});
+    let desired = ignoring(json!({"spec": {"pods": (["a", "b", "c", "d"].map(pod))}}), &fields).unwrap();
+    let sent = marked(|marks| desired.application(&json!({}), marks));
+    assert_eq!(sent["spec"]["pods"], json!([pod("b"), pod("d")]));
 }
 
 #[test]

@@ -302,3 +302,6 @@ fn needs_a_look(before: &Work, after: &Work) -> bool {
     (&before.uid, before.generation, before.held, before.deleting)
         != (&after.uid, after.generation, after.held, after.deleting)
 }
+
+#[cfg(test)]
+mod tests;

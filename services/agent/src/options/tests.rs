@@ -24,6 +24,17 @@ fn the_defaults_are_those_of_open_cluster_management_but_for_rate_limits() {
     assert_eq!((options.max_feedback_watch, options.workload_agent_workers.get()), (50, 10));
     assert!(!options.has(Feature::ExecutorValidatingCaches) && options.raw_feedback_limit().is_none());
     assert!(options.cluster_rate_limit().is_none() && options.hub_rate_limit().is_none());
+    assert_eq!((options.max_json_raw_length, options.election.disable_leader_election), (1024, false));
+}
+
+#[test]
+fn works_come_from_the_mounted_kubeconfig_by_default() {
+    use clap::FromArgMatches;
+
+    let matches =
+        crate::Options::augment_args(clap::Command::new("agent")).get_matches_from(["agent", "work"]);
+    let options = crate::Options::from_arg_matches(&matches).unwrap();
+    assert_eq!(options.work_source().unwrap(), ("kube", "/spoke/hub-kubeconfig/kubeconfig".into()));
 }
 
 #[test]

@@ -89,6 +89,18 @@ mod tests {
     }
 
     #[test]
+    fn a_refusal_such_as_a_conflict_is_tried_again_within_half_a_minute() {
+        let (now, mut setback) = (Instant::now(), None);
+        let conflict = Error::Refused { code: 409, message: String::new(), immutable: false };
+        let waits = [(); 20].map(|()| {
+            let next = Setback::new(conflict.clone().into(), setback.as_ref(), now);
+            setback.insert(next).next_look(now).unwrap() - now
+        });
+        assert!(waits[0] <= Duration::from_millis(100), "{waits:?}");
+        assert!((15..=30).contains(&waits[19].as_secs()), "{waits:?}");
+    }
+
+    #[test]
     fn a_denial_is_asked_about_after_a_minute_and_a_bad_manifest_never() {
         let now = Instant::now();
         let next_look = |trouble| Setback::new(trouble, None, now).next_look(now);

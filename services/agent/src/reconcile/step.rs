@@ -83,7 +83,8 @@ mod tests {
         let api = "work.open-cluster-management.io/v1";
         let reference = |it| json!({"apiVersion": api, "kind": "AppliedManifestWork", "name": it, "uid": it});
         let owners: Vec<_> = records.iter().map(reference).collect();
-        json!({"metadata": {"uid": "u", "labels": {WATCH_LABEL: "true"}, "ownerReferences": owners}, "spec": value})
+        json!({"metadata": {"uid": "u", "labels": {WATCH_LABEL: "true"}, "ownerReferences": owners},
+               "spec": value})
     }
 
     #[test]

@@ -16,20 +16,28 @@ fn id(namespace: &str, name: &str) -> ResourceIdentifier {
 
 #[test]
 fn kinds_are_applied_after_what_they_need_and_otherwise_in_order() {
-    let kinds = [
-        "Widget",
-        "ValidatingWebhookConfiguration",
-        "Job",
-        "Deployment",
+    let ranks = [
+        "Namespace CustomResourceDefinition PriorityClass StorageClass PersistentVolume PodSecurityPolicy",
+        "Role RoleBinding ClusterRole ClusterRoleBinding",
+        "ServiceAccount NetworkPolicy ResourceQuota LimitRange PodDisruptionBudget",
+        "Secret ConfigMap PersistentVolumeClaim",
         "Service",
-        "Secret",
-        "ServiceAccount",
-        "Role",
-        "Namespace",
-        "CustomResourceDefinition",
+        "Pod ReplicationController ReplicaSet Deployment StatefulSet DaemonSet Job CronJob \
+         HorizontalPodAutoscaler",
+        "APIService MutatingWebhookConfiguration ValidatingWebhookConfiguration ValidatingAdmissionPolicy \
+         ValidatingAdmissionPolicyBinding",
+        "Widget Ingress",
     ];
-    let order = of_manifests(&kinds.map(|kind| json!({"kind": kind}))).apply_order();
-    assert_eq!(order, [8, 9, 7, 6, 5, 4, 2, 3, 1, 0]);
+    let mut ranks = ranks.map(|kinds| kinds.split(' ').collect::<Vec<_>>());
+    for _ in 0..2 {
+        let given: Vec<_> = ranks.iter().rev().flatten().map(|kind| json!({"kind": kind})).collect();
+        let applied: Vec<_> =
+            of_manifests(&given).apply_order().iter().map(|&at| &given[at]["kind"]).collect();
+        assert_eq!(json!(applied), json!(ranks.concat()));
+        for kinds in &mut ranks {
+            kinds.reverse();
+        }
+    }
 }
 
 #[test]
@@ -52,13 +60,37 @@ fn each_setting_comes_from_the_first_config_that_has_it() {
     let spec = spec(&json!({"manifestConfigs": [
         {"resourceIdentifier": {"resource": "*", "name": "*"}, "updateStrategy": {"type": "ServerSideApply"}},
         {"resourceIdentifier": id("sh*", "*"), "conditionRules": rule("First")},
-        {"resourceIdentifier": id("shop", "a"), "conditionRules": rule("Second"), "updateStrategy": {"type": "ReadOnly"}},
+        {"resourceIdentifier": id("shop", "a"), "conditionRules": rule("Second"),
+         "updateStrategy": {"type": "ReadOnly"}},
         {"resourceIdentifier": id("*", "*"), "updateStrategy": {"type": "CreateOnly"}},
     ]}));
     let settings = spec.settings(&id("shop", "a"));
     assert_eq!(settings.strategy(), UpdateStrategyType::ReadOnly);
     assert!(settings.rules.unwrap().mentions("First") && settings.feedback.is_none());
     assert_eq!(spec.settings(&id("shop", "b")).strategy(), UpdateStrategyType::CreateOnly);
+}
+
+#[test]
+fn a_config_needs_the_exact_group_and_feedback_comes_from_the_first_that_has_it() {
+    let (well_known, paths) = (json!([{"type": "WellKnownStatus"}]), json!([{"type": "JSONPaths"}]));
+    let elsewhere =
+        |name| json!({"group": "a.io", "resource": "configmaps", "namespace": "shop", "name": name});
+    let spec = spec(&json!({"manifestConfigs": [
+        {"resourceIdentifier": elsewhere("*"), "feedbackRules": paths},
+        {"resourceIdentifier": elsewhere("a"), "feedbackRules": paths},
+        {"resourceIdentifier": id("shop", "a"), "feedbackScrapeType": "Watch"},
+        {"resourceIdentifier": id("shop", "*"), "feedbackRules": well_known},
+        {"resourceIdentifier": id("shop", "a"), "feedbackRules": paths},
+    ]}));
+    assert!(!spec.settings(&id("shop", "a")).feedback.unwrap().has_expressions());
+}
+
+#[test]
+fn a_rule_of_an_unknown_type_makes_the_spec_unreadable() {
+    let config = json!({"resourceIdentifier": id("shop", "a"),
+                        "conditionRules": [{"type": "Lua", "condition": "Up"}]});
+    let error = Spec::parse(&json!({"manifestConfigs": [config]}).to_string()).err().unwrap();
+    assert!(error.starts_with("the spec cannot be read: unknown variant `Lua`"), "{error}");
 }
 
 #[test]

@@ -161,7 +161,8 @@ impl Hub {
         let work = match (change, self.works.get(key).cloned()) {
             (Write::Create { placement, started }, None) => {
                 let mut work = json!(delivery(placement, started).new_work(&key.name));
-                let added = json!({"uid": self.resource_version.to_string(), "generation": 1, "creationTimestamp": self.now});
+                let added = json!({"uid": self.resource_version.to_string(), "generation": 1,
+                                   "creationTimestamp": self.now});
                 json_patch::merge(&mut work["metadata"], &added);
                 Some(work)
             }

@@ -1,0 +1,75 @@
+use super::*;
+use crate::testing::{Request, echo, refusal, server};
+
+const USER: &str = "system:serviceaccount:shop:deployer";
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+
+/// The server allows every verb but `lacking`, and gives `rehearsal` in answer to a dry run.
+async fn check(
+    kind: &str,
+    (deletes, body): (bool, Option<Value>),
+    lacking: &'static str,
+    rehearsal: Option<Value>,
+) -> (Verdict, Vec<Request>) {
+    let (client, requests) = server(move |request| {
+        match request.body().pointer("/spec/resourceAttributes") {
+            Some(asked) => {
+                json!({"metadata": echo(request)["metadata"], "status": {"allowed": asked["verb"] != lacking}})
+            }
+            None => rehearsal.clone().unwrap_or_else(|| echo(request)),
+        }
+    });
+    let account = json!({"namespace": "shop", "name": "deployer"});
+    let executor = json!({"subject": {"type": "ServiceAccount", "serviceAccount": account}});
+    let (executor, target) =
+        (serde_json::from_value(executor).unwrap(), Target::new(Kind::named(kind), "web", "a"));
+    let verdict = Executors::new(Api::new(client), false).check(&executor, &target, deletes, body).await;
+    (verdict.unwrap(), requests.take())
+}
+
+#[tokio::test]
+async fn every_verb_is_reviewed_for_the_account_and_its_groups() {
+    let verbs = ["create", "update", "patch", "get", "delete"];
+    let review = |verb| {
+        json!({
+            "user": USER,
+            "groups": ["system:serviceaccounts", "system:authenticated", "system:serviceaccounts:shop"],
+            "resourceAttributes": {"verb": verb, "group": "apps", "version": "v1", "resource": "deployments",
+                                   "namespace": "web", "name": "a"},
+        })
+    };
+    for (deletes, needed) in [(true, &verbs[..]), (false, &verbs[..4])] {
+        let (verdict, requests) = check("apps/v1 Deployment", (deletes, Some(json!({}))), "", None).await;
+        let asked: Vec<_> = requests.iter().map(|it| it.body()["spec"].clone()).collect();
+        assert_eq!((verdict, asked), (Verdict::Allowed, needed.iter().copied().map(review).collect()));
+    }
+    for verb in verbs {
+        let (verdict, _) = check("apps/v1 Deployment", (true, None), verb, None).await;
+        assert_eq!(verdict, Verdict::Denied(format!("{USER} is not allowed to {verb} Deployment web/a")));
+    }
+}
+
+#[tokio::test]
+async fn what_grants_rights_is_rehearsed_in_the_executors_name() {
+    for kind in ["Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"].map(|it| format!("{RBAC} {it}"))
+    {
+        for (rehearsal, is_allowed) in [
+            (None, true),
+            (Some(refusal(409, "AlreadyExists")), true),
+            (Some(refusal(403, "Forbidden")), false),
+        ] {
+            let (verdict, requests) = check(&kind, (true, Some(json!({}))), "", rehearsal).await;
+            assert_eq!(verdict == Verdict::Allowed, is_allowed, "{kind}: {verdict:?}");
+            let last = requests.last().unwrap();
+            assert!(last.method() == "POST" && last.uri().query().unwrap().contains("dryRun=All"));
+            assert_eq!(last.headers()["impersonate-user"], USER);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_role_that_is_only_read_grants_nothing_and_is_not_rehearsed() {
+    let (verdict, _) =
+        check(&format!("{RBAC} Role"), (true, None), "", Some(refusal(403, "Forbidden"))).await;
+    assert_eq!(verdict, Verdict::Allowed);
+}

@@ -1,0 +1,42 @@
+use super::*;
+use crate::testing::{echo, server};
+
+fn work() -> Work {
+    Work {
+        name: "app".into(),
+        uid: "w".to_owned(),
+        generation: 1,
+        labels: BTreeMap::new(),
+        trace: None,
+        deleting: false,
+        held: true,
+        source: None,
+        spec: Err(String::new()),
+    }
+}
+
+#[tokio::test]
+async fn the_agent_id_defaults_to_the_hub_hash() {
+    for (given, expected) in [(None, "hash"), (Some(""), "hash"), (Some("mine"), "mine")] {
+        let records = Records::new(Api::new(server(echo).0), "hash".to_owned(), given);
+        assert_eq!(records.open(&work(), &[]).await.unwrap().spec.agent_id, expected);
+    }
+}
+
+#[tokio::test]
+async fn objects_are_listed_by_group_version_resource_namespace_and_name() {
+    let (client, requests) = server(echo);
+    let records = Records::new(Api::new(client), "hash".to_owned(), None);
+    let sorted = [
+        ("v1 Secret", "z", "z"),
+        ("a.io/v1 Zebra", "z", "z"),
+        ("a.io/v2 Ant", "z", "z"),
+        ("a.io/v2 Bee", "a", "z"),
+        ("a.io/v2 Bee", "b", "a"),
+        ("a.io/v2 Bee", "b", "b"),
+    ]
+    .map(|(kind, namespace, name)| Target::new(Kind::named(kind), namespace, name).entry("u"));
+    let record = records.open(&work(), &[]).await.unwrap();
+    records.save(record, &entries(sorted.iter().rev().cloned()), None).await.unwrap();
+    assert_eq!(requests.take()[1].body()["status"]["appliedResources"], json!(sorted));
+}
