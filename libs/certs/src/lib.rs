@@ -4,10 +4,12 @@ mod authority;
 mod invitation;
 mod key;
 mod requester;
+mod state;
 mod subject;
 
 pub use authority::Authority;
 pub use invitation::Invitation;
 pub use key::PrivateKey;
 pub use requester::{REQUESTER_GROUPS_ANNOTATION, with_true_requester};
+pub use state::{RequestState, Verdict};
 pub use subject::{Certificate, SigningRequest, Subject};

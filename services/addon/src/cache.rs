@@ -13,6 +13,7 @@ use windrose_fleet::Selections;
 
 use crate::configs::Library;
 use crate::fleet::Orders;
+use crate::owned::Owned;
 use crate::rights::{Granted, Purpose};
 use crate::signing::Request;
 use crate::view::{Addon, AddonWork, Instance, LabelledCluster};
@@ -62,44 +63,6 @@ pub(crate) struct Cache {
     pub namespace: String,
 }
 
-/// Objects, by the instance that they belong to.
-pub(crate) struct Owned<K, T> {
-    owners: HashMap<K, Key>,
-    objects: HashMap<Key, Vec<(K, T)>>,
-}
-
-impl<K: Clone + Ord + std::hash::Hash, T> Owned<K, T> {
-    fn new() -> Self {
-        Self { owners: HashMap::new(), objects: HashMap::new() }
-    }
-
-    pub(crate) fn of(&self, instance: &Key) -> &[(K, T)] {
-        self.objects.get(instance).map_or(&[], Vec::as_slice)
-    }
-
-    /// Stores the object, or with `None` forgets it. Returns the instances that this concerns.
-    pub(crate) fn set(&mut self, key: K, new: Option<(Key, T)>) -> Vec<Key> {
-        let mut concerned = Vec::from_iter(self.owners.remove(&key));
-        if let Some(old) = concerned.first()
-            && let Some(objects) = self.objects.get_mut(old)
-        {
-            objects.retain(|(other, _)| *other != key);
-            if objects.is_empty() {
-                self.objects.remove(old);
-            }
-        }
-        if let Some((instance, object)) = new {
-            let objects = self.objects.entry(instance.clone()).or_default();
-            objects.reserve_exact(1);
-            objects.insert(objects.partition_point(|(other, _)| *other < key), (key.clone(), object));
-            self.owners.insert(key, instance.clone());
-            concerned.push(instance);
-        }
-        concerned.dedup();
-        concerned
-    }
-}
-
 impl Cache {
     pub(crate) fn new(queues: Queues, namespace: &str) -> Self {
         Self {
@@ -132,7 +95,7 @@ impl Cache {
             .instances
             .iter()
             .flat_map(|(addon, all)| all.keys().map(|cluster| Key::new(cluster.clone(), addon.clone())));
-        existing.chain(self.works.objects.keys().chain(self.grants.objects.keys()).cloned()).collect()
+        existing.chain(self.works.instances().chain(self.grants.instances()).cloned()).collect()
     }
 
     /// For an instance that another replica now looks after.

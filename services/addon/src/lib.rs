@@ -12,6 +12,7 @@ mod grpc;
 mod instance;
 mod labels;
 mod lint;
+mod owned;
 mod render;
 mod rights;
 mod signing;

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 use windrose_api::addon::{AddOnTemplateSpec, ConfigName, cluster_group, dns_name};
 use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_groups};
-use windrose_certs::{Authority, SigningRequest, Subject};
+use windrose_certs::{Authority, RequestState, SigningRequest, Subject, Verdict};
 use windrose_controller::{Events, Guard, Key, Next, Objects};
 
 use crate::cache::{Cache, Name};
@@ -43,18 +43,12 @@ impl From<CertificateSigningRequest> for Request {
 impl Request {
     /// Whether there may be anything left for us to do.
     pub(crate) fn is_open(&self) -> bool {
-        let is_issued = self.object.status.as_ref().is_some_and(|it| it.certificate.is_some());
-        let is_with_signer = self.has("Approved") && self.object.spec.signer_name == CLIENT_SIGNER;
         self.object.name_any().starts_with("addon")
-            && !(is_issued || is_with_signer || self.has("Denied") || self.has("Failed"))
-    }
-
-    fn has(&self, condition: &str) -> bool {
-        self.object
-            .status
-            .iter()
-            .flat_map(|it| it.conditions.iter().flatten())
-            .any(|it| it.type_ == condition)
+            && match RequestState::of(&self.object) {
+                RequestState::Undecided => true,
+                RequestState::Approved => self.object.spec.signer_name != CLIENT_SIGNER,
+                RequestState::Issued(_) | RequestState::Refused(_) => false,
+            }
     }
 }
 
@@ -71,13 +65,12 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
         }
         None => return Ok(Next::Idle),
     };
-    let (uid, version) =
-        (request.object.uid().unwrap_or_default(), request.object.resource_version().unwrap_or_default());
-    if !request.has("Approved") {
-        let approval = json!({"type": "Approved", "status": "True", "reason": "AutoApprovedByHubCSRApprover",
-                              "message": "the cluster's agent asked for the add-on's own identity"});
-        let patch = json!({"metadata": {"uid": uid, "resourceVersion": version},
-            "status": {"conditions": [approval]}});
+    let guard = Guard::of(&request.object.metadata);
+    if RequestState::of(&request.object) == RequestState::Undecided {
+        let message = "the cluster's agent asked for the add-on's own identity";
+        let approved = Verdict::Approved.on(&request.object, "AutoApprovedByHubCSRApprover", message);
+        let patch = json!({"metadata": {"uid": guard.uid, "resourceVersion": guard.resource_version},
+            "status": approved.status});
         let requests = Api::<CertificateSigningRequest>::all(client.clone());
         match requests.patch_approval(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {}
@@ -89,17 +82,14 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
         if let Err(error) = &certificate {
             let events = Events::new(client, "addon");
             events
-                .warning::<CertificateSigningRequest>(&key, &uid, "SigningFailed", &format!("{error:#}"))
+                .warning::<CertificateSigningRequest>(&key, guard.uid, "SigningFailed", &format!("{error:#}"))
                 .await;
             tracing::warn!(request = %key, error = format!("{error:#}"), "cannot sign; trying again");
             return Ok(Next::After(std::time::Duration::from_secs(30)));
         }
         let status = json!({"certificate": ByteString(certificate?.into_bytes())});
         let requests = Objects::of::<CertificateSigningRequest>(client);
-        let _ = requests
-            .merge_status(&key, Guard { uid: &uid, resource_version: &version }, status)
-            .await
-            .context("issuing it")?;
+        let _ = requests.merge_status(&key, guard, status).await.context("issuing it")?;
     }
     Ok(Next::Idle)
 }

@@ -13,11 +13,12 @@ use serde_json::{Value, json};
 use windrose_api::cluster::{
     CLUSTER_ACCEPTED, CLUSTER_JOINED, GRPC_SIGNER, ManagedCluster, OWN_AGENT_ANNOTATION, REGISTER_GROUP,
 };
+use windrose_certs::Verdict;
 use windrose_controller::{Guard, Key, Next, Objects};
 
 use crate::cache::Cache;
 use crate::options::Settings;
-use crate::request::{Request, Verdict};
+use crate::request::Request;
 use crate::{marks, status};
 
 const REASON: &str = "AutoApprovedByHubCSRApprovingController";

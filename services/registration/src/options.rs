@@ -140,9 +140,13 @@ mod tests {
 
     use super::*;
 
-    fn settings(line: &str) -> anyhow::Result<Settings> {
+    fn options(line: &str) -> anyhow::Result<Options> {
         let command = Options::augment_args(clap::Command::new("").no_binary_name(true));
-        Options::from_arg_matches(&command.try_get_matches_from(line.split_whitespace())?)?.settings()
+        Ok(Options::from_arg_matches(&command.try_get_matches_from(line.split_whitespace())?)?)
+    }
+
+    fn settings(line: &str) -> anyhow::Result<Settings> {
+        options(line)?.settings()
     }
 
     #[test]
@@ -174,6 +178,7 @@ mod tests {
         let cleaned = |line| Vec::from_iter(settings(line).unwrap().cleaned.into_iter().map(|it| it.plural));
         let plain = settings("").unwrap();
         assert!(plain.default_sets && !plain.profiles && plain.signer.is_none());
+        assert_eq!(options("").unwrap().grpc_signing_duration, SignedDuration::from_hours(720));
         assert_eq!(cleaned(""), ["managedclusteraddons", "manifestworks"]);
         assert_eq!(cleaned("--gc-resource-list=/v1/secrets,a.io/v1/things"), ["secrets", "things"]);
         assert_eq!(cleaned("--feature-gates=ResourceCleanup=false,V1beta1CSRAPICompatibility=true"), [""; 0]);

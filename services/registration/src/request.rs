@@ -1,15 +1,13 @@
 //! An agent's open request for a certificate.
 
-use jiff::Timestamp;
-use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use windrose_api::cluster::{
     ADDON_NAME_LABEL, ALL_AGENTS_GROUP, CLIENT_SIGNER, CLUSTER_NAME_LABEL, GRPC_SIGNER, OWN_AGENT_ANNOTATION,
     agent_group, agent_user, check_cluster_name,
 };
-use windrose_certs::{SigningRequest, with_true_requester};
+use windrose_certs::{RequestState, SigningRequest, Verdict, with_true_requester};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
@@ -19,12 +17,6 @@ pub(crate) struct Request {
     pub object: CertificateSigningRequest,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
-    Approved,
-    Denied,
-}
-
 impl Request {
     /// `None` if it is decided, is an add-on's, or asks for anything but the identity of an agent
     /// of the cluster that its label names. `namespace` is the hub's own.
@@ -32,9 +24,7 @@ impl Request {
         let object = with_true_requester(object, namespace);
         let cluster =
             object.labels().get(CLUSTER_NAME_LABEL).filter(|name| check_cluster_name(name).is_ok())?.clone();
-        let is_decided =
-            object.status.iter().flat_map(|status| &status.conditions).any(|all| !all.is_empty());
-        if is_decided
+        if RequestState::of(&object) != RequestState::Undecided
             || object.labels().contains_key(ADDON_NAME_LABEL)
             || ![CLIENT_SIGNER, GRPC_SIGNER].contains(&&*object.spec.signer_name)
         {
@@ -77,18 +67,8 @@ impl Request {
         reason: &str,
         dry_run: bool,
     ) -> kube::Result<()> {
-        let mut decided = self.object.clone();
-        decided.status.get_or_insert_default().conditions = Some(vec![CertificateSigningRequestCondition {
-            type_: format!("{verdict:?}"),
-            status: "True".to_owned(),
-            reason: Some(reason.to_owned()),
-            message: Some(format!(
-                "{verdict:?} for the agent {} of the cluster {}",
-                self.agent, self.cluster
-            )),
-            last_update_time: Some(Time(Timestamp::now())),
-            last_transition_time: None,
-        }]);
+        let message = format!("{verdict:?} for the agent {} of the cluster {}", self.agent, self.cluster);
+        let decided = verdict.on(&self.object, reason, &message);
         let (api, params) = (Api::all(client.clone()), PostParams { dry_run, field_manager: None });
         let _: CertificateSigningRequest =
             api.replace_subresource("approval", &decided.name_any(), &params, &decided).await?;
@@ -144,7 +124,7 @@ pub(crate) mod tests {
             |it| it.spec.signer_name = "example.com/other".into(),
             |it| it.spec.request.0.truncate(100),
             |it| drop(it.labels_mut().insert(ADDON_NAME_LABEL.into(), "x".into())),
-            |it| it.status.get_or_insert_default().conditions = Some(vec![Default::default()]),
+            |it| *it = Verdict::Denied.on(it, "Why", ""),
         ];
         for change in changes {
             let mut object = asking("me", "~a:x", &["~a"]);

@@ -10,7 +10,7 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::Client;
 use serde_json::json;
 use windrose_api::cluster::GRPC_SIGNER;
-use windrose_certs::Authority;
+use windrose_certs::{Authority, RequestState};
 use windrose_controller::{Change, Guard, Key, Next, Objects, Queue, Watch};
 use windrose_telemetry::Readiness;
 
@@ -56,12 +56,5 @@ impl Signer {
 }
 
 fn is_due(request: &CertificateSigningRequest) -> bool {
-    let Some(status) = &request.status else { return false };
-    let has =
-        |name: &str| status.conditions.iter().flatten().any(|it| it.type_ == name && it.status == "True");
-    request.spec.signer_name == GRPC_SIGNER
-        && status.certificate.is_none()
-        && has("Approved")
-        && !has("Denied")
-        && !has("Failed")
+    request.spec.signer_name == GRPC_SIGNER && RequestState::of(request) == RequestState::Approved
 }

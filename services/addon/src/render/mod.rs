@@ -2,6 +2,7 @@
 
 mod pack;
 mod pods;
+mod rules;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -14,21 +15,18 @@ use windrose_api::addon::{
     AddOnDeploymentConfigSpec, AddOnTemplateSpec, DEFAULT_INSTALL_NAMESPACE, ImageMirror,
 };
 use windrose_api::digest;
-use windrose_api::work::{
-    FeedbackRule, FeedbackType, MAX_MANIFEST_BYTES, ManifestConfig, ManifestWorkSpec, PropagationPolicy,
-    ResourceIdentifier,
-};
+use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkSpec, ResourceIdentifier};
 
 pub(crate) use self::pack::{
     HASHES_ANNOTATION, HOOK_ANNOTATION, STAMP_ANNOTATION, deploy_work_index, hook_work, hook_work_name,
 };
 use self::pods::Additions;
+use self::rules::with_rules;
 use crate::configs::{self, Library, Pinned};
 use crate::view::{REGISTRIES_ANNOTATION, Texts};
 
 /// The label or annotation of a hook, and the finalizer that waits for it.
 pub(crate) const PRE_DELETE: &str = "addon.open-cluster-management.io/addon-pre-delete";
-const ORPHAN_ANNOTATION: &str = "addon.open-cluster-management.io/deletion-orphan";
 /// The hook is kept in an annotation, and an object's annotations may come to 256 KiB.
 const MAX_HOOK_BYTES: usize = 200 << 10;
 
@@ -234,44 +232,6 @@ fn check(manifests: &[Value]) -> Result<(), String> {
 fn is_hook(manifest: &Value) -> bool {
     matches!(Workload::of(manifest), Some(Workload::Job | Workload::Pod))
         && ["labels", "annotations"].iter().any(|it| manifest["metadata"][it].get(PRE_DELETE).is_some())
-}
-
-/// The template's settings around these manifests, with feedback on the `watched` kinds.
-fn with_rules(base: &ManifestWorkSpec, manifests: Vec<Value>, watched: [Workload; 2]) -> ManifestWorkSpec {
-    let mut spec = base.clone();
-    for manifest in &manifests {
-        let object = identify(manifest);
-        if manifest["metadata"]["annotations"].get(ORPHAN_ANNOTATION).is_some() {
-            let option = spec.delete_option.get_or_insert_default();
-            if option.propagation_policy == PropagationPolicy::Foreground {
-                (option.propagation_policy, option.selectively_orphans) =
-                    (PropagationPolicy::SelectivelyOrphan, None);
-            }
-            option.selectively_orphans.get_or_insert_default().orphaning_rules.push(object.clone());
-        }
-        if Workload::of(manifest).is_some_and(|it| watched.contains(&it)) {
-            ask_for_feedback(&mut spec.manifest_configs, &object);
-        }
-    }
-    if let Some(option) = &mut spec.delete_option {
-        // A work that expired would only be created again.
-        option.ttl_seconds_after_finished = None;
-    }
-    spec.workload.manifests = manifests;
-    spec
-}
-
-fn ask_for_feedback(configs: &mut Vec<ManifestConfig>, object: &ResourceIdentifier) {
-    if configs.iter().all(|it| it.resource_identifier != *object) {
-        configs.push(ManifestConfig { resource_identifier: object.clone(), ..ManifestConfig::default() });
-    }
-    for config in configs.iter_mut().filter(|it| it.resource_identifier == *object) {
-        if config.feedback_rules.iter().all(|it| it.r#type != FeedbackType::WellKnownStatus) {
-            config
-                .feedback_rules
-                .push(FeedbackRule { r#type: FeedbackType::WellKnownStatus, json_paths: Vec::new() });
-        }
-    }
 }
 
 /// Lays a config that inherits over the one below it.

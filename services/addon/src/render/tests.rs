@@ -1,5 +1,7 @@
+use windrose_api::work::FeedbackType;
 use windrose_controller::Key;
 
+use super::rules::ORPHAN_ANNOTATION;
 use super::*;
 
 fn deployment() -> Value {

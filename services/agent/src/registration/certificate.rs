@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 use windrose_api::cluster::OWN_AGENT_ANNOTATION;
 use windrose_api::digest;
-use windrose_certs::{Certificate, PrivateKey, Subject};
+use windrose_certs::{Certificate, PrivateKey, RequestState, Subject};
 use windrose_controller::{Backoff, Key, Objects};
 
 use super::store::{CERTIFICATE, Entries, KEY, PENDING_KEY, Store};
@@ -80,7 +80,7 @@ impl Petition {
                         .await
                         .context("asking for a certificate")?,
                 ),
-                Some(request) => match answer(request, key) {
+                Some(request) => match answer(&request, key) {
                     Ok(Some(certificate)) => return Ok(certificate),
                     Ok(None) => {}
                     Err(why) => bail!(Refused { request: name, why }),
@@ -120,14 +120,12 @@ async fn pending_key(store: &Store) -> anyhow::Result<PrivateKey> {
 }
 
 /// The certificate, `None` while there may yet be one, or why there will not be.
-fn answer(request: CertificateSigningRequest, key: &PrivateKey) -> Result<Option<Vec<u8>>, String> {
-    let status = request.status.unwrap_or_default();
-    if let Some(end) =
-        status.conditions.into_iter().flatten().find(|it| ["Denied", "Failed"].contains(&it.type_.as_str()))
-    {
-        return Err(format!("{} ({})", end.type_, end.message.or(end.reason).unwrap_or_default()));
-    }
-    let Some(ByteString(pem)) = status.certificate.filter(|pem| !pem.0.is_empty()) else { return Ok(None) };
+fn answer(request: &CertificateSigningRequest, key: &PrivateKey) -> Result<Option<Vec<u8>>, String> {
+    let pem = match RequestState::of(request) {
+        RequestState::Refused(why) => return Err(why),
+        RequestState::Undecided | RequestState::Approved => return Ok(None),
+        RequestState::Issued(pem) => pem.to_vec(),
+    };
     match Certificate::parse(&pem) {
         Ok(issued) if issued.fingerprint != key.fingerprint() => {
             Err("the certificate is for another key".to_owned())

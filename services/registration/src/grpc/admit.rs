@@ -6,12 +6,13 @@ use kube::ResourceExt;
 use serde_json::json;
 use tonic::Status;
 use windrose_api::cluster::{CLUSTER_JOINED, CLUSTER_NAME_LABEL, ManagedCluster};
+use windrose_certs::Verdict;
 use windrose_controller::Objects;
 use windrose_proto::v1::{AcceptClusterRequest, DenyClusterRequest, JoinRequest};
 use windrose_serve::{Caller, errors};
 
 use super::{Described, read, timestamp, update};
-use crate::request::{Request, Verdict};
+use crate::request::Request;
 use crate::{approval, marks, status};
 
 pub(super) async fn accept(

@@ -22,7 +22,7 @@ use windrose_plan::Store;
 use windrose_proto::v1::cluster_service_server::ClusterService;
 use windrose_proto::v1::watch_clusters_response::Change;
 use windrose_proto::v1::{self, View};
-use windrose_serve::{Answers, Caller, Callers, ResourceChange, Resources, errors};
+use windrose_serve::{Answer, Answers, Caller, Callers, ResourceChange, Resources, errors};
 use windrose_telemetry::TraceParent;
 
 use self::describe::Described;
@@ -41,8 +41,6 @@ pub(crate) struct Clusters {
     pub inviter: Inviter,
     pub plans: Store,
 }
-
-type Answer<M> = Result<Response<M>, Status>;
 
 async fn read(caller: &Caller, name: &str) -> Result<Described, Status> {
     errors::require("name", name)?;

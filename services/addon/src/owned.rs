@@ -1,0 +1,47 @@
+//! Objects, by the instance that they belong to.
+
+use std::collections::HashMap;
+
+use windrose_controller::Key;
+
+pub(crate) struct Owned<K, T> {
+    owners: HashMap<K, Key>,
+    objects: HashMap<Key, Vec<(K, T)>>,
+}
+
+impl<K: Clone + Ord + std::hash::Hash, T> Owned<K, T> {
+    pub(crate) fn new() -> Self {
+        Self { owners: HashMap::new(), objects: HashMap::new() }
+    }
+
+    pub(crate) fn of(&self, instance: &Key) -> &[(K, T)] {
+        self.objects.get(instance).map_or(&[], Vec::as_slice)
+    }
+
+    /// Those that own something.
+    pub(crate) fn instances(&self) -> impl Iterator<Item = &Key> {
+        self.objects.keys()
+    }
+
+    /// Stores the object, or with `None` forgets it. Returns the instances that this concerns.
+    pub(crate) fn set(&mut self, key: K, new: Option<(Key, T)>) -> Vec<Key> {
+        let mut concerned = Vec::from_iter(self.owners.remove(&key));
+        if let Some(old) = concerned.first()
+            && let Some(objects) = self.objects.get_mut(old)
+        {
+            objects.retain(|(other, _)| *other != key);
+            if objects.is_empty() {
+                self.objects.remove(old);
+            }
+        }
+        if let Some((instance, object)) = new {
+            let objects = self.objects.entry(instance.clone()).or_default();
+            objects.reserve_exact(1);
+            objects.insert(objects.partition_point(|(other, _)| *other < key), (key.clone(), object));
+            self.owners.insert(key, instance.clone());
+            concerned.push(instance);
+        }
+        concerned.dedup();
+        concerned
+    }
+}
