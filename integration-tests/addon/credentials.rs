@@ -2,13 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
+use rustls::pki_types::CertificateSigningRequestDer;
+use rustls::pki_types::pem::PemObject;
 use serde_json::{Value, json};
 use windrose_certs::{Authority, Certificate, PrivateKey};
 use windrose_sandbox::ControlPlane;
 
-use super::rights::{at_home, role};
+use super::rights::{REQUESTS, at_home, role};
 use super::{Addon, CLUSTERS, GROUP, new_condition};
 use crate::support::{Cli, Rest, config_map, eventually, sandbox};
 
@@ -164,7 +167,8 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
         .hub
         .merge(&format!("{alpha}/status"), json!({"status": {"addOnConfiguration": {"crName": "kept"}}}))
         .await;
-    let status = json!({"registrations": [{"type": "kubeClient", "kubeClient": {}}], "conditions": [new_condition("Own", "True", "Test")]});
+    let status = json!({"registrations": [{"type": "kubeClient", "kubeClient": {}}],
+        "conditions": [new_condition("Own", "True", "Test")]});
     addon.hub.merge(&format!("{beta}/status"), json!({"status": status})).await;
     addon.shows(&beta, "/status/registrations/0/kubeClient/driver", "csr").await;
     let stored = addon.shows(&alpha, "/spec/installNamespace", "default").await;
@@ -179,12 +183,23 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
         let found = sandbox.hub().kubectl(["get", "csr", selector, "-o", "name"]).await?;
         found.lines().next().map(str::to_owned).context("there is no request")
     });
-    sandbox.hub().kubectl(["certificate", "approve", &request.await]).await.unwrap();
+    let request = request.await;
+    let name = request.rsplit('/').next().unwrap();
+    let asked = addon.hub.get(&format!("{REQUESTS}/{name}")).await.unwrap();
+    assert!(name.starts_with("addon-cluster3-leased-"), "{name}");
+    assert_eq!(asked["metadata"]["labels"]["open-cluster-management.io/cluster-name"], "cluster3");
+    let pem: ByteString = serde_json::from_value(asked["spec"]["request"].clone()).unwrap();
+    let der = CertificateSigningRequestDer::from_pem_slice(&pem.0).unwrap();
+    assert!(String::from_utf8_lossy(&der).contains("leased.addon.open-cluster-management.io"));
+    sandbox.hub().kubectl(["certificate", "approve", name]).await.unwrap();
     let secret = "/api/v1/namespaces/default/secrets/leased-hub-kubeconfig";
     assert_eq!(eventually(async || list_on_hub(cluster, secret, "cluster3").await).await, 403);
 
     addon.says("cluster3", "Available", "Unknown ManagedClusterAddOnLeaseNotFound").await;
-    let renewed = |time: Timestamp| json!({"metadata": {"name": "leased"}, "spec": {"renewTime": format!("{time:.6}")}});
+    let renewed = |time: Timestamp| {
+        json!({"metadata": {"name": "leased"},
+        "spec": {"renewTime": format!("{time:.6}")}})
+    };
     let (leases, now) = ("/apis/coordination.k8s.io/v1/namespaces/default/leases", Timestamp::now());
     Rest::of(cluster).create(leases, renewed(now)).await;
     addon.says("cluster3", "Available", "True ManagedClusterAddOnLeaseUpdated").await;
@@ -192,5 +207,24 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
     addon.says("cluster3", "Available", "False ManagedClusterAddOnLeaseUpdateStopped").await;
     let label = "/metadata/labels/feature.open-cluster-management.io~1addon-leased";
     addon.shows(&format!("{CLUSTERS}/cluster3"), label, "unhealthy").await;
+    addon.hub.merge(&format!("{beta}/status"), json!({"status": {"registrations": []}})).await;
+    eventually(async || Rest::of(cluster).lacks(secret).await).await;
     addon.hub.delete(&beta).await;
+}
+
+#[tokio::test]
+async fn each_kind_stores_alpha_and_serves_beta() {
+    let hub = Rest::of(sandbox().await.hub());
+    for (plural, conversion) in [
+        ("clustermanagementaddons", "Webhook"),
+        ("managedclusteraddons", "Webhook"),
+        ("addontemplates", "None"),
+        ("addondeploymentconfigs", "None"),
+    ] {
+        let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{plural}.{GROUP}");
+        let crd = hub.get(&path).await.unwrap();
+        assert_eq!(crd["status"]["storedVersions"], json!(["v1alpha1"]), "{plural}");
+        assert_eq!(crd["spec"]["conversion"]["strategy"], conversion, "{plural}");
+        hub.list(&format!("/apis/{GROUP}/v1beta1/{plural}")).await.unwrap();
+    }
 }

@@ -132,6 +132,7 @@ pub(super) async fn an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(
     let (addon, cluster) = (Addon::new(hub, "adopted"), &Fleet::new(hub, "adopted", 1).await.cluster(1));
     addon.enable(cluster).await;
     let theirs = addon.plant_work(cluster, "deploy-1", None).await;
+    addon.plant_work(cluster, "deploy-0", None).await;
     let stray = addon.plant_work(cluster, "copy", None).await;
     addon.plant_work("default", "deploy-0", Some(cluster)).await;
     addon.define(&[addon.template("1", &[config_map("app", "ours")], Value::Null).await], json!({})).await;
@@ -140,7 +141,7 @@ pub(super) async fn an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(
     assert_eq!(addon.shows(&work, VALUE, "ours").await["metadata"]["uid"], theirs["metadata"]["uid"]);
     addon.report(&work, true, Value::Null).await;
     addon.says(cluster, "Progressing", "False Completed").await;
-    addon.hub.lacks(&addon.work(cluster, "deploy-0")).await.unwrap();
+    addon.is_gone(&addon.work(cluster, "deploy-0")).await;
     assert_eq!(addon.hub.get(&addon.work(cluster, "copy")).await.unwrap(), stray);
 }
 

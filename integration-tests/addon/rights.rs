@@ -9,7 +9,7 @@ use super::{Addon, CLUSTERS, by_placements};
 use crate::support::{Fleet, config_map, eventually};
 
 const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
-const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+pub(super) const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
 pub(super) fn role(name: &str, resource: &str) -> Value {
     json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": name},
@@ -97,7 +97,8 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
     ];
     for (name, requester, subject, signer) in cases {
         let pem = PrivateKey::generate().unwrap().request(subject, &[]).unwrap();
-        let labels = json!({"open-cluster-management.io/cluster-name": cluster, "open-cluster-management.io/addon-name": "signed"});
+        let labels = json!({"open-cluster-management.io/cluster-name": cluster,
+            "open-cluster-management.io/addon-name": "signed"});
         let request = json!({"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest",
             "metadata": {"name": name, "labels": labels},
             "spec": {"request": ByteString(pem.into()), "signerName": signer, "usages": ["client auth"]}});

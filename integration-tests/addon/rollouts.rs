@@ -84,9 +84,11 @@ pub(super) async fn another_managers_add_on_is_rolled_out_and_not_rendered(hub: 
         if cluster == "framed-1" {
             addon.says("framed-2", "Configured", "False").await;
         }
+        let hashes = r#"{"configmaps/default/own":"abc"}"#;
         let work = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork",
-            "metadata": {"name": "addon-framed-deploy-0", "labels": {"open-cluster-management.io/addon-name": "framed"},
-                "annotations": {"open-cluster-management.io/config-spec-hash": r#"{"configmaps/default/own":"abc"}"#}},
+            "metadata": {"name": "addon-framed-deploy-0",
+                "labels": {"open-cluster-management.io/addon-name": "framed"},
+                "annotations": {"open-cluster-management.io/config-spec-hash": hashes}},
             "spec": {"workload": {"manifests": [config_map("app", "theirs")]}}});
         addon.hub.create(&format!("{WORKS}/namespaces/{cluster}/manifestworks"), work).await;
         addon.report(&addon.work(&cluster, "deploy-0"), true, Value::Null).await;
@@ -119,8 +121,10 @@ async fn a_hosting_clusters_work_counts_too(addon: &Addon) {
     addon.hub.merge(&format!("{CLUSTERS}/framed-2"), json!({"metadata": hosted})).await;
     addon.says("framed-2", "Progressing", "False WaitingForHostingManifestApplied").await;
     let mut work = addon.hub.get(&addon.work("framed-2", "deploy-0")).await.unwrap();
-    let labels = json!({"open-cluster-management.io/addon-name": "framed", "open-cluster-management.io/addon-namespace": "framed-2"});
-    work["metadata"] = json!({"name": "addon-framed-hosting", "labels": labels, "annotations": work["metadata"]["annotations"]});
+    let labels = json!({"open-cluster-management.io/addon-name": "framed",
+        "open-cluster-management.io/addon-namespace": "framed-2"});
+    work["metadata"] = json!({"name": "addon-framed-hosting", "labels": labels,
+        "annotations": work["metadata"]["annotations"]});
     addon.hub.create(&format!("{WORKS}/namespaces/framed-1/manifestworks"), work).await;
     let applied = ["ManifestApplied", "HostingManifestApplied"].map(|it| new_condition(it, "True", "Test"));
     addon
@@ -135,13 +139,16 @@ async fn a_hosting_clusters_work_counts_too(addon: &Addon) {
 pub(super) async fn a_hook_runs_even_when_its_template_is_gone(hub: &ControlPlane) {
     let (addon, cluster) = (Addon::new(hub, "hooked"), &Fleet::new(hub, "hooked", 1).await.cluster(1));
     let marker = "addon.open-cluster-management.io/addon-pre-delete";
-    let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "bye-{{CLUSTER_NAME}}", "labels": {marker: ""}}});
+    let job = json!({"apiVersion": "batch/v1", "kind": "Job",
+        "metadata": {"name": "bye-{{CLUSTER_NAME}}", "labels": {marker: ""}}});
     addon.define(&[addon.template("1", &[config_map("app", "1"), job], Value::Null).await], json!({})).await;
     addon.enable(cluster).await;
     addon
         .shows(&addon.work(cluster, "deploy-0"), "/spec/workload/manifests", json!([config_map("app", "1")]))
         .await;
 
+    let finalizers = json!([marker, "example.com/hold"]);
+    addon.hub.merge(&addon.on(cluster), json!({"metadata": {"finalizers": finalizers}})).await;
     // A finished work elsewhere does not pass for this cluster's hook.
     addon.plant_work("default", "pre-delete", Some(cluster)).await;
     addon.report(&addon.work("default", "pre-delete"), true, Value::Null).await;
@@ -161,5 +168,6 @@ pub(super) async fn a_hook_runs_even_when_its_template_is_gone(hub: &ControlPlan
         )
         .await;
     addon.report(&hook, true, json!({"JobComplete": "True"})).await;
-    addon.is_gone(&addon.on(cluster)).await;
+    addon.shows(&addon.on(cluster), "/metadata/finalizers", json!(["example.com/hold"])).await;
+    addon.says(cluster, "HookManifestCompleted", "True HookManifestIsCompleted").await;
 }

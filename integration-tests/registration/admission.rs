@@ -8,11 +8,13 @@ use super::{CLUSTERS, work};
 use crate::support::{Rest, config_map, eventually, sandbox};
 
 fn cluster(name: &str, labels: &Value, spec: &Value) -> Value {
-    json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "metadata": {"name": name, "labels": labels}, "spec": spec})
+    json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
+        "metadata": {"name": name, "labels": labels}, "spec": spec})
 }
 
 fn binding(name: &str, set: &str) -> Value {
-    json!({"apiVersion": "cluster.open-cluster-management.io/v1beta2", "kind": "ManagedClusterSetBinding", "metadata": {"name": name}, "spec": {"clusterSet": set}})
+    json!({"apiVersion": "cluster.open-cluster-management.io/v1beta2", "kind": "ManagedClusterSetBinding",
+        "metadata": {"name": name}, "spec": {"clusterSet": set}})
 }
 
 fn work_with(patch: &Value) -> Value {
@@ -22,7 +24,8 @@ fn work_with(patch: &Value) -> Value {
 }
 
 fn replica_set(work: &Value) -> Value {
-    json!({"apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet", "metadata": {"name": "checked"},
+    json!({"apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
+        "metadata": {"name": "checked"},
            "spec": {"placementRefs": [{"name": "none"}], "manifestWorkTemplate": work["spec"]}})
 }
 
@@ -92,6 +95,9 @@ async fn each_refusal_names_its_field() {
         let refusal = refusal(sandbox, sandbox.hub().admin(), &object).await;
         assert!(refusal.contains(expected), "{expected}: {refusal}");
     }
+    let kinds = "validatingadmissionpolicies,validatingwebhookconfigurations,mutatingwebhookconfigurations";
+    let policies = sandbox.hub().kubectl(["get", kinds, "-o", "jsonpath={..failurePolicy}"]).await.unwrap();
+    assert!(policies.trim().split(' ').all(|it| it == "Fail"), "{policies}");
 }
 
 #[tokio::test]
@@ -100,11 +106,13 @@ async fn what_grants_power_needs_its_own_right() {
     let editor = sandbox.hub().service_account("default", "editor").await.unwrap();
     let grant = async |name: &str, group: &str, resources: &[&str], names: &[&str], verbs: &[&str]| {
         let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": format!("editor-{name}")}));
-        let rule = json!({"apiGroups": [format!("{group}.open-cluster-management.io")], "resources": resources, "resourceNames": names, "verbs": verbs});
+        let rule = json!({"apiGroups": [format!("{group}.open-cluster-management.io")],
+            "resources": resources, "resourceNames": names, "verbs": verbs});
         let role =
             json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": [rule]});
         let binding = json!({"apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": metadata["name"]},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole",
+                "name": metadata["name"]},
             "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": "editor"}]});
         sandbox.hub().apply([role, binding]).await.unwrap();
     };
@@ -128,6 +136,8 @@ async fn what_grants_power_needs_its_own_right() {
     becomes(&moved, "the set new needs create on managedclustersets/join").await;
     grant("join-new", "cluster", &["managedclustersets/join"], &["new"], &["create"]).await;
     becomes(&moved, "the set default needs create on managedclustersets/join").await;
+    becomes(&cluster("unlabelled", &none, &none), "the set default needs create on managedclustersets/join")
+        .await;
     grant("join-old", "cluster", &["managedclustersets/join"], &["default"], &["create"]).await;
     becomes(&moved, "").await;
 

@@ -18,7 +18,8 @@ pub(super) fn request(name: &str, label: &str, cluster: &str) -> Value {
     json!({
         "apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest",
         "metadata": {"name": name, "labels": {"open-cluster-management.io/cluster-name": label}},
-        "spec": {"request": ByteString(pem.into()), "signerName": "kubernetes.io/kube-apiserver-client", "usages": ["client auth"]},
+        "spec": {"request": ByteString(pem.into()), "signerName": "kubernetes.io/kube-apiserver-client",
+            "usages": ["client auth"]},
     })
 }
 
@@ -54,6 +55,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     let joined =
         member.becomes(|it| taints(it).is_empty() && !said(it, "ClusterCertificateRotated").is_empty()).await;
     assert_eq!(said(&joined, "HubAcceptedManagedCluster"), "True HubClusterAdminAccepted");
+    assert_eq!(said(&joined, "ClusterCertificateRotated"), "True ClientCertificateUpdated");
     assert_eq!(said(&joined, "ManagedClusterJoined"), "True ManagedClusterJoined");
     assert_eq!(joined["metadata"]["labels"]["cluster.open-cluster-management.io/clusterset"], "default");
 
@@ -70,6 +72,10 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
         subject.groups,
         ["managed-clusters", "printed"].map(|it| format!("system:open-cluster-management:{it}"))
     );
+    let request = member.requests().await.remove(0);
+    assert!(request["metadata"]["name"].as_str().unwrap().starts_with("printed-"));
+    assert_eq!(request["spec"]["signerName"], "kubernetes.io/kube-apiserver-client");
+    assert_eq!(request["spec"]["usages"], json!(["digital signature", "key encipherment", "client auth"]));
     member.deploy().await;
 
     member.cluster().delete("/api/v1/namespaces/printed/secrets/hub-kubeconfig-secret").await;
@@ -130,8 +136,9 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
 #[tokio::test]
 async fn a_denied_request_is_given_up_and_a_later_one_can_be_accepted() {
     let member = Member { sandbox: sandbox().await, name: "refused" };
-    let _agent = member.launch().await.spawn().unwrap();
+    let agent = member.launch().await.spawn().unwrap();
     member.is("Pending", "awaiting acceptance").await;
+    assert!(agent.admin_get("/readyz").await.unwrap_err().to_string().contains("hub-kube-config"));
     assert!(member.command("deny").await.unwrap().starts_with("denied refused-"));
     eventually(async || {
         ensure!(member.requests().await.len() == 2, "it has not asked again");

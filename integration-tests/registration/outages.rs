@@ -46,7 +46,9 @@ async fn a_renewal_that_cannot_be_copied_to_files_is_not_asked_for_again(member:
         member.requests().await.iter().filter(|it| it["metadata"]["name"] != "usurper").count()
     };
     eventually(async || Ok(std::fs::create_dir(&obstacle)?)).await;
-    assert_eq!(renewals_after(1).await, renewals_after(3).await);
+    let first = renewals_after(1).await;
+    member.becomes(|it| said(it, "ClusterCertificateRotated") == "False ClientCertificateUpdateFailed").await;
+    assert_eq!(renewals_after(3).await, first);
     std::fs::remove_dir(obstacle).unwrap();
 }
 
@@ -136,6 +138,19 @@ async fn a_cluster_moves_to_another_hub_when_it_is_denied(own: &Sandbox) {
     first.command("deny").await.unwrap();
     second.accept().await;
 
+    // It stays with the hub that it has, even once the first would have it again.
+    agent.stop().await.unwrap();
+    first.hub().merge(&first.path(), json!({"spec": {"hubAcceptsClient": true}})).await;
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/mover/leases/managed-cluster-lease";
+    let restarted = Timestamp::now();
+    agent.restart().await.unwrap();
+    eventually(async || {
+        let renewed = second.hub().get(lease).await?["spec"]["renewTime"].take();
+        ensure!(serde_json::from_value::<Timestamp>(renewed)? > restarted, "it has not come back");
+        Ok(())
+    })
+    .await;
+
     std::fs::copy(&files[1], &files[0]).unwrap();
     assert!(agent.exited().await.success(), "a new bootstrap kubeconfig ends the agent");
 }
@@ -163,7 +178,8 @@ async fn a_work_without_an_executor_can_be_made_to_need_a_right(sandbox: &Sandbo
 async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     let member = Member { sandbox, name: "silent" };
     let (hub, registration) = (Rest::of(sandbox.hub()), sandbox.process("registration").unwrap());
-    let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "metadata": {"name": "silent"},
+    let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
+        "metadata": {"name": "silent"},
                          "spec": {"hubAcceptsClient": true, "leaseDurationSeconds": 1}});
     hub.create(super::CLUSTERS, cluster).await;
     let lease = "/apis/coordination.k8s.io/v1/namespaces/silent/leases/managed-cluster-lease";
@@ -175,8 +191,10 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
         .await;
 
     let revive = async || {
-        let available = json!({"type": AVAILABLE, "status": "True", "reason": "Test", "message": "", "lastTransitionTime": Timestamp::UNIX_EPOCH});
-        let accepted = json!({"type": "HubAcceptedManagedCluster", "status": "True", "reason": "Test", "message": "", "lastTransitionTime": Timestamp::UNIX_EPOCH});
+        let available = json!({"type": AVAILABLE, "status": "True", "reason": "Test", "message": "",
+            "lastTransitionTime": Timestamp::UNIX_EPOCH});
+        let accepted = json!({"type": "HubAcceptedManagedCluster", "status": "True", "reason": "Test",
+            "message": "", "lastTransitionTime": Timestamp::UNIX_EPOCH});
         hub.merge(
             &format!("{}/status", member.path()),
             json!({"status": {"conditions": [available, accepted]}}),

@@ -33,7 +33,8 @@ async fn a_denial_cuts_the_agent_off_at_once_and_can_be_undone() {
     member.cluster().get(&workload).await.unwrap();
 
     // A right that someone deletes comes back.
-    let binding = "/apis/rbac.authorization.k8s.io/v1/namespaces/denied/rolebindings/open-cluster-management:managedcluster:denied:work";
+    let binding = "/apis/rbac.authorization.k8s.io/v1/namespaces/denied/rolebindings/\
+        open-cluster-management:managedcluster:denied:work";
     let before = member.hub().get(binding).await.unwrap();
     member.hub().delete(binding).await;
     eventually(async || {
@@ -150,7 +151,8 @@ async fn nothing_that_an_agent_writes_keeps_it_from_being_denied() {
     member.becomes(|it| said(it, "HubAcceptedManagedCluster") == "True HubClusterAdminAccepted").await;
     let configs = json!([{"url": "https://garbled.example", "caBundle": "QR=="}]);
     member.hub().merge(&member.path(), json!({"spec": {"managedClusterClientConfigs": configs}})).await;
-    let late = json!({"type": "Late", "status": "True", "reason": "Late", "message": "", "lastTransitionTime": "9999-12-31T23:59:59Z"});
+    let late = json!({"type": "Late", "status": "True", "reason": "Late", "message": "",
+        "lastTransitionTime": "9999-12-31T23:59:59Z"});
     member.hub().merge(&format!("{}/status", member.path()), json!({"status": {"conditions": [late]}})).await;
 
     assert!(member.command("taint a:NoSelect").await.unwrap().contains("unreachable"));

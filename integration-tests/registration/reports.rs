@@ -9,7 +9,8 @@ use crate::support::{Rest, eventually, sandbox};
 const API: &str = "/apis/cluster.open-cluster-management.io";
 
 fn object(version: &str, kind: &str, name: &str, spec: Value) -> Value {
-    let mut object = json!({"apiVersion": format!("cluster.open-cluster-management.io/{version}"), "kind": kind, "metadata": {"name": name}});
+    let mut object = json!({"apiVersion": format!("cluster.open-cluster-management.io/{version}"),
+        "kind": kind, "metadata": {"name": name}});
     object["spec"] = spec;
     object
 }
@@ -50,7 +51,8 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
             )
             .await;
     }
-    let property = json!({"apiVersion": "about.k8s.io/v1alpha1", "kind": "ClusterProperty", "metadata": {"name": "zone"}, "spec": {"value": "property"}});
+    let property = json!({"apiVersion": "about.k8s.io/v1alpha1", "kind": "ClusterProperty",
+        "metadata": {"name": "zone"}, "spec": {"value": "property"}});
     cluster.create("/apis/about.k8s.io/v1alpha1/clusterproperties", property).await;
 
     let claims = json!([{"name": "region", "value": "claim"}, {"name": "zone", "value": "property"}]);

@@ -3,6 +3,8 @@
 mod credential;
 mod lease;
 mod secrets;
+#[cfg(test)]
+mod tests;
 mod token;
 
 use std::collections::HashMap;

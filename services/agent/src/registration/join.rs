@@ -275,3 +275,6 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod bootstrap_tests;

@@ -15,6 +15,8 @@ mod options;
 mod presence;
 mod report;
 pub(crate) mod store;
+#[cfg(test)]
+mod testing;
 mod trust;
 
 use std::time::Duration;

@@ -142,3 +142,6 @@ impl RegistrationOptions {
 fn annotation(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
 }
+
+#[cfg(test)]
+mod tests;

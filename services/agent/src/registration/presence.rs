@@ -53,3 +53,6 @@ async fn renew(leases: &Api<Lease>, last: &mut Option<Lease>) -> kube::Result<()
     *last = Some(write(leases.get(CLUSTER_LEASE).await?).await?);
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

@@ -260,3 +260,6 @@ async fn version_if_alive(cluster: &Client) -> anyhow::Result<String> {
     anyhow::ensure!(status.is_success(), "it answers {status}");
     Ok(cluster.apiserver_version().await?.git_version)
 }
+
+#[cfg(test)]
+mod tests;
