@@ -3,10 +3,9 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use windrose_serve::{Host, HostOptions, bindable};
+use windrose_serve::{Host, HostOptions, bind};
 use windrose_telemetry::{Readiness, Telemetry, admin};
 
 #[derive(Debug, clap::Subcommand)]
@@ -141,7 +140,6 @@ async fn cancel_on_signal(shutdown: &CancellationToken) -> Result<()> {
 }
 
 async fn serve_admin(address: Option<SocketAddr>, readiness: Readiness) -> Result<()> {
-    let Some(address) = address.map(bindable) else { return Ok(()) };
-    let listener = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
-    match admin::serve(listener, readiness).await {}
+    let Some(address) = address else { return Ok(()) };
+    match admin::serve(bind(address)?, readiness).await {}
 }

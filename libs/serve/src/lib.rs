@@ -19,7 +19,7 @@ mod resources;
 mod rpc_span;
 mod shared_reads;
 mod streams;
-mod tls;
+pub mod tls;
 
 pub use access::Access;
 pub use apply::{Applied, Validate};
@@ -27,7 +27,7 @@ pub use body::intercept;
 pub use caller::{Caller, Callers, bearer_token};
 pub use deadline::Deadline;
 pub use host::{Host, HostOptions};
-pub use listener::{Handler, ListenOptions, Listener, VERSION_HEADER, bindable, reflection, supervised};
+pub use listener::{Handler, ListenOptions, Listener, VERSION_HEADER, bind, reflection, supervised};
 pub use resources::{ResourceChange, Resources, Stored};
 pub use shared_reads::SharedReads;
 pub use streams::{Answer, Answers};

@@ -13,7 +13,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
@@ -30,6 +30,8 @@ use crate::tls::{Profile, Tls};
 pub const VERSION_HEADER: &str = "windrose-version";
 const VERSION: HeaderValue = HeaderValue::from_static(env!("CARGO_PKG_VERSION"));
 
+/// A whole fleet dials at once when a replica dies. The kernel caps it at its own limit.
+const BACKLOG: u32 = 16_384;
 /// Finds clients that vanished in the middle of a watch.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 /// Longer than the API server keeps an idle connection to a webhook, so the two never close it at once.
@@ -82,7 +84,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(options: &ListenOptions) -> anyhow::Result<Self> {
-        let address = bindable(options.listen);
+        let address = options.listen;
         let files = options.tls_cert_file.as_deref().zip(options.tls_private_key_file.as_deref());
         let tls =
             files.map(|(certificate, key)| Tls::load(certificate, key, &options.profile)).transpose()?;
@@ -91,13 +93,7 @@ impl Listener {
             "callers' tokens would reach {address} in plain text: \
              give --tls-cert-file and --tls-private-key-file, or listen on loopback"
         );
-        let bind = || {
-            let socket = std::net::TcpListener::bind(address)?;
-            socket.set_nonblocking(true)?;
-            TcpListener::from_std(socket)
-        };
-        let socket = bind().with_context(|| format!("listening on {address}"))?;
-        Ok(Self { socket, tls, drain_timeout: options.drain_timeout })
+        Ok(Self { socket: bind(address)?, tls, drain_timeout: options.drain_timeout })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -184,11 +180,16 @@ where
 }
 
 /// `[::]` stands for every address of both families, also on a kernel that has no IPv6.
-pub fn bindable(address: SocketAddr) -> SocketAddr {
-    match address.ip() == Ipv6Addr::UNSPECIFIED && tokio::net::TcpSocket::new_v6().is_err() {
-        true => (Ipv4Addr::UNSPECIFIED, address.port()).into(),
-        false => address,
-    }
+pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = |address: SocketAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    let lacks_ipv6 = address.ip() == Ipv6Addr::UNSPECIFIED && TcpSocket::new_v6().is_err();
+    let address = if lacks_ipv6 { (Ipv4Addr::UNSPECIFIED, address.port()).into() } else { address };
+    listen(address).with_context(|| format!("listening on {address}"))
 }
 
 /// Both versions of server reflection, listing `services` and health.

@@ -1,73 +1,151 @@
-//! TLS for a listener, with a certificate that is read again when its files change.
+//! TLS for a listener, with files that are read again when they change.
 
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls::{ServerConfig, SupportedCipherSuite};
+use rustls::version::{TLS12, TLS13};
+use rustls::{ConfigBuilder, ServerConfig, WantsVerifier};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
-
-/// Open Cluster Management takes both spellings.
-const VERSIONS: [&str; 8] = [
-    "VersionTLS10",
-    "VersionTLS11",
-    "VersionTLS12",
-    "VersionTLS13",
-    "TLSv1.0",
-    "TLSv1.1",
-    "TLSv1.2",
-    "TLSv1.3",
-];
 
 /// The least time between two readings of the files.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Narrows what a listener offers. Nothing before TLS 1.2 is ever offered.
-#[derive(Clone, Debug, clap::Args)]
-pub(crate) struct Profile {
-    /// The oldest version of TLS to serve
-    #[arg(long, value_name = "VERSION", default_value = "VersionTLS12")]
-    #[arg(value_parser = VERSIONS)]
-    tls_min_version: String,
+/// Narrows what a listener offers. Nothing before TLS 1.2 is ever offered, and empty text counts as unset.
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Profile {
+    /// The oldest version of TLS to serve [default: VersionTLS12]
+    #[arg(long = "tls-min-version", value_name = "VERSION")]
+    pub oldest: Option<String>,
+    #[arg(skip)]
+    pub newest: Option<String>,
     /// The only cipher suites for TLS 1.2, by their IANA names
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    tls_cipher_suites: Vec<String>,
+    #[arg(long = "tls-cipher-suites", value_name = "NAMES")]
+    pub suites: Option<String>,
 }
 
 impl Profile {
-    fn allows(&self, suite: SupportedCipherSuite) -> bool {
-        let is_named = |name: &String| suite.suite().as_str() == Some(name);
-        suite.tls13().is_some()
-            || !self.tls_min_version.ends_with('3')
-                && (self.tls_cipher_suites.is_empty() || self.tls_cipher_suites.iter().any(is_named))
+    /// Takes from `other` what is not set here.
+    #[must_use]
+    pub fn or(&self, other: Self) -> Self {
+        let either = |own: &Option<String>, other| own.clone().filter(|it| !it.is_empty()).or(other);
+        Self {
+            oldest: either(&self.oldest, other.oldest),
+            newest: either(&self.newest, other.newest),
+            suites: either(&self.suites, other.suites),
+        }
+    }
+
+    /// The x of TLS 1.x.
+    pub fn versions(&self) -> Result<RangeInclusive<u8>> {
+        let versions = minor(self.oldest.as_deref(), 2)?.max(2)..=minor(self.newest.as_deref(), 3)?;
+        ensure!(
+            !versions.is_empty(),
+            "tls_max_version must be at least VersionTLS12, and the oldest version"
+        );
+        Ok(versions)
+    }
+
+    /// A server that offers what the profile allows. A suite that we lack is left out.
+    pub fn server(&self) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
+        let names = self.suites.iter().flat_map(|it| it.split(',')).map(str::trim);
+        let names: Vec<_> = names.filter(|it| !it.is_empty()).collect();
+        let mut crypto =
+            CryptoProvider::clone(CryptoProvider::get_default().context("the process has no TLS provider")?);
+        crypto.cipher_suites.retain(|it| {
+            it.tls13().is_some()
+                || names.is_empty()
+                || it.suite().as_str().is_some_and(|it| names.contains(&it))
+        });
+        let versions: Vec<_> =
+            self.versions()?.map(|minor| if minor == 2 { &TLS12 } else { &TLS13 }).collect();
+        let server = ServerConfig::builder_with_provider(crypto.into()).with_protocol_versions(&versions);
+        server.context("none of the cipher suites can be served")
     }
 }
 
+/// The last digit of a name like VersionTLS12 or TLSv1.2.
+fn minor(name: Option<&str>, default: u8) -> Result<u8> {
+    let Some(name) = name.map(str::trim).filter(|it| !it.is_empty()) else { return Ok(default) };
+    match ["VersionTLS1", "TLSv1."].iter().find_map(|it| name.strip_prefix(it)?.parse().ok()) {
+        Some(minor @ 0..=3) => Ok(minor),
+        _ => bail!("{name} is not a version like VersionTLS12"),
+    }
+}
+
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    certificates.with_context(|| format!("reading {}", path.display()))
+}
+
+/// A certificate chain, and the key that belongs to it.
+pub fn read_pair(certificate: &Path, key: &Path, crypto: &CryptoProvider) -> Result<CertifiedKey> {
+    let chain = read_certificates(certificate)?;
+    let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("reading {}", key.display()))?;
+    CertifiedKey::from_der(chain, key, crypto).context("the key is not the certificate's")
+}
+
+/// What some files held a moment ago. It keeps the last good reading while they are being replaced.
+pub struct Reloading<T> {
+    read: Box<dyn Fn() -> Result<T> + Send + Sync>,
+    latest: Mutex<(Arc<T>, Instant)>,
+}
+
+impl<T> Reloading<T> {
+    pub fn new(read: impl Fn() -> Result<T> + Send + Sync + 'static) -> Result<Self> {
+        Ok(Self { latest: Mutex::new((read()?.into(), Instant::now())), read: Box::new(read) })
+    }
+
+    pub fn get(&self) -> Arc<T> {
+        let (current, read) = &mut *self.latest.lock();
+        if read.elapsed() >= RELOAD_INTERVAL {
+            *read = Instant::now();
+            match (self.read)() {
+                Ok(new) => *current = new.into(),
+                Err(error) => {
+                    tracing::warn!(error = format!("{error:#}"), "serving the previous certificate");
+                }
+            }
+        }
+        current.clone()
+    }
+}
+
+impl<T> fmt::Debug for Reloading<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reloading").finish_non_exhaustive()
+    }
+}
+
+impl ResolvesServerCert for Reloading<CertifiedKey> {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.get())
+    }
+}
+
+/// It asks for no client certificate.
 #[derive(Clone)]
 pub(crate) struct Tls(TlsAcceptor);
 
 impl Tls {
-    pub(crate) fn load(certificate: &Path, key: &Path, profile: &Profile) -> anyhow::Result<Self> {
-        let crypto = CryptoProvider::get_default().context("the process has no TLS provider")?.clone();
-        let files =
-            Files { certificate: certificate.to_owned(), key: key.to_owned(), crypto: crypto.clone() };
-        let latest = Mutex::new((files.read()?, Instant::now()));
-        let mut offered = CryptoProvider::clone(&crypto);
-        offered.cipher_suites.retain(|&suite| profile.allows(suite));
-        let mut config = ServerConfig::builder_with_provider(offered.into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_cert_resolver(Arc::new(Reloading { files, latest }));
+    pub(crate) fn load(certificate: &Path, key: &Path, profile: &Profile) -> Result<Self> {
+        let (server, certificate, key) = (profile.server()?, certificate.to_owned(), key.to_owned());
+        let crypto = server.crypto_provider().clone();
+        let pair = Reloading::new(move || read_pair(&certificate, &key, &crypto))?;
+        let mut config = server.with_no_client_auth().with_cert_resolver(Arc::new(pair));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Self(Arc::new(config).into()))
     }
@@ -78,67 +156,49 @@ impl Tls {
     }
 }
 
-#[derive(Debug)]
-struct Files {
-    certificate: PathBuf,
-    key: PathBuf,
-    crypto: Arc<CryptoProvider>,
-}
-
-impl Files {
-    fn read(&self) -> anyhow::Result<Arc<CertifiedKey>> {
-        let reading = |path: &Path| format!("reading {}", path.display());
-        let chain = CertificateDer::pem_file_iter(&self.certificate).and_then(Iterator::collect);
-        let chain = chain.with_context(|| reading(&self.certificate))?;
-        let key = PrivateKeyDer::from_pem_file(&self.key).with_context(|| reading(&self.key))?;
-        Ok(Arc::new(
-            CertifiedKey::from_der(chain, key, &self.crypto).context("the key is not the certificate's")?,
-        ))
-    }
-}
-
-/// Keeps the last good pair while the files are being replaced.
-#[derive(Debug)]
-struct Reloading {
-    files: Files,
-    latest: Mutex<(Arc<CertifiedKey>, Instant)>,
-}
-
-impl ResolvesServerCert for Reloading {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (certified, read) = &mut *self.latest.lock();
-        if read.elapsed() >= RELOAD_INTERVAL {
-            *read = Instant::now();
-            match self.files.read() {
-                Ok(new) => *certified = new,
-                Err(error) => {
-                    tracing::warn!(error = format!("{error:#}"), "serving the previous certificate");
-                }
-            }
-        }
-        Some(certified.clone())
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use rustls::ClientConfig;
+    use rustls::sign::SingleCertAndKey;
+    use tokio_rustls::TlsConnector;
+
     use super::*;
 
-    #[test]
-    fn a_profile_narrows_tls_12_and_leaves_tls_13() {
-        let named = "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256";
-        for (version, suites, old) in [
-            ("VersionTLS12", &[][..], 6),
-            ("VersionTLS12", &[named, "UNKNOWN"], 1),
-            ("VersionTLS13", &[named], 0),
-            ("TLSv1.2", &[], 6),
-            ("TLSv1.3", &[], 0),
+    #[tokio::test]
+    async fn only_the_versions_and_suites_of_the_profile_are_served() {
+        const CHACHA: &str = "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256";
+        #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let _ = CryptoProvider::clone(&crypto).install_default();
+        let own = rcgen::generate_simple_self_signed(["hub".into()]).unwrap();
+        let key = PrivateKeyDer::try_from(own.signing_key.serialize_der()).unwrap();
+        let pair = Arc::new(CertifiedKey::from_der(vec![own.cert.der().clone()], key, &crypto).unwrap());
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(own.cert.der().clone()).unwrap();
+        let listed = format!("UNKNOWN, {CHACHA}");
+        for (settings, offered, agreed) in [
+            (["", "", ""], &TLS12, "TLS_ECDHE_"),
+            (["VersionTLS10", "", &listed], &TLS12, CHACHA),
+            (["TLSv1.2", "", &listed], &TLS13, "TLS13_"),
+            (["", "", "UNKNOWN"], &TLS12, "none"),
+            (["VersionTLS13", "", ""], &TLS12, "none"),
+            (["TLSv1.3", "", ""], &TLS12, "none"),
+            (["", "VersionTLS12", ""], &TLS13, "none"),
         ] {
-            assert!(VERSIONS.contains(&version));
-            let tls_cipher_suites = suites.iter().map(|&it| it.to_owned()).collect();
-            let profile = Profile { tls_min_version: version.to_owned(), tls_cipher_suites };
-            let offered = rustls::crypto::ring::ALL_CIPHER_SUITES.iter().filter(|&&it| profile.allows(it));
-            assert_eq!(offered.count(), 3 + old, "{version} {suites:?}");
+            let [oldest, newest, suites] = settings.map(|it| Some(it.to_owned()));
+            let server = Profile { oldest, newest, suites }.server().unwrap().with_no_client_auth();
+            let server = server.with_cert_resolver(Arc::new(SingleCertAndKey::from(pair.clone())));
+            let client =
+                ClientConfig::builder_with_provider(crypto.clone()).with_protocol_versions(&[offered]);
+            let client = client.unwrap().with_root_certificates(roots.clone()).with_no_client_auth();
+            let (near, far) = tokio::io::duplex(1 << 16);
+            let (_, accepted) = tokio::join!(
+                TlsConnector::from(Arc::new(client)).connect("hub".try_into().unwrap(), near),
+                TlsAcceptor::from(Arc::new(server)).accept(far)
+            );
+            let suite =
+                accepted.ok().and_then(|it| it.get_ref().1.negotiated_cipher_suite()?.suite().as_str());
+            assert!(suite.unwrap_or("none").starts_with(agreed), "{settings:?}: {suite:?}");
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Serves works and registration to agents that speak CloudEvents, and so need no Kubernetes API on the hub.
 //!
-//! A `source` knows what each cluster should have: `works` for ManifestWorks, `planned` for direct delivery,
-//! `objects` for what registration needs. A `feed` turns that into the events for one agent. It keeps what it has sent and
-//! queues nothing, so an agent that stalls costs no memory and delays nobody. Feeds are read by the gRPC
-//! `service`, which asks `access` first, and by the `outpost`, which dials out. A replica has no state that
-//! its agents could miss.
+//! A `source` knows what each cluster should have: `works` for ManifestWorks, `planned` for direct
+//! delivery, `objects` for what registration needs. A `feed` turns that into the events for one agent. It
+//! keeps what it has sent and queues nothing, so an agent that stalls costs no memory and delays nobody.
+//! Feeds are read by the gRPC `service`, which asks `access` first, and by the `outpost`, which dials out.
+//! A replica has no state that its agents could miss.
 
 mod access;
 mod all_works;
@@ -38,7 +38,6 @@ pub use crate::options::Options;
 use crate::outpost::Outpost;
 use crate::planned::PlannedWorks;
 use crate::service::Broker;
-use crate::tls::Tls;
 use crate::works::ManifestWorks;
 
 /// Runs until `shutdown`. Stopping waits for nothing, as agents repeat whatever was not answered.
@@ -55,7 +54,7 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let settings = options.settings()?;
     let driver = options.outpost.driver()?;
     let listens = driver.is_none() || options.wants_listener(&settings);
-    let tls = listens.then(|| Tls::load(settings.tls.clone())).transpose()?;
+    let tls = listens.then(|| settings.tls.clone().follow()).transpose()?;
     let mut config = windrose_controller::load_config(options.kubeconfig.as_deref()).await?;
     config.default_namespace = options.namespace.clone().unwrap_or(config.default_namespace);
     let client = windrose_controller::connect_with(config.clone(), None)?;

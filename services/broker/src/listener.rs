@@ -8,21 +8,21 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use jiff::Timestamp;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tower::ServiceExt;
 use windrose_certs::Certificate;
 use windrose_proto::cloudevents::cloud_event_service_server::CloudEventServiceServer;
+use windrose_serve::tls::Reloading;
 use windrose_telemetry::Gate;
+use windrose_telemetry::admin::accept;
 
 use crate::access::Identity;
 use crate::options::Settings;
 use crate::service::{Broker, Service};
-use crate::tls::{Credentials, Tls};
+use crate::tls::Credentials;
 
-/// A whole fleet dials at once when a replica dies. The kernel caps it at its own limit.
-const BACKLOG: u32 = 16_384;
 /// What may wait in memory for one stream of an agent that does not read, beside the event in hand.
 const SEND_BUFFER_BYTES: usize = 32 << 10;
 
@@ -42,44 +42,28 @@ pub(crate) struct Peer {
 /// Serves for as long as it is polled. Dropping it closes every connection.
 pub(crate) async fn serve(
     settings: &Settings,
-    mut tls: Tls,
+    tls: Reloading<Credentials>,
     broker: Arc<Broker>,
     listening: &Gate,
 ) -> Result<()> {
-    let address = windrose_serve::bindable(settings.listen);
-    let listener = bind(address).with_context(|| format!("listening on {address}"))?;
-    tracing::info!(%address, "serving");
+    let listener = windrose_serve::bind(settings.listen)?;
+    tracing::info!(address = %listener.local_addr()?, "serving");
     listening.open();
     let service = CloudEventServiceServer::new(Service(broker))
         .max_decoding_message_size(settings.max_received_bytes)
         .max_encoding_message_size(settings.max_sent_bytes);
     let (shared, mut connections) = (Arc::new((settings.clone(), service)), JoinSet::new());
     for number in 0.. {
-        match listener.accept().await {
-            Ok((tcp, from)) => {
-                let (credentials, shared) = (tls.credentials(), shared.clone());
-                connections.spawn(async move {
-                    if let Err(error) = attend(tcp, credentials, number, &shared.0, &shared.1).await {
-                        tracing::debug!(%from, error = format!("{error:#}"), "a connection has ended");
-                    }
-                });
+        let tcp = accept(&listener).await;
+        let (from, credentials, shared) = (tcp.peer_addr().ok(), tls.get(), shared.clone());
+        connections.spawn(async move {
+            if let Err(error) = attend(tcp, credentials, number, &shared.0, &shared.1).await {
+                tracing::debug!(?from, error = format!("{error:#}"), "a connection has ended");
             }
-            Err(error) => {
-                // Most likely there are no descriptors left, and trying at once would only spin.
-                tracing::warn!(%error, "cannot accept a connection");
-                sleep(Duration::from_secs(1)).await;
-            }
-        }
+        });
         while connections.try_join_next().is_some() {}
     }
     Ok(())
-}
-
-fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
 }
 
 async fn attend(

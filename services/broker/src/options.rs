@@ -4,11 +4,12 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use serde::Deserialize;
 use windrose_cloudevents::config::{self, duration, text};
 use windrose_controller::LeaseOptions;
+use windrose_serve::tls::Profile;
 
 use crate::outpost::OutpostOptions;
 use crate::tls::TlsSettings;
@@ -36,12 +37,8 @@ pub struct Options {
     /// The PEM authorities of agents' certificates. It is read again when it changes
     #[arg(long, value_name = "FILE")]
     client_ca_file: Option<PathBuf>,
-    /// The oldest version of TLS to serve [default: VersionTLS12]
-    #[arg(long, value_name = "VERSION")]
-    tls_min_version: Option<String>,
-    /// The only cipher suites for TLS 1.2, by their IANA names
-    #[arg(long, value_name = "NAMES")]
-    tls_cipher_suites: Option<String>,
+    #[command(flatten)]
+    profile: Profile,
     /// More settings, in YAML. Flags win, and a file that is missing counts as empty
     #[arg(long, value_name = "FILE")]
     server_config: Option<PathBuf>,
@@ -116,13 +113,9 @@ impl Options {
         let path = |flag: &Option<PathBuf>, key: Option<PathBuf>, default| {
             flag.clone().or(key).unwrap_or_else(|| Path::new(SECRETS).join(default))
         };
-        let oldest = minor(self.tls_min_version.as_deref().or(file.tls_min_version.as_deref()), 2)?;
-        let newest = minor(file.tls_max_version.as_deref(), 3)?;
-        ensure!(
-            oldest.max(2) <= newest,
-            "tls_max_version must be at least VersionTLS12, and the oldest version"
-        );
-        let suites = self.tls_cipher_suites.clone().or(file.cipher_suites).unwrap_or_default();
+        let (oldest, newest, suites) = (file.tls_min_version, file.tls_max_version, file.cipher_suites);
+        let profile = self.profile.or(Profile { oldest, newest, suites });
+        profile.versions()?;
         let interval = self.broker_heartbeat_interval;
         ensure!(!interval.is_zero(), "--broker-heartbeat-interval must be above 0");
         Ok(Settings {
@@ -131,13 +124,7 @@ impl Options {
                 certificate: path(&self.tls_cert_file, file.tls_cert_file, "serving-cert/tls.crt"),
                 key: path(&self.tls_private_key_file, file.tls_key_file, "serving-cert/tls.key"),
                 client_ca: path(&self.client_ca_file, file.client_ca_file, "ca/ca-bundle.crt"),
-                minor_versions: oldest..=newest,
-                suites: suites
-                    .split(',')
-                    .map(str::trim)
-                    .filter(|it| !it.is_empty())
-                    .map(Into::into)
-                    .collect(),
+                profile,
             },
             heartbeat: (!self.broker_heartbeat_disabled).then_some(interval),
             max_streams: file.max_concurrent_streams.filter(|&it| it > 0).unwrap_or(200),
@@ -148,15 +135,6 @@ impl Options {
             ping_interval: file.server_ping_interval.unwrap_or(Duration::from_secs(30)),
             ping_timeout: file.server_ping_timeout.unwrap_or(Duration::from_secs(10)),
         })
-    }
-}
-
-/// The last digit of a name like VersionTLS12 or TLSv1.2.
-fn minor(name: Option<&str>, default: u8) -> Result<u8> {
-    let Some(name) = name.map(str::trim).filter(|it| !it.is_empty()) else { return Ok(default) };
-    match ["VersionTLS1", "TLSv1."].iter().find_map(|it| name.strip_prefix(it)?.parse().ok()) {
-        Some(minor @ 0..=3) => Ok(minor),
-        _ => bail!("{name} is not a version like VersionTLS12"),
     }
 }
 
@@ -183,8 +161,9 @@ mod tests {
 
         let file = "server_bind_port: \"9\"\nclient_ca_file: a\ntls_key_file: k\nmax_connection_age: 1h\n\
                     read_buffer_size: 1\ntls_min_version: VersionTLS13";
-        let set = settings(Some(file), "--client-ca-file=b --broker-heartbeat-disabled").unwrap();
-        assert_eq!((set.listen.port(), set.heartbeat, set.tls.minor_versions), (9, None, 3..=3));
+        let set = settings(Some(file), "--client-ca-file=b --tls-min-version= --broker-heartbeat-disabled")
+            .unwrap();
+        assert_eq!((set.listen.port(), set.heartbeat, set.tls.profile.versions().unwrap()), (9, None, 3..=3));
         assert_eq!((set.tls.client_ca, set.tls.key), ("b".into(), "k".into()));
         assert_eq!(set.max_connection_age, Some(Duration::from_secs(3600)));
     }
@@ -193,7 +172,13 @@ mod tests {
     fn each_key_sets_its_limit() {
         let limits = |it: Settings| {
             let times = [it.handshake_deadline, it.ping_interval, it.ping_timeout].map(|it| it.as_secs());
-            (it.max_streams, it.max_received_bytes, it.max_sent_bytes, times, it.tls.minor_versions)
+            (
+                it.max_streams,
+                it.max_received_bytes,
+                it.max_sent_bytes,
+                times,
+                it.tls.profile.versions().unwrap(),
+            )
         };
         let defaults = settings(None, "--tls-min-version=").unwrap();
         assert!(defaults.tls.certificate.ends_with("hub/grpc/serving-cert/tls.crt"));
@@ -203,12 +188,13 @@ mod tests {
         );
         assert_eq!(limits(defaults), (200, 4 << 20, usize::MAX, [120, 30, 10], 2..=3));
 
-        let file = "{max_concurrent_streams: 4294967295, max_receive_message_size: 2, max_send_message_size: 3, \
-                    connection_timeout: 4s, server_ping_interval: 5000000000, server_ping_timeout: 6s, \
-                    tls_max_version: TLSv1.2, tls_cert_file: c, cipher_suites: 'A, B', cert_watch_interval: 1s, \
-                    write_buffer_size: 1, client_min_ping_interval: 5s, permit_ping_without_stream: true}";
+        let file = "{max_concurrent_streams: 4294967295, max_receive_message_size: 2, \
+            max_send_message_size: 3, connection_timeout: 4s, server_ping_interval: 5000000000, \
+            server_ping_timeout: 6s, tls_max_version: TLSv1.2, tls_cert_file: c, cipher_suites: 'A, B', \
+            cert_watch_interval: 1s, write_buffer_size: 1, client_min_ping_interval: 5s, \
+            permit_ping_without_stream: true}";
         let set = settings(Some(file), "").unwrap();
-        assert!(set.tls.suites == ["A", "B"] && set.tls.certificate == Path::new("c"));
+        assert!(set.tls.profile.suites.as_deref() == Some("A, B") && set.tls.certificate == Path::new("c"));
         assert_eq!(limits(set), (u32::MAX, 2, 3, [4, 5, 6], 2..=2));
     }
 
