@@ -18,8 +18,8 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
-use tokio::time::Instant;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout};
 use tonic::Status;
 use windrose_api::cluster::{agent_groups, check_cluster_name};
 use windrose_telemetry::Readiness;
@@ -33,6 +33,8 @@ const TOKEN_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a refusal is believed, and any verdict once RBAC has changed.
 const MOMENT: Duration = Duration::from_secs(1);
 const CONCURRENT_REVIEWS: usize = 32;
+/// Less than a client waits for its call, so that it hears why, and comes back after its backoff.
+const TURN_PATIENCE: Duration = Duration::from_secs(20);
 const MAX_REMEMBERED: usize = 1_000_000;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -82,7 +84,9 @@ pub(crate) struct Credentials {
 
 pub(crate) struct Access {
     client: Client,
-    reviewing: Semaphore,
+    /// Anyone can have a token reviewed, so those wait apart from callers who are known.
+    identifying: Turns,
+    authorizing: Turns,
     /// By the hash of the token.
     tokens: Memory<[u8; 32], Option<Arc<Identity>>>,
     /// By the hash of the identity, the cluster and the rights.
@@ -94,15 +98,8 @@ pub(crate) struct Access {
 
 impl Access {
     pub(crate) fn new(client: Client, always_reviews: bool) -> Self {
-        let (tokens, verdicts, policy) = Default::default();
-        Self {
-            client,
-            reviewing: Semaphore::new(CONCURRENT_REVIEWS),
-            tokens,
-            verdicts,
-            policy,
-            always_reviews,
-        }
+        let (identifying, authorizing, tokens, verdicts, policy) = Default::default();
+        Self { client, identifying, authorizing, tokens, verdicts, policy, always_reviews }
     }
 
     /// `listed` waits from this call until RBAC has been read.
@@ -154,7 +151,7 @@ impl Access {
 
     async fn review(&self, who: &Identity, cluster: &str, right: &Right) -> Result<bool, Status> {
         let spec = who.question(cluster, right);
-        let _turn = self.reviewing.acquire().await;
+        let _turn = self.authorizing.take().await?;
         let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         Ok(review.map_err(|error| unanswered(&error))?.status.is_some_and(|it| it.allowed))
@@ -175,7 +172,7 @@ impl Access {
 
     async fn review_token(&self, token: &str) -> Result<Option<Arc<Identity>>, Status> {
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
-        let _turn = self.reviewing.acquire().await;
+        let _turn = self.identifying.take().await?;
         let review = TokenReview { spec, ..TokenReview::default() };
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         let status = review.map_err(|error| unanswered(&error))?.status;
@@ -188,6 +185,22 @@ impl Access {
 fn unanswered(error: &kube::Error) -> Status {
     tracing::warn!(%error, "cannot review a caller");
     Status::unavailable("the hub's API server did not answer a review of the caller")
+}
+
+/// The reviews that may be under way at once.
+struct Turns(Semaphore);
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self(Semaphore::new(CONCURRENT_REVIEWS))
+    }
+}
+
+impl Turns {
+    async fn take(&self) -> Result<SemaphorePermit<'_>, Status> {
+        let turn = timeout(TURN_PATIENCE, self.0.acquire()).await.ok().and_then(Result::ok);
+        turn.ok_or_else(|| Status::unavailable("too many callers are waiting for the hub to review them"))
+    }
 }
 
 /// Answers, each with the time that it was asked for.
@@ -245,5 +258,25 @@ mod tests {
             let groups = groups.split(' ').map(|it| it.replace('~', "system:open-cluster-management:"));
             assert_eq!(Identity::new("u".into(), groups.collect()).is_agent_of_another("a"), is_foreign);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_tokens_is_refused_in_time_and_holds_up_no_known_caller() {
+        let allows = tower::service_fn(async |request: http::Request<kube::client::Body>| {
+            if request.uri().path().ends_with("tokenreviews") {
+                std::future::pending::<()>().await;
+            }
+            let review = br#"{"metadata": {}, "spec": {}, "status": {"allowed": true}}"#.to_vec();
+            Ok::<_, std::io::Error>(http::Response::new(kube::client::Body::from(review)))
+        });
+        let access = &Access::new(Client::new(allows, "default"), true);
+        let flood =
+            (0..=CONCURRENT_REVIEWS).map(|it| Box::pin(async move { access.bearer(&it.to_string()).await }));
+        let mut first = futures::future::select_all(flood);
+        assert!(timeout(MOMENT, &mut first).await.is_err());
+        let (who, began) = (Identity::new("u".into(), Vec::new()), Instant::now());
+        access.require(&who, "a", &[Right::to_join_set("s")]).await.unwrap();
+        assert_eq!(began.elapsed(), Duration::ZERO);
+        assert_eq!(first.await.0.unwrap_err().code(), tonic::Code::Unavailable);
     }
 }
