@@ -17,7 +17,8 @@ use crate::agent::objects::uid;
 use crate::support::{BINARY, PATIENCE, eventually};
 
 /// `sesame`, as Mosquitto stores it.
-const PASSWORD_HASH: &str = "$6$d2luZHJvc2VzYWx0$lgkc3D3pv96+0+yXwBwsAUbwgoRKZY1cI5iGcm7s6/E8qK8Ope55wKGrw02zVC2dmEZj8Il0yEtKb7whTK3SKg==";
+const PASSWORD_HASH: &str = "$6$d2luZHJvc2VzYWx0$lgkc3D3pv96+0+yXwBwsAUbwgoRKZY1\
+                             cI5iGcm7s6/E8qK8Ope55wKGrw02zVC2dmEZj8Il0yEtKb7whTK3SKg==";
 
 /// A replica with no certificate, which only dials.
 fn source(case: &Case, name: &str, driver: &str, config: &str) -> Launch {
@@ -90,8 +91,11 @@ async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
             "agentEvents": format!("{share}sources/mwrsctrl/clusters/+/agentevents"),
         });
         let authority = &brokers.serving.ca_file;
-        json!({"brokerHost": address, "caFile": authority, "username": user, "password": password, "topics": topics})
-            .to_string()
+        json!({
+            "brokerHost": address, "caFile": authority, "topics": topics,
+            "username": user, "password": password,
+        })
+        .to_string()
     };
     let refused = case.alone(&brokers.file(&config(case.name, "guessed", ""))).spawn().unwrap();
     until_logged(&refused, &["NotAuthorized"]).await;

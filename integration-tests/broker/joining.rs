@@ -15,7 +15,7 @@ use windrose_install::{Identity, Service};
 use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
 
 use super::rotation::{TRUSTED, an_agent_outlives_its_authority};
-use super::{agent_of, client, until_logged};
+use super::{agent_of, client, holds, managed_cluster, until_logged};
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::agent::objects::{Server, WORK_API, global, with};
@@ -153,10 +153,6 @@ async fn stored_by_join(sandbox: &Sandbox, brokers: &Brokers, address: SocketAdd
     cluster.kubectl(read.into_iter().chain([entry])).await.unwrap()
 }
 
-fn managed_cluster(name: &str) -> Value {
-    global("cluster.open-cluster-management.io/v1", "ManagedCluster", name, json!({}))
-}
-
 fn at_home(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
     with(&global(api_version, kind, name, body), json!({"metadata": {"namespace": NAME}}))
 }
@@ -168,11 +164,6 @@ fn work(name: &str) -> Value {
         name,
         json!({"spec": {"workload": {"manifests": [config_map(name, "1")]}}}),
     )
-}
-
-fn holds(object: &Value, name: &str) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|it| it["type"] == name && it["status"] == "True")
 }
 
 impl Scene<'_> {
@@ -221,7 +212,8 @@ impl Scene<'_> {
         let [certificate, key] = ["crt", "key"].map(|it| {
             std::fs::read_to_string(self.sandbox.lab().scratch().join(format!("grpc-signer.{it}"))).unwrap()
         });
-        let data = json!({"metadata": {"namespace": SYSTEM_NAMESPACE}, "stringData": {"tls.crt": certificate, "tls.key": key}});
+        let pair = json!({"tls.crt": certificate, "tls.key": key});
+        let data = json!({"metadata": {"namespace": SYSTEM_NAMESPACE}, "stringData": pair});
         self.hub.create(&global("v1", "Secret", "probe-ca", data)).await;
         let signer = json!({"signerName": "example.com/probe", "signingCA": {"name": "probe-ca"}});
         let template = json!({"spec": {
@@ -233,7 +225,8 @@ impl Scene<'_> {
         let group = "addon.open-cluster-management.io";
         let configs = json!({"spec": {"supportedConfigs": [
             {"group": group, "resource": "addontemplates", "defaultConfig": {"name": "probe"}},
-            {"group": group, "resource": "addondeploymentconfigs", "defaultConfig": {"name": "probe", "namespace": NAME}},
+            {"group": group, "resource": "addondeploymentconfigs",
+             "defaultConfig": {"name": "probe", "namespace": NAME}},
         ]}});
         let addon = at_home(ADDON_API, "ManagedClusterAddOn", "probe", json!({"spec": {}}));
         self.hub.create(&global(ADDON_API, "AddOnTemplate", "probe", template)).await;

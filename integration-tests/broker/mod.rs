@@ -15,10 +15,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::ensure;
+use serde_json::{Value, json};
 use windrose_cloudevents::config::GrpcConfig;
 use windrose_cloudevents::{Grpc, Role};
 use windrose_sandbox::Process;
 
+use crate::agent::objects::global;
 use crate::support::eventually;
 
 fn client(config: &Path) -> Grpc {
@@ -38,4 +40,13 @@ pub(crate) async fn until_logged(process: &Process, texts: &[&str]) -> String {
         Ok(line.unwrap().to_owned())
     })
     .await
+}
+
+pub(crate) fn holds(object: &Value, name: &str) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|it| it["type"] == name && it["status"] == "True")
+}
+
+pub(crate) fn managed_cluster(name: &str) -> Value {
+    global("cluster.open-cluster-management.io/v1", "ManagedCluster", name, json!({}))
 }

@@ -3,3 +3,4 @@
 mod scene;
 mod their_agents;
 mod their_hub;
+mod their_source;

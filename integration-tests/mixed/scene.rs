@@ -11,6 +11,7 @@ use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{ControlPlane, Controllers, Launch, Process, SYSTEM_NAMESPACE, Sandbox, Tool};
 
 use crate::agent::objects::{Server, WORK_API, configured, global, with};
+use crate::broker::{holds, managed_cluster};
 use crate::support::{Rest, config_map, deployment, eventually};
 
 /// The clusters, named after the way by which their agents reach the hub.
@@ -47,7 +48,7 @@ impl Scene {
         &self.planes[usize::from(cluster == GRPC)]
     }
 
-    fn cluster(&self, name: &str) -> Server {
+    pub(super) fn cluster(&self, name: &str) -> Server {
         Server(Rest::of(self.plane(name)))
     }
 
@@ -61,6 +62,11 @@ impl Scene {
             .flag("--namespace", if is_hub { "default" } else { AGENT_NAMESPACE })
             .flag("--listen", lab.address().unwrap().to_string())
             .env("TMPDIR", lab.scratch())
+    }
+
+    pub(super) fn work_manager(&self, name: &str) -> Launch {
+        let launch = self.upstream(name, "work manager", self.sandbox.hub());
+        launch.args(["--feature-gates=ManifestWorkReplicaSet=true"])
     }
 
     pub(super) fn file(&self, name: &str, content: &str) -> PathBuf {
@@ -143,7 +149,8 @@ impl Scene {
             json!({"type": "CEL", "condition": "Progressing", "celExpressions": [format!("!({passed})")]});
         let template = |version| {
             let gated = configured(&[&map(version)], &json!({"conditionRules": [rule]}));
-            json!({"spec": {"manifestWorkTemplate": with(&gated, json!({"workload": {"manifests": [map(version)]}}))}})
+            let template = with(&gated, json!({"workload": {"manifests": [map(version)]}}));
+            json!({"spec": {"manifestWorkTemplate": template}})
         };
         let selector =
             json!({"matchExpressions": [{"key": "cluster", "operator": "In", "values": clusters}]});
@@ -205,7 +212,8 @@ impl Scene {
         let definition = json!({
             "metadata": {"annotations": {"addon.open-cluster-management.io/lifecycle": "addon-manager"}},
             "spec": {"supportedConfigs": [
-                {"group": "addon.open-cluster-management.io", "resource": "addontemplates", "defaultConfig": {"name": "probe"}},
+                {"group": "addon.open-cluster-management.io", "resource": "addontemplates",
+                 "defaultConfig": {"name": "probe"}},
             ]},
         });
         self.hub.create(&global(ADDON_API, "AddOnTemplate", "probe", template)).await;
@@ -250,15 +258,6 @@ pub(super) async fn until_exists(file: &Path) {
     eventually(async || file.exists().then_some(()).with_context(|| format!("no {}", file.display()))).await;
 }
 
-fn managed_cluster(name: &str) -> Value {
-    global(&format!("{CLUSTER_GROUP}/v1"), "ManagedCluster", name, json!({}))
-}
-
 fn labels(cluster: &str) -> Value {
     json!({format!("{CLUSTER_GROUP}/clusterset"): "sandbox", "cluster": cluster})
-}
-
-pub(super) fn holds(object: &Value, name: &str) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|it| it["type"] == name && it["status"] == "True")
 }

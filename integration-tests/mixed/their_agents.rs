@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use windrose_install::Identity;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
 
-use super::scene::{GRPC, KUBE, Logs, MQTT, Scene, holds, until_exists};
+use super::scene::{GRPC, KUBE, Logs, MQTT, Scene, until_exists};
 use crate::agent::objects::{WORK_API, global};
-use crate::broker::until_logged;
+use crate::broker::{holds, until_logged};
 use crate::support::{BINARY, Cli, config_map, eventually, upstream};
 
 fn work_agent(scene: &Scene, cluster: &str, driver: &str, config: &std::path::Path) -> Launch {

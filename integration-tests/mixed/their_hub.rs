@@ -1,13 +1,13 @@
 //! Windrose's agents under Open Cluster Management's controllers and its gRPC server.
 //!
-//! The definitions and the admission on that hub stay Windrose's, as its programs carry none. MQTT is
-//! left out: its work controller leaves names to the API server, and so can create no work as a source.
+//! The definitions and the admission on that hub stay Windrose's, as its programs carry none.
 
 use serde_json::json;
 use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox};
 
 use super::scene::{AGENT_NAMESPACE, GRPC, KUBE, Logs, Scene};
+use super::their_source;
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::support::{BINARY, upstream};
@@ -56,8 +56,8 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
         (scene.upstream("server", "server grpc", hub))
             .flag("--kubeconfig", server.kubeconfig())
             .flag("--server-config", scene.file("server.yaml", &settings.to_string())),
-        scene.upstream("work", "work manager", hub).args(["--feature-gates=ManifestWorkReplicaSet=true"]),
     ];
+    let fan_out = Logs(vec![scene.work_manager("work").spawn().unwrap()]);
     let mut running = Logs(controllers.map(|it| it.spawn().unwrap()).into());
 
     for name in [KUBE, GRPC] {
@@ -72,4 +72,7 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
     scene.runs_an_add_on().await;
     scene.renews_its_lease(GRPC).await;
     assert!(!running.0.last().unwrap().log().contains("cannot renew the lease"));
+
+    drop(fan_out);
+    Box::pin(their_source::talks_to_our_agent_over_mqtt(scene)).await;
 }
