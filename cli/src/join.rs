@@ -204,7 +204,10 @@ fn bootstrap_secret(namespace: &str, invitation: &Invitation, broker_config: Opt
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": "hub", "cluster": {"server": server, "certificate-authority-data": BASE64_STANDARD.encode(ca)}}],
+        "clusters": [{
+            "name": "hub",
+            "cluster": {"server": server, "certificate-authority-data": BASE64_STANDARD.encode(ca)},
+        }],
         "users": [{"name": "bootstrap", "user": {"token": token}}],
         "contexts": [{"name": "bootstrap", "context": {"cluster": "hub", "user": "bootstrap"}}],
         "current-context": "bootstrap",

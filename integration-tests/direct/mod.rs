@@ -52,13 +52,16 @@ impl Stage {
         let stage = Self { hub: Rest::of(sandbox.hub()), sandbox };
         stage.label("cluster1", "canary=yes").await;
         let selector = |it: Value| json!({"labelSelector": {"matchExpressions": [it]}});
-        let canary = json!({"groupName": "canary", "groupClusterSelector": selector(json!({"key": "canary", "operator": "Exists"}))});
+        let [canary, inside] = [("canary", "Exists"), ("out", "DoesNotExist")]
+            .map(|(key, operator)| selector(json!({"key": key, "operator": operator})));
+        let canary = json!({"groupName": "canary", "groupClusterSelector": canary});
         let unreachable =
             json!({"key": "cluster.open-cluster-management.io/unreachable", "operator": "Exists"});
         let placement = json!({
-            "apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement", "metadata": {"name": "fleet"},
+            "apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement",
+            "metadata": {"name": "fleet"},
             "spec": {
-                "predicates": [{"requiredClusterSelector": selector(json!({"key": "out", "operator": "DoesNotExist"}))}],
+                "predicates": [{"requiredClusterSelector": inside}],
                 "decisionStrategy": {"groupStrategy": {"decisionGroups": [canary]}},
                 "tolerations": [unreachable],
             },
@@ -149,7 +152,10 @@ fn replica_set(name: &str, manifests: &[Value]) -> Value {
     json!({
         "apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
         "metadata": {"name": name},
-        "spec": {"placementRefs": [{"name": "fleet"}], "manifestWorkTemplate": {"workload": {"manifests": manifests}}},
+        "spec": {
+            "placementRefs": [{"name": "fleet"}],
+            "manifestWorkTemplate": {"workload": {"manifests": manifests}},
+        },
     })
 }
 
@@ -164,7 +170,8 @@ fn shop(version: &str, image: &str) -> Value {
         json!({"type": "ProgressivePerGroup", "gates": [gate]});
     set["spec"]["clusterValues"] = json!([{"name": "cluster", "from": "Name"}]);
     set["spec"]["manifestWorkTemplate"]["manifestConfigs"] = json!([{
-        "resourceIdentifier": {"group": "apps", "resource": "deployments", "namespace": "default", "name": "shop"},
+        "resourceIdentifier":
+            {"group": "apps", "resource": "deployments", "namespace": "default", "name": "shop"},
         "feedbackRules": [{"type": "WellKnownStatus"}],
     }]);
     set

@@ -68,7 +68,8 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
     let (container, serving) = (&pod["containers"][0], lab.certificate(&name).unwrap());
     let read = |path: &Path| fs::read_to_string(path).unwrap();
     let stored = json!({
-        Part::Broker.certificate_secret(): {"tls.crt": read(&serving.cert_file), "tls.key": read(&serving.key_file)},
+        Part::Broker.certificate_secret():
+            {"tls.crt": read(&serving.cert_file), "tls.key": read(&serving.key_file)},
         CA_BUNDLE: {CA_BUNDLE_KEY: read(&serving.ca_file)},
         WORK_DRIVER_SECRET: {"config.yaml": config},
     });

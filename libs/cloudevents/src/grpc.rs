@@ -200,7 +200,8 @@ mod tests {
 
     #[test]
     fn a_conflict_stays_one_and_a_broken_connection_is_no_refusal() {
-        let by_go = r#"{"ErrStatus":{"metadata":{},"status":"Failure","message":"m","reason":"Conflict","code":409}}"#;
+        let by_go = r#"{"ErrStatus":{"metadata":{},"status":"Failure",
+            "message":"m","reason":"Conflict","code":409}}"#;
         let conflict = refusal_in(&Status::failed_precondition(by_go));
         assert!(conflict.is_conflict() && refusal_in(&refusal(conflict.clone())) == conflict);
         let codes = [Status::permission_denied(""), Status::unknown("{}")].map(|it| refusal_in(&it).code);

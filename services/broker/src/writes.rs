@@ -64,7 +64,9 @@ impl Write {
                 });
                 let labels = set_of(&object).map(|set| json!({CLUSTER_SET_LABEL: set}));
                 let metadata = json!({"name": name, "labels": labels, "annotations": kept});
-                let body = json!({"apiVersion": CLUSTERS, "kind": "ManagedCluster", "metadata": metadata, "spec": urls});
+                let body = json!({
+                    "apiVersion": CLUSTERS, "kind": "ManagedCluster", "metadata": metadata, "spec": urls,
+                });
                 (Method::POST, clusters, body)
             }
             (DataType::Clusters, Part::Spec, Action::Update) => {
@@ -188,7 +190,8 @@ mod tests {
         ] {
             let of = |cluster, name: Option<&str>| {
                 let labels = json!({CLUSTER_NAME_LABEL: cluster});
-                json!({"metadata": {"name": name.unwrap_or(cluster), "namespace": cluster, "labels": labels}, "spec": {}})
+                let name = name.unwrap_or(cluster);
+                json!({"metadata": {"name": name, "namespace": cluster, "labels": labels}, "spec": {}})
             };
             assert_eq!(write(kind, of("a", name)).err(), None, "{kind}");
             assert_eq!(write(kind, of("b", name)), Err(Code::PermissionDenied), "{kind}");
@@ -201,7 +204,8 @@ mod tests {
     fn an_agent_neither_accepts_nor_labels_its_cluster_nor_names_the_requester() {
         let annotations = json!({"agent.open-cluster-management.io/x": "1", REQUESTER_ANNOTATION: "admin"});
         let object = json!({
-            "metadata": {"name": "a", "labels": {"env": "prod", CLUSTER_NAME_LABEL: "a"}, "annotations": annotations},
+            "metadata":
+                {"name": "a", "labels": {"env": "prod", CLUSTER_NAME_LABEL: "a"}, "annotations": annotations},
             "spec": {"hubAcceptsClient": true, "taints": [], "leaseDurationSeconds": 9},
         });
         for action in [Action::Create, Action::Update] {

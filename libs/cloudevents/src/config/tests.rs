@@ -16,8 +16,8 @@ fn read<T>(content: impl AsRef<[u8]>, load: impl Fn(&Path) -> Result<T>) -> Resu
 
 #[test]
 fn a_file_is_read_as_go_writes_it_and_as_windows_saves_it() {
-    let text = "url: hub:8090\ncaData: Y2E=\nclientCertData: \"\"\ntoken: \"\"\nserverHealthinessTimeout: 2000000000\n\
-                keepAliveConfig:\n  enable: true\n  time: 1m30s\nfuture: 1\n";
+    let text = "url: hub:8090\ncaData: Y2E=\nclientCertData: \"\"\ntoken: \"\"\n\
+                serverHealthinessTimeout: 2000000000\nkeepAliveConfig:\n  enable: true\n  time: 1m30s\nfuture: 1\n";
     for content in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
         let config = read(content, GrpcConfig::load).unwrap();
         let stored = config.with_certificate("/d/tls.crt".as_ref(), "/d/tls.key".as_ref()).unwrap();
@@ -100,7 +100,8 @@ fn a_topic_has_its_shape() {
         ("a/hub/b/+/agentevents/more", false),
         ("", false),
     ] {
-        let file = json!({"brokerHost": "h", "topics": {"sourceEvents": "a/hub/b/+/sourceevents", "agentEvents": topic}});
+        let topics = json!({"sourceEvents": "a/hub/b/+/sourceevents", "agentEvents": topic});
+        let file = json!({"brokerHost": "h", "topics": topics});
         assert_eq!(read(file.to_string(), MqttConfig::load).is_ok(), is_valid, "{topic}");
     }
 }

@@ -68,8 +68,14 @@ fn a_deletion_is_told_from_a_work_that_the_source_merely_lacks() {
 
 #[test]
 fn a_status_is_read_as_go_writes_it_and_hashed_likewise() {
-    let condition = r#"{"lastTransitionTime":"2026-01-01T00:00:00Z","message":"a \u003c b \u0026 c \u003e d","reason":"R","status":"True","type":"Applied"}"#;
-    let manifest = r#"{"conditions":null,"resourceMeta":{"group":"","kind":"A","name":"n","namespace":"","ordinal":0,"resource":"as","version":"v1"},"statusFeedback":{}}"#;
+    let condition = concat!(
+        r#"{"lastTransitionTime":"2026-01-01T00:00:00Z","message":"a \u003c b \u0026 c \u003e d","#,
+        r#""reason":"R","status":"True","type":"Applied"}"#
+    );
+    let manifest = concat!(
+        r#"{"conditions":null,"resourceMeta":{"group":"","kind":"A","name":"n","namespace":"","ordinal":0,"#,
+        r#""resource":"as","version":"v1"},"statusFeedback":{}}"#
+    );
     let data: Value =
         serde_json::from_str(&format!(r#"{{"conditions":[{condition}],"resourceStatus":[{manifest}]}}"#))
             .unwrap();

@@ -104,7 +104,7 @@ impl Held {
         let is_deleted = self.work.deleting && delivery.generation <= self.work.generation;
         match delivery.presence {
             Presence::Live => is_older || is_deleted,
-            // The end of its former self. Only Windrose sends a spec with it, and promises that generations rise.
+            // The end of its former self. Only Windrose sends a spec with it, and its generations rise.
             _ => is_older && delivery.bundle.is_some() && is_derived(&delivery.uid),
         }
     }

@@ -136,9 +136,9 @@ mod tests {
     }
 
     fn role(group: &str, resource: &str, verb: &str, names: &[&str]) -> Option<View> {
-        view(
-            json!({"rules": [{"apiGroups": [group], "resources": [resource], "verbs": [verb], "resourceNames": names}]}),
-        )
+        view(json!({"rules": [
+            {"apiGroups": [group], "resources": [resource], "verbs": [verb], "resourceNames": names},
+        ]}))
     }
 
     fn has_any(rbac: &Rbac, rights: &[Right]) -> bool {

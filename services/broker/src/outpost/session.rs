@@ -127,7 +127,7 @@ impl<'a> Session<'a> {
         let mut feed = Feed::new(Some(self.works.clone()), OUTBOUND_SOURCE, plug);
         let (delay, publisher) =
             (if request.is_some() { Duration::ZERO } else { INTRODUCTION }, self.publisher.clone());
-        // An agent that has not asked may have missed anything. If it asks in time, that takes this one's place.
+        // An agent that has not asked may have missed anything. If it asks in time, its request wins.
         feed.line().resync(request.unwrap_or_default());
         self.served.insert(cluster.to_owned(), feed.line().clone());
         self.tasks.spawn(async move {

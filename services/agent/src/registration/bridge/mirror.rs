@@ -94,7 +94,8 @@ impl View {
 
     pub(super) fn list(&self) -> Value {
         let State { objects, version, .. } = &*self.0.borrow();
-        json!({"metadata": {"resourceVersion": version.to_string()}, "items": objects.values().collect::<Vec<_>>()})
+        let items: Vec<_> = objects.values().collect();
+        json!({"metadata": {"resourceVersion": version.to_string()}, "items": items})
     }
 
     /// The events of a watch that follows the list of this version. Its last one asks for a new list.
