@@ -11,7 +11,8 @@ use windrose_install::object::{Object, meta};
 
 use crate::namespaces;
 use crate::record::{Halt, Step};
-use crate::site::{Site, key, plain};
+use crate::site::Site;
+use crate::untyped::{key, plain};
 
 impl Site {
     /// Applies `claim`, unless another `K` of `home` holds it. Returns whether it was not ours before.

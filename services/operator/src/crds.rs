@@ -13,7 +13,8 @@ use windrose_install::object::Object;
 
 use crate::compare::{DIGEST_ANNOTATION, is_current, marked};
 use crate::record::{Halt, Step};
-use crate::site::{self, Site, is_terminating, key, kind};
+use crate::site::Site;
+use crate::untyped::{self, is_terminating, key, kind};
 
 const VERSION_ANNOTATION: &str = "operator.open-cluster-management.io/version";
 /// The suffix tells our stamps from Open Cluster Management's, whose numbers say nothing about ours.
@@ -54,14 +55,14 @@ impl Crds {
     ) -> Step<bool> {
         let mut wrote = false;
         for mut object in crds.iter().map(Object::of) {
-            site.wanted.insert(site::id(&object.resource, &object.body));
+            site.wanted.insert(untyped::id(&object.resource, &object.body));
             let live = self.live.get(object.name());
             if live.is_some_and(is_terminating) {
                 return Err(Halt::Waits(format!("the old {object} to be deleted")));
             }
             let Some(body) = update(object.body.clone(), live, labels) else { continue };
             object.body = body;
-            self.live.insert(object.name().to_owned(), site::write(&self.client, &object).await?);
+            self.live.insert(object.name().to_owned(), untyped::write(&self.client, &object).await?);
             wrote = true;
         }
         Ok(wrote)
@@ -84,7 +85,7 @@ impl Crds {
     pub(crate) async fn remove(&self, doomed: impl Fn(&Value) -> bool) -> Step {
         let mut remaining = Vec::new();
         for crd in self.live.values().filter(|crd| doomed(crd)) {
-            site::delete(&self.client, &kind::<CustomResourceDefinition>(), crd).await?;
+            untyped::delete(&self.client, &kind::<CustomResourceDefinition>(), crd).await?;
             remaining.push(key(crd).to_string());
         }
         match remaining.join(", ").as_str() {

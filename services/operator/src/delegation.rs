@@ -17,7 +17,8 @@ use windrose_install::object::{Object, meta};
 use crate::kubeconfig::{KUBECONFIG, entry};
 use crate::operator::{copy, read};
 use crate::record::Step;
-use crate::site::{Sites, plain};
+use crate::site::Sites;
+use crate::untyped::plain;
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(360 * 24);
 
@@ -101,6 +102,22 @@ fn is_good(stored: &Secret, fixed: &[(&str, String)], now: Timestamp) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pods_kubeconfig_has_the_server_and_its_authority_and_nothing_of_the_administrators() {
+        let mut config = Config::new("https://hub:6443".parse().unwrap());
+        (config.root_cert, config.auth_info.token) = (Some(vec![vec![1]]), Some("secret".to_owned().into()));
+        let written: serde_json::Value = serde_json::from_str(&kubeconfig(&config, "/in").unwrap()).unwrap();
+        let cluster = &written["clusters"][0]["cluster"];
+        let authority =
+            BASE64_STANDARD.decode(cluster["certificate-authority-data"].as_str().unwrap()).unwrap();
+        assert_eq!(pem::parse(authority).unwrap().contents(), [1]);
+        assert_eq!(cluster["server"], "https://hub:6443");
+        assert_eq!(written["users"][0]["user"], json!({"tokenFile": "/in/token"}));
+
+        config.root_cert = None;
+        assert!(!kubeconfig(&config, "/in").unwrap().contains("insecure"));
+    }
 
     #[test]
     fn a_token_is_renewed_in_its_last_fifth_or_for_another_account() {

@@ -12,7 +12,9 @@ use windrose_install::object::Object;
 use windrose_proto::v1::operator_service_server::OperatorService;
 use windrose_proto::v1::watch_installations_response::Change;
 use windrose_proto::v1::{self, Installation, ObjectAction, ObjectChange, ObjectName, View};
-use windrose_serve::{Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors};
+use windrose_serve::{
+    Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
+};
 
 use crate::compare::differences;
 
@@ -22,8 +24,6 @@ const MANAGERS: Managers = Resources::new(to_message);
 pub(crate) struct Installations {
     pub callers: Callers,
 }
-
-type Answer<M> = Result<Response<M>, Status>;
 
 #[tonic::async_trait]
 impl OperatorService for Installations {

@@ -65,7 +65,8 @@ mod tests {
             let deployment = json!({
                 "metadata": {"generation": 2},
                 "spec": {"replicas": 2, "selector": {}, "template": {}},
-                "status": {"observedGeneration": observed, "replicas": all, "updatedReplicas": updated, "readyReplicas": ready},
+                "status": {"observedGeneration": observed, "replicas": all,
+                           "updatedReplicas": updated, "readyReplicas": ready},
             });
             let replicas = Replicas::of(&serde_json::from_value(deployment.clone()).unwrap());
             assert_eq!(replicas.are_settled, settled, "{deployment}");

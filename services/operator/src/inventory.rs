@@ -22,7 +22,8 @@ use crate::kubeconfig::open_remote;
 use crate::leftovers::{self, Leftover};
 use crate::operator::read;
 use crate::owner::{Owner, cluster_id};
-use crate::site::{Site, plain};
+use crate::site::Site;
+use crate::untyped::plain;
 
 /// Of one installation.
 pub struct Inventory {

@@ -13,7 +13,7 @@ use windrose_controller::{Key, Objects};
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, LEASES};
 
 use crate::crds::Crds;
-use crate::site::{self, kind, plain};
+use crate::untyped::{self, kind, plain};
 
 /// The registration service makes these for all agents.
 const SHARED_ROLES: [&str; 2] =
@@ -64,7 +64,7 @@ pub(crate) async fn remove(client: &Client, leftovers: &[Leftover]) -> Result<()
     for (kind, key) in leftovers {
         let live = Objects::of_resource(client, kind.clone()).get(key).await.map_err(plain);
         if let Some(live) = live.with_context(|| format!("reading the {} {key}", kind.kind))? {
-            site::delete(client, kind, &live).await?;
+            untyped::delete(client, kind, &live).await?;
         }
     }
     Ok(())

@@ -28,6 +28,7 @@ mod predecessors;
 mod record;
 mod site;
 mod spans;
+mod untyped;
 mod watches;
 
 use futures::future::LocalBoxFuture;

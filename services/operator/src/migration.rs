@@ -10,7 +10,7 @@ use windrose_controller::{Guard, Key, Objects, Outcome};
 
 use crate::crds::{self, Crds, items};
 use crate::record::{Halt, Record, Step};
-use crate::site::{key, plain};
+use crate::untyped::{key, plain};
 
 const MIGRATED: &str = "MigrationSucceeded";
 /// Each API server takes a moment to store in a CRD's new version, and none says when it does.

@@ -12,7 +12,7 @@ use windrose_controller::{Guard, Key, Objects};
 use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
 
 use crate::owner::MANAGED_BY;
-use crate::site::plain;
+use crate::untyped::plain;
 
 /// Why each of some namespaces stays, by name.
 pub type Reasons = BTreeMap<String, String>;
@@ -178,7 +178,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::site::kind;
+    use crate::untyped::kind;
 
     #[test]
     fn only_what_kubernetes_made_for_us_is_incidental() {

@@ -158,6 +158,7 @@ async fn first_replicas(given: u16, is_hosted: bool, nodes: impl Future<Output =
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use tokio::time::Instant;
 
     use super::*;
 
@@ -165,6 +166,19 @@ mod tests {
     struct Flags {
         #[command(flatten)]
         options: Options,
+        #[command(flatten)]
+        rate: windrose_controller::RateOptions,
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn by_default_100_requests_pass_at_once_and_then_50_a_second() {
+        let (limit, start) = (Flags::parse_from(["operator"]).rate.limit_or_default(), Instant::now());
+        for (requests, seconds) in [(100, 0), (50, 1)] {
+            for _ in 0..requests {
+                limit.admit().await;
+            }
+            assert_eq!(start.elapsed(), Duration::from_secs(seconds));
+        }
     }
 
     #[tokio::test]

@@ -15,7 +15,7 @@ use windrose_controller::{Key, Objects};
 use windrose_install::operator::Side;
 
 use crate::operator::read;
-use crate::site::{key, kind};
+use crate::untyped::{key, kind};
 
 pub(crate) const FIELD_MANAGER: &str = "windrose-operator";
 /// Open Cluster Management puts the owner's label on objects that its operator does not keep, too.

@@ -9,7 +9,7 @@ use windrose_install::operator::Side;
 use windrose_install::takeover::Workloads;
 
 use crate::operator::read;
-use crate::site::plain;
+use crate::untyped::plain;
 
 pub(crate) async fn check_no_other_operator(client: &Client, side: Side) -> Result<()> {
     let (namespace, name) = side.other_operator();

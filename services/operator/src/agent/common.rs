@@ -22,7 +22,8 @@ use crate::namespaces;
 use crate::operator::Supplies;
 use crate::owner::{MANAGED_BY, owner_label};
 use crate::record::{Halt, Step};
-use crate::site::{self, Site, is_original, key, kind, plain};
+use crate::site::{Site, is_original};
+use crate::untyped::{self, key, kind, plain};
 
 /// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
 pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";
@@ -43,7 +44,7 @@ impl Pass<'_> {
             let mut shared = namespace(ADDON_NAMESPACE, &[(ADDON_NAMESPACE_LABEL, "true")]);
             shared.body["metadata"]["annotations"] = json!({NEWCOMER_ANNOTATION: self.record.meta.uid});
             labelled.retain(|it| it.name_any() != ADDON_NAMESPACE);
-            labelled.push(serde_json::from_value(site::write(&site.client, &shared).await?)?);
+            labelled.push(serde_json::from_value(untyped::write(&site.client, &shared).await?)?);
         }
         for name in labelled.iter().filter(|it| is_active(it)).map(ResourceExt::name_any) {
             site.apply(supplies.pull_secret_for(&name).into_iter().chain(supplies.tls_profile_for(&name)))
@@ -68,7 +69,7 @@ impl Pass<'_> {
         crds.disown(&[]).await?;
         if !site.is_empty() {
             for (kind, copy) in &copies {
-                site::delete_unchanged(client, kind, copy).await?;
+                untyped::delete_unchanged(client, kind, copy).await?;
             }
             namespaces::remove_found(client, &default).await?;
         }

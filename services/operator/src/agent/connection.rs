@@ -18,7 +18,7 @@ use super::Pass;
 use crate::certificates::is_unexpired;
 use crate::kubeconfig::{config_in, entry};
 use crate::operator::read;
-use crate::site::plain;
+use crate::untyped::plain;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const CLUSTER: &str = "cluster.open-cluster-management.io";

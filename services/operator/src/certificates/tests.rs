@@ -72,3 +72,22 @@ fn a_signer_lasts_a_year_and_a_certificate_a_month() {
     assert_eq!([ca.not_after, leaf.not_after], [day(365), day(30)]);
     assert!(String::from_utf8_lossy(&ca.subject.0).contains("cluster-manager-webhook@1800000000"));
 }
+
+#[test]
+fn no_certificate_outlasts_its_signer_and_a_bundle_drops_what_has_expired_or_repeats() {
+    let (old, new) = (signer(None, day(0)).unwrap(), signer(None, day(300)).unwrap());
+    let late = serving(None, &hosts(), &old, "", day(350)).unwrap();
+    assert_eq!(Summary::of_pair(&late).unwrap().not_after, day(365));
+
+    let stored = bundle(&new, &bundle(&old, "", day(0)), day(300)).repeat(2);
+    assert_eq!(bundle(&new, &stored, day(364)).as_bytes(), [&new.certificate[..], &old.certificate].concat());
+    assert_eq!(bundle(&new, &stored, day(365)).as_bytes(), new.certificate);
+}
+
+#[test]
+fn what_cannot_be_read_is_replaced() {
+    let junk = Pair { certificate: "junk".into(), key: "junk".into() };
+    let ca = signer(Some(junk.clone()), day(0)).unwrap();
+    let leaf = serving(Some(junk), &hosts(), &ca, &bundle(&ca, "", day(0)), day(0)).unwrap();
+    assert_eq!(Summary::of_pair(&leaf).unwrap().issuer, Summary::of_pair(&ca).unwrap().subject);
+}

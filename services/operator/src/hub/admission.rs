@@ -13,7 +13,7 @@ use windrose_install::takeover::INSTALLED;
 use super::Pass;
 use crate::health::Replicas;
 use crate::record::{Halt, Step};
-use crate::site::{kind, plain};
+use crate::untyped::{kind, plain};
 
 const PROBE: &str = "windrose-admission-probe";
 

@@ -16,7 +16,7 @@ use super::{FINALIZER, Pass};
 use crate::crds::{self, Crds};
 use crate::owner::{HOME_LABEL, owner_label};
 use crate::record::{Halt, Stage, Step};
-use crate::site::{self, plain};
+use crate::untyped::{self, plain};
 use crate::{leftovers, namespaces};
 
 const RESOURCES: Stage = Stage("remove-resources", "CleanupFailed");
@@ -84,12 +84,12 @@ impl Pass<'_> {
         let is_of = |crd: &Value, kind: &str| crd["spec"]["names"]["kind"] == kind;
         if self.record.annotation(REMOVE_WORKLOADS_ANNOTATION) != Some("true") {
             let deploys = |crd: &&Value| is_of(crd, "ManifestWork") || is_of(crd, "ManifestWorkReplicaSet");
-            for crd in crds.live.values().filter(deploys).filter(|crd| !site::is_terminating(crd)) {
+            for crd in crds.live.values().filter(deploys).filter(|crd| !untyped::is_terminating(crd)) {
                 require_none(&site.client, crd).await?;
             }
         }
         for kind in EMPTIED_FIRST {
-            for crd in crds.live.values().filter(|crd| is_of(crd, kind) && !site::is_terminating(crd)) {
+            for crd in crds.live.values().filter(|crd| is_of(crd, kind) && !untyped::is_terminating(crd)) {
                 empty(&site.client, crd).await?;
             }
         }
@@ -125,7 +125,7 @@ async fn empty(hub: &Client, crd: &Value) -> Step {
         all.map_err(plain).with_context(|| format!("listing {}", resource.plural))
     };
     for object in list().await? {
-        site::delete(hub, &resource, &json!({"metadata": object.metadata})).await?;
+        untyped::delete(hub, &resource, &json!({"metadata": object.metadata})).await?;
     }
     match &list().await?[..] {
         [] => Ok(()),

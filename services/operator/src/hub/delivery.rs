@@ -11,7 +11,7 @@ use windrose_controller::Objects;
 use super::Pass;
 use crate::leftovers::PAGE_LABEL;
 use crate::record::{Halt, Step};
-use crate::site::plain;
+use crate::untyped::plain;
 
 /// On the ClusterManager: its last work driver other than `kube`.
 const DRIVER_ANNOTATION: &str = "windrose.dev/direct-driver";
@@ -46,7 +46,8 @@ impl Pass<'_> {
         match &self.plans().await?[..] {
             [] => Ok(()),
             all @ [first, ..] => Err(Halt::Waits(format!(
-                "clusters to delete the works of {} plan pages; to give up on one, delete the ConfigMap {}/{first}",
+                "clusters to delete the works of {} plan pages; to give up on one, \
+                 delete the ConfigMap {}/{first}",
                 all.len(),
                 self.hub.namespace
             ))),

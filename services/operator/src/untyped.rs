@@ -1,0 +1,82 @@
+//! Naming, writing and deleting objects of any kind, held as JSON.
+
+use anyhow::{Context, Result};
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
+use kube::{Api, Client, Resource};
+use serde_json::{Value, json};
+use windrose_api::operator::RelatedResource;
+use windrose_controller::{Key, Objects};
+use windrose_install::object::Object;
+
+use crate::owner::FIELD_MANAGER;
+use crate::record::{Halt, Step};
+
+pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
+    ApiResource::erase::<K>(&())
+}
+
+pub(crate) fn id(kind: &ApiResource, object: &Value) -> RelatedResource {
+    let [namespace, name] =
+        ["namespace", "name"].map(|it| object["metadata"][it].as_str().unwrap_or_default().into());
+    let (group, version, resource) = (kind.group.clone(), kind.version.clone(), kind.plural.clone());
+    RelatedResource { group, version, resource, namespace, name }
+}
+
+pub(crate) fn key(object: &Value) -> Key {
+    let [namespace, name] =
+        ["namespace", "name"].map(|it| object["metadata"][it].as_str().unwrap_or_default());
+    Key::new(namespace, name)
+}
+
+pub(crate) fn is_terminating(object: &Value) -> bool {
+    !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// Server-side apply, which takes back any field that somebody has edited. Returns what is stored.
+pub(crate) async fn write(client: &Client, object: &Object) -> Step<Value> {
+    let api: Api<DynamicObject> = match object.namespace() {
+        "" => Api::all_with(client.clone(), &object.resource),
+        namespace => Api::namespaced_with(client.clone(), namespace, &object.resource),
+    };
+    tracing::info!(%object, "applying");
+    match api
+        .patch(object.name(), &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(&object.body))
+        .await
+    {
+        Err(kube::Error::Api(status)) if status.is_conflict() => Err(Halt::Raced),
+        stored => Ok(json!(stored.map_err(plain).with_context(|| format!("applying the {object}"))?)),
+    }
+}
+
+/// Deletes this very object, and none that has since taken its name.
+pub(crate) async fn delete(client: &Client, kind: &ApiResource, object: &Value) -> Result<()> {
+    delete_at(client, kind, object, None).await.map(drop)
+}
+
+/// Deletes this very version. Returns false if the object has changed or gone since.
+pub(crate) async fn delete_unchanged(client: &Client, kind: &ApiResource, object: &Value) -> Result<bool> {
+    delete_at(client, kind, object, object["metadata"]["resourceVersion"].as_str()).await
+}
+
+async fn delete_at(
+    client: &Client,
+    kind: &ApiResource,
+    object: &Value,
+    version: Option<&str>,
+) -> Result<bool> {
+    if is_terminating(object) {
+        return Ok(true);
+    }
+    let (key, uid) = (key(object), object["metadata"]["uid"].as_str().unwrap_or_default());
+    tracing::info!(kind = kind.kind, %key, "deleting");
+    let deleted = Objects::of_resource(client, kind.clone()).delete(&key, uid, version).await;
+    deleted.map_err(plain).with_context(|| format!("deleting the {} {key}", kind.kind))
+}
+
+/// A refusal in the API server's own words, for a condition.
+pub(crate) fn plain(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow::anyhow!("{}", status.message),
+        other => other.into(),
+    }
+}
