@@ -63,7 +63,8 @@ impl Install {
             })
             .await?;
         output::line(format!(
-            "The hub is ready. Its API is the Service {NAMESPACE}/{}, signed by the ConfigMap {CA_BUNDLE} there.",
+            "The hub is ready. Its API is the Service {NAMESPACE}/{}, \
+             signed by the ConfigMap {CA_BUNDLE} there.",
             Part::Gateway.name()
         ))
     }

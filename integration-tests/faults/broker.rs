@@ -75,7 +75,8 @@ impl Scene<'_> {
             let event = inbox.next().await.unwrap();
             let Delivery { uid, generation, metadata, .. } = Delivery::of(&event).unwrap();
             let failed = json!({"type": "Applied", "status": "False", "reason": "Said", "message": "",
-                                "observedGeneration": generation, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+                                "observedGeneration": generation,
+                                "lastTransitionTime": "2026-01-01T00:00:00Z"});
             let status = serde_json::from_value(json!({"conditions": [failed]})).unwrap();
             Report {
                 uid,
@@ -189,7 +190,7 @@ impl Scene<'_> {
         ["broker", "broker-2"].map(|name| self.sandbox.process(name).unwrap())
     }
 
-    /// Waits until these, like `1:v2 3:gone`, are all that agents have done to their clusters since the last call.
+    /// Waits until these, like `1:v2 3:gone`, are all that agents have done since the last call.
     async fn changes(&self, expected: &str) {
         let describe = |(number, deed): &(usize, Deed)| match deed {
             Deed::Applied(_, bundle) => {
@@ -251,7 +252,8 @@ async fn a_restarted_agent_does_not_run_a_completed_job_again(sandbox: &Sandbox)
     let (fleet, cluster) = (Fleet::new(sandbox.hub(), "once", 0).await, Rest::of(&sandbox.clusters()[0]));
     let rollout = fleet.roll_out("job", json!([{"name": "all"}])).await;
     let pod = json!({"restartPolicy": "Never", "containers": [{"name": "job", "image": "job:1"}]});
-    let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once", "namespace": "default"},
+    let job = json!({"apiVersion": "batch/v1", "kind": "Job",
+                     "metadata": {"name": "once", "namespace": "default"},
                      "spec": {"ttlSecondsAfterFinished": 0, "template": {"spec": pod}}});
     let config = json!({
         "resourceIdentifier": {"group": "batch", "resource": "jobs", "name": "once", "namespace": "default"},

@@ -20,7 +20,8 @@ const KLUSTERLETS: &str = "/apis/operator.open-cluster-management.io/v1/klusterl
 const DEPLOYMENT: &str =
     "/apis/apps/v1/namespaces/open-cluster-management-agent/deployments/klusterlet-agent";
 /// Were it deleted, every workload of the cluster would go with it.
-const RECORDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/appliedmanifestworks.work.open-cluster-management.io";
+const RECORDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/\
+                       appliedmanifestworks.work.open-cluster-management.io";
 
 pub(super) struct Installation {
     pub replicas: [Process; 2],

@@ -7,6 +7,7 @@ use windrose_certs::Invitation;
 use super::*;
 
 pub(super) const WORKS: &str = "/apis/work.open-cluster-management.io/v1/namespaces/edge/manifestworks";
+const PREFIX: &str = "operator.open-cluster-management.io";
 const AGENT: &str = "open-cluster-management-agent";
 const ADDONS: &str = "open-cluster-management-agent-addon";
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
@@ -117,11 +118,23 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
     says(&at_home, &klusterlet, "ReadyToApply", "False KlusterletPrepareFailed").await;
     restricted_namespace(home, "far").await;
     put_secret(home, "far", "external-managed-kubeconfig", "kubeconfig", &kubeconfig_of(managed)).await;
-    says(&at_home, &klusterlet, "Applied", "True KlusterletApplied").await;
+    let applied = says(&at_home, &klusterlet, "Applied", "True KlusterletApplied").await;
+    assert!(condition(&applied, "ReadyToApply").starts_with("True KlusterletPrepared"));
+    let finalizers = ["cleanup", "hosted-cleanup"].map(|it| format!("{PREFIX}/klusterlet-{it}"));
+    assert_eq!(applied["metadata"]["finalizers"], json!(finalizers));
     let work_agent = deployment("far", "far-work-agent");
     assert_eq!(at_home.get(&work_agent).await.unwrap()["spec"]["replicas"], 0);
     let entries = secret_entries(&at_home, &secret("far", "external-managed-kubeconfig-work")).await;
-    let token = &entries.iter().find(|(key, _)| key == "token").unwrap().1;
+    let entry = |name: &str| &entries.iter().find(|(key, _)| key == name).unwrap().1;
+    let left = entry("expiration").parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
+    assert_eq!((left.as_hours() + 12) / 24, 360);
+    let account = format!(
+        "/api/v1/namespaces/{}/serviceaccounts/{}",
+        entry("serviceaccount_namespace"),
+        entry("serviceaccount_name")
+    );
+    assert_eq!(on_managed.get(&account).await.unwrap()["metadata"]["uid"], *entry("serviceaccount_uid"));
+    let token = entry("token");
     let review = on_managed
         .create("/apis/authentication.k8s.io/v1/tokenreviews", json!({"spec": {"token": token}}))
         .await;
@@ -137,14 +150,18 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
             json!({"metadata": {"name": "hub-kubeconfig-secret"}, "stringData": joined}),
         )
         .await;
-    becomes(&at_home, &work_agent, |it| it["spec"]["replicas"] == 1).await;
+    let started = becomes(&at_home, &work_agent, |it| it["spec"]["replicas"] == 1).await;
+    assert!(started["spec"].to_string().contains("--spoke-cluster-name=far"));
     says(&at_home, &klusterlet, "HubConnectionDegraded", "True BootstrapSecretMissing,HubKubeConfigError")
         .await;
 
     let moved =
         json!({"deployOption": {"mode": "SingletonHosted"}, "namespace": "open-cluster-management-near"});
     at_home.merge(&klusterlet, json!({"spec": moved})).await;
-    says(&at_home, &klusterlet, "Available", "True").await;
+    let available = says(&at_home, &klusterlet, "Available", "True").await;
+    for r#type in ["RegistrationDesiredDegraded", "WorkDesiredDegraded"] {
+        assert!(condition(&available, r#type).starts_with("False DeploymentsFunctional"));
+    }
     at_home.lacks(&secret("far", "external-managed-kubeconfig-work")).await.unwrap();
     at_home.get(&secret("far", "external-managed-kubeconfig-agent")).await.unwrap();
     goes(&on_managed, "/api/v1/namespaces/open-cluster-management-far").await;
@@ -153,8 +170,11 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
 
     at_home.delete(&secret("far", "external-managed-kubeconfig")).await;
     at_home.delete(&klusterlet).await;
-    says(&at_home, &klusterlet, "Applied", "waits for the managed cluster, for up to 5m").await;
-    let long_ago = json!({"operator.open-cluster-management.io/managed-resources-eviction-timestamp": "2020-01-01T00:00:00Z"});
+    let waiting = says(&at_home, &klusterlet, "Applied", "waits for the managed cluster, for up to 5m").await;
+    let since = format!("{PREFIX}/managed-resources-eviction-timestamp");
+    assert!(waiting["metadata"]["annotations"][&since].is_string());
+    at_home.lacks(&deployment("far", "far-agent")).await.unwrap();
+    let long_ago = json!({since: "2020-01-01T00:00:00Z"});
     at_home.merge(&klusterlet, json!({"metadata": {"annotations": long_ago}})).await;
     goes(&at_home, &klusterlet).await;
     let namespace = at_home.get("/api/v1/namespaces/far").await.unwrap();

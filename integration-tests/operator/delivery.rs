@@ -41,7 +41,8 @@ pub(super) async fn services_write_only_their_pages(plane: &ControlPlane) {
         ("broker", "windrose-plan-1", false),
     ] {
         let line = format!(
-            "-n {HUB} create configmap {name} --dry-run=server --as=system:serviceaccount:{HUB}:windrose-{service}"
+            "-n {HUB} create configmap {name} --dry-run=server \
+             --as=system:serviceaccount:{HUB}:windrose-{service}"
         );
         eventually(async || {
             let refusal = plane.kubectl(line.split(' ')).await.err().map(|it| it.to_string());

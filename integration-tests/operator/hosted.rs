@@ -1,25 +1,23 @@
 //! Two API servers: `home` has the operators and the pods, and `hub` is served from there.
 
-use windrose_api::crds;
 use windrose_sandbox::Controllers;
 
 use super::*;
 
 pub(super) const MANAGER: &str = "/apis/operator.open-cluster-management.io/v1/clustermanagers/hosted";
-const SETS: &str = "managedclustersets.cluster.open-cluster-management.io";
+pub(super) const SETS: &str = "managedclustersets.cluster.open-cluster-management.io";
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/windrose";
 
 #[tokio::test]
 async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
-    let (lab, old) = (Lab::new().unwrap(), [old_sets()]);
+    let (lab, old) = (Lab::new().unwrap(), [migration::old_sets()]);
     let (home, hub) = tokio::try_join!(
         ControlPlane::start(&lab, "home", &[], Controllers::Workloads),
         ControlPlane::start(&lab, "hub", &old, Controllers::Hub { certificate_seconds: 86_400 }),
     )
     .unwrap();
     let (at_home, on_hub) = (Rest::of(&home), Rest::of(&hub));
-    let set = json!({"apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "ManagedClusterSet", "metadata": {"name": "old"}});
-    let set = on_hub.create("/apis/cluster.open-cluster-management.io/v1beta1/managedclustersets", set).await;
+    let set = migration::create_a_set_that_cannot_be_rewritten(&hub).await;
     let _operators =
         tokio::join!(start_operator(&lab, &home, "hub", &[]), start_operator(&lab, &home, "agent", &[]));
 
@@ -33,7 +31,8 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
         Box::pin(async {
             what_is_turned_off_goes(&home, &at_home, &on_hub).await;
             a_new_signer_is_trusted_beside_the_old(&at_home, &on_hub).await;
-            old_objects_are_rewritten(&at_home, &on_hub, &set).await;
+            migration::old_objects_are_rewritten(&at_home, &on_hub, &set).await;
+            an_edit_of_the_bundle_is_undone(&at_home).await;
         }),
         Box::pin(agents::a_cluster_joins_and_keeps_its_workloads(&lab, &home, &hub)),
         Box::pin(agents::a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(&home, &hub)),
@@ -42,24 +41,18 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
     tokio::join!(the_crds_can_stay(&home, &on_hub), agents::uninstall_keeps_the_records(&home));
 }
 
-/// As an earlier hub left it: stored in a version that we do not have.
-fn old_sets() -> k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition
-{
-    let mut crd = crds::hub().into_iter().find(|it| it.metadata.name.as_deref() == Some(SETS)).unwrap();
-    crd.spec.versions[0].name = "v1beta1".into();
-    crd
-}
-
 async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &ControlPlane) -> Process {
     let (at_home, on_hub, address) = (Rest::of(home), Rest::of(hub), lab.address().unwrap());
     let invited = "system:serviceaccount:hosted:windrose-bootstrap";
+    let webhook = json!({"address": "127.0.0.1", "port": address.port()});
+    let grpc = json!({"authType": "grpc", "grpc": {"autoApprovedIdentities": [invited]}});
     let spec = json!({
-        "deployOption": {"mode": "Hosted", "hosted": {"registrationWebhookConfiguration": {"address": "127.0.0.1", "port": address.port()}}},
+        "deployOption": {"mode": "Hosted", "hosted": {"registrationWebhookConfiguration": webhook}},
         "registrationImagePullSpec": "old",
         "serverConfiguration": {"endpointsExposure": [{"grpc": {"hostname": {"host": "127.0.0.1"}}}]},
         "registrationConfiguration": {
             "autoApproveUsers": [invited],
-            "registrationDrivers": [{"authType": "csr"}, {"authType": "grpc", "grpc": {"autoApprovedIdentities": [invited]}}],
+            "registrationDrivers": [{"authType": "csr"}, grpc],
             "featureGates": [
                 {"feature": "ManagedClusterAutoApproval", "mode": "Enable"},
                 {"feature": "NetworkPolicies", "mode": "Enable"},
@@ -72,8 +65,13 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     at_home.create(MANAGERS, manager).await;
     says(&at_home, MANAGER, "Applied", "the Secret hosted/external-hub-kubeconfig is missing").await;
     restricted_namespace(home, "hosted").await;
+    let mut careless = json!(kube::config::Kubeconfig::read_from(hub.kubeconfig()).unwrap());
+    careless["clusters"][0]["cluster"]["insecure-skip-tls-verify"] = true.into();
+    put_secret(home, "hosted", "external-hub-kubeconfig", "kubeconfig", &careless.to_string()).await;
+    let refusal = "ServiceAccountSyncFailed: The stage tokens failed: the external kubeconfig must verify";
+    says(&at_home, MANAGER, "Applied", refusal).await;
     put_secret(home, "hosted", "external-hub-kubeconfig", "kubeconfig", &kubeconfig_of(hub)).await;
-    says(
+    let waiting = says(
         &at_home,
         MANAGER,
         "Applied",
@@ -84,17 +82,28 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     let webhook = as_process(lab, &at_home, "hosted", "windrose-webhook").await;
     let webhook = webhook.flag("--listen", address.to_string()).start().await.unwrap();
     says(&at_home, MANAGER, "Applied", "True ClusterManagerApplied").await;
+    migration::it_is_announced(home, &waiting["metadata"]["resourceVersion"]).await;
     let manager = says(&at_home, MANAGER, "Progressing", "False ClusterManagerUpToDate").await;
     for (r#type, text) in [
         ("HubPlacementDegraded", "False PlacementFunctional"),
+        ("HubRegistrationDegraded", "False RegistrationFunctional"),
+        ("ValidFeatureGates", "False InvalidFeatureGatesExisting"),
         ("ValidFeatureGates", "Misspelt"),
         ("SettingsIgnored", "registrationImagePullSpec"),
     ] {
         assert!(condition(&manager, r#type).contains(text), "{}", manager["status"]["conditions"]);
     }
-    assert_eq!(manager["status"]["generations"].as_array().unwrap().len(), 8);
-    let labels = on_hub.get(WEBHOOKS).await.unwrap()["metadata"]["labels"].take();
-    assert_eq!([&labels["team"], &labels["app"]], [&json!("a"), &Value::Null]);
+    let generations = manager["status"]["generations"].as_array().unwrap();
+    assert_eq!(generations.len(), 8);
+    for it in generations {
+        let live = at_home.get(&deployment("hosted", it["name"].as_str().unwrap())).await.unwrap();
+        assert_eq!(it["lastGeneration"], live["metadata"]["generation"]);
+    }
+    for path in [WEBHOOKS, &format!("{CRDS}/{SETS}")] {
+        let labels = on_hub.get(path).await.unwrap()["metadata"]["labels"].take();
+        let keys = ["team", "app", "open-cluster-management.io/created-by-clustermanager"];
+        assert_eq!(keys.map(|it| labels[it].as_str()), [Some("a"), None, Some("hosted")], "{path}");
+    }
     at_home.lacks(&format!("{CRDS}/{SETS}")).await.unwrap();
     assert_eq!(on_hub.list("/apis/apps/v1/deployments").await.unwrap().len(), 0);
     eventually(async || {
@@ -118,22 +127,20 @@ async fn another_clusters_operator_takes_nothing(lab: &Lab, hub: &ControlPlane) 
     }
 }
 
-async fn old_objects_are_rewritten(at_home: &Rest, on_hub: &Rest, before: &Value) {
-    says(at_home, MANAGER, "MigrationSucceeded", "True StorageVersionMigrationSucceed").await;
-    let crd = becomes(on_hub, &format!("{CRDS}/{SETS}"), |it| it["spec"]["versions"][1].is_null()).await;
-    assert_eq!(crd["status"]["storedVersions"], json!(["v1beta2"]));
-    // Had it not been rewritten, it could no longer be read.
-    let after =
-        on_hub.get("/apis/cluster.open-cluster-management.io/v1beta2/managedclustersets/old").await.unwrap();
-    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
-}
-
 async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &Rest) {
+    let before = at_home.get(MANAGER).await.unwrap()["status"].take();
+    assert!(before["relatedResources"].to_string().contains("windrose-addon"));
     let gates = json!([{"feature": "CloudEventsDrivers", "mode": "Enable"}]);
     at_home
         .merge(MANAGER, json!({"spec": {"workConfiguration": {"workDriver": "mqtt", "featureGates": gates}}}))
         .await;
-    says(at_home, MANAGER, "WorkDriverConfigSecretSynced", "False WorkDriverConfigSecretNotFound").await;
+    let failed =
+        says(at_home, MANAGER, "WorkDriverConfigSecretSynced", "False WorkDriverConfigSecretNotFound").await;
+    assert!(condition(&failed, "Applied").starts_with("False HubResourceApplyFailed: The stage secrets"));
+    assert_eq!(failed["status"]["observedGeneration"], failed["metadata"]["generation"]);
+    for kept in ["generations", "relatedResources"] {
+        assert_eq!(failed["status"][kept], before[kept]);
+    }
     put_secret(home, "windrose-hub-operator", "work-driver-config", "config.yaml", "{}").await;
     says(at_home, MANAGER, "WorkDriverConfigSecretSynced", "True WorkDriverConfigSecretSynced").await;
 
@@ -150,10 +157,11 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
     let original = at_home.get(&secret("hosted", "work-driver-config")).await.unwrap()["metadata"].take();
     let copy = json!({"name": "copy", "labels": original["labels"], "annotations": original["annotations"]});
     at_home.create("/api/v1/namespaces/default/secrets", json!({"metadata": copy})).await;
+    let approving = json!([{"feature": "ManagedClusterAutoApproval", "mode": "Enable"}]);
     let off = json!({
         "workConfiguration": {"workDriver": "kube"},
         "addOnManagerConfiguration": {"featureGates": [{"feature": "AddonManagement"}]},
-        "registrationConfiguration": {"featureGates": [{"feature": "ManagedClusterAutoApproval", "mode": "Enable"}]},
+        "registrationConfiguration": {"featureGates": approving},
     });
     at_home.merge(MANAGER, json!({"spec": off})).await;
     let manager = says(at_home, MANAGER, "Applied", "True").await;
@@ -176,11 +184,20 @@ async fn a_new_signer_is_trusted_beside_the_old(at_home: &Rest, on_hub: &Rest) {
     at_home.delete(&secret("hosted", "signer-secret")).await;
     becomes(on_hub, WEBHOOKS, |it| bundle(it) > before * 3 / 2).await;
     assert!(secret_entries(at_home, &served).await == certificate);
-    let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "metadata": {"name": "x"}});
+    let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
+                         "metadata": {"name": "x"}});
     let admitted = on_hub
         .create("/apis/cluster.open-cluster-management.io/v1/managedclusters?dryRun=All", cluster)
         .await;
     assert_eq!(admitted["metadata"]["labels"]["cluster.open-cluster-management.io/clusterset"], "default");
+}
+
+async fn an_edit_of_the_bundle_is_undone(at_home: &Rest) {
+    let path = "/api/v1/namespaces/hosted/configmaps/ca-bundle-configmap";
+    let before = at_home.get(path).await.unwrap()["data"].take();
+    let edited = format!("{}edited", before["ca-bundle.crt"].as_str().unwrap());
+    at_home.merge(path, json!({"data": {"ca-bundle.crt": edited}})).await;
+    becomes(at_home, path, |it| it["data"] == before).await;
 }
 
 async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {
@@ -195,7 +212,8 @@ async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {
     goes(&at_home, MANAGER).await;
     on_hub.lacks(WEBHOOKS).await.unwrap();
     at_home.lacks(&deployment("hosted", "windrose-webhook")).await.unwrap();
-    at_home.get(&secret("hosted", "external-hub-kubeconfig")).await.unwrap();
+    let left = home.kubectl(["-n", "hosted", "get", "secrets,configmaps", "-o", "name"]).await.unwrap();
+    assert_eq!(left.trim(), "secret/external-hub-kubeconfig");
     let work = on_hub.get(&format!("{}/greeting", agents::WORKS)).await.unwrap();
     assert_eq!(work["metadata"]["deletionTimestamp"], Value::Null);
     let crd =

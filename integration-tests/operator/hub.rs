@@ -80,7 +80,8 @@ async fn every_pod_is_restricted(plane: &ControlPlane, rest: &Rest) {
 }
 
 async fn install_says_what_it_waits_for(plane: &ControlPlane, rest: &Rest) {
-    let status = json!({"observedGeneration": 9, "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1, "availableReplicas": 1});
+    let status = json!({"observedGeneration": 9, "replicas": 1, "updatedReplicas": 1,
+                        "readyReplicas": 1, "availableReplicas": 1});
     rest.merge(&format!("{}/status", deployment(OPERATOR, OPERATOR)), json!({"status": status})).await;
     let install = "install --image given:2 --hub-url https://[2001:db8::1]:6443 --timeout 0s";
     assert!(!windrose(plane, install).await.0);

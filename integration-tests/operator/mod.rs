@@ -6,8 +6,10 @@ mod agents;
 mod api;
 mod broker;
 mod delivery;
+mod failures;
 mod hosted;
 mod hub;
+mod migration;
 mod removal;
 mod surroundings;
 
@@ -97,12 +99,14 @@ fn secret(namespace: &str, name: &str) -> String {
 }
 
 pub(crate) fn installation(kind: &str, name: &str, spec: &Value) -> Value {
-    json!({"apiVersion": "operator.open-cluster-management.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+    json!({"apiVersion": "operator.open-cluster-management.io/v1", "kind": kind,
+           "metadata": {"name": name}, "spec": spec})
 }
 
 /// One of direct delivery, with no content.
 fn page(namespace: &str, kind: &str) -> Value {
-    let metadata = json!({"namespace": namespace, "name": format!("windrose-{kind}-0"), "labels": {"windrose.dev/page": kind}});
+    let metadata = json!({"namespace": namespace, "name": format!("windrose-{kind}-0"),
+                          "labels": {"windrose.dev/page": kind}});
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
 }
 

@@ -46,6 +46,12 @@ async fn create_clusters_namespaces(rest: &Rest) {
 
 pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, rest: &Rest) {
     create_work(rest, json!({"name": "held", "finalizers": ["example.com/agent"]})).await;
+    let (gates, profiles) = (
+        json!([{"feature": "ClusterProfile", "mode": "Enable"}]),
+        format!("{CRDS}/clusterprofiles.multicluster.x-k8s.io"),
+    );
+    rest.merge(MANAGER, json!({"spec": {"registrationConfiguration": {"featureGates": gates}}})).await;
+    becomes(rest, &profiles, |_| true).await;
     create_replica_set(plane).await;
     create_clusters_namespaces(rest).await;
     // No pass has been complete, so the status lists nothing.
@@ -82,6 +88,7 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
     for expected in ["used stays: it holds the ConfigMap mine", "adopted stays: Windrose did not create it"] {
         assert!(succeeded && printed.contains(expected), "{expected}: {printed}");
     }
+    rest.lacks(&profiles).await.unwrap();
     rest.lacks("/api/v1/namespaces/unused").await.unwrap();
     rest.lacks(&format!("{LEASES}/managed-cluster-lease")).await.unwrap();
     is_left(rest, "used").await;
@@ -116,7 +123,14 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
         rest.create("/api/v1/nodes", json!({"metadata": {"name": name, "labels": labels}})).await;
     }
     restricted_namespace(plane, HUB).await;
-    rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
+    let stages = [
+        ("customresourcedefinitions", "CRDApplyFailed"),
+        ("roles", "HubResourceApplyFailed: The stage rights"),
+        ("deployments", "RuntimeResourceApplyFailed"),
+        ("validatingadmissionpolicies", "WebhookApplyFailed"),
+    ];
+    let manager = installation("ClusterManager", "cluster-manager", &json!({}));
+    failures::each_stage_has_its_reason(rest, manager, &stages).await;
     says(rest, MANAGER, "Applied", "waits for a pod").await;
     let status = rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"].take();
     let (pod, tls) =
@@ -158,7 +172,10 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
     let manager =
         says(rest, MANAGER, "Applied", "HubResourceApplyFailed: The stage certificates failed").await;
-    assert!(condition(&manager, "HubPlacementDegraded").starts_with("True GetPlacementDeploymentFailed"));
+    for area in ["Placement", "Registration"] {
+        let said = condition(&manager, &format!("Hub{area}Degraded"));
+        assert!(said.starts_with(&format!("True Get{area}DeploymentFailed")), "{said}");
+    }
     rest.delete(MANAGER).await;
     goes(rest, MANAGER).await;
     one_of_several_gets_the_hub(&operator, rest).await;

@@ -8,7 +8,7 @@ const KLUSTERLET: &str = "/apis/operator.open-cluster-management.io/v1/klusterle
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 
 pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPlane, rest: &Rest) {
-    let flags = ["--deployment-replicas=2", "--disable-default-addon-namespace"];
+    let flags = ["--deployment-replicas=2", "--disable-default-addon-namespace", "--disable-leader-election"];
     let _operator = start_operator(lab, plane, "agent", &flags).await;
     it_waits_for_its_predecessors(plane, rest).await;
 
@@ -24,14 +24,54 @@ pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPl
     let id = format!("--agent-id={}", klusterlet["metadata"]["uid"].as_str().unwrap());
     assert!(agent["replicas"] == 2 && agent.to_string().contains(&id), "{agent}");
     rest.lacks("/api/v1/namespaces/open-cluster-management-agent-addon").await.unwrap();
-    let elsewhere = json!({"deployOption": {"mode": "Hosted"}, "namespace": "other"});
-    let refused =
-        rest.send(http::Method::POST, KLUSTERLETS, Some(installation("Klusterlet", "x", &elsewhere)));
-    assert!(refused.await.unwrap_err().to_string().contains("^open-cluster-management-"));
+    assert_eq!(plane.kubectl(["-n", HOME, "get", "leases", "-o", "name"]).await.unwrap(), "");
+    let long = format!("open-cluster-management-{}", "x".repeat(34));
+    for (namespace, complaint) in [("other", "^open-cluster-management-"), (&long, "57")] {
+        let elsewhere = installation("Klusterlet", "x", &json!({"namespace": namespace}));
+        let refused = rest.send(http::Method::POST, KLUSTERLETS, Some(elsewhere)).await;
+        assert!(refused.unwrap_err().to_string().contains(complaint), "{namespace}");
+    }
 
     supplies_come_and_go(plane, rest).await;
     a_labelled_role_adds_to_what_works_may_do(plane).await;
     each_fault_of_the_credentials_is_named(plane, rest).await;
+    a_second_agent_fails_at_each_stage_and_tries_each_hub(plane, rest).await;
+}
+
+async fn a_second_agent_fails_at_each_stage_and_tries_each_hub(plane: &ControlPlane, rest: &Rest) {
+    let (path, namespace) = (format!("{KLUSTERLETS}/second"), "open-cluster-management-second");
+    let gates = ["ClusterProperty", "MultipleHubs"].map(|it| json!({"feature": it, "mode": "Enable"}));
+    let secrets = json!({"kubeConfigSecrets": [{"name": "a"}, {"name": "b"}]});
+    let hubs = json!({"type": "LocalSecrets", "localSecretsConfig": secrets});
+    let registration = json!({"featureGates": gates, "bootstrapKubeConfigs": hubs});
+    let spec = json!({"namespace": namespace, "registrationConfiguration": registration});
+    let stages = [
+        ("namespaces", "KlusterletApplyFailed: The stage prepare"),
+        ("customresourcedefinitions", "CRDApplyFailed"),
+        ("clusterroles", "ManagedClusterResourceApplyFailed"),
+        ("roles", "ManagementClusterResourceApplyFailed"),
+        ("deployments", "KlusterletApplyFailed: The stage runtime"),
+    ];
+    let second = installation("Klusterlet", "second", &spec);
+    let failed = failures::each_stage_has_its_reason(rest, second, &stages).await;
+    for (r#type, text) in [
+        ("Available", "False GetDeploymentFailed"),
+        ("RegistrationDesiredDegraded", "True GetDeploymentFailed"),
+        ("WorkDesiredDegraded", "True GetDeploymentFailed"),
+        ("HubConnectionDegraded", "True BootstrapSecretMissing,"),
+    ] {
+        assert!(condition(&failed, r#type).starts_with(text), "{}", failed["status"]);
+    }
+    says(rest, &path, "Applied", "True").await;
+    let labels =
+        rest.get(&format!("/api/v1/namespaces/{namespace}")).await.unwrap()["metadata"]["labels"].take();
+    for label in
+        ["operator.open-cluster-management.io/klusterlet", "open-cluster-management.io/created-by-klusterlet"]
+    {
+        assert_eq!(labels[label], "second");
+    }
+    put_secret(plane, namespace, "b", "kubeconfig", &kubeconfig_of(plane)).await;
+    says(rest, &path, "HubConnectionDegraded", "True BootstrapSecretFunctional,").await;
 }
 
 /// Deployments with the names of Open Cluster Management's stand in for them.

@@ -12,7 +12,8 @@ pub(super) async fn every_part_is_scaled_from_outside(machine: &Machine) {
     for count in [3, 0, 1] {
         scale(machine, "fanout", count).await;
     }
-    let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "metadata": {"name": "x"}});
+    let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
+                         "metadata": {"name": "x"}});
     fs::write(machine.lab.scratch().join("cluster.json"), cluster.to_string()).unwrap();
     let admit = "kubectl create --dry-run=server -f cluster.json";
     the_address_leads_to_a_new_replica(machine, "gateway", r#""$WINDROSE" get clusters"#).await;

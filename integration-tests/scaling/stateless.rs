@@ -134,7 +134,8 @@ async fn every_webhook_gives_the_same_verdicts() {
         "rules": [{"apiGroups": ["work.open-cluster-management.io"], "apiVersions": ["*"],
                    "resources": ["manifestworks"], "operations": ["CREATE"]}],
     });
-    let hooks = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration",
+    let hooks = json!({"apiVersion": "admissionregistration.k8s.io/v1",
+                       "kind": "ValidatingWebhookConfiguration",
                        "metadata": {"name": "scaled"}, "webhooks": [hook]});
     hub.apply([hooks]).await.unwrap();
 

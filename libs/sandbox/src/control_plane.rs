@@ -51,7 +51,8 @@ pub enum Controllers {
 impl Controllers {
     fn flag(self) -> Option<String> {
         let cleanup = "garbagecollector,namespace,clusterrole-aggregation";
-        let workloads = "deployment,replicaset,replicationcontroller,statefulset,daemonset,job,cronjob,ttl-after-finished";
+        let workloads = "deployment,replicaset,replicationcontroller,statefulset,daemonset,\
+                         job,cronjob,ttl-after-finished";
         match self {
             Self::None => None,
             Self::Cleanup => Some(cleanup.to_owned()),

@@ -4,7 +4,8 @@ use super::*;
 
 fn spec(mode: &str, registration: &Value) -> KlusterletSpec {
     let work = json!({"kubeAPIQPS": 70, "kubeAPIBurst": 80});
-    let spec = json!({"deployOption": {"mode": mode}, "registrationConfiguration": registration, "workConfiguration": work});
+    let spec = json!({"deployOption": {"mode": mode}, "registrationConfiguration": registration,
+                      "workConfiguration": work});
     serde_json::from_value(spec).unwrap()
 }
 
@@ -12,7 +13,8 @@ fn spec(mode: &str, registration: &Value) -> KlusterletSpec {
 fn the_mode_and_the_settings_decide_the_pods() {
     let hubs = json!({
         "featureGates": [{"feature": "MultipleHubs", "mode": "Enable"}],
-        "bootstrapKubeConfigs": {"type": "LocalSecrets", "localSecretsConfig": {"kubeConfigSecrets": [{"name": "a"}, {"name": "b"}]}},
+        "bootstrapKubeConfigs": {"type": "LocalSecrets",
+                                 "localSecretsConfig": {"kubeConfigSecrets": [{"name": "a"}, {"name": "b"}]}},
     });
     let grpc = json!({"registrationDriver": {"authType": "grpc"}});
     for (mode, registration, names, has, lacks) in [
@@ -33,6 +35,9 @@ fn the_mode_and_the_settings_decide_the_pods() {
             "files=/spoke/hub-kubeconfig/config.yaml",
             "klusterlet-",
         ),
+        ("Hosted", json!({}), "n-registration-agent n-work-agent", "kubeconfig-registration", NAMESPACE),
+        ("", json!({}), "n-registration-agent n-work-agent", "n-registration-sa", "--status-sync-interval"),
+        ("Singleton", json!({}), "n-agent", "n-work-sa", "--feature-gates"),
         ("SingletonHosted", json!({}), "n-agent", "external-managed-kubeconfig-agent", NAMESPACE),
     ] {
         let spec = spec(mode, &registration);
@@ -72,6 +77,8 @@ fn each_setting_reaches_the_pod() {
     let spec = json!({
         "deployOption": {"mode": "Singleton"},
         "priorityClassName": "urgent",
+        "nodePlacement": {"nodeSelector": {"a": "b"}},
+        "resourceRequirement": {"type": "BestEffort"},
         "hubApiServerHostAlias": {"ip": "192.0.2.1", "hostname": "hub"},
         "externalServerURLs": [{"url": "https://edge"}],
         "registrationConfiguration": {
@@ -88,6 +95,8 @@ fn each_setting_reaches_the_pod() {
     for expected in [
         r#""priorityClassName":"urgent""#,
         r#""hostnames":["hub"]"#,
+        r#""nodeSelector":{"a":"b"}"#,
+        r#""resources":{}"#,
         r#""serviceAccountName":"n-work-sa""#,
         "--spoke-external-server-urls=https://edge",
         "--client-cert-expiration-seconds=3600",
@@ -100,4 +109,31 @@ fn each_setting_reaches_the_pod() {
     }
     let plain = KlusterletSpec::default();
     assert_eq!([agent.crds().len(), Agent::new("n", &plain).crds().len()], [3, 2]);
+}
+
+#[test]
+fn the_gates_have_their_defaults_and_the_operators_own_reaches_no_pod() {
+    let plain = KlusterletSpec::default();
+    let plain = Agent::new("n", &plain);
+    let all = REGISTRATION_GATES.iter().chain(&WORK_GATES).map(|(name, _)| *name);
+    assert_eq!(
+        all.filter(|it| plain.gates.is_on(it)).collect::<Vec<_>>(),
+        ["ClusterClaim", "AddonManagement"]
+    );
+
+    let guarded =
+        spec("Singleton", &json!({"featureGates": [{"feature": "NetworkPolicies", "mode": "Enable"}]}));
+    for (agent, has_policy) in [(plain, false), (Agent::new("n", &guarded), true)] {
+        let objects = agent.runtime(&Facts::default());
+        assert_eq!(objects.iter().any(|it| it.resource.kind == "NetworkPolicy"), has_policy);
+        assert!(objects.iter().all(|it| !it.body.to_string().contains("--feature-gates")));
+    }
+}
+
+#[test]
+fn a_given_interval_holds_with_one_replica_too() {
+    let spec = serde_json::from_value(json!({"workConfiguration": {"statusSyncInterval": "5s"}})).unwrap();
+    let surroundings = Surroundings { replicas: 1, ..Surroundings::default() };
+    let objects = Agent::new("n", &spec).runtime(&Facts { surroundings, ..Facts::default() });
+    assert!(objects.iter().any(|it| it.body.to_string().contains("--status-sync-interval=5s")));
 }

@@ -21,7 +21,14 @@ fn the_spec_decides_the_objects() {
     let off = |feature| json!({"featureGates": [{"feature": feature}]});
     let hosted =
         json!({"mode": "Hosted", "hosted": {"workWebhookConfiguration": {"address": "2001:db8::1"}}});
-    let bound = json!({"default": {"addonWebhookConfiguration": {"bindConfiguration": {"port": 1, "hostNetwork": true}}}});
+    let named = json!({"registrationWebhookConfiguration": {"address": "a.example", "port": 7}});
+    let bind = json!({"port": 1, "healthProbePort": 2, "hostNetwork": true});
+    let bound = json!({"default": {"addonWebhookConfiguration": {"bindConfiguration": bind}}});
+    let csr = json!({"registrationDrivers": [{"authType": "csr", "csr": {"autoApprovedIdentities": ["a"]}}]});
+    let cleans = json!({"featureGates": [
+        {"feature": "ManifestWorkReplicaSet"}, {"feature": "CleanUpCompletedManifestWork", "mode": "Enable"},
+    ]});
+    let tolerant = json!({"tolerations": [{"key": "a"}]});
     let given = json!({"type": "ResourceRequirement", "resourceRequirements": {"limits": {"cpu": 2}}});
     let grpc =
         json!({"registrationDrivers": [{"authType": "grpc", "grpc": {"autoApprovedIdentities": ["a"]}}]});
@@ -67,10 +74,19 @@ fn the_spec_decides_the_objects() {
             "tolerations",
         ),
         (
-            json!({"deployOption": {"mode": "Hosted", "hosted": {"registrationWebhookConfiguration": {"address": "a.example", "port": 7}}}}),
+            json!({"deployOption": {"mode": "Hosted", "hosted": named}}),
             "https://a.example:7/",
             "open-cluster-management-hub",
         ),
+        (json!({}), r#""cpu":"2m""#, "limits"),
+        (json!({}), r#""--listen=[::]:9443","--admin-listen=[::]:8000""#, "hostNetwork"),
+        (json!({"deployOption": bound}), r#""--admin-listen=[::]:2""#, "9443"),
+        (json!({"deployOption": bound}), r#""hostNetwork":true"#, "9443"),
+        (json!({"deployOption": hosted}), "--kubeconfig=/var/run/secrets/hub/kubeconfig", "ExternalName"),
+        (json!({"deployOption": hosted}), r#""secretName":"windrose-placement-kubeconfig""#, "--hub-ca-file"),
+        (json!({"registrationConfiguration": csr}), "--auto-approved-csr-users=a", "grpc-users"),
+        (json!({"workConfiguration": cleans}), "CleanUpCompletedManifestWork=true", "--work-driver"),
+        (json!({"nodePlacement": tolerant}), r#""tolerations":[{"key":"a"}]"#, "nodeSelector"),
         (json!({"gateway": {"serviceType": "LoadBalancer"}}), "LoadBalancer", "NodePort"),
     ] {
         let text = rendered(&spec);
@@ -143,7 +159,51 @@ fn what_has_no_effect_is_named() {
 
 #[test]
 fn the_crd_of_cluster_profiles_comes_with_its_gate() {
-    let spec = json!({"registrationConfiguration": {"featureGates": [{"feature": "ClusterProfile", "mode": "Enable"}]}});
+    let gates = json!([{"feature": "ClusterProfile", "mode": "Enable"}]);
+    let spec = json!({"registrationConfiguration": {"featureGates": gates}});
     let spec = serde_json::from_value(spec).unwrap();
     assert!(Hub::new("n", &spec).crds(None).iter().any(|it| it.spec.names.kind == "ClusterProfile"));
+}
+
+#[test]
+fn each_gate_is_known_in_its_own_section_and_has_its_default() {
+    for (section, on, off) in [
+        (
+            "registrationConfiguration",
+            "DefaultClusterSet ResourceCleanup",
+            "ManagedClusterAutoApproval ClusterProfile ClusterImporter \
+             V1beta1CSRAPICompatibility NetworkPolicies",
+        ),
+        (
+            "workConfiguration",
+            "ManifestWorkReplicaSet",
+            "CleanUpCompletedManifestWork CloudEventsDrivers NilExecutorValidating",
+        ),
+        ("addOnManagerConfiguration", "AddonManagement", ""),
+        ("placementConfiguration", "", "SIGPlacementDecision PlacementDebugServer"),
+    ] {
+        for gate in on.split_whitespace().chain(off.split_whitespace()) {
+            let specs =
+                [json!({}), json!({section: {"featureGates": [{"feature": gate, "mode": "Enable"}]}})];
+            let [plain, set] = specs.map(|it| Hub::new("n", &serde_json::from_value(it).unwrap()).gates);
+            assert_eq!((plain.is_on(gate), set.is_on(gate)), (on.contains(gate), true), "{gate}");
+        }
+    }
+}
+
+#[test]
+fn conversion_goes_through_the_service_wherever_the_webhook_listens() {
+    let bound = json!({"addonWebhookConfiguration": {"bindConfiguration": {"port": 1}}});
+    let spec = serde_json::from_value(json!({"deployOption": {"default": bound}})).unwrap();
+    let hub = Hub::new("n", &spec);
+    let crds = hub.crds(Some("ca")).into_iter();
+    let reached: Vec<_> =
+        crds.filter_map(|it| Some(json!(it.spec.conversion?.webhook?.client_config))).collect();
+    let service =
+        json!({"namespace": NAMESPACE, "name": "windrose-webhook", "path": "/convert", "port": 443});
+    assert_eq!(reached, vec![json!({"caBundle": "Y2E=", "service": service}); 2]);
+    assert_eq!(
+        hub.hosts(Part::WEBHOOK, &Facts::default()),
+        ["windrose-webhook.open-cluster-management-hub.svc"]
+    );
 }

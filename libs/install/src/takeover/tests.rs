@@ -56,7 +56,8 @@ fn report(survey: &mut Survey, applied: &str, reason: &str, message: &str) {
     ];
     let conditions = states.map(|(r#type, status)| {
         let at = "2026-01-01T00:00:00Z";
-        json!({"type": r#type, "status": status, "reason": reason, "message": message, "observedGeneration": 1, "lastTransitionTime": at})
+        json!({"type": r#type, "status": status, "reason": reason, "message": message,
+               "observedGeneration": 1, "lastTransitionTime": at})
     });
     let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
     match &mut survey.installations {

@@ -157,7 +157,8 @@ mod tests {
         let containers = |images: &[&str]| -> Vec<_> {
             images.iter().map(|image| json!({"name": "c", "image": image})).collect()
         };
-        let spec = json!({"restartPolicy": policy, "initContainers": containers(init), "containers": containers(main)});
+        let spec = json!({"restartPolicy": policy, "initContainers": containers(init),
+                          "containers": containers(main)});
         serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap()
     }
 

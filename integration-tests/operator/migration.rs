@@ -1,0 +1,61 @@
+//! A hosted hub whose cluster has objects stored in a version that we do not have.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use windrose_api::crds;
+
+use super::hosted::{MANAGER, SETS};
+use super::*;
+
+const ADMISSION: &str = "admissionregistration.k8s.io/v1";
+const CLUSTER: &str = "cluster.open-cluster-management.io";
+
+/// As an earlier hub left it.
+pub(super) fn old_sets() -> CustomResourceDefinition {
+    let mut crd = crds::hub().into_iter().find(|it| it.metadata.name.as_deref() == Some(SETS)).unwrap();
+    crd.spec.versions[0].name = "v1beta1".into();
+    crd
+}
+
+pub(super) async fn create_a_set_that_cannot_be_rewritten(hub: &ControlPlane) -> Value {
+    let old = |api_version: &str, kind: &str, spec: Value| {
+        let metadata = json!({"name": "old"});
+        json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
+    };
+    let rule = json!({"apiGroups": [CLUSTER], "apiVersions": ["*"], "resources": ["managedclustersets"],
+                      "resourceNames": ["old"], "operations": ["UPDATE"]});
+    let policy =
+        json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]});
+    let binding = json!({"policyName": "old", "validationActions": ["Deny"]});
+    let frozen = [
+        old(ADMISSION, "ValidatingAdmissionPolicy", policy),
+        old(ADMISSION, "ValidatingAdmissionPolicyBinding", binding),
+    ];
+    hub.apply(frozen).await.unwrap();
+    let set = old(&format!("{CLUSTER}/v1beta1"), "ManagedClusterSet", json!({}));
+    Rest::of(hub).create(&format!("/apis/{CLUSTER}/v1beta1/managedclustersets"), set).await
+}
+
+/// The first report is soon replaced, so it is looked for in the history from the version `since` on.
+pub(super) async fn it_is_announced(home: &ControlPlane, since: &Value) {
+    let path = format!("{MANAGERS}?watch=true&timeoutSeconds=1&resourceVersion={}", since.as_str().unwrap());
+    eventually(async || {
+        let history = home.client()?.request_text(http::Request::get(&path).body(Vec::new())?).await?;
+        ensure!(history.contains("StorageVersionMigrationProcessing"), "{history:.500}");
+        Ok(())
+    })
+    .await;
+}
+
+pub(super) async fn old_objects_are_rewritten(at_home: &Rest, on_hub: &Rest, before: &Value) {
+    let crd = format!("{CRDS}/{SETS}");
+    says(at_home, MANAGER, "MigrationSucceeded", "False StorageVersionMigrationFailed").await;
+    assert_eq!(on_hub.get(&crd).await.unwrap()["status"]["storedVersions"], json!(["v1beta1", "v1beta2"]));
+
+    on_hub.delete(&format!("/apis/{ADMISSION}/validatingadmissionpolicybindings/old")).await;
+    says(at_home, MANAGER, "MigrationSucceeded", "True StorageVersionMigrationSucceed").await;
+    let crd = becomes(on_hub, &crd, |it| it["spec"]["versions"][1].is_null()).await;
+    assert_eq!(crd["status"]["storedVersions"], json!(["v1beta2"]));
+    // Had it not been rewritten, it could no longer be read.
+    let after = on_hub.get(&format!("/apis/{CLUSTER}/v1beta2/managedclustersets/old")).await.unwrap();
+    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
+}
