@@ -55,6 +55,9 @@ async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() 
 
     // The relay gives an event that names no cluster to every agent.
     send(Action::Create, "", bare_work("stray", &[case.map("stray", "1")])).await;
+    let mut lease = bare_work("mistyped", &[case.map("stray", "2")]).event(Action::Create, SOURCE, case.name);
+    lease.kind = DataType::Leases.spec(Action::Create);
+    grpc.publish(lease).await.unwrap();
     let generated = with(&case.map("b", "1"), json!({"metadata": {"name": null, "generateName": "b-"}}));
     send(Action::Create, case.name, bare_work("the-id", &[case.map("a", "1"), generated])).await;
     let Report { status, metadata, source, generation, .. } = report(&mut events, "the-id", "Applied").await;

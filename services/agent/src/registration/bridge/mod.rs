@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_cloudevents::{Action, DataType, EventType, Grpc, Role, object, refusal_in};
+use windrose_cloudevents::{Action, DataType, Event, EventType, Grpc, Role, object, refusal_in};
 
 use self::mirror::{Mirror, View};
 
@@ -118,19 +118,26 @@ impl Link {
     async fn token(&self, account: &str, mut request: Value) -> Result<Value> {
         let uid = uuid::Uuid::new_v4().to_string();
         request["metadata"] = json!({"name": account, "namespace": self.cluster, "uid": uid});
-        let mut answers =
+        let answers =
             self.grpc.subscribe(&self.role(), DataType::Tokens).await.map_err(|it| refusal_in(&it))?;
         self.send(DataType::Tokens.spec(Action::Create), request).await?;
-        let answer = async {
-            loop {
-                let event = answers.next().await.map_err(|it| refusal_in(&it))?;
-                if event.resource_id() == Ok(&uid) {
-                    return event.data().map_err(|error| unavailable(&error.to_string()));
-                }
-            }
-        };
-        timeout(TOKEN_DEADLINE, answer).await.map_err(|_| unavailable("the broker has sent no token"))?
+        let events = stream::unfold(answers, async |mut answers| {
+            Some((answers.next().await.map_err(|it| refusal_in(&it).into()), answers))
+        });
+        answer_to(&uid, events.boxed()).await
     }
+}
+
+async fn answer_to(uid: &str, mut events: BoxStream<'_, Result<Event>>) -> Result<Value> {
+    let answer = async {
+        while let Some(event) = events.next().await.transpose()? {
+            if event.resource_id() == Ok(uid) {
+                return event.data().map_err(|error| unavailable(&error.to_string()));
+            }
+        }
+        Err(unavailable("the broker has ended the stream"))
+    };
+    timeout(TOKEN_DEADLINE, answer).await.map_err(|_| unavailable("the broker has sent no token"))?
 }
 
 /// The kind, the name and the subresource in the path of a request.
@@ -172,6 +179,20 @@ fn unavailable(message: &str) -> Box<Status> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_token_is_awaited_under_its_uid_for_ten_seconds() {
+        let token = |uid| json!({"metadata": {"uid": uid}});
+        let events = || {
+            let event = |uid| Ok(object::event(DataType::Tokens.spec(Action::Create), "", "", &token(uid)));
+            stream::iter(["a", "b"].map(event)).chain(stream::pending()).boxed()
+        };
+        assert_eq!(answer_to("b", events()).await.unwrap(), token("b"));
+
+        let began = tokio::time::Instant::now();
+        let refusal = answer_to("c", events()).await.unwrap_err();
+        assert_eq!((&*refusal.message, began.elapsed().as_secs()), ("the broker has sent no token", 10));
+    }
 
     #[test]
     fn a_path_is_read_by_position_whatever_things_are_called() {
