@@ -23,7 +23,8 @@ const ON_THE_HUB: [&str; 11] = [
 const ON_A_CLUSTER: [&str; 10] = [
     "/apis/operator.open-cluster-management.io/v1/klusterlets",
     "/apis/work.open-cluster-management.io/v1/appliedmanifestworks",
-    "/api/v1/namespaces/open-cluster-management-agent/secrets?fieldSelector=metadata.name=hub-kubeconfig-secret",
+    "/api/v1/namespaces/open-cluster-management-agent/secrets\
+     ?fieldSelector=metadata.name=hub-kubeconfig-secret",
     "/api/v1/namespaces?fieldSelector=metadata.name!=windrose-agent-operator",
     "/apis/apps/v1/deployments",
     "/apis/batch/v1/jobs",

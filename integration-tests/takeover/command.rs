@@ -48,6 +48,11 @@ pub(super) async fn interrupt(site: &Site, seen: &mut BTreeSet<String>) -> Optio
     panic!("the command has failed on {} ({:?})", site.plane.name(), child.wait().await);
 }
 
+pub(super) async fn run_through(site: &Site) {
+    let output = migrate(site).arg("--yes").output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
 pub(super) async fn go_back(site: &Site) {
     let section = MANUAL.split("## The way back").nth(1).unwrap();
     let mut scripts = section.split("```sh").skip(1).map(|it| it.split("```").next().unwrap());

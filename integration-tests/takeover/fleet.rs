@@ -108,6 +108,9 @@ async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
     let (metadata, labels) = (json!({"namespace": OCM, "name": name}), json!({"app": name}));
     let pod =
         json!({"serviceAccountName": name, "containers": [{"name": name, "image": "ocm", "args": args}]});
+    let role =
+        json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod});
     let objects = [
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": OCM}}),
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}),
@@ -121,14 +124,14 @@ async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
             "apiVersion": "rbac.authorization.k8s.io/v1",
             "kind": "ClusterRoleBinding",
             "metadata": {"name": name},
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
+            "roleRef": role,
             "subjects": [{"kind": "ServiceAccount", "namespace": OCM, "name": name}],
         }),
         json!({
             "apiVersion": "apps/v1",
             "kind": "Deployment",
             "metadata": metadata,
-            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+            "spec": {"selector": {"matchLabels": labels}, "template": template},
         }),
     ];
     plane.apply(objects).await.unwrap();
@@ -137,7 +140,10 @@ async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
 fn cluster_manager() -> [Value; 1] {
     let on = |feature| json!({"feature": feature, "mode": "Enable"});
     // The three webhooks share one network here.
-    let bind = |n: u16| json!({"bindConfiguration": {"port": 9443 + n, "healthProbePort": 8000 + n, "metricsPort": 8080 + n}});
+    let bind = |n: u16| {
+        let ports = json!({"port": 9443 + n, "healthProbePort": 8000 + n, "metricsPort": 8080 + n});
+        json!({"bindConfiguration": ports})
+    };
     let webhooks = json!({
         "addonWebhookConfiguration": bind(0),
         "registrationWebhookConfiguration": bind(1),

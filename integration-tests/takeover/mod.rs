@@ -6,6 +6,7 @@ mod fleet;
 mod node;
 mod pod;
 mod post_mortem;
+mod schemas;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, resume_unwind};
@@ -23,6 +24,7 @@ const SHOP: &str = "/apis/apps/v1/namespaces/shop/deployments/shop";
 const SET: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/shop";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
+const RECORDS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
 /// This version is served only through a conversion webhook.
 const ADDONS: &str = "/apis/addon.open-cluster-management.io/v1beta1/managedclusteraddons";
 
@@ -36,6 +38,7 @@ async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
     let run = async {
         Box::pin(take_over(&fleet)).await;
         Box::pin(give_back(&fleet)).await;
+        Box::pin(take_over_again(&fleet)).await;
         fleet.sites().for_each(|site| assert_eq!(site.node.state.lock().overlaps, [""; 0]));
     };
     if let Err(panic) = AssertUnwindSafe(run).catch_unwind().await {
@@ -104,13 +107,31 @@ async fn give_back(fleet: &Fleet) {
 
     fleet.say("OCM removes the rollout, which no finalizer of ours holds up");
     fleet.hub.rest.delete(SET).await;
+    let is_shop = |name: &Value| text(name).starts_with("shop");
     eventually(async || {
         for cluster in &fleet.clusters {
-            cluster.rest.lacks(SHOP).await?;
+            cluster.rest.lacks("/api/v1/namespaces/shop").await?;
+            let records = cluster.rest.list(RECORDS).await?;
+            ensure!(!records.iter().any(|it| is_shop(&it["spec"]["manifestWorkName"])), "a record is left");
         }
+        let works = fleet.hub.rest.list(WORKS).await?;
+        ensure!(!works.iter().any(|it| is_shop(&it["metadata"]["name"])), "a work is left");
         fleet.hub.rest.lacks(SET).await
     })
     .await;
+}
+
+/// Over what the way back has left of Windrose.
+async fn take_over_again(fleet: &Fleet) {
+    fleet.say("Windrose takes over again");
+    let before = Census::of(fleet).await;
+    for site in fleet.sites() {
+        command::run_through(site).await;
+    }
+    runs_alone(fleet, Product::Windrose).await;
+    fleet.is_available().await;
+    the_hub_admits_and_converts(&fleet.hub).await;
+    before.still_holds(fleet, |_| false).await;
 }
 
 /// So it is this product that admits and converts.

@@ -1,4 +1,4 @@
-//! Plays the kubelet and the Deployment controller: one process and one Pod for each Deployment that has replicas.
+//! Plays the kubelet and the Deployment controller: a Deployment that has replicas gets one process and Pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -48,10 +48,12 @@ impl Site {
     pub(crate) async fn start(lab: &Lab, name: &str, crds: &[CustomResourceDefinition]) -> Result<Self> {
         let plane = ControlPlane::start(lab, name, crds, Controllers::None).await?;
         let account = plane.service_account("default", "product").await?;
+        let role =
+            json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
         let binding = json!({
             "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding",
             "metadata": {"name": "product"},
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
+            "roleRef": role,
             "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": "product"}],
         });
         plane.apply([binding]).await?;
