@@ -11,6 +11,7 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status};
+use windrose_controller::root_cause;
 use windrose_proto::MAX_ANSWER_BYTES;
 use windrose_proto::v1::addon_service_client::AddonServiceClient;
 use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
@@ -18,7 +19,6 @@ use windrose_proto::v1::operator_service_client::OperatorServiceClient;
 use windrose_proto::v1::placement_service_client::PlacementServiceClient;
 use windrose_proto::v1::rollout_service_client::RolloutServiceClient;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
-use windrose_serve::errors::root_cause;
 
 use crate::contexts::{Contexts, Credential, Hub};
 

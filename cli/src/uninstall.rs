@@ -16,14 +16,14 @@ use windrose_api::crds;
 use windrose_api::operator::{
     APPLIED, InstallationStatus, REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION,
 };
-use windrose_controller::{Key, Objects, REPLICA_LABEL};
+use windrose_controller::{Key, Objects, REPLICA_LABEL, plain};
 use windrose_install::object::Object;
 use windrose_install::operator::{IMAGE, Side};
 use windrose_operator::inventory::Inventory;
 use windrose_operator::namespaces;
 
 use crate::consent::ConsentOptions;
-use crate::install::target::{self, Target, plain};
+use crate::install::target::{self, Target};
 use crate::output;
 
 #[derive(Debug, clap::Args)]

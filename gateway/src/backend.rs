@@ -12,7 +12,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
-use windrose_serve::errors::root_cause;
+use windrose_controller::root_cause;
 use windrose_telemetry::metrics;
 
 use crate::Options;

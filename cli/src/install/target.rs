@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::operator::Tracing;
-use windrose_controller::{Key, Objects, connect_with, load_config};
+use windrose_controller::{Key, Objects, connect_with, load_config, plain};
 use windrose_install::object::Object;
 use windrose_install::operator::{IMAGE, Side};
 use windrose_operator::namespaces;
@@ -154,12 +154,4 @@ pub(crate) fn args(deployment: &Value) -> impl Iterator<Item = &str> {
         .into_iter()
         .flatten()
         .filter_map(Value::as_str)
-}
-
-/// A refusal in the API server's own words.
-pub(crate) fn plain(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => anyhow!("{}", status.message),
-        other => other.into(),
-    }
 }

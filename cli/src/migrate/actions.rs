@@ -9,13 +9,13 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::{PartialObjectMeta, Patch, PatchParams};
 use kube::{Api, Resource};
 use serde_json::json;
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::object::{Object, meta};
 use windrose_install::operator::Side;
 use windrose_install::takeover::Action;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
 
-use crate::install::target::{self, Target, plain};
+use crate::install::target::{self, Target};
 
 pub(super) async fn perform(target: &Target, action: &Action, image: Option<&str>) -> Result<()> {
     let outcome = match action {

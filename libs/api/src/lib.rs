@@ -16,3 +16,6 @@ pub mod work;
 
 /// The annotation that carries a trace across a watch. It names the generation it belongs to.
 pub const TRACE_ANNOTATION: &str = "windrose.dev/traceparent";
+
+/// The label on the ConfigMaps of direct delivery. Its value is `plan` or `status`.
+pub const PAGE_LABEL: &str = "windrose.dev/page";

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::{SignedDuration, Timestamp};
-use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::SignatureScheme;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
@@ -110,8 +109,7 @@ impl Authority {
                 certificate.next().write_bitvec_bytes(&signature, signature.len() * 8);
             });
         });
-        let layout = EncodeConfig::new().set_line_ending(LineEnding::LF);
-        Ok(pem::encode_config(&Pem::new("CERTIFICATE", certificate), layout))
+        Ok(crate::to_pem([certificate]))
     }
 
     fn write_algorithm(&self, der: DERWriter<'_>) {

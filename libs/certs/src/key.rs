@@ -1,7 +1,6 @@
 //! An agent's private key, and its requests for a certificate.
 
 use anyhow::{Context, Result, ensure};
-use pem::{EncodeConfig, LineEnding, Pem};
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SigningKey};
 use windrose_api::digest;
 use yasna::models::ObjectIdentifier;
@@ -58,8 +57,7 @@ impl PrivateKey {
                 request.next().write_bitvec_bytes(&signature, signature.len() * 8);
             });
         });
-        let layout = EncodeConfig::new().set_line_ending(LineEnding::LF);
-        Ok(pem::encode_config(&Pem::new("CERTIFICATE REQUEST", request), layout))
+        Ok(crate::armour::block("CERTIFICATE REQUEST", &request))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Signing requests, client certificates and invitations to join a hub. Nothing here does I/O.
 
+mod armour;
 mod authority;
 mod invitation;
 mod key;
@@ -7,6 +8,7 @@ mod requester;
 mod state;
 mod subject;
 
+pub use armour::to_pem;
 pub use authority::Authority;
 pub use invitation::Invitation;
 pub use key::PrivateKey;

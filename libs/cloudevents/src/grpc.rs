@@ -16,6 +16,7 @@ use tokio_util::either::Either;
 use tonic::metadata::MetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
+use windrose_controller::root_cause;
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 
@@ -186,11 +187,10 @@ pub fn refusal_in(status: &Status) -> kube::core::Status {
         Code::InvalidArgument => (400, "BadRequest"),
         _ => (503, "ServiceUnavailable"),
     };
-    let message =
-        match std::iter::successors(status.source(), |&it| it.source()).last().map(|it| it.to_string()) {
-            Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
-            _ => status.message().to_owned(),
-        };
+    let message = match status.source().map(|it| root_cause(it).to_string()) {
+        Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
+        _ => status.message().to_owned(),
+    };
     kube::core::Status::failure(&message, reason).with_code(code)
 }
 

@@ -6,6 +6,7 @@
 
 mod backoff;
 mod client;
+mod errors;
 mod events;
 mod flags;
 mod gates;
@@ -21,6 +22,7 @@ mod watch;
 
 pub use backoff::Backoff;
 pub use client::{connect, connect_with, load_config};
+pub use errors::{plain, root_cause};
 pub use events::Events;
 pub use flags::{RateOptions, period, rate};
 pub use gates::FeatureGates;

@@ -18,6 +18,10 @@ use crate::Key;
 const METADATA_ONLY: HeaderValue =
     HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json");
 
+const LISTED_METADATA_ONLY: HeaderValue = HeaderValue::from_static(
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
+);
+
 /// The objects of one kind, in any namespace.
 #[derive(Clone)]
 pub struct Objects {
@@ -64,17 +68,62 @@ impl Objects {
 
     /// Lists past every cache, a page at a time. An empty namespace means all of them.
     pub async fn list<T: DeserializeOwned>(&self, namespace: &str, labels: &str) -> Result<Vec<T>> {
+        self.pages(namespace, labels, HeaderValue::from_static("application/json")).await
+    }
+
+    /// The same, but no Secret's content leaves the API server.
+    pub async fn list_metadata(&self, namespace: &str, labels: &str) -> Result<Vec<ObjectMeta>> {
+        #[derive(Deserialize)]
+        struct Named {
+            metadata: ObjectMeta,
+        }
+
+        let all = self.pages::<Named>(namespace, labels, LISTED_METADATA_ONLY).await?;
+        Ok(all.into_iter().map(|it| it.metadata).collect())
+    }
+
+    /// Takes a listing's 404 for an empty list if discovery confirms that the kind is not served. A proxy
+    /// may answer 404 to anything.
+    pub async fn or_unserved<T>(&self, listed: Result<Vec<T>>) -> Result<Vec<T>> {
+        match listed {
+            Err(Error::Api(status)) if status.code == 404 && !self.is_served().await? => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    async fn is_served(&self) -> Result<bool> {
+        let ApiResource { group, api_version, plural, .. } = &self.resource;
+        let served = if group.is_empty() {
+            self.client.list_core_api_resources(api_version).await?
+        } else {
+            let groups = self.client.list_api_groups().await?.groups;
+            if !groups.iter().flat_map(|it| &it.versions).any(|it| it.group_version == *api_version) {
+                return Ok(false);
+            }
+            self.client.list_api_group_resources(api_version).await?
+        };
+        Ok(served.resources.iter().any(|it| it.name == *plural))
+    }
+
+    async fn pages<T: DeserializeOwned>(
+        &self,
+        namespace: &str,
+        labels: &str,
+        accept: HeaderValue,
+    ) -> Result<Vec<T>> {
         #[derive(Deserialize)]
         struct Page<T> {
             metadata: kube::api::ListMeta,
-            items: Vec<T>,
+            /// An empty list of metadata has a null here.
+            items: Option<Vec<T>>,
         }
 
         let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(250));
         loop {
-            let request = self.collection(namespace).list(&params).map_err(Error::BuildRequest)?;
+            let mut request = self.collection(namespace).list(&params).map_err(Error::BuildRequest)?;
+            request.headers_mut().insert(ACCEPT, accept.clone());
             let page: Page<T> = self.client.request(request).await?;
-            all.extend(page.items);
+            all.extend(page.items.unwrap_or_default());
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok(all);
@@ -200,3 +249,6 @@ fn is_absent(status: &Status) -> bool {
 fn has_moved_on(status: &Status) -> bool {
     status.is_conflict() || is_absent(status)
 }
+
+#[cfg(test)]
+mod tests;

@@ -12,7 +12,8 @@ use k8s_openapi::api::admissionregistration::v1::{ServiceReference, WebhookClien
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1 as extensions;
 use windrose_api::crds;
 use windrose_api::operator::{
-    AuthType, Bind, ClusterManagerSpec, HostedWebhook, HubMode, Protocol, WorkDriver,
+    AuthType, Bind, ClusterManagerSpec, HostedWebhook, HubMode, Protocol, REGISTRATION_GATES, WORK_GATES,
+    WorkDriver,
 };
 
 use crate::gates::{Gates, NETWORK_POLICIES};
@@ -30,21 +31,6 @@ pub const KUBECONFIG_DIR: &str = "/var/run/secrets/hub";
 /// Of every Service.
 const PORT: i32 = 443;
 
-const REGISTRATION_GATES: [(&str, bool); 7] = [
-    ("DefaultClusterSet", true),
-    ("ResourceCleanup", true),
-    ("ManagedClusterAutoApproval", false),
-    ("ClusterProfile", false),
-    ("ClusterImporter", false),
-    ("V1beta1CSRAPICompatibility", false),
-    (NETWORK_POLICIES, false),
-];
-const WORK_GATES: [(&str, bool); 4] = [
-    ("ManifestWorkReplicaSet", true),
-    ("CleanUpCompletedManifestWork", false),
-    ("CloudEventsDrivers", false),
-    ("NilExecutorValidating", false),
-];
 const PLACEMENT_GATES: [(&str, bool); 2] = [("SIGPlacementDecision", false), ("PlacementDebugServer", false)];
 const GATES_WITHOUT_EFFECT: [&str; 3] = ["ClusterImporter", "SIGPlacementDecision", "PlacementDebugServer"];
 
@@ -117,7 +103,10 @@ impl<'a> Hub<'a> {
         let [addon, placement] = [&spec.add_on_manager_configuration, &spec.placement_configuration]
             .map(|it| it.as_ref().map(|it| &it.feature_gates[..]).unwrap_or_default());
         let gates = Gates::default()
-            .with(&REGISTRATION_GATES, registration.unwrap_or_default())
+            .with(
+                &[REGISTRATION_GATES.as_slice(), &[(NETWORK_POLICIES, false)]].concat(),
+                registration.unwrap_or_default(),
+            )
             .with(&WORK_GATES, &spec.work_configuration.feature_gates)
             .with(&[("AddonManagement", true)], addon)
             .with(&PLACEMENT_GATES, placement);

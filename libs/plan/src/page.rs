@@ -7,12 +7,12 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use windrose_api::PAGE_LABEL;
 use windrose_controller::{Guard, Key};
 use windrose_fleet::ownership::SET_ANNOTATION;
 
 use crate::{Plan, Reports, Slot, Template, work_name};
 
-pub(crate) const KIND_LABEL: &str = "windrose.dev/page";
 pub(crate) const WORK_LABEL: &str = "windrose.dev/work";
 /// A bucket's number, or a revision's id.
 pub(crate) const PART_LABEL: &str = "windrose.dev/part";
@@ -96,7 +96,7 @@ impl TryFrom<ConfigMap> for Page {
         let name = meta.name.as_deref().unwrap_or_default();
         let label = |key| meta.labels.as_ref().and_then(|it| it.get(key)).map_or("", String::as_str);
         let set = meta.annotations.as_ref().and_then(|it| it.get(SET_ANNOTATION)?.split_once('/'));
-        let (kind, part) = (label(KIND_LABEL), label(PART_LABEL));
+        let (kind, part) = (label(PAGE_LABEL), label(PART_LABEL));
         let set = set.map(|(namespace, name)| Key::new(namespace, name));
         let set = set.filter(|set| name == name_of(kind, set, part));
         let set =
@@ -148,7 +148,7 @@ pub(crate) fn object<T: Content>(set: &Key, part: &str, content: &T) -> serde_js
         "kind": "ConfigMap",
         "metadata": {
             "name": name_of(T::KIND, set, part),
-            "labels": {KIND_LABEL: T::KIND, WORK_LABEL: work_name(set), PART_LABEL: part},
+            "labels": {PAGE_LABEL: T::KIND, WORK_LABEL: work_name(set), PART_LABEL: part},
             "annotations": {SET_ANNOTATION: set.to_string()},
         },
         "data": {"version": VERSION, "content": serde_json::to_string(content)?},

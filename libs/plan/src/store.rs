@@ -6,10 +6,11 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::Status;
 use kube::{Client, Error, Result};
 use serde_json::json;
+use windrose_api::PAGE_LABEL;
 use windrose_controller::{Key, Objects, Outcome, Watch};
 use windrose_tailor::Revision;
 
-use crate::page::{self, KIND_LABEL, PART_LABEL, WORK_LABEL};
+use crate::page::{self, PART_LABEL, WORK_LABEL};
 use crate::{Content, Page, Pages, Plan, PlannedWork, Reports, Slot, Stored, Template, bucket_of, work_name};
 
 /// Each attempt that is lost was won by another writer, and there are only as many as replicas.
@@ -34,27 +35,27 @@ impl Store {
 
     /// One watch for every kind, so a revision is seen before the plan that names it.
     pub fn watch(&self) -> Watch {
-        Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(KIND_LABEL)
+        Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(PAGE_LABEL)
     }
 
     pub fn watch_without_revisions(&self) -> Watch {
-        let kinds = format!("{KIND_LABEL} in ({},{})", Plan::KIND, Reports::KIND);
+        let kinds = format!("{PAGE_LABEL} in ({},{})", Plan::KIND, Reports::KIND);
         Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(&kinds)
     }
 
     /// The set's plans, past every cache.
     pub async fn plans_of(&self, set: &Key) -> Result<Pages> {
-        self.list(&format!("{KIND_LABEL}={},{WORK_LABEL}={}", Plan::KIND, work_name(set))).await
+        self.list(&format!("{PAGE_LABEL}={},{WORK_LABEL}={}", Plan::KIND, work_name(set))).await
     }
 
     /// Every set's plan for the bucket, past every cache.
     pub async fn plans_in(&self, bucket: u8) -> Result<Pages> {
-        self.list(&format!("{KIND_LABEL}={},{PART_LABEL}={bucket}", Plan::KIND)).await
+        self.list(&format!("{PAGE_LABEL}={},{PART_LABEL}={bucket}", Plan::KIND)).await
     }
 
     /// The cluster's works with their reports, past every cache. They lack their templates.
     pub async fn works_on(&self, cluster: &str) -> Result<Vec<PlannedWork>> {
-        let pages = self.list(&format!("{KIND_LABEL},{PART_LABEL}={}", bucket_of(cluster))).await?;
+        let pages = self.list(&format!("{PAGE_LABEL},{PART_LABEL}={}", bucket_of(cluster))).await?;
         let doubt = pages.in_doubt_on(cluster).next().map(|(_, damage)| refusal(&damage.why));
         doubt.map_or_else(|| Ok(pages.on_cluster(cluster).collect()), Err)
     }

@@ -9,7 +9,7 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_proto::v1::{ApplyAction, View};
 use windrose_telemetry::{TraceParent, record_failure};
 
-use crate::{Caller, Resources, errors};
+use crate::{Caller, Resources, errors, trace_of};
 
 const FIELD_MANAGER: &str = "windrose";
 const GUARDED_ATTEMPTS: usize = 10;
@@ -79,26 +79,26 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
             written.inspect_err(|refusal| record_failure(&span, format!("{:?}", refusal.code())))?;
         span.record("windrose.action", format!("{action:?}"));
         span.record("windrose.generation", stored.metadata.generation);
-        let trace = if validate_only { TraceParent::of(&span) } else { Some(trace_of(&stored)) };
+        let trace = if validate_only { TraceParent::of(&span) } else { Some(trace_of(&stored.metadata)) };
         let trace_id = trace.map(TraceParent::trace_id).unwrap_or_default();
         Ok(Applied { resource: self.message(stored, View::Full), action, trace_id })
     }
 
     /// The one resource of the kind `K` in `document`, with its namespace filled in.
     pub fn read(document: &str, namespace: &str) -> Result<DynamicObject, Status> {
-        let documents = windrose_document::parse(document)
-            .map_err(|error| errors::invalid("document", error.to_string()))?;
-        let [only] = <[_; 1]>::try_from(documents).map_err(|documents| {
-            errors::invalid("document", format!("holds {} resources, and must hold one", documents.len()))
-        })?;
+        Self::read_value(one_document(document)?, namespace)
+    }
+
+    /// The same for a document that has been parsed.
+    pub fn read_value(value: Value, namespace: &str) -> Result<DynamicObject, Status> {
         for (field, expected) in [("kind", K::kind(&())), ("apiVersion", K::api_version(&()))] {
-            if only.value[field] != *expected {
-                return Err(errors::invalid(field, format!("must be {expected}, not {}", only.value[field])));
+            if value[field] != *expected {
+                return Err(errors::invalid(field, format!("must be {expected}, not {}", value[field])));
             }
         }
-        check_metadata(&only.value["metadata"])?;
-        let mut object: DynamicObject = serde_json::from_value(only.value)
-            .map_err(|error| errors::invalid("document", error.to_string()))?;
+        check_metadata(&value["metadata"])?;
+        let mut object: DynamicObject =
+            serde_json::from_value(value).map_err(|error| errors::invalid("document", error.to_string()))?;
         object.metadata.namespace =
             Some(match (object.namespace().unwrap_or_default().as_str(), namespace) {
                 ("", "") => "default".to_owned(),
@@ -113,6 +113,15 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
             });
         Ok(object)
     }
+}
+
+/// The one resource in a request's YAML or JSON.
+pub fn one_document(text: &str) -> Result<Value, Status> {
+    let invalid = |problem| errors::invalid("document", problem);
+    let documents = windrose_document::parse(text).map_err(|error| invalid(error.to_string()))?;
+    let [only] = <[_; 1]>::try_from(documents)
+        .map_err(|all| invalid(format!("holds {} resources, and must hold one", all.len())))?;
+    Ok(only.value)
 }
 
 /// Metadata passes through a typed struct, which would drop a misspelt field without a word.
@@ -212,13 +221,6 @@ fn check_base(name: &str, live: Option<&DynamicObject>, base: Option<i64>) -> Re
         true => Ok(()),
         false => Err(Status::aborted(format!("someone else has changed {name} meanwhile; try again"))),
     }
-}
-
-/// The trace that controllers join. If the spec has not changed, an earlier change began it.
-fn trace_of(stored: &DynamicObject) -> TraceParent {
-    let stamp = stored.annotations().get(TRACE_ANNOTATION).map(String::as_str);
-    let (uid, generation) = (stored.uid().unwrap_or_default(), stored.metadata.generation.unwrap_or(1));
-    TraceParent::of_generation(stamp, &uid, generation)
 }
 
 fn set_stamp(object: &mut DynamicObject, stamp: Option<String>) {

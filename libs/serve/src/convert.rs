@@ -45,6 +45,6 @@ pub(crate) fn metadata(meta: ObjectMeta) -> v1::Metadata {
 }
 
 /// Kubernetes keeps whole seconds.
-fn time(time: Timestamp) -> prost_types::Timestamp {
+pub fn time(time: Timestamp) -> prost_types::Timestamp {
     prost_types::Timestamp { seconds: time.as_second(), nanos: 0 }
 }

@@ -1,12 +1,11 @@
 //! gRPC statuses, with `google.rpc` details where a field is at fault.
 
-use std::error::Error;
-
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, FieldViolation, StatusExt};
+use windrose_controller::root_cause;
 
 /// How server-side apply begins its refusal of a field that the schema lacks or types otherwise.
 /// The API server reports that as an internal error.
@@ -41,11 +40,6 @@ pub fn from_kubernetes(error: kube::Error) -> Status {
         }
         error => Status::unavailable(format!("cannot reach the hub's API server: {}", root_cause(&error))),
     }
-}
-
-/// The innermost error, which is the one that says what happened.
-pub fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
-    anyhow::Chain::new(error).last().unwrap_or(error)
 }
 
 /// The trailers that end an answer which has already begun.

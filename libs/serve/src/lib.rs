@@ -20,9 +20,10 @@ mod rpc_span;
 mod shared_reads;
 mod streams;
 pub mod tls;
+mod trace;
 
 pub use access::Access;
-pub use apply::{Applied, Validate};
+pub use apply::{Applied, Validate, one_document};
 pub use body::intercept;
 pub use caller::{Caller, Callers, bearer_token};
 pub use deadline::Deadline;
@@ -31,3 +32,4 @@ pub use listener::{Handler, ListenOptions, Listener, VERSION_HEADER, bind, refle
 pub use resources::{ResourceChange, Resources, Stored};
 pub use shared_reads::SharedReads;
 pub use streams::{Answer, Answers};
+pub use trace::trace_of;

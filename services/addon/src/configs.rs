@@ -15,9 +15,10 @@ use windrose_api::addon::{
 };
 use windrose_api::digest;
 use windrose_controller::{Key, Objects};
+use windrose_serve::trace_of;
 use windrose_telemetry::TraceParent;
 
-use crate::view::{Addon, Texts, trace_of};
+use crate::view::{Addon, Texts};
 
 /// A config at one content.
 #[derive(Clone, Debug, PartialEq)]

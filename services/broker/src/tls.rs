@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::CryptoProvider;
@@ -12,6 +11,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
 use tokio_rustls::TlsAcceptor;
+use windrose_certs::to_pem;
 use windrose_serve::tls::{Profile, Reloading, read_certificates, read_pair};
 
 /// It travels in a header, of which a client takes 16 KiB.
@@ -44,8 +44,7 @@ impl TlsSettings {
         let pair = read_pair(&self.certificate, &self.key, &crypto)?;
         let (mut roots, authorities) = (RootCertStore::empty(), read_certificates(&self.client_ca)?);
         // Written anew, so that nothing else in the file, such as a key, is ever sent.
-        let blocks: Vec<_> = authorities.iter().map(|it| Pem::new("CERTIFICATE", it.to_vec())).collect();
-        let bundle = pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF));
+        let bundle = to_pem(&authorities);
         roots.add_parsable_certificates(authorities);
         let is_sent = bundle.len() <= MAX_BUNDLE_BYTES && is_signed_by(&pair.cert, &roots, &crypto);
         let clients =

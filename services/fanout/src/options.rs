@@ -1,5 +1,6 @@
 use anyhow::{bail, ensure};
 use clap::ValueEnum;
+use windrose_api::operator::WORK_GATES;
 use windrose_api::work::DeliveryMode;
 use windrose_controller::FeatureGates;
 
@@ -41,12 +42,7 @@ impl Options {
     /// Whether a Complete work is deleted after its `ttlSecondsAfterFinished`.
     pub(crate) fn expires_works(&self) -> anyhow::Result<bool> {
         // The last two are Open Cluster Management's, and change nothing in this service.
-        let [expires, replica_sets, ..] = self.gates.read([
-            ("CleanUpCompletedManifestWork", false),
-            ("ManifestWorkReplicaSet", true),
-            ("CloudEventsDrivers", false),
-            ("NilExecutorValidating", false),
-        ])?;
+        let [replica_sets, expires, ..] = self.gates.read(WORK_GATES)?;
         ensure!(replica_sets, "replica sets are always on; stop this service instead");
         Ok(expires)
     }

@@ -6,13 +6,13 @@
 use anyhow::Context;
 use kube::{Client, Resource};
 use serde_json::{Value, json};
-use windrose_controller::Objects;
+use windrose_controller::{Objects, plain};
 use windrose_install::object::{Object, meta};
 
 use crate::namespaces;
 use crate::record::{Halt, Step};
 use crate::site::Site;
-use crate::untyped::{key, plain};
+use crate::untyped::key;
 
 impl Site {
     /// Applies `claim`, unless another `K` of `home` holds it. Returns whether it was not ours before.

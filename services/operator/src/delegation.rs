@@ -9,16 +9,15 @@ use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kube::api::PostParams;
 use kube::{Api, Client, Config, ResourceExt};
-use pem::{EncodeConfig, LineEnding, Pem};
 use serde_json::json;
-use windrose_controller::Key;
+use windrose_certs::to_pem;
+use windrose_controller::{Key, plain};
 use windrose_install::object::{Object, meta};
 
 use crate::kubeconfig::{KUBECONFIG, entry};
 use crate::operator::{copy, read};
 use crate::record::Step;
 use crate::site::Sites;
-use crate::untyped::plain;
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(360 * 24);
 
@@ -56,10 +55,7 @@ pub(crate) async fn delegate(
 /// The token is a file of its own, which clients read again, so renewing it restarts nothing.
 fn kubeconfig(config: &Config, folder: &str) -> Result<String> {
     ensure!(!config.accept_invalid_certs, "the external kubeconfig must verify its server's certificate");
-    let authorities: Vec<_> =
-        config.root_cert.iter().flatten().map(|it| Pem::new("CERTIFICATE", it.clone())).collect();
-    let authorities =
-        pem::encode_many_config(&authorities, EncodeConfig::new().set_line_ending(LineEnding::LF));
+    let authorities = to_pem(config.root_cert.iter().flatten());
     let cluster = json!({
         "server": config.cluster_url.to_string().trim_end_matches('/'),
         "certificate-authority-data": (!authorities.is_empty()).then(|| BASE64_STANDARD.encode(&authorities)),

@@ -10,7 +10,7 @@ use kube::Client;
 use kube::api::PartialObjectMeta;
 use serde::de::IgnoredAny;
 use windrose_api::operator::{ClusterManager, Klusterlet};
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::agent::{Agent, MANAGED_SECRET};
 use windrose_install::hub::Hub;
 use windrose_install::operator::Side;
@@ -23,7 +23,6 @@ use crate::leftovers::{self, Leftover};
 use crate::operator::read;
 use crate::owner::{Owner, cluster_id};
 use crate::site::Site;
-use crate::untyped::plain;
 
 /// Of one installation.
 pub struct Inventory {

@@ -8,19 +8,17 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{ApiResource, PartialObjectMeta};
 use kube::{Client, CustomResourceExt, Resource, ResourceExt};
 use serde_json::Value;
+use windrose_api::PAGE_LABEL;
 use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster};
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, LEASES};
 
 use crate::crds::Crds;
-use crate::untyped::{self, kind, plain};
+use crate::untyped::{self, kind};
 
 /// The registration service makes these for all agents.
 const SHARED_ROLES: [&str; 2] =
     ["open-cluster-management:managedcluster:registration", "open-cluster-management:managedcluster:work"];
-
-/// On the ConfigMaps of direct delivery.
-pub(crate) const PAGE_LABEL: &str = "windrose.dev/page";
 
 /// An object that may exist.
 pub(crate) type Leftover = (ApiResource, Key);

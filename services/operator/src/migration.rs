@@ -6,11 +6,11 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::Client;
 use kube::api::{ObjectMeta, PartialObjectMeta};
 use serde_json::{Value, json};
-use windrose_controller::{Guard, Key, Objects, Outcome};
+use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 
 use crate::crds::{self, Crds, items};
 use crate::record::{Halt, Record, Step};
-use crate::untyped::{key, plain};
+use crate::untyped::key;
 
 const MIGRATED: &str = "MigrationSucceeded";
 /// Each API server takes a moment to store in a CRD's new version, and none says when it does.

@@ -5,14 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta};
-use kube::{Api, Client, ResourceExt};
+use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
+use kube::{Client, ResourceExt};
 use serde::de::IgnoredAny;
-use windrose_controller::{Guard, Key, Objects};
+use windrose_controller::{Guard, Key, Objects, plain};
 use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
 
 use crate::owner::MANAGED_BY;
-use crate::untyped::plain;
 
 /// Why each of some namespaces stays, by name.
 pub type Reasons = BTreeMap<String, String>;
@@ -92,7 +91,8 @@ async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Rea
     let Some(first) = names.first() else { return Ok(reasons) };
     let scope = if names.len() == 1 { first.as_str() } else { "" };
     for resource in namespaced_kinds(client).await? {
-        for meta in unless_gone(list_metadata(client, &resource, scope).await)? {
+        let objects = Objects::of_resource(client, resource.clone());
+        for meta in objects.or_unserved(objects.list_metadata(scope, "").await).await? {
             let [namespace, name] = [&meta.namespace, &meta.name].map(|it| it.clone().unwrap_or_default());
             if names.contains(&namespace) && !is_incidental(&resource, &meta) {
                 reasons.entry(namespace).or_insert_with(|| format!("it holds the {} {name}", resource.kind));
@@ -100,27 +100,6 @@ async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Rea
         }
     }
     Ok(reasons)
-}
-
-/// No Secret's content leaves the API server for this.
-async fn list_metadata(
-    client: &Client,
-    resource: &ApiResource,
-    namespace: &str,
-) -> kube::Result<Vec<ObjectMeta>> {
-    let api: Api<DynamicObject> = match namespace {
-        "" => Api::all_with(client.clone(), resource),
-        _ => Api::namespaced_with(client.clone(), namespace, resource),
-    };
-    let (mut all, mut params) = (Vec::new(), ListParams::default().limit(500));
-    loop {
-        let page = api.list_metadata(&params).await?;
-        all.extend(page.items.into_iter().map(|it| it.metadata));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
 }
 
 /// Each kind that stores objects in namespaces, in one of its versions, but for events and heartbeats.

@@ -4,12 +4,11 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
-use windrose_controller::Objects;
+use windrose_controller::{Objects, plain};
 use windrose_install::operator::Side;
 use windrose_install::takeover::Workloads;
 
 use crate::operator::read;
-use crate::untyped::plain;
 
 pub(crate) async fn check_no_other_operator(client: &Client, side: Side) -> Result<()> {
     let (namespace, name) = side.other_operator();

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::operator::{Generation, RelatedResource};
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::agent::PARKED_ANNOTATION;
 use windrose_install::object::{Object, namespace};
 use windrose_install::takeover::has_ended;
@@ -26,7 +26,7 @@ use crate::namespaces;
 use crate::operator::read;
 use crate::owner::Owner;
 use crate::record::{Halt, Step};
-use crate::untyped::{delete_unchanged, id, is_terminating, key, plain, write};
+use crate::untyped::{delete_unchanged, id, is_terminating, key, write};
 
 /// The `namespace/name` that an object was applied as. A user's copy has our labels, but another place.
 const PLACE_ANNOTATION: &str = "windrose.dev/applied-as";

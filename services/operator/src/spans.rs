@@ -2,9 +2,9 @@
 
 use kube::{Resource, ResourceExt};
 use tracing::{Instrument, Span};
-use windrose_api::TRACE_ANNOTATION;
 use windrose_api::operator::{APPLIED, InstallationStatus};
-use windrose_telemetry::{TraceParent, record_failure};
+use windrose_serve::trace_of;
+use windrose_telemetry::record_failure;
 
 use crate::record::{Halt, Step};
 
@@ -16,8 +16,7 @@ pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
     pass: impl Future<Output = Step<T>>,
 ) -> Step<T> {
     let generation = resource.meta().generation.unwrap_or_default();
-    let stamp = resource.annotations().get(TRACE_ANNOTATION).map(String::as_str);
-    let change = TraceParent::of_generation(stamp, &resource.uid().unwrap_or_default(), generation);
+    let change = trace_of(resource.meta());
     let open = || {
         tracing::info_span!(
             "reconcile",

@@ -5,7 +5,7 @@ use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
 use windrose_api::operator::RelatedResource;
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::object::Object;
 
 use crate::owner::FIELD_MANAGER;
@@ -71,12 +71,4 @@ async fn delete_at(
     tracing::info!(kind = kind.kind, %key, "deleting");
     let deleted = Objects::of_resource(client, kind.clone()).delete(&key, uid, version).await;
     deleted.map_err(plain).with_context(|| format!("deleting the {} {key}", kind.kind))
-}
-
-/// A refusal in the API server's own words, for a condition.
-pub(crate) fn plain(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => anyhow::anyhow!("{}", status.message),
-        other => other.into(),
-    }
 }

@@ -10,7 +10,7 @@ use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use windrose_api::cluster::{Placement, PlacementDecision};
-use windrose_controller::{Guard, Key, Objects, Outcome};
+use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 
 use crate::pages::{Entry, Page, Pages, Step, StoredPage};
 use crate::subject::{Subject, file_key};
@@ -80,14 +80,14 @@ impl Writer {
         let api = Api::namespaced(self.client.clone(), &key.namespace);
         let created = match api.create(&PostParams::default(), &object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => {
-                match self.pages.get::<StoredPage>(key).await.map_err(cause)? {
+                match self.pages.get::<StoredPage>(key).await.map_err(plain)? {
                     Some(other) if other.placement != placement => {
                         bail!("its name is taken by a decision of the placement {}", other.placement)
                     }
                     _ => return Ok(Done::Stale),
                 }
             }
-            created => created.map_err(cause)?.metadata,
+            created => created.map_err(plain)?.metadata,
         };
         let empty = StoredPage {
             name: key.name.clone(),
@@ -115,7 +115,7 @@ impl Writer {
             if old.page.owner != page.owner {
                 metadata["ownerReferences"] = json!([owner(subject)]);
             }
-            match self.pages.merge(key, guard(old), json!({"metadata": metadata})).await.map_err(cause)? {
+            match self.pages.merge(key, guard(old), json!({"metadata": metadata})).await.map_err(plain)? {
                 Outcome::Written { resource_version } => new.version = resource_version,
                 Outcome::Stale => return Ok(Done::Stale),
             }
@@ -135,17 +135,17 @@ impl Writer {
             decision
         };
         let status = json!({"decisions": page.page.entries.iter().map(decision).collect::<Value>()});
-        let outcome = self.pages.merge_status(key, guard(&page), status).await.map_err(cause)?;
+        let outcome = self.pages.merge_status(key, guard(&page), status).await.map_err(plain)?;
         Ok(done(outcome, page))
     }
 
     async fn confirm(&self, key: &Key, old: &StoredPage) -> anyhow::Result<Done> {
         let patch = json!({"metadata": {"annotations": {CONFIRMED_ANNOTATION: old.version}}});
-        Ok(done(self.pages.merge(key, guard(old), patch).await.map_err(cause)?, old.clone()))
+        Ok(done(self.pages.merge(key, guard(old), patch).await.map_err(plain)?, old.clone()))
     }
 
     async fn delete(&self, key: &Key, old: &StoredPage) -> anyhow::Result<Done> {
-        let deleted = self.pages.delete(key, &old.uid, Some(&old.version)).await.map_err(cause)?;
+        let deleted = self.pages.delete(key, &old.uid, Some(&old.version)).await.map_err(plain)?;
         Ok(if deleted { Done::Deleted(old.name.clone()) } else { Done::Stale })
     }
 }
@@ -172,12 +172,4 @@ fn owner(subject: &Subject) -> Value {
         "controller": true,
         "blockOwnerDeletion": true,
     })
-}
-
-/// The server's own words, which go into a condition.
-fn cause(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(refusal) => anyhow::Error::msg(refusal.message),
-        error => error.into(),
-    }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use jiff::SignedDuration;
 use kube::api::{ApiResource, GroupVersionKind};
+use windrose_api::operator::REGISTRATION_GATES;
 use windrose_api::selector::is_label_value;
 use windrose_controller::FeatureGates;
 
@@ -81,15 +82,8 @@ impl Options {
                 other => bail!("the registration driver {other} is not supported; use csr or grpc"),
             }
         }
-        let [default_sets, cleanup, auto_approval, profiles, importer, _] = self.gates.read([
-            ("DefaultClusterSet", true),
-            ("ResourceCleanup", true),
-            ("ManagedClusterAutoApproval", false),
-            ("ClusterProfile", false),
-            ("ClusterImporter", false),
-            // For Kubernetes before 1.19, which cannot be a hub.
-            ("V1beta1CSRAPICompatibility", false),
-        ])?;
+        let [default_sets, cleanup, auto_approval, profiles, importer, _] =
+            self.gates.read(REGISTRATION_GATES)?;
         ensure!(!importer, "the gate ClusterImporter is not supported; join each cluster with an invitation");
         let users = [&self.auto_approved_csr_users, &self.cluster_auto_approval_users];
         Ok(Settings {

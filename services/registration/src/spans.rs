@@ -6,6 +6,7 @@ use tracing::Span;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::{CLUSTER_ACCEPTED, ManagedCluster};
 use windrose_api::work::DELETING;
+use windrose_serve::trace_of;
 use windrose_telemetry::TraceParent;
 
 use crate::status;
@@ -33,9 +34,7 @@ pub(crate) fn of_pass(cluster: &ManagedCluster) -> Span {
         _ => return Span::none(),
     };
     let (name, generation) = (cluster.name_any(), cluster.metadata.generation.unwrap_or_default());
-    let stamp = cluster.annotations().get(TRACE_ANNOTATION).map(String::as_str);
-    let trace = TraceParent::of_generation(stamp, &cluster.uid().unwrap_or_default(), generation);
-    trace.adopt(tracing::info_span!(
+    trace_of(&cluster.metadata).adopt(tracing::info_span!(
         "reconcile",
         otel.name = format!("{name}: {verb} ManagedCluster"),
         k8s.cluster.name = name,

@@ -10,7 +10,7 @@ use windrose_api::addon::{
     ALPHA, AddOnDeploymentConfig, AddOnTemplate, ClusterManagementAddOn, ManagedClusterAddOn, convert,
 };
 use windrose_proto::v1::{self, AddonResourceKind};
-use windrose_serve::{Access, Applied, Caller, Resources, Stored, errors};
+use windrose_serve::{Access, Applied, Caller, Resources, Stored, errors, one_document};
 
 use crate::cache::Cache;
 use crate::fleet::cycle;
@@ -22,12 +22,8 @@ pub(super) async fn apply(
     cache: &Mutex<Cache>,
     request: &v1::ApplyAddonResourceRequest,
 ) -> Result<v1::ApplyAddonResourceResponse, Status> {
-    let invalid = |problem: String| errors::invalid("document", problem);
-    let documents =
-        windrose_document::parse(&request.document).map_err(|error| invalid(error.to_string()))?;
-    let [only] = <[_; 1]>::try_from(documents)
-        .map_err(|all| invalid(format!("holds {} resources, and must hold one", all.len())))?;
-    let object = convert(only.value, ALPHA).map_err(invalid)?;
+    let object = convert(one_document(&request.document)?, ALPHA)
+        .map_err(|problem| errors::invalid("document", problem))?;
     let (namespace, dry_run) = (Some(request.namespace.as_str()), request.validate_only);
     let Applied { resource, action, trace_id } = match object["kind"].as_str().unwrap_or_default() {
         "AddOnTemplate" => write::<AddOnTemplate>(caller, &object, None, dry_run).await?,
@@ -55,7 +51,7 @@ pub(super) async fn write<K: Resource<DynamicType = ()> + 'static>(
     namespace: Option<&str>,
     validate_only: bool,
 ) -> Result<Applied<Stored>, Status> {
-    let mut desired = Resources::<K, Stored>::read(&object.to_string(), namespace.unwrap_or_default())?;
+    let mut desired = Resources::<K, Stored>::read_value(object.clone(), namespace.unwrap_or_default())?;
     desired.metadata.namespace.take_if(|_| namespace.is_none());
     let validate =
         |stored: &Value| lint::check(stored).map_err(|problem| errors::invalid("document", problem));

@@ -8,10 +8,8 @@ use std::collections::BTreeMap;
 pub(crate) use instance::Instance;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
-use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use windrose_api::TRACE_ANNOTATION;
 use windrose_api::addon::{
     ALPHA, AddOnConfig, ClusterManagementAddOn, ClusterManagementAddOnSpec, ClusterManagementAddOnStatus,
     ConfigKind, InstallPlacement, InstallType, NO_DEFAULT_CONFIG,
@@ -20,6 +18,7 @@ use windrose_api::cluster::{CLUSTER_AVAILABLE, ManagedCluster, Placement};
 use windrose_api::condition::ConditionStatus;
 use windrose_controller::Guard;
 use windrose_fleet::PlacementState;
+use windrose_serve::trace_of;
 use windrose_telemetry::TraceParent;
 pub(crate) use work::{AddonWork, Probe, Stamp};
 
@@ -98,12 +97,6 @@ impl Addon {
         json!({"apiVersion": ALPHA, "kind": "ClusterManagementAddOn", "name": self.name, "uid": self.uid,
                "controller": true, "blockOwnerDeletion": true})
     }
-}
-
-pub(crate) fn trace_of(meta: &ObjectMeta) -> TraceParent {
-    let stamp = meta.annotations.as_ref().and_then(|it| it.get(TRACE_ANNOTATION));
-    let (uid, generation) = (meta.uid.as_deref().unwrap_or_default(), meta.generation.unwrap_or_default());
-    TraceParent::of_generation(stamp.map(String::as_str), uid, generation)
 }
 
 /// A ManagedCluster. A change to it concerns each of its add-ons.

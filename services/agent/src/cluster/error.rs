@@ -1,4 +1,5 @@
 use kube::core::Status;
+use windrose_controller::root_cause;
 
 use super::Target;
 
@@ -77,10 +78,6 @@ impl Error {
     pub(crate) fn has_code(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
     }
-}
-
-fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a dyn std::error::Error {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
 }
 
 /// Validation, decoding and admission may all quote the values that they object to.

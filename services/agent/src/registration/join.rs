@@ -4,13 +4,12 @@ use anyhow::{Context, anyhow, bail};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use kube::{Client, ResourceExt};
-use pem::{EncodeConfig, LineEnding, Pem};
 use tokio::time::sleep;
 use windrose_api::cluster::{
     AGENT_ANNOTATION_PREFIX, ALL_AGENTS_GROUP, CLUSTER_NAME_LABEL, ClientConfig, ManagedCluster,
     ManagedClusterSpec, OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
-use windrose_certs::{Certificate, Subject};
+use windrose_certs::{Certificate, Subject, to_pem};
 use windrose_controller::{Key, Objects};
 
 use super::certificate::{AFTER_DENIAL, Petition, Refused};
@@ -198,14 +197,7 @@ impl Registration<'_> {
     }
 
     pub(super) fn client_configs(&self) -> Vec<ClientConfig> {
-        let authorities: Vec<_> = self
-            .cluster_config
-            .root_cert
-            .iter()
-            .flatten()
-            .map(|der| Pem::new("CERTIFICATE", der.clone()))
-            .collect();
-        let pem = pem::encode_many_config(&authorities, EncodeConfig::new().set_line_ending(LineEnding::LF));
+        let pem = to_pem(self.cluster_config.root_cert.iter().flatten());
         let ca_bundle = (!pem.is_empty()).then(|| ByteString(pem.into()));
         let urls = self.options.spoke_external_server_urls.iter();
         urls.map(|url| ClientConfig { url: url.clone(), ca_bundle: ca_bundle.clone() }).collect()

@@ -10,7 +10,7 @@ use windrose_api::work::{
 };
 use windrose_fleet::ReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
-use windrose_serve::{Access, Caller, errors};
+use windrose_serve::{Access, Caller, convert, errors};
 use windrose_tailor::Revision;
 
 use super::edit::{Editor, UNDO_MANAGER, put, view};
@@ -233,7 +233,7 @@ fn to_message(set: &ReplicaSet, record: &RevisionRecord) -> v1::RolloutRevision 
     v1::RolloutRevision {
         number: record.number,
         revision: record.revision.clone(),
-        create_time: Some(prost_types::Timestamp { seconds: record.time.0.as_second(), nanos: 0 }),
+        create_time: Some(convert::time(record.time.0)),
         trace_id: record.trace_id.clone(),
         state: state.into(),
     }

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::api::ApiResource;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
-use windrose_controller::{Guard, Key, Objects, Outcome};
+use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 use windrose_install::object::namespace;
 use windrose_install::operator::Side;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
@@ -23,7 +23,7 @@ use crate::operator::Supplies;
 use crate::owner::{MANAGED_BY, owner_label};
 use crate::record::{Halt, Step};
 use crate::site::{Site, is_original};
-use crate::untyped::{self, key, kind, plain};
+use crate::untyped::{self, key, kind};
 
 /// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
 pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";

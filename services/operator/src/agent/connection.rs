@@ -11,14 +11,13 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::PostParams;
 use kube::{Api, Config};
 use windrose_api::operator::{HUB_CONNECTION_DEGRADED, HostAlias};
-use windrose_controller::connect_with;
+use windrose_controller::{connect_with, plain};
 use windrose_install::agent::HUB_SECRET;
 
 use super::Pass;
 use crate::certificates::is_unexpired;
 use crate::kubeconfig::{config_in, entry};
 use crate::operator::read;
-use crate::untyped::plain;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const CLUSTER: &str = "cluster.open-cluster-management.io";

@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::operator::APPLIED;
 use windrose_api::work::ManifestWork;
+use windrose_controller::plain;
 use windrose_install::hub::Part;
 use windrose_install::takeover::INSTALLED;
 
 use super::Pass;
 use crate::health::Replicas;
 use crate::record::{Halt, Step};
-use crate::untyped::{kind, plain};
+use crate::untyped::kind;
 
 const PROBE: &str = "windrose-admission-probe";
 

@@ -8,7 +8,7 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::operator::{REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION};
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_install::operator::Side;
 
@@ -16,7 +16,7 @@ use super::{FINALIZER, Pass};
 use crate::crds::{self, Crds};
 use crate::owner::{HOME_LABEL, owner_label};
 use crate::record::{Halt, Stage, Step};
-use crate::untyped::{self, plain};
+use crate::untyped::{self};
 use crate::{leftovers, namespaces};
 
 const RESOURCES: Stage = Stage("remove-resources", "CleanupFailed");

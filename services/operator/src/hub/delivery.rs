@@ -5,13 +5,12 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::PartialObjectMeta;
 use serde_json::json;
+use windrose_api::PAGE_LABEL;
 use windrose_api::operator::WorkDriver;
-use windrose_controller::Objects;
+use windrose_controller::{Objects, plain};
 
 use super::Pass;
-use crate::leftovers::PAGE_LABEL;
 use crate::record::{Halt, Step};
-use crate::untyped::plain;
 
 /// On the ClusterManager: its last work driver other than `kube`.
 const DRIVER_ANNOTATION: &str = "windrose.dev/direct-driver";

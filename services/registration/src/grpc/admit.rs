@@ -9,9 +9,9 @@ use windrose_api::cluster::{CLUSTER_JOINED, CLUSTER_NAME_LABEL, ManagedCluster};
 use windrose_certs::Verdict;
 use windrose_controller::Objects;
 use windrose_proto::v1::{AcceptClusterRequest, DenyClusterRequest, JoinRequest};
-use windrose_serve::{Caller, errors};
+use windrose_serve::{Caller, convert, errors};
 
-use super::{Described, read, timestamp, update};
+use super::{Described, read, update};
 use crate::request::Request;
 use crate::{approval, marks, status};
 
@@ -111,6 +111,6 @@ fn to_message(request: &Request) -> JoinRequest {
         requester: request.requester().to_owned(),
         agent: request.agent.clone(),
         fingerprint: request.fingerprint.clone(),
-        create_time: request.object.creation_timestamp().map(|at| timestamp(at.0)),
+        create_time: request.object.creation_timestamp().map(|at| convert::time(at.0)),
     }
 }

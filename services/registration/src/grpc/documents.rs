@@ -2,12 +2,13 @@
 
 use kube::Resource;
 use kube::api::DeleteParams;
+use serde_json::Value;
 use tonic::Status;
 use windrose_api::cluster::{
     AddOnPlacementScore, ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision,
 };
 use windrose_proto::v1;
-use windrose_serve::{Applied, Caller, Resources, Stored, errors};
+use windrose_serve::{Applied, Caller, Resources, Stored, errors, one_document};
 
 const KINDS: &str = "ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision or AddOnPlacementScore";
 
@@ -15,14 +16,13 @@ pub(super) async fn apply(
     caller: &Caller,
     request: &v1::ApplyClusterResourceRequest,
 ) -> Result<v1::ApplyClusterResourceResponse, Status> {
-    let documents = windrose_document::parse(&request.document)
-        .map_err(|error| errors::invalid("document", error.to_string()))?;
-    match documents.first().and_then(|it| it.value["kind"].as_str()).unwrap_or_default() {
-        "ManagedCluster" => write::<ManagedCluster>(caller, request, false).await,
-        "ManagedClusterSet" => write::<ManagedClusterSet>(caller, request, false).await,
-        "ManagedClusterSetBinding" => write::<ManagedClusterSetBinding>(caller, request, true).await,
-        "PlacementDecision" => write::<PlacementDecision>(caller, request, true).await,
-        "AddOnPlacementScore" => write::<AddOnPlacementScore>(caller, request, true).await,
+    let value = one_document(&request.document)?;
+    match value["kind"].as_str().unwrap_or_default() {
+        "ManagedCluster" => write::<ManagedCluster>(caller, request, value, false).await,
+        "ManagedClusterSet" => write::<ManagedClusterSet>(caller, request, value, false).await,
+        "ManagedClusterSetBinding" => write::<ManagedClusterSetBinding>(caller, request, value, true).await,
+        "PlacementDecision" => write::<PlacementDecision>(caller, request, value, true).await,
+        "AddOnPlacementScore" => write::<AddOnPlacementScore>(caller, request, value, true).await,
         _ => Err(errors::invalid("kind", format!("must be ManagedCluster, {KINDS}"))),
     }
 }
@@ -30,10 +30,11 @@ pub(super) async fn apply(
 async fn write<K: Resource<DynamicType = ()> + 'static>(
     caller: &Caller,
     request: &v1::ApplyClusterResourceRequest,
+    value: Value,
     has_namespace: bool,
 ) -> Result<v1::ApplyClusterResourceResponse, Status> {
     let namespace = if has_namespace { request.namespace.as_str() } else { "" };
-    let mut desired = Resources::<K, Stored>::read(&request.document, namespace)?;
+    let mut desired = Resources::<K, Stored>::read_value(value, namespace)?;
     desired.metadata.namespace.take_if(|_| !has_namespace);
     let resources = Resources::<K, Stored>::new(|it| it);
     let Applied { resource: Stored { metadata, document, .. }, action, trace_id } =

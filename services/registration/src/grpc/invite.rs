@@ -7,15 +7,13 @@ use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
 use kube::{Api, Config};
-use pem::{EncodeConfig, LineEnding, Pem};
 use serde_json::json;
 use tonic::Status;
-use windrose_certs::Invitation;
+use windrose_certs::{Invitation, to_pem};
 use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_proto::v1::{CreateInvitationRequest, CreateInvitationResponse};
-use windrose_serve::{Caller, errors};
+use windrose_serve::{Caller, convert, errors};
 
-use super::timestamp;
 use crate::Options;
 
 const DEFAULT_SECONDS: i64 = 60 * 60;
@@ -33,8 +31,6 @@ pub(crate) struct Inviter {
 
 impl Inviter {
     pub(crate) fn new(own: &Config, options: &Options) -> Self {
-        let authorities: Vec<_> =
-            own.root_cert.iter().flatten().map(|der| Pem::new("CERTIFICATE", der.clone())).collect();
         Self {
             namespace: own.default_namespace.clone(),
             server: options
@@ -42,10 +38,7 @@ impl Inviter {
                 .clone()
                 .unwrap_or_else(|| own.cluster_url.to_string().trim_end_matches('/').to_owned()),
             ca_file: options.hub_ca_file.clone(),
-            own_ca: pem::encode_many_config(
-                &authorities,
-                EncodeConfig::new().set_line_ending(LineEnding::LF),
-            ),
+            own_ca: to_pem(own.root_cert.iter().flatten()),
         }
     }
 
@@ -71,7 +64,7 @@ impl Inviter {
         let issued = issued.status.ok_or_else(|| Status::internal("the hub's API server sent no token"))?;
         Ok(CreateInvitationResponse {
             invitation: Invitation { server, ca: self.ca().await?, token: issued.token }.encode(),
-            expire_time: Some(timestamp(issued.expiration_timestamp.0)),
+            expire_time: Some(convert::time(issued.expiration_timestamp.0)),
         })
     }
 

@@ -73,10 +73,6 @@ async fn update(
     outcome.map(|object: DynamicObject| CLUSTERS.message(object, View::Full))
 }
 
-fn timestamp(time: Timestamp) -> prost_types::Timestamp {
-    prost_types::Timestamp { seconds: time.as_second(), nanos: 0 }
-}
-
 impl Clusters {
     fn message(&self, cluster: Described) -> Option<v1::Cluster> {
         Some(cluster.into_message(&self.cache.lock(), Timestamp::now()))

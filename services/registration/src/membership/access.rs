@@ -12,6 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::cluster::{CLUSTER_NAME_LABEL, ManagedCluster, OWN_AGENT_ANNOTATION, agent_groups};
 use windrose_api::digest;
+use windrose_api::work::WORK_FINALIZER;
 use windrose_controller::{Guard, Key};
 use windrose_install::member;
 
@@ -19,7 +20,6 @@ use super::SHARED;
 use crate::options::Settings;
 
 /// On the work binding: the agent must be able to remove its works before it loses its rights.
-const WORKS_FINALIZER: &str = "cluster.open-cluster-management.io/manifest-work-cleanup";
 const PREFIX: &str = "open-cluster-management:managedcluster";
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -104,7 +104,7 @@ pub(super) fn accepted(cluster: &ManagedCluster, settings: &Settings) -> [Wanted
         part.with(name, settings, json!({"roleRef": role, "subjects": subjects}))
     };
     let mut work = bind(Part::work_binding(name), "work");
-    work.object["metadata"]["finalizers"] = json!([WORKS_FINALIZER]);
+    work.object["metadata"]["finalizers"] = json!([WORK_FINALIZER]);
     let lists_requests = !cluster.annotations().contains_key(OWN_AGENT_ANNOTATION);
     [
         Part { kind: Kind::Namespace, key: Key::new("", name.as_str()) }.with(name, settings, json!({})),
@@ -181,8 +181,7 @@ impl Held {
 
     /// `None` if it does not have ours.
     pub(super) fn finalizers_without_ours(&self) -> Option<Vec<&String>> {
-        let (ours, others): (Vec<_>, _) =
-            self.meta().finalizers.iter().partition(|it| *it == WORKS_FINALIZER);
+        let (ours, others): (Vec<_>, _) = self.meta().finalizers.iter().partition(|it| *it == WORK_FINALIZER);
         (!ours.is_empty()).then_some(others)
     }
 

@@ -6,7 +6,6 @@ use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{ApiResource, ObjectMeta};
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use windrose_api::cluster::{ManagedCluster, RESERVED_CLUSTER_NAMES};
@@ -23,11 +22,6 @@ use crate::{marks, status};
 const PRIORITY: &str = "open-cluster-management.io/cleanup-priority";
 /// What is being removed is not watched. It is looked at often at first, since most of it goes at once.
 const RECHECK: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
-
-#[derive(Deserialize)]
-struct Named {
-    metadata: ObjectMeta,
-}
 
 impl Reconciler<'_> {
     pub(super) async fn remove(&self, cluster: &ManagedCluster) -> anyhow::Result<Next> {
@@ -143,11 +137,9 @@ impl Reconciler<'_> {
 
     /// A kind that the hub does not serve has no objects.
     async fn list(&self, resource: &ApiResource, namespace: &str) -> anyhow::Result<Vec<ObjectMeta>> {
-        match Objects::of_resource(self.client, resource.clone()).list::<Named>(namespace, "").await {
-            Ok(found) => Ok(found.into_iter().map(|it| it.metadata).collect()),
-            Err(kube::Error::Api(refusal)) if refusal.code == 404 => Ok(Vec::new()),
-            Err(error) => Err(error).with_context(|| format!("listing {}", resource.plural)),
-        }
+        let objects = Objects::of_resource(self.client, resource.clone());
+        let listed = objects.list_metadata(namespace, "").await;
+        objects.or_unserved(listed).await.with_context(|| format!("listing {}", resource.plural))
     }
 }
 
