@@ -14,7 +14,7 @@ use kube::Client;
 use serde_json::{Value, json};
 use windrose_api::crds;
 use windrose_install::{Identity, Service};
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process};
+use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, Usage};
 
 const EXAMPLE: &str = include_str!("../../examples/addon.yaml");
 const ROLE: &str = include_str!("../../examples/addon-role.yaml");
@@ -78,14 +78,8 @@ async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
     .await?;
     let installing = writes().await?;
     tokio::time::sleep(QUIET_PERIOD).await;
-    let status = std::fs::read_to_string(format!("/proc/{}/status", service.pid()))?;
-    let peak = status
-        .lines()
-        .find_map(|it| it.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
-    println!(
-        "service: {elapsed:.1?}, {installing} writes, peak memory {} MiB",
-        peak.context("no VmHWM")? / 1024
-    );
+    let peak = Usage::of(service.pid())?.peak >> 20;
+    println!("service: {elapsed:.1?}, {installing} writes, peak memory {peak} MiB");
     println!("writes in the next {QUIET_PERIOD:?}: {}", writes().await? - installing);
 
     let mut sample = Vec::new();

@@ -12,7 +12,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use windrose_proto::v1::rollout_service_client::RolloutServiceClient;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{ApplyRolloutRequest, GetRolloutStatusRequest};
-use windrose_sandbox::{Options, Process, Sandbox};
+use windrose_sandbox::{Options, Process, Sandbox, Usage};
 
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";
 const WORK_API: &str = "work.open-cluster-management.io";
@@ -145,11 +145,9 @@ impl Churn {
     }
 }
 
-/// The heap and the stacks. The binary's own pages are shared, and the kernel may drop them.
 fn memory(process: &Process) -> Result<String> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid()))?;
-    let size = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
-    Ok(size.with_context(|| format!("{} has ended", process.name()))?.to_owned())
+    let usage = Usage::of(process.pid()).context(process.name().to_owned())?;
+    Ok((usage.anonymous >> 10).to_string())
 }
 
 fn print_row(time: &str, cycles: &str, cells: impl IntoIterator<Item = String>) {

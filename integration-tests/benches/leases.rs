@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -14,7 +14,7 @@ use serde_json::json;
 use windrose_api::cluster::{CLUSTER_LEASE, ManagedCluster, ManagedClusterSpec};
 use windrose_api::crds;
 use windrose_install::{Identity, Service};
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE};
+use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE, Usage};
 
 const LEASE_DURATION: Duration = Duration::from_secs(60);
 const WRITERS: usize = 16;
@@ -61,17 +61,17 @@ async fn main() -> Result<()> {
     renew_all(Duration::ZERO).await?;
     settle(&service).await?;
 
-    let (cpu, sent, began) = (cpu_seconds(&service)?, writes(&service).await?, Instant::now());
+    let (cpu, sent, began) = (Usage::of(service.pid())?.cpu, writes(&service).await?, Instant::now());
     renew_all(LEASE_DURATION).await?;
-    let share = (cpu_seconds(&service)? - cpu) / began.elapsed().as_secs_f64();
+    let usage = Usage::of(service.pid())?;
+    let share = (usage.cpu - cpu).div_duration_f64(began.elapsed());
     println!(
         "{size} renewals in {:.0?}: {:.2}% of a core, {} writes",
         began.elapsed(),
         share * 100.0,
         writes(&service).await? - sent
     );
-    let memory = std::fs::read_to_string(format!("/proc/{}/status", service.pid()))?;
-    println!("{}", memory.lines().find(|line| line.starts_with("VmRSS")).context("no RSS")?);
+    println!("resident memory: {} MiB", usage.resident >> 20);
     Ok(())
 }
 
@@ -94,10 +94,4 @@ async fn writes(service: &Process) -> Result<u64> {
         // The replica renews its own lease whatever the fleet does.
         .filter(|line| !(line.contains("\"leases\"") && line.contains("PATCH")));
     Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum())
-}
-
-fn cpu_seconds(service: &Process) -> Result<f64> {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", service.pid()))?;
-    // User and system time, in ticks of 10 ms.
-    Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
 }

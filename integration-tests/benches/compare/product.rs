@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use windrose_sandbox::{Lab, Launch, Process};
+use windrose_sandbox::{Lab, Launch, Process, Usage};
 
 use crate::site::Site;
 
@@ -13,8 +13,6 @@ pub(crate) const OCM_VARIABLE: &str = "WINDROSE_OCM_BINARIES";
 const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
 /// Requests a second that no API server would reach.
 const UNLIMITED: &str = "100000";
-/// The unit of `/proc`.
-const TICK: Duration = Duration::from_millis(10);
 
 pub(crate) enum Product {
     Windrose,
@@ -106,33 +104,20 @@ impl Running {
 
     /// User and system time so far.
     pub(crate) fn cpu(&self) -> Result<Duration> {
-        let mut ticks = 0;
-        for stat in self.pages("stat")? {
-            let (_, after_name) = stat.rsplit_once(") ").context("a process has no name")?;
-            ticks += after_name.split(' ').skip(11).take(2).map(str::parse::<u32>).sum::<Result<u32, _>>()?;
-        }
-        Ok(TICK * ticks)
+        self.0.iter().map(|it| Ok(Usage::of(it.pid())?.cpu)).sum()
     }
 
     /// Resident memory that no file backs, in MiB.
     pub(crate) fn heap(&self) -> Result<f64> {
-        self.memory("RssAnon:")
+        self.mebibytes(|it| it.anonymous)
     }
 
     /// The most that was ever resident, in MiB.
     pub(crate) fn peak(&self) -> Result<f64> {
-        self.memory("VmHWM:")
+        self.mebibytes(|it| it.peak)
     }
 
-    fn memory(&self, row: &str) -> Result<f64> {
-        let size = |status: &String| {
-            let kib = status.lines().find_map(|it| it.strip_prefix(row)?.split_whitespace().next());
-            Ok(kib.with_context(|| format!("a process has no {row}"))?.parse::<f64>()? / 1024.0)
-        };
-        self.pages("status")?.iter().map(size).sum()
-    }
-
-    fn pages(&self, name: &str) -> Result<Vec<String>> {
-        self.0.iter().map(|it| Ok(fs::read_to_string(format!("/proc/{}/{name}", it.pid()))?)).collect()
+    fn mebibytes(&self, bytes: fn(Usage) -> u64) -> Result<f64> {
+        self.0.iter().map(|it| Ok(bytes(Usage::of(it.pid())?) as f64 / 1024.0 / 1024.0)).sum()
     }
 }

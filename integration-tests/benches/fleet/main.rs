@@ -15,10 +15,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tokio::time::sleep;
-use windrose_sandbox::{Options, Part, Sandbox, WorkDriver};
+use windrose_sandbox::{Options, Part, Sandbox, Usage, WorkDriver};
 use windrose_simulator::{Agent, Observer, Tally, credentials};
 
-use crate::meter::{Meter, memory};
+use crate::meter::Meter;
 use crate::rollout::Rollout;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -57,7 +57,7 @@ async fn main() -> Result<()> {
     meter::check_open_files(size)?;
     let sandbox = &Sandbox::start(&options, |_| {}).await?;
     let broker = sandbox.process("broker").context("no broker runs")?;
-    let empty = memory(broker.pid())?.resident;
+    let empty = Usage::of(broker.pid())?.resident;
     let clusters = stage::set(sandbox, size, work_driver, arguments.as_joined).await?;
     // Straight to the one replica, so that no proxy takes processor time.
     let (brokers, address) =
@@ -92,7 +92,7 @@ async fn main() -> Result<()> {
         Ok(())
     };
     meter.phase("idle", idle).await?;
-    let held = memory(broker.pid())?;
+    let held = Usage::of(broker.pid())?;
 
     let restart = async {
         broker.restart().await?;

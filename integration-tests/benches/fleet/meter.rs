@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
-use windrose_sandbox::Sandbox;
+use windrose_sandbox::{Sandbox, Usage};
 use windrose_simulator::{Counts, Tally};
 
 /// A phase's costs are counted until nothing but Leases has been written for this long.
@@ -30,12 +30,6 @@ pub(crate) struct Phase {
     pub agents: Counts,
 }
 
-/// In bytes.
-pub(crate) struct Memory {
-    pub resident: u64,
-    pub peak: u64,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Write,
@@ -53,7 +47,7 @@ impl Meter<'_> {
         let spent: BTreeMap<_, _> = self
             .processes()
             .into_iter()
-            .map(|(_, pid)| Ok((pid, cpu_seconds(pid)?)))
+            .map(|(_, pid)| Ok((pid, Usage::of(pid)?.cpu)))
             .collect::<Result<_>>()?;
         self.tally.take();
         let began = Instant::now();
@@ -64,8 +58,8 @@ impl Meter<'_> {
 
         println!("{:<24}{:>8}{:>10}{:>10}", "process", "CPU s", "MiB", "peak MiB");
         for (name, pid) in self.processes() {
-            let (seconds, Memory { resident, peak }) =
-                (cpu_seconds(pid)? - spent.get(&pid).unwrap_or(&0.0), memory(pid)?);
+            let Usage { cpu, resident, peak, .. } = Usage::of(pid)?;
+            let seconds = (cpu - spent.get(&pid).copied().unwrap_or_default()).as_secs_f64();
             println!("{name:<24}{seconds:>8.2}{:>10.0}{:>10.0}", resident as f64 / MIB, peak as f64 / MIB);
         }
         requests.iter_mut().for_each(|(key, count)| *count -= before.get(key).unwrap_or(&0));
@@ -159,27 +153,12 @@ impl Meter<'_> {
     }
 }
 
-pub(crate) fn memory(pid: u32) -> Result<Memory> {
-    let status = read_to_string(format!("/proc/{pid}/status"))?;
-    let bytes = |field| first_number(&status, field).map(|kib| kib << 10).context(field);
-    Ok(Memory { resident: bytes("VmRSS:")?, peak: bytes("VmHWM:")? })
-}
-
 /// The broker inherits this process's limit.
 pub(crate) fn check_open_files(agents: usize) -> Result<()> {
-    let limit = first_number(&read_to_string("/proc/self/limits")?, "Max open files").unwrap_or(u64::MAX);
+    let limits = read_to_string("/proc/self/limits")?;
+    let row = limits.lines().find_map(|line| line.strip_prefix("Max open files"));
+    let limit = row.and_then(|it| it.split_whitespace().next()?.parse().ok()).unwrap_or(u64::MAX);
     let needed = agents + SPARE_FILES;
     ensure!(limit >= needed as u64, "a process may open {limit} files here; run `ulimit -n {needed}`");
     Ok(())
-}
-
-fn first_number(table: &str, row: &str) -> Option<u64> {
-    table.lines().find_map(|line| line.strip_prefix(row))?.split_whitespace().next()?.parse().ok()
-}
-
-fn cpu_seconds(pid: u32) -> Result<f64> {
-    let stat = read_to_string(format!("/proc/{pid}/stat"))?;
-    let (_, fields) = stat.rsplit_once(") ").context("a process has no name")?;
-    // User and system time, in ticks of 10 ms.
-    Ok(fields.split(' ').skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
 }

@@ -7,6 +7,7 @@ use futures::future::try_join_all;
 use tonic::transport::Channel;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{GetClusterStatusRequest, GetRolloutStatusRequest};
+use windrose_sandbox::Usage;
 
 use crate::stage::{CLUSTERS, NAMESPACE, ROLLOUTS, Stage, cluster};
 
@@ -102,13 +103,16 @@ async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) 
         ("API server", stage.hub.api_server().pid()),
         ("load", std::process::id()),
     ];
-    let before = processes.map(|(_, pid)| cpu_seconds(pid));
+    let before = processes.map(|(_, pid)| Usage::of(pid));
     let (mut times, elapsed) = load(time).await?;
     let (count, [median, tail]) = (times.len() as f64, [50, 99].map(|it| percentile(&mut times, it)));
     let rate = count / elapsed.as_secs_f64();
     println!("  {in_flight} at a time: {rate:.0} a second, median {median:.1?}, 99th percentile {tail:.1?}");
     for ((name, pid), before) in processes.into_iter().zip(before) {
-        println!("    {name}: {:.0} µs of CPU a call", (cpu_seconds(pid)? - before?) * 1e6 / count);
+        println!(
+            "    {name}: {:.0} µs of CPU a call",
+            (Usage::of(pid)?.cpu - before?.cpu).as_secs_f64() * 1e6 / count
+        );
     }
     Ok(())
 }
@@ -116,10 +120,4 @@ async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) 
 fn percentile(times: &mut [Duration], percent: usize) -> Duration {
     times.sort_unstable();
     times.get(times.len() * percent / 100).copied().unwrap_or_default()
-}
-
-fn cpu_seconds(pid: u32) -> Result<f64> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    // User and system time, in ticks of 10 ms.
-    Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
 }

@@ -15,7 +15,7 @@ use tonic::transport::Endpoint;
 use windrose_api::work::ManifestWork;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{WatchClusterStatusRequest, WatchClusterStatusResponse};
-use windrose_sandbox::Process;
+use windrose_sandbox::{Process, Usage};
 
 use crate::stage::{Stage, cluster};
 
@@ -103,7 +103,5 @@ async fn keep_changing(stage: &Stage) -> Result<()> {
 }
 
 fn resident_mib(process: &Process) -> Result<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid()))?;
-    let line = status.lines().find_map(|it| it.strip_prefix("VmRSS:")).context("no VmRSS")?;
-    Ok(line.trim().trim_end_matches(" kB").parse::<u64>()? / 1024)
+    Ok(Usage::of(process.pid())?.resident >> 20)
 }

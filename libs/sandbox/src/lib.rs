@@ -24,6 +24,7 @@ mod sandbox;
 mod signal;
 mod store;
 mod tools;
+mod usage;
 mod wait;
 
 pub use control_plane::{ControlPlane, Controllers};
@@ -40,3 +41,4 @@ pub use sandbox::{
 pub use signal::interrupted;
 pub use store::{Contents, Store, Write, Writes};
 pub use tools::Tool;
+pub use usage::Usage;
