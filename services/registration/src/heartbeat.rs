@@ -231,7 +231,8 @@ mod tests {
             heartbeat.observe(renewed(minutes), Outage::until(outage), now, CLOCK);
             assert_eq!(heartbeat.clock_condition(&cluster).map(|it| it.is_true()), expected, "{minutes}");
         }
-        cluster.annotations_mut().insert(marks::SKIP_CLOCK_CHECK.into(), "true".into());
+        let skip = "registration.open-cluster-management.io/skip-clock-sync-check";
+        cluster.annotations_mut().insert(skip.into(), "true".into());
         let skipped = heartbeat.clock_condition(&cluster).unwrap();
         assert_eq!((skipped.is_true(), &*skipped.reason), (true, "ManagedClusterClockSynced"));
     }

@@ -227,7 +227,8 @@ mod tests {
             let (hub, cache) = (Hub::willing(), cache_of(cluster(true, "")));
             if let Some(value) = annotation {
                 let (name, mut edited) = set("default", &json!({}), &[]);
-                Arc::make_mut(&mut edited.object).annotations_mut().insert(AUTO_UPDATE.into(), value.into());
+                let key = "cluster.open-cluster-management.io/autoupdate".to_owned();
+                Arc::make_mut(&mut edited.object).annotations_mut().insert(key, value.into());
                 cache.lock().sets.insert(name, edited);
             }
             let settings = Settings { default_sets, ..Settings::default() };
