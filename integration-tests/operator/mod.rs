@@ -18,7 +18,7 @@ use std::path::Path;
 use anyhow::ensure;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Lab, Launch, Process};
+use windrose_sandbox::{ControlPlane, Lab, Launch, Link, Process};
 
 use crate::support::{BINARY, Rest, condition, eventually};
 
@@ -33,15 +33,27 @@ pub(crate) async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str, 
 }
 
 pub(crate) async fn prepare_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Launch {
+    prepare_operator_behind(None, lab, plane, side, flags).await
+}
+
+pub(crate) async fn prepare_operator_behind(
+    link: Option<&Link>,
+    lab: &Lab,
+    plane: &ControlPlane,
+    side: &str,
+    flags: &[&str],
+) -> Launch {
     let (name, address) = (format!("windrose-{side}-operator"), lab.address().unwrap());
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
+    let kubeconfig =
+        link.map_or(credentials.kubeconfig().to_owned(), |it| it.kubeconfig(&credentials).unwrap());
     let (label, args) = (format!("{name}-{}", address.port()), ["serve", "operator", "--installs", side]);
     lab.windrose(&label, Path::new(BINARY), args)
         .unwrap()
         .args(["--image=own:1", "--enable-sync-labels", "--kube-api-qps=1000", "--namespace", &name])
         .args(flags)
-        .flag("--kubeconfig", credentials.kubeconfig())
+        .flag("--kubeconfig", kubeconfig)
         .flag("--listen", address.to_string())
 }
 

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use futures::future::join_all;
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Controllers, Jaeger, Lab, Process};
+use windrose_sandbox::{ControlPlane, Controllers, Jaeger, Lab, Link, Process, Traffic};
 
 use super::{MAX_WAVES, sees};
-use crate::operator::{CRDS, KLUSTERLETS, becomes, goes, installation, prepare_operator, put_secret};
+use crate::operator::{
+    CRDS, KLUSTERLETS, becomes, goes, installation, prepare_operator, prepare_operator_behind, put_secret,
+};
 use crate::support::{Rest, condition, eventually};
 use crate::telemetry::trace::{Trace, id_of_generation};
 
@@ -50,7 +52,10 @@ async fn the_operator_goes_to_three_replicas_and_back() {
     sees(&replicas[0], 1).await;
     assert_eq!(what_is_common(&load.rest).await, common);
 
-    replicas.push(start().await);
+    let link = Link::to(&lab, plane.address()).unwrap();
+    replicas
+        .push(prepare_operator_behind(Some(&link), &lab, &plane, "agent", &[]).await.start().await.unwrap());
+    it_stands_down_while_it_is_cut_off(&replicas[1], &link, &mut load).await;
     remove(&load.rest, (0..load.count).map(|number| format!("scaled-{number}"))).await;
     let metadata = load.rest.get(ADDONS).await.unwrap()["metadata"].take();
     assert!(metadata["deletionTimestamp"].is_string(), "the last to go left {metadata}");
@@ -83,6 +88,25 @@ async fn it_waits_while_it_is_refused(lab: &Lab, plane: &ControlPlane, jaeger: &
     drop(prepare().await);
     patient.ready().await.unwrap();
     patient
+}
+
+async fn it_stands_down_while_it_is_cut_off(replica: &Process, link: &Link, load: &mut Load<'_>) {
+    sees(replica, 2).await;
+    link.set(Traffic::Cut);
+    eventually(async || {
+        ensure!(replica.metric("windrose_replicas", &[]).await? == 0.0, "it has a share");
+        ensure!(replica.admin_get("/readyz").await.is_err(), "it is ready");
+        Ok(())
+    })
+    .await;
+    // A pass that has begun may end during the first wave.
+    load.wave().await;
+    let reconciles = async || replica.metric("windrose_reconciles_total", &[]).await.unwrap();
+    let stood_down = reconciles().await;
+    load.wave().await;
+    assert_eq!(reconciles().await, stood_down);
+    link.set(Traffic::Flowing);
+    sees(replica, 2).await;
 }
 
 /// Adds installations until each replica has one.

@@ -14,6 +14,8 @@ use crate::gates::{Gates, NETWORK_POLICIES};
 
 /// The agent's namespace, unless the spec names another.
 pub const NAMESPACE: &str = "open-cluster-management-agent";
+/// Where add-ons run by default. The Klusterlets of a cluster have it in common.
+pub const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 pub const BOOTSTRAP_SECRET: &str = "bootstrap-hub-kubeconfig";
 /// The agent keeps its credentials for the hub in this Secret.
 pub const HUB_SECRET: &str = "hub-kubeconfig-secret";
@@ -112,6 +114,8 @@ impl<'a> Agent<'a> {
     pub fn fault(&self) -> Option<&'static str> {
         if !["", "Default", "Singleton", "Hosted", "SingletonHosted"].contains(&self.mode) {
             Some("spec.deployOption.mode must be Default, Singleton, Hosted or SingletonHosted")
+        } else if self.managed_namespace() == ADDON_NAMESPACE {
+            Some("spec.namespace must not be the add-ons' namespace")
         } else if self.driver() == AuthType::AwsIrsa {
             Some("spec.registrationConfiguration.registrationDriver: only csr and grpc are supported")
         } else if self.uses_broker() && self.gates.is_on("MultipleHubs") {

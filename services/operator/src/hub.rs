@@ -143,6 +143,10 @@ impl Pass<'_> {
         self.connect().await?;
         check_no_other_operator(&self.sites.served().client, Side::Hub).await?;
         self.keep_driver().await?;
+        if self.hub.is_hosted() {
+            // The clean-up looks at the hub only if something of ours is here.
+            self.sites.home.apply(self.hub.services()).await?;
+        }
         self.claim().await?;
         let home = namespace(self.hub.namespace, &[]);
         self.sites.served().apply([home.clone()].into_iter().chain(self.hub.bootstrap())).await?;

@@ -11,11 +11,10 @@ use kube::api::PartialObjectMeta;
 use serde::de::IgnoredAny;
 use windrose_api::operator::{ClusterManager, Klusterlet};
 use windrose_controller::{Key, Objects, plain};
-use windrose_install::agent::{Agent, MANAGED_SECRET};
+use windrose_install::agent::{ADDON_NAMESPACE, Agent, MANAGED_SECRET};
 use windrose_install::hub::Hub;
 use windrose_install::operator::Side;
 
-use crate::agent::common::ADDON_NAMESPACE;
 use crate::crds::{self, Crds};
 use crate::hub::EXTERNAL_SECRET;
 use crate::kubeconfig::open_remote;

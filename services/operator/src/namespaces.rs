@@ -2,12 +2,14 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
 use kube::{Client, ResourceExt};
 use serde::de::IgnoredAny;
+use tokio::time::{Instant, sleep};
 use windrose_controller::{Guard, Key, Objects, plain};
 use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
 
@@ -18,6 +20,7 @@ pub type Reasons = BTreeMap<String, String>;
 
 /// It stores nothing, and its server is often down.
 const METRICS: &str = "metrics.k8s.io";
+const DISCOVERY_LAG: Duration = Duration::from_secs(20);
 
 /// Creates a namespace that is missing, and marks it. One that exists is left as it is.
 pub async fn create(client: &Client, name: &str) -> Result<()> {
@@ -70,7 +73,7 @@ async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
             reasons.insert(it.name_any(), "Windrose did not create it".to_owned());
         }
     }
-    match occupied(client, &ours).await {
+    match occupied_once_settled(client, &ours).await {
         Ok(occupied) => reasons.extend(occupied),
         // As for an aggregated API that is down. That must neither cost objects nor hold up an uninstall.
         Err(kube::Error::Api(refusal)) => {
@@ -83,6 +86,19 @@ async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
         tracing::info!(namespace, reason, "a namespace stays");
     }
     Ok(reasons)
+}
+
+/// Discovery goes on naming a kind for a moment after its CRD is deleted. A 404 that lasts stays an error.
+async fn occupied_once_settled(client: &Client, names: &BTreeSet<String>) -> kube::Result<Reasons> {
+    let deadline = Instant::now() + DISCOVERY_LAG;
+    loop {
+        match occupied(client, names).await {
+            Err(kube::Error::Api(status)) if status.code == 404 && Instant::now() < deadline => {
+                sleep(Duration::from_millis(500)).await;
+            }
+            settled => return settled,
+        }
+    }
 }
 
 /// Takes one listing a kind, whether there is one namespace or a thousand.
@@ -107,7 +123,7 @@ async fn namespaced_kinds(client: &Client) -> kube::Result<Vec<ApiResource>> {
     let mut lists = vec![(String::new(), "v1".to_owned(), client.list_core_api_resources("v1").await?)];
     for group in client.list_api_groups().await?.groups.into_iter().filter(|it| it.name != METRICS) {
         for it in group.versions {
-            let list = unless_gone(client.list_api_group_resources(&it.group_version).await)?;
+            let list = client.list_api_group_resources(&it.group_version).await?;
             lists.push((group.name.clone(), it.version, list));
         }
     }
@@ -129,14 +145,6 @@ async fn namespaced_kinds(client: &Client) -> kube::Result<Vec<ApiResource>> {
     Ok(kinds.into_values().collect())
 }
 
-/// Discovery goes on naming a kind for a moment after its CRD is deleted.
-fn unless_gone<T: Default>(answer: kube::Result<T>) -> kube::Result<T> {
-    match answer {
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(T::default()),
-        answer => answer,
-    }
-}
-
 /// Whether it is going anyway, or Kubernetes made it: for every namespace, or for something of ours.
 fn is_incidental(resource: &ApiResource, meta: &ObjectMeta) -> bool {
     let has = |(key, value): (&str, &str)| meta.labels.iter().flatten().any(|(k, v)| k == key && v == value);
@@ -153,11 +161,39 @@ fn is_incidental(resource: &ApiResource, meta: &ObjectMeta) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::future::ready;
+
     use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+    use kube::client::Body;
     use serde_json::json;
 
     use super::*;
     use crate::untyped::kind;
+
+    /// Why a namespace of ours stays, where discovery names a group this often and nothing serves it.
+    async fn verdict(mut times_named: usize) -> Option<String> {
+        let server = tower::service_fn(move |request: http::Request<Body>| {
+            let version = json!({"groupVersion": "a.io/v1", "version": "v1"});
+            let (code, body) = match request.uri().path() {
+                "/api/v1" => (200, json!({"groupVersion": "v1", "resources": []})),
+                "/apis" if times_named == 0 => (200, json!({"groups": []})),
+                "/apis" => {
+                    times_named -= 1;
+                    (200, json!({"groups": [{"name": "a.io", "versions": [version]}]}))
+                }
+                _ => (404, json!("not found")),
+            };
+            ready(http::Response::builder().status(code).body(Body::from(body.to_string().into_bytes())))
+        });
+        let ours = serde_json::from_value(json!(new_namespace("ours"))).unwrap();
+        judge(&Client::new(server, "default"), &[ours]).await.unwrap().remove("ours")
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_group_that_answers_404_is_waited_out_or_keeps_the_namespace() {
+        assert_eq!(verdict(3).await, None);
+        assert!(verdict(usize::MAX).await.unwrap().contains("cannot all be listed"));
+    }
 
     #[test]
     fn only_what_kubernetes_made_for_us_is_incidental() {

@@ -69,6 +69,9 @@ fn what_cannot_work_is_refused() {
     ] {
         assert!(Agent::new("n", &spec(mode, &registration)).fault().unwrap().contains(complaint));
     }
+    let among_addons =
+        KlusterletSpec { namespace: Some(ADDON_NAMESPACE.into()), ..KlusterletSpec::default() };
+    assert!(Agent::new("n", &among_addons).fault().unwrap().contains("add-ons' namespace"));
 }
 
 #[test]

@@ -23,6 +23,8 @@ const PATIENCE: SignedDuration = SignedDuration::from_mins(5);
 impl Pass<'_> {
     pub(super) async fn clean_up(&mut self) -> Step {
         self.record.stage = RUNTIME;
+        // Those copies outlast the claim, and are no sign that the namespace is still ours.
+        self.spare_what_is_common();
         if !self.sites.home.is_empty() {
             self.sites.home.stop(self.agent.namespace()).await?;
             leftovers::remove(&self.sites.home.client, &leftovers::of_agent(&self.agent)).await?;

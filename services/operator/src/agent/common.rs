@@ -12,6 +12,7 @@ use kube::api::ApiResource;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use windrose_controller::{Guard, Key, Objects, Outcome, plain};
+use windrose_install::agent::ADDON_NAMESPACE;
 use windrose_install::object::namespace;
 use windrose_install::operator::Side;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
@@ -27,7 +28,6 @@ use crate::untyped::{self, key, kind};
 
 /// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
 pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";
-pub(crate) const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 /// On [`ADDON_NAMESPACE`]: the uid of the Klusterlet that came last. Writing it is all that it is for.
 const NEWCOMER_ANNOTATION: &str = "windrose.dev/latest-klusterlet";
 const SUPPLIES: [&str; 2] = [PULL_SECRET, TLS_PROFILE];
@@ -54,11 +54,15 @@ impl Pass<'_> {
     }
 
     /// Copies that stay keep this Klusterlet's labels, until the next pass of another takes them over.
-    pub(super) async fn leave_what_is_common(&mut self, crds: &Crds) -> Step {
+    pub(super) fn spare_what_is_common(&mut self) {
         let own = [self.agent.namespace(), self.agent.managed_namespace()];
         for site in self.sites.remote.iter_mut().chain([&mut self.sites.home]) {
             site.spare(|id| SUPPLIES.contains(&id.name.as_str()) && !own.contains(&id.namespace.as_str()));
         }
+    }
+
+    pub(super) async fn leave_what_is_common(&mut self, crds: &Crds) -> Step {
+        self.spare_what_is_common();
         let site = self.sites.served();
         let client = &site.client;
         stop_counting(site).await?;
