@@ -144,9 +144,17 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
     // Each generation gets its verdict, or a rollout would wait for it until its deadline.
     let grown = with(&case.map("a", "1"), json!({"data": {"more": "1"}}));
     let labelled = with(&case.map("a", "1"), json!({"metadata": {"labels": {"more": "1"}}}));
-    for (map, applied) in [(&grown, "False"), (&labelled, "False"), (&case.map("a", "1"), "True")] {
-        work.set_manifests(&[&with(&job, image("job:2")), map]).await;
-        let status = work.until("Applied", applied).await;
+    let (same, changed) = (case.map("a", "1"), with(&job, image("job:2")));
+    for (manifests, says) in [
+        (&[&job, &grown][..], "/a: the work is Complete"),
+        (&[&job, &labelled], "/a: the work is Complete"),
+        (&[&changed, &same], "give it a new name"),
+        (&[&job], "nothing leaves the work"),
+        (&[&job, &same], "True"),
+    ] {
+        work.set_manifests(manifests).await;
+        let status = work.until_it(|it| !condition(it, "Applied").is_empty()).await;
+        assert!(condition(&status, "Applied").contains(says), "{status}");
         assert!(condition(&status, "Progressing").starts_with("False"), "{status}");
     }
     assert_eq!(super::case::requests(&agent, &["POST"]).await, 0);
@@ -162,7 +170,9 @@ async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver
     let work = case.applied(&[&done, &waiting], until_complete(&[&done, &waiting])).await;
     work.until_it(|it| manifest_condition(it, 0, "Complete").starts_with("True")).await;
     // The server would refuse this change, had it been sent.
-    let status = work.apply(&[&with(&done, image("job:2")), &waiting, &case.map("a", "1")]).await;
+    work.set_manifests(&[&with(&done, image("job:2")), &waiting, &case.map("a", "1")]).await;
+    let status = work.until("Applied", "False").await;
+    assert!(condition(&status, "Applied").contains("/done: it has finished"), "{status}");
     assert!(condition(&status, "Complete").starts_with("False"));
     assert_eq!(case.value("a").await, "1");
     work.remove().await;

@@ -10,6 +10,7 @@ mod cluster;
 mod content;
 mod executor;
 mod files;
+mod given;
 mod hub;
 mod json;
 mod leader;

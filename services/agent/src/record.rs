@@ -21,6 +21,7 @@ use windrose_telemetry::Readiness;
 
 use crate::cluster::{Api, Error, Kind, Live, Mode, Result, Target};
 use crate::content::Owner;
+use crate::given::{GIVEN_ANNOTATION, Given};
 use crate::memo::{MEMO_ANNOTATION, Memo};
 use crate::mirror::Mirror;
 use crate::reconcile::Subject;
@@ -50,6 +51,7 @@ pub(crate) struct Record {
     pub(crate) entries: Entries,
     pub(crate) eviction_start: Option<Timestamp>,
     pub(crate) deleting: bool,
+    pub(crate) given: Option<Given>,
     memo: Option<Arc<Memo>>,
     version: String,
     finalizers: Vec<String>,
@@ -88,6 +90,7 @@ impl From<View> for Record {
             entries: entries(status.applied_resources),
             eviction_start: status.eviction_start_time.map(|time| time.0),
             deleting: metadata.deletion_timestamp.is_some(),
+            given: metadata.annotations.get(GIVEN_ANNOTATION).and_then(|it| serde_json::from_str(it).ok()),
             memo: metadata.annotations.get(MEMO_ANNOTATION).and_then(|it| serde_json::from_str(it).ok()),
             version: metadata.resource_version,
             finalizers: metadata.finalizers,
@@ -164,6 +167,14 @@ impl Records {
         {
             let annotations = json!({MEMO_ANNOTATION: json!(memo).to_string()});
             self.merge(&record, json!({"metadata": {"annotations": annotations}})).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn note_given(&self, record: &Record, given: Option<Given>) -> Result<()> {
+        if record.given != given {
+            let annotations = json!({GIVEN_ANNOTATION: given.map(|it| json!(it).to_string())});
+            self.merge(record, json!({"metadata": {"annotations": annotations}})).await?;
         }
         Ok(())
     }

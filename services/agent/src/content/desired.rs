@@ -114,13 +114,6 @@ impl Desired {
         }
     }
 
-    /// Whether `live` says which manifest it last got.
-    pub(crate) fn finds_digest_on(&self, live: &Value) -> bool {
-        [BODY_DIGEST, SPEC_HASH]
-            .iter()
-            .any(|path| [live, &self.body].iter().all(|it| !json::get(it, path).is_null()))
-    }
-
     pub(crate) fn fingerprint(&self, live: &Value) -> Fingerprint {
         Fingerprint::new(&self.declared_for(live), live, self.unwanted_on(live).collect::<Vec<_>>())
     }

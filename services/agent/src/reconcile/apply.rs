@@ -12,17 +12,19 @@ use super::order::Order;
 use super::pace::Alarm;
 use super::place::Placed;
 use super::remove::{Fate, Leaving, Removal};
-use super::setback::Trouble;
 use super::slot::{Effect, Slot};
 use super::span::{ApplySpan, Tally};
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Error, Result, Target};
+use crate::given::Given;
 use crate::record::{Entries, Record};
 use crate::status::{self, Applied, Finding, Observation, Presence, Previous};
 use crate::work::{Spec, Work};
 
 const WITHHELD: &str =
     "the work is Complete, so this is not applied until its finished manifests are replaced";
+const FINISHED: &str = "it has finished, so this change is not applied; give it a new name to run it again";
+const NOT_REMOVED: &str = "it has finished, so nothing leaves the work until it is replaced";
 
 struct Pass<'a> {
     agent: &'a Agent,
@@ -89,17 +91,29 @@ impl<'a> Pass<'a> {
         let (finished, complete) = self.completion().await;
         let mut findings = Vec::with_capacity(self.placed.len());
         for position in self.spec.apply_order() {
-            findings.push(self.converge(position, finished.contains(&position), complete).await);
+            let finding = self.converge(position, finished.contains(&position), complete).await;
+            findings.push((position, finding));
+        }
+        let given = self.spec.can_complete().then(|| self.given(&findings, complete));
+        if given.as_ref().is_some_and(|it| it.exceeds(&self.spec.manifests))
+            && !self.previous.is_applied(self.work.generation)
+        {
+            let ended = findings.iter_mut().filter(|(position, _)| finished.contains(position));
+            for finding in ended.filter_map(|(_, it)| it.as_mut()).filter(|it| it.applied == Applied::Yes) {
+                finding.applied = Applied::Failed(NOT_REMOVED.to_owned());
+            }
         }
         let mut entries = self.entries();
         if !complete {
             self.prune(&mut entries).await;
         }
-        self.agent.records.save(self.record, &entries, None).await?;
-        let status = findings.into_iter().collect::<Option<Vec<_>>>().map(|mut findings| {
-            findings.sort_by_key(|finding| finding.meta.ordinal);
-            status::report(&self.previous, self.work.generation, findings, Timestamp::now())
-        });
+        let record = self.agent.records.save(self.record, &entries, None).await?;
+        self.agent.records.note_given(&record, given).await?;
+        let status =
+            findings.into_iter().map(|(_, it)| it).collect::<Option<Vec<_>>>().map(|mut findings| {
+                findings.sort_by_key(|finding| finding.meta.ordinal);
+                status::report(&self.previous, self.work.generation, findings, Timestamp::now())
+            });
         Ok((status, self.tally))
     }
 
@@ -188,15 +202,15 @@ impl<'a> Pass<'a> {
         });
         let applied = match applied {
             _ if complete && self.previous.is_applied(order.generation) => Applied::Yes,
-            Some(Applied::Yes) if complete && !finished && !order.is_read_only() => {
-                let last = self.previous.of(meta).is_some_and(|it| it.conditions.is_true(APPLIED));
-                match slot.has_manifest(self.agent, &order, &mut self.record).await {
-                    Ok(known) if known.unwrap_or(last) => Applied::Yes,
-                    Err(Trouble::Cluster(error)) if error.may_pass() => {
-                        self.alarm.within(self.agent.sync_interval);
-                        return None;
-                    }
-                    _ => Applied::Failed(WITHHELD.to_owned()),
+            Some(Applied::Yes) if order.frozen && !order.is_read_only() => {
+                let given = self.record.given.as_ref();
+                let was_given = order.reported
+                    || slot.settled.as_ref().is_some_and(|it| it.content == order.content())
+                    || given.map_or(!complete, |it| it.has(order.manifest));
+                match (was_given, finished) {
+                    (false, false) => Applied::Failed(WITHHELD.to_owned()),
+                    (false, true) => Applied::Failed(FINISHED.to_owned()),
+                    (true, _) => Applied::Yes,
                 }
             }
             applied => applied?,
@@ -225,6 +239,20 @@ impl<'a> Pass<'a> {
                 .is_some_and(|it| it.is_true()),
             frozen: false,
         }
+    }
+
+    /// What the objects have been given after this pass. A complete work lets go of none.
+    fn given(&self, findings: &[(usize, Option<Finding>)], complete: bool) -> Given {
+        let mut given = self.record.given.clone().unwrap_or_default();
+        if !complete {
+            given.keep_only(&self.spec.manifests);
+        }
+        for (position, finding) in findings {
+            if finding.as_ref().is_some_and(|it| it.applied == Applied::Yes) {
+                given.add(&self.spec.manifests[*position]);
+            }
+        }
+        given
     }
 
     fn entries(&self) -> Entries {

@@ -63,29 +63,6 @@ impl Slot {
         Ok(())
     }
 
-    /// Whether the object has got a manifest that may not be written now. `None` if it is gone, and this
-    /// agent never wrote it.
-    pub(super) async fn has_manifest(
-        &self,
-        agent: &Agent,
-        order: &Order<'_>,
-        record: &mut Arc<Record>,
-    ) -> Result<Option<bool>, Trouble> {
-        let (target, written) =
-            (&self.tracked.target, self.settled.as_ref().map(|it| it.content == order.content()));
-        let Some(live) = self.tracked.read().await?.filter(|_| written != Some(true)) else {
-            return Ok(written);
-        };
-        let (desired, object) = (order.desired(target).await?, live.parse(&target.kind)?);
-        if (written.is_some() || desired.finds_digest_on(&object)) && desired.is_new_to(&object, false) {
-            return Ok(Some(false));
-        }
-        let owner = record.owner.clone();
-        let marks = Marks { owner: &owner, state: owner.marks_on(&object) };
-        let writer = Writer { agent, record, tracked: &self.tracked, marks };
-        Ok(Some(desired.difference(&object).is_none() || !writer.would_repair(&desired, &object).await))
-    }
-
     /// A write needs the executor's permission to be no older than `started`.
     pub(super) async fn keep_content(
         &mut self,

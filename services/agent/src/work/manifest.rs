@@ -20,7 +20,7 @@ pub(crate) struct Identity {
 }
 
 impl Manifest {
-    pub(super) fn new(json: Box<RawValue>) -> Self {
+    pub(crate) fn new(json: Box<RawValue>) -> Self {
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
         struct Head {

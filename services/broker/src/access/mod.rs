@@ -159,20 +159,23 @@ impl Access {
 
     async fn bearer(&self, token: &str) -> Result<Option<Arc<Identity>>, Status> {
         let hash = Sha256::digest(token).into();
-        if let Some((who, asked)) = self.tokens.get(&hash)
+        let earlier = self.tokens.get(&hash);
+        if let Some((who, asked)) = earlier.clone()
             && asked.elapsed() < if who.is_some() { TOKEN_LIFETIME } else { MOMENT }
         {
             return Ok(who);
         }
+        // A token that was good does not queue behind those that anybody can make up.
+        let turns = if matches!(earlier, Some((Some(_), _))) { &self.authorizing } else { &self.identifying };
         let asked = Instant::now();
-        let who = Box::pin(self.review_token(token)).await?;
+        let who = Box::pin(self.review_token(token, turns)).await?;
         self.tokens.set(hash, who.clone(), asked);
         Ok(who)
     }
 
-    async fn review_token(&self, token: &str) -> Result<Option<Arc<Identity>>, Status> {
+    async fn review_token(&self, token: &str, turns: &Turns) -> Result<Option<Arc<Identity>>, Status> {
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
-        let _turn = self.identifying.take().await?;
+        let _turn = turns.take().await?;
         let review = TokenReview { spec, ..TokenReview::default() };
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         let status = review.map_err(|error| unanswered(&error))?.status;
@@ -263,18 +266,25 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_flood_of_tokens_is_refused_in_time_and_holds_up_no_known_caller() {
         let allows = tower::service_fn(async |request: http::Request<kube::client::Body>| {
-            if request.uri().path().ends_with("tokenreviews") {
+            let is_for_a_token = request.uri().path().ends_with("tokenreviews");
+            if is_for_a_token && !request.into_body().collect_bytes().await.unwrap().ends_with(b"known\"}}") {
                 std::future::pending::<()>().await;
             }
-            let review = br#"{"metadata": {}, "spec": {}, "status": {"allowed": true}}"#.to_vec();
+            let status =
+                serde_json::json!({"allowed": true, "authenticated": true, "user": {"username": "u"}});
+            let review =
+                serde_json::json!({"metadata": {}, "spec": {}, "status": status}).to_string().into_bytes();
             Ok::<_, std::io::Error>(http::Response::new(kube::client::Body::from(review)))
         });
         let access = &Access::new(Client::new(allows, "default"), true);
+        access.bearer("known").await.unwrap();
+        tokio::time::advance(TOKEN_LIFETIME).await;
         let flood =
             (0..=CONCURRENT_REVIEWS).map(|it| Box::pin(async move { access.bearer(&it.to_string()).await }));
         let mut first = futures::future::select_all(flood);
         assert!(timeout(MOMENT, &mut first).await.is_err());
-        let (who, began) = (Identity::new("u".into(), Vec::new()), Instant::now());
+        let began = Instant::now();
+        let who = access.bearer("known").await.unwrap().unwrap();
         access.require(&who, "a", &[Right::to_join_set("s")]).await.unwrap();
         assert_eq!(began.elapsed(), Duration::ZERO);
         assert_eq!(first.await.0.unwrap_err().code(), tonic::Code::Unavailable);

@@ -8,6 +8,7 @@ use windrose_rollout::{Departures, Removals};
 
 use super::deliver::Turns;
 use super::{Action, Decision, Pass, QUIET_PERIOD, Write};
+use crate::serving::Serving;
 use crate::snapshot::{Site, Snapshot};
 use crate::verdict::Findings;
 
@@ -36,7 +37,7 @@ impl Pass<'_> {
                         Write::Relabel { placement: label.clone(), old: work.clone() }
                     }
                     Some(label) if !is_kept => {
-                        let Some(change) = retire(work, site, label) else { continue };
+                        let Some(change) = retire(work, site, label, self.serving) else { continue };
                         change
                     }
                     _ => continue,
@@ -51,10 +52,15 @@ impl Pass<'_> {
 ///
 /// The kept work must have been applied, so that it owns them too. But it owns none that the template
 /// orphans, so the duplicate must also have been told of the template, or it would take those along.
-fn retire(duplicate: &Arc<Work>, site: &Site<'_>, placement: &Arc<str>) -> Option<Write> {
+fn retire(duplicate: &Arc<Work>, site: &Site<'_>, placement: &Arc<str>, serving: &Serving) -> Option<Write> {
     let kept = site.current.filter(|kept| kept.flags.applied && !duplicate.is_released)?;
     let old = duplicate.clone();
     if old.content != kept.content {
+        // The update could run a Job again that has finished and gone. A false match only keeps the duplicate.
+        let mentions = |word| serving.revision.template.get().contains(word);
+        if mentions(r#""Complete""#) {
+            return (!mentions("Orphan") && !mentions("ReadOnly")).then_some(Write::Delete { old });
+        }
         return Some(Write::Update { placement: placement.clone(), started: kept.started, old });
     }
     (old.generation == 1 || old.flags.applied).then_some(Write::Delete { old })

@@ -38,6 +38,20 @@ fn an_outdated_duplicate_is_told_of_the_template_before_it_goes() {
 }
 
 #[test]
+fn a_duplicate_is_never_given_a_job_that_may_have_run() {
+    for (deletion, expected) in [("Foreground", "delete east/b"), ("Orphan", "")] {
+        let mut snapshot = selecting("east", &["east/a new applied", "east/b applied"]);
+        let template = json!({
+            "manifestConfigs": [{"conditionRules": [{"type": "WellKnownConditions", "condition": "Complete"}]}],
+            "deleteOption": {"propagationPolicy": deletion},
+        });
+        let source = (snapshot.set.revision.clone(), parse(&json!({"manifestWorkTemplate": template})));
+        snapshot.serving = Serving::new(&snapshot.key, source, &Vec::new(), None).map(Arc::new);
+        assert_eq!(writes(&snapshot), expected);
+    }
+}
+
+#[test]
 fn works_on_other_clusters_are_no_duplicates() {
     assert_eq!(writes(&selecting("east west", &["east/a new applied", "west/b new applied"])), "");
 }
