@@ -97,9 +97,11 @@ impl<'a> Pass<'a> {
         let given = self.spec.can_complete().then(|| self.given(&findings, complete));
         if given.as_ref().is_some_and(|it| it.exceeds(&self.spec.manifests))
             && !self.previous.is_applied(self.work.generation)
+            && findings.iter().all(|(_, it)| is_applied(it))
         {
+            // A manifest that has left has no status of its own, so those that keep it say so.
             let ended = findings.iter_mut().filter(|(position, _)| finished.contains(position));
-            for finding in ended.filter_map(|(_, it)| it.as_mut()).filter(|it| it.applied == Applied::Yes) {
+            for finding in ended.filter_map(|(_, it)| it.as_mut()) {
                 finding.applied = Applied::Failed(NOT_REMOVED.to_owned());
             }
         }
@@ -247,10 +249,8 @@ impl<'a> Pass<'a> {
         if !complete {
             given.keep_only(&self.spec.manifests);
         }
-        for (position, finding) in findings {
-            if finding.as_ref().is_some_and(|it| it.applied == Applied::Yes) {
-                given.add(&self.spec.manifests[*position]);
-            }
+        for (position, _) in findings.iter().filter(|(_, it)| is_applied(it)) {
+            given.add(&self.spec.manifests[*position]);
         }
         given
     }
@@ -289,6 +289,10 @@ impl<'a> Pass<'a> {
         self.tally.removed =
             self.agent.remove(&removal, left, entries, self.memory, self.alarm).await.removed;
     }
+}
+
+fn is_applied(finding: &Option<Finding>) -> bool {
+    finding.as_ref().is_some_and(|it| it.applied == Applied::Yes)
 }
 
 fn unplaced_finding(meta: &ResourceMeta, cause: &str, observation: Observation) -> Finding {
