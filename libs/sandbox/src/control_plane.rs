@@ -19,7 +19,6 @@ use kube::{
     api::{DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
     discovery::{self, Scope},
 };
-use rcgen::KeyPair;
 use serde::Serialize;
 use serde_json::{Value, json};
 use windrose_install::Identity;
@@ -110,7 +109,7 @@ impl ControlPlane {
             write_private(&path, content).map(|()| path)
         };
         let tokens = private_file("tokens.csv", format!("{},admin,admin,system:masters\n", admin.token()))?;
-        let signer = KeyPair::generate()?;
+        let signer = crate::credentials::new_key()?;
         let (client_ca, client_ca_key) = crate::credentials::client_authority(name)?;
         private_file("clients.key", client_ca_key)?;
 

@@ -30,6 +30,11 @@ pub(crate) fn random_token() -> Result<String> {
     Ok(hex::encode(bytes))
 }
 
+/// Of the kind that the operator makes, so that a handshake costs here what it does in an installation.
+pub(crate) fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 /// PEM files for one server on loopback, signed by an authority that signs nothing else.
 #[derive(Clone, Debug)]
 pub struct Certificate {
@@ -42,13 +47,13 @@ pub struct Certificate {
 
 impl Certificate {
     pub(crate) fn issue(dir: &Path, name: &str) -> Result<Self> {
-        let authority = CertifiedIssuer::self_signed(authority(name), KeyPair::generate()?)?;
+        let authority = CertifiedIssuer::self_signed(authority(name), new_key()?)?;
         let mut server = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
         server.distinguished_name.push(DnType::CommonName, name);
         server.use_authority_key_identifier_extension = true;
         server.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
 
         let files = Self {
             ca_file: dir.join(format!("{name}-ca.crt")),
@@ -72,7 +77,7 @@ fn authority(name: &str) -> CertificateParams {
 
 /// A new authority for client certificates, and its key, as PEM.
 pub(crate) fn client_authority(name: &str) -> Result<(String, String)> {
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let key = new_key()?;
     Ok((authority(&format!("the clients of {name}")).self_signed(&key)?.pem(), key.serialize_pem()))
 }
 

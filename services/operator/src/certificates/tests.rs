@@ -91,3 +91,13 @@ fn what_cannot_be_read_is_replaced() {
     let leaf = serving(Some(junk), &hosts(), &ca, &bundle(&ca, "", day(0)), day(0)).unwrap();
     assert_eq!(Summary::of_pair(&leaf).unwrap().issuer, Summary::of_pair(&ca).unwrap().subject);
 }
+
+#[test]
+fn every_key_is_of_the_kind_that_makes_handshakes_cheap() {
+    let ca = signer(None, day(0)).unwrap();
+    let leaf = serving(None, &hosts(), &ca, &bundle(&ca, "", day(0)), day(0)).unwrap();
+    for pair in [ca, leaf] {
+        let key = KeyPair::from_pem(str::from_utf8(&pair.key).unwrap()).unwrap();
+        assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
+    }
+}
