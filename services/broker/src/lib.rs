@@ -18,6 +18,7 @@ mod planned;
 mod service;
 mod source;
 mod tls;
+mod turnstile;
 mod works;
 mod writes;
 

@@ -22,6 +22,7 @@ use crate::access::Identity;
 use crate::options::Settings;
 use crate::service::{Broker, Service};
 use crate::tls::Credentials;
+use crate::turnstile::Turnstile;
 
 /// What may wait in memory for one stream of an agent that does not read, beside the event in hand.
 const SEND_BUFFER_BYTES: usize = 32 << 10;
@@ -39,6 +40,13 @@ pub(crate) struct Peer {
     pub authorities: Option<Arc<[u8]>>,
 }
 
+/// What all connections share.
+struct Port {
+    settings: Settings,
+    service: CloudEventServiceServer<Service>,
+    turnstile: Turnstile,
+}
+
 /// Serves for as long as it is polled. Dropping it closes every connection.
 pub(crate) async fn serve(
     settings: &Settings,
@@ -52,12 +60,13 @@ pub(crate) async fn serve(
     let service = CloudEventServiceServer::new(Service(broker))
         .max_decoding_message_size(settings.max_received_bytes)
         .max_encoding_message_size(settings.max_sent_bytes);
-    let (shared, mut connections) = (Arc::new((settings.clone(), service)), JoinSet::new());
+    let port = Arc::new(Port { settings: settings.clone(), service, turnstile: Turnstile::default() });
+    let mut connections = JoinSet::new();
     for number in 0.. {
         let tcp = accept(&listener).await;
-        let (from, credentials, shared) = (tcp.peer_addr().ok(), tls.get(), shared.clone());
+        let (from, credentials, port) = (tcp.peer_addr().ok(), tls.get(), port.clone());
         connections.spawn(async move {
-            if let Err(error) = attend(tcp, credentials, number, &shared.0, &shared.1).await {
+            if let Err(error) = attend(tcp, credentials, number, &port).await {
                 tracing::debug!(?from, error = format!("{error:#}"), "a connection has ended");
             }
         });
@@ -70,11 +79,16 @@ async fn attend(
     tcp: TcpStream,
     credentials: Arc<Credentials>,
     connection: u64,
-    settings: &Settings,
-    service: &CloudEventServiceServer<Service>,
+    Port { settings, service, turnstile }: &Port,
 ) -> Result<()> {
     tcp.set_nodelay(true)?;
-    let stream = Box::pin(timeout(settings.handshake_deadline, credentials.acceptor.accept(tcp))).await??;
+    let handshake = async {
+        // The work begins when the peer speaks.
+        tcp.readable().await?;
+        turnstile.pass().await?;
+        anyhow::Ok(credentials.acceptor.accept(tcp).await?)
+    };
+    let stream = Box::pin(timeout(settings.handshake_deadline, handshake)).await??;
     let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let certificate = shown.map(|der| Certificate::of_der(der)).transpose()?;
     // A connection does not outlive its certificate. The agent comes back with the one that it has by then.

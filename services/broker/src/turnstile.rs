@@ -1,0 +1,66 @@
+//! Paces the handshakes of a fleet that dials all at once.
+//!
+//! Begun together, they would each wait for all the others, and every agent would give up and dial again
+//! after its handshake was paid for. The broker would do nothing else, not even renew its Lease.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::Mutex;
+use tokio::task::yield_now;
+use tokio::time::timeout;
+
+/// Leaves time to finish within the 20 s that agents give a connection.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub(crate) struct Turnstile(Mutex<()>);
+
+impl Turnstile {
+    /// Lets one through at a time, in the order of arrival, and other tasks run in between. Nothing is held
+    /// afterwards, so a peer that stalls keeps nobody waiting.
+    pub(crate) async fn pass(&self) -> Result<()> {
+        let _turn = timeout(PATIENCE, self.0.lock()).await.context("too many connect at once")?;
+        yield_now().await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter::from_fn;
+    use std::sync::Arc;
+
+    use tokio::task::JoinSet;
+    use tokio::time::{Instant, advance};
+
+    use super::*;
+
+    fn crowd(size: usize) -> JoinSet<Result<Instant>> {
+        let turnstile = Arc::new(Turnstile::default());
+        let pass = |turnstile: Arc<Turnstile>| async move { turnstile.pass().await.map(|()| Instant::now()) };
+        (0..size).map(|_| pass(turnstile.clone())).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn other_work_goes_on_while_a_crowd_passes() {
+        let mut crowd = crowd(1000);
+        while !crowd.is_empty() {
+            yield_now().await;
+            let passed: Vec<_> = from_fn(|| crowd.try_join_next()).map(|it| it.unwrap().unwrap()).collect();
+            assert!(passed.len() <= 2, "{} passed in a row", passed.len());
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn those_who_would_give_up_are_turned_away_and_the_rest_get_in() {
+        let (began, mut crowd, mut outcomes) = (Instant::now(), crowd(1000), Vec::new());
+        while !crowd.is_empty() {
+            advance(Duration::from_millis(100)).await;
+            outcomes.extend(from_fn(|| crowd.try_join_next()).map(Result::unwrap));
+        }
+        let waits: Vec<_> = outcomes.iter().flatten().map(|passed| *passed - began).collect();
+        assert!((50..500).contains(&waits.len()), "{} got in", waits.len());
+        assert!(waits.iter().all(|wait| *wait < Duration::from_secs(20)));
+    }
+}
