@@ -3,27 +3,24 @@
 //! A feed is pulled. Each time, it compares what is on offer with what the agent has, so a reader that
 //! falls behind skips the versions in between.
 
+mod check;
 mod plan;
 mod span;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 use windrose_api::addon::{BETA, convert};
-use windrose_cloudevents::resync::{self, SpecResync, StatusResync};
+use windrose_cloudevents::resync::{self, StatusResync};
 use windrose_cloudevents::work::{Delivery, Presence};
 use windrose_cloudevents::{Action, DataType, Event, object};
-use windrose_controller::Backoff;
 
-use self::plan::{Doubt, Form, Ledger, Step, has_caught_up};
+use self::check::checked;
+use self::plan::{Doubt, Form, Ledger, Plan, Step};
 use crate::lines::{Line, Plug};
-use crate::source::{Content, Offer, Source};
-
-/// How long memory gets to catch up with one read of the store.
-const CATCHING_UP: Backoff = Backoff { first: Duration::from_millis(500), limit: Duration::from_secs(8) };
+use crate::source::{Content, Source};
 
 pub(crate) struct Feed {
     /// `None` where there are only answers.
@@ -32,25 +29,15 @@ pub(crate) struct Feed {
     plug: Plug,
     ledger: Ledger,
     steps: std::vec::IntoIter<Step>,
-    resync: Option<SpecResync>,
-    misses_status: bool,
-    is_due: bool,
+    /// A task, so that it outlasts each heartbeat, and a reader that stalls keeps no turn at the store.
+    check: Option<AbortOnDropHandle<Plan>>,
 }
 
 impl Feed {
     pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, plug: Plug) -> Self {
         let offers = source.as_ref().map(|it| it.offers(&plug.line.cluster)).unwrap_or_default();
         let (ledger, steps) = (Ledger::assuming(&offers), Vec::new().into_iter());
-        Self {
-            source,
-            source_id: source_id.into(),
-            plug,
-            ledger,
-            steps,
-            resync: None,
-            misses_status: false,
-            is_due: false,
-        }
+        Self { source, source_id: source_id.into(), plug, ledger, steps, check: None }
     }
 
     pub(crate) fn line(&self) -> &Arc<Line> {
@@ -68,41 +55,39 @@ impl Feed {
                     return event;
                 }
             }
-            if self.is_due {
-                // Boxed, so that the many feeds that only wait do not carry the room for it.
-                Box::pin(self.plan()).await;
-                self.is_due = false;
+            self.steps = Vec::new().into_iter();
+            if let Some(check) = &mut self.check {
+                let plan = check.await;
+                self.check = None;
+                plan.into_iter().for_each(|plan| self.follow(plan));
+                // Whatever woke the check has not been looked at.
+                self.plug.line.news.notify_one();
             } else {
-                self.steps = Vec::new().into_iter();
                 self.plug.line.news.notified().await;
-                self.is_due = true;
+                self.plan();
             }
         }
     }
 
-    async fn plan(&mut self) {
+    fn plan(&mut self) {
         let (Some(source), line) = (&self.source, &self.plug.line) else { return };
-        self.resync = line.mail.lock().resync.take().or(self.resync.take());
-        self.misses_status |= std::mem::take(&mut line.mail.lock().misses_status);
-        let plan_for = |offers: &[_]| self.ledger.plan(offers, self.resync.as_ref(), self.misses_status);
-        let mut plan = plan_for(&source.offers(&line.cluster));
-        if plan.doubt != Doubt::None {
-            // The planned works of a whole fleet take few reads, and its ManifestWorks one for each cluster.
-            let part = source.planned().filter(|_| plan.doubt == Doubt::Planned);
-            if let Some(part) = part {
-                let planned = proven(part, line).await;
-                let others = source.offers(&line.cluster).into_iter().filter(|it| !it.is_planned());
-                plan = plan_for(&others.chain(planned).collect::<Vec<_>>());
-            }
-            if part.is_none() || plan.doubt == Doubt::All {
-                plan = plan_for(&proven(&**source, line).await);
-            }
-            // Whatever woke that wait has not been looked at.
-            line.news.notify_one();
+        let resync = line.mail.lock().resync.take();
+        let misses_status = std::mem::take(&mut line.mail.lock().misses_status);
+        let plan = self.ledger.plan(&source.offers(&line.cluster), resync.as_ref(), misses_status);
+        if plan.doubt == Doubt::None {
+            return self.follow(plan);
         }
-        plan.unclaimed.iter().for_each(|offer| source.claim(&line.cluster, offer));
-        (self.ledger, self.steps, self.resync) = (plan.ledger, plan.steps.into_iter(), None);
-        self.misses_status = false;
+        let ledger = self.ledger.clone();
+        let plan_for = move |offers: &[_]| ledger.plan(offers, resync.as_ref(), misses_status);
+        let check = tokio::spawn(checked(plan.doubt, source.clone(), line.clone(), plan_for));
+        self.check = Some(AbortOnDropHandle::new(check));
+    }
+
+    fn follow(&mut self, plan: Plan) {
+        if let Some(source) = &self.source {
+            plan.unclaimed.iter().for_each(|offer| source.claim(&self.plug.line.cluster, offer));
+        }
+        (self.ledger, self.steps) = (plan.ledger, plan.steps.into_iter());
     }
 
     fn event(&self, step: Step) -> Option<Event> {
@@ -144,41 +129,6 @@ impl Feed {
             object = convert(object, BETA).unwrap_or_default();
         }
         object::event(data.spec(action), &self.source_id, cluster, &object)
-    }
-}
-
-/// The offers, once they are known to be no older than this call. A replica that is cut off from its
-/// store, or whose watch lags, waits here.
-async fn proven(source: &dyn Source, line: &Line) -> Vec<Arc<Offer>> {
-    let (cluster, mut attempts) = (&*line.cluster, 0);
-    loop {
-        attempts += 1;
-        let before = source.offers(cluster);
-        let stored = match source.stored(cluster).await {
-            Ok(stored) => stored,
-            Err(error) => {
-                tracing::warn!(
-                    cluster,
-                    error = format!("{error:#}"),
-                    "holding back events: cannot check them"
-                );
-                sleep(CATCHING_UP.after(attempts)).await;
-                continue;
-            }
-        };
-        let deadline = Instant::now() + CATCHING_UP.after(attempts);
-        loop {
-            let now = source.offers(cluster);
-            if has_caught_up(&before, &stored, &now) {
-                return now;
-            }
-            if timeout_at(deadline, line.news.notified()).await.is_err() {
-                break;
-            }
-        }
-        if attempts > 1 {
-            tracing::warn!(cluster, "holding back events: this replica is behind the API server");
-        }
     }
 }
 

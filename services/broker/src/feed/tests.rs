@@ -1,14 +1,15 @@
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::time::timeout;
-use windrose_cloudevents::resync::Held;
+use tokio::time::{sleep, timeout};
+use windrose_cloudevents::resync::{Held, SpecResync};
 use windrose_cloudevents::work::derived_uid;
 
 use super::*;
 use crate::lines::Lines;
-use crate::source::Stamp;
+use crate::source::{Offer, Stamp};
 
 /// Works are written like `a2`: a name and a generation, then `-` if terminating, `?` if unclaimed or `~`
 /// if its status is missing. A capital letter is a planned work.
@@ -49,6 +50,8 @@ struct Fake {
     memory: Mutex<&'static str>,
     /// `None` while it is out of reach.
     store: Mutex<Option<&'static str>>,
+    /// Of a read of the store.
+    latency: Mutex<Duration>,
     claimed: Mutex<Vec<Arc<str>>>,
     planned: OnceLock<Box<Self>>,
 }
@@ -60,7 +63,11 @@ impl Source for Fake {
 
     fn stored<'a>(&'a self, _: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         let stamps = self.store.lock().map(|it| offers(it).iter().map(|it| it.stamp.clone()).collect());
-        Box::pin(async { stamps.ok_or_else(|| anyhow::anyhow!("out of reach")) })
+        let read = sleep(*self.latency.lock());
+        Box::pin(async {
+            read.await;
+            stamps.ok_or_else(|| anyhow::anyhow!("out of reach"))
+        })
     }
 
     fn planned(&self) -> Option<&dyn Source> {
@@ -157,6 +164,15 @@ async fn nothing_is_deleted_while_the_store_is_out_of_reach() {
     assert_eq!(bench.change("a2-", None).await, "");
     assert_eq!(bench.change("a2-", Some("a2-")).await, "b! a2-");
     assert_eq!(bench.change("", None).await, "", "the agent knows already");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_check_goes_on_through_heartbeats_and_while_its_reader_stalls() {
+    let mut bench = Bench::new("a1", None);
+    *bench.0.latency.lock() = Duration::from_secs(150);
+    assert_eq!(bench.change("a2-", Some("a2-")).await, "");
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(bench.drain().await, "a2-");
 }
 
 #[tokio::test(start_paused = true)]
