@@ -6,6 +6,7 @@
 #![allow(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a repeat")]
 
 pub mod addon;
+pub mod amount;
 pub mod cluster;
 pub mod condition;
 pub mod crds;

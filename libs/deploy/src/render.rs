@@ -5,6 +5,7 @@ use kube::api::{ApiResource, DynamicObject};
 use prost_types::Duration;
 use serde_json::{Value, json};
 use tonic::Status;
+use windrose_api::amount::Amount;
 use windrose_api::cluster::{Placement, UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
 use windrose_api::selector::is_label_value;
 use windrose_api::work::ManifestWorkReplicaSet;
@@ -183,10 +184,10 @@ fn labels(field: &str, text: &str) -> Result<Value, Status> {
 }
 
 fn amount(field: &str, text: &str) -> Result<Value, Status> {
-    let amount = match text.strip_suffix('%') {
-        _ if text.is_empty() => Some(Value::Null),
-        Some(share) => share.parse::<u8>().ok().filter(|it| *it <= 100).map(|it| format!("{it}%").into()),
-        None => text.parse::<i32>().ok().filter(|it| *it >= 0).map(Value::from),
+    let amount = match text.parse() {
+        Ok(Amount::Percent(share)) => Some(format!("{share}%").into()),
+        Ok(Amount::Count(count)) => i32::try_from(count).ok().map(Value::from),
+        Err(_) => text.is_empty().then_some(Value::Null),
     };
     amount.ok_or_else(|| errors::invalid(field, "must be a count such as 5, or a percentage such as 10%"))
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use windrose_api::amount::Amount;
 use windrose_api::digest;
 use windrose_api::work::{self, RemovalStatus, ReplacedCluster};
 
-use crate::strategy::Amount;
 use crate::whole_seconds;
 
 /// Removals this close together count as one change, since an outage takes clusters one by one.

@@ -5,6 +5,7 @@
 //! delivers anything. That is what keeps the limits when reports are stale, when a controller
 //! restarts, and when two of them run at once. Gates, [`history`] and [`Failover`] work the same way.
 
+mod cycle;
 mod failover;
 mod gate;
 pub mod history;
@@ -15,6 +16,7 @@ mod strategy;
 
 use jiff::Timestamp;
 
+pub use cycle::CycleSearch;
 pub use failover::{Departures, Failover, Removals};
 pub use gate::{Evidence, Gate};
 pub use planner::{Hold, Plan, Restraints, Verdict, plan, plan_within};

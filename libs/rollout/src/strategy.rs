@@ -3,7 +3,7 @@
 use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use windrose_api::amount::Amount;
 use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutStrategy, RolloutType};
 
 use crate::{Gate, Group};
@@ -31,12 +31,6 @@ pub(crate) enum Pace {
 pub(crate) enum GroupName {
     Name(String),
     Index(i32),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Amount {
-    Count(usize),
-    Percent(usize),
 }
 
 /// A setting that the schema lets through but that has no meaning.
@@ -105,13 +99,13 @@ impl Strategy {
 
     /// Whether `maxFailures` allows this many among `total` clusters.
     pub(crate) fn tolerates(&self, failures: usize, total: usize) -> bool {
-        failures <= self.max_failures.of(total)
+        failures <= share(self.max_failures, total)
     }
 
     /// How many of the `total` clusters outside the mandatory groups may be under way at once.
     pub(crate) fn slots(&self, total: usize) -> usize {
         match self.pace {
-            Pace::Progressive { max_concurrency } => Some(max_concurrency.of(total)).filter(|&it| it > 0),
+            Pace::Progressive { max_concurrency } => Some(share(max_concurrency, total)).filter(|&it| it > 0),
             Pace::All | Pace::PerGroup => None,
         }
         .unwrap_or(total)
@@ -137,35 +131,9 @@ pub(crate) fn duration(text: &str) -> Result<SignedDuration, String> {
     }
 }
 
-impl Amount {
-    pub(crate) fn parse(amount: &IntOrString) -> Result<Self, String> {
-        let text = match amount {
-            IntOrString::Int(count) => &count.to_string(),
-            IntOrString::String(text) => text,
-        };
-        let amount = match text.strip_suffix('%') {
-            Some(percent) => percent.parse().ok().filter(|&percent| percent <= 100).map(Self::Percent),
-            None => text.parse().ok().map(Self::Count),
-        };
-        amount.ok_or_else(|| format!("{text} is neither a count nor a percentage"))
-    }
-
-    /// A percentage is rounded up. A count above the total acts as 0, as in Open Cluster Management.
-    pub(crate) fn of(self, total: usize) -> usize {
-        match self {
-            Self::Count(count) if count > total => 0,
-            Self::Count(count) => count,
-            Self::Percent(percent) => (total * percent).div_ceil(100),
-        }
-    }
-
-    /// Exactly, with no rounding.
-    pub(crate) fn is_exceeded_by(self, count: usize, total: usize) -> bool {
-        match self {
-            Self::Count(limit) => count > limit,
-            Self::Percent(percent) => count.saturating_mul(100) > total.saturating_mul(percent),
-        }
-    }
+/// A count above the total acts as 0, as in Open Cluster Management.
+fn share(amount: Amount, total: usize) -> usize {
+    Some(amount.of(total)).filter(|&it| it <= total).unwrap_or(0)
 }
 
 impl GroupName {
@@ -241,6 +209,9 @@ mod tests {
 
     #[test]
     fn percentages_round_up_and_a_count_above_the_total_is_zero() {
-        assert_eq!([Amount::Percent(25), Amount::Count(5), Amount::Count(6)].map(|it| it.of(5)), [2, 5, 0]);
+        assert_eq!(
+            [Amount::Percent(25), Amount::Count(5), Amount::Count(6)].map(|it| share(it, 5)),
+            [2, 5, 0]
+        );
     }
 }

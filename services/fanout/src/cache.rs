@@ -14,12 +14,13 @@ use windrose_api::work::{DeliveryMode, ManifestWork, ManifestWorkReplicaSet, REP
 use windrose_controller::{Change, Key, Queue, Watch};
 use windrose_fleet::{ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex};
 use windrose_plan::{Page, Pages, SetPages, Store};
+use windrose_rollout::CycleSearch;
 use windrose_rollout::Progress;
 use windrose_tailor::Facts;
 use windrose_telemetry::Readiness;
 
 use crate::decide::Action;
-use crate::dependencies::{CycleSearch, Dependents};
+use crate::dependencies::Dependents;
 use crate::ledger::Ledger;
 use crate::serving::{Clusters, Serving};
 use crate::snapshot::{Prerequisite, Snapshot};
@@ -146,13 +147,11 @@ impl Cache {
 
     fn cycle(&self, key: &Key, set: &ReplicaSet) -> Option<String> {
         set.depends_on.first()?;
-        let mut search = CycleSearch::new(key.name.clone());
-        while let Some(name) = search.next_set() {
-            let saved = self.sets.get(&Key::new(key.namespace.clone(), name.clone())).map(Arc::as_ref);
-            let its = if name == key.name { Some(set) } else { saved };
-            search.visit(&name, its.map_or(&[], |it| &it.depends_on));
-        }
-        search.cycle()
+        CycleSearch::run(&key.name, |name| {
+            let saved = self.sets.get(&Key::new(key.namespace.clone(), name)).map(Arc::as_ref);
+            let its = if name == &*key.name { Some(set) } else { saved };
+            its.map_or(&[], |it| &it.depends_on)
+        })
     }
 
     fn update_work(&mut self, change: Change<Work>, queue: &Queue<Key>) {

@@ -8,10 +8,9 @@ use tonic::{Code, Status};
 use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
 use windrose_controller::{Key, Objects};
 use windrose_fleet::ReplicaSet;
+use windrose_rollout::CycleSearch;
 use windrose_serve::{Caller, errors};
 use windrose_tailor::Tailor;
-
-use crate::dependencies::CycleSearch;
 
 /// The most sets to read in search of a cycle. The controller finds one that is longer.
 const MAX_READS: usize = 200;
@@ -42,7 +41,7 @@ pub(crate) async fn refuse_cycle(caller: &Caller, key: &Key, spec: &Value) -> Re
     let (sets, mut search) =
         (Objects::of::<ManifestWorkReplicaSet>(caller.client()), CycleSearch::new(key.name.clone()));
     for _ in 0..MAX_READS {
-        let Some(name) = search.next_set() else { break };
+        let Some(name) = search.next_name() else { break };
         let dependencies = if name == key.name {
             named.iter().map(|it| Arc::from(it.name.as_str())).collect()
         } else {

@@ -1,11 +1,11 @@
 //! The configs of an add-on's placements, and which of them each cluster follows.
 
-use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use windrose_api::addon::{InstallPlacement, InstallProgression};
 use windrose_controller::Key;
 use windrose_fleet::{Selection, Soundness};
+use windrose_rollout::CycleSearch;
 
 use crate::cache::Cache;
 use crate::configs::Pinned;
@@ -84,18 +84,6 @@ pub(super) fn recorded(addon: &Addon) -> Vec<Pinned> {
 }
 
 /// Says how the add-on depends on itself, if it does.
-pub(crate) fn cycle<'a>(addon: &'a str, dependencies: impl Fn(&str) -> &'a [String]) -> Option<String> {
-    let (mut paths, mut seen) = (VecDeque::from([(addon, addon.to_owned())]), HashSet::new());
-    while let Some((last, path)) = paths.pop_front() {
-        for next in dependencies(last) {
-            let path = format!("{path} -> {next}");
-            if next == addon {
-                return Some(format!("dependsOn forms a cycle: {path}"));
-            }
-            if seen.insert(next) {
-                paths.push_back((next, path));
-            }
-        }
-    }
-    None
+pub(crate) fn cycle<'a>(addon: &str, dependencies: impl Fn(&str) -> &'a [String]) -> Option<String> {
+    CycleSearch::run(addon, dependencies).map(|path| format!("dependsOn forms a cycle: {path}"))
 }

@@ -1,6 +1,7 @@
 //! Divides a selection into the groups that a rollout takes in turn.
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use windrose_api::amount::Amount;
 use windrose_api::cluster::GroupStrategy;
 
 use super::Invalid;
@@ -13,19 +14,13 @@ const FIELD: &str = "spec.decisionStrategy.groupStrategy";
 #[derive(Debug)]
 pub(crate) struct Grouping {
     named: Vec<(String, Selector)>,
-    size: Size,
-}
-
-#[derive(Debug)]
-enum Size {
-    Count(usize),
-    Percent(usize),
+    size: Amount,
 }
 
 impl Grouping {
     pub(super) fn compile(strategy: Option<GroupStrategy>) -> Result<Self, Invalid> {
         let Some(strategy) = strategy else {
-            return Ok(Self { named: Vec::new(), size: Size::Percent(100) });
+            return Ok(Self { named: Vec::new(), size: Amount::Percent(100) });
         };
         let named = strategy.decision_groups.into_iter().enumerate().map(|(index, group)| {
             let field = format!("{FIELD}.decisionGroups[{index}].groupClusterSelector");
@@ -36,12 +31,10 @@ impl Grouping {
             ))
         });
         let size = match strategy.clusters_per_decision_group {
-            IntOrString::Int(..=0) => Some(Size::Percent(100)),
-            IntOrString::Int(count) => count.try_into().ok().map(Size::Count),
-            IntOrString::String(text) => match text.strip_suffix('%') {
-                Some(percent) => percent.parse().ok().filter(|it| (1..=100).contains(it)).map(Size::Percent),
-                None => text.parse().ok().filter(|it| *it > 0).map(Size::Count),
-            },
+            IntOrString::Int(..=0) => Some(Amount::Percent(100)),
+            size => {
+                Amount::parse(&size).ok().filter(|it| !matches!(it, Amount::Count(0) | Amount::Percent(0)))
+            }
         };
         let no_size = || {
             Invalid::new(
@@ -71,10 +64,7 @@ impl Grouping {
         if selected.is_empty() {
             return vec![("", selected)];
         }
-        let size = match self.size {
-            Size::Count(count) => count,
-            Size::Percent(percent) => (selected.len() * percent).div_ceil(100),
-        };
+        let size = self.size.of(selected.len());
         let mut claimed = vec![Vec::new(); self.named.len() + 1];
         for member in selected {
             claimed[self.position_of(cluster(&member))].push(member);
