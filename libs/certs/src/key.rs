@@ -1,4 +1,4 @@
-//! An agent's private key, and its requests for a certificate.
+//! A private key, and an agent's requests for a certificate.
 
 use anyhow::{Context, Result, ensure};
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SigningKey};
@@ -15,8 +15,15 @@ const ALTERNATIVE_NAMES: &[u64] = &[2, 5, 29, 17];
 const EXTENSION_REQUEST: &[u64] = &[1, 2, 840, 113_549, 1, 9, 14];
 const ECDSA_WITH_SHA256: &[u64] = &[1, 2, 840, 10_045, 4, 3, 2];
 
-/// A P-256 key.
+/// A P-256 key. The broker checks several signatures for each agent that connects, and P-384 costs many
+/// times as much.
 pub struct PrivateKey(KeyPair);
+
+impl From<PrivateKey> for KeyPair {
+    fn from(key: PrivateKey) -> Self {
+        key.0
+    }
+}
 
 impl PrivateKey {
     pub fn generate() -> Result<Self> {

@@ -16,6 +16,7 @@ use rcgen::{
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::json;
+use windrose_certs::PrivateKey;
 
 /// Writes a file that only its owner can read, from its first byte on.
 pub(crate) fn write_private(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
@@ -30,9 +31,8 @@ pub(crate) fn random_token() -> Result<String> {
     Ok(hex::encode(bytes))
 }
 
-/// Of the kind that the operator makes, so that a handshake costs here what it does in an installation.
 pub(crate) fn new_key() -> Result<KeyPair> {
-    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+    PrivateKey::generate().map(KeyPair::from)
 }
 
 /// PEM files for one server on loopback, signed by an authority that signs nothing else.

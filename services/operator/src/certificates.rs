@@ -108,8 +108,7 @@ pub(crate) fn signer(stored: Option<Pair>, now: Timestamp) -> Result<Pair> {
     if let Some(stored) = stored.filter(is_good) {
         return Ok(stored);
     }
-    // The broker checks its signature for each agent that connects, and P-384 costs many times as much.
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let key = KeyPair::from(PrivateKey::generate()?);
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params
