@@ -31,7 +31,8 @@ pub const MARKS_ENDS_HEADER: &str = "windrose-resync-end";
 pub const AUTHORITIES_HEADER: &str = "windrose-authorities-bin";
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
-const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
+/// How long an agent waits for a connection, its handshake included.
+pub const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Go's servers hang up on a client that pings more often.

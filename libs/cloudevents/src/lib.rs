@@ -21,7 +21,8 @@ pub mod work;
 pub use driver::{Driver, Inbox, Publisher, RECONNECT, Role};
 pub use event::{Event, Malformed};
 pub use grpc::{
-    AUTHORITIES_HEADER, Grpc, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription, refusal, refusal_in,
+    AUTHORITIES_HEADER, CONNECT_DEADLINE, Grpc, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription,
+    refusal, refusal_in,
 };
 pub use kind::{Action, DataType, EventType, Part};
 

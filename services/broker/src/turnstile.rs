@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 use tokio::task::yield_now;
 use tokio::time::timeout;
+use windrose_cloudevents::CONNECT_DEADLINE;
 
-/// Leaves time to finish within the 20 s that agents give a connection.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// Leaves time to finish before the agent gives up.
+const PATIENCE: Duration = CONNECT_DEADLINE.saturating_sub(Duration::from_secs(5));
 
 #[derive(Default)]
 pub(crate) struct Turnstile(Mutex<()>);
