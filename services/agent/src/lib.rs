@@ -13,6 +13,7 @@ mod files;
 mod given;
 mod hub;
 mod json;
+mod kubeconfig;
 mod leader;
 mod memo;
 mod mirror;

@@ -18,6 +18,7 @@ use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Run
 use windrose_telemetry::Readiness;
 
 use super::{Lookup, READ_DEADLINE};
+use crate::kubeconfig::Current;
 use crate::mirror::Mirror;
 use crate::reconcile::Subject;
 use crate::status;
@@ -27,13 +28,7 @@ use crate::work::{Spec, Work};
 pub(super) fn server(kubeconfig: &Path) -> anyhow::Result<String> {
     let reading = || format!("reading the hub's kubeconfig {}", kubeconfig.display());
     let config = Kubeconfig::read_from(kubeconfig).with_context(reading)?;
-    let server = || {
-        let context =
-            config.contexts.iter().find(|named| Some(&named.name) == config.current_context.as_ref())?;
-        let name = &context.context.as_ref()?.cluster;
-        config.clusters.iter().find(|named| named.name == *name)?.cluster.as_ref()?.server.as_ref()
-    };
-    server().cloned().context("its current context has no server").with_context(reading)
+    Ok(Current::of(&config).with_context(reading)?.server.to_owned())
 }
 
 pub(crate) struct ApiHub {

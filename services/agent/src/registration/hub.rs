@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use kube::config::{KubeConfigOptions, Kubeconfig, NamedCluster};
+use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::{Value, json};
 use windrose_api::cluster::{CLIENT_SIGNER, GRPC_SIGNER};
@@ -15,6 +15,7 @@ use windrose_cloudevents::config::GrpcConfig;
 
 use super::bridge;
 use super::store::{BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, Entries, KEY, KUBECONFIG};
+use crate::kubeconfig::Current;
 
 #[derive(Clone)]
 pub(crate) struct Hub {
@@ -146,15 +147,7 @@ fn kubeconfig(address: &Value, user: &Value) -> Value {
 }
 
 fn address(config: &Kubeconfig) -> anyhow::Result<Value> {
-    let current = || {
-        let context =
-            config.contexts.iter().find(|named| Some(&named.name) == config.current_context.as_ref())?;
-        let wanted = &context.context.as_ref()?.cluster;
-        let NamedCluster { name, cluster, .. } =
-            config.clusters.iter().find(|named| named.name == *wanted)?;
-        Some((name, cluster.as_ref()?, cluster.as_ref()?.server.as_ref()?))
-    };
-    let (name, cluster, server) = current().context("its current context has no server")?;
+    let Current { name, server, cluster } = Current::of(config)?;
     ensure!(server.starts_with("https://"), "its server {server} does not begin with https://");
     let ca = match (&cluster.certificate_authority_data, &cluster.certificate_authority) {
         (None, Some(file)) => {
