@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_install::Identity;
 use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, Part, WORK_DRIVER_SECRET};
@@ -51,8 +52,13 @@ pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
     stage.roll_out("kept", "2").await;
     assert_eq!(stage.uids("kept").await, before);
     stage.roll_out("relayed", "1").await;
-    let status = stage.hub.get(&format!("{SETS}/relayed")).await.unwrap()["status"].take();
-    assert_eq!((&status["delivery"], &status["summary"]["available"]), (&json!("Direct"), &json!(2)));
+    // The summary is written some time after the calls begin to answer with it.
+    eventually(async || {
+        let status = stage.hub.get(&format!("{SETS}/relayed")).await?["status"].take();
+        ensure!(status["delivery"] == "Direct" && status["summary"]["available"] == 2, "{status}");
+        Ok(())
+    })
+    .await;
     assert!(stage.hub.list(WORKS).await.unwrap().is_empty());
     assert_eq!(relay.sources(), ["mwrsctrl"]);
     stage.cli().ok("delete rollout relayed").await;
