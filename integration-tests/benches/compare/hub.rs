@@ -1,5 +1,7 @@
 //! One replica set is created, reported healthy and changed, on clusters that have no agents.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::{Value, json};
@@ -18,53 +20,103 @@ use crate::workload::{HOME, conditions, object, template, work};
 /// The cluster set, its binding and the placement.
 const FLEET: &str = "fleet";
 const APPLICATION: &str = "shop";
+const BARE: &str = "bare";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
 
+/// What it takes to write every work once.
+struct Wave {
+    time: Duration,
+    server_cpu: Duration,
+}
+
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
-    let lab = Lab::new()?;
-    let hub = &Site::start(&lab, "hub", &crds::hub()).await?;
     let clusters: Vec<_> = (1..=size).map(|number| format!("cluster-{number}")).collect();
-    add_fleet(hub, &clusters).await?;
+    let (barely_created, barely_updated) = without_a_product(&clusters).await?;
+    let lab = Lab::new()?;
+    let hub = &start_hub(&lab, &clusters).await?;
     let set = replica_set(APPLICATION, FLEET);
-    let exists = || Goal { name: "every work exists", count: size, is_met: &|_| true };
 
     let roll_out = async |services: &Running| {
         warm_up(hub, size).await?;
         let (requests, cpu) = (hub.requests_when_quiet().await?, services.cpu()?);
-        let created = hub.time::<ManifestWork>(hub.create(set.clone()), exists()).await?;
-        report_healthy(hub, size).await?;
-        let change = hub.merge(&set, json!({"spec": {"manifestWorkTemplate": template(APPLICATION, "2")}}));
-        let is_updated = Goal {
-            name: "every work is updated",
-            count: size,
-            is_met: &|it| it.data["spec"]["workload"]["manifests"][0]["data"]["release"] == "2",
+        let created = wave(hub, size, "1", hub.create(set.clone())).await?;
+        let is_counted = Goal {
+            name: "the replica set counts every work as available",
+            count: 1,
+            is_met: &|it| it.data["status"]["summary"]["available"] == size,
         };
-        let updated = hub.time::<ManifestWork>(change, is_updated).await?;
+        hub.time::<ManifestWorkReplicaSet>(report_healthy(hub), is_counted).await?;
+        let change = hub.merge(&set, json!({"spec": {"manifestWorkTemplate": template(APPLICATION, "2")}}));
+        let updated = wave(hub, size, "2", change).await?;
         let requests = hub.requests_when_quiet().await? - requests;
-        let rows = [
-            ("Every work is updated", Figure::Time(updated)),
+        let costs = [
             ("CPU of the services", Figure::Time(services.cpu()? - cpu)),
             ("Their heap", Figure::Mebibytes(services.heap()?)),
             ("API requests for each cluster", Figure::Quotient(requests / size as f64)),
         ];
-        Ok((created, rows))
+        Ok((created, updated, costs))
     };
-    let (created, later) = product.hub(&lab, hub)?.during(roll_out).await?;
+    let (created, updated, costs) = product.hub(&lab, hub)?.during(roll_out).await?;
     let works = hub.rest.list(WORKS).await?.len();
     ensure!(works == size, "{size} clusters have {works} works");
+    let afterwards = create_barely(hub, &clusters).await?;
 
-    let barely = for_each(&clusters, async |cluster| hub.create(work(cluster, "bare")).await);
-    let floor = hub.time::<ManifestWork>(barely, exists()).await?;
-    let first = [
-        ("Every work exists", Figure::Time(created)),
-        ("A bare client creates the same works", Figure::Time(floor)),
-        ("The first over the second", Figure::Quotient(created.div_duration_f64(floor))),
+    let times = [
+        ("Every work exists", created.time),
+        ("The API server's CPU for that", created.server_cpu),
+        ("A bare client creates them on a fresh hub", barely_created.time),
+        ("The API server's CPU for that", barely_created.server_cpu),
+        ("A bare client creates them on the used hub", afterwards.time),
+        ("The API server's CPU for that", afterwards.server_cpu),
+        ("Every work is updated", updated.time),
+        ("The API server's CPU for that", updated.server_cpu),
+        ("A bare client updates them", barely_updated.time),
+        ("The API server's CPU for that", barely_updated.server_cpu),
     ];
-    Ok(first.into_iter().chain(later).collect())
+    Ok(times.into_iter().map(|(label, time)| (label, Figure::Time(time))).chain(costs).collect())
 }
 
-/// All that registration would have written, as far as scheduling reads it.
-async fn add_fleet(hub: &Site, clusters: &[String]) -> Result<()> {
+/// The same steps on a hub of their own, as an API server gets faster with use.
+async fn without_a_product(clusters: &[String]) -> Result<(Wave, Wave)> {
+    let lab = Lab::new()?;
+    let hub = &start_hub(&lab, clusters).await?;
+    let created = create_barely(hub, clusters).await?;
+    report_healthy(hub).await?;
+    let change = json!({"spec": template(BARE, "2")});
+    let changes = for_each(clusters, async |cluster| hub.merge(&work(cluster, BARE), change.clone()).await);
+    Ok((created, wave(hub, clusters.len(), "2", changes).await?))
+}
+
+async fn create_barely(hub: &Site, clusters: &[String]) -> Result<Wave> {
+    let creations = for_each(clusters, async |cluster| hub.create(work(cluster, BARE)).await);
+    wave(hub, clusters.len(), "1", creations).await
+}
+
+/// Until `count` works have come to this release.
+async fn wave(
+    hub: &Site,
+    count: usize,
+    release: &str,
+    cause: impl Future<Output = Result<()>>,
+) -> Result<Wave> {
+    let goal = Goal {
+        name: "every work is written",
+        count,
+        is_met: &|it| it.data["spec"]["workload"]["manifests"][0]["data"]["release"] == release,
+    };
+    // Read when the clock starts, after the observer's list.
+    let mut before = Duration::ZERO;
+    let cause = async {
+        before = hub.cpu()?;
+        cause.await
+    };
+    let time = hub.time::<ManifestWork>(cause, goal).await?;
+    Ok(Wave { time, server_cpu: hub.cpu()? - before })
+}
+
+/// With all that registration would have written, as far as scheduling reads it.
+async fn start_hub(lab: &Lab, clusters: &[String]) -> Result<Site> {
+    let hub = Site::start(lab, "hub", &crds::hub()).await?;
     let member =
         json!({"metadata": {"labels": {CLUSTER_SET_LABEL: FLEET}}, "spec": {"hubAcceptsClient": true}});
     for_each(clusters, async |name| {
@@ -76,7 +128,8 @@ async fn add_fleet(hub: &Site, clusters: &[String]) -> Result<()> {
     let binding =
         object::<ManagedClusterSetBinding>(Some(HOME), FLEET, json!({"spec": {"clusterSet": FLEET}}));
     hub.create(binding.clone()).await?;
-    hub.merge(&binding, conditions(&[("Bound", "True")])).await
+    hub.merge(&binding, conditions(&[("Bound", "True")])).await?;
+    Ok(hub)
 }
 
 /// No clock starts before the placement has decided and replica sets are answered.
@@ -97,17 +150,10 @@ async fn warm_up(hub: &Site, size: usize) -> Result<()> {
     hub.time::<ManifestWorkReplicaSet>(stray, is_answered).await.map(drop)
 }
 
-/// In place of the agents. Returns when the replica set has counted every report.
-async fn report_healthy(hub: &Site, size: usize) -> Result<()> {
-    let works = hub.rest.list(WORKS).await?;
+/// In place of the agents.
+async fn report_healthy(hub: &Site) -> Result<()> {
     let healthy = conditions(&[("Applied", "True"), ("Available", "True"), ("Progressing", "False")]);
-    let reports = for_each(&works, async |work| hub.merge(work, healthy.clone()).await);
-    let is_counted = Goal {
-        name: "the replica set counts every work as available",
-        count: 1,
-        is_met: &|it| it.data["status"]["summary"]["available"] == size,
-    };
-    hub.time::<ManifestWorkReplicaSet>(reports, is_counted).await.map(drop)
+    for_each(hub.rest.list(WORKS).await?, async |work| hub.merge(&work, healthy.clone()).await).await
 }
 
 fn replica_set(name: &str, placement: &str) -> Value {

@@ -15,7 +15,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
-use windrose_sandbox::{ControlPlane, Controllers, Credentials, Lab};
+use windrose_sandbox::{ControlPlane, Controllers, Credentials, Lab, Usage};
 
 use crate::rest::Rest;
 
@@ -33,7 +33,7 @@ pub(crate) struct Site {
     pub account: Credentials,
     /// Apart from `rest`, so that a watch takes none of its open connections.
     observer: Client,
-    _plane: ControlPlane,
+    plane: ControlPlane,
 }
 
 /// What a clock waits for: `count` objects change so that they are as `is_met` wants.
@@ -57,7 +57,7 @@ impl Site {
             "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": "product"}],
         });
         plane.apply([binding]).await?;
-        Ok(Self { rest: Rest::of(&plane), account, observer: plane.client()?, _plane: plane })
+        Ok(Self { rest: Rest::of(&plane), account, observer: plane.client()?, plane })
     }
 
     pub(crate) async fn create(&self, object: Value) -> Result<()> {
@@ -110,6 +110,11 @@ impl Site {
         };
         let both = timeout(limit, future::try_join(cause, effect)).await;
         Ok(both.ok().transpose()?.map(|((), took)| took))
+    }
+
+    /// The API server's user and system time so far.
+    pub(crate) fn cpu(&self) -> Result<Duration> {
+        Ok(Usage::of(self.plane.api_server().pid())?.cpu)
     }
 
     /// How many the product has made, by the API server's count.
