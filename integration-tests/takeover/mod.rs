@@ -1,5 +1,6 @@
 //! Taking over a fleet that Open Cluster Management runs, in the middle of a rollout, and giving it back.
 
+mod ailing;
 mod census;
 mod command;
 mod fleet;
@@ -83,6 +84,7 @@ async fn take_over(fleet: &Fleet) {
 
 /// Runs the manual's own commands, and then has OCM carry another rollout.
 async fn give_back(fleet: &Fleet) {
+    ailing::degrade_a_work(fleet).await;
     let before = Census::of(fleet).await;
     for site in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
         fleet.say(&format!("{}: the way back", site.plane.name()));
@@ -104,6 +106,7 @@ async fn give_back(fleet: &Fleet) {
             || name.starts_with("hub manifestwork") && name.contains("/shop")
     };
     before.still_holds(fleet, is_released).await;
+    ailing::its_next_spec_clears_that(fleet).await;
 
     fleet.say("OCM removes the rollout, which no finalizer of ours holds up");
     fleet.hub.rest.delete(SET).await;
