@@ -203,7 +203,9 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
     let (leases, now) = ("/apis/coordination.k8s.io/v1/namespaces/default/leases", Timestamp::now());
     Rest::of(cluster).create(leases, renewed(now)).await;
     addon.says("cluster3", "Available", "True ManagedClusterAddOnLeaseUpdated").await;
-    Rest::of(cluster).merge(&format!("{leases}/leased"), renewed(now - SignedDuration::from_secs(301))).await;
+    // It runs out after this last event, so only the agent's own clock can tell.
+    let nearly_over = renewed(Timestamp::now() - SignedDuration::from_secs(290));
+    Rest::of(cluster).merge(&format!("{leases}/leased"), nearly_over).await;
     addon.says("cluster3", "Available", "False ManagedClusterAddOnLeaseUpdateStopped").await;
     let label = "/metadata/labels/feature.open-cluster-management.io~1addon-leased";
     addon.shows(&format!("{CLUSTERS}/cluster3"), label, "unhealthy").await;

@@ -1,6 +1,8 @@
-//! Makes each stage of an installation fail in turn, by withholding a right from its operator.
+//! Makes each stage of an installation or a removal fail in turn, by withholding a right from its operator.
 
 use super::*;
+
+const RECORDS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
 
 /// Creates `installation`. Each stage is the resource that it must write, and what `Applied` says while it
 /// may not. Returns the installation as it was at the last of them.
@@ -9,21 +11,77 @@ pub(super) async fn each_stage_has_its_reason(
     installation: Value,
     stages: &[(&str, &str)],
 ) -> Value {
-    let (side, all) =
-        if installation["kind"] == "Klusterlet" { ("agent", KLUSTERLETS) } else { ("hub", MANAGERS) };
-    let role = format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose-{side}-operator");
+    let all = if installation["kind"] == "Klusterlet" { KLUSTERLETS } else { MANAGERS };
     let path = format!("{all}/{}", installation["metadata"]["name"].as_str().unwrap());
-    let rules = rest.get(&role).await.unwrap()["rules"].take();
-
-    rest.merge(&role, json!({"rules": without_writes(&rules, stages)})).await;
+    let withheld = Withheld::from_operator_of(rest, &path).await;
+    withheld.only(stages).await;
     let mut last = rest.create(all, installation).await;
     for (number, (_, said)) in stages.iter().enumerate() {
         last = says(rest, &path, "Applied", &format!("False {said}")).await;
-        rest.merge(&role, json!({"rules": without_writes(&rules, &stages[number + 1..])})).await;
-        // It spares us the wait for the next retry.
-        rest.merge(&path, json!({"metadata": {"annotations": {"granted": number.to_string()}}})).await;
+        withheld.only(&stages[number + 1..]).await;
     }
     last
+}
+
+/// Deletes a Klusterlet, whose agent has one of two records on the cluster.
+pub(super) async fn an_agent_goes_in_order(rest: &Rest, name: &str, namespace: &str) {
+    let path = format!("{KLUSTERLETS}/{name}");
+    let uid = rest.get(&path).await.unwrap()["metadata"]["uid"].take();
+    for (name, agent) in [("own", uid), ("foreign", json!("another"))] {
+        let finalizers = ["cluster.open-cluster-management.io/applied-manifest-work-cleanup"];
+        let record = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
+            "metadata": {"name": name, "finalizers": finalizers},
+            "spec": {"agentID": agent, "hubHash": "hub", "manifestWorkName": name}});
+        rest.create(RECORDS, record).await;
+    }
+    let what_is_left = async || {
+        let is_held = async |name: &str| {
+            rest.get(&format!("{RECORDS}/{name}")).await.unwrap()["metadata"]["finalizers"].is_array()
+        };
+        let role = format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:{name}:work");
+        let agents = rest.list(&format!("/apis/apps/v1/namespaces/{namespace}/deployments")).await.unwrap();
+        let parts = [
+            ("agent", !agents.is_empty()),
+            ("record", is_held("own").await),
+            ("rights", rest.lacks(&role).await.is_err()),
+            ("foreign", is_held("foreign").await),
+        ];
+        Vec::from_iter(parts.into_iter().filter_map(|(part, is_left)| is_left.then_some(part))).join(" ")
+    };
+    let stages = [("deployments", "remove-runtime"), ("clusterroles", "remove-managed")];
+    let withheld = Withheld::from_operator_of(rest, &path).await;
+    withheld.only(&stages).await;
+    rest.delete(&path).await;
+    for (number, left) in ["agent record rights foreign", "rights foreign"].into_iter().enumerate() {
+        says(rest, &path, "Applied", &format!("False CleanupFailed: The stage {}", stages[number].1)).await;
+        assert_eq!(what_is_left().await, left);
+        withheld.only(&stages[number + 1..]).await;
+    }
+    goes(rest, &path).await;
+    assert_eq!(what_is_left().await, "foreign");
+}
+
+/// The rights that an installation's operator lacks.
+struct Withheld<'a> {
+    rest: &'a Rest,
+    installation: &'a str,
+    role: String,
+    rules: Value,
+}
+
+impl<'a> Withheld<'a> {
+    async fn from_operator_of(rest: &'a Rest, installation: &'a str) -> Self {
+        let side = if installation.starts_with(KLUSTERLETS) { "agent" } else { "hub" };
+        let role = format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose-{side}-operator");
+        Self { rest, installation, rules: rest.get(&role).await.unwrap()["rules"].take(), role }
+    }
+
+    async fn only(&self, stages: &[(&str, &str)]) {
+        self.rest.merge(&self.role, json!({"rules": without_writes(&self.rules, stages)})).await;
+        // It spares us the wait for the next retry. The installation need not exist.
+        let nudge = json!({"metadata": {"annotations": {"withheld": stages.len().to_string()}}});
+        let _ = self.rest.send(http::Method::PATCH, self.installation, Some(nudge)).await;
+    }
 }
 
 fn without_writes(rules: &Value, stages: &[(&str, &str)]) -> Vec<Value> {

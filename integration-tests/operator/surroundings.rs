@@ -72,6 +72,7 @@ async fn a_second_agent_fails_at_each_stage_and_tries_each_hub(plane: &ControlPl
     }
     put_secret(plane, namespace, "b", "kubeconfig", &kubeconfig_of(plane)).await;
     says(rest, &path, "HubConnectionDegraded", "True BootstrapSecretFunctional,").await;
+    failures::an_agent_goes_in_order(rest, "second", namespace).await;
 }
 
 /// Deployments with the names of Open Cluster Management's stand in for them.

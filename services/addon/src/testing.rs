@@ -1,11 +1,13 @@
 //! A cache that is filled from JSON, for the add-on `a`.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use http::{Request, Response};
 use jiff::Timestamp;
 use kube::Client;
 use kube::client::Body;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::addon::GROUP;
@@ -37,6 +39,24 @@ pub(crate) fn hub_that_answers(code: u16, reason: &'static str) -> Client {
         std::future::ready(Ok::<_, Infallible>(response.unwrap()))
     };
     Client::new(tower::service_fn(answer), "default")
+}
+
+/// The path and the body of each, in order.
+type Requests = Arc<Mutex<Vec<(String, Value)>>>;
+
+pub(crate) fn hub_that_records(code: u16) -> (Client, Requests) {
+    let requests = Requests::default();
+    let record = requests.clone();
+    let answer = move |request: Request<Body>| {
+        let record = record.clone();
+        async move {
+            let (path, body) = (request.uri().path().to_owned(), request.into_body().collect_bytes().await);
+            record.lock().push((path, serde_json::from_slice(&body.unwrap()).unwrap_or_default()));
+            let body = json!({"code": code, "metadata": {"resourceVersion": "2"}}).to_string().into_bytes();
+            Response::builder().status(code).body(Body::from(body))
+        }
+    };
+    (Client::new(tower::service_fn(answer), "default"), requests)
 }
 
 /// The add-on on the cluster `c`.

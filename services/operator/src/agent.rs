@@ -23,7 +23,7 @@ use crate::delegation::delegate;
 use crate::kubeconfig::{entry, open_remote};
 use crate::operator::{Operator, Supplies, read};
 use crate::predecessors::{check_no_other_operator, workloads};
-use crate::record::{Halt, RESYNC, Record, Stage, Step};
+use crate::record::{Halt, Record, Stage, Step};
 use crate::site::{Site, Sites};
 use crate::spans;
 
@@ -67,14 +67,14 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         let (spec, agent) = (&klusterlet.spec, Agent::new(name, &klusterlet.spec));
         let mut pass = Pass { operator, name, spec, agent, record: &mut record, sites, external: None };
         if pass.record.is_deleted() {
-            return pass.clean_up().await.map(|()| Duration::ZERO);
+            return pass.clean_up().await.map(|()| None);
         }
         let credentials = read::<Secret>(&operator.client, pass.agent.namespace(), HUB_SECRET).await?;
         let outcome = pass.install(credentials.as_ref()).await;
         pass.report();
         pass.check_connection(credentials.as_ref()).await?;
         let is_disconnected = pass.record.status.conditions.is_true(HUB_CONNECTION_DEGRADED);
-        outcome.map(|()| if is_disconnected { WHILE_DISCONNECTED } else { RESYNC })
+        outcome.map(|()| is_disconnected.then_some(WHILE_DISCONNECTED))
     };
     let outcome = spans::traced(&klusterlet, klusterlet.status.as_ref(), outcome).await;
     record.finish(outcome).await

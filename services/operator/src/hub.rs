@@ -25,7 +25,7 @@ use crate::kubeconfig::{KUBECONFIG, open_remote};
 use crate::migration::migrate;
 use crate::operator::{Operator, read};
 use crate::predecessors::{check_no_other_operator, workloads};
-use crate::record::{Halt, RESYNC, Record, Stage, Step};
+use crate::record::{Halt, Record, Stage, Step};
 use crate::site::{Site, Sites};
 use crate::spans;
 
@@ -67,7 +67,7 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         let hub = Hub::new(name, &manager.spec);
         let mut pass = Pass { operator, hub, record: &mut record, sites, external: None };
         if pass.record.is_deleted() {
-            return pass.clean_up().await.map(|()| Duration::ZERO);
+            return pass.clean_up().await.map(|()| None);
         }
         let outcome = pass.install().await;
         pass.report();
@@ -78,8 +78,8 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
 }
 
 impl Pass<'_> {
-    /// Returns when the next pass is due.
-    async fn install(&mut self) -> Step<Duration> {
+    /// Returns when the next pass is due, if that is soon.
+    async fn install(&mut self) -> Step<Option<Duration>> {
         let supplies = self.operator.supplies().await?;
         self.prepare().await?;
         let facts = Facts {
@@ -130,7 +130,7 @@ impl Pass<'_> {
         self.record.complete(&self.sites, "ClusterManagerApplied");
 
         let is_migrating = migrate(&self.sites.served().client, &crds, changed, self.record).await?;
-        Ok(if is_migrating { WHILE_MIGRATING } else { RESYNC })
+        Ok(is_migrating.then_some(WHILE_MIGRATING))
     }
 
     /// Claims the hub, and makes the namespace and the Services, whose addresses later stages need.

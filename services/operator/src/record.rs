@@ -16,7 +16,7 @@ use windrose_install::takeover::{AWAITING_TAKEOVER, INSTALLED};
 use crate::site::Sites;
 
 /// Certificates and tokens age, and not every object is watched.
-pub(crate) const RESYNC: Duration = Duration::from_secs(180);
+const RESYNC: Duration = Duration::from_secs(180);
 const WAIT: Duration = Duration::from_secs(3);
 const SOON: Duration = Duration::from_millis(100);
 
@@ -135,12 +135,12 @@ impl Record {
         self.say(APPLIED, true, reason, INSTALLED);
     }
 
-    /// Writes the status if it has changed, and says when to look again.
-    pub(crate) async fn finish(mut self, outcome: Step<Duration>) -> anyhow::Result<Next> {
+    /// Writes the status if it has changed, and says when to look again. A pass may ask for that to be soon.
+    pub(crate) async fn finish(mut self, outcome: Step<Option<Duration>>) -> anyhow::Result<Next> {
         let Stage(stage, failure) = self.stage;
         let next = match outcome {
             Ok(_) if self.is_deleted() => return Ok(Next::Idle),
-            Ok(after) => Ok(Next::After(after)),
+            Ok(soon) => Ok(Next::After(soon.unwrap_or(RESYNC))),
             Err(Halt::Raced) => return Ok(Next::After(SOON)),
             Err(Halt::Waits(what)) => {
                 self.say(APPLIED, false, "StageWaiting", format!("The stage {stage} waits for {what}"));
@@ -165,5 +165,24 @@ impl Record {
             }
         }
         next
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::client::Body;
+    use windrose_api::operator::Klusterlet;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_pass_that_changes_nothing_writes_nothing_and_is_repeated_within_three_minutes() {
+        let refuses = |_: http::Request<Body>| async { Err::<http::Response<Body>, _>("no request is due") };
+        let client = Client::new(tower::service_fn(refuses), "default");
+        let klusterlet: Klusterlet = serde_json::from_value(json!({"metadata": {}, "spec": {}})).unwrap();
+        for (soon, seconds) in [(None, 180), (Some(WAIT), 3)] {
+            let next = Record::new(&client, &klusterlet, None, Stage("", "")).finish(Ok(soon)).await;
+            assert_eq!(next.unwrap(), Next::After(Duration::from_secs(seconds)));
+        }
     }
 }

@@ -8,7 +8,7 @@ use super::*;
 use crate::fleet::Turn;
 use crate::render::PRE_DELETE;
 use crate::rights::{self, Purpose};
-use crate::testing::{NOW, conditions, hub_that_answers, key, read, with_defaults};
+use crate::testing::{NOW, conditions, hub_that_answers, hub_that_records, key, read, with_defaults};
 
 const NOTE: &str = "addon.open-cluster-management.io/note";
 
@@ -95,6 +95,27 @@ async fn nothing_is_asked_of_the_hub_for_an_add_on_that_is_going_without_a_hook(
         let cache = ordered(&[deployment("web")], json!({"metadata": {"deletionTimestamp": deleted}}));
         let (broken, cache) = (hub_that_answers(500, ""), Mutex::new(cache));
         assert_eq!(Reconciler::new(&broken, &cache).reconcile(key()).await.is_ok(), deleted.is_some());
+    }
+}
+
+#[tokio::test]
+async fn no_work_is_written_before_the_status_says_configured_and_registered() {
+    for (code, expected) in [(500, &["status"][..]), (200, &["status", "manifestworks"])] {
+        let owner =
+            json!({"apiVersion": ALPHA, "kind": "ClusterManagementAddOn", "name": "a", "uid": "addon"});
+        let cache =
+            Mutex::new(ordered(&[deployment("web")], json!({"metadata": {"ownerReferences": [owner]}})));
+        let (hub, requests) = hub_that_records(code);
+        assert_eq!(Reconciler::new(&hub, &cache).reconcile(key()).await.is_ok(), code == 200);
+        let requests = requests.lock();
+        assert_eq!(
+            Vec::from_iter(requests.iter().map(|(path, _)| path.rsplit('/').next().unwrap())),
+            expected
+        );
+        let conditions = read(&requests[0].1["status"]["conditions"]);
+        assert!(
+            [CONFIGURED, REGISTRATION_APPLIED].iter().all(|it| said(&conditions, it).starts_with("True"))
+        );
     }
 }
 

@@ -60,3 +60,16 @@ fn availability(lease: Option<&Lease>, now: Timestamp) -> Condition {
     };
     Condition::new(AVAILABLE, status, reason, message)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_is_good_for_five_minutes() {
+        let lease = serde_json::json!({"spec": {"renewTime": "1970-01-01T00:00:00.000000Z"}});
+        let lease: Lease = serde_json::from_value(lease).unwrap();
+        let holds = |second| availability(Some(&lease), Timestamp::from_second(second).unwrap()).is_true();
+        assert_eq!([299, 300].map(holds), [true, false]);
+    }
+}
