@@ -7,10 +7,12 @@ mod check;
 mod plan;
 mod span;
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 use windrose_api::addon::{BETA, convert};
 use windrose_cloudevents::resync::{self, StatusResync};
@@ -59,7 +61,12 @@ impl Feed {
             if let Some(check) = &mut self.check {
                 let plan = check.await;
                 self.check = None;
-                plan.into_iter().for_each(|plan| self.follow(plan));
+                match plan.map_err(JoinError::try_into_panic) {
+                    Ok(plan) => self.follow(plan),
+                    // The stream ends, so that the agent asks again.
+                    Err(Ok(panic)) => resume_unwind(panic),
+                    Err(Err(_shutting_down)) => {}
+                }
                 // Whatever woke the check has not been looked at.
                 self.plug.line.news.notify_one();
             } else {

@@ -124,6 +124,10 @@ impl Ledger {
             let is_asked = !was_asked && is_unheard && (resync.is_some() || misses_status);
             unheard.extend(is_asked.then(|| uid.clone()));
             plan.ledger.asked.extend((was_asked || is_asked).then(|| (uid.clone(), *version)));
+            // Memory may be behind the agent. A withheld work stays so, and is checked again when it is sent.
+            let may_be_stale =
+                before.as_ref().is_some_and(|it| it.sent.is_none() && held == 0) || held > *version;
+            plan.doubt_if(may_be_stale && (resync.is_some() || !is_withheld(offer)), Doubt::All);
             plan.offer(offer, before, action);
         }
         plan.steps.extend((!unheard.is_empty()).then_some(Step::AskStatus { uids: unheard }));
@@ -154,8 +158,7 @@ impl Plan {
     fn offer(&mut self, offer: &Arc<Offer>, before: Option<Entry>, action: impl Fn(Action) -> Action) {
         let Stamp { ref uid, version, deleting } = offer.stamp;
         let held = before.as_ref().map_or(0, |it| it.version);
-        self.doubt_if(before.is_some() && held == 0 || held > version, Doubt::All);
-        if !offer.is_claimed && !deleting {
+        if is_withheld(offer) {
             self.unclaimed.push(offer.clone());
             self.ledger.entries.extend(before.map(|it| (uid.clone(), it)));
             return;
@@ -179,6 +182,10 @@ impl Plan {
         }
         send(if self.ledger.is_ours && held == 0 { Form::WithStatus } else { Form::Plain });
     }
+}
+
+fn is_withheld(offer: &Offer) -> bool {
+    !offer.is_claimed && !offer.stamp.deleting
 }
 
 fn is_reported(offer: &Offer) -> bool {

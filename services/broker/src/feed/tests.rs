@@ -52,6 +52,7 @@ struct Fake {
     store: Mutex<Option<&'static str>>,
     /// Of a read of the store.
     latency: Mutex<Duration>,
+    reads: Mutex<usize>,
     claimed: Mutex<Vec<Arc<str>>>,
     planned: OnceLock<Box<Self>>,
 }
@@ -63,6 +64,7 @@ impl Source for Fake {
 
     fn stored<'a>(&'a self, _: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         let stamps = self.store.lock().map(|it| offers(it).iter().map(|it| it.stamp.clone()).collect());
+        *self.reads.lock() += 1;
         let read = sleep(*self.latency.lock());
         Box::pin(async {
             read.await;
@@ -173,6 +175,28 @@ async fn a_check_goes_on_through_heartbeats_and_while_its_reader_stalls() {
     assert_eq!(bench.change("a2-", Some("a2-")).await, "");
     sleep(Duration::from_secs(60)).await;
     assert_eq!(bench.drain().await, "a2-");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_check_does_not_lead_to_another() {
+    let works = ["", "a0", "a1", "a2", "a1?", "a2-", "A1", "A1?", "A2-", "A1~"];
+    for (offered, held) in
+        works.into_iter().flat_map(|it| ["", "a0", "a2", "A0", "A2"].map(|held| (it, held)))
+    {
+        let mut bench = Bench::new(offered, Some(offered));
+        *bench.0.latency.lock() = Duration::from_secs(1);
+        bench.resync(held, true).await;
+        assert!(*bench.0.reads.lock() <= 1, "{offered} for an agent with {held}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_withheld_work_that_may_be_stale_is_checked_before_it_is_sent() {
+    let mut bench = Bench::new("A1?", Some("A1?"));
+    *bench.0.latency.lock() = Duration::from_secs(1);
+    assert_eq!(bench.resync("A0", true).await, "end");
+    assert_eq!(bench.change("A1", None).await, "");
+    assert_eq!(bench.change("A1", Some("A1")).await, "A1");
 }
 
 #[tokio::test(start_paused = true)]
