@@ -4,8 +4,8 @@ WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,target=/source/target,sharing=locked \
-    cargo build --locked --release --package windrose --no-default-features \
-    && cp target/release/windrose /windrose
+    cargo build --locked --profile dist --package windrose --no-default-features \
+    && cp target/dist/windrose /windrose
 
 # The C library and the public certificate authorities. No shell, no package manager.
 FROM gcr.io/distroless/cc-debian12:nonroot

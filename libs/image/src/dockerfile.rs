@@ -29,8 +29,8 @@ fn it_builds_this_workspaces_binary_and_runs_it_as_the_packed_image_does() {
     let binary = binary["name"].as_str().unwrap();
     for expected in [
         format!("/rust:{}-", env!("CARGO_PKG_RUST_VERSION")),
-        "--package windrose ".to_owned(),
-        format!("cp target/release/{binary} /{binary}\n"),
+        "--profile dist --package windrose ".to_owned(),
+        format!("cp target/dist/{binary} /{binary}\n"),
         format!("COPY --from=build /{binary} {PROGRAMS}/{binary}\n"),
         format!("USER {USER}\n"),
         format!("ENTRYPOINT [\"{PROGRAMS}/{binary}\"]\n"),
