@@ -1,10 +1,12 @@
 //! Everything in a replica set that decides what its clusters run. Its form and its id are stored.
 
+mod hashed;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
 use windrose_api::digest;
 use windrose_api::work::{ClusterValue, Override, ReplicaSplit};
 
@@ -37,7 +39,7 @@ impl Revision {
         let template = content_hash(serde_json::from_str(self.template.get()).unwrap_or_default());
         match self.is_uniform() {
             true => template,
-            false => digest::of_json(json!([template, self.overrides, self.values, self.split])),
+            false => digest::of_json(hashed::revision(self, &template)),
         }
     }
 }
@@ -66,3 +68,6 @@ pub fn content_hash(mut spec: Value) -> String {
 fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
     list.and_then(Value::as_array_mut).into_iter().flatten()
 }
+
+#[cfg(test)]
+mod tests;
