@@ -5,6 +5,7 @@ mod examples;
 mod files;
 mod habits;
 mod login;
+mod unchanged;
 
 use std::path::Path;
 use std::process::Stdio;

@@ -161,7 +161,10 @@ async fn write(
     };
 
     set_stamp(&mut desired, live.as_ref().and_then(|live| live.annotations().get(TRACE_ANNOTATION).cloned()));
-    let preview = send(&desired, true).await?;
+    let mut preview = send(&desired, true).await?;
+    if adopt_stored_manifests(&mut desired.data, &preview.data) && live.is_some() {
+        preview = send(&desired, true).await?;
+    }
     validate(&preview.data)?;
     let generation = preview.metadata.generation.unwrap_or(1);
     let new_spec = live.as_ref().is_none_or(|live| live.metadata.generation != Some(generation));
@@ -203,6 +206,24 @@ fn drop_nulls(value: &mut Value) {
         }
         _ => {}
     }
+}
+
+/// Replaces manifests with the form in which the API server returns them, and says whether that differs.
+///
+/// The server normalises their metadata when it reads an object, but not in an apply. So `annotations: null`
+/// or `labels: {}` would differ from what is stored every time, and start a new generation.
+fn adopt_stored_manifests(desired: &mut Value, stored: &Value) -> bool {
+    let mut is_changed = false;
+    for (name, value) in desired.as_object_mut().into_iter().flatten() {
+        let stored = &stored[name];
+        if name == "manifests" && stored.is_array() && value != stored {
+            value.clone_from(stored);
+            is_changed = true;
+        } else {
+            is_changed |= adopt_stored_manifests(value, stored);
+        }
+    }
+    is_changed
 }
 
 async fn version_at(
