@@ -37,11 +37,14 @@ async fn world() -> &'static World {
             ControlPlane::start(&lab, "hub", &hub_crds, Controllers::None),
             ControlPlane::start(&lab, "cluster", &cluster_crds, Controllers::Workloads),
         )?;
-        let agent = cluster.admit(&Identity::of_agent_on_cluster("agent")).await?;
+        let agent = cluster.admit(&Identity::of_restricted_agent_on_cluster("agent")).await?;
         let own = Driver::ALL
             .map(|it| ["ordered", "partly"].map(|case| format!("{case}-{}.example.com", it.name())));
         let groups = [own.concat(), vec!["example.com".into(), "storage.k8s.io".into()]].concat();
-        let rules = json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
+        let rules = json!([
+            {"apiGroups": groups, "resources": ["*"], "verbs": ["*"]},
+            {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterroles"], "verbs": ["bind"]},
+        ]);
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
         let (brokers, relays) = (Brokers::new(&lab)?, [lab.address()?, lab.address()?]);
         let broker = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await?;

@@ -74,6 +74,7 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     deliver(&on_hub, "edge", "greeting").await;
     agent.stop().await.unwrap();
     assert!(!agent.log().contains("forbidden"), "{}", agent.log());
+    a_setting_restricts_the_agent(home, &klusterlet).await;
 
     for (spec, complaint) in [
         (json!({"namespace": "open-cluster-management-other"}), "namespace cannot change"),
@@ -105,6 +106,29 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     is_left(&at_home, AGENT).await;
     is_left(&at_home, ADDONS).await;
     assert_eq!(home.kubectl(["-n", AGENT, "get", "secrets,leases", "-o", "name"]).await.unwrap(), "");
+}
+
+async fn a_setting_restricts_the_agent(home: &ControlPlane, klusterlet: &str) {
+    let account = format!("--as=system:serviceaccount:{AGENT}:klusterlet-work-sa");
+    let may = async |line: &str| home.kubectl(line.split(' ').chain([account.as_str()])).await.is_ok();
+    for (permissions, is_unrestricted) in [(json!("Restricted"), false), (Value::Null, true)] {
+        let spec = json!({"workConfiguration": {"permissions": permissions}});
+        Rest::of(home).merge(klusterlet, json!({"spec": spec})).await;
+        eventually(async || {
+            for line in [
+                "create priorityclass urgent",
+                "create clusterrolebinding more --clusterrole=cluster-admin --user=someone",
+                "create clusterrole scraper --verb=get --non-resource-url=/metrics",
+            ] {
+                let is_allowed = may(&format!("{line} --dry-run=server")).await;
+                anyhow::ensure!(is_allowed == is_unrestricted, "{permissions}: {line}: {is_allowed}");
+            }
+            Ok(())
+        })
+        .await;
+        assert!(may("create configmap settings --dry-run=server").await);
+        assert!(may("get pods,events,replicasets,controllerrevisions,storageclasses,secrets -A").await);
+    }
 }
 
 /// The hub doubles as the managed cluster.

@@ -369,6 +369,14 @@ spec:
                     description: Requests a second to the managed cluster.
                     format: int32
                     type: integer
+                  permissions:
+                    description: |-
+                      What works may apply. All, the default, is any kind. Restricted is the common kinds of applications,
+                      and what ClusterRoles labelled open-cluster-management.io/aggregate-to-work=true add.
+                    enum:
+                    - All
+                    - Restricted
+                    type: string
                   statusSyncInterval:
                     description: How often an object is read when it cannot be watched, like 60s.
                     pattern: ^([0-9]+(s|m|h))+$

@@ -22,6 +22,7 @@ use k8s_openapi::api::rbac::v1::{
     ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use windrose_api::operator::WorkPermissions;
 
 pub use crate::gates::Gates;
 pub use crate::workload::{NAME_LABEL, PULL_SECRET, Surroundings, TLS_PROFILE};
@@ -93,9 +94,15 @@ impl Identity {
         Self::new("windrose-agent", cluster, Vec::new(), rules::of_agent_on_hub())
     }
 
-    /// For an agent that runs in `namespace` on the cluster that it manages.
+    /// For an agent that runs in `namespace` on the cluster that it manages. It may apply any kind.
     pub fn of_agent_on_cluster(namespace: &str) -> Self {
-        Self::new("windrose-agent", namespace, rules::of_agent_on_cluster(), Vec::new())
+        Self::new("windrose-agent", namespace, rules::of_agent_on_cluster(WorkPermissions::All), Vec::new())
+    }
+
+    /// The same with [`WorkPermissions::Restricted`].
+    pub fn of_restricted_agent_on_cluster(namespace: &str) -> Self {
+        let rules = rules::of_agent_on_cluster(WorkPermissions::Restricted);
+        Self::new("windrose-agent", namespace, rules, Vec::new())
     }
 
     fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, namespaced: Vec<PolicyRule>) -> Self {

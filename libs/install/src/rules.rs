@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use windrose_api::cluster::{CLIENT_SIGNER, REGISTER_GROUP};
+use windrose_api::operator::WorkPermissions;
 
 use crate::{Service, member};
 
@@ -181,9 +182,22 @@ pub(crate) fn of_agent_on_hub() -> Vec<PolicyRule> {
     ]
 }
 
-/// The agent's own records, and the kinds that applications usually consist of. Whoever runs the
-/// cluster grants more by binding further roles to the agent's account.
-pub(crate) fn of_agent_on_cluster() -> Vec<PolicyRule> {
+pub(crate) fn of_agent_on_cluster(permissions: WorkPermissions) -> Vec<PolicyRule> {
+    match permissions {
+        WorkPermissions::All => {
+            // A role can be created only by someone who has all that it grants, such as `/metrics`.
+            let every = vec!["*".to_owned()];
+            let urls =
+                PolicyRule { non_resource_urls: Some(every.clone()), verbs: every, ..PolicyRule::default() };
+            vec![rule("*", &["*"], &["*"]), urls]
+        }
+        WorkPermissions::Restricted => of_restricted_agent(),
+    }
+}
+
+/// What the agent itself needs, and the kinds that applications usually consist of. It has neither `bind`
+/// nor `escalate`, with which a work could grant it everything else.
+fn of_restricted_agent() -> Vec<PolicyRule> {
     let core = [
         "configmaps",
         "limitranges",
@@ -207,6 +221,11 @@ pub(crate) fn of_agent_on_cluster() -> Vec<PolicyRule> {
         rule("", &["nodes"], &["list", "watch"]),
         rule(CLUSTER, &["clusterclaims"], &["list", "watch"]),
         rule("about.k8s.io", &["clusterproperties"], &["list", "watch"]),
+        // Health checks read these, beside pods and replica sets.
+        rule("", &["events"], READ),
+        rule("events.k8s.io", &["events"], READ),
+        rule("apps", &["controllerrevisions"], READ),
+        rule("storage.k8s.io", &["storageclasses"], READ),
         rule("", &core, MANAGE),
         rule("apps", &["daemonsets", "deployments", "replicasets", "statefulsets"], MANAGE),
         rule("batch", &["cronjobs", "jobs"], MANAGE),
@@ -215,8 +234,6 @@ pub(crate) fn of_agent_on_cluster() -> Vec<PolicyRule> {
         rule("policy", &["poddisruptionbudgets"], MANAGE),
         rule("apiextensions.k8s.io", &["customresourcedefinitions"], MANAGE),
         rule("rbac.authorization.k8s.io", &rbac, MANAGE),
-        // An application's roles may grant rights that the agent itself has no use for.
-        rule("rbac.authorization.k8s.io", &["roles", "clusterroles"], &["bind", "escalate"]),
     ]
 }
 

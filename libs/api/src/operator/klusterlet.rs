@@ -261,4 +261,14 @@ pub struct AgentWork {
     /// How often an object is read when it cannot be watched, like 60s.
     #[schemars(pattern(DURATION_PATTERN))]
     pub status_sync_interval: Option<String>,
+    /// What works may apply. All, the default, is any kind. Restricted is the common kinds of applications,
+    /// and what ClusterRoles labelled open-cluster-management.io/aggregate-to-work=true add.
+    pub permissions: Option<WorkPermissions>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum WorkPermissions {
+    #[default]
+    All,
+    Restricted,
 }

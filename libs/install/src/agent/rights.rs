@@ -11,7 +11,7 @@ use crate::Identity;
 use crate::object::{Object, map, meta};
 use crate::rules::{CLUSTER, MANAGE, READ, of_agent_on_cluster, rule};
 
-/// A ClusterRole with this label, set to `true`, adds to what works may do.
+/// A ClusterRole with this label, set to `true`, adds to what the works of a restricted agent may do.
 const AGGREGATE_LABEL: &str = "open-cluster-management.io/aggregate-to-work";
 const COORDINATION: &str = "coordination.k8s.io";
 
@@ -34,7 +34,8 @@ impl Agent<'_> {
                 ));
             }
             if half.works() {
-                objects.extend(grant(&self.role("work"), of_agent_on_cluster(), namespace, &account));
+                // The setting changes only this role's rules, so it takes effect in one write.
+                objects.extend(grant(&self.role("work"), self.work_rules(), namespace, &account));
                 objects.push(bind(&self.role("work:admin"), "admin", namespace, &account));
                 let aggregate = format!("open-cluster-management:{}-work:aggregate", self.name);
                 objects.extend([aggregating(&aggregate), bind(&aggregate, &aggregate, namespace, &account)]);
@@ -61,6 +62,11 @@ impl Agent<'_> {
 
     fn role(&self, purpose: &str) -> String {
         format!("windrose:{}:{purpose}", self.name)
+    }
+
+    fn work_rules(&self) -> Vec<PolicyRule> {
+        let permissions = self.spec.work_configuration.as_ref().and_then(|work| work.permissions);
+        of_agent_on_cluster(permissions.unwrap_or_default())
     }
 
     fn registration_rules(&self) -> Vec<PolicyRule> {
