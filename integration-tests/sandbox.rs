@@ -4,6 +4,7 @@
 #![cfg(target_os = "linux")]
 
 mod scale;
+mod simulation;
 
 use std::{
     fs,
@@ -149,7 +150,7 @@ async fn a_detached_sandbox_is_private_and_runs_until_it_is_taken_down() {
 
     only_the_user_can_read_the_files(&machine);
     every_socket_is_on_loopback(&machine);
-    no_part_of_windrose_is_an_administrator(&machine);
+    no_part_of_windrose_administers_the_hub(&machine);
     the_token_reaches_the_fleet_resources_only(&machine);
     scale::every_part_is_scaled_from_outside(&machine).await;
 
@@ -185,15 +186,14 @@ fn every_socket_is_on_loopback(machine: &Machine) {
     assert!(count > 10, "only {count} sockets were found");
 }
 
-fn no_part_of_windrose_is_an_administrator(machine: &Machine) {
+fn no_part_of_windrose_administers_the_hub(machine: &Machine) {
     let processes = machine.processes();
     let parts = processes.iter().filter(|process| process.flag("--admin-listen").is_some());
     let credentials = processes.iter().find_map(|process| process.flag("--hub-kubeconfig-dir")).unwrap();
     let on_hub = &credentials.join("kubeconfig");
-    let flags = ["--kubeconfig", "--spoke-kubeconfig"];
-    let given = parts.flat_map(|part| flags.iter().filter_map(|flag| part.flag(flag)));
+    let given = parts.filter_map(|part| part.flag("--kubeconfig"));
     let kubeconfigs: Vec<_> = given.chain([on_hub.as_path()]).collect();
-    assert_eq!(kubeconfigs.len(), 8, "one for each service, and two for the agent");
+    assert_eq!(kubeconfigs.len(), 7, "one for each service, and one for the agent");
     for kubeconfig in kubeconfigs {
         for question in ["* *", "impersonate users"] {
             assert!(!machine.can(kubeconfig, &[], question), "{} may {question}", kubeconfig.display());
@@ -276,8 +276,6 @@ fn workload(kind: &str, name: &str, image: &str) -> Value {
         template["spec"]["restartPolicy"] = json!("Never");
         ("batch/v1", json!({"backoffLimit": 0, "template": template}))
     } else {
-        // With a node's name, a pod's deletion waits for that node's kubelet.
-        template["spec"]["nodeName"] = json!("some-node");
         ("apps/v1", json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": template}))
     };
     json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec})

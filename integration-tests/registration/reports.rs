@@ -67,7 +67,9 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
         reported.await["status"]["version"]["kubernetes"],
         cluster.get("/version").await.unwrap()["gitVersion"]
     );
-    cluster.delete("/api/v1/nodes").await;
+    for name in ["node-1", "node-2"] {
+        cluster.delete(&format!("/api/v1/nodes/{name}")).await;
+    }
     member.becomes(|it| it["status"]["allocatable"].as_object().is_none_or(|it| it.is_empty())).await;
 }
 

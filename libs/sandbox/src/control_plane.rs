@@ -1,4 +1,4 @@
-//! A real Kubernetes control plane on loopback, without nodes.
+//! A real Kubernetes control plane on loopback.
 
 use std::{
     ffi::OsStr,
@@ -27,8 +27,8 @@ use crate::{
     Credentials, Lab, Process, Tool,
     background::{Background, unblock},
     credentials::{Server, random_token, write_private},
-    kubelet,
     process::Probe,
+    simulation,
     wait::until,
 };
 
@@ -43,20 +43,37 @@ pub enum Controllers {
     Cleanup,
     /// Those, and the signing of client certificates that last at most this long.
     Hub { certificate_seconds: u32 },
-    /// The first three, the workload controllers, and the simulated kubelet.
+    /// The first three, the workload and volume controllers, and a simulated node with storage.
     Workloads,
+    /// The same, and no admission webhook is called. A chart's own would never answer, since its pods are
+    /// simulated.
+    WorkloadsWithoutWebhooks,
 }
 
 impl Controllers {
     fn flag(self) -> Option<String> {
         let cleanup = "garbagecollector,namespace,clusterrole-aggregation";
         let workloads = "deployment,replicaset,replicationcontroller,statefulset,daemonset,\
-                         job,cronjob,ttl-after-finished";
+                         job,cronjob,ttl-after-finished,disruption";
+        let volumes = "persistentvolume-binder,pvc-protection,pv-protection,ephemeral-volume";
         match self {
             Self::None => None,
             Self::Cleanup => Some(cleanup.to_owned()),
             Self::Hub { .. } => Some(format!("{cleanup},csrsigning")),
-            Self::Workloads => Some(format!("{cleanup},{workloads}")),
+            Self::Workloads | Self::WorkloadsWithoutWebhooks => {
+                Some(format!("{cleanup},{workloads},{volumes}"))
+            }
+        }
+    }
+
+    fn disabled_admission_plugins(self) -> &'static str {
+        // No controller creates the `default` ServiceAccounts that the first demands of pods, or takes off
+        // the taint that the second gives a new node.
+        match self {
+            Self::WorkloadsWithoutWebhooks => {
+                "ServiceAccount,TaintNodesByCondition,MutatingAdmissionWebhook,ValidatingAdmissionWebhook"
+            }
+            _ => "ServiceAccount,TaintNodesByCondition",
         }
     }
 }
@@ -65,7 +82,7 @@ impl Controllers {
 pub struct ControlPlane {
     server: Server,
     admin: Credentials,
-    _kubelet: Option<Background>,
+    _simulation: Option<Background>,
     controller_manager: Option<Process>,
     api_server: Process,
     lab: Lab,
@@ -80,19 +97,20 @@ impl ControlPlane {
         crds: &[CustomResourceDefinition],
         controllers: Controllers,
     ) -> Result<Self> {
-        let mut plane = Self::start_api_server(lab, name).await?;
+        let mut plane = Self::start_api_server(lab, name, controllers).await?;
         plane.api_server.supervise(plane.install_crds(crds)).await?;
         if let Some(names) = controllers.flag() {
             plane.controller_manager = Some(plane.start_controller_manager(&names, controllers).await?);
         }
-        if controllers == Controllers::Workloads {
-            let work = kubelet::run(plane.admin.clone());
-            plane._kubelet = Some(Background::spawn(format!("{name}-kubelet"), work)?);
+        if matches!(controllers, Controllers::Workloads | Controllers::WorkloadsWithoutWebhooks) {
+            plane.apply(simulation::objects()).await?;
+            let work = simulation::run(plane.admin.clone());
+            plane._simulation = Some(Background::spawn(format!("{name}-simulation"), work)?);
         }
         Ok(plane)
     }
 
-    async fn start_api_server(lab: &Lab, name: &str) -> Result<Self> {
+    async fn start_api_server(lab: &Lab, name: &str, controllers: Controllers) -> Result<Self> {
         let (program, etcd) = tokio::try_join!(Tool::ApiServer.find(), lab.etcd())?;
         let process_name = format!("{name}-apiserver");
         let tls = lab.certificate(&process_name)?;
@@ -129,15 +147,18 @@ impl ControlPlane {
             .flag("--advertise-address", "127.0.0.1")
             .flag("--endpoint-reconciler-type", "none")
             // On loopback, so a webhook that names a Service cannot reach another host.
-            .flag("--service-cluster-ip-range", "127.96.0.0/24")
-            // No controller creates the `default` ServiceAccounts that this plugin demands of pods.
-            .flag("--disable-admission-plugins", "ServiceAccount")
+            .flag("--service-cluster-ip-range", "127.96.0.0/16")
+            // Go dials loopback directly, and all else through this proxy, where nothing listens.
+            .env("HTTPS_PROXY", format!("http://{}", lab.address()?))
+            .env("NO_PROXY", if controllers == Controllers::WorkloadsWithoutWebhooks { "" } else { ".svc" })
+            .flag("--disable-admission-plugins", controllers.disabled_admission_plugins())
+            .args(["--allow-privileged=true"])
             // Streaming lists need progress requests, which older etcd lacks.
             .flag("--feature-gates", "WatchList=false")
             .ready_when(Probe::ApiServer(Box::new(admin.clone())))
             .start()
             .await?;
-        Ok(Self { server, admin, _kubelet: None, controller_manager: None, api_server, lab: lab.clone() })
+        Ok(Self { server, admin, _simulation: None, controller_manager: None, api_server, lab: lab.clone() })
     }
 
     async fn start_controller_manager(&self, names: &str, controllers: Controllers) -> Result<Process> {
@@ -146,6 +167,8 @@ impl ControlPlane {
             .program(&format!("{}-controller-manager", self.name()), Tool::ControllerManager.find().await?)
             .flag("--kubeconfig", self.kubeconfig())
             .flag("--controllers", names)
+            // A binding that meets a conflict waits this long for its next attempt.
+            .flag("--pvclaimbinder-sync-period", "2s")
             .args(["--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"]);
         if let Controllers::Hub { certificate_seconds } = controllers {
             let file = |suffix| self.lab.scratch().join(format!("{}-{suffix}", self.name()));

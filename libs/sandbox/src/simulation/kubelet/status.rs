@@ -1,4 +1,5 @@
-//! Decides a pod's status from its spec. Every container works, unless its image's tag is `broken`.
+//! Decides a pod's status from its spec. Every container works, unless its image's tag is `broken` or
+//! `missing`.
 
 use k8s_openapi::{
     api::core::v1::{
@@ -9,6 +10,9 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
+/// By then a kubelet's back-off is at its longest, and a Job with the default limit has failed.
+const CRASH_LOOP_RESTARTS: i32 = 6;
+
 /// What becomes of a container.
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
@@ -18,6 +22,8 @@ enum Fate {
     Completes,
     Fails,
     CrashLoops,
+    /// Its image cannot be pulled.
+    NeverStarts,
 }
 
 /// The status that `pod` should have, or `None` if it has it already or is past changing.
@@ -38,7 +44,7 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
         let is_sidecar = container.restart_policy.as_deref() == Some("Always");
         let working = if is_sidecar { when_working } else { Fate::Completes };
         init.push((container, fate(container, initialized, working, when_broken)));
-        initialized &= !is_broken(container);
+        initialized &= !has_tag(container, "broken") && !has_tag(container, "missing");
     }
     let main: Vec<_> =
         spec.containers.iter().map(|c| (c, fate(c, initialized, when_working, when_broken))).collect();
@@ -46,7 +52,7 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
     let all = |fate| main.iter().all(|(_, its)| *its == fate);
     let phase = match () {
         () if init.iter().chain(&main).any(|(_, fate)| *fate == Fate::Fails) => "Failed",
-        () if !initialized => "Pending",
+        () if !initialized || main.iter().any(|(_, fate)| *fate == Fate::NeverStarts) => "Pending",
         () if all(Fate::Completes) => "Succeeded",
         () => "Running",
     };
@@ -64,7 +70,10 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
         ("Ready", unready),
     ];
     let statuses = |containers: &[(&Container, Fate)]| {
-        containers.iter().map(|(container, fate)| container_status(container, *fate, &now)).collect()
+        containers
+            .iter()
+            .map(|(container, fate)| container_status(container, *fate, &current, &now))
+            .collect()
     };
     let wanted = PodStatus {
         phase: Some(phase.to_owned()),
@@ -74,26 +83,34 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
         start_time: current.start_time.clone().or(Some(now.clone())),
         ..PodStatus::default()
     };
-    // Only images can change in a pod's life, so the status is current if it reports the same ones.
-    (images(&wanted) != images(&current)).then_some(wanted)
+    (summary(&wanted) != summary(&current)).then_some(wanted)
 }
 
 fn fate(container: &Container, may_start: bool, when_working: Fate, when_broken: Fate) -> Fate {
-    match (may_start, is_broken(container)) {
-        (false, _) => Fate::Blocked,
-        (true, true) => when_broken,
-        (true, false) => when_working,
+    match () {
+        () if !may_start => Fate::Blocked,
+        () if has_tag(container, "missing") => Fate::NeverStarts,
+        () if has_tag(container, "broken") => when_broken,
+        () => when_working,
     }
 }
 
-fn is_broken(container: &Container) -> bool {
+fn has_tag(container: &Container, tag: &str) -> bool {
     let without_digest = container.image.as_deref().and_then(|image| image.split('@').next());
-    without_digest.is_some_and(|image| image.ends_with(":broken"))
+    without_digest.and_then(|image| image.rsplit_once(':')).is_some_and(|(_, found)| found == tag)
 }
 
-fn images(status: &PodStatus) -> Vec<&str> {
-    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    containers.map(|container| container.image.as_str()).collect()
+fn containers(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
+    status.init_container_statuses.iter().chain(&status.container_statuses).flatten()
+}
+
+/// All that can change in a pod's life: each container's image, and why it waits.
+fn summary(status: &PodStatus) -> Vec<(&str, Option<&ContainerStateWaiting>)> {
+    containers(status)
+        .map(|container| {
+            (&*container.image, container.state.as_ref().and_then(|state| state.waiting.as_ref()))
+        })
+        .collect()
 }
 
 /// A condition that is true, unless there is a reason why not.
@@ -107,7 +124,8 @@ fn condition(kind: &str, lacking: Option<&str>, now: &Time) -> PodCondition {
     }
 }
 
-fn container_status(container: &Container, fate: Fate, now: &Time) -> ContainerStatus {
+fn container_status(container: &Container, fate: Fate, current: &PodStatus, now: &Time) -> ContainerStatus {
+    let image = container.image.clone().unwrap_or_default();
     let waiting = |reason: &str, message| ContainerState {
         waiting: Some(ContainerStateWaiting { reason: Some(reason.to_owned()), message }),
         ..ContainerState::default()
@@ -131,16 +149,25 @@ fn container_status(container: &Container, fate: Fate, now: &Time) -> ContainerS
         Fate::Completes => exited(0, "Completed"),
         Fate::Fails => exited(1, "Error"),
         Fate::CrashLoops => {
-            let message = format!("back-off 10s restarting failed container={}", container.name);
+            let message = format!("back-off 5m0s restarting failed container={}", container.name);
             waiting("CrashLoopBackOff", Some(message))
+        }
+        Fate::NeverStarts => {
+            let cause = format!("failed to pull and unpack image {image:?}: not found");
+            if containers(current).any(|reported| reported.image == image) {
+                let message = format!("Back-off pulling image {image:?}: ErrImagePull: {cause}");
+                waiting("ImagePullBackOff", Some(message))
+            } else {
+                waiting("ErrImagePull", Some(cause))
+            }
         }
     };
     ContainerStatus {
         name: container.name.clone(),
-        image: container.image.clone().unwrap_or_default(),
+        image,
         ready: fate == Fate::Runs,
         started: Some(fate == Fate::Runs),
-        restart_count: (fate == Fate::CrashLoops).into(),
+        restart_count: if fate == Fate::CrashLoops { CRASH_LOOP_RESTARTS } else { 0 },
         state: Some(state),
         last_state: (fate == Fate::CrashLoops).then(|| exited(1, "Error")),
         ..ContainerStatus::default()
@@ -175,6 +202,8 @@ mod tests {
             (pod("Always", &[], &["app:1", "app:broken"]), "Running", false),
             (pod("Always", &[], &["app:broken@sha256:00"]), "Running", false),
             (pod("Always", &["init:broken"], &["app:1"]), "Pending", false),
+            (pod("Always", &[], &["app:1", "app:missing"]), "Pending", false),
+            (pod("Never", &["init:missing"], &["job:1"]), "Pending", false),
             (pod("Never", &[], &["job:1"]), "Succeeded", false),
             (pod("Never", &[], &["job:broken"]), "Failed", false),
             (pod("Never", &["init:broken"], &["job:1"]), "Failed", false),
@@ -184,6 +213,16 @@ mod tests {
             let status = next(&pod, Timestamp::UNIX_EPOCH).unwrap();
             assert_eq!((status.phase.as_deref(), is_ready(&status)), (Some(phase), ready), "{:?}", pod.spec);
         }
+    }
+
+    #[test]
+    fn a_failed_pull_turns_into_a_back_off_and_stays_so() {
+        let mut pod = pod("Always", &[], &["app:missing"]);
+        for reason in ["ErrImagePull", "ImagePullBackOff"] {
+            pod.status = next(&pod, Timestamp::UNIX_EPOCH);
+            assert_eq!(json!(pod.status)["containerStatuses"][0]["state"]["waiting"]["reason"], reason);
+        }
+        assert_eq!(next(&pod, Timestamp::now()), None);
     }
 
     #[test]

@@ -1,41 +1,28 @@
-//! A simulated kubelet. It runs no container; it reports what a node would.
+//! A simulated kubelet for every node. It runs no container; it reports what a node would.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures::StreamExt;
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
-    runtime::{Controller, controller::Action, watcher},
+    runtime::controller::Action,
 };
 use serde_json::json;
 
-use crate::Credentials;
+use super::scheduler;
 
 mod status;
 
-pub(crate) async fn run(admin: Credentials) -> anyhow::Result<()> {
-    let client = admin.client()?;
-    let retry = |_, _: &_, _| Action::requeue(Duration::from_secs(1));
-    Controller::new(Api::all(client.clone()), watcher::Config::default())
-        .run(reconcile, retry, Arc::new(client))
-        .for_each(|result| async {
-            if let Err(error) = result {
-                tracing::debug!(%error, "the simulated kubelet will try again");
-            }
-        })
-        .await;
-    Ok(())
-}
-
-async fn reconcile(pod: Arc<Pod>, client: Arc<Client>) -> kube::Result<Action> {
+pub(super) async fn reconcile(pod: Arc<Pod>, client: Arc<Client>) -> kube::Result<Action> {
     let pods = Api::<Pod>::namespaced(Client::clone(&client), &pod.namespace().unwrap_or_default());
     if pod.metadata.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0) {
         // A pod that names a node stays until that node confirms that it has stopped.
         let this_pod = Preconditions { uid: pod.uid(), resource_version: None };
         pods.delete(&pod.name_any(), &DeleteParams::default().grace_period(0).preconditions(this_pod))
             .await?;
+    } else if scheduler::is_unscheduled(&pod) {
+        scheduler::schedule(&pod, &client).await?;
     } else if let Some(status) = status::next(&pod, Timestamp::now()) {
         let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "status": status});
         pods.patch_status(&pod.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
