@@ -23,9 +23,10 @@ fn manifests(spec: &Value) -> &[Value] {
     spec["workload"]["manifests"].as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Checks that the manifests in a work's spec come to at most `limit` bytes of JSON.
+/// Checks that the manifests and hooks in a work's spec come to at most `limit` bytes of JSON.
 pub fn check_size(spec: &Value, limit: usize) -> Result<(), Fault> {
-    match manifests(spec).iter().map(|manifest| manifest.to_string().len()).sum::<usize>() {
+    let hooks = spec["lifecycle"]["hooks"].as_array().into_iter().flatten();
+    match manifests(spec).iter().chain(hooks).map(|manifest| manifest.to_string().len()).sum::<usize>() {
         size if size > limit => fault("", format!("come to {size} bytes, and the limit is {limit}")),
         _ => Ok(()),
     }

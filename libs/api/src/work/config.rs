@@ -10,7 +10,7 @@ use super::ResourceIdentifier;
 pub struct ManifestConfig {
     /// The objects that this applies to. In the name and the namespace, * matches any text.
     pub resource_identifier: ResourceIdentifier,
-    /// How the objects are written.
+    /// How the objects are written. Without it, a change is merged as kubectl apply merges it.
     pub update_strategy: Option<UpdateStrategy>,
     /// Values to copy from the objects into the work's status.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

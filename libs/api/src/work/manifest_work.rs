@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_with::skip_serializing_none;
 
-use super::{ManifestConfig, ManifestWorkStatus};
+use super::{Lifecycle, ManifestConfig, ManifestWorkStatus};
 
 /// Held by the agent on a work until the work's objects are gone.
 pub const WORK_FINALIZER: &str = "cluster.open-cluster-management.io/manifest-work-cleanup";
@@ -45,6 +45,8 @@ pub struct ManifestWorkSpec {
     pub delete_option: Option<DeleteOption>,
     /// An identity on the cluster whose rights limit what the work may do.
     pub executor: Option<Executor>,
+    /// Hooks, pruning and retries.
+    pub lifecycle: Option<Lifecycle>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

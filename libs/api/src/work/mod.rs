@@ -3,6 +3,8 @@
 mod admission;
 mod applied;
 mod config;
+mod directives;
+mod lifecycle;
 mod manifest_work;
 mod replica_set;
 mod safeguards;
@@ -13,6 +15,8 @@ mod tailoring;
 pub use admission::*;
 pub use applied::*;
 pub use config::*;
+pub use directives::*;
+pub use lifecycle::*;
 pub use manifest_work::*;
 pub use replica_set::*;
 pub use safeguards::*;

@@ -119,6 +119,10 @@ pub struct ManifestWorkReplicaSetSpec {
     /// Aborts the rollout of this revision, as named in status.updateRevision, and of no other.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub abort_revision: Option<String>,
+    /// While the spec is at this revision, the clusters that ran it before run its rollback hooks, and not
+    /// those of an upgrade. An undo sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollback_revision: Option<String>,
     /// Raise it to try the revision again: that forgets failures and gates, and lifts an automatic abort.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]

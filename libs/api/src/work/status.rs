@@ -16,6 +16,8 @@ pub const DEGRADED: &str = "Degraded";
 pub const COMPLETE: &str = "Complete";
 /// Condition: the work is being removed from the cluster.
 pub const DELETING: &str = "Deleting";
+/// Condition: objects that have left the work are still on the cluster. The message says what they wait for.
+pub const PRUNE_PENDING: &str = "PrunePending";
 /// Condition: the feedback values of a manifest could be read.
 pub const STATUS_FEEDBACK_SYNCED: &str = "StatusFeedbackSynced";
 
@@ -35,7 +37,8 @@ pub struct ManifestWorkStatus {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ResourceStatus {
-    /// One entry for each manifest, in the order of the spec.
+    /// One entry for each manifest, in the order of the spec. If they would be too large to store, those
+    /// that need attention are kept first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub manifests: Vec<ManifestStatus>,
 }

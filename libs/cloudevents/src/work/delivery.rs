@@ -47,6 +47,8 @@ pub struct Bundle {
     manifest_configs: Option<Box<RawValue>>,
     #[serde(rename = "executer", skip_serializing_if = "Option::is_none")]
     executor: Option<Box<RawValue>>,
+    #[serde(rename = "windroseLifecycle", skip_serializing_if = "Option::is_none")]
+    lifecycle: Option<Box<RawValue>>,
 }
 
 /// The same in a ManifestWork.
@@ -58,6 +60,8 @@ struct Spec {
     #[serde(skip_serializing_if = "Option::is_none")]
     manifest_configs: Option<Box<RawValue>>,
     executor: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lifecycle: Option<Box<RawValue>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -69,19 +73,20 @@ struct Workload {
 impl Bundle {
     /// Of the JSON of a ManifestWork's spec.
     pub fn of_spec(json: &str) -> serde_json::Result<Self> {
-        let Spec { workload, delete_option, manifest_configs, executor } = serde_json::from_str(json)?;
-        Ok(Self { manifests: Some(workload.manifests), delete_option, manifest_configs, executor })
+        let Spec { workload, delete_option, manifest_configs, executor, lifecycle } =
+            serde_json::from_str(json)?;
+        Ok(Self { manifests: Some(workload.manifests), delete_option, manifest_configs, executor, lifecycle })
     }
 
     /// The JSON of a ManifestWork's spec.
     pub fn to_spec(&self) -> String {
-        let Self { manifests, mut delete_option, manifest_configs, executor } = self.clone();
+        let Self { manifests, mut delete_option, manifest_configs, executor, lifecycle } = self.clone();
         // A source with no API server behind it fills in no defaults, and sends an unset policy as "".
         if let Some(fields) = delete_option.as_object_mut() {
             fields.retain(|_, value| value != "");
         }
         let workload = Workload { manifests: manifests.unwrap_or_default() };
-        serde_json::to_string(&Spec { workload, delete_option, manifest_configs, executor })
+        serde_json::to_string(&Spec { workload, delete_option, manifest_configs, executor, lifecycle })
             .unwrap_or_default()
     }
 

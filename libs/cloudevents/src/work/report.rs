@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::{
-    APPLIED, AVAILABLE, DEGRADED, DELETING, ManifestStatus, ManifestWorkStatus, PROGRESSING, ResourceStatus,
+    APPLIED, AVAILABLE, DEGRADED, DELETING, ManifestStatus, ManifestWorkStatus, PROGRESSING, PRUNE_PENDING,
+    ResourceStatus,
 };
 
 use super::{metadata, with_metadata};
@@ -106,7 +107,8 @@ impl Report {
 /// Whether an agent writes this condition of a work. A report replaces those, and leaves the others.
 pub fn is_agents(condition: &Condition) -> bool {
     condition.reason.starts_with("ConditionRule")
-        || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, "Contested"].contains(&&*condition.r#type)
+        || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, PRUNE_PENDING, "Contested"]
+            .contains(&&*condition.r#type)
 }
 
 /// The SHA-256 of the status as Go would write it: keys sorted, some empty fields kept, HTML escaped.

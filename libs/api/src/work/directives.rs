@@ -1,0 +1,315 @@
+//! The annotations by which a manifest steers how it is applied: Helm's, Argo CD's and our own.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+/// Set to `true`, it lets an agent delete and create the object where a change cannot be made in place.
+pub const ALLOW_REPLACE_ANNOTATION: &str = "windrose.dev/allow-replace";
+
+const HELM_HOOK: &str = "helm.sh/hook";
+const ARGO_HOOK: &str = "argocd.argoproj.io/hook";
+
+/// The annotations that are read, as they are written.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct DirectiveAnnotations {
+    #[serde(rename = "helm.sh/hook")]
+    helm_hook: Option<String>,
+    #[serde(rename = "helm.sh/hook-weight")]
+    helm_weight: Option<String>,
+    #[serde(rename = "helm.sh/hook-delete-policy")]
+    helm_delete_policy: Option<String>,
+    #[serde(rename = "helm.sh/resource-policy")]
+    helm_resource_policy: Option<String>,
+    #[serde(rename = "argocd.argoproj.io/hook")]
+    argo_hook: Option<String>,
+    #[serde(rename = "argocd.argoproj.io/sync-wave")]
+    argo_wave: Option<String>,
+    #[serde(rename = "argocd.argoproj.io/hook-delete-policy")]
+    argo_delete_policy: Option<String>,
+    #[serde(rename = "argocd.argoproj.io/sync-options")]
+    argo_sync_options: Option<String>,
+    #[serde(rename = "windrose.dev/allow-replace")]
+    allow_replace: Option<String>,
+}
+
+/// What those annotations ask for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Directives {
+    pub hook: Option<Hook>,
+    /// The sync wave, or a hook's weight. Lower ones come first.
+    pub wave: i32,
+    /// The object stays on the cluster when it leaves its work.
+    pub keep: bool,
+    pub allow_replace: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hook {
+    pub style: HookStyle,
+    /// Empty for a hook that never runs, such as a Helm test.
+    pub events: Vec<HookEvent>,
+    pub delete_before_creation: bool,
+    pub delete_on_success: bool,
+    pub delete_on_failure: bool,
+}
+
+/// Whose annotation made the object a hook. As in Argo CD, its own wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookStyle {
+    Helm,
+    Argo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookEvent {
+    PreInstall,
+    PostInstall,
+    PreUpgrade,
+    PostUpgrade,
+    PreRollback,
+    PostRollback,
+    PreDelete,
+    PostDelete,
+    /// It runs beside the objects of its wave.
+    Sync,
+    SyncFail,
+}
+
+impl Directives {
+    pub fn of_manifest(manifest: &Value) -> Self {
+        Self::new(&DirectiveAnnotations::of_manifest(manifest))
+    }
+
+    pub fn new(annotations: &DirectiveAnnotations) -> Self {
+        let hook = annotations.hook();
+        let weight = annotations.helm_weight.as_ref().filter(|_| hook.is_some());
+        let has_option = |option: &str| words(&annotations.argo_sync_options).any(|word| word == option);
+        Self {
+            wave: annotations.argo_wave.as_ref().or(weight).and_then(|text| number(text)).unwrap_or(0),
+            keep: words(&annotations.helm_resource_policy).any(|word| word == "keep")
+                || has_option("prune=false")
+                || has_option("delete=false"),
+            allow_replace: words(&annotations.allow_replace).any(|word| word == "true")
+                || has_option("force=true"),
+            hook,
+        }
+    }
+}
+
+impl Hook {
+    /// Whether it runs on an install or an upgrade.
+    pub fn runs_on_deploy(&self) -> bool {
+        use HookEvent::{PostInstall, PostUpgrade, PreInstall, PreUpgrade, Sync};
+        self.events
+            .iter()
+            .any(|event| [PreInstall, PostInstall, PreUpgrade, PostUpgrade, Sync].contains(event))
+    }
+}
+
+impl HookEvent {
+    /// What messages call it, in the words of the hook's own annotation.
+    pub fn name(self, style: HookStyle) -> &'static str {
+        let name_in = |(name, events): &(&'static str, &[Self])| events.contains(&self).then_some(*name);
+        style.events().iter().find_map(name_in).unwrap_or_default()
+    }
+}
+
+impl HookStyle {
+    fn events(self) -> &'static [(&'static str, &'static [HookEvent])] {
+        use HookEvent::*;
+        match self {
+            Self::Helm => &[
+                ("pre-install", &[PreInstall]),
+                ("post-install", &[PostInstall]),
+                ("pre-upgrade", &[PreUpgrade]),
+                ("post-upgrade", &[PostUpgrade]),
+                ("pre-rollback", &[PreRollback]),
+                ("post-rollback", &[PostRollback]),
+                ("pre-delete", &[PreDelete]),
+                ("post-delete", &[PostDelete]),
+            ],
+            Self::Argo => &[
+                ("PreSync", &[PreInstall, PreUpgrade, PreRollback]),
+                ("Sync", &[Sync]),
+                ("PostSync", &[PostInstall, PostUpgrade, PostRollback]),
+                ("SyncFail", &[SyncFail]),
+                ("PreDelete", &[PreDelete]),
+                ("PostDelete", &[PostDelete]),
+                ("Skip", &[]),
+            ],
+        }
+    }
+
+    fn parse(self, word: &str) -> Option<&'static [HookEvent]> {
+        self.events().iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, events)| *events)
+    }
+}
+
+impl DirectiveAnnotations {
+    fn of_manifest(manifest: &Value) -> Self {
+        Self::deserialize(&manifest["metadata"]["annotations"]).unwrap_or_default()
+    }
+
+    fn hook(&self) -> Option<Hook> {
+        let (style, events) = match (&self.argo_hook, &self.helm_hook) {
+            (Some(_), _) => (HookStyle::Argo, &self.argo_hook),
+            // Helm 2 installed CRDs by this hook. Argo CD takes them for ordinary objects too.
+            (None, Some(events)) if events.trim() != "crd-install" => (HookStyle::Helm, &self.helm_hook),
+            (None, _) => return None,
+        };
+        let policies = words(&self.helm_delete_policy).chain(words(&self.argo_delete_policy));
+        let policies: Vec<_> = policies.filter_map(|word| DeletePolicy::parse(&word)).collect();
+        Some(Hook {
+            style,
+            events: words(events).filter_map(|word| style.parse(&word)).flatten().copied().collect(),
+            delete_before_creation: policies.is_empty() || policies.contains(&DeletePolicy::BeforeCreation),
+            delete_on_success: policies.contains(&DeletePolicy::Succeeded),
+            delete_on_failure: policies.contains(&DeletePolicy::Failed),
+        })
+    }
+}
+
+#[derive(PartialEq)]
+enum DeletePolicy {
+    BeforeCreation,
+    Succeeded,
+    Failed,
+}
+
+impl DeletePolicy {
+    /// Helm writes `hook-failed` where Argo CD writes `HookFailed`.
+    fn parse(word: &str) -> Option<Self> {
+        match word.replace('-', "").as_str() {
+            "beforehookcreation" => Some(Self::BeforeCreation),
+            "hooksucceeded" => Some(Self::Succeeded),
+            "hookfailed" => Some(Self::Failed),
+            _ => None,
+        }
+    }
+}
+
+/// The annotations of Helm and Argo CD on a manifest that ask for something which Windrose does not do, each
+/// like `helm.sh/hook-weight: first`. Of a list, only the entries that have no effect are given.
+pub fn ignored_directives(manifest: &Value) -> Vec<String> {
+    let style = Directives::of_manifest(manifest).hook.map(|hook| hook.style);
+    let mut ignored = Vec::new();
+    for (key, value) in manifest["metadata"]["annotations"].as_object().into_iter().flatten() {
+        if !key.starts_with("helm.sh/") && !key.starts_with("argocd.argoproj.io/") {
+            continue;
+        }
+        let entries = value.as_str().unwrap_or_default().split(',').map(str::trim);
+        let unknown: Vec<_> =
+            entries.filter(|entry| !has_effect(key, &entry.to_lowercase(), style)).collect();
+        if !unknown.is_empty() {
+            ignored.push(format!("{key}: {}", unknown.join(",")));
+        }
+    }
+    ignored
+}
+
+fn has_effect(key: &str, word: &str, style: Option<HookStyle>) -> bool {
+    /// Windrose honours the first three, and always behaves as the others ask.
+    const SYNC_OPTIONS: [&str; 6] = [
+        "prune=false",
+        "delete=false",
+        "force=true",
+        "prunelast=true",
+        "skipdryrunonmissingresource=true",
+        "applyoutofsynconly=true",
+    ];
+    match key {
+        HELM_HOOK => style != Some(HookStyle::Helm) || HookStyle::Helm.parse(word).is_some(),
+        ARGO_HOOK => HookStyle::Argo.parse(word).is_some(),
+        "helm.sh/hook-weight" => style.is_some() && number(word).is_some(),
+        "argocd.argoproj.io/sync-wave" => number(word).is_some(),
+        "helm.sh/hook-delete-policy" | "argocd.argoproj.io/hook-delete-policy" => {
+            style.is_some() && DeletePolicy::parse(word).is_some()
+        }
+        "helm.sh/resource-policy" => word == "keep",
+        "argocd.argoproj.io/sync-options" => SYNC_OPTIONS.contains(&word),
+        // These describe the object, and ask for nothing.
+        "helm.sh/chart" | "argocd.argoproj.io/tracking-id" => true,
+        _ => false,
+    }
+}
+
+/// The entries of a list with commas, in lower case.
+fn words(list: &Option<String>) -> impl Iterator<Item = String> {
+    list.iter().flat_map(|list| list.split(',')).map(|word| word.trim().to_lowercase())
+}
+
+fn number(text: &str) -> Option<i32> {
+    text.trim().parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn annotated(annotations: &Value) -> Value {
+        json!({"metadata": {"annotations": annotations}})
+    }
+
+    #[test]
+    fn helm_hooks_are_read_as_helm_reads_them() {
+        let annotations = json!({
+            HELM_HOOK: "Pre-Install, post-upgrade", "helm.sh/hook-weight": " -5",
+            "helm.sh/hook-delete-policy": "hook-succeeded, hook-failed",
+        });
+        let directives = Directives::of_manifest(&annotated(&annotations));
+        let hook = directives.hook.unwrap();
+        assert_eq!(directives.wave, -5);
+        assert_eq!(hook.events, [HookEvent::PreInstall, HookEvent::PostUpgrade]);
+        assert!(!hook.delete_before_creation && hook.delete_on_success && hook.delete_on_failure);
+    }
+
+    #[test]
+    fn argo_annotations_win_over_helm_annotations() {
+        let annotations = json!({
+            HELM_HOOK: "pre-delete", "helm.sh/hook-weight": "1",
+            ARGO_HOOK: "PostSync", "argocd.argoproj.io/sync-wave": "2",
+        });
+        let directives = Directives::of_manifest(&annotated(&annotations));
+        let hook = directives.hook.unwrap();
+        assert_eq!(directives.wave, 2);
+        assert!(hook.delete_before_creation && !hook.events.contains(&HookEvent::PreDelete));
+        assert_eq!(HookEvent::PostRollback.name(hook.style), "PostSync");
+    }
+
+    #[test]
+    fn each_tool_can_keep_an_object() {
+        for (annotations, expected) in [
+            (json!({"helm.sh/resource-policy": "keep"}), true),
+            (json!({"argocd.argoproj.io/sync-options": "Validate=false, Prune=false"}), true),
+            (json!({"argocd.argoproj.io/sync-options": "Delete=false"}), true),
+            (json!({"argocd.argoproj.io/sync-options": "Prune=true"}), false),
+            (json!(null), false),
+        ] {
+            assert_eq!(Directives::of_manifest(&annotated(&annotations)).keep, expected, "{annotations}");
+        }
+    }
+
+    #[test]
+    fn only_what_has_no_effect_is_reported() {
+        let annotations = json!({
+            HELM_HOOK: "pre-install,pre-upgarde",
+            "helm.sh/hook-weight": "first",
+            "helm.sh/hook-delete-policy": "hook-succeeded",
+            "helm.sh/hook-output-log-policy": "hook-failed",
+            "argocd.argoproj.io/sync-options": "Prune=false,Replace=true",
+            "example.com/other": "1",
+        });
+        let mut ignored = ignored_directives(&annotated(&annotations));
+        ignored.sort();
+        let expected = [
+            "argocd.argoproj.io/sync-options: Replace=true",
+            "helm.sh/hook-output-log-policy: hook-failed",
+            "helm.sh/hook-weight: first",
+            "helm.sh/hook: pre-upgarde",
+        ];
+        assert_eq!(ignored, expected);
+    }
+}

@@ -1,0 +1,38 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_with::skip_serializing_none;
+
+/// On an app's placement, replica sets and works: the app's name. An agent runs the hooks and sync waves of a
+/// work that has it, and prunes that work only while it is healthy.
+pub const APP_LABEL: &str = "windrose.dev/app";
+/// On the works of every part of a split app but the last. They run no hooks, and are deleted after the last.
+pub const EARLIER_PART_LABEL: &str = "windrose.dev/earlier-part";
+/// On a work whose spec was written by an undo or an abort.
+pub const ROLLBACK_LABEL: &str = "windrose.dev/rollback";
+
+/// What an agent does around applying the manifests. Open Cluster Management's agent ignores it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Lifecycle {
+    /// Hooks that run only on a deletion, a rollback or a failure. They are kept apart from the workload,
+    /// because an agent that knows no hooks would create them at once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("items" = {
+        "type": "object",
+        "x-kubernetes-embedded-resource": true,
+        "x-kubernetes-preserve-unknown-fields": true,
+    }))]
+    pub hooks: Vec<Value>,
+    /// A namespace to create first if it is missing. It is never deleted.
+    #[schemars(length(min = 1, max = 63))]
+    pub create_namespace: Option<String>,
+    /// Deletes the objects that have left the workload at once, even if the others fail to apply or are
+    /// not healthy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force_prune: bool,
+    /// Raise this to run the hooks and Jobs that have failed again.
+    #[schemars(range(min = 0))]
+    pub retry: Option<i64>,
+}
