@@ -44,7 +44,7 @@ fn name(Manifest { identity: it, .. }: &Manifest) -> String {
 }
 
 fn content(manifest: &Manifest) -> String {
-    digest::of_json(manifest.parse().unwrap_or_default()).chars().take(8).collect()
+    manifest.digest().chars().take(8).collect()
 }
 
 #[cfg(test)]

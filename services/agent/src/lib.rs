@@ -3,7 +3,7 @@
 //! The first half is `registration`, with `addons` beside it. The rest is the work half.
 //! Watches feed three views: the works (`hub`), the records of what each has applied (`record`), and the
 //! applied objects (`cluster`). A change in any of them wakes one work in `reconcile`, which asks
-//! `content` what to write and `status` what to say. Those two do no I/O.
+//! `lifecycle` what is due, `content` what to write and `status` what to say. Those three do no I/O.
 
 mod addons;
 mod cluster;
@@ -15,6 +15,7 @@ mod hub;
 mod json;
 mod kubeconfig;
 mod leader;
+mod lifecycle;
 mod memo;
 mod mirror;
 mod options;

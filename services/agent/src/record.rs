@@ -10,7 +10,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use windrose_api::work::{
     APPLIED_WORK_FINALIZER, AppliedManifestWork, AppliedManifestWorkSpec, AppliedManifestWorkStatus,
@@ -22,6 +23,7 @@ use windrose_telemetry::Readiness;
 use crate::cluster::{Api, Error, Kind, Live, Mode, Result, Target};
 use crate::content::Owner;
 use crate::given::{GIVEN_ANNOTATION, Given};
+use crate::lifecycle::{FINISHED_RUNS_ANNOTATION, FinishedRuns, OPERATION_ANNOTATION, Operation};
 use crate::memo::{MEMO_ANNOTATION, Memo};
 use crate::mirror::Mirror;
 use crate::reconcile::Subject;
@@ -52,6 +54,8 @@ pub(crate) struct Record {
     pub(crate) eviction_start: Option<Timestamp>,
     pub(crate) deleting: bool,
     pub(crate) given: Option<Given>,
+    pub(crate) operation: Option<Operation>,
+    pub(crate) finished_runs: FinishedRuns,
     memo: Option<Arc<Memo>>,
     version: String,
     finalizers: Vec<String>,
@@ -76,22 +80,28 @@ struct Metadata {
     deletion_timestamp: Option<String>,
 }
 
+impl Metadata {
+    fn annotation<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.annotations.get(key)?).ok()
+    }
+}
+
 impl From<View> for Record {
     fn from(View { metadata, spec, status }: View) -> Self {
         let status = status.unwrap_or_else(|| {
-            let planned = metadata.annotations.get(PLANNED_ANNOTATION);
-            let applied_resources =
-                planned.and_then(|list| serde_json::from_str(list).ok()).unwrap_or_default();
+            let applied_resources = metadata.annotation(PLANNED_ANNOTATION).unwrap_or_default();
             AppliedManifestWorkStatus { applied_resources, eviction_start_time: None }
         });
         Self {
+            given: metadata.annotation(GIVEN_ANNOTATION),
+            operation: metadata.annotation(OPERATION_ANNOTATION),
+            finished_runs: metadata.annotation(FINISHED_RUNS_ANNOTATION).unwrap_or_default(),
+            memo: metadata.annotation(MEMO_ANNOTATION),
             owner: Owner { name: metadata.name.into(), uid: metadata.uid },
             spec,
             entries: entries(status.applied_resources),
             eviction_start: status.eviction_start_time.map(|time| time.0),
             deleting: metadata.deletion_timestamp.is_some(),
-            given: metadata.annotations.get(GIVEN_ANNOTATION).and_then(|it| serde_json::from_str(it).ok()),
-            memo: metadata.annotations.get(MEMO_ANNOTATION).and_then(|it| serde_json::from_str(it).ok()),
             version: metadata.resource_version,
             finalizers: metadata.finalizers,
         }
@@ -165,16 +175,33 @@ impl Records {
         if let Some(record) = self.get(&Subject::Work(work.name.clone()))
             && record.memo.as_deref() != Some(&memo)
         {
-            let annotations = json!({MEMO_ANNOTATION: json!(memo).to_string()});
-            self.merge(&record, json!({"metadata": {"annotations": annotations}})).await?;
+            self.annotate(&record, MEMO_ANNOTATION, Some(&memo)).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn note_given(&self, record: &Record, given: Option<Given>) -> Result<()> {
+    pub(crate) async fn note_given(&self, record: &mut Arc<Record>, given: Option<Given>) -> Result<()> {
         if record.given != given {
-            let annotations = json!({GIVEN_ANNOTATION: given.map(|it| json!(it).to_string())});
-            self.merge(record, json!({"metadata": {"annotations": annotations}})).await?;
+            *record = self.annotate(record, GIVEN_ANNOTATION, given.as_ref()).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn note_operation(&self, record: &mut Arc<Record>, operation: &Operation) -> Result<()> {
+        if record.operation.as_ref() != Some(operation) {
+            *record = self.annotate(record, OPERATION_ANNOTATION, Some(operation)).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn note_finished_runs(
+        &self,
+        record: &mut Arc<Record>,
+        runs: &FinishedRuns,
+    ) -> Result<()> {
+        if record.finished_runs != *runs {
+            let runs = Some(runs).filter(|runs| !runs.is_empty());
+            *record = self.annotate(record, FINISHED_RUNS_ANNOTATION, runs).await?;
         }
         Ok(())
     }
@@ -292,6 +319,17 @@ impl Records {
             "spec": spec,
         });
         self.wrote(None, &*self.api.create(&self.target(name), &body, Mode::Write).await?)
+    }
+
+    /// Sets an annotation to a value's JSON, or removes it.
+    async fn annotate(
+        &self,
+        record: &Record,
+        key: &str,
+        value: Option<&impl Serialize>,
+    ) -> Result<Arc<Record>> {
+        let text = value.and_then(|value| serde_json::to_string(value).ok());
+        self.merge(record, json!({"metadata": {"annotations": {key: text}}})).await
     }
 
     async fn merge(&self, record: &Record, patch: Value) -> Result<Arc<Record>> {

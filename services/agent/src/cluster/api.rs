@@ -120,7 +120,7 @@ impl Api {
         let request = request.body(body).map_err(|error| Error::Refused {
             code: 400,
             message: format!("cannot form the request: {error}"),
-            immutable: false,
+            immutable: None,
         })?;
         let answer = self.0.request_text(request).await.map_err(|error| Error::new(error, target))?;
         serde_json::from_str(&answer).map_err(|error| Error::unreadable(&error))
@@ -133,8 +133,10 @@ impl Mode {
     }
 }
 
+/// Without strict validation, the server drops a field that it does not know and answers with success.
 fn write(method: Method, path: &str, content_type: &'static str, mode: Mode) -> request::Builder {
-    let url = format!("{path}?fieldManager={FIELD_MANAGER}{}", mode.query());
+    let validation = if method == Method::PATCH { "" } else { "&fieldValidation=Strict" };
+    let url = format!("{path}?fieldManager={FIELD_MANAGER}{validation}{}", mode.query());
     Request::builder().method(method).uri(url).header(CONTENT_TYPE, content_type)
 }
 

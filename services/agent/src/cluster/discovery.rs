@@ -1,6 +1,6 @@
 //! Which kinds the cluster serves. Each API version is asked for when a manifest first needs it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -91,12 +91,15 @@ impl Discovery {
     async fn fetch(&self, group: &str, version: &str) -> Result<Vec<Arc<Kind>>> {
         let listed =
             self.api.discover::<APIResourceList>(group, version).await?.unwrap_or_default().resources;
-        let kinds = listed.into_iter().filter(|resource| !resource.name.contains('/')).map(|resource| Kind {
+        let with_status: HashSet<_> =
+            listed.iter().filter_map(|resource| resource.name.strip_suffix("/status")).collect();
+        let kinds = listed.iter().filter(|resource| !resource.name.contains('/')).map(|resource| Kind {
             group: group.to_owned(),
             version: version.to_owned(),
-            name: resource.kind,
-            plural: resource.name,
+            name: resource.kind.clone(),
+            plural: resource.name.clone(),
             namespaced: resource.namespaced,
+            has_status: with_status.contains(resource.name.as_str()),
         });
         Ok(kinds.map(Arc::new).collect())
     }

@@ -1,7 +1,6 @@
-use kube::core::Status;
 use windrose_controller::root_cause;
 
-use super::Target;
+use super::{Target, refusal};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -21,8 +20,8 @@ pub(crate) enum Error {
     Refused {
         code: u16,
         message: String,
-        /// Only a new object could have the content.
-        immutable: bool,
+        /// A field that only a new object could have as it was sent.
+        immutable: Option<String>,
     },
     /// The server could not be asked or could not answer. A write may have happened.
     #[error("{0}")]
@@ -48,11 +47,9 @@ impl Error {
             409 if status.is_already_exists() => Self::Exists,
             409 if !causes.iter().any(|cause| cause.reason == "FieldManagerConflict") => Self::Changed,
             code => {
-                let says = |words| status.message.contains(words);
-                let immutable =
-                    code == 422 && !says("denied") && (says("is immutable") || says("are forbidden"));
-                let is_secret = target.is_some_and(|target| target.kind.is_secret());
-                let message = if is_secret { without_values(&status) } else { status.message };
+                let immutable = refusal::immutable_field(&status);
+                let message =
+                    refusal::describe(&status, target.is_some_and(|target| target.kind.is_secret()));
                 match code {
                     401 | 408 | 429 | 500.. => Self::Unavailable(message),
                     _ => Self::Refused { code, message, immutable },
@@ -75,23 +72,15 @@ impl Error {
         !matches!(self, Self::Refused { .. })
     }
 
+    /// An admission or conversion webhook did not answer.
+    pub(crate) fn is_webhook_failure(&self) -> bool {
+        matches!(self, Self::Unavailable(message)
+            if message.contains("failed calling webhook") || message.contains("conversion webhook for"))
+    }
+
     pub(crate) fn has_code(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
     }
-}
-
-/// Validation, decoding and admission may all quote the values that they object to.
-fn without_values(status: &Status) -> String {
-    if matches!(status.code, 403 | 404 | 409) && !status.message.contains("denied") {
-        return status.message.clone();
-    }
-    let causes =
-        status.details.iter().flat_map(|details| &details.causes).filter(|cause| !cause.field.is_empty());
-    let fields: String = causes.map(|cause| format!(", {}: {}", cause.field, cause.reason)).collect();
-    format!(
-        "the cluster answered {} {}{fields} (its message may quote the Secret)",
-        status.code, status.reason
-    )
 }
 
 #[cfg(test)]
@@ -121,18 +110,6 @@ mod tests {
         let conflict = |causes| error::<ConfigMap>(json!({"code": 409, "details": {"causes": causes}}));
         assert!(conflict(json!([])).is_stale());
         assert!(conflict(json!([{"reason": "FieldManagerConflict"}])).has_code(409));
-    }
-
-    #[test]
-    fn a_policy_that_calls_a_field_immutable_is_not_got_around() {
-        let immutable = |message| {
-            matches!(
-                error::<Secret>(json!({"code": 422, "message": message})),
-                Error::Refused { immutable: true, .. }
-            )
-        };
-        assert!(immutable("type: field is immutable"));
-        assert!(!immutable("policy 'p' denied request: data is immutable"));
     }
 
     #[test]

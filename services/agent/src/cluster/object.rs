@@ -19,12 +19,35 @@ pub(crate) struct Kind {
     pub(crate) name: String,
     pub(crate) plural: String,
     pub(crate) namespaced: bool,
+    /// It has a status subresource, so some controller is expected to report on it.
+    pub(crate) has_status: bool,
 }
+
+/// Kubernetes' own groups that end in `.k8s.io`, without that suffix. Others, such as `gateway.networking`,
+/// are custom resources.
+const BUILT_IN_GROUPS: [&str; 16] = [
+    "admissionregistration",
+    "apiextensions",
+    "apiregistration",
+    "authentication",
+    "authorization",
+    "certificates",
+    "coordination",
+    "discovery",
+    "events",
+    "flowcontrol.apiserver",
+    "networking",
+    "node",
+    "rbac.authorization",
+    "resource",
+    "scheduling",
+    "storage",
+];
 
 impl Kind {
     pub(crate) fn of<K: kube::Resource<DynamicType = ()>>(namespaced: bool) -> Arc<Self> {
         let ApiResource { group, version, kind, plural, .. } = ApiResource::erase::<K>(&());
-        Arc::new(Self { group, version, name: kind, plural, namespaced })
+        Arc::new(Self { group, version, name: kind, plural, namespaced, has_status: false })
     }
 
     pub(crate) fn api_version(&self) -> String {
@@ -34,6 +57,12 @@ impl Kind {
     /// The group and the name, to match on.
     pub(crate) fn pair(&self) -> (&str, &str) {
         (&self.group, &self.name)
+    }
+
+    pub(crate) fn is_built_in(&self) -> bool {
+        // The group of a custom resource must have a dot.
+        !self.group.contains('.')
+            || self.group.strip_suffix(".k8s.io").is_some_and(|group| BUILT_IN_GROUPS.contains(&group))
     }
 
     pub(crate) fn is_secret(&self) -> bool {
@@ -164,6 +193,13 @@ impl Kind {
         let (api_version, name) = words.split_once(' ').unwrap();
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
         let [group, version, name] = [group, version, name].map(str::to_owned);
-        Arc::new(Self { group, version, plural: name.to_lowercase() + "s", name, namespaced: true })
+        Arc::new(Self {
+            group,
+            version,
+            plural: name.to_lowercase() + "s",
+            name,
+            namespaced: true,
+            has_status: true,
+        })
     }
 }

@@ -214,6 +214,10 @@ impl State {
 }
 
 impl Tracked {
+    pub(crate) fn work(&self) -> &Subject {
+        &self.work
+    }
+
     pub(crate) fn is_by_name(&self) -> bool {
         self.feed.state.scope.1.is_some()
     }

@@ -7,13 +7,20 @@ use serde_json::{Value, json};
 use windrose_api::digest;
 use windrose_api::work::{ServerSideApply, UpdateStrategy, UpdateStrategyType};
 
-use super::{Fingerprint, Marks, compare, ignore, kinds, marks};
+use super::fields::FieldSet;
+use super::lists::Lists;
+use super::{Fingerprint, Marks, compare, ignore, kinds, marks, merge};
 use crate::cluster::{FIELD_MANAGER, Kind};
 use crate::json;
+use crate::lifecycle::{RESULT_FINALIZER, has_result_finalizer};
 
-/// A digest of the last body written under Update. Comparing fields cannot tell that the manifest has
-/// lost one, and this can, even after a restart.
+/// A digest of the last manifest written, less its metadata. It tells a new manifest from drift, even after
+/// a restart.
 const BODY_DIGEST: &[&str] = &["metadata", "annotations", "windrose.dev/manifest-digest"];
+/// The [`FieldSet`] of the last manifest written, as JSON.
+const APPLIED_FIELDS: &[&str] = &["metadata", "annotations", "windrose.dev/applied-fields"];
+/// An object's annotations may come to 256 KiB. Past this size, its `managedFields` serve in place of ours.
+const MAX_APPLIED_FIELDS_BYTES: usize = 100_000;
 const SPEC_HASH: &[&str] = &["metadata", "annotations", "open-cluster-management.io/config-spec-hash"];
 /// A manifest that was copied from a cluster has these, and they would be refused or misread.
 const SERVER_METADATA: [&str; 7] = [
@@ -44,9 +51,20 @@ pub(crate) struct Desired {
     /// Labels and annotations that must not be there, as in `("labels", "tier")`.
     unwanted: Vec<(&'static str, String)>,
     method: Method,
+    keeps_result: bool,
+}
+
+/// What about a manifest an object has yet to get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Novelty {
+    Body,
+    /// Only its labels and annotations, or the list of its fields.
+    Metadata,
 }
 
 enum Method {
+    /// With no update strategy.
+    Merge,
     CreateOnly,
     Update,
     Apply(ServerSideApply),
@@ -69,27 +87,31 @@ impl Desired {
             other => {
                 json::remove(&mut body, &["metadata", "ownerReferences"]);
                 json::remove(&mut body, BODY_DIGEST);
+                json::remove(&mut body, APPLIED_FIELDS);
                 unwanted = take_unwanted(&mut body);
                 if let Some(key) = kind.is_secret().then(|| kinds::fold_string_data(&mut body)).flatten() {
                     return Err(Unusable::Manifest(format!("stringData and data differ in the key {key:?}")));
                 }
-                let creates_only = matches!(other, Some((UpdateStrategyType::CreateOnly, _)));
-                unwanted.retain(|_| !creates_only);
-                if creates_only { Method::CreateOnly } else { Method::Update }
+                match other {
+                    Some((UpdateStrategyType::CreateOnly, _)) => {
+                        unwanted.clear();
+                        Method::CreateOnly
+                    }
+                    Some(_) if !kinds::is_never_replaced(&kind) => Method::Update,
+                    _ => Method::Merge,
+                }
             }
         };
         clean(&mut body, &kind);
         if let Method::ApplyIgnoring(_, stripped) = &mut method {
             clean(stripped, &kind);
         }
-        let mut desired = Self { declared: Value::Null, kind, body, unwanted, method };
+        let mut desired = Self { declared: Value::Null, kind, body, unwanted, method, keeps_result: false };
         desired.declared = desired.declared_fields();
-        if desired.replaces_body() {
-            let mut content = desired.declared.clone();
-            json::remove(&mut content, &["metadata"]);
-            json::set(&mut desired.body, BODY_DIGEST, digest::of_json(content).into());
-        }
         kinds::default_labels(&desired.kind, &mut desired.body);
+        if matches!(desired.method, Method::Merge | Method::Update) {
+            desired.annotate_body();
+        }
         Ok(desired)
     }
 
@@ -97,33 +119,61 @@ impl Desired {
     pub(crate) fn server_side(&self) -> Option<&ServerSideApply> {
         match &self.method {
             Method::Apply(settings) | Method::ApplyIgnoring(settings, _) => Some(settings),
-            Method::CreateOnly | Method::Update => None,
+            Method::Merge | Method::CreateOnly | Method::Update => None,
         }
     }
 
-    /// Whether `live` has yet to get this manifest. `applied` says that it is known to have got it.
-    pub(crate) fn is_new_to(&self, live: &Value, applied: bool) -> bool {
+    /// `None` if `live` has got this manifest. `applied` says that it is known to have.
+    pub(crate) fn novelty(&self, live: &Value, applied: bool) -> Option<Novelty> {
         let differs = |path| json::get(live, path) != json::get(&self.body, path);
+        let lacks = |path| json::get(live, path).is_null();
         match self.method {
-            Method::CreateOnly => false,
-            Method::Update => !applied && self.replaces_body() && differs(BODY_DIGEST),
-            Method::Apply(_) => !applied,
+            Method::CreateOnly => None,
+            Method::Merge | Method::Update if !applied && differs(BODY_DIGEST) => Some(Novelty::Body),
+            // Works that share an object do not overwrite each other's lists, once they are applied.
+            Method::Merge | Method::Update => match applied {
+                true => lacks(APPLIED_FIELDS) && differs(APPLIED_FIELDS),
+                false => lacks(APPLIED_FIELDS) || differs(APPLIED_FIELDS),
+            }
+            .then_some(Novelty::Metadata),
+            Method::Apply(_) => (!applied).then_some(Novelty::Body),
             Method::ApplyIgnoring(..) => {
-                differs(SPEC_HASH) && (!applied || json::get(live, SPEC_HASH).is_null())
+                (differs(SPEC_HASH) && (!applied || lacks(SPEC_HASH))).then_some(Novelty::Body)
             }
         }
     }
 
+    /// Whether some agent has written this very manifest to `live`, as far as the object shows.
+    pub(crate) fn was_written_to(&self, live: &Value) -> bool {
+        match json::get(live, BODY_DIGEST) {
+            Value::Null => self.difference(live).is_none(),
+            digest => digest == json::get(&self.body, BODY_DIGEST),
+        }
+    }
+
     pub(crate) fn fingerprint(&self, live: &Value) -> Fingerprint {
-        Fingerprint::new(&self.declared_for(live), live, self.unwanted_on(live).collect::<Vec<_>>())
+        let declared = self.for_cluster(&self.declared, live);
+        let unwanted: Vec<_> = self.unwanted_on(live).collect();
+        Fingerprint::new(&declared, &self.compared_part(live, &declared), unwanted)
     }
 
     /// The first declared field that `live` does not have as written, as its keys.
     pub(crate) fn difference(&self, live: &Value) -> Option<Vec<String>> {
-        let declared = self.declared_for(live);
+        let declared = self.for_cluster(&self.declared, live);
         let unwanted = self.unwanted_on(live).next().map(|(place, key)| vec!["metadata", place, key]);
-        let path = unwanted.or_else(|| compare::difference(&declared, live))?;
+        let path =
+            unwanted.or_else(|| compare::difference(&declared, &self.compared_part(live, &declared)))?;
         Some(path.into_iter().map(str::to_owned).collect())
+    }
+
+    /// Names what has changed, where the server says no more than that `field` is immutable.
+    pub(crate) fn immutable_fields(&self, field: &str, live: &Value) -> String {
+        let live = self.compared_part(live, &self.body);
+        let changed = json::entries(&self.body["spec"]).filter(|(key, value)| {
+            !kinds::is_mutable(&self.kind, key) && compare::difference(value, &live["spec"][key]).is_some()
+        });
+        let changed: Vec<_> = changed.map(|(key, _)| format!("spec.{key}")).collect();
+        if field == "spec" && !changed.is_empty() { changed.join(", ") } else { field.to_owned() }
     }
 
     /// The field manager that wrote a field in our place.
@@ -132,37 +182,45 @@ impl Desired {
         compare::manager_of(live, &field.iter().map(String::as_str).collect::<Vec<_>>(), ours)
     }
 
+    /// Makes a Job that would remove itself wait until the agent has seen how it ended.
+    pub(crate) fn keeping_result(self) -> Self {
+        Self { keeps_result: !self.body["spec"]["ttlSecondsAfterFinished"].is_null(), ..self }
+    }
+
     pub(crate) fn creation(&self, marks: Marks<'_>) -> Value {
         let mut body = self.body.clone();
         marks.put_on(&mut body);
+        if self.keeps_result {
+            add_result_finalizer(&mut body);
+        }
         body
     }
 
     /// `live` with the declared fields put right and all else as it is.
     pub(crate) fn repair(&self, live: &Value, marks: Marks<'_>) -> Value {
         let mut next = live.clone();
-        compare::overlay(&mut next, &self.declared_for(live));
+        let declared = self.for_cluster(&self.declared, live);
+        match self.method {
+            Method::Merge => merge::merge(&mut next, &declared, &FieldSet::default(), Lists::of(&self.kind)),
+            _ => compare::overlay(&mut next, &declared),
+        }
         self.finish(next, live, marks)
     }
 
-    /// The manifest's body under the merged metadata of both.
-    pub(crate) fn replacement(&self, live: &Value, marks: Marks<'_>) -> Value {
-        if !self.replaces_body() {
-            return self.repair(live, marks);
-        }
-        let mut next =
-            json!({"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": live["metadata"]});
-        if let Some(status) = self.body.get("status").or(live.get("status")) {
-            next["status"] = status.clone();
-        }
-        compare::overlay(&mut next, &self.declared_for(live));
-        json::set(&mut next, BODY_DIGEST, json::get(&self.body, BODY_DIGEST).clone());
-        self.finish(next, live, marks)
+    /// `live` with a new manifest.
+    pub(crate) fn update(&self, live: &Value, novelty: Novelty, marks: Marks<'_>) -> Value {
+        self.update_with(live, novelty, marks, Lists::of(&self.kind))
     }
 
-    /// A new object to stand in for `live`.
+    /// The same without what others have added to the declared lists, for when the server finds that the two
+    /// do not go together: a probe with two handlers, or two ports of one name.
+    pub(crate) fn overwrite(&self, live: &Value, marks: Marks<'_>) -> Value {
+        self.update_with(live, Novelty::Body, marks, Lists::Replaced)
+    }
+
+    /// A new object to stand in for `live`, with what others have written to it.
     pub(crate) fn recreation(&self, live: &Value, marks: Marks<'_>) -> Value {
-        let mut next = self.replacement(live, marks);
+        let mut next = self.update(live, Novelty::Body, marks);
         for field in SERVER_METADATA.into_iter().chain(["uid"]) {
             json::remove(&mut next, &["metadata", field]);
         }
@@ -184,6 +242,9 @@ impl Desired {
         let owners = owners.cloned().collect();
         json::set(&mut next, &["metadata", "ownerReferences"], owners);
         marks.put_on(&mut next);
+        if has_result_finalizer(live) {
+            add_result_finalizer(&mut next);
+        }
         for guard in ["uid", "resourceVersion"] {
             json::set(&mut next, &["metadata", guard], live["metadata"][guard].clone());
         }
@@ -200,15 +261,42 @@ impl Desired {
         next
     }
 
-    fn replaces_body(&self) -> bool {
-        matches!(self.method, Method::Update) && !kinds::is_metadata_only(&self.kind)
+    fn update_with(&self, live: &Value, novelty: Novelty, marks: Marks<'_>, lists: Lists) -> Value {
+        let mut next = match (&self.method, novelty) {
+            (Method::Update, Novelty::Body) => {
+                let kept = ["apiVersion", "kind", "metadata", "status"].into_iter();
+                kept.filter_map(|field| Some((field, live.get(field)?.clone()))).collect()
+            }
+            _ => live.clone(),
+        };
+        json::remove(&mut next, APPLIED_FIELDS);
+        merge::merge(&mut next, &self.for_cluster(&self.body, live), &self.previous(live, novelty), lists);
+        self.finish(next, live, marks)
+    }
+
+    /// The fields that the last manifest of `live` declared.
+    fn previous(&self, live: &Value, novelty: Novelty) -> FieldSet {
+        serde_json::from_str(json::text(json::get(live, APPLIED_FIELDS))).unwrap_or_else(|_| {
+            let written = FieldSet::written_by_predecessor(live, Lists::of(&self.kind));
+            // With the same body as before, nothing in it is left over, and no pod may restart.
+            if novelty == Novelty::Metadata { written.only_metadata() } else { written }
+        })
+    }
+
+    fn annotate_body(&mut self) {
+        let fields = serde_json::to_string(&FieldSet::of(&self.body, Lists::of(&self.kind)));
+        if let Some(fields) = fields.ok().filter(|fields| fields.len() <= MAX_APPLIED_FIELDS_BYTES) {
+            json::set(&mut self.body, APPLIED_FIELDS, fields.into());
+        }
+        let mut content = self.declared.clone();
+        json::remove(&mut content, &["metadata"]);
+        json::set(&mut self.body, BODY_DIGEST, digest::of_json(content).into());
     }
 
     fn declared_fields(&self) -> Value {
         let mut declared = match self.method {
             Method::CreateOnly | Method::ApplyIgnoring(..) => return Value::Null,
-            Method::Update if !self.replaces_body() => json!({}),
-            Method::Update | Method::Apply(_) => self.body.clone(),
+            Method::Merge | Method::Update | Method::Apply(_) => self.body.clone(),
         };
         for field in ["apiVersion", "kind", "status"] {
             json::remove(&mut declared, &[field]);
@@ -222,12 +310,26 @@ impl Desired {
         declared
     }
 
-    fn declared_for(&self, live: &Value) -> Cow<'_, Value> {
-        let mut declared = Cow::Borrowed(&self.declared);
-        if matches!(self.method, Method::Update) && self.kind.group.ends_with(".k8s.io") {
-            kinds::yield_to_cluster(&self.kind, declared.to_mut(), live);
+    /// `fields` without those on which the cluster has the last word.
+    fn for_cluster<'a>(&self, fields: &'a Value, live: &Value) -> Cow<'a, Value> {
+        let mut fields = Cow::Borrowed(fields);
+        if matches!(self.method, Method::Merge | Method::Update) && self.kind.group.ends_with(".k8s.io") {
+            kinds::yield_to_cluster(&self.kind, fields.to_mut(), live);
+            if matches!(self.method, Method::Update) {
+                kinds::keep_default_class(fields.to_mut(), live);
+            }
         }
-        declared
+        fields
+    }
+
+    /// Under a merge, an item that someone else adds to a list is no drift.
+    fn compared_part<'a>(&self, live: &'a Value, declared: &Value) -> Cow<'a, Value> {
+        match (&self.method, Lists::of(&self.kind)) {
+            (Method::Merge, lists) if lists != Lists::Replaced => {
+                Cow::Owned(merge::declared_part(live, declared, lists))
+            }
+            _ => Cow::Borrowed(live),
+        }
     }
 
     fn unwanted_on<'a>(&'a self, live: &Value) -> impl Iterator<Item = (&'a str, &'a str)> {
@@ -261,6 +363,12 @@ fn drop_null_creation_times(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(drop_null_creation_times),
         _ => {}
     }
+}
+
+fn add_result_finalizer(body: &mut Value) {
+    let declared = json::items(&body["metadata"]["finalizers"]).iter().cloned();
+    let finalizers = declared.chain([RESULT_FINALIZER.into()]).collect();
+    json::set(body, &["metadata", "finalizers"], finalizers);
 }
 
 fn clean(body: &mut Value, kind: &Kind) {

@@ -1,4 +1,4 @@
-//! Where a built-in kind needs other than "replace the body" under the Update strategy.
+//! Where a built-in kind needs more than a plain merge or replacement.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -11,15 +11,42 @@ const DEFAULT_CLASS: &[&str] = &["metadata", "annotations", "storageclass.kubern
 const JOB_LABELS: [&str; 4] =
     ["controller-uid", "job-name", "batch.kubernetes.io/controller-uid", "batch.kubernetes.io/job-name"];
 
-/// The body of these belongs to the cluster once they exist.
-pub(super) fn is_metadata_only(kind: &Kind) -> bool {
+/// The cluster fills in much of these, so even the Update strategy merges them.
+pub(super) fn is_never_replaced(kind: &Kind) -> bool {
     matches!(kind.pair(), ("", "Namespace" | "ServiceAccount" | "Pod"))
 }
 
-/// These hold nothing but their manifest, so a change that the server will not make in place is made
-/// by deleting and creating.
+/// Nothing is lost when one of these is deleted and created again with the same content.
 pub(crate) fn is_recreatable(kind: &Kind) -> bool {
-    matches!(kind.pair(), ("", "Secret") | ("storage.k8s.io", "StorageClass" | "CSIDriver"))
+    matches!(
+        kind.pair(),
+        ("", "Secret" | "ConfigMap")
+            | ("rbac.authorization.k8s.io", "RoleBinding" | "ClusterRoleBinding")
+            | ("storage.k8s.io", "StorageClass" | "CSIDriver")
+            | ("scheduling.k8s.io", "PriorityClass")
+            | ("networking.k8s.io", "IngressClass")
+            | ("node.k8s.io", "RuntimeClass")
+    )
+}
+
+/// Deleting one of these deletes data, or other objects.
+pub(crate) fn holds_data(kind: &Kind) -> bool {
+    matches!(
+        kind.pair(),
+        ("", "Namespace" | "PersistentVolume" | "PersistentVolumeClaim")
+            | ("apiextensions.k8s.io", "CustomResourceDefinition")
+    )
+}
+
+/// The exceptions in a spec of which the server refuses a change as a whole.
+pub(super) fn is_mutable(kind: &Kind, field: &str) -> bool {
+    match kind.pair() {
+        ("apps", "StatefulSet") => {
+            !matches!(field, "selector" | "serviceName" | "volumeClaimTemplates" | "podManagementPolicy")
+        }
+        ("", "Pod") => matches!(field, "tolerations" | "activeDeadlineSeconds"),
+        _ => false,
+    }
 }
 
 /// Moves a Secret's `stringData` into `data`, as the server will. Returns a key that has two values.
@@ -55,14 +82,20 @@ pub(super) fn yield_to_cluster(kind: &Kind, declared: &mut Value, live: &Value) 
         ("rbac.authorization.k8s.io", "ClusterRole") if declared["aggregationRule"].is_object() => {
             json::remove(declared, &["rules"]);
         }
-        ("storage.k8s.io", "StorageClass") if !json::get(live, DEFAULT_CLASS).is_null() => {
-            json::remove(declared, DEFAULT_CLASS);
-        }
         _ => for_each_bundle(kind, declared, live, |config, _| {
-            if config["caBundle"] == "" {
+            // Kubebuilder's placeholder is an encoded newline.
+            if config["caBundle"] == "" || config["caBundle"] == "Cg==" {
                 json::remove(config, &["caBundle"]);
             }
         }),
+    }
+}
+
+/// Under the Update strategy, the cluster decides which StorageClass is its default.
+pub(super) fn keep_default_class(declared: &mut Value, live: &Value) {
+    let chosen = json::get(live, DEFAULT_CLASS);
+    if !chosen.is_null() && !json::get(declared, DEFAULT_CLASS).is_null() {
+        json::set(declared, DEFAULT_CLASS, chosen.clone());
     }
 }
 

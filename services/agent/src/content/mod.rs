@@ -2,13 +2,16 @@
 
 mod compare;
 mod desired;
+mod fields;
 mod ignore;
 mod kinds;
+mod lists;
 mod marks;
+mod merge;
 
 pub(crate) use compare::Fingerprint;
-pub(crate) use desired::{Desired, Unusable};
-pub(crate) use kinds::is_recreatable;
+pub(crate) use desired::{Desired, Novelty, Unusable};
+pub(crate) use kinds::{holds_data, is_recreatable};
 pub(crate) use marks::{MarkState, Marks, Owner, WATCH_LABEL};
 
 #[cfg(test)]

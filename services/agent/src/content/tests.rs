@@ -9,7 +9,19 @@ fn try_desired(kind: &str, manifest: Value, strategy: Value) -> Result<Desired, 
 }
 
 fn update(kind: &str, manifest: Value) -> Desired {
+    try_desired(kind, manifest, json!({"type": "Update"})).unwrap()
+}
+
+fn merge(kind: &str, manifest: Value) -> Desired {
     try_desired(kind, manifest, Value::Null).unwrap()
+}
+
+/// Without the agent's own.
+fn annotations(object: &Value) -> Value {
+    let all = crate::json::entries(&object["metadata"]["annotations"]);
+    all.filter(|(key, _)| !key.starts_with("windrose.dev/"))
+        .map(|(key, value)| (key, value.clone()))
+        .collect()
 }
 
 fn ignoring(manifest: Value, fields: &Value) -> Result<Desired, Unusable> {
@@ -33,10 +45,9 @@ fn creation_drops_what_belongs_to_another_cluster_and_adds_a_plain_owner() {
         "apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
         "name": "record", "uid": "ours",
     });
-    assert_eq!(
-        body["metadata"],
-        json!({"labels": {"a": "1", WATCH_LABEL: "true"}, "ownerReferences": [owner]})
-    );
+    let mut metadata = body["metadata"].clone();
+    crate::json::remove(&mut metadata, &["annotations"]);
+    assert_eq!(metadata, json!({"labels": {"a": "1", WATCH_LABEL: "true"}, "ownerReferences": [owner]}));
 }
 
 #[test]
@@ -54,14 +65,15 @@ fn only_a_server_side_apply_keeps_the_manifests_owners_and_it_carries_ours_too()
 }
 
 #[test]
-fn annotations_merge_and_are_removed_by_a_dash_even_where_the_body_is_left() {
+fn annotations_merge_and_are_removed_by_a_dash() {
     let annotated = |annotations: Value| json!({"metadata": {"annotations": annotations}});
     let live = annotated(json!({"a": "1", "b": "1", "c": "1"}));
     for kind in ["v1 Namespace", "v1 ServiceAccount", "v1 Pod"] {
         let desired = update(kind, annotated(json!({"a": "2", "b-": ""})));
-        let [created, updated] = marked(|marks| [desired.creation(marks), desired.replacement(&live, marks)]);
-        assert_eq!(created["metadata"]["annotations"], json!({"a": "2"}), "{kind}");
-        assert_eq!(updated["metadata"]["annotations"], json!({"a": "2", "c": "1"}), "{kind}");
+        let [created, updated] =
+            marked(|marks| [desired.creation(marks), desired.update(&live, Novelty::Body, marks)]);
+        assert_eq!(annotations(&created), json!({"a": "2"}), "{kind}");
+        assert_eq!(annotations(&updated), json!({"a": "2", "c": "1"}), "{kind}");
     }
 }
 
@@ -77,9 +89,8 @@ fn services_and_other_kinds_with_no_rule_of_their_own_are_replaced() {
         "monitoring.coreos.com/v1 ServiceMonitor",
     ] {
         let desired = update(kind, json!({"spec": {"new": 1}}));
-        let next = marked(|marks| desired.replacement(&json!({"spec": {"old": 1}}), marks));
-        let annotations = crate::json::entries(&next["metadata"]["annotations"]).map(|(key, _)| key);
-        assert!(annotations.eq(["windrose.dev/manifest-digest"]), "{kind}: {next}");
+        let next = marked(|marks| desired.update(&json!({"spec": {"old": 1}}), Novelty::Body, marks));
+        assert_eq!(annotations(&next), json!({}), "{kind}");
         assert_eq!(next["spec"], json!({"new": 1}), "{kind}");
     }
 }
@@ -90,7 +101,7 @@ fn an_update_replaces_the_body_and_merges_the_metadata() {
     let live = json!({"data": {"old": "1"}, "binaryData": {"old": "MQ=="}, "metadata": {
         "labels": {"a": "1", "b": "1", "c": "1"}, "finalizers": ["f"], "ownerReferences": [{"uid": "theirs"}],
     }});
-    let next = marked(|marks| update("v1 ConfigMap", manifest).replacement(&live, marks));
+    let next = marked(|marks| update("v1 ConfigMap", manifest).update(&live, Novelty::Body, marks));
     assert_eq!((&next["data"], &next["binaryData"]), (&json!({"new": "1"}), &Value::Null));
     assert_eq!(next["metadata"]["labels"], json!({"a": "2", "c": "1", WATCH_LABEL: "true"}));
     assert_eq!(next["metadata"]["finalizers"], json!(["f"]));
@@ -107,9 +118,14 @@ fn what_the_cluster_has_added_survives_an_update() {
     let injected = json!({"metadata": {"labels": {"config.openshift.io/inject-trusted-cabundle": "true"}}});
     let (bundle, no_bundle) = (json!({"caBundle": "live"}), json!({"caBundle": ""}));
     let cases = [
-        ("v1 Namespace", json!({"spec": {"a": "new"}}), json!({"spec": {"a": "live"}}), "/spec/a"),
-        ("v1 Pod", json!({"spec": {"a": "new"}}), json!({"spec": {"a": "live"}}), "/spec/a"),
-        ("v1 ServiceAccount", json!({"secrets": []}), json!({"secrets": ["live"]}), "/secrets/0"),
+        ("v1 Namespace", json!({"spec": {"b": "new"}}), json!({"spec": {"a": "live"}}), "/spec/a"),
+        ("v1 Pod", json!({"spec": {"b": "new"}}), json!({"spec": {"a": "live"}}), "/spec/a"),
+        (
+            "v1 ServiceAccount",
+            json!({"secrets": []}),
+            json!({"secrets": [{"name": "live"}]}),
+            "/secrets/0/name",
+        ),
         ("v1 ConfigMap", injected, json!({"data": {"ca-bundle.crt": "live"}}), "/data/ca-bundle.crt"),
         (
             "v1 Secret",
@@ -151,10 +167,15 @@ fn what_the_cluster_has_added_survives_an_update() {
         ),
     ];
     for (kind, manifest, live, pointer) in cases {
-        let desired = update(kind, manifest);
-        for next in marked(|marks| [desired.replacement(&live, marks), desired.repair(&live, marks)]) {
-            assert_eq!(next.pointer(pointer), Some(&json!("live")), "{kind}: {next}");
-            assert_eq!(desired.difference(&next), None, "{kind}");
+        // With no strategy, a manifest decides whether its StorageClass is the default.
+        let merged = (!kind.ends_with("StorageClass")).then(|| merge(kind, manifest.clone()));
+        for desired in merged.into_iter().chain([update(kind, manifest)]) {
+            for next in
+                marked(|marks| [desired.update(&live, Novelty::Body, marks), desired.repair(&live, marks)])
+            {
+                assert_eq!(next.pointer(pointer), Some(&json!("live")), "{kind}: {next}");
+                assert_eq!(desired.difference(&next), None, "{kind}");
+            }
         }
     }
 }
@@ -211,8 +232,52 @@ fn create_only_removes_no_label() {
 fn a_manifest_that_only_lost_a_field_is_new_to_its_object() {
     let before = update("v1 ConfigMap", json!({"data": {"a": "1", "b": "1"}}));
     let live = marked(|marks| before.creation(marks));
-    assert!(!before.is_new_to(&live, false));
-    assert!(update("v1 ConfigMap", json!({"data": {"a": "1"}})).is_new_to(&live, false));
+    assert_eq!(before.novelty(&live, false), None);
+    assert_eq!(
+        update("v1 ConfigMap", json!({"data": {"a": "1"}})).novelty(&live, false),
+        Some(Novelty::Body)
+    );
+}
+
+#[test]
+fn a_dropped_label_leaves_under_either_strategy_and_the_body_stays() {
+    for desired in [merge, update] {
+        let labelled = desired("v1 ConfigMap", json!({"metadata": {"labels": {"a": "1"}}}));
+        let mut live = marked(|marks| labelled.creation(marks));
+        json_patch::merge(
+            &mut live,
+            &json!({"metadata": {"labels": {"theirs": "1"}}, "data": {"theirs": "1"}}),
+        );
+        let plain = desired("v1 ConfigMap", json!({}));
+        assert_eq!(plain.novelty(&live, false), Some(Novelty::Metadata));
+        let next = marked(|marks| plain.update(&live, Novelty::Metadata, marks));
+        assert_eq!(next["metadata"]["labels"], json!({"theirs": "1", WATCH_LABEL: "true"}));
+        assert_eq!((&next["data"], plain.novelty(&next, false)), (&live["data"], None));
+    }
+}
+
+#[test]
+fn under_a_merge_another_container_is_no_drift() {
+    let pod = |containers: Value| json!({"spec": {"containers": containers}});
+    let [ours, edited, theirs] =
+        [("a", "1"), ("a", "2"), ("b", "1")].map(|(name, image)| json!({"name": name, "image": image}));
+    let desired = merge("v1 Pod", pod(json!([ours])));
+    assert_eq!(desired.fingerprint(&pod(json!([theirs, ours]))), desired.fingerprint(&pod(json!([ours]))));
+    assert_eq!(desired.difference(&pod(json!([theirs, ours]))), None);
+    let drifted = pod(json!([theirs, edited]));
+    assert_eq!(desired.difference(&drifted).unwrap(), ["spec", "containers"]);
+    assert_eq!(marked(|marks| desired.repair(&drifted, marks))["spec"]["containers"], json!([theirs, ours]));
+}
+
+#[test]
+fn the_list_of_fields_holds_no_value_and_is_bounded() {
+    let fields = |data: Value| {
+        let body =
+            marked(|marks| merge("v1 Secret", json!({"kind": "Secret", "stringData": data})).creation(marks));
+        body["metadata"]["annotations"]["windrose.dev/applied-fields"].clone()
+    };
+    assert_eq!(fields(json!({"password": "hunter2"})), r#"{"data":{"password":{}}}"#);
+    assert!(fields((0..20_000).map(|key| (format!("key-{key}"), "")).collect()).is_null());
 }
 
 #[test]
@@ -245,7 +310,7 @@ fn ignored_fields_are_sent_only_at_creation() {
         assert_eq!(marked(|marks| desired.application(&created, marks))["spec"], *sent, "{fields}");
         let hash = &created["metadata"]["annotations"]["open-cluster-management.io/config-spec-hash"];
         assert_eq!(*hash, ignore::hash(&json!({"spec": sent})), "{fields}");
-        assert!(!desired.is_new_to(&created, false) && desired.difference(&json!({})).is_none());
+        assert!(desired.novelty(&created, false).is_none() && desired.difference(&json!({})).is_none());
     }
 }
 

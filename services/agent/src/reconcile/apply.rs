@@ -1,43 +1,47 @@
 //! One pass over a work: apply each manifest, remove what has left, and report.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::Instrument;
-use windrose_api::work::{APPLIED, ManifestWorkStatus, ResourceMeta};
+use windrose_api::work::{APPLIED, ManifestWorkStatus};
 
+use super::completion::Completion;
 use super::order::Order;
 use super::pace::Alarm;
 use super::place::Placed;
-use super::remove::{Fate, Leaving, Removal};
+use super::remove::Leaving;
 use super::slot::{Effect, Slot};
 use super::span::{ApplySpan, Tally};
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Error, Result, Target};
-use crate::given::Given;
+use crate::lifecycle::Run;
 use crate::record::{Entries, Record};
-use crate::status::{self, Applied, Finding, Observation, Presence, Previous};
-use crate::work::{Spec, Work};
+use crate::status::{self, Applied, Finding, Health, Observation, Presence, Previous};
+use crate::work::{Manifest, Spec, Work};
 
-const WITHHELD: &str =
-    "the work is Complete, so this is not applied until its finished manifests are replaced";
-const FINISHED: &str = "it has finished, so this change is not applied; give it a new name to run it again";
-const NOT_REMOVED: &str = "it has finished, so nothing leaves the work until it is replaced";
-
-struct Pass<'a> {
-    agent: &'a Agent,
-    work: &'a Work,
-    spec: &'a Spec,
-    previous: Previous<'a>,
-    placed: &'a [Placed],
-    memory: &'a mut Memory,
-    alarm: &'a mut Alarm,
-    record: Arc<Record>,
+/// The state of one reconcile of a work. Manifests are named by their positions in its spec.
+pub(super) struct Pass<'a> {
+    pub(super) agent: &'a Agent,
+    pub(super) work: &'a Work,
+    pub(super) spec: &'a Spec,
+    pub(super) previous: Previous<'a>,
+    pub(super) placed: &'a [Placed],
+    pub(super) memory: &'a mut Memory,
+    pub(super) alarm: &'a mut Alarm,
+    pub(super) record: Arc<Record>,
+    /// A Job or a hook that failed under another value runs again.
+    pub(super) retry: i64,
+    pub(super) can_complete: bool,
+    pub(super) completion: Completion,
+    /// `None` for a manifest that has neither been applied nor failed for good. No status is reported then.
+    pub(super) findings: BTreeMap<usize, Option<Finding>>,
     /// The uid of each object that was looked for, or that there is none.
-    found: Vec<(&'a Target, Option<String>)>,
-    tally: Tally,
+    pub(super) found: Vec<(&'a Target, Option<String>)>,
+    pub(super) tally: Tally,
+    has_webhooks: bool,
 }
 
 impl Agent {
@@ -72,7 +76,10 @@ impl Agent {
     ) -> Result<(Option<ManifestWorkStatus>, Tally)> {
         let (previous, placed) =
             (Previous::new(previous), self.place(spec, work.generation, memory, alarm).await);
-        let targets = placed.iter().filter_map(|it| it.target.as_ref().ok());
+        // A hook is listed when it runs.
+        let is_hook = |manifest: &Manifest| manifest.hook().is_some() && work.runs_hooks(spec);
+        let objects = spec.manifests.iter().zip(&placed).filter(|(manifest, _)| !is_hook(manifest));
+        let targets = objects.filter_map(|(_, placed)| placed.target.as_ref().ok());
         let is_new = |it: &&Target| !memory.slots.contains_key(&it.id()) && !spec.only_reads(&it.id());
         let planned: Vec<_> = targets.filter(is_new).filter(|_| !previous.is_complete()).collect();
         let record = self.records.open(work, &planned).await.inspect_err(|error| {
@@ -80,50 +87,81 @@ impl Agent {
                 self.report_failure(work, &format!("cannot write the AppliedManifestWork: {error}"));
             }
         })?;
-        let (placed, found, tally) = (&placed[..], Vec::new(), Tally::default());
-        Pass { agent: self, work, spec, previous, placed, memory, alarm, record, found, tally }.run().await
+        Pass::new(self, (work, spec), previous, &placed, record, memory, alarm).run().await
     }
 }
 
 impl<'a> Pass<'a> {
-    async fn run(mut self) -> Result<(Option<ManifestWorkStatus>, Tally)> {
-        self.assign_slots().await;
-        let (finished, complete) = self.completion().await;
-        let mut findings = Vec::with_capacity(self.placed.len());
-        for position in self.spec.apply_order() {
-            let finding = self.converge(position, finished.contains(&position), complete).await;
-            findings.push((position, finding));
+    pub(super) fn new(
+        agent: &'a Agent,
+        (work, spec): (&'a Work, &'a Spec),
+        previous: Previous<'a>,
+        placed: &'a [Placed],
+        record: Arc<Record>,
+        memory: &'a mut Memory,
+        alarm: &'a mut Alarm,
+    ) -> Self {
+        Self {
+            agent,
+            work,
+            spec,
+            previous,
+            placed,
+            memory,
+            alarm,
+            record,
+            retry: spec.retry,
+            can_complete: spec.can_complete(),
+            completion: Completion::default(),
+            findings: BTreeMap::new(),
+            found: Vec::new(),
+            tally: Tally::default(),
+            has_webhooks: spec.has_webhooks(),
         }
-        let given = self.spec.can_complete().then(|| self.given(&findings, complete));
-        if given.as_ref().is_some_and(|it| it.exceeds(&self.spec.manifests))
-            && !self.previous.is_applied(self.work.generation)
-            && findings.iter().all(|(_, it)| is_applied(it))
-        {
-            // A manifest that has left has no status of its own, so those that keep it say so.
-            let ended = findings.iter_mut().filter(|(position, _)| finished.contains(position));
-            for finding in ended.filter_map(|(_, it)| it.as_mut()) {
-                finding.applied = Applied::Failed(NOT_REMOVED.to_owned());
-            }
-        }
-        let mut entries = self.entries();
-        if !complete {
-            self.prune(&mut entries).await;
-        }
-        let record = self.agent.records.save(self.record, &entries, None).await?;
-        self.agent.records.note_given(&record, given).await?;
-        let status =
-            findings.into_iter().map(|(_, it)| it).collect::<Option<Vec<_>>>().map(|mut findings| {
-                findings.sort_by_key(|finding| finding.meta.ordinal);
-                status::report(&self.previous, self.work.generation, findings, Timestamp::now())
-            });
-        Ok((status, self.tally))
     }
 
-    async fn assign_slots(&mut self) {
+    async fn run(mut self) -> Result<(Option<ManifestWorkStatus>, Tally)> {
+        self.assign_slots(|_| true).await;
+        self.completion = self.find_completion().await;
+        let mut runs = HashSet::new();
+        match self.operation().await? {
+            Some(operation) => runs.extend(self.run_stages(operation).await?),
+            None => {
+                for position in self.spec.apply_order() {
+                    let finding = self.converge(position, self.job_run(position)).await;
+                    self.findings.insert(position, finding);
+                }
+            }
+        }
+        let given = self.can_complete.then(|| self.settle_given());
+        let mut entries = self.entries();
+        let unpruned = if self.completion.is_complete { None } else { self.prune(&mut entries).await };
+
+        runs.extend((0..self.placed.len()).filter_map(|position| Some(self.job_run(position)?.id)));
+        let mut finished_runs = self.record.finished_runs.clone();
+        finished_runs.retain(|id, _| runs.contains(id));
+        let records = &self.agent.records;
+        let mut record = records.save(self.record, &entries, None).await?;
+        records.note_given(&mut record, given).await?;
+        records.note_finished_runs(&mut record, &finished_runs).await?;
+
+        // What comes from `spec.lifecycle` is reported only while it needs attention.
+        self.findings.retain(|position, finding| {
+            *position < self.spec.workload_len || !finding.as_ref().is_some_and(Finding::is_ready)
+        });
+        let report = |findings| {
+            status::report(&self.previous, self.work.generation, findings, unpruned, Timestamp::now())
+        };
+        Ok((self.findings.into_values().collect::<Option<Vec<_>>>().map(report), self.tally))
+    }
+
+    /// Tracks the objects of the manifests that are `wanted`. The others are leaving.
+    pub(super) async fn assign_slots(&mut self, wanted: impl Fn(&Manifest) -> bool) {
         let (mut old, subject) =
             (std::mem::take(&mut self.memory.slots), Subject::Work(self.work.name.clone()));
         self.memory.slots = HashMap::with_capacity(self.placed.len());
-        for Placed { meta, target } in self.placed {
+        let manifests = self.spec.manifests.iter().zip(self.placed);
+        for (_, Placed { meta, target }) in manifests.filter(|(manifest, _)| wanted(manifest)) {
             let Ok(target) = target else { continue };
             let id = target.id();
             let by_name = self.spec.only_reads(&id);
@@ -140,61 +178,79 @@ impl<'a> Pass<'a> {
         self.memory.leaving.extend(old.into_iter().map(|(id, slot)| (id, Leaving::new(slot.tracked))));
     }
 
-    /// The positions of the manifests that have run to their end, and whether the work has.
-    async fn completion(&mut self) -> (HashSet<usize>, bool) {
-        let (mut finished, mut unfinished) = (HashSet::new(), false);
-        for position in (0..self.placed.len()).filter(|_| self.spec.can_complete()) {
-            match self.has_finished(position).await {
-                Some(true) => drop(finished.insert(position)),
-                Some(false) => unfinished = true,
-                None => {}
-            }
-        }
-        let complete = self.previous.is_complete() && !finished.is_empty() && !unfinished;
-        (finished, complete)
+    /// The run of a Job's manifest, unless a `Complete` rule says when it has ended.
+    pub(super) fn job_run(&self, position: usize) -> Option<Run> {
+        let manifest = &self.spec.manifests[position];
+        let is_job = (&*manifest.identity.group, &*manifest.identity.kind) == ("batch", "Job");
+        let order = self.placed[position]
+            .target
+            .as_ref()
+            .ok()
+            .filter(|_| is_job)
+            .map(|target| self.order(position, target));
+        let is_ruled = order.is_some_and(|order| order.can_complete() || order.is_read_only());
+        (is_job && !is_ruled).then(|| Run::of_job(manifest, self.retry))
     }
 
-    /// Whether the manifest has run to its end. `None` if no rule says.
-    async fn has_finished(&mut self, position: usize) -> Option<bool> {
-        let target = self.placed[position].target.as_ref().ok()?;
-        let (order, id) = (self.order(position, target), target.id());
-        let slot = self.memory.slots.get_mut(&id).filter(|_| order.can_complete())?;
-        let recorded = self.record.entries.get(&id).map(|it| &it.uid).filter(|uid| !uid.is_empty());
-        // An object that this work has never applied has not completed for it.
-        if recorded.is_none() && slot.observation.is_complete() != Some(true) {
-            return None;
-        }
-        slot.observe(self.agent, &order).await;
-        slot.observation.is_complete()
-    }
-
-    async fn converge(&mut self, position: usize, finished: bool, complete: bool) -> Option<Finding> {
+    /// Brings one object in line with its manifest, and looks at it.
+    pub(super) async fn converge(&mut self, position: usize, run: Option<Run>) -> Option<Finding> {
         // While earlier manifests were written, a Job may have finished and been cleaned up.
-        let finished =
-            finished || (self.spec.can_complete() && self.has_finished(position).await == Some(true));
+        let has_finished =
+            self.completion.finished.contains(&position) || self.has_finished(position).await == Some(true);
+        let is_complete = self.completion.is_complete;
         let Placed { meta, target } = &self.placed[position];
         let recalled = || Observation::recall(self.previous.of(meta));
         let target = match target {
             Ok(target) => target,
             Err(unplaced) if unplaced.pending => return None,
-            Err(unplaced) => return Some(unplaced_finding(meta, &unplaced.cause, recalled())),
+            Err(unplaced) => {
+                let finding = Finding::new(meta, Applied::Failed(unplaced.cause.clone()), Presence::Unplaced);
+                return Some(Finding { observation: recalled(), ..finding });
+            }
         };
-        let order = Order { frozen: finished || complete, ..self.order(position, target) };
+        let mut order = Order { frozen: has_finished || is_complete, run, ..self.order(position, target) };
+        // What was reported of a hook is about an earlier stage.
+        order.reported &= !order.run.as_ref().is_some_and(|run| run.is_hook);
         let slot = self.memory.slots.get_mut(&target.id())?;
         let (applied, effect) = slot.converge(self.agent, &order, &mut self.record, self.alarm).await;
         self.tally.created += i64::from(effect == Effect::Created);
         self.tally.updated += i64::from(effect == Effect::Updated);
 
         let (presence, observation) = if slot.is_permitted(&order) {
-            let (presence, uid) = slot.observe(self.agent, &order).await;
+            let result = order.run.as_ref().and_then(|run| run.result(&self.record.finished_runs));
+            let (mut presence, uid) = slot.observe(self.agent, &order).await;
             // An object that is yet to be written stays announced.
-            if uid.is_some() || (presence == Presence::Absent && (order.frozen || order.is_read_only())) {
+            let is_written = order.frozen || order.is_read_only() || result.is_some();
+            if uid.is_some() || (presence == Presence::Absent && is_written) {
                 self.found.push((target, uid));
             }
             if !slot.tracked.is_watched() || matches!(presence, Presence::Unreadable(_)) {
                 self.alarm.within(self.agent.sync_interval);
             }
-            (presence, slot.observation.clone())
+            let mut observation = slot.observation.clone();
+            let assessment = match result.map(|result| result.failure()) {
+                Some(failure) => Some(
+                    failure
+                        .map_or(Health::Healthy, |cause| Health::Degraded(format!("it failed: {cause}")))
+                        .into(),
+                ),
+                // The health of an object that has yet to be replaced is that of the version before.
+                None if matches!(applied, Some(Applied::Waiting(_))) => None,
+                None => observation.assessment.take(),
+            };
+            observation.assessment = match assessment {
+                Some(assessment) if presence == Presence::Present => {
+                    Some(slot.diagnose(self.agent, assessment, self.alarm).await.into())
+                }
+                assessment => {
+                    slot.end_diagnosis();
+                    assessment
+                }
+            };
+            if result.is_some() && presence == Presence::Absent {
+                presence = Presence::NotNeeded;
+            }
+            (presence, observation)
         } else {
             (Presence::Unreadable("the executor has not been allowed the object".to_owned()), recalled())
         };
@@ -203,59 +259,39 @@ impl<'a> Pass<'a> {
             complaint
         });
         let applied = match applied {
-            _ if complete && self.previous.is_applied(order.generation) => Applied::Yes,
+            _ if is_complete && self.previous.is_applied(order.generation) => Applied::Yes,
             Some(Applied::Yes) if order.frozen && !order.is_read_only() => {
-                let given = self.record.given.as_ref();
-                let was_given = order.reported
-                    || slot.settled.as_ref().is_some_and(|it| it.content == order.content())
-                    || given.map_or(!complete, |it| it.has(order.manifest));
-                match (was_given, finished) {
-                    (false, false) => Applied::Failed(WITHHELD.to_owned()),
-                    (false, true) => Applied::Failed(FINISHED.to_owned()),
-                    (true, _) => Applied::Yes,
-                }
+                let is_settled =
+                    slot.settled.as_ref().is_some_and(|settled| settled.content == order.content());
+                self.frozen_verdict(&order, is_settled, has_finished)
             }
             applied => applied?,
         };
-        Some(Finding {
-            meta: meta.clone(),
-            applied,
-            presence,
-            observation,
-            completes: order.can_complete() && !complete,
-            contest,
-        })
+        let completes = order.can_complete() && !is_complete;
+        Some(Finding { observation, completes, contest, ..Finding::new(meta, applied, presence) })
     }
 
-    fn order(&self, position: usize, target: &Target) -> Order<'a> {
+    pub(super) fn order(&self, position: usize, target: &Target) -> Order<'a> {
         let (id, generation) = (target.id(), self.work.generation);
+        let manifest = &self.spec.manifests[position];
         let reported = self.previous.of(&self.placed[position].meta);
         Order {
             generation,
-            manifest: &self.spec.manifests[position],
+            manifest,
             settings: self.spec.settings(&id),
             executor: self.spec.executor.as_ref(),
-            owned: !self.spec.orphans(&id),
+            owned: !self.spec.orphans(&id) && !manifest.directives.keep,
             reported: reported
                 .and_then(|it| it.conditions.current(APPLIED, generation))
                 .is_some_and(|it| it.is_true()),
             frozen: false,
+            run: None,
+            awaits_webhooks: self.has_webhooks,
         }
     }
 
-    /// What the objects have been given after this pass. A complete work lets go of none.
-    fn given(&self, findings: &[(usize, Option<Finding>)], complete: bool) -> Given {
-        let mut given = self.record.given.clone().unwrap_or_default();
-        if !complete {
-            given.keep_only(&self.spec.manifests);
-        }
-        for (position, _) in findings.iter().filter(|(_, it)| is_applied(it)) {
-            given.add(&self.spec.manifests[*position]);
-        }
-        given
-    }
-
-    fn entries(&self) -> Entries {
+    /// The record's entries, with what this reconcile has found.
+    pub(super) fn entries(&self) -> Entries {
         let mut entries = self.record.entries.clone();
         for (target, uid) in &self.found {
             match uid {
@@ -264,45 +300,5 @@ impl<'a> Pass<'a> {
             };
         }
         entries
-    }
-
-    async fn prune(&mut self, entries: &mut Entries) {
-        let left: Vec<_> = entries.keys().filter(|id| !self.memory.slots.contains_key(id)).cloned().collect();
-        let (spec, placed) = (self.spec, self.placed);
-        let current: HashSet<_> = self.found.iter().filter_map(|(_, uid)| uid.as_deref()).collect();
-        let unplaced: Vec<_> =
-            spec.manifests.iter().zip(placed).filter(|(_, it)| it.target.is_err()).collect();
-        let fate = |target: &Target, uid: &str| {
-            let id = target.id();
-            if current.contains(uid) {
-                // Some kinds are served in two groups, and this is one object under its other name.
-                Fate::Forget
-            } else if unplaced.iter().any(|(manifest, _)| manifest.identity.may_mean(&id, &target.kind.name))
-            {
-                Fate::Keep
-            } else {
-                Fate::under(spec, &id)
-            }
-        };
-        let subject = Subject::Work(self.work.name.clone());
-        let removal = Removal { subject: &subject, owner: &self.record.owner, fate, is_last: false };
-        self.tally.removed =
-            self.agent.remove(&removal, left, entries, self.memory, self.alarm).await.removed;
-    }
-}
-
-fn is_applied(finding: &Option<Finding>) -> bool {
-    finding.as_ref().is_some_and(|it| it.applied == Applied::Yes)
-}
-
-fn unplaced_finding(meta: &ResourceMeta, cause: &str, observation: Observation) -> Finding {
-    let applied = Applied::Failed(cause.to_owned());
-    Finding {
-        meta: meta.clone(),
-        applied,
-        presence: Presence::Unplaced,
-        observation,
-        completes: false,
-        contest: None,
     }
 }

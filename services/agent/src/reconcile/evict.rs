@@ -36,7 +36,7 @@ impl Agent {
         memory: &mut Memory,
         alarm: &mut Alarm,
     ) -> anyhow::Result<()> {
-        (memory.slots, memory.unplaced) = Default::default();
+        (memory.slots, memory.unplaced, memory.deleting_since) = Default::default();
         let Some(record) = self.records.get(subject).filter(|record| self.records.is_ours(record)) else {
             memory.leaving.clear();
             return Ok(());
@@ -69,7 +69,7 @@ impl Agent {
                         Fate::Delete
                     }
                 };
-                self.dissolve(subject, record, fate, memory, alarm).await?;
+                self.dissolve(subject, record, (fate, false), memory, alarm).await?;
             }
         }
         Ok(())

@@ -58,16 +58,18 @@ impl Slot {
         };
         if state != found {
             let marks = Marks { owner: &owner, state };
-            Writer { agent, record, tracked: &self.tracked, marks }.mark(&live, &object).await?;
+            Writer { agent, order, record, tracked: &self.tracked, marks }.mark(&live, &object).await?;
         }
         Ok(())
     }
 
-    /// A write needs the executor's permission to be no older than `started`.
+    /// `recreate` says that an object which exists must make way. A write needs the executor's permission to
+    /// be no older than `started`.
     pub(super) async fn keep_content(
         &mut self,
         agent: &Agent,
         order: &Order<'_>,
+        recreate: bool,
         record: &mut Arc<Record>,
         alarm: &mut Alarm,
         started: Instant,
@@ -83,7 +85,7 @@ impl Slot {
             && recorded_uid.is_empty()
             && order.settings.strategy() != UpdateStrategyType::ServerSideApply;
         let live = if is_guess { None } else { self.tracked.read().await? };
-        let settled = self.settled.as_ref().filter(|it| it.content == content);
+        let settled = self.settled.as_ref().filter(|it| it.content == content && !recreate);
         let is_same_order = settled.is_some_and(|it| it.marks == marked);
         if is_same_order && settled.map(|it| &it.version) == live.as_ref().map(|it| &it.version) {
             return Ok(Effect::None);
@@ -97,7 +99,9 @@ impl Slot {
                 _ => History::None,
             };
             let object = live.parse(&target.kind)?;
-            Ok::<_, Error>(Found { upkeep: step::upkeep(&desired, &object, marks, history), live, object })
+            let upkeep =
+                if recreate { Upkeep::Recreate } else { step::upkeep(&desired, &object, marks, history) };
+            Ok::<_, Error>(Found { upkeep, live, object })
         };
         let found = live.map(assess).transpose()?;
         let needs_a_write = found.as_ref().is_none_or(|it| it.upkeep != Upkeep::None);
@@ -110,7 +114,7 @@ impl Slot {
             self.permit(agent, order, started.elapsed()).await?;
         }
 
-        let writer = Writer { agent, record, tracked: &self.tracked, marks };
+        let writer = Writer { agent, order, record, tracked: &self.tracked, marks };
         let (live, object) = self.write(writer, &desired, found.as_ref(), is_guess).await?;
         let effect = match found {
             None => Effect::Created,
@@ -136,20 +140,21 @@ impl Slot {
         desired: &Desired,
         found: Option<&Found>,
         is_guess: bool,
-    ) -> Result<(Arc<Live>, Value), Error> {
+    ) -> Result<(Arc<Live>, Value), Trouble> {
         let mut live = match found {
             None => match writer.create(desired).await {
                 // A quota or a clash of ports may refuse the twin of an object before its name does.
                 Err(Error::Refused { .. })
                     if is_guess && matches!(self.tracked.read().await, Ok(Some(_))) =>
                 {
-                    return Err(Error::Exists);
+                    return Err(Error::Exists.into());
                 }
                 created => created?,
             },
-            Some(Found { live, object, upkeep: Upkeep::Replace }) => {
-                writer.replace(desired, live, object).await?
+            Some(Found { live, object, upkeep: Upkeep::Update(novelty) }) => {
+                writer.update(desired, *novelty, live, object).await?
             }
+            Some(Found { object, upkeep: Upkeep::Recreate, .. }) => writer.recreate(desired, object).await?,
             Some(Found { live, object, upkeep: Upkeep::Repair(_) })
                 if self.settled.is_some() || writer.would_repair(desired, object).await =>
             {
@@ -176,6 +181,6 @@ fn describe(desired: &Desired, found: Option<&Found>) -> String {
             None => format!("{} was removed, or changed by another work", field.join(".")),
         },
         Upkeep::Mark | Upkeep::None => "its owner or its label was removed".to_owned(),
-        Upkeep::Replace => "it was replaced".to_owned(),
+        Upkeep::Update(_) | Upkeep::Recreate => "it was replaced".to_owned(),
     }
 }

@@ -1,16 +1,23 @@
 //! Brings the cluster in line with one work at a time.
 
 mod apply;
+mod completion;
+mod diagnose;
 mod evict;
+mod hooks;
 mod keep;
 mod order;
 mod pace;
 mod place;
+mod prune;
 mod remove;
+mod runs;
 mod setback;
 mod slot;
 mod span;
+mod stages;
 mod step;
+mod uninstall;
 mod write;
 
 use std::collections::HashMap;
@@ -26,6 +33,7 @@ use windrose_api::work::ResourceIdentifier;
 use windrose_controller::{Next, Queue};
 use windrose_telemetry::Readiness;
 
+use self::diagnose::RelatedInformers;
 use self::pace::Alarm;
 use self::remove::Leaving;
 use self::slot::Slot;
@@ -59,6 +67,7 @@ struct Agent {
     records: Arc<Records>,
     discovery: Discovery,
     tracker: Tracker,
+    informers: RelatedInformers,
     executors: Executors,
     memories: Mutex<HashMap<Subject, Memory>>,
 }
@@ -69,12 +78,14 @@ struct Memory {
     /// The uid of the work. Another of the same name starts afresh.
     work: String,
     /// So does one that comes back under the same uid.
-    was_deleting: bool,
+    deleting_since: Option<Instant>,
     slots: HashMap<ResourceIdentifier, Slot>,
     /// Objects that have left the work and are not gone yet.
     leaving: HashMap<ResourceIdentifier, Leaving>,
     /// The generation that has a kind which the cluster lacks, and since when.
     unplaced: Option<(i64, Instant)>,
+    /// Since when the present operation has waited for nothing but the health of its last sync wave.
+    last_wave_applied: Option<Instant>,
 }
 
 /// Works for as long as it is polled. Calls `synced` once it knows every work and every record.
@@ -103,6 +114,7 @@ pub(crate) async fn run(
             options.status_sync_interval,
             options.max_feedback_watch,
         ),
+        informers: RelatedInformers::new(api.client(), &queue),
         executors: Executors::new(api.clone(), options.has(Feature::ExecutorValidatingCaches)),
         api,
         memories: Mutex::default(),
@@ -132,7 +144,7 @@ impl Agent {
         let mut memory = self.memories.lock().remove(&subject).unwrap_or_default();
         let mut alarm = Alarm::default();
         let outcome = self.advance(&subject, &mut memory, &mut alarm).await;
-        if !memory.slots.is_empty() || !memory.leaving.is_empty() || memory.unplaced.is_some() {
+        if !memory.is_empty() {
             self.memories.lock().insert(subject, memory);
         }
         match outcome {
@@ -155,10 +167,9 @@ impl Agent {
             Lookup::Unknown => return Ok(()),
             Lookup::Missing => return self.evict(subject, memory, alarm).await,
         };
-        if memory.work != work.uid || (memory.was_deleting && !work.deleting) {
+        if memory.work != work.uid || (memory.deleting_since.is_some() && !work.deleting) {
             *memory = Memory { work: work.uid.clone(), ..Memory::default() };
         }
-        memory.was_deleting = work.deleting;
         match (&work.spec, self.records.get(subject)) {
             // Not even deletion goes ahead, as the spec may ask to keep the objects.
             (Err(cause), _) => self.report_failure(&work, cause),
@@ -175,6 +186,15 @@ impl Agent {
     fn report_failure(&self, work: &Work, cause: &str) {
         let status = status::failed(&self.hub.last_report(work), work.generation, cause, Timestamp::now());
         self.hub.report(work, Arc::new(status));
+    }
+}
+
+impl Memory {
+    fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+            && self.leaving.is_empty()
+            && self.unplaced.is_none()
+            && self.deleting_since.is_none()
     }
 }
 

@@ -6,6 +6,7 @@ use super::evaluate;
 use super::setback::Trouble;
 use crate::cluster::Target;
 use crate::content::{Desired, Unusable};
+use crate::lifecycle::Run;
 use crate::work::{Manifest, Settings};
 
 /// What a work asks for one object.
@@ -20,6 +21,10 @@ pub(super) struct Order<'a> {
     pub(super) reported: bool,
     /// It has run to its end, and is neither updated nor created again.
     pub(super) frozen: bool,
+    /// Set for a Job or a hook, which runs once.
+    pub(super) run: Option<Run>,
+    /// A webhook that does not answer may be the work's own, which is still starting.
+    pub(super) awaits_webhooks: bool,
 }
 
 impl Order<'_> {
@@ -33,14 +38,20 @@ impl Order<'_> {
 
     /// Changes with what is to be written, and with how.
     pub(super) fn content(&self) -> u64 {
-        digest((self.manifest.text(), self.settings.update.and_then(|it| serde_json::to_string(it).ok())))
+        let strategy = self.settings.update.and_then(|strategy| serde_json::to_string(strategy).ok());
+        digest((self.manifest.text(), strategy, self.run.as_ref().map(|run| &run.id)))
     }
 
     pub(super) async fn desired(&self, target: &Target) -> Result<Desired, Trouble> {
-        let body = self.manifest.parse().map_err(Unusable::Manifest)?;
+        let mut body = self.manifest.parse().map_err(Unusable::Manifest)?;
+        if let Some(run) = &self.run {
+            run.label(&mut body);
+        }
         let (kind, strategy) = (target.kind.clone(), self.settings.update.cloned());
         let has_expressions = self.settings.server_side().is_some_and(|it| !it.ignore_fields.is_empty());
-        Ok(evaluate(has_expressions, move || Desired::new(body, kind, strategy.as_ref())).await??)
+        let desired =
+            evaluate(has_expressions, move || Desired::new(body, kind, strategy.as_ref())).await??;
+        Ok(if self.run.is_some() && target.kind.name == "Job" { desired.keeping_result() } else { desired })
     }
 }
 

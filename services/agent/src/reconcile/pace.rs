@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 use windrose_controller::{Backoff, Next};
 
@@ -30,6 +31,12 @@ impl Alarm {
 
     pub(super) fn within(&mut self, delay: Duration) {
         self.at(Instant::now() + delay);
+    }
+
+    pub(super) fn at_timestamp(&mut self, time: Option<Timestamp>) {
+        if let Some(time) = time {
+            self.within(time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        }
     }
 
     pub(super) fn next(self) -> Next {

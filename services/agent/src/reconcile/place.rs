@@ -72,7 +72,8 @@ impl Agent {
                         "the cluster does not serve {kind} in {group}{separator}{}",
                         manifest.version
                     ),
-                    pending: spec.manifests.iter().any(|other| other.defines(&manifest.identity)),
+                    pending: spec.has_stages()
+                        || spec.manifests.iter().any(|other| other.defines(&manifest.identity)),
                 })
             }
             Err(error) => Err(Unplaced { cause: format!("cannot look up the kind: {error}"), pending: true }),

@@ -7,9 +7,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::Instant;
-use windrose_api::work::ResourceIdentifier;
+use windrose_api::work::{Directives, ResourceIdentifier};
 
 use super::pace::{Alarm, retry_after};
+use super::runs::release_result;
 use super::span::traced;
 use super::step::{self, Disposal};
 use super::{Agent, Memory, Subject};
@@ -47,6 +48,8 @@ pub(super) struct Removal<'a, F> {
     pub(super) fate: F,
     /// The record goes next, and the garbage collector will take whatever turns up after that.
     pub(super) is_last: bool,
+    /// The objects' sync waves count, the last one first.
+    pub(super) by_waves: bool,
 }
 
 pub(super) struct Leaving {
@@ -65,7 +68,28 @@ pub(super) struct Progress {
     /// How many objects were deleted or let go just now.
     pub(super) removed: i64,
     /// Why the first of those that linger does.
-    obstacle: Option<String>,
+    pub(super) obstacle: Option<String>,
+    /// The objects whose fate was to be kept.
+    pub(super) kept: Vec<Target>,
+}
+
+/// An object that is to be deleted or let go.
+struct Departure {
+    id: ResourceIdentifier,
+    uid: String,
+    leaving: Leaving,
+    /// Deletion goes step by step, each after the objects of the one before are gone. `None` for an object
+    /// that stays, which waits for nothing.
+    step: Option<DeletionStep>,
+}
+
+/// The reverse of applying, so that an operator outlives its custom resources. Namespaces and CRDs come last
+/// whatever their wave.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct DeletionStep {
+    is_container: bool,
+    wave: Reverse<i32>,
+    rank: Reverse<u8>,
 }
 
 enum Stage {
@@ -94,14 +118,24 @@ impl Agent {
             Some(record) => Some(record),
             None => self.records.fetch(&subject).await?,
         };
-        let Some(record) = record else {
+        let Some(mut record) = record else {
             *memory = Memory::default();
             report(None);
             self.hub.release(work);
             return Ok(());
         };
-        let fate = |target: &Target, _: &str| Fate::under(spec, &target.id());
-        let obstacle = self.dissolve(&subject, record, fate, memory, alarm).await;
+        let since = *memory.deleting_since.get_or_insert_with(Instant::now);
+        let obstacle = async {
+            if let Some(wait) = self.await_last_part(work, since, alarm) {
+                return Ok(Some(wait));
+            }
+            if let Some(wait) = self.run_delete_hooks(work, spec, &mut record, memory, alarm).await? {
+                return Ok(Some(wait));
+            }
+            let fate = |target: &Target, _: &str| Fate::under(spec, &target.id());
+            self.dissolve(&subject, record, (fate, work.runs_hooks(spec)), memory, alarm).await
+        };
+        let obstacle = obstacle.await;
         report(
             obstacle
                 .clone()
@@ -124,7 +158,7 @@ impl Agent {
             id if spec.may_mean(&id, &target.kind.name) => Fate::Orphan,
             id => Fate::under(spec, &id),
         };
-        self.dissolve(&subject, record, fate, memory, alarm).await.map(drop)
+        self.dissolve(&subject, record, (fate, false), memory, alarm).await.map(drop)
     }
 
     /// Removes the objects of a record, and then the record. Returns what that waits for.
@@ -132,7 +166,7 @@ impl Agent {
         &self,
         subject: &Subject,
         record: Arc<Record>,
-        fate: impl Fn(&Target, &str) -> Fate,
+        (fate, by_waves): (impl Fn(&Target, &str) -> Fate, bool),
         memory: &mut Memory,
         alarm: &mut Alarm,
     ) -> Result<Option<String>> {
@@ -140,7 +174,7 @@ impl Agent {
         memory.unplaced = None;
         let record = self.records.delete(record).await?;
         let (mut entries, all) = (record.entries.clone(), record.entries.keys().cloned().collect());
-        let removal = Removal { subject, owner: &record.owner, fate, is_last: true };
+        let removal = Removal { subject, owner: &record.owner, fate, is_last: true, by_waves };
         let progress = self.remove(&removal, all, &mut entries, memory, alarm).await;
         if entries.is_empty() {
             self.records.release(&record).await?;
@@ -160,41 +194,24 @@ impl Agent {
         memory: &mut Memory,
         alarm: &mut Alarm,
     ) -> Progress {
-        let (mut progress, mut targets) = (Progress::default(), Vec::new());
-        let mut watched = std::mem::take(&mut memory.leaving);
-        for id in left {
-            let Some(entry) = entries.get(&id) else { continue };
-            match self.discovery.kind_of(entry).await {
-                Ok(Some(kind)) => {
-                    targets.push((Target::new(kind, &id.namespace, &id.name), entry.uid.clone(), id));
-                }
-                Ok(None) => drop(entries.remove(&id)),
-                Err(error) => {
-                    progress.obstacle.get_or_insert(format!("cannot look up {}: {error}", id.resource));
-                    alarm.within(self.sync_interval);
-                }
-            }
-        }
-        targets.sort_by_key(|(target, ..)| Reverse(rank(&target.kind.name)));
-        for (target, uid, id) in targets {
-            let fate = (removal.fate)(&target, &uid);
-            if fate == Fate::Forget {
-                entries.remove(&id);
-            }
-            if matches!(fate, Fate::Keep | Fate::Forget) {
+        let mut progress = Progress::default();
+        let mut unfinished_step = None;
+        for Departure { id, uid, leaving, step } in
+            self.departures(removal, left, entries, memory, &mut progress, alarm).await
+        {
+            if unfinished_step.is_some() && step > unfinished_step {
+                memory.leaving.insert(id, leaving);
                 continue;
             }
-            let Leaving { tracked, since } =
-                match watched.remove(&id).filter(|it| it.tracked.target == target) {
-                    Some(leaving) => leaving,
-                    None => Leaving::new(self.tracker.track(&target, false, removal.subject).await),
-                };
-            let spared = fate == Fate::Orphan;
+            let Leaving { tracked, since } = leaving;
+            let target = &tracked.target;
+            let spared = step.is_none();
             let may_yet_appear = uid.is_empty() && !removal.is_last && since.elapsed() < REQUEST_LIFETIME;
             let obstacle = match self.dispose(&tracked, removal.owner, &uid, spared, &mut progress).await {
                 Ok(Stage::Absent) if may_yet_appear => {
                     alarm.at(since + REQUEST_LIFETIME);
-                    None
+                    memory.leaving.insert(id, Leaving { tracked, since });
+                    continue;
                 }
                 Ok(Stage::Absent | Stage::Done) => {
                     entries.remove(&id);
@@ -213,12 +230,64 @@ impl Agent {
                 }
             };
             progress.obstacle = progress.obstacle.or(obstacle);
+            unfinished_step = unfinished_step.or(step);
             if !tracked.is_watched() {
                 alarm.within(self.sync_interval);
             }
             memory.leaving.insert(id, Leaving { tracked, since });
         }
         progress
+    }
+
+    /// The objects in `left` that need a request, in the order of their steps.
+    async fn departures(
+        &self,
+        removal: &Removal<'_, impl Fn(&Target, &str) -> Fate>,
+        left: Vec<ResourceIdentifier>,
+        entries: &mut Entries,
+        memory: &mut Memory,
+        progress: &mut Progress,
+        alarm: &mut Alarm,
+    ) -> Vec<Departure> {
+        let mut departures = Vec::new();
+        let mut watched = std::mem::take(&mut memory.leaving);
+        for id in left {
+            let Some(entry) = entries.get(&id) else { continue };
+            let uid = entry.uid.clone();
+            let target = match self.discovery.kind_of(entry).await {
+                Ok(Some(kind)) => Target::new(kind, &id.namespace, &id.name),
+                Ok(None) => {
+                    entries.remove(&id);
+                    continue;
+                }
+                Err(error) => {
+                    progress.obstacle.get_or_insert(format!("cannot look up {}: {error}", id.resource));
+                    alarm.within(self.sync_interval);
+                    continue;
+                }
+            };
+            let fate = (removal.fate)(&target, &uid);
+            match fate {
+                Fate::Forget => drop(entries.remove(&id)),
+                Fate::Keep => progress.kept.extend((!uid.is_empty()).then_some(target)),
+                Fate::Delete | Fate::Orphan => {
+                    let leaving = match watched.remove(&id).filter(|leaving| leaving.tracked.target == target)
+                    {
+                        Some(leaving) => leaving,
+                        None => Leaving::new(self.tracker.track(&target, false, removal.subject).await),
+                    };
+                    let step = DeletionStep::of(&leaving.tracked, removal.by_waves).await;
+                    departures.push(Departure {
+                        id,
+                        uid,
+                        leaving,
+                        step: (fate == Fate::Delete).then_some(step),
+                    });
+                }
+            }
+        }
+        departures.sort_by_key(|departure| departure.step);
+        departures
     }
 
     async fn dispose(
@@ -230,7 +299,7 @@ impl Agent {
         progress: &mut Progress,
     ) -> Result<Stage> {
         let target = &tracked.target;
-        let live = match tracked.read().await {
+        let live = match release_result(self, tracked).await {
             Ok(Some(live)) => live,
             Ok(None) => return Ok(Stage::Absent),
             // It was announced, but an agent that may not read it did not get to write it either.
@@ -257,6 +326,20 @@ impl Agent {
                 Ok(waiting(&live.parse(&target.kind)?))
             }
         }
+    }
+}
+
+impl DeletionStep {
+    async fn of(tracked: &Tracked, by_waves: bool) -> Self {
+        let kind = &tracked.target.kind;
+        let rank = rank(&kind.name);
+        let live = if by_waves && rank > 0 { tracked.read().await.ok().flatten() } else { None };
+        let directives =
+            live.and_then(|live| live.parse(kind).ok()).map(|object| Directives::of_manifest(&object));
+        // A hook's number is its weight.
+        let wave =
+            directives.filter(|directives| directives.hook.is_none()).map_or(0, |directives| directives.wave);
+        Self { is_container: rank == 0, wave: Reverse(wave), rank: Reverse(rank) }
     }
 }
 

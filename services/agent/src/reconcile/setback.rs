@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
+use windrose_api::work::ALLOW_REPLACE_ANNOTATION;
 
 use super::pace::{PATIENCE, RETRY};
 use crate::cluster::Error;
@@ -10,6 +11,8 @@ use crate::content::Unusable;
 use crate::status::Applied;
 
 const RETRY_DENIED: Duration = Duration::from_secs(60);
+/// How long a webhook that comes with the work may take to answer: its image is pulled, and its certificate made.
+const WEBHOOK_STARTUP: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Trouble {
@@ -19,6 +22,16 @@ pub(super) enum Trouble {
     Unusable(#[from] Unusable),
     #[error("{0}")]
     Denied(String),
+    #[error(
+        "{0} cannot be changed in place; to have the object deleted and created again, give its manifest the \
+         annotation {ALLOW_REPLACE_ANNOTATION}: \"true\""
+    )]
+    Immutable(String),
+    /// The object must change first, and its watch will say when.
+    #[error("{0}")]
+    Waiting(String),
+    #[error("waits for a webhook: {0}")]
+    WebhookStarting(Error),
 }
 
 pub(super) struct Setback {
@@ -33,7 +46,10 @@ impl Setback {
     pub(super) fn new(trouble: Trouble, earlier: Option<&Self>, now: Instant) -> Self {
         let (failures, since) = earlier.map_or((1, now), |it| (it.failures.saturating_add(1), it.since));
         let retry = match trouble {
-            Trouble::Cluster(_) => Some(now + RETRY.after(failures)),
+            Trouble::Cluster(_) | Trouble::Immutable(_) | Trouble::WebhookStarting(_) => {
+                Some(now + RETRY.after(failures))
+            }
+            Trouble::Waiting(_) => Some(now),
             Trouble::Denied(_) => Some(now + RETRY_DENIED),
             Trouble::Unusable(_) => None,
         };
@@ -46,7 +62,8 @@ impl Setback {
 
     /// When to try again, or to stop being patient.
     pub(super) fn next_look(&self, now: Instant) -> Option<Instant> {
-        self.retry.into_iter().chain(self.patient_until(now)).min()
+        let retry = self.retry.filter(|_| !matches!(self.trouble, Trouble::Waiting(_)));
+        retry.into_iter().chain(self.patient_until(now)).min()
     }
 
     /// `None` while the trouble may yet pass. A manifest that was applied stays so through an outage,
@@ -55,6 +72,12 @@ impl Setback {
         Some(match &self.trouble {
             Trouble::Cluster(error) if error.may_pass() && was_applied => Applied::Yes,
             Trouble::Cluster(_) if self.patient_until(now).is_some() => return None,
+            Trouble::WebhookStarting(_) if was_applied => Applied::Yes,
+            Trouble::WebhookStarting(_) if now < self.since + WEBHOOK_STARTUP => {
+                Applied::Waiting(self.trouble.to_string())
+            }
+            Trouble::WebhookStarting(error) => Applied::Failed(error.to_string()),
+            Trouble::Waiting(cause) => Applied::Waiting(cause.clone()),
             Trouble::Unusable(Unusable::IgnoreFields(cause)) => Applied::BadIgnoreFields(cause.clone()),
             trouble => Applied::Failed(trouble.to_string()),
         })
@@ -74,7 +97,7 @@ mod tests {
     fn only_lasting_trouble_is_a_failure() {
         let (now, failed) = (Instant::now(), Some(Applied::Failed("no".to_owned())));
         let down = Error::Unavailable("no".to_owned());
-        let refused = Error::Refused { code: 422, message: "no".to_owned(), immutable: false };
+        let refused = Error::Refused { code: 422, message: "no".to_owned(), immutable: None };
         for (error, was_applied, after, expected) in [
             (&down, false, Duration::ZERO, &None),
             (&down, false, PATIENCE, &failed),
@@ -91,7 +114,7 @@ mod tests {
     #[test]
     fn a_refusal_such_as_a_conflict_is_tried_again_within_half_a_minute() {
         let (now, mut setback) = (Instant::now(), None);
-        let conflict = Error::Refused { code: 409, message: String::new(), immutable: false };
+        let conflict = Error::Refused { code: 409, message: String::new(), immutable: None };
         let waits = [(); 20].map(|()| {
             let next = Setback::new(conflict.clone().into(), setback.as_ref(), now);
             setback.insert(next).next_look(now).unwrap() - now

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 
+use super::diagnose::RelatedWatches;
 use super::keep::Settled;
 use super::order::{Order, digest};
 use super::pace::{Alarm, Contest};
@@ -24,6 +26,10 @@ pub(super) struct Slot {
     pub(super) observation: Observation,
     pub(super) contest: Contest,
     pub(super) settled: Option<Settled>,
+    /// When the agent last created or changed the object.
+    pub(super) written: Option<Instant>,
+    /// Held while the object is not healthy.
+    pub(super) related: Option<Box<RelatedWatches>>,
     /// The work's generation and the object's version that the observation is of.
     observed: Option<(i64, String)>,
     /// With the work's generation and the executors' epoch. A change of either ends the wait.
@@ -42,7 +48,17 @@ pub(super) enum Effect {
 impl Slot {
     pub(super) fn new(tracked: Tracked, observation: Observation) -> Self {
         let contest = Contest::default();
-        Self { tracked, observation, contest, settled: None, observed: None, setback: None, permission: None }
+        Self {
+            tracked,
+            observation,
+            contest,
+            settled: None,
+            written: None,
+            related: None,
+            observed: None,
+            setback: None,
+            permission: None,
+        }
     }
 
     /// Carries out the order. It is neither applied nor failed while there is trouble that may pass.
@@ -57,7 +73,12 @@ impl Slot {
         let setback = match self.setback.take().filter(|(under, _)| *under == circumstances) {
             Some((_, waiting)) if !waiting.is_due(Instant::now()) => waiting,
             earlier => match self.attempt(agent, order, record, alarm).await {
-                Ok(effect) => return (Some(Applied::Yes), effect),
+                Ok(effect) => {
+                    if effect != Effect::None {
+                        self.written = Some(Instant::now());
+                    }
+                    return (Some(Applied::Yes), effect);
+                }
                 Err(trouble) => {
                     if earlier.is_none() {
                         tracing::warn!(object = %self.tracked.target, %trouble, "cannot apply");
@@ -124,16 +145,29 @@ impl Slot {
         (presence, live.map(|live| live.uid.clone()))
     }
 
+    /// Whether the object exists. Nothing else of it is looked at.
+    pub(super) async fn presence(&mut self) -> Presence {
+        self.end_diagnosis();
+        match self.tracked.read().await {
+            Ok(Some(_)) => Presence::Present,
+            Ok(None) => Presence::Absent,
+            Err(error) => Presence::Unreadable(error.to_string()),
+        }
+    }
+
     async fn take_in(&mut self, agent: &Agent, order: &Order<'_>, live: Arc<Live>) -> Result<(), Error> {
         let observed = Some((order.generation, live.version.clone()));
-        if self.observed != observed {
+        let now = Timestamp::now();
+        let expires = self.observation.assessment.as_ref().and_then(|assessment| assessment.expires);
+        if self.observed != observed || expires.is_some_and(|time| time <= now) {
             let (kind, raw_limit) = (self.tracked.target.kind.clone(), agent.raw_feedback_limit);
             let (feedback, rules) = (order.settings.feedback.cloned(), order.settings.rules.cloned());
             let has_expressions = feedback.as_ref().is_some_and(|it| it.has_expressions())
                 || rules.as_ref().is_some_and(|it| it.has_expressions());
             let observe = move || {
                 let feedback = (feedback.as_deref(), raw_limit);
-                live.parse(&kind).map(|object| Observation::new(&kind, &object, feedback, rules.as_deref()))
+                live.parse(&kind)
+                    .map(|object| Observation::new(&kind, &object, feedback, rules.as_deref(), now))
             };
             (self.observation, self.observed) = (evaluate(has_expressions, observe).await??, observed);
         }
@@ -153,13 +187,18 @@ impl Slot {
             return Err(Unusable::Manifest(defect).into());
         }
         for _ in 0..ATTEMPTS {
-            let outcome = if order.frozen || order.is_read_only() {
-                self.keep_marks(agent, order, record).await.map(|()| Effect::None).map_err(Trouble::from)
-            } else {
-                self.keep_content(agent, order, record, alarm, started).await
+            let outcome = match &order.run {
+                _ if order.frozen || order.is_read_only() => {
+                    self.keep_marks(agent, order, record).await.map(|()| Effect::None).map_err(Trouble::from)
+                }
+                Some(run) => self.keep_run(agent, order, run, record, alarm, started).await,
+                None => self.keep_content(agent, order, false, record, alarm, started).await,
             };
             match outcome {
                 Err(Trouble::Cluster(error)) if error.is_stale() => {}
+                Err(Trouble::Cluster(error)) if error.is_webhook_failure() && order.awaits_webhooks => {
+                    return Err(Trouble::WebhookStarting(error));
+                }
                 Err(Trouble::Cluster(error)) => {
                     agent.discovery.learn_from(&error, &self.tracked.target.kind);
                     return Err(error.into());

@@ -1,8 +1,9 @@
 //! Decides what to do to an object that exists.
 
 use serde_json::Value;
+use windrose_api::work::Directives;
 
-use crate::content::{Desired, Fingerprint, MarkState, Marks, Owner};
+use crate::content::{Desired, Fingerprint, MarkState, Marks, Novelty, Owner};
 
 /// What is known about this object having got this manifest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,12 +23,14 @@ pub(super) enum Upkeep {
     /// This declared field, at least, is wrong.
     Repair(Vec<String>),
     /// The manifest is new to the object.
-    Replace,
+    Update(Novelty),
+    /// It is of an earlier run of a Job or a hook.
+    Recreate,
 }
 
 pub(super) fn upkeep(desired: &Desired, live: &Value, marks: Marks<'_>, history: History) -> Upkeep {
-    if desired.is_new_to(live, history != History::None) {
-        Upkeep::Replace
+    if let Some(novelty) = desired.novelty(live, history != History::None) {
+        Upkeep::Update(novelty)
     } else if history != History::Seen(desired.fingerprint(live))
         && let Some(field) = desired.difference(live)
     {
@@ -54,6 +57,7 @@ pub(super) enum Disposal {
 /// learnt how its write ended. `spared` says that it is to stay.
 pub(super) fn disposal(live: &Value, owner: &Owner, uid: &str, spared: bool) -> Disposal {
     let (MarkState { owned, labelled }, shared) = (owner.marks_on(live), owner.shares(live));
+    let spared = spared || Directives::of_manifest(live).keep;
     let is_recorded = live["metadata"]["uid"] == uid;
     let released = Disposal::Release(MarkState { owned: false, labelled: labelled && shared });
     match owned {
@@ -91,10 +95,19 @@ mod tests {
     fn an_object_is_written_only_for_a_reason() {
         let desired = Desired::new(json!({"spec": "0.5"}), Kind::named("a.io/v1 Widget"), None).unwrap();
         let (owner, state) = (owner(), MarkState { owned: true, labelled: true });
+        let annotations = desired.creation(Marks { owner: &owner, state })["metadata"]["annotations"].take();
+        let unconverted = object(&["ours"], "0.5");
+        let object = |records, value| {
+            let mut object = object(records, value);
+            object["metadata"]["annotations"] = annotations.clone();
+            object
+        };
         let seen = History::Seen(desired.fingerprint(&object(&[], "500m")));
         let repair = || Upkeep::Repair(vec!["spec".to_owned()]);
         for (live, history, expected) in [
-            (object(&["ours"], "0.5"), History::None, Upkeep::Replace),
+            (unconverted.clone(), History::None, Upkeep::Update(Novelty::Body)),
+            (unconverted, History::Reported, Upkeep::Update(Novelty::Metadata)),
+            (object(&["ours"][..], "0.5"), History::None, Upkeep::None),
             (object(&["ours"], "0.5"), History::Reported, Upkeep::None),
             (object(&["ours"], "1"), History::Reported, repair()),
             (object(&["ours"], "500m"), seen, Upkeep::None),

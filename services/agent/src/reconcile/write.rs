@@ -5,13 +5,21 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Agent;
+use super::order::Order;
+use super::runs::release_result;
+use super::setback::Trouble;
 use super::span::traced;
 use crate::cluster::{Error, Live, Mode, Result, Target, Tracked};
-use crate::content::{Desired, Marks, is_recreatable};
+use crate::content::{Desired, Marks, Novelty, is_recreatable};
+use crate::executor::Verdict;
+use crate::lifecycle::RunState;
 use crate::record::Record;
+
+type Written = std::result::Result<Arc<Live>, Trouble>;
 
 pub(super) struct Writer<'a> {
     pub(super) agent: &'a Agent,
+    pub(super) order: &'a Order<'a>,
     pub(super) record: &'a mut Arc<Record>,
     pub(super) tracked: &'a Tracked,
     pub(super) marks: Marks<'a>,
@@ -31,19 +39,12 @@ impl Writer<'_> {
         self.send("mark", &live.uid, api.merge(target, live.guard(), self.marks.patch(object))).await
     }
 
-    /// Puts the declared fields right and leaves the others, unless the two do not go together.
-    pub(super) async fn repair(
-        &mut self,
-        desired: &Desired,
-        live: &Live,
-        object: &Value,
-    ) -> Result<Arc<Live>> {
+    /// Puts the declared fields right and leaves the others.
+    pub(super) async fn repair(&mut self, desired: &Desired, live: &Live, object: &Value) -> Written {
         let request = repair(self.agent, &self.tracked.target, desired, object, self.marks, Mode::Write);
         match self.send("repair", &live.uid, request).await {
-            Err(error) if error.has_code(422) && desired.server_side().is_none() => {
-                self.replace(desired, live, object).await
-            }
-            repaired => repaired,
+            Err(refusal) => self.recover(refusal, desired, live, object).await,
+            Ok(repaired) => Ok(repaired),
         }
     }
 
@@ -55,39 +56,103 @@ impl Writer<'_> {
         !rehearsed.is_ok_and(|it| desired.fingerprint(&it) == desired.fingerprint(object))
     }
 
-    pub(super) async fn replace(
+    pub(super) async fn update(
         &mut self,
         desired: &Desired,
+        novelty: Novelty,
         live: &Live,
         object: &Value,
-    ) -> Result<Arc<Live>> {
+    ) -> Written {
         let (api, target) = (&self.agent.api, &self.tracked.target);
-        if let Some(settings) = desired.server_side() {
-            let body = desired.application(object, self.marks);
-            return self.send("update", &live.uid, api.apply(target, &body, settings, Mode::Write)).await;
-        }
-        let body = desired.replacement(object, self.marks);
-        match self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await {
-            Err(Error::Refused { immutable: true, .. }) if is_recreatable(&target.kind) => {
-                self.recreate(live, &desired.recreation(object, self.marks)).await
+        let updated = match desired.server_side() {
+            Some(settings) => {
+                let body = desired.application(object, self.marks);
+                self.send("update", &live.uid, api.apply(target, &body, settings, Mode::Write)).await
             }
-            replaced => replaced,
+            None => {
+                let body = desired.update(object, novelty, self.marks);
+                self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await
+            }
+        };
+        match updated {
+            Err(refusal) => self.recover(refusal, desired, live, object).await,
+            Ok(updated) => Ok(updated),
         }
     }
 
-    async fn recreate(&mut self, live: &Live, body: &Value) -> Result<Arc<Live>> {
+    /// Deletes the object and creates it again, if the server would accept the new one.
+    pub(super) async fn recreate(&mut self, desired: &Desired, object: &Value) -> Written {
         let (api, target) = (&self.agent.api, &self.tracked.target);
-        // The server validates before it looks for the name, so the old object goes only for a valid new one.
-        match api.create(target, body, Mode::DryRun).await {
-            Ok(_) | Err(Error::Exists) => {}
-            Err(error) => return Err(error),
+        let is_deleting =
+            || Trouble::Waiting("waits for the deletion of the object that it replaces".to_owned());
+        if !object["metadata"]["deletionTimestamp"].is_null() {
+            return Err(is_deleting());
         }
-        tracing::info!(object = %target, "recreating, as the change cannot be made in place");
+        let is_run = self.order.run.is_some();
+        if is_run
+            && RunState::of(&target.kind, object) == RunState::Running
+            && !self.order.manifest.directives.allow_replace
+        {
+            return Err(Trouble::Waiting("waits for its earlier run to end".to_owned()));
+        }
+        if let Some(executor) = self.order.executor.filter(|_| !self.order.owned)
+            && let Verdict::Denied(cause) = self.agent.executors.check(executor, target, true, None).await?
+        {
+            return Err(Trouble::Denied(cause));
+        }
+        let keeps_content = !is_run && desired.server_side().is_none() && is_recreatable(&target.kind);
+        let body =
+            if keeps_content { desired.recreation(object, self.marks) } else { desired.creation(self.marks) };
+        // The server validates before it looks for the name.
+        match api.create(target, &body, Mode::DryRun).await {
+            Ok(_) | Err(Error::Exists) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let live = release_result(self.agent, self.tracked).await?;
+        let live = live.filter(|live| object["metadata"]["uid"] == live.uid).ok_or(Error::Changed)?;
+        tracing::info!(object = %target, "deleting and creating again");
         let request = async {
             api.delete(target, live.guard()).await?;
-            api.create(target, body, Mode::Write).await
+            match desired.server_side() {
+                // It would go to the old object, should a finalizer hold that.
+                Some(_) => Err(Error::Absent),
+                None => api.create(target, &body, Mode::Write).await,
+            }
         };
-        self.send("recreate", "", request).await
+        match self.send("recreate", "", request).await {
+            Err(Error::Exists) => Err(is_deleting()),
+            created => Ok(created?),
+        }
+    }
+
+    /// Finds another way after the server has refused a change in place.
+    async fn recover(&mut self, refusal: Error, desired: &Desired, live: &Live, object: &Value) -> Written {
+        let (api, target) = (&self.agent.api, &self.tracked.target);
+        match &refusal {
+            Error::Refused { immutable: Some(_), .. } if self.may_recreate(desired) => {
+                self.recreate(desired, object).await
+            }
+            Error::Refused { immutable: Some(field), .. } => {
+                Err(Trouble::Immutable(desired.immutable_fields(field, object)))
+            }
+            Error::Refused { code: 422, .. } if desired.server_side().is_none() => {
+                let body = desired.overwrite(object, self.marks);
+                match self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await {
+                    Err(Error::Refused { .. }) => Err(refusal.into()),
+                    overwritten => Ok(overwritten?),
+                }
+            }
+            _ => Err(refusal.into()),
+        }
+    }
+
+    fn may_recreate(&self, desired: &Desired) -> bool {
+        let kind = &self.tracked.target.kind;
+        // A server-side apply could not carry over the keys that others have added.
+        let would_lose_keys = desired.server_side().is_some() && kind.group.is_empty();
+        self.order.manifest.directives.allow_replace
+            || (self.order.run.is_some() && kind.name == "Job")
+            || (is_recreatable(kind) && !would_lose_keys)
     }
 
     async fn send(

@@ -1,13 +1,17 @@
 //! What to tell the hub about a work. Nothing here does I/O.
 
+mod diagnosis;
 mod feedback;
+mod fit;
 mod health;
 mod observation;
 mod report;
 mod rules;
 mod summary;
 
+pub(crate) use diagnosis::{EventView, Evidence, PodView, Related, ReplicaSetView, StorageClassView};
 pub(crate) use feedback::Feedback;
+pub(crate) use health::{Assessment, Health, assess, holding};
 pub(crate) use observation::Observation;
 pub(crate) use report::{Applied, Finding, Presence, Previous, deleting, failed, report};
 pub(crate) use rules::Rules;

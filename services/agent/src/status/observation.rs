@@ -1,8 +1,9 @@
+use jiff::Timestamp;
 use serde_json::Value;
 use windrose_api::condition::Condition;
 use windrose_api::work::{COMPLETE, FeedbackValue, ManifestStatus, STATUS_FEEDBACK_SYNCED};
 
-use super::health::{self, Health};
+use super::health::{self, Assessment};
 use super::rules::is_from_rule;
 use super::{Feedback, Rules};
 use crate::cluster::Kind;
@@ -13,7 +14,7 @@ pub(crate) struct Observation {
     pub(super) values: Vec<FeedbackValue>,
     /// Whether the feedback could be read, and what the rules found.
     pub(super) conditions: Vec<Condition>,
-    pub(super) health: Option<Health>,
+    pub(crate) assessment: Option<Assessment>,
 }
 
 impl Observation {
@@ -22,6 +23,7 @@ impl Observation {
         object: &Value,
         (feedback, raw_limit): (Option<&Feedback>, Option<usize>),
         rules: Option<&Rules>,
+        now: Timestamp,
     ) -> Self {
         let (values, errors) = feedback.map(|it| it.read(kind, object, raw_limit)).unwrap_or_default();
         let reason = match feedback {
@@ -33,7 +35,7 @@ impl Observation {
             vec![Condition::new(STATUS_FEEDBACK_SYNCED, errors.is_empty(), reason, errors.join("; "))];
         conditions.extend(rules.into_iter().flat_map(|rules| rules.evaluate(kind, object)));
         let has_ended = conditions.iter().any(|it| it.r#type == COMPLETE && it.is_true());
-        Self { values, conditions, health: health::of(kind, object, has_ended) }
+        Self { values, conditions, assessment: health::assess(kind, object, has_ended, now) }
     }
 
     /// As much of an earlier observation as a report holds.
@@ -43,7 +45,7 @@ impl Observation {
         Self {
             values: reported.status_feedback.values.clone(),
             conditions: reported.conditions.iter().filter(is_observed).cloned().collect(),
-            health: None,
+            assessment: None,
         }
     }
 

@@ -6,9 +6,10 @@ use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
 use windrose_api::work::{
     APPLIED, AVAILABLE, COMPLETE, DEGRADED, DELETING, ManifestStatus, ManifestWorkStatus, PROGRESSING,
-    ResourceMeta, ResourceStatus, STATUS_FEEDBACK_SYNCED, StatusFeedback,
+    PRUNE_PENDING, ResourceMeta, ResourceStatus, STATUS_FEEDBACK_SYNCED, StatusFeedback,
 };
 
+use super::fit::fit;
 use super::health::Health;
 use super::rules::is_from_rule;
 use super::{CONTESTED, Observation, summary};
@@ -28,6 +29,8 @@ pub(crate) struct Finding {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Applied {
     Yes,
+    /// Something else must happen first, and this says what.
+    Waiting(String),
     Failed(String),
     BadIgnoreFields(String),
 }
@@ -36,9 +39,39 @@ pub(crate) enum Applied {
 pub(crate) enum Presence {
     Present,
     Absent,
+    /// A hook that is not running, or a Job that has finished.
+    NotNeeded,
     Unreadable(String),
     /// The manifest names no object that the cluster could have.
     Unplaced,
+}
+
+impl Finding {
+    /// A finding about a manifest whose object was not looked at.
+    pub(crate) fn new(meta: &ResourceMeta, applied: Applied, presence: Presence) -> Self {
+        let observation = Observation::default();
+        Self { meta: meta.clone(), applied, presence, observation, completes: false, contest: None }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(self.applied, Applied::Failed(_) | Applied::BadIgnoreFields(_))
+    }
+
+    /// Applied, present and healthy, by its condition rules where it has any.
+    pub(crate) fn is_ready(&self) -> bool {
+        let Observation { conditions, assessment, .. } = &self.observation;
+        let rule = |name: &str| conditions.iter().find(|condition| condition.r#type == name);
+        let is_healthy = match rule(PROGRESSING) {
+            Some(progressing) => progressing.is_false(),
+            None => {
+                !rule(DEGRADED).is_some_and(Condition::is_true)
+                    && assessment.as_ref().is_none_or(|assessment| assessment.health == Health::Healthy)
+            }
+        };
+        let is_there = matches!(self.presence, Presence::Present | Presence::NotNeeded)
+            || rule(COMPLETE).is_some_and(Condition::is_true);
+        self.applied == Applied::Yes && is_there && is_healthy
+    }
 }
 
 /// The last report, with its manifests found by what they are and not by where they stood.
@@ -71,16 +104,20 @@ fn identity(meta: &ResourceMeta) -> [&str; 4] {
     [&meta.group, &meta.kind, &meta.namespace, &meta.name]
 }
 
-/// Equal to the previous status unless something has changed.
+/// Equal to the previous status unless something has changed. `unpruned` says what waits to be pruned.
 pub(crate) fn report(
     previous: &Previous<'_>,
     generation: i64,
     findings: Vec<Finding>,
+    unpruned: Option<String>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
     let manifests = findings.into_iter().map(|it| manifest(previous.of(&it.meta), generation, it, now));
-    let manifests: Vec<_> = manifests.collect();
-    let wanted = summary::of(&manifests).into_iter().map(|it| it.observed(generation)).collect();
+    let mut manifests: Vec<_> = manifests.collect();
+    let unpruned = unpruned.map(|message| Condition::new(PRUNE_PENDING, true, "ObjectsNotPruned", message));
+    let conditions = summary::of(&manifests).into_iter().chain(unpruned);
+    let wanted = conditions.map(|condition| condition.observed(generation)).collect();
+    fit(&mut manifests);
     ManifestWorkStatus {
         conditions: update(previous.status.conditions.clone(), wanted, now),
         resource_status: ResourceStatus { manifests },
@@ -120,7 +157,7 @@ fn manifest(
     now: Timestamp,
 ) -> ManifestStatus {
     let Finding { meta, applied, presence, observation, completes, contest } = finding;
-    let Observation { values, conditions: observed, health } = observation;
+    let Observation { values, conditions: observed, assessment } = observation;
     let mut old = previous.map(|it| it.conditions.clone()).unwrap_or_default();
 
     let failed = applied != Applied::Yes;
@@ -147,7 +184,7 @@ fn manifest(
     }
     let is_gone = presence == Presence::Absent;
     let has_ended = wanted.iter().any(|it| it.r#type == COMPLETE && it.is_true());
-    let health = health.filter(|_| has_ended || !is_gone);
+    let health = assessment.map(|assessment| assessment.health).filter(|_| has_ended || !is_gone);
     wanted.extend(
         health.into_iter().flat_map(|it| health_conditions(&meta, it)).map(|it| it.observed(generation)),
     );
@@ -181,6 +218,9 @@ fn update(mut conditions: Conditions, wanted: Vec<Condition>, now: Timestamp) ->
 fn applied_condition(applied: Applied) -> Condition {
     match applied {
         Applied::Yes => Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied"),
+        Applied::Waiting(cause) => {
+            Condition::new(APPLIED, ConditionStatus::Unknown, "AppliedManifestWaiting", cause)
+        }
         Applied::Failed(cause) => Condition::new(APPLIED, false, "AppliedManifestFailed", cause),
         Applied::BadIgnoreFields(cause) => {
             Condition::new(APPLIED, false, "AppliedManifestSSAIgnoreFieldError", cause)
@@ -192,6 +232,9 @@ fn available_condition(presence: Presence) -> Condition {
     let unknown = ConditionStatus::Unknown;
     match presence {
         Presence::Present => Condition::new(AVAILABLE, true, "ResourceAvailable", "the object exists"),
+        Presence::NotNeeded => {
+            Condition::new(AVAILABLE, true, "ResourceAvailable", "the object is needed only while it runs")
+        }
         Presence::Absent => {
             Condition::new(AVAILABLE, false, "ResourceNotAvailable", "the object does not exist")
         }

@@ -39,13 +39,20 @@ pub(super) fn not_applied(cause: String) -> Condition {
 }
 
 fn applied(manifests: &[ManifestStatus]) -> Condition {
-    let mut failures = manifests.iter().filter_map(|manifest| {
-        let failed = manifest.conditions.get(APPLIED).filter(|it| it.is_false())?;
-        Some(format!("{}: {}", manifest.resource_meta, failed.message))
-    });
-    match failures.next() {
-        Some(first) => not_applied(and_more(&first, failures.count())),
-        None => Condition::new(APPLIED, true, "AppliedManifestWorkComplete", "every manifest is applied"),
+    let first_with = |status| {
+        let mut causes = manifests.iter().filter_map(|manifest| {
+            let applied = manifest.conditions.get(APPLIED).filter(|applied| applied.status == status)?;
+            Some((&manifest.resource_meta, &applied.message))
+        });
+        let (object, cause) = causes.next()?;
+        Some(and_more(&format!("{object}: {cause}"), causes.count()))
+    };
+    match (first_with(False), first_with(Unknown)) {
+        (Some(failure), _) => not_applied(failure),
+        (None, Some(wait)) => Condition::new(APPLIED, Unknown, "AppliedManifestWorkWaiting", wait),
+        (None, None) => {
+            Condition::new(APPLIED, true, "AppliedManifestWorkComplete", "every manifest is applied")
+        }
     }
 }
 

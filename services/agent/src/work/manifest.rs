@@ -1,13 +1,18 @@
+use std::sync::OnceLock;
+
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use windrose_api::work::ResourceIdentifier;
+use windrose_api::digest;
+use windrose_api::work::{DirectiveAnnotations, Directives, Hook, ResourceIdentifier};
 
 /// One object of a work. It is kept as text, a fraction of the size of its tree.
 pub(crate) struct Manifest {
     pub(crate) identity: Identity,
     pub(crate) version: String,
+    pub(crate) directives: Directives,
     json: Box<RawValue>,
+    digest: OnceLock<String>,
 }
 
 /// Which object a manifest is about, in its own words. What it does not say is empty.
@@ -26,13 +31,14 @@ impl Manifest {
         struct Head {
             api_version: String,
             kind: String,
-            metadata: Name,
+            metadata: Metadata,
         }
         #[derive(Default, Deserialize)]
         #[serde(default)]
-        struct Name {
+        struct Metadata {
             namespace: Option<String>,
             name: Option<String>,
+            annotations: Option<DirectiveAnnotations>,
         }
 
         let Head { api_version, kind, metadata } = serde_json::from_str(json.get()).unwrap_or_default();
@@ -41,8 +47,20 @@ impl Manifest {
         Self {
             identity: Identity { group: group.to_owned(), kind, namespace, name },
             version: version.to_owned(),
+            directives: Directives::new(&metadata.annotations.unwrap_or_default()),
             json,
+            digest: OnceLock::new(),
         }
+    }
+
+    /// What its annotations say. Only in an app is it run as a hook.
+    pub(crate) fn hook(&self) -> Option<&Hook> {
+        self.directives.hook.as_ref()
+    }
+
+    /// The same however its JSON is spelt.
+    pub(crate) fn digest(&self) -> &str {
+        self.digest.get_or_init(|| digest::of_json(self.parse().unwrap_or_default()))
     }
 
     pub(crate) fn text(&self) -> &str {

@@ -4,13 +4,15 @@ mod config;
 mod manifest;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde_json::json;
+use serde_json::value::{RawValue, to_raw_value};
+use windrose_api::digest;
 use windrose_api::work::{
-    COMPLETE, DeleteOption, Executor, ManifestConfig, PropagationPolicy, ResourceIdentifier,
-    UpdateStrategyType,
+    APP_LABEL, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig, PropagationPolicy,
+    ROLLBACK_LABEL, ResourceIdentifier, UpdateStrategy, UpdateStrategyType,
 };
 
 pub(crate) use config::Settings;
@@ -33,9 +35,36 @@ pub(crate) struct Work {
     pub(crate) spec: Result<Arc<Spec>, String>,
 }
 
+impl Work {
+    /// The name of the app that it is a part of.
+    pub(crate) fn app(&self) -> Option<&str> {
+        self.labels.get(APP_LABEL).map(String::as_str)
+    }
+
+    /// Whether its app is split, and another work holds the app's workloads and hooks.
+    pub(crate) fn is_earlier_part(&self) -> bool {
+        self.labels.contains_key(EARLIER_PART_LABEL)
+    }
+
+    pub(crate) fn is_rollback(&self) -> bool {
+        self.labels.contains_key(ROLLBACK_LABEL)
+    }
+
+    /// Whether hooks and sync waves count. In any other work, such a manifest is an ordinary object.
+    pub(crate) fn runs_hooks(&self, spec: &Spec) -> bool {
+        (self.app().is_some() && !self.is_earlier_part()) || spec.has_lifecycle_hooks
+    }
+}
+
 pub(crate) struct Spec {
+    /// Those of the workload, and after them those that come from `spec.lifecycle`.
     pub(crate) manifests: Vec<Manifest>,
+    pub(crate) workload_len: usize,
     pub(crate) executor: Option<Executor>,
+    pub(crate) force_prune: bool,
+    pub(crate) retry: i64,
+    has_lifecycle_hooks: bool,
+    version: OnceLock<String>,
     configs: config::Configs,
     delete_option: DeleteOption,
 }
@@ -51,6 +80,15 @@ impl Spec {
             manifest_configs: Vec<ManifestConfig>,
             delete_option: Option<DeleteOption>,
             executor: Option<Executor>,
+            lifecycle: Option<Lifecycle>,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct Lifecycle {
+            hooks: Vec<Box<RawValue>>,
+            create_namespace: Option<String>,
+            force_prune: bool,
+            retry: i64,
         }
         #[derive(Default, Deserialize)]
         struct Workload {
@@ -58,14 +96,70 @@ impl Spec {
             manifests: Vec<Box<RawValue>>,
         }
 
-        let view: View =
+        let mut view: View =
             serde_json::from_str(json).map_err(|error| format!("the spec cannot be read: {error}"))?;
+        let lifecycle = view.lifecycle.unwrap_or_default();
+        let mut manifests: Vec<_> = view.workload.manifests.into_iter().map(Manifest::new).collect();
+        let workload_len = manifests.len();
+        for hook in lifecycle.hooks.into_iter().map(Manifest::new) {
+            if hook.hook().is_none() {
+                return Err(format!(
+                    "{} is in lifecycle.hooks, and has no hook annotation",
+                    hook.identity.name
+                ));
+            }
+            manifests.push(hook);
+        }
+        let has_lifecycle_hooks = manifests.len() > workload_len;
+        let is_declared = |name: &str| {
+            let identity =
+                Identity { kind: "Namespace".to_owned(), name: name.to_owned(), ..Identity::default() };
+            manifests.iter().any(|manifest| manifest.identity == identity)
+        };
+        if let Some(name) = lifecycle.create_namespace.filter(|name| !is_declared(name)) {
+            let (manifest, config) = created_namespace(name).map_err(|error| error.to_string())?;
+            manifests.push(manifest);
+            view.manifest_configs.insert(0, config);
+        }
         Ok(Self {
-            manifests: view.workload.manifests.into_iter().map(Manifest::new).collect(),
+            manifests,
+            workload_len,
             executor: view.executor,
+            force_prune: lifecycle.force_prune,
+            retry: lifecycle.retry,
+            has_lifecycle_hooks,
+            version: OnceLock::new(),
             configs: config::Configs::new(view.manifest_configs),
             delete_option: view.delete_option.unwrap_or_default(),
         })
+    }
+
+    /// Changes with the workload's manifests, and with nothing else.
+    pub(crate) fn version(&self) -> &str {
+        self.version.get_or_init(|| {
+            let mut digests: Vec<_> =
+                self.manifests[..self.workload_len].iter().map(Manifest::digest).collect();
+            digests.sort_unstable();
+            digest::of_bytes(digests.concat()).chars().take(12).collect()
+        })
+    }
+
+    /// Whether some manifest is a hook, or is in a sync wave of its own.
+    pub(crate) fn has_stages(&self) -> bool {
+        let mut workload = self.manifests[..self.workload_len].iter();
+        self.has_lifecycle_hooks
+            || workload.any(|manifest| manifest.hook().is_some() || manifest.directives.wave != 0)
+    }
+
+    /// Whether the work may bring a webhook, which cannot answer before the work's pods run.
+    pub(crate) fn has_webhooks(&self) -> bool {
+        let mut kinds = self.manifests.iter().map(|manifest| manifest.identity.kind.as_str());
+        kinds.any(|kind| kind.ends_with("WebhookConfiguration") || kind == "CustomResourceDefinition")
+    }
+
+    /// Whether deleting the work leaves all its objects running.
+    pub(crate) fn orphans_all(&self) -> bool {
+        self.delete_option.propagation_policy == PropagationPolicy::Orphan
     }
 
     pub(crate) fn settings(&self, id: &ResourceIdentifier) -> Settings<'_> {
@@ -110,6 +204,27 @@ impl Spec {
     }
 }
 
+/// The manifest of `lifecycle.createNamespace`. The namespace comes first, and is neither changed nor deleted.
+fn created_namespace(name: String) -> serde_json::Result<(Manifest, ManifestConfig)> {
+    let json = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+    let mut manifest = Manifest::new(to_raw_value(&json)?);
+    manifest.directives.keep = true;
+    manifest.directives.wave = i32::MIN;
+    let config = ManifestConfig {
+        resource_identifier: ResourceIdentifier {
+            resource: "namespaces".to_owned(),
+            name,
+            ..Default::default()
+        },
+        update_strategy: Some(UpdateStrategy {
+            r#type: UpdateStrategyType::CreateOnly,
+            server_side_apply: None,
+        }),
+        ..ManifestConfig::default()
+    };
+    Ok((manifest, config))
+}
+
 /// Lower ranks are applied earlier and deleted later.
 pub(crate) fn rank(kind: &str) -> u8 {
     match kind {
@@ -121,9 +236,11 @@ pub(crate) fn rank(kind: &str) -> u8 {
         "Service" => 4,
         "Pod" | "ReplicationController" | "ReplicaSet" | "Deployment" | "StatefulSet" | "DaemonSet" => 5,
         "Job" | "CronJob" | "HorizontalPodAutoscaler" => 5,
-        "APIService" | "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration" => 6,
-        "ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding" => 6,
-        _ => 7,
+        // As with Helm, an ingress controller's chart creates these before its webhook can refuse them.
+        "IngressClass" | "Ingress" => 6,
+        "APIService" | "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration" => 7,
+        "ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding" => 7,
+        _ => 8,
     }
 }
 

@@ -7,14 +7,27 @@ fn check(kind: &str, spec: &Value, cases: &[(Value, &str)]) {
     for (status, expected) in cases {
         let mut object = json!({"metadata": {"generation": 2}, "spec": spec, "status": status});
         object["spec"]["replicas"] = 2.into();
-        let verdict = match of(&Kind::named(kind), &object, false) {
-            None => "none".to_owned(),
-            Some(Health::Healthy) => "healthy".to_owned(),
-            Some(Health::Progressing(cause)) => cause,
-            Some(Health::Degraded(cause)) => format!("DEGRADED {cause}"),
-        };
-        assert_eq!(verdict, *expected, "{kind} {status}");
+        assert_eq!(verdict(kind, &object, 0), *expected, "{kind} {status}");
     }
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+fn verdict(kind: &str, object: &Value, second: i64) -> String {
+    match assess(&Kind::named(kind), object, false, at(second)).map(|assessment| assessment.health) {
+        None => "none".to_owned(),
+        Some(Health::Healthy) => "healthy".to_owned(),
+        Some(Health::Progressing(cause)) => cause,
+        Some(Health::Degraded(cause)) => format!("DEGRADED {cause}"),
+    }
+}
+
+/// At generation 2. Its spec was written at second 100, and its status at `reported`.
+fn changed(spec: &Value, status: &Value, reported: i64) -> Value {
+    let managed = json!([{"time": at(100), "fieldsV1": {"f:spec": {}}}, {"time": at(reported), "fieldsV1": {"f:status": {}}}]);
+    json!({"metadata": {"generation": 2, "managedFields": managed}, "spec": spec, "status": status})
 }
 
 fn rolled_out(changes: &Value) -> Value {
@@ -49,6 +62,24 @@ fn deployments() {
         ),
     ];
     check("apps/v1 Deployment", &json!({}), &cases);
+    let paused = [
+        (rolled_out(&json!({})), "healthy"),
+        (rolled_out(&json!({"updatedReplicas": null})), "it is paused, and 0 of 2 replicas are updated"),
+    ];
+    check("apps/v1 Deployment", &json!({"paused": true}), &paused);
+}
+
+#[test]
+fn a_deadline_that_the_version_before_missed_does_not_count() {
+    for (noticed, second, is_degraded) in
+        [(90, 101, false), (100, 101, false), (90, 161, true), (160, 161, true)]
+    {
+        let missed = json!({"type": "Progressing", "reason": "ProgressDeadlineExceeded", "lastUpdateTime": at(noticed)});
+        let status = rolled_out(&json!({"replicas": 3, "conditions": [missed]}));
+        let object = changed(&json!({"replicas": 2, "progressDeadlineSeconds": 60}), &status, 101);
+        let verdict = verdict("apps/v1 Deployment", &object, second);
+        assert_eq!(verdict.starts_with("DEGRADED"), is_degraded, "{noticed} {second}: {verdict}");
+    }
 }
 
 #[test]
@@ -86,15 +117,11 @@ fn jobs_and_pods() {
         (says("Failed", "True", "BackoffLimitExceeded"), "DEGRADED it failed: BackoffLimitExceeded"),
     ];
     check("batch/v1 Job", &json!({}), &jobs);
-    let waiting =
-        |reason| json!({"containerStatuses": [{"name": "app", "state": {"waiting": {"reason": reason}}}]});
     let pods = [
         (says("Ready", "True", ""), "healthy"),
         (json!({"phase": "Succeeded"}), "healthy"),
         (json!({"phase": "Failed", "reason": "Evicted"}), "DEGRADED it failed: Evicted"),
-        (says("PodScheduled", "False", "Unschedulable"), "it is not scheduled: Unschedulable"),
-        (waiting("ContainerCreating"), "it is not ready"),
-        (waiting("CrashLoopBackOff"), "DEGRADED container app is in CrashLoopBackOff"),
+        (json!({"phase": "Pending"}), "it is not ready"),
     ];
     check("v1 Pod", &json!({}), &pods);
 }
@@ -117,12 +144,15 @@ fn claims_and_definitions() {
 }
 
 #[test]
-fn anything_with_a_ready_condition() {
+fn custom_resources() {
     let (ready, stalled) =
         (json!({"type": "Ready", "status": "True"}), json!({"type": "Stalled", "status": "True"}));
     let cases = [
-        (json!("odd"), "none"),
-        (says("Synced", "True", ""), "none"),
+        (json!("odd"), "healthy"),
+        (says("Synced", "True", ""), "healthy"),
+        (json!({"observedGeneration": 1}), UNSEEN),
+        (says("Reconciling", "True", "Scaling"), "it is reconciling: Scaling"),
+        (says("Stalled", "True", "Quota"), "DEGRADED it is stalled: Quota"),
         (says("Ready", "True", ""), "healthy"),
         (says("Ready", "False", "Issuing"), "it is not ready: Issuing"),
         (json!({"observedGeneration": 1, "conditions": [ready]}), UNSEEN),
@@ -130,4 +160,25 @@ fn anything_with_a_ready_condition() {
         (json!({"conditions": [ready, stalled]}), "DEGRADED it is stalled: no reason is given"),
     ];
     check("example.com/v1 Widget", &json!({}), &cases);
+}
+
+#[test]
+fn a_controller_gets_a_short_time_to_report() {
+    let waits = "its controller has not reported on it yet";
+    let ready = says("Ready", "True", "");
+    for (status, reported, second, expected) in [
+        (&json!(null), 0, 105, waits),
+        (&json!(null), 0, 110, "healthy"),
+        (&json!({"observedGeneration": 2}), 100, 100, "healthy"),
+        (&ready, 50, 105, waits),
+        (&ready, 101, 105, "healthy"),
+        // The cluster's clock is far ahead.
+        (&json!(null), 0, 0, "healthy"),
+    ] {
+        assert_eq!(
+            verdict("example.com/v1 Widget", &changed(&json!({}), status, reported), second),
+            expected
+        );
+    }
+    assert_eq!(verdict("v1 Service", &changed(&json!({"type": "LoadBalancer"}), &json!({}), 0), 105), "none");
 }

@@ -22,7 +22,7 @@ fn ruled(name: &str, status: ConditionStatus) -> Finding {
 }
 
 fn with_health(health: Health, mut finding: Finding) -> Finding {
-    finding.observation.health = Some(health);
+    finding.observation.assessment = Some(health.into());
     finding
 }
 
@@ -32,7 +32,7 @@ fn after(
     second: i64,
     findings: Vec<Finding>,
 ) -> ManifestWorkStatus {
-    report(&Previous::new(previous), generation, findings, Timestamp::from_second(second).unwrap())
+    report(&Previous::new(previous), generation, findings, None, Timestamp::from_second(second).unwrap())
 }
 
 fn first(findings: Vec<Finding>) -> ManifestWorkStatus {
@@ -126,7 +126,7 @@ fn times_move_only_with_a_generation_or_a_value() {
         let values = json!([{"name": "n", "fieldValue": {"type": "Integer", "integer": count}}]);
         let conditions = vec![Condition::new(STATUS_FEEDBACK_SYNCED, true, "StatusFeedbackSynced", "")];
         let observation =
-            Observation { values: serde_json::from_value(values).unwrap(), conditions, health: None };
+            Observation { values: serde_json::from_value(values).unwrap(), conditions, assessment: None };
         Finding { observation, ..finding("a") }
     };
     let before = first(vec![finding("b"), counting(1)]);
@@ -176,7 +176,7 @@ fn a_job_that_goes_the_moment_it_ends_is_no_longer_progressing() {
     let rule = json!([{"type": "WellKnownConditions", "condition": "Complete"}]);
     let (rules, kind) = (Rules::new(serde_json::from_value(rule).unwrap()), Kind::named("batch/v1 Job"));
     let seen = |job, presence| {
-        let observation = Observation::new(&kind, &job, (None, None), Some(&rules));
+        let observation = Observation::new(&kind, &job, (None, None), Some(&rules), Timestamp::UNIX_EPOCH);
         vec![Finding { observation, presence, ..finding("job") }]
     };
     let running = first(seen(json!({}), Presence::Present));
@@ -189,4 +189,19 @@ fn a_job_that_goes_the_moment_it_ends_is_no_longer_progressing() {
             assert_eq!(found, [expected; 2], "{ending}, {presence:?}");
         }
     }
+}
+
+#[test]
+fn a_large_status_keeps_its_failures_and_counts_every_object() {
+    let of_number = |number: usize| match number {
+        4_000.. => Finding { applied: Applied::Failed("no".to_owned()), ..finding(&number.to_string()) },
+        _ => finding(&number.to_string()),
+    };
+    let findings = || (0..4_010).map(of_number).collect();
+    let status = first(findings());
+    assert!(serde_json::to_string(&status).unwrap().len() < 600_000);
+    let manifests = &status.resource_status.manifests;
+    assert_eq!(manifests.iter().filter(|entry| !entry.conditions.is_true(APPLIED)).count(), 10);
+    assert_eq!(status.conditions.get(APPLIED).unwrap().message, "Pod 4000: no (and 9 more)");
+    assert_eq!(after(&status, 1, 99, findings()), status, "the same entries are kept each time");
 }

@@ -1,0 +1,112 @@
+//! Caches of objects that no work declares, such as a workload's pods. Each is watched only while it is held.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt::Debug;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::api::ApiResource;
+use kube::{Client, Resource};
+use parking_lot::{Mutex, MutexGuard};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use windrose_controller::{Change, Key, Queue, Watch};
+
+use crate::reconcile::Subject;
+
+/// The pods of a large workload change many times a second.
+const DEBOUNCE: Duration = Duration::from_millis(500);
+/// A slower first listing is not waited for. It wakes the work when it comes.
+const FIRST_LISTING: Duration = Duration::from_secs(2);
+
+/// Which objects of a kind. What is empty selects all.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Query {
+    pub(crate) namespace: String,
+    pub(crate) labels: String,
+    pub(crate) fields: String,
+}
+
+/// The informers of one kind, whose objects are read as `T`. Works with the same query share one.
+pub(crate) struct Informers<T> {
+    client: Client,
+    resource: ApiResource,
+    agent: Queue<Subject>,
+    running: Mutex<HashMap<Query, Weak<Informer<T>>>>,
+}
+
+pub(crate) struct Informer<T> {
+    cache: Arc<Cache<T>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+struct Cache<T> {
+    objects: Mutex<BTreeMap<Key, T>>,
+    followers: Mutex<HashSet<Subject>>,
+    /// The first listing has ended, or failed.
+    answered: watch::Sender<bool>,
+}
+
+impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Informers<T> {
+    pub(crate) fn of<K: Resource<DynamicType = ()>>(client: &Client, agent: &Queue<Subject>) -> Self {
+        let resource = ApiResource::erase::<K>(&());
+        Self { client: client.clone(), resource, agent: agent.clone(), running: Mutex::default() }
+    }
+
+    /// Changes wake `work` for as long as the informer lives.
+    pub(crate) async fn follow(&self, query: &Query, work: &Subject) -> Arc<Informer<T>> {
+        let existing = self.running.lock().get(query).and_then(Weak::upgrade);
+        let is_new = existing.is_none();
+        let informer = existing.unwrap_or_else(|| self.start(query));
+        informer.cache.followers.lock().insert(work.clone());
+        if is_new {
+            let mut answered = informer.cache.answered.subscribe();
+            let _ = tokio::time::timeout(FIRST_LISTING, answered.wait_for(|answered| *answered)).await;
+        }
+        informer
+    }
+
+    fn start(&self, query: &Query) -> Arc<Informer<T>> {
+        let cache = Arc::new(Cache {
+            objects: Mutex::default(),
+            followers: Mutex::default(),
+            answered: watch::Sender::new(false),
+        });
+        let watch = Watch::of_resource(&self.client, self.resource.clone());
+        let watch = watch.namespace(&query.namespace).labels(&query.labels).fields(&query.fields);
+        let task = tokio::spawn(cache.clone().fill(watch, self.agent.clone()));
+        let informer = Arc::new(Informer { cache, _task: AbortOnDropHandle::new(task) });
+        let mut running = self.running.lock();
+        running.retain(|_, informer| informer.strong_count() > 0);
+        running.insert(query.clone(), Arc::downgrade(&informer));
+        informer
+    }
+}
+
+impl<T> Informer<T> {
+    pub(crate) fn objects(&self) -> MutexGuard<'_, BTreeMap<Key, T>> {
+        self.cache.objects.lock()
+    }
+}
+
+impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Cache<T> {
+    async fn fill(self: Arc<Self>, watch: Watch, agent: Queue<Subject>) {
+        let mut changes = watch.changes::<T>().boxed();
+        while let Some(change) = changes.next().await {
+            match change {
+                Change::Seen(key, object) => drop(self.objects.lock().insert(key, object)),
+                Change::Gone(key) | Change::Unreadable(key, _) => drop(self.objects.lock().remove(&key)),
+                Change::Synced => drop(self.answered.send_replace(true)),
+                Change::Interrupted(error) => {
+                    if !self.answered.send_replace(true) {
+                        tracing::warn!(%error, "cannot watch for the cause of an unhealthy object");
+                    }
+                    continue;
+                }
+            }
+            self.followers.lock().iter().for_each(|work| agent.add_within(work.clone(), DEBOUNCE));
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! One run of a Job or a hook: how its object is recognised, and what is remembered once it has finished.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use windrose_api::work::HookEvent;
+
+use super::{Operation, short_digest};
+use crate::cluster::Kind;
+use crate::json;
+use crate::status::holding;
+use crate::work::{Identity, Manifest};
+
+/// On an AppliedManifestWork: its [`FinishedRuns`], as JSON.
+pub(crate) const FINISHED_RUNS_ANNOTATION: &str = "windrose.dev/finished-runs";
+/// Keeps a Job that removes itself until its result is recorded, even while the agent is down.
+pub(crate) const RESULT_FINALIZER: &str = "windrose.dev/job-result";
+
+/// On the object: the id of the run that it belongs to.
+const RUN_ANNOTATION: &[&str] = &["metadata", "annotations", "windrose.dev/run"];
+/// Annotations are limited in size, so only so many failures keep their cause, and only so much of it.
+const MAX_CAUSES: usize = 100;
+const MAX_CAUSE_BYTES: usize = 500;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Run {
+    pub(crate) id: String,
+    /// A run that failed is repeated when this changes.
+    pub(crate) retry: i64,
+    pub(crate) is_hook: bool,
+    /// An object of an earlier run is deleted even where it could be updated.
+    recreates: bool,
+}
+
+/// By the ids of the runs. It holds only those that the work's spec still asks for.
+pub(crate) type FinishedRuns = BTreeMap<String, FinishedRun>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FinishedRun {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Failure {
+    cause: String,
+    /// The start of the object's uid, which tells it from that of a retry.
+    uid: String,
+    retry: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RunState {
+    /// No pod of it is ready, so deleting it interrupts nothing. Kinds that do not run are always so.
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// What to do about the object of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RunAction {
+    /// The run has finished, whether or not its object is still there.
+    Keep,
+    /// Create the object, or update it in place.
+    Apply,
+    /// Delete the object of an earlier run, and create a new one.
+    Recreate,
+}
+
+/// Whether objects of the kind run to an end.
+pub(crate) fn is_runnable(group: &str, kind: &str) -> bool {
+    matches!((group, kind), ("batch", "Job") | ("", "Pod") | ("argoproj.io", "Workflow"))
+}
+
+pub(crate) fn has_result_finalizer(object: &Value) -> bool {
+    json::items(&object["metadata"]["finalizers"]).iter().any(|name| name == RESULT_FINALIZER)
+}
+
+impl Run {
+    /// A Job that is no hook runs once for each version of its manifest.
+    pub(crate) fn of_job(manifest: &Manifest, retry: i64) -> Self {
+        Self { id: short_digest(manifest.digest()), retry, is_hook: false, recreates: false }
+    }
+
+    /// A hook runs once for each event of an operation.
+    pub(crate) fn of_hook(manifest: &Manifest, operation: &Operation, event: HookEvent, retry: i64) -> Self {
+        let Identity { group, kind, namespace, name } = &manifest.identity;
+        let id = short_digest(&format!("{}/{event:?}/{group}/{kind}/{namespace}/{name}", operation.id));
+        let recreates =
+            is_runnable(group, kind) || manifest.hook().is_some_and(|hook| hook.delete_before_creation);
+        Self { id, retry, is_hook: true, recreates }
+    }
+
+    /// Marks a manifest as this run's.
+    pub(crate) fn label(&self, manifest: &mut Value) {
+        json::set(manifest, RUN_ANNOTATION, self.id.as_str().into());
+    }
+
+    /// The id of the run that an object belongs to.
+    pub(crate) fn id_of(object: &Value) -> Option<&str> {
+        json::get(object, RUN_ANNOTATION).as_str()
+    }
+
+    /// How it ended, unless it has yet to or is due for a retry.
+    pub(crate) fn result<'a>(&self, finished: &'a FinishedRuns) -> Option<&'a FinishedRun> {
+        let stands =
+            |run: &&FinishedRun| run.failure.as_ref().is_none_or(|failure| failure.retry == self.retry);
+        finished.get(&self.id).filter(stands)
+    }
+
+    /// Whether the end of this very object is recorded.
+    pub(crate) fn has_recorded(&self, object: &Value, finished: &FinishedRuns) -> bool {
+        let uid = json::text(&object["metadata"]["uid"]);
+        let is_its =
+            |run: &FinishedRun| run.failure.as_ref().is_none_or(|failure| uid.starts_with(&failure.uid));
+        finished.get(&self.id).is_some_and(is_its)
+    }
+
+    /// Adds the end of `object`, with the cause if it has failed.
+    pub(crate) fn record(&self, finished: &mut FinishedRuns, object: &Value, cause: Option<String>) {
+        let has_room = finished.values().filter(|run| run.failure.is_some()).count() < MAX_CAUSES;
+        let failure = cause.map(|mut cause| {
+            cause.truncate(if has_room { cause.floor_char_boundary(MAX_CAUSE_BYTES) } else { 0 });
+            let uid = json::text(&object["metadata"]["uid"]).chars().take(8).collect();
+            Failure { cause, uid, retry: self.retry }
+        });
+        finished.insert(self.id.clone(), FinishedRun { failure });
+    }
+
+    /// The end of `live` must have been recorded, if it is this run's. `may_delete` is false for an object
+    /// that holds data or that is not the app's.
+    pub(crate) fn action(
+        &self,
+        live: Option<(&Value, RunState)>,
+        finished: &FinishedRuns,
+        may_delete: bool,
+    ) -> RunAction {
+        let Some((object, state)) = live.filter(|_| self.result(finished).is_none()) else {
+            return if self.result(finished).is_some() { RunAction::Keep } else { RunAction::Apply };
+        };
+        let is_outdated = match Self::id_of(object) {
+            Some(id) if id == self.id => state == RunState::Failed,
+            Some(_) => self.recreates || state.has_ended(),
+            // A Job from before the agent marked them may be this very run.
+            None => self.recreates,
+        };
+        if is_outdated && may_delete { RunAction::Recreate } else { RunAction::Apply }
+    }
+}
+
+impl FinishedRun {
+    /// `None` if it has succeeded.
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.failure
+            .as_ref()
+            .map(|failure| if failure.cause.is_empty() { "no cause is known" } else { &*failure.cause })
+    }
+}
+
+impl RunState {
+    pub(crate) fn of(kind: &Kind, object: &Value) -> Self {
+        let status = &object["status"];
+        match (kind.pair(), json::text(&status["phase"])) {
+            (("batch", "Job"), _) if holding(object, "Complete").is_some() => Self::Succeeded,
+            (("batch", "Job"), _) if holding(object, "Failed").is_some() => Self::Failed,
+            (("batch", "Job"), _) if status["ready"].as_i64().is_some_and(|pods| pods > 0) => Self::Running,
+            ((group, name), _) if !is_runnable(group, name) => Self::Pending,
+            (_, "Succeeded") => Self::Succeeded,
+            (_, "Failed" | "Error") => Self::Failed,
+            (("", "Pod"), _) if holding(object, "Ready").is_none() => Self::Pending,
+            (_, "Running") => Self::Running,
+            _ => Self::Pending,
+        }
+    }
+
+    pub(crate) fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::RunAction::{Apply, Keep, Recreate};
+    use super::RunState::{Failed, Pending, Running, Succeeded};
+    use super::*;
+
+    fn job(retry: i64) -> Run {
+        Run { id: "ours".to_owned(), retry, is_hook: false, recreates: false }
+    }
+
+    fn object(run: Option<&str>, uid: &str) -> Value {
+        json!({"metadata": {"uid": uid, "annotations": {"windrose.dev/run": run}}})
+    }
+
+    #[test]
+    fn a_run_with_no_result_replaces_only_what_is_outdated() {
+        let hook = Run { is_hook: true, recreates: true, ..job(0) };
+        for (run, of, state, may_delete, expected) in [
+            (job(0), Some("ours"), Running, true, Apply),
+            (job(0), Some("earlier"), Running, true, Apply),
+            (job(0), Some("earlier"), Succeeded, true, Recreate),
+            (job(0), None, Succeeded, true, Apply),
+            (hook.clone(), Some("ours"), Pending, true, Apply),
+            (hook.clone(), None, Succeeded, true, Recreate),
+            (hook, Some("earlier"), Pending, false, Apply),
+        ] {
+            let action = run.action(Some((&object(of, "u"), state)), &FinishedRuns::new(), may_delete);
+            assert_eq!(action, expected, "{run:?} {of:?} {state:?}");
+        }
+    }
+
+    #[test]
+    fn a_result_outlives_its_object_and_only_a_failure_is_retried() {
+        let live = object(Some("ours"), "first");
+        for (cause, on_retry) in [(None, Keep), (Some("no".to_owned()), Recreate)] {
+            let mut finished = FinishedRuns::new();
+            let state = if cause.is_some() { Failed } else { Succeeded };
+            job(0).record(&mut finished, &live, cause.clone());
+            assert_eq!(job(0).action(None, &finished, true), Keep);
+            assert_eq!(job(0).result(&finished).unwrap().failure(), cause.as_deref());
+            assert_eq!(job(1).action(Some((&live, state)), &finished, true), on_retry);
+            assert_eq!(job(1).has_recorded(&object(Some("ours"), "second"), &finished), cause.is_none());
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Watches the pods and events below an object for as long as it is not healthy, and no longer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::Client;
+use tokio::time::Instant;
+use windrose_controller::Queue;
+
+use super::pace::Alarm;
+use super::slot::Slot;
+use super::{Agent, Subject};
+use crate::cluster::{Informer, Informers};
+use crate::status::{
+    Assessment, EventView, Evidence, Health, PodView, Related, ReplicaSetView, StorageClassView,
+};
+
+/// A workload that is ready this soon after a write costs no watch.
+const DIAGNOSIS_DELAY: Duration = Duration::from_secs(2);
+
+pub(super) struct RelatedInformers {
+    pods: Informers<PodView>,
+    replica_sets: Informers<ReplicaSetView>,
+    events: Informers<EventView>,
+    storage_classes: Informers<StorageClassView>,
+}
+
+/// The informers that one object holds.
+#[derive(Default)]
+pub(super) struct RelatedWatches {
+    pods: Option<Arc<Informer<PodView>>>,
+    replica_sets: Option<Arc<Informer<ReplicaSetView>>>,
+    warnings: Option<Arc<Informer<EventView>>>,
+    storage_class: Option<Arc<Informer<StorageClassView>>>,
+}
+
+impl RelatedInformers {
+    pub(super) fn new(client: &Client, agent: &Queue<Subject>) -> Self {
+        Self {
+            pods: Informers::of::<Pod>(client, agent),
+            replica_sets: Informers::of::<ReplicaSet>(client, agent),
+            events: Informers::of::<Event>(client, agent),
+            storage_classes: Informers::of::<StorageClass>(client, agent),
+        }
+    }
+}
+
+impl Slot {
+    /// The object's health, with its root cause where one is found.
+    pub(super) async fn diagnose(
+        &mut self,
+        agent: &Agent,
+        assessment: Assessment,
+        alarm: &mut Alarm,
+    ) -> Health {
+        let Assessment { health, expires, evidence } = assessment;
+        alarm.at_timestamp(expires);
+        let Some(evidence) = evidence else {
+            self.end_diagnosis();
+            return health;
+        };
+        let (informers, work) = (&agent.informers, self.tracked.work());
+        let mut watches = RelatedWatches::default();
+        if let Some(query) = evidence.storage_class() {
+            watches.storage_class = Some(informers.storage_classes.follow(&query, work).await);
+        }
+        let is_settled = watches.explain(&evidence, &health).health == Health::Healthy;
+        let due = self.written.map(|written| written + DIAGNOSIS_DELAY).filter(|due| *due > Instant::now());
+        match due.filter(|_| matches!(health, Health::Progressing(_))) {
+            _ if is_settled => {}
+            Some(due) => alarm.at(due),
+            None => {
+                if let Some(query) = evidence.pods() {
+                    watches.pods = Some(informers.pods.follow(query, work).await);
+                }
+                if let Some(query) = evidence.replica_sets() {
+                    watches.replica_sets = Some(informers.replica_sets.follow(query, work).await);
+                }
+                watches.warnings = Some(informers.events.follow(&evidence.warnings(), work).await);
+            }
+        }
+        let explained = watches.explain(&evidence, &health);
+        self.related = Some(Box::new(watches));
+        alarm.at_timestamp(explained.expires);
+        explained.health
+    }
+
+    pub(super) fn end_diagnosis(&mut self) {
+        self.related = None;
+    }
+}
+
+impl RelatedWatches {
+    fn explain(&self, evidence: &Evidence, health: &Health) -> Assessment {
+        let pods = self.pods.as_ref().map(|informer| informer.objects());
+        let replica_sets = self.replica_sets.as_ref().map(|informer| informer.objects());
+        let warnings = self.warnings.as_ref().map(|informer| informer.objects());
+        let classes = self.storage_class.as_ref().map(|informer| informer.objects());
+        let related = Related {
+            pods: pods.iter().flat_map(|pods| pods.values()).collect(),
+            replica_sets: replica_sets.iter().flat_map(|sets| sets.values()).collect(),
+            warnings: warnings.iter().flat_map(|events| events.values()).collect(),
+            storage_class: classes.as_ref().and_then(|classes| classes.values().next()),
+        };
+        evidence.explain(health, &related, Timestamp::now())
+    }
+}

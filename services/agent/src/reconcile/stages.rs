@@ -1,0 +1,241 @@
+//! Takes an app through an install, an upgrade or a rollback: hooks, each sync wave, and hooks again.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::Instant;
+use windrose_api::work::HookStyle;
+
+use super::apply::Pass;
+use crate::cluster::Result;
+use crate::content::holds_data;
+use crate::lifecycle::{Existing, Operation, Plan, Run, Stage, Step, is_runnable};
+use crate::status::{Applied, Finding, Presence};
+
+/// Helm's post hooks wait this long for the app to be healthy, and then run anyway, as they would under Helm
+/// without `--wait`. Some charts' pods need what those hooks do.
+const HELM_HEALTH_TIMEOUT: Duration = Duration::from_secs(2 * 60);
+
+/// Where a reconcile has left an operation.
+enum Progress<'p> {
+    Done,
+    /// At this step, for the manifest at this position.
+    Waiting(&'p Step, usize),
+    /// The manifest at this position comes next, and an earlier step may just have installed its kind.
+    NeedsDiscovery(usize),
+}
+
+impl Pass<'_> {
+    /// The operation for the present manifests. `None` for a work that needs none.
+    pub(super) async fn operation(&mut self) -> Result<Option<Operation>> {
+        let version = || self.spec.version();
+        let id = || uuid::Uuid::new_v4().to_string();
+        let operation = match &self.record.operation {
+            _ if !self.work.runs_hooks(self.spec) => return Ok(None),
+            Some(stored) if stored.version == version() => return Ok(Some(stored.clone())),
+            Some(stored) => stored.next(id(), version(), self.work.is_rollback()),
+            None if self.spec.has_stages() => Operation::first(id(), version(), self.existing().await?),
+            None => return Ok(None),
+        };
+        tracing::info!(work = &*self.work.name, kind = ?operation.kind, stage = ?operation.stage, "new operation");
+        self.memory.last_wave_applied = None;
+        self.agent.records.note_operation(&mut self.record, &operation).await?;
+        Ok(Some(operation))
+    }
+
+    /// Gives each manifest its finding. Returns the ids of the hooks' runs.
+    pub(super) async fn run_stages(&mut self, mut operation: Operation) -> Result<Vec<String>> {
+        let plan = Plan::new(self.spec, operation.kind);
+        self.create_prerequisites(&plan, operation.stage).await;
+        let mut due = HashSet::new();
+        let mut has_failed = false;
+        match self.advance(&plan, &mut operation).await? {
+            Progress::Done => {}
+            Progress::NeedsDiscovery(position) => {
+                self.memory.unplaced = None;
+                self.alarm.within(Duration::ZERO);
+                self.findings.insert(position, None);
+                return Ok(self.run_ids(&plan, &operation));
+            }
+            Progress::Waiting(step, blocker) => {
+                if !self.has_failed(blocker, step, &operation) {
+                    due.extend(&step.hooks);
+                }
+                has_failed = self.findings.values().flatten().any(Finding::has_failed);
+                if has_failed {
+                    due.extend(self.run_failure_hooks(&plan.on_failure, &operation).await);
+                }
+                self.report_waiting(&plan, step, blocker).await;
+            }
+        }
+        self.clean_up_hooks(&due, operation.stage, has_failed).await;
+        for (position, placed) in self.placed.iter().enumerate() {
+            let idle = || Some(Finding::new(&placed.meta, Applied::Yes, Presence::NotNeeded));
+            self.findings.entry(position).or_insert_with(idle);
+        }
+        Ok(self.run_ids(&plan, &operation))
+    }
+
+    /// Keeps the objects of the stages that have begun, and goes on for as long as nothing must be waited for.
+    async fn advance<'p>(&mut self, plan: &'p Plan, operation: &mut Operation) -> Result<Progress<'p>> {
+        for step in &plan.steps {
+            for &position in &step.objects {
+                let finding = self.converge(position, self.job_run(position)).await;
+                self.findings.insert(position, finding);
+            }
+            if step.stage < operation.stage {
+                continue;
+            }
+            let next = plan.after(step.stage);
+            let unfinished_hook = self.run_hooks(step, operation).await;
+            if let Some(blocker) = unfinished_hook.or_else(|| self.unready_object(step, next)) {
+                return Ok(Progress::Waiting(step, blocker));
+            }
+            // A hook of two stages is reported as the later one finds it.
+            step.hooks.iter().for_each(|position| drop(self.findings.remove(position)));
+            operation.stage = next.map_or(Stage::Done, |next| next.stage);
+            self.agent.records.note_operation(&mut self.record, operation).await?;
+            let mut manifests = next.iter().flat_map(|next| next.objects.iter().chain(&next.hooks));
+            if let Some(&position) = manifests.find(|&&position| self.placed[position].target.is_err()) {
+                return Ok(Progress::NeedsDiscovery(position));
+            }
+        }
+        Ok(Progress::Done)
+    }
+
+    /// The first object of a wave that keeps the next step from starting.
+    fn unready_object(&mut self, step: &Step, next: Option<&Step>) -> Option<usize> {
+        let first_without = |test: fn(&Finding) -> bool| {
+            let passes =
+                |position: &usize| self.findings.get(position).and_then(Option::as_ref).is_some_and(test);
+            step.objects.iter().copied().find(|position| !passes(position))
+        };
+        if let Some(unapplied) = first_without(|finding| finding.applied == Applied::Yes) {
+            return Some(unapplied);
+        }
+        let unready = first_without(Finding::is_ready)?;
+        let is_helms = |position: &usize| {
+            self.spec.manifests[*position].hook().is_some_and(|hook| hook.style == HookStyle::Helm)
+        };
+        if next.is_some_and(|next| {
+            next.stage == Stage::PostHooks && !next.hooks.is_empty() && next.hooks.iter().all(is_helms)
+        }) {
+            let deadline =
+                *self.memory.last_wave_applied.get_or_insert_with(Instant::now) + HELM_HEALTH_TIMEOUT;
+            if deadline <= Instant::now() {
+                return None;
+            }
+            self.alarm.at(deadline);
+        }
+        Some(unready)
+    }
+
+    /// Hooks and early waves may need the app's namespaces and CRDs. One that exists is updated in its own wave.
+    async fn create_prerequisites(&mut self, plan: &Plan, stage: Stage) {
+        let later = plan.steps.iter().filter(|step| step.stage > stage).flat_map(|step| &step.objects);
+        for &position in later {
+            let Ok(target) = &self.placed[position].target else { continue };
+            let Some(slot) = self.memory.slots.get(&target.id()) else { continue };
+            if matches!(&*target.kind.name, "Namespace" | "CustomResourceDefinition")
+                && matches!(slot.tracked.read().await, Ok(None))
+            {
+                self.converge(position, None).await;
+            }
+        }
+    }
+
+    /// Returns the hooks that are still needed.
+    async fn run_failure_hooks<'p>(&mut self, step: &'p Step, operation: &Operation) -> &'p [usize] {
+        let runnable = step.hooks.iter().copied().filter(|&position| {
+            let identity = &self.spec.manifests[position].identity;
+            is_runnable(&identity.group, &identity.kind)
+        });
+        let last_has_ended = runnable.last().is_some_and(|last| {
+            self.hook_run(last, step, operation).result(&self.record.finished_runs).is_some()
+        });
+        if last_has_ended || step.hooks.iter().any(|&position| self.has_failed(position, step, operation)) {
+            return &[];
+        }
+        // The report is about the failure, and not about these.
+        let findings = std::mem::take(&mut self.findings);
+        self.run_hooks(step, operation).await;
+        self.findings = findings;
+        &step.hooks
+    }
+
+    /// Says of each manifest whose turn has not come what it waits for. Its object is not touched.
+    async fn report_waiting(&mut self, plan: &Plan, current: &Step, blocker: usize) {
+        let cause = format!("waits for {}", self.placed[blocker].meta);
+        let steps = plan.steps.iter().filter(|step| step.stage >= current.stage);
+        for &position in steps.flat_map(|step| step.objects.iter().chain(&step.hooks)) {
+            if self.findings.contains_key(&position) {
+                continue;
+            }
+            let placed = &self.placed[position];
+            let slot = placed.target.as_ref().ok().and_then(|target| self.memory.slots.get_mut(&target.id()));
+            let presence = match slot {
+                _ if self.spec.manifests[position].hook().is_some() => Presence::NotNeeded,
+                Some(slot) => slot.presence().await,
+                None => Presence::Unplaced,
+            };
+            self.findings.insert(
+                position,
+                Some(Finding::new(&placed.meta, Applied::Waiting(cause.clone()), presence)),
+            );
+        }
+    }
+
+    /// The runs whose results may still be asked for.
+    pub(super) fn run_ids(&self, plan: &Plan, operation: &Operation) -> Vec<String> {
+        let steps = plan.steps.iter().chain([&plan.on_failure]).filter(|_| operation.stage != Stage::Done);
+        let runs = steps
+            .flat_map(|step| step.hooks.iter().map(|&position| self.hook_run(position, step, operation)));
+        runs.map(|Run { id, .. }| id).collect()
+    }
+
+    /// Looks at the app's objects, before the first operation writes any.
+    async fn existing(&self) -> Result<Existing> {
+        if self.previous.is_applied(self.work.generation) {
+            return Ok(Existing::SameVersion);
+        }
+        let mut is_installed = false;
+        let mut is_same = true;
+        for (position, placed) in self.placed.iter().enumerate().take(self.spec.workload_len) {
+            let Ok(target) = &placed.target else { continue };
+            let Some(slot) = self.memory.slots.get(&target.id()) else { continue };
+            let manifest = &self.spec.manifests[position];
+            let Some(live) = slot.tracked.read().await? else {
+                // A hook or a Job may have removed itself.
+                is_same &= manifest.hook().is_some() || self.job_run(position).is_some();
+                continue;
+            };
+            let object = live.parse(&target.kind)?;
+            let is_labelled = self.record.owner.marks_on(&object).labelled;
+            let is_recorded =
+                self.record.entries.get(&target.id()).is_some_and(|entry| entry.uid == live.uid);
+            // These outlive an uninstall.
+            let is_leftover = holds_data(&target.kind)
+                || manifest.directives.keep
+                || !object["metadata"]["deletionTimestamp"].is_null();
+            is_installed |=
+                !is_leftover && (is_recorded || (manifest.hook().is_none() && shows_an_install(&object)));
+            let desired = self.order(position, target).desired(target).await;
+            is_same &= is_labelled && desired.is_ok_and(|desired| desired.was_written_to(&object));
+        }
+        let has_left = |id| !self.memory.slots.contains_key(id);
+        let has_old_objects =
+            self.record.entries.iter().any(|(id, entry)| !entry.uid.is_empty() && has_left(id));
+        Ok(match is_installed {
+            true if is_same && !has_old_objects => Existing::SameVersion,
+            false if !has_old_objects => Existing::Nothing,
+            _ => Existing::OtherVersion,
+        })
+    }
+}
+
+/// A ConfigMap or a Secret alone may have been made ready for the install.
+fn shows_an_install(object: &Value) -> bool {
+    !object["metadata"]["annotations"]["meta.helm.sh/release-name"].is_null()
+        || object["apiVersion"] == "apps/v1"
+}

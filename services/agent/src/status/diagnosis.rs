@@ -1,0 +1,205 @@
+//! Finds why an object is not healthy in what lies below it: pods, events and a claim's StorageClass.
+
+mod pod;
+mod views;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+pub(crate) use self::views::{EventView, PodView, ReplicaSetView, StorageClassView};
+use super::health::{Assessment, Health};
+use crate::cluster::{Kind, Query};
+use crate::json;
+
+const DEPLOYMENT_REVISION: &str = "deployment.kubernetes.io/revision";
+
+/// The objects that may explain an unhealthy one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Evidence {
+    uid: String,
+    namespace: String,
+    source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Source {
+    Pods {
+        query: Query,
+        current: CurrentPods,
+    },
+    /// `class` is empty once a pod has been scheduled for the claim.
+    Claim {
+        class: String,
+    },
+}
+
+/// Which pods run the workload's present template. Those of an earlier one never make it `Degraded`, or a
+/// rollback would fail for the fault that it repairs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum CurrentPods {
+    All,
+    None,
+    OfReplicaSet { revision: String },
+    Labelled { key: &'static str, value: String },
+}
+
+/// What the queries of an [`Evidence`] have found.
+#[derive(Default)]
+pub(crate) struct Related<'a> {
+    pub(crate) pods: Vec<&'a PodView>,
+    pub(crate) replica_sets: Vec<&'a ReplicaSetView>,
+    pub(crate) warnings: Vec<&'a EventView>,
+    pub(crate) storage_class: Option<&'a StorageClassView>,
+}
+
+impl Evidence {
+    pub(super) fn of(kind: &Kind, object: &Value) -> Option<Self> {
+        let metadata = &object["metadata"];
+        let namespace = json::text(&metadata["namespace"]).to_owned();
+        let annotation = |key: &str| json::text(&metadata["annotations"][key]).to_owned();
+        let selected = |selector: &Value, current| {
+            let query =
+                Query { namespace: namespace.clone(), labels: label_query(selector), ..Query::default() };
+            Source::Pods { query, current }
+        };
+        let selector = &object["spec"]["selector"];
+        let source = match kind.pair() {
+            ("apps", "Deployment") if object["spec"]["paused"] == true => return None,
+            // Until then, the revision in its annotation may still be the earlier one.
+            ("apps", "Deployment") if object["status"]["updatedReplicas"].is_null() => {
+                selected(selector, CurrentPods::None)
+            }
+            ("apps", "Deployment") => {
+                selected(selector, CurrentPods::OfReplicaSet { revision: annotation(DEPLOYMENT_REVISION) })
+            }
+            ("apps", "StatefulSet") => {
+                let value = json::text(&object["status"]["updateRevision"]).to_owned();
+                selected(selector, CurrentPods::Labelled { key: "controller-revision-hash", value })
+            }
+            ("apps", "DaemonSet") => {
+                let value = annotation("deprecated.daemonset.template.generation");
+                selected(selector, CurrentPods::Labelled { key: "pod-template-generation", value })
+            }
+            ("apps", "ReplicaSet") | ("batch", "Job") => selected(selector, CurrentPods::All),
+            ("", "ReplicationController") => {
+                selected(&serde_json::json!({"matchLabels": selector}), CurrentPods::All)
+            }
+            ("", "Pod") => {
+                let query = Query { namespace: namespace.clone(), ..by_name(json::text(&metadata["name"])) };
+                Source::Pods { query, current: CurrentPods::All }
+            }
+            ("", "PersistentVolumeClaim") => {
+                let has_consumer = !annotation("volume.kubernetes.io/selected-node").is_empty();
+                let is_unassigned = !has_consumer && object["spec"]["volumeName"].is_null();
+                let class = object["spec"]["storageClassName"].as_str().filter(|_| is_unassigned);
+                Source::Claim { class: class.unwrap_or_default().to_owned() }
+            }
+            _ => return None,
+        };
+        Some(Self { uid: json::text(&metadata["uid"]).to_owned(), namespace, source })
+    }
+
+    pub(crate) fn pods(&self) -> Option<&Query> {
+        if let Source::Pods { query, .. } = &self.source { Some(query) } else { None }
+    }
+
+    pub(crate) fn replica_sets(&self) -> Option<&Query> {
+        match &self.source {
+            Source::Pods { query, current: CurrentPods::OfReplicaSet { .. } } => Some(query),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn warnings(&self) -> Query {
+        Query { namespace: self.namespace.clone(), fields: "type=Warning".to_owned(), ..Query::default() }
+    }
+
+    pub(crate) fn storage_class(&self) -> Option<Query> {
+        match &self.source {
+            Source::Claim { class } if !class.is_empty() => Some(by_name(class)),
+            _ => None,
+        }
+    }
+
+    /// `health` is what the object says of itself.
+    pub(crate) fn explain(&self, health: &Health, related: &Related<'_>, now: Timestamp) -> Assessment {
+        if related.storage_class.is_some_and(StorageClassView::waits_for_consumer) {
+            return Health::Healthy.into();
+        }
+        let problems = self.owned_pods(related).filter_map(|(pod, is_current)| {
+            let problem = pod::problem(pod, related.latest_warning(&pod.metadata.uid), now)?;
+            Some(if is_current { problem } else { problem.of_earlier_revision() })
+        });
+        // Of equal ones the first counts, so that the message does not change with each look.
+        let problem = problems.min_by_key(pod::Problem::precedence);
+        let fails_at = problem.as_ref().and_then(|problem| problem.fails_at);
+        let health = match (health, problem, related.latest_warning(&self.uid)) {
+            (Health::Degraded(own), Some(problem), _) => Health::Degraded(format!("{own}: {}", problem.text)),
+            (_, Some(problem), _) if fails_at.is_some_and(|time| time <= now) => {
+                Health::Degraded(problem.text)
+            }
+            (_, Some(problem), _) => Health::Progressing(problem.text),
+            (Health::Progressing(own), None, Some(warning)) => {
+                Health::Progressing(format!("{own}: {}", warning.message))
+            }
+            _ => health.clone(),
+        };
+        Assessment { health, expires: fails_at.filter(|time| *time > now), evidence: None }
+    }
+
+    /// Each with whether it is current. A selector may match the pods of other workloads too.
+    fn owned_pods<'a>(&self, related: &Related<'a>) -> impl Iterator<Item = (&'a PodView, bool)> {
+        let current =
+            if let Source::Pods { current, .. } = &self.source { current } else { &CurrentPods::None };
+        let is_current_set = move |set: &&&ReplicaSetView| {
+            matches!(current, CurrentPods::OfReplicaSet { revision }
+                if set.metadata.is_owned_by(&self.uid) && set.metadata.annotations.revision.as_ref() == Some(revision))
+        };
+        let current_set = related.replica_sets.iter().find(is_current_set).map(|set| &set.metadata.uid);
+        let live = related.pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        live.filter_map(move |&pod| {
+            let is_ours = pod.metadata.uid == self.uid || pod.metadata.is_owned_by(&self.uid);
+            match current {
+                CurrentPods::None => None,
+                CurrentPods::All => is_ours.then_some((pod, true)),
+                CurrentPods::OfReplicaSet { .. } => {
+                    pod.metadata.is_owned_by(current_set?).then_some((pod, true))
+                }
+                CurrentPods::Labelled { key, value } => {
+                    is_ours.then(|| (pod, pod.metadata.labels.get(*key) == Some(value)))
+                }
+            }
+        })
+    }
+}
+
+impl Related<'_> {
+    fn latest_warning(&self, uid: &str) -> Option<&EventView> {
+        let about = self.warnings.iter().copied().filter(|event| event.involved_object.uid == uid);
+        about.max_by_key(|event| event.time())
+    }
+}
+
+fn by_name(name: &str) -> Query {
+    Query { fields: format!("metadata.name={name}"), ..Query::default() }
+}
+
+/// A LabelSelector in the syntax of `kubectl --selector`.
+fn label_query(selector: &Value) -> String {
+    let labels =
+        json::entries(&selector["matchLabels"]).map(|(key, value)| format!("{key}={}", json::text(value)));
+    let expressions = json::items(&selector["matchExpressions"]).iter().map(|expression| {
+        let key = json::text(&expression["key"]);
+        let values: Vec<_> = json::items(&expression["values"]).iter().map(json::text).collect();
+        match json::text(&expression["operator"]) {
+            "In" => format!("{key} in ({})", values.join(",")),
+            "NotIn" => format!("{key} notin ({})", values.join(",")),
+            "DoesNotExist" => format!("!{key}"),
+            _ => key.to_owned(),
+        }
+    });
+    labels.chain(expressions).collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests;
