@@ -35,6 +35,9 @@ pub(crate) struct Deploy {
     /// The namespace on the clusters for objects that name none. Without it: as before, or else --namespace
     #[arg(long, value_name = "NS")]
     target_namespace: Option<String>,
+    /// Create that namespace on the clusters that lack it, from now on. It is never deleted
+    #[arg(long)]
+    create_namespace: bool,
     /// Take the app off a cluster that has been unreachable or unavailable for this long. Without it: never
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     failover_after: Option<Duration>,
@@ -44,6 +47,12 @@ pub(crate) struct Deploy {
     /// Let a Namespace, CRD or volume leave the app, which deletes all that it holds
     #[arg(long)]
     allow_data_loss: bool,
+    /// Delete what has left the app at once, and not only when the new version is healthy
+    #[arg(long)]
+    force_prune: bool,
+    /// Run the hooks and Jobs that have failed again
+    #[arg(long)]
+    retry: bool,
     /// Say what would be done, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -121,7 +130,7 @@ impl Deploy {
         // If someone else has deployed meanwhile, sending these files again would undo that.
         if answer.has_leftovers && !outcome.was_overtaken {
             output::line("removing what only the earlier version needed")?;
-            send(&client, DeployRequest { selector: None, strategy: None, ..request })
+            send(&client, DeployRequest { selector: None, strategy: None, retry: false, ..request })
                 .await
                 .with_context(|| app.clone())?;
             outcome = follow().await.with_context(|| app.clone())?;
@@ -147,6 +156,9 @@ impl Deploy {
             target_namespace: self.target_namespace.clone().unwrap_or_default(),
             allow_unknown_fields: self.allow_unknown_fields,
             allow_data_loss: self.allow_data_loss,
+            create_namespace: self.create_namespace,
+            force_prune: self.force_prune,
+            retry: self.retry,
             validate_only: self.dry_run,
         })
     }

@@ -88,8 +88,8 @@ pub(crate) async fn until_complete(
             }
             RolloutState::Failed if failing_since.is_some_and(|since| since.elapsed() > FAILURE_GRACE) => {
                 bail!(
-                    "it has failed: {message}\nDeploy a corrected version, or see `windrose describe app {name} -n \
-                 {namespace}`"
+                    "it has failed: {message}\nDeploy a corrected version, add --retry to run a failed hook or Job \
+                     again, or see `windrose describe app {name} -n {namespace}`"
                 )
             }
             RolloutState::Aborted | RolloutState::Deleting => bail!("{message}"),

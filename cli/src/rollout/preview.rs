@@ -45,7 +45,8 @@ impl Render {
             output::note(format!("{cluster} is not selected; this is what it would get"));
         }
         let spec: Value = serde_json::from_str(&answer.work_spec).context("reading the answer")?;
-        output::yaml(spec["workload"]["manifests"].as_array().map_or(&[][..], Vec::as_slice))
+        let lists = [&spec["workload"]["manifests"], &spec["lifecycle"]["hooks"]];
+        output::yaml(&lists.into_iter().filter_map(Value::as_array).flatten().cloned().collect::<Vec<_>>())
     }
 }
 

@@ -11,7 +11,7 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
 use windrose_api::work::Fault;
 
-use crate::stored::manifests;
+use crate::stored::{deferred_hooks, manifests};
 
 static SCHEMAS: LazyLock<Schemas> = LazyLock::new(Schemas::new);
 
@@ -42,8 +42,12 @@ pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
 pub fn check_carried(resource: &Value, is_strict: bool) -> Result<(), Fault> {
     for holder in ["spec", "spec.manifestWorkTemplate", "spec.agentSpec"] {
         let template = holder.split('.').fold(resource, |value, field| &value[field]);
-        for (index, manifest) in manifests(template).iter().enumerate() {
-            check(manifest, is_strict).map_err(within(&format!("{holder}.workload.manifests[{index}].")))?;
+        for (list, manifests) in
+            [("workload.manifests", manifests(template)), ("lifecycle.hooks", deferred_hooks(template))]
+        {
+            for (index, manifest) in manifests.iter().enumerate() {
+                check(manifest, is_strict).map_err(within(&format!("{holder}.{list}[{index}].")))?;
+            }
         }
     }
     Ok(())

@@ -89,6 +89,11 @@ pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> R
              failureStrategy, or deploy it as several apps",
         ));
     }
+    if parts.iter().rev().skip(1).flat_map(|part| &part.objects).any(Object::is_deferred_hook) {
+        return Err(Status::failed_precondition(
+            "the app's hooks are too large for one work; deploy it as several apps",
+        ));
+    }
     let mut homes = HashMap::new();
     for part in before.iter().rev() {
         homes.extend(part.objects.iter().map(|it| (&it.identity, part.name.as_str())));

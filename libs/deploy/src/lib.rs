@@ -7,6 +7,7 @@
 mod exports;
 mod fields;
 mod guards;
+mod lifecycle;
 mod manifests;
 mod parts;
 mod render;
@@ -21,14 +22,14 @@ use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
 use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse};
 use windrose_serve::{Access, Caller, Resources, Validate, convert, errors};
 
+pub use windrose_api::work::APP_LABEL;
+
 pub use crate::fields::check_carried;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts};
-use crate::parts::Part;
+use crate::parts::{Object, Part};
 use crate::render::App;
 use crate::stored::Stored;
 
-/// On an app's placement and replica sets: the app's name.
-pub const APP_LABEL: &str = "windrose.dev/app";
 /// The most that an app's files may come to.
 pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
 /// The largest `DeployRequest`: its files, and room for the rest.
@@ -82,11 +83,16 @@ pub async fn deploy(
     let before = stored.parts();
     if !request.allow_data_loss {
         let remedy = "keep it in the files, or give --allow-data-loss (allow_data_loss in the API)";
-        guards::refuse_data_loss(parts::removed(&before, &objects), remedy)?;
+        guards::refuse_data_loss(parts::removed(&before, &objects).map(|object| &object.identity), remedy)?;
     }
-    warnings.extend(
-        parts::removed(&before, &objects).map(|it| format!("{it} is no longer in the app, and is deleted")),
-    );
+    warnings.extend(parts::removed(&before, &objects).map(|Object { identity, directives, .. }| {
+        match directives.keep {
+            true => format!(
+                "{identity} is no longer in the app, and stays on the clusters, as its annotation asks"
+            ),
+            false => format!("{identity} is no longer in the app, and is deleted"),
+        }
+    }));
 
     let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
     guards::check_split(&plan.parts, &before, &stored)?;

@@ -1,10 +1,10 @@
 //! Turns an app's files into its objects.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::MAX_MANIFEST_BYTES;
+use windrose_api::work::{HookStyle, MAX_MANIFEST_BYTES, ignored_directives};
 use windrose_document::Document;
 use windrose_proto::v1::ManifestFile;
 use windrose_serve::errors;
@@ -40,6 +40,7 @@ fn objects(
     let manifests = parse(files, is_strict, &mut warnings)?;
     let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, it)| cluster_kind(it)).collect();
     let (mut objects, mut origins) = (Vec::new(), HashMap::new());
+    let mut ignored = BTreeMap::<String, (String, usize)>::new();
     for (origin, mut manifest) in manifests {
         set_namespace(&mut manifest, namespace, &cluster_kinds);
         // An export names its owner by a uid that no other cluster has, and would be collected as garbage.
@@ -48,9 +49,12 @@ fn objects(
         }
         let object = Object::new(manifest);
         let Identity([_, kind, _, name]) = &object.identity;
-        if let Some(hook) = foreign_hook(&object.manifest) {
-            warnings.push(format!("{origin}: {kind} {name} is left out, since it is a Helm hook for {hook}"));
+        if let Some(reason) = why_it_never_runs(&object) {
+            warnings.push(format!("{origin}: {kind} {name} is left out, since {reason}"));
             continue;
+        }
+        for annotation in ignored_directives(&object.manifest) {
+            ignored.entry(annotation).or_insert_with(|| (format!("{origin}: {kind} {name}"), 0)).1 += 1;
         }
         if object.bytes > MAX_MANIFEST_BYTES {
             return Err(format!(
@@ -64,7 +68,11 @@ fn objects(
         }
         objects.push(object);
     }
-    match objects.is_empty() {
+    warnings.extend(ignored.into_iter().map(|(annotation, (first, count))| {
+        let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+        format!("{first}{others}: Windrose does not act on the annotation {annotation}")
+    }));
+    match objects.iter().all(Object::is_deferred_hook) {
         // As when `helm template` has failed at the other end of a pipe. It must not empty the app.
         true => Err("hold no object to deploy".to_owned()),
         false => Ok((objects, warnings)),
@@ -132,11 +140,14 @@ fn set_namespace(manifest: &mut Value, namespace: &str, cluster_kinds: &HashSet<
     }
 }
 
-/// `helm template` prints hooks too. One for a test, a deletion or a rollback must not run on install.
-fn foreign_hook(manifest: &Value) -> Option<&str> {
-    let hooks = manifest["metadata"]["annotations"]["helm.sh/hook"].as_str()?;
-    let is_for_deploying = |hook: &str| hook.ends_with("-install") || hook.ends_with("-upgrade");
-    (!hooks.split(',').map(str::trim).any(is_for_deploying)).then_some(hooks)
+/// `helm template` prints a chart's tests too.
+fn why_it_never_runs(object: &Object) -> Option<String> {
+    let hook = object.directives.hook.as_ref().filter(|hook| hook.events.is_empty())?;
+    let (tool, key) = match hook.style {
+        HookStyle::Helm => ("a Helm", "helm.sh/hook"),
+        HookStyle::Argo => ("an Argo CD", "argocd.argoproj.io/hook"),
+    };
+    Some(format!("it is {tool} hook for {}", object.manifest["metadata"]["annotations"][key].as_str()?))
 }
 
 #[cfg(test)]
@@ -179,14 +190,22 @@ spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
     }
 
     #[test]
-    fn a_hook_that_is_not_for_deploying_is_left_out() {
+    fn a_hook_that_never_runs_is_left_out_and_an_ignored_annotation_is_named() {
         let hook =
             |hook| CONFIG.replace("name: a", &format!("name: b, annotations: {{helm.sh/hook: '{hook}'}}"));
         assert_eq!(
-            outcome(&[CONFIG, &hook("pre-delete"), &hook("test, post-install")]),
+            outcome(&[CONFIG, &hook("test"), &hook("test, post-install")]),
             "ConfigMap/shop/a, ConfigMap/shop/b, f1:1: ConfigMap b is left out, since it is a Helm hook for \
-             pre-delete"
+             test, f2:1: ConfigMap b: Windrose does not act on the annotation helm.sh/hook: test"
         );
+        assert_eq!(outcome(&[&hook("pre-delete")]), "hold no object to deploy");
+    }
+
+    #[test]
+    fn an_argo_hook_needs_only_a_generated_name() {
+        let hook =
+            CONFIG.replace("name: a", "generateName: seed-, annotations: {argocd.argoproj.io/hook: PreSync}");
+        assert_eq!(outcome(&[&hook]), "ConfigMap/shop/seed-hook");
     }
 
     #[test]

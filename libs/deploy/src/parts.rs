@@ -8,6 +8,8 @@
 //! 2. No object comes after one of a later [`Stage`], so no part waits for something that follows it.
 //! 3. An object that leaves the app from an earlier part stays there as a leftover until the app is
 //!    complete, since the old workloads may still use it.
+//!
+//! Only the last part runs hooks, so they stay there.
 
 #[cfg(test)]
 mod tests;
@@ -17,6 +19,7 @@ use std::fmt;
 
 use serde_json::Value;
 use windrose_api::digest;
+use windrose_api::work::Directives;
 
 /// The order in which kinds are needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +39,7 @@ pub(crate) struct Identity(pub [String; 4]);
 pub(crate) struct Object {
     pub identity: Identity,
     pub manifest: Value,
+    pub directives: Directives,
     /// Of its JSON, which is what the limit on a work counts.
     pub bytes: usize,
     pub is_leftover: bool,
@@ -70,7 +74,16 @@ impl Object {
         let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
         let identity = [group, text("/kind"), text("/metadata/namespace"), text("/metadata/name")];
         let (identity, bytes) = (Identity(identity.map(String::from)), manifest.to_string().len());
-        Self { identity, bytes, manifest, is_leftover: false }
+        Self { identity, bytes, directives: Directives::of_manifest(&manifest), manifest, is_leftover: false }
+    }
+
+    /// A hook that must not be created on an install or an upgrade. It travels apart from the manifests.
+    pub(crate) fn is_deferred_hook(&self) -> bool {
+        self.directives.hook.as_ref().is_some_and(|hook| !hook.runs_on_deploy())
+    }
+
+    fn stays_last(&self) -> bool {
+        self.is_deferred_hook() || (self.directives.hook.is_some() && self.stage() != Stage::Definition)
     }
 
     fn stage(&self) -> Stage {
@@ -93,10 +106,10 @@ impl Part {
 }
 
 /// The objects that leave the app with this change, each once.
-pub(crate) fn removed<'a>(stored: &'a [Part], wanted: &'a [Object]) -> impl Iterator<Item = &'a Identity> {
+pub(crate) fn removed<'a>(stored: &'a [Part], wanted: &'a [Object]) -> impl Iterator<Item = &'a Object> {
     let mut seen: HashSet<_> = wanted.iter().map(|it| &it.identity).collect();
     let objects = stored.iter().flat_map(|part| &part.objects).filter(|it| !it.is_leftover);
-    objects.map(|it| &it.identity).filter(move |it| seen.insert(*it))
+    objects.filter(move |object| seen.insert(&object.identity))
 }
 
 /// `wanted` is not empty, and none of it is larger than `limit`. `is_complete` says that every cluster
@@ -136,7 +149,8 @@ fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: b
         }
     }
     for object in wanted {
-        let home = homes.remove(&object.identity).unwrap_or(earlier.len());
+        let home =
+            homes.remove(&object.identity).filter(|_| !object.is_deferred_hook()).unwrap_or(earlier.len());
         parts[home].objects.push(object);
     }
     for unwanted in earlier.iter().flat_map(|part| &part.objects) {
@@ -156,7 +170,9 @@ fn order_stages(parts: &mut [Part]) {
         let Some(first) = parts.iter().position(needs_it) else { continue };
         let Some((home, later)) = parts[first..].split_first_mut() else { continue };
         for part in later {
-            home.objects.extend(part.objects.extract_if(.., |it| !it.is_leftover && it.stage() == stage));
+            home.objects.extend(part.objects.extract_if(.., |object| {
+                !object.is_leftover && !object.stays_last() && object.stage() == stage
+            }));
         }
     }
 }
@@ -184,7 +200,7 @@ fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
 /// Takes the earliest stages out until a quarter of the part is free, so that it can grow for a while
 /// without further moves. At least one object stays.
 fn shed(part: &mut Part, limit: usize) -> Vec<Object> {
-    part.objects.sort_by_key(|object| (!object.is_leftover, object.stage()));
+    part.objects.sort_by_key(|object| (!object.is_leftover, object.stays_last(), object.stage()));
     let (mut bytes, mut count) = (part.bytes(), 0);
     while bytes > limit / 4 * 3 && count + 1 < part.objects.len() {
         bytes -= part.objects[count].bytes;
@@ -208,9 +224,10 @@ fn new_name(app: &str, part: &Part, others: &[Part]) -> String {
 /// A work cannot be empty, so a part that must stay shares the smallest object that it may.
 fn fill_empty(parts: &mut [Part]) {
     for index in 0..parts.len() {
-        if parts[index].objects.is_empty() {
+        if parts[index].objects.iter().all(Object::is_deferred_hook) {
             let smallest = |parts: &[Part]| {
-                let objects = parts.iter().flat_map(|part| &part.objects);
+                let objects =
+                    parts.iter().flat_map(|part| &part.objects).filter(|object| !object.is_deferred_hook());
                 objects.min_by_key(|it| (it.is_leftover, it.stage(), it.bytes)).cloned()
             };
             let shared = smallest(&parts[..index]).or_else(|| smallest(parts));

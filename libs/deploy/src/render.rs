@@ -8,14 +8,16 @@ use tonic::Status;
 use windrose_api::amount::Amount;
 use windrose_api::cluster::{Placement, UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
 use windrose_api::selector::is_label_value;
-use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_api::work::{Lifecycle, ManifestWorkReplicaSet, Workload};
 use windrose_fleet::ReplicaSet;
 use windrose_proto::v1::{DeployPace, DeployRequest, DeployStrategy};
 use windrose_serve::errors;
 
 use crate::parts::Part;
 use crate::stored::{Stored, items};
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION, is_part, selector};
+use crate::{
+    APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION, is_part, lifecycle, selector,
+};
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
@@ -77,6 +79,9 @@ impl<'a> App<'a> {
             return Err(errors::invalid("files", problem));
         }
         let placement = without_nulls(json!({"name": self.name, "rolloutStrategy": self.strategy(stored)?}));
+        let is_same_version = lifecycle::is_same_version(parts, &stored.parts());
+        let target = self.target_namespace(stored);
+        let settings = lifecycle::settings(self.request, target, stored.spec_of(self.name), is_same_version);
         let set = |(index, part): (usize, &Part)| {
             let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
             // On every earlier part: one in between may be unchanged, and so hold nothing back.
@@ -86,13 +91,24 @@ impl<'a> App<'a> {
                 earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
             spec["dependsOn"] = if needs.is_empty() { Value::Null } else { needs.into() };
             spec["placementRefs"] = json!([placement]);
-            let manifests: Vec<_> = part.objects.iter().map(|it| &it.manifest).collect();
-            spec["manifestWorkTemplate"]["workload"] = json!({"manifests": manifests});
+            let (hooks, manifests): (Vec<_>, Vec<_>) =
+                part.objects.iter().partition(|object| object.is_deferred_hook());
+            let [hooks, manifests] = [hooks, manifests]
+                .map(|objects| objects.into_iter().map(|object| object.manifest.clone()).collect());
+            let template = &mut spec["manifestWorkTemplate"];
+            template["workload"] = json!(Workload { manifests });
+            let lifecycle = Lifecycle { hooks, ..settings.clone() };
+            template["lifecycle"] =
+                if lifecycle == Lifecycle::default() { Value::Null } else { json!(lifecycle) };
+            *template = without_nulls(template.take());
+            if !is_same_version {
+                spec["rollbackRevision"] = Value::Null;
+            }
 
             let mut set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
             let leftovers = part.objects.iter().filter(|it| it.is_leftover).count();
             let annotations = [
-                (TARGET_ANNOTATION, Some(self.target_namespace(stored).to_owned())),
+                (TARGET_ANNOTATION, Some(target.to_owned())),
                 (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
                 (ReplicaSet::PART_OF_ANNOTATION, (part.name != self.name).then(|| self.name.to_owned())),
                 (

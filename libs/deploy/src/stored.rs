@@ -49,7 +49,9 @@ impl Stored {
             let wanted = manifests.len().saturating_sub(leftovers.unwrap_or(0));
             let objects = (manifests.iter().enumerate())
                 .map(|(index, it)| Object { is_leftover: index >= wanted, ..Object::new(it.clone()) });
-            Part { name: set.name_any(), objects: objects.collect() }
+            let hooks =
+                deferred_hooks(&set.data["spec"]["manifestWorkTemplate"]).iter().cloned().map(Object::new);
+            Part { name: set.name_any(), objects: objects.chain(hooks).collect() }
         };
         self.sets.iter().map(part).collect()
     }
@@ -117,6 +119,10 @@ pub(crate) fn split_until(set: &DynamicObject) -> Option<i64> {
 
 pub(crate) fn manifests(template: &Value) -> &[Value] {
     items(&template["workload"]["manifests"])
+}
+
+pub(crate) fn deferred_hooks(template: &Value) -> &[Value] {
+    items(&template["lifecycle"]["hooks"])
 }
 
 pub(crate) fn items(list: &Value) -> &[Value] {

@@ -54,9 +54,10 @@ fn collect_object(
             .map(|kind| Type { kind, ..own });
         return items.iter().try_for_each(|item| collect_object(item, implied, documents));
     }
-    required(node, "metadata.name")?;
-
     let mut value = node.to_value();
+    if !name_hook(&mut value) {
+        required(node, "metadata.name")?;
+    }
     let export = export(&value["metadata"]);
     if let Value::Object(object) = &mut value {
         object.insert("apiVersion".into(), own.api_version.into());
@@ -65,6 +66,19 @@ fn collect_object(
     }
     documents.push((Document { value, line: node.line, export }, node.clone()));
     Ok(())
+}
+
+/// Argo CD's hooks often have only a `generateName`. A hook is replaced for each run, so one name will do.
+/// Returns whether it gave one.
+fn name_hook(object: &mut Value) -> bool {
+    let is_unnamed_hook = object["metadata"]["name"].is_null()
+        && object["metadata"]["annotations"]["argocd.argoproj.io/hook"].is_string();
+    let Some(Value::Object(metadata)) = object.get_mut("metadata").filter(|_| is_unnamed_hook) else {
+        return false;
+    };
+    let Some(Value::String(prefix)) = metadata.remove("generateName") else { return false };
+    metadata.insert("name".into(), format!("{prefix}hook").into());
+    true
 }
 
 /// The items, if `node` is a list. A named resource is not one, even if its kind is `AllowList`.

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_api::work::{
-    APPLIED, AVAILABLE, COMPLETE, DEGRADED, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, ResourceMeta,
+    APPLIED, AVAILABLE, COMPLETE, DEGRADED, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, PRUNE_PENDING,
+    ResourceMeta,
 };
 use windrose_rollout::Progress;
 
@@ -149,8 +150,16 @@ impl Report<'_> {
     fn outcome(&self, has_health_rule: impl FnOnce() -> bool) -> (Progress, Option<Cause>) {
         let running = Progress::Running { since: self.started };
         let Some(applied) = self.current(APPLIED) else { return (running, None) };
+        if applied.is_false() {
+            return (Progress::Failed, Some(self.cause(applied)));
+        }
         if !applied.is_true() {
-            return (if applied.is_false() { Progress::Failed } else { running }, Some(self.cause(applied)));
+            // Some manifests wait for a hook or an earlier sync wave, whose health then says why.
+            let holding = |r#type| self.current(r#type).filter(|condition| condition.is_true());
+            return match holding(DEGRADED) {
+                Some(degraded) => (Progress::Failed, Some(self.cause(degraded))),
+                None => (running, Some(self.cause(holding(PROGRESSING).unwrap_or(applied)))),
+            };
         }
         let is_outdated =
             |r#type| self.status.conditions.get(r#type).is_some() && self.current(r#type).is_none();
@@ -202,13 +211,15 @@ impl Report<'_> {
             Some((&manifest.resource_meta, own))
         });
         let (object, condition) = culprit.map_or((None, condition), |(object, own)| (Some(object), own));
-        match (condition.message.as_str(), condition.status) {
-            ("", ConditionStatus::True) => {
-                Cause::new(object, &format!("{} ({})", condition.r#type, condition.reason))
-            }
-            ("", _) => Cause::new(object, &format!("not {} ({})", condition.r#type, condition.reason)),
-            (message, _) => Cause::new(object, message),
+        let mut message = match (condition.message.as_str(), condition.status) {
+            ("", ConditionStatus::True) => format!("{} ({})", condition.r#type, condition.reason),
+            ("", _) => format!("not {} ({})", condition.r#type, condition.reason),
+            (message, _) => message.to_owned(),
+        };
+        if let Some(unpruned) = self.current(PRUNE_PENDING) {
+            message = format!("{message}; {}", unpruned.message);
         }
+        Cause::new(object, &message)
     }
 }
 
@@ -254,6 +265,8 @@ mod tests {
             ("Applied~False", "running"),
             ("Applied=False", "failed"),
             ("Applied=True", "running"),
+            ("Applied=Unknown Available=True Progressing=False", "running"),
+            ("Applied=Unknown Progressing=True Degraded=True", "failed"),
             ("Applied=True Available=True", "succeeded"),
             ("Applied=True Available~True", "running"),
             ("Applied=True Available=True Progressing~False", "running"),

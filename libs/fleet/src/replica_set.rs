@@ -28,7 +28,8 @@ pub struct ReplicaSet {
     pub generation: i64,
     pub terminating: bool,
     pub finalizers: Vec<String>,
-    pub labels: BTreeMap<String, String>,
+    labels: BTreeMap<String, String>,
+    is_earlier_part: bool,
     /// The trace of this generation.
     pub trace: TraceParent,
     /// `None` if its template has no manifest.
@@ -44,6 +45,7 @@ pub struct ReplicaSet {
     pub paused: bool,
     pub approvals: Vec<Approval>,
     abort_revision: Option<String>,
+    rollback_revision: Option<String>,
     retry: Option<i64>,
     pub status: ReplicaSetStatus,
 }
@@ -73,6 +75,20 @@ impl ReplicaSet {
     /// The last good revision, if the clusters are kept at it and not at that of the spec.
     pub fn aborted_to(&self) -> Option<&str> {
         self.status.current_revision.as_deref().filter(|_| self.intent().is_aborted(&self.status))
+    }
+
+    /// The labels that its works inherit, with those that tell an app's agents which hooks to run.
+    pub fn work_labels(&self) -> BTreeMap<String, String> {
+        let is_rollback =
+            self.aborted_to().is_some() || self.rollback_revision.as_deref() == Some(&self.revision);
+        let flags = [(work::EARLIER_PART_LABEL, self.is_earlier_part), (work::ROLLBACK_LABEL, is_rollback)];
+        let flags =
+            flags.into_iter().filter(|(_, is_set)| *is_set && self.labels.contains_key(work::APP_LABEL));
+        self.labels
+            .clone()
+            .into_iter()
+            .chain(flags.map(|(key, _)| (key.to_owned(), "true".to_owned())))
+            .collect()
     }
 
     /// The clusters that can get no work, unless the status is about an earlier revision.
@@ -112,12 +128,15 @@ struct Spec {
     paused: bool,
     approvals: Vec<Approval>,
     abort_revision: Option<String>,
+    rollback_revision: Option<String>,
     retry: Option<i64>,
 }
 
 impl From<Wire> for ReplicaSet {
     fn from(Wire { metadata, mut spec, status }: Wire) -> Self {
-        if metadata.annotations.as_ref().is_some_and(|it| it.contains_key(Self::PART_OF_ANNOTATION)) {
+        let is_earlier_part =
+            metadata.annotations.as_ref().is_some_and(|all| all.contains_key(Self::PART_OF_ANNOTATION));
+        if is_earlier_part {
             spec.abort_revision = None;
             spec.placement_refs.iter_mut().for_each(|it| it.rollout_strategy.failure_strategy = None);
         }
@@ -137,6 +156,7 @@ impl From<Wire> for ReplicaSet {
             terminating: metadata.deletion_timestamp.is_some(),
             finalizers: metadata.finalizers.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
+            is_earlier_part,
             revision: content.as_ref().map(Revision::id).unwrap_or_default().into(),
             content: content.map(Arc::new),
             placements: uses(spec.placement_refs),
@@ -147,6 +167,7 @@ impl From<Wire> for ReplicaSet {
             paused: spec.paused,
             approvals: spec.approvals,
             abort_revision: spec.abort_revision,
+            rollback_revision: spec.rollback_revision,
             retry: spec.retry,
             status,
         }

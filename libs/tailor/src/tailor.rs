@@ -10,6 +10,8 @@ use crate::values::{Declared, Found};
 use crate::{Facts, Revision};
 
 const MANIFESTS: &str = "/workload/manifests";
+/// Overrides reach these too, as if they came after the manifests.
+const HOOKS: &str = "/lifecycle/hooks";
 /// Admission has checked the author's right to this part of the template, as it is written.
 const EXECUTOR: &str = "executor";
 
@@ -40,8 +42,11 @@ impl Tailor {
     pub fn new(revision: &Revision) -> Result<Self, Fault> {
         let template: Value = serde_json::from_str(revision.template.get())
             .map_err(|error| fault("manifestWorkTemplate")(error.to_string()))?;
-        let manifests = template.pointer(MANIFESTS).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-        let rules = revision.overrides.iter().enumerate().map(|(at, it)| Rule::compile(at, it, manifests));
+        let list =
+            |pointer| template.pointer(pointer).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let manifests = list(MANIFESTS);
+        let targets = [manifests, list(HOOKS)].concat();
+        let rules = revision.overrides.iter().enumerate().map(|(at, it)| Rule::compile(at, it, &targets));
         let patched = revision.overrides.iter().flat_map(|it| {
             it.merge_patch.iter().chain(it.json_patch.iter().filter_map(|it| it.value.as_ref()))
         });
@@ -63,11 +68,19 @@ impl Tailor {
     /// The spec of the work, or why there can be none.
     pub fn render(&self, inputs: &Inputs) -> Result<Value, String> {
         let (mut spec, mut allowance) = (self.template.clone(), Allowance::default());
+        let mut hooks =
+            spec.pointer_mut(HOOKS).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {
+            let count = manifests.len();
+            manifests.append(&mut hooks);
             for (at, rule) in inputs.rules.iter().filter_map(|&at| Some((at, self.rules.get(at)?))) {
                 rule.apply(manifests, &mut allowance).map_err(|why| format!("overrides[{at}]: {why}"))?;
             }
+            hooks = manifests.split_off(count);
             self.split.iter().try_for_each(|split| split.assign(manifests, inputs.share))?;
+        }
+        if let Some(place) = spec.pointer_mut(HOOKS) {
+            *place = hooks.into();
         }
         for (_, part) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
             self.values.fill(part, &inputs.values, &mut allowance)?;

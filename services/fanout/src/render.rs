@@ -82,7 +82,7 @@ impl<'a> Delivery<'a> {
     }
 
     fn labels(&self) -> BTreeMap<String, String> {
-        ownership::labels(self.set_key, &self.set.labels, self.placement, self.revision)
+        ownership::labels(self.set_key, &self.set.work_labels(), self.placement, self.revision)
     }
 
     fn annotations(&self, work_generation: i64) -> BTreeMap<&'static str, String> {

@@ -103,7 +103,7 @@ fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: O
                 started: *started,
                 set_uid: snapshot.set.uid.as_str().into(),
                 set_generation: snapshot.set.generation,
-                labels: snapshot.set.labels.clone(),
+                labels: snapshot.set.work_labels(),
                 trace,
                 ..Order::default()
             };

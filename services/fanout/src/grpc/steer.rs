@@ -49,6 +49,9 @@ pub(super) async fn undo(
         Revision::FIELDS.into_iter().for_each(|field| put(spec, field, stored[field].clone()));
         // It may name the very revision that comes back.
         put(spec, "abortRevision", Value::Null);
+        if windrose_deploy::app_of(&live).is_some() {
+            put(spec, "rollbackRevision", record.revision.as_str().into());
+        }
         Ok(())
     };
     let ((), trace_id) = editor.edit(restore).await?;
