@@ -13,6 +13,7 @@ mod deploy;
 mod direct;
 mod faults;
 mod gateway;
+mod kube_client;
 mod mixed;
 mod operator;
 mod placement;

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use anyhow::Context;
 use http::header::{HeaderValue, USER_AGENT};
-use http::{Request, Response, Uri};
+use http::{Method, Request, Response, Uri};
 use kube::client::Body;
 use kube::client::retry::RetryPolicy;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
-use self::attempt::Attempt;
+use self::attempt::{Attempt, resource_of};
 use crate::RateLimit;
-use crate::transport::Transport;
+use crate::transport::{Transport, is_watch};
 
 /// How long the server may take to begin its answer. It allows itself 60 s, and then says so.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(65);
@@ -64,7 +64,7 @@ async fn send(
     limit: Option<Arc<RateLimit>>,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, BoxError> {
-    if let Some(limit) = limit {
+    if let Some(limit) = limit.filter(|_| is_rate_limited(&request)) {
         limit.admit().await;
     }
     let attempt = Attempt::begin(&server, &mut request);
@@ -74,4 +74,36 @@ async fn send(
     };
     attempt.end(answer.as_ref().ok().map(Response::status));
     answer
+}
+
+/// A probe or a Lease's renewal that waited behind a burst would make a healthy process look dead. Watches
+/// are exempt as in client-go.
+fn is_rate_limited<B>(request: &Request<B>) -> bool {
+    let path = request.uri().path();
+    let is_probe = matches!(path, "/healthz" | "/livez" | "/readyz");
+    let is_renewal = resource_of(path) == "leases"
+        && !path.ends_with("/leases")
+        && matches!(*request.method(), Method::GET | Method::PUT | Method::PATCH);
+    !(is_probe || is_renewal || is_watch(request.uri()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn probes_renewals_and_watches_skip_the_rate_limit() {
+        for (method, uri, expected) in [
+            ("GET", "/livez?verbose", false),
+            ("PUT", "/apis/coordination.k8s.io/v1/namespaces/a/leases/lock", false),
+            ("GET", "/api/v1/pods?&watch=true&resourceVersion=1", false),
+            ("GET", "/api/v1/pods?labelSelector=watch%3Dtrue", true),
+            ("GET", "/apis/coordination.k8s.io/v1/leases", true),
+            ("DELETE", "/apis/coordination.k8s.io/v1/namespaces/a/leases/lock", true),
+            ("PUT", "/api/v1/namespaces/leases/secrets/livez", true),
+        ] {
+            let request = Request::builder().method(method).uri(uri).body(()).unwrap();
+            assert_eq!(is_rate_limited(&request), expected, "{method} {uri}");
+        }
+    }
 }

@@ -1,17 +1,20 @@
-//! The HTTP/2 connection under a client, renewed with the client's certificate.
+//! The HTTP/2 connections under a client, renewed with the client's certificate.
 
+mod connections;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::{Client, Config};
 use parking_lot::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
-/// A silent connection is pinged this often, so a watch notices a dead peer within twice this time.
-const PING_INTERVAL: Duration = Duration::from_secs(15);
+use self::connections::Connections;
+pub(crate) use self::connections::is_watch;
+
 /// The least time between two looks at the certificate's file.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -57,7 +60,7 @@ fn certificate_file(config: &Config) -> Option<Vec<u8>> {
 }
 
 /// kube's own transport is HTTP/1.1, which costs a connection for each watch and each concurrent
-/// write. This one shares a single HTTP/2 connection.
+/// write. This one shares a few HTTP/2 connections.
 fn connect(mut config: Config) -> anyhow::Result<Client> {
     if config.proxy_url.is_some() {
         config.default_retry = false;
@@ -74,24 +77,13 @@ fn connect(mut config: Config) -> anyhow::Result<Client> {
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .pool_timer(TokioTimer::new())
-        // An open watch does not count as use, and would keep an expired connection beside its successor.
-        .pool_idle_timeout(None)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .http2_keep_alive_timeout(PING_INTERVAL)
-        .http2_keep_alive_while_idle(true)
-        // One watch that is read slowly must not use up the window of the whole connection.
-        .http2_initial_stream_window_size(1 << 20)
-        .http2_initial_connection_window_size(1 << 28)
-        .build(tls.enable_all_versions().wrap_connector(tcp));
+    let connections = Arc::new(Connections::new(tls.enable_all_versions().wrap_connector(tcp)));
 
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(pool);
+        .service_fn(move |request| connections.clone().send(request));
     Ok(Client::new(service, config.default_namespace))
 }

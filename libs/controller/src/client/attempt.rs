@@ -90,7 +90,7 @@ impl Attempt {
 }
 
 /// The plural in a path, as RBAC spells it. Empty for discovery.
-fn resource_of(path: &str) -> &str {
+pub(super) fn resource_of(path: &str) -> &str {
     let prefix = if path.starts_with("/apis/") { 4 } else { 3 };
     let mut segments = path.split('/').skip(prefix);
     match (segments.next(), segments.nth(1)) {
