@@ -57,7 +57,7 @@ impl Probe {
 #[must_use]
 pub struct Launch {
     name: String,
-    program: PathBuf,
+    program: Mutex<PathBuf>,
     args: Mutex<Vec<OsString>>,
     env: Vec<(OsString, OsString)>,
     probe: Probe,
@@ -66,7 +66,8 @@ pub struct Launch {
 
 impl Launch {
     pub(crate) fn new(lab: Lab, name: &str, program: &Path) -> Self {
-        let (name, program) = (name.to_owned(), program.to_owned());
+        let name = name.to_owned();
+        let program = Mutex::new(program.to_owned());
         Self { name, program, args: Mutex::default(), env: Vec::new(), probe: Probe::Started, lab }
     }
 
@@ -111,9 +112,10 @@ impl Launch {
     fn run(&self, log_file: &Path) -> Result<Owned> {
         let log = OpenOptions::new().append(true).create(true).mode(0o600).open(log_file);
         let log = log.with_context(|| format!("cannot write {}", log_file.display()))?;
-        let mut command = self.lab.command(&self.program)?;
+        let program = self.program.lock();
+        let mut command = self.lab.command(&program)?;
         command.args(&*self.args.lock()).envs(self.env.iter().cloned()).stdout(log.try_clone()?).stderr(log);
-        command.spawn().map(Owned).with_context(|| format!("cannot run {}", self.program.display()))
+        command.spawn().map(Owned).with_context(|| format!("cannot run {}", program.display()))
     }
 }
 
@@ -225,6 +227,11 @@ impl Process {
             Some(old) => *old = value.as_ref().to_owned(),
             None => args.extend([name.into(), value.as_ref().to_owned()]),
         }
+    }
+
+    /// Runs this program from the next [`Self::restart`] on.
+    pub fn set_program(&self, program: &Path) {
+        program.clone_into(&mut self.launch.program.lock());
     }
 
     /// Kills the process if it runs, starts it again on the same ports and waits until it is ready.

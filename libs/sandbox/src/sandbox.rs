@@ -24,6 +24,7 @@ mod fleet;
 mod joining;
 mod launch;
 mod replicas;
+mod upgrade;
 
 pub use brokers::{Brokers, WorkDriver};
 use control::Control;
@@ -258,6 +259,11 @@ impl Sandbox {
     /// Every process of Windrose that the sandbox has started, whether it still runs or not.
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
         self.slots.iter().filter_map(|slot| slot.process.get()).chain(&self.agents)
+    }
+
+    /// The agents of [`Self::clusters`], in the same order.
+    pub fn agents(&self) -> &[Process] {
+        &self.agents
     }
 
     /// The link to the hub of a replica, or the one that all `agents` share. See [`Options::links`].

@@ -1,4 +1,4 @@
-//! A client of the lab's etcd, for what no API server offers: compaction, and a history with no gaps.
+//! A client of the lab's etcd, for what no API server offers: compaction, restoring, and a history with no gaps.
 
 use std::path::Path;
 
@@ -72,6 +72,14 @@ impl Store {
     /// That of the latest write.
     pub async fn revision(&self) -> Result<i64> {
         Ok(self.range(vec![0], Vec::new()).await?.header.context("etcd sent no revision")?.revision)
+    }
+
+    /// Stores an object as it is, uid and all, under a key like that of a [`Write`]. JSON does for any kind.
+    pub async fn put(&self, key: &str, value: Vec<u8>) -> Result<()> {
+        let request = Request::new(model::PutRequest { key: key.into(), value });
+        let path = PathAndQuery::from_static(model::PUT);
+        let outcome = self.ready().await?.unary(request, path, ProstCodec::<_, ()>::default()).await;
+        outcome.map(drop).with_context(|| format!("cannot write {key} to etcd"))
     }
 
     /// Makes etcd forget what came before `revision`, as API servers do every five minutes.

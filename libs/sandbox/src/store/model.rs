@@ -2,6 +2,7 @@
 
 pub(super) const WATCH: &str = "/etcdserverpb.Watch/Watch";
 pub(super) const RANGE: &str = "/etcdserverpb.KV/Range";
+pub(super) const PUT: &str = "/etcdserverpb.KV/Put";
 pub(super) const COMPACT: &str = "/etcdserverpb.KV/Compact";
 /// The type of an [`Event`] that removes its key.
 pub(super) const DELETE: i32 = 1;
@@ -13,6 +14,14 @@ pub(super) struct CompactionRequest {
     /// Answer only once the old revisions are gone.
     #[prost(bool, tag = "2")]
     pub physical: bool,
+}
+
+#[derive(prost::Message)]
+pub(super) struct PutRequest {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
 }
 
 #[derive(prost::Message)]
