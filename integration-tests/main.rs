@@ -18,6 +18,7 @@ mod mixed;
 mod operator;
 mod placement;
 mod registration;
+mod release;
 mod rollouts;
 mod sandbox;
 mod scaling;

@@ -1,0 +1,69 @@
+//! Replaces the release's processes with today's, under running workloads and in the middle of a rollout.
+
+use std::path::Path;
+
+use windrose_sandbox::WorkDriver;
+
+use super::scenario::Scenario;
+use super::{release_binary, start_release};
+use crate::support::BINARY;
+
+#[derive(Clone, Copy)]
+enum Side {
+    Hub,
+    Agents,
+}
+
+#[tokio::test]
+async fn the_hub_goes_first_under_the_driver_kube() {
+    upgrade(WorkDriver::Kube, [Side::Hub, Side::Agents]).await;
+}
+
+#[tokio::test]
+async fn the_agents_go_first_under_the_driver_kube() {
+    upgrade(WorkDriver::Kube, [Side::Agents, Side::Hub]).await;
+}
+
+#[tokio::test]
+async fn the_hub_goes_first_under_the_driver_broker() {
+    upgrade(WorkDriver::Broker, [Side::Hub, Side::Agents]).await;
+}
+
+#[tokio::test]
+async fn the_agents_go_first_under_the_driver_broker() {
+    upgrade(WorkDriver::Broker, [Side::Agents, Side::Hub]).await;
+}
+
+async fn upgrade(driver: WorkDriver, [first, second]: [Side; 2]) {
+    let Some(release) = release_binary() else { return };
+    let sandbox = start_release(&release, driver).await;
+    let scenario = Scenario { sandbox: &sandbox, clusters: sandbox.clusters() };
+    scenario.roll_out_with(&release).await;
+    let before = scenario.snapshot().await;
+
+    upgrade_side(&scenario, first).await;
+    scenario.deploy_another_app(&release).await;
+    before.assert_same(&scenario.snapshot().await, |key| key.contains("later"));
+
+    upgrade_side(&scenario, second).await;
+    before.assert_same(&scenario.snapshot().await, |key| key.contains("later"));
+    scenario.continue_rollouts(&before).await;
+}
+
+async fn upgrade_side(scenario: &Scenario<'_>, side: Side) {
+    let sandbox = scenario.sandbox;
+    match side {
+        Side::Hub => {
+            sandbox.upgrade_hub(Path::new(BINARY)).await.unwrap();
+            scenario.wait_for_hub().await;
+        }
+        Side::Agents => {
+            for agent in sandbox.agents() {
+                agent.stop().await.unwrap();
+            }
+            scenario.edit_probes().await;
+            sandbox.upgrade_agents(Path::new(BINARY)).await.unwrap();
+            scenario.wait_for_agents().await;
+        }
+    }
+}
