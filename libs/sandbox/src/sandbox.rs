@@ -162,7 +162,8 @@ impl Sandbox {
             Ok(hub)
         };
         let clusters = try_join_all(names.iter().map(|name| async {
-            let cluster = ControlPlane::start(lab, name, &agent_crds, Controllers::WorkloadsWithoutWebhooks).await?;
+            let cluster =
+                ControlPlane::start(lab, name, &agent_crds, Controllers::WorkloadsWithoutWebhooks).await?;
             report(Step::ControlPlane(name));
             anyhow::Ok(cluster)
         }));
