@@ -12,7 +12,7 @@ under_each_driver!(
     a_new_work_of_three_objects_costs_at_most_seven_requests,
     a_namespace_and_a_definition_come_before_what_needs_them,
     bad_manifests_block_nothing_and_a_late_kind_is_picked_up,
-    update_adopts_replaces_the_body_and_merges_the_metadata,
+    update_adopts_replaces_the_body_and_keeps_the_metadata_of_others,
     what_the_server_filled_in_causes_no_write,
     only_kinds_that_hold_nothing_else_are_recreated,
     create_only_creates_and_then_only_owns,
@@ -118,18 +118,19 @@ async fn bad_manifests_block_nothing_and_a_late_kind_is_picked_up(driver: Driver
 
     work.set_manifests(&[&late, &case.map("a", "2")]).await;
     work.until("Applied", "False").await;
-    assert_eq!([case.value("a").await, case.value("b").await], ["2", ""]);
+    assert_eq!([case.value("a").await, case.value("b").await], ["2", "1"]);
     case.cluster.create(&widget_definition(&group)).await;
     work.until("Applied", "True").await;
+    assert_eq!(case.value("b").await, "");
     assert_eq!(owners(&case.cluster.get(&late).await), 1);
 }
 
-async fn update_adopts_replaces_the_body_and_merges_the_metadata(driver: Driver) {
+async fn update_adopts_replaces_the_body_and_keeps_the_metadata_of_others(driver: Driver) {
     let (case, _agent) = Case::start(driver, "update").await;
     let theirs = json!({"metadata": {"labels": {"keep": "1"}}, "data": {"extra": "1"}});
     let before = case.cluster.create(&with(&case.map("a", "0"), theirs)).await;
     let ours = json!({"metadata": {"labels": {"ours": "1"}}, "data": {"second": "1"}});
-    let work = case.applied(&[&with(&case.map("a", "1"), ours)], json!({})).await;
+    let work = case.applied(&[&with(&case.map("a", "1"), ours)], strategy(&before, "Update")).await;
     let live = case.cluster.get(&before).await;
     assert_eq!(
         (uid(&live), owners(&live), &live["data"]),
@@ -139,7 +140,7 @@ async fn update_adopts_replaces_the_body_and_merges_the_metadata(driver: Driver)
     work.apply(&[&case.map("a", "1")]).await;
     let live = case.cluster.get(&before).await;
     assert_eq!(live["data"], json!({"value": "1"}));
-    assert_eq!(live["metadata"]["labels"], json!({"keep": "1", "ours": "1", "windrose.dev/watched": "true"}));
+    assert_eq!(live["metadata"]["labels"], json!({"keep": "1", "windrose.dev/watched": "true"}));
 }
 
 async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
@@ -190,7 +191,8 @@ async fn only_kinds_that_hold_nothing_else_are_recreated(driver: Driver) {
         (&class, json!({"reclaimPolicy": "Retain"}), true),
         (&class, json!({"volumeBindingMode": "WaitForFirstConsumer"}), true),
         (&csi, json!({"spec": {"attachRequired": false}}), true),
-        (&binding, json!({"roleRef": {"name": "edit"}}), false),
+        (&binding, json!({"roleRef": {"name": "edit"}}), true),
+        (&with(&case.map("sealed", "1"), json!({"immutable": true})), json!({"data": {"value": "2"}}), true),
         // The new Secret would be refused, so the old one stays.
         (&with(&secret, json!({"metadata": {"name": "kept"}})), json!({"type": "kubernetes.io/tls"}), false),
     ];

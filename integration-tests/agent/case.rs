@@ -13,7 +13,7 @@ use windrose_sandbox::{
 };
 
 use super::drivers::{Brokers, Driver};
-use super::objects::{RBAC_API, Server, WORK_API, global, image, widget_definition, with};
+use super::objects::{RBAC_API, Server, WORK_API, global, image, job_runs, widget_definition, with};
 use crate::support::{BINARY, Rest, condition, eventually};
 
 pub(crate) struct World {
@@ -155,10 +155,19 @@ impl Case {
 
     /// Creates a work. `more` is the rest of its spec.
     pub(crate) async fn work(&self, manifests: &[&Value], more: Value) -> Work<'_> {
+        self.labelled_work(manifests, more, json!({"case": self.name})).await
+    }
+
+    /// The same with the label of an app.
+    pub(crate) async fn app(&self, manifests: &[&Value], more: Value) -> Work<'_> {
+        self.labelled_work(manifests, more, json!({"case": self.name, "windrose.dev/app": self.name})).await
+    }
+
+    pub(crate) async fn labelled_work(&self, manifests: &[&Value], more: Value, labels: Value) -> Work<'_> {
         let spec = with(&json!({"workload": {"manifests": manifests}}), more);
         let object =
             self.object(WORK_API, "ManifestWork", &format!("{}-{}", self.name, self.next()), json!({}));
-        let object = with(&object, json!({"metadata": {"labels": {"case": self.name}}, "spec": spec}));
+        let object = with(&object, json!({"metadata": {"labels": labels}, "spec": spec}));
         self.hub.create(&object).await;
         Work { case: self, object }
     }
@@ -201,6 +210,16 @@ impl Case {
 
     pub(crate) async fn until_value(&self, name: &str, value: &str) {
         self.cluster.until(&self.map(name, ""), |it| it["data"]["value"] == value).await;
+    }
+
+    /// Waits until the Jobs that have started a pod are these, in this order.
+    pub(crate) async fn until_runs(&self, expected: &str) {
+        eventually(async || {
+            let runs = job_runs(&self.cluster.0, self.name).await?;
+            anyhow::ensure!(runs == expected, "the runs are {runs:?}, not {expected:?}");
+            Ok(())
+        })
+        .await;
     }
 
     pub(crate) async fn records(&self) -> Vec<Value> {

@@ -177,6 +177,8 @@ async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
     for object in objects {
         let annotations = json!({
             "windrose.dev/manifest-digest": null,
+            "windrose.dev/applied-fields": null,
+            "windrose.dev/run": null,
             "open-cluster-management.io/config-spec-hash": "theirs",
             "operator.openshift.io/spec-hash": "theirs",
         });

@@ -1,7 +1,8 @@
 //! The work agent between two real control planes.
 //!
 //! The tests share one hub and one cluster. Each has its own agent, and a namespace on either side.
-//! Each runs under the kube, grpc and mqtt drivers, the last two through one broker and one Mosquitto.
+//! Those that a driver could affect run under kube, grpc and mqtt, the last two through one broker and one
+//! Mosquitto.
 
 mod applying;
 pub(crate) mod case;
@@ -9,8 +10,13 @@ mod drift;
 pub(crate) mod drivers;
 mod executor;
 mod faults;
+mod health;
+mod hooks;
+mod jobs;
+mod merging;
 pub(crate) mod objects;
 mod ownership;
 mod process;
+mod pruning;
 mod reporting;
 mod webhook;

@@ -118,6 +118,20 @@ pub(crate) fn image(image: &str) -> Value {
     json!({"spec": {"template": {"spec": {"containers": [container]}}}})
 }
 
+pub(crate) fn annotated(object: &Value, annotations: impl Into<Value>) -> Value {
+    with(object, json!({"metadata": {"annotations": annotations.into()}}))
+}
+
+/// The names of the Jobs that have started a pod in a namespace, in order. Their events outlive them.
+pub(crate) async fn job_runs(cluster: &Rest, namespace: &str) -> anyhow::Result<String> {
+    let selector = "fieldSelector=involvedObject.kind%3DJob,reason%3DSuccessfulCreate";
+    let events = cluster.list(&format!("/api/v1/namespaces/{namespace}/events?{selector}")).await?;
+    let mut jobs: Vec<_> = events.iter().map(|event| &event["involvedObject"]).collect();
+    jobs.sort_by_key(|job| job["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap());
+    jobs.dedup_by_key(|job| &job["uid"]);
+    Ok(jobs.iter().map(|job| job["name"].as_str().unwrap()).collect::<Vec<_>>().join(" "))
+}
+
 pub(crate) fn uid(object: &Value) -> &str {
     object["metadata"]["uid"].as_str().unwrap()
 }

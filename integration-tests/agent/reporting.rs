@@ -62,10 +62,10 @@ async fn each_workload_kind_has_health(driver: Driver) {
     case.applied(&[&set, &daemons, &case.job("good")], json!({})).await.until("Progressing", "False").await;
 
     let pod = case.object("v1", "Pod", "pod", image("app:broken")["spec"]["template"].take());
-    let storage = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let storage = json!({"storageClassName": "absent", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     let claim = case.object("v1", "PersistentVolumeClaim", "claim", json!({"spec": storage}));
     for (object, name, says) in [
-        (pod, "Degraded", "Pod kinds/pod: container app is in CrashLoopBackOff"),
+        (pod, "Degraded", "Pod kinds/pod: container app of pod pod is in CrashLoopBackOff"),
         (with(&case.job("bad"), image("job:broken")), "Degraded", "Job kinds/bad: it failed"),
         (claim, "Progressing", "PersistentVolumeClaim kinds/claim: it is not bound"),
     ] {

@@ -2,9 +2,8 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_sandbox::SYSTEM_NAMESPACE;
 
-use super::{assert_has, grant};
+use super::assert_has;
 use crate::support::{Cli, Fleet, Rest, config_map, deployment, eventually, sandbox};
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
@@ -71,9 +70,6 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
         "spec": {"group": "cli.example.com", "scope": "Namespaced", "names": {"kind": "Gizmo", "plural": "gizmos"},
                  "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
     });
-    let agent = json!({"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": "windrose-agent"});
-    let rule = json!({"apiGroups": ["cli.example.com"], "resources": ["*"], "verbs": ["*"]});
-    grant(&sandbox.clusters()[2], "cli-gizmos", &agent, &rule).await;
     let gizmo = json!({"apiVersion": "cli.example.com/v1", "kind": "Gizmo", "metadata": {"name": "one"}});
     let deploy = async |sizes: &[(&str, usize)]| {
         let configs = sizes.iter().map(|(name, kilobytes)| config_map(name, &"x".repeat(kilobytes * 1000)));

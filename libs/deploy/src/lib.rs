@@ -14,6 +14,8 @@ mod render;
 mod selector;
 mod stored;
 
+use std::slice::from_ref;
+
 use kube::api::{DynamicObject, ListParams};
 use tokio::sync::Semaphore;
 use tonic::{Code, Status};
@@ -119,7 +121,12 @@ pub async fn deploy(
 /// A warning, if a part changes that does not wait for the verdict on the last one.
 fn paced_apart(parts: &[Part], before: &[Part]) -> Option<String> {
     let (_, earlier) = parts.split_last()?;
-    let changed: Vec<_> = earlier.iter().filter(|it| !before.contains(it)).map(|it| &*it.name).collect();
+    let is_stored = |part: &Part| {
+        before
+            .iter()
+            .any(|old| old.name == part.name && lifecycle::is_same_version(from_ref(part), from_ref(old)))
+    };
+    let changed: Vec<_> = earlier.iter().filter(|part| !is_stored(part)).map(|part| &*part.name).collect();
     (!changed.is_empty()).then(|| {
         format!(
             "the app is split, and each part is paced by itself: a canary that fails in a later part does \

@@ -216,7 +216,7 @@ fn adopt_stored_manifests(desired: &mut Value, stored: &Value) -> bool {
     let mut is_changed = false;
     for (name, value) in desired.as_object_mut().into_iter().flatten() {
         let stored = &stored[name];
-        if name == "manifests" && stored.is_array() && value != stored {
+        if matches!(name.as_str(), "manifests" | "hooks") && stored.is_array() && value != stored {
             value.clone_from(stored);
             is_changed = true;
         } else {

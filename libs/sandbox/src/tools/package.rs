@@ -10,6 +10,7 @@ pub(super) enum Package {
     Etcd,
     Jaeger,
     Grpcurl,
+    Helm,
     Mosquitto,
     Prometheus,
     Promtool,
@@ -25,6 +26,7 @@ impl Package {
             Self::Etcd => &["etcd"],
             Self::Jaeger => &["jaeger-all-in-one"],
             Self::Grpcurl => &["grpcurl"],
+            Self::Helm => &["helm"],
             Self::Mosquitto => &["mosquitto"],
             Self::Prometheus => &["prometheus"],
             Self::Promtool => &["promtool"],
@@ -43,7 +45,7 @@ impl Package {
             }
             Self::Mosquitto => &["-h"],
             Self::Kubectl => &["version", "--client"],
-            Self::Jaeger => &["version"],
+            Self::Jaeger | Self::Helm => &["version"],
         }
     }
 
@@ -55,6 +57,7 @@ impl Package {
             // Jaeger 2 is another program, configured by a file.
             Self::Jaeger => Version(1, 31)..=Version(1, u32::MAX),
             Self::Grpcurl => Version(1, 8)..=Version(1, u32::MAX),
+            Self::Helm => Version(3, 14)..=Version(3, u32::MAX),
             Self::Mosquitto => Version(2, 0)..=Version(2, u32::MAX),
             Self::Prometheus | Self::Promtool => Version(2, 34)..=Version(3, u32::MAX),
         }
@@ -72,6 +75,7 @@ impl Package {
             Self::Etcd => "etcd=3",
             Self::Jaeger => "jaeger-all-in-one=1",
             Self::Grpcurl => "grpcurl=1",
+            Self::Helm => "kubernetes-helm=3",
             Self::Mosquitto => "mosquitto=2",
             Self::Prometheus => "prometheus=2",
             Self::Promtool => "promtool=2",

@@ -116,8 +116,8 @@ fn asset(package: Package, program: &str, platform: Platform, hosts: &Hosts) -> 
             file: format!("prometheus-{PROMETHEUS}.{os}-{arch}.tar.gz"),
             checksums: "sha256sums.txt".to_owned(),
         },
-        // Its makers publish only its source for these systems.
-        Package::Mosquitto => return None,
+        // Mosquitto's makers publish only its source for these systems. Tests need both, and so conda-forge.
+        Package::Helm | Package::Mosquitto => return None,
     })
 }
 

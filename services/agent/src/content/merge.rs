@@ -70,7 +70,8 @@ fn remove_field(parent: &str, fields: &mut Map<String, Value>, key: &str, previo
     }
 }
 
-/// The declared items come in their declared order. Another's item stays before the one that it preceded.
+/// The declared items come in their declared order. Another's item stays in front, or before the item that
+/// it preceded.
 fn merge_list(
     name: &str,
     live: &mut Vec<Value>,
@@ -83,10 +84,16 @@ fn merge_list(
     let mut existing = HashMap::new();
     let mut foreign = Vec::new();
     for (key, item) in merge_key.of_items(live).into_iter().zip(std::mem::take(live)) {
-        if declared_keys.contains(&key) {
-            existing.insert(key, (std::mem::take(&mut foreign), item));
-        } else if !previous.contains(&key) {
+        let is_declared = declared_keys.contains(&key);
+        if !is_declared && !previous.contains(&key) {
             foreign.push(item);
+            continue;
+        }
+        if existing.is_empty() {
+            live.append(&mut foreign);
+        }
+        if is_declared {
+            existing.insert(key, (std::mem::take(&mut foreign), item));
         }
     }
     for (key, declared) in declared_keys.iter().zip(declared) {
@@ -157,6 +164,7 @@ mod tests {
         for (previous, live, declared, expected) in [
             (json!([a, b]), json!([injected, a, b]), json!([a, b]), json!([injected, a, b])),
             (json!([a, b]), json!([a, b, injected]), json!([c, a]), json!([c, a, injected])),
+            (json!([a]), json!([injected, a]), json!([b]), json!([injected, b])),
             (json!([a]), json!([a, injected]), json!(null), json!([injected])),
             (json!([b, b]), json!([b, b]), json!([b, variable("B", "2")]), json!([b, variable("B", "2")])),
             (json!([b, b]), json!([b, b]), json!([b]), json!([b])),
