@@ -159,6 +159,29 @@ async fn a_hook_finds_the_namespace_of_its_app_and_a_created_one_stays() {
 }
 
 #[tokio::test]
+async fn a_first_hook_runs_and_neither_a_new_hub_address_nor_a_new_name_runs_any() {
+    let (case, agent) = Case::start(Driver::Kube, "moving").await;
+    let brief = |name| with(&case.job(name), json!({"spec": {"ttlSecondsAfterFinished": 0}}));
+    let web = case.deployment("web");
+    let work = case.app(&[&web, &brief("plain")], json!({})).await;
+    work.until("Progressing", "False").await;
+    let uninstall = helm(&case.job("uninstall"), "pre-delete", 0);
+    let manifests = [web.clone(), brief("plain"), helm(&brief("added"), "pre-upgrade", 0)];
+    work.set(json!({"workload": {"manifests": manifests}, "lifecycle": {"hooks": [uninstall]}})).await;
+    work.until("Applied", "True").await;
+    case.until_runs("plain added").await;
+
+    agent.kill();
+    let (_link, route) = case.link();
+    let _agent = case.alone(&route).start().await.unwrap();
+    work.revisit().await;
+    work.until("Progressing", "False").await;
+    case.app(&[&web], json!({})).await.until("Applied", "True").await;
+    work.remove().await;
+    case.until_runs("plain added").await;
+}
+
+#[tokio::test]
 async fn outside_an_app_a_hook_is_an_ordinary_object() {
     let (case, _agent) = Case::start(Driver::Kube, "no-app").await;
     case.applied(&[&helm(&case.map("a", "1"), "pre-upgrade", 0)], json!({})).await;

@@ -307,6 +307,12 @@ impl Records {
         if let Some(memo) = Memo::new(work, &ManifestWorkStatus::default()) {
             annotations[MEMO_ANNOTATION] = json!(memo).to_string().into();
         }
+        if let Some(predecessor) = self.predecessor(work) {
+            annotations[FINISHED_RUNS_ANNOTATION] = json!(predecessor.finished_runs).to_string().into();
+            if let Some(operation) = &predecessor.operation {
+                annotations[OPERATION_ANNOTATION] = json!(operation).to_string().into();
+            }
+        }
         let body = json!({
             "apiVersion": self.kind.api_version(),
             "kind": self.kind.name,
@@ -319,6 +325,15 @@ impl Records {
             "spec": spec,
         });
         self.wrote(None, &*self.api.create(&self.target(name), &body, Mode::Write).await?)
+    }
+
+    /// The work's record under another address of the hub, or another driver, if it knows of Jobs or hooks.
+    /// They must not run again for that change.
+    fn predecessor(&self, work: &Work) -> Option<Arc<Record>> {
+        let knows_of_runs = |record: &Record| record.operation.is_some() || !record.finished_runs.is_empty();
+        let mirror = self.mirror.lock();
+        let mut records = mirror.values().filter(|record| knows_of_runs(record) && !record.deleting);
+        records.find(|record| record.spec.manifest_work_name == *work.name).cloned()
     }
 
     /// Sets an annotation to a value's JSON, or removes it.

@@ -9,10 +9,11 @@ use windrose_api::work::{ServerSideApply, UpdateStrategy, UpdateStrategyType};
 
 use super::fields::FieldSet;
 use super::lists::Lists;
-use super::{Fingerprint, Marks, compare, ignore, kinds, marks, merge};
+use super::prepare::{SERVER_METADATA, clean, drop_null_creation_times, take_unwanted};
+use super::{Fingerprint, Marks, compare, ignore, kinds, merge};
 use crate::cluster::{FIELD_MANAGER, Kind};
 use crate::json;
-use crate::lifecycle::{RESULT_FINALIZER, has_result_finalizer};
+use crate::lifecycle::{add_result_finalizer, has_result_finalizer};
 
 /// A digest of the last manifest written, less its metadata. It tells a new manifest from drift, even after
 /// a restart.
@@ -22,16 +23,6 @@ const APPLIED_FIELDS: &[&str] = &["metadata", "annotations", "windrose.dev/appli
 /// An object's annotations may come to 256 KiB. Past this size, its `managedFields` serve in place of ours.
 const MAX_APPLIED_FIELDS_BYTES: usize = 100_000;
 const SPEC_HASH: &[&str] = &["metadata", "annotations", "open-cluster-management.io/config-spec-hash"];
-/// A manifest that was copied from a cluster has these, and they would be refused or misread.
-const SERVER_METADATA: [&str; 7] = [
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-    "managedFields",
-    "selfLink",
-];
 
 /// Why a manifest cannot be sent.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -152,14 +143,14 @@ impl Desired {
     }
 
     pub(crate) fn fingerprint(&self, live: &Value) -> Fingerprint {
-        let declared = self.for_cluster(&self.declared, live);
+        let declared = self.declared_for(live);
         let unwanted: Vec<_> = self.unwanted_on(live).collect();
         Fingerprint::new(&declared, &self.compared_part(live, &declared), unwanted)
     }
 
     /// The first declared field that `live` does not have as written, as its keys.
     pub(crate) fn difference(&self, live: &Value) -> Option<Vec<String>> {
-        let declared = self.for_cluster(&self.declared, live);
+        let declared = self.declared_for(live);
         let unwanted = self.unwanted_on(live).next().map(|(place, key)| vec!["metadata", place, key]);
         let path =
             unwanted.or_else(|| compare::difference(&declared, &self.compared_part(live, &declared)))?;
@@ -199,7 +190,7 @@ impl Desired {
     /// `live` with the declared fields put right and all else as it is.
     pub(crate) fn repair(&self, live: &Value, marks: Marks<'_>) -> Value {
         let mut next = live.clone();
-        let declared = self.for_cluster(&self.declared, live);
+        let declared = self.declared_for(live);
         match self.method {
             Method::Merge => merge::merge(&mut next, &declared, &FieldSet::default(), Lists::of(&self.kind)),
             _ => compare::overlay(&mut next, &declared),
@@ -310,6 +301,15 @@ impl Desired {
         declared
     }
 
+    /// The fields whose change is drift, on this object.
+    fn declared_for(&self, live: &Value) -> Cow<'_, Value> {
+        let mut declared = self.for_cluster(&self.declared, live);
+        if matches!(self.method, Method::Merge) && self.kind.name.ends_with("WebhookConfiguration") {
+            kinds::keep_enforced_webhooks(declared.to_mut(), live);
+        }
+        declared
+    }
+
     /// `fields` without those on which the cluster has the last word.
     fn for_cluster<'a>(&self, fields: &'a Value, live: &Value) -> Cow<'a, Value> {
         let mut fields = Cow::Borrowed(fields);
@@ -351,42 +351,4 @@ fn server_side(body: &mut Value, mut settings: ServerSideApply) -> Result<Method
     json::set(&mut stripped, SPEC_HASH, hash.as_str().into());
     json::set(body, SPEC_HASH, hash.into());
     Ok(Method::ApplyIgnoring(settings, stripped))
-}
-
-/// Go writes them into every template, and applying one counts as a change each time.
-fn drop_null_creation_times(value: &mut Value) {
-    if value["metadata"].get("creationTimestamp").is_some_and(Value::is_null) {
-        json::remove(value, &["metadata", "creationTimestamp"]);
-    }
-    match value {
-        Value::Object(fields) => fields.values_mut().for_each(drop_null_creation_times),
-        Value::Array(items) => items.iter_mut().for_each(drop_null_creation_times),
-        _ => {}
-    }
-}
-
-fn add_result_finalizer(body: &mut Value) {
-    let declared = json::items(&body["metadata"]["finalizers"]).iter().cloned();
-    let finalizers = declared.chain([RESULT_FINALIZER.into()]).collect();
-    json::set(body, &["metadata", "finalizers"], finalizers);
-}
-
-fn clean(body: &mut Value, kind: &Kind) {
-    for field in SERVER_METADATA.into_iter().chain((!kind.namespaced).then_some("namespace")) {
-        json::remove(body, &["metadata", field]);
-    }
-    json::remove(body, marks::LABEL);
-}
-
-/// A key that ends in a dash asks for the removal of the key without it.
-fn take_unwanted(body: &mut Value) -> Vec<(&'static str, String)> {
-    let mut unwanted = Vec::new();
-    for place in ["labels", "annotations"] {
-        let map = body.get_mut("metadata").and_then(|metadata| metadata.get_mut(place)?.as_object_mut());
-        let Some(map) = map else { continue };
-        let keys: Vec<_> = map.keys().filter_map(|key| Some(key.strip_suffix('-')?.to_owned())).collect();
-        map.retain(|key, _| !key.ends_with('-') && !keys.contains(key));
-        unwanted.extend(keys.into_iter().map(|key| (place, key)));
-    }
-    unwanted
 }

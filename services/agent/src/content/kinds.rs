@@ -99,6 +99,17 @@ pub(super) fn keep_default_class(declared: &mut Value, live: &Value) {
     }
 }
 
+/// Istio and the Prometheus operator declare `failurePolicy: Ignore`, and make it `Fail` once their webhook
+/// runs. Undoing that would turn their validation off.
+pub(super) fn keep_enforced_webhooks(declared: &mut Value, live: &Value) {
+    for webhook in declared.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten() {
+        let mut live = json::items(&live["webhooks"]).iter();
+        if live.any(|live| live["name"] == webhook["name"] && live["failurePolicy"] == "Fail") {
+            json::remove(webhook, &["failurePolicy"]);
+        }
+    }
+}
+
 /// Copies into `next` what the cluster has added to `live` and must not lose, unless `next` sets it.
 pub(super) fn carry_over(kind: &Kind, next: &mut Value, live: &Value) {
     let is_on = |place: &str, key: &str| next["metadata"][place][key] == "true";

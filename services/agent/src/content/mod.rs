@@ -8,6 +8,7 @@ mod kinds;
 mod lists;
 mod marks;
 mod merge;
+mod prepare;
 
 pub(crate) use compare::Fingerprint;
 pub(crate) use desired::{Desired, Novelty, Unusable};

@@ -270,6 +270,17 @@ fn under_a_merge_another_container_is_no_drift() {
 }
 
 #[test]
+fn a_webhook_that_has_come_to_be_enforced_stays_so_until_its_manifest_changes() {
+    let policy = |name: &str| json!({"webhooks": [{"name": "a", "failurePolicy": name}]});
+    let desired =
+        |name| merge("admissionregistration.k8s.io/v1 ValidatingWebhookConfiguration", policy(name));
+    assert_eq!(desired("Ignore").difference(&policy("Fail")), None);
+    assert_eq!(desired("Fail").difference(&policy("Ignore")).unwrap(), ["webhooks"]);
+    let updated = marked(|marks| desired("Ignore").update(&policy("Fail"), Novelty::Body, marks));
+    assert_eq!(updated["webhooks"], policy("Ignore")["webhooks"]);
+}
+
+#[test]
 fn the_list_of_fields_holds_no_value_and_is_bounded() {
     let fields = |data: Value| {
         let body =

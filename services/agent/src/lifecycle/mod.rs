@@ -10,8 +10,8 @@ mod run;
 pub(crate) use operation::{Existing, OPERATION_ANNOTATION, Operation, OperationKind, Stage};
 pub(crate) use plan::{Plan, Step};
 pub(crate) use run::{
-    FINISHED_RUNS_ANNOTATION, FinishedRuns, RESULT_FINALIZER, Run, RunAction, RunState, has_result_finalizer,
-    is_runnable,
+    FINISHED_RUNS_ANNOTATION, FinishedRuns, RESULT_FINALIZER, Run, RunAction, RunState, add_result_finalizer,
+    has_result_finalizer, is_runnable,
 };
 
 use windrose_api::digest;

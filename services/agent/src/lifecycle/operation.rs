@@ -45,7 +45,7 @@ pub(crate) enum Existing {
     Nothing,
     /// Another version, or a Helm release.
     OtherVersion,
-    /// An earlier agent, or an earlier AppliedManifestWork, has applied these very manifests.
+    /// An agent that stores no operations has applied these very manifests.
     SameVersion,
 }
 

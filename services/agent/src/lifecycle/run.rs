@@ -75,6 +75,12 @@ pub(crate) fn is_runnable(group: &str, kind: &str) -> bool {
     matches!((group, kind), ("batch", "Job") | ("", "Pod") | ("argoproj.io", "Workflow"))
 }
 
+pub(crate) fn add_result_finalizer(body: &mut Value) {
+    let declared = json::items(&body["metadata"]["finalizers"]).iter().cloned();
+    let finalizers = declared.chain([RESULT_FINALIZER.into()]).collect();
+    json::set(body, &["metadata", "finalizers"], finalizers);
+}
+
 pub(crate) fn has_result_finalizer(object: &Value) -> bool {
     json::items(&object["metadata"]["finalizers"]).iter().any(|name| name == RESULT_FINALIZER)
 }

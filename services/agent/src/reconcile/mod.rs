@@ -4,6 +4,7 @@ mod apply;
 mod completion;
 mod diagnose;
 mod evict;
+mod finalize;
 mod hooks;
 mod keep;
 mod order;

@@ -206,8 +206,8 @@ impl Pass<'_> {
             let Some(slot) = self.memory.slots.get(&target.id()) else { continue };
             let manifest = &self.spec.manifests[position];
             let Some(live) = slot.tracked.read().await? else {
-                // A hook or a Job may have removed itself.
-                is_same &= manifest.hook().is_some() || self.job_run(position).is_some();
+                // An earlier agent took a hook for an ordinary object, and one may have removed itself.
+                is_same &= manifest.hook().is_some() && self.record.entries.contains_key(&target.id());
                 continue;
             };
             let object = live.parse(&target.kind)?;

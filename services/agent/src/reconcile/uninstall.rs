@@ -16,7 +16,7 @@ use super::{Agent, Memory, Subject};
 use crate::cluster::{Kind, Result, Target};
 use crate::lifecycle::{Operation, OperationKind, Plan, Stage, Step};
 use crate::record::Record;
-use crate::status::{Applied, Finding, Health, Previous};
+use crate::status::{Applied, Health, Previous};
 use crate::work::{Spec, Work};
 
 /// The deletions of an app's parts reach a cluster within this time of each other.
@@ -55,6 +55,7 @@ impl Agent {
         let operation = match &record.operation {
             _ if !has_hooks || spec.orphans_all() || record.deleting => return Ok(None),
             Some(stored) if stored.kind == OperationKind::Delete => stored.clone(),
+            _ if self.is_taken_over(work, spec) => return Ok(None),
             // Nothing of the app has been applied.
             Some(Operation { kind: OperationKind::Install, stage: Stage::PreHooks, .. }) => return Ok(None),
             _ => Operation::deletion(uuid::Uuid::new_v4().to_string()),
@@ -68,6 +69,18 @@ impl Agent {
         let obstacle = pass.uninstall(&plan, operation).await;
         *record = pass.record;
         obstacle
+    }
+
+    /// Whether another work goes on running one of its workloads, as when an app has got a new name. Then
+    /// nothing is being uninstalled, and a hook that deletes the app's data must not run.
+    fn is_taken_over(&self, work: &Work, spec: &Spec) -> bool {
+        let identities = spec.manifests.iter().map(|manifest| &manifest.identity);
+        let workloads: HashSet<_> = identities.filter(|identity| identity.group == "apps").collect();
+        let works = self.hub.works();
+        let others = works.iter().filter(|other| other.name != work.name && !other.deleting);
+        let mut manifests =
+            others.filter_map(|other| other.spec.as_ref().ok()).flat_map(|spec| &spec.manifests);
+        manifests.any(|manifest| workloads.contains(&manifest.identity))
     }
 }
 
@@ -132,8 +145,11 @@ impl Pass<'_> {
     ) -> Result<Option<String>> {
         let meta = &self.placed[position].meta;
         let has_failed = self.has_failed(position, step, operation);
-        let cause = match self.findings.get(&position).and_then(Option::as_ref) {
-            Some(Finding { applied: Applied::Failed(cause), .. }) => {
+        let finding = self.findings.get(&position).and_then(Option::as_ref);
+        let health =
+            finding.and_then(|finding| finding.observation.assessment.as_ref()).map(|found| &found.health);
+        let (cause, is_stuck) = match (finding.map(|finding| &finding.applied), health) {
+            (Some(Applied::Failed(cause)), _) => {
                 if !has_failed
                     && !meta.namespace.is_empty()
                     && !self.namespace_is_active(&meta.namespace).await?
@@ -141,21 +157,18 @@ impl Pass<'_> {
                     return Ok(None);
                 }
                 self.alarm.within(Duration::from_secs(RETRY_SECONDS.unsigned_abs()));
-                let record = &self.record.owner.name;
-                format!(
-                    "{cause}; it is tried again, and `kubectl delete appliedmanifestwork {record}` on the cluster skips it"
-                )
+                (format!("{cause}; it will be tried again"), true)
             }
-            Some(Finding { applied: Applied::Waiting(cause), .. }) => cause.clone(),
-            finding => match finding
-                .and_then(|finding| finding.observation.assessment.as_ref())
-                .map(|found| &found.health)
-            {
-                Some(Health::Progressing(cause) | Health::Degraded(cause)) => cause.clone(),
-                _ => "the hook has not finished".to_owned(),
-            },
+            (_, Some(Health::Degraded(cause))) => (cause.clone(), true),
+            (Some(Applied::Waiting(cause)), _) | (_, Some(Health::Progressing(cause))) => {
+                (cause.clone(), false)
+            }
+            _ => ("the hook has not finished".to_owned(), false),
         };
-        Ok(Some(format!("{meta}: {cause}")))
+        let record = &self.record.owner.name;
+        let remedy =
+            format!("; to skip it, run `kubectl delete appliedmanifestwork {record}` on the cluster");
+        Ok(Some(format!("{meta}: {cause}{}", if is_stuck { &remedy } else { "" })))
     }
 
     async fn namespace_is_active(&self, name: &str) -> Result<bool> {

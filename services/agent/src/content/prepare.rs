@@ -1,0 +1,50 @@
+//! Takes out of a manifest what must not be sent as it is.
+
+use serde_json::Value;
+
+use super::marks;
+use crate::cluster::Kind;
+use crate::json;
+
+/// A manifest that was copied from a cluster has these, and they would be refused or misread.
+pub(super) const SERVER_METADATA: [&str; 7] = [
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "managedFields",
+    "selfLink",
+];
+
+/// Go writes them into every template, and applying one counts as a change each time.
+pub(super) fn drop_null_creation_times(value: &mut Value) {
+    if value["metadata"].get("creationTimestamp").is_some_and(Value::is_null) {
+        json::remove(value, &["metadata", "creationTimestamp"]);
+    }
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(drop_null_creation_times),
+        Value::Array(items) => items.iter_mut().for_each(drop_null_creation_times),
+        _ => {}
+    }
+}
+
+pub(super) fn clean(body: &mut Value, kind: &Kind) {
+    for field in SERVER_METADATA.into_iter().chain((!kind.namespaced).then_some("namespace")) {
+        json::remove(body, &["metadata", field]);
+    }
+    json::remove(body, marks::LABEL);
+}
+
+/// A key that ends in a dash asks for the removal of the key without it.
+pub(super) fn take_unwanted(body: &mut Value) -> Vec<(&'static str, String)> {
+    let mut unwanted = Vec::new();
+    for place in ["labels", "annotations"] {
+        let map = body.get_mut("metadata").and_then(|metadata| metadata.get_mut(place)?.as_object_mut());
+        let Some(map) = map else { continue };
+        let keys: Vec<_> = map.keys().filter_map(|key| Some(key.strip_suffix('-')?.to_owned())).collect();
+        map.retain(|key, _| !key.ends_with('-') && !keys.contains(key));
+        unwanted.extend(keys.into_iter().map(|key| (place, key)));
+    }
+    unwanted
+}
