@@ -15,7 +15,7 @@ use windrose_proto::v1::{
 };
 
 pub(crate) use self::preview::{Diff, Render};
-pub(crate) use self::wait::wait;
+pub(crate) use self::wait::{describe, wait};
 use crate::client::{Client, refusal};
 use crate::deploy::follow;
 use crate::get::Listed;

@@ -182,6 +182,33 @@ async fn a_first_hook_runs_and_neither_a_new_hub_address_nor_a_new_name_runs_any
 }
 
 #[tokio::test]
+async fn correcting_an_install_keeps_what_its_hooks_generated_and_still_finishes_it() {
+    let (case, _agent) = Case::start(Driver::Kube, "corrected").await;
+    let hooks = [helm(&case.job("seed"), "post-install", 0), helm(&case.job("migrate"), "pre-upgrade", 0)];
+    let password = |value| helm(&case.map("password", value), "pre-install", 0);
+    let web = |tag: &str| with(&case.deployment("web"), image(tag));
+    let work = case.app(&[&hooks[0], &hooks[1], &password("first"), &web("app:broken")], json!({})).await;
+    work.until("Degraded", "True").await;
+    work.apply(&[&hooks[0], &hooks[1], &password("second"), &web("app:1")]).await;
+    case.until_runs("migrate seed").await;
+    assert_eq!(case.value("password").await, "first");
+}
+
+#[tokio::test]
+async fn backing_out_of_a_failed_adoption_runs_no_delete_hook() {
+    let (case, _agent) = Case::start(Driver::Kube, "backing-out").await;
+    let release = case.cluster.create(&case.deployment("web")).await;
+    let migrate = helm(&with(&case.job("migrate"), image("job:broken")), "pre-upgrade", 0);
+    let uninstall = helm(&suspended(&case.job("uninstall")), "pre-delete", 0);
+    let work =
+        case.app(&[&case.deployment("web"), &migrate], json!({"lifecycle": {"hooks": [uninstall]}})).await;
+    work.until("Applied", "False").await;
+    // The hook would hold the work for ever.
+    work.remove().await;
+    assert_eq!(case.cluster.get(&release).await["metadata"]["generation"], 1);
+}
+
+#[tokio::test]
 async fn outside_an_app_a_hook_is_an_ordinary_object() {
     let (case, _agent) = Case::start(Driver::Kube, "no-app").await;
     case.applied(&[&helm(&case.map("a", "1"), "pre-upgrade", 0)], json!({})).await;

@@ -119,7 +119,7 @@ async fn feedback_and_rules_follow_the_object_by_watch(driver: Driver) {
     let status = work.until("Applied", "True").await;
     let types: Vec<_> =
         status["status"]["conditions"].as_array().unwrap().iter().map(|it| &it["type"]).collect();
-    assert_eq!(types, ["Applied", "Available", "Audited"]);
+    assert_eq!(types, ["Applied", "Available", "Progressing", "Degraded", "Audited"]);
     assert!(
         manifest_condition(&status, 0, "StatusFeedbackSynced").starts_with("True NoStatusFeedbackSynced")
     );
@@ -186,8 +186,8 @@ async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
     let work = case.applied(&[&case.map("a", "1")], json!({})).await;
     let parent = "00000000000000aa";
     // The failure is kept although its parent was not sampled.
-    for (generation, sampled, name, outcome) in
-        [(2, "01", "b", "applied"), (3, "00", "Invalid", "failed: ConfigMap")]
+    for (generation, sampled, name, outcome, removed) in
+        [(2, "01", "b", "applied", 1), (3, "00", "Invalid", "failed: ConfigMap", 0)]
     {
         let trace = generation.to_string().repeat(32);
         let stamp = format!("00-{trace}-{parent}-{sampled};generation={generation}");
@@ -214,7 +214,7 @@ async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
         assert_eq!(apply["references"][0]["spanID"].as_str().unwrap() == parent, is_direct_child, "{apply}");
         assert_eq!(
             (tag("k8s.cluster.name"), tag("windrose.objects.removed")),
-            (&json!(case.name), &json!(1))
+            (&json!(case.name), &json!(removed))
         );
         assert!(tag("windrose.outcome").as_str().unwrap().starts_with(outcome), "{apply}");
         let span = apply["spanID"].as_str().unwrap();

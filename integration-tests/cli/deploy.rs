@@ -210,3 +210,28 @@ async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for
     }
     cli.ok("delete app stays moves nowhere -n cli-silent").await;
 }
+
+#[tokio::test]
+async fn deploy_says_what_it_waits_for_and_a_stuck_deletion_shows() {
+    let sandbox = sandbox().await;
+    let cli = Cli(sandbox);
+    let cluster = Rest::of(&sandbox.clusters()[2]);
+    let mut web = deployment("cli-stuck", "web:1");
+    web["metadata"]["finalizers"] = json!(["example.com/hold"]);
+    web["spec"]["paused"] = json!(true);
+    let names = async |cause: &str| {
+        eventually(async || {
+            let said = cli.run("deploy cli-stuck -f - -l env=staging --timeout 2s", &web.to_string()).await;
+            ensure!(said.as_ref().is_err_and(|said| said.contains(cause)), "{said:?}");
+            Ok(())
+        })
+        .await;
+    };
+    names("goes on: cluster3 is under way: Deployment default/cli-stuck: it is paused").await;
+    cli.ok("delete app cli-stuck").await;
+    names("cluster3 is removing its work: Deployment default/cli-stuck waits for its finalizers").await;
+
+    cli.ok("delete app cli-stuck").await;
+    let path = "/apis/apps/v1/namespaces/default/deployments/cli-stuck";
+    cluster.merge(path, json!({"metadata": {"finalizers": null}})).await;
+}

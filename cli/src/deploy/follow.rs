@@ -10,18 +10,21 @@ use tonic::Status;
 use windrose_api::cluster::PLACEMENT_SATISFIED;
 use windrose_proto::v1::{
     GetPlacementRequest, GroupProgress, RolloutState, RolloutStatus, View, WatchRolloutStatusRequest,
-    WatchRolloutStatusResponse, WorkState,
+    WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
 use crate::app;
 use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
 use crate::output::{self, Bar, Bars};
+use crate::rollout::describe;
 
 /// A failure that mends itself this soon, as when a CRD is not served yet, ends no wait.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
 /// How often the clock and, while it matters, the placement are looked at.
 const TICK: Duration = Duration::from_millis(250);
-/// The most failed clusters to name for each part.
+/// How often a cluster that is under way is named, with what it waits for.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
+/// The most clusters to follow by name in each part. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
 
 pub(crate) struct Outcome {
@@ -35,6 +38,8 @@ struct Part {
     generation: i64,
     /// The latest report on that generation or a later one.
     status: Option<RolloutStatus>,
+    /// The first cluster in that report that is under way, or still removing an earlier work.
+    slowest: Option<WorkStatus>,
 }
 
 pub(crate) async fn until_complete(
@@ -46,13 +51,14 @@ pub(crate) async fn until_complete(
     let stored = app::parts(client, namespace, name, View::Basic).await.map_err(refusal)?;
     let mut parts: Vec<_> = (stored.into_iter().filter_map(|it| it.metadata))
         .filter(|it| it.delete_time.is_none() || it.name == name)
-        .map(|it| Part { name: it.name, generation: it.generation, status: None })
+        .map(|it| Part { name: it.name, generation: it.generation, status: None, slowest: None })
         .collect();
     let streams = parts.iter().enumerate().map(|(index, part)| {
         reports(client.clone(), namespace.to_owned(), part.name.clone()).map(move |report| (index, report))
     });
     let (mut reports, mut ticks) = (stream::select_all(streams), interval(TICK));
     let (mut bars, began, mut failing_since) = (Bars::new(), Instant::now(), None);
+    let mut reminded = began;
     loop {
         tokio::select! {
             Some((index, report)) = reports.next() => match report {
@@ -88,24 +94,46 @@ pub(crate) async fn until_complete(
             }
             RolloutState::Failed if failing_since.is_some_and(|since| since.elapsed() > FAILURE_GRACE) => {
                 bail!(
-                    "it has failed: {message}\nDeploy a corrected version, add --retry to run a failed hook or Job \
-                     again, or see `windrose describe app {name} -n {namespace}`"
+                    "it has failed: {message}\n{}, or see `windrose describe app {name} -n {namespace}`",
+                    remedy(message)
                 )
             }
             RolloutState::Aborted | RolloutState::Deleting => bail!("{message}"),
             RolloutState::Paused => bars.say("state", format!("  {message}"))?,
             _ => {}
         }
-        if !timeout.is_zero() && began.elapsed() > timeout {
-            bail!("it is not complete after {}, and goes on: {message}", humantime::format_duration(timeout));
+        let obstacle = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe);
+        if let Some(obstacle) = obstacle.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL) {
+            bars.say("obstacle", format!("  {obstacle}"))?;
+            reminded = Instant::now();
         }
+        if !timeout.is_zero() && began.elapsed() > timeout {
+            let cause =
+                obstacle.filter(|_| state == RolloutState::Progressing).unwrap_or_else(|| message.clone());
+            bail!("it is not complete after {}, and goes on: {cause}", humantime::format_duration(timeout));
+        }
+    }
+}
+
+/// What to try after a rollout has failed with this message.
+fn remedy(message: &str) -> &'static str {
+    if message.contains(r#": namespaces ""#) {
+        "Create the namespace, deploy with --create-namespace"
+    } else if message.contains(" hook ") || message.contains(": Job ") {
+        "Deploy a corrected version, add --retry to run it again"
+    } else {
+        "Deploy a corrected version"
     }
 }
 
 impl Part {
     fn update(&mut self, report: WatchRolloutStatusResponse, bars: &mut Bars) -> Result<()> {
         self.status = report.status.filter(|it| it.generation >= self.generation);
-        for failed in report.clusters.iter().filter(|_| self.status.is_some()) {
+        let current = report.clusters.into_iter().filter(|_| self.status.is_some());
+        let (failures, others): (Vec<_>, Vec<_>) =
+            current.partition(|work| work.state() == WorkState::Failed);
+        self.slowest = others.into_iter().next();
+        for failed in failures {
             let line = format!("  {} has failed: {}", failed.cluster, output::cause(failed.cause.as_ref()));
             bars.say(&format!("{}/{}", self.name, failed.cluster), line)?;
         }
@@ -119,7 +147,7 @@ fn reports(
     namespace: String,
     name: String,
 ) -> LocalBoxStream<'static, Result<WatchRolloutStatusResponse, Status>> {
-    let states = vec![WorkState::Failed.into()];
+    let states = [WorkState::Failed, WorkState::Progressing, WorkState::Deleting].map(Into::into).into();
     let request = WatchRolloutStatusRequest { namespace, name, states, limit: NAMED_CLUSTERS };
     let pauses = stream::iter(std::iter::once(Duration::ZERO).chain(std::iter::repeat(RECONNECT_PAUSE)));
     let calls = pauses.then(move |pause| {
@@ -197,7 +225,7 @@ mod tests {
     fn part(state: RolloutState, succeeded_count: i32, failed_count: i32) -> Part {
         let group = GroupProgress { cluster_count: 3, succeeded_count, failed_count, ..Default::default() };
         let status = RolloutStatus { state: state.into(), groups: vec![group], ..Default::default() };
-        Part { name: String::new(), generation: 0, status: Some(status) }
+        Part { name: String::new(), generation: 0, status: Some(status), slowest: None }
     }
 
     #[test]

@@ -4,7 +4,9 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future};
 use tonic::{Response, Status, Streaming};
 use windrose_api::cluster::{CLUSTER_SET_LABEL, PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
-use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, PLACEMENT_ROLLED_OUT, PROGRESSING};
+use windrose_api::work::{
+    APPLIED, AVAILABLE, DEGRADED, DELETING, PLACEMENT_ROLLED_OUT, PROGRESSING, PRUNE_PENDING,
+};
 use windrose_proto::v1::{self, Condition, ConditionStatus, Metadata, ResourceName};
 
 use crate::client::{Client, all_pages};
@@ -177,8 +179,14 @@ impl Listed for v1::Work {
         let metadata = self.metadata();
         let when =
             |r#type, status| current(&metadata, &self.conditions, r#type).filter(|it| it.status() == status);
-        let trouble = when(APPLIED, ConditionStatus::False).or(when(DEGRADED, ConditionStatus::True));
-        message(trouble.or(when(PROGRESSING, ConditionStatus::True)))
+        let holding = |r#type| when(r#type, ConditionStatus::True);
+        let trouble = holding(DELETING).or(when(APPLIED, ConditionStatus::False)).or(holding(DEGRADED));
+        message(
+            trouble
+                .or(holding(PROGRESSING))
+                .or(when(APPLIED, ConditionStatus::Unknown))
+                .or(holding(PRUNE_PENDING)),
+        )
     }
 }
 

@@ -144,7 +144,7 @@ fn headline(status: &RolloutStatus) -> String {
     }
 }
 
-fn describe(work: &WorkStatus) -> String {
+pub(crate) fn describe(work: &WorkStatus) -> String {
     let state = match work.state() {
         WorkState::Succeeded => "is healthy",
         WorkState::Failed => "has failed",

@@ -49,18 +49,16 @@ pub fn check_undo(set: &DynamicObject, number: i64, template: &Value) -> Result<
              earlier files"
         )));
     }
-    let identities = |template| -> Vec<_> {
-        manifests(template).iter().map(|it| Object::new(it.clone()).identity).collect()
-    };
-    let kept: HashSet<_> = identities(template).into_iter().collect();
-    let now = identities(&set.data["spec"]["manifestWorkTemplate"]);
+    let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
+    let kept: HashSet<_> = objects(template).into_iter().map(|object| object.identity).collect();
+    let now = objects(&set.data["spec"]["manifestWorkTemplate"]);
     let remedy = "deploy the earlier files with --allow-data-loss if you mean that";
-    refuse_data_loss(now.iter().filter(|it| !kept.contains(it)), remedy)
+    refuse_data_loss(now.iter().filter(|object| !kept.contains(&object.identity)), remedy)
 }
 
 /// Applying an object again brings it back, but not what it held.
 pub(crate) fn refuse_data_loss<'a>(
-    removed: impl Iterator<Item = &'a Identity>,
+    removed: impl Iterator<Item = &'a Object>,
     remedy: &str,
 ) -> Result<(), Status> {
     let holds_data = |Identity([group, kind, ..]): &&Identity| {
@@ -70,7 +68,8 @@ pub(crate) fn refuse_data_loss<'a>(
                 | ("apiextensions.k8s.io", "CustomResourceDefinition")
         )
     };
-    let lost: Vec<_> = removed.filter(holds_data).map(Identity::to_string).collect();
+    let deleted = removed.filter(|object| !object.directives.keep).map(|object| &object.identity);
+    let lost: Vec<_> = deleted.filter(holds_data).map(Identity::to_string).collect();
     let names = match lost.len() {
         0 => return Ok(()),
         1..=NAMED => lost.join(", "),
@@ -163,6 +162,14 @@ mod tests {
             let set = set(name, json!({"dependsOn": [{"name": needs}]}));
             assert_says(check_undo(&set, number, &template(&[kind])), expected);
         }
+    }
+
+    #[test]
+    fn what_an_annotation_keeps_is_not_lost() {
+        let mut namespace = manifest("Namespace");
+        assert_says(refuse_data_loss([Object::new(namespace.clone())].iter(), ""), "would delete");
+        namespace["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
+        assert_says(refuse_data_loss([Object::new(namespace)].iter(), ""), "allowed");
     }
 
     #[test]

@@ -85,14 +85,14 @@ pub async fn deploy(
     let before = stored.parts();
     if !request.allow_data_loss {
         let remedy = "keep it in the files, or give --allow-data-loss (allow_data_loss in the API)";
-        guards::refuse_data_loss(parts::removed(&before, &objects).map(|object| &object.identity), remedy)?;
+        guards::refuse_data_loss(parts::removed(&before, &objects), remedy)?;
     }
     warnings.extend(parts::removed(&before, &objects).map(|Object { identity, directives, .. }| {
         match directives.keep {
             true => format!(
                 "{identity} is no longer in the app, and stays on the clusters, as its annotation asks"
             ),
-            false => format!("{identity} is no longer in the app, and is deleted"),
+            false => format!("{identity} is no longer in the app, and is deleted once the rest is healthy"),
         }
     }));
 

@@ -48,6 +48,9 @@ fn objects(
             metadata.remove("ownerReferences");
         }
         let object = Object::new(manifest);
+        // The very same hook twice is a file that was given twice.
+        let is_repeated = object.directives.hook.is_some() && objects.contains(&object);
+        let object = if is_repeated { object } else { with_free_name(object, &origins) };
         let Identity([_, kind, _, name]) = &object.identity;
         if let Some(reason) = why_it_never_runs(&object) {
             warnings.push(format!("{origin}: {kind} {name} is left out, since {reason}"));
@@ -147,7 +150,28 @@ fn why_it_never_runs(object: &Object) -> Option<String> {
         HookStyle::Helm => ("a Helm", "helm.sh/hook"),
         HookStyle::Argo => ("an Argo CD", "argocd.argoproj.io/hook"),
     };
-    Some(format!("it is {tool} hook for {}", object.manifest["metadata"]["annotations"][key].as_str()?))
+    let events = object.manifest["metadata"]["annotations"][key].as_str()?;
+    let is_meant = events.starts_with("test") || events.eq_ignore_ascii_case("skip");
+    let known: Vec<_> = hook.style.event_names().collect();
+    Some(match is_meant {
+        true => format!("it is {tool} hook for {events}"),
+        false => format!("{key} has no event {events:?}; it has {}", known.join(", ")),
+    })
+}
+
+/// Jobs that are hooks for different events may share a name, or a `generateName`. A work names each object
+/// once, so the later ones are numbered.
+fn with_free_name(mut object: Object, taken: &HashMap<Identity, String>) -> Object {
+    let Identity([_, kind, _, name]) = object.identity.clone();
+    let may_rename = object.directives.hook.is_some() && matches!(kind.as_str(), "Job" | "Pod");
+    for number in 2.. {
+        if !may_rename || !taken.contains_key(&object.identity) {
+            break;
+        }
+        object.manifest["metadata"]["name"] = format!("{name}-{number}").into();
+        object = Object::new(object.manifest);
+    }
+    object
 }
 
 #[cfg(test)]
@@ -198,6 +222,10 @@ spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
             "ConfigMap/shop/a, ConfigMap/shop/b, f1:1: ConfigMap b is left out, since it is a Helm hook for \
              test, f2:1: ConfigMap b: Windrose does not act on the annotation helm.sh/hook: test"
         );
+        assert!(
+            outcome(&[CONFIG, &hook("pre-instal")])
+                .contains(r#"no event "pre-instal"; it has pre-install, "#)
+        );
         assert_eq!(outcome(&[&hook("pre-delete")]), "hold no object to deploy");
     }
 
@@ -206,6 +234,10 @@ spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
         let hook =
             CONFIG.replace("name: a", "generateName: seed-, annotations: {argocd.argoproj.io/hook: PreSync}");
         assert_eq!(outcome(&[&hook]), "ConfigMap/shop/seed-hook");
+        let before = hook.replace("ConfigMap", "Pod");
+        let after = before.replace("PreSync", "PostSync");
+        assert_eq!(outcome(&[&before, &after]), "Pod/shop/seed-hook, Pod/shop/seed-hook-2");
+        assert!(outcome(&[&before, &before]).ends_with("is given at f0:1 too"));
     }
 
     #[test]

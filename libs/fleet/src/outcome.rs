@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_api::work::{
-    APPLIED, AVAILABLE, COMPLETE, DEGRADED, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING, PRUNE_PENDING,
-    ResourceMeta,
+    APPLIED, AVAILABLE, COMPLETE, DEGRADED, DELETING, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING,
+    PRUNE_PENDING, ResourceMeta,
 };
 use windrose_rollout::Progress;
 
@@ -149,6 +149,10 @@ impl Report<'_> {
 
     fn outcome(&self, has_health_rule: impl FnOnce() -> bool) -> (Progress, Option<Cause>) {
         let running = Progress::Running { since: self.started };
+        if let Some(deleting) = self.current(DELETING).filter(|deleting| deleting.is_true()) {
+            let since = self.started.max(deleting.last_transition_time);
+            return (Progress::Running { since }, Some(Cause::new(None, &deleting.message)));
+        }
         let Some(applied) = self.current(APPLIED) else { return (running, None) };
         if applied.is_false() {
             return (Progress::Failed, Some(self.cause(applied)));
@@ -305,6 +309,23 @@ mod tests {
             let cause = outcome(status, false).1.unwrap();
             assert_eq!((cause.text(), cause.message()), ("Job ns/b: quota exceeded", "quota exceeded"));
         }
+    }
+
+    #[test]
+    fn a_deletion_and_a_deferred_prune_say_what_they_wait_for() {
+        let said = |conditions: &[(&str, &str, &str)]| {
+            let conditions =
+                conditions.iter().map(|(r#type, status, message)| condition(r#type, status, 2, 0, message));
+            outcome(json!({"conditions": conditions.collect::<Value>()}), false).1.unwrap().text().to_owned()
+        };
+        assert_eq!(
+            said(&[("Applied", "False", "refused"), ("Deleting", "True", "finalizers")]),
+            "finalizers"
+        );
+        assert_eq!(
+            said(&[("Applied", "False", "refused"), ("PrunePending", "True", "one stays")]),
+            "refused; one stays"
+        );
     }
 
     #[test]

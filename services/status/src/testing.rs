@@ -85,6 +85,7 @@ impl Hub {
             "metadata": {
                 "uid": cluster, "resourceVersion": "1", "generation": self.generation,
                 "creationTimestamp": START,
+                "deletionTimestamp": conditions.iter().any(|condition| condition["type"] == "Deleting").then_some(START),
                 "labels": {REPLICA_SET_LABEL: "shop.web", WORK_PLACEMENT_LABEL: "all"},
             },
             "spec": self.template(),

@@ -116,6 +116,11 @@ impl HookEvent {
 }
 
 impl HookStyle {
+    /// The events that its annotation can name.
+    pub fn event_names(self) -> impl Iterator<Item = &'static str> {
+        self.events().iter().filter(|(_, events)| !events.is_empty()).map(|(name, _)| *name)
+    }
+
     fn events(self) -> &'static [(&'static str, &'static [HookEvent])] {
         use HookEvent::*;
         match self {
@@ -189,13 +194,16 @@ impl DeletePolicy {
     }
 }
 
-/// The annotations of Helm and Argo CD on a manifest that ask for something which Windrose does not do, each
+/// The annotations on a manifest that ask for something which Windrose does not do, each
 /// like `helm.sh/hook-weight: first`. Of a list, only the entries that have no effect are given.
 pub fn ignored_directives(manifest: &Value) -> Vec<String> {
     let style = Directives::of_manifest(manifest).hook.map(|hook| hook.style);
     let mut ignored = Vec::new();
     for (key, value) in manifest["metadata"]["annotations"].as_object().into_iter().flatten() {
-        if !key.starts_with("helm.sh/") && !key.starts_with("argocd.argoproj.io/") {
+        if !["helm.sh/", "argocd.argoproj.io/", "windrose.dev/allow"]
+            .iter()
+            .any(|prefix| key.starts_with(prefix))
+        {
             continue;
         }
         let entries = value.as_str().unwrap_or_default().split(',').map(str::trim);
@@ -226,6 +234,7 @@ fn has_effect(key: &str, word: &str, style: Option<HookStyle>) -> bool {
         "helm.sh/hook-delete-policy" | "argocd.argoproj.io/hook-delete-policy" => {
             style.is_some() && DeletePolicy::parse(word).is_some()
         }
+        ALLOW_REPLACE_ANNOTATION => word == "true" || word == "false",
         "helm.sh/resource-policy" => word == "keep",
         "argocd.argoproj.io/sync-options" => SYNC_OPTIONS.contains(&word),
         // These describe the object, and ask for nothing.

@@ -16,6 +16,9 @@ pub(crate) struct Operation {
     pub(crate) version: String,
     /// Every earlier stage has ended.
     pub(crate) stage: Stage,
+    /// An install was overtaken before its post hooks began, so they take the place of this operation's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) finishes_install: bool,
     /// The versions that have run on this cluster before, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     history: Vec<String>,
@@ -56,7 +59,7 @@ impl Operation {
             Existing::OtherVersion => (OperationKind::Upgrade, Stage::PreHooks),
             Existing::SameVersion => (OperationKind::Upgrade, Stage::Done),
         };
-        Self { id, kind, version: version.to_owned(), stage, history: Vec::new() }
+        Self { id, kind, version: version.to_owned(), stage, finishes_install: false, history: Vec::new() }
     }
 
     pub(crate) fn deletion(id: String) -> Self {
@@ -65,7 +68,7 @@ impl Operation {
 
     /// The operation that replaces this one when the manifests change.
     ///
-    /// An install that never became healthy is still an install, so that its post-install hooks are not lost.
+    /// Once an install has applied anything, its pre hooks never run again: they may have generated a password.
     /// What the hub calls a rollback is an upgrade for a cluster that has never run that version.
     pub(crate) fn next(&self, id: String, version: &str, is_rollback: bool) -> Self {
         let mut history = self.history.clone();
@@ -75,12 +78,15 @@ impl Operation {
             history.drain(..history.len().saturating_sub(HISTORY_LIMIT));
         }
         let kind = match self.kind {
-            OperationKind::Install if self.stage < Stage::PostHooks => OperationKind::Install,
+            OperationKind::Install if self.stage == Stage::PreHooks => OperationKind::Install,
             OperationKind::Delete if self.stage > Stage::PreHooks => OperationKind::Install,
             _ if is_rollback && history.iter().any(|earlier| earlier == version) => OperationKind::Rollback,
             _ => OperationKind::Upgrade,
         };
-        Self { id, kind, version: version.to_owned(), stage: Stage::PreHooks, history }
+        let finishes_install = kind != OperationKind::Install
+            && (self.kind == OperationKind::Install || self.finishes_install)
+            && self.stage < Stage::PostHooks;
+        Self { id, kind, version: version.to_owned(), stage: Stage::PreHooks, finishes_install, history }
     }
 }
 
@@ -96,8 +102,11 @@ mod tests {
     #[test]
     fn each_cluster_decides_by_what_it_has_run() {
         let install = Operation::first(String::new(), "v1", Existing::Nothing);
-        let unhealthy = at(Stage::Wave(0), install.clone());
-        assert_eq!(unhealthy.next(String::new(), "v2", false).kind, Install);
+        assert_eq!(install.next(String::new(), "v2", false).kind, Install);
+        let correction = at(Stage::Wave(0), install.clone()).next(String::new(), "v2", false);
+        assert_eq!((correction.kind, correction.finishes_install), (Upgrade, true));
+        assert!(correction.next(String::new(), "v3", false).finishes_install);
+        assert!(!at(Stage::Done, correction).next(String::new(), "v3", false).finishes_install);
 
         let upgrade = at(Stage::Done, install).next(String::new(), "v2", false);
         assert_eq!((upgrade.kind, upgrade.stage), (Upgrade, Stage::PreHooks));

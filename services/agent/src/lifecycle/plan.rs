@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use windrose_api::work::HookEvent;
 
-use super::{OperationKind, Stage, is_runnable};
+use super::{Operation, OperationKind, Stage, is_runnable};
 use crate::work::{Manifest, Spec, rank};
 
 /// The stages in their order, without `Done`.
@@ -25,13 +25,15 @@ pub(crate) struct Step {
 }
 
 impl Plan {
-    pub(crate) fn new(spec: &Spec, kind: OperationKind) -> Self {
+    pub(crate) fn new(spec: &Spec, operation: &Operation) -> Self {
+        let kind = operation.kind;
         let (before, after) = match kind {
             OperationKind::Install => (HookEvent::PreInstall, HookEvent::PostInstall),
             OperationKind::Upgrade => (HookEvent::PreUpgrade, HookEvent::PostUpgrade),
             OperationKind::Rollback => (HookEvent::PreRollback, HookEvent::PostRollback),
             OperationKind::Delete => (HookEvent::PreDelete, HookEvent::PostDelete),
         };
+        let after = if operation.finishes_install { HookEvent::PostInstall } else { after };
         let hooks_only = |stage, event| Step { stage, objects: Vec::new(), hooks: hooks(spec, event), event };
         let empty_wave = |wave| Step {
             stage: Stage::Wave(wave),
@@ -115,7 +117,9 @@ mod tests {
                 step.objects.iter().chain(&step.hooks).map(|&at| spec.manifests[at].identity.name.as_str());
             names.collect::<Vec<_>>().join(" ")
         };
-        Plan::new(&spec, kind).steps.iter().map(names).collect::<Vec<_>>().join(" | ")
+        let mut operation = Operation::deletion(String::new());
+        operation.kind = kind;
+        Plan::new(&spec, &operation).steps.iter().map(names).collect::<Vec<_>>().join(" | ")
     }
 
     #[test]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windrose_api::work::HookEvent;
 
-use super::{Operation, short_digest};
+use super::{Operation, OperationKind, short_digest};
 use crate::cluster::Kind;
 use crate::json;
 use crate::status::holding;
@@ -19,6 +19,8 @@ pub(crate) const RESULT_FINALIZER: &str = "windrose.dev/job-result";
 
 /// On the object: the id of the run that it belongs to.
 const RUN_ANNOTATION: &[&str] = &["metadata", "annotations", "windrose.dev/run"];
+/// On the object: the value of `lifecycle.retry` under which it was last written, unless that is 0.
+const RETRY_ANNOTATION: &[&str] = &["metadata", "annotations", "windrose.dev/retry"];
 /// Annotations are limited in size, so only so many failures keep their cause, and only so much of it.
 const MAX_CAUSES: usize = 100;
 const MAX_CAUSE_BYTES: usize = 500;
@@ -31,6 +33,8 @@ pub(crate) struct Run {
     pub(crate) is_hook: bool,
     /// An object of an earlier run is deleted even where it could be updated.
     recreates: bool,
+    /// A retry also replaces an object that has not failed, but whose pod does not start.
+    retries_pending: bool,
 }
 
 /// By the ids of the runs. It holds only those that the work's spec still asks for.
@@ -52,7 +56,7 @@ struct Failure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RunState {
-    /// No pod of it is ready, so deleting it interrupts nothing. Kinds that do not run are always so.
+    /// No pod of it is ready or has succeeded, so deleting it interrupts nothing. Kinds that do not run are always so.
     Pending,
     Running,
     Succeeded,
@@ -88,7 +92,13 @@ pub(crate) fn has_result_finalizer(object: &Value) -> bool {
 impl Run {
     /// A Job that is no hook runs once for each version of its manifest.
     pub(crate) fn of_job(manifest: &Manifest, retry: i64) -> Self {
-        Self { id: short_digest(manifest.digest()), retry, is_hook: false, recreates: false }
+        Self {
+            id: short_digest(manifest.digest()),
+            retry,
+            is_hook: false,
+            recreates: false,
+            retries_pending: true,
+        }
     }
 
     /// A hook runs once for each event of an operation.
@@ -97,12 +107,17 @@ impl Run {
         let id = short_digest(&format!("{}/{event:?}/{group}/{kind}/{namespace}/{name}", operation.id));
         let recreates =
             is_runnable(group, kind) || manifest.hook().is_some_and(|hook| hook.delete_before_creation);
-        Self { id, retry, is_hook: true, recreates }
+        // A deletion retries by the clock, which says nothing about a pod that is slow to start.
+        let retries_pending = is_runnable(group, kind) && operation.kind != OperationKind::Delete;
+        Self { id, retry, is_hook: true, recreates, retries_pending }
     }
 
     /// Marks a manifest as this run's.
     pub(crate) fn label(&self, manifest: &mut Value) {
         json::set(manifest, RUN_ANNOTATION, self.id.as_str().into());
+        if self.retries_pending && self.retry != 0 {
+            json::set(manifest, RETRY_ANNOTATION, self.retry.to_string().into());
+        }
     }
 
     /// The id of the run that an object belongs to.
@@ -148,6 +163,10 @@ impl Run {
             return if self.result(finished).is_some() { RunAction::Keep } else { RunAction::Apply };
         };
         let is_outdated = match Self::id_of(object) {
+            Some(id) if id == self.id && state == RunState::Pending => {
+                let written_under = json::text(json::get(object, RETRY_ANNOTATION)).parse().unwrap_or(0);
+                self.retries_pending && written_under < self.retry
+            }
             Some(id) if id == self.id => state == RunState::Failed,
             Some(_) => self.recreates || state.has_ended(),
             // A Job from before the agent marked them may be this very run.
@@ -169,10 +188,12 @@ impl FinishedRun {
 impl RunState {
     pub(crate) fn of(kind: &Kind, object: &Value) -> Self {
         let status = &object["status"];
+        let is_any = |pods: &str| status[pods].as_i64().is_some_and(|count| count > 0);
+        let has_uncounted = !json::items(&status["uncountedTerminatedPods"]["succeeded"]).is_empty();
         match (kind.pair(), json::text(&status["phase"])) {
             (("batch", "Job"), _) if holding(object, "Complete").is_some() => Self::Succeeded,
             (("batch", "Job"), _) if holding(object, "Failed").is_some() => Self::Failed,
-            (("batch", "Job"), _) if status["ready"].as_i64().is_some_and(|pods| pods > 0) => Self::Running,
+            (("batch", "Job"), _) if is_any("ready") || is_any("succeeded") || has_uncounted => Self::Running,
             ((group, name), _) if !is_runnable(group, name) => Self::Pending,
             (_, "Succeeded") => Self::Succeeded,
             (_, "Failed" | "Error") => Self::Failed,
@@ -196,7 +217,7 @@ mod tests {
     use super::*;
 
     fn job(retry: i64) -> Run {
-        Run { id: "ours".to_owned(), retry, is_hook: false, recreates: false }
+        Run { id: "ours".to_owned(), retry, is_hook: false, recreates: false, retries_pending: true }
     }
 
     fn object(run: Option<&str>, uid: &str) -> Value {
@@ -208,6 +229,8 @@ mod tests {
         let hook = Run { is_hook: true, recreates: true, ..job(0) };
         for (run, of, state, may_delete, expected) in [
             (job(0), Some("ours"), Running, true, Apply),
+            (job(1), Some("ours"), Running, true, Apply),
+            (job(1), Some("ours"), Pending, true, Recreate),
             (job(0), Some("earlier"), Running, true, Apply),
             (job(0), Some("earlier"), Succeeded, true, Recreate),
             (job(0), None, Succeeded, true, Apply),

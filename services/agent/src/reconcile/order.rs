@@ -39,7 +39,7 @@ impl Order<'_> {
     /// Changes with what is to be written, and with how.
     pub(super) fn content(&self) -> u64 {
         let strategy = self.settings.update.and_then(|strategy| serde_json::to_string(strategy).ok());
-        digest((self.manifest.text(), strategy, self.run.as_ref().map(|run| &run.id)))
+        digest((self.manifest.text(), strategy, self.run.as_ref().map(|run| (&run.id, run.retry))))
     }
 
     pub(super) async fn desired(&self, target: &Target) -> Result<Desired, Trouble> {

@@ -46,7 +46,7 @@ impl Pass<'_> {
 
     /// Gives each manifest its finding. Returns the ids of the hooks' runs.
     pub(super) async fn run_stages(&mut self, mut operation: Operation) -> Result<Vec<String>> {
-        let plan = Plan::new(self.spec, operation.kind);
+        let plan = Plan::new(self.spec, &operation);
         self.create_prerequisites(&plan, operation.stage).await;
         let mut due = HashSet::new();
         let mut has_failed = false;

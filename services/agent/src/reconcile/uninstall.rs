@@ -14,6 +14,7 @@ use super::pace::Alarm;
 use super::remove::{Fate, Removal};
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Kind, Result, Target};
+use crate::content::holds_data;
 use crate::lifecycle::{Operation, OperationKind, Plan, Stage, Step};
 use crate::record::Record;
 use crate::status::{Applied, Health, Previous};
@@ -50,17 +51,13 @@ impl Agent {
         memory: &mut Memory,
         alarm: &mut Alarm,
     ) -> Result<Option<String>> {
-        let plan = Plan::new(spec, OperationKind::Delete);
+        let stored = record.operation.clone().filter(|stored| stored.kind == OperationKind::Delete);
+        let operation = stored.unwrap_or_else(|| Operation::deletion(uuid::Uuid::new_v4().to_string()));
+        let plan = Plan::new(spec, &operation);
         let has_hooks = work.runs_hooks(spec) && plan.steps.iter().any(|step| !step.hooks.is_empty());
-        let operation = match &record.operation {
-            _ if !has_hooks || spec.orphans_all() || record.deleting => return Ok(None),
-            Some(stored) if stored.kind == OperationKind::Delete => stored.clone(),
-            _ if self.is_taken_over(work, spec) => return Ok(None),
-            // Nothing of the app has been applied.
-            Some(Operation { kind: OperationKind::Install, stage: Stage::PreHooks, .. }) => return Ok(None),
-            _ => Operation::deletion(uuid::Uuid::new_v4().to_string()),
-        };
-        self.records.note_operation(record, &operation).await?;
+        if !has_hooks || spec.orphans_all() || record.deleting || operation.stage == Stage::Done {
+            return Ok(None);
+        }
         let placed = self.place(spec, work.generation, memory, alarm).await;
         let no_status = ManifestWorkStatus::default();
         let mut pass =
@@ -70,25 +67,14 @@ impl Agent {
         *record = pass.record;
         obstacle
     }
-
-    /// Whether another work goes on running one of its workloads, as when an app has got a new name. Then
-    /// nothing is being uninstalled, and a hook that deletes the app's data must not run.
-    fn is_taken_over(&self, work: &Work, spec: &Spec) -> bool {
-        let identities = spec.manifests.iter().map(|manifest| &manifest.identity);
-        let workloads: HashSet<_> = identities.filter(|identity| identity.group == "apps").collect();
-        let works = self.hub.works();
-        let others = works.iter().filter(|other| other.name != work.name && !other.deleting);
-        let mut manifests =
-            others.filter_map(|other| other.spec.as_ref().ok()).flat_map(|spec| &spec.manifests);
-        manifests.any(|manifest| workloads.contains(&manifest.identity))
-    }
 }
 
 impl Pass<'_> {
     async fn uninstall(&mut self, plan: &Plan, mut operation: Operation) -> Result<Option<String>> {
-        if operation.stage == Stage::Done {
+        if self.record.operation.as_ref() != Some(&operation) && !self.is_installed().await? {
             return Ok(None);
         }
+        self.agent.records.note_operation(&mut self.record, &operation).await?;
         self.assign_slots(|manifest| manifest.hook().is_some()).await;
         let mut obstacle = None;
         let mut due = HashSet::new();
@@ -114,6 +100,42 @@ impl Pass<'_> {
         let entries = self.entries();
         self.record = self.agent.records.save(self.record.clone(), &entries, None).await?;
         Ok(obstacle)
+    }
+
+    /// Whether deleting the work takes the app off the cluster. It does not if nothing was ever applied, or if
+    /// a workload stays because Helm or another work still has it. A delete hook may destroy the app's data.
+    async fn is_installed(&mut self) -> Result<bool> {
+        self.assign_slots(|_| true).await;
+        let is_of_earlier_version = |id| !self.memory.slots.contains_key(id);
+        let mut owns_any =
+            self.record.entries.iter().any(|(id, entry)| !entry.uid.is_empty() && is_of_earlier_version(id));
+        let mut declares_any = false;
+        for (manifest, placed) in self.spec.manifests.iter().zip(self.placed) {
+            let Some(slot) =
+                placed.target.as_ref().ok().and_then(|target| self.memory.slots.get(&target.id()))
+            else {
+                continue;
+            };
+            let kind = &slot.tracked.target.kind;
+            // These may be there before the app, or after it.
+            if manifest.hook().is_some()
+                || manifest.directives.keep
+                || holds_data(kind)
+                || slot.tracked.is_by_name()
+            {
+                continue;
+            }
+            declares_any = true;
+            let Some(live) = slot.tracked.read().await? else { continue };
+            let object = live.parse(kind)?;
+            let is_ours_alone =
+                self.record.owner.marks_on(&object).owned && !self.record.owner.shares(&object);
+            if kind.group == "apps" && !is_ours_alone {
+                return Ok(false);
+            }
+            owns_any |= is_ours_alone;
+        }
+        Ok(owns_any || !declares_any)
     }
 
     /// All but the hooks, and the namespaces in which they run.

@@ -6,6 +6,7 @@ use crate::source::Stamp;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Bearing {
+    /// For a tombstone, it says what the deletion waits for.
     Current,
     /// It confirms the tombstone.
     Deleted,
@@ -23,7 +24,7 @@ impl Bearing {
     fn between((generation, is_deleted): (i64, bool), planned: &Stamp) -> Self {
         match (planned.deleting, is_deleted, generation.saturating_sub(planned.version)) {
             (true, true, -1..) => Self::Deleted,
-            (false, false, 0) => Self::Current,
+            (_, false, 0) => Self::Current,
             (_, _, 1..) | (false, true, 0) => Self::Ahead,
             _ => Self::Outdated,
         }
@@ -45,7 +46,8 @@ mod tests {
             (true, (7, true), Bearing::Deleted),
             (true, (6, true), Bearing::Deleted),
             (true, (5, true), Bearing::Outdated),
-            (true, (7, false), Bearing::Outdated),
+            (true, (7, false), Bearing::Current),
+            (true, (6, false), Bearing::Outdated),
             (true, (9, false), Bearing::Ahead),
             (true, (i64::MIN, true), Bearing::Outdated),
         ] {

@@ -11,6 +11,7 @@ use windrose_proto::v1::{Failure, FeedbackReading, FeedbackSummary, Scope, WorkS
 use windrose_serve::convert;
 
 use super::Row;
+use super::row::is_deletion_stuck;
 use crate::cache::{Cache, Entry};
 use crate::works::{feedback_value, object_name};
 
@@ -26,12 +27,14 @@ pub(crate) fn on_cluster<'a>(
     cache.works.on_cluster(cluster).map(move |(key, entry)| row(cache, key, entry, now))
 }
 
-/// In the order of [`failure_order`].
+/// The works that have failed or cannot be deleted, in the order of [`failure_order`].
 pub(crate) fn failures(cache: &Cache, scope: &Scope, now: Timestamp) -> Vec<Failure> {
     let mut by_cause = BTreeMap::<_, Vec<_>>::new();
-    let rows = within(cache, scope).map(|(key, entry)| row(cache, key, entry, now));
-    for row in rows.filter(|row| row.state == WorkState::Failed) {
-        by_cause.entry(row.cause).or_default().push(row);
+    for (key, entry) in within(cache, scope) {
+        let row = row(cache, key, entry, now);
+        if row.state == WorkState::Failed || is_deletion_stuck(&entry.report.work, now) {
+            by_cause.entry(row.cause).or_default().push(row);
+        }
     }
     let failures = by_cause.into_iter().map(|(cause, rows)| Failure {
         cause: cause.map(|cause| cause.to_message()),

@@ -1,6 +1,6 @@
 //! How one work, or one cluster that lacks its work, is doing.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use windrose_controller::Key;
 use windrose_fleet::{ObjectName, ReplicaSet, Work};
 use windrose_proto::v1::{self, WorkState};
@@ -8,6 +8,7 @@ use windrose_rollout::Progress;
 use windrose_serve::convert;
 
 const NO_REPORT: &str = "no report within progressDeadline";
+const DELETION_TIMEOUT: SignedDuration = SignedDuration::from_secs(45);
 
 /// Borrows everything, so that only the rows of one page cost allocations.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +33,7 @@ impl<'a> Row<'a> {
             work.cause.as_ref().map(|it| Reason { object: it.object.as_ref(), message: it.message() });
         let is_overdue = set.and_then(|set| deadline_of(work, set)).is_some_and(|deadline| deadline <= now);
         let (state, cause) = match work.progress {
-            _ if work.terminating => (WorkState::Deleting, None),
+            _ if work.terminating => (WorkState::Deleting, cause),
             _ if is_overdue => {
                 (WorkState::Failed, cause.or(Some(Reason { object: None, message: NO_REPORT })))
             }
@@ -63,6 +64,13 @@ impl Reason<'_> {
     pub(crate) fn to_message(self) -> v1::Cause {
         v1::Cause { object: self.object.map(crate::works::object_name), message: self.message.to_owned() }
     }
+}
+
+/// Whether its agent has been waiting to delete something for longer than deletions take.
+pub(crate) fn is_deletion_stuck(work: &Work, now: Timestamp) -> bool {
+    let has_waited =
+        matches!(work.progress, Progress::Running { since } if now.duration_since(since) > DELETION_TIMEOUT);
+    work.terminating && work.cause.is_some() && has_waited
 }
 
 /// When a work that is under way counts as failed, if ever.

@@ -69,6 +69,15 @@ fn a_recorded_failure_outlasts_silence() {
 }
 
 #[test]
+fn a_deletion_counts_as_a_failure_once_it_is_stuck() {
+    let mut hub = Hub::selecting(&[]);
+    hub.report("a", "Deleting=True");
+    let after = |seconds| failures(&hub.cache, &Scope::default(), START + SignedDuration::from_secs(seconds));
+    assert!(after(10).is_empty());
+    assert_eq!(after(60)[0].cause.as_ref().unwrap().message, "Deleting is True");
+}
+
+#[test]
 fn failures_are_grouped_by_cause_with_the_most_widespread_first() {
     let mut hub = Hub::selecting(&[]);
     for (cluster, report) in
