@@ -270,6 +270,11 @@ impl Work<'_> {
         self.until_it(|work| condition(work, name).starts_with(start)).await
     }
 
+    /// Waits for the report that a Widget's `Ready` is False. A new one is `Progressing` for a while anyway.
+    pub(crate) async fn until_not_ready(&self) -> Value {
+        self.until_it(|work| condition(work, "Progressing").contains("it is not ready")).await
+    }
+
     pub(crate) async fn until_it(&self, check: impl Fn(&Value) -> bool) -> Value {
         self.case.hub.until(&self.object, check).await
     }

@@ -76,7 +76,7 @@ async fn without_the_hub_workloads_stay_and_drift_is_repaired(driver: Driver) {
     case.cluster.delete(&map).await;
     case.until_value("a", "1").await;
     link.set(Traffic::Flowing);
-    work.until("Progressing", "True").await;
+    work.until_not_ready().await;
 
     // An agent that starts without the hub must not take its silence for an empty list.
     agent.kill();

@@ -19,7 +19,7 @@ pub(super) async fn resume(case: &Case, job: &Value) {
 }
 
 async fn a_job_that_removes_itself_or_is_deleted_does_not_run_again(driver: Driver) {
-    let (case, agent) = Case::start(driver, "once").await;
+    let (case, agent) = Case::start(driver, "one-run").await;
     let brief = with(&case.job("job"), json!({"spec": {"ttlSecondsAfterFinished": 0}}));
     let work = case.applied(&[&brief], json!({})).await;
     work.until("Progressing", "False").await;

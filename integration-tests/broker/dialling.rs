@@ -55,7 +55,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     eventually(async || active().context("the turn is changing hands")).await.kill();
     case.cluster.set_status(&widget, unready()).await;
     case.hub.delete(&deleted.object).await;
-    kept.until("Progressing", "True").await;
+    kept.until_not_ready().await;
     deleted.until_it(Value::is_null).await;
     assert_eq!(case.value("a").await, "");
 
@@ -112,7 +112,7 @@ async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
     hub.kill();
     case.cluster.set_status(&case.widget("w"), unready()).await;
     hub.restart().await.unwrap();
-    work.until("Progressing", "True").await;
+    work.until_not_ready().await;
 
     for (driver, config, complaint) in [
         ("mqtt", config("hub", "", "").replace("mwrsctrl", "other"), "source id, mwrsctrl"),

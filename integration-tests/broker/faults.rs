@@ -157,7 +157,7 @@ async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status() {
     doomed.kill();
     let mut pauses = Vec::new();
     for ((case, agent, work), written) in fleet.iter().zip(written) {
-        work.until("Progressing", "True").await;
+        work.until_not_ready().await;
         assert_eq!(requests(agent, &WRITES).await, written, "the work was applied again");
         work.apply(&[&case.map("a", "1")]).await;
         let line = until_logged(agent, &["trying again in"]).await;
@@ -185,9 +185,9 @@ async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
         case.cluster.set_status(&widget, unready()).await;
         case.hub.delete(&deleted.object).await;
         let created = case.work(&[&case.map(&format!("new-{name}"), "1")], json!({})).await;
-        assert!(!condition(&case.hub.get(&kept.object).await, "Progressing").starts_with("True"));
+        assert!(!condition(&case.hub.get(&kept.object).await, "Progressing").contains("it is not ready"));
         part.restart().await.unwrap();
-        kept.until("Progressing", "True").await;
+        kept.until_not_ready().await;
         deleted.until_it(Value::is_null).await;
         created.until("Applied", "True").await;
         assert_eq!((uid(&case.cluster.get(&widget).await), &*case.value(name).await), (uid(&before), ""));
