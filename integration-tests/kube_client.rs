@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::future::try_join_all;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
-use kube::api::{Patch, PatchParams, WatchEvent, WatchParams};
+use kube::api::{ListParams, Patch, PatchParams, WatchEvent, WatchParams};
 use serde_json::json;
 use windrose_controller::{RateLimit, connect_with, load_config};
 
@@ -16,13 +16,15 @@ use crate::support::{PATIENCE, sandbox};
 #[tokio::test]
 async fn five_hundred_watches_all_get_events_and_delay_no_probe_or_lease() {
     let config = load_config(Some(sandbox().await.clusters()[0].kubeconfig())).await.unwrap();
-    // Only one request that counts against this limit would pass.
+    // The listing uses this limit up.
     let limit = RateLimit::new(Duration::from_secs(3600), NonZeroU32::MIN);
     let client = connect_with(config, Some(limit)).unwrap();
     let leases = Api::<Lease>::default_namespaced(client.clone());
     let params = WatchParams::default().fields("metadata.name=watched").disable_bookmarks();
 
     let check = async {
+        // As for any informer, a listing comes first.
+        leases.list(&ListParams::default()).await.unwrap();
         let watches = try_join_all((0..500).map(|_| leases.watch(&params, "0"))).await.unwrap();
         let probe = http::Request::get("/livez").body(Vec::new()).unwrap();
         assert_eq!(client.request_text(probe).await.unwrap(), "ok");

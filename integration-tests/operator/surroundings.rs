@@ -82,7 +82,8 @@ async fn it_waits_for_its_predecessors(plane: &ControlPlane, rest: &Rest) {
     run(&format!("-n {AGENT} create deployment k-agent --image=x")).await;
     run(&format!("-n {AGENT} run ending --image=x --labels=app=klusterlet-agent")).await;
     run("-n open-cluster-management create deployment klusterlet --image=x").await;
-    let spec = json!({"deployOption": {"mode": "Singleton"}});
+    let spec =
+        json!({"deployOption": {"mode": "Singleton"}, "workConfiguration": {"permissions": "Restricted"}});
     rest.create(KLUSTERLETS, installation("Klusterlet", "k", &spec)).await;
     says(rest, KLUSTERLET, "Applied", "Open Cluster Management's operator runs").await;
 

@@ -4,9 +4,10 @@
 //! keeps its stream for minutes, so watches get connections of their own, as many as they need.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use http::{Request, Response, Uri};
+use http::{Request, Response, Uri, Version};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Bytes;
@@ -31,6 +32,9 @@ pub(super) struct Connections {
     for_requests: Arc<Connection>,
     /// Each open watch holds a clone, so the reference count says how full a connection is.
     for_watches: Mutex<Vec<Arc<Connection>>>,
+    /// The last answer came by HTTP/2. Watches that start together can then wait for one handshake, where
+    /// each would otherwise dial in case the server has only HTTP/1.1.
+    speaks_http2: AtomicBool,
 }
 
 pub(crate) fn is_watch(uri: &Uri) -> bool {
@@ -39,7 +43,8 @@ pub(crate) fn is_watch(uri: &Uri) -> bool {
 
 impl Connections {
     pub(super) fn new(connector: Connector) -> Self {
-        Self { for_requests: connection(connector.clone()), for_watches: Mutex::default(), connector }
+        let for_requests = connection(connector.clone(), false);
+        Self { connector, for_requests, for_watches: Mutex::default(), speaks_http2: AtomicBool::new(false) }
     }
 
     pub(super) async fn send(
@@ -48,6 +53,7 @@ impl Connections {
     ) -> Result<Response<UnsyncBoxBody<Bytes, hyper::Error>>, Error> {
         let connection = if is_watch(request.uri()) { self.for_watch() } else { self.for_requests.clone() };
         let response = connection.request(request).await?;
+        self.speaks_http2.store(response.version() == Version::HTTP_2, Ordering::Relaxed);
         let hold_connection = move |frame| {
             let _until_the_body_is_dropped = &connection;
             frame
@@ -61,7 +67,7 @@ impl Connections {
         let mut open = self.for_watches.lock();
         let chosen = open.iter().find(|connection| watches(connection) < WATCHES_PER_CONNECTION).cloned();
         let chosen = chosen.unwrap_or_else(|| {
-            let new = connection(self.connector.clone());
+            let new = connection(self.connector.clone(), self.speaks_http2.load(Ordering::Relaxed));
             open.push(new.clone());
             new
         });
@@ -70,8 +76,9 @@ impl Connections {
     }
 }
 
-fn connection(connector: Connector) -> Arc<Connection> {
+fn connection(connector: Connector, is_http2: bool) -> Arc<Connection> {
     let client = Client::builder(TokioExecutor::new())
+        .http2_only(is_http2)
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
         // An open watch does not count as use, and would keep an expired connection beside its successor.

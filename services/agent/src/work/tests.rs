@@ -24,9 +24,10 @@ fn kinds_are_applied_after_what_they_need_and_otherwise_in_order() {
         "Service",
         "Pod ReplicationController ReplicaSet Deployment StatefulSet DaemonSet Job CronJob \
          HorizontalPodAutoscaler",
+        "IngressClass Ingress",
         "APIService MutatingWebhookConfiguration ValidatingWebhookConfiguration ValidatingAdmissionPolicy \
          ValidatingAdmissionPolicyBinding",
-        "Widget Ingress",
+        "Widget Gadget",
     ];
     let mut ranks = ranks.map(|kinds| kinds.split(' ').collect::<Vec<_>>());
     for _ in 0..2 {
