@@ -119,6 +119,17 @@ async fn repeated_variables_are_kept_and_a_dropped_account_goes() {
 }
 
 #[tokio::test]
+async fn a_pod_gets_its_new_image_in_place() {
+    let (case, _agent) = Case::start(Driver::Kube, "pod-image").await;
+    let pod = |tag| case.object("v1", "Pod", "pod", image(tag)["spec"]["template"].take());
+    let work = case.applied(&[&pod("app:1")], json!({})).await;
+    let before = case.cluster.get(&pod("")).await;
+    work.apply(&[&pod("app:2")]).await;
+    let after = case.cluster.get(&pod("")).await;
+    assert_eq!((uid(&after), &after["spec"]["containers"][0]["image"]), (uid(&before), &json!("app:2")));
+}
+
+#[tokio::test]
 async fn a_rivals_edit_that_excludes_the_manifests_field_is_undone() {
     let (case, _agent) = Case::start(Driver::Kube, "excluded").await;
     let probing = |probe: Value| container(json!({"livenessProbe": probe}));

@@ -127,7 +127,7 @@ async fn a_setting_restricts_the_agent(home: &ControlPlane, klusterlet: &str) {
         })
         .await;
         assert!(may("create configmap settings --dry-run=server").await);
-        assert!(may("get pods,events,replicasets,controllerrevisions,storageclasses,secrets -A").await);
+        assert!(may("get pods,events,replicasets,storageclasses -A").await);
     }
 }
 

@@ -223,8 +223,6 @@ fn of_restricted_agent() -> Vec<PolicyRule> {
         rule("about.k8s.io", &["clusterproperties"], &["list", "watch"]),
         // Health checks read these, beside pods and replica sets.
         rule("", &["events"], READ),
-        rule("events.k8s.io", &["events"], READ),
-        rule("apps", &["controllerrevisions"], READ),
         rule("storage.k8s.io", &["storageclasses"], READ),
         rule("", &core, MANAGE),
         rule("apps", &["daemonsets", "deployments", "replicasets", "statefulsets"], MANAGE),
