@@ -191,10 +191,18 @@ async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
         let after =
             case.cluster.until(before, |it| it["metadata"]["labels"]["windrose.dev/watched"] == "true").await;
         assert_eq!((uid(&after), &after["spec"], owners(&after)), (uid(before), &before["spec"], 1));
+        assert_eq!(after["metadata"]["generation"], before["metadata"]["generation"]);
     }
     work.revisit().await;
     assert_eq!(requests(&agent, &["POST", "DELETE"]).await, 0);
     assert_eq!(case.cluster.get(&ignoring).await["spec"], before[1]["spec"]);
+
+    // The first change removes what the earlier agent wrote and the manifest has lost, and nothing else.
+    let bare = json!({"spec": {"template": {"spec": {"containers": [{"name": "app", "image": "app:2"}]}}}});
+    work.apply(&[&with(&updated, bare), &ignoring, &job, &secret, &service]).await;
+    let template = &case.cluster.get(&updated).await["spec"]["template"];
+    assert_eq!(template["spec"]["containers"][0]["resources"], json!({}));
+    assert_eq!(template["metadata"]["annotations"]["restartedAt"], "then");
 }
 
 async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driver) {

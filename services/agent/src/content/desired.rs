@@ -121,12 +121,13 @@ impl Desired {
         match self.method {
             Method::CreateOnly => None,
             Method::Merge | Method::Update if !applied && differs(BODY_DIGEST) => Some(Novelty::Body),
-            // Works that share an object do not overwrite each other's lists, once they are applied.
-            Method::Merge | Method::Update => match applied {
-                true => lacks(APPLIED_FIELDS) && differs(APPLIED_FIELDS),
-                false => lacks(APPLIED_FIELDS) || differs(APPLIED_FIELDS),
+            Method::Merge | Method::Update if applied => None,
+            // An earlier agent's object gets the annotation with its next change. Writing it now would give
+            // every Deployment a new generation.
+            Method::Merge | Method::Update if lacks(APPLIED_FIELDS) => {
+                self.has_lost_metadata(live).then_some(Novelty::Metadata)
             }
-            .then_some(Novelty::Metadata),
+            Method::Merge | Method::Update => differs(APPLIED_FIELDS).then_some(Novelty::Metadata),
             Method::Apply(_) => (!applied).then_some(Novelty::Body),
             Method::ApplyIgnoring(..) => {
                 (differs(SPEC_HASH) && (!applied || lacks(SPEC_HASH))).then_some(Novelty::Body)
@@ -271,6 +272,18 @@ impl Desired {
             let written = FieldSet::written_by_predecessor(live, Lists::of(&self.kind));
             // With the same body as before, nothing in it is left over, and no pod may restart.
             if novelty == Novelty::Metadata { written.only_metadata() } else { written }
+        })
+    }
+
+    /// Whether an earlier agent has written a label or an annotation that the manifest no longer has.
+    fn has_lost_metadata(&self, live: &Value) -> bool {
+        let previous = self.previous(live, Novelty::Metadata);
+        ["labels", "annotations"].into_iter().any(|place| {
+            previous
+                .child("metadata")
+                .child(place)
+                .keys()
+                .any(|key| self.body["metadata"][place][key].is_null())
         })
     }
 

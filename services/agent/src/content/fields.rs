@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::WATCH_LABEL;
 use super::lists::Lists;
 use crate::cluster::FIELD_MANAGER;
 use crate::json;
@@ -19,14 +20,26 @@ const ATOMIC_MAPS: [&str; 2] = ["nodeSelector", "selector"];
 
 /// A tree of map keys and, in a list that is merged, of its items' keys.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct FieldSet(BTreeMap<String, FieldSet>);
+#[serde(transparent)]
+pub(super) struct FieldSet {
+    children: BTreeMap<String, FieldSet>,
+    /// Another field manager is known to have written into this map.
+    #[serde(skip)]
+    pub(super) is_shared: bool,
+}
+
+/// The parts of an object's `managedFields` that describe one of its values.
+struct Managers<'a> {
+    predecessors: Vec<&'a Value>,
+    others: Vec<&'a Value>,
+}
 
 impl FieldSet {
     pub(super) fn of(manifest: &Value, lists: Lists) -> Self {
         let mut fields = Self::below("", manifest, lists);
-        fields.0.retain(|key, _| key != "apiVersion" && key != "kind");
-        if let Some(metadata) = fields.0.get_mut("metadata") {
-            metadata.0.retain(|key, _| key != "name" && key != "namespace");
+        fields.children.retain(|key, _| !["apiVersion", "kind", "status"].contains(&key.as_str()));
+        if let Some(metadata) = fields.children.get_mut("metadata") {
+            metadata.children.retain(|key, _| key != "name" && key != "namespace");
         }
         fields
     }
@@ -34,42 +47,46 @@ impl FieldSet {
     /// What an earlier agent or a Helm release wrote, by the object's `managedFields`. That includes defaults,
     /// which the server fills in again.
     pub(super) fn written_by_predecessor(live: &Value, lists: Lists) -> Self {
-        let mut fields = Self::default();
+        let mut managers = Managers { predecessors: Vec::new(), others: Vec::new() };
         for entry in json::items(&live["metadata"]["managedFields"]) {
             let manager = json::text(&entry["manager"]);
-            if entry["subresource"].is_null() && (manager == "helm" || AGENT_MANAGERS.contains(&manager)) {
-                fields.add_managed("", &entry["fieldsV1"], live, lists);
+            match entry["subresource"].is_null() && (manager == "helm" || AGENT_MANAGERS.contains(&manager)) {
+                true => managers.predecessors.push(&entry["fieldsV1"]),
+                false => managers.others.push(&entry["fieldsV1"]),
             }
         }
-        if let Some(metadata) = fields.0.get_mut("metadata") {
-            metadata.0.retain(|key, _| key == "labels" || key == "annotations");
-            // With these, the way back to Helm stays open.
-            for keys in metadata.0.values_mut() {
-                keys.0.retain(|key, _| {
-                    !key.starts_with("meta.helm.sh/") && key != "app.kubernetes.io/managed-by"
-                });
-            }
+        let mut fields = Self::managed("", live, &managers, lists);
+        fields.children.remove("status");
+        if let Some(metadata) = fields.children.get_mut("metadata") {
+            metadata.children.retain(|key, _| key == "labels" || key == "annotations");
+            // Helm's marks keep the way back to it open.
+            let is_a_mark = |key: &str| {
+                key.starts_with("meta.helm.sh/")
+                    || key == "app.kubernetes.io/managed-by"
+                    || key == WATCH_LABEL
+            };
+            metadata.children.values_mut().for_each(|keys| keys.children.retain(|key, _| !is_a_mark(key)));
         }
         fields
     }
 
     pub(super) fn only_metadata(mut self) -> Self {
-        self.0.retain(|key, _| key == "metadata");
+        self.children.retain(|key, _| key == "metadata");
         self
     }
 
     /// What is declared below a key. Empty if the key is not in the set.
     pub(super) fn child(&self, key: &str) -> &Self {
-        static EMPTY: FieldSet = FieldSet(BTreeMap::new());
-        self.0.get(key).unwrap_or(&EMPTY)
+        static EMPTY: FieldSet = FieldSet { children: BTreeMap::new(), is_shared: false };
+        self.children.get(key).unwrap_or(&EMPTY)
     }
 
     pub(super) fn contains(&self, key: &str) -> bool {
-        self.0.contains_key(key)
+        self.children.contains_key(key)
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        self.children.keys().map(String::as_str)
     }
 
     /// `map` is the value of the field `name`, or an item of that list.
@@ -78,38 +95,54 @@ impl FieldSet {
             let fields = match (value, lists.merge_key(name, key)) {
                 (Value::Array(items), Some(merge_key)) => {
                     let fields = items.iter().map(|item| Self::below(key, item, lists));
-                    Self(merge_key.of_items(items).into_iter().zip(fields).collect())
+                    merge_key.of_items(items).into_iter().zip(fields).collect()
                 }
                 _ => Self::below(key, value, lists),
             };
             (key.clone(), fields)
         };
-        Self(json::entries(map).filter(|(_, value)| !value.is_null()).map(child).collect())
+        json::entries(map).filter(|(_, value)| !value.is_null()).map(child).collect()
     }
 
-    /// `managed` is the part of a `fieldsV1` that describes `live`.
-    fn add_managed(&mut self, name: &str, managed: &Value, live: &Value, lists: Lists) {
-        for (key, managed) in json::entries(managed) {
-            let Some(key) = key.strip_prefix("f:") else { continue };
-            let value = &live[key];
-            let lists_no_keys = json::entries(managed).next().is_none();
-            match (value, lists.merge_key(name, key)) {
-                (Value::Object(_), _) if lists_no_keys && ATOMIC_MAPS.contains(&key) => {
-                    self.0.insert(key.to_owned(), Self::below(key, value, lists));
+    /// The same, as far as the predecessors own it.
+    fn managed(name: &str, map: &Value, managers: &Managers<'_>, lists: Lists) -> Self {
+        let child = |(key, value): (&String, &Value)| {
+            let managers = managers.below(|fields| fields.get(format!("f:{key}")))?;
+            let lists_no_keys =
+                managers.predecessors.iter().all(|fields| json::entries(fields).next().is_none());
+            let fields = match (value, lists.merge_key(name, key)) {
+                (Value::Object(_), _) if lists_no_keys && ATOMIC_MAPS.contains(&key.as_str()) => {
+                    Self::below(key, value, lists)
                 }
                 // It was created empty, and others have filled it.
-                (Value::Object(entries), _) if lists_no_keys && !entries.is_empty() => {}
+                (Value::Object(entries), _) if lists_no_keys && !entries.is_empty() => return None,
                 (Value::Array(items), Some(merge_key)) => {
-                    let list = self.0.entry(key.to_owned()).or_default();
-                    for (item_key, item) in merge_key.of_items(items).into_iter().zip(items) {
-                        if let Some(managed) = managed_item(managed, item) {
-                            list.0.entry(item_key).or_default().add_managed(key, managed, item, lists);
-                        }
-                    }
+                    let owned = |(item_key, item)| {
+                        let managers = managers.below(|fields| managed_item(fields, item))?;
+                        Some((item_key, Self::managed(key, item, &managers, lists)))
+                    };
+                    merge_key.of_items(items).into_iter().zip(items).filter_map(owned).collect()
                 }
-                _ => self.0.entry(key.to_owned()).or_default().add_managed(key, managed, value, lists),
-            }
-        }
+                _ => Self::managed(key, value, &managers, lists),
+            };
+            Some((key.clone(), fields))
+        };
+        Self { is_shared: !managers.others.is_empty(), ..json::entries(map).filter_map(child).collect() }
+    }
+}
+
+impl FromIterator<(String, FieldSet)> for FieldSet {
+    fn from_iter<T: IntoIterator<Item = (String, FieldSet)>>(children: T) -> Self {
+        Self { children: children.into_iter().collect(), is_shared: false }
+    }
+}
+
+impl<'a> Managers<'a> {
+    /// For a part of the value. `None` if no predecessor owns anything of that.
+    fn below(&self, part: impl Fn(&'a Value) -> Option<&'a Value>) -> Option<Self> {
+        let narrow = |all: &[&'a Value]| all.iter().copied().filter_map(&part).collect::<Vec<_>>();
+        let predecessors = narrow(&self.predecessors);
+        (!predecessors.is_empty()).then(|| Self { predecessors, others: narrow(&self.others) })
     }
 }
 

@@ -51,7 +51,7 @@ fn merge_map(name: &str, live: &mut Value, declared: &Value, previous: &FieldSet
 
 fn remove_field(parent: &str, fields: &mut Map<String, Value>, key: &str, previous: &FieldSet, lists: Lists) {
     let has_foreign_content = match (fields.get_mut(key), lists.merge_key(parent, key)) {
-        (Some(map @ Value::Object(_)), _) if SHARED_MAPS.contains(&key) => {
+        (Some(map @ Value::Object(_)), _) if SHARED_MAPS.contains(&key) || previous.is_shared => {
             merge_map(key, map, &Value::Null, previous, lists);
             json::entries(map).next().is_some()
         }
@@ -198,6 +198,17 @@ mod tests {
         let [same, other] = ["RollingUpdate", "Recreate"].map(|name| json!({"strategy": {"type": name}}));
         assert_eq!(merged(&json!({}), live.clone(), &same, Lists::OfOtherBuiltIn), live);
         assert_eq!(merged(&json!({}), live, &other, Lists::OfOtherBuiltIn), other);
+    }
+
+    #[test]
+    fn what_someone_has_tuned_among_an_earlier_agents_defaults_stays() {
+        let owning = |manager: &str, field: &str| json!({"manager": manager, "fieldsV1": {"f:spec": {"f:policy": {format!("f:{field}"): {}}}}});
+        let managed = [owning("work", "default"), owning("kubectl-edit", "tuned")];
+        let mut live =
+            json!({"metadata": {"managedFields": managed}, "spec": {"policy": {"default": 1, "tuned": 2}}});
+        let previous = FieldSet::written_by_predecessor(&live, Lists::OfOtherBuiltIn);
+        merge(&mut live, &json!({"spec": {}}), &previous, Lists::OfOtherBuiltIn);
+        assert_eq!(live["spec"], json!({"policy": {"tuned": 2}}));
     }
 
     #[test]

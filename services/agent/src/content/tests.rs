@@ -257,6 +257,21 @@ fn a_dropped_label_leaves_under_either_strategy_and_the_body_stays() {
 }
 
 #[test]
+fn an_earlier_agents_object_is_written_only_once_it_has_something_to_lose() {
+    let labelled = merge("apps/v1 Deployment", json!({"metadata": {"labels": {"a": "1"}}}));
+    let mut live = marked(|marks| labelled.creation(marks));
+    let owned = json!({"f:metadata": {"f:labels": {"f:a": {}, format!("f:{WATCH_LABEL}"): {}}}});
+    let metadata = json!({"annotations": {"windrose.dev/applied-fields": null},
+                          "managedFields": [{"manager": "windrose-agent", "fieldsV1": owned}]});
+    json_patch::merge(&mut live, &json!({"metadata": metadata}));
+    assert_eq!([true, false].map(|applied| labelled.novelty(&live, applied)), [None, None]);
+    let plain = merge("apps/v1 Deployment", json!({}));
+    assert_eq!(plain.novelty(&live, false), Some(Novelty::Metadata));
+    let next = marked(|marks| plain.update(&live, Novelty::Metadata, marks));
+    assert_eq!(next["metadata"]["labels"], json!({WATCH_LABEL: "true"}));
+}
+
+#[test]
 fn under_a_merge_another_container_is_no_drift() {
     let pod = |containers: Value| json!({"spec": {"containers": containers}});
     let [ours, edited, theirs] =

@@ -106,7 +106,7 @@ mod tests {
         let repair = || Upkeep::Repair(vec!["spec".to_owned()]);
         for (live, history, expected) in [
             (unconverted.clone(), History::None, Upkeep::Update(Novelty::Body)),
-            (unconverted, History::Reported, Upkeep::Update(Novelty::Metadata)),
+            (unconverted, History::Reported, Upkeep::None),
             (object(&["ours"][..], "0.5"), History::None, Upkeep::None),
             (object(&["ours"], "0.5"), History::Reported, Upkeep::None),
             (object(&["ours"], "1"), History::Reported, repair()),
