@@ -91,7 +91,7 @@ mod tests {
 
     use super::*;
 
-    fn manifest(kind: &str, name: &str, annotations: Value) -> Value {
+    fn manifest(kind: &str, name: &str, annotations: &Value) -> Value {
         let version = if kind == "Job" { "batch/v1" } else { "v1" };
         json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "annotations": annotations}})
     }
@@ -101,15 +101,15 @@ mod tests {
             |events: &str, weight: &str| json!({"helm.sh/hook": events, "helm.sh/hook-weight": weight});
         let wave = |wave: &str| json!({"argocd.argoproj.io/sync-wave": wave});
         let manifests = [
-            manifest("Job", "a-migrate", helm("pre-install,pre-upgrade", "0")),
-            manifest("ServiceAccount", "b-account", helm("pre-install,post-install", "0")),
-            manifest("Job", "z-first", helm("pre-install", "-1")),
-            manifest("Service", "web", json!(null)),
-            manifest("ConfigMap", "settings", json!(null)),
-            manifest("Secret", "late", wave("2")),
-            manifest("Job", "beside", json!({"argocd.argoproj.io/hook": "Sync"})),
+            manifest("Job", "a-migrate", &helm("pre-install,pre-upgrade", "0")),
+            manifest("ServiceAccount", "b-account", &helm("pre-install,post-install", "0")),
+            manifest("Job", "z-first", &helm("pre-install", "-1")),
+            manifest("Service", "web", &json!(null)),
+            manifest("ConfigMap", "settings", &json!(null)),
+            manifest("Secret", "late", &wave("2")),
+            manifest("Job", "beside", &json!({"argocd.argoproj.io/hook": "Sync"})),
         ];
-        let lifecycle = json!({"hooks": [manifest("Job", "backup", helm("pre-delete,pre-rollback", "0"))]});
+        let lifecycle = json!({"hooks": [manifest("Job", "backup", &helm("pre-delete,pre-rollback", "0"))]});
         let spec = json!({"workload": {"manifests": manifests}, "lifecycle": lifecycle});
         let spec = Spec::parse(&spec.to_string()).unwrap();
         let names = |step: &Step| {
