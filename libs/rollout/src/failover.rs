@@ -48,7 +48,7 @@ impl Failover {
     /// An error is about `maxRemovals`.
     pub fn parse(spec: &work::Failover) -> Result<Self, String> {
         let max_removals = spec.max_removals.as_ref().map(Amount::parse).transpose()?;
-        Ok(Self { keeps_until_replaced: spec.keep_until_replaced, max_removals })
+        Ok(Self { keeps_until_replaced: spec.keep_until_replaced == Some(true), max_removals })
     }
 
     pub fn plan<'a>(
@@ -109,6 +109,11 @@ fn within<'a>(
             since: Time(whole_seconds(now)),
             allowed: Vec::new(),
             gate: None,
+            blocked: Vec::new(),
+            removed: Vec::new(),
+            reselected: Vec::new(),
+            replacements: Vec::new(),
+            used_confirmation: None,
         });
     let allowed: BTreeSet<_> = record.allowed.iter().map(String::as_str).collect();
     let (mut cleared, pending): (Vec<_>, Vec<_>) = leaving.iter().partition(|name| allowed.contains(*name));

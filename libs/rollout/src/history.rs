@@ -100,6 +100,7 @@ impl Intent<'_> {
             time: Time(whole_seconds(now)),
             trace_id,
             completed: status.history.iter().any(|it| it.revision == self.revision && it.completed),
+            stored_under: None,
         })
     }
 

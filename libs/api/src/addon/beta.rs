@@ -8,6 +8,8 @@ use super::{
     AddOnConfig, AddOnState, ConfigReference, DefaultConfigReference, Identity, InstallProgression,
     Installation, KubeClientDriver, SIGNER_PATTERN,
 };
+use crate::condition::Conditions;
+use crate::work::RemovalStatus;
 
 /// How the add-on is configured, and where it is installed.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -37,6 +39,10 @@ pub struct ClusterManagementAddOnStatus {
     default_config_references: Option<Vec<DefaultConfigReference>>,
     /// One entry for each placement.
     install_progressions: Option<Vec<InstallProgression>>,
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    conditions: Conditions,
+    /// The recent and the blocked removals.
+    removal: Option<RemovalStatus>,
 }
 
 /// What is special about the add-on on this cluster.

@@ -1,3 +1,4 @@
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -5,7 +6,7 @@ use serde_with::skip_serializing_none;
 
 use super::{AddOnConfig, ConfigKind, ConfigName, ConfigVersion};
 use crate::condition::Conditions;
-use crate::work::{RolloutStep, RolloutStrategy};
+use crate::work::{AMOUNT_PATTERN, RemovalConfirmation, RemovalStatus, RolloutStep, RolloutStrategy};
 
 /// The name that `v1beta1` gives to the default of a kind that has none. It never names a config.
 pub const NO_DEFAULT_CONFIG: &str = "__reserved_no_default__";
@@ -85,7 +86,9 @@ pub struct SupportedConfig {
     pub default_config: Option<ConfigName>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct InstallStrategy {
     /// Manual leaves ManagedClusterAddOns to you. Placements creates one for each selected cluster,
     /// and deletes all others.
@@ -95,6 +98,12 @@ pub struct InstallStrategy {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["namespace", "name"]))]
     pub placements: Vec<InstallPlacement>,
+    /// How many clusters may lose the add-on in one go, as a count or a percentage. Absent, a removal is
+    /// blocked if it leaves no cluster, or takes more than a quarter of them and more than one.
+    #[schemars(extend("pattern" = AMOUNT_PATTERN))]
+    pub max_removals: Option<IntOrString>,
+    /// Lets a removal go ahead that would be blocked.
+    pub confirm_removal: Option<RemovalConfirmation>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -131,6 +140,11 @@ pub struct ClusterManagementAddOnStatus {
     /// One entry for each placement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub install_progressions: Vec<InstallProgression>,
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// The recent and the blocked removals.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub removal: Option<RemovalStatus>,
 }
 
 #[skip_serializing_none]

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Approval, ClusterValue, Dependency, Failover, GateStatus, ManifestWorkSpec, Override, RemovalStatus,
-    ReplicaSetStrategy, ReplicaSplit, RevisionRecord, UnrenderedCluster,
+    Approval, ClusterValue, Dependency, Failover, GateStatus, ManifestWorkSpec, Override,
+    RemovalConfirmation, RemovalStatus, ReplicaSetStrategy, ReplicaSplit, RevisionRecord, UnrenderedCluster,
 };
 use crate::condition::Conditions;
 
@@ -21,7 +21,7 @@ pub const WORK_REVISION_LABEL: &str = "work.open-cluster-management.io/controlle
 
 /// Condition: the placements exist and select clusters.
 pub const PLACEMENT_VERIFIED: &str = "PlacementVerified";
-/// Condition: every selected cluster runs the current template successfully.
+/// Condition: every selected cluster that is online runs the current template successfully.
 pub const PLACEMENT_ROLLED_OUT: &str = "PlacementRolledOut";
 /// Condition: every work with the current template is available and settled.
 pub const MANIFESTWORK_APPLIED: &str = "ManifestworkApplied";
@@ -76,6 +76,11 @@ pub mod rollout_reason {
         name = "Rollout",
         type_ = "string",
         json_path = r#".status.conditions[?(@.type=="PlacementRolledOut")].reason"#
+    ),
+    printcolumn(
+        name = "Degraded",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Degraded")].status"#
     )
 )]
 #[serde(rename_all = "camelCase")]
@@ -106,9 +111,12 @@ pub struct ManifestWorkReplicaSetSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub depends_on: Vec<Dependency>,
-    /// Holds back the removal of works from clusters that are no longer selected.
+    /// Limits the removal of works from clusters that are no longer selected.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failover: Option<Failover>,
+    /// Lets a removal go ahead that would be blocked, unless failover.maxRemovals blocks it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confirm_removal: Option<RemovalConfirmation>,
     /// How many revisions to keep beside currentRevision and updateRevision. Absent means 10.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = 100))]
@@ -179,6 +187,8 @@ pub struct ReplicaSetStatus {
     pub rollout: Option<RolloutStep>,
     /// The last good revision: the latest that was rolled out to the end.
     pub current_revision: Option<String>,
+    /// When the rollout of updateRevision last became complete, if it no longer is.
+    pub completed_time: Option<Time>,
     /// The revision of the spec.
     pub update_revision: Option<String>,
     /// The revisions that can be gone back to, oldest first.
@@ -195,7 +205,7 @@ pub struct ReplicaSetStatus {
     /// The gates that updateRevision has passed, and those that it stands at.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gates: Vec<GateStatus>,
-    /// The recent and the held removals, under failover.maxRemovals.
+    /// The recent and the blocked removals.
     pub removal: Option<RemovalStatus>,
     /// The clusters whose copy was lately given up, under failover.keepUntilReplaced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -1,12 +1,10 @@
 //! What holds a replica set's rollout back or turns it round, and the record of that.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::strategy::AMOUNT_PATTERN;
 use super::{MandatoryGroup, RolloutStrategy};
 
 /// The RBAC verb on a replica set that adding an approval needs.
@@ -77,18 +75,6 @@ pub struct Dependency {
 }
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Failover {
-    /// Keeps the work of a cluster that is no longer selected while a selected one has no healthy copy.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub keep_until_replaced: bool,
-    /// How many clusters may lose the workload in one go without an approval, as a count or a
-    /// percentage. Removals less than 10 minutes apart count together.
-    #[schemars(extend("pattern" = AMOUNT_PATTERN))]
-    pub max_removals: Option<IntOrString>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RevisionRecord {
@@ -103,6 +89,8 @@ pub struct RevisionRecord {
     /// Whether it has been rolled out to the end.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub completed: bool,
+    /// The uid that the replica set had when it stored this revision. A restore gives it another.
+    pub stored_under: Option<String>,
 }
 
 #[skip_serializing_none]
@@ -120,21 +108,6 @@ pub struct GateStatus {
     pub awaits_approval: bool,
     /// Who approved it.
     pub approved_by: Option<String>,
-}
-
-#[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct RemovalStatus {
-    /// How many clusters had the workload when the first of these removals came.
-    pub cluster_count: i64,
-    /// When that was, or when a removal was last allowed.
-    pub since: Time,
-    /// The clusters whose removal is allowed.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub allowed: Vec<String>,
-    /// The gate to approve, if further removals are held. Its name covers exactly those clusters.
-    pub gate: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

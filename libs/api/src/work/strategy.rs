@@ -3,7 +3,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-pub(super) const AMOUNT_PATTERN: &str = "^((100|[0-9]{1,2})%|[0-9]+)$";
+pub(crate) const AMOUNT_PATTERN: &str = "^((100|[0-9]{1,2})%|[0-9]+)$";
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

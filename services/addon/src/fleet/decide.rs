@@ -81,6 +81,7 @@ pub(super) fn decide(cache: &Cache, addon: &Arc<Addon>, now: Timestamp) -> Resul
         status: ClusterManagementAddOnStatus {
             default_config_references: layout.defaults.iter().map(default).collect(),
             install_progressions: rollouts.into_iter().map(|it| it.progression).collect(),
+            ..ClusterManagementAddOnStatus::default()
         },
         selections: layout.placements.iter().map(|it| (it.key.clone(), it.selection.clone())).collect(),
         orders,

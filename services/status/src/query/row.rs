@@ -83,9 +83,9 @@ pub(crate) fn deadline_of(work: &Work, set: &ReplicaSet) -> Option<Timestamp> {
 /// The first `limit` rows, the failed ones first and then those under way.
 pub(crate) fn most_urgent(mut rows: Vec<Row<'_>>, limit: u16) -> Vec<v1::WorkStatus> {
     rows.sort_by_key(|row| match row.state {
-        WorkState::Failed => 0,
+        WorkState::Failed | WorkState::Degraded => 0,
         WorkState::Progressing | WorkState::Deleting => 1,
-        WorkState::Waiting => 2,
+        WorkState::Waiting | WorkState::Offline | WorkState::Kept => 2,
         WorkState::Succeeded | WorkState::Unspecified => 3,
     });
     rows.into_iter().take(limit.into()).map(Row::to_message).collect()
