@@ -6,6 +6,7 @@
 
 mod backoff;
 mod client;
+mod contents;
 mod errors;
 mod events;
 mod flags;
@@ -22,6 +23,7 @@ mod watch;
 
 pub use backoff::Backoff;
 pub use client::{connect, connect_with, load_config};
+pub use contents::{is_namespace_default, namespaced_kinds};
 pub use errors::{plain, root_cause};
 pub use events::Events;
 pub use flags::{RateOptions, period, rate};

@@ -2,8 +2,10 @@
 
 use http::Request;
 use http::header::{ACCEPT, HeaderValue};
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GetParams, ListParams, ObjectMeta, Patch, PatchParams,
+    Api, ApiResource, DeleteParams, DynamicObject, GetParams, ListParams, ObjectMeta, Patch, PatchParams,
     PostParams, Preconditions,
 };
 use kube::core::{Status, request};
@@ -88,6 +90,23 @@ impl Objects {
         match listed {
             Err(Error::Api(status)) if status.code == 404 && !self.is_served().await? => Ok(Vec::new()),
             listed => listed,
+        }
+    }
+
+    /// Whether the kind's CRD or this namespace is being deleted, or is gone. Kubernetes then deletes every
+    /// object in it, and nobody has asked for the deletion of any one of them.
+    pub async fn are_deleted_in_bulk(&self, namespace: &str) -> Result<bool> {
+        let crd = format!("{}.{}", self.resource.plural, self.resource.group);
+        let crds = Api::<CustomResourceDefinition>::all(self.client.clone());
+        let namespaces = Api::<Namespace>::all(self.client.clone());
+        let (crd, namespace) =
+            tokio::join!(crds.get_metadata_opt(&crd), namespaces.get_metadata_opt(namespace));
+        let crd = crd.map(|crd| crd.is_none_or(|crd| crd.metadata.deletion_timestamp.is_some()));
+        let namespace =
+            namespace.map(|found| found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()));
+        match (crd, namespace) {
+            (Ok(true), _) | (_, Ok(true)) => Ok(true),
+            (crd, namespace) => crd.and(namespace),
         }
     }
 

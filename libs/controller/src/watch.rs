@@ -89,8 +89,8 @@ impl Watch {
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
-        stream::unfold((self.events(), Tracker::default()), |(mut events, mut tracker)| async {
-            Some((stream::iter(tracker.next(&mut events).await?), (events, tracker)))
+        stream::unfold((self.events(), Tracker::default(), self), |(mut events, mut tracker, watch)| async {
+            Some((stream::iter(watch.next(&mut events, &mut tracker).await?), (events, tracker, watch)))
         })
         .flatten()
     }
@@ -113,7 +113,7 @@ impl Watch {
             let (mut events, mut tracker, mut refresh) = (self.events(), Tracker::default(), None);
             loop {
                 let changes = tokio::select! {
-                    Some(changes) = tracker.next(&mut events) => changes,
+                    Some(changes) = self.next(&mut events, &mut tracker) => changes,
                     asked = refreshes.next() => {
                         (events, refresh, tracker.failures) = (self.events(), Some(asked), 0);
                         continue;
@@ -130,6 +130,22 @@ impl Watch {
                 }
             }
         }
+    }
+
+    /// A server that was away may come back from an older snapshot. It accepts a watch from a resource version
+    /// that it has yet to reach, and stays silent until it has. So an outage is followed by a new listing.
+    async fn next<T>(&self, events: &mut Events<T>, tracker: &mut Tracker) -> Option<Vec<Change<T>>>
+    where
+        T: DeserializeOwned + Clone + Debug + Send + 'static,
+    {
+        if let Some(wait) = tracker.wait.take() {
+            tokio::time::sleep(wait).await;
+        }
+        let changes = tracker.digest(events.next().await?);
+        if matches!(&changes[..], [Change::Interrupted(error)] if is_outage(error)) {
+            *events = self.events();
+        }
+        Some(changes)
     }
 
     /// They begin with a listing.
@@ -156,13 +172,6 @@ struct Tracker {
 }
 
 impl Tracker {
-    async fn next<T>(&mut self, events: &mut Events<T>) -> Option<Vec<Change<T>>> {
-        if let Some(wait) = self.wait.take() {
-            tokio::time::sleep(wait).await;
-        }
-        Some(self.digest(events.next().await?))
-    }
-
     fn digest<T>(&mut self, event: watcher::Result<Event<Item<T>>>) -> Vec<Change<T>> {
         match event {
             Ok(Event::Init) => {
@@ -210,6 +219,10 @@ fn interruption(error: watcher::Error) -> Option<kube::Error> {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => Some(error),
         NoResourceVersion => Some(kube::Error::Service(error.into())),
     }
+}
+
+fn is_outage(error: &kube::Error) -> bool {
+    !matches!(error, kube::Error::Api(status) if status.code < 500)
 }
 
 /// An object as the watcher needs it, with the caller's view of it. A view that does not parse

@@ -1,6 +1,9 @@
 //! The store behind a lab's API servers.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
+use parking_lot::Mutex;
 
 use crate::{
     Lab, Launch, Tool,
@@ -20,15 +23,23 @@ const PEER_SOCKET: &str = "etcd-peers:0";
 /// A plain port would be open to every user of the machine, and TLS is slow here: an API server opens more
 /// than a hundred connections as it starts.
 pub(crate) struct Etcd {
-    pub(crate) child: Owned,
+    pub(crate) child: Mutex<Owned>,
 }
 
 impl Etcd {
     pub(crate) async fn start(lab: &Lab) -> Result<Self> {
+        Ok(Self { child: Mutex::new(Self::run(lab).await?) })
+    }
+
+    pub(crate) fn data_dir(lab: &Lab) -> PathBuf {
+        lab.scratch().join("etcd")
+    }
+
+    pub(crate) async fn run(lab: &Lab) -> Result<Owned> {
         let (clients, peers) = (format!("unix://{CLIENT_SOCKET}"), format!("unix://{PEER_SOCKET}"));
         let mut launch = lab
             .program("etcd", Tool::Etcd.find().await?)
-            .flag("--data-dir", lab.scratch().join("etcd"))
+            .flag("--data-dir", Self::data_dir(lab))
             .flag("--listen-client-urls", &clients)
             .flag("--advertise-client-urls", &clients)
             .flag("--listen-peer-urls", &peers)
@@ -40,7 +51,7 @@ impl Etcd {
             launch = launch.env(name, value);
         }
         let process = launch.ready_when(Probe::Creates(lab.scratch().join(CLIENT_SOCKET))).start().await?;
-        Ok(Self { child: process.into_child() })
+        Ok(process.into_child())
     }
 
     /// Points an API server at its own part of this store.

@@ -107,7 +107,18 @@ impl Lab {
 
     /// The process id of that etcd, once it has started.
     pub fn etcd_pid(&self) -> Option<u32> {
-        self.0.etcd.get().map(|etcd| etcd.child.pid())
+        self.0.etcd.get().map(|etcd| etcd.child.lock().pid())
+    }
+
+    /// Stops that etcd, lets `change` copy or replace its data folder, and starts it again.
+    pub async fn with_etcd_stopped(&self, change: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let etcd = self.etcd().await?;
+        etcd.child.lock().kill();
+        change(&Etcd::data_dir(self))?;
+        std::fs::remove_file(self.scratch().join(CLIENT_SOCKET))?;
+        let restarted = Etcd::run(self).await?;
+        *etcd.child.lock() = restarted;
+        Ok(())
     }
 
     pub(crate) fn home(&self) -> &Home {

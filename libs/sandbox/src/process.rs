@@ -127,7 +127,7 @@ impl Owned {
         self.0.id()
     }
 
-    fn kill(&mut self) {
+    pub(crate) fn kill(&mut self) {
         // Both fail only for a child that is already gone.
         let _ = self.0.kill();
         let _ = self.0.wait();

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
+use kube::api::{ApiResource, ObjectMeta};
 use kube::{Client, ResourceExt};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
-use windrose_controller::{Guard, Key, Objects, plain};
+use windrose_controller::{Guard, Key, Objects, is_namespace_default, namespaced_kinds, plain};
 use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
 
 use crate::owner::MANAGED_BY;
@@ -18,8 +18,6 @@ use crate::owner::MANAGED_BY;
 /// Why each of some namespaces stays, by name.
 pub type Reasons = BTreeMap<String, String>;
 
-/// It stores nothing, and its server is often down.
-const METRICS: &str = "metrics.k8s.io";
 const DISCOVERY_LAG: Duration = Duration::from_secs(20);
 
 /// Creates a namespace that is missing, and marks it. One that exists is left as it is.
@@ -118,43 +116,15 @@ async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Rea
     Ok(reasons)
 }
 
-/// Each kind that stores objects in namespaces, in one of its versions, but for events and heartbeats.
-async fn namespaced_kinds(client: &Client) -> kube::Result<Vec<ApiResource>> {
-    let mut lists = vec![(String::new(), "v1".to_owned(), client.list_core_api_resources("v1").await?)];
-    for group in client.list_api_groups().await?.groups.into_iter().filter(|it| it.name != METRICS) {
-        for it in group.versions {
-            let list = client.list_api_group_resources(&it.group_version).await?;
-            lists.push((group.name.clone(), it.version, list));
-        }
-    }
-    let mut kinds = BTreeMap::new();
-    for (group, version, list) in lists {
-        for it in list.resources.into_iter().filter(|it| it.namespaced && !it.name.contains('/')) {
-            let is_stored = ["list", "delete"].iter().all(|&verb| it.verbs.iter().any(|it| it == verb));
-            let is_fleeting = matches!(
-                (group.as_str(), it.kind.as_str()),
-                ("" | "events.k8s.io", "Event") | ("coordination.k8s.io", "Lease")
-            );
-            if is_stored && !is_fleeting {
-                let kind = GroupVersionKind::gvk(&group, &version, &it.kind);
-                let resource = ApiResource::from_gvk_with_plural(&kind, &it.name);
-                kinds.entry((group.clone(), it.name)).or_insert(resource);
-            }
-        }
-    }
-    Ok(kinds.into_values().collect())
-}
-
 /// Whether it is going anyway, or Kubernetes made it: for every namespace, or for something of ours.
 fn is_incidental(resource: &ApiResource, meta: &ObjectMeta) -> bool {
     let has = |(key, value): (&str, &str)| meta.labels.iter().flatten().any(|(k, v)| k == key && v == value);
-    match (resource.group.as_str(), resource.kind.as_str(), meta.name.as_deref().unwrap_or_default()) {
-        _ if meta.deletion_timestamp.is_some() => true,
-        ("", "ServiceAccount", "default") | ("", "ConfigMap", "kube-root-ca.crt") => true,
-        ("", "Pod", _) | ("apps", "ReplicaSet", _) => {
+    match (resource.group.as_str(), resource.kind.as_str()) {
+        _ if meta.deletion_timestamp.is_some() || is_namespace_default(resource, meta) => true,
+        ("", "Pod") | ("apps", "ReplicaSet") => {
             has(("app.kubernetes.io/part-of", "windrose")) && meta.owner_references.is_some()
         }
-        ("", "Endpoints", _) | ("discovery.k8s.io", "EndpointSlice", _) => has(MANAGED_BY),
+        ("", "Endpoints") | ("discovery.k8s.io", "EndpointSlice") => has(MANAGED_BY),
         _ => false,
     }
 }

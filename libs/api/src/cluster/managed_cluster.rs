@@ -129,6 +129,25 @@ pub struct ManagedClusterStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["clusterSet", "name"]))]
     pub managed_namespaces: Vec<ManagedNamespaceStatus>,
+    /// Works that still run on the cluster although the hub no longer has them: the first 100, by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub orphaned_works: Vec<OrphanedWork>,
+    /// What the cluster's agent does that not every agent does, such as KeepsData.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agent_features: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct OrphanedWork {
+    /// The name that the work had on the hub.
+    pub name: String,
+    /// To remove the work's objects, list this in the cluster's annotation windrose.dev/remove-orphans.
+    pub id: String,
+    /// When the agent found the work missing, in RFC 3339 form.
+    pub since: String,
+    /// How many objects the work has on the cluster.
+    pub objects: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

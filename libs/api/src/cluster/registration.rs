@@ -8,6 +8,12 @@ pub const ADDON_NAME_LABEL: &str = "open-cluster-management.io/addon-name";
 pub const AGENT_ANNOTATION_PREFIX: &str = "agent.open-cluster-management.io";
 /// On a signing request and its cluster: the agent is Windrose's, which never lists signing requests.
 pub const OWN_AGENT_ANNOTATION: &str = "windrose.dev/agent";
+/// Set to `true` on a ManagedCluster, it lets the cluster's deletion delete its workloads. Otherwise they stay.
+pub const REMOVE_WORKLOADS_ANNOTATION: &str = "windrose.dev/remove-workloads";
+/// On a ManagedCluster: the ids of the orphaned works that its agent is to remove, with commas between them.
+pub const REMOVE_ORPHANS_ANNOTATION: &str = "windrose.dev/remove-orphans";
+/// In `status.agentFeatures`: the agent follows [`Retention`](crate::work::Retention).
+pub const KEEPS_DATA_FEATURE: &str = "KeepsData";
 
 /// The API group of the rights to accept a cluster and to renew its certificate.
 pub const REGISTER_GROUP: &str = "register.open-cluster-management.io";

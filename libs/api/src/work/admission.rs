@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use super::Directives;
+
 /// The most JSON that the manifests of one work may come to, unless the hub is set otherwise.
 pub const MAX_MANIFEST_BYTES: usize = 512_000;
 
@@ -55,7 +57,14 @@ pub fn check_manifests(spec: &Value) -> Result<(), Fault> {
             return fault(&format!("[{index}]"), format!("is the same object as manifest {first}"));
         }
     }
-    Ok(())
+    let mut hooks = spec["lifecycle"]["hooks"].as_array().into_iter().flatten();
+    match hooks.position(|hook| Directives::of_manifest(hook).hook.is_none()) {
+        Some(index) => Err(Fault {
+            field: format!("lifecycle.hooks[{index}]"),
+            problem: "must have the annotation helm.sh/hook or argocd.argoproj.io/hook".to_owned(),
+        }),
+        None => Ok(()),
+    }
 }
 
 #[cfg(test)]

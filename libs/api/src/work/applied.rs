@@ -35,8 +35,19 @@ pub struct AppliedManifestWorkStatus {
     /// The objects. One that left the work stays listed until it is gone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub applied_resources: Vec<AppliedResource>,
-    /// When the agent found the work missing from its hub. After a grace period it removes the objects.
+    /// When the agent found the work missing from its hub, if it has a grace period after which it removes
+    /// the objects.
     pub eviction_start_time: Option<Time>,
+    /// The version of the work that last added an object. An older one, as from a backup, prunes nothing.
+    pub work_version: Option<WorkVersion>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct WorkVersion {
+    /// The work's uid on the hub.
+    pub uid: String,
+    /// Its generation.
+    pub generation: i64,
 }
 
 /// The fields are in the order that the list is sorted by.

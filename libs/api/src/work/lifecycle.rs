@@ -35,4 +35,27 @@ pub struct Lifecycle {
     /// Raise this to run the hooks and Jobs that have failed again.
     #[schemars(range(min = 0))]
     pub retry: Option<i64>,
+    /// Makes the objects that existed before they were first applied the work's own, so that they are deleted
+    /// with it. Otherwise they are updated, and stay.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub take_ownership: bool,
+    /// Objects to prune although they hold data or other objects, or have a keep annotation. The list has no
+    /// effect on the deletion of the work, which an explicit deleteOption governs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow_data_loss: Vec<ObjectReference>,
+}
+
+/// An object on the cluster, as its manifest names it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ObjectReference {
+    /// The API group. Empty for the core group.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub group: String,
+    /// The kind, such as PersistentVolumeClaim.
+    pub kind: String,
+    /// The namespace. Empty for a kind that has none.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    /// The name.
+    pub name: String,
 }
