@@ -38,12 +38,15 @@ async fn world() -> &'static World {
             ControlPlane::start(&lab, "cluster", &cluster_crds, Controllers::Workloads),
         )?;
         let agent = cluster.admit(&Identity::of_restricted_agent_on_cluster("agent")).await?;
-        let own = Driver::ALL
-            .map(|it| ["ordered", "partly"].map(|case| format!("{case}-{}.example.com", it.name())));
+        let own = Driver::ALL.map(|it| {
+            ["ordered", "partly", "containers"].map(|case| format!("{case}-{}.example.com", it.name()))
+        });
         let groups = [own.concat(), vec!["example.com".into(), "storage.k8s.io".into()]].concat();
         let rules = json!([
             {"apiGroups": groups, "resources": ["*"], "verbs": ["*"]},
             {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterroles"], "verbs": ["bind"]},
+            // For seeing that a namespace is empty.
+            {"apiGroups": ["*"], "resources": ["*"], "verbs": ["list"]},
         ]);
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
         let (brokers, relays) = (Brokers::new(&lab)?, [lab.address()?, lab.address()?]);
@@ -80,9 +83,16 @@ pub(crate) struct Case {
 
 impl Case {
     pub(crate) async fn new(driver: Driver, name: &str) -> Self {
-        let (world, name) = (world().await, &*format!("{name}-{}", driver.name()).leak());
-        let on_hub = world.hub.admit(&Identity::of_agent_on_hub(name)).await.unwrap();
-        let (hub, cluster) = (Server(Rest::of(&world.hub)), Server(Rest::of(&world.cluster)));
+        Self::with_hub(&world().await.hub, driver, name).await
+    }
+
+    /// Of the shared servers, only the cluster is used.
+    pub(crate) async fn with_hub(hub: &ControlPlane, driver: Driver, name: &str) -> Self {
+        let world = world().await;
+        let name = &*format!("{name}-{}", driver.name()).leak();
+        let on_hub = hub.admit(&Identity::of_agent_on_hub(name)).await.unwrap();
+        let hub = Server(Rest::of(hub));
+        let cluster = Server(Rest::of(&world.cluster));
         cluster.create(&global("v1", "Namespace", name, json!({}))).await;
         Self { name, driver, world, hub, cluster, on_hub, counter: AtomicU32::new(0) }
     }

@@ -113,7 +113,8 @@ async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with(driver
 }
 
 async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(driver: Driver) {
-    let (case, agent) = Case::start(driver, "evicted").await;
+    let case = Case::new(driver, "evicted").await;
+    let agent = case.agent(&["--appliedmanifestwork-eviction-grace-period=1h"]).await;
     let (returning, lost) = (case.map("returning", "1"), case.map("lost", "1"));
     let works = [case.applied(&[&returning], json!({})).await, case.applied(&[&lost], json!({})).await];
     let (records, before) = (case.records().await, case.cluster.get(&returning).await);
@@ -132,6 +133,9 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(dri
     case.cluster.until(&records[0], |it| it["status"]["evictionStartTime"].is_null()).await;
 
     agent.kill();
+    let agent = case.agent(&[]).await;
+    case.cluster.until(&records[1], |record| record["status"]["evictionStartTime"].is_null()).await;
+    agent.kill();
     let _agent = case.agent(&["--appliedmanifestwork-eviction-grace-period=2s"]).await;
     case.cluster.until(&records[1], Value::is_null).await;
     assert_eq!(case.value("lost").await, "");
@@ -148,9 +152,15 @@ async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
     work.set_manifests(&[&kept]).await;
 
     let (_link, route) = case.link();
+    let agent = case.alone(&route).args(["--status-sync-interval=300ms"]).start().await.unwrap();
+    let lists_one = |record: &Value| record["status"]["appliedResources"].as_array().unwrap().len() == 1;
+    case.cluster.until(&old_record, lists_one).await;
+    assert_eq!(uid(&case.cluster.until(&kept, |it| owners(it) == 1).await), uid(&before));
+    assert_eq!(case.value("dropped").await, "1");
+
+    agent.kill();
     let _agent = case.alone(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
     case.cluster.until(&old_record, Value::is_null).await;
-    assert_eq!(uid(&case.cluster.until(&kept, |it| owners(it) == 1).await), uid(&before));
     assert_eq!(case.value("dropped").await, "");
     work.remove().await;
     case.until_no_records().await;

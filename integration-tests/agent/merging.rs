@@ -187,6 +187,14 @@ async fn a_field_that_the_cluster_would_drop_is_an_error() {
         let refusal = manifest_condition(&status, position, "Applied");
         assert!(refusal.ends_with("the cluster does not know the field spec.replica"), "{refusal}");
     }
+
+    // Its feature gate is alpha.
+    let gated =
+        with(&case.deployment("old"), json!({"spec": {"template": {"spec": {"hostnameOverride": "a"}}}}));
+    work.set_manifests(&[&gated]).await;
+    let refusal = manifest_condition(&work.until("Applied", "False").await, 0, "Applied");
+    assert!(refusal.contains("does not store the field spec.template.spec.hostnameOverride"), "{refusal}");
+    work.apply(&[&case.deployment("old")]).await;
 }
 
 #[tokio::test]

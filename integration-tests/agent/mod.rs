@@ -19,4 +19,6 @@ mod ownership;
 mod process;
 mod pruning;
 mod reporting;
+mod restoring;
+mod retention;
 mod webhook;

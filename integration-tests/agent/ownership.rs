@@ -59,7 +59,11 @@ async fn orphaning_can_be_selective_and_be_undone(driver: Driver) {
     assert_eq!(case.value("other").await, "");
     for map in [&kept, &dropped] {
         let live = case.cluster.get(map).await;
-        assert_eq!((owners(&live), &live["metadata"]["labels"]), (0, &Value::Null), "{live}");
+        assert_eq!(
+            (owners(&live), &live["metadata"]["labels"]),
+            (0, &json!({"windrose.dev/owned": "true"})),
+            "{live}"
+        );
     }
 }
 

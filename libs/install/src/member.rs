@@ -1,7 +1,9 @@
 //! What the agent of an accepted cluster may do on the hub.
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
+use kube::CustomResourceExt;
 use windrose_api::cluster::{CLUSTER_LEASE, REGISTER_GROUP};
+use windrose_api::work::ManifestWork;
 
 use crate::rules::{ADDON, CERTIFICATES, CLUSTER, READ, WORK, named, rule};
 
@@ -38,7 +40,15 @@ pub fn work() -> Vec<PolicyRule> {
     vec![
         rule(WORK, &["manifestworks"], &["get", "list", "watch", "update", "patch"]),
         rule(WORK, &["manifestworks/status"], &["patch", "update"]),
+        // Bound in a namespace, this covers that one alone.
+        rule("", &["namespaces"], &["get"]),
         rule("", &["events"], &["create", "patch", "update"]),
         rule("events.k8s.io", &["events"], &["create", "patch", "update"]),
     ]
+}
+
+/// For every agent: seeing that the works' CRD is being deleted, which is no reason to delete a workload.
+pub fn work_crd() -> Vec<PolicyRule> {
+    let crds = rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]);
+    vec![named(ManifestWork::crd_name(), crds)]
 }

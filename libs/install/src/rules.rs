@@ -36,9 +36,12 @@ pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
             rule(WORK, &["manifestworks"], &["get", "list", "watch", "create", "patch", "delete"]),
             // Admission has checked this of the template's author.
             rule(WORK, &["manifestworks"], &["execute-as"]),
+            // Replica sets that are deleted with their CRD keep their works.
+            rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]),
             events,
         ],
         Service::Status => vec![
+            rule(CLUSTER, &["managedclusters"], &["list", "watch"]),
             rule(CLUSTER, &["placements", "placementdecisions"], READ),
             rule(WORK, &["manifestworkreplicasets", "manifestworks"], READ),
             rule(WORK, &["manifestworkreplicasets/status"], &["patch"]),
@@ -90,7 +93,7 @@ fn of_addon() -> Vec<PolicyRule> {
         rule(ADDON, &["managedclusteraddons"], keep),
         rule(ADDON, &["clustermanagementaddons/status", "managedclusteraddons/status"], &["patch"]),
         rule(ADDON, &["clustermanagementaddons/finalizers", "managedclusteraddons/finalizers"], &["update"]),
-        rule(CLUSTER, &["managedclusters"], &["list", "watch", "patch"]),
+        rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "patch"]),
         rule(CLUSTER, &["placements", "placementdecisions"], READ),
         rule(WORK, &["manifestworks"], keep),
         rule(WORK, &["manifestworks"], &["execute-as"]),
@@ -101,6 +104,9 @@ fn of_addon() -> Vec<PolicyRule> {
             &["patch"],
         ),
         rule(CERTIFICATES, &["signers"], &["approve", "sign"]),
+        // Add-ons that are deleted with their CRD or their namespace keep their works.
+        rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]),
+        rule("", &["namespaces"], &["get"]),
         // The authority of a custom signer.
         rule("", &["secrets"], &["get"]),
         rule("", &["serviceaccounts"], keep),
@@ -137,14 +143,15 @@ fn of_registration() -> Vec<PolicyRule> {
         rule(ADDON, &["managedclusteraddons"], &["patch", "delete"]),
         rule(WORK, &["manifestworks"], &["delete"]),
     ];
-    own.into_iter().chain(member::registration()).chain(member::work()).collect()
+    own.into_iter().chain(member::registration()).chain(member::work()).chain(member::work_crd()).collect()
 }
 
 /// It acts for agents that cannot reach the API server, after asking whether each may.
 pub(crate) fn of_broker() -> Vec<PolicyRule> {
     let follow = &["get", "list", "watch", "patch"];
     let rbac = &["clusterroles", "clusterrolebindings", "roles", "rolebindings"];
-    vec![
+    let own = [
+        rule("", &["namespaces"], &["get"]),
         rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("rbac.authorization.k8s.io", rbac, &["list", "watch"]),
@@ -158,7 +165,8 @@ pub(crate) fn of_broker() -> Vec<PolicyRule> {
         rule(ADDON, &["managedclusteraddons"], READ),
         rule(ADDON, &["managedclusteraddons/status"], &["update"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
-    ]
+    ];
+    own.into_iter().chain(member::work_crd()).collect()
 }
 
 /// Where the pods run: it dials each replica of a service by itself.
@@ -179,6 +187,7 @@ pub(crate) fn of_agent_on_hub() -> Vec<PolicyRule> {
     vec![
         rule(WORK, &["manifestworks"], &["get", "list", "watch", "patch"]),
         rule(WORK, &["manifestworks/status"], &["patch"]),
+        rule("", &["namespaces"], &["get"]),
     ]
 }
 

@@ -44,9 +44,9 @@ pub(crate) struct WorkOptions {
     /// How often an object is read when it cannot be watched
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = period)]
     pub(crate) status_sync_interval: Duration,
-    /// How long objects stay after their work has vanished from the hub. 100 years or more means for ever
-    #[arg(long, value_name = "DURATION", default_value = "60m", value_parser = humantime::parse_duration)]
-    appliedmanifestwork_eviction_grace_period: Duration,
+    /// Deletes the objects of a work that the hub has lacked for this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    appliedmanifestwork_eviction_grace_period: Option<Duration>,
     /// The longest JsonRaw feedback value, in bytes, up to 1024
     #[arg(long, value_name = "N", default_value_t = LONGEST_RAW_FEEDBACK)]
     max_json_raw_length: usize,
@@ -158,7 +158,7 @@ impl WorkOptions {
 
     /// `None` if nothing is ever evicted.
     pub(crate) fn eviction_grace(&self) -> Option<Duration> {
-        Some(self.appliedmanifestwork_eviction_grace_period).filter(|grace| *grace < NEVER)
+        self.appliedmanifestwork_eviction_grace_period.filter(|grace| *grace < NEVER)
     }
 
     /// `None` if feedback is never raw JSON.

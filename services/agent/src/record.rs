@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use windrose_api::work::{
     APPLIED_WORK_FINALIZER, AppliedManifestWork, AppliedManifestWorkSpec, AppliedManifestWorkStatus,
-    AppliedResource, ManifestWorkStatus, ResourceIdentifier,
+    AppliedResource, ManifestWorkStatus, ResourceIdentifier, WorkVersion,
 };
 use windrose_controller::{Change, Queue, Watch};
 use windrose_telemetry::Readiness;
@@ -31,6 +31,9 @@ use crate::work::Work;
 
 /// `appliedResources` as JSON. It counts only until the record has a status.
 const PLANNED_ANNOTATION: &str = "windrose.dev/planned-resources";
+/// On the record of a work that the hub no longer has: the cluster's name, by which the registration half finds it.
+pub(crate) const ORPHANED_LABEL: &str = "windrose.dev/orphaned";
+pub(crate) const ORPHANED_SINCE_ANNOTATION: &str = "windrose.dev/orphaned-since";
 /// Annotations are limited in size. A longer list waits for the status.
 const MAX_PLANNED: usize = 50;
 
@@ -52,7 +55,9 @@ pub(crate) struct Record {
     pub(crate) spec: AppliedManifestWorkSpec,
     pub(crate) entries: Entries,
     pub(crate) eviction_start: Option<Timestamp>,
+    work_version: Option<WorkVersion>,
     pub(crate) deleting: bool,
+    pub(crate) is_orphaned: bool,
     pub(crate) given: Option<Given>,
     pub(crate) operation: Option<Operation>,
     pub(crate) finished_runs: FinishedRuns,
@@ -75,6 +80,7 @@ struct Metadata {
     name: String,
     uid: String,
     resource_version: String,
+    creation_timestamp: String,
     annotations: BTreeMap<String, String>,
     finalizers: Vec<String>,
     deletion_timestamp: Option<String>,
@@ -90,17 +96,23 @@ impl From<View> for Record {
     fn from(View { metadata, spec, status }: View) -> Self {
         let status = status.unwrap_or_else(|| {
             let applied_resources = metadata.annotation(PLANNED_ANNOTATION).unwrap_or_default();
-            AppliedManifestWorkStatus { applied_resources, eviction_start_time: None }
+            AppliedManifestWorkStatus { applied_resources, ..Default::default() }
         });
         Self {
             given: metadata.annotation(GIVEN_ANNOTATION),
             operation: metadata.annotation(OPERATION_ANNOTATION),
             finished_runs: metadata.annotation(FINISHED_RUNS_ANNOTATION).unwrap_or_default(),
             memo: metadata.annotation(MEMO_ANNOTATION),
-            owner: Owner { name: metadata.name.into(), uid: metadata.uid },
+            is_orphaned: metadata.annotations.contains_key(ORPHANED_SINCE_ANNOTATION),
+            owner: Owner {
+                name: metadata.name.into(),
+                uid: metadata.uid,
+                created: metadata.creation_timestamp,
+            },
             spec,
             entries: entries(status.applied_resources),
             eviction_start: status.eviction_start_time.map(|time| time.0),
+            work_version: status.work_version,
             deleting: metadata.deletion_timestamp.is_some(),
             version: metadata.resource_version,
             finalizers: metadata.finalizers,
@@ -154,6 +166,23 @@ impl Records {
     /// The works of this hub that have a record.
     pub(crate) fn names(&self) -> HashSet<Arc<str>> {
         self.mirror.lock().values().filter_map(|record| self.work_of(record)).collect()
+    }
+
+    /// The other records that list the object.
+    pub(crate) fn others_listing(&self, owner: &Owner, id: &ResourceIdentifier) -> Vec<Arc<Record>> {
+        let lists_it =
+            |record: &&Arc<Record>| record.entries.contains_key(id) && record.owner.name != owner.name;
+        self.mirror.lock().values().filter(lists_it).cloned().collect()
+    }
+
+    pub(crate) async fn mark_orphaned(&self, record: &Record, cluster: &str, since: Timestamp) -> Result<()> {
+        self.set_orphaned(record, Some((cluster, since))).await.map(drop)
+    }
+
+    async fn set_orphaned(&self, record: &Record, mark: Option<(&str, Timestamp)>) -> Result<Arc<Record>> {
+        let labels = json!({ORPHANED_LABEL: mark.map(|(cluster, _)| cluster)});
+        let annotations = json!({ORPHANED_SINCE_ANNOTATION: mark.map(|(_, since)| Time(since))});
+        self.merge(record, json!({"metadata": {"labels": labels, "annotations": annotations}})).await
     }
 
     pub(crate) fn memo(&self, work: &str) -> Option<Arc<Memo>> {
@@ -230,7 +259,10 @@ impl Records {
         if record.deleting {
             return Err(Error::Changed);
         }
-        let record = self.hold(record, Some(&spec)).await?;
+        let mut record = self.hold(record, Some(&spec)).await?;
+        if record.is_orphaned {
+            record = self.set_orphaned(&record, None).await?;
+        }
         let mut listed = entries(planned.iter().map(|target| target.entry("")));
         listed.extend(record.entries.clone());
         self.save(record, &listed, None).await
@@ -258,10 +290,27 @@ impl Records {
         if (entries, eviction_start) == (&record.entries, record.eviction_start) {
             return Ok(record);
         }
-        let mut listed: Vec<_> = entries.values().collect();
-        listed.sort();
-        let status = json!({"appliedResources": listed, "evictionStartTime": eviction_start.map(Time)});
-        self.merge(&record, json!({"status": status})).await
+        self.merge(&record, status_patch(entries, eviction_start)).await
+    }
+
+    /// The same after applying `work`. Its version is noted only in a write that adds an object, since only
+    /// then could an older version prune something.
+    pub(crate) async fn save_applied(
+        &self,
+        record: Arc<Record>,
+        entries: &Entries,
+        work: &Work,
+    ) -> Result<Arc<Record>> {
+        let is_new = |(id, entry): (&ResourceIdentifier, &AppliedResource)| {
+            !entry.uid.is_empty() && record.uid_of(id).is_none()
+        };
+        if record.is_newer_than(work) || !entries.iter().any(is_new) {
+            return self.save(record, entries, None).await;
+        }
+        let mut patch = status_patch(entries, None);
+        patch["status"]["workVersion"] =
+            json!(WorkVersion { uid: work.uid.clone(), generation: work.generation });
+        self.merge(&record, patch).await
     }
 
     /// Marks the record as being deleted. Its finalizer keeps it until [`Records::release`].
@@ -387,7 +436,27 @@ impl Records {
     }
 }
 
+fn status_patch(entries: &Entries, eviction_start: Option<Timestamp>) -> Value {
+    let mut listed: Vec<_> = entries.values().collect();
+    listed.sort();
+    json!({"status": {"appliedResources": listed, "evictionStartTime": eviction_start.map(Time)}})
+}
+
 impl Record {
+    /// Whether the work seems to come from a backup that lacks some of the objects: it has gone back to an
+    /// earlier generation, or it has a new uid and nobody has changed it yet.
+    pub(crate) fn is_newer_than(&self, work: &Work) -> bool {
+        self.work_version.as_ref().is_some_and(|applied| match applied.uid == work.uid {
+            true => work.generation < applied.generation,
+            false => work.generation == 1,
+        })
+    }
+
+    /// `None` for an object that is not listed, or is only about to be written.
+    pub(crate) fn uid_of(&self, id: &ResourceIdentifier) -> Option<&str> {
+        self.entries.get(id).map(|entry| entry.uid.as_str()).filter(|uid| !uid.is_empty())
+    }
+
     fn other_finalizers(&self) -> Vec<&str> {
         self.finalizers.iter().map(String::as_str).filter(|held| *held != APPLIED_WORK_FINALIZER).collect()
     }

@@ -71,6 +71,12 @@ pub(crate) enum Content {
 }
 
 impl Offer {
+    /// `None` unless it is of a ManifestWork.
+    pub(crate) fn work_metadata(&self) -> Option<&ObjectMeta> {
+        let Content::Work(work) = &self.content else { return None };
+        Some(&work.metadata)
+    }
+
     pub(crate) fn is_planned(&self) -> bool {
         matches!(self.content, Content::Planned(_))
     }

@@ -1,5 +1,7 @@
 //! The hub's ManifestWorks, as a source. It does for an agent what the agent would do with the kube driver.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -8,6 +10,7 @@ use futures::future::BoxFuture;
 use kube::Client;
 use kube::api::{Api, ApiResource, ListParams, ObjectMeta};
 use kube::core::Status;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -34,7 +37,10 @@ pub(crate) struct ManifestWorks {
     objects: Objects,
     shelf: Shelf,
     lines: Arc<Lines>,
+    /// The works whose finalizer needs a decision.
     claims: Queue<Key>,
+    /// Deleted works, until it is known that they were not deleted with their namespace or their CRD.
+    unverified_deletions: Mutex<HashMap<Key, Offer>>,
     reporting: Semaphore,
 }
 
@@ -51,44 +57,83 @@ impl ManifestWorks {
         let (claims, runner) = Queue::new("claims");
         let (objects, shelf) = (Objects::of::<ManifestWork>(client), Shelf::default());
         let (client, lines, reporting) = (client.clone(), lines.clone(), Semaphore::new(REPORTS_AT_ONCE));
-        (Arc::new(Self { client, objects, shelf, lines, claims, reporting }), runner)
+        let unverified_deletions = Mutex::default();
+        (Arc::new(Self { client, objects, shelf, lines, claims, unverified_deletions, reporting }), runner)
     }
 
     /// `listed` waits from this call for the first listing.
     pub(crate) fn run(&self, claims: Runner<Key>, listed: &Readiness) -> impl Future + use<'_> {
         let following = Watch::of::<ManifestWork>(&self.client).feed(listed, |change| self.index(change));
-        futures::future::join(following, claims.run(CLAIMS_AT_ONCE, |key| self.add_finalizer(key)))
+        futures::future::join(following, claims.run(CLAIMS_AT_ONCE, |key| self.reconcile(key)))
     }
 
     fn index(&self, change: Change<View>) {
         match change {
-            Change::Seen(Key { namespace, name }, view) => match offer(name.clone(), view) {
+            Change::Seen(key, view) => match offer(key.name.clone(), view) {
                 Ok(offer) => {
-                    let is_waiting = !offer.is_claimed;
-                    // A claim that lost a race is made again.
-                    if self.shelf.put(&namespace, offer) || is_waiting {
-                        self.lines.wake(&namespace, DataType::Works);
+                    let mut unverified = self.unverified_deletions.lock();
+                    let offered = self.shelf.get(&key.namespace, &key.name);
+                    let is_verified =
+                        offered.is_some_and(|old| old.stamp.deleting && old.stamp.uid == offer.stamp.uid);
+                    if offer.stamp.deleting && !is_verified {
+                        unverified.insert(key.clone(), offer);
+                        self.claims.add(key);
+                    } else {
+                        unverified.remove(&key);
+                        self.publish(&key, offer);
                     }
                 }
-                Err(error) => {
-                    tracing::warn!(%namespace, %name, column = error.column(), "cannot read a work");
-                }
+                Err(error) => tracing::warn!(%key, column = error.column(), "cannot read a work"),
             },
-            Change::Gone(Key { namespace, name }) => {
-                self.shelf.remove(&namespace, &name);
-                self.lines.wake(&namespace, DataType::Works);
+            Change::Gone(key) => {
+                let mut unverified = self.unverified_deletions.lock();
+                unverified.remove(&key);
+                self.shelf.remove(&key.namespace, &key.name);
+                self.lines.wake(&key.namespace, DataType::Works);
             }
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => {}
         }
     }
 
-    async fn add_finalizer(&self, key: Key) -> anyhow::Result<Next> {
-        let offer =
-            self.shelf.get(&key.namespace, &key.name).filter(|it| !it.is_claimed && !it.stamp.deleting);
-        if let Some(Content::Work(work)) = offer.as_ref().map(|it| &it.content) {
-            let _ = self.set_held(&key, &work.metadata, true).await.context("adding the finalizer")?;
+    fn publish(&self, key: &Key, offer: Offer) {
+        let is_waiting = !offer.is_claimed;
+        // A claim that lost a race is made again.
+        if self.shelf.put(&key.namespace, offer) || is_waiting {
+            self.lines.wake(&key.namespace, DataType::Works);
+        }
+    }
+
+    async fn reconcile(&self, key: Key) -> anyhow::Result<Next> {
+        let deleted = self.unverified_deletions.lock().get(&key).and_then(Offer::work_metadata).cloned();
+        if let Some(metadata) = deleted {
+            return self.verify_deletion(&key, &metadata).await.map(|()| Next::Idle);
+        }
+        let offer = self.shelf.get(&key.namespace, &key.name);
+        let unclaimed = offer.as_deref().filter(|offer| !offer.is_claimed && !offer.stamp.deleting);
+        if let Some(metadata) = unclaimed.and_then(Offer::work_metadata) {
+            let _ = self.set_held(&key, metadata, true).await.context("adding the finalizer")?;
         }
         Ok(Next::Idle)
+    }
+
+    /// Kubernetes deletes every work when their namespace or their CRD is deleted. That is no request to delete a
+    /// workload, so such a work is let go, and its agent only finds it missing.
+    async fn verify_deletion(&self, key: &Key, metadata: &ObjectMeta) -> anyhow::Result<()> {
+        let is_in_bulk = self.objects.are_deleted_in_bulk(&key.namespace).await;
+        if is_in_bulk.context("finding out why a work is being deleted")? {
+            return self.set_held(key, metadata, false).await.map(drop).context("removing the finalizer");
+        }
+        // Its namespace may have gone and come back meanwhile.
+        let live = self.objects.get::<View>(key).await.context("reading a deleted work")?;
+        let Some(uid) = live.and_then(|live| live.metadata.uid) else { return Ok(()) };
+        let mut unverified = self.unverified_deletions.lock();
+        if let Entry::Occupied(entry) = unverified.entry(key.clone())
+            && *entry.get().stamp.uid == uid
+            && metadata.uid == Some(uid)
+        {
+            self.publish(key, entry.remove());
+        }
+        Ok(())
     }
 
     async fn set_held(&self, key: &Key, metadata: &ObjectMeta, held: bool) -> kube::Result<Outcome> {

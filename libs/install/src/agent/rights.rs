@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use super::Agent;
 use crate::Identity;
 use crate::object::{Object, map, meta};
-use crate::rules::{CLUSTER, MANAGE, READ, of_agent_on_cluster, rule};
+use crate::rules::{CLUSTER, MANAGE, READ, WORK, of_agent_on_cluster, rule};
 
 /// A ClusterRole with this label, set to `true`, adds to what the works of a restricted agent may do.
 const AGGREGATE_LABEL: &str = "open-cluster-management.io/aggregate-to-work";
@@ -74,6 +74,8 @@ impl Agent<'_> {
             rule("", &["nodes"], &["list", "watch"]),
             rule("", &["namespaces"], &["get", "list", "watch", "create", "patch"]),
             rule(CLUSTER, &["clusterclaims"], &["list", "watch"]),
+            // It reports orphaned works, and removes one when the hub asks.
+            rule(WORK, &["appliedmanifestworks"], &["list", "watch", "delete"]),
             rule("about.k8s.io", &["clusterproperties"], &["list", "watch"]),
         ];
         if self.gates.is_on("AddonManagement") {

@@ -5,6 +5,7 @@ mod discovery;
 mod error;
 mod informer;
 mod object;
+mod occupants;
 mod refusal;
 mod sightings;
 mod tracker;

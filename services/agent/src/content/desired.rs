@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use windrose_api::digest;
 use windrose_api::work::{ServerSideApply, UpdateStrategy, UpdateStrategyType};
 
+use super::dropped::dropped_field;
 use super::fields::FieldSet;
 use super::lists::Lists;
 use super::prepare::{SERVER_METADATA, clean, drop_null_creation_times, take_unwanted};
@@ -156,6 +157,14 @@ impl Desired {
         let path =
             unwanted.or_else(|| compare::difference(&declared, &self.compared_part(live, &declared)))?;
         Some(path.into_iter().map(str::to_owned).collect())
+    }
+
+    /// A declared field that the server has left out of the object which it has just stored.
+    pub(crate) fn dropped_field(&self, stored: &Value) -> Option<String> {
+        // A custom resource has no feature gates, and its conversion may move fields.
+        let declared = self.kind.is_built_in().then(|| self.declared_for(stored))?;
+        let path = dropped_field(&declared, &self.compared_part(stored, &declared))?;
+        Some(path.trim_start_matches('.').to_owned())
     }
 
     /// Names what has changed, where the server says no more than that `field` is immutable.

@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::WATCH_LABEL;
 use super::lists::Lists;
+use super::marks::{OWNED_LABEL, WATCH_LABEL};
 use crate::cluster::FIELD_MANAGER;
 use crate::json;
 
 /// The field managers of the agents that record no fields: our first release, and Open Cluster Management's.
-const AGENT_MANAGERS: [&str; 4] = [FIELD_MANAGER, "work", "work-agent", "registration-operator"];
+pub(super) const AGENT_MANAGERS: [&str; 4] = [FIELD_MANAGER, "work", "work-agent", "registration-operator"];
 /// The API server lists these maps without their keys, as only one manager can own them.
 const ATOMIC_MAPS: [&str; 2] = ["nodeSelector", "selector"];
 
@@ -62,8 +62,7 @@ impl FieldSet {
             // Helm's marks keep the way back to it open.
             let is_a_mark = |key: &str| {
                 key.starts_with("meta.helm.sh/")
-                    || key == "app.kubernetes.io/managed-by"
-                    || key == WATCH_LABEL
+                    || ["app.kubernetes.io/managed-by", WATCH_LABEL, OWNED_LABEL].contains(&key)
             };
             metadata.children.values_mut().for_each(|keys| keys.children.retain(|key, _| !is_a_mark(key)));
         }

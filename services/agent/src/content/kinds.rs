@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
+use windrose_api::work::Retention;
 
 use crate::cluster::Kind;
 use crate::json;
@@ -31,11 +32,7 @@ pub(crate) fn is_recreatable(kind: &Kind) -> bool {
 
 /// Deleting one of these deletes data, or other objects.
 pub(crate) fn holds_data(kind: &Kind) -> bool {
-    matches!(
-        kind.pair(),
-        ("", "Namespace" | "PersistentVolume" | "PersistentVolumeClaim")
-            | ("apiextensions.k8s.io", "CustomResourceDefinition")
-    )
+    Retention::of_kind(&kind.group, &kind.name) != Retention::Delete
 }
 
 /// The exceptions in a spec of which the server refuses a change as a whole.

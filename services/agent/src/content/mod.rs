@@ -2,6 +2,7 @@
 
 mod compare;
 mod desired;
+mod dropped;
 mod fields;
 mod ignore;
 mod kinds;

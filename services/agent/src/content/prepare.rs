@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::marks;
+use super::marks::{OWNED_LABEL, WATCH_LABEL};
 use crate::cluster::Kind;
 use crate::json;
 
@@ -33,7 +33,9 @@ pub(super) fn clean(body: &mut Value, kind: &Kind) {
     for field in SERVER_METADATA.into_iter().chain((!kind.namespaced).then_some("namespace")) {
         json::remove(body, &["metadata", field]);
     }
-    json::remove(body, marks::LABEL);
+    for label in [WATCH_LABEL, OWNED_LABEL] {
+        json::remove(body, &["metadata", "labels", label]);
+    }
 }
 
 /// A key that ends in a dash asks for the removal of the key without it.

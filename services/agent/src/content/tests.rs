@@ -30,8 +30,8 @@ fn ignoring(manifest: Value, fields: &Value) -> Result<Desired, Unusable> {
 }
 
 fn marked<T>(write: impl FnOnce(Marks<'_>) -> T) -> T {
-    let owner = Owner { name: "record".into(), uid: "ours".to_owned() };
-    write(Marks { owner: &owner, state: MarkState { owned: true, labelled: true } })
+    let owner = Owner { name: "record".into(), uid: "ours".to_owned(), ..Owner::default() };
+    write(Marks { owner: &owner, state: MarkState { referenced: true, watched: true, owned: true } })
 }
 
 #[test]

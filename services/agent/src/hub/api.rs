@@ -124,6 +124,25 @@ impl ApiHub {
         Ok(found.context("the hub does not answer")?.context("reading the work from the hub")?.is_some())
     }
 
+    pub(super) async fn is_deleted_in_bulk(&self, work: &Work) -> anyhow::Result<bool> {
+        let answer = async {
+            let is_in_bulk = match self.objects.are_deleted_in_bulk(&self.namespace).await {
+                // Earlier hubs, and Open Cluster Management's, do not let an agent look.
+                Err(kube::Error::Api(status)) if status.is_forbidden() => false,
+                answer => answer?,
+            };
+            // That answer is about this work only if it is still there: its namespace may have gone and come
+            // back meanwhile. A refusal that came of losing all access fails here too.
+            let key = Key::new(self.namespace.clone(), work.name.clone());
+            kube::Result::<_>::Ok(
+                is_in_bulk
+                    || self.objects.get::<View>(&key).await?.is_none_or(|live| live.metadata.uid != work.uid),
+            )
+        };
+        let answer = tokio::time::timeout(READ_DEADLINE, answer).await;
+        answer.context("the hub does not answer")?.context("asking the hub why the work is being deleted")
+    }
+
     pub(super) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
         let state = self.state.lock();
         if let Some(report) = state.reports.get(&work.name).filter(|report| report.uid == work.uid) {

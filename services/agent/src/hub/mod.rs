@@ -128,6 +128,15 @@ impl Hub {
         either!(self, hub => hub.has(name).await)
     }
 
+    /// Whether the work is being deleted only because its namespace or its CRD is.
+    pub(crate) async fn is_deleted_in_bulk(&self, work: &Work) -> anyhow::Result<bool> {
+        match self {
+            Self::Api(hub) => hub.is_deleted_in_bulk(work).await,
+            // The broker passes no such deletion on.
+            Self::Events(_) => Ok(false),
+        }
+    }
+
     /// The last status that an agent gave the work, whether or not the hub has it yet.
     pub(crate) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
         either!(self, hub => hub.last_report(work))

@@ -20,7 +20,7 @@ fn the_defaults_are_those_of_open_cluster_management_but_for_rate_limits() {
     let ElectionOptions { lease_duration, renew_deadline, retry_period, .. } = options.election;
     let durations = [options.status_sync_interval, lease_duration, renew_deadline, retry_period];
     assert_eq!(durations.map(|it| it.as_secs()), [10, 137, 107, 26]);
-    assert_eq!(options.eviction_grace(), Some(Duration::from_secs(3600)));
+    assert_eq!(options.eviction_grace(), None);
     assert_eq!((options.max_feedback_watch, options.workload_agent_workers.get()), (50, 10));
     assert!(!options.has(Feature::ExecutorValidatingCaches) && options.raw_feedback_limit().is_none());
     assert!(options.cluster_rate_limit().is_none() && options.hub_rate_limit().is_none());

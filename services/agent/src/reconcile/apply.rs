@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::Instrument;
-use windrose_api::work::{APPLIED, ManifestWorkStatus};
+use windrose_api::work::{APPLIED, ManifestWorkStatus, Retention};
 
 use super::completion::Completion;
 use super::order::Order;
@@ -141,7 +141,7 @@ impl<'a> Pass<'a> {
         let mut finished_runs = self.record.finished_runs.clone();
         finished_runs.retain(|id, _| runs.contains(id));
         let records = &self.agent.records;
-        let mut record = records.save(self.record, &entries, None).await?;
+        let mut record = records.save_applied(self.record, &entries, self.work).await?;
         records.note_given(&mut record, given).await?;
         records.note_finished_runs(&mut record, &finished_runs).await?;
 
@@ -219,9 +219,9 @@ impl<'a> Pass<'a> {
         let (presence, observation) = if slot.is_permitted(&order) {
             let result = order.run.as_ref().and_then(|run| run.result(&self.record.finished_runs));
             let (mut presence, uid) = slot.observe(self.agent, &order).await;
-            // An object that is yet to be written stays announced.
+            // An object that is yet to be written stays announced, and so does one that another work has.
             let is_written = order.frozen || order.is_read_only() || result.is_some();
-            if uid.is_some() || (presence == Presence::Absent && is_written) {
+            if !slot.is_in_conflict() && (uid.is_some() || (presence == Presence::Absent && is_written)) {
                 self.found.push((target, uid));
             }
             if !slot.tracked.is_watched() || matches!(presence, Presence::Unreadable(_)) {
@@ -229,11 +229,8 @@ impl<'a> Pass<'a> {
             }
             let mut observation = slot.observation.clone();
             let assessment = match result.map(|result| result.failure()) {
-                Some(failure) => Some(
-                    failure
-                        .map_or(Health::Healthy, |cause| Health::Degraded(format!("it failed: {cause}")))
-                        .into(),
-                ),
+                Some(None) => Some(Health::Healthy.into()),
+                Some(Some(cause)) => Some(Health::Degraded(format!("it failed: {cause}")).into()),
                 // The health of an object that has yet to be replaced is that of the version before.
                 None if matches!(applied, Some(Applied::Waiting(_))) => None,
                 None => observation.assessment.take(),
@@ -259,7 +256,7 @@ impl<'a> Pass<'a> {
             complaint
         });
         let applied = match applied {
-            _ if is_complete && self.previous.is_applied(order.generation) => Applied::Yes,
+            _ if is_complete && self.previous.is_applied(self.work.generation) => Applied::Yes,
             Some(Applied::Yes) if order.frozen && !order.is_read_only() => {
                 let is_settled =
                     slot.settled.as_ref().is_some_and(|settled| settled.content == order.content());
@@ -272,18 +269,22 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn order(&self, position: usize, target: &Target) -> Order<'a> {
-        let (id, generation) = (target.id(), self.work.generation);
+        let id = target.id();
         let manifest = &self.spec.manifests[position];
         let reported = self.previous.of(&self.placed[position].meta);
+        let may_delete = !self.spec.orphans(&id);
+        let retention = Retention::of(&target.kind.group, &target.kind.name, &manifest.directives);
         Order {
-            generation,
+            work: self.work,
             manifest,
             settings: self.spec.settings(&id),
             executor: self.spec.executor.as_ref(),
-            owned: !self.spec.orphans(&id) && !manifest.directives.keep,
+            may_delete,
+            goes_with_work: may_delete && (retention == Retention::Delete || self.spec.deletes_data()),
+            takes_ownership: self.spec.take_ownership && may_delete,
             reported: reported
-                .and_then(|it| it.conditions.current(APPLIED, generation))
-                .is_some_and(|it| it.is_true()),
+                .and_then(|status| status.conditions.current(APPLIED, self.work.generation))
+                .is_some_and(|applied| applied.is_true()),
             frozen: false,
             run: None,
             awaits_webhooks: self.has_webhooks,

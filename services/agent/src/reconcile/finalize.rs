@@ -5,8 +5,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use super::disposal::Fate;
 use super::pace::Alarm;
-use super::remove::{Fate, Leaving, Removal};
+use super::remove::{Leaving, Removal};
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Result, Target};
 use crate::record::Record;
@@ -14,6 +15,27 @@ use crate::status;
 use crate::work::{Spec, Work};
 
 impl Agent {
+    /// Kubernetes deletes every work when their namespace or their CRD is deleted. That is no request to delete
+    /// a workload, so such a work is let go with its objects untouched. Returns whether it was.
+    pub(super) async fn release_if_deleted_in_bulk(
+        &self,
+        work: &Work,
+        memory: &Memory,
+    ) -> anyhow::Result<bool> {
+        let has_begun = memory.deleting_since.is_some()
+            || self.records.get(&Subject::Work(work.name.clone())).is_some_and(|record| record.deleting);
+        if has_begun || !self.hub.is_deleted_in_bulk(work).await? {
+            return Ok(false);
+        }
+        tracing::warn!(
+            work = &*work.name,
+            "the work's namespace or CRD is being deleted; keeping its objects"
+        );
+        self.hub.report(work, self.hub.last_report(work));
+        self.hub.release(work);
+        Ok(true)
+    }
+
     /// Removes a deleted work's objects, then its record, and then lets the hub drop it.
     pub(super) async fn finalize(
         &self,
@@ -46,7 +68,7 @@ impl Agent {
             if let Some(wait) = self.run_delete_hooks(work, spec, &mut record, memory, alarm).await? {
                 return Ok(Some(wait));
             }
-            let fate = |target: &Target, _: &str| Fate::under(spec, &target.id());
+            let fate = |target: &Target, _: &str| Fate::under(spec, target);
             self.dissolve(&subject, record, (fate, work.runs_hooks(spec)), memory, alarm).await
         };
         let obstacle = obstacle.await;
@@ -68,9 +90,9 @@ impl Agent {
         alarm: &mut Alarm,
     ) -> Result<()> {
         let subject = self.records.subject(record.owner.name.clone());
-        let fate = |target: &Target, _: &str| match target.id() {
-            id if spec.may_mean(&id, &target.kind.name) => Fate::Orphan,
-            id => Fate::under(spec, &id),
+        let fate = |target: &Target, _: &str| match spec.may_mean(&target.id(), &target.kind.name) {
+            true => Fate::Orphan,
+            false => Fate::under(spec, target),
         };
         self.dissolve(&subject, record, (fate, false), memory, alarm).await.map(drop)
     }

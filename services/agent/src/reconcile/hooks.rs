@@ -50,7 +50,7 @@ impl Pass<'_> {
             let Some(slot) = self.memory.slots.get_mut(&target.id()) else { continue };
             // Argo CD keeps its hooks to the end of the operation, and Helm to the end of their stage.
             let is_kept = hook.style == HookStyle::Argo && stage != Stage::Done && !has_failed;
-            match slot.clean_up_hook(self.agent, hook, is_kept || is_any_running).await {
+            match slot.clean_up_hook(self.agent, &self.record.owner, hook, is_kept || is_any_running).await {
                 Ok(uid) => self.found.push((target, uid)),
                 Err(error) if error.is_stale() => self.alarm.within(RETRY.first),
                 Err(error) => {

@@ -21,6 +21,7 @@ use crate::record::Record;
 pub(super) struct Settled {
     pub(super) content: u64,
     marks: u64,
+    is_owned: bool,
     uid: String,
     version: String,
     fingerprint: Fingerprint,
@@ -31,6 +32,7 @@ struct Found {
     live: Arc<Live>,
     object: Value,
     upkeep: Upkeep,
+    marks: MarkState,
 }
 
 impl Slot {
@@ -44,16 +46,15 @@ impl Slot {
         let target = &self.tracked.target;
         let Some(entry) = record.entries.get(&target.id()) else { return Ok(()) };
         let Some(live) = self.tracked.read().await? else { return Ok(()) };
-        let (object, owner) = (live.parse(&target.kind)?, record.owner.clone());
+        let object = live.parse(&target.kind)?;
+        let owner = record.owner.clone();
         let found = owner.marks_on(&object);
         let state = match order.is_read_only() {
-            true if found.owned => {
-                MarkState { owned: false, labelled: found.labelled && owner.shares(&object) }
+            true if found.referenced => {
+                MarkState { referenced: false, watched: found.watched && owner.shares(&object), ..found }
             }
             // An object that this work has never written is not adopted now.
-            false if found.owned || (live.uid == entry.uid && found.labelled) => {
-                MarkState { owned: order.owned, labelled: true }
-            }
+            false if found.referenced || (live.uid == entry.uid && found.watched) => order.marks(found.owned),
             _ => found,
         };
         if state != found {
@@ -74,10 +75,11 @@ impl Slot {
         alarm: &mut Alarm,
         started: Instant,
     ) -> Result<Effect, Trouble> {
-        let (target, owner) = (self.tracked.target.clone(), record.owner.clone());
-        let marks = Marks { owner: &owner, state: MarkState { owned: order.owned, labelled: true } };
-        let (content, marked) = (order.content(), digest((&owner.uid, order.owned)));
-        let recorded_uid = record.entries.get(&target.id()).map(|it| it.uid.clone()).unwrap_or_default();
+        let target = self.tracked.target.clone();
+        let owner = record.owner.clone();
+        let content = order.content();
+        let marked = digest((&owner.uid, order.goes_with_work, order.takes_ownership));
+        let recorded_uid = record.uid_of(&target.id()).unwrap_or_default().to_owned();
 
         // Most objects of a new work are new, and trying to create one tells as much as looking for it.
         // A server-side apply cannot be told to fail on an object that exists.
@@ -99,12 +101,24 @@ impl Slot {
                 _ => History::None,
             };
             let object = live.parse(&target.kind)?;
-            let upkeep =
-                if recreate { Upkeep::Recreate } else { step::upkeep(&desired, &object, marks, history) };
-            Ok::<_, Error>(Found { upkeep, live, object })
+            // Someone may have replaced the labels of an object that is known to be ours.
+            let was_owned = self.settled.as_ref().is_some_and(|last| last.is_owned && last.uid == live.uid);
+            let state = order.marks(recreate || was_owned || owner.marks_on(&object).owned);
+            let upkeep = match recreate {
+                true => Upkeep::Recreate,
+                false => step::upkeep(&desired, &object, Marks { owner: &owner, state }, history),
+            };
+            Ok::<_, Error>(Found { upkeep, live, object, marks: state })
         };
         let found = live.map(assess).transpose()?;
-        let needs_a_write = found.as_ref().is_none_or(|it| it.upkeep != Upkeep::None);
+        let needs_a_write = found.as_ref().is_none_or(|found| found.upkeep != Upkeep::None);
+        let object = found.as_ref().map(|found| &found.object);
+        if needs_a_write
+            && !is_guess
+            && let Some(first) = agent.conflicting_work(order, record, &target, object)
+        {
+            return Err(Trouble::Conflict(first.title()));
+        }
         let drift = (is_same_order && needs_a_write).then(|| describe(&desired, found.as_ref()));
         if let Some(due) = drift.as_ref().and_then(|drift| self.contest.drifted(drift, Instant::now())) {
             alarm.at(due);
@@ -114,8 +128,15 @@ impl Slot {
             self.permit(agent, order, started.elapsed()).await?;
         }
 
+        let state = found.as_ref().map_or_else(|| order.marks(true), |found| found.marks);
+        let marks = Marks { owner: &owner, state };
         let writer = Writer { agent, order, record, tracked: &self.tracked, marks };
         let (live, object) = self.write(writer, &desired, found.as_ref(), is_guess).await?;
+        if let Some(field) = desired.dropped_field(&object) {
+            // Each retry is then a dry run, until the server would keep the field.
+            self.settled = None;
+            return Err(Trouble::Dropped(field));
+        }
         let effect = match found {
             None => Effect::Created,
             Some(found) if found.live.version == live.version => Effect::None,
@@ -127,9 +148,14 @@ impl Slot {
             tracing::info!(object = %target, drift, "repaired");
             self.contest.repaired(Instant::now());
         }
-        let (uid, version, fingerprint) =
-            (live.uid.clone(), live.version.clone(), desired.fingerprint(&object));
-        self.settled = Some(Settled { content, marks: marked, uid, version, fingerprint });
+        self.settled = Some(Settled {
+            content,
+            marks: marked,
+            is_owned: state.owned,
+            uid: live.uid.clone(),
+            version: live.version.clone(),
+            fingerprint: desired.fingerprint(&object),
+        });
         Ok(effect)
     }
 
@@ -151,11 +177,11 @@ impl Slot {
                 }
                 created => created?,
             },
-            Some(Found { live, object, upkeep: Upkeep::Update(novelty) }) => {
+            Some(Found { live, object, upkeep: Upkeep::Update(novelty), .. }) => {
                 writer.update(desired, *novelty, live, object).await?
             }
             Some(Found { object, upkeep: Upkeep::Recreate, .. }) => writer.recreate(desired, object).await?,
-            Some(Found { live, object, upkeep: Upkeep::Repair(_) })
+            Some(Found { live, object, upkeep: Upkeep::Repair(_), .. })
                 if self.settled.is_some() || writer.would_repair(desired, object).await =>
             {
                 writer.repair(desired, live, object).await?

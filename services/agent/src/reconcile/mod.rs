@@ -3,6 +3,7 @@
 mod apply;
 mod completion;
 mod diagnose;
+mod disposal;
 mod evict;
 mod finalize;
 mod hooks;
@@ -14,6 +15,7 @@ mod prune;
 mod remove;
 mod runs;
 mod setback;
+mod sharing;
 mod slot;
 mod span;
 mod stages;
@@ -80,6 +82,8 @@ struct Memory {
     work: String,
     /// So does one that comes back under the same uid.
     deleting_since: Option<Instant>,
+    /// Since when the hub has lacked the work.
+    missing_since: Option<Instant>,
     slots: HashMap<ResourceIdentifier, Slot>,
     /// Objects that have left the work and are not gone yet.
     leaving: HashMap<ResourceIdentifier, Leaving>,
@@ -171,6 +175,10 @@ impl Agent {
         if memory.work != work.uid || (memory.deleting_since.is_some() && !work.deleting) {
             *memory = Memory { work: work.uid.clone(), ..Memory::default() };
         }
+        memory.missing_since = None;
+        if work.deleting && self.release_if_deleted_in_bulk(&work, memory).await? {
+            return Ok(());
+        }
         match (&work.spec, self.records.get(subject)) {
             // Not even deletion goes ahead, as the spec may ask to keep the objects.
             (Err(cause), _) => self.report_failure(&work, cause),
@@ -196,6 +204,7 @@ impl Memory {
             && self.leaving.is_empty()
             && self.unplaced.is_none()
             && self.deleting_since.is_none()
+            && self.missing_since.is_none()
     }
 }
 

@@ -1,3 +1,5 @@
+//! What a work asks for one object.
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use windrose_api::work::{COMPLETE, Executor, UpdateStrategyType};
@@ -5,18 +7,20 @@ use windrose_api::work::{COMPLETE, Executor, UpdateStrategyType};
 use super::evaluate;
 use super::setback::Trouble;
 use crate::cluster::Target;
-use crate::content::{Desired, Unusable};
+use crate::content::{Desired, MarkState, Unusable};
 use crate::lifecycle::Run;
-use crate::work::{Manifest, Settings};
+use crate::work::{Manifest, Settings, Work};
 
-/// What a work asks for one object.
 pub(super) struct Order<'a> {
-    pub(super) generation: i64,
+    pub(super) work: &'a Work,
     pub(super) manifest: &'a Manifest,
     pub(super) settings: Settings<'a>,
     pub(super) executor: Option<&'a Executor>,
-    /// The object goes when the work does.
-    pub(super) owned: bool,
+    /// The work may come to delete the object, so its executor must be allowed to.
+    pub(super) may_delete: bool,
+    /// The object, if it is ours, goes with the work whatever it holds. The garbage collector may see to that.
+    pub(super) goes_with_work: bool,
+    pub(super) takes_ownership: bool,
     /// The hub was told that this generation of the manifest is applied.
     pub(super) reported: bool,
     /// It has run to its end, and is neither updated nor created again.
@@ -34,6 +38,12 @@ impl Order<'_> {
 
     pub(super) fn can_complete(&self) -> bool {
         self.settings.rules.is_some_and(|rules| rules.mentions(COMPLETE))
+    }
+
+    /// `is_owned` says that the object is ours already, or is about to be created.
+    pub(super) fn marks(&self, is_owned: bool) -> MarkState {
+        let owned = is_owned || self.takes_ownership;
+        MarkState { referenced: owned && self.goes_with_work, watched: true, owned }
     }
 
     /// Changes with what is to be written, and with how.

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use super::Subject;
 use super::apply::Pass;
-use super::remove::{Fate, Removal};
+use super::disposal::Fate;
+use super::remove::Removal;
 use crate::cluster::Target;
 use crate::record::Entries;
 use crate::status::{Applied, Finding};
@@ -14,6 +15,7 @@ impl Pass<'_> {
     pub(super) async fn prune(&mut self, entries: &mut Entries) -> Option<String> {
         let left: Vec<_> = entries.keys().filter(|id| !self.memory.slots.contains_key(id)).cloned().collect();
         let spec = self.spec;
+        let is_rollback = self.work.is_rollback();
         let deferral = self.deferral();
         let current: HashSet<_> = self.found.iter().filter_map(|(_, uid)| uid.as_deref()).collect();
         let unplaced: Vec<_> =
@@ -22,11 +24,15 @@ impl Pass<'_> {
             let id = target.id();
             let may_be_meant =
                 unplaced.iter().any(|(manifest, _)| manifest.identity.may_mean(&id, &target.kind.name));
-            match Fate::under(spec, &id) {
+            match Fate::under(spec, target) {
                 // Some kinds are served in two groups, and this is one object under its other name.
                 _ if current.contains(uid) => Fate::Forget,
                 _ if may_be_meant => Fate::Keep,
-                Fate::Delete if deferral.is_some() => Fate::Keep,
+                fate if fate.deletes() && deferral.is_some() => Fate::Keep,
+                // Going back restores an old spec, and with it an agreement that was about another change.
+                Fate::Delete if !is_rollback && spec.allows_loss_of(&id, &target.kind.name) => {
+                    Fate::DeleteWithData
+                }
                 fate => fate,
             }
         };
@@ -50,6 +56,8 @@ impl Pass<'_> {
         };
         if self.spec.force_prune {
             None
+        } else if self.record.is_newer_than(self.work) {
+            Some("the work, which was restored from a backup, is changed")
         } else if self.work.app().is_some() {
             (!all(Finding::is_ready)).then_some("the app is healthy")
         } else {

@@ -7,36 +7,18 @@ use serde_json::Value;
 use tokio::time::Instant;
 use windrose_api::work::{Directives, ResourceIdentifier};
 
+use super::disposal::{Departed, Disposal, Fate};
 use super::pace::{Alarm, retry_after};
 use super::runs::release_result;
 use super::span::traced;
-use super::step::{self, Disposal};
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Result, Target, Tracked};
 use crate::content::{Marks, Owner};
 use crate::record::Entries;
-use crate::work::{Spec, rank};
+use crate::work::rank;
 
 /// How long the server may go on with a request whose sender has died or given up.
 const REQUEST_LIFETIME: Duration = Duration::from_secs(60);
-
-/// What the work wants for an object that it no longer applies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
-    Delete,
-    /// It stays on the cluster and leaves the record.
-    Orphan,
-    /// It stays on the cluster and in the record, as the work may still mean it.
-    Keep,
-    /// It leaves the record untouched.
-    Forget,
-}
-
-impl Fate {
-    pub(super) fn under(spec: &Spec, id: &ResourceIdentifier) -> Self {
-        if spec.orphans(id) || spec.only_reads(id) { Self::Orphan } else { Self::Delete }
-    }
-}
 
 pub(super) struct Removal<'a, F> {
     pub(super) subject: &'a Subject,
@@ -74,6 +56,7 @@ pub(super) struct Progress {
 struct Departure {
     id: ResourceIdentifier,
     uid: String,
+    fate: Fate,
     leaving: Leaving,
     /// Deletion goes step by step, each after the objects of the one before are gone. `None` for an object
     /// that stays, which waits for nothing.
@@ -108,7 +91,7 @@ impl Agent {
     ) -> Progress {
         let mut progress = Progress::default();
         let mut unfinished_step = None;
-        for Departure { id, uid, leaving, step } in
+        for Departure { id, uid, fate, leaving, step } in
             self.departures(removal, left, entries, memory, &mut progress, alarm).await
         {
             if unfinished_step.is_some() && step > unfinished_step {
@@ -117,9 +100,8 @@ impl Agent {
             }
             let Leaving { tracked, since } = leaving;
             let target = &tracked.target;
-            let spared = step.is_none();
             let may_yet_appear = uid.is_empty() && !removal.is_last && since.elapsed() < REQUEST_LIFETIME;
-            let obstacle = match self.dispose(&tracked, removal.owner, &uid, spared, &mut progress).await {
+            let obstacle = match self.dispose(&tracked, removal.owner, &uid, fate, &mut progress).await {
                 Ok(Stage::Absent) if may_yet_appear => {
                     alarm.at(since + REQUEST_LIFETIME);
                     memory.leaving.insert(id, Leaving { tracked, since });
@@ -182,7 +164,7 @@ impl Agent {
             match fate {
                 Fate::Forget => drop(entries.remove(&id)),
                 Fate::Keep => progress.kept.extend((!uid.is_empty()).then_some(target)),
-                Fate::Delete | Fate::Orphan => {
+                Fate::Delete | Fate::DeleteWithData | Fate::Orphan => {
                     let leaving = match watched.remove(&id).filter(|leaving| leaving.tracked.target == target)
                     {
                         Some(leaving) => leaving,
@@ -192,8 +174,9 @@ impl Agent {
                     departures.push(Departure {
                         id,
                         uid,
+                        fate,
                         leaving,
-                        step: (fate == Fate::Delete).then_some(step),
+                        step: fate.deletes().then_some(step),
                     });
                 }
             }
@@ -207,7 +190,7 @@ impl Agent {
         tracked: &Tracked,
         owner: &Owner,
         uid: &str,
-        spared: bool,
+        fate: Fate,
         progress: &mut Progress,
     ) -> Result<Stage> {
         let target = &tracked.target;
@@ -219,25 +202,41 @@ impl Agent {
             Err(error) => return Err(error),
         };
         let object = live.parse(&target.kind)?;
-        match step::disposal(&object, owner, uid, spared) {
-            Disposal::Forget => Ok(Stage::Done),
-            Disposal::Wait => Ok(waiting(&object)),
-            Disposal::Release(state) => {
+        let other_works = self.other_works(owner, target, &live.uid);
+        let departed =
+            Departed { kind: &target.kind, object: &object, owner, recorded_uid: uid, other_works };
+        let marks_to_leave = match departed.disposal(fate) {
+            Disposal::Wait => return Ok(waiting(&object)),
+            Disposal::Release(marks) => Some(marks),
+            Disposal::DeleteIfUnused(marks) => self.is_in_use(target, &object).await.then_some(marks),
+            Disposal::Delete => None,
+        };
+        if let Some(state) = marks_to_leave {
+            if state != owner.marks_on(&object) {
                 let request = self.api.merge(target, live.guard(), Marks { owner, state }.patch(&object));
                 traced("release", target, tracked.write(request)).await?;
                 progress.removed += 1;
-                Ok(Stage::Done)
             }
-            Disposal::Delete => {
-                let deleted = traced("delete", target, self.api.delete(target, live.guard())).await;
-                tracked.doubt();
-                deleted?;
-                tracing::info!(object = %target, "deleted");
-                progress.removed += 1;
-                let Some(live) = tracked.read().await? else { return Ok(Stage::Done) };
-                Ok(waiting(&live.parse(&target.kind)?))
-            }
+            return Ok(Stage::Done);
         }
+        let deleted = traced("delete", target, self.api.delete(target, live.guard())).await;
+        tracked.doubt();
+        deleted?;
+        tracing::info!(object = %target, "deleted");
+        progress.removed += 1;
+        let Some(live) = tracked.read().await? else { return Ok(Stage::Done) };
+        Ok(waiting(&live.parse(&target.kind)?))
+    }
+
+    /// A Namespace or a CRD whose objects cannot all be listed counts as in use. Waiting for the listing would
+    /// hold up the deletion for as long as some unrelated API is down.
+    async fn is_in_use(&self, target: &Target, object: &Value) -> bool {
+        match self.api.occupant(target, object).await {
+            Ok(None) => return false,
+            Ok(Some(occupant)) => tracing::info!(object = %target, occupant, "keeping it, as it is in use"),
+            Err(error) => tracing::warn!(object = %target, %error, "keeping it, as it may be in use"),
+        }
+        true
     }
 }
 

@@ -14,7 +14,7 @@ use super::setback::Trouble;
 use super::slot::{Effect, Slot};
 use super::span::traced;
 use crate::cluster::{Live, Result, Tracked};
-use crate::content::holds_data;
+use crate::content::{Owner, holds_data};
 use crate::json;
 use crate::lifecycle::{RESULT_FINALIZER, Run, RunAction, RunState, has_result_finalizer, is_runnable};
 use crate::record::Record;
@@ -34,7 +34,7 @@ impl Slot {
         let object = self.conclude(agent, run, |id| id == Some(&run.id), record).await?;
         let is_the_apps = |object: &Value| {
             !run.is_hook
-                || record.owner.marks_on(object).labelled
+                || record.owner.marks_on(object).owned
                 || Directives::of_manifest(object).hook.is_some()
         };
         let may_delete = object.as_ref().is_some_and(is_the_apps) && !holds_data(&kind);
@@ -60,6 +60,7 @@ impl Slot {
     pub(super) async fn clean_up_hook(
         &mut self,
         agent: &Agent,
+        owner: &Owner,
         hook: &Hook,
         may_be_in_use: bool,
     ) -> Result<Option<String>> {
@@ -69,6 +70,8 @@ impl Slot {
         let object = live.parse(&target.kind)?;
         let is_spent = match RunState::of(&target.kind, &object) {
             _ if Run::id_of(&object).is_none() || !object["metadata"]["deletionTimestamp"].is_null() => false,
+            // It was there before the hook of its name.
+            _ if !owner.marks_on(&object).owned => false,
             // A later operation has overtaken it.
             RunState::Pending if is_runnable(&target.kind.group, &target.kind.name) => true,
             RunState::Pending => hook.delete_on_success && !may_be_in_use && !holds_data(&target.kind),

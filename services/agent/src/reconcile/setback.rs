@@ -27,6 +27,10 @@ pub(super) enum Trouble {
          annotation {ALLOW_REPLACE_ANNOTATION}: \"true\""
     )]
     Immutable(String),
+    #[error("{0} already has this object, with a different manifest")]
+    Conflict(String),
+    #[error("the cluster does not store the field {0}; its feature gate may be off")]
+    Dropped(String),
     /// The object must change first, and its watch will say when.
     #[error("{0}")]
     Waiting(String),
@@ -46,14 +50,20 @@ impl Setback {
     pub(super) fn new(trouble: Trouble, earlier: Option<&Self>, now: Instant) -> Self {
         let (failures, since) = earlier.map_or((1, now), |it| (it.failures.saturating_add(1), it.since));
         let retry = match trouble {
-            Trouble::Cluster(_) | Trouble::Immutable(_) | Trouble::WebhookStarting(_) => {
-                Some(now + RETRY.after(failures))
-            }
+            Trouble::Cluster(_)
+            | Trouble::Immutable(_)
+            | Trouble::Conflict(_)
+            | Trouble::Dropped(_)
+            | Trouble::WebhookStarting(_) => Some(now + RETRY.after(failures)),
             Trouble::Waiting(_) => Some(now),
             Trouble::Denied(_) => Some(now + RETRY_DENIED),
             Trouble::Unusable(_) => None,
         };
         Self { trouble, failures, since, retry }
+    }
+
+    pub(super) fn is_conflict(&self) -> bool {
+        matches!(self.trouble, Trouble::Conflict(_))
     }
 
     pub(super) fn is_due(&self, now: Instant) -> bool {

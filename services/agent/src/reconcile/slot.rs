@@ -69,7 +69,7 @@ impl Slot {
         record: &mut Arc<Record>,
         alarm: &mut Alarm,
     ) -> (Option<Applied>, Effect) {
-        let circumstances = (order.generation, order.executor.map_or(0, |_| agent.executors.epoch()));
+        let circumstances = (order.work.generation, order.executor.map_or(0, |_| agent.executors.epoch()));
         let setback = match self.setback.take().filter(|(under, _)| *under == circumstances) {
             Some((_, waiting)) if !waiting.is_due(Instant::now()) => waiting,
             earlier => match self.attempt(agent, order, record, alarm).await {
@@ -97,6 +97,11 @@ impl Slot {
         (verdict, Effect::None)
     }
 
+    /// Whether another work has the object, with a different manifest.
+    pub(super) fn is_in_conflict(&self) -> bool {
+        self.setback.as_ref().is_some_and(|(_, setback)| setback.is_conflict())
+    }
+
     /// Whether the work may be told about the object. Feedback would otherwise read past the executor.
     pub(super) fn is_permitted(&self, order: &Order<'_>) -> bool {
         order.executor.is_none() || self.permission.is_some()
@@ -111,13 +116,13 @@ impl Slot {
     ) -> Result<(), Trouble> {
         let Some(executor) = order.executor else { return Ok(()) };
         let account = executor.subject.as_ref().and_then(|subject| subject.service_account.as_ref());
-        let asked = digest((account, order.content(), order.owned, agent.executors.epoch()));
+        let asked = digest((account, order.content(), order.may_delete, agent.executors.epoch()));
         if self.permission.is_some_and(|(allowed, at)| allowed == asked && at.elapsed() <= max_age) {
             return Ok(());
         }
         self.permission = None;
         let body = order.manifest.parse().ok().filter(|_| !order.is_read_only());
-        match agent.executors.check(executor, &self.tracked.target, order.owned, body).await? {
+        match agent.executors.check(executor, &self.tracked.target, order.may_delete, body).await? {
             Verdict::Allowed => self.permission = Some((asked, Instant::now())),
             Verdict::Denied(cause) => return Err(Trouble::Denied(cause)),
         }
@@ -156,7 +161,7 @@ impl Slot {
     }
 
     async fn take_in(&mut self, agent: &Agent, order: &Order<'_>, live: Arc<Live>) -> Result<(), Error> {
-        let observed = Some((order.generation, live.version.clone()));
+        let observed = Some((order.work.generation, live.version.clone()));
         let now = Timestamp::now();
         let expires = self.observation.assessment.as_ref().and_then(|assessment| assessment.expires);
         if self.observed != observed || expires.is_some_and(|time| time <= now) {

@@ -211,7 +211,7 @@ impl Pass<'_> {
                 continue;
             };
             let object = live.parse(&target.kind)?;
-            let is_labelled = self.record.owner.marks_on(&object).labelled;
+            let is_labelled = self.record.owner.marks_on(&object).watched;
             let is_recorded =
                 self.record.entries.get(&target.id()).is_some_and(|entry| entry.uid == live.uid);
             // These outlive an uninstall.

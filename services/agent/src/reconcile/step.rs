@@ -1,9 +1,8 @@
 //! Decides what to do to an object that exists.
 
 use serde_json::Value;
-use windrose_api::work::Directives;
 
-use crate::content::{Desired, Fingerprint, MarkState, Marks, Novelty, Owner};
+use crate::content::{Desired, Fingerprint, Marks, Novelty};
 
 /// What is known about this object having got this manifest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,44 +41,16 @@ pub(super) fn upkeep(desired: &Desired, live: &Value, marks: Marks<'_>, history:
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Disposal {
-    /// It is not ours.
-    Forget,
-    /// It stays, with these marks.
-    Release(MarkState),
-    Delete,
-    /// It is being deleted.
-    Wait,
-}
-
-/// What becomes of an object that has left a work. `uid` is the recorded one, empty if the agent never
-/// learnt how its write ended. `spared` says that it is to stay.
-pub(super) fn disposal(live: &Value, owner: &Owner, uid: &str, spared: bool) -> Disposal {
-    let (MarkState { owned, labelled }, shared) = (owner.marks_on(live), owner.shares(live));
-    let spared = spared || Directives::of_manifest(live).keep;
-    let is_recorded = live["metadata"]["uid"] == uid;
-    let released = Disposal::Release(MarkState { owned: false, labelled: labelled && shared });
-    match owned {
-        false if is_recorded && labelled && !shared => released,
-        false => Disposal::Forget,
-        // With our reference left on it, the garbage collector would delete it in our place.
-        true if spared || shared || !(is_recorded || uid.is_empty()) => released,
-        true if live["metadata"]["deletionTimestamp"].is_null() => Disposal::Delete,
-        true => Disposal::Wait,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
     use crate::cluster::Kind;
-    use crate::content::WATCH_LABEL;
+    use crate::content::{MarkState, Owner, WATCH_LABEL};
 
     fn owner() -> Owner {
-        Owner { name: "ours".into(), uid: "ours".to_owned() }
+        Owner { name: "ours".into(), uid: "ours".to_owned(), ..Owner::default() }
     }
 
     /// A labelled object that these records own.
@@ -94,7 +65,7 @@ mod tests {
     #[test]
     fn an_object_is_written_only_for_a_reason() {
         let desired = Desired::new(json!({"spec": "0.5"}), Kind::named("a.io/v1 Widget"), None).unwrap();
-        let (owner, state) = (owner(), MarkState { owned: true, labelled: true });
+        let (owner, state) = (owner(), MarkState { referenced: true, watched: true, owned: true });
         let annotations = desired.creation(Marks { owner: &owner, state })["metadata"]["annotations"].take();
         let unconverted = object(&["ours"], "0.5");
         let object = |records, value| {
@@ -115,27 +86,6 @@ mod tests {
             (object(&["other"], "500m"), seen, Upkeep::Mark),
         ] {
             assert_eq!(upkeep(&desired, &live, Marks { owner: &owner, state }, history), expected, "{live}");
-        }
-    }
-
-    #[test]
-    fn only_what_is_ours_alone_is_deleted() {
-        let release = |labelled| Disposal::Release(MarkState { owned: false, labelled });
-        for (records, uid, spared, expected) in [
-            (&["ours"][..], "u", false, Disposal::Delete),
-            (&["ours"], "", false, Disposal::Delete),
-            (&["ours"], "earlier", false, release(false)),
-            (&["ours"], "u", true, release(false)),
-            (&["ours", "other"], "u", false, release(true)),
-            (&["other"], "u", false, Disposal::Forget),
-            (&[], "", false, Disposal::Forget),
-            (&[], "u", false, release(false)),
-        ] {
-            assert_eq!(
-                disposal(&object(records, ""), &owner(), uid, spared),
-                expected,
-                "{records:?} {uid:?}"
-            );
         }
     }
 }

@@ -10,8 +10,10 @@ use tokio::time::Instant;
 use windrose_api::work::{ManifestWorkStatus, ResourceIdentifier};
 
 use super::apply::Pass;
+use super::disposal::Fate;
 use super::pace::Alarm;
-use super::remove::{Fate, Removal};
+use super::remove::Removal;
+use super::sharing::OtherWorks;
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Kind, Result, Target};
 use crate::content::holds_data;
@@ -128,8 +130,12 @@ impl Pass<'_> {
             declares_any = true;
             let Some(live) = slot.tracked.read().await? else { continue };
             let object = live.parse(kind)?;
-            let is_ours_alone =
-                self.record.owner.marks_on(&object).owned && !self.record.owner.shares(&object);
+            let owner = &self.record.owner;
+            let marks = owner.marks_on(&object);
+            let is_ours_alone = marks.referenced
+                && marks.owned
+                && !owner.shares(&object)
+                && self.agent.other_works(owner, &slot.tracked.target, &live.uid) != OtherWorks::Need;
             if kind.group == "apps" && !is_ours_alone {
                 return Ok(false);
             }
@@ -148,7 +154,7 @@ impl Pass<'_> {
         };
         let left: Vec<_> = entries.keys().filter(goes).cloned().collect();
         let subject = Subject::Work(self.work.name.clone());
-        let fate = |target: &Target, _: &str| Fate::under(self.spec, &target.id());
+        let fate = |target: &Target, _: &str| Fate::under(self.spec, target);
         let removal =
             Removal { subject: &subject, owner: &self.record.owner, fate, is_last: true, by_waves: true };
         let progress = self.agent.remove(&removal, left.clone(), &mut entries, self.memory, self.alarm).await;

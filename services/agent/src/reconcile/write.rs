@@ -95,7 +95,7 @@ impl Writer<'_> {
         {
             return Err(Trouble::Waiting("waits for its earlier run to end".to_owned()));
         }
-        if let Some(executor) = self.order.executor.filter(|_| !self.order.owned)
+        if let Some(executor) = self.order.executor.filter(|_| !self.order.may_delete)
             && let Verdict::Denied(cause) = self.agent.executors.check(executor, target, true, None).await?
         {
             return Err(Trouble::Denied(cause));

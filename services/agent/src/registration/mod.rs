@@ -12,6 +12,7 @@ mod join;
 mod member;
 mod namespaces;
 mod options;
+mod orphans;
 mod presence;
 mod report;
 pub(crate) mod store;

@@ -17,17 +17,20 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use windrose_api::cluster::{
-    CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim, ClusterProperty, ManagedCluster,
-    ManagedClusterStatus,
+    CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim, ClusterProperty, KEEPS_DATA_FEATURE,
+    ManagedCluster, ManagedClusterStatus,
 };
 use windrose_api::condition::{Condition, Conditions};
+use windrose_api::work::AppliedManifestWork;
 use windrose_controller::{Change, Guard, Objects, Watch};
 use windrose_telemetry::Readiness;
 
 use super::inventory::{self, Fact, Node};
 use super::member::is_accepted;
+use super::orphans::{self, Orphan};
 use super::{Membership, RETRY, Registration, namespaces};
 use crate::options::Feature;
+use crate::record::ORPHANED_LABEL;
 
 /// An API server that restarts is not reported as down.
 const FAILURE_PATIENCE: Duration = Duration::from_secs(20);
@@ -52,6 +55,7 @@ struct Findings {
     claims: Listed<Fact>,
     properties: Listed<Fact>,
     namespaces: Listed<Present>,
+    orphans: Listed<Orphan>,
 }
 
 pub(super) struct Reporter<'a> {
@@ -76,11 +80,15 @@ impl<'a> Reporter<'a> {
         let gated = |feature, watch, list| {
             OptionFuture::from(self.registration.shared.has(feature).then(|| self.follow(watch, list)))
         };
-        let (claims, properties): (List<Fact>, List<Fact>) = (|it| &mut it.claims, |it| &mut it.properties);
+        let namespaces = Watch::of::<v1::Namespace>(cluster).labels(&format!("{label}=true"));
+        let orphaned = format!("{ORPHANED_LABEL}={}", self.member.identity.cluster);
+        let orphans = Watch::of::<AppliedManifestWork>(cluster).labels(&orphaned);
+        let claims: List<Fact> = |findings| &mut findings.claims;
+        let properties: List<Fact> = |findings| &mut findings.properties;
         tokio::join!(
-            self.follow(Watch::of::<v1::Node>(cluster), |it| &mut it.nodes),
-            self.follow(Watch::of::<v1::Namespace>(cluster).labels(&format!("{label}=true")), |it| &mut it
-                .namespaces),
+            self.follow(Watch::of::<v1::Node>(cluster), |findings| &mut findings.nodes),
+            self.follow(namespaces, |findings| &mut findings.namespaces),
+            self.follow(orphans, |findings| &mut findings.orphans),
             gated(Feature::ClusterClaim, Watch::of::<ClusterClaim>(cluster), claims),
             gated(Feature::ClusterProperty, Watch::of::<ClusterProperty>(cluster), properties),
             self.probe(cluster),
@@ -186,6 +194,9 @@ impl<'a> Reporter<'a> {
                 .await
                 .context("reporting to the hub")?;
         }
+        let orphans: Vec<_> = self.findings.lock().orphans.objects.values().cloned().collect();
+        let removed = orphans::remove_requested(&self.registration.cluster, cluster, &orphans).await;
+        removed.context("removing an orphaned work")?;
         kept.context("creating a namespace that a cluster set asks for")
     }
 
@@ -200,7 +211,11 @@ impl<'a> Reporter<'a> {
             .cloned()
             .chain([joined])
             .for_each(|it| conditions.set(it, Timestamp::now()));
-        let mut fields = json!({"conditions": conditions});
+        let mut fields = json!({"conditions": conditions, "agentFeatures": [KEEPS_DATA_FEATURE]});
+        if let Some(all) = findings.orphans.whole() {
+            let reported = all.values().take(orphans::MAX_REPORTED).map(|orphan| &orphan.report);
+            fields["orphanedWorks"] = json!(reported.collect::<Vec<_>>());
+        }
         if let Some(version) = &findings.version {
             fields["version"] = json!({"kubernetes": version});
         }

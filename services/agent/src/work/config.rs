@@ -77,6 +77,13 @@ impl<'a> Settings<'a> {
         self.update.map(|update| update.r#type).unwrap_or_default()
     }
 
+    /// `None` unless the object is written by server-side apply.
+    pub(crate) fn field_manager(self) -> Option<String> {
+        let named = self.server_side().filter(|settings| !settings.field_manager.is_empty());
+        (self.strategy() == UpdateStrategyType::ServerSideApply)
+            .then(|| named.cloned().unwrap_or_default().field_manager)
+    }
+
     pub(crate) fn server_side(self) -> Option<&'a ServerSideApply> {
         self.update
             .filter(|update| update.r#type == UpdateStrategyType::ServerSideApply)?

@@ -9,10 +9,12 @@ use std::sync::{Arc, OnceLock};
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
+use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::digest;
 use windrose_api::work::{
-    APP_LABEL, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig, PropagationPolicy,
-    ROLLBACK_LABEL, ResourceIdentifier, UpdateStrategy, UpdateStrategyType,
+    APP_LABEL, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig, ObjectReference,
+    PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier, UpdateStrategy,
+    UpdateStrategyType,
 };
 
 pub(crate) use config::Settings;
@@ -46,6 +48,22 @@ impl Work {
         self.labels.contains_key(EARLIER_PART_LABEL)
     }
 
+    /// Whether both come from one app, rollout or add-on. An object may be on its way from one to the other.
+    pub(crate) fn is_sibling_of(&self, other: &Self) -> bool {
+        let same =
+            |label: &str| self.labels.get(label).is_some_and(|ours| other.labels.get(label) == Some(ours));
+        same(REPLICA_SET_LABEL)
+            || same(ADDON_NAME_LABEL)
+            || (same(APP_LABEL) && (self.is_earlier_part() || other.is_earlier_part()))
+    }
+
+    /// What its author knows it as.
+    pub(crate) fn title(&self) -> String {
+        let by_label = |(noun, label): (&str, &str)| Some(format!("the {noun} {}", self.labels.get(label)?));
+        let origins = [("app", APP_LABEL), ("add-on", ADDON_NAME_LABEL), ("rollout", REPLICA_SET_LABEL)];
+        origins.into_iter().find_map(by_label).unwrap_or_else(|| format!("the work {}", self.name))
+    }
+
     pub(crate) fn is_rollback(&self) -> bool {
         self.labels.contains_key(ROLLBACK_LABEL)
     }
@@ -63,10 +81,14 @@ pub(crate) struct Spec {
     pub(crate) executor: Option<Executor>,
     pub(crate) force_prune: bool,
     pub(crate) retry: i64,
+    pub(crate) take_ownership: bool,
+    allow_data_loss: Vec<ObjectReference>,
+    /// The namespace of `lifecycle.createNamespace`, unless a manifest declares it.
+    created_namespace: Option<ResourceIdentifier>,
     has_lifecycle_hooks: bool,
     version: OnceLock<String>,
     configs: config::Configs,
-    delete_option: DeleteOption,
+    delete_option: Option<DeleteOption>,
 }
 
 impl Spec {
@@ -89,6 +111,8 @@ impl Spec {
             create_namespace: Option<String>,
             force_prune: bool,
             retry: i64,
+            take_ownership: bool,
+            allow_data_loss: Vec<ObjectReference>,
         }
         #[derive(Default, Deserialize)]
         struct Workload {
@@ -116,8 +140,10 @@ impl Spec {
                 Identity { kind: "Namespace".to_owned(), name: name.to_owned(), ..Identity::default() };
             manifests.iter().any(|manifest| manifest.identity == identity)
         };
+        let mut created_namespace = None;
         if let Some(name) = lifecycle.create_namespace.filter(|name| !is_declared(name)) {
-            let (manifest, config) = created_namespace(name).map_err(|error| error.to_string())?;
+            let (manifest, config) = namespace_manifest(name).map_err(|error| error.to_string())?;
+            created_namespace = Some(config.resource_identifier.clone());
             manifests.push(manifest);
             view.manifest_configs.insert(0, config);
         }
@@ -127,10 +153,13 @@ impl Spec {
             executor: view.executor,
             force_prune: lifecycle.force_prune,
             retry: lifecycle.retry,
+            take_ownership: lifecycle.take_ownership,
+            allow_data_loss: lifecycle.allow_data_loss,
+            created_namespace,
             has_lifecycle_hooks,
             version: OnceLock::new(),
             configs: config::Configs::new(view.manifest_configs),
-            delete_option: view.delete_option.unwrap_or_default(),
+            delete_option: view.delete_option,
         })
     }
 
@@ -159,7 +188,26 @@ impl Spec {
 
     /// Whether deleting the work leaves all its objects running.
     pub(crate) fn orphans_all(&self) -> bool {
-        self.delete_option.propagation_policy == PropagationPolicy::Orphan
+        self.delete_option
+            .as_ref()
+            .is_some_and(|option| option.propagation_policy == PropagationPolicy::Orphan)
+    }
+
+    /// Whether the author has asked for every object to be deleted. Beside a time to live, `Foreground` may be
+    /// no more than the CRD's default.
+    pub(crate) fn deletes_data(&self) -> bool {
+        self.delete_option.as_ref().is_some_and(|option| {
+            option.propagation_policy == PropagationPolicy::Foreground
+                && option.ttl_seconds_after_finished.is_none()
+        })
+    }
+
+    /// Whether the author has agreed to this object being pruned, whatever it holds.
+    pub(crate) fn allows_loss_of(&self, id: &ResourceIdentifier, kind: &str) -> bool {
+        self.allow_data_loss.iter().any(|allowed| {
+            (&allowed.group, allowed.kind.as_str(), &allowed.name) == (&id.group, kind, &id.name)
+                && (id.namespace.is_empty() || allowed.namespace == id.namespace)
+        })
     }
 
     pub(crate) fn settings(&self, id: &ResourceIdentifier) -> Settings<'_> {
@@ -168,19 +216,24 @@ impl Spec {
 
     /// Whether the object is to outlive the work.
     pub(crate) fn orphans(&self, id: &ResourceIdentifier) -> bool {
-        let DeleteOption { propagation_policy, selectively_orphans, .. } = &self.delete_option;
-        match propagation_policy {
+        let is_orphaned = |option: &DeleteOption| match option.propagation_policy {
             PropagationPolicy::Foreground => false,
             PropagationPolicy::Orphan => true,
             PropagationPolicy::SelectivelyOrphan => {
-                selectively_orphans.as_ref().is_some_and(|some| some.orphaning_rules.contains(id))
+                option.selectively_orphans.as_ref().is_some_and(|some| some.orphaning_rules.contains(id))
             }
-        }
+        };
+        self.created_namespace.as_ref() == Some(id) || self.delete_option.as_ref().is_some_and(is_orphaned)
+    }
+
+    /// The manifest that names this object, which is of this kind.
+    pub(crate) fn manifest_of(&self, id: &ResourceIdentifier, kind: &str) -> Option<&Manifest> {
+        self.manifests.iter().find(|manifest| manifest.identity.names(id, kind))
     }
 
     /// Whether applying the work would write this object, which is of this kind.
     pub(crate) fn writes(&self, id: &ResourceIdentifier, kind: &str) -> bool {
-        self.manifests.iter().any(|manifest| manifest.identity.names(id, kind)) && !self.only_reads(id)
+        self.manifest_of(id, kind).is_some() && !self.only_reads(id)
     }
 
     /// Whether any manifest names the object, or may be a misspelling of it.
@@ -205,10 +258,9 @@ impl Spec {
 }
 
 /// The manifest of `lifecycle.createNamespace`. The namespace comes first, and is neither changed nor deleted.
-fn created_namespace(name: String) -> serde_json::Result<(Manifest, ManifestConfig)> {
+fn namespace_manifest(name: String) -> serde_json::Result<(Manifest, ManifestConfig)> {
     let json = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
     let mut manifest = Manifest::new(to_raw_value(&json)?);
-    manifest.directives.keep = true;
     manifest.directives.wave = i32::MIN;
     let config = ManifestConfig {
         resource_identifier: ResourceIdentifier {

@@ -157,13 +157,25 @@ impl Plan {
 
     fn offer(&mut self, offer: &Arc<Offer>, before: Option<Entry>, action: impl Fn(Action) -> Action) {
         let Stamp { ref uid, version, deleting } = offer.stamp;
-        let held = before.as_ref().map_or(0, |it| it.version);
+        let mut held = before.as_ref().map_or(0, |it| it.version);
         if is_withheld(offer) {
             self.unclaimed.push(offer.clone());
             self.ledger.entries.extend(before.map(|it| (uid.clone(), it)));
             return;
         }
         self.ledger.entries.insert(uid.clone(), Entry::of(offer));
+        // The store has gone back to a snapshot. An agent takes no earlier version until it has dropped its own.
+        let is_restored = self.ledger.is_ours && held > version && offer.work_metadata().is_some();
+        if is_restored {
+            let name = Some(offer.name.clone());
+            self.steps.push(Step::Remove {
+                uid: uid.clone(),
+                name,
+                version: held,
+                action: action(Action::Delete),
+            });
+            held = 0;
+        }
         let is_news = match before.as_ref().and_then(|it| it.sent.as_ref()) {
             Some(sent) => sent.revision != offer.revision,
             None => deleting || version == 0 || version > held,

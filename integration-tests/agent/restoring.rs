@@ -1,0 +1,80 @@
+//! Accidents on the hub itself, which therefore is not the shared one.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use windrose_api::crds;
+use windrose_install::{Identity, member};
+use windrose_sandbox::{ControlPlane, Controllers, Lab, SYSTEM_NAMESPACE};
+
+use super::case::{Case, cluster_grant};
+use super::drivers::Driver;
+use super::objects::*;
+use crate::support::eventually;
+
+fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    if to.exists() {
+        std::fs::remove_dir_all(to)?;
+    }
+    ensure!(Command::new("cp").arg("-a").args([from, to]).status()?.success(), "cp failed");
+    Ok(())
+}
+
+async fn with_hub_stopped(lab: &Lab, hub: &ControlPlane, change: impl FnOnce(&Path) -> Result<()>) {
+    hub.api_server().kill();
+    lab.with_etcd_stopped(change).await.unwrap();
+    hub.api_server().restart().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on() {
+    let lab = Lab::new().unwrap();
+    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let kube = Case::with_hub(&hub, Driver::Kube, "snapshot").await;
+    let grpc = Case::with_hub(&hub, Driver::Grpc, "snapshot").await;
+    let rules = json!(member::work_crd());
+    hub.apply(cluster_grant("work-crd", (kube.name, "windrose-agent"), &rules)).await.unwrap();
+    let broker_account = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let address = lab.address().unwrap();
+    let _broker = grpc.world.brokers.replica(address, broker_account.kubeconfig()).start().await.unwrap();
+    let _agents = [kube.agent(&[]).await, grpc.alone(&grpc.route_to(address)).start().await.unwrap()];
+
+    let mut works = Vec::new();
+    for case in [&kube, &grpc] {
+        works.push((case, case.applied(&[&case.map("old", "1")], json!({})).await));
+    }
+    let snapshot = lab.scratch().join("snapshot");
+    with_hub_stopped(&lab, &hub, |data| copy_folder(data, &snapshot)).await;
+    for (case, work) in &works {
+        for value in 2..20 {
+            work.set_manifests(&[&case.map("old", &value.to_string()), &case.map("new", "1")]).await;
+        }
+        work.until("Applied", "True").await;
+    }
+    with_hub_stopped(&lab, &hub, |data| copy_folder(&snapshot, data)).await;
+    for (case, work) in &works {
+        work.until("PrunePending", "True").await;
+        assert_eq!([case.value("old").await, case.value("new").await], ["1", "1"]);
+        work.apply(&[&case.map("old", "later")]).await;
+        assert_eq!(case.value("old").await, "later");
+    }
+
+    let crd = "manifestworks.work.open-cluster-management.io";
+    hub.kubectl(["delete", "crd", crd]).await.unwrap();
+    for (case, _) in &works {
+        let is_untouched = |object: &Value| object["metadata"]["deletionTimestamp"].is_null();
+        assert!(case.records().await.iter().map(is_untouched).eq([true]));
+        assert_eq!(owners(&case.cluster.get(&case.map("old", "")).await), 1);
+    }
+    hub.install_crds(&crds::hub()).await.unwrap();
+    for (case, _) in &works {
+        eventually(async || {
+            let records = case.records().await;
+            ensure!(records[0]["metadata"]["labels"]["windrose.dev/orphaned"] == case.name, "{}", records[0]);
+            Ok(())
+        })
+        .await;
+    }
+}
