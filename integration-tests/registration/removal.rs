@@ -107,6 +107,40 @@ async fn workloads_that_are_kept_outlive_their_rollouts_works() {
 }
 
 #[tokio::test]
+async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads() {
+    let member = Member { sandbox: sandbox().await, name: "slipped" };
+    let _agent = member.join(member.launch().await).await;
+    let workload = member.deploy().await;
+    let uid = async || member.cluster().get(&workload).await.unwrap()["metadata"]["uid"].clone();
+    let before = uid().await;
+    member.hub().create(&member.works(), work("forgotten", "slipped-forgotten")).await;
+    let forgotten = "/api/v1/namespaces/default/configmaps/slipped-forgotten";
+    eventually(async || member.cluster().get(forgotten).await).await;
+
+    member.hub().delete("/api/v1/namespaces/slipped").await;
+    let orphans =
+        |cluster: &serde_json::Value| cluster["status"]["orphanedWorks"].as_array().map_or(0, Vec::len);
+    let reported = member.becomes(|cluster| orphans(cluster) == 2).await["status"]["orphanedWorks"].take();
+    assert_eq!((&reported[0]["name"], &reported[0]["objects"]), (&json!("forgotten"), &json!(1)));
+    member.cluster().get(forgotten).await.unwrap();
+
+    // The namespace comes back, and with it the agent's access.
+    eventually(async || member.kubectl("get manifestworks -n slipped", "").await.map_err(anyhow::Error::msg))
+        .await;
+    member.deploy().await;
+    let request = json!({"metadata": {"annotations": {"windrose.dev/remove-orphans": reported[0]["id"]}}});
+    member.hub().merge(&member.path(), request).await;
+    member.becomes(|cluster| orphans(cluster) == 0).await;
+    member.cluster().lacks(forgotten).await.unwrap();
+    assert_eq!(uid().await, before);
+
+    member.hub().delete(&member.path()).await;
+    eventually(async || member.hub().lacks(&member.path()).await).await;
+    assert_eq!(uid().await, before);
+    assert!(member.cluster().get(&workload).await.unwrap()["metadata"]["ownerReferences"][0].is_null());
+}
+
+#[tokio::test]
 async fn a_dead_cluster_goes_only_by_force() {
     let member = Member { sandbox: sandbox().await, name: "dead" };
     let agent = member.join(member.launch().await).await;

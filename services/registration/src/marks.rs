@@ -1,7 +1,9 @@
 //! The annotations and finalizers that this service keeps on a ManagedCluster. All of them are stored.
 
 use kube::ResourceExt;
+use serde_json::{Value, json};
 use windrose_api::cluster::ManagedCluster;
+use windrose_fleet::ownership::RELEASED_ANNOTATION;
 
 /// Held until the agent's rights are gone.
 pub(crate) const ACCESS_FINALIZER: &str = "cluster.open-cluster-management.io/api-resource-cleanup";
@@ -21,4 +23,12 @@ pub(crate) const SKIP_CLOCK_CHECK: &str = "registration.open-cluster-management.
 
 pub(crate) fn is_on(cluster: &ManagedCluster, annotation: &str) -> bool {
     cluster.annotations().get(annotation).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+/// The merge patch that has a work leave its objects on its cluster, whatever its rollout's template says.
+pub(crate) fn release_patch() -> Value {
+    json!({
+        "metadata": {"annotations": {RELEASED_ANNOTATION: "true"}},
+        "spec": {"deleteOption": {"propagationPolicy": "Orphan", "selectivelyOrphans": null}},
+    })
 }

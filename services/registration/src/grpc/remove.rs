@@ -7,7 +7,9 @@ use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
-use windrose_api::cluster::{ADDON_NAME_LABEL, CLUSTER_AVAILABLE, ManagedCluster};
+use windrose_api::cluster::{
+    ADDON_NAME_LABEL, CLUSTER_AVAILABLE, ManagedCluster, REMOVE_WORKLOADS_ANNOTATION,
+};
 use windrose_api::work::{APPLIED, ManifestWork};
 use windrose_controller::Objects;
 use windrose_fleet::ownership;
@@ -48,12 +50,9 @@ pub(super) async fn remove(
         release(caller, name, *force).await?;
         planned::release(caller, plans, name, *force).await?;
     }
-    if *force {
-        update(caller, name, false, |_| {
-            Ok(json!({"metadata": {"annotations": {marks::FORCE_REMOVAL: "true"}}}))
-        })
-        .await?;
-    }
+    // A forced removal leaves what runs there, unless an earlier call has asked otherwise.
+    let annotation = if *force { marks::FORCE_REMOVAL } else { REMOVE_WORKLOADS_ANNOTATION };
+    update(caller, name, false, |_| Ok(json!({"metadata": {"annotations": {annotation: "true"}}}))).await?;
     match delete(false).await {
         // A removal that was waiting for the agent may have ended as soon as it was forced.
         Err(refusal) if refusal.code() != tonic::Code::NotFound => Err(refusal),
@@ -81,10 +80,7 @@ fn check(cluster: &ManagedCluster, needs_agent: bool, asked: &RemoveClusterReque
 /// Tells the agent to orphan the objects of each work, and waits until it has. A deletion that the
 /// agent sees first could still take them.
 async fn release(caller: &Caller, cluster: &str, force: bool) -> Result<(), Status> {
-    let patch = Patch::Merge(json!({
-        "metadata": {"annotations": {ownership::RELEASED_ANNOTATION: "true"}},
-        "spec": {"deleteOption": {"propagationPolicy": "Orphan", "selectivelyOrphans": null}},
-    }));
+    let patch = Patch::Merge(marks::release_patch());
     let (api, deadline) =
         (Resources::<ManifestWork, ()>::api(caller, cluster), Instant::now() + RELEASE_PATIENCE);
     loop {

@@ -10,7 +10,9 @@ use kube::ResourceExt;
 use kube::api::ApiResource;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use windrose_api::cluster::{CLUSTER_NAME_LABEL, ManagedCluster, OWN_AGENT_ANNOTATION, agent_groups};
+use windrose_api::cluster::{
+    ALL_AGENTS_GROUP, CLUSTER_NAME_LABEL, ManagedCluster, OWN_AGENT_ANNOTATION, agent_groups,
+};
 use windrose_api::digest;
 use windrose_api::work::WORK_FINALIZER;
 use windrose_controller::{Guard, Key};
@@ -19,7 +21,6 @@ use windrose_install::member;
 use super::SHARED;
 use crate::options::Settings;
 
-/// On the work binding: the agent must be able to remove its works before it loses its rights.
 const PREFIX: &str = "open-cluster-management:managedcluster";
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -57,6 +58,10 @@ impl Part {
         Self { kind, key: Key::new("", format!("{PREFIX}:{owner}")) }
     }
 
+    pub(super) fn namespace(cluster: &str) -> Self {
+        Self { kind: Kind::Namespace, key: Key::new("", cluster) }
+    }
+
     pub(super) fn registration_binding(cluster: &str) -> Self {
         Self { kind: Kind::RoleBinding, key: Key::new(cluster, format!("{PREFIX}:{cluster}:registration")) }
     }
@@ -88,10 +93,18 @@ pub(super) fn labels(cluster: &str, settings: &Settings) -> BTreeMap<String, Str
     settings.labels.clone().into_iter().chain([(CLUSTER_NAME_LABEL.to_owned(), cluster.to_owned())]).collect()
 }
 
-pub(super) fn shared(settings: &Settings) -> [Wanted; 2] {
+pub(super) fn shared(settings: &Settings) -> [Wanted; 4] {
+    // No cluster's name has a colon. The binding is to all agents, so that it outlasts a cluster's own.
+    const WORK_CRD: &str = "work:crd";
+    let binding = json!({
+        "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": format!("{PREFIX}:{WORK_CRD}")},
+        "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": ALL_AGENTS_GROUP}],
+    });
     [
         role("registration", SHARED, &member::registration(), settings),
         role("work", SHARED, &member::work(), settings),
+        role(WORK_CRD, SHARED, &member::work_crd(), settings),
+        Part::global(Kind::ClusterRoleBinding, WORK_CRD).with(SHARED, settings, binding),
     ]
 }
 
@@ -104,10 +117,11 @@ pub(super) fn accepted(cluster: &ManagedCluster, settings: &Settings) -> [Wanted
         part.with(name, settings, json!({"roleRef": role, "subjects": subjects}))
     };
     let mut work = bind(Part::work_binding(name), "work");
+    // The agent must be able to remove its works before it loses its permissions.
     work.object["metadata"]["finalizers"] = json!([WORK_FINALIZER]);
     let lists_requests = !cluster.annotations().contains_key(OWN_AGENT_ANNOTATION);
     [
-        Part { kind: Kind::Namespace, key: Key::new("", name.as_str()) }.with(name, settings, json!({})),
+        Part::namespace(name).with(name, settings, json!({})),
         role(name, name, &member::cluster_wide(name, lists_requests), settings),
         bind(Part::global(Kind::ClusterRoleBinding, name), name),
         bind(Part::registration_binding(name), "registration"),

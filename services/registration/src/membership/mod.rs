@@ -110,6 +110,9 @@ impl<'a> Reconciler<'a> {
 
     async fn grant(&self, cluster: &ManagedCluster) -> anyhow::Result<()> {
         let name = cluster.name_any();
+        if self.held(&Part::namespace(&name)).is_some_and(|namespace| namespace.is_terminating()) {
+            self.let_namespace_go(&name).await?;
+        }
         for wanted in
             access::shared(self.settings).into_iter().chain(access::accepted(cluster, self.settings))
         {

@@ -6,9 +6,11 @@ use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{ApiResource, ObjectMeta};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use windrose_api::cluster::{ManagedCluster, RESERVED_CLUSTER_NAMES};
+use windrose_api::addon::ManagedClusterAddOn;
+use windrose_api::cluster::{ManagedCluster, REMOVE_WORKLOADS_ANNOTATION, RESERVED_CLUSTER_NAMES};
 use windrose_api::condition::Condition;
 use windrose_api::work::{DELETING, ManifestWork};
 use windrose_controller::{Guard, Key, Next, Objects};
@@ -23,6 +25,14 @@ const PRIORITY: &str = "open-cluster-management.io/cleanup-priority";
 /// What is being removed is not watched. It is looked at often at first, since most of it goes at once.
 const RECHECK: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
 
+/// What was asked for with a cluster's deletion. A plain `kubectl delete` asks for neither.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Removal {
+    /// It goes on without the agent.
+    force: bool,
+    removes_workloads: bool,
+}
+
 impl Reconciler<'_> {
     pub(super) async fn remove(&self, cluster: &ManagedCluster) -> anyhow::Result<Next> {
         let ours = [marks::CONTENT_FINALIZER, marks::ACCESS_FINALIZER];
@@ -32,11 +42,15 @@ impl Reconciler<'_> {
         if held.is_empty() || self.is_back(&cluster.name_any()).await? {
             return Ok(Next::Idle);
         }
-        let (name, force) = (cluster.name_any(), marks::is_on(cluster, marks::FORCE_REMOVAL));
-        if force || !cluster.spec.hub_accepts_client {
+        let name = cluster.name_any();
+        let removal = Removal {
+            force: marks::is_on(cluster, marks::FORCE_REMOVAL),
+            removes_workloads: marks::is_on(cluster, REMOVE_WORKLOADS_ANNOTATION),
+        };
+        if removal.force || !cluster.spec.hub_accepts_client {
             self.revoke(&Part::work_binding(&name)).await?;
         }
-        let remaining = self.clean_up(&name, force).await;
+        let remaining = self.clean_up(&name, removal).await;
         let condition = match &remaining {
             Ok(None) => Condition::new(DELETING, true, "NoResource", "nothing of the cluster is left"),
             Ok(Some(what)) => {
@@ -74,7 +88,7 @@ impl Reconciler<'_> {
             for part in parts() {
                 self.revoke_own(name, &part).await?;
             }
-        } else if self.clean_up(name, false).await?.is_some() {
+        } else if self.clean_up(name, Removal::default()).await?.is_some() {
             return Ok(Next::After(RECHECK.1));
         }
         let mut cache = self.cache.lock();
@@ -84,7 +98,8 @@ impl Reconciler<'_> {
     }
 
     /// Returns what it is waiting for. The agent keeps its works until none is left.
-    pub(super) async fn clean_up(&self, name: &str, force: bool) -> anyhow::Result<Option<String>> {
+    pub(super) async fn clean_up(&self, name: &str, removal: Removal) -> anyhow::Result<Option<String>> {
+        let Removal { force, removes_workloads } = removal;
         for part in access::revocable(name) {
             self.revoke_own(name, &part).await?;
         }
@@ -94,6 +109,12 @@ impl Reconciler<'_> {
                 .delete(&binding.key, held.guard().uid, None)
                 .await
                 .with_context(|| format!("deleting {binding}"))?;
+        }
+        if !removes_workloads {
+            let unreleased = self.release_works(name).await?;
+            if unreleased > 0 {
+                return Ok(Some(format!("{unreleased} manifestworks")));
+            }
         }
         for resource in &self.settings.cleaned {
             let objects = Objects::of_resource(self.client, resource.clone());
@@ -107,7 +128,7 @@ impl Reconciler<'_> {
             }
         }
         // Fan-out deletes those while it sees the cluster leave, and forgets them once it is gone.
-        if !force && self.cache.lock().clusters.contains_key(name) {
+        if removes_workloads && !force && self.cache.lock().clusters.contains_key(name) {
             let store = Store::new(self.client, self.client.default_namespace());
             let planned = store.works_on(name).await.context("reading the plans")?.len();
             if planned > 0 {
@@ -118,6 +139,43 @@ impl Reconciler<'_> {
             0 => self.revoke(&binding).await.map(|()| None),
             works => Ok(Some(format!("{works} manifestworks"))),
         }
+    }
+
+    /// Has each work orphan its objects. Returns how many did not yet.
+    async fn release_works(&self, cluster: &str) -> anyhow::Result<usize> {
+        let works = Objects::of::<ManifestWork>(self.client);
+        let listed = works.or_unserved(works.list::<Value>(cluster, "").await).await;
+        let mut unreleased = listed.context("listing manifestworks")?;
+        unreleased.retain(|work| {
+            work["metadata"]["deletionTimestamp"].is_null()
+                && work["spec"]["deleteOption"]["propagationPolicy"] != "Orphan"
+        });
+        ensure!(unreleased.is_empty() || !self.is_back(cluster).await?, "the cluster has come back");
+        for work in &unreleased {
+            let meta = ObjectMeta::deserialize(&work["metadata"])?;
+            let released = works.merge(&Key::of(&meta), Guard::of(&meta), marks::release_patch()).await;
+            let _ = released.with_context(|| format!("releasing the work {}", Key::of(&meta)))?;
+        }
+        Ok(unreleased.len())
+    }
+
+    /// Drops the finalizers that keep a cluster's deleted namespace from going, so that it can be created again.
+    /// The agent keeps the objects of such works, so there is nothing to wait for.
+    pub(super) async fn let_namespace_go(&self, name: &str) -> anyhow::Result<()> {
+        self.revoke(&Part::work_binding(name)).await?;
+        for resource in
+            [ApiResource::erase::<ManifestWork>(&()), ApiResource::erase::<ManagedClusterAddOn>(&())]
+        {
+            let objects = Objects::of_resource(self.client, resource.clone());
+            for meta in
+                self.list(&resource, name).await?.iter().filter(|meta| meta.deletion_timestamp.is_some())
+            {
+                drop_finalizers(&objects, meta)
+                    .await
+                    .with_context(|| format!("releasing {}", resource.plural))?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether a live read finds a cluster of this name that is not being deleted.
@@ -147,15 +205,22 @@ impl Reconciler<'_> {
 async fn delete_first(objects: &Objects, found: &[ObjectMeta], force: bool) -> kube::Result<()> {
     let lowest = found.iter().map(priority).min();
     for meta in found.iter().filter(|meta| Some(priority(meta)) == lowest) {
-        let (key, guard) = (Key::of(meta), Guard::of(meta));
-        let finalizers = meta.finalizers.iter().flatten();
-        let (ours, others): (Vec<_>, Vec<_>) =
-            finalizers.partition(|it| it.contains("open-cluster-management.io/"));
         if meta.deletion_timestamp.is_none() {
-            objects.delete(&key, guard.uid, None).await?;
-        } else if force && !ours.is_empty() {
-            let _ = objects.merge(&key, guard, json!({"metadata": {"finalizers": others}})).await?;
+            objects.delete(&Key::of(meta), Guard::of(meta).uid, None).await?;
+        } else if force {
+            drop_finalizers(objects, meta).await?;
         }
+    }
+    Ok(())
+}
+
+async fn drop_finalizers(objects: &Objects, meta: &ObjectMeta) -> kube::Result<()> {
+    let finalizers = meta.finalizers.iter().flatten();
+    let (ours, others): (Vec<_>, Vec<_>) =
+        finalizers.partition(|name| name.contains("open-cluster-management.io/"));
+    if !ours.is_empty() {
+        let patch = json!({"metadata": {"finalizers": others}});
+        let _ = objects.merge(&Key::of(meta), Guard::of(meta), patch).await?;
     }
     Ok(())
 }

@@ -2,6 +2,7 @@ use http::Method;
 use kube::api::ApiResource;
 use serde_json::Value;
 use windrose_api::addon::ManagedClusterAddOn;
+use windrose_api::cluster::REMOVE_WORKLOADS_ANNOTATION;
 use windrose_api::work::ManifestWork;
 
 use super::*;
@@ -24,8 +25,10 @@ fn member(accepted: bool, conditions: &str) -> ManagedCluster {
     cluster
 }
 
+/// As `windrose cluster remove` leaves it.
 fn removed(conditions: &str) -> ManagedCluster {
     let mut cluster = member(true, conditions);
+    cluster.annotations_mut().insert(REMOVE_WORKLOADS_ANNOTATION.into(), "true".into());
     cluster.metadata.deletion_timestamp = Some(Timestamp::UNIX_EPOCH.into());
     cluster
 }
@@ -95,6 +98,8 @@ async fn acceptance_gives_a_namespace_rights_and_a_lease() {
     let expected = [
         "PATCH clusterroles/~:registration",
         "PATCH clusterroles/~:work",
+        "PATCH clusterroles/~:work:crd",
+        "PATCH clusterrolebindings/~:work:crd",
         "POST v1/namespaces",
         "PATCH namespaces/a",
         "PATCH clusterroles/~:a",
@@ -109,15 +114,15 @@ async fn acceptance_gives_a_namespace_rights_and_a_lease() {
     assert_eq!(status.said(), "HubAcceptedManagedCluster True HubClusterAdminAccepted");
     assert_eq!(status.body["metadata"]["resourceVersion"], "7");
     let labels = json!({"open-cluster-management.io/cluster-name": "a", "team": "fleet"});
-    assert!(writes[3..].iter().all(|it| it.body["metadata"]["labels"] == labels), "{writes:?}");
-    for (binding, role) in writes[5..].iter().zip(["a", "registration", "work"]) {
+    assert!(writes[5..].iter().all(|it| it.body["metadata"]["labels"] == labels), "{writes:?}");
+    for (binding, role) in writes[7..].iter().zip(["a", "registration", "work"]) {
         let groups = binding.body["subjects"].as_array().unwrap().iter().map(|it| &it["name"]);
         assert!(groups.eq(["system:open-cluster-management:a", "open-cluster-management:a"]));
         assert_eq!(binding.body["roleRef"]["name"], format!("{PREFIX}:{role}"));
     }
     let held_for_works = json!(["cluster.open-cluster-management.io/manifest-work-cleanup"]);
-    assert_eq!(writes[7].body["metadata"]["finalizers"], held_for_works);
-    assert_eq!(writes[8].body["metadata"]["name"], "managed-cluster-lease");
+    assert_eq!(writes[9].body["metadata"]["finalizers"], held_for_works);
+    assert_eq!(writes[10].body["metadata"]["name"], "managed-cluster-lease");
     let expected = [
         "leases managed-cluster-lease get,list,watch,update",
         "managedclusteraddons  get,list,watch",
@@ -125,14 +130,16 @@ async fn acceptance_gives_a_namespace_rights_and_a_lease() {
         "events  create",
         "manifestworks  get,list,watch,update,patch",
         "manifestworks/status  patch,update",
+        "namespaces  get",
         "events  create,patch,update",
         "events  create,patch,update",
+        "customresourcedefinitions manifestworks.work.open-cluster-management.io get",
         "certificatesigningrequests  create,get,list,watch",
         "managedclusters/clientcertificates  renew",
         "managedclusters a get,list,watch,update",
         "managedclusters/status a patch,update",
     ];
-    assert_eq!([0, 1, 4].map(|index| rules(&writes[index])).concat(), expected);
+    assert_eq!([0, 1, 2, 6].map(|index| rules(&writes[index])).concat(), expected);
 }
 
 #[tokio::test]
@@ -166,7 +173,12 @@ async fn the_shared_roles_go_with_the_last_clusters_bindings() {
     cache.lock().clusters.clear();
     assert_eq!(brief(&pass(&hub, &cache, SHARED).await), [""; 0]);
     cache.lock().held.retain(|(kind, _), _| *kind != Kind::RoleBinding);
-    let expected = ["DELETE clusterroles/~:registration", "DELETE clusterroles/~:work"];
+    let expected = [
+        "DELETE clusterroles/~:registration",
+        "DELETE clusterroles/~:work",
+        "DELETE clusterroles/~:work:crd",
+        "DELETE clusterrolebindings/~:work:crd",
+    ];
     assert_eq!(brief(&pass(&hub, &cache, SHARED).await), expected);
 }
 
@@ -214,7 +226,8 @@ async fn a_cluster_that_is_gone_loses_its_rights_and_its_works_only_if_it_was_se
         let writes = brief(&pass(&hub_with(json!([]), prioritized(&["0"])), &cache, "a").await);
         let has = |write: &str| writes.iter().any(|it| it == write);
         assert!(has("DELETE clusterroles/~:a") && !has("DELETE namespaces/a"), "{writes:?}");
-        assert_eq!(has("DELETE manifestworks/0"), was_seen);
+        assert_eq!(has("PATCH manifestworks/0"), was_seen);
+        assert!(!has("DELETE manifestworks/0"), "it does not orphan its objects yet");
     }
 }
 
@@ -228,6 +241,6 @@ async fn a_cache_that_lags_does_not_take_the_works_of_a_cluster_that_has_rejoine
     let reconciler = Reconciler::new(&hub.client, &cache, &settings);
     reconciler.reconcile("a".into()).await.unwrap();
     // The same, where it comes back in the middle of a pass.
-    reconciler.clean_up("a", false).await.unwrap_err();
+    reconciler.clean_up("a", removal::Removal::default()).await.unwrap_err();
     assert_eq!(brief(&hub.writes()), [""; 0]);
 }
