@@ -47,8 +47,12 @@ async fn probe(hub: &Client, namespace: &str) -> Result<(), String> {
     }
     let misnamed = dry_run::<ManagedCluster>(hub, json!({"name": "not.valid"}), json!({})).await;
     expect_refusal(misnamed, "ValidatingAdmissionPolicy", "enforce the admission policies")?;
-    let empty = dry_run::<ManifestWork>(hub, json!({"namespace": namespace, "name": PROBE}), json!({})).await;
-    expect_refusal(empty, "windrose.dev\" denied", "ask the validating webhook")
+    // During a migration Open Cluster Management's webhook is asked too, and the API server reports whichever
+    // refusal comes first. Only ours refuses a hook that lacks its annotation.
+    let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": PROBE}});
+    let spec = json!({"workload": {"manifests": [manifest]}, "lifecycle": {"hooks": [manifest]}});
+    let invalid = dry_run::<ManifestWork>(hub, json!({"namespace": namespace, "name": PROBE}), spec).await;
+    expect_refusal(invalid, "windrose.dev\" denied", "ask the validating webhook")
 }
 
 fn expect_refusal(outcome: Result<Value, String>, sign: &str, deed: &str) -> Result<(), String> {
