@@ -3,9 +3,10 @@
 use serde_json::Value;
 use tonic::{Code, Status};
 use windrose_deploy::{APP_LABEL, is_part};
-use windrose_proto::v1::{self, Rollout, View};
+use windrose_proto::v1::{self, DeleteRolloutRequest, Removal, Rollout, View};
 
 use crate::client::{Client, all_pages};
+use crate::removal;
 
 /// The app's rollouts. The one that has its name is the last. It is NOT_FOUND if there is none.
 pub(crate) async fn parts(
@@ -39,14 +40,16 @@ pub(crate) fn name_of(part: &Rollout) -> &str {
 }
 
 /// Deletes the workloads before what they need, and the placement last. It finishes an earlier attempt.
+/// Returns what goes from the clusters.
 pub(crate) async fn delete(
     client: &Client,
-    namespace: &str,
-    name: &str,
-    validate_only: bool,
-) -> Result<(), Status> {
+    deletion: &DeleteRolloutRequest,
+) -> Result<Option<Removal>, Status> {
+    let DeleteRolloutRequest { namespace, name, validate_only, .. } = deletion;
     let parts = existing(parts(client, namespace, name, View::Full).await)?.unwrap_or_default();
-    check_alike(name, &parts)?;
+    if !deletion.keep_workloads {
+        check_alike(name, &parts)?;
+    }
     let request = v1::GetPlacementRequest { namespace: namespace.to_owned(), name: name.to_owned() };
     let placement = existing(client.placements().get_placement(request).await)?
         .and_then(|answer| answer.into_inner().placement?.metadata)
@@ -54,16 +57,17 @@ pub(crate) async fn delete(
     if parts.is_empty() && placement.is_none() {
         return Err(not_found(namespace, name));
     }
+    let mut removals = Vec::new();
     for part in parts.iter().rev() {
-        let (namespace, name) = (namespace.to_owned(), name_of(part).to_owned());
-        let request = v1::DeleteRolloutRequest { namespace, name, validate_only };
-        existing(client.rollouts().delete_rollout(request).await)?;
+        let request = DeleteRolloutRequest { name: name_of(part).to_owned(), ..deletion.clone() };
+        let answer = existing(client.rollouts().delete_rollout(request).await)?;
+        removals.extend(answer.and_then(|answer| answer.into_inner().removal));
     }
     if let Some(v1::Metadata { namespace, name, .. }) = placement {
-        let request = v1::DeletePlacementRequest { namespace, name, validate_only };
+        let request = v1::DeletePlacementRequest { namespace, name, validate_only: *validate_only };
         existing(client.placements().delete_placement(request).await)?;
     }
-    Ok(())
+    Ok(removal::join(removals))
 }
 
 /// A Namespace in an earlier part would take with it the workloads that the last part is told to keep.
@@ -82,7 +86,8 @@ fn check_alike(app: &str, parts: &[Rollout]) -> Result<(), Status> {
     }
 }
 
-fn existing<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
+/// `None` for NOT_FOUND.
+pub(crate) fn existing<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
     match answer {
         Err(status) if status.code() == Code::NotFound => Ok(None),
         answer => answer.map(Some),

@@ -1,5 +1,7 @@
 //! `windrose cluster`: bringing clusters into the fleet, and taking them out.
 
+mod preview;
+mod prune;
 mod remove;
 
 use std::time::Duration;
@@ -7,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use windrose_proto::v1::{self, JoinRequest};
 
+pub(crate) use self::prune::{ORPHAN_COLUMNS, orphan_row};
 use crate::client::{Client, Connection, refusal};
 use crate::output;
 
@@ -30,7 +33,7 @@ enum Command {
     },
     /// Cut a cluster's agent off. Its workloads keep running, and it soon counts as unreachable
     Deny(Target),
-    /// Set or remove labels
+    /// Set or remove labels, and say which workloads that removes
     Label {
         #[command(flatten)]
         target: Target,
@@ -38,7 +41,7 @@ enum Command {
         #[arg(required = true, value_name = "KEY=VALUE|KEY-", value_parser = label)]
         labels: Vec<Edit<(String, String)>>,
     },
-    /// Set or remove taints
+    /// Set or remove taints, and say which workloads that removes
     Taint {
         #[command(flatten)]
         target: Target,
@@ -46,6 +49,8 @@ enum Command {
         #[arg(required = true, value_name = "KEY[=VALUE]:EFFECT|KEY-", value_parser = taint)]
         taints: Vec<Edit<v1::Taint>>,
     },
+    /// Remove orphans: works that still run on a cluster although the hub no longer has them
+    Prune(prune::Prune),
     /// Take a cluster out of the fleet, with its workloads unless they are to be kept
     Remove(remove::Remove),
 }
@@ -86,6 +91,7 @@ impl Cluster {
     pub(crate) async fn run(self) -> Result<()> {
         match self.command {
             Command::Token(it) => it.run().await,
+            Command::Prune(prune) => prune.run().await,
             Command::Remove(it) => it.run().await,
             Command::Accept { target, request } => {
                 let (client, name, validate_only) = target.open().await?;
@@ -109,19 +115,8 @@ impl Cluster {
                     .try_for_each(|request| output::line(format!("denied {}", describe(request))))?;
                 target.report("denied")
             }
-            Command::Label { target, labels } => {
-                let ((client, name, validate_only), (set, remove)) = (target.open().await?, split(labels));
-                let request = v1::LabelClusterRequest { name, set, remove, validate_only };
-                client.clusters().label_cluster(request).await.map_err(refusal)?;
-                target.report("labelled")
-            }
-            Command::Taint { target, taints } => {
-                let ((client, name, validate_only), (set, remove)) = (target.open().await?, split(taints));
-                let request = v1::TaintClusterRequest { name, set, remove, validate_only };
-                let cluster =
-                    client.clusters().taint_cluster(request).await.map_err(refusal)?.into_inner().cluster;
-                target.report(&format!("has {}", spell_taints(&cluster.unwrap_or_default().taints)))
-            }
+            Command::Label { target, labels } => target.label(labels).await,
+            Command::Taint { target, taints } => target.taint(taints).await,
         }
     }
 }
@@ -129,6 +124,41 @@ impl Cluster {
 impl Target {
     async fn open(&self) -> Result<(Client, String, bool)> {
         Ok((self.connection.connect().await?, self.name.clone(), self.dry_run))
+    }
+
+    async fn label(&self, edits: Vec<Edit<(String, String)>>) -> Result<()> {
+        let client = self.connection.connect().await?;
+        let (set, remove) = split(edits);
+        let request = v1::LabelClusterRequest { name: self.name.clone(), set, remove, validate_only: true };
+        let label = async |validate_only| {
+            let request = v1::LabelClusterRequest { validate_only, ..request.clone() };
+            Ok(client.clusters().label_cluster(request).await.map_err(refusal)?.into_inner().cluster)
+        };
+        self.edit(&client, label).await?;
+        self.report("labelled")
+    }
+
+    async fn taint(&self, edits: Vec<Edit<v1::Taint>>) -> Result<()> {
+        let client = self.connection.connect().await?;
+        let (set, remove) = split(edits);
+        let request = v1::TaintClusterRequest { name: self.name.clone(), set, remove, validate_only: true };
+        let taint = async |validate_only| {
+            let request = v1::TaintClusterRequest { validate_only, ..request.clone() };
+            Ok(client.clusters().taint_cluster(request).await.map_err(refusal)?.into_inner().cluster)
+        };
+        let cluster = self.edit(&client, taint).await?;
+        self.report(&format!("has {}", spell_taints(&cluster.taints)))
+    }
+
+    /// Calls `send` for a dry run, says what that removes, and unless this is a dry run too calls it again.
+    async fn edit(
+        &self,
+        client: &Client,
+        send: impl AsyncFn(bool) -> Result<Option<v1::Cluster>>,
+    ) -> Result<v1::Cluster> {
+        let changed = send(true).await?.unwrap_or_default();
+        preview::print_removals(client, &changed).await;
+        Ok(if self.dry_run { changed } else { send(false).await?.unwrap_or_default() })
     }
 
     fn report(&self, outcome: &str) -> Result<()> {

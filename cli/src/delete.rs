@@ -1,14 +1,19 @@
 //! `windrose delete`.
 
+mod wait;
+
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tonic::Code;
+use tonic::{Code, Status};
+use windrose_proto::v1::{self, DeleteRolloutRequest, Removal};
 
-use crate::client::refusal;
+use crate::client::{Client, refusal};
+use crate::get::Listed;
 use crate::kind::{Kind, Subject, SubjectParser};
-use crate::output;
 use crate::scope::Scope;
+use crate::{app, output, removal};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Delete {
@@ -23,6 +28,18 @@ pub(crate) struct Delete {
     /// Read the folders inside a folder too
     #[arg(short = 'R', long, requires = "files")]
     recursive: bool,
+    /// For apps and rollouts: leave every object running on the clusters
+    #[arg(long, conflicts_with = "allow_data_loss")]
+    keep_workloads: bool,
+    /// For apps and rollouts: delete claims, volumes, Namespaces and CRDs too, with all that they hold
+    #[arg(long)]
+    allow_data_loss: bool,
+    /// Return only once it is gone, from the clusters too
+    #[arg(long)]
+    wait: bool,
+    /// Stop waiting after this long. 0 waits for ever. The deletion goes on
+    #[arg(long, value_name = "DURATION", default_value = "5m", requires = "wait", value_parser = humantime::parse_duration)]
+    timeout: Duration,
     /// Say what would be deleted, and delete nothing
     #[arg(long)]
     dry_run: bool,
@@ -30,44 +47,139 @@ pub(crate) struct Delete {
     scope: Scope,
 }
 
+struct Target {
+    kind: Kind,
+    namespace: String,
+    name: String,
+}
+
+impl Target {
+    fn describe(&self) -> String {
+        self.kind.describe(&self.namespace, &self.name)
+    }
+}
+
 impl Delete {
-    /// Deletes whatever exists, and fails afterwards if something did not.
+    /// Checks every target before it deletes the first. Deletes whatever exists, and fails afterwards if
+    /// something did not.
     pub(crate) async fn run(self) -> Result<()> {
         let targets = self.targets()?;
-        for (kind, namespace, name) in &targets {
-            if let Some(way) = kind.other_way_to_delete() {
-                bail!("{}: {way}", kind.describe(namespace, name));
-            }
-        }
+        self.check(&targets)?;
         let client = self.scope.connect().await?;
         let mut absent = Vec::new();
-        for (kind, namespace, name) in targets {
-            let target = kind.describe(&namespace, &name);
-            match kind.delete(&client, namespace, name, self.dry_run).await {
-                Ok(()) => {
-                    output::line(format!(
-                        "{target} deleted{}",
-                        if self.dry_run { " (dry run)" } else { "" }
-                    ))?;
+        let mut present = Vec::new();
+        for target in targets {
+            match self.delete(&client, &target, true).await {
+                Ok(removal) => {
+                    removal.inspect(|removal| removal::print_departure(&target.describe(), removal));
+                    present.push(target);
                 }
-                Err(status) if status.code() == Code::NotFound => absent.push(target),
-                Err(status) => return Err(refusal(status)).context(target),
+                Err(status) if status.code() == Code::NotFound => absent.push(target.describe()),
+                Err(status) => return Err(refusal(status)).context(target.describe()),
             }
+        }
+        for target in &present {
+            if !self.dry_run {
+                // An earlier target may have taken this one with it.
+                let deleted = app::existing(self.delete(&client, target, false).await);
+                deleted.map_err(refusal).with_context(|| target.describe())?;
+            }
+            output::line(format!(
+                "{} deleted{}",
+                target.describe(),
+                if self.dry_run { " (dry run)" } else { "" }
+            ))?;
+        }
+        if self.wait && !self.dry_run {
+            wait::until_gone(&client, &present, self.timeout).await?;
         }
         ensure!(absent.is_empty(), "not found: {}", absent.join(", "));
         Ok(())
     }
 
-    /// Rollouts go before their placements.
-    fn targets(&self) -> Result<Vec<(Kind, String, String)>> {
-        let Some(subject) = &self.kind else {
-            let resources = self.scope.read(&self.files, self.recursive)?;
-            return Ok(resources.into_iter().rev().map(|it| (it.kind, it.namespace, it.name)).collect());
+    /// An option that had no effect on a target could delete the workloads that it was meant to keep.
+    fn check(&self, targets: &[Target]) -> Result<()> {
+        let has_option = self.keep_workloads || self.allow_data_loss;
+        for target in targets {
+            if let Some(way) = target.kind.other_way_to_delete() {
+                bail!("{}: {way}", target.describe());
+            }
+            ensure!(
+                !has_option || matches!(target.kind, Kind::App | Kind::Rollout | Kind::Placement),
+                "{}: --keep-workloads and --allow-data-loss are for apps and rollouts; a work's deleteOption does \
+                 the same",
+                target.describe()
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns what goes from the clusters, for the kinds that have objects there.
+    async fn delete(
+        &self,
+        client: &Client,
+        target: &Target,
+        validate_only: bool,
+    ) -> Result<Option<Removal>, Status> {
+        let Target { kind, namespace, name } = target;
+        let request = DeleteRolloutRequest {
+            namespace: namespace.clone(),
+            name: name.clone(),
+            validate_only,
+            keep_workloads: self.keep_workloads,
+            allow_data_loss: self.allow_data_loss,
+            foreground: self.wait,
         };
-        let (kind, names) = (subject.kind, subject.names(&self.names)?);
+        match kind {
+            Kind::App => app::delete(client, &request).await,
+            Kind::Rollout => Ok(client.rollouts().delete_rollout(request).await?.into_inner().removal),
+            _ => {
+                kind.delete(client, namespace.clone(), name.clone(), validate_only).await?;
+                Ok(if *kind == Kind::Work && validate_only {
+                    removal_of_work(client, target).await
+                } else {
+                    None
+                })
+            }
+        }
+    }
+
+    /// Rollouts go before their placements.
+    fn targets(&self) -> Result<Vec<Target>> {
+        let Some(subject) = &self.kind else {
+            let resources = self.scope.read(&self.files, self.recursive)?.into_iter().rev();
+            let targets =
+                resources.map(|read| Target { kind: read.kind, namespace: read.namespace, name: read.name });
+            return Ok(targets.collect());
+        };
+        let kind = subject.kind;
+        let names = subject.names(&self.names)?;
         ensure!(!names.is_empty(), "name the {kind} to delete");
         let namespace = self.scope.namespace(kind)?;
         ensure!(!namespace.is_empty(), "name the {kind}'s namespace with --namespace");
-        Ok(names.into_iter().map(|name| (kind, namespace.clone(), name)).collect())
+        Ok(names.into_iter().map(|name| Target { kind, namespace: namespace.clone(), name }).collect())
     }
+}
+
+/// `None` for a caller who may not read the work. A cluster that cannot be read counts as unprotected.
+async fn removal_of_work(
+    client: &Client,
+    Target { namespace: cluster, name, .. }: &Target,
+) -> Option<Removal> {
+    let work = v1::Work::get(client, cluster.clone(), name.clone()).await.ok()?;
+    let work: serde_json::Value = work.document.parse().ok()?;
+    let managed = v1::Cluster::get(client, String::new(), cluster.clone()).await;
+    let leaving = windrose_deploy::ClusterNames::from([cluster.clone()]);
+    let footprint = windrose_deploy::Footprint {
+        unprotected: if managed.is_ok_and(|managed| managed.keeps_data) {
+            [].into()
+        } else {
+            leaving.clone()
+        },
+        leaving,
+        ..Default::default()
+    };
+    Some(
+        footprint.removal(v1::ResourceName::default(), &windrose_deploy::Objects::of_template(&work["spec"])),
+    )
 }

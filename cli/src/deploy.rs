@@ -1,20 +1,23 @@
 //! `windrose deploy`.
 
 pub(crate) mod follow;
+mod report;
+mod strategy;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use windrose_proto::v1::{
-    DeployGroup, DeployPace, DeployRequest, DeployResponse, DeployStrategy, ManifestFile,
-};
+use anyhow::{Context, Result, bail, ensure};
+use windrose_proto::v1::{DeployRequest, DeployResponse, DeploySetting, ManifestFile};
 
+use self::follow::Follower;
+use self::report::{Ending, Outcome};
+use self::strategy::{Setting, StrategyFlags, duration};
 use crate::client::{Client, refusal};
 use crate::kind::Kind;
-use crate::output::counted;
+use crate::output::{Bars, counted};
 use crate::scope::Scope;
-use crate::{apply, files, output};
+use crate::{apply, files, output, removal};
 
 const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
 
@@ -38,13 +41,23 @@ pub(crate) struct Deploy {
     /// Create that namespace on the clusters that lack it, from now on. It is never deleted
     #[arg(long)]
     create_namespace: bool,
-    /// Take the app off a cluster that has been unreachable or unavailable for this long. Without it: never
+    /// Take the app off a cluster that has been unreachable or unavailable for this long. Without it: as before,
+    /// or for a new app never
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     failover_after: Option<Duration>,
+    /// Take these settings off the app. `predicates` and `placements` are those that were added by other means
+    #[arg(long, value_enum, value_name = "SETTING,...", value_delimiter = ',')]
+    unset: Vec<Setting>,
+    /// Let the app leave all its clusters, or more than a quarter of them
+    #[arg(long)]
+    confirm_removal: bool,
+    /// Make objects that exist already the app's, so that they are deleted with it
+    #[arg(long)]
+    take_ownership: bool,
     /// Pass on fields that Kubernetes 1.34 does not have, where they would be refused as misspelt
     #[arg(long)]
     allow_unknown_fields: bool,
-    /// Let a Namespace, CRD or volume leave the app, which deletes all that it holds
+    /// Delete the claims, volumes, Namespaces and CRDs that leave the app now, with all that they hold
     #[arg(long)]
     allow_data_loss: bool,
     /// Delete what has left the app at once, and not only when the new version is healthy
@@ -62,83 +75,99 @@ pub(crate) struct Deploy {
     /// Stop following after this long, such as 90s or 5m. 0 waits for ever. The rollout goes on
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// Print the outcome as JSON, and all else to standard error
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
     #[command(flatten)]
-    pace: Pace,
+    strategy: StrategyFlags,
     #[command(flatten)]
     scope: Scope,
 }
 
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Pace")]
-struct Pace {
-    /// Without it: as before, with all its settings, or for a new app all
-    #[arg(long, value_enum)]
-    strategy: Option<Strategy>,
-    /// The labels of the clusters that go first, and of which none may fail
-    #[arg(long, value_name = "LABELS", requires = "strategy")]
-    canary: Option<String>,
-    /// A group of clusters. May be given several times, in order; the other clusters come last
-    #[arg(long = "group", value_name = "NAME:LABELS", requires = "strategy", value_parser = group)]
-    groups: Vec<DeployGroup>,
-    /// For progressive: how many clusters at a time [default: 1]
-    #[arg(long, value_name = "N|N%", requires = "strategy")]
-    max_concurrency: Option<String>,
-    /// How many clusters may fail before no more are started [default: 0]
-    #[arg(long, value_name = "N|N%", requires = "strategy")]
-    max_failures: Option<String>,
-    /// How long a cluster must be healthy before the next one starts
-    #[arg(long, value_name = "DURATION", requires = "strategy", value_parser = humantime::parse_duration)]
-    min_success_time: Option<Duration>,
-    /// A cluster that is not healthy by then has failed
-    #[arg(long, value_name = "DURATION", requires = "strategy", value_parser = humantime::parse_duration)]
-    progress_deadline: Option<Duration>,
-}
-
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Strategy {
-    /// Every cluster at once
-    All,
-    /// A few clusters at a time
-    Progressive,
-    /// One group at a time
-    PerGroup,
+enum Format {
+    Json,
 }
 
 impl Deploy {
     pub(crate) async fn run(self) -> Result<()> {
         let namespace = self.scope.namespace(Kind::App)?;
-        let (request, app) = (self.request(&namespace)?, Kind::App.describe(&namespace, &self.name));
-        let client = self.scope.connect().await?;
-        let answer = send(&client, request.clone()).await.with_context(|| app.clone())?;
-        for warning in &answer.warnings {
-            output::note(format!("warning: {warning}"));
+        let app = Kind::App.describe(&namespace, &self.name);
+        let mut stored = None;
+        let ending = self.deploy(&namespace, &app, &mut stored).await;
+        if self.output.is_some() {
+            let failure = |error| Ending { message: format!("{error:#}"), ..Ending::default() };
+            output::json(&match &ending {
+                Ok(ending) => ending.to_json(&namespace, &self.name, stored.as_ref()),
+                Err(error) => failure(error).to_json(&namespace, &self.name, stored.as_ref()),
+            })?;
         }
+        let ending = ending?;
+        ensure!(ending.is_success(), "{app}: {}", ending.message);
+        if ending.outcome == Outcome::Complete {
+            self.say(format!("{app} is {}", ending.message))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Leaves the hub's answer in `stored`, also if following the app fails.
+    async fn deploy(
+        &self,
+        namespace: &str,
+        app: &str,
+        stored: &mut Option<DeployResponse>,
+    ) -> Result<Ending> {
+        let request = self.request(namespace)?;
+        let client = self.scope.connect().await?;
+        let answer = stored.insert(send(&client, request.clone()).await.with_context(|| app.to_owned())?);
+        self.announce(app, answer)?;
+        if self.dry_run || self.no_wait {
+            let outcome = if self.dry_run { Outcome::DryRun } else { Outcome::Stored };
+            return Ok(Ending { outcome, ..Ending::default() });
+        }
+        let follower = Follower { client: &client, namespace, name: &self.name, timeout: self.timeout };
+        let follow = async |answer: &DeployResponse| {
+            let bars = if self.output.is_some() { Bars::on_standard_error() } else { Bars::new() };
+            follower.until_ended(Some(answer), bars).await.with_context(|| app.to_owned())
+        };
+        let ending = follow(answer).await?;
+        // A cluster that has failed or is offline may still need the leftovers. The next deploy removes them.
+        let is_everywhere =
+            ending.status.as_ref().is_some_and(|status| status.succeeded_count == status.cluster_count);
+        if !answer.has_leftovers || ending.outcome != Outcome::Complete || !is_everywhere {
+            return Ok(ending);
+        }
+        self.say("removing what only the earlier version needed")?;
+        let DeployRequest { namespace, name, files, allow_unknown_fields, .. } = request;
+        let again =
+            DeployRequest { namespace, name, files, allow_unknown_fields, ..DeployRequest::default() };
+        follow(&send(&client, again).await.with_context(|| app.to_owned())?).await
+    }
+
+    fn announce(&self, app: &str, answer: &DeployResponse) -> Result<()> {
+        answer.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+        answer.pruned.iter().for_each(|pruned| removal::print_pruning(app, pruned));
+        answer.deselected.iter().for_each(|deselected| removal::print_departure(app, deselected));
         let mut summary =
             format!("{app} {}: {}", apply::spell(answer.action()), counted(answer.object_count, "object"));
         if answer.rollouts.len() > 1 {
             summary += &format!(" in {} parts", answer.rollouts.len());
         }
-        if self.dry_run {
-            return output::line(format!("{summary} (dry run)"));
+        self.say(if self.dry_run {
+            format!("{summary} (dry run)")
+        } else {
+            format!("{summary}, trace {}", answer.trace_id)
+        })
+    }
+
+    /// Keeps standard output for the JSON, if that is asked for.
+    fn say(&self, text: impl AsRef<str>) -> Result<()> {
+        if self.output.is_none() {
+            return output::line(text);
         }
-        output::line(format!("{summary}, trace {}", answer.trace_id))?;
-        if self.no_wait {
-            return Ok(());
-        }
-        let follow = async || follow::until_complete(&client, &namespace, &self.name, self.timeout).await;
-        let mut outcome = follow().await.with_context(|| app.clone())?;
-        // If someone else has deployed meanwhile, sending these files again would undo that.
-        if answer.has_leftovers && !outcome.was_overtaken {
-            output::line("removing what only the earlier version needed")?;
-            send(&client, DeployRequest { selector: None, strategy: None, retry: false, ..request })
-                .await
-                .with_context(|| app.clone())?;
-            outcome = follow().await.with_context(|| app.clone())?;
-        }
-        if outcome.was_overtaken {
-            output::note("warning: someone else has changed the app meanwhile");
-        }
-        output::line(format!("{app} is complete on {}", counted(outcome.cluster_count, "cluster")))
+        output::note(text);
+        Ok(())
     }
 
     fn request(&self, namespace: &str) -> Result<DeployRequest> {
@@ -151,7 +180,10 @@ impl Deploy {
             name: self.name.clone(),
             files: files.map(|(it, _)| ManifestFile { name: it.name, content: it.text }).collect(),
             selector: self.selector.clone(),
-            strategy: self.pace.strategy.map(|strategy| self.pace.message(strategy)).transpose()?,
+            strategy: self.strategy.message()?,
+            unset: self.unset.iter().map(|&setting| DeploySetting::from(setting).into()).collect(),
+            confirm_removal: self.confirm_removal,
+            take_ownership: self.take_ownership,
             failover_after: duration(self.failover_after)?,
             target_namespace: self.target_namespace.clone().unwrap_or_default(),
             allow_unknown_fields: self.allow_unknown_fields,
@@ -160,29 +192,6 @@ impl Deploy {
             force_prune: self.force_prune,
             retry: self.retry,
             validate_only: self.dry_run,
-        })
-    }
-}
-
-impl Pace {
-    fn message(&self, strategy: Strategy) -> Result<DeployStrategy> {
-        let pace = match strategy {
-            Strategy::All => DeployPace::All,
-            Strategy::Progressive => DeployPace::Progressive,
-            Strategy::PerGroup => DeployPace::PerGroup,
-        };
-        let canary = self.canary.clone().map(|selector| DeployGroup {
-            name: "canary".to_owned(),
-            selector,
-            mandatory: true,
-        });
-        Ok(DeployStrategy {
-            pace: pace.into(),
-            max_concurrency: self.max_concurrency.clone().unwrap_or_default(),
-            max_failures: self.max_failures.clone().unwrap_or_default(),
-            min_success_time: duration(self.min_success_time)?,
-            progress_deadline: duration(self.progress_deadline)?,
-            groups: canary.into_iter().chain(self.groups.clone()).collect(),
         })
     }
 }
@@ -198,13 +207,4 @@ fn refuse_inner_folders(path: &Path) -> Result<()> {
 
 async fn send(client: &Client, request: DeployRequest) -> Result<DeployResponse> {
     Ok(client.rollouts().deploy(request).await.map_err(refusal)?.into_inner())
-}
-
-fn duration<T: TryFrom<Duration>>(given: Option<Duration>) -> Result<Option<T>> {
-    given.map(|it| it.try_into().ok().context("a duration is too long")).transpose()
-}
-
-fn group(text: &str) -> Result<DeployGroup, &'static str> {
-    let (name, selector) = text.split_once(':').ok_or("write NAME:LABELS, such as europe:region=eu")?;
-    Ok(DeployGroup { name: name.to_owned(), selector: selector.to_owned(), mandatory: false })
 }

@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 use windrose_proto::v1::{self, Condition, WorkStatus};
 
 use crate::client::{Client, all_pages, refusal};
+use crate::cluster::{ORPHAN_COLUMNS, orphan_row};
 use crate::get::{App, Listed, age, labels};
 use crate::kind::{Kind, Subjects};
 use crate::output::{self, Columns};
@@ -71,6 +72,7 @@ async fn cluster(client: &Client, cluster: v1::Cluster) -> Result<()> {
     let taints = cluster.taints.iter().map(|it| vec![it.key.clone(), it.value.clone(), it.effect.clone()]);
     section("Taints", &["KEY", "VALUE", "EFFECT"], taints)?;
     conditions(&cluster.conditions)?;
+    section("Orphans", ORPHAN_COLUMNS, cluster.orphans.iter().map(orphan_row))?;
     let works = all_pages(async |page_token| {
         let cluster = cluster.metadata().name;
         let request =

@@ -4,12 +4,13 @@ use anyhow::{Context, Result, ensure};
 use tonic::{Code, Status};
 use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
 use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, FAILED};
+use windrose_api::work::{APP_LABEL, DEGRADED, REMOVAL_BLOCKED};
 use windrose_proto::v1::{self, ClusterState, ConditionStatus, Metadata};
 
 use crate::client::{self, Client, NO_HUB, dial, refusal};
-use crate::get::{Listed, rollout_state};
+use crate::get::{DELETION_STUCK, Listed, rollout_state};
 use crate::output::{self, counted};
-use crate::overview::{Fleet, Overview, SHOWN, where_of};
+use crate::overview::{Fleet, Overview, SHOWN, blocked_removal, owners_of, where_of};
 use crate::version::{self, Health};
 
 #[derive(Debug, clap::Args)]
@@ -136,9 +137,21 @@ fn cluster(cluster: &v1::Cluster) -> Option<Problem> {
             "check that its agent runs, and that it can reach the hub".to_owned()
         }
         ClusterState::Unavailable => "check its API server".to_owned(),
-        _ => return None,
+        _ => return orphans(cluster),
     };
     Some(Problem { what: format!("cluster {name} is {:?}: {}", cluster.state(), cluster.message), remedy })
+}
+
+fn orphans(cluster: &v1::Cluster) -> Option<Problem> {
+    let name = cluster.metadata().name;
+    let first = &cluster.orphans.first()?.work;
+    Some(Problem {
+        what: format!(
+            "cluster {name} runs {} that the hub no longer has, such as {first}",
+            counted(cluster.orphans.len(), "work")
+        ),
+        remedy: format!("restore them on the hub, or run `windrose cluster prune {name}`"),
+    })
 }
 
 fn placement(placement: &v1::Placement) -> Option<Problem> {
@@ -159,14 +172,31 @@ fn placement(placement: &v1::Placement) -> Option<Problem> {
 }
 
 fn rollout(rollout: &v1::Rollout) -> Option<Problem> {
-    let (Metadata { namespace, name, .. }, state) = (rollout.metadata(), rollout_state(rollout));
-    [BLOCKED, FAILED, ABORTED].contains(&state.as_str()).then(|| Problem {
-        what: format!("rollout {namespace}/{name} is {state}: {}", rollout.detail()),
-        remedy: format!("see `windrose describe rollout {name} -n {namespace}`"),
-    })
+    let Metadata { namespace, name, labels, .. } = rollout.metadata();
+    let kind = if labels.get(APP_LABEL) == Some(&name) { "app" } else { "rollout" };
+    let state = rollout_state(rollout);
+    let describe = format!("see `windrose describe {kind} {name} -n {namespace}`");
+    let (what, remedy) = match state.as_str() {
+        BLOCKED | FAILED | ABORTED | DEGRADED => (format!("is {state}"), describe),
+        DELETION_STUCK => ("cannot be deleted".to_owned(), describe),
+        REMOVAL_BLOCKED => (
+            "has a removal blocked".to_owned(),
+            format!(
+                "select those clusters again, or see `windrose rollout confirm {name} -n {namespace} --dry-run`"
+            ),
+        ),
+        _ => return None,
+    };
+    Some(Problem { what: format!("{kind} {namespace}/{name} {what}: {}", rollout.detail()), remedy })
 }
 
 fn addon(addon: &v1::Addon) -> Option<Problem> {
+    if let Some(blocked) = blocked_removal(addon) {
+        return Some(Problem {
+            what: format!("add-on {} has a removal blocked: {}", addon.name, blocked.message),
+            remedy: "select those clusters again, or set its spec.installStrategy.confirmRemoval".to_owned(),
+        });
+    }
     (addon.failed_count > 0).then(|| Problem {
         what: format!("add-on {} has failed on {}", addon.name, counted(addon.failed_count, "cluster")),
         remedy: format!("see `windrose addon status {}`", addon.name),
@@ -175,9 +205,14 @@ fn addon(addon: &v1::Addon) -> Option<Problem> {
 
 fn failure(failure: &v1::Failure) -> Problem {
     let describe =
-        |it: &v1::WorkStatus| format!("see `windrose describe work {} -n {}`", it.work, it.cluster);
+        |work: &v1::WorkStatus| format!("see `windrose describe work {} -n {}`", work.work, work.cluster);
     Problem {
-        what: format!("on {}: {}", where_of(failure), output::cause(failure.cause.as_ref())),
+        what: format!(
+            "{} on {}: {}",
+            owners_of(failure),
+            where_of(failure),
+            output::cause(failure.cause.as_ref())
+        ),
         remedy: failure.works.first().map(describe).unwrap_or_default(),
     }
 }

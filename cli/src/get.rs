@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use windrose_proto::v1::{self, View};
 
 pub(crate) use self::apps::App;
-pub(crate) use self::listed::{Listed, Query, age, labels, rollout_state};
+pub(crate) use self::listed::{DELETION_STUCK, Listed, Query, age, labels, rollout_state};
 use crate::client::refusal;
 use crate::kind::{Kind, Subjects};
 use crate::output::{self, Columns};

@@ -15,6 +15,9 @@ helm template shop ./chart | windrose deploy shop -f -
 windrose deploy shop -f shop.yaml --strategy progressive --canary env=staging
 windrose deploy shop -f shop.yaml --strategy progressive --max-concurrency 10%
 windrose deploy shop -f shop.yaml --strategy per-group --group eu:region=eu --group us:region=us
+windrose deploy shop -f shop.yaml --unset canary,failover-after
+windrose deploy shop -f shop.yaml -l region=eu --confirm-removal --dry-run
+windrose deploy shop -f shop.yaml --timeout 10m -o json
 windrose apply -f placement.yaml -f rollout.yaml
 windrose apply -R -f fleet/ --dry-run
 windrose get clusters -l env=prod -o wide
@@ -22,7 +25,8 @@ windrose get apps -A --watch
 windrose get mwrs shop -o yaml
 windrose describe app shop
 windrose describe cluster/edge-1
-windrose delete app shop
+windrose delete app shop --wait
+windrose delete app shop --keep-workloads
 windrose delete -f rollout.yaml --dry-run
 windrose status
 windrose status -n shop
@@ -36,6 +40,7 @@ windrose rollout undo shop --to-revision 3
 windrose rollout pause shop
 windrose rollout resume shop
 windrose rollout abort shop
+windrose rollout confirm shop --dry-run
 windrose rollout approve shop --gate sign-off
 windrose render shop --cluster edge-1
 windrose diff -f shop.yaml
@@ -44,6 +49,7 @@ windrose cluster accept edge-1
 windrose cluster deny edge-1
 windrose cluster label edge-1 env=prod spare-
 windrose cluster taint edge-1 maintenance:NoSelectIfNew
+windrose cluster prune edge-1 --dry-run
 windrose cluster remove edge-1 --keep-workloads
 windrose addon enable monitoring --placement production
 windrose addon disable monitoring --clusters edge-1,edge-2

@@ -4,12 +4,12 @@ pub(crate) mod target;
 
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
-use windrose_api::operator::{ClusterManager, ClusterManagerSpec, Tracing};
+use windrose_api::operator::{ClusterManager, ClusterManagerSpec};
 use windrose_install::hub::{CA_BUNDLE, NAMESPACE, Part};
 use windrose_install::object::Object;
 use windrose_install::operator::{Side, cluster_manager};
 
-use self::target::TargetOptions;
+use self::target::{TargetOptions, setting, tracing};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -17,10 +17,11 @@ pub(crate) struct Install {
     /// The image of the operator and of every service [default: the one they have, or else this version's]
     #[arg(long)]
     image: Option<String>,
-    /// The URL at which agents reach this cluster's API server [default: that in kube-public/cluster-info]
+    /// The URL at which agents reach this cluster's API server. '' unsets it [default: as before, or else that in
+    /// kube-public/cluster-info]
     #[arg(long, value_name = "URL")]
     hub_url: Option<String>,
-    /// Where the operator and the services send their spans, by OTLP over gRPC
+    /// Where the operator and the services send their spans, by OTLP over gRPC. '' unsets it [default: as before]
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
     #[command(flatten)]
@@ -30,19 +31,21 @@ pub(crate) struct Install {
 impl Install {
     pub(crate) async fn run(self) -> Result<()> {
         ensure!(
-            self.hub_url.iter().all(|it| it.starts_with("https://")),
+            self.hub_url.iter().all(|url| url.is_empty() || url.starts_with("https://")),
             "--hub-url must begin with https://"
         );
         let target = self.target.connect().await?;
         target.check_no_other_operator(Side::Hub).await?;
-        let tracing = self.otlp_endpoint.map(|endpoint| Tracing { endpoint });
-        let image = target.start_operator(Side::Hub, self.image.as_deref(), tracing.clone()).await?;
+        let otlp_endpoint = self.otlp_endpoint.as_deref();
+        let image = target.start_operator(Side::Hub, self.image.as_deref(), otlp_endpoint).await?;
         let name = cluster_manager(ClusterManagerSpec::default()).name_any();
         let existing = target.get::<ClusterManager>("", &name).await?;
+        let first = || ClusterManagerSpec { image: Some(image), ..ClusterManagerSpec::default() };
+        let stored = existing.map_or_else(first, |manager| manager.spec);
         let manager = cluster_manager(ClusterManagerSpec {
-            image: self.image.or(existing.map_or(Some(image), |it| it.spec.image)),
-            hub_url: self.hub_url,
-            tracing,
+            image: self.image.or(stored.image),
+            hub_url: setting(self.hub_url.as_deref(), stored.hub_url),
+            tracing: tracing(otlp_endpoint, stored.tracing),
             ..ClusterManagerSpec::default()
         });
         let mut object = Object::of(&manager);

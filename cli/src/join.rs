@@ -12,13 +12,13 @@ use kube::ResourceExt;
 use kube::config::Kubeconfig;
 use serde_json::json;
 use windrose_api::cluster::check_cluster_name;
-use windrose_api::operator::{APPLIED, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec, Tracing};
+use windrose_api::operator::{APPLIED, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
 use windrose_certs::Invitation;
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, NAMESPACE};
 use windrose_install::object::{Object, meta, namespace};
 use windrose_install::operator::{Side, klusterlet};
 
-use crate::install::target::{Target, TargetOptions};
+use crate::install::target::{Target, TargetOptions, tracing};
 use crate::output;
 
 /// In the agent's Secrets, the file of the driver grpc.
@@ -35,7 +35,7 @@ pub(crate) struct Join {
     /// The image of the operator and of the agent [default: the one they have, or else this version's]
     #[arg(long)]
     image: Option<String>,
-    /// Where the operator and the agent send their spans, by OTLP over gRPC
+    /// Where the operator and the agent send their spans, by OTLP over gRPC. '' unsets it [default: as before]
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
     /// Join through the hub's broker at this address, with no access to the hub's Kubernetes API
@@ -81,12 +81,12 @@ impl Join {
         if self.secret_only {
             return Ok(());
         }
-        let tracing = self.otlp_endpoint.map(|endpoint| Tracing { endpoint });
-        let image = target.start_operator(Side::Agent, self.image.as_deref(), tracing.clone()).await?;
+        let otlp_endpoint = self.otlp_endpoint.as_deref();
+        let image = target.start_operator(Side::Agent, self.image.as_deref(), otlp_endpoint).await?;
         let mut wanted = klusterlet(KlusterletSpec {
             image: Some(image),
             cluster_name: self.cluster_name.clone(),
-            tracing,
+            tracing: tracing(otlp_endpoint, existing.as_ref().and_then(|stored| stored.spec.tracing.clone())),
             ..KlusterletSpec::default()
         });
         if self.broker.is_some() {

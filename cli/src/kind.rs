@@ -143,6 +143,7 @@ impl Kind {
         }
     }
 
+    /// For all but apps and rollouts.
     pub(crate) async fn delete(
         self,
         client: &Client,
@@ -154,7 +155,9 @@ impl Kind {
             Self::Cluster | Self::Installation => {
                 return Err(Status::invalid_argument(self.other_way_to_delete().unwrap_or_default()));
             }
-            Self::App => return crate::app::delete(client, &namespace, &name, validate_only).await,
+            Self::App | Self::Rollout => {
+                return Err(Status::invalid_argument("it is deleted with its options"));
+            }
             Self::ClusterSet | Self::ClusterSetBinding | Self::Score | Self::Decision => {
                 let kind = self.in_files().to_owned();
                 let request = v1::DeleteClusterResourceRequest { kind, namespace, name, validate_only };
@@ -163,10 +166,6 @@ impl Kind {
             Self::Placement => {
                 let request = v1::DeletePlacementRequest { namespace, name, validate_only };
                 return client.placements().delete_placement(request).await.map(drop);
-            }
-            Self::Rollout => {
-                let request = v1::DeleteRolloutRequest { namespace, name, validate_only };
-                return client.rollouts().delete_rollout(request).await.map(drop);
             }
             Self::Work => {
                 let request = v1::DeleteWorkRequest { cluster: namespace, name, validate_only };

@@ -27,6 +27,7 @@ mod login;
 mod migrate;
 mod output;
 mod overview;
+mod removal;
 mod rollout;
 mod scope;
 mod serve;
@@ -70,7 +71,7 @@ enum Command {
     Render(rollout::Render),
     /// Say what applying files would change on which clusters, and write nothing
     Diff(rollout::Diff),
-    /// Invite, accept, label, taint or remove clusters
+    /// Invite, accept, label, taint, prune or remove clusters
     Cluster(cluster::Cluster),
     /// Turn add-ons on and off, and inspect them
     #[command(subcommand)]

@@ -1,13 +1,15 @@
 //! `windrose status`, and the reading of the fleet that `windrose doctor` shares with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use tonic::{Code, Status};
-use windrose_api::work::rollout_reason::COMPLETE;
+use windrose_api::work::REMOVAL_BLOCKED;
+use windrose_api::work::rollout_reason::{COMPLETE, PROGRESSING};
 use windrose_proto::v1::{self, ClusterState};
 
 use crate::client::{Client, Connection, all_pages, refusal};
+use crate::cluster::{ORPHAN_COLUMNS, orphan_row};
 use crate::describe::section;
 use crate::get::{Listed, Query, rollout_state};
 use crate::output::{self, Columns};
@@ -78,8 +80,14 @@ impl Overview {
         let clusters = fleet.clusters.iter().flatten().filter(|it| it.state() != ClusterState::Available);
         let rows = clusters.map(|it| vec![it.metadata().name, format!("{:?}", it.state()), it.detail()]);
         section("Clusters that are not available", &["NAME", "STATE", "DETAIL"], rows.take(SHOWN))?;
-        let rollouts = fleet.rollouts.iter().flatten().filter(|it| rollout_state(it) != COMPLETE);
-        let rows = rollouts
+        let orphans = fleet.clusters.iter().flatten().flat_map(|cluster| {
+            cluster.orphans.iter().map(|orphan| [vec![cluster.metadata().name], orphan_row(orphan)].concat())
+        });
+        section("Orphans", &[&["CLUSTER"], ORPHAN_COLUMNS].concat(), orphans.take(SHOWN))?;
+        let mut rollouts: Vec<_> =
+            fleet.rollouts.iter().flatten().filter(|rollout| rollout_state(rollout) != COMPLETE).collect();
+        rollouts.sort_by_key(|rollout| rollout_state(rollout) == PROGRESSING);
+        let rows = (rollouts.iter())
             .map(|it| vec![it.metadata().namespace, it.metadata().name, rollout_state(it), it.detail()]);
         section(
             "Rollouts that are not complete",
@@ -87,9 +95,11 @@ impl Overview {
             rows.take(SHOWN),
         )?;
         let failures = fleet.failures.iter().flat_map(|it| &it.failures);
-        let rows = failures
-            .map(|it| vec![it.work_count.to_string(), where_of(it), output::cause(it.cause.as_ref())]);
-        section("Failures", &["WORKS", "ON", "CAUSE"], rows)?;
+        let rows = failures.map(|failure| {
+            let cause = output::cause(failure.cause.as_ref());
+            vec![failure.work_count.to_string(), owners_of(failure), where_of(failure), cause]
+        });
+        section("Failures", &["WORKS", "OF", "ON", "CAUSE"], rows)?;
         error.map_or(Ok(()), Err)
     }
 }
@@ -100,8 +110,22 @@ pub(crate) fn where_of(failure: &v1::Failure) -> String {
     names.join(", ") + if failure.work_count > 3 { " and more" } else { "" }
 }
 
+/// The rollouts of the works that the failure lists, like `default/shop`. A work that has none stands for itself.
+pub(crate) fn owners_of(failure: &v1::Failure) -> String {
+    let owner = |work: &v1::WorkStatus| match &work.rollout {
+        Some(rollout) => format!("{}/{}", rollout.namespace, rollout.name),
+        None => work.work.clone(),
+    };
+    Vec::from_iter(failure.works.iter().map(owner).collect::<BTreeSet<_>>()).join(", ")
+}
+
+pub(crate) fn blocked_removal(addon: &v1::Addon) -> Option<&v1::Condition> {
+    addon.conditions.iter().find(|condition| condition.r#type == REMOVAL_BLOCKED)
+}
+
 fn addon_state(addon: &v1::Addon) -> String {
     match addon {
+        _ if blocked_removal(addon).is_some() => REMOVAL_BLOCKED,
         _ if addon.failed_count > 0 => "Failed",
         _ if addon.cluster_count == 0 => "Unused",
         _ if addon.available_count == addon.cluster_count => "Available",

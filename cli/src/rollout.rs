@@ -10,18 +10,20 @@ use clap::ValueEnum;
 use jiff::Timestamp;
 use tonic::Code;
 use windrose_proto::v1::{
-    AbortRolloutRequest, ApproveRolloutRequest, ListRolloutRevisionsRequest, PauseRolloutRequest,
-    ResumeRolloutRequest, RevisionState, Rollout, RolloutRevision, UndoRolloutRequest, View,
+    AbortRolloutRequest, ApproveRolloutRequest, ConfirmRemovalRequest, ListRolloutRevisionsRequest,
+    PauseRolloutRequest, ResumeRolloutRequest, RevisionState, Rollout, RolloutRevision, UndoRolloutRequest,
+    View,
 };
 
 pub(crate) use self::preview::{Diff, Render};
 pub(crate) use self::wait::{describe, wait};
 use crate::client::{Client, refusal};
-use crate::deploy::follow;
+use crate::deploy::follow::Follower;
 use crate::get::Listed;
 use crate::kind::Kind;
+use crate::output::Bars;
 use crate::scope::Scope;
-use crate::{app, output};
+use crate::{app, output, removal};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -49,7 +51,9 @@ pub(crate) enum Command {
     Resume(Change),
     /// Return every cluster to the last good revision at once, and leave the template as it is
     Abort(Change),
-    /// Open a gate, or allow a held removal, for one revision
+    /// Let a removal that the hub has blocked go ahead, and say what it takes
+    Confirm(Change),
+    /// Open a gate, or allow a removal beyond maxRemovals, for one revision
     Approve {
         /// Without it: the one gate that awaits approval
         #[arg(long)]
@@ -98,6 +102,7 @@ impl Command {
                     validate_only,
                 };
                 let answer = rollouts.undo_rollout(request).await.map_err(refusal)?.into_inner();
+                answer.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
                 format!(
                     "goes back to revision {}{}",
                     answer.revision.unwrap_or_default().number,
@@ -125,6 +130,12 @@ impl Command {
                 let answer = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
                 format!("is aborted and goes back to {}{}", answer.current_revision, trace(&answer.trace_id))
             }
+            Self::Confirm(_) => {
+                let request = ConfirmRemovalRequest { namespace, name, validate_only };
+                let answer = rollouts.confirm_removal(request).await.map_err(refusal)?.into_inner();
+                removal::print_departure(&rollout, &removal::join(answer.removals).unwrap_or_default());
+                "has its removal confirmed".to_owned()
+            }
             Self::Approve { gate, revision, .. } => {
                 return approve(&client, &namespace, &name, gate, revision, validate_only).await;
             }
@@ -138,6 +149,7 @@ impl Command {
             Self::Status { target, .. } | Self::History(target) => (target, true),
             Self::Undo { change, .. }
             | Self::Approve { change, .. }
+            | Self::Confirm(change)
             | Self::Pause(change)
             | Self::Resume(change)
             | Self::Abort(change) => (&change.target, change.dry_run),
@@ -171,7 +183,10 @@ async fn status(client: &Client, namespace: &str, name: &str, timeout: Duration)
         return wait(client, namespace, name, timeout).await.map(drop);
     }
     let app = Kind::App.describe(namespace, name);
-    follow::until_complete(client, namespace, name, timeout).await.with_context(|| app.clone())?;
+    let follower = Follower { client, namespace, name, timeout };
+    let ending = follower.until_ended(None, Bars::new()).await.with_context(|| app.clone())?;
+    let has_failures = ending.status.as_ref().is_some_and(|status| status.failed_count > 0);
+    ensure!(ending.is_success() && !has_failures, "{app}: {}", ending.message);
     output::line(format!("{app} is complete"))
 }
 

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::assert_has;
+use super::{assert_has, streams};
 use crate::support::{Cli, Fleet, Rest, config_map, deployment, eventually, sandbox};
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
@@ -19,7 +19,8 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
     let path = "/apis/apps/v1/namespaces/default/deployments/cli-web";
     let version = |image| stream(&[deployment("cli-web", image)]);
     let deploy = "deploy cli-web -f - --timeout 3m";
-    let paced = format!("{deploy} --strategy per-group --canary env=staging --group live:env=prod");
+    let paced =
+        format!("{deploy} --strategy per-group --canary env=staging --canary-soak 1s --group live:env=prod");
 
     let said = cli.run(&format!("{paced} --dry-run"), &version("web:1")).await.unwrap();
     assert_eq!(said, "app default/cli-web created: 1 object (dry run)\n");
@@ -30,10 +31,13 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
     assert!(!said.contains('\u{1b}'));
     assert_has(&cli.run(deploy, &version("web:1")).await.unwrap(), &["app default/cli-web unchanged"]);
 
-    // The strategy holds without being given again.
+    // The canary holds without being given again, also beside other flags of the strategy.
     let mut broken = deployment("cli-web", "web:broken");
     broken["spec"]["progressDeadlineSeconds"] = json!(1);
-    let said = cli.run(deploy, &broken.to_string()).await.unwrap_err();
+    let said = cli
+        .run(&format!("{deploy} --strategy per-group --max-failures 1"), &broken.to_string())
+        .await
+        .unwrap_err();
     assert_has(&said, &["it has failed", "cluster3", "windrose describe app cli-web"]);
     assert_eq!(
         production.get(path).await.unwrap()["spec"]["template"]["spec"]["containers"][0]["image"],
@@ -118,8 +122,11 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     assert_has(&deploy(&[("cli-b", 1)]).await, &["unchanged: 3 objects in 2 parts"]);
 
     let (again, rest) = ("deploy cli-big -f - --timeout 3m", config_map("cli-b", "1").to_string());
-    let said = cli.run(again, &rest).await.unwrap_err();
-    assert_has(&said, &["would delete CustomResourceDefinition gizmos.cli.example.com", "--allow-data-loss"]);
+    let said = streams(&format!("{again} --dry-run"), &rest).await.stderr;
+    assert_has(
+        &said,
+        &["deleted if nothing else lives in it: CustomResourceDefinition gizmos.cli.example.com"],
+    );
     let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gizmos.cli.example.com";
     cluster.get(crd).await.unwrap();
     cli.run(&format!("{again} --allow-data-loss"), &rest).await.unwrap();
@@ -147,7 +154,7 @@ async fn a_split_app_is_paused_approved_and_awaited_as_one() {
         let spec = json!({"placementRefs": [{"name": "cli-gated", "rolloutStrategy": strategy}]});
         hub.merge(&format!("{sets}/cli-gated"), json!({"spec": spec})).await;
     };
-    deploy("--strategy per-group --canary env=staging --timeout 3m", 1).await.unwrap();
+    deploy("--strategy per-group --canary env=staging --canary-soak 0s --timeout 3m", 1).await.unwrap();
 
     set_strategy(json!({"failureStrategy": "AbortAll"})).await;
     assert_has(&deploy("--no-wait", 300_000).await.unwrap_err(), &["cannot be rolled back together"]);
@@ -178,7 +185,9 @@ async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for
     let sandbox = sandbox().await;
     let (cli, fleet) = (Cli(sandbox), Fleet::new(sandbox.hub(), "cli-silent", 2).await);
     let app = config_map("a", "1").to_string();
-    for args in ["stays", "moves --failover-after 1s"] {
+    for args in
+        ["stays --failover-after 1s", "stays --unset failover-after", "moves --failover-after 1s", "moves"]
+    {
         cli.run(&format!("deploy {args} -f - -n cli-silent --no-wait"), &app).await.unwrap();
     }
     let has_works = async |cluster: usize, expected: &[&str]| {
@@ -195,6 +204,13 @@ async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for
         let condition = json!({"type": "ManagedClusterConditionAvailable", "status": status, "reason": "Test",
                                "message": "", "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH});
         fleet.hub.merge(&format!("{path}/status"), json!({"status": {"conditions": [condition]}})).await;
+        if cluster == 2 {
+            // The last copy goes only once that is confirmed.
+            eventually(async || {
+                cli.run("rollout confirm moves -n cli-silent", "").await.map_err(anyhow::Error::msg)
+            })
+            .await;
+        }
         eventually(async || has_works(cluster, &["stays"]).await).await;
     }
     assert_has(&cli.ok("explain placement stays -n cli-silent").await, &["Selected: 2"]);
@@ -234,4 +250,65 @@ async fn deploy_says_what_it_waits_for_and_a_stuck_deletion_shows() {
     cli.ok("delete app cli-stuck").await;
     let path = "/apis/apps/v1/namespaces/default/deployments/cli-stuck";
     cluster.merge(path, json!({"metadata": {"finalizers": null}})).await;
+}
+
+#[tokio::test]
+async fn the_outcome_tells_complete_waiting_overtaken_and_failed_apart() {
+    let sandbox = sandbox().await;
+    let hub = Rest::of(sandbox.hub());
+    let rollout =
+        "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/cli-ends";
+    let outcome = async |flags: &str, object: &Value| {
+        let said = streams(&format!("deploy cli-ends -f - -o json {flags}"), &object.to_string()).await;
+        let report: Value = said.stdout.parse().unwrap();
+        assert_eq!(
+            said.succeeded,
+            ["complete", "stored"].contains(&report["outcome"].as_str().unwrap()),
+            "{report}"
+        );
+        report
+    };
+    let patient = "--timeout 3m";
+    let config = |value| config_map("cli-ends", value);
+    let paced = format!("{patient} --strategy progressive --canary env=staging --canary-soak 0s");
+    assert_eq!(outcome(&paced, &config("1")).await["outcome"], "complete");
+    assert_eq!(outcome("-l env:prod", &config("1")).await["outcome"], "error");
+
+    let mut references = hub.get(rollout).await.unwrap()["spec"]["placementRefs"].take();
+    assert_eq!(references[0]["rolloutStrategy"]["progressive"]["progressDeadline"], "600s");
+    references[0]["rolloutStrategy"]["gates"] =
+        json!([{"name": "ok", "after": {"groupName": "canary"}, "approval": true}]);
+    hub.merge(rollout, json!({"spec": {"placementRefs": references}})).await;
+    let overtake = async {
+        eventually(async || {
+            ensure!(hub.get(rollout).await?["status"]["gates"][0]["awaitsApproval"] == true);
+            Ok(())
+        })
+        .await;
+        eventually(async || {
+            let report = outcome("--timeout 1s", &config("3")).await;
+            ensure!(report["outcome"] == "waiting", "{report}");
+            Ok(())
+        })
+        .await;
+    };
+    let second = config("2");
+    assert_eq!(tokio::join!(outcome(patient, &second), overtake).0["outcome"], "overtaken");
+    references[0]["rolloutStrategy"]["gates"] = json!([]);
+    hub.merge(rollout, json!({"spec": {"placementRefs": references}})).await;
+
+    // Only cluster1 lacks the namespace.
+    for cluster in &sandbox.clusters()[1..] {
+        Rest::of(cluster).create("/api/v1/namespaces", json!({"metadata": {"name": "cli-ends"}})).await;
+    }
+    let mut partial = config("4");
+    partial["metadata"]["namespace"] = "cli-ends".into();
+    assert_eq!(outcome(patient, &partial).await["outcome"], "failed");
+    let report = outcome(&format!("{patient} --max-failures 1"), &partial).await;
+    assert_eq!(
+        (&report["outcome"], &report["clusters"]["failed"]),
+        (&json!("complete"), &json!(1)),
+        "{report}"
+    );
+    Cli(sandbox).ok("delete app cli-ends").await;
 }

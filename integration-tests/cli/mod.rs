@@ -5,16 +5,18 @@ mod examples;
 mod files;
 mod habits;
 mod login;
+mod removals;
 mod unchanged;
 
 use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use windrose_sandbox::ControlPlane;
 
-use crate::support::PATIENCE;
+use crate::support::{BINARY, PATIENCE, sandbox};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
@@ -34,6 +36,24 @@ async fn outcome(command: &mut Command) -> Result<String, String> {
     let output = tokio::time::timeout(3 * PATIENCE, command.output()).await.unwrap().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
     if output.status.success() { Ok(out) } else { Err(out + &err) }
+}
+
+struct Streams {
+    succeeded: bool,
+    stdout: String,
+    stderr: String,
+}
+
+/// Runs `windrose` against the shared sandbox. Spaces separate `args`.
+async fn streams(args: &str, input: &str) -> Streams {
+    let mut command = Command::new(BINARY);
+    command.args(args.split(' ')).envs(sandbox().await.env()).kill_on_drop(true);
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
+    let output = child.wait_with_output().await.unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Streams { succeeded: output.status.success(), stdout, stderr }
 }
 
 /// Spaces count as one, so that the width of a column does not matter.

@@ -1,21 +1,25 @@
 //! Follows the parts of an app, and shows them as one.
 
+mod judge;
+
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures::stream::{self, LocalBoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, interval, sleep};
-use tonic::Status;
+use tonic::{Code, Status};
 use windrose_api::cluster::PLACEMENT_SATISFIED;
 use windrose_proto::v1::{
-    GetPlacementRequest, GroupProgress, RolloutState, RolloutStatus, View, WatchRolloutStatusRequest,
-    WatchRolloutStatusResponse, WorkState, WorkStatus,
+    DeployResponse, GetPlacementRequest, GroupProgress, RolloutState, RolloutStatus, View,
+    WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
+use self::judge::{Judgement, judge, merge, timed_out};
+use super::report::{Ending, Outcome};
 use crate::app;
 use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
-use crate::output::{self, Bar, Bars};
+use crate::output::{Bar, Bars};
 use crate::rollout::describe;
 
 /// A failure that mends itself this soon, as when a CRD is not served yet, ends no wait.
@@ -27,102 +31,140 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 /// The most clusters to follow by name in each part. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
 
-pub(crate) struct Outcome {
-    pub cluster_count: i32,
-    /// The app has been changed again since the wait began.
-    pub was_overtaken: bool,
+pub(crate) struct Follower<'a> {
+    pub client: &'a Client,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    /// Zero waits for ever.
+    pub timeout: Duration,
 }
 
+#[derive(Default)]
 struct Part {
     name: String,
     generation: i64,
+    /// The revision that is to go out, if it matters which.
+    revision: Option<String>,
     /// The latest report on that generation or a later one.
     status: Option<RolloutStatus>,
-    /// The first cluster in that report that is under way, or still removing an earlier work.
+    /// The first cluster in that report that is under way, still removing an earlier work, or offline.
     slowest: Option<WorkStatus>,
 }
 
-pub(crate) async fn until_complete(
-    client: &Client,
-    namespace: &str,
-    name: &str,
-    timeout: Duration,
-) -> Result<Outcome> {
-    let stored = app::parts(client, namespace, name, View::Basic).await.map_err(refusal)?;
-    let mut parts: Vec<_> = (stored.into_iter().filter_map(|it| it.metadata))
-        .filter(|it| it.delete_time.is_none() || it.name == name)
-        .map(|it| Part { name: it.name, generation: it.generation, status: None, slowest: None })
-        .collect();
-    let streams = parts.iter().enumerate().map(|(index, part)| {
-        reports(client.clone(), namespace.to_owned(), part.name.clone()).map(move |report| (index, report))
-    });
-    let (mut reports, mut ticks) = (stream::select_all(streams), interval(TICK));
-    let (mut bars, began, mut failing_since) = (Bars::new(), Instant::now(), None);
-    let mut reminded = began;
-    loop {
-        tokio::select! {
-            Some((index, report)) = reports.next() => match report {
-                Ok(report) => parts[index].update(report, &mut bars)?,
-                Err(lost) if is_transient(&lost) => bars.say("connection", format!("  {}; trying again", refusal(lost)))?,
-                Err(status) => return Err(refusal(status).context("it is stored, but cannot be followed")),
-            },
-            _ = ticks.tick() => {}
-        }
-        let whole = merge(&parts);
-        bars.show(&whole.groups.iter().map(|it| bar(it, whole.groups.len())).collect::<Vec<_>>())?;
-        let (RolloutStatus { message, cluster_count, .. }, state) = (&whole, whole.state());
-        failing_since = (state == RolloutState::Failed).then(|| failing_since.unwrap_or_else(Instant::now));
-        match state {
-            // The rollout may be speaking of a selection that the placement is about to replace.
-            RolloutState::Complete | RolloutState::Blocked => {
-                match selected(client, namespace, name).await? {
-                    Some(0) => bail!(
-                        "it is stored, but no cluster is selected; `windrose explain placement {name} -n {namespace}` \
-                     says why"
-                    ),
-                    Some(count) if count == *cluster_count && state == RolloutState::Complete => {
-                        let is_newer =
-                            |it: &Part| it.status.as_ref().is_some_and(|now| now.generation > it.generation);
-                        return Ok(Outcome {
-                            cluster_count: count,
-                            was_overtaken: parts.iter().any(is_newer),
-                        });
+impl Follower<'_> {
+    /// With `deployed`, any other version than that one overtakes it.
+    pub(crate) async fn until_ended(
+        &self,
+        deployed: Option<&DeployResponse>,
+        mut bars: Bars,
+    ) -> Result<Ending> {
+        let (mut parts, placements) = self.parts(deployed).await?;
+        let streams = parts.iter().enumerate().map(|(index, part)| {
+            let reports = reports(self.client.clone(), self.namespace.to_owned(), part.name.clone());
+            reports.map(move |report| (index, report))
+        });
+        let mut reports = stream::select_all(streams);
+        let mut ticks = interval(TICK);
+        let began = Instant::now();
+        let mut reminded = began;
+        let mut failing_since = None;
+        let app = format!("{} -n {}", self.name, self.namespace);
+        loop {
+            tokio::select! {
+                Some((index, report)) = reports.next() => match report {
+                    Ok(report) => parts[index].update(report, &mut bars)?,
+                    Err(lost) if is_transient(&lost) => bars.say("connection", format!("  {}; trying again", refusal(lost)))?,
+                    Err(gone) if gone.code() == Code::NotFound => {
+                        return Ok(Ending { outcome: Outcome::Deleted, message: gone.message().to_owned(), status: None });
                     }
-                    Some(count) if count == *cluster_count => bars.say("state", format!("  {message}"))?,
-                    _ => {}
+                    Err(status) => return Err(refusal(status).context("it is stored, but cannot be followed")),
+                },
+                _ = ticks.tick() => {}
+            }
+            let whole = merge(&parts);
+            bars.show(&whole.groups.iter().map(|group| bar(group, whole.groups.len())).collect::<Vec<_>>())?;
+            let end = |outcome, message| Ok(Ending { outcome, message, status: Some(whole.clone()) });
+            let earlier_failure = failing_since.take();
+            match judge(&app, &parts, &whole) {
+                Judgement::Ended(outcome, message) => return end(outcome, message),
+                Judgement::EndedIfScheduled(outcome, message)
+                    if self.is_scheduled(&whole, &placements).await? =>
+                {
+                    return end(outcome, message);
                 }
+                Judgement::EndedIfLasting(outcome, message) => {
+                    let since = failing_since.insert(earlier_failure.unwrap_or_else(Instant::now));
+                    if since.elapsed() > FAILURE_GRACE && self.is_scheduled(&whole, &placements).await? {
+                        return end(outcome, message);
+                    }
+                }
+                Judgement::Held if self.is_scheduled(&whole, &placements).await? => {
+                    bars.say("state", format!("  {}", whole.message))?;
+                }
+                _ => {}
             }
-            RolloutState::Failed if failing_since.is_some_and(|since| since.elapsed() > FAILURE_GRACE) => {
-                bail!(
-                    "it has failed: {message}\n{}, or see `windrose describe app {name} -n {namespace}`",
-                    remedy(message)
-                )
+            let obstacle = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe);
+            if let Some(obstacle) = obstacle.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL) {
+                bars.say("obstacle", format!("  {obstacle}"))?;
+                reminded = Instant::now();
             }
-            RolloutState::Aborted | RolloutState::Deleting => bail!("{message}"),
-            RolloutState::Paused => bars.say("state", format!("  {message}"))?,
-            _ => {}
-        }
-        let obstacle = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe);
-        if let Some(obstacle) = obstacle.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL) {
-            bars.say("obstacle", format!("  {obstacle}"))?;
-            reminded = Instant::now();
-        }
-        if !timeout.is_zero() && began.elapsed() > timeout {
-            let cause =
-                obstacle.filter(|_| state == RolloutState::Progressing).unwrap_or_else(|| message.clone());
-            bail!("it is not complete after {}, and goes on: {cause}", humantime::format_duration(timeout));
+            if !self.timeout.is_zero() && began.elapsed() > self.timeout {
+                let cause = obstacle.filter(|_| whole.state() == RolloutState::Progressing);
+                let cause = cause.unwrap_or_else(|| whole.message.clone());
+                let timeout = humantime::format_duration(self.timeout);
+                return end(
+                    timed_out(&whole),
+                    format!("it is not complete after {timeout}, and goes on: {cause}"),
+                );
+            }
         }
     }
-}
 
-/// What to try after a rollout has failed with this message.
-fn remedy(message: &str) -> &'static str {
-    if message.contains(r#": namespaces ""#) {
-        "Create the namespace, deploy with --create-namespace"
-    } else if message.contains(" hook ") || message.contains(": Job ") {
-        "Deploy a corrected version, add --retry to run it again"
-    } else {
-        "Deploy a corrected version"
+    /// The parts as they are stored now, and the names of their placements.
+    async fn parts(&self, deployed: Option<&DeployResponse>) -> Result<(Vec<Part>, Vec<String>)> {
+        let stored =
+            app::parts(self.client, self.namespace, self.name, View::Basic).await.map_err(refusal)?;
+        let placements = stored.last().map(|last| last.placements.clone()).unwrap_or_default();
+        let revision_of = |part: &str| {
+            let mut revisions = deployed?.rollouts.iter().zip(&deployed?.revisions);
+            revisions.find(|(name, _)| *name == part).map(|(_, revision)| revision.clone())
+        };
+        let parts = (stored.into_iter().filter_map(|part| part.metadata))
+            .filter(|metadata| metadata.delete_time.is_none() || metadata.name == self.name)
+            .map(|metadata| Part {
+                revision: revision_of(&metadata.name),
+                name: metadata.name,
+                generation: metadata.generation,
+                ..Part::default()
+            });
+        Ok((parts.collect(), placements))
+    }
+
+    /// Whether the app's own placement has taken up its latest spec, and `status` is about that selection. It may
+    /// be about one that the placement is about to replace.
+    async fn is_scheduled(&self, status: &RolloutStatus, placements: &[String]) -> Result<bool> {
+        let request =
+            GetPlacementRequest { namespace: self.namespace.to_owned(), name: self.name.to_owned() };
+        let placement = match self.client.placements().get_placement(request).await {
+            Err(lost) if is_transient(&lost) => return Ok(false),
+            answer => answer.map_err(refusal)?.into_inner().placement.unwrap_or_default(),
+        };
+        let generation = placement.metadata.unwrap_or_default().generation;
+        // OCM's scheduler does not say which generation it has seen.
+        let is_current = placement.conditions.iter().any(|condition| {
+            condition.r#type == PLACEMENT_SATISFIED
+                && [0, generation].contains(&condition.observed_generation)
+        });
+        let selected = placement.selected_cluster_count;
+        let own_groups = status.groups.iter().filter(|group| group.placement == self.name);
+        Ok(is_current
+            && match placements.iter().position(|name| name == self.name) {
+                Some(_) if placements.len() == 1 => selected == status.cluster_count,
+                // A cluster counts in the first placement that selects it.
+                Some(0) => selected == own_groups.map(|group| group.cluster_count).sum::<i32>(),
+                Some(_) => selected <= status.cluster_count,
+                None => true,
+            })
     }
 }
 
@@ -131,11 +173,10 @@ impl Part {
         self.status = report.status.filter(|it| it.generation >= self.generation);
         let current = report.clusters.into_iter().filter(|_| self.status.is_some());
         let (failures, others): (Vec<_>, Vec<_>) =
-            current.partition(|work| work.state() == WorkState::Failed);
-        self.slowest = others.into_iter().next();
+            current.partition(|work| matches!(work.state(), WorkState::Failed | WorkState::Degraded));
+        self.slowest = others.into_iter().min_by_key(|work| work.state() == WorkState::Offline);
         for failed in failures {
-            let line = format!("  {} has failed: {}", failed.cluster, output::cause(failed.cause.as_ref()));
-            bars.say(&format!("{}/{}", self.name, failed.cluster), line)?;
+            bars.say(&format!("{}/{}", self.name, failed.cluster), format!("  {}", describe(&failed)))?;
         }
         Ok(())
     }
@@ -147,7 +188,8 @@ fn reports(
     namespace: String,
     name: String,
 ) -> LocalBoxStream<'static, Result<WatchRolloutStatusResponse, Status>> {
-    let states = [WorkState::Failed, WorkState::Progressing, WorkState::Deleting].map(Into::into).into();
+    use WorkState::{Degraded, Deleting, Failed, Offline, Progressing};
+    let states = [Failed, Degraded, Progressing, Deleting, Offline].map(Into::into).into();
     let request = WatchRolloutStatusRequest { namespace, name, states, limit: NAMED_CLUSTERS };
     let pauses = stream::iter(std::iter::once(Duration::ZERO).chain(std::iter::repeat(RECONNECT_PAUSE)));
     let calls = pauses.then(move |pause| {
@@ -160,48 +202,6 @@ fn reports(
     calls.try_flatten().boxed_local()
 }
 
-/// How many clusters the placement selects, once it has taken up its latest spec.
-async fn selected(client: &Client, namespace: &str, name: &str) -> Result<Option<i32>> {
-    let request = GetPlacementRequest { namespace: namespace.to_owned(), name: name.to_owned() };
-    let placement = match client.placements().get_placement(request).await {
-        Err(lost) if is_transient(&lost) => return Ok(None),
-        answer => answer.map_err(refusal)?.into_inner().placement.unwrap_or_default(),
-    };
-    let generation = placement.metadata.unwrap_or_default().generation;
-    // OCM's scheduler does not say which generation it has seen.
-    let is_current = (placement.conditions.iter())
-        .any(|it| it.r#type == PLACEMENT_SATISFIED && [0, generation].contains(&it.observed_generation));
-    Ok(is_current.then_some(placement.selected_cluster_count))
-}
-
-/// The state of the part that most needs attention. A group is as far as it is in the part that lags most.
-fn merge(parts: &[Part]) -> RolloutStatus {
-    let Some(all) = parts.iter().map(|part| part.status.as_ref()).collect::<Option<Vec<_>>>() else {
-        return RolloutStatus {
-            message: "the status service has not reported".to_owned(),
-            ..Default::default()
-        };
-    };
-    let urgency = |status: &&&RolloutStatus| match status.state() {
-        RolloutState::Deleting | RolloutState::Aborted => 0,
-        RolloutState::Failed => 1,
-        RolloutState::Blocked | RolloutState::Paused => 2,
-        RolloutState::Progressing | RolloutState::Unspecified => 3,
-        RolloutState::Waiting => 4,
-        RolloutState::Complete => 5,
-    };
-    let mut whole = all.iter().min_by_key(urgency).map(|&it| it.clone()).unwrap_or_default();
-    for group in &mut whole.groups {
-        let index = group.index;
-        for other in all.iter().flat_map(|status| &status.groups).filter(|it| it.index == index) {
-            group.succeeded_count = group.succeeded_count.min(other.succeeded_count);
-            group.progressing_count = group.progressing_count.max(other.progressing_count);
-            group.failed_count = group.failed_count.max(other.failed_count);
-        }
-    }
-    whole
-}
-
 fn bar(group: &GroupProgress, group_count: usize) -> Bar {
     let label = match group.name.as_str() {
         "" if group_count == 1 => "clusters",
@@ -209,32 +209,15 @@ fn bar(group: &GroupProgress, group_count: usize) -> Bar {
         name => name,
     };
     let mut text = format!("{}/{} healthy", group.succeeded_count, group.cluster_count);
-    for (count, word) in [(group.progressing_count, "under way"), (group.failed_count, "failed")] {
+    for (count, word) in [
+        (group.progressing_count, "under way"),
+        (group.failed_count, "failed"),
+        (group.offline_count, "offline"),
+    ] {
         if count > 0 {
             text += &format!(", {count} {word}");
         }
     }
     let [done, total] = [group.succeeded_count, group.cluster_count].map(|it| it.unsigned_abs().into());
     Bar { label: label.to_owned(), done, total, text }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn part(state: RolloutState, succeeded_count: i32, failed_count: i32) -> Part {
-        let group = GroupProgress { cluster_count: 3, succeeded_count, failed_count, ..Default::default() };
-        let status = RolloutStatus { state: state.into(), groups: vec![group], ..Default::default() };
-        Part { name: String::new(), generation: 0, status: Some(status), slowest: None }
-    }
-
-    #[test]
-    fn an_app_is_only_as_far_as_its_slowest_part() {
-        let complete = || part(RolloutState::Complete, 3, 0);
-        let whole = merge(&[complete(), part(RolloutState::Waiting, 1, 0), part(RolloutState::Failed, 2, 1)]);
-        assert_eq!(whole.state(), RolloutState::Failed);
-        assert_eq!(bar(&whole.groups[0], 1).text, "1/3 healthy, 1 failed");
-        assert_eq!(merge(&[complete(), complete()]).state(), RolloutState::Complete);
-        assert_ne!(merge(&[complete(), Part { status: None, ..complete() }]).state(), RolloutState::Complete);
-    }
 }

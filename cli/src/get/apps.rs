@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, future};
 use tonic::Status;
 use windrose_api::work::rollout_reason::{COMPLETE, FAILED, WAITING};
+use windrose_api::work::{DEGRADED, REMOVAL_BLOCKED};
 use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
 
-use super::listed::{Change, Changes, Listed, Query, rollout_state};
+use super::listed::{Change, Changes, DELETION_STUCK, Listed, Query, rollout_state};
 use crate::app;
 use crate::client::Client;
 
@@ -22,7 +23,7 @@ impl App {
     /// The part that says most about the whole.
     fn most_urgent(&self) -> Option<&Rollout> {
         self.parts.iter().min_by_key(|part| match rollout_state(part).as_str() {
-            FAILED => 0,
+            FAILED | DEGRADED | DELETION_STUCK | REMOVAL_BLOCKED => 0,
             WAITING => 2,
             COMPLETE => 3,
             _ => 1,

@@ -5,13 +5,17 @@ use futures::{StreamExt, TryStreamExt, future};
 use tonic::{Response, Status, Streaming};
 use windrose_api::cluster::{CLUSTER_SET_LABEL, PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
 use windrose_api::work::{
-    APPLIED, AVAILABLE, DEGRADED, DELETING, PLACEMENT_ROLLED_OUT, PROGRESSING, PRUNE_PENDING,
+    APPLIED, AVAILABLE, DEGRADED, DELETING, PLACEMENT_ROLLED_OUT, PROGRESSING, PRUNE_PENDING, REMOVAL_BLOCKED,
 };
 use windrose_proto::v1::{self, Condition, ConditionStatus, Metadata, ResourceName};
 
 use crate::client::{Client, all_pages};
+use crate::output::counted;
 
 const PAGE_SIZE: i32 = 250;
+/// The state of a rollout whose deletion does not finish.
+pub(crate) const DELETION_STUCK: &str = "DeletionStuck";
+const CONTESTED: &str = "Contested";
 
 #[derive(Clone, Default)]
 pub(crate) struct Query {
@@ -112,7 +116,10 @@ impl Listed for v1::Cluster {
     }
 
     fn detail(&self) -> String {
-        self.message.clone()
+        let orphans =
+            (!self.orphans.is_empty()).then(|| format!("runs {}", counted(self.orphans.len(), "orphan")));
+        let message = Some(self.message.clone()).filter(|message| !message.is_empty());
+        message.into_iter().chain(orphans).collect::<Vec<_>>().join("; ")
     }
 }
 
@@ -153,7 +160,7 @@ impl Listed for v1::Rollout {
     }
 
     fn detail(&self) -> String {
-        message(current(&self.metadata(), &self.conditions, PLACEMENT_ROLLED_OUT))
+        message(trouble(self).or(current(&self.metadata(), &self.conditions, PLACEMENT_ROLLED_OUT)))
     }
 }
 
@@ -185,7 +192,8 @@ impl Listed for v1::Work {
             trouble
                 .or(holding(PROGRESSING))
                 .or(when(APPLIED, ConditionStatus::Unknown))
-                .or(holding(PRUNE_PENDING)),
+                .or(holding(PRUNE_PENDING))
+                .or(holding(CONTESTED)),
         )
     }
 }
@@ -201,10 +209,22 @@ fn changes<A: 'static, T: Send + 'static>(
 /// Like `Complete`.
 pub(crate) fn rollout_state(rollout: &v1::Rollout) -> String {
     let metadata = rollout.metadata();
-    match metadata.delete_time {
-        Some(_) => "Deleting".to_owned(),
-        None => reason(current(&metadata, &rollout.conditions, PLACEMENT_ROLLED_OUT)),
+    match (metadata.delete_time, trouble(rollout)) {
+        (Some(_), Some(condition)) if condition.r#type == DEGRADED => DELETION_STUCK.to_owned(),
+        (Some(_), _) => DELETING.to_owned(),
+        (None, Some(condition)) => condition.r#type.clone(),
+        (None, None) => reason(current(&metadata, &rollout.conditions, PLACEMENT_ROLLED_OUT)),
     }
+}
+
+/// The condition that says more than `PlacementRolledOut` does, if one holds.
+fn trouble(rollout: &v1::Rollout) -> Option<&Condition> {
+    let metadata = rollout.metadata();
+    let holding = |r#type| {
+        current(&metadata, &rollout.conditions, r#type)
+            .filter(|found| found.status() == ConditionStatus::True)
+    };
+    holding(DEGRADED).or(holding(REMOVAL_BLOCKED))
 }
 
 fn verdict(placement: &v1::Placement) -> Option<&Condition> {

@@ -19,6 +19,7 @@ use crate::output;
 const POLL: Duration = Duration::from_millis(500);
 const FIELD_MANAGER: &str = "windrose-install";
 const CONTAINER: &str = "/spec/template/spec/containers/0";
+const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const SKIP_REMOVE_CRDS: &str = "--skip-remove-crds";
 
 #[derive(Debug, clap::Args)]
@@ -83,9 +84,9 @@ impl Target {
         &self,
         side: Side,
         image: Option<&str>,
-        tracing: Option<Tracing>,
+        otlp_endpoint: Option<&str>,
     ) -> Result<String> {
-        let (name, (objects, image)) = (side.name(), self.operator(side, image, tracing, false).await?);
+        let (name, (objects, image)) = (side.name(), self.operator(side, image, otlp_endpoint, false).await?);
         for object in &objects {
             self.apply(object).await?;
         }
@@ -102,18 +103,18 @@ impl Target {
         Ok(image)
     }
 
-    /// An operator's objects and its image. One that exists keeps its `--skip-remove-crds`, and its image
-    /// unless another is given.
+    /// An operator's objects and its image. One that exists keeps its `--skip-remove-crds`, and its image and
+    /// its collector unless others are given.
     pub(crate) async fn operator(
         &self,
         side: Side,
         image: Option<&str>,
-        tracing: Option<Tracing>,
+        otlp_endpoint: Option<&str>,
         must_keep_crds: bool,
     ) -> Result<(Vec<Object>, String)> {
         let live = json!(self.get::<Deployment>(&side.name(), &side.name()).await?);
         let image = image.or_else(|| live.pointer(CONTAINER)?["image"].as_str()).unwrap_or(IMAGE);
-        let mut objects = side.objects(image, tracing);
+        let mut objects = side.objects(image, tracing(otlp_endpoint, tracing_of(&live)));
         if must_keep_crds || keeps_crds(&live) {
             let containers = objects.iter_mut().filter_map(|it| it.body.pointer_mut(CONTAINER));
             containers
@@ -139,6 +140,22 @@ impl Target {
         }
         Ok(())
     }
+}
+
+/// A flag that is left out keeps the stored value, and an empty one unsets it.
+pub(crate) fn setting(flag: Option<&str>, stored: Option<String>) -> Option<String> {
+    flag.map(String::from).or(stored).filter(|value| !value.is_empty())
+}
+
+/// The [`setting`] of `--otlp-endpoint`.
+pub(crate) fn tracing(flag: Option<&str>, stored: Option<Tracing>) -> Option<Tracing> {
+    setting(flag, stored.map(|tracing| tracing.endpoint)).map(|endpoint| Tracing { endpoint })
+}
+
+fn tracing_of(deployment: &Value) -> Option<Tracing> {
+    let variables = deployment.pointer(CONTAINER)?["env"].as_array()?;
+    let variable = variables.iter().find(|variable| variable["name"] == OTLP_VARIABLE)?;
+    Some(Tracing { endpoint: variable["value"].as_str()?.to_owned() })
 }
 
 /// Whether an operator's Deployment has the flag that keeps a hub's CRDs.

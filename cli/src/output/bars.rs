@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use super::{is_screen, line, one_line};
+use super::{is_screen, line, note, one_line};
 
 pub(crate) struct Bar {
     pub label: String,
@@ -19,13 +19,19 @@ pub(crate) struct Bars {
     bars: Vec<ProgressBar>,
     /// The latest line about each subject.
     said: HashMap<String, String>,
+    uses_standard_error: bool,
 }
 
 impl Bars {
     pub(crate) fn new() -> Self {
         let screen = is_screen(&std::io::stdout());
         let screen = screen.then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
-        Self { screen, bars: Vec::new(), said: HashMap::new() }
+        Self { screen, bars: Vec::new(), said: HashMap::new(), uses_standard_error: false }
+    }
+
+    /// Lines only, for a command whose standard output is for a program.
+    pub(crate) fn on_standard_error() -> Self {
+        Self { screen: None, bars: Vec::new(), said: HashMap::new(), uses_standard_error: true }
     }
 
     pub(crate) fn show(&mut self, bars: &[Bar]) -> Result<()> {
@@ -60,6 +66,10 @@ impl Bars {
         }
         match &self.screen {
             Some(screen) => screen.suspend(|| line(text)),
+            None if self.uses_standard_error => {
+                note(text);
+                Ok(())
+            }
             None => line(text),
         }
     }

@@ -63,7 +63,11 @@ async fn watch(
         let answer = tokio::select! {
             answer = answers.message() => answer?.ok_or_else(|| Status::unavailable("the stream has ended"))?,
             () = sleep_until(give_up.unwrap_or_else(Instant::now)), if give_up.is_some() => {
-                let verb = if progress.status.state() == RolloutState::Aborted { "was" } else { "has failed:" };
+                let verb = match progress.status.state() {
+                    RolloutState::Aborted => "was",
+                    RolloutState::Degraded => "is degraded:",
+                    _ => "has failed:",
+                };
                 return Ok(Err(anyhow!("{verb} {}", progress.status.message)));
             }
         };
@@ -74,7 +78,7 @@ async fn watch(
         give_up = match progress.status.state() {
             RolloutState::Complete => return Ok(Ok(())),
             RolloutState::Deleting => return Ok(Err(anyhow!("is being deleted"))),
-            RolloutState::Failed => give_up.or(Some(Instant::now() + FAILURE_GRACE)),
+            RolloutState::Failed | RolloutState::Degraded => give_up.or(Some(Instant::now() + FAILURE_GRACE)),
             // The clusters are followed on their way back.
             RolloutState::Aborted if is_still => give_up.or(Some(Instant::now() + FAILURE_GRACE)),
             _ => None,
@@ -111,10 +115,9 @@ impl Progress {
 
     /// What the rollout waits for, as the end of a sentence.
     fn obstacle(&self) -> String {
-        let first = self
-            .clusters
-            .first()
-            .filter(|it| matches!(it.state(), WorkState::Failed | WorkState::Progressing));
+        let first = self.clusters.first().filter(|it| {
+            matches!(it.state(), WorkState::Failed | WorkState::Degraded | WorkState::Progressing)
+        });
         match (self.status.state(), first) {
             _ if self.is_cut_off || !self.has_begun() => ": the status service does not answer".to_owned(),
             (RolloutState::Progressing, Some(cluster)) => {
@@ -131,6 +134,7 @@ fn headline(status: &RolloutStatus) -> String {
         (status.progressing_count, "under way"),
         (status.waiting_count, "waiting"),
         (status.failed_count, "failed"),
+        (status.offline_count, "offline"),
     ] {
         if count > 0 {
             line += &format!(", {count} {word}");
@@ -148,6 +152,9 @@ pub(crate) fn describe(work: &WorkStatus) -> String {
     let state = match work.state() {
         WorkState::Succeeded => "is healthy",
         WorkState::Failed => "has failed",
+        WorkState::Degraded => "is degraded",
+        WorkState::Offline => "is offline",
+        WorkState::Kept => "is no longer selected, and keeps its copy",
         WorkState::Deleting => "is removing its work",
         WorkState::Progressing if work.cause.is_none() => "has not reported yet",
         _ => "is under way",

@@ -6,13 +6,14 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::Value;
 use tonic::Status;
+use windrose_proto::v1::{Removal, ResourceName};
 
-use crate::parts::{Identity, Object, Part};
-use crate::stored::{Stored, items, manifests, split_until};
+use crate::json::items;
+use crate::losses::check_pruning;
+use crate::parts::{Object, Part};
+use crate::removal::{Footprint, Objects};
+use crate::stored::{Stored, manifests, split_until};
 use crate::{APP_LABEL, is_part};
-
-/// The most objects that one message names.
-const NAMED: usize = 5;
 
 /// The app that a replica set is a part of.
 pub fn app_of(set: &DynamicObject) -> Option<&str> {
@@ -39,50 +40,35 @@ pub fn check_abort(set: &DynamicObject) -> Result<(), Status> {
     }
 }
 
-/// The same for an undo to the revision `number`, which has this `template`.
-pub fn check_undo(set: &DynamicObject, number: i64, template: &Value) -> Result<(), Status> {
-    let Some(app) = app_of(set) else { return Ok(()) };
-    check_abort(set)?;
-    if split_until(set).is_some_and(|first_whole| number < first_whole) {
-        return Err(Status::failed_precondition(format!(
-            "revision {number} may be only one part of the app {app}, which has been split; deploy the \
-             earlier files"
-        )));
-    }
+/// The same for an undo to the revision `number`, which has this `template`. Returns what that prunes.
+pub fn check_undo(
+    set: &DynamicObject,
+    number: i64,
+    template: &Value,
+    footprint: &Footprint,
+) -> Result<Option<Removal>, Status> {
     let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
     let kept: HashSet<_> = objects(template).into_iter().map(|object| object.identity).collect();
     let now = objects(&set.data["spec"]["manifestWorkTemplate"]);
-    let remedy = "deploy the earlier files with --allow-data-loss if you mean that";
-    refuse_data_loss(now.iter().filter(|object| !kept.contains(&object.identity)), remedy)
-}
-
-/// Applying an object again brings it back, but not what it held.
-pub(crate) fn refuse_data_loss<'a>(
-    removed: impl Iterator<Item = &'a Object>,
-    remedy: &str,
-) -> Result<(), Status> {
-    let holds_data = |Identity([group, kind, ..]): &&Identity| {
-        matches!(
-            (group.as_str(), kind.as_str()),
-            ("", "Namespace" | "PersistentVolume" | "PersistentVolumeClaim")
-                | ("apiextensions.k8s.io", "CustomResourceDefinition")
-        )
-    };
-    let deleted = removed.filter(|object| !object.directives.keep).map(|object| &object.identity);
-    let lost: Vec<_> = deleted.filter(holds_data).map(Identity::to_string).collect();
-    let names = match lost.len() {
-        0 => return Ok(()),
-        1..=NAMED => lost.join(", "),
-        count => format!("{} and {} more", lost[..NAMED].join(", "), count - NAMED),
-    };
-    Err(Status::failed_precondition(format!(
-        "this would delete {names} from the clusters, with all that is in there; {remedy}"
-    )))
+    let pruned = Objects::new(now.iter().filter(|object| !kept.contains(&object.identity)), template, false);
+    if let Some(app) = app_of(set) {
+        check_abort(set)?;
+        if split_until(set).is_some_and(|first_whole| number < first_whole) {
+            return Err(Status::failed_precondition(format!(
+                "revision {number} may be only one part of the app {app}, which has been split; deploy the \
+                 earlier files"
+            )));
+        }
+        check_pruning(footprint, &pruned, "deploy the earlier files with --allow-data-loss")?;
+    }
+    let rollout = ResourceName { namespace: set.namespace().unwrap_or_default(), name: set.name_any() };
+    Ok((!pruned.is_empty()).then(|| footprint.pruning(rollout, &pruned)))
 }
 
 /// Refuses a split that would quietly drop a setting of the app.
 pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> Result<(), Status> {
-    if parts.len() > 1 && !stored.strategy()["failureStrategy"].is_null() {
+    let aborts = |reference: &Value| !reference["rolloutStrategy"]["failureStrategy"].is_null();
+    if parts.len() > 1 && stored.placement_references().iter().any(aborts) {
         return Err(Status::failed_precondition(
             "the app needs several parts, and they cannot be rolled back together; remove its \
              failureStrategy, or deploy it as several apps",
@@ -124,6 +110,7 @@ fn is_target(target: &Value, manifest: &Value) -> bool {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
+    use windrose_proto::v1::ObjectFate;
 
     use super::*;
     use crate::SPLIT_UNTIL_ANNOTATION;
@@ -151,25 +138,32 @@ mod tests {
 
     #[test]
     fn an_app_goes_back_only_as_a_whole_and_with_its_data() {
+        let old = crate::ClusterNames::from(["old".to_owned()]);
+        let footprint = Footprint { staying: old.clone(), unprotected: old, ..Footprint::default() };
         for (name, needs, number, kind, expected) in [
             ("shop", "database", 3, "Namespace", "allowed"),
-            ("shop", "database", 3, "Secret", "would delete Namespace a from"),
+            (
+                "shop",
+                "database",
+                3,
+                "Secret",
+                "would delete Namespace a, with all that is in there, from old",
+            ),
             ("shop", "database", 2, "Namespace", "revision 2 may be only one part"),
             ("shop", "shop-0123abcd", 3, "Namespace", "is split into parts"),
             ("shop-0123abcd", "database", 3, "Namespace", "is split into parts"),
             ("shop-copy", "shop-0123abcd", 1, "Secret", "allowed"),
         ] {
             let set = set(name, json!({"dependsOn": [{"name": needs}]}));
-            assert_says(check_undo(&set, number, &template(&[kind])), expected);
+            assert_says(check_undo(&set, number, &template(&[kind]), &footprint).map(drop), expected);
         }
     }
 
     #[test]
-    fn what_an_annotation_keeps_is_not_lost() {
-        let mut namespace = manifest("Namespace");
-        assert_says(refuse_data_loss([Object::new(namespace.clone())].iter(), ""), "would delete");
-        namespace["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
-        assert_says(refuse_data_loss([Object::new(namespace)].iter(), ""), "allowed");
+    fn an_undo_lists_what_an_agent_keeps() {
+        let removal = check_undo(&set("shop", json!({})), 3, &template(&["Secret"]), &Footprint::default());
+        let objects = removal.unwrap().unwrap().objects;
+        assert_eq!((objects.len(), objects[0].fate()), (1, ObjectFate::DeletedIfEmpty));
     }
 
     #[test]

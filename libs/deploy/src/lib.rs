@@ -1,36 +1,52 @@
 //! Wraps ordinary manifests in a placement and replica sets, with the caller's own rights.
 //!
 //! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored`
-//! reads what an earlier call left, `parts` decides which replica set carries which object, `guards`
-//! refuses what would do harm, and `render` writes the resources out. Only this file does I/O.
+//! reads what an earlier call left, and `strategy` and `placement` merge the request into that. `parts` decides
+//! which replica set carries which object, `losses` and `guards` refuse what would do harm, and `render` builds
+//! the resources. Only this file and `writes` do I/O.
 
 mod exports;
 mod fields;
 mod guards;
+mod json;
 mod lifecycle;
+mod losses;
 mod manifests;
 mod parts;
+mod placement;
+mod removal;
 mod render;
+mod request;
+mod reselection;
 mod selector;
 mod stored;
+mod strategy;
+mod writes;
 
 use std::slice::from_ref;
 
-use kube::api::{DynamicObject, ListParams};
+use jiff::Timestamp;
+use kube::api::ListParams;
 use tokio::sync::Semaphore;
-use tonic::{Code, Status};
+use tonic::Status;
 use windrose_api::cluster::Placement;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
-use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse};
+use windrose_proto::v1::{DeployRequest, DeployResponse, ManifestFile, ResourceName};
 use windrose_serve::{Access, Caller, Resources, Validate, convert, errors};
 
 pub use windrose_api::work::APP_LABEL;
 
 pub use crate::fields::check_carried;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts};
+use crate::losses::Losses;
+pub use crate::losses::{Fleet, confirmation};
 use crate::parts::{Object, Part};
-use crate::render::App;
+pub use crate::removal::{ClusterNames, Footprint, Objects};
+use crate::render::{App, Changes};
+pub use crate::reselection::Reselection;
 use crate::stored::Stored;
+use crate::strategy::Strategy;
+use crate::writes::Writes;
 
 /// The most that an app's files may come to.
 pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
@@ -45,9 +61,6 @@ const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
 
 /// On the only part of an app that has had several: the number of the first revision that is the whole app.
 const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
-
-const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
-const SETS: Resources<ManifestWorkReplicaSet, ()> = Resources::new(drop);
 
 /// Reading a large app takes a thread for seconds, and many times its size in memory.
 static READING: Semaphore = Semaphore::const_new(2);
@@ -64,6 +77,7 @@ pub fn is_part(app: &str, set: &str) -> bool {
 /// clusters get them, so a call that is cut short leaves a state that is safe, and that the next one mends.
 pub async fn deploy(
     caller: &Caller,
+    fleet: &impl Fleet,
     mut request: DeployRequest,
     validate: Validate,
 ) -> Result<DeployResponse, Status> {
@@ -71,51 +85,66 @@ pub async fn deploy(
     let app = App::new(&request)?;
     caller.admit(&Access::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
     let stored = read_stored(caller, &app).await?;
-
-    let (target, is_strict) = (app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields);
-    let turn = READING.acquire().await;
-    let read = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        manifests::read(&files, &target, is_strict)
-    });
+    let strategy = Strategy::merge(&request, &stored)?;
+    let placement = placement::spec(&request, &stored, &strategy.groups)?;
+    let references = placement::references(&request, &stored, &strategy.rollout);
     let (objects, mut warnings) =
-        read.await.map_err(|_| Status::internal("reading the files was cut short"))??;
+        read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
     let object_count = convert::count(objects.len());
 
     let before = stored.parts();
-    if !request.allow_data_loss {
-        let remedy = "keep it in the files, or give --allow-data-loss (allow_data_loss in the API)";
-        guards::refuse_data_loss(parts::removed(&before, &objects), remedy)?;
-    }
-    warnings.extend(parts::removed(&before, &objects).map(|Object { identity, directives, .. }| {
-        match directives.keep {
-            true => format!(
-                "{identity} is no longer in the app, and stays on the clusters, as its annotation asks"
-            ),
-            false => format!("{identity} is no longer in the app, and is deleted once the rest is healthy"),
-        }
-    }));
+    let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
+    let footprint = losses::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
+    let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
+    let losses = Losses::new(&request, footprint, template, &before, &objects);
+    losses.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
+    warnings.extend(losses.warning());
 
     let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
     guards::check_split(&plan.parts, &before, &stored)?;
-    if app.strategy(&stored)?["type"].as_str().is_some_and(|pace| pace != "All") {
+    if strategy.is_paced() {
         warnings.extend(paced_apart(&plan.parts, &before));
     }
-    let writes =
-        Writes { placement: app.placement(&stored)?, sets: app.sets(&plan.parts, &stored)?, plan: &plan };
-    let mut outcome = writes.send(caller, &app, &stored, true, validate).await?;
+    warnings.extend(strategy.warnings);
+    warnings.extend(placement::other_selectors(&request, &placement, &references));
+
+    let changes = Changes {
+        placements: references,
+        confirmation: losses.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
+        allowed_data_loss: losses.allowed_data_loss(),
+    };
+    let sets = app.sets(&plan.parts, &stored, &changes)?;
+    let writes = Writes { placement: app.placement(placement), sets, plan: &plan };
+    let mut written = writes.send(caller, &app, &stored, true, validate).await?;
     if !request.validate_only {
-        outcome = writes.send(caller, &app, &stored, false, validate).await?;
+        written = writes.send(caller, &app, &stored, false, validate).await?;
     }
-    let (action, trace_id) = outcome;
+    let name = ResourceName { namespace: app.namespace.to_owned(), name: app.name.to_owned() };
     Ok(DeployResponse {
-        action: action.into(),
+        action: written.action.into(),
         rollouts: plan.parts.iter().map(|part| part.name.clone()).collect(),
+        revisions: written.revisions,
         object_count,
-        trace_id,
+        trace_id: written.trace_id,
         warnings,
         has_leftovers: plan.has_leftovers,
+        pruned: losses.pruned(&name),
+        deselected: losses.deselected(&name, &request),
     })
+}
+
+/// The objects, and warnings about the files.
+async fn read_files(
+    files: Vec<ManifestFile>,
+    target_namespace: String,
+    is_strict: bool,
+) -> Result<(Vec<Object>, Vec<String>), Status> {
+    let permit = READING.acquire().await;
+    let read = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        manifests::read(&files, &target_namespace, is_strict)
+    });
+    read.await.map_err(|_| Status::internal("reading the files was cut short"))?
 }
 
 /// A warning, if a part changes that does not wait for the verdict on the last one.
@@ -147,48 +176,4 @@ async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {
     stored::require_ours(app.name, "rollout", namesake.as_ref().map(|it| &it.metadata))?;
     sets.items.retain(|set| is_part(app.name, set.metadata.name.as_deref().unwrap_or_default()));
     Ok(Stored::new(app.name, placement, sets.items))
-}
-
-struct Writes<'a> {
-    placement: DynamicObject,
-    sets: Vec<DynamicObject>,
-    plan: &'a parts::Plan,
-}
-
-impl Writes<'_> {
-    /// Returns what was done to the app as a whole, and the id of the trace.
-    async fn send(
-        &self,
-        caller: &Caller,
-        app: &App<'_>,
-        stored: &Stored,
-        dry_run: bool,
-        validate: Validate,
-    ) -> Result<(ApplyAction, String), Status> {
-        let base = Some(stored.placement_generation());
-        let placed = PLACEMENTS.apply_over(caller, self.placement.clone(), base, dry_run, |_| Ok(())).await?;
-        let (mut is_changed, mut trace_id) = (placed.action != ApplyAction::Unchanged, placed.trace_id);
-        for (set, part) in self.sets.iter().zip(&self.plan.parts) {
-            // The plan holds only if the parts are as they were read. Otherwise two calls could each
-            // drop an object from the part to which the other has moved it.
-            let base = Some(stored.generation_of(&part.name));
-            let applied = SETS.apply_over(caller, set.clone(), base, dry_run, validate).await?;
-            if applied.action != ApplyAction::Unchanged || !is_changed {
-                trace_id = applied.trace_id;
-            }
-            is_changed |= applied.action != ApplyAction::Unchanged;
-        }
-        for name in self.plan.obsolete.iter().rev() {
-            match SETS.delete(caller, app.namespace, name, dry_run).await {
-                Err(refusal) if refusal.code() != Code::NotFound => return Err(refusal),
-                _ => is_changed = true,
-            }
-        }
-        let action = match (stored.generation_of(app.name), is_changed) {
-            (0, _) => ApplyAction::Created,
-            (_, true) => ApplyAction::Updated,
-            (_, false) => ApplyAction::Unchanged,
-        };
-        Ok((action, trace_id))
-    }
 }

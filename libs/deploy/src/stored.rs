@@ -6,11 +6,13 @@ use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::PLACEMENT_ROLLED_OUT;
 
+use crate::json::items;
 use crate::parts::{Object, Part};
 use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION};
 
 #[derive(Default)]
 pub(crate) struct Stored {
+    app: String,
     placement: Option<DynamicObject>,
     /// Each after those that it depends on.
     sets: Vec<DynamicObject>,
@@ -39,7 +41,16 @@ impl Stored {
             let next = unsorted.iter().position(is_free).unwrap_or(0);
             sets.push(unsorted.remove(next));
         }
-        Self { placement, sets }
+        Self { app: app.to_owned(), placement, sets }
+    }
+
+    /// False for a new app.
+    pub(crate) fn exists(&self) -> bool {
+        !self.sets.is_empty()
+    }
+
+    pub(crate) fn sets(&self) -> &[DynamicObject] {
+        &self.sets
     }
 
     pub(crate) fn parts(&self) -> Vec<Part> {
@@ -102,10 +113,19 @@ impl Stored {
         self.sets.iter().find(|set| set.name_any() == name)
     }
 
-    /// The rollout strategy, or null.
+    /// Those of the last part, which hold for the whole app.
+    pub(crate) fn placement_references(&self) -> &[Value] {
+        self.sets.last().map_or(&[], |set| items(&set.data["spec"]["placementRefs"]))
+    }
+
+    /// The rollout strategy of the app's own placement, or null.
     pub(crate) fn strategy(&self) -> Value {
-        let last = self.sets.last();
-        last.map_or(Value::Null, |set| set.data["spec"]["placementRefs"][0]["rolloutStrategy"].clone())
+        let own = self.placement_references().iter().find(|reference| reference["name"] == *self.app);
+        own.map_or(Value::Null, |reference| reference["rolloutStrategy"].clone())
+    }
+
+    pub(crate) fn decision_groups(&self) -> &[Value] {
+        items(&self.placement_spec()["decisionStrategy"]["groupStrategy"]["decisionGroups"])
     }
 }
 
@@ -123,10 +143,6 @@ pub(crate) fn manifests(template: &Value) -> &[Value] {
 
 pub(crate) fn deferred_hooks(template: &Value) -> &[Value] {
     items(&template["lifecycle"]["hooks"])
-}
-
-pub(crate) fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@
 
 mod grouped;
 mod index;
+mod on_delete;
 mod page;
 mod plan;
 mod reports;
@@ -18,6 +19,7 @@ mod tests;
 mod work;
 
 pub use index::{News, Pages, SetPages};
+pub use on_delete::OnDelete;
 pub use page::{Content, Damage, Page, Stored};
 pub use plan::{Editor, Entry, Order, Plan};
 pub use reports::{Answer, Heard, Reports};

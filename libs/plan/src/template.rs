@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Value, json};
 use windrose_api::work::Fault;
 use windrose_tailor::{Revision, Tailor, content_hash};
 
-use crate::{Content, Entry, Page, Stored};
+use crate::{Content, Entry, OnDelete, Page, Stored};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -39,16 +39,17 @@ impl Template {
 
     /// The spec of the entry's work. It fails where that would not be what fan-out has planned.
     pub fn spec(&self, entry: &Entry) -> Result<Arc<RawValue>, String> {
+        let on_delete = entry.order.released.then_some(OnDelete::KeepWorkloads).or(entry.order.on_delete);
         let mut spec = match &entry.fit {
-            None if !entry.order.released => return Ok(self.revision.template.clone()),
+            None if on_delete.is_none() => return Ok(self.revision.template.clone()),
             None => serde_json::from_str(self.revision.template.get()).map_err(|it| it.to_string())?,
             Some(fit) => self.tailor()?.render(&fit.inputs)?,
         };
         if *content_hash(spec.clone()) != **entry.content() {
             return Err("the revision does not give the spec that was planned".to_owned());
         }
-        if let (true, Value::Object(fields)) = (entry.order.released, &mut spec) {
-            fields.insert("deleteOption".to_owned(), json!({"propagationPolicy": "Orphan"}));
+        if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut spec) {
+            fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
         to_raw_value(&spec).map(Arc::from).map_err(|it| it.to_string())
     }

@@ -6,6 +6,7 @@ use serde_json::Value;
 use tonic::{Code, Status};
 use tracing::{Instrument, Span, field};
 use windrose_api::TRACE_ANNOTATION;
+use windrose_api::work::APP_LABEL;
 use windrose_proto::v1::{ApplyAction, View};
 use windrose_telemetry::{TraceParent, record_failure};
 
@@ -155,6 +156,7 @@ async fn write(
         )));
     }
     check_base(&name, live.as_ref(), base)?;
+    check_same_app(&desired, live.as_ref())?;
     let send = async |desired: &DynamicObject, dry_run| {
         let params = PatchParams { dry_run, ..PatchParams::apply(FIELD_MANAGER).force().validation_strict() };
         api.patch(&name, &params, &Patch::Apply(desired)).await.map_err(errors::from_kubernetes)
@@ -193,6 +195,20 @@ async fn write(
         desired.metadata.resource_version = version_at(api, &name, base).await?;
     }
     Ok((send(&desired, false).await?, action))
+}
+
+/// A document that merely shares its name with a part of an app would replace the app's workload or selector.
+fn check_same_app(desired: &DynamicObject, live: Option<&DynamicObject>) -> Result<(), Status> {
+    match live.and_then(|live| live.labels().get(APP_LABEL)) {
+        Some(app) if desired.labels().get(APP_LABEL) != Some(app) => {
+            Err(Status::failed_precondition(format!(
+                "{} belongs to the app {app}, and this would replace it; choose another name, use `windrose deploy`, \
+             or give the document the label {APP_LABEL}={app}",
+                desired.name_any()
+            )))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// To `kubectl apply`, a key with nothing after it is a field left out. Server-side apply refuses it.

@@ -1,7 +1,9 @@
 //! `RolloutService`.
 
+mod delete;
 mod edit;
 mod preview;
+mod removal;
 mod steer;
 
 use std::sync::Arc;
@@ -55,14 +57,13 @@ impl RolloutService for Rollouts {
     }
 
     async fn delete_rollout(&self, request: Request<DeleteRolloutRequest>) -> Answer<DeleteRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        ROLLOUTS.delete(&caller, &it.namespace, &it.name, it.validate_only).await?;
-        Ok(Response::new(DeleteRolloutResponse {}))
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.delete(&caller, &request).await.map(Response::new)
     }
 
     async fn deploy(&self, request: Request<v1::DeployRequest>) -> Answer<v1::DeployResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        windrose_deploy::deploy(&caller, it, validate).await.map(Response::new)
+        windrose_deploy::deploy(&caller, self, it, validate).await.map(Response::new)
     }
 
     async fn list_rollout_revisions(
@@ -78,7 +79,7 @@ impl RolloutService for Rollouts {
         request: Request<v1::UndoRolloutRequest>,
     ) -> Answer<v1::UndoRolloutResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        steer::undo(&caller, &self.reconciler.archive, it).await.map(Response::new)
+        steer::undo(&caller, &self.reconciler, it).await.map(Response::new)
     }
 
     async fn pause_rollout(
@@ -111,6 +112,22 @@ impl RolloutService for Rollouts {
     ) -> Answer<v1::ApproveRolloutResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
         steer::approve(&caller, it).await.map(Response::new)
+    }
+
+    async fn confirm_removal(
+        &self,
+        request: Request<v1::ConfirmRemovalRequest>,
+    ) -> Answer<v1::ConfirmRemovalResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.confirm(&caller, request).await.map(Response::new)
+    }
+
+    async fn explain_removals(
+        &self,
+        request: Request<v1::ExplainRemovalsRequest>,
+    ) -> Answer<v1::ExplainRemovalsResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.removals_after(&caller, &request.changes).await.map(Response::new)
     }
 
     async fn render_rollout(

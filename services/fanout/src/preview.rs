@@ -104,9 +104,7 @@ fn notes(pass: &Pass<'_>) -> impl Iterator<Item = String> {
             .is_aborted(&set.status)
             .then(|| "this revision is aborted until it is resumed".to_owned()),
         (!set.depends_on.is_empty()).then_some(dependencies),
-        removals(pass)
-            .held
-            .map(|_| "the removals go beyond failover.maxRemovals, and need approval".to_owned()),
+        removals(pass).block.map(|block| block.message),
     ]
     .into_iter()
     .flatten()

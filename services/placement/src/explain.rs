@@ -1,5 +1,7 @@
 //! Says for each cluster why a placement selects it or not. It runs the scheduler's own steps.
 
+mod cluster_change;
+
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -11,6 +13,7 @@ use windrose_proto::v1::{self, ClusterExplanation, ClusterOutcome, ExplainPlacem
 use windrose_serve::convert::{self, count};
 use windrose_serve::paging;
 
+pub(crate) use self::cluster_change::selection_change;
 use crate::cache::Cache;
 use crate::cluster::Cluster;
 use crate::policy::{CelMemo, Invalid, Policy};
@@ -112,6 +115,7 @@ fn rejected(policy: &Policy, cluster: &Cluster, rejection: Rejection) -> Cluster
             (ClusterOutcome::NotCandidate, "not in any of the placement's sets".to_owned())
         }
         Rejection::Terminating => (ClusterOutcome::NotCandidate, "being deleted".to_owned()),
+        Rejection::NeverAccepted => (ClusterOutcome::NotCandidate, "not accepted by the hub".to_owned()),
         Rejection::Predicates => (ClusterOutcome::Unmatched, policy.predicates.objections(cluster)),
         Rejection::Taint(at) => (ClusterOutcome::Tainted, policy.tolerations.objection(&cluster.taints[at])),
     };

@@ -8,14 +8,15 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 use windrose_api::cluster::{self as api, DecisionGroupStatus, ManagedCluster};
-use windrose_controller::Key;
+use windrose_controller::{Key, Objects};
 use windrose_proto::v1::explain_placement_request::Placement as Asked;
 use windrose_proto::v1::placement_service_server::PlacementService;
 use windrose_proto::v1::watch_placements_response::Change;
 use windrose_proto::v1::{
     ApplyPlacementRequest, ApplyPlacementResponse, DecisionGroup, DeletePlacementRequest,
-    DeletePlacementResponse, ExplainPlacementRequest, ExplainPlacementResponse, GetPlacementRequest,
-    GetPlacementResponse, ListPlacementsRequest, ListPlacementsResponse, Placement, WatchPlacementsRequest,
+    DeletePlacementResponse, ExplainClusterChangeRequest, ExplainClusterChangeResponse,
+    ExplainPlacementRequest, ExplainPlacementResponse, GetPlacementRequest, GetPlacementResponse,
+    ListPlacementsRequest, ListPlacementsResponse, Placement, WatchPlacementsRequest,
     WatchPlacementsResponse,
 };
 use windrose_serve::{
@@ -24,7 +25,8 @@ use windrose_serve::{
 };
 
 use crate::cache::Cache;
-use crate::explain::{Query, explain};
+use crate::cluster::Cluster;
+use crate::explain::{Query, explain, selection_change};
 use crate::policy::Policy;
 use crate::subject::RawPlacement;
 
@@ -114,12 +116,28 @@ impl PlacementService for Placements {
         let query =
             Query { cluster: it.cluster, sees_all, page_size: it.page_size, page_token: it.page_token };
 
-        let (cache, turn) = (self.cache.clone(), self.explaining.clone().acquire_owned().await);
-        let answer = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            explain(&cache, placement, &query, Timestamp::now())
+        self.explain(move |cache| explain(cache, placement, &query, Timestamp::now()))
+            .await?
+            .map(Response::new)
+    }
+
+    async fn explain_cluster_change(
+        &self,
+        request: Request<ExplainClusterChangeRequest>,
+    ) -> Answer<ExplainClusterChangeResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        check_size(&request.document)?;
+        let cluster = Cluster::try_from(windrose_serve::one_document(&request.document)?)
+            .map_err(|error| errors::invalid("document", error.to_string()))?;
+        errors::require("metadata.name", &cluster.name)?;
+        caller.admit(&Access::to::<ManagedCluster>("get", "").named(&cluster.name)).await?;
+        let placements = Objects::of::<api::Placement>(caller.client()).list::<RawPlacement>("", "").await;
+        let placements = placements.map_err(errors::from_kubernetes)?;
+        let changes = self.explain(move |cache| {
+            let change = |placement| selection_change(cache, placement, &cluster, Timestamp::now());
+            placements.into_iter().filter_map(change).collect()
         });
-        answer.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+        Ok(Response::new(ExplainClusterChangeResponse { changes: changes.await? }))
     }
 }
 
@@ -127,16 +145,35 @@ impl Placements {
     pub(crate) fn new(callers: Callers, cache: Arc<Mutex<Cache>>) -> Self {
         Self { callers, cache, explaining: Arc::new(Semaphore::new(MAX_EXPLAINING)) }
     }
+
+    /// Runs an explanation on another thread, once a permit is free.
+    async fn explain<T: Send + 'static>(
+        &self,
+        explanation: impl FnOnce(&Mutex<Cache>) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let cache = self.cache.clone();
+        let permit = self.explaining.clone().acquire_owned().await;
+        let answer = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            explanation(&cache)
+        });
+        answer.await.map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+fn check_size(document: &str) -> Result<(), Status> {
+    match document.len() > MAX_DOCUMENT_BYTES {
+        true => Err(errors::invalid("document", "is larger than 1 MiB")),
+        false => Ok(()),
+    }
 }
 
 /// The placement as it is stored or, for a document, as applying that would store it.
 async fn look_up(caller: &Caller, namespace: &str, asked: Option<Asked>) -> Result<RawPlacement, Status> {
     let placement = match asked {
         Some(Asked::Name(name)) => PLACEMENTS.get(caller, namespace, &name).await?,
-        Some(Asked::Document(document)) if document.len() > MAX_DOCUMENT_BYTES => {
-            return Err(errors::invalid("document", "is larger than 1 MiB"));
-        }
         Some(Asked::Document(document)) => {
+            check_size(&document)?;
             PLACEMENTS.apply(caller, &document, namespace, true, |_| Ok(())).await?.resource
         }
         None => return Err(errors::invalid("name", "give the name of a placement, or a document")),

@@ -71,6 +71,7 @@ fn summary(cache: &Cache, addon: &Addon) -> v1::Addon {
         from_template: addon.is_template(),
         depends_on: addon.spec.install.depends_on.clone(),
         placements: placements.collect(),
+        conditions: convert::conditions(&addon.status.conditions),
         cluster_count: count(|_| true),
         available_count: count(|it| it.standing.available == ConditionStatus::True),
         completed_count: count(|it| phase(it) == AddonPhase::Completed),

@@ -121,7 +121,7 @@ async fn admit(caller: &Caller, namespace: &str, name: &str) -> Result<Key, Stat
     Ok(Key::new(namespace, name))
 }
 
-async fn serve(key: &Key, set: &ReplicaSet, clusters: Clusters) -> Result<Arc<Serving>, Status> {
+pub(super) async fn serve(key: &Key, set: &ReplicaSet, clusters: Clusters) -> Result<Arc<Serving>, Status> {
     let content = set.content.clone();
     let content =
         content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;

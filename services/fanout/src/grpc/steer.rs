@@ -8,13 +8,15 @@ use tonic::{Code, Status};
 use windrose_api::work::{
     APPROVE_VERB, Approval, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, RevisionRecord, rollout_reason,
 };
+use windrose_controller::Key;
 use windrose_fleet::ReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
 use windrose_serve::{Access, Caller, convert, errors};
 use windrose_tailor::Revision;
 
 use super::edit::{Editor, UNDO_MANAGER, put, view};
-use crate::archive::Archive;
+use super::removal::footprint_now;
+use crate::reconcile::Reconciler;
 
 pub(super) async fn history(
     caller: &Caller,
@@ -27,7 +29,7 @@ pub(super) async fn history(
 
 pub(super) async fn undo(
     caller: &Caller,
-    archive: &Archive,
+    reconciler: &Reconciler,
     it: v1::UndoRolloutRequest,
 ) -> Result<v1::UndoRolloutResponse, Status> {
     let mut editor = Editor::new(caller, &it.namespace, &it.name, it.validate_only)?;
@@ -35,11 +37,16 @@ pub(super) async fn undo(
     windrose_deploy::check_abort(&live)?;
     let seen = view(&live)?;
     let record = undo_target(&seen, it.to_number)?;
-    let stored = archive.load(&seen.uid, record).await;
+    let stored = reconciler
+        .archive
+        .load((&Key::new(it.namespace.as_str(), it.name.as_str()), &seen.uid), record)
+        .await;
     let stored = stored.map_err(|error| Status::unavailable(format!("cannot read the revision: {error}")))?;
     let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", record.number)))?;
     let stored = serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))?;
-    windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"])?;
+    let footprint = footprint_now(&reconciler.cache.lock(), &Key::of(&live.metadata));
+    let pruned =
+        windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"], &footprint)?;
 
     editor.manager = UNDO_MANAGER;
     let restore = |set: &ReplicaSet, spec: &mut Value| {
@@ -60,7 +67,7 @@ pub(super) async fn undo(
     {
         tracing::warn!(error = error.message(), "cannot hand the fields of an undo back");
     }
-    Ok(v1::UndoRolloutResponse { revision: Some(to_message(&seen, record)), trace_id })
+    Ok(v1::UndoRolloutResponse { revision: Some(to_message(&seen, record)), trace_id, pruned })
 }
 
 /// By default this skips revisions that never finished: going "back" to an aborted one helps nobody.
@@ -108,19 +115,26 @@ pub(super) async fn resume(
         Ok(retries)
     };
     let answers = edit_all_parts(caller, &it.namespace, &it.name, it.validate_only, resume).await?;
-    let (retried, trace_id) = answers.into_iter().max_by_key(|(retried, _)| *retried).unwrap_or_default();
-    Ok(v1::ResumeRolloutResponse { retried, trace_id })
+    let edited = answers.into_iter().max_by_key(|edited| edited.answer).unwrap_or_default();
+    Ok(v1::ResumeRolloutResponse { retried: edited.answer, trace_id: edited.trace_id })
+}
+
+#[derive(Default)]
+pub(super) struct Edited<T> {
+    pub name: String,
+    pub answer: T,
+    trace_id: String,
 }
 
 /// Edits a set and, if it is a part of an app, the other parts. One that went on alone could remove the
 /// namespace of workloads that are held.
-async fn edit_all_parts<T>(
+pub(super) async fn edit_all_parts<T>(
     caller: &Caller,
     namespace: &str,
     name: &str,
     dry_run: bool,
     change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
-) -> Result<Vec<(T, String)>, Status> {
+) -> Result<Vec<Edited<T>>, Status> {
     let named = Editor::new(caller, namespace, name, dry_run)?.stored().await?;
     let mut parts = Vec::new();
     if let Some(app) = windrose_deploy::app_of(&named) {
@@ -139,7 +153,10 @@ async fn edit_all_parts<T>(
     for part in &parts {
         match Editor::new(caller, namespace, part, dry_run)?.edit(&change).await {
             Err(gone) if gone.code() == Code::NotFound && part != name => {}
-            answer => answers.push(answer?),
+            outcome => {
+                let (answer, trace_id) = outcome?;
+                answers.push(Edited { name: part.clone(), answer, trace_id });
+            }
         }
     }
     Ok(answers)

@@ -2,7 +2,9 @@
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use windrose_api::cluster::{CLOCK_SYNCED, CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, ManagedCluster};
+use windrose_api::cluster::{
+    CLOCK_SYNCED, CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, KEEPS_DATA_FEATURE, ManagedCluster,
+};
 use windrose_api::condition::ConditionStatus;
 use windrose_api::work::DELETING;
 use windrose_proto::v1::{self, ClusterState};
@@ -61,6 +63,8 @@ impl Described {
                     effect: format!("{:?}", it.effect),
                 })
                 .collect(),
+            keeps_data: reported.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
+            orphans: super::orphans::messages(object),
             document: self.stored.document,
         }
     }

@@ -5,6 +5,7 @@ mod describe;
 mod documents;
 mod edit;
 mod invite;
+mod orphans;
 mod planned;
 mod remove;
 
@@ -162,6 +163,15 @@ impl ClusterService for Clusters {
         let cluster =
             update(&caller, &it.name, it.validate_only, |cluster| edit::taints(&it, cluster)).await?;
         Ok(Response::new(v1::TaintClusterResponse { cluster: self.message(cluster) }))
+    }
+
+    async fn prune_cluster(
+        &self,
+        request: Request<v1::PruneClusterRequest>,
+    ) -> Answer<v1::PruneClusterResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let cluster = orphans::prune(&caller, &request).await?;
+        Ok(Response::new(v1::PruneClusterResponse { cluster: self.message(cluster) }))
     }
 
     async fn remove_cluster(

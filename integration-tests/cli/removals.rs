@@ -1,0 +1,110 @@
+//! Commands say what they will remove, and refuse a loss that nobody has asked for.
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+
+use super::{assert_has, streams};
+use crate::deploy::label;
+use crate::support::{Cli, Rest, config_map, eventually, sandbox};
+
+const CORE: &str = "/api/v1/namespaces/default";
+const ROLLOUTS: &str =
+    "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
+
+fn claim(name: &str) -> Value {
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec})
+}
+
+/// Standard error of a command that succeeds.
+async fn remarks(args: &str, objects: &[Value]) -> String {
+    let input: String = objects.iter().map(|object| format!("{object}\n")).collect();
+    let said = streams(args, &input).await;
+    assert!(said.succeeded, "windrose {args}: {}", said.stderr);
+    said.stderr
+}
+
+#[tokio::test]
+async fn a_slip_in_a_selector_or_a_label_removes_nothing_until_it_is_confirmed() {
+    let sandbox = sandbox().await;
+    let cli = Cli(sandbox);
+    let app = [config_map("cli-slip", "1")];
+    let config = format!("{CORE}/configmaps/cli-slip");
+    label(sandbox, "cluster3", "cli-slip=yes").await;
+    remarks("deploy cli-slip -f - --timeout 3m", &app).await;
+
+    let stored = cli.ok("get placement cli-slip -o json").await;
+    for (selector, expected) in [
+        ("env=prdo", "off 3 of its 3 clusters (cluster1, cluster2, cluster3), and leave it on none"),
+        ("cli-slip", "off 2 of its 3 clusters (cluster1, cluster2), and leave it on cluster3"),
+    ] {
+        let refusal = cli.run(&format!("deploy cli-slip -f - -l {selector}"), &app[0].to_string()).await;
+        assert_has(&refusal.unwrap_err(), &[expected, "--confirm-removal"]);
+    }
+    let narrow = "deploy cli-slip -f - -l cli-slip --confirm-removal --timeout 3m";
+    let listing = [
+        "app default/cli-slip leaves 2 clusters: cluster1, cluster2",
+        "deleted: ConfigMap default/cli-slip",
+        "remains on 1 cluster: cluster3",
+    ];
+    assert_has(&remarks(&format!("{narrow} --dry-run"), &app).await, &listing);
+    let spec = |placement: String| placement.parse::<Value>().unwrap()["spec"].take();
+    assert_eq!(spec(cli.ok("get placement cli-slip -o json").await), spec(stored));
+    assert_has(&remarks(narrow, &app).await, &listing);
+    eventually(async || Rest::of(&sandbox.clusters()[0]).lacks(&config).await).await;
+
+    let listing = ["rollout default/cli-slip leaves 1 cluster: cluster3", "the hub blocks this on 1 cluster"];
+    assert_has(&remarks("cluster taint cluster3 cli-slip:NoSelect --dry-run", &[]).await, &listing[..1]);
+    assert_has(&remarks("cluster label cluster3 cli-slip-", &[]).await, &listing);
+    eventually(async || {
+        let row = cli.ok("get app cli-slip").await;
+        ensure!(row.contains("RemovalBlocked"), "{row}");
+        Ok(())
+    })
+    .await;
+    assert_has(&cli.ok("describe app cli-slip").await, &["cluster3 Kept"]);
+    let last = Rest::of(&sandbox.clusters()[2]);
+    assert_has(&remarks("rollout confirm cli-slip --dry-run", &[]).await, &listing[..1]);
+    last.get(&config).await.unwrap();
+    cli.ok("rollout confirm cli-slip").await;
+    eventually(async || last.lacks(&config).await).await;
+
+    let namesake = crate::deploy::application("cli-slip", &app);
+    assert_has(&cli.run("apply -f -", &namesake).await.unwrap_err(), &["belongs to the app cli-slip"]);
+    cli.ok("delete app cli-slip").await;
+}
+
+#[tokio::test]
+async fn data_stays_unless_a_flag_says_otherwise() {
+    let sandbox = sandbox().await;
+    let cluster = Rest::of(&sandbox.clusters()[2]);
+    let is_there = async |path: &str| {
+        let object = cluster.get(&format!("{CORE}/{path}")).await;
+        object.is_ok_and(|object| object["metadata"]["deletionTimestamp"].is_null())
+    };
+    for (app, flag, listing, expected) in [
+        ("cli-plain", "", "kept (holds data): PersistentVolumeClaim default/cli-plain", [false, true]),
+        ("cli-keep", " --keep-workloads", "kept (orphaned): ConfigMap default/cli-keep, Pers", [true, true]),
+        ("cli-lose", " --allow-data-loss", "deleted (with all data): PersistentVolumeClaim", [false, false]),
+    ] {
+        let deploy = format!("deploy {app} -f - -l env=staging --timeout 3m");
+        let dropped = format!("{app}-dropped");
+        let objects = [config_map(app, "1"), claim(app), claim(&dropped)];
+        remarks(&deploy, &objects).await;
+        let loses_data = flag.contains("data-loss");
+        let said = remarks(&format!("{deploy}{}", if loses_data { flag } else { "" }), &objects[..2]).await;
+        let fate = if loses_data { "deleted (with all data)" } else { "kept (holds data)" };
+        assert_has(&said, &[&format!("{fate}: PersistentVolumeClaim default/{dropped}")]);
+
+        assert_has(&remarks(&format!("delete app {app} --dry-run{flag}"), &[]).await, &[listing]);
+        let rollout = Rest::of(sandbox.hub()).get(&format!("{ROLLOUTS}/{app}")).await.unwrap();
+        assert!(rollout["metadata"]["annotations"]["windrose.dev/on-delete"].is_null());
+        assert_has(&remarks(&format!("delete app {app} --wait{flag}"), &[]).await, &[listing]);
+        // The agent has finished, so one look is enough.
+        let claims = "persistentvolumeclaims";
+        let found =
+            [is_there(&format!("configmaps/{app}")).await, is_there(&format!("{claims}/{app}")).await];
+        assert_eq!(found, expected, "{app}");
+        assert_eq!(is_there(&format!("{claims}/{dropped}")).await, !loses_data, "{app}");
+    }
+}

@@ -1,0 +1,133 @@
+//! Deletes a rollout, after saying what goes and what stays. The options are written to it, for its teardown.
+
+use kube::ResourceExt;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
+use serde_json::{Value, json};
+use tonic::Status;
+use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_controller::Key;
+use windrose_deploy::{Footprint, Objects};
+use windrose_plan::OnDelete;
+use windrose_proto::v1::{DeleteRolloutRequest, DeleteRolloutResponse};
+use windrose_serve::{Access, Caller, Resources, convert, errors};
+
+use super::removal::footprint_now;
+use super::{ROLLOUTS, Rollouts};
+
+impl Rollouts {
+    pub(super) async fn delete(
+        &self,
+        caller: &Caller,
+        request: &DeleteRolloutRequest,
+    ) -> Result<DeleteRolloutResponse, Status> {
+        let DeleteRolloutRequest { namespace, name, validate_only, .. } = request;
+        // Nothing is read or changed for a caller who may not delete it.
+        ROLLOUTS.delete(caller, namespace, name, true).await?;
+        let key = Key::new(namespace.as_str(), name.as_str());
+        let live = self.reconciler.sets.get::<DynamicObject>(&key).await;
+        let live = live.map_err(|error| Status::unavailable(format!("cannot read the rollout: {error}")))?;
+        let live = live.ok_or_else(|| Status::not_found(format!("{name} is gone")))?;
+
+        let on_delete = choose(request, &live)?;
+        let mut template = live.data["spec"]["manifestWorkTemplate"].clone();
+        if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut template) {
+            fields.insert("deleteOption".to_owned(), on_delete.delete_option());
+        }
+        let objects = Objects::of_template(&template);
+        let Footprint { staying, unprotected, .. } = footprint_now(&self.reconciler.cache.lock(), &key);
+        let footprint = Footprint { leaving: staying, unprotected, ..Footprint::default() };
+        if !request.allow_data_loss && live.metadata.deletion_timestamp.is_none() {
+            let remedy =
+                "give --keep-workloads or --allow-data-loss (keep_workloads or allow_data_loss in the API)";
+            footprint.check_agents(&footprint.leaving, &objects, remedy)?;
+        }
+        let may_get =
+            caller.is_allowed(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
+
+        let api = Resources::<ManifestWorkReplicaSet, ()>::api(caller, namespace);
+        if let Some(patch) = patch(&live, on_delete, request.foreground) {
+            let params = PatchParams { dry_run: *validate_only, ..PatchParams::default() };
+            api.patch(name, &params, &Patch::Merge(patch)).await.map_err(errors::from_kubernetes)?;
+        }
+        if !validate_only {
+            let same = Preconditions { uid: live.uid(), resource_version: None };
+            let params = DeleteParams::background().preconditions(same);
+            api.delete(name, &params).await.map_err(errors::from_kubernetes)?;
+        }
+        Ok(DeleteRolloutResponse {
+            removal: may_get.then(|| footprint.removal(convert::name(&key), &objects)),
+        })
+    }
+}
+
+/// A deletion that is under way goes on as it began, and what the template orphans stays orphaned.
+fn choose(request: &DeleteRolloutRequest, live: &DynamicObject) -> Result<Option<OnDelete>, Status> {
+    let policy = &live.data["spec"]["manifestWorkTemplate"]["deleteOption"]["propagationPolicy"];
+    let asked = match (request.keep_workloads, request.allow_data_loss) {
+        (true, true) => return Err(errors::invalid("keep_workloads", "contradicts allow_data_loss")),
+        (true, false) => Some(OnDelete::KeepWorkloads),
+        (false, true) if policy.is_null() || policy == "Foreground" => Some(OnDelete::DeleteData),
+        (false, _) => None,
+    };
+    if live.metadata.deletion_timestamp.is_none() {
+        return Ok(asked);
+    }
+    let begun = OnDelete::of(&live.metadata).map_err(Status::failed_precondition)?;
+    match asked.is_none() || asked == begun {
+        true => Ok(begun),
+        false => Err(Status::failed_precondition(format!(
+            "{} is being deleted already; it is too late to change how",
+            request.name
+        ))),
+    }
+}
+
+/// `None` if the rollout says all that already. It also clears the option of a call that was cut short.
+fn patch(live: &DynamicObject, on_delete: Option<OnDelete>, foreground: bool) -> Option<Value> {
+    let needs_cascade = foreground && live.data["spec"]["cascadeDeletionPolicy"] != "Foreground";
+    let mut patch =
+        json!({"metadata": {"uid": live.uid(), "annotations": {OnDelete::ANNOTATION: on_delete}}});
+    if needs_cascade {
+        patch["spec"] = json!({"cascadeDeletionPolicy": "Foreground"});
+    }
+    (needs_cascade || OnDelete::of(&live.metadata) != Ok(on_delete)).then_some(patch)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Words among `keep`, `lose`, `terminating`, `orphans`, and a value of the annotation.
+    fn chosen(words: &str) -> Result<Option<OnDelete>, Status> {
+        let annotation = ["KeepWorkloads", "DeleteData"].into_iter().find(|value| words.contains(value));
+        let metadata = json!({
+            "annotations": annotation.map(|value| json!({OnDelete::ANNOTATION: value})),
+            "deletionTimestamp": words.contains("terminating").then_some("2027-01-01T00:00:00Z"),
+        });
+        let option = json!({"propagationPolicy": words.contains("orphans").then_some("Orphan")});
+        let live = json!({"metadata": metadata, "spec": {"manifestWorkTemplate": {"deleteOption": option}}});
+        let request = DeleteRolloutRequest {
+            keep_workloads: words.contains("keep"),
+            allow_data_loss: words.contains("lose"),
+            ..DeleteRolloutRequest::default()
+        };
+        choose(&request, &serde_json::from_value(live).unwrap())
+    }
+
+    #[test]
+    fn data_goes_only_if_this_call_or_the_deletion_under_way_asks_for_it() {
+        for (words, expected) in [
+            ("", None),
+            ("lose", Some(OnDelete::DeleteData)),
+            ("lose orphans", None),
+            ("DeleteData", None),
+            ("keep DeleteData", Some(OnDelete::KeepWorkloads)),
+            ("terminating KeepWorkloads", Some(OnDelete::KeepWorkloads)),
+        ] {
+            assert_eq!(chosen(words).unwrap(), expected, "{words}");
+        }
+        for words in ["keep lose", "keep terminating", "lose terminating KeepWorkloads"] {
+            assert!(chosen(words).is_err(), "{words}");
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Which clusters a change would take a rollout off, and the confirmation of a removal that is blocked.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+use tonic::Status;
+use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_controller::Key;
+use windrose_deploy::{ClusterNames, Fleet, Footprint, Objects, Reselection};
+use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets};
+use windrose_proto::v1::{self, SelectionChange};
+use windrose_rollout::Group;
+use windrose_serve::{Access, Caller, convert};
+
+use super::Rollouts;
+use super::edit::{put, view};
+use super::preview::serve;
+use super::steer::edit_all_parts;
+use crate::cache::Cache;
+use crate::decide::{Pass, removals};
+
+const MAX_REMOVALS: usize = 100;
+
+impl Fleet for Rollouts {
+    async fn footprint(
+        &self,
+        rollout: &DynamicObject,
+        reselection: Option<&Reselection>,
+    ) -> Result<Footprint, Status> {
+        let key = Key::of(&rollout.metadata);
+        let set = Arc::new(view(rollout)?);
+        let targets = {
+            let cache = self.reconciler.cache.lock();
+            let mut targets = cache.selections.targets(&key.namespace, &set);
+            for (placement, selection) in set.placements.iter().zip(&mut targets.0) {
+                if let Some(change) = reselection.filter(|change| change.placement == placement.name) {
+                    *selection = reselect(&cache, &key, selection, change);
+                }
+            }
+            targets
+        };
+        Ok(self.forecast(&key, set, targets).await)
+    }
+}
+
+impl Rollouts {
+    pub(super) async fn removals_after(
+        &self,
+        caller: &Caller,
+        changes: &[SelectionChange],
+    ) -> Result<v1::ExplainRemovalsResponse, Status> {
+        let mut answer = v1::ExplainRemovalsResponse::default();
+        for key in self.rollouts_losing_clusters(changes) {
+            let access = Access::to::<ManifestWorkReplicaSet>("get", &key.namespace);
+            if !caller.is_allowed(&access).await? && !caller.is_allowed(&access.named(&key.name)).await? {
+                continue;
+            }
+            if answer.removals.len() == MAX_REMOVALS {
+                answer.omitted_count += 1;
+                continue;
+            }
+            let Some(set) = self.reconciler.cache.lock().sets.get(&key).cloned() else { continue };
+            let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &set);
+            for (placement, selection) in set.placements.iter().zip(&mut targets.0) {
+                let placement = Key::new(key.namespace.clone(), placement.name.as_str());
+                if let Some(change) = changes.iter().find(|change| placement_of(change) == placement) {
+                    let stays = |cluster: &str| !change.removed.iter().any(|removed| removed == cluster);
+                    *selection =
+                        assumed(selection, stays, change.added.iter().map(|added| added.as_str().into()));
+                }
+            }
+            let objects = Objects::of_template(&template_of(&set));
+            let footprint = self.forecast(&key, set, targets).await;
+            if !footprint.leaving.is_empty() {
+                answer.removals.push(footprint.removal(convert::name(&key), &objects));
+            }
+        }
+        Ok(answer)
+    }
+
+    fn rollouts_losing_clusters(&self, changes: &[SelectionChange]) -> BTreeSet<Key> {
+        let cache = self.reconciler.cache.lock();
+        let mut rollouts = BTreeSet::new();
+        for change in changes.iter().filter(|change| !change.removed.is_empty()) {
+            rollouts.extend(cache.sets.using(&placement_of(change)).cloned());
+        }
+        rollouts
+    }
+
+    pub(super) async fn confirm(
+        &self,
+        caller: &Caller,
+        request: v1::ConfirmRemovalRequest,
+    ) -> Result<v1::ConfirmRemovalResponse, Status> {
+        let v1::ConfirmRemovalRequest { namespace, name, validate_only } = &request;
+        let confirm = |set: &ReplicaSet, spec: &mut Value| {
+            let Some(removal) = set.status.removal.as_ref().filter(|removal| !removal.blocked.is_empty())
+            else {
+                return Ok(None);
+            };
+            if let Some(gate) = &removal.gate {
+                return Err(Status::failed_precondition(format!(
+                    "the removal goes beyond failover.maxRemovals, so it needs an approval of the gate {gate}: \
+                     `windrose rollout approve {name} -n {namespace} --gate {gate}`"
+                )));
+            }
+            let confirmation = windrose_deploy::confirmation(removal.blocked.clone(), Timestamp::now());
+            put(spec, "confirmRemoval", json!(confirmation));
+            Ok(Some((ClusterNames::from_iter(confirmation.clusters), template_of(set))))
+        };
+        let mut removals = Vec::new();
+        for edited in edit_all_parts(caller, namespace, name, *validate_only, confirm).await? {
+            let Some((confirmed, template)) = edited.answer else { continue };
+            let key = Key::new(namespace.as_str(), edited.name);
+            let mut footprint = footprint_now(&self.reconciler.cache.lock(), &key);
+            footprint.staying = &footprint.staying - &confirmed;
+            footprint.leaving = confirmed;
+            removals.push(footprint.removal(convert::name(&key), &Objects::of_template(&template)));
+        }
+        if removals.is_empty() {
+            return Err(Status::failed_precondition(format!("no removal of {name} is blocked")));
+        }
+        Ok(v1::ConfirmRemovalResponse { removals })
+    }
+
+    /// Runs the controller's own decision on the `targets`. Where that would change no work, nothing leaves.
+    async fn forecast(&self, key: &Key, set: Arc<ReplicaSet>, targets: Targets) -> Footprint {
+        let mut footprint = footprint_now(&self.reconciler.cache.lock(), key);
+        let selected = targets.0.iter().flat_map(|selection| selection.members.keys());
+        let selected: ClusterNames = selected.map(ToString::to_string).collect();
+        let leaving = &footprint.staying - &selected;
+        footprint.arriving = &selected - &footprint.staying;
+        if leaving.is_empty() {
+            return footprint;
+        }
+        let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
+        let serving = serve(key, &set, clusters).await.map_err(|refusal| refusal.message().to_owned());
+        let snapshot = self.reconciler.cache.lock().snapshot(key, set, targets, serving);
+        let Ok(pass) = Pass::new(&snapshot, Timestamp::now()) else { return footprint };
+        if let Some(block) = removals(&pass).block {
+            footprint.blocked = block.clusters.into_iter().collect();
+            footprint.needs_approval = block.gate.is_some();
+            footprint.block_message = block.message;
+        }
+        Footprint { staying: &footprint.staying - &leaving, leaving, ..footprint }
+    }
+}
+
+/// Every cluster that has a copy stays.
+pub(super) fn footprint_now(cache: &Cache, rollout: &Key) -> Footprint {
+    let copies = cache.works.of_set(rollout).filter(|(_, work)| !work.terminating);
+    let staying: ClusterNames = copies.map(|(work, _)| work.namespace.to_string()).collect();
+    let is_unprotected = |cluster: &&String| cache.cluster(cluster).is_some_and(|facts| !facts.keeps_data);
+    let unprotected = staying.iter().filter(is_unprotected).cloned().collect();
+    Footprint { staying, unprotected, ..Footprint::default() }
+}
+
+/// Null for a rollout that has no manifest.
+pub(super) fn template_of(set: &ReplicaSet) -> Value {
+    set.content.as_ref().and_then(|revision| revision.template.get().parse().ok()).unwrap_or_default()
+}
+
+fn reselect(cache: &Cache, rollout: &Key, selection: &Selection, change: &Reselection) -> Arc<Selection> {
+    let keeps = |cluster: &str| {
+        cache.facts(&rollout.namespace, cluster).is_some_and(|facts| change.keeps(&|key| facts.label(key)))
+    };
+    // Decisions that are being rewritten may lack a cluster that has a copy.
+    let copies =
+        if selection.is_sound() { ClusterNames::new() } else { footprint_now(cache, rollout).staying };
+    let mut added: Vec<Arc<str>> =
+        copies.iter().filter(|cluster| keeps(cluster)).map(|cluster| cluster.as_str().into()).collect();
+    let kept = selection.members.keys().filter(|cluster| keeps(cluster)).count();
+    let admitted = cache.clusters_bound_to(&rollout.namespace).filter(|(cluster, facts)| {
+        !selection.members.contains_key(*cluster)
+            && !facts.is_leaving
+            && change.admits(&|key| facts.label(key))
+    });
+    let admitted: BTreeSet<_> = admitted.map(|(cluster, _)| cluster.clone()).collect();
+    added.extend(
+        admitted.into_iter().take(change.limit.map_or(usize::MAX, |limit| limit.saturating_sub(kept))),
+    );
+    assumed(selection, keeps, added)
+}
+
+/// Groups have no bearing on removals.
+fn assumed(
+    selection: &Selection,
+    stays: impl Fn(&str) -> bool,
+    added: impl IntoIterator<Item = Arc<str>>,
+) -> Arc<Selection> {
+    let kept = selection.members.keys().filter(|cluster| stays(cluster)).cloned();
+    let members = kept.chain(added).map(|cluster| (cluster, Group { index: 0, name: "".into() })).collect();
+    Arc::new(Selection::of(members, Soundness::Plausible, Timestamp::UNIX_EPOCH))
+}
+
+fn placement_of(change: &SelectionChange) -> Key {
+    let v1::ResourceName { namespace, name } = change.placement.clone().unwrap_or_default();
+    Key::new(namespace, name)
+}

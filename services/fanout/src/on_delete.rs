@@ -1,0 +1,106 @@
+//! Carries out a deleted replica set's [`OnDelete`]: each work gets its `deleteOption` before it is deleted.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use kube::api::PartialObjectMeta;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use windrose_api::work::{DeliveryMode, REPLICA_SET_LABEL};
+use windrose_controller::{Guard, Key, Next, Outcome};
+use windrose_fleet::{ReplicaSet, Work, ownership};
+use windrose_plan::OnDelete;
+
+use crate::direct::by_slot;
+use crate::reconcile::Reconciler;
+
+type Works = Vec<(Key, Arc<Work>)>;
+
+impl Reconciler {
+    /// `None` once no work is left to delete in this way, and the teardown may go on.
+    ///
+    /// A work is deleted only when its agent has reported on the new option. A deletion may reach an agent
+    /// without the spec, and it would then act on the option that it has.
+    pub(crate) async fn honour_on_delete(&self, key: &Key, set: &ReplicaSet) -> Result<Option<Next>> {
+        let live = self.sets.get::<PartialObjectMeta>(key).await.context("reading the replica set")?;
+        let Some(live) = live.filter(|live| live.metadata.uid.as_ref() == Some(&set.uid)) else {
+            return Ok(None);
+        };
+        let Some(on_delete) = OnDelete::of(&live.metadata).map_err(|problem| anyhow!(problem))? else {
+            return Ok(None);
+        };
+        let Some(reported) = self.reported_works(key, on_delete) else {
+            return Ok(self.has_undeleted_works(key, set).await?.then_some(Next::WHEN_CAUGHT_UP));
+        };
+        let (planned, stored) = reported.into_iter().partition(|(_, work)| work.is_planned);
+        self.advance_planned_deletions(key, planned, on_delete).await?;
+        let failure = Mutex::new(Ok(()));
+        let advance = async |(name, work): (Key, Arc<Work>)| {
+            if let Err(error) = self.advance_deletion(&name, &work, on_delete).await {
+                *failure.lock() = Err(error).with_context(|| format!("deleting the work {name}"));
+            }
+        };
+        self.writer.for_each(stored, &advance).await;
+        failure.into_inner().map(|()| Some(Next::Idle))
+    }
+
+    /// The works whose agent has taken up their present spec. `None` if every work is being deleted.
+    fn reported_works(&self, set: &Key, on_delete: OnDelete) -> Option<Works> {
+        let cache = self.cache.lock();
+        let mut works = cache.works.of_set(set).filter(|(_, work)| !work.terminating).peekable();
+        works.peek()?;
+        let has_reported = |(name, work): &(&Key, &Arc<Work>)| match cache.cluster(&name.namespace) {
+            None => true,
+            // Other agents let go of an object only when they have applied it.
+            Some(facts) if on_delete == OnDelete::KeepWorkloads && !facts.keeps_data => work.flags.applied,
+            Some(_) => work.flags.reported,
+        };
+        Some(works.filter(has_reported).map(|(name, work)| (name.clone(), work.clone())).collect())
+    }
+
+    /// Sets the option or, if that changes nothing, deletes the work.
+    async fn advance_deletion(&self, name: &Key, work: &Work, on_delete: OnDelete) -> kube::Result<()> {
+        let mut option = on_delete.delete_option();
+        option["ttlSecondsAfterFinished"] = Value::Null;
+        let guard = Guard { uid: &work.uid, resource_version: &work.resource_version };
+        let outcome = self.writer.works.merge(name, guard, json!({"spec": {"deleteOption": option}})).await?;
+        if matches!(outcome, Outcome::Written { resource_version } if *resource_version == *work.resource_version)
+        {
+            self.writer.works.delete(name, &work.uid, Some(&work.resource_version)).await?;
+        }
+        Ok(())
+    }
+
+    async fn advance_planned_deletions(&self, set: &Key, works: Works, on_delete: OnDelete) -> Result<()> {
+        for (slot, works) in by_slot(set, works, |(name, _)| &name.namespace) {
+            let edited = self.edit_plan(&slot, |editor| {
+                for (Key { namespace: cluster, .. }, work) in &works {
+                    match editor.get(cluster).filter(|entry| entry.order.generation == work.generation) {
+                        Some(entry) if entry.order.on_delete == Some(on_delete) => {
+                            editor.delete(cluster, None)
+                        }
+                        Some(_) => editor.set_on_delete(cluster, on_delete),
+                        None => {}
+                    }
+                }
+            });
+            edited.await.context("deleting the planned works")?;
+        }
+        Ok(())
+    }
+
+    /// The cache may lack works that were created a moment ago.
+    async fn has_undeleted_works(&self, key: &Key, set: &ReplicaSet) -> Result<bool> {
+        let selector = format!("{REPLICA_SET_LABEL}={}", ownership::owner_label(key));
+        let works = self.writer.works.list_metadata("", &selector).await.context("listing the works")?;
+        if works.iter().any(|work| work.deletion_timestamp.is_none()) {
+            return Ok(true);
+        }
+        if set.status.delivery != Some(DeliveryMode::Direct) {
+            return Ok(false);
+        }
+        let plans = self.store.plans_of(key).await.context("listing the plan")?;
+        let shards = plans.of(key).into_iter().flat_map(|pages| pages.plans.values());
+        Ok(shards.flat_map(|shard| shard.content.orders()).any(|(_, order)| order.deleted.is_none()))
+    }
+}

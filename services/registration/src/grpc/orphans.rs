@@ -1,0 +1,71 @@
+//! Works that still run on a cluster although the hub no longer has them.
+
+use serde_json::{Value, json};
+use tonic::Status;
+use windrose_api::cluster::{ManagedCluster, OrphanedWork, REMOVE_ORPHANS_ANNOTATION};
+use windrose_api::work::ManifestWork;
+use windrose_proto::v1::{self, PruneClusterRequest};
+use windrose_serve::{Access, Caller, convert, errors};
+
+use super::describe::Described;
+use super::update;
+
+/// Asks the cluster's agent to remove them.
+pub(super) async fn prune(caller: &Caller, request: &PruneClusterRequest) -> Result<Described, Status> {
+    errors::require("name", &request.name)?;
+    caller.admit(&Access::to::<ManifestWork>("delete", &request.name)).await?;
+    update(caller, &request.name, request.validate_only, |cluster| patch(cluster, &request.ids)).await
+}
+
+/// Keeps the earlier requests that the agent has not carried out yet, and forgets the others.
+fn patch(cluster: &ManagedCluster, ids: &[String]) -> Result<Value, Status> {
+    errors::require("ids", &ids.concat())?;
+    let orphans = reported(cluster);
+    if let Some(unknown) = ids.iter().find(|id| orphans.iter().all(|orphan| orphan.id != **id)) {
+        return Err(Status::failed_precondition(format!(
+            "the cluster reports no orphan with the id {unknown}"
+        )));
+    }
+    let going = orphans.iter().filter(|orphan| ids.contains(&orphan.id) || is_being_removed(cluster, orphan));
+    let going: Vec<_> = going.map(|orphan| orphan.id.as_str()).collect();
+    Ok(json!({"metadata": {"annotations": {REMOVE_ORPHANS_ANNOTATION: going.join(",")}}}))
+}
+
+pub(super) fn messages(cluster: &ManagedCluster) -> Vec<v1::Orphan> {
+    let message = |orphan: &OrphanedWork| v1::Orphan {
+        work: orphan.name.clone(),
+        id: orphan.id.clone(),
+        orphan_time: orphan.since.parse().ok().map(convert::time),
+        object_count: orphan.objects,
+        removing: is_being_removed(cluster, orphan),
+    };
+    reported(cluster).iter().map(message).collect()
+}
+
+fn reported(cluster: &ManagedCluster) -> &[OrphanedWork] {
+    cluster.status.as_ref().map_or(&[], |status| &status.orphaned_works)
+}
+
+fn is_being_removed(cluster: &ManagedCluster, orphan: &OrphanedWork) -> bool {
+    let asked = cluster.metadata.annotations.as_ref().and_then(|all| all.get(REMOVE_ORPHANS_ANNOTATION));
+    asked.is_some_and(|ids| ids.split(',').any(|id| id == orphan.id))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_reported_orphans_are_named_and_an_open_request_stays() {
+        let cluster = json!({
+            "metadata": {"annotations": {REMOVE_ORPHANS_ANNOTATION: "gone,a"}},
+            "spec": {"hubAcceptsClient": true},
+            "status": {"orphanedWorks": [{"id": "a"}, {"id": "b"}, {"id": "c"}]},
+        });
+        let cluster = serde_json::from_value(cluster).unwrap();
+        let asked = patch(&cluster, &["c".to_owned()]).unwrap();
+        assert_eq!(asked["metadata"]["annotations"][REMOVE_ORPHANS_ANNOTATION], "a,c");
+        assert!(patch(&cluster, &["gone".to_owned()]).is_err());
+        assert!(patch(&cluster, &[]).is_err());
+    }
+}
