@@ -1,11 +1,11 @@
 //! Fan-out against a real hub, with the test reporting for the clusters.
-//!
-//! Fanout records a step before it acts on it. So once the set says that it has stopped, the works
-//! that exist are all that there will be.
 
 mod history;
 mod holds;
+mod outages;
 mod refusals;
+mod removals;
+mod restore;
 mod tailoring;
 
 use anyhow::ensure;
@@ -15,7 +15,7 @@ use windrose_install::{Identity, Service};
 use windrose_sandbox::{ControlPlane, Controllers, Lab};
 
 use crate::support::{
-    BINARY, Cli, FAILED, Fleet, HEALTHY, Rest, Rollout, condition, config_map, eventually, sandbox,
+    BINARY, Cli, FAILED, Fleet, HEALTHY, Rest, condition, config_map, consistently, eventually, sandbox,
 };
 
 async fn fleet(name: &'static str, size: usize) -> Fleet {
@@ -33,10 +33,6 @@ async fn place_canary(fleet: &Fleet, number: usize, group_size: usize) {
     let groups = json!({"decisionGroups": [{"groupName": "canary", "groupClusterSelector": selector}],
                         "clustersPerDecisionGroup": group_size});
     fleet.place("grouped", json!({"decisionStrategy": {"groupStrategy": groups}})).await;
-}
-
-async fn uids(rollout: &Rollout) -> Vec<Value> {
-    rollout.works().await.unwrap().iter().map(|work| work["metadata"]["uid"].clone()).collect()
 }
 
 #[tokio::test]
@@ -87,7 +83,7 @@ async fn a_stuck_rollout_names_the_cluster_the_object_and_the_cause_until_it_rec
         Ok(())
     })
     .await;
-    assert_eq!(rollout.spread().await.unwrap(), "1:v1 2:v1");
+    rollout.stays_at("1:v1 2:v1").await;
 
     rollout.report(1, HEALTHY).await;
     rollout.reaches("1:v1 2:v1 3:v1").await;
@@ -100,6 +96,7 @@ async fn a_silent_cluster_fails_at_its_deadline() {
         fleet.roll_out("app", progressive("all", json!({"maxFailures": 1, "progressDeadline": "2s"}))).await;
     rollout.says("than maxFailures allows: silent-1: no report within progressDeadline").await;
     rollout.reaches("1:v1 2:v1").await;
+    rollout.stays_at("1:v1 2:v1").await;
 }
 
 #[tokio::test]
@@ -114,6 +111,7 @@ async fn a_failed_canary_that_goes_offline_releases_nothing() {
     fleet.leave(4).await;
     rollout.says("offline-4 (no longer selected): ConfigMap default/app: quota exceeded").await;
     rollout.reaches("").await;
+    rollout.stays_at("").await;
 }
 
 #[tokio::test]
@@ -148,7 +146,7 @@ async fn groups_go_one_after_another_and_a_misspelt_one_blocks() {
     };
     let rollout = fleet.roll_out("app", refs("canray")).await;
     rollout.says(r#"False Blocked: the mandatory decision group "canray" has no cluster"#).await;
-    assert_eq!(rollout.spread().await.unwrap(), "");
+    rollout.stays_at("").await;
 
     fleet.hub.merge(&rollout.path, json!({"spec": {"placementRefs": refs("canary")}})).await;
     rollout.reaches("4:v1").await;
@@ -173,9 +171,10 @@ async fn a_typo_in_the_placement_or_its_deletion_removes_nothing() {
     let typo = json!([{"requiredClusterSelector": {"celSelector": {"celExpressions": ["size("]}}}]);
     fleet.hub.merge(&fleet.placement("all"), json!({"spec": {"predicates": typo}})).await;
     rollout.says("placement all is misconfigured").await;
+    rollout.stays_at("1:v1 2:v1").await;
     fleet.hub.delete(&fleet.placement("all")).await;
     rollout.says("placement all does not exist").await;
-    assert_eq!(rollout.spread().await.unwrap(), "1:v1 2:v1");
+    rollout.stays_at("1:v1 2:v1").await;
 }
 
 #[tokio::test]
@@ -184,12 +183,13 @@ async fn overlapping_and_swapped_placements_keep_the_same_works_under_any_name()
     fleet.place(&long, json!({})).await;
     let rollout = fleet.roll_out(&long, json!([{"name": "all"}, {"name": long}])).await;
     rollout.reaches("1:v1 2:v1").await;
-    let before = uids(&rollout).await;
+    let before = rollout.uids().await;
 
     fleet.hub.merge(&rollout.path, json!({"spec": {"placementRefs": [{"name": long}]}})).await;
     rollout.change(2).await;
     rollout.reaches("1:v2 2:v2").await;
-    assert_eq!(uids(&rollout).await, before);
+    rollout.stays_at("1:v2 2:v2").await;
+    assert_eq!(rollout.uids().await, before);
     fleet.hub.delete(&rollout.path).await;
     rollout.reaches("").await;
 }
@@ -199,13 +199,18 @@ async fn a_cluster_that_joins_a_paged_fleet_displaces_nobody() {
     let fleet = fleet("paged", 120).await;
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
     let count_is = async |count| {
-        let works = uids(&rollout).await;
+        let works = rollout.uids().await;
         ensure!(works.len() == count, "{} works", works.len());
         Ok(works)
     };
     let before = eventually(async || count_is(120).await).await;
     fleet.join(0).await;
-    assert_eq!(eventually(async || count_is(121).await).await[1..], before);
+    eventually(async || count_is(121).await).await;
+    consistently(async || {
+        ensure!(count_is(121).await?[1..] == before, "a work was created again");
+        Ok(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -231,7 +236,7 @@ async fn a_work_from_another_controller_is_adopted_its_duplicate_goes_and_an_edi
 
     fleet.hub.merge(&rollout.work_path(1).await, json!({"spec": spec("9")})).await;
     rollout.reaches("1:v1").await;
-    assert_eq!(uids(&rollout).await, [work["metadata"]["uid"].clone()]);
+    assert_eq!(rollout.uids().await, [work["metadata"]["uid"].clone()]);
 }
 
 #[tokio::test]
@@ -287,7 +292,7 @@ async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
 
     let rollout = fleet.roll_out("app", json!([{"name": "mine"}])).await;
     rollout.says("outside-1 is in no cluster set bound to this namespace").await;
-    assert_eq!(rollout.spread().await.unwrap(), "");
+    rollout.stays_at("").await;
 }
 
 /// On a hub of its own, since the gate is off in the sandbox.
@@ -319,6 +324,13 @@ async fn a_complete_work_is_deleted_when_its_time_is_up_unless_a_replica_set_own
         hub.merge(&format!("{works}/{name}/status"), json!({"status": {"conditions": [condition]}})).await;
     }
     eventually(async || hub.lacks(&format!("{works}/due")).await).await;
-    let left = hub.list(works).await.unwrap();
-    assert!(left.iter().map(|it| &it["metadata"]["name"]).eq(["early", "owned", "running"]), "{left:?}");
+    consistently(async || {
+        let left = hub.list(works).await?;
+        ensure!(
+            left.iter().map(|work| &work["metadata"]["name"]).eq(["early", "owned", "running"]),
+            "{left:?}"
+        );
+        Ok(())
+    })
+    .await;
 }

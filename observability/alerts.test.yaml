@@ -177,3 +177,17 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "More than 25% of the clusters that rollouts start fail."
+  - interval: 1m
+    input_series:
+      - series: 'windrose_removals_blocked{app="fanout", pod="a"}'
+        values: 1x30
+      - series: 'windrose_removals_blocked{app="addon", pod="b"}'
+        values: 0x30
+    alert_rule_test:
+      - {alertname: WindroseRemovalBlocked, eval_time: 1m}
+      - alertname: WindroseRemovalBlocked
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: fanout}
+            exp_annotations:
+              summary: "fanout blocks a removal from clusters that are no longer selected. Run windrose doctor."

@@ -80,3 +80,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "More than 25% of the clusters that rollouts start fail."
+      - alert: WindroseRemovalBlocked
+        expr: max by (app) (windrose_removals_blocked) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} blocks a removal from clusters that are no longer selected. Run windrose doctor."

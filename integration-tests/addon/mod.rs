@@ -3,6 +3,7 @@
 mod credentials;
 mod example;
 mod installs;
+mod removals;
 mod rights;
 mod rollouts;
 
@@ -34,6 +35,7 @@ async fn the_hub_manages_add_ons() {
         Box::pin(installs::a_dependency_comes_first_and_a_cycle_never(&hub)),
         Box::pin(rollouts::another_managers_add_on_is_rolled_out_and_not_rendered(&hub)),
         Box::pin(rollouts::a_hook_runs_even_when_its_template_is_gone(&hub)),
+        Box::pin(removals::a_typo_removes_nothing_until_it_is_confirmed(&hub)),
         Box::pin(rights::rights_are_for_one_cluster_and_go_with_it(&hub)),
         Box::pin(rights::only_the_clusters_agent_gets_the_add_ons_identity(&hub)),
     );
@@ -44,6 +46,7 @@ async fn the_hub_manages_add_ons() {
         Ok(())
     })
     .await;
+    removals::deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(&hub).await;
 }
 
 async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Process {

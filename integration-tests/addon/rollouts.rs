@@ -147,7 +147,7 @@ pub(super) async fn a_hook_runs_even_when_its_template_is_gone(hub: &ControlPlan
         .shows(&addon.work(cluster, "deploy-0"), "/spec/workload/manifests", json!([config_map("app", "1")]))
         .await;
 
-    let finalizers = json!([marker, "example.com/hold"]);
+    let finalizers = json!([marker, "windrose.dev/keep-works", "example.com/hold"]);
     addon.hub.merge(&addon.on(cluster), json!({"metadata": {"finalizers": finalizers}})).await;
     // A finished work elsewhere does not pass for this cluster's hook.
     addon.plant_work("default", "pre-delete", Some(cluster)).await;

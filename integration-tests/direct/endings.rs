@@ -1,9 +1,11 @@
 //! The ways in which a planned work ends.
 
+use anyhow::ensure;
 use serde_json::json;
+use windrose_api::crds;
 
 use super::{SETS, Stage, replica_set};
-use crate::support::{Rest, config_map, eventually};
+use crate::support::{Rest, config_map, consistently, eventually};
 
 const RECORDS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
 
@@ -31,6 +33,50 @@ pub(super) async fn a_deletion_waits_for_an_agent_that_is_away(stage: &Stage) {
     stage.hold("tenant", ["", ""]).await;
     eventually(async || stage.hub.lacks(&set).await).await;
     stage.has_pages("tenant", "", 0).await;
+}
+
+pub(super) async fn a_set_that_is_deleted_with_its_crd_and_restored_deletes_nothing(stage: &Stage) {
+    stage.roll_out("restored", "1").await;
+    let uids = stage.uids("restored").await;
+    let is_untouched = async || {
+        ensure!(stage.uids("restored").await == uids, "an object was deleted");
+        Ok(())
+    };
+    let path = format!("{SETS}/restored");
+    let mut set = eventually(async || {
+        let set = stage.hub.get(&path).await?;
+        let checkpoint =
+            set["metadata"]["annotations"]["windrose.dev/checkpoint"].as_str().unwrap_or_default();
+        ensure!(checkpoint.contains(r#""completed":true"#), "{checkpoint}");
+        Ok(set)
+    })
+    .await;
+    let hub = stage.sandbox.hub();
+    hub.kubectl(["delete", "crd", "manifestworkreplicasets.work.open-cluster-management.io"]).await.unwrap();
+    consistently(is_untouched).await;
+
+    // The clusters are not selected yet when it comes back.
+    hub.install_crds(&crds::hub()).await.unwrap();
+    stage.label("cluster2", "out=yes").await;
+    set["metadata"] = json!({"name": "restored", "annotations": set["metadata"]["annotations"]});
+    let placement = "/apis/cluster.open-cluster-management.io/v1beta1/namespaces/default/placements/fleet";
+    eventually(async || {
+        ensure!(
+            stage.hub.get(placement).await?["status"]["numberOfSelectedClusters"] == 1,
+            "it is still selected"
+        );
+        Ok(())
+    })
+    .await;
+    stage.hub.create(SETS, set).await;
+    stage.says("restored", "have not been selected since it was restored").await;
+    consistently(is_untouched).await;
+    stage.label("cluster2", "out-").await;
+    stage.says("restored", "True Complete").await;
+    stage.roll_out("restored", "2").await;
+    stage.cli().ok("rollout undo restored").await;
+    stage.hold("restored", ["1", "1"]).await;
+    is_untouched().await.unwrap();
 }
 
 pub(super) async fn a_removed_cluster_keeps_or_loses_its_workloads(stage: &Stage) {

@@ -26,6 +26,7 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
     store::a_page_that_is_lost_or_unreadable_deletes_nothing(&stage).await;
     endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
     endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
+    endings::a_set_that_is_deleted_with_its_crd_and_restored_deletes_nothing(&stage).await;
     endings::a_removed_cluster_keeps_or_loses_its_workloads(&stage).await;
 }
 

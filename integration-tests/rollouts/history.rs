@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::{fleet, place_canary, progressive};
+use super::{fleet, progressive};
 use crate::support::{Cli, FAILED, HEALTHY, Rest, config_map, eventually, sandbox};
 
 /// Like `1 current, 2 aborted`.
@@ -72,8 +72,7 @@ async fn a_broken_image_reaches_the_canary_only_and_is_rolled_back_in_one_trace(
 #[tokio::test]
 async fn an_abort_holds_for_newcomers_until_the_rollout_is_resumed() {
     let (fleet, cli) = (fleet("abort", 2).await, Cli(sandbox().await));
-    place_canary(&fleet, 1, 10).await;
-    let mut refs = progressive("grouped", json!({}));
+    let mut refs = progressive("all", json!({}));
     refs[0]["rolloutStrategy"]["failureStrategy"] = "AbortAll".into();
     let rollout = fleet.roll_out("app", refs).await;
     rollout.reaches("1:v1").await;
@@ -81,7 +80,7 @@ async fn an_abort_holds_for_newcomers_until_the_rollout_is_resumed() {
     cli.ok("rollout pause app -n abort").await;
     rollout.report(1, HEALTHY).await;
     rollout.says("False Paused").await;
-    assert_eq!(rollout.spread().await.unwrap(), "1:v1");
+    rollout.stays_at("1:v1").await;
     cli.ok("rollout resume app -n abort").await;
     rollout.reaches("1:v1 2:v1").await;
     rollout.report(2, HEALTHY).await;

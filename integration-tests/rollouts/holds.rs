@@ -70,7 +70,7 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
         Cli(sandbox).run(&format!("rollout approve app -n gates --token {token}{flags}"), "").await
     };
     assert!(approve(&editor, "").await.unwrap_err().contains("you may not approve"));
-    assert_eq!(rollout.spread().await.unwrap(), "2:v1");
+    rollout.stays_at("2:v1").await;
     approve(&approver, "").await.unwrap();
     rollout.reaches("1:v1 2:v1").await;
     let gates = fleet.hub.get(&rollout.path).await.unwrap()["status"]["gates"].take();
@@ -147,13 +147,13 @@ async fn an_old_copy_outlives_its_replacements_start_and_a_large_removal_needs_a
     rollout.reaches("1:v1 2:v1 3:v1 4:v1").await;
     rollout.report(4, crate::support::FAILED).await;
     rollout.says("False Failed").await;
-    assert_eq!(rollout.spread().await.unwrap(), "1:v1 2:v1 3:v1 4:v1");
+    rollout.stays_at("1:v1 2:v1 3:v1 4:v1").await;
     rollout.report(4, HEALTHY).await;
     rollout.reaches("2:v1 3:v1 4:v1").await;
 
     select(&["3", "4"]).await;
     rollout.says("removing the workload from 2 of 3 clusters, such as failover-2, needs approval").await;
-    assert_eq!(rollout.spread().await.unwrap(), "2:v1 3:v1 4:v1");
+    rollout.stays_at("2:v1 3:v1 4:v1").await;
     cli.ok("rollout approve app -n failover").await;
     rollout.reaches("3:v1 4:v1").await;
 }

@@ -135,5 +135,6 @@ wave 2 of most: diff-4
 "#;
     assert_eq!(diff.split_once('\n').unwrap().1, expected);
     assert!(!cli.ok("render app -n diff --cluster diff-2").await.contains("hunter"));
-    assert_eq!((generation().await, rollout.spread().await.unwrap()), (before, "1:v1 2:v1 3:v1".to_owned()));
+    rollout.stays_at("1:v1 2:v1 3:v1").await;
+    assert_eq!(generation().await, before);
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use windrose_sandbox::{ControlPlane, Sandbox};
 use windrose_simulator::{Agent, Observer, credentials, shared_rights};
 
-use super::{Rest, condition, eventually};
+use super::{Rest, condition, consistently, eventually};
 
 const CLUSTER: &str = "/apis/cluster.open-cluster-management.io";
 const WORK: &str = "/apis/work.open-cluster-management.io";
@@ -51,16 +51,25 @@ impl Fleet {
         let metadata = json!({"name": name, "labels": labels});
         let cluster = json!({"kind": "ManagedCluster", "metadata": metadata, "spec": {}});
         self.create("v1", "managedclusters", cluster).await;
-        // It is not accepted, so the hub expects no heartbeat from it and lets this stand.
-        let available = json!({"type": "ManagedClusterConditionAvailable", "status": "True", "reason": "Test",
-                               "message": "", "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH});
+        self.set_available(number, true).await;
         let path = format!("{CLUSTER}/v1/managedclusters/{name}");
-        self.hub.merge(&format!("{path}/status"), json!({"status": {"conditions": [available]}})).await;
         eventually(async || {
             ensure!(self.hub.get(&path).await?["spec"]["taints"][0].is_null(), "{name} is still tainted");
             Ok(())
         })
         .await;
+    }
+
+    /// The cluster looks like one that has joined and is no longer accepted, so the hub expects no heartbeat
+    /// from it and lets this stand.
+    pub(crate) async fn set_available(&self, number: usize, is_available: bool) {
+        let conditions = [("ManagedClusterJoined", true), ("ManagedClusterConditionAvailable", is_available)];
+        let conditions = conditions.map(|(r#type, holds)| {
+            json!({"type": r#type, "status": if holds { "True" } else { "False" }, "reason": "Test", "message": "",
+                   "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH})
+        });
+        let path = format!("{CLUSTER}/v1/managedclusters/{}/status", self.cluster(number));
+        self.hub.merge(&path, json!({"status": {"conditions": conditions}})).await;
     }
 
     /// Starts simulated agents for the first `count` clusters, if the sandbox has a broker.
@@ -152,10 +161,32 @@ impl Rollout {
         .await;
     }
 
+    pub(crate) async fn uids(&self) -> Vec<Value> {
+        self.works().await.unwrap().iter().map(|work| work["metadata"]["uid"].clone()).collect()
+    }
+
+    /// Watches for a while that no work is created, changed or deleted.
+    pub(crate) async fn stays_at(&self, expected: &str) {
+        let uids = self.uids().await;
+        consistently(async || {
+            let spread = self.spread().await?;
+            ensure!(spread == expected, "{} has {spread:?}, not {expected:?}", self.path);
+            ensure!(self.uids().await == uids, "a work of {} was created again", self.path);
+            Ok(())
+        })
+        .await;
+    }
+
     /// Waits until `PlacementRolledOut` holds this text.
     pub(crate) async fn says(&self, expected: &str) {
+        self.has_condition("PlacementRolledOut", expected).await;
+    }
+
+    /// Waits until the condition holds this text or, if that is empty, until it is absent.
+    pub(crate) async fn has_condition(&self, r#type: &str, expected: &str) {
         eventually(async || {
-            let said = condition(&self.fleet.hub.get(&self.path).await?, "PlacementRolledOut");
+            let said = condition(&self.fleet.hub.get(&self.path).await?, r#type);
+            ensure!(said.is_empty() == expected.is_empty(), "{} says {said:?}, not {expected:?}", self.path);
             ensure!(said.contains(expected), "{} says {said:?}, not {expected:?}", self.path);
             Ok(())
         })

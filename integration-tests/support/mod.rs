@@ -39,4 +39,16 @@ pub(crate) async fn eventually<T>(check: impl AsyncFn() -> Result<T>) -> T {
     }
 }
 
+/// Repeats `check` for long enough that a controller would have acted. It must pass each time.
+pub(crate) async fn consistently(check: impl AsyncFn() -> Result<()>) {
+    let started = Instant::now();
+    while started.elapsed() < REACTION_TIME {
+        check().await.unwrap();
+        tokio::time::sleep(POLL.0 * 5).await;
+    }
+    check().await.unwrap();
+}
+
+/// Many times what a controller takes to act on a change, also beside other tests.
+const REACTION_TIME: Duration = Duration::from_secs(2);
 const POLL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));

@@ -31,7 +31,8 @@ impl WideHub {
                 hub.send(Method::POST, "/api/v1/namespaces", &json!({"metadata": name})).await?;
             }
             let path = format!("/apis/{CLUSTER_API}/v1/managedclusters");
-            hub.send(Method::POST, &path, &object("v1", "ManagedCluster", name, json!({}))).await.map(drop)
+            let cluster = object("v1", "ManagedCluster", name, json!({"hubAcceptsClient": true}));
+            hub.send(Method::POST, &path, &cluster).await.map(drop)
         };
         stream::iter(0..clusters).map(Ok).try_for_each_concurrent(WRITERS, &join).await?;
         let everything = json!({"clusterSelector": {"selectorType": "LabelSelector", "labelSelector": {}}});

@@ -135,7 +135,7 @@ fn objects() -> Vec<Value> {
         let metadata =
             json!({"name": name, "labels": {"cluster.open-cluster-management.io/clusterset": "all"}});
         objects.push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
-        objects.push(ocm("cluster/v1", "ManagedCluster", metadata, json!({})));
+        objects.push(ocm("cluster/v1", "ManagedCluster", metadata, json!({"hubAcceptsClient": true})));
     }
     for name in (0..ROLLOUTS).map(|number| format!("app{number}")) {
         let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": named(&name)});

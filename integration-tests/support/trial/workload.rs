@@ -38,6 +38,7 @@ impl Workload {
         let placement = object(&format!("{CLUSTERS}/v1beta1"), &own, "Placement", json!({}));
         if self.kind == Kind::ReplicaSet {
             let spec = json!({"placementRefs": [{"name": name, "rolloutStrategy": strategy}],
+                              "failover": {"maxRemovals": "100%", "keepUntilReplaced": false},
                               "manifestWorkTemplate": self.template()});
             return vec![
                 placement,
@@ -48,7 +49,7 @@ impl Workload {
                             "defaultConfig": {"name": name}});
         let placements = json!([{"namespace": FLEET, "name": name, "rolloutStrategy": strategy}]);
         let addon = json!({"supportedConfigs": [config],
-                           "installStrategy": {"type": "Placements", "placements": placements}});
+                           "installStrategy": {"type": "Placements", "placements": placements, "maxRemovals": "100%"}});
         vec![
             placement,
             object(&addons, "", "AddOnTemplate", json!({"addonName": name, "agentSpec": self.template()})),

@@ -3,15 +3,20 @@
 //! Each view keeps what decisions need and drops the rest while parsing. Because fan-out and status
 //! share them, the two cannot disagree on which cluster is selected or which work has succeeded.
 
+mod blocked_removals;
+mod checkpoint;
 mod cluster_sets;
 mod feedback;
 mod index;
+pub mod merge_patch;
 mod outcome;
 pub mod ownership;
 mod replica_set;
 mod selection;
 mod work;
 
+pub use blocked_removals::BlockedRemovals;
+pub use checkpoint::Checkpoint;
 pub use cluster_sets::{ClusterSets, SetRule};
 pub use feedback::{Feedback, Reading};
 pub use index::WorkIndex;

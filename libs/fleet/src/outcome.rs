@@ -10,6 +10,8 @@ use windrose_api::work::{
 };
 use windrose_rollout::Progress;
 
+/// The agent's condition for an object that another controller keeps changing.
+const CONTESTED: &str = "Contested";
 /// Bounds the memory that one work's report can take.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
@@ -40,7 +42,7 @@ pub struct ObjectName {
     pub name: Box<str>,
 }
 
-/// Why a work has not succeeded.
+/// Why a work has not succeeded or, if it has, which of its objects is contested.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "StoredCause", into = "StoredCause")]
 pub struct Cause {
@@ -185,7 +187,11 @@ impl Report<'_> {
             return (Progress::Running { since }, Some(self.cause(reason)));
         }
         if settled || (available.is_some() && (degraded.is_some() || !has_health_rule())) {
-            return (Progress::Succeeded { since: self.healthy_since() }, None);
+            let contested = self.current(CONTESTED).filter(|contested| contested.is_true());
+            return (
+                Progress::Succeeded { since: self.healthy_since() },
+                contested.map(|contested| self.cause(contested)),
+            );
         }
         (running, None)
     }

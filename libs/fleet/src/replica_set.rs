@@ -3,20 +3,23 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::placement_label_value;
 use windrose_api::work::{
-    self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PlacementRef,
-    ReplicaSetStatus, ReplicaSplit,
+    self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PLACEMENT_ROLLED_OUT,
+    PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit,
 };
 use windrose_controller::{Change, Guard, Key};
 use windrose_rollout::history::Intent;
 use windrose_rollout::{Failover, InvalidStrategy, Strategy};
 use windrose_tailor::Revision;
 use windrose_telemetry::TraceParent;
+
+use crate::Checkpoint;
 
 const DEFAULT_HISTORY_LIMIT: usize = 10;
 
@@ -26,6 +29,7 @@ pub struct ReplicaSet {
     pub uid: String,
     pub resource_version: String,
     pub generation: i64,
+    pub created: Timestamp,
     pub terminating: bool,
     pub finalizers: Vec<String>,
     labels: BTreeMap<String, String>,
@@ -41,12 +45,14 @@ pub struct ReplicaSet {
     pub cascade: CascadeDeletionPolicy,
     pub depends_on: Vec<Arc<str>>,
     pub failover: Result<Failover, String>,
+    pub confirm_removal: Option<RemovalConfirmation>,
     pub history_limit: usize,
     pub paused: bool,
     pub approvals: Vec<Approval>,
     abort_revision: Option<String>,
     rollback_revision: Option<String>,
     retry: Option<i64>,
+    pub checkpoint: Option<Checkpoint>,
     pub status: ReplicaSetStatus,
 }
 
@@ -75,6 +81,15 @@ impl ReplicaSet {
     /// The last good revision, if the clusters are kept at it and not at that of the spec.
     pub fn aborted_to(&self) -> Option<&str> {
         self.status.current_revision.as_deref().filter(|_| self.intent().is_aborted(&self.status))
+    }
+
+    /// When the rollout of the spec's revision last became complete, if it ever did.
+    pub fn completed_time(&self) -> Option<Timestamp> {
+        let complete =
+            self.status.conditions.get(PLACEMENT_ROLLED_OUT).filter(|condition| condition.is_true());
+        let earlier = self.status.completed_time.as_ref().map(|time| time.0);
+        let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
+        complete.map(|condition| condition.last_transition_time).or(earlier).filter(|_| is_current)
     }
 
     /// The labels that its works inherit, with those that tell an app's agents which hooks to run.
@@ -124,6 +139,7 @@ struct Spec {
     replica_split: Option<ReplicaSplit>,
     depends_on: Vec<Dependency>,
     failover: work::Failover,
+    confirm_removal: Option<RemovalConfirmation>,
     revision_history_limit: Option<usize>,
     paused: bool,
     approvals: Vec<Approval>,
@@ -142,6 +158,7 @@ impl From<Wire> for ReplicaSet {
         }
         let (uid, generation) = (metadata.uid.unwrap_or_default(), metadata.generation.unwrap_or_default());
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
+        let checkpoint = metadata.annotations.as_ref().and_then(|all| all.get(Checkpoint::ANNOTATION));
         let content = spec.manifest_work_template.filter(|it| has_manifests(it)).map(|template| Revision {
             template: template.into(),
             overrides: spec.overrides,
@@ -153,6 +170,7 @@ impl From<Wire> for ReplicaSet {
             uid,
             resource_version: metadata.resource_version.unwrap_or_default(),
             generation,
+            created: metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
             terminating: metadata.deletion_timestamp.is_some(),
             finalizers: metadata.finalizers.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
@@ -163,12 +181,14 @@ impl From<Wire> for ReplicaSet {
             cascade: spec.cascade_deletion_policy,
             depends_on: spec.depends_on.into_iter().map(|it| it.name.into()).collect(),
             failover: Failover::parse(&spec.failover),
+            confirm_removal: spec.confirm_removal,
             history_limit: spec.revision_history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT),
             paused: spec.paused,
             approvals: spec.approvals,
             abort_revision: spec.abort_revision,
             rollback_revision: spec.rollback_revision,
             retry: spec.retry,
+            checkpoint: checkpoint.and_then(|text| serde_json::from_str(text).ok()),
             status,
         }
     }

@@ -191,6 +191,14 @@ impl Selections {
         self.entries.get(&key).unwrap_or(&Entry::default()).selection()
     }
 
+    /// The placements that select the cluster.
+    pub fn selecting(&self, cluster: &str) -> impl Iterator<Item = &Key> {
+        self.entries
+            .iter()
+            .filter(|(_, entry)| entry.selection().members.contains_key(cluster))
+            .map(|(key, _)| key)
+    }
+
     /// The selections of a replica set's placements.
     pub fn targets(&self, namespace: &Arc<str>, set: &ReplicaSet) -> Targets {
         let missing = Entry::default();

@@ -23,6 +23,8 @@ pub struct Work {
     pub resource_version: Box<str>,
     pub generation: i64,
     pub terminating: bool,
+    /// When its deletion began.
+    pub deleted: Option<Timestamp>,
     /// The replica set that its labels name.
     pub owner: Option<Key>,
     /// The value of its placement label.
@@ -61,6 +63,11 @@ pub struct WorkReport {
 impl Work {
     pub fn is_copy(created: Timestamp, started: Timestamp) -> bool {
         created.duration_since(started) > CREATION_LAG
+    }
+
+    /// Whether it was written for the replica set as it was before a restore gave it `set_uid`.
+    pub fn is_restored(&self, set_uid: &str) -> bool {
+        self.written_by.as_ref().is_some_and(|(uid, _)| **uid != *set_uid)
     }
 }
 
@@ -121,7 +128,7 @@ struct Metadata<'a> {
     resource_version: &'a str,
     generation: i64,
     creation_timestamp: Timestamp,
-    deletion_timestamp: Option<&'a str>,
+    deletion_timestamp: Option<Timestamp>,
     /// Keys and label values have no character that JSON escapes, so they can be borrowed.
     #[serde(default)]
     labels: HashMap<&'a str, &'a str>,
@@ -168,6 +175,7 @@ impl Wire<'_> {
             resource_version: meta.resource_version.into(),
             generation: meta.generation,
             terminating: meta.deletion_timestamp.is_some(),
+            deleted: meta.deletion_timestamp,
             placement: meta.labels.get(WORK_PLACEMENT_LABEL).copied().unwrap_or_default().into(),
             revision,
             content,

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use windrose_tailor::Fit;
 
+use crate::OnDelete;
 use crate::grouped::Grouped;
 use crate::page::size_of;
 use crate::{Content, Page, Stored};
@@ -44,6 +45,9 @@ pub struct Order {
     /// The objects are left to the cluster, which is being removed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub released: bool,
+    /// Its replica set is being deleted in this way.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_delete: Option<OnDelete>,
     /// Makes it a tombstone, which stays until the agent has cleaned up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deleted: Option<Timestamp>,
@@ -125,19 +129,31 @@ impl Editor<'_> {
     /// As with a ManifestWork, the generation stays if the spec does.
     pub fn start(&mut self, cluster: &Arc<str>, order: Order, fit: Option<Arc<Fit>>) {
         let content = fit.as_ref().map_or(&order.revision, |fit| &fit.content);
-        let is_plain = |old: &Entry| !old.order.released && old.order.deleted.is_none();
+        let is_plain =
+            |old: &Entry| !old.order.released && old.order.on_delete.is_none() && old.order.deleted.is_none();
         let same = self.get(cluster).filter(|old| old.content() == content && is_plain(old));
         let generation = same.map_or(self.generation, |old| old.order.generation);
         self.put(cluster, Order { generation, ..order }, fit);
     }
 
-    pub fn relabel(&mut self, cluster: &Arc<str>, placement: &Arc<str>) {
-        self.amend(cluster, |order| order.placement = placement.clone());
+    pub fn relabel(&mut self, cluster: &Arc<str>, placement: &Arc<str>, set_uid: &str) {
+        self.amend(cluster, |order| {
+            order.placement = placement.clone();
+            order.set_uid = set_uid.into();
+        });
     }
 
     pub fn set_released(&mut self, cluster: &Arc<str>, released: bool) {
         let generation = self.generation;
         self.amend(cluster, |order| (order.generation, order.released) = (generation, released));
+    }
+
+    pub fn set_on_delete(&mut self, cluster: &Arc<str>, on_delete: OnDelete) {
+        let generation = self.generation;
+        self.amend(cluster, |order| {
+            order.generation = generation;
+            order.on_delete = Some(on_delete);
+        });
     }
 
     /// As with a ManifestWork, this raises the generation by exactly one.
@@ -161,6 +177,11 @@ impl Editor<'_> {
         if self.get(cluster).is_some_and(|it| it.order.deleted.is_some()) {
             self.plan.works.0.remove(cluster);
         }
+    }
+
+    /// Drops the entry of a cluster that no longer exists. With no tombstone, nothing tells its agent to delete.
+    pub fn abandon(&mut self, cluster: &str) {
+        self.plan.works.0.remove(cluster);
     }
 
     /// A tombstone stays as it is.

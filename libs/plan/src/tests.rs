@@ -128,7 +128,7 @@ fn generations_only_rise_and_move_only_with_the_spec() {
         plan.get("a").map(|it| it.order.generation - FIRST)
     };
     assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(0));
-    assert_eq!(step(&|it| it.relabel(&a, &name("other"))), Some(0));
+    assert_eq!(step(&|it| it.relabel(&a, &name("other"), "set")), Some(0));
     assert_eq!(step(&|it| it.start(&a, order("r2"), None)), Some(1));
     assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(2), "a rollback");
     assert_eq!(step(&|it| it.forget("a")), Some(2), "only a tombstone is forgotten");

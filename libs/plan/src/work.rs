@@ -103,6 +103,7 @@ impl PlannedWork {
             resource_version: versions.max_by_key(|it| (it.len(), *it)).map_or("", String::as_str).into(),
             generation: order.generation,
             terminating: order.deleted.is_some(),
+            deleted: order.deleted,
             owner: Some(self.set.clone()),
             placement: order.placement.clone(),
             revision: order.revision.clone(),

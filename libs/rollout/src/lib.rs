@@ -6,10 +6,10 @@
 //! restarts, and when two of them run at once. Gates, [`history`] and [`Failover`] work the same way.
 
 mod cycle;
-mod failover;
 mod gate;
 pub mod history;
 mod planner;
+mod removal;
 mod stages;
 mod standing;
 mod strategy;
@@ -17,9 +17,11 @@ mod strategy;
 use jiff::Timestamp;
 
 pub use cycle::CycleSearch;
-pub use failover::{Departures, Failover, Removals};
 pub use gate::{Evidence, Gate};
 pub use planner::{Hold, Plan, Restraints, Verdict, plan, plan_within};
+pub use removal::{
+    Block, Failover, Health, Loss, Member, RemovalInput, Removals, WorkloadCopy, default_block,
+};
 pub use stages::{Wave, waves};
 pub use standing::{Cluster, Group, Progress, Report, Role};
 pub use strategy::{InvalidStrategy, Strategy};

@@ -38,7 +38,7 @@ pub struct Plan<'a> {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Every cluster has succeeded, or there is none and nothing holds the placement up.
+    /// Every cluster that is online has succeeded, or there is none and nothing holds the placement up.
     Complete,
     /// With a failure that does not stop it or a slow cluster, if there is one.
     Progressing(Option<String>),
@@ -95,8 +95,8 @@ pub fn plan_within<'a>(
     let now = whole_seconds(now);
     let starting = starting.iter().map(|&name| (name, now));
     // A crash or a refused write may have come between recording a start and delivering it.
-    let undelivered =
-        fleet.own().filter(|it| it.standing != Standing::Waiting && it.cluster.report.is_none());
+    let has_started = |standing| !matches!(standing, Standing::Waiting | Standing::Offline);
+    let undelivered = fleet.own().filter(|own| has_started(own.standing) && own.cluster.report.is_none());
     let undelivered = undelivered.map(|it| (it.cluster.name, it.admitted.unwrap_or(now)));
     let deliver: Vec<_> = undelivered.chain(starting.clone()).collect();
 

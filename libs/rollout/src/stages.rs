@@ -15,7 +15,8 @@ pub(crate) struct Stages<'a, 's> {
 }
 
 impl<'a, 's> Stages<'a, 's> {
-    /// `all` goes by index. Fails on a group that is named and missing, so that a typo opens nothing.
+    /// `all` goes by index. Fails on a group that is named and missing, so that a typo opens nothing, and on
+    /// a canary group that the strategy would ignore.
     pub(crate) fn new(strategy: &'s Strategy, all: &[&'a Group]) -> Result<Self, String> {
         let mut groups = Vec::new();
         for name in &strategy.mandatory {
@@ -26,6 +27,15 @@ impl<'a, 's> Stages<'a, 's> {
             }
         }
         groups.extend(all.iter().copied().filter(|_| strategy.pace == Pace::PerGroup));
+        if let (Pace::Progressive { .. }, [], [_, _, ..]) = (strategy.pace, &groups[..], all)
+            && let Some(named) = all.iter().find(|group| !group.name.is_empty())
+        {
+            return Err(format!(
+                "the type Progressive would not wait for the decision group {:?}; list it in \
+                 mandatoryDecisionGroups, or use ProgressivePerGroup",
+                named.name
+            ));
+        }
         let mut seen = BTreeSet::new();
         groups.retain(|group| seen.insert(*group));
 

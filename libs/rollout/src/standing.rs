@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use windrose_api::cluster::Connectivity;
 use windrose_api::work::FailedCluster;
 
 use crate::Strategy;
+
+const NO_REPORT: &str = "no report within progressDeadline";
 
 /// A decision group, or one piece of it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +22,7 @@ pub struct Group {
 pub struct Cluster<'a> {
     pub name: &'a str,
     pub role: Role<'a>,
+    pub connectivity: Connectivity,
     /// `None` if it does not have the revision that is being rolled out.
     pub report: Option<Report<'a>>,
 }
@@ -54,10 +58,17 @@ pub enum Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Standing {
     Waiting,
-    Running { since: Timestamp, deadline: Option<Timestamp> },
-    Soaking { until: Timestamp },
+    Running {
+        since: Timestamp,
+        deadline: Option<Timestamp>,
+    },
+    Soaking {
+        until: Timestamp,
+    },
     Done,
     Failed,
+    /// It is offline and in no mandatory group. It takes no slot, and nothing waits for it.
+    Offline,
 }
 
 impl Standing {
@@ -69,12 +80,17 @@ impl Standing {
         matches!(self, Self::Soaking { .. } | Self::Done)
     }
 
+    /// Whether the clusters after it need not wait for it.
+    pub(crate) fn is_finished(self) -> bool {
+        matches!(self, Self::Done | Self::Failed | Self::Offline)
+    }
+
     /// When time alone will change it.
     pub(crate) fn changes_at(self) -> Option<Timestamp> {
         match self {
             Self::Running { deadline, .. } => deadline,
             Self::Soaking { until } => Some(until),
-            Self::Waiting | Self::Done | Self::Failed => None,
+            Self::Waiting | Self::Done | Self::Failed | Self::Offline => None,
         }
     }
 }
@@ -99,22 +115,34 @@ impl<'a> Assessed<'a> {
     ) -> Self {
         // A report from before its turn is about an earlier rollout of the same revision.
         cluster.report = cluster.report.filter(|report| admitted.is_none_or(|at| report.started >= at));
-        let failure =
-            failure.filter(|failure| !cluster.report.is_some_and(|report| shows_recovery(report, failure)));
+        let is_excused = cluster.connectivity.is_offline()
+            && match cluster.role {
+                Role::Own(group) | Role::Shared(group) => !strategy.is_mandatory(group),
+                Role::Left => false,
+            };
+        let failure = failure.filter(|failure| {
+            let has_recovered = cluster.report.is_some_and(|report| shows_recovery(report, failure));
+            !(has_recovered || is_excused && was_silence(cluster.report, failure))
+        });
         let progress = cluster.report.map(|report| report.progress);
         let standing = match progress.or(admitted.map(|since| Progress::Running { since })) {
             _ if failure.is_some() => Standing::Failed,
-            None => Standing::Waiting,
             Some(Progress::Failed) => Standing::Failed,
-            Some(Progress::Running { since }) => match strategy.deadline_from(since) {
-                Some(deadline) if deadline <= now => Standing::Failed,
-                deadline => Standing::Running { since, deadline },
-            },
+            None | Some(Progress::Running { .. }) if is_excused => Standing::Offline,
+            None => Standing::Waiting,
+            Some(Progress::Running { since }) => {
+                let since = cluster.connectivity.count_from(since);
+                match strategy.deadline_from(since) {
+                    Some(deadline) if deadline <= now => Standing::Failed,
+                    deadline => Standing::Running { since, deadline },
+                }
+            }
             Some(Progress::Succeeded { since }) => {
                 match since.checked_add(strategy.soak).unwrap_or(Timestamp::MAX) {
                     // The cluster's clock may be ahead of ours, which must not invent a soak.
-                    until if until > now && !strategy.soak.is_zero() => Standing::Soaking { until },
-                    _ => Standing::Done,
+                    until if until <= now || strategy.soak.is_zero() => Standing::Done,
+                    _ if is_excused => Standing::Offline,
+                    until => Standing::Soaking { until },
                 }
             }
         };
@@ -130,9 +158,16 @@ impl<'a> Assessed<'a> {
             (Some(Report { cause, .. }), None) if !cause.is_empty() => {
                 format!("{cause}, past progressDeadline")
             }
-            _ => "no report within progressDeadline".to_owned(),
+            _ => NO_REPORT.to_owned(),
         }
     }
+}
+
+/// A deadline can pass before the hub notices that the cluster is offline.
+fn was_silence(report: Option<Report<'_>>, failure: &FailedCluster) -> bool {
+    // The causes of all but the first failures are not recorded.
+    let is_unexplained = failure.cause.is_empty() && report.is_none_or(|report| report.cause.is_empty());
+    !failure.mandatory && (failure.cause == NO_REPORT || is_unexplained)
 }
 
 /// A stale cache may still show the success that came before the failure.

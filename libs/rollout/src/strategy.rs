@@ -43,6 +43,7 @@ pub struct InvalidStrategy {
 
 impl Strategy {
     pub fn parse(spec: &RolloutStrategy) -> Result<Self, InvalidStrategy> {
+        refuse_ignored_section(spec)?;
         let (section, limits, mandatory, max_concurrency) = match spec.r#type {
             RolloutType::All => ("all", spec.all.clone().unwrap_or_default(), Vec::new(), None),
             RolloutType::Progressive => {
@@ -64,11 +65,14 @@ impl Strategy {
             }
         };
         let soak = duration(&limits.min_success_time).map_err(at("minSuccessTime"))?;
+        if pace == Pace::All && !soak.is_zero() {
+            return Err(at("minSuccessTime")("needs the type Progressive or ProgressivePerGroup".to_owned()));
+        }
         Ok(Self {
             pace,
             mandatory: mandatory.into_iter().map(GroupName::from).collect(),
             max_failures: Amount::parse(&limits.max_failures).map_err(at("maxFailures"))?,
-            soak: if pace == Pace::All { SignedDuration::ZERO } else { soak },
+            soak,
             deadline: match limits.progress_deadline.as_str() {
                 "" | "None" => None,
                 text => Some(duration(text).map_err(at("progressDeadline"))?),
@@ -97,6 +101,18 @@ impl Strategy {
         self.pace == Pace::PerGroup || self.is_mandatory(group)
     }
 
+    /// Whether it tolerates the failures in these groups, each with its size and its number of failures.
+    pub fn tolerates_in(&self, groups: &[(Group, usize, usize)]) -> bool {
+        let (total, failures) = groups
+            .iter()
+            .fold((0, 0), |(total, failures), (_, size, failed)| (total + size, failures + failed));
+        groups.iter().all(|(group, _, failed)| *failed == 0 || !self.is_mandatory(group))
+            && match self.pace {
+                Pace::PerGroup => groups.iter().all(|&(_, size, failed)| self.tolerates(failed, size)),
+                Pace::All | Pace::Progressive { .. } => self.tolerates(failures, total),
+            }
+    }
+
     /// Whether `maxFailures` allows this many among `total` clusters.
     pub(crate) fn tolerates(&self, failures: usize, total: usize) -> bool {
         failures <= share(self.max_failures, total)
@@ -116,8 +132,41 @@ impl Strategy {
         since.checked_add(self.deadline?).ok()
     }
 
-    pub(crate) fn is_mandatory(&self, group: &Group) -> bool {
+    pub fn is_mandatory(&self, group: &Group) -> bool {
         self.mandatory.iter().any(|name| name.covers(group))
+    }
+}
+
+/// Only the section that `type` names is read. Another may hold the schema's defaults, which an API server
+/// leaves behind when the type changes, unless it would make a rollout to all clusters look paced.
+fn refuse_ignored_section(spec: &RolloutStrategy) -> Result<(), InvalidStrategy> {
+    fn has_settings<T: Default + PartialEq>(section: Option<&T>) -> bool {
+        section.is_some_and(|section| *section != T::default())
+    }
+    let is_all = spec.r#type == RolloutType::All;
+    let sections = [
+        ("all", RolloutType::All, has_settings(spec.all.as_ref())),
+        (
+            "progressive",
+            RolloutType::Progressive,
+            has_settings(spec.progressive.as_ref()) || is_all && spec.progressive.is_some(),
+        ),
+        (
+            "progressivePerGroup",
+            RolloutType::ProgressivePerGroup,
+            has_settings(spec.progressive_per_group.as_ref())
+                || is_all && spec.progressive_per_group.is_some(),
+        ),
+    ];
+    match sections.into_iter().find(|&(_, owner, is_set)| is_set && owner != spec.r#type) {
+        None => Ok(()),
+        Some((section, owner, _)) => Err(InvalidStrategy {
+            field: section.to_owned(),
+            problem: format!(
+                "would be ignored, since the type is {:?}; set type: {owner:?}, or remove it",
+                spec.r#type
+            ),
+        }),
     }
 }
 
@@ -204,6 +253,26 @@ mod tests {
             (json!({"maxFailures": "101%"}), "progressive.maxFailures"),
         ] {
             assert_eq!(progressive(&settings).unwrap_err().field, field);
+        }
+    }
+
+    #[test]
+    fn a_setting_that_would_be_ignored_is_refused() {
+        let canary = json!({"mandatoryDecisionGroups": [{"groupName": "canary"}]});
+        for (spec, field) in [
+            (json!({"progressive": {"maxConcurrency": 1}}), Some("progressive")),
+            (json!({"progressivePerGroup": {}}), Some("progressivePerGroup")),
+            (json!({"type": "Progressive", "progressivePerGroup": canary}), Some("progressivePerGroup")),
+            (json!({"type": "ProgressivePerGroup", "progressive": canary}), Some("progressive")),
+            (json!({"type": "Progressive", "all": {"progressDeadline": "1m"}}), Some("all")),
+            (json!({"all": {"minSuccessTime": "1m"}}), Some("all.minSuccessTime")),
+            (
+                json!({"type": "Progressive", "all": {"progressDeadline": "None"}, "progressive": canary}),
+                None,
+            ),
+        ] {
+            let parsed = Strategy::parse(&serde_json::from_value(spec.clone()).unwrap());
+            assert_eq!(parsed.err().map(|invalid| invalid.field).as_deref(), field, "{spec}");
         }
     }
 

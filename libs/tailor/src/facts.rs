@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use windrose_api::cluster::Claim;
+use windrose_api::cluster::KEEPS_DATA_FEATURE;
+use windrose_api::cluster::{Claim, Connectivity, Taint};
+use windrose_api::condition::Conditions;
 
 /// Read from a ManagedCluster.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -18,6 +20,11 @@ pub struct Facts {
     pub is_leaving: bool,
     /// It is to keep what runs on it when it is removed.
     pub is_released: bool,
+    /// Its deletion is to delete its workloads.
+    pub removes_workloads: bool,
+    pub connectivity: Connectivity,
+    /// Its agent says that it leaves data in place when a work goes.
+    pub keeps_data: bool,
 }
 
 /// There are too few for a map to pay.
@@ -45,7 +52,15 @@ fn find<'a>(pairs: &'a Pairs, key: &str) -> Option<&'a str> {
 struct Wire {
     metadata: Metadata,
     #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
     status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    taints: Vec<Taint>,
 }
 
 #[derive(Default, Deserialize)]
@@ -60,21 +75,28 @@ struct Metadata {
 struct Annotations {
     #[serde(rename = "windrose.dev/released")]
     released: Option<IgnoredAny>,
+    #[serde(rename = "windrose.dev/remove-workloads")]
+    remove_workloads: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
+    agent_features: Vec<String>,
+    conditions: Conditions,
     cluster_claims: Vec<Claim>,
     allocatable: BTreeMap<Box<str>, Value>,
 }
 
 impl From<Wire> for Facts {
-    fn from(Wire { metadata, status }: Wire) -> Self {
+    fn from(Wire { metadata, spec, status }: Wire) -> Self {
         let text = |amount: Value| amount.as_str().map_or_else(|| amount.to_string().into(), Box::from);
         Self {
             is_leaving: metadata.deletion_timestamp.is_some(),
             is_released: metadata.annotations.released.is_some(),
+            removes_workloads: metadata.annotations.remove_workloads.is_some_and(|value| value == "true"),
+            connectivity: Connectivity::of(&spec.taints, &status.conditions),
+            keeps_data: status.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
             labels: metadata.labels.into_iter().collect(),
             claims: status.cluster_claims.into_iter().map(|it| (it.name.into(), it.value.into())).collect(),
             allocatable: status.allocatable.into_iter().map(|(name, amount)| (name, text(amount))).collect(),

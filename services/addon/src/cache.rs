@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use windrose_api::addon::RoleRef;
 use windrose_api::cluster::placement_label_value;
 use windrose_controller::{Key, Queue};
-use windrose_fleet::Selections;
+use windrose_fleet::{BlockedRemovals, Selections};
 
 use crate::configs::Library;
 use crate::fleet::Orders;
@@ -58,6 +58,7 @@ pub(crate) struct Cache {
     pub lacking_roles: HashSet<Key>,
     /// How many of an instance's writes have not come back through a watch, and when the last was sent.
     echoes: HashMap<Key, (u32, Instant)>,
+    blocked_removals: BlockedRemovals,
     pub queues: Queues,
     /// The hub's own, where the broker's account is.
     pub namespace: String,
@@ -80,6 +81,7 @@ impl Cache {
             refusals: HashMap::new(),
             lacking_roles: HashSet::new(),
             echoes: HashMap::new(),
+            blocked_removals: BlockedRemovals::default(),
             queues,
             namespace: namespace.to_owned(),
         }
@@ -152,6 +154,7 @@ impl Cache {
             None => self.addons.remove(&name),
         };
         let new = self.addons.get(&name);
+        self.blocked_removals.update(&Key::new("", name.clone()), new.map(|addon| &addon.status.conditions));
         if old.is_some_and(|old| {
             new.is_some_and(|new| (&old.uid, old.generation) == (&new.uid, new.generation))
         }) {
@@ -204,7 +207,10 @@ impl Cache {
             let ordered =
                 self.orders.iter().filter(|(_, it)| it.by_cluster.contains_key(name)).map(|(addon, _)| addon);
             let addons = self.instances_on(name).map(|(addon, _)| addon).chain(ordered);
-            addons.for_each(|addon| self.queues.instances.add(Key::new(name.clone(), addon.clone())));
+            for addon in addons {
+                self.queues.instances.add(Key::new(name.clone(), addon.clone()));
+                self.wake_addon_soon(addon);
+            }
             self.wake_requests(|request| request.instance.namespace == *name);
         }
     }

@@ -10,6 +10,7 @@ use kube::Client;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use windrose_api::selector::is_label_value;
 use windrose_api::work::RevisionRecord;
 use windrose_controller::{Key, Objects};
 use windrose_fleet::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
@@ -58,19 +59,30 @@ impl Archive {
     }
 
     /// `None` if it is gone, or is not what the record says.
-    pub(crate) async fn load(&self, uid: &str, record: &RevisionRecord) -> kube::Result<Option<Revision>> {
+    pub(crate) async fn load(
+        &self,
+        (set, uid): (&Key, &str),
+        record: &RevisionRecord,
+    ) -> kube::Result<Option<Revision>> {
         #[derive(Deserialize)]
         struct Stored {
+            metadata: ObjectMeta,
             data: Revision,
         }
         let key = Key::new(self.namespace.as_str(), name_of(uid, record));
         let stored = self.revisions.get::<Stored>(&key).await?;
-        Ok(stored.map(|it| it.data).filter(|data| data.id() == record.revision))
+        let stored = stored.filter(|stored| belongs_to(&stored.metadata, set));
+        Ok(stored.map(|stored| stored.data).filter(|data| data.id() == record.revision))
     }
 
-    /// Deletes what a recorded history has dropped, and everything for an empty one. A number is never
-    /// used again, so this cannot hit what a later history holds.
-    pub(crate) async fn prune(&self, uid: &str, history: &[RevisionRecord]) -> kube::Result<()> {
+    /// Deletes what a recorded history has dropped since it was `earlier`, and everything for an empty one. A
+    /// number is never used again, so this cannot hit what a later history holds.
+    pub(crate) async fn prune(
+        &self,
+        (set, uid): (&Key, &str),
+        earlier: &[RevisionRecord],
+        history: &[RevisionRecord],
+    ) -> kube::Result<()> {
         #[derive(Deserialize)]
         struct Listed {
             metadata: ObjectMeta,
@@ -78,17 +90,30 @@ impl Archive {
         }
         let kept: HashSet<_> = history.iter().map(|record| name_of(uid, record)).collect();
         let latest = history.last().map_or(i64::MAX, |record| record.number);
-        let all = self.revisions.list(&self.namespace, &format!("{SET_UID_ANNOTATION}={uid}")).await?;
-        for Listed { metadata, revision } in all {
-            let key = Key::of(&metadata);
-            if revision <= latest && !kept.contains(&*key.name) {
-                self.revisions.delete(&key, &metadata.uid.unwrap_or_default(), None).await?;
+        let uids: HashSet<_> = earlier.iter().map(|record| stored_under(uid, record)).chain([uid]).collect();
+        for uid in uids {
+            let all = self.revisions.list(&self.namespace, &format!("{SET_UID_ANNOTATION}={uid}")).await?;
+            for Listed { metadata, revision } in all {
+                let key = Key::of(&metadata);
+                if revision <= latest && !kept.contains(&*key.name) && belongs_to(&metadata, set) {
+                    self.revisions.delete(&key, &metadata.uid.unwrap_or_default(), None).await?;
+                }
             }
         }
         Ok(())
     }
 }
 
-fn name_of(uid: &str, RevisionRecord { number, revision, .. }: &RevisionRecord) -> String {
-    format!("rollout-{uid}-{number}-{}", &revision[..revision.floor_char_boundary(10)])
+/// A record may come from an annotation that the set's author wrote, and name the revision of another team.
+fn belongs_to(revision: &ObjectMeta, set: &Key) -> bool {
+    revision.annotations.as_ref().and_then(|all| all.get(SET_ANNOTATION)) == Some(&set.to_string())
+}
+
+fn stored_under<'a>(uid: &'a str, record: &'a RevisionRecord) -> &'a str {
+    record.stored_under.as_deref().filter(|uid| is_label_value(uid)).unwrap_or(uid)
+}
+
+fn name_of(uid: &str, record: &RevisionRecord) -> String {
+    let hash: String = record.revision.chars().filter(char::is_ascii_alphanumeric).take(10).collect();
+    format!("rollout-{}-{}-{hash}", stored_under(uid, record), record.number)
 }

@@ -12,13 +12,16 @@ use windrose_api::cluster::{
 };
 use windrose_api::work::{DeliveryMode, ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
 use windrose_controller::{Change, Key, Queue, Watch};
-use windrose_fleet::{ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex};
+use windrose_fleet::{
+    BlockedRemovals, ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex,
+};
 use windrose_plan::{Page, Pages, SetPages, Store};
 use windrose_rollout::CycleSearch;
 use windrose_rollout::Progress;
 use windrose_tailor::Facts;
 use windrose_telemetry::Readiness;
 
+use crate::clusters::ClusterStates;
 use crate::decide::Action;
 use crate::dependencies::Dependents;
 use crate::ledger::Ledger;
@@ -42,9 +45,13 @@ pub(crate) struct Cache {
     pub delivery: DeliveryMode,
     pub ledgers: HashMap<Key, Ledger>,
     pub schedulings: Schedulings,
+    /// The uid of each replica set whose works this process has lately deleted, and when it did.
+    pub torn_down: HashMap<Key, (String, Timestamp)>,
+    blocked_removals: BlockedRemovals,
     dependents: Dependents,
     cluster_sets: ClusterSets,
     clusters: HashMap<Arc<str>, Arc<Facts>>,
+    cluster_states: ClusterStates,
 }
 
 /// A write that is about to be sent.
@@ -81,7 +88,20 @@ impl Cache {
         let serving =
             self.pages.of(key).and_then(SetPages::damage).map_or(serving, |why| Err(why.to_owned()));
         let (delivery, key) = (self.delivery_of(key, &set), key.clone());
-        Snapshot { key, set, targets, delivery, works, serving, archived: None, prerequisites, cycle }
+        let clusters = self.cluster_states.clone();
+        Snapshot {
+            key,
+            set,
+            targets,
+            clusters,
+            delivery,
+            works,
+            serving,
+            last_good: None,
+            archived: None,
+            prerequisites,
+            cycle,
+        }
     }
 
     /// A set keeps the delivery that it began with, or that of the works which it adopts. Moving a work
@@ -122,6 +142,14 @@ impl Cache {
         self.clusters.get(cluster).filter(|facts| {
             self.cluster_sets.bound_to(namespace).any(|(_, set)| set.contains(|key| facts.label(key)))
         })
+    }
+
+    /// Every cluster that the namespace may use.
+    pub(crate) fn clusters_bound_to(
+        &self,
+        namespace: &str,
+    ) -> impl Iterator<Item = (&Arc<str>, &Arc<Facts>)> {
+        self.clusters.iter().filter(move |(cluster, _)| self.facts(namespace, cluster).is_some())
     }
 
     /// Those of the selected clusters that the namespace may use.
@@ -194,6 +222,7 @@ impl Cache {
         let (Change::Seen(key, _) | Change::Unreadable(key, _) | Change::Gone(key)) = &change else { return };
         let (key, old) = (key.clone(), self.sets.get(key).cloned());
         self.sets.update(change);
+        self.blocked_removals.update(&key, self.sets.get(&key).map(|set| &set.status.conditions));
         self.dependents.update(&key, old.as_deref(), self.sets.get(&key).map(Arc::as_ref));
         self.wake_with_dependents(&key, if is_summary { self.gather(&key) } else { Duration::ZERO }, queue);
     }
@@ -211,9 +240,12 @@ impl Cache {
             Change::Gone(key) => (key.name.clone(), self.clusters.remove(&key.name)),
             _ => return,
         };
-        if old.as_deref().map(standing) != self.cluster(&cluster).map(standing) {
-            let planned = self.works.on_cluster(&cluster).filter(|(_, work)| work.is_planned);
-            for set in planned.filter_map(|(_, work)| work.owner.as_ref()) {
+        let new = self.clusters.get(&cluster).map(Arc::as_ref);
+        if self.cluster_states.update(&cluster, new) || old.as_deref().map(standing) != new.map(standing) {
+            let owners = self.works.on_cluster(&cluster).filter_map(|(_, work)| work.owner.as_ref());
+            let selecting =
+                self.selections.selecting(&cluster).flat_map(|placement| self.sets.using(placement));
+            for set in owners.chain(selecting) {
                 queue.add_within(set.clone(), self.gather(set));
             }
         }

@@ -8,7 +8,9 @@ mod tests;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use windrose_api::work::{DeliveryMode, ReplicaSetStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use windrose_api::work::rollout_reason::PROGRESSING;
+use windrose_api::work::{DeliveryMode, PLACEMENT_ROLLED_OUT, ReplicaSetStatus};
 use windrose_controller::Key;
 use windrose_fleet::{PlacementUse, Soundness, Work, ownership};
 use windrose_rollout::{Failover, Strategy, history};
@@ -38,6 +40,20 @@ pub(crate) struct Decision {
 }
 
 impl Decision {
+    /// The clusters on which it deletes a work.
+    pub(crate) fn removals(&self) -> Vec<&str> {
+        let deletions = self.actions.iter().filter(|action| matches!(action.change, Write::Delete { .. }));
+        deletions.map(|action| &*action.work.namespace).collect()
+    }
+
+    /// For a decision that rests on a stale selection: it deletes nothing, and leaves the record of removals as
+    /// it is in `recorded`.
+    pub(crate) fn drop_removals(&mut self, recorded: &ReplicaSetStatus) {
+        self.actions.retain(|action| !matches!(action.change, Write::Delete { .. }));
+        self.status.removal.clone_from(&recorded.removal);
+        self.status.replaced.clone_from(&recorded.replaced);
+    }
+
     fn recheck_by(&mut self, time: Option<Timestamp>) {
         self.recheck = self.recheck.into_iter().chain(time).min();
     }
@@ -55,13 +71,15 @@ pub(crate) enum Write {
     Create {
         placement: Arc<str>,
         started: Timestamp,
+        /// It gets the last good revision, and not the one that is being rolled out.
+        is_last_good: bool,
     },
     Update {
         placement: Arc<str>,
         started: Timestamp,
         old: Arc<Work>,
     },
-    /// The work is right, but another placement paces its cluster now.
+    /// The work stays as it is, but another placement paces its cluster now, or its replica set has a new uid.
     Relabel {
         placement: Arc<str>,
         old: Arc<Work>,
@@ -112,6 +130,8 @@ pub(crate) fn decide(
     // Once more, since the last good revision may have moved on.
     history::remember(&mut decision.status, None, set.history_limit);
     decision.trouble = finding.record(&mut decision.status.conditions, set.generation, now);
+    let is_complete = decision.status.conditions.is_true(PLACEMENT_ROLLED_OUT);
+    decision.status.completed_time = set.completed_time().filter(|_| !is_complete).map(Time);
     decision
 }
 
@@ -189,12 +209,26 @@ impl<'a> Pass<'a> {
         }) {
             findings.obstacle = Some(refusal);
         }
+        self.note_offline(&mut findings);
         if decision.status.aborted_time.is_some() {
             findings.abort(&decision.status, self.is_aborted);
         }
         match self.snapshot.targets.0.iter().all(|selection| selection.members.is_empty()) {
             true => Finding::NothingSelected(findings),
             false => Finding::Planned(findings),
+        }
+    }
+
+    fn note_offline(&self, findings: &mut Findings) {
+        let selected = || self.sites.iter().filter(|site| site.pacer.is_some());
+        let mut offline = selected().filter(|site| site.is_offline());
+        let Some(first) = offline.next() else { return };
+        if selected().all(Site::is_offline) {
+            findings.extend(Some((PROGRESSING, "every selected cluster is offline".to_owned())));
+        } else if offline.next().is_some() {
+            findings.offline = Some(format!("{} and other clusters are offline", first.name));
+        } else {
+            findings.offline = Some(format!("{} is offline", first.name));
         }
     }
 }

@@ -16,7 +16,7 @@ use windrose_plan::{Editor, Plan, Slot, bucket_of};
 use crate::reconcile::Reconciler;
 
 /// `cluster` names the cluster of an item.
-fn by_slot<T>(set: &Key, items: Vec<T>, cluster: fn(&T) -> &str) -> Vec<(Slot, Vec<T>)> {
+pub(crate) fn by_slot<T>(set: &Key, items: Vec<T>, cluster: fn(&T) -> &str) -> Vec<(Slot, Vec<T>)> {
     let mut buckets = BTreeMap::<_, Vec<_>>::new();
     for item in items {
         buckets.entry(bucket_of(cluster(&item))).or_default().push(item);
@@ -26,7 +26,7 @@ fn by_slot<T>(set: &Key, items: Vec<T>, cluster: fn(&T) -> &str) -> Vec<(Slot, V
 
 impl Reconciler {
     /// `change` may be called again, on a later version of the page.
-    async fn edit_plan(&self, slot: &Slot, change: impl Fn(&mut Editor<'_>)) -> kube::Result<()> {
+    pub(crate) async fn edit_plan(&self, slot: &Slot, change: impl Fn(&mut Editor<'_>)) -> kube::Result<()> {
         let (cached, reported) = {
             let cache = self.cache.lock();
             let pages = cache.pages.of(&slot.set);

@@ -25,6 +25,10 @@ pub(crate) struct Ledger {
     pub awaits_binding: bool,
     /// With the selections that it was made for.
     pub serving: Option<(Arc<Serving>, Targets)>,
+    /// The last good revision, for clusters that join during a rollout.
+    pub last_good: Option<Arc<Serving>>,
+    /// It is needed and not in the archive. A restore may still bring it.
+    pub lacks_last_good: bool,
     /// The works depend on the clusters' facts.
     pub follows_facts: bool,
     pub has_new_facts: bool,
@@ -83,7 +87,7 @@ impl Ledger {
     }
 
     pub(crate) fn next_repeat(&self, now: Timestamp) -> Option<Timestamp> {
-        let archiving = self.lacks_archive.then(|| now + RETRY.limit);
+        let archiving = (self.lacks_archive || self.lacks_last_good).then(|| now + RETRY.limit);
         self.attempts.values().map(|attempt| attempt.repeat_from).chain(archiving).min()
     }
 

@@ -7,13 +7,15 @@
 
 mod archive;
 mod cache;
+mod clusters;
+mod confirm;
 mod decide;
 mod dependencies;
 mod direct;
 mod expiry;
 mod grpc;
 mod ledger;
-mod merge_patch;
+mod on_delete;
 mod options;
 mod prepare;
 mod preview;

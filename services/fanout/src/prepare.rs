@@ -21,6 +21,7 @@ impl Reconciler {
         let targets = {
             let mut cache = self.cache.lock();
             cache.ledger(key).open(&set);
+            cache.ledger(key).lacks_last_good = false;
             cache.selections.targets(&key.namespace, &set)
         };
         let serving = match self.source(key, &set).await? {
@@ -29,7 +30,50 @@ impl Reconciler {
         };
         let is_sound = serving.is_ok() && targets.0.iter().all(|selection| selection.is_sound());
         let archived = if is_sound { self.archive(key, &set).await } else { None };
-        Ok(Snapshot { archived, ..self.cache.lock().snapshot(key, set, targets, serving) })
+        let snapshot = self.cache.lock().snapshot(key, set, targets, serving);
+        Ok(Snapshot { archived, last_good: self.last_good(&snapshot).await?, ..snapshot })
+    }
+
+    /// The last good revision, made ready for the selected clusters, if one of them may need it.
+    async fn last_good(&self, snapshot: &Snapshot) -> anyhow::Result<Option<Arc<Serving>>> {
+        let Snapshot { key, set, targets, works, .. } = snapshot;
+        let earlier = self.cache.lock().ledger(key).last_good.take();
+        let Some(good) = good_record(set)
+            .filter(|good| snapshot.serving.as_ref().is_ok_and(|served| *served.id != *good.revision))
+        else {
+            return Ok(None);
+        };
+        let has_work =
+            |cluster: &Arc<str>| works.binary_search_by_key(&cluster, |(work, _)| &work.namespace).is_ok();
+        if targets.0.iter().all(|selection| selection.members.keys().all(has_work)) {
+            return Ok(None);
+        }
+        let Some(source) = self.load(key, set, good, earlier.as_deref()).await? else { return Ok(None) };
+        let clusters = if source.1.is_uniform() {
+            Vec::new()
+        } else {
+            self.cache.lock().facts_of(&key.namespace, targets)
+        };
+        let serving = Serving::prepare(key, source, clusters, earlier).await.ok();
+        self.cache.lock().ledger(key).last_good.clone_from(&serving);
+        Ok(serving)
+    }
+
+    /// Reads a revision from the archive, unless it is the one that is `known`.
+    async fn load(
+        &self,
+        key: &Key,
+        set: &ReplicaSet,
+        record: &RevisionRecord,
+        known: Option<&Serving>,
+    ) -> anyhow::Result<Option<Source>> {
+        if let Some(serving) = known.filter(|serving| *serving.id == *record.revision) {
+            return Ok(Some((serving.id.clone(), serving.revision.clone())));
+        }
+        let stored =
+            self.archive.load((key, &set.uid), record).await.context("reading the last good revision")?;
+        self.cache.lock().ledger(key).lacks_last_good = stored.is_none();
+        Ok(stored.map(|revision| (record.revision.as_str().into(), Arc::new(revision))))
     }
 
     /// The spec's revision or, after an abort, the last good one.
@@ -38,15 +82,11 @@ impl Reconciler {
             let source = set.content.clone().map(|content| (set.revision.clone(), content));
             return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
         }
-        let Some(good) = set.status.history.iter().find(|it| Some(&*it.revision) == set.aborted_to()) else {
+        let Some(good) = good_record(set) else {
             return Ok(Err("the rollout is aborted, and there is no good revision to go back to".to_owned()));
         };
-        let known = self.cache.lock().ledger(key).serving.clone().filter(|(it, _)| *it.id == *good.revision);
-        if let Some((serving, _)) = known {
-            return Ok(Ok((serving.id.clone(), serving.revision.clone())));
-        }
-        let stored = self.archive.load(&set.uid, good).await.context("reading the last good revision")?;
-        let source = stored.map(|it| (good.revision.as_str().into(), Arc::new(it)));
+        let known = self.cache.lock().ledger(key).serving.clone().map(|(serving, _)| serving);
+        let source = self.load(key, set, good, known.as_deref()).await?;
         Ok(source.ok_or_else(|| format!("the rollout is aborted, and revision {} is lost", good.number)))
     }
 
@@ -73,7 +113,14 @@ impl Reconciler {
 
     /// Stores the spec's revision if the history lacks it. The rollout goes on without, should that fail.
     async fn archive(&self, key: &Key, set: &ReplicaSet) -> Option<RevisionRecord> {
-        let record = set.intent().new_record(&set.status, set.trace.trace_id(), Timestamp::now())?;
+        let new = set.intent().new_record(&set.status, set.trace.trace_id(), Timestamp::now());
+        // A replica set may have been restored without its revisions.
+        let restored = set
+            .status
+            .history
+            .last()
+            .filter(|last| last.stored_under.as_ref().is_some_and(|uid| *uid != set.uid));
+        let record = RevisionRecord { stored_under: Some(set.uid.clone()), ..new.or(restored.cloned())? };
         if self.cache.lock().ledger(key).archived != Some(record.number) {
             let stored = self.archive.store((key, &set.uid), &record, set.content.as_deref()?).await;
             let mut cache = self.cache.lock();
@@ -83,4 +130,8 @@ impl Reconciler {
         }
         Some(record)
     }
+}
+
+fn good_record(set: &ReplicaSet) -> Option<&RevisionRecord> {
+    set.status.history.iter().find(|record| Some(&record.revision) == set.status.current_revision.as_ref())
 }

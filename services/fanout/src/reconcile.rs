@@ -1,28 +1,30 @@
-//! Carries out the decision for one replica set: record the step, confirm removals, then write.
+//! Carries out the decision for one replica set: confirm removals, record the step, then write.
 
 use std::collections::HashSet;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
 use tracing::Instrument;
-use windrose_api::cluster::{ManagedCluster, PLACEMENT_LABEL, Placement, PlacementDecision};
+use windrose_api::cluster::{ManagedCluster, Placement, PlacementDecision};
 use windrose_api::work::rollout_reason::{COMPLETE, PAUSED, WAITING};
 use windrose_api::work::{
     DeliveryMode, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, REPLICA_SET_FINALIZER, ReplicaSetStatus,
+    RevisionRecord,
 };
-use windrose_controller::{Events, Key, Next, Objects, Outcome};
-use windrose_fleet::{Page, PlacementState, ReplicaSet, Selection, Soundness};
+use windrose_controller::{Events, Guard, Key, Next, Objects, Outcome};
+use windrose_fleet::{Checkpoint, ReplicaSet, merge_patch};
 use windrose_plan::Store;
 
 use crate::archive::Archive;
 use crate::cache::Cache;
-use crate::decide::{Action, Decision, Write, decide};
+use crate::decide::{Decision, decide};
 use crate::snapshot::Snapshot;
+use crate::spans;
 use crate::writer::Writer;
-use crate::{merge_patch, spans};
 
 pub(crate) struct Reconciler {
     pub cache: Mutex<Cache>,
@@ -31,8 +33,9 @@ pub(crate) struct Reconciler {
     pub archive: Archive,
     pub store: Store,
     pub clusters: Objects,
-    placements: Objects,
-    pages: Objects,
+    pub placements: Objects,
+    pub decisions: Objects,
+    pub crds: Objects,
     events: Events,
 }
 
@@ -49,7 +52,8 @@ impl Reconciler {
             writer: Writer::new(client),
             archive: Archive::new(client, home),
             placements: Objects::of::<Placement>(client),
-            pages: Objects::of::<PlacementDecision>(client),
+            decisions: Objects::of::<PlacementDecision>(client),
+            crds: Objects::of::<CustomResourceDefinition>(client),
             events: Events::new(client, "fanout"),
         }
     }
@@ -72,7 +76,10 @@ impl Reconciler {
                 let held = set.finalizers.iter().map(String::as_str).chain([REPLICA_SET_FINALIZER]);
                 self.set_finalizers(key, &set, held.collect()).await
             }
-            Some(set) => self.roll_out(&self.prepare(key, set).await?).await,
+            Some(set) => match set.checkpoint.as_ref().and_then(|saved| saved.restore(key, &set.status)) {
+                Some(status) => self.record(key, &set, &status).await.map(|_| Next::WHEN_CAUGHT_UP),
+                None => self.roll_out(&self.prepare(key, set).await?).await,
+            },
         }
     }
 
@@ -91,7 +98,10 @@ impl Reconciler {
         let decision = self.decide(snapshot);
         let recheck = decision.recheck;
         let span = spans::of_pass(&mut self.cache.lock(), snapshot, &decision);
-        let has_news = !decision.actions.is_empty() || decision.status != snapshot.set.status;
+        let Snapshot { key, set, .. } = snapshot;
+        let has_news = !decision.actions.is_empty()
+            || decision.status != set.status
+            || Checkpoint::of(key, &set.uid, &set.status) != set.checkpoint;
         if has_news && !self.act(snapshot, decision).instrument(span).await? {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
@@ -115,64 +125,67 @@ impl Reconciler {
     }
 
     /// Returns false if the decision turned out to rest on stale facts.
-    async fn act(&self, snapshot: &Snapshot, decision: Decision) -> anyhow::Result<bool> {
-        let Decision { status, mut actions, trouble, .. } = decision;
-        // Even an unchanged step is sent: being accepted proves that this is the latest spec.
-        if self.record(snapshot, &status).await? == Outcome::Stale {
-            return Ok(false);
+    async fn act(&self, snapshot: &Snapshot, mut decision: Decision) -> anyhow::Result<bool> {
+        let confirmed = self.confirms_removals(snapshot, &decision).await?;
+        if !confirmed {
+            decision.drop_removals(&snapshot.set.status);
         }
-        let is_removal = |action: &Action| matches!(action.change, Write::Delete { .. });
-        let confirmed = !actions.iter().any(is_removal) || self.is_selection_live(snapshot).await?;
-        actions.retain(|action| confirmed || !is_removal(action));
+        let Decision { status, actions, trouble, .. } = decision;
+        // Even an unchanged step is sent: being accepted proves that this is the latest spec.
+        let Outcome::Written { resource_version } =
+            self.record(&snapshot.key, &snapshot.set, &status).await?
+        else {
+            return Ok(false);
+        };
         let (planned, others) = actions.into_iter().partition(|it| it.change.is_planned(snapshot.delivery));
-        tokio::join!(
+        let (saved, ..) = tokio::join!(
+            self.save_checkpoint(snapshot, &status, &resource_version),
             self.carry_out_in_plan(snapshot, planned),
             self.writer.carry_out(&self.cache, snapshot, others),
             self.announce(snapshot, &status, trouble),
             self.prune(snapshot, &status),
         );
+        saved.context("saving the checkpoint")?;
         Ok(confirmed)
     }
 
     async fn record(
         &self,
-        Snapshot { key, set, .. }: &Snapshot,
+        key: &Key,
+        set: &ReplicaSet,
         status: &ReplicaSetStatus,
     ) -> anyhow::Result<Outcome> {
         let fields = merge_patch::between(&json!(set.status), &json!(status));
         self.sets.merge_status(key, set.guard(), fields).await.context("recording the step")
     }
 
+    /// If the replica set has changed since `resource_version`, that change brings it back here.
+    async fn save_checkpoint(
+        &self,
+        Snapshot { key, set, .. }: &Snapshot,
+        status: &ReplicaSetStatus,
+        resource_version: &str,
+    ) -> anyhow::Result<()> {
+        let checkpoint = Checkpoint::of(key, &set.uid, status);
+        if checkpoint != set.checkpoint {
+            let annotations = json!({Checkpoint::ANNOTATION: serde_json::to_string(&checkpoint)?});
+            let guard = Guard { resource_version, ..set.guard() };
+            let _ = self.sets.merge(key, guard, json!({"metadata": {"annotations": annotations}})).await?;
+        }
+        Ok(())
+    }
+
     /// Deletes the revisions that the recorded history has dropped. The next time makes up for a failure.
     async fn prune(&self, Snapshot { key, set, .. }: &Snapshot, status: &ReplicaSetStatus) {
-        let is_kept = |number| status.history.iter().any(|it| it.number == number);
-        if !set.status.history.iter().all(|it| is_kept(it.number))
-            && let Err(error) = self.archive.prune(&set.uid, &status.history).await
+        let is_kept = |old: &RevisionRecord| {
+            status.history.iter().any(|new| new.number == old.number && new.stored_under == old.stored_under)
+        };
+        if !set.status.history.iter().all(is_kept)
+            && let Err(error) =
+                self.archive.prune((key, &set.uid), &set.status.history, &status.history).await
         {
             tracing::warn!(set = %key, %error, "cannot delete old revisions");
         }
-    }
-
-    /// The watches of placements and pages may both be behind, and then agree with each other on a
-    /// selection that no longer holds.
-    async fn is_selection_live(&self, Snapshot { key, set, targets, .. }: &Snapshot) -> anyhow::Result<bool> {
-        for (placement, cached) in set.placements.iter().zip(&targets.0) {
-            let name = Key::new(key.namespace.clone(), placement.name.as_str());
-            let live: Option<PlacementState> =
-                self.placements.get(&name).await.context("reading the placement")?;
-            let agrees = if let Soundness::Verified(digest) = &cached.soundness {
-                live == Some(PlacementState::Digest(digest.clone()))
-            } else {
-                let selector = format!("{PLACEMENT_LABEL}={}", placement.label);
-                let pages: Vec<Page> =
-                    self.pages.list(&key.namespace, &selector).await.context("listing decisions")?;
-                Selection::new(live.as_ref(), &pages, cached.changed) == **cached
-            };
-            if !agrees {
-                return Ok(false);
-            }
-        }
-        Ok(true)
     }
 
     async fn announce(

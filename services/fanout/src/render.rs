@@ -14,6 +14,7 @@ use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Work, ownership};
 use windrose_telemetry::TraceParent;
 
+use crate::serving::Serving;
 use crate::snapshot::Snapshot;
 
 /// One delivery of a revision to one cluster.
@@ -47,12 +48,12 @@ enum Operation<'a> {
 impl<'a> Delivery<'a> {
     /// Renders the cluster's spec.
     pub(crate) fn new(
-        Snapshot { key, set, serving, .. }: &'a Snapshot,
+        Snapshot { key, set, .. }: &'a Snapshot,
+        serving: &'a Serving,
         cluster: &str,
         (placement, started): (&'a str, Timestamp),
         trace: Option<TraceParent>,
     ) -> Result<Self, String> {
-        let serving = serving.as_ref().map_err(String::clone)?;
         let (content, spec) = (serving.content(cluster)?, serving.spec(cluster)?);
         Ok(Self { set_key: key, set, revision: &serving.id, content, spec, placement, started, trace })
     }
@@ -103,10 +104,13 @@ impl<'a> Delivery<'a> {
     }
 }
 
-/// A JSON patch that moves a work to another placement.
-pub(crate) fn relabel(old: &Work, placement: &str) -> impl Serialize {
+/// A JSON patch that moves a work to another placement, or claims it for a replica set that has a new uid.
+pub(crate) fn relabel(old: &Work, placement: &str, set_uid: &str) -> impl Serialize {
     let mut operations = unchanged(old);
     operations.push(add(&path("labels", WORK_PLACEMENT_LABEL), &placement));
+    if old.is_restored(set_uid) {
+        operations.push(add(&path("annotations", ownership::SET_UID_ANNOTATION), &set_uid));
+    }
     operations
 }
 

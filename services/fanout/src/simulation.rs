@@ -3,7 +3,9 @@
 //! The decisions, the bodies of the writes and the parsing of what is stored are the real ones.
 
 mod hub;
+mod joiners;
 mod moves;
+mod removals;
 mod safeguards;
 mod values;
 
@@ -16,8 +18,7 @@ use windrose_api::work::{PLACEMENT_ROLLED_OUT, RolloutStep};
 use windrose_rollout::Progress;
 
 use self::hub::{CLUSTERS, Hub};
-use crate::decide::{Action, Write, decide};
-use crate::ledger::Ledger;
+use crate::decide::Action;
 use crate::snapshot::Snapshot;
 
 const DEADLINE: SignedDuration = SignedDuration::from_secs(40);
@@ -67,10 +68,11 @@ impl Run {
             "minSuccessTime": if random.bool() { "0" } else { "5s" },
             "mandatoryDecisionGroups": Vec::from_iter(settings.has_canary.then(|| json!({"groupIndex": 0}))),
         });
-        let hub = Hub::new(&match settings.max_concurrency {
+        let mut hub = Hub::new(&match settings.max_concurrency {
             Some(_) => json!({"type": "Progressive", "progressive": limits}),
             None => json!({"type": "ProgressivePerGroup", "progressivePerGroup": limits}),
         });
+        hub.edit(&json!({"failover": {"maxRemovals": "100%", "keepUntilReplaced": false}}));
         let (replicas, reports, passed, wanderers) = Default::default();
         Self { random, settings, hub, replicas, reports, passed, wanderers }
     }
@@ -111,10 +113,10 @@ impl Run {
         }
     }
 
-    /// As the reconciler does: record the step, confirm removals, and only then write.
+    /// As the reconciler does: record the step, and only then write.
     fn reconcile(&mut self, replica: usize) {
         let snapshot = self.hub.snapshot(self.replicas[replica].seen);
-        let decision = decide(&snapshot, &Ledger::default(), |_| true, self.hub.now);
+        let decision = self.hub.decide(&snapshot);
         if !self.hub.record(&snapshot.set, &decision.status) {
             return;
         }
@@ -150,10 +152,8 @@ impl Run {
                 .collect();
             assert!(standing.len() <= self.settings.max_failures, "a cluster started past {standing:?}");
         }
-        let is_live = snapshot.targets.0 == self.hub.snapshot(self.hub.latest()).targets.0;
-        let actions =
-            decision.actions.into_iter().filter(|it| is_live || !matches!(it.change, Write::Delete { .. }));
-        self.replicas[replica].unsent = actions.map(|action| (snapshot.clone(), action)).collect();
+        self.replicas[replica].unsent =
+            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
     }
 
     fn send(&mut self, replica: usize) {

@@ -8,6 +8,8 @@ use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Targets, Work};
 use windrose_rollout::{Group, Progress};
 
+use crate::clusters::{ClusterState, ClusterStates};
+use crate::decide::Write;
 use crate::serving::Serving;
 
 #[derive(Clone, Debug)]
@@ -15,12 +17,15 @@ pub(crate) struct Snapshot {
     pub key: Key,
     pub set: Arc<ReplicaSet>,
     pub targets: Targets,
+    pub clusters: ClusterStates,
     /// Where new works go.
     pub delivery: DeliveryMode,
     /// By cluster and then by name.
     pub works: Vec<(Key, Arc<Work>)>,
     /// What the clusters should run, or why that cannot be said.
     pub serving: Result<Arc<Serving>, String>,
+    /// The last good revision, if that is another and a selected cluster has no work.
+    pub last_good: Option<Arc<Serving>>,
     /// The spec's revision, if it is in the archive and not yet in the history.
     pub archived: Option<RevisionRecord>,
     pub prerequisites: Vec<Prerequisite>,
@@ -39,6 +44,7 @@ pub(crate) struct Prerequisite {
 /// A cluster that is selected, or has a work, or both.
 pub(crate) struct Site<'a> {
     pub name: &'a str,
+    pub state: ClusterState,
     /// The position of the placement that paces it, and its group there.
     pub pacer: Option<(usize, &'a Group)>,
     pub works: &'a [(Key, Arc<Work>)],
@@ -52,8 +58,14 @@ pub(crate) struct Site<'a> {
 }
 
 impl Site<'_> {
+    /// The last report of a cluster that is offline may no longer hold.
     pub(crate) fn is_healthy(&self) -> bool {
-        self.kept.is_some_and(|(_, work)| matches!(work.progress, Progress::Succeeded { .. }))
+        !self.is_offline()
+            && self.kept.is_some_and(|(_, work)| matches!(work.progress, Progress::Succeeded { .. }))
+    }
+
+    pub(crate) fn is_offline(&self) -> bool {
+        self.state.connectivity.is_offline()
     }
 }
 
@@ -81,9 +93,17 @@ impl Snapshot {
             let current = kept.map(|(_, work)| &**work).filter(|work| {
                 work.revision == serving.id && (pacer.is_none() || wanted == Ok(&*work.content))
             });
-            sites.push(Site { name, pacer, works, kept, wanted, current });
+            sites.push(Site { name, state: self.clusters.of(name), pacer, works, kept, wanted, current });
         }
         sites
+    }
+
+    /// The revision that a write delivers.
+    pub(crate) fn serving_of(&self, write: &Write) -> Result<&Arc<Serving>, String> {
+        match (write, &self.last_good) {
+            (Write::Create { is_last_good: true, .. }, Some(last_good)) => Ok(last_good),
+            _ => self.serving.as_ref().map_err(String::clone),
+        }
     }
 
     /// The first dependency that the cluster does not run successfully.

@@ -3,10 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use jiff::{SignedDuration, Timestamp};
+use kube::CustomResourceExt;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use windrose_api::work::{CascadeDeletionPolicy, DeliveryMode, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL};
+use windrose_api::work::{
+    CascadeDeletionPolicy, DeliveryMode, ManifestWorkReplicaSet, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL,
+    RevisionRecord,
+};
 use windrose_controller::{Key, Next};
 use windrose_fleet::{ReplicaSet, Work, ownership};
 use windrose_plan::{Pages, SetPages};
@@ -14,6 +19,9 @@ use windrose_telemetry::TraceParent;
 
 use crate::reconcile::Reconciler;
 use crate::spans;
+
+/// For this long after a teardown, another replica may still create a work that it had decided on.
+const STRAY_TIME: SignedDuration = SignedDuration::from_mins(1);
 
 /// Just enough of an object to delete it. Ten thousand of these may be held at once.
 #[derive(Deserialize)]
@@ -24,6 +32,7 @@ struct Named {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Identity {
+    #[serde(default)]
     namespace: String,
     name: String,
     uid: String,
@@ -35,10 +44,17 @@ impl Reconciler {
         if !set.finalizers.iter().any(|it| it == REPLICA_SET_FINALIZER) {
             return Ok(Next::Idle);
         }
+        if self.is_crd_deleted().await? {
+            tracing::warn!(set = %key, "the CRD of replica sets is being deleted; the works and revisions stay");
+            return self.let_go(key, set).await;
+        }
         let waits = set.cascade == CascadeDeletionPolicy::Foreground;
         let cached = self.cached_works(key);
         if waits && !cached.is_empty() && cached.iter().all(|(_, work)| work.terminating) {
             return Ok(Next::Idle);
+        }
+        if let Some(next) = self.honour_on_delete(key, set).await? {
+            return Ok(next);
         }
         // The cache may lack works that were created a moment ago.
         let selector = format!("{REPLICA_SET_LABEL}={}", ownership::owner_label(key));
@@ -75,26 +91,54 @@ impl Reconciler {
         if must_wait {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        self.forget_revisions(&set.uid, !set.status.history.is_empty()).await?;
+        self.forget_revisions((key, &set.uid), &set.status.history, !set.status.history.is_empty()).await?;
+        self.note_teardown(key, set);
+        self.let_go(key, set).await
+    }
+
+    /// Kubernetes then deletes every replica set, though nobody has asked to delete any one workload.
+    async fn is_crd_deleted(&self) -> anyhow::Result<bool> {
+        let key = Key::new("", ManifestWorkReplicaSet::crd_name());
+        let crd: Option<Named> = self.crds.get(&key).await.context("reading the CRD of replica sets")?;
+        Ok(crd.is_none_or(|crd| crd.metadata.deletion_timestamp.is_some()))
+    }
+
+    fn note_teardown(&self, key: &Key, set: &ReplicaSet) {
+        let now = Timestamp::now();
+        let torn_down = &mut self.cache.lock().torn_down;
+        torn_down.retain(|_, (_, time)| now.duration_since(*time) < STRAY_TIME);
+        torn_down.insert(key.clone(), (set.uid.clone(), now));
+    }
+
+    async fn let_go(&self, key: &Key, set: &ReplicaSet) -> anyhow::Result<Next> {
         self.cache.lock().ledgers.remove(key);
         let others = set.finalizers.iter().map(String::as_str).filter(|it| *it != REPLICA_SET_FINALIZER);
         self.set_finalizers(key, set, others.collect()).await
     }
 
-    /// Deletes works whose set does not exist, such as one that was created while the set went.
+    /// Deletes the works that were created while their set was torn down.
     ///
-    /// Works that we never wrote are left, and so are copies: a restore from a backup may bring the
-    /// works back before their set.
+    /// Any other work of a set that does not exist is left: a restore from a backup may bring the works back
+    /// before their set.
     pub(crate) async fn sweep(&self, key: &Key) -> anyhow::Result<Next> {
         // A set whose finalizer was taken off by hand has had no teardown.
         let known = self.cache.lock().ledgers.get(key).map(|it| (it.set_uid().to_owned(), it.lacks_archive));
         if let Some((uid, lacks_archive)) = known
+            && !self.is_crd_deleted().await?
             && self.sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
         {
-            self.forget_revisions(&uid, !lacks_archive).await?;
+            self.forget_revisions((key, &uid), &[], !lacks_archive).await?;
         }
         self.cache.lock().ledgers.remove(key);
-        let ours = |work: &Work| work.written_by.is_some() && !work.is_copy && !work.terminating;
+        let torn_down = self.cache.lock().torn_down.get(key).cloned();
+        let Some((uid, _)) =
+            torn_down.filter(|(_, time)| Timestamp::now().duration_since(*time) < STRAY_TIME)
+        else {
+            return Ok(Next::Idle);
+        };
+        let ours = |work: &Work| {
+            work.written_by.is_some() && !work.is_restored(&uid) && !work.is_copy && !work.terminating
+        };
         let pages = self.cache.lock().pages.of(key).cloned();
         let mut strays = self.cached_works(key);
         strays.retain(|(_, work)| ours(work));
@@ -111,8 +155,13 @@ impl Reconciler {
         Ok(Next::Idle)
     }
 
-    async fn forget_revisions(&self, set_uid: &str, has_any: bool) -> anyhow::Result<()> {
-        excuse(self.archive.prune(set_uid, &[]).await, has_any).context("deleting the revisions")
+    async fn forget_revisions(
+        &self,
+        set: (&Key, &str),
+        history: &[RevisionRecord],
+        has_any: bool,
+    ) -> anyhow::Result<()> {
+        excuse(self.archive.prune(set, history, &[]).await, has_any).context("deleting the revisions")
     }
 
     fn cached_works(&self, set: &Key) -> Vec<(Key, Arc<Work>)> {

@@ -26,6 +26,8 @@ pub(crate) struct Findings {
     pub obstacle: Option<String>,
     /// A cluster for which no work can be made.
     pub unrendered: Option<String>,
+    /// A selected cluster that is offline.
+    pub offline: Option<String>,
 }
 
 impl Finding {
@@ -39,11 +41,16 @@ impl Finding {
         now: Timestamp,
     ) -> Option<String> {
         let verified = self.verified();
+        let offline = if let Self::Planned(findings) = &self { findings.offline.clone() } else { None };
         let (reason, trouble) = self.outcome();
         let message = trouble.as_deref().unwrap_or(match reason {
+            COMPLETE if offline.is_some() => {
+                "every selected cluster that is online runs the current template"
+            }
             COMPLETE => "every selected cluster runs the current template",
             _ => "the template is on its way to the selected clusters",
         });
+        let message = join([message.to_owned()].into_iter().chain(offline)).unwrap_or_default();
         let rolled_out = Condition::new(PLACEMENT_ROLLED_OUT, reason == COMPLETE, reason, message);
         for condition in verified.into_iter().chain([rolled_out]) {
             conditions.set(condition.observed(generation), now);
@@ -118,8 +125,10 @@ impl Findings {
         let good = status.history.iter().find(|it| Some(&it.revision) == status.current_revision.as_ref());
         let good = good.map_or(0, |it| it.number);
         let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
+        let earlier = std::mem::take(self);
+        self.offline.clone_from(&earlier.offline);
         let (reason, trouble) =
-            Some(std::mem::take(self).overall()).filter(|_| are_of_return).unwrap_or((PROGRESSING, None));
+            Some(earlier.overall()).filter(|_| are_of_return).unwrap_or((PROGRESSING, None));
         let state =
             if reason == COMPLETE { "every cluster is back at" } else { "the clusters are going back to" };
         let said = format!("aborted because {cause}; {state} revision {good}");

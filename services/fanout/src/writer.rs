@@ -75,17 +75,20 @@ impl Writer {
         Action { work: key, change }: &Action,
         trace: Option<TraceParent>,
     ) -> Result<Outcome, String> {
+        let serving = snapshot.serving_of(change)?;
         let outcome = match change {
-            Write::Create { placement, started } => {
-                let delivery = Delivery::new(snapshot, &key.namespace, (placement, *started), trace)?;
+            Write::Create { placement, started, .. } => {
+                let delivery =
+                    Delivery::new(snapshot, serving, &key.namespace, (placement, *started), trace)?;
                 self.works.create(&key.namespace, &delivery.new_work(&key.name)).await
             }
             Write::Update { placement, started, old } => {
-                let delivery = Delivery::new(snapshot, &key.namespace, (placement, *started), trace)?;
+                let delivery =
+                    Delivery::new(snapshot, serving, &key.namespace, (placement, *started), trace)?;
                 self.works.patch(key, &delivery.update(old)).await
             }
             Write::Relabel { placement, old } => {
-                self.works.patch(key, &render::relabel(old, placement)).await
+                self.works.patch(key, &render::relabel(old, placement, &snapshot.set.uid)).await
             }
             // Whether or not it was still there, the watch has the last word.
             Write::Delete { old } => self.works.delete(key, &old.uid, None).await.map(|_| Outcome::Stale),

@@ -22,6 +22,7 @@ fn cluster(number: usize, team: usize) -> Value {
     let resources = json!({"cpu": number * 7919 % 512, "memory": "64Gi"});
     json!({
         "metadata": {"name": format!("cluster-{number}"), "labels": labels},
+        "spec": {"hubAcceptsClient": true},
         "status": {"allocatable": resources, "capacity": resources},
     })
 }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
 use windrose_controller::{Change, Key};
 use windrose_fleet::ClusterSets;
+use windrose_serve::convert::count;
 use windrose_telemetry::TraceParent;
 
 use crate::cluster::{Cluster, Clusters, ScoreSheet, ScoreSheets};
@@ -162,7 +163,16 @@ impl Cache {
 
     pub(crate) fn snapshot(&self, subject: Arc<Subject>, pages: &Pages, now: Timestamp) -> Snapshot {
         let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.clone());
-        Snapshot { subject, scope, clusters, decided: Holdings::new(pages), now }
+        let mut decided = Holdings::new(pages);
+        let key = file_key(&subject.key);
+        let saved = self.files.get(&key).and_then(|file| file.subject.as_ref());
+        if saved.and_then(|saved| saved.status.number_of_selected_clusters)
+            > Some(count(decided.clusters().len()))
+        {
+            // Decisions have been deleted, maybe with their CRD. That must not move a workload.
+            decided.assume(self.loads.selection_of(&key));
+        }
+        Snapshot { subject, scope, clusters, decided, now }
     }
 
     pub(crate) fn loads(&mut self) -> &Loads {
@@ -228,7 +238,7 @@ impl Cache {
         let was_unreadable = old.as_ref().is_some_and(|old| old.document.is_none());
         let concerned = self.stir(|sets, subject, has_selection| {
             let is_candidate = |cluster: &&Cluster| {
-                !cluster.terminating && sets_of(sets, subject).any(|(_, rule)| is_member(rule, cluster))
+                cluster.is_candidate() && sets_of(sets, subject).any(|(_, rule)| is_member(rule, cluster))
             };
             let (old, new) = (old.as_ref().filter(is_candidate), new.as_ref().filter(is_candidate));
             was_unreadable

@@ -10,7 +10,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use smol_str::SmolStr;
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::cluster::{AddOnPlacementScore, Claim, Taint};
+use windrose_api::cluster::{
+    AddOnPlacementScore, CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, Claim, Taint,
+};
 use windrose_telemetry::TraceParent;
 
 use crate::pairs::Pairs;
@@ -31,6 +33,8 @@ pub(crate) struct Cluster {
     /// Allocatable bytes, if the cluster reports its capacity too.
     pub memory: Option<f64>,
     pub terminating: bool,
+    /// It has asked to join, and the hub has never accepted it.
+    pub is_applicant: bool,
     /// The last RPC that changed it.
     pub stamp: Option<TraceParent>,
     /// CEL may read any field. Text is the smallest form of them all, and is parsed only for CEL.
@@ -39,6 +43,13 @@ pub(crate) struct Cluster {
     pub scores: ScoreSheets,
     /// Changes whenever another field does, to a number that the cache has not used before.
     pub revision: u64,
+}
+
+impl Cluster {
+    /// Whether a placement that has its set may consider it.
+    pub(crate) fn is_candidate(&self) -> bool {
+        !self.terminating && !self.is_applicant
+    }
 }
 
 /// A cluster's AddOnPlacementScores, by name.
@@ -128,11 +139,22 @@ impl TryFrom<Value> for Cluster {
             cpu: allocatable("cpu"),
             memory: allocatable("memory"),
             terminating: !object["metadata"]["deletionTimestamp"].is_null(),
+            is_applicant: !was_accepted(&object),
             stamp: stamp.and_then(|(stamp, generation)| TraceParent::from_stamp(stamp, generation)),
             document: Some(object.to_string().into()),
             ..Self::default()
         })
     }
+}
+
+/// A cluster that is no longer accepted still shows that it was: only an accepted agent can report.
+fn was_accepted(cluster: &Value) -> bool {
+    let shows_acceptance = |condition: &Value| match condition["type"].as_str() {
+        Some(CLUSTER_ACCEPTED | CLUSTER_JOINED | CLUSTER_AVAILABLE) => condition["status"] == "True",
+        _ => false,
+    };
+    cluster["spec"]["hubAcceptsClient"] == true
+        || cluster["status"]["conditions"].as_array().is_some_and(|all| all.iter().any(shows_acceptance))
 }
 
 fn part<T: DeserializeOwned + Default>(value: &Value) -> serde_json::Result<T> {

@@ -29,6 +29,10 @@ impl Loads {
         }
     }
 
+    pub(crate) fn selection_of(&self, placement: &Key) -> &[ClusterName] {
+        self.held.get(placement).map_or(&[], Vec::as_slice)
+    }
+
     pub(crate) fn besides(&self, placement: &Key) -> OtherLoads {
         let mut own = self.held.get(placement).into_iter().flatten().peekable();
         let others = self.totals.iter().filter_map(|(cluster, total)| {

@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 
 use jiff::Timestamp;
-use windrose_api::cluster::AddOnScore;
+use windrose_api::cluster::{AddOnScore, Taint};
 
 use crate::cluster::Cluster;
 use crate::loads::OtherLoads;
 use crate::pages::Holding;
-use crate::policy::{Policy, Source};
+use crate::policy::{Policy, Prioritizer, Source};
 use crate::screen::{Screening, Snapshot};
 
 const MAX_SCORE: i32 = 100;
@@ -36,6 +36,18 @@ pub(crate) struct Ranking<'a> {
     pub scores: Vec<Vec<i32>>,
     /// When the first toleration or score runs out.
     pub recheck: Timestamp,
+}
+
+/// What clusters are ranked by, in this order. The greatest comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Precedence {
+    /// It is selected and offline. Its scores run out, and that must not displace it.
+    is_pinned: bool,
+    /// The total, with the best score that Balance gives if the cluster is selected. So Balance chooses among new
+    /// clusters, and moves no workload.
+    at_best_balance: i64,
+    wins_tie: bool,
+    total: i64,
 }
 
 impl<'a> Ranking<'a> {
@@ -95,10 +107,29 @@ impl<'a> Ranking<'a> {
         }
     }
 
+    fn precedences(&self, policy: &Policy) -> impl Iterator<Item = Precedence> {
+        let mut prioritizers = policy.prioritizers.iter().zip(&self.scores);
+        let balance = prioritizers.find(|(prioritizer, _)| prioritizer.source == Source::Balance);
+        self.contenders.iter().enumerate().map(move |(position, contender)| {
+            let may_be_displaced = contender.held.is_some() && policy.wanted.is_some();
+            let shortfall =
+                balance.filter(|_| may_be_displaced).map(|(Prioritizer { weight, .. }, scores)| {
+                    let weight = i64::from(*weight);
+                    weight.abs() * i64::from(MAX_SCORE) - weight * i64::from(scores[position])
+                });
+            Precedence {
+                is_pinned: may_be_displaced && contender.cluster.taints.iter().any(Taint::marks_offline),
+                at_best_balance: contender.total + shortfall.unwrap_or(0),
+                wins_tie: shortfall.is_some(),
+                total: contender.total,
+            }
+        })
+    }
+
     fn select(&mut self, policy: &Policy) {
-        let mut order: Vec<_> = self.contenders.iter().map(|it| it.total).zip(0..).collect();
+        let mut order: Vec<_> = self.precedences(policy).zip(0..).collect();
         // The sort is stable, so names break ties.
-        order.sort_by_key(|&(total, _)| Reverse(total));
+        order.sort_by_key(|&(precedence, _)| Reverse(precedence));
         let order: Vec<usize> = order.into_iter().map(|(_, position)| position).collect();
         let ranked: Vec<_> = order.iter().map(|&position| self.contenders[position].cluster).collect();
         let decided = |rank: usize| self.contenders[order[rank]].held.is_some();

@@ -68,6 +68,7 @@ pub(crate) enum Rejection {
     Unreadable,
     OutOfScope,
     Terminating,
+    NeverAccepted,
     Predicates,
     /// The position of the taint among the cluster's.
     Taint(usize),
@@ -87,7 +88,7 @@ impl Snapshot {
     }
 
     pub(crate) fn has_candidates(&self) -> bool {
-        self.clusters.iter().any(|cluster| !cluster.terminating && self.scope.holds(cluster))
+        self.clusters.iter().any(|cluster| cluster.is_candidate() && self.scope.holds(cluster))
     }
 
     /// With CEL this can take seconds.
@@ -120,6 +121,8 @@ impl Snapshot {
                 Some(Rejection::OutOfScope)
             } else if cluster.terminating {
                 Some(Rejection::Terminating)
+            } else if cluster.is_applicant {
+                Some(Rejection::NeverAccepted)
             } else if !policy.predicates.passes(cluster, memo)? {
                 Some(Rejection::Predicates)
             } else {

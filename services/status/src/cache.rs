@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use tracing::Span;
-use windrose_api::cluster::{Placement, PlacementDecision};
+use windrose_api::cluster::{Connectivity, ManagedCluster, Placement, PlacementDecision};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::{Change, Key, Peers, Queue, Watch};
 use windrose_fleet::{ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
@@ -31,6 +31,7 @@ pub(crate) struct Cache {
     /// ManifestWorks and planned works alike.
     pub works: WorkIndex<Entry>,
     pub pages: Pages,
+    connectivity: HashMap<Arc<str>, Connectivity>,
     /// For each replica set that has works, whether or not the set itself is known.
     pub aggregates: HashMap<Key, Aggregate>,
     pub signals: Signals,
@@ -65,7 +66,7 @@ pub(crate) struct Aggregate {
     pub tally: Tally,
     /// One for each outcome that the set's status does not show yet. They end when it does.
     pub spans: Vec<Span>,
-    /// When the next work runs out of time.
+    /// When time alone will next change a work's state.
     pub deadline: Option<Timestamp>,
 }
 
@@ -77,8 +78,18 @@ impl AsRef<Work> for Entry {
 
 impl Cache {
     pub(crate) fn new(unpublished: Queue<Key>, peers: Option<Peers>) -> Self {
-        let (sets, selections, works, pages, aggregates, signals, listed) = Default::default();
-        Self { sets, selections, works, pages, aggregates, signals, unpublished, peers, listed }
+        Self {
+            sets: ReplicaSets::default(),
+            selections: Selections::default(),
+            works: WorkIndex::default(),
+            pages: Pages::default(),
+            connectivity: HashMap::new(),
+            aggregates: HashMap::new(),
+            signals: Signals::default(),
+            unpublished,
+            peers,
+            listed: Listed::default(),
+        }
     }
 
     /// Every set that exists, or that a work names.
@@ -94,6 +105,23 @@ impl Cache {
     pub(crate) fn update_set(&mut self, change: Change<ReplicaSet>) {
         if let Some(set) = self.sets.update(change) {
             self.touch(&set);
+        }
+    }
+
+    pub(crate) fn connectivity(&self, cluster: &str) -> Connectivity {
+        self.connectivity.get(cluster).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn update_cluster(&mut self, change: Change<Connectivity>) {
+        let (cluster, old) = match change {
+            Change::Seen(key, new) => (key.name.clone(), self.connectivity.insert(key.name, new)),
+            Change::Gone(key) => (key.name.clone(), self.connectivity.remove(&key.name)),
+            Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
+        };
+        if old.unwrap_or_default() != self.connectivity(&cluster) {
+            self.touch_users_of(self.selections.selecting(&cluster).cloned());
+            self.signals.wake(&Topic::Failures);
+            self.signals.wake(&Topic::Cluster(cluster));
         }
     }
 
@@ -124,7 +152,9 @@ impl Cache {
         self.signals.wake(&Topic::Cluster(key.namespace));
         let mut versions = old.into_iter().chain(new);
         // A work that is under way may be past its deadline.
-        if versions.clone().any(|it| !matches!(it.work.progress, Progress::Succeeded { .. })) {
+        if versions.clone().any(|report| {
+            report.work.cause.is_some() || !matches!(report.work.progress, Progress::Succeeded { .. })
+        }) {
             self.signals.wake(&Topic::Failures);
         }
         if versions.any(|it| !it.feedback.is_empty()) {
@@ -198,7 +228,9 @@ pub(crate) fn follow<'a>(
         let changed = cache.selections.update_page(change, Timestamp::now());
         cache.touch_users_of(changed);
     });
+    let clusters =
+        Watch::of::<ManagedCluster>(client).feed(readiness, |change| cache.lock().update_cluster(change));
     async {
-        tokio::join!(sets, works, plans, placements, pages);
+        tokio::join!(clusters, sets, works, plans, placements, pages);
     }
 }

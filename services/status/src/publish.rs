@@ -6,12 +6,14 @@ use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
 use tracing::{Instrument, Span};
-use windrose_api::work::{ManifestWorkReplicaSet, ReplicaSetStatus};
+use windrose_api::condition::Condition;
+use windrose_api::work::{DEGRADED, ManifestWorkReplicaSet, ReplicaSetStatus};
 use windrose_controller::{Key, Next, Objects, Outcome};
 use windrose_fleet::ReplicaSet;
+use windrose_rollout::Progress;
 
 use crate::cache::{Aggregate, Cache};
-use crate::query::deadline_of;
+use crate::query::{degradation, next_change};
 use crate::summary::summarize;
 
 pub(crate) struct Publisher<'a> {
@@ -71,21 +73,30 @@ impl<'a> Publisher<'a> {
     ) -> (ReplicaSetStatus, Vec<Span>, Option<Timestamp>) {
         let cache = &mut *self.cache.lock();
         let deadline = next_deadline(cache, key, set, now);
+        let targets = cache.selections.targets(&key.namespace, set);
+        let degradation = degradation(cache, key, set, &targets, now);
         let mut empty = Aggregate::default();
         let aggregate = cache.aggregates.get_mut(key).unwrap_or(&mut empty);
-        let targets = cache.selections.targets(&key.namespace, set);
-        let status = summarize(set, &targets, &aggregate.tally, cache.works.of_set(key), now);
+        let mut status = summarize(set, &targets, &aggregate.tally, cache.works.of_set(key), now);
+        match degradation {
+            Some(found) => {
+                let condition = Condition::new(DEGRADED, true, found.reason, found.message);
+                status.conditions.set(condition.observed(set.generation), now);
+            }
+            None => status.conditions.retain(|condition| condition.r#type != DEGRADED),
+        }
         (status, std::mem::take(&mut aggregate.spans), deadline)
     }
 }
 
-/// A work that runs out of time fails with no event, so this also wakes the streams if one has.
+/// A work that runs out of time changes its state with no event, so this also wakes the streams if one has.
 fn next_deadline(cache: &mut Cache, key: &Key, set: &ReplicaSet, now: Timestamp) -> Option<Timestamp> {
-    let mut strategies = set.placements.iter().filter_map(|it| it.strategy.as_ref().ok());
-    let has_deadline = strategies.any(|strategy| strategy.deadline_from(now).is_some());
-    let works = cache.works.of_set(key).take_while(|_| has_deadline);
-    let deadlines = works.filter_map(|(_, entry)| deadline_of(&entry.report.work, set));
-    let deadline = deadlines.filter(|&at| at > now).min();
+    let works = cache.works.of_set(key).map(|(name, entry)| (name, &entry.report.work));
+    let unsettled =
+        works.filter(|(_, work)| work.terminating || matches!(work.progress, Progress::Running { .. }));
+    let deadline = unsettled
+        .filter_map(|(name, work)| next_change(work, set, cache.connectivity(&name.namespace), now))
+        .min();
     let aggregate = cache.aggregates.get_mut(key)?;
     if std::mem::replace(&mut aggregate.deadline, deadline).is_some_and(|at| at <= now) {
         cache.signals.wake_all();

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use windrose_api::cluster::{PLACEMENT_LABEL, SCHEDULING_DISABLED_ANNOTATION};
+use windrose_api::cluster::{Connectivity, PLACEMENT_LABEL, SCHEDULING_DISABLED_ANNOTATION};
 use windrose_api::work::{REPLICA_SET_LABEL, ReplicaSetStatus, WORK_PLACEMENT_LABEL};
 use windrose_controller::{Change, Key, Queue};
 
@@ -92,6 +92,10 @@ impl Hub {
             "status": {"conditions": conditions, "resourceStatus": {"manifests": [manifest]}},
         });
         self.cache.update_work(seen(Key::new(cluster, "web"), &work));
+    }
+
+    pub(crate) fn connect(&mut self, cluster: &str, connectivity: Connectivity) {
+        self.cache.update_cluster(Change::Seen(Key::new("", cluster), connectivity));
     }
 
     pub(crate) fn remove(&mut self, cluster: &str) {

@@ -1,5 +1,6 @@
 //! The group `cluster.open-cluster-management.io`: clusters, their sets, and choosing among them.
 
+mod connectivity;
 mod decision;
 mod managed_cluster;
 mod placement;
@@ -7,6 +8,7 @@ mod profile;
 mod registration;
 mod set;
 
+pub use connectivity::*;
 pub use decision::*;
 pub use managed_cluster::*;
 pub use placement::*;

@@ -78,14 +78,16 @@ impl<'a, 's> Fleet<'a, 's> {
     /// An error says why no cluster may start.
     pub(super) fn due(&self) -> Result<Due<'a, 's>, Verdict> {
         if self.strategy.pace == Pace::All {
-            return Ok(Due { clusters: waiting(self.own()), slots: usize::MAX, gates: Vec::new() });
+            // With no slot to take, a cluster that is offline may as well find its work when it returns.
+            let clusters = self.own().filter(|own| own.cluster.report.is_none()).map(|own| own.cluster.name);
+            return Ok(Due { clusters: clusters.collect(), slots: usize::MAX, gates: Vec::new() });
         }
         self.breach().map_or(Ok(()), |why| Err(Verdict::Failed(why)))?;
         let groups = self.groups();
         let stages = Stages::new(self.strategy, &Vec::from_iter(groups.keys().copied()));
         let stages = stages.map_err(Verdict::Blocked)?;
         for (position, members) in stages.groups.iter().filter_map(|group| groups.get(group)).enumerate() {
-            if members.iter().any(|it| !matches!(it.standing, Standing::Done | Standing::Failed)) {
+            if members.iter().any(|member| !member.standing.is_finished()) {
                 let clusters = waiting(members.iter().copied());
                 return Ok(Due { clusters, slots: usize::MAX, gates: stages.gates_before(position) });
             }
@@ -118,10 +120,11 @@ impl<'a, 's> Fleet<'a, 's> {
         Some(format!("more clusters have failed than maxFailures allows: {}", describe(failures)))
     }
 
-    /// Every cluster has had its turn, and not all in vain.
+    /// Every cluster that is online has had its turn, and not all in vain.
     pub(super) fn has_finished(&self) -> bool {
-        self.own().all(|it| matches!(it.standing, Standing::Done | Standing::Failed))
-            && (self.own().any(|it| it.standing == Standing::Done) || self.own().next().is_none())
+        let any_is = |standing| self.own().any(|own| own.standing == standing);
+        self.own().all(|own| own.standing.is_finished())
+            && (any_is(Standing::Done) || !any_is(Standing::Failed))
     }
 
     /// When time alone will change a standing or the verdict.
@@ -160,7 +163,7 @@ impl<'a, 's> Fleet<'a, 's> {
     }
 
     pub(super) fn verdict(&self, hold_up: Option<Verdict>, now: Timestamp) -> Verdict {
-        if self.own().all(|it| it.standing.has_succeeded()) {
+        if self.own().all(|own| own.standing.has_succeeded() || own.standing == Standing::Offline) {
             // A placement that has lost all its clusters must not pass for one that has finished.
             return hold_up.filter(|_| self.groups().is_empty()).unwrap_or(Verdict::Complete);
         }

@@ -7,11 +7,15 @@
 //! | `~`, `?` | Has been under way for 10 s, for 100 s |
 //! | `*`, `+` | Succeeded 10 s ago, 100 s ago |
 //! | `!` | Has failed |
+//!
+//! A capital letter is a cluster that is offline.
 
+mod offline;
 mod restraints;
 
 use jiff::SignedDuration;
 use serde_json::{Value, json};
+use windrose_api::cluster::Connectivity;
 
 use super::*;
 use crate::{Group, Progress, Report};
@@ -87,7 +91,9 @@ fn restrained(
         members.split_whitespace().map(move |text| {
             let (name, mark) = text.split_at(text.find(|c: char| !c.is_alphanumeric()).unwrap_or(text.len()));
             let role = if &*group.name == "left" { Role::Left } else { Role::Own(group) };
-            Cluster { name, role, report: report(mark, version) }
+            let is_offline = name.starts_with(char::is_uppercase);
+            let connectivity = if is_offline { Connectivity::Offline } else { Connectivity::default() };
+            Cluster { name, role, connectivity, report: report(mark, version) }
         })
     });
     let Plan { deliver, in_flight, failed, verdict, recheck, gates, hold, breach, is_settled } =
@@ -116,7 +122,6 @@ fn all_goes_everywhere_at_once() {
         ("a failure stops nothing", json!({}), "a! b", "b: Progressing"),
         ("a failure is not complete", json!({"maxFailures": 1}), "a! b+", ": Failed"),
         ("a timeout is a failure", json!({"progressDeadline": "1m"}), "a? b+", ": Failed"),
-        ("there is no soak", json!({"minSuccessTime": "1m"}), "a* b", "b: Progressing"),
         ("a failure that has left does not count", json!({}), "a+ | left: b!", ": Complete"),
     ]);
 }
@@ -249,9 +254,24 @@ fn ten_thousand_failures_fit_in_one_object() {
     let names: Vec<_> = (0..10_000).map(|number| format!("production-{number:05}")).collect();
     let (group, none) = (Group { index: 0, name: "".into() }, RolloutStep::default());
     let report = Some(Report { cause: &cause, ..report("!", "123456789").unwrap() });
-    let clusters = || names.iter().map(|name| Cluster { name, role: Role::Own(&group), report });
+    let clusters = || {
+        names.iter().map(|name| Cluster {
+            name,
+            role: Role::Own(&group),
+            connectivity: Connectivity::default(),
+            report,
+        })
+    };
     let step = RolloutStep { failed: plan("all", &strategy, clusters(), &none, NOW).failed, ..none.clone() };
     assert_eq!(step.failed.len(), names.len());
     assert!(json!(step).to_string().len() < 1 << 20);
     assert_eq!(plan("all", &strategy, clusters(), &step, NOW).failed, step.failed);
+}
+
+#[test]
+fn progressive_is_blocked_by_a_canary_that_it_would_ignore() {
+    let brief = |settings, fleet| resume(&progressive(settings), fleet, &RolloutStep::default(), "1").brief;
+    assert_eq!(brief(json!({"maxConcurrency": 1}), "canary:c | a b"), ": Blocked");
+    let settings = json!({"maxConcurrency": 1, "mandatoryDecisionGroups": [{"groupName": "canary"}]});
+    assert_eq!(brief(settings, "canary:c | a b"), "c: Progressing");
 }

@@ -9,14 +9,15 @@ use windrose_api::addon::{
     ClusterManagementAddOnStatus, DefaultConfigReference, InstallConfigReference, InstallProgression,
     PROGRESSING,
 };
+use windrose_api::cluster::Connectivity;
 use windrose_api::condition::Condition;
 use windrose_api::work::{RolloutStep, RolloutType};
 use windrose_controller::Key;
 use windrose_fleet::{Selection, Soundness};
-use windrose_rollout::{Cluster, Plan, Progress, Report, Role, Strategy, Verdict, plan};
+use windrose_rollout::{Cluster, Plan, Progress, Removals, Report, Role, Strategy, Verdict, plan};
 
 use super::layout::{Layout, Placed, cycle};
-use super::{Directive, Order, Orders, Turn};
+use super::{Directive, Order, Orders, Turn, remove};
 use crate::cache::{Cache, Name};
 use crate::configs::{self, Pinned};
 use crate::instance::{COMPLETED, FAILED};
@@ -64,24 +65,34 @@ pub(super) fn decide(cache: &Cache, addon: &Arc<Addon>, now: Timestamp) -> Resul
     });
     let orders = Orders { addon: addon.clone(), by_cluster: orders.collect() };
 
-    let is_certain = addon.follows_placements() && layout.placements.iter().all(|it| it.selection.is_sound());
-    let unwanted = cache
-        .instances_of(&addon.name)
-        .filter(|(name, it)| is_certain && !it.terminating && !selected.contains(name));
-    let mut removals: Vec<_> = unwanted.map(|(name, it)| (name.clone(), it.clone())).collect();
-    let trusted_from = quiet_from(Soundness::Plausible).filter(|_| !removals.is_empty());
-    removals.retain(|_| trusted_from.is_none());
+    let mut status = addon.status.clone();
+    let mut removals = Vec::new();
+    let mut removal_recheck = None;
+    if !addon.follows_placements() {
+        status.removal = None;
+        Removals::default().record_condition(&mut status.conditions, addon.generation, now);
+    } else if layout.placements.iter().all(|placed| placed.selection.is_sound()) {
+        let unselected = remove::unselected(cache, addon, &selected);
+        let trusted_from = quiet_from(Soundness::Plausible).filter(|_| !unselected.is_empty());
+        let plan = remove::plan(cache, addon, &selected, trusted_from.is_some(), now);
+        let goes = |name: &str| plan.now.contains(name) || plan.limited.now.contains(name);
+        let going = unselected.into_iter().filter(|(name, _)| goes(name));
+        removals.extend(going.map(|(name, instance)| (name.clone(), instance.clone())));
+        removal_recheck = trusted_from.into_iter().chain(plan.limited.recheck).min();
+        plan.limited.record_condition(&mut status.conditions, addon.generation, now);
+        status.removal = plan.limited.record;
+    }
 
     let default = |it: &Pinned| DefaultConfigReference {
         kind: it.kind.clone(),
         desired_config: Some(it.version.clone()),
     };
     Ok(Decision {
-        recheck: rollouts.iter().filter_map(|it| it.recheck).chain(trusted_from).min(),
+        recheck: rollouts.iter().filter_map(|it| it.recheck).chain(removal_recheck).min(),
         status: ClusterManagementAddOnStatus {
             default_config_references: layout.defaults.iter().map(default).collect(),
             install_progressions: rollouts.into_iter().map(|it| it.progression).collect(),
-            ..ClusterManagementAddOnStatus::default()
+            ..status
         },
         selections: layout.placements.iter().map(|it| (it.key.clone(), it.selection.clone())).collect(),
         orders,
@@ -173,9 +184,11 @@ impl Fleet<'_> {
             named.filter(|it| it.version.spec_hash.is_empty()).map(|it| format!("{it} does not exist"));
         self.cycle.clone().into_iter().chain(placed.doubt()).chain(missing).next().map_or(Ok(()), Err)?;
         let mut spec = placed.spec.rollout_strategy.clone();
-        let concurrency = &mut spec.progressive.get_or_insert_default().max_concurrency;
-        if concurrency.as_ref().is_none_or(|it| *it == IntOrString::Int(0)) {
-            *concurrency = self.cache.group_sizes.get(&placed.key).cloned();
+        if spec.r#type == RolloutType::Progressive {
+            let concurrency = &mut spec.progressive.get_or_insert_default().max_concurrency;
+            if concurrency.as_ref().is_none_or(|amount| *amount == IntOrString::Int(0)) {
+                *concurrency = self.cache.group_sizes.get(&placed.key).cloned();
+            }
         }
         Strategy::parse(&spec).map_err(|invalid| format!("rolloutStrategy.{invalid}"))
     }
@@ -192,16 +205,26 @@ impl Fleet<'_> {
         let selected = members.iter().map(|(name, group)| {
             let follows = self.layout.position_of(name).ok().flatten().unwrap_or(position);
             let role = if follows == position { Role::Own(group) } else { Role::Shared(group) };
-            Cluster { name, role, report: self.report(name, follows, &revisions) }
+            Cluster {
+                name,
+                role,
+                connectivity: self.connectivity(name),
+                report: self.report(name, follows, &revisions),
+            }
         });
         let left =
             step.failed.iter().map(|it| it.cluster.as_str()).filter(|name| !members.contains_key(*name));
         let left = left.map(|name| Cluster {
             name,
             role: Role::Left,
+            connectivity: self.connectivity(name),
             report: self.report(name, position, &revisions),
         });
         selected.chain(left).collect()
+    }
+
+    fn connectivity(&self, cluster: &str) -> Connectivity {
+        self.cache.clusters.get(cluster).map(|known| known.cluster.connectivity).unwrap_or_default()
     }
 
     /// `None` unless the cluster has been given the configs of the placement at `position`.
@@ -264,12 +287,17 @@ impl Fleet<'_> {
 fn summarize(clusters: &[Cluster<'_>], plan: &Plan<'_>) -> Condition {
     let own = clusters.iter().filter(|it| matches!(it.role, Role::Own(_)));
     let total = own.clone().count();
+    let offline = own.clone().filter(|cluster| cluster.connectivity.is_offline()).count();
     let done = own
+        .filter(|cluster| !cluster.connectivity.is_offline())
         .filter(|it| matches!(it.report, Some(Report { progress: Progress::Succeeded { .. }, .. })))
         .count();
-    let counts = format!("{done} of {total} clusters have completed");
+    let counts = match offline {
+        0 => format!("{done} of {total} clusters have completed"),
+        _ => format!("{done} of {total} clusters have completed, with {offline} offline"),
+    };
     let (is_progressing, reason, cause) = match &plan.verdict {
-        Verdict::Complete if total > 0 => (false, COMPLETED, None),
+        Verdict::Complete if done > 0 => (false, COMPLETED, None),
         Verdict::Complete => (true, PROGRESSING, None),
         Verdict::Progressing(cause) => (true, PROGRESSING, cause.as_ref()),
         Verdict::Blocked(why) => (false, "Blocked", Some(why)),

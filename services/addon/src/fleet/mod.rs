@@ -2,6 +2,7 @@
 
 mod decide;
 mod layout;
+mod remove;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,7 @@ use serde_json::json;
 use windrose_api::addon::{ClusterManagementAddOn, ManagedClusterAddOn};
 use windrose_api::cluster::{PLACEMENT_LABEL, Placement, PlacementDecision, placement_label_value};
 use windrose_controller::{Key, Next, Objects, Outcome};
-use windrose_fleet::{Page, PlacementState, Selection};
+use windrose_fleet::{Page, PlacementState, Selection, merge_patch};
 
 use self::decide::{Decision, decide};
 pub(crate) use self::layout::{Layout, cycle};
@@ -84,6 +85,10 @@ impl<'a> Reconciler<'a> {
             Ok(decision) => decision,
             Err(settled) => return Ok(Next::at(settled)),
         };
+        let removes = !decision.removals.is_empty() || decision.status.removal != addon.status.removal;
+        if removes && !self.are_live(&decision.selections).await? {
+            return Ok(Next::WHEN_CAUGHT_UP);
+        }
         // Even an unchanged status is sent before a removal, and before this replica's first orders, as
         // another may have gone further. Being accepted proves that this is the latest spec and step.
         let needs_proof = !decision.removals.is_empty() || !self.cache.lock().orders.contains_key(&name);
@@ -92,9 +97,6 @@ impl<'a> Reconciler<'a> {
         }
         let Decision { orders, removals, selections, recheck, .. } = decision;
         self.cache.lock().set_orders(&name, Some(orders));
-        if !removals.is_empty() && !self.are_live(&selections).await? {
-            return Ok(Next::WHEN_CAUGHT_UP);
-        }
         let instances = Objects::of::<ManagedClusterAddOn>(self.client);
         let removing = stream::iter(removals).map(async |(cluster, instance)| {
             let key = Key::new(cluster, name.clone());
@@ -117,11 +119,7 @@ impl<'a> Reconciler<'a> {
         if addon.is_template() && !configs::are_live(self.client, &new, &layout::recorded(addon)).await? {
             return Ok(false);
         }
-        // A merge patch keeps a list that it does not name, so empty ones are spelt out.
-        let status = json!({
-            "defaultconfigReferences": decision.status.default_config_references,
-            "installProgressions": decision.status.install_progressions,
-        });
+        let status = merge_patch::between(&json!(addon.status), &json!(decision.status));
         let (addons, key) =
             (Objects::of::<ClusterManagementAddOn>(self.client), Key::new("", addon.name.as_str()));
         Ok(addons.merge_status(&key, addon.guard(), status).await.context("recording the step")?

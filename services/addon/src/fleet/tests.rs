@@ -1,6 +1,7 @@
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 use windrose_api::addon::{NO_DEFAULT_CONFIG, PROGRESSING};
+use windrose_api::work::REMOVAL_BLOCKED;
 use windrose_controller::Change;
 
 use super::*;
@@ -65,6 +66,36 @@ fn placements_install_on_the_union_and_remove_the_rest_without_changing_it_first
     assert_eq!(clusters_with(&decision, may_go), "bcd");
     assert!(decision.removals.iter().map(|(name, _)| &**name).eq(["e"]));
     assert!(decision.status.install_progressions.iter().map(|it| &it.name).eq(["pbc", "pcd"]));
+}
+
+#[test]
+fn a_large_removal_is_blocked_until_it_is_confirmed_and_a_restored_add_on_stays() {
+    let confirmation = json!({"clusters": ["d", "e"], "expires": Timestamp::constant(1001, 0)});
+    let restored = json!({"finalizers": [crate::view::KEEP_WORKS]});
+    for (selected, strategy, metadata, expected) in [
+        ("bcd", json!({}), json!({}), "e"),
+        ("bc", json!({}), json!({}), "TooManyClusters"),
+        ("", json!({}), json!({}), "LastCopy"),
+        ("bc", json!({"confirmRemoval": confirmation}), json!({}), "de"),
+        ("", json!({"maxRemovals": "100%"}), json!({}), "bcde"),
+        ("bcd", json!({"maxRemovals": 0}), json!({}), "MaxRemovals"),
+        ("bcd", json!({}), restored, "Restored"),
+    ] {
+        let mut cache = placed(&[(selected, json!({}))], &[settings("s")]);
+        let mut spec = json!(cache.addons["a"].spec);
+        spec["installStrategy"].as_object_mut().unwrap().extend(strategy.as_object().unwrap().clone());
+        cache.put_addon(&spec);
+        for cluster in ["b", "c", "d", "e"] {
+            cache.set_cluster(&cluster.into(), Some(cache.clusters["c"].clone()));
+            let mut instance = configured("Progressing=False/Completed", true);
+            instance["metadata"] = metadata.clone();
+            cache.put_instance(cluster, instance);
+        }
+        let Decision { removals, status, .. } = decided(&cache);
+        let blocked = status.conditions.get(REMOVAL_BLOCKED).map(|condition| condition.reason.as_str());
+        let outcome: String = removals.iter().map(|(name, _)| &**name).chain(blocked).collect();
+        assert_eq!(outcome, expected, "{selected} with {strategy}");
+    }
 }
 
 #[test]

@@ -53,7 +53,7 @@ impl AddonService for Addons {
         request: Request<v1::DisableAddonRequest>,
     ) -> Answer<v1::DisableAddonResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        let changed = switch::disable(&caller, &it.name, it.target, it.validate_only).await?;
+        let changed = switch::disable(&caller, &self.cache, &it.name, it.target, it.validate_only).await?;
         Ok(Response::new(v1::DisableAddonResponse { changed }))
     }
 

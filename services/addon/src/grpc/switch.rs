@@ -1,20 +1,31 @@
 //! Turns an add-on on or off, for some clusters or for a placement, with the caller's rights.
 
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
 use serde_json::json;
 use tonic::Status;
 use tracing::Span;
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::addon::{ALPHA, ClusterManagementAddOn, InstallType, ManagedClusterAddOn};
+use windrose_api::addon::{
+    ALPHA, ClusterManagementAddOn, InstallPlacement, InstallType, ManagedClusterAddOn,
+};
 use windrose_api::cluster::Placement;
+use windrose_api::work::RemovalConfirmation;
+use windrose_controller::Key;
 use windrose_proto::v1::addon_target::Where;
 use windrose_proto::v1::{AddonTarget, ResourceName};
+use windrose_rollout::whole_seconds;
 use windrose_serve::Caller;
 use windrose_serve::errors::{self, from_kubernetes};
 use windrose_telemetry::TraceParent;
 
 use super::documents;
+use crate::cache::Cache;
+
+const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// Returns whether anything changed, and the id of the trace.
 pub(super) async fn enable(
@@ -50,6 +61,7 @@ pub(super) async fn enable(
 /// Returns whether anything changed.
 pub(super) async fn disable(
     caller: &Caller,
+    cache: &Mutex<Cache>,
     name: &str,
     target: Option<AddonTarget>,
     validate_only: bool,
@@ -62,7 +74,9 @@ pub(super) async fn disable(
             others.retain(|it| (&it.namespace, &it.name) != (&placement.namespace, &placement.name));
             let changed = others != strategy.placements;
             if changed {
-                set_strategy(caller, &addon, json!({"placements": others}), validate_only).await?;
+                let confirmation = confirmation(&cache.lock(), &placement, &others);
+                let strategy = json!({"placements": others, "confirmRemoval": confirmation});
+                set_strategy(caller, &addon, strategy, validate_only).await?;
             }
             Ok(changed)
         }
@@ -81,6 +95,19 @@ pub(super) async fn disable(
             }
             Ok(changed)
         }
+    }
+}
+
+/// Disabling the add-on for a placement asks for its removal from the clusters that no other placement selects.
+fn confirmation(cache: &Cache, placement: &ResourceName, others: &[InstallPlacement]) -> RemovalConfirmation {
+    let selection = |namespace: &str, name: &str| cache.selections.of(&Key::new(namespace, name));
+    let others: Vec<_> = others.iter().map(|other| selection(&other.namespace, &other.name)).collect();
+    let disabled = selection(&placement.namespace, &placement.name);
+    let clusters =
+        disabled.members.keys().filter(|&name| others.iter().all(|other| !other.members.contains_key(name)));
+    RemovalConfirmation {
+        clusters: clusters.map(ToString::to_string).collect(),
+        expires: Time(whole_seconds(Timestamp::now() + CONFIRMATION_LIFETIME)),
     }
 }
 

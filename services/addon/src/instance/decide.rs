@@ -19,12 +19,16 @@ use crate::configs::{self, Pinned};
 use crate::fleet::Order;
 use crate::render::{PRE_DELETE, Rendering, Target, deploy_work_index, render};
 use crate::rights;
-use crate::view::{Addon, AddonWork, Instance};
+use crate::view::{Addon, AddonWork, Instance, KEEP_WORKS};
 
 #[derive(Default)]
 pub(super) struct Decision {
     /// The ClusterManagementAddOn that should own it, and does not.
     pub owner: Option<Value>,
+    /// It is managed here, and lacks the finalizer [`KEEP_WORKS`].
+    pub lacks_finalizer: bool,
+    /// Its works are current, and it does not own them, as after a restore.
+    pub lacks_works: bool,
     /// A merge patch of its metadata.
     pub metadata: Map<String, Value>,
     /// Lacks what `wanted` and `observation` have still to add.
@@ -61,6 +65,11 @@ pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timesta
 
     // The rest is for add-ons that we manage.
     let Some((addon, order)) = order_for(cache, key) else { return decision };
+    // An owner would hide that it has not been selected since it was restored.
+    if addon.follows_placements() && !order.install && instance.is_restored(&addon.uid) {
+        return decision;
+    }
+    decision.lacks_finalizer = !instance.has_finalizer(KEEP_WORKS);
     decision.owner = (instance.owner.as_deref() != Some(&addon.uid)).then(|| addon.as_owner());
     if let Some(cluster) = cluster.filter(|_| order.install) {
         let annotations = instance.annotations_from(cluster);
@@ -160,6 +169,7 @@ impl Decision {
         }
         self.status.state.namespace.clone_from(&rendering.namespace);
         if is_current {
+            self.lacks_works = works.iter().any(|work| work.owner.as_ref() != Some(&instance.uid));
             return Delivery::Current;
         }
         self.delivery = Some((rendering, trace));

@@ -7,6 +7,7 @@ mod configure;
 mod decide;
 mod grants;
 mod observe;
+mod ownership;
 mod teardown;
 #[cfg(test)]
 mod tests;
@@ -30,7 +31,7 @@ pub(crate) use self::teardown::HOOK_COMPLETED;
 pub(crate) use self::works::live_works;
 use crate::cache::Cache;
 use crate::configs;
-use crate::view::Instance;
+use crate::view::{Instance, KEEP_WORKS};
 
 pub(crate) struct Reconciler<'a> {
     client: &'a Client,
@@ -75,7 +76,7 @@ impl<'a> Reconciler<'a> {
                 return Ok(Next::Idle);
             };
             let metadata = json!({"name": key.name, "annotations": cluster.copies(),
-                "ownerReferences": [addon.as_owner()]});
+                "ownerReferences": [addon.as_owner()], "finalizers": [KEEP_WORKS]});
             json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}})
         };
         let _ =
@@ -84,13 +85,29 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn maintain(&self, key: &Key, instance: &Instance) -> Result<Next> {
-        let Decision { owner, metadata, mut status, change, wanted, lacks_role, observation, delivery } =
-            decide(&self.cache.lock(), key, instance, Timestamp::now());
+        let Decision {
+            owner,
+            lacks_finalizer,
+            lacks_works,
+            mut metadata,
+            mut status,
+            change,
+            wanted,
+            lacks_role,
+            observation,
+            delivery,
+        } = decide(&self.cache.lock(), key, instance, Timestamp::now());
         self.cache.lock().lacking_roles.extend(lacks_role.then(|| key.clone()));
         if let Some(owner) = &owner
             && !self.can_own(key, owner).await?
         {
             return Ok(Next::WHEN_CAUGHT_UP);
+        }
+        if lacks_finalizer
+            && let Value::Array(finalizers) =
+                metadata.entry("finalizers").or_insert_with(|| json!(instance.finalizers))
+        {
+            finalizers.push(KEEP_WORKS.into());
         }
         if owner.is_some() || !metadata.is_empty() {
             return self.write_metadata(key, instance, metadata, owner).await.map(|()| Next::Idle);
@@ -109,14 +126,16 @@ impl<'a> Reconciler<'a> {
         }
         let is_latest = match &delivery {
             _ if status != old => self.write_status(key, instance, &old, &status).await?,
-            Some(_) => self.is_latest(key, instance).await?,
-            None => true,
+            None if !lacks_works => true,
+            _ => self.is_latest(key, instance).await?,
         };
         if !is_latest {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
         if let Some((rendering, trace)) = delivery {
             self.deliver(key, instance, &rendering, trace).await?;
+        } else if lacks_works {
+            self.adopt_works(key, instance).await?;
         }
         granted.map(|()| Next::Idle)
     }

@@ -15,7 +15,7 @@ use crate::configs;
 use crate::render::{
     HOOK_ANNOTATION, PRE_DELETE, STAMP_ANNOTATION, Target, hook_work, hook_work_name, render,
 };
-use crate::view::Instance;
+use crate::view::{Instance, KEEP_WORKS};
 
 pub(crate) const HOOK_COMPLETED: &str = "HookManifestCompleted";
 /// Set by the API server while the garbage collector deletes an object's dependents first.
@@ -27,7 +27,16 @@ impl Reconciler<'_> {
     pub(super) async fn tear_down(&self, key: &Key, instance: &Instance) -> Result<Next> {
         let (old, mut next) = (instance.status(), Next::Idle);
         // An add-on's own manager uses the same finalizer, and runs its hooks itself.
-        if !instance.has_finalizer(PRE_DELETE) || !self.is_rendered_here(key, &old) {
+        let has_hook = instance.has_finalizer(PRE_DELETE) && self.is_rendered_here(key, &old);
+        if instance.has_finalizer(KEEP_WORKS) {
+            let keeps_works = self.is_deleted_unasked(key).await?;
+            if keeps_works {
+                self.orphan_works(key, instance).await?;
+            }
+            let done: &[_] = if keeps_works && has_hook { &[KEEP_WORKS, PRE_DELETE] } else { &[KEEP_WORKS] };
+            return self.remove_finalizers(key, instance, done).await.map(|()| next);
+        }
+        if !has_hook {
             return Ok(next);
         }
         let name = Key::new(key.namespace.clone(), hook_work_name(&key.name));
@@ -54,14 +63,19 @@ impl Reconciler<'_> {
             return self.write_status(key, instance, &old, &new).await.map(|_| next);
         }
         if waiting.is_none() {
-            let others: Vec<_> = instance.finalizers.iter().filter(|it| *it != PRE_DELETE).collect();
-            let patch = json!({"metadata": {"finalizers": others}});
-            let _ = self
-                .write(key, self.instances.merge(key, instance.guard(), patch))
-                .await
-                .context("releasing it")?;
+            self.remove_finalizers(key, instance, &[PRE_DELETE]).await?;
         }
         Ok(next)
+    }
+
+    async fn remove_finalizers(&self, key: &Key, instance: &Instance, done: &[&str]) -> Result<()> {
+        let others: Vec<_> =
+            instance.finalizers.iter().filter(|name| !done.contains(&name.as_str())).collect();
+        let patch = json!({"metadata": {"finalizers": others}});
+        self.write(key, self.instances.merge(key, instance.guard(), patch))
+            .await
+            .map(drop)
+            .context("releasing it")
     }
 
     fn is_rendered_here(&self, key: &Key, status: &ManagedClusterAddOnStatus) -> bool {

@@ -103,8 +103,10 @@ async fn no_work_is_written_before_the_status_says_configured_and_registered() {
     for (code, expected) in [(500, &["status"][..]), (200, &["status", "manifestworks"])] {
         let owner =
             json!({"apiVersion": ALPHA, "kind": "ClusterManagementAddOn", "name": "a", "uid": "addon"});
-        let cache =
-            Mutex::new(ordered(&[deployment("web")], json!({"metadata": {"ownerReferences": [owner]}})));
+        let cache = Mutex::new(ordered(
+            &[deployment("web")],
+            json!({"metadata": {"finalizers": [KEEP_WORKS], "ownerReferences": [owner]}}),
+        ));
         let (hub, requests) = hub_that_records(code);
         assert_eq!(Reconciler::new(&hub, &cache).reconcile(key()).await.is_ok(), code == 200);
         let requests = requests.lock();

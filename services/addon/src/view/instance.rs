@@ -19,6 +19,9 @@ use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, Cluster, Texts, difference, un
 use crate::configs;
 use crate::instance::{COMPLETED, FAILED};
 
+/// The finalizer that lets an instance which is deleted with its CRD or namespace leave its works behind.
+pub(crate) const KEEP_WORKS: &str = "windrose.dev/keep-works";
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Wire")]
 pub(crate) struct Instance {
@@ -108,6 +111,11 @@ impl Instance {
 
     pub(crate) fn has_finalizer(&self, name: &str) -> bool {
         self.finalizers.iter().any(|it| it == name)
+    }
+
+    /// The finalizer is written with the owner, and a restore from a backup brings back only the finalizer.
+    pub(crate) fn is_restored(&self, addon_uid: &str) -> bool {
+        self.has_finalizer(KEEP_WORKS) && self.owner.as_deref() != Some(addon_uid)
     }
 
     pub(crate) fn as_owner(&self, name: &str) -> Value {

@@ -5,7 +5,7 @@ mod work;
 
 use std::collections::BTreeMap;
 
-pub(crate) use instance::Instance;
+pub(crate) use instance::{Instance, KEEP_WORKS};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use serde::Deserialize;
@@ -14,7 +14,9 @@ use windrose_api::addon::{
     ALPHA, AddOnConfig, ClusterManagementAddOn, ClusterManagementAddOnSpec, ClusterManagementAddOnStatus,
     ConfigKind, InstallPlacement, InstallType, NO_DEFAULT_CONFIG,
 };
-use windrose_api::cluster::{CLUSTER_AVAILABLE, ManagedCluster, Placement};
+use windrose_api::cluster::{
+    CLUSTER_AVAILABLE, Connectivity, ManagedCluster, Placement, REMOVE_WORKLOADS_ANNOTATION,
+};
 use windrose_api::condition::ConditionStatus;
 use windrose_controller::Guard;
 use windrose_fleet::PlacementState;
@@ -103,7 +105,10 @@ impl Addon {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Cluster {
     pub terminating: bool,
+    /// Its deletion is to delete its workloads.
+    pub removes_workloads: bool,
     pub accepted: bool,
+    pub connectivity: Connectivity,
     pub annotations: Texts,
     pub registries: Option<String>,
     /// The reason and the message, while its availability is Unknown.
@@ -120,10 +125,16 @@ pub(crate) struct LabelledCluster {
 
 impl From<ManagedCluster> for LabelledCluster {
     fn from(object: ManagedCluster) -> Self {
-        let available = object.status.as_ref().and_then(|it| it.conditions.get(CLUSTER_AVAILABLE));
+        let conditions = object.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
+        let available = conditions.get(CLUSTER_AVAILABLE);
         let silence = available.filter(|it| it.status == ConditionStatus::Unknown);
         let cluster = Cluster {
             terminating: object.metadata.deletion_timestamp.is_some(),
+            removes_workloads: object
+                .annotations()
+                .get(REMOVE_WORKLOADS_ANNOTATION)
+                .is_some_and(|value| value == "true"),
+            connectivity: Connectivity::of(&object.spec.taints, &conditions),
             accepted: object.spec.hub_accepts_client,
             annotations: under(ANNOTATION_PREFIX, object.annotations()),
             registries: object.annotations().get(REGISTRIES_ANNOTATION).filter(|it| !it.is_empty()).cloned(),

@@ -27,6 +27,8 @@ pub(crate) struct AddonWork {
     pub instance: Key,
     pub uid: Box<str>,
     pub terminating: bool,
+    /// The uid of the ManagedClusterAddOn that owns it.
+    pub owner: Option<Box<str>>,
     pub is_hook: bool,
     /// `None` if we did not write it, or if someone has changed its spec since.
     pub stamp: Option<Stamp>,
@@ -102,6 +104,9 @@ impl TryFrom<Box<RawValue>> for AddonWork {
             instance: Key::new(cluster, addon),
             uid,
             terminating,
+            owner: (work.owner_references().iter())
+                .find(|owner| owner.kind == "ManagedClusterAddOn")
+                .map(|owner| owner.uid.as_str().into()),
             is_hook: work.name_any().starts_with(&hook_work_name(addon)),
             stamp: (annotations.get(STAMP_ANNOTATION).and_then(|it| Stamp::parse(it)))
                 .filter(|stamp| stamp.generation >= generation),

@@ -2,25 +2,39 @@
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use windrose_api::cluster::Connectivity;
 use windrose_api::work::rollout_reason::{FAILED, PAUSED, WAITING};
 use windrose_api::work::{RolloutStep, UnrenderedCluster};
 use windrose_controller::Key;
 use windrose_fleet::Cause;
 use windrose_rollout::history::Course;
-use windrose_rollout::{Cluster, Evidence, Hold, Report, Restraints, Role, plan_within, whole_seconds};
+use windrose_rollout::{
+    Cluster, Evidence, Hold, Report, Restraints, Role, Verdict, plan_within, whole_seconds,
+};
 
 use super::{Action, Decision, Pass, Write};
-use crate::snapshot::{Prerequisite, Site, locate};
+use crate::snapshot::{Prerequisite, Site, Snapshot, locate};
 use crate::verdict::Findings;
 
 /// These two bound the status when thousands of clusters lack a value.
 const MAX_UNRENDERED: usize = 100;
 const MAX_CAUSE_BYTES: usize = 300;
 
-/// For each site that is to get the revision, when its turn began.
-pub(super) type Turns = Vec<Option<Timestamp>>;
+/// For this long after a replica set was restored, a cluster with no work may still get its own back.
+const RESTORE_TIME: SignedDuration = SignedDuration::from_mins(10);
+
+/// For each site, what it is to get now.
+pub(super) type Turns = Vec<Option<Turn>>;
+
+#[derive(Clone, Copy)]
+pub(super) enum Turn {
+    /// The revision that is being rolled out, with the cluster's start time.
+    Started(Timestamp),
+    /// It has no work and cannot start, so it gets the last good revision meanwhile.
+    LastGood,
+}
 
 impl<'a> Pass<'a> {
     /// Plans each placement, and puts the step and the gates into the status.
@@ -33,7 +47,8 @@ impl<'a> Pass<'a> {
         let recorded = self.renew_turns(recorded);
         self.note_unrendered(findings, decision);
         let (mut turns, mut breach) = (vec![None; self.sites.len()], None);
-        let mut is_settled = self.sites.iter().any(|site| site.pacer.is_some() && site.current.is_some());
+        let mut is_settled =
+            self.sites.iter().any(|site| site.pacer.is_some() && site.current.is_some() && site.is_healthy());
 
         for (position, (placement, strategy)) in set.placements.iter().zip(&self.strategies).enumerate() {
             let evidence = Evidence {
@@ -52,7 +67,11 @@ impl<'a> Pass<'a> {
             let plan = plan_within(restraints, &placement.name, strategy, clusters, &recorded, self.now);
             for (at, started) in plan.deliver.iter().filter_map(|it| Some((locate(&self.sites, it.0)?, it.1)))
             {
-                turns[at] = self.sites[at].wanted.is_ok().then_some(started);
+                turns[at] = self.sites[at].wanted.is_ok().then_some(Turn::Started(started));
+            }
+            let is_stopped = matches!(plan.verdict, Verdict::Failed(_) | Verdict::Blocked(_));
+            if is_stopped || set.paused || matches!(plan.hold, Some(Hold::Gate(_))) {
+                self.give_last_good(position, &mut turns, decision);
             }
             step.in_flight.extend(plan.in_flight);
             step.failed.extend(plan.failed);
@@ -70,7 +89,31 @@ impl<'a> Pass<'a> {
         (turns, breach.map_or(if is_settled { Course::Settled } else { Course::Open }, Course::Failing))
     }
 
-    /// Turns the turns into writes.
+    /// Finds the clusters of the placement at `position` that would otherwise run nothing.
+    fn give_last_good(&self, position: usize, turns: &mut Turns, decision: &mut Decision) {
+        let Snapshot { set, last_good, .. } = self.snapshot;
+        let is_served = set.status.current_revision.as_deref() == Some(&self.serving.id);
+        let Some(last_good) = last_good.as_deref().or(is_served.then_some(self.serving)) else { return };
+        let is_restored = set
+            .status
+            .history
+            .iter()
+            .any(|record| record.stored_under.as_ref().is_some_and(|uid| *uid != set.uid));
+        let restored_by = set.created.checked_add(RESTORE_TIME).ok().filter(|&time| time > self.now);
+        if set.paused && is_restored && !is_served && restored_by.is_some() {
+            // A canary would be taken for a new cluster, and go back a revision.
+            return decision.recheck_by(restored_by);
+        }
+        for (site, turn) in self.sites.iter().zip(turns) {
+            let is_due = site.pacer.is_some_and(|(pacer, _)| pacer == position)
+                && site.kept.is_none()
+                && last_good.content(site.name).is_ok()
+                && self.snapshot.unmet_on(site.name).is_none();
+            *turn = turn.or(is_due.then_some(Turn::LastGood));
+        }
+    }
+
+    /// Builds a write for each cluster that may start.
     pub(super) fn deliver(
         &self,
         turns: &Turns,
@@ -79,7 +122,11 @@ impl<'a> Pass<'a> {
         decision: &mut Decision,
     ) {
         for (site, &turn) in self.sites.iter().zip(turns) {
-            let (Some(started), Some((position, _))) = (turn, site.pacer) else { continue };
+            let (Some(turn), Some((position, _))) = (turn, site.pacer) else { continue };
+            let (started, is_last_good) = match turn {
+                Turn::Started(time) => (time, false),
+                Turn::LastGood => (whole_seconds(self.now), true),
+            };
             let (cluster, placement) = (site.name, self.snapshot.set.placements[position].label.clone());
             let mut obstructed =
                 |why| _ = findings.obstacle.get_or_insert_with(|| format!("{cluster} {why}"));
@@ -98,7 +145,9 @@ impl<'a> Pass<'a> {
                 }
                 None => {
                     let work = Key::new(cluster, self.work_name.clone());
-                    decision.actions.push(Action { work, change: Write::Create { placement, started } });
+                    decision
+                        .actions
+                        .push(Action { work, change: Write::Create { placement, started, is_last_good } });
                 }
             }
         }
@@ -123,9 +172,10 @@ impl<'a> Pass<'a> {
         for (site, turn) in self.sites.iter().zip(turns).filter(|(site, _)| site.wanted.is_ok()) {
             let is_due = match site.kept {
                 Some((_, work)) => work.revision != self.serving.id,
-                None => !self.snapshot.set.paused && self.snapshot.unmet_on(site.name).is_none(),
+                None => self.snapshot.unmet_on(site.name).is_none(),
             };
-            *turn = turn.or((is_due && site.pacer.is_some()).then_some(whole_seconds(self.now)));
+            *turn =
+                turn.or((is_due && site.pacer.is_some()).then_some(Turn::Started(whole_seconds(self.now))));
         }
     }
 
@@ -159,9 +209,20 @@ impl<'a> Pass<'a> {
                     (has_failed || was_here).then_some(Role::Left)
                 }
             };
-            clusters.extend(role.map(|role| Cluster { name: site.name, role, report: report(site) }));
+            let connectivity = site.state.connectivity;
+            clusters.extend(role.map(|role| Cluster {
+                name: site.name,
+                role,
+                connectivity,
+                report: report(site),
+            }));
         }
-        clusters.extend(failed.into_iter().map(|name| Cluster { name, role: Role::Left, report: None }));
+        clusters.extend(failed.into_iter().map(|name| Cluster {
+            name,
+            role: Role::Left,
+            connectivity: Connectivity::default(),
+            report: None,
+        }));
         clusters
     }
 
@@ -180,6 +241,9 @@ impl<'a> Pass<'a> {
     fn feedback(&self, position: usize) -> Value {
         let describe = |site: &Site<'a>| {
             let (work, group) = (site.current?, self.snapshot.targets.0[position].members.get(site.name)?);
+            if site.is_offline() && !self.strategies[position].is_mandatory(group) {
+                return None;
+            }
             let objects = work.feedback.as_deref().and_then(|text| serde_json::from_str(text).ok());
             let objects: Vec<Value> = objects.unwrap_or_default();
             let values = objects.iter().rev().filter_map(|it| it["feedback"].as_object()).flatten();

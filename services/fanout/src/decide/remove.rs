@@ -2,38 +2,49 @@
 
 use std::sync::Arc;
 
-use windrose_api::work::rollout_reason::{PAUSED, WAITING};
+use jiff::Timestamp;
+use windrose_api::work::rollout_reason::{PAUSED, PROGRESSING, WAITING};
 use windrose_fleet::{Soundness, Work};
-use windrose_rollout::{Departures, Removals};
+use windrose_rollout::{Health, Member, Progress, RemovalInput, Removals, WorkloadCopy};
 
 use super::deliver::Turns;
 use super::{Action, Decision, Pass, QUIET_PERIOD, Write};
+use crate::clusters::Presence;
 use crate::serving::Serving;
-use crate::snapshot::{Site, Snapshot};
+use crate::snapshot::Site;
 use crate::verdict::Findings;
 
 impl Pass<'_> {
     /// It also corrects the placement labels of the works that stay.
     pub(super) fn tidy(&self, turns: &Turns, findings: &mut Findings, decision: &mut Decision) {
-        let Snapshot { set, targets, .. } = self.snapshot;
-        let Removals { now: mut leaving, record, replaced, held, recheck } = removals(self);
-        (decision.status.removal, decision.status.replaced) = (record, replaced);
+        let set = &*self.snapshot.set;
+        let removals = removals(self);
+        removals.record_condition(&mut decision.status.conditions, set.generation, self.now);
+        let Removals { now: leaving, suspended, awaiting, block, record, replaced, recheck } = removals;
+        decision.status.removal = record;
+        decision.status.replaced = replaced;
         decision.recheck_by(recheck);
-        findings.extend(held.map(|why| (WAITING, why)));
-
-        let unproven = targets.0.iter().filter(|selection| selection.soundness == Soundness::Plausible);
-        let trusted_from = unproven.map(|it| it.changed + QUIET_PERIOD).max().filter(|&at| at > self.now);
-        if !leaving.is_empty() && (set.paused || trusted_from.is_some()) {
+        findings.extend(block.map(|block| (WAITING, block.message)));
+        let keeps_copy = |cluster| format!("{cluster} keeps its copy until a replacement is healthy");
+        findings.extend(awaiting.first().map(|cluster| (PROGRESSING, keeps_copy(cluster))));
+        if !suspended.is_empty() {
             findings.extend(set.paused.then(|| (PAUSED, "the rollout is paused".to_owned())));
-            decision.recheck_by(trusted_from);
-            leaving.clear();
+            decision.recheck_by(self.trusted_from());
         }
         for (site, turn) in self.sites.iter().zip(turns) {
             for (key, work) in site.works.iter().filter(|(_, work)| !work.terminating) {
                 let is_kept = site.kept.is_some_and(|(_, kept)| Arc::ptr_eq(kept, work));
                 let change = match site.pacer.map(|(position, _)| &set.placements[position].label) {
-                    None if leaving.contains(site.name) => Write::Delete { old: work.clone() },
-                    Some(label) if is_kept && turn.is_none() && *label != work.placement => {
+                    None if leaving.contains(site.name)
+                        || site.state.presence == Presence::RemovedWithWorkloads =>
+                    {
+                        Write::Delete { old: work.clone() }
+                    }
+                    Some(label)
+                        if is_kept
+                            && turn.is_none()
+                            && (*label != work.placement || work.is_restored(&set.uid)) =>
+                    {
                         Write::Relabel { placement: label.clone(), old: work.clone() }
                     }
                     Some(label) if !is_kept => {
@@ -45,6 +56,13 @@ impl Pass<'_> {
                 decision.actions.push(Action { work: key.clone(), change });
             }
         }
+    }
+
+    /// When decisions that have no digest will have stood still for long enough, if they have not yet.
+    fn trusted_from(&self) -> Option<Timestamp> {
+        let selections = self.snapshot.targets.0.iter();
+        let unproven = selections.filter(|selection| selection.soundness == Soundness::Plausible);
+        unproven.map(|selection| selection.changed + QUIET_PERIOD).max().filter(|&time| time > self.now)
     }
 }
 
@@ -66,31 +84,44 @@ fn retire(duplicate: &Arc<Work>, site: &Site<'_>, placement: &Arc<str>, serving:
     (old.generation == 1 || old.flags.applied).then_some(Write::Delete { old })
 }
 
-/// What `spec.failover` makes of the clusters that have left.
+/// What becomes of the clusters that are no longer selected, but for those that are being deleted.
 pub(crate) fn removals<'a>(pass: &Pass<'a>) -> Removals<'a> {
-    let Snapshot { set, targets, .. } = pass.snapshot;
-    let holders = pass.sites.iter().filter(|site| site.kept.is_some());
-    let leaving = holders.clone().filter(|site| site.pacer.is_none());
-    let leaving: Vec<_> = leaving.map(|site| (site.name, site.is_healthy())).collect();
-    if leaving.is_empty() && set.status.removal.is_none() && set.status.replaced.is_empty() {
+    let set = &*pass.snapshot.set;
+    let is_leaving = |site: &Site<'_>| {
+        site.pacer.is_none() && site.kept.is_some() && site.state.presence == Presence::Present
+    };
+    if !pass.sites.iter().any(is_leaving) && set.status.removal.is_none() && set.status.replaced.is_empty() {
         return Removals::default();
     }
-    let selected = || pass.sites.iter().filter(|site| site.pacer.is_some());
-    // Split replicas are replaced only when every cluster runs its new share.
-    let lags = |site: &Site<'_>| site.wanted.is_ok() && !(site.current.is_some() && site.is_healthy());
-    let is_unreplaced =
-        selected().next().is_none() || (pass.serving.revision.split.is_some() && selected().any(lags));
-    let fleet = Departures {
-        leaving,
-        holders: holders.count(),
-        lacking: if is_unreplaced {
-            usize::MAX
-        } else {
-            selected().filter(|site| !site.is_healthy()).count()
-        },
-        replaced: &set.status.replaced,
-        is_selected: &|cluster| targets.pacer_of(cluster).is_some(),
-        is_approved: &|gate| set.approver(gate).is_some(),
+    let copy_on = |site: &Site<'_>| {
+        let (_, work) = site.kept?;
+        let health = match work.progress {
+            _ if site.is_healthy() => Health::Healthy,
+            Progress::Failed if set.status.current_revision.is_none() && !work.is_restored(&set.uid) => {
+                Health::NeverRan
+            }
+            _ => Health::Unhealthy,
+        };
+        Some(WorkloadCopy { health, started: work.started, is_restored: work.is_restored(&set.uid) })
     };
-    pass.failover.plan(&fleet, set.status.removal.as_ref(), pass.now)
+    let member =
+        |site: &Site<'a>| Member { name: site.name, is_selected: site.pacer.is_some(), copy: copy_on(site) };
+    let lags = |site: &Site<'_>| {
+        site.pacer.is_some() && site.wanted.is_ok() && !(site.current.is_some() && site.is_healthy())
+    };
+    let input = RemovalInput {
+        members: pass
+            .sites
+            .iter()
+            .filter(|site| site.pacer.is_some() || is_leaving(site))
+            .map(member)
+            .collect(),
+        recorded: set.status.removal.as_ref(),
+        replaced: &set.status.replaced,
+        confirmation: set.confirm_removal.as_ref(),
+        is_approved: Some(&|gate| set.approver(gate).is_some()),
+        awaits_shares: pass.serving.revision.split.is_some() && pass.sites.iter().any(lags),
+        is_suspended: set.paused || pass.trusted_from().is_some(),
+    };
+    pass.failover.plan(&input, pass.now)
 }

@@ -9,8 +9,10 @@ use windrose_tailor::Facts;
 pub(super) enum Chore {
     /// Its agent has cleaned up, or nobody is left to.
     Forget,
+    /// Its cluster has been deleted, and keeps the workload.
+    Abandon,
     SetReleased(bool),
-    /// Its cluster is being removed.
+    /// Its cluster is being removed, and somebody has said what is to become of the workloads.
     Delete,
     /// Its agent has a later generation, from before the hub was restored.
     Restamp,
@@ -18,12 +20,15 @@ pub(super) enum Chore {
 
 impl Chore {
     /// `cluster` is `None` for one that does not exist. A release comes before a deletion, which would
-    /// otherwise take the objects.
-    pub(super) fn of(order: &Order, cluster: Option<&Facts>) -> Option<Self> {
+    /// otherwise take the objects. An order that `set_uid` has not written may be restored before its cluster.
+    pub(super) fn of(order: &Order, cluster: Option<&Facts>, set_uid: Option<&str>) -> Option<Self> {
         match (order.deleted, cluster) {
             (Some(_), None) => Some(Self::Forget),
+            (None, None) if set_uid == Some(&order.set_uid) => Some(Self::Abandon),
             (None, Some(it)) if it.is_released != order.released => Some(Self::SetReleased(it.is_released)),
-            (None, Some(it)) if it.is_leaving => Some(Self::Delete),
+            (None, Some(facts)) if facts.is_leaving && (facts.is_released || facts.removes_workloads) => {
+                Some(Self::Delete)
+            }
             _ => None,
         }
     }
@@ -33,6 +38,7 @@ impl Chore {
         match self {
             _ if editor.get(cluster).is_none_or(|it| it.order.generation != generation) => {}
             Self::Forget => editor.forget(cluster),
+            Self::Abandon => editor.abandon(cluster),
             Self::SetReleased(released) => editor.set_released(cluster, released),
             Self::Delete => editor.delete(cluster, None),
             Self::Restamp => editor.restamp(cluster),
@@ -44,30 +50,34 @@ impl Chore {
 mod tests {
     use jiff::Timestamp;
     use serde_json::json;
+    use windrose_api::cluster::REMOVE_WORKLOADS_ANNOTATION;
     use windrose_fleet::ownership::RELEASED_ANNOTATION;
 
     use super::*;
 
     fn chore(work: &str, cluster: Option<&str>) -> Option<Chore> {
         let deleted = work.contains("deleted").then_some(Timestamp::UNIX_EPOCH);
-        let order = Order { deleted, released: work.contains("released"), ..Order::default() };
+        let set_uid = if work.contains("restored") { "old" } else { "set" }.into();
+        let order = Order { deleted, set_uid, released: work.contains("released"), ..Order::default() };
         let facts = cluster.map(|words| {
             let metadata = json!({
-                "annotations": {RELEASED_ANNOTATION: words.contains("released").then_some("true")},
+                "annotations": {RELEASED_ANNOTATION: words.contains("released").then_some("true"),
+                                REMOVE_WORKLOADS_ANNOTATION: words.contains("removed").then_some("true")},
                 "deletionTimestamp": words.contains("leaving").then_some(Timestamp::UNIX_EPOCH),
             });
             serde_json::from_value::<Facts>(json!({"metadata": metadata})).unwrap()
         });
-        Chore::of(&order, facts.as_ref())
+        Chore::of(&order, facts.as_ref(), Some("set"))
     }
 
     #[test]
     fn a_work_follows_its_cluster_and_is_released_before_it_is_deleted() {
         for (work, cluster, expected) in [
             ("", Some(""), None),
-            ("", None, None),
-            ("released", None, None),
-            ("", Some("leaving"), Some(Chore::Delete)),
+            ("", None, Some(Chore::Abandon)),
+            ("restored", None, None),
+            ("", Some("leaving"), None),
+            ("", Some("leaving removed"), Some(Chore::Delete)),
             ("", Some("leaving released"), Some(Chore::SetReleased(true))),
             ("released", Some("leaving released"), Some(Chore::Delete)),
             ("released", Some(""), Some(Chore::SetReleased(false))),

@@ -26,7 +26,7 @@ impl Reconciler {
     pub(crate) async fn keep_pages(&self, set: &Key) -> anyhow::Result<Option<Timestamp>> {
         let pages = self.cache.lock().pages.of(set).filter(|it| it.damage().is_none()).cloned();
         let Some(pages) = pages else { return Ok(None) };
-        for (slot, tasks) in by_slot(set, self.tasks(&pages).await?, |task| &task.0) {
+        for (slot, tasks) in by_slot(set, self.tasks(set, &pages).await?, |task| &task.0) {
             let edited = self.edit_plan(&slot, |editor| {
                 tasks
                     .iter()
@@ -39,7 +39,9 @@ impl Reconciler {
     }
 
     /// What the cache says of a cluster is checked with the API server before anything rests on it.
-    async fn tasks(&self, pages: &SetPages) -> anyhow::Result<Vec<Task>> {
+    async fn tasks(&self, set: &Key, pages: &SetPages) -> anyhow::Result<Vec<Task>> {
+        let set = self.cache.lock().sets.get(set).cloned();
+        let set_uid = set.as_ref().map(|set| set.uid.as_str());
         let (mut tasks, mut doubtful) = (Vec::new(), Vec::<(Arc<str>, Order)>::new());
         for (bucket, plan) in &pages.plans {
             let (cache, reports) = (self.cache.lock(), pages.reports.get(bucket));
@@ -48,14 +50,16 @@ impl Reconciler {
                     tasks.push((cluster.clone(), order.generation, Chore::Forget));
                 } else if reports.is_some_and(|it| it.content.is_ahead_of(cluster, order.generation)) {
                     tasks.push((cluster.clone(), order.generation, Chore::Restamp));
-                } else if Chore::of(order, cache.cluster(cluster)).is_some() {
+                } else if Chore::of(order, cache.cluster(cluster), set_uid).is_some() {
                     doubtful.push((cluster.clone(), order.clone()));
                 }
             }
         }
         let checks = stream::iter(doubtful).map(|(cluster, order)| async move {
             let live = self.clusters.get::<Facts>(&Key::new("", cluster.clone())).await?;
-            anyhow::Ok(Chore::of(&order, live.as_ref()).map(|chore| (cluster, order.generation, chore)))
+            anyhow::Ok(
+                Chore::of(&order, live.as_ref(), set_uid).map(|chore| (cluster, order.generation, chore)),
+            )
         });
         let checked: Vec<_> =
             checks.buffer_unordered(READS).try_collect().await.context("reading a cluster")?;
@@ -64,17 +68,21 @@ impl Reconciler {
 
     /// Another replica may delete a revision just as this one plans it, so the served one is put back.
     async fn keep_revisions(&self, set: &Key, pages: &SetPages) -> kube::Result<()> {
-        let serving = {
+        let served: Vec<_> = {
             let cache = self.cache.lock();
-            let is_live = cache.sets.get(set).is_some_and(|it| !it.terminating);
-            cache.ledgers.get(set).filter(|_| is_live).and_then(|it| Some(it.serving.as_ref()?.0.clone()))
+            let is_live = cache.sets.get(set).is_some_and(|set| !set.terminating);
+            let ledger = cache.ledgers.get(set).filter(|_| is_live).into_iter();
+            let served = ledger.flat_map(|ledger| {
+                ledger.serving.iter().map(|(serving, _)| serving).chain(&ledger.last_good)
+            });
+            served.cloned().collect()
         };
-        if let Some(it) =
-            serving.as_ref().filter(|it| !pages.revisions.contains_key(&it.id) && pages.uses(&it.id))
-        {
-            self.store.add_revision(set, &it.id, &it.revision).await?;
+        for serving in &served {
+            if !pages.revisions.contains_key(&serving.id) && pages.uses(&serving.id) {
+                self.store.add_revision(set, &serving.id, &serving.revision).await?;
+            }
         }
-        let is_unused = |id: &Arc<str>| serving.as_ref().is_none_or(|it| it.id != *id) && !pages.uses(id);
+        let is_unused = |id: &Arc<str>| served.iter().all(|serving| serving.id != *id) && !pages.uses(id);
         let unused: Vec<_> = pages.revisions.iter().filter(|(id, _)| is_unused(id)).collect();
         if !unused.is_empty() {
             let live = self.store.plans_of(set).await?;

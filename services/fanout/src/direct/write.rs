@@ -1,5 +1,6 @@
 //! Sends a decision's actions to the plan, with one write for each page.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -18,11 +19,7 @@ use crate::writer::refusal_of;
 impl Reconciler {
     /// Stops as soon as the set or its selection changes. A refusal goes into the ledger.
     pub(crate) async fn carry_out_in_plan(&self, snapshot: &Snapshot, actions: Vec<Action>) {
-        let is_start = |it: &Action| matches!(it.change, Write::Create { .. } | Write::Update { .. });
-        let revision = match actions.iter().any(is_start) {
-            true => self.store_revision(snapshot).await,
-            false => Ok(()),
-        };
+        let revision = self.store_revisions(snapshot, &actions).await;
         let pages = by_slot(&snapshot.key, actions, |action| &action.work.namespace);
         let write = async |(slot, actions): (Slot, Vec<Action>)| {
             let Some(attempts) = self.cache.lock().begin(snapshot, &actions) else { return };
@@ -75,13 +72,27 @@ impl Reconciler {
         Ok(is_done)
     }
 
-    /// Before any plan names it.
-    async fn store_revision(&self, Snapshot { key, serving, .. }: &Snapshot) -> Result<(), String> {
-        let serving = serving.as_ref().map_err(String::clone)?;
-        if self.cache.lock().pages.of(key).is_some_and(|it| it.revisions.contains_key(&serving.id)) {
-            return Ok(());
+    /// Stores the revisions that the actions deliver, before any plan names them.
+    async fn store_revisions(&self, snapshot: &Snapshot, actions: &[Action]) -> Result<(), String> {
+        let mut revisions = BTreeMap::new();
+        for Action { change, .. } in actions {
+            if matches!(change, Write::Create { .. } | Write::Update { .. }) {
+                let serving = snapshot.serving_of(change)?;
+                revisions.insert(&serving.id, &serving.revision);
+            }
         }
-        self.store.add_revision(key, &serving.id, &serving.revision).await.map_err(refusal_of)
+        for (id, revision) in revisions {
+            if !self
+                .cache
+                .lock()
+                .pages
+                .of(&snapshot.key)
+                .is_some_and(|pages| pages.revisions.contains_key(id))
+            {
+                self.store.add_revision(&snapshot.key, id, revision).await.map_err(refusal_of)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -94,9 +105,12 @@ fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: O
         (Some(old), Some(now)) => (old.generation, &old.revision) == (now.generation, &now.revision),
         _ => false,
     };
-    match (&action.change, &snapshot.serving) {
+    match (&action.change, snapshot.serving_of(&action.change)) {
         _ if !is_as_decided => {}
-        (Write::Create { placement, started } | Write::Update { placement, started, .. }, Ok(serving)) => {
+        (
+            Write::Create { placement, started, .. } | Write::Update { placement, started, .. },
+            Ok(serving),
+        ) => {
             let order = Order {
                 revision: serving.id.clone(),
                 placement: Arc::clone(placement),
@@ -112,7 +126,7 @@ fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: O
             }
         }
         (Write::Create { .. } | Write::Update { .. }, Err(_)) => {}
-        (Write::Relabel { placement, .. }, _) => editor.relabel(cluster, placement),
+        (Write::Relabel { placement, .. }, _) => editor.relabel(cluster, placement, &snapshot.set.uid),
         (Write::Delete { .. }, _) => editor.delete(cluster, trace),
     }
 }

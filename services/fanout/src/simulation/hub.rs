@@ -3,15 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use windrose_api::cluster::Connectivity;
 use windrose_api::work::ReplicaSetStatus;
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets, Work};
 use windrose_rollout::Group;
+use windrose_tailor::Facts;
 
-use crate::decide::{Action, Write};
-use crate::render::Delivery;
+use crate::clusters::ClusterStates;
+use crate::decide::{Action, Decision, Write, decide};
+use crate::ledger::Ledger;
+use crate::render::{Delivery, relabel};
 use crate::serving::Serving;
 use crate::snapshot::Snapshot;
 
@@ -26,6 +30,7 @@ pub(super) struct Hub {
     pub now: Timestamp,
     /// The value of each cluster's label `tier`.
     pub tiers: BTreeMap<&'static str, u32>,
+    clusters: ClusterStates,
     resource_version: u64,
     set: Value,
     works: BTreeMap<Key, Value>,
@@ -51,6 +56,7 @@ impl Hub {
         let mut hub = Self {
             now,
             tiers: CLUSTERS.map(|cluster| (cluster, 0)).into(),
+            clusters: ClusterStates::default(),
             resource_version: 0,
             set: json!({"metadata": {"uid": "set", "generation": 0},
                         "spec": {"placementRefs": [{"name": "all", "rolloutStrategy": strategy}]}}),
@@ -60,8 +66,15 @@ impl Hub {
             work_history: vec![BTreeMap::new()],
             selection_history: vec![Arc::new(selection)],
         };
+        CLUSTERS.into_iter().for_each(|cluster| hub.connect(cluster, Connectivity::default()));
         hub.change_template();
         hub
+    }
+
+    pub(super) fn connect(&mut self, cluster: &str, connectivity: Connectivity) {
+        let mut facts = Facts::default();
+        facts.connectivity = connectivity;
+        self.clusters.update(&cluster.into(), Some(&facts));
     }
 
     /// The newest position in the histories of the set, the works and the selection.
@@ -71,18 +84,25 @@ impl Hub {
 
     pub(super) fn snapshot(&self, [set, works, selection]: [usize; 3]) -> Snapshot {
         let (key, set) = (Key::new("shop", "web"), self.set_history[set].clone());
-        // The set's past stands in for the archive.
-        let served = set.aborted_to().unwrap_or(&set.revision);
-        let source = self.set_history.iter().rfind(|it| *it.revision == *served).unwrap();
-        let source = (source.revision.clone(), source.content.clone().unwrap());
-        let facts = |(&name, tier): (&&str, &u32)| {
-            (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
-        };
         let members = &self.selection_history[selection].members;
-        let is_tailored = |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
-        let clusters = self.tiers.iter().filter(is_tailored).map(facts).collect();
+        let serve = |revision: &str| {
+            // The set's past stands in for the archive.
+            let source = self.set_history.iter().rfind(|it| *it.revision == *revision).unwrap();
+            let source = (source.revision.clone(), source.content.clone().unwrap());
+            let facts = |(&name, tier): (&&str, &u32)| {
+                (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
+            };
+            let is_tailored =
+                |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
+            let clusters = self.tiers.iter().filter(is_tailored).map(facts).collect();
+            Serving::new(&key, source, &clusters, None).map(Arc::new)
+        };
+        let served = set.aborted_to().unwrap_or(&set.revision);
+        let last_good = set.status.current_revision.as_deref().filter(|good| *good != served);
         Snapshot {
-            serving: Serving::new(&key, source, &clusters, None).map(Arc::new),
+            serving: serve(served),
+            last_good: last_good.and_then(|good| serve(good).ok()),
+            clusters: self.clusters.clone(),
             archived: set.intent().new_record(&set.status, String::new(), self.now),
             prerequisites: Vec::new(),
             cycle: None,
@@ -144,6 +164,48 @@ impl Hub {
         self.selection_history.push(Arc::new(selection));
     }
 
+    pub(super) fn select(&mut self, clusters: &BTreeSet<&str>) {
+        let members = clusters.iter().copied().map(member).collect();
+        self.selection_history.push(Arc::new(Selection::of(
+            members,
+            Soundness::Verified(String::new()),
+            self.now,
+        )));
+    }
+
+    /// Confirms the removal that is blocked, and returns its clusters.
+    pub(super) fn confirm_removal(&mut self) -> Vec<String> {
+        let blocked = self.set().status.removal.clone().map(|removal| removal.blocked).unwrap_or_default();
+        let expires = self.now + SignedDuration::from_mins(10);
+        self.edit(&json!({"confirmRemoval": {"clusters": blocked, "expires": expires}}));
+        blocked
+    }
+
+    /// The set comes back from a backup, with a new uid and no status.
+    pub(super) fn restore(&mut self) {
+        self.set["metadata"]["uid"] = format!("restored-{}", self.resource_version).into();
+        self.set["status"] = json!({});
+        self.store_set();
+    }
+
+    /// As the reconciler does, it drops the removals of a decision whose selection is stale.
+    pub(super) fn decide(&self, snapshot: &Snapshot) -> Decision {
+        let mut decision = decide(snapshot, &Ledger::default(), |_| true, self.now);
+        if self.selection_history.last() != snapshot.targets.0.first() {
+            decision.drop_removals(&snapshot.set.status);
+        }
+        decision
+    }
+
+    /// One reconcile with fresh caches. Returns the clusters that are written to.
+    pub(super) fn reconcile(&mut self) -> String {
+        let snapshot = self.snapshot(self.latest());
+        let decision = self.decide(&snapshot);
+        assert!(self.record(&snapshot.set, &decision.status));
+        decision.actions.iter().for_each(|action| self.write(&snapshot, action));
+        decision.actions.iter().map(|action| &*action.work.namespace).collect()
+    }
+
     /// Compare-and-swap.
     pub(super) fn record(&mut self, seen: &ReplicaSet, status: &ReplicaSetStatus) -> bool {
         let is_latest = self.set["metadata"]["resourceVersion"] == seen.resource_version;
@@ -156,10 +218,17 @@ impl Hub {
 
     pub(super) fn write(&mut self, snapshot: &Snapshot, Action { work: key, change }: &Action) {
         let delivery = |placement, &started| {
-            Delivery::new(snapshot, &key.namespace, (placement, started), None).unwrap()
+            Delivery::new(
+                snapshot,
+                snapshot.serving_of(change).unwrap(),
+                &key.namespace,
+                (placement, started),
+                None,
+            )
+            .unwrap()
         };
         let work = match (change, self.works.get(key).cloned()) {
-            (Write::Create { placement, started }, None) => {
+            (Write::Create { placement, started, .. }, None) => {
                 let mut work = json!(delivery(placement, started).new_work(&key.name));
                 let added = json!({"uid": self.resource_version.to_string(), "generation": 1,
                                    "creationTimestamp": self.now});
@@ -173,6 +242,12 @@ impl Hub {
                 let Ok(()) = json_patch::patch(&mut work, &patch) else { return };
                 work["metadata"]["generation"] =
                     (old.generation + i64::from(work["spec"] != before["spec"])).into();
+                Some(work)
+            }
+            (Write::Relabel { placement, old }, Some(mut work)) => {
+                let patch: json_patch::Patch =
+                    serde_json::from_value(json!(relabel(old, placement, &snapshot.set.uid))).unwrap();
+                let Ok(()) = json_patch::patch(&mut work, &patch) else { return };
                 Some(work)
             }
             (Write::Delete { old }, Some(work)) if work["metadata"]["uid"] == *old.uid => None,

@@ -10,8 +10,6 @@ use windrose_rollout::Progress;
 
 use super::Replica;
 use super::hub::{CLUSTERS, Hub};
-use crate::decide::{Write, decide};
-use crate::ledger::Ledger;
 use crate::snapshot::Prerequisite;
 
 const COPIES: usize = 2;
@@ -28,17 +26,22 @@ struct Run {
     prepared: HashSet<Arc<str>>,
     /// The clusters that have reported healthy.
     proven: BTreeSet<&'static str>,
+    /// A cache that lacks a work can miss that one cluster replaces another, and then errs towards a block.
+    has_stale_works: bool,
+    /// The healthy copies that must remain. Only `keepUntilReplaced: true` waits for every selected cluster.
+    least: usize,
 }
 
 impl Run {
     fn new(seed: u64, is_split: bool) -> Self {
         let (mut random, mut hub) = (Rng::with_seed(seed), Hub::new(&json!({"type": "All"})));
+        let keeps_all = is_split || random.bool();
         let split = is_split.then(|| json!({"total": TOTAL, "target": {"kind": "App", "name": "web"}}));
         let manifest =
             json!({"apiVersion": "v1", "kind": "App", "metadata": {"name": "web"}, "spec": {"replicas": 0}});
         hub.edit(&json!({
             "manifestWorkTemplate": {"workload": {"manifests": [manifest]}},
-            "failover": {"keepUntilReplaced": true},
+            "failover": {"keepUntilReplaced": keeps_all.then_some(true)},
             "dependsOn": [{"name": "base"}],
             "replicaSplit": split,
         }));
@@ -47,7 +50,17 @@ impl Run {
         let selected = spare.split_off(spare.len() - COPIES);
         spare.iter().for_each(|cluster| hub.toggle(cluster));
         let replicas = [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() });
-        Self { random, hub, replicas, selected, spare, prepared: HashSet::new(), proven: BTreeSet::new() }
+        Self {
+            least: if keeps_all { COPIES } else { 1 },
+            has_stale_works: random.u8(0..3) > 0,
+            random,
+            hub,
+            replicas,
+            selected,
+            spare,
+            prepared: HashSet::new(),
+            proven: BTreeSet::new(),
+        }
     }
 
     fn step(&mut self) {
@@ -69,9 +82,8 @@ impl Run {
 
     fn replace_one(&mut self) {
         let Some(new) = self.spare.pop() else { return };
-        let old = std::mem::replace(&mut self.selected[self.random.usize(0..COPIES)], new);
-        self.hub.toggle(new);
-        self.hub.toggle(old);
+        self.selected[self.random.usize(0..COPIES)] = new;
+        self.hub.select(&self.selected.iter().copied().collect());
     }
 
     fn report(&mut self, cluster: &'static str) {
@@ -79,18 +91,18 @@ impl Run {
     }
 
     fn reconcile(&mut self, replica: usize) {
+        if !self.has_stale_works {
+            self.replicas[replica].seen[1] = self.hub.latest()[1];
+        }
         let mut snapshot = self.hub.snapshot(self.replicas[replica].seen);
         snapshot.prerequisites =
             vec![Prerequisite { name: "base".into(), met_on: Some(self.prepared.clone()) }];
-        let decision = decide(&snapshot, &Ledger::default(), |_| true, self.hub.now);
+        let decision = self.hub.decide(&snapshot);
         if !self.hub.record(&snapshot.set, &decision.status) {
             return;
         }
-        // As the reconciler does, it confirms the selection before a removal.
-        let is_live = snapshot.targets.0 == self.hub.snapshot(self.hub.latest()).targets.0;
-        let actions =
-            decision.actions.into_iter().filter(|it| is_live || !matches!(it.change, Write::Delete { .. }));
-        self.replicas[replica].unsent = actions.map(|action| (snapshot.clone(), action)).collect();
+        self.replicas[replica].unsent =
+            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
     }
 
     fn send(&mut self, replica: usize) {
@@ -101,7 +113,10 @@ impl Run {
         self.hub.write(&snapshot, &action);
         assert!(self.prepared.contains(&action.work.namespace), "{action:?} is ahead of the dependency");
         let cluster = &action.work.namespace;
-        assert!(self.proven_copies() >= before.min(COPIES), "{cluster} lost a copy that has no replacement");
+        assert!(
+            self.proven_copies() >= before.min(self.least),
+            "{cluster} lost a copy that has no replacement"
+        );
     }
 
     fn proven_copies(&self) -> usize {
@@ -112,7 +127,10 @@ impl Run {
     fn settle(&mut self) {
         self.prepared.extend(CLUSTERS.map(Arc::from));
         (0..CLUSTERS.len() * 2).for_each(|it| self.send(it % 2));
-        for _ in 0..4 {
+        for round in 0..6 {
+            if round == 3 && self.has_stale_works {
+                self.hub.confirm_removal();
+            }
             self.replicas[0].seen = self.hub.latest();
             self.reconcile(0);
             (0..CLUSTERS.len()).for_each(|_| self.send(0));
@@ -121,7 +139,12 @@ impl Run {
         }
         let works = self.hub.snapshot(self.hub.latest()).works;
         self.selected.sort_unstable();
-        assert_eq!(works.iter().map(|(key, _)| &*key.namespace).collect::<Vec<_>>(), self.selected);
+        assert_eq!(
+            works.iter().map(|(key, _)| &*key.namespace).collect::<Vec<_>>(),
+            self.selected,
+            "{:?}",
+            self.hub.set().status.removal
+        );
         assert!(works.iter().all(|(_, work)| matches!(work.progress, Progress::Succeeded { .. })));
     }
 }

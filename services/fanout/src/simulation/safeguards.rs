@@ -35,6 +35,7 @@ impl Run {
         }));
         let values = json!([{"name": "tier", "from": "Label", "key": "tier"}]);
         hub.edit(&json!({"clusterValues": values, "revisionHistoryLimit": 0}));
+        hub.edit(&json!({"failover": {"maxRemovals": "100%", "keepUntilReplaced": false}}));
         let replicas = [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() });
         Self {
             random: Rng::with_seed(seed),
@@ -126,7 +127,8 @@ impl Run {
         let Some(version) = self.hub.version_on(cluster).filter(|_| cluster != CANARY) else { return };
         assert!(!self.broken.contains(&version), "the broken version {version} has reached {cluster}");
         // A revision is good without approval if the canary was the only cluster.
-        let is_return = snapshot.set.aborted_to().is_some() || matches!(action.change, Write::Delete { .. });
+        let is_return = snapshot.set.aborted_to().is_some()
+            || matches!(action.change, Write::Delete { .. } | Write::Create { is_last_good: true, .. });
         assert!(is_return || self.approved.contains(&version), "{cluster} has {version} without approval");
     }
 

@@ -4,8 +4,6 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::hub::{CLUSTERS, Hub};
-use crate::decide::decide;
-use crate::ledger::Ledger;
 
 fn hub(strategy: &Value) -> Hub {
     let mut hub = Hub::new(strategy);
@@ -13,31 +11,22 @@ fn hub(strategy: &Value) -> Hub {
     hub
 }
 
-/// Returns the clusters that are written to.
-fn pass(hub: &mut Hub) -> String {
-    let snapshot = hub.snapshot(hub.latest());
-    let decision = decide(&snapshot, &Ledger::default(), |_| true, hub.now);
-    assert!(hub.record(&snapshot.set, &decision.status));
-    decision.actions.iter().for_each(|action| hub.write(&snapshot, action));
-    decision.actions.iter().map(|action| &*action.work.namespace).collect()
-}
-
 #[test]
 fn a_canary_that_can_get_no_work_is_not_skipped() {
     let mut hub = hub(&json!({"type": "ProgressivePerGroup"}));
     hub.tiers.remove("a");
-    assert_eq!(pass(&mut hub), "");
+    assert_eq!(hub.reconcile(), "");
     hub.tiers.insert("a", 1);
-    assert_eq!(pass(&mut hub), "a");
+    assert_eq!(hub.reconcile(), "a");
 }
 
 #[test]
 fn a_cluster_that_can_get_no_work_keeps_no_revision_from_becoming_good() {
     let mut hub = hub(&json!({"type": "All"}));
     hub.tiers.remove("a");
-    assert_eq!(pass(&mut hub), "bcdefg");
+    assert_eq!(hub.reconcile(), "bcdefg");
     CLUSTERS.into_iter().for_each(|cluster| _ = hub.report(cluster, true));
-    pass(&mut hub);
+    hub.reconcile();
     assert_eq!(hub.set().status.current_revision.as_deref(), Some(&*hub.set().revision));
 }
 
@@ -45,10 +34,10 @@ fn a_cluster_that_can_get_no_work_keeps_no_revision_from_becoming_good() {
 fn a_value_that_changes_during_a_soak_gets_a_deadline_of_its_own() {
     let limits = json!({"maxConcurrency": 1, "progressDeadline": "5m", "minSuccessTime": "10m"});
     let mut hub = hub(&json!({"type": "Progressive", "progressive": limits}));
-    assert_eq!(pass(&mut hub), "a");
+    assert_eq!(hub.reconcile(), "a");
     hub.report("a", true);
     hub.now += SignedDuration::from_mins(8);
     hub.tiers.insert("a", 1);
-    assert_eq!([pass(&mut hub), pass(&mut hub)], ["a", ""]);
+    assert_eq!([hub.reconcile(), hub.reconcile()], ["a", ""]);
     assert_eq!(hub.set().status.rollout.as_ref().unwrap().failed, []);
 }

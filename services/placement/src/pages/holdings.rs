@@ -30,6 +30,13 @@ impl Holdings {
         Self(holdings)
     }
 
+    /// Adds clusters that were selected, and whose page is lost.
+    pub(crate) fn assume(&mut self, clusters: &[ClusterName]) {
+        for cluster in clusters {
+            self.0.entry(cluster.clone()).or_insert(Holding { page: 0, score: None });
+        }
+    }
+
     pub(crate) fn of(&self, cluster: &ClusterName) -> Option<Holding> {
         self.0.get(cluster).copied()
     }

@@ -32,7 +32,12 @@ impl Tolerations {
         match taint.effect {
             TaintEffect::PreferNoSelect => Timestamp::MAX,
             TaintEffect::NoSelectIfNew if decided => Timestamp::MAX,
-            _ => self.matching(taint).map(|it| expiry(it, taint)).max().unwrap_or(Timestamp::MIN),
+            _ => {
+                // An outage is no reason to remove a workload, unless tolerationSeconds says so.
+                let untolerated =
+                    if decided && taint.marks_offline() { Timestamp::MAX } else { Timestamp::MIN };
+                self.matching(taint).map(|toleration| expiry(toleration, taint)).max().unwrap_or(untolerated)
+            }
         }
     }
 

@@ -7,6 +7,7 @@ mod pages;
 mod properties;
 mod scores;
 mod spread;
+mod stability;
 mod waking;
 
 use std::collections::BTreeSet;
@@ -37,7 +38,7 @@ fn cluster(text: &str) -> Value {
     let mut words = text.split(' ');
     let name = words.next();
     let labels: Value = words.map(|word| word.split_once('=').unwrap()).collect();
-    json!({"metadata": {"name": name, "labels": labels}})
+    json!({"metadata": {"name": name, "labels": labels}, "spec": {"hubAcceptsClient": true}})
 }
 
 /// `c000`, `c001` and so on.

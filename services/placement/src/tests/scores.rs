@@ -16,7 +16,8 @@ fn names_break_ties_and_steady_keeps_what_was_chosen() {
     assert_eq!(model.place("app", taking(2, json!({}))), "b c");
     model.put(cluster("a"));
     assert_eq!(model.again("app"), "b c");
-    let unsteady = json!({"prioritizerPolicy": {"configurations": [built_in("Steady", 0)]}});
+    let unsteady =
+        json!({"prioritizerPolicy": {"configurations": [built_in("Steady", 0), built_in("Balance", 0)]}});
     assert_eq!(model.place("app", taking(2, unsteady)), "a b");
     assert_eq!(model.place("app", taking(2, exactly(&[built_in("Steady", -1)]))), "c d");
 }

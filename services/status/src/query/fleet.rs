@@ -27,12 +27,16 @@ pub(crate) fn on_cluster<'a>(
     cache.works.on_cluster(cluster).map(move |(key, entry)| row(cache, key, entry, now))
 }
 
-/// The works that have failed or cannot be deleted, in the order of [`failure_order`].
+/// The works that have failed, are degraded or contested, or cannot be deleted, in the order of [`failure_order`].
 pub(crate) fn failures(cache: &Cache, scope: &Scope, now: Timestamp) -> Vec<Failure> {
     let mut by_cause = BTreeMap::<_, Vec<_>>::new();
     for (key, entry) in within(cache, scope) {
         let row = row(cache, key, entry, now);
-        if row.state == WorkState::Failed || is_deletion_stuck(&entry.report.work, now) {
+        let is_contested = row.state == WorkState::Succeeded && row.cause.is_some();
+        if is_contested
+            || matches!(row.state, WorkState::Failed | WorkState::Degraded)
+            || is_deletion_stuck(&entry.report.work, now)
+        {
             by_cause.entry(row.cause).or_default().push(row);
         }
     }
@@ -96,7 +100,13 @@ pub(crate) fn feedback<'a>(
 
 fn row<'a>(cache: &Cache, key: &'a Key, entry: &'a Entry, now: Timestamp) -> Row<'a> {
     let work = &entry.report.work;
-    Row::of(key, work, work.owner.as_ref().and_then(|set| cache.sets.get(set)).map(Arc::as_ref), now)
+    Row::of(
+        key,
+        work,
+        work.owner.as_ref().and_then(|set| cache.sets.get(set)).map(Arc::as_ref),
+        cache.connectivity(&key.namespace),
+        now,
+    )
 }
 
 /// The works in the scope, by cluster and name, from the narrowest index that holds them all.

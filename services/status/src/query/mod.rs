@@ -1,11 +1,13 @@
 //! Answers about the fleet, worked out from the cache. No I/O, and no check of rights.
 
+mod degraded;
 mod fleet;
 mod rollout;
 mod row;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use degraded::degradation;
 pub(crate) use fleet::{Feedback, failure_order, failures, feedback, on_cluster};
 pub(crate) use rollout::rollout;
-pub(crate) use row::{Row, deadline_of, most_urgent};
+pub(crate) use row::{Row, most_urgent, next_change};

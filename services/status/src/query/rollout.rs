@@ -3,15 +3,19 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use windrose_api::work::{PLACEMENT_ROLLED_OUT, rollout_reason};
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, REMOVAL_BLOCKED, rollout_reason};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Targets};
-use windrose_proto::v1::{GroupProgress, RolloutState, RolloutStatus, WorkState};
+use windrose_proto::v1::{BlockedRemoval, GroupProgress, RolloutState, RolloutStatus, WorkState};
+use windrose_rollout::Group;
+use windrose_serve::convert;
 
-use super::row::{Reason, Row};
+use super::degradation;
+use super::row::Row;
 use crate::cache::Cache;
 
 const MAX_GROUPS: usize = 1000;
+const MAX_BLOCKED_CLUSTERS: usize = 1000;
 
 /// The state of the rollout, and a row for each cluster that is selected or still has a work, by name.
 ///
@@ -31,20 +35,63 @@ pub(crate) fn rollout<'a>(
         trace_id: set.trace.trace_id(),
         cluster_count: sum(|it| it.cluster_count),
         waiting_count: sum(|it| {
-            it.cluster_count - it.progressing_count - it.succeeded_count - it.failed_count
+            it.cluster_count - it.progressing_count - it.succeeded_count - it.failed_count - it.offline_count
         }),
         progressing_count: sum(|it| it.progressing_count),
         succeeded_count: sum(|it| it.succeeded_count),
         failed_count: sum(|it| it.failed_count),
+        offline_count: sum(|group| group.offline_count),
+        blocked_removal: blocked_removal(set),
+        revision: set.revision.to_string(),
+        revision_is_good: set.status.current_revision.as_deref() == Some(&set.revision)
+            && are_failures_tolerated(set, &groups),
         ..RolloutStatus::default()
     };
     groups.truncate(MAX_GROUPS);
     status.groups = groups;
-    let is_healthy = status.cluster_count > 0
-        && status.succeeded_count == status.cluster_count
+    let is_healthy = status.succeeded_count > 0
+        && status.succeeded_count + status.offline_count == status.cluster_count
         && targets.0.iter().all(|selection| selection.is_sound());
     let (state, message) = verdict(set, is_healthy);
-    (RolloutStatus { state: state.into(), message: message.to_owned(), ..status }, rows)
+    // Before it has completed, a revision may be the very fix for what is degraded.
+    let degradation = set.completed_time().and_then(|_| degradation(cache, key, set, targets, now));
+    let (state, message) = match (state, degradation) {
+        (RolloutState::Complete | RolloutState::Progressing | RolloutState::Failed, Some(degradation)) => {
+            (RolloutState::Degraded, degradation.message)
+        }
+        (_, Some(degradation)) => (state, format!("{message}; {}", degradation.message)),
+        (_, None) => (state, message.to_owned()),
+    };
+    (RolloutStatus { state: state.into(), message, ..status }, rows)
+}
+
+/// A revision that became good earlier may since have failed on clusters that joined.
+fn are_failures_tolerated(set: &ReplicaSet, groups: &[GroupProgress]) -> bool {
+    let size = |count: i32| usize::try_from(count).unwrap_or(0);
+    let counts = |group: &GroupProgress| {
+        (
+            Group { index: group.index, name: group.name.as_str().into() },
+            size(group.cluster_count),
+            size(group.failed_count),
+        )
+    };
+    set.placements.iter().all(|placement| {
+        let own: Vec<_> =
+            groups.iter().filter(|group| group.placement == placement.name).map(counts).collect();
+        placement.strategy.as_ref().is_ok_and(|strategy| strategy.tolerates_in(&own))
+    })
+}
+
+fn blocked_removal(set: &ReplicaSet) -> Option<BlockedRemoval> {
+    let condition = set.status.conditions.current(REMOVAL_BLOCKED, set.generation)?;
+    let removal = set.status.removal.as_ref()?;
+    Some(BlockedRemoval {
+        reason: condition.reason.clone(),
+        message: condition.message.clone(),
+        cluster_count: convert::count(removal.blocked.len()),
+        clusters: removal.blocked.iter().take(MAX_BLOCKED_CLUSTERS).cloned().collect(),
+        gate: removal.gate.clone().unwrap_or_default(),
+    })
 }
 
 /// `rows` go by name, as each placement's clusters do, so one walk matches them up.
@@ -66,7 +113,8 @@ fn groups(set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<GroupPro
             progress.cluster_count += 1;
             match rows.find(|row| *row.cluster == **name).map(|row| row.state) {
                 Some(WorkState::Succeeded) => progress.succeeded_count += 1,
-                Some(WorkState::Failed) => progress.failed_count += 1,
+                Some(WorkState::Failed | WorkState::Degraded) => progress.failed_count += 1,
+                Some(WorkState::Offline) => progress.offline_count += 1,
                 Some(WorkState::Progressing) => progress.progressing_count += 1,
                 _ => {}
             }
@@ -82,20 +130,25 @@ fn rows<'a>(
     targets: &'a Targets,
     now: Timestamp,
 ) -> Vec<Row<'a>> {
-    let (mut rows, served) = (BTreeMap::<&str, Row<'_>>::new(), set.aborted_to().unwrap_or(&set.revision));
+    let served = set.aborted_to().unwrap_or(&set.revision);
+    let is_sound = targets.0.iter().all(|selection| selection.is_sound());
+    let mut rows = BTreeMap::<&str, Row<'_>>::new();
     for (name, entry) in cache.works.of_set(key) {
         let work = &entry.report.work;
-        let mut row = Row::of(name, work, Some(set), now);
-        if !work.terminating && *work.revision != *served {
-            (row.state, row.cause) = (WorkState::Waiting, None);
+        let mut row = Row::of(name, work, Some(set), cache.connectivity(&name.namespace), now);
+        match row.state {
+            WorkState::Deleting => {}
+            _ if is_sound && targets.pacer_of(row.cluster).is_none() => row.state = WorkState::Kept,
+            WorkState::Offline => {}
+            _ if *work.revision != *served => (row.state, row.cause) = (WorkState::Waiting, None),
+            _ => {}
         }
         // Of several works on one cluster, fanout keeps the first that is not being deleted.
         if rows.get(row.cluster).is_none_or(|earlier| earlier.state == WorkState::Deleting) {
             rows.insert(row.cluster, row);
         }
     }
-    let waiting =
-        |cluster| Row { cluster, work: "", rollout: Some(key), state: WorkState::Waiting, cause: None };
+    let waiting = |cluster| Row::without_work(cluster, key, cache.connectivity(cluster));
     for cluster in targets.0.iter().flat_map(|selection| selection.members.keys()) {
         rows.entry(cluster).or_insert_with(|| waiting(cluster));
     }
@@ -104,15 +157,13 @@ fn rows<'a>(
     for failure in step.into_iter().flat_map(|step| &step.failed) {
         let row = rows.entry(&failure.cluster).or_insert_with(|| waiting(&failure.cluster));
         if !matches!(row.state, WorkState::Succeeded | WorkState::Failed) {
-            let cause =
-                (!failure.cause.is_empty()).then_some(Reason { object: None, message: &failure.cause });
+            let cause = (!failure.cause.is_empty()).then_some(failure.cause.as_str().into());
             (row.state, row.cause) = (WorkState::Failed, cause);
         }
     }
     for unrendered in set.unrendered() {
         if let Some(row) = rows.get_mut(unrendered.cluster.as_str()) {
-            (row.state, row.cause) =
-                (WorkState::Failed, Some(Reason { object: None, message: &unrendered.cause }));
+            (row.state, row.cause) = (WorkState::Failed, Some(unrendered.cause.as_str().into()));
         }
     }
     rows.into_values().collect()

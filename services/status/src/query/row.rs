@@ -1,6 +1,7 @@
 //! How one work, or one cluster that lacks its work, is doing.
 
 use jiff::{SignedDuration, Timestamp};
+use windrose_api::cluster::Connectivity;
 use windrose_controller::Key;
 use windrose_fleet::{ObjectName, ReplicaSet, Work};
 use windrose_proto::v1::{self, WorkState};
@@ -8,7 +9,13 @@ use windrose_rollout::Progress;
 use windrose_serve::convert;
 
 const NO_REPORT: &str = "no report within progressDeadline";
+const OFFLINE: &str = "the cluster is unreachable or unavailable";
+const NO_ANSWER: &str = "its agent has not confirmed the deletion";
 const DELETION_TIMEOUT: SignedDuration = SignedDuration::from_secs(45);
+/// A pod that is replaced, or a workload that scales, is healthy again within this time.
+const RECOVERY_TIME: SignedDuration = SignedDuration::from_secs(30);
+/// An agent's first report comes within this time, so a later turn for the worse is a relapse.
+const FIRST_REPORT_TIME: SignedDuration = SignedDuration::from_mins(1);
 
 /// Borrows everything, so that only the rows of one page cost allocations.
 #[derive(Clone, Copy, Debug)]
@@ -28,20 +35,42 @@ pub(crate) struct Reason<'a> {
 
 impl<'a> Row<'a> {
     /// `set` is the work's replica set, if it has one.
-    pub(super) fn of(key: &'a Key, work: &'a Work, set: Option<&ReplicaSet>, now: Timestamp) -> Self {
+    pub(super) fn of(
+        key: &'a Key,
+        work: &'a Work,
+        set: Option<&ReplicaSet>,
+        connectivity: Connectivity,
+        now: Timestamp,
+    ) -> Self {
         let cause =
             work.cause.as_ref().map(|it| Reason { object: it.object.as_ref(), message: it.message() });
-        let is_overdue = set.and_then(|set| deadline_of(work, set)).is_some_and(|deadline| deadline <= now);
+        let has_passed = |time: fn(&Work, &ReplicaSet, Connectivity) -> Option<Timestamp>| {
+            set.and_then(|set| time(work, set, connectivity)).is_some_and(|time| time <= now)
+        };
         let (state, cause) = match work.progress {
+            _ if work.terminating && connectivity.is_offline() => (WorkState::Deleting, Some(OFFLINE.into())),
+            _ if is_deletion_stuck(work, now) => (WorkState::Deleting, cause.or(Some(NO_ANSWER.into()))),
             _ if work.terminating => (WorkState::Deleting, cause),
-            _ if is_overdue => {
-                (WorkState::Failed, cause.or(Some(Reason { object: None, message: NO_REPORT })))
-            }
-            Progress::Running { .. } => (WorkState::Progressing, cause),
-            Progress::Succeeded { .. } => (WorkState::Succeeded, None),
             Progress::Failed => (WorkState::Failed, cause),
+            _ if connectivity.is_offline() => (WorkState::Offline, Some(OFFLINE.into())),
+            Progress::Succeeded { .. } => (WorkState::Succeeded, cause),
+            Progress::Running { .. } if has_passed(deadline_of) => {
+                (WorkState::Failed, cause.or(Some(NO_REPORT.into())))
+            }
+            Progress::Running { .. } if has_passed(degraded_from) => (WorkState::Degraded, cause),
+            Progress::Running { .. } => (WorkState::Progressing, cause),
         };
         Self { cluster: &key.namespace, work: &key.name, rollout: work.owner.as_ref(), state, cause }
+    }
+
+    /// For a selected cluster that has no work.
+    pub(super) fn without_work(cluster: &'a str, rollout: &'a Key, connectivity: Connectivity) -> Self {
+        let (state, cause) = if connectivity.is_offline() {
+            (WorkState::Offline, Some(OFFLINE.into()))
+        } else {
+            (WorkState::Waiting, None)
+        };
+        Self { cluster, work: "", rollout: Some(rollout), state, cause }
     }
 
     /// An empty list means every state.
@@ -60,24 +89,59 @@ impl<'a> Row<'a> {
     }
 }
 
+impl<'a> From<&'a str> for Reason<'a> {
+    fn from(message: &'a str) -> Self {
+        Self { object: None, message }
+    }
+}
+
 impl Reason<'_> {
     pub(crate) fn to_message(self) -> v1::Cause {
         v1::Cause { object: self.object.map(crate::works::object_name), message: self.message.to_owned() }
     }
 }
 
-/// Whether its agent has been waiting to delete something for longer than deletions take.
+/// Whether its deletion has taken longer than deletions take.
 pub(crate) fn is_deletion_stuck(work: &Work, now: Timestamp) -> bool {
-    let has_waited =
-        matches!(work.progress, Progress::Running { since } if now.duration_since(since) > DELETION_TIMEOUT);
-    work.terminating && work.cause.is_some() && has_waited
+    stuck_from(work).is_some_and(|time| time <= now)
+}
+
+/// When time alone will next change the work's state.
+pub(crate) fn next_change(
+    work: &Work,
+    set: &ReplicaSet,
+    connectivity: Connectivity,
+    now: Timestamp,
+) -> Option<Timestamp> {
+    let times =
+        [stuck_from(work), deadline_of(work, set, connectivity), degraded_from(work, set, connectivity)];
+    times.into_iter().flatten().filter(|&time| time > now).min()
+}
+
+fn stuck_from(work: &Work) -> Option<Timestamp> {
+    work.deleted?.checked_add(DELETION_TIMEOUT).ok()
 }
 
 /// When a work that is under way counts as failed, if ever.
-pub(crate) fn deadline_of(work: &Work, set: &ReplicaSet) -> Option<Timestamp> {
+fn deadline_of(work: &Work, set: &ReplicaSet, connectivity: Connectivity) -> Option<Timestamp> {
     let Progress::Running { since } = work.progress else { return None };
     let placement = set.placements.iter().find(|placement| placement.label == work.placement)?;
-    placement.strategy.as_ref().ok()?.deadline_from(since)
+    placement.strategy.as_ref().ok()?.deadline_from(connectivity.count_from(since))
+}
+
+/// When a work that was healthy, and is under way again, counts as degraded. One that has yet to become healthy,
+/// as on a cluster that has just joined, never does.
+fn degraded_from(work: &Work, set: &ReplicaSet, connectivity: Connectivity) -> Option<Timestamp> {
+    let (Progress::Running { since }, Some(_)) = (work.progress, &work.cause) else { return None };
+    let is_good = set.status.current_revision.as_deref() == Some(&work.revision);
+    let healthy_at = if work.revision == set.revision {
+        set.completed_time()
+    } else {
+        set.status.history.last().filter(|_| is_good).map(|next_revision| next_revision.time.0)
+    };
+    let is_late = since.duration_since(connectivity.count_from(work.started)) > FIRST_REPORT_TIME;
+    let was_healthy = healthy_at.is_some_and(|time| work.started <= time) || (is_good && is_late);
+    connectivity.count_from(since).checked_add(RECOVERY_TIME).ok().filter(|_| was_healthy)
 }
 
 /// The first `limit` rows, the failed ones first and then those under way.

@@ -1,5 +1,6 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
+use windrose_api::cluster::Connectivity;
 use windrose_controller::Change;
 use windrose_proto::v1::{RolloutState, RolloutStatus, Scope, WorkState};
 
@@ -15,8 +16,9 @@ fn view(hub: &Hub, now: Timestamp) -> (RolloutStatus, Vec<WorkState>) {
 }
 
 fn say_complete(hub: &mut Hub, generation: i64) {
+    let revision = hub.cache.sets.get(&hub.key).unwrap().revision.clone();
     hub.set_status(
-        &json!({"conditions": [{"type": "PlacementRolledOut", "status": "True", "reason": "Complete",
+        &json!({"updateRevision": revision, "conditions": [{"type": "PlacementRolledOut", "status": "True", "reason": "Complete",
         "message": "", "observedGeneration": generation, "lastTransitionTime": START}]}),
     );
 }
@@ -30,8 +32,8 @@ fn each_selected_cluster_is_counted_once() {
         hub.report(cluster, report);
     }
     let (status, states) = view(&hub, START);
-    use WorkState::{Failed, Progressing, Succeeded, Waiting};
-    assert_eq!(states, [Succeeded, Failed, Progressing, Waiting, Waiting, Succeeded]);
+    use WorkState::{Failed, Kept, Progressing, Succeeded, Waiting};
+    assert_eq!(states, [Succeeded, Failed, Progressing, Waiting, Waiting, Kept]);
     let counts =
         [status.succeeded_count, status.failed_count, status.progressing_count, status.waiting_count];
     assert_eq!((status.cluster_count, counts), (5, [1, 1, 1, 2]));
@@ -56,6 +58,79 @@ fn complete_needs_both_fanout_and_the_reports() {
     let mut empty = Hub::selecting(&[]);
     say_complete(&mut empty, 1);
     assert_eq!(state(&empty), RolloutState::Progressing);
+}
+
+#[test]
+fn an_offline_cluster_is_shown_as_that_and_keeps_no_rollout_from_being_complete() {
+    let mut hub = Hub::selecting(&["a", "b", "c", "d"]);
+    for (cluster, report) in [("a", AVAILABLE), ("b", AVAILABLE), ("c", SILENT)] {
+        hub.report(cluster, report);
+    }
+    ["b", "c", "d"].into_iter().for_each(|cluster| hub.connect(cluster, Connectivity::Offline));
+    say_complete(&mut hub, 1);
+    let later = START + SignedDuration::from_hours(1);
+    let (status, states) = view(&hub, later);
+    assert_eq!(states, [WorkState::Succeeded, WorkState::Offline, WorkState::Offline, WorkState::Offline]);
+    assert_eq!((status.state(), status.offline_count, status.waiting_count), (RolloutState::Complete, 3, 0));
+    assert!(failures(&hub.cache, &Scope::default(), later).is_empty());
+
+    hub.connect("c", Connectivity::Online { since: later });
+    assert_eq!(view(&hub, later).1[2], WorkState::Progressing);
+}
+
+#[test]
+fn what_breaks_after_the_rollout_has_completed_is_degraded() {
+    let object = "Deployment shop/web";
+    for (report, seconds, is_complete, expected) in [
+        (PROGRESSING, 29, true, None),
+        (PROGRESSING, 30, true, Some(format!("a is not healthy: {object}: Progressing is True"))),
+        (PROGRESSING, 30, false, None),
+        (DEGRADED, 0, true, Some(format!("a has failed: {object}: Degraded is True"))),
+        (DEGRADED, 0, false, None),
+        ("Deleting=True", 44, true, None),
+        ("Deleting=True", 45, true, Some("a cannot delete its copy: Deleting is True".to_owned())),
+        (
+            "Deleting=False",
+            45,
+            true,
+            Some("a cannot delete its copy: its agent has not confirmed the deletion".to_owned()),
+        ),
+    ] {
+        let mut hub = Hub::selecting(&["a"]);
+        hub.report("a", report);
+        if is_complete {
+            say_complete(&mut hub, 1);
+        }
+        let now = START + SignedDuration::from_secs(seconds);
+        let (status, _) = view(&hub, now);
+        assert!(expected.is_none() || !failures(&hub.cache, &Scope::default(), now).is_empty(), "{report}");
+        assert_eq!(
+            (status.state() == RolloutState::Degraded).then_some(status.message),
+            expected,
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn a_good_revision_is_not_good_while_more_clusters_fail_than_are_tolerated() {
+    for (report, is_good) in [(AVAILABLE, true), (REFUSED, false)] {
+        let mut hub = Hub::selecting(&["a", "b"]);
+        hub.report("a", AVAILABLE);
+        hub.report("b", report);
+        let revision = hub.cache.sets.get(&hub.key).unwrap().revision.clone();
+        hub.set_status(&json!({"currentRevision": revision}));
+        assert_eq!(view(&hub, START).0.revision_is_good, is_good);
+    }
+}
+
+#[test]
+fn a_contested_work_has_succeeded_and_is_listed_with_the_failures() {
+    let mut hub = Hub::selecting(&["a"]);
+    hub.report("a", &format!("{AVAILABLE} Contested=True"));
+    assert_eq!(view(&hub, START).1, [WorkState::Succeeded]);
+    let found = failures(&hub.cache, &Scope::default(), START);
+    assert_eq!(found[0].cause.as_ref().unwrap().message, "Contested is True");
 }
 
 #[test]

@@ -118,7 +118,7 @@ fn a_revision_settles_after_its_soak_and_within_its_limits() {
         (progressive(lenient.clone()), "a+ b*", false, false),
         (progressive(lenient.clone()), "a!", false, false),
         (progressive(lenient.clone()), "a+ b! c!", false, true),
-        (all(lenient), "a+ b!", true, false),
+        (all(json!({"maxFailures": 1})), "a+ b!", true, false),
         (all(json!({})), "a~ b!", false, true),
     ] {
         let outcome = resume(&strategy, fleet, &RolloutStep::default(), "1");
@@ -135,9 +135,13 @@ fn the_previewed_waves_are_those_that_the_planner_starts() {
         let selected: Vec<_> = names.iter().map(|name| (&**name, &groups[random.usize(0..4)])).collect();
         let first = json!([{"groupIndex": selected[0].1.index}]);
         let limits = json!({"maxConcurrency": random.usize(0..4), "mandatoryDecisionGroups": first});
+        let (r#type, section) = if random.bool() {
+            ("Progressive", "progressive")
+        } else {
+            ("ProgressivePerGroup", "progressivePerGroup")
+        };
         let strategy = parse(json!({
-            "type": if random.bool() { "Progressive" } else { "ProgressivePerGroup" },
-            "progressive": limits, "progressivePerGroup": limits,
+            "type": r#type, section: limits,
             "gates": [{"name": "each", "check": "true"}, {"name": "once", "after": first[0], "check": "true"}],
         }))
         .unwrap();
@@ -147,6 +151,7 @@ fn the_previewed_waves_are_those_that_the_planner_starts() {
             let clusters = selected.iter().map(|&(name, group)| Cluster {
                 name,
                 role: Role::Own(group),
+                connectivity: Connectivity::default(),
                 report: report("+", "1").filter(|_| done.contains(&name)),
             });
             let evidence = Evidence { recorded: &recorded, approver: &|_| None, clusters: &|| json!([]) };

@@ -8,8 +8,10 @@ use serde_json::{Value, json};
 use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
 use windrose_fleet::{ReplicaSet, Selection, Targets};
 use windrose_rollout::Group;
+use windrose_tailor::Facts;
 
 use super::*;
+use crate::clusters::ClusterStates;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -67,13 +69,25 @@ fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
         serving: Serving::new(&key, source, &Vec::new(), None).map(Arc::new),
         targets: Targets(placements.iter().map(verified).collect()),
         works: works.iter().copied().map(work).map(keyed).collect(),
+        clusters: clusters(works, placements),
         delivery: DeliveryMode::ManifestWorks,
+        last_good: None,
         archived: None,
         prerequisites: Vec::new(),
         cycle: None,
         key,
         set,
     }
+}
+
+/// Every cluster that is selected or has a work exists, and is online.
+fn clusters(works: &[&str], placements: &[(Value, &str)]) -> ClusterStates {
+    let with_work = works.iter().filter_map(|work| work.split('/').next());
+    let mut states = ClusterStates::default();
+    for name in placements.iter().flat_map(|(_, selected)| selected.split_whitespace()).chain(with_work) {
+        states.update(&name.into(), Some(&Facts::default()));
+    }
+    states
 }
 
 /// With the one placement `all`.

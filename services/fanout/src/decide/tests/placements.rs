@@ -8,6 +8,11 @@ fn one_by_one(name: &str) -> Value {
     json!({"name": name, "rolloutStrategy": {"type": "Progressive", "progressive": {"maxConcurrency": 1}}})
 }
 
+fn allow_any_removal(snapshot: &mut Snapshot) {
+    let failover = parse(&json!({"maxRemovals": "100%", "keepUntilReplaced": false}));
+    Arc::make_mut(&mut snapshot.set).failover = Failover::parse(&failover);
+}
+
 #[test]
 fn each_placement_has_its_own_pace_and_a_shared_cluster_follows_the_first() {
     let placements = [(one_by_one("slow"), "a b"), (json!({"name": "fast"}), "b c d")];
@@ -20,7 +25,10 @@ fn each_placement_has_its_own_pace_and_a_shared_cluster_follows_the_first() {
 #[test]
 fn removals_are_not_paced_and_take_outdated_works_too() {
     let works = ["a/web new", "b/web", "c/web new applied"];
-    assert_eq!(writes(&snapshot(&[(one_by_one("all"), "a")], &works)), "delete b/web, delete c/web");
+    let mut snapshot = snapshot(&[(one_by_one("all"), "a")], &works);
+    assert_eq!(writes(&snapshot), "");
+    allow_any_removal(&mut snapshot);
+    assert_eq!(writes(&snapshot), "delete b/web, delete c/web");
 }
 
 #[test]
@@ -33,6 +41,7 @@ fn a_work_of_a_placement_that_is_no_longer_listed_stays_only_if_its_cluster_is_s
 fn decisions_with_no_digest_remove_nothing_until_they_have_stood_still() {
     let mut snapshot = selecting("", &["a/web new applied"]);
     snapshot.targets.0[0] = selection("", Soundness::Plausible);
+    allow_any_removal(&mut snapshot);
     let early = decision(&snapshot);
     assert_eq!((early.actions.len(), early.recheck), (0, Some(NOW + QUIET_PERIOD)));
     assert_eq!(decide(&snapshot, &Ledger::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
@@ -67,4 +76,17 @@ fn an_invalid_strategy_blocks_the_set_and_says_nothing_against_the_placement() {
     let Decision { status, actions, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));
     assert_eq!(status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason, "Blocked");
     assert!(status.conditions.get(PLACEMENT_VERIFIED).is_none() && actions.is_empty());
+}
+
+#[test]
+fn a_deleted_cluster_loses_its_work_only_if_that_was_asked_for_and_then_even_as_the_last() {
+    let asked = json!({windrose_api::cluster::REMOVE_WORKLOADS_ANNOTATION: "true"});
+    for (annotations, expected) in [(None, ""), (Some(json!({})), ""), (Some(asked), "delete a/web")] {
+        let mut snapshot = selecting("", &["a/web new applied"]);
+        let cluster = annotations
+            .map(|all| parse(&json!({"metadata": {"deletionTimestamp": NOW, "annotations": all}})));
+        snapshot.clusters.update(&"a".into(), cluster.as_deref());
+        assert_eq!(writes(&snapshot), expected);
+        assert_eq!(decision(&snapshot).status.removal, None);
+    }
 }

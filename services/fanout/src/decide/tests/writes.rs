@@ -15,7 +15,11 @@ fn a_new_work_has_a_derived_name_the_template_the_labels_and_no_owner() {
     let snapshot = selecting("east", &[]);
     let key = decision(&snapshot).actions.remove(0).work;
     assert_eq!(key, Key::new("east", ownership::work_name(&snapshot.key)));
-    let mut work = json!(Delivery::new(&snapshot, "east", ("all", NOW), None).unwrap().new_work(&key.name));
+    let mut work = json!(
+        Delivery::new(&snapshot, snapshot.serving.as_ref().unwrap(), "east", ("all", NOW), None)
+            .unwrap()
+            .new_work(&key.name)
+    );
     work["metadata"].as_object_mut().unwrap().remove("annotations");
     assert_eq!(work["metadata"], json!({"name": key.name, "labels": labels(&snapshot)}));
     assert_eq!(work["spec"], template("new"));
@@ -26,7 +30,8 @@ fn an_update_resets_the_labels_and_keeps_the_annotations_and_owners_of_others() 
     let (snapshot, mut work) = (selecting("east", &[]), work("east/web"));
     let theirs = json!({"labels": {"a": "1"}, "annotations": {"a": "1"}, "ownerReferences": [{"uid": "a"}]});
     json_patch::merge(&mut work["metadata"], &theirs);
-    let delivery = Delivery::new(&snapshot, "east", ("all", NOW), None).unwrap();
+    let delivery =
+        Delivery::new(&snapshot, snapshot.serving.as_ref().unwrap(), "east", ("all", NOW), None).unwrap();
     let patch: json_patch::Patch = serde_json::from_value(json!(delivery.update(&parse(&work)))).unwrap();
     json_patch::patch(&mut work, &patch).unwrap();
     let metadata = &work["metadata"];

@@ -1,7 +1,9 @@
+//! JSON merge patches.
+
 use serde_json::{Map, Value};
 
 /// The JSON merge patch that turns `old` into `new`. Outside lists, `new` must hold no null.
-pub(crate) fn between(old: &Value, new: &Value) -> Value {
+pub fn between(old: &Value, new: &Value) -> Value {
     let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
     let removed = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
     let changed = new.iter().filter(|&(key, value)| old.get(key) != Some(value));

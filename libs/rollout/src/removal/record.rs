@@ -1,0 +1,217 @@
+//! What is remembered of removals from one reconcile to the next. It is stored as a [`RemovalStatus`].
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use windrose_api::work::{RemovalConfirmation, RemovalStatus};
+
+use super::{Block, Health, Member, RemovalInput, WINDOW};
+use crate::whole_seconds;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Record {
+    pub cluster_count: usize,
+    pub since: Timestamp,
+    pub allowed: BTreeSet<String>,
+    pub removed: BTreeSet<String>,
+    /// A cache may still show their old copy, or its deletion may be on its way. So they count as having none.
+    reselected: BTreeSet<String>,
+    replacements: BTreeSet<String>,
+    used_confirmation: Option<RemovalConfirmation>,
+}
+
+impl Record {
+    /// The stored record, without what time and the present selection have outdated. `credits_replacements` says
+    /// that a replaced copy does not count against the limit.
+    pub(super) fn resume(input: &RemovalInput<'_, '_>, credits_replacements: bool, now: Timestamp) -> Self {
+        let Some(stored) = input.recorded else {
+            return Self { since: whole_seconds(now), ..Self::default() };
+        };
+        let set_of = |names: &[String]| names.iter().cloned().collect::<BTreeSet<_>>();
+        let mut record = Self {
+            cluster_count: stored.cluster_count.try_into().unwrap_or(0),
+            since: stored.since.0,
+            allowed: set_of(&stored.allowed),
+            removed: set_of(&stored.removed),
+            reselected: set_of(&stored.reselected),
+            replacements: set_of(&stored.replacements),
+            used_confirmation: stored.used_confirmation.clone().filter(|used| now < used.expires.0),
+        };
+        let has_ended = record.window_end() <= now;
+        // Waiting does not lift a block.
+        let has_lapsed = has_ended && stored.gate.is_none() && stored.blocked.is_empty();
+        record.reselected.extend(record.removed.extract_if(.., |name| input.is_selected(name)));
+        record.removed.retain(|name| input.is_leaving(name) || !has_ended);
+        let has_new_copy = |name: &str| {
+            input
+                .member(name)
+                .and_then(|member| member.copy)
+                .is_some_and(|copy| copy.started >= stored.since.0)
+        };
+        record.reselected.retain(|name| !has_ended && !has_new_copy(name));
+        // A cluster that returns makes up for its own removal or replaces another copy, and never both.
+        let has_returned = |member: &Member<'_>| {
+            let may_replace = member.copy.is_none()
+                || record.reselected.contains(member.name)
+                || record.replacements.contains(member.name);
+            member.is_selected && !(credits_replacements && may_replace)
+        };
+        record.allowed.retain(|name| {
+            input.is_leaving(name) || !(has_lapsed || input.member(name).is_some_and(has_returned))
+        });
+        record
+    }
+
+    /// The clusters that the confirmation names, and that have not lost a copy under it.
+    pub(super) fn unused_confirmation<'i>(
+        &self,
+        input: &RemovalInput<'_, 'i>,
+        now: Timestamp,
+    ) -> BTreeSet<&'i str> {
+        let Some(given) = input.confirmation.filter(|given| now < given.expires.0) else {
+            return BTreeSet::new();
+        };
+        let mut unused: BTreeSet<_> = given.clusters.iter().map(String::as_str).collect();
+        let used = self.used_confirmation.iter().filter(|used| used.expires == given.expires);
+        for name in used.flat_map(|used| &used.clusters) {
+            unused.remove(name.as_str());
+        }
+        unused
+    }
+
+    pub(super) fn use_confirmation(&mut self, input: &RemovalInput<'_, '_>, unused: &BTreeSet<&str>) {
+        let Some(given) = input.confirmation else { return };
+        let newly_used = unused.iter().filter(|name| self.removed.contains(**name) && input.is_leaving(name));
+        let mut clusters: Vec<_> = newly_used.map(|&name| name.to_owned()).collect();
+        if !clusters.is_empty() {
+            let earlier = self.used_confirmation.take().filter(|used| used.expires == given.expires);
+            clusters.extend(earlier.into_iter().flat_map(|used| used.clusters));
+            self.used_confirmation = Some(RemovalConfirmation { clusters, expires: given.expires.clone() });
+        }
+    }
+
+    /// While a copy has yet to go, each selected cluster that has none is taken for a replacement.
+    pub(super) fn track_replacements(&mut self, input: &RemovalInput<'_, '_>, is_any_undecided: bool) {
+        self.replacements.retain(|name| is_any_undecided && !self.removed.contains(name));
+        let lacks_copy =
+            |member: &&Member<'_>| member.copy.is_none() || self.reselected.contains(member.name);
+        let new = input.selected().filter(|_| is_any_undecided).filter(lacks_copy);
+        self.replacements.extend(new.map(|member| member.name.to_owned()));
+        self.count_clusters(input);
+    }
+
+    pub(super) fn is_replacement(&self, cluster: &str) -> bool {
+        self.replacements.contains(cluster)
+    }
+
+    /// How many of the replacements that are still selected are healthy, and how many are not yet.
+    pub(super) fn count_replacements(&self, input: &RemovalInput<'_, '_>) -> (usize, usize) {
+        let selected = self
+            .replacements
+            .iter()
+            .filter_map(|name| input.member(name))
+            .filter(|member| member.is_selected);
+        let healthy = selected.clone().filter(|member| self.is_healthy(member)).count();
+        (healthy, selected.count() - healthy)
+    }
+
+    /// Forgets the healthy replacements, as each replaces one copy only. One whose own removal still counts passes
+    /// that on to one of the clusters that are `removed` now.
+    pub(super) fn use_replacements(
+        &mut self,
+        input: &RemovalInput<'_, '_>,
+        removed: &[&str],
+        is_any_awaited: bool,
+    ) {
+        let healthy =
+            input.selected().filter(|member| self.is_replacement(member.name) && self.is_healthy(member));
+        let healthy: Vec<_> = healthy.map(|member| member.name).collect();
+        let mut uncounted: Vec<_> = removed.iter().filter(|name| !self.allowed.contains(**name)).collect();
+        for name in healthy {
+            self.replacements.remove(name);
+            if self.allowed.remove(name) {
+                self.allowed.extend(uncounted.pop().map(|&replaced| replaced.to_owned()));
+            }
+        }
+        if !is_any_awaited {
+            self.replacements.clear();
+        }
+    }
+
+    pub(super) fn is_healthy(&self, member: &Member<'_>) -> bool {
+        member.copy.is_some_and(|copy| copy.health == Health::Healthy)
+            && !self.reselected.contains(member.name)
+    }
+
+    /// Counts the clusters against the limit.
+    pub(super) fn allow(&mut self, clusters: &[&str], now: Timestamp) {
+        for &name in clusters {
+            if self.allowed.insert(name.to_owned()) {
+                self.since = whole_seconds(now);
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, clusters: &[&str], now: Timestamp) {
+        for &name in clusters {
+            self.removed.insert(name.to_owned());
+            self.since = whole_seconds(now);
+        }
+    }
+
+    /// The limit then applies afresh to the clusters that remain.
+    pub(super) fn remove_confirmed(
+        &mut self,
+        input: &RemovalInput<'_, '_>,
+        clusters: &[&str],
+        now: Timestamp,
+    ) {
+        if !clusters.is_empty() {
+            self.remove(clusters, now);
+            self.allowed.clear();
+            self.count_clusters(input);
+        }
+    }
+
+    /// When time alone will change the record.
+    pub(super) fn next_change(&self, now: Timestamp) -> Option<Timestamp> {
+        let has_window =
+            [&self.allowed, &self.removed, &self.reselected].iter().any(|names| !names.is_empty());
+        let expiry = self.used_confirmation.iter().map(|used| used.expires.0);
+        expiry.chain(has_window.then(|| self.window_end())).filter(|&time| time > now).min()
+    }
+
+    /// `None` if there is nothing to remember.
+    pub(super) fn into_status(self, block: Option<&Block>) -> Option<RemovalStatus> {
+        let lists = [&self.allowed, &self.removed, &self.reselected, &self.replacements];
+        let is_empty = lists.iter().all(|names| names.is_empty()) && self.used_confirmation.is_none();
+        (block.is_some() || !is_empty).then(|| RemovalStatus {
+            cluster_count: self.cluster_count.try_into().unwrap_or(i64::MAX),
+            since: Time(self.since),
+            allowed: Vec::from_iter(self.allowed),
+            blocked: block.map(|block| block.clusters.clone()).unwrap_or_default(),
+            gate: block.and_then(|block| block.gate.clone()),
+            removed: Vec::from_iter(self.removed),
+            reselected: Vec::from_iter(self.reselected),
+            replacements: Vec::from_iter(self.replacements),
+            used_confirmation: self.used_confirmation,
+        })
+    }
+
+    /// The count stands while removals count against it, or replacements would water the share down.
+    fn count_clusters(&mut self, input: &RemovalInput<'_, '_>) {
+        if self.allowed.is_empty() {
+            let counts = |member: &&Member<'_>| {
+                member.copy.is_some()
+                    && !self.removed.contains(member.name)
+                    && !self.replacements.contains(member.name)
+            };
+            self.cluster_count = input.members.iter().filter(counts).count();
+        }
+    }
+
+    fn window_end(&self) -> Timestamp {
+        self.since.checked_add(WINDOW).unwrap_or(Timestamp::MAX)
+    }
+}

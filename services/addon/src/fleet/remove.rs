@@ -1,0 +1,98 @@
+//! Which of the clusters that no placement selects lose the add-on now. No I/O.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use windrose_api::condition::ConditionStatus;
+use windrose_api::work;
+use windrose_controller::Key;
+use windrose_rollout::{Failover, Health, Member, Progress, RemovalInput, Removals, WorkloadCopy};
+
+use crate::cache::{Cache, Name};
+use crate::view::{Addon, Instance};
+
+/// The instances to delete are `now` and those in `limited.now`.
+pub(super) struct RemovalPlan<'a> {
+    /// Nothing runs there, or the cluster is being removed with its workloads.
+    pub now: BTreeSet<&'a str>,
+    pub limited: Removals<'a>,
+}
+
+/// `selected` must be all that the add-on's placements select.
+pub(super) fn plan<'a>(
+    cache: &'a Cache,
+    addon: &Addon,
+    selected: &BTreeSet<&'a Name>,
+    is_suspended: bool,
+    now: Timestamp,
+) -> RemovalPlan<'a> {
+    let copy_on = |cluster: &Name| {
+        let key = Key::new(cluster.clone(), addon.name.as_str());
+        copy_of(cache, addon, &key, cache.instance(&key).filter(|instance| !instance.terminating)?)
+    };
+    let mut unlimited = BTreeSet::new();
+    let mut members = Vec::new();
+    for (name, _) in unselected(cache, addon, selected) {
+        match (copy_on(name), cache.clusters.get(name).map(|known| &known.cluster)) {
+            (copy @ Some(_), Some(cluster)) if !cluster.terminating => {
+                members.push(Member { name, is_selected: false, copy })
+            }
+            (_, Some(cluster)) if cluster.terminating && !cluster.removes_workloads => {}
+            // A restore may bring the cluster later.
+            (Some(_), None) => {}
+            _ => unlimited.extend((!is_suspended).then_some(&**name)),
+        }
+    }
+    if members.is_empty() && addon.status.removal.is_none() {
+        return RemovalPlan { now: unlimited, limited: Removals::default() };
+    }
+    members.extend(selected.iter().map(|&name| Member { name, is_selected: true, copy: copy_on(name) }));
+    members.sort_by_key(|member| member.name);
+    let strategy = &addon.spec.install.install_strategy;
+    let failover =
+        work::Failover { max_removals: strategy.max_removals.clone(), ..work::Failover::default() };
+    let input = RemovalInput {
+        members,
+        recorded: addon.status.removal.as_ref(),
+        replaced: &[],
+        confirmation: strategy.confirm_removal.as_ref(),
+        is_approved: None,
+        awaits_shares: false,
+        is_suspended,
+    };
+    // The schema lets only a negative count through, and the default limit is the safe reading of that.
+    RemovalPlan { now: unlimited, limited: Failover::parse(&failover).unwrap_or_default().plan(&input, now) }
+}
+
+pub(super) fn unselected<'a>(
+    cache: &'a Cache,
+    addon: &Addon,
+    selected: &BTreeSet<&'a Name>,
+) -> Vec<(&'a Name, &'a Arc<Instance>)> {
+    cache
+        .instances_of(&addon.name)
+        .filter(|(name, instance)| !instance.terminating && !selected.contains(name))
+        .collect()
+}
+
+/// `None` for an instance that has never been given anything to run.
+fn copy_of(cache: &Cache, addon: &Addon, key: &Key, instance: &Instance) -> Option<WorkloadCopy> {
+    let standing = &instance.standing;
+    let has_works = !cache.works.of(key).is_empty();
+    let is_restored = instance.is_restored(&addon.uid);
+    let is_online =
+        cache.clusters.get(&key.namespace).is_some_and(|known| !known.cluster.connectivity.is_offline());
+    let is_working = standing.available == ConditionStatus::True
+        || matches!(standing.progress, Progress::Succeeded { .. });
+    let health = match (is_working && is_online, has_works) {
+        (true, _) => Health::Healthy,
+        (false, true) => Health::Unhealthy,
+        (false, false) => Health::NeverRan,
+    };
+    (has_works || is_restored || is_working || standing.is_configured).then_some(WorkloadCopy {
+        health,
+        started: standing.started,
+        is_restored,
+    })
+}

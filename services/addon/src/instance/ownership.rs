@@ -1,0 +1,62 @@
+//! The garbage collector deletes an instance's works with the instance. This keeps it from doing so where nobody
+//! has asked for the add-on to go, and ties the works to their instance again afterwards.
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::ObjectMeta;
+use serde_json::{Value, json};
+use windrose_api::addon::ClusterManagementAddOn;
+use windrose_api::cluster::{ADDON_NAME_LABEL, ManagedCluster};
+use windrose_controller::{Guard, Key, Objects, Outcome};
+
+use super::{Reconciler, live_works};
+use crate::view::{Instance, LabelledCluster};
+
+impl Reconciler<'_> {
+    /// Whether the instance is deleted only because a CRD, its namespace or its cluster is.
+    pub(super) async fn is_deleted_unasked(&self, key: &Key) -> Result<bool> {
+        let addons = Objects::of::<ClusterManagementAddOn>(self.client);
+        let clusters = Objects::of::<ManagedCluster>(self.client);
+        let cluster = Key::new("", key.namespace.clone());
+        let (with_instances, with_addons, cluster) = tokio::try_join!(
+            self.instances.are_deleted_in_bulk(&key.namespace),
+            addons.are_deleted_in_bulk(&key.namespace),
+            clusters.get::<LabelledCluster>(&cluster),
+        )
+        .context("finding out why it is deleted")?;
+        let with_cluster =
+            cluster.is_some_and(|live| live.cluster.terminating && !live.cluster.removes_workloads);
+        Ok(with_instances || with_addons || with_cluster)
+    }
+
+    pub(super) async fn orphan_works(&self, key: &Key, instance: &Instance) -> Result<()> {
+        let selector = format!("{ADDON_NAME_LABEL}={}", key.name);
+        let works = self.works.list_metadata(&key.namespace, &selector).await;
+        for work in self.works.or_unserved(works).await.context("listing its works")? {
+            if work.owner_references.iter().flatten().any(|owner| *owner.uid == *instance.uid) {
+                self.set_owner(key, &work, None).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn adopt_works(&self, key: &Key, instance: &Instance) -> Result<()> {
+        for work in live_works(&self.works, key).await.context("listing its works")? {
+            if work.metadata.owner_references.iter().flatten().all(|owner| *owner.uid != *instance.uid) {
+                self.set_owner(key, &work.metadata, Some(instance.as_owner(&key.name))).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn set_owner(&self, key: &Key, work: &ObjectMeta, instance: Option<Value>) -> Result<()> {
+        let is_other = |owner: &&OwnerReference| owner.kind != "ManagedClusterAddOn";
+        let others = work.owner_references.iter().flatten().filter(is_other).map(|owner| json!(owner));
+        let patch = json!({"metadata": {"ownerReferences": others.chain(instance).collect::<Value>()}});
+        let name = Key::of(work);
+        let outcome = self.write(key, self.works.merge(&name, Guard::of(work), patch)).await;
+        let outcome = outcome.with_context(|| format!("changing the owner of the work {name}"))?;
+        ensure!(outcome != Outcome::Stale, "the work {name} has changed meanwhile");
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! Live reads that confirm what a removal rests on. Watches do not keep step with each other.
+
+use std::collections::HashMap;
+
+use anyhow::Context;
+use futures::future::try_join_all;
+use kube::api::ObjectMeta;
+use windrose_api::cluster::PLACEMENT_LABEL;
+use windrose_controller::Key;
+use windrose_fleet::{Page, PlacementState, Selection, Soundness};
+
+use crate::clusters::Presence;
+use crate::decide::Decision;
+use crate::reconcile::Reconciler;
+use crate::snapshot::Snapshot;
+
+/// For more clusters than this, one list is cheaper than reading each.
+const MAX_SINGLE_READS: usize = 32;
+
+#[derive(serde::Deserialize)]
+struct Cluster {
+    metadata: ObjectMeta,
+}
+
+impl Reconciler {
+    /// Whether the decision's deletions, and its record of removals, rest on facts that still hold.
+    pub(crate) async fn confirms_removals(
+        &self,
+        snapshot: &Snapshot,
+        decision: &Decision,
+    ) -> anyhow::Result<bool> {
+        let clusters = decision.removals();
+        if clusters.is_empty() && decision.status.removal == snapshot.set.status.removal {
+            return Ok(true);
+        }
+        Ok(self.is_selection_live(snapshot).await? && self.are_still_present(snapshot, &clusters).await?)
+    }
+
+    /// The watches of placements and decisions may both be behind, and then agree with each other on a
+    /// selection that no longer holds.
+    async fn is_selection_live(&self, Snapshot { key, set, targets, .. }: &Snapshot) -> anyhow::Result<bool> {
+        for (placement, cached) in set.placements.iter().zip(&targets.0) {
+            let name = Key::new(key.namespace.clone(), placement.name.as_str());
+            let live: Option<PlacementState> =
+                self.placements.get(&name).await.context("reading the placement")?;
+            let agrees = if let Soundness::Verified(digest) = &cached.soundness {
+                live == Some(PlacementState::Digest(digest.clone()))
+            } else {
+                let selector = format!("{PLACEMENT_LABEL}={}", placement.label);
+                let pages: Vec<Page> =
+                    self.decisions.list(&key.namespace, &selector).await.context("listing decisions")?;
+                Selection::new(live.as_ref(), &pages, cached.changed) == **cached
+            };
+            if !agrees {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A placement drops a cluster that is being deleted, maybe before this process hears of the deletion.
+    async fn are_still_present(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
+        let was_present = |name: &&&str| snapshot.clusters.of(name).presence == Presence::Present;
+        let keys: Vec<_> = clusters.iter().filter(was_present).map(|&name| Key::new("", name)).collect();
+        let live = if keys.len() > MAX_SINGLE_READS {
+            self.clusters.list_metadata("", "").await.context("listing the clusters")?
+        } else {
+            let found = try_join_all(keys.iter().map(|key| self.clusters.get::<Cluster>(key))).await;
+            found
+                .context("reading a cluster")?
+                .into_iter()
+                .flatten()
+                .map(|cluster| cluster.metadata)
+                .collect()
+        };
+        let live: HashMap<_, _> = live.iter().map(|meta| (Key::of(meta), meta)).collect();
+        Ok(keys.iter().all(|key| live.get(key).is_some_and(|meta| meta.deletion_timestamp.is_none())))
+    }
+}

@@ -1,0 +1,71 @@
+//! What must not move a running workload, and who must not get one.
+
+use windrose_api::cluster::{UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
+
+use super::*;
+use crate::pages::Step;
+
+fn tainted(name: &str, key: &str) -> Value {
+    with(cluster(name), "spec.taints", json!([{"key": key, "effect": "NoSelect", "timeAdded": at(0)}]))
+}
+
+#[test]
+fn an_offline_cluster_stays_selected_unless_toleration_seconds_say_otherwise_and_does_not_join() {
+    for key in [UNREACHABLE_TAINT, UNAVAILABLE_TAINT] {
+        let mut model = hub(["a", "b"].map(cluster));
+        let timed = json!({"tolerations": [{"key": key, "operator": "Exists", "tolerationSeconds": 60}]});
+        assert_eq!([model.place("plain", json!({})), model.place("timed", timed)], ["a b", "a b"]);
+        model.put(tainted("a", key));
+        model.now = at(60);
+        assert_eq!(
+            [model.again("plain"), model.again("timed"), model.place("new", json!({}))],
+            ["a b", "b", "b"]
+        );
+    }
+}
+
+#[test]
+fn an_offline_cluster_is_not_outranked_when_its_score_runs_out() {
+    let mut model = hub(["a", "b"].map(cluster));
+    model.score("a", "usage", 90, Some(60));
+    model.score("b", "usage", 10, None);
+    assert_eq!(model.place("app", with(by_usage(), "numberOfClusters", 1.into())), "a");
+    model.put(tainted("a", UNREACHABLE_TAINT));
+    model.now = at(60);
+    assert_eq!(model.again("app"), "a");
+    model.put(cluster("a"));
+    assert_eq!(model.again("app"), "b");
+}
+
+#[test]
+fn balance_chooses_for_a_new_placement_and_moves_none() {
+    let only_balance = json!({"mode": "Exact", "configurations": [built_in("Balance", 10)]});
+    for policy in [json!({}), only_balance] {
+        let spec = json!({"numberOfClusters": 1, "prioritizerPolicy": policy});
+        let mut model = hub([cluster("b env=prod")]);
+        assert_eq!(model.place("app", spec.clone()), "b");
+        model.place("other", requiring(&labelled("env", "prod")));
+        model.put(cluster("a"));
+        assert_eq!([model.again("app"), model.place("new", spec)], ["b", "a"]);
+    }
+}
+
+#[test]
+fn deleting_the_decisions_moves_nothing() {
+    let mut model = hub(["b", "c"].map(cluster));
+    assert_eq!(model.place("app", json!({"numberOfClusters": 2})), "b c");
+    model.put(cluster("a"));
+    model.put(tainted("b", UNREACHABLE_TAINT));
+    model.pages("app").into_keys().for_each(|page| model.take("app", &Step::Delete(page)));
+    assert_eq!(model.again("app"), "b c");
+}
+
+#[test]
+fn a_cluster_that_was_never_accepted_is_not_selected_whatever_is_tolerated() {
+    let unaccepted = |name| with(cluster(name), "spec.hubAcceptsClient", false.into());
+    let joined = json!([{"type": "ManagedClusterJoined", "status": "True"}]);
+    let mut model = hub([unaccepted("applicant"), with(unaccepted("denied"), "status.conditions", joined)]);
+    assert_eq!(model.place("app", json!({"tolerations": [{"operator": "Exists"}]})), "denied");
+    assert_eq!(model.put(cluster("applicant")), "app");
+    assert_eq!(model.again("app"), "applicant denied");
+}
