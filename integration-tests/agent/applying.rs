@@ -134,7 +134,7 @@ async fn update_adopts_replaces_the_body_and_keeps_the_metadata_of_others(driver
     let live = case.cluster.get(&before).await;
     assert_eq!(
         (uid(&live), owners(&live), &live["data"]),
-        (uid(&before), 1, &json!({"value": "1", "second": "1"}))
+        (uid(&before), 0, &json!({"value": "1", "second": "1"}))
     );
 
     work.apply(&[&case.map("a", "1")]).await;

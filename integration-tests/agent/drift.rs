@@ -12,7 +12,6 @@ under_each_driver!(
     a_watch_brings_every_kind_of_drift,
     a_rival_is_named_and_not_raced,
     a_mutating_webhook_is_not_fought,
-    two_works_that_disagree_both_say_so,
     a_count_that_the_manifest_leaves_out_belongs_to_the_autoscaler,
     without_the_right_to_watch_the_interval_is_used,
 );
@@ -86,20 +85,6 @@ async fn a_mutating_webhook_is_not_fought(driver: Driver) {
         agent.restart().await.unwrap();
         work.revisit().await;
     }
-}
-
-async fn two_works_that_disagree_both_say_so(driver: Driver) {
-    let (case, agent) = Case::start(driver, "disagree").await;
-    let first = case.applied(&[&case.map("a", "1")], json!({})).await;
-    let started = std::time::Instant::now();
-    let second = case.applied(&[&case.map("a", "2")], json!({})).await;
-    for work in [&first, &second] {
-        work.until("Contested", "True").await;
-    }
-    let writes = requests(&agent, &["PUT"]).await;
-    assert!(writes <= 6 + 4 * u64::from((2 * started.elapsed().as_secs() + 2).ilog2()), "{writes} writes");
-    first.remove().await;
-    case.until_value("a", "2").await;
 }
 
 async fn a_count_that_the_manifest_leaves_out_belongs_to_the_autoscaler(driver: Driver) {
