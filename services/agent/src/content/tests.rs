@@ -1,5 +1,6 @@
 use serde_json::{Value, json};
 
+use super::marks::OWNED_LABEL;
 use super::*;
 use crate::cluster::Kind;
 
@@ -47,7 +48,10 @@ fn creation_drops_what_belongs_to_another_cluster_and_adds_a_plain_owner() {
     });
     let mut metadata = body["metadata"].clone();
     crate::json::remove(&mut metadata, &["annotations"]);
-    assert_eq!(metadata, json!({"labels": {"a": "1", WATCH_LABEL: "true"}, "ownerReferences": [owner]}));
+    assert_eq!(
+        metadata,
+        json!({"labels": {"a": "1", WATCH_LABEL: "true", OWNED_LABEL: "true"}, "ownerReferences": [owner]})
+    );
 }
 
 #[test]
@@ -103,7 +107,10 @@ fn an_update_replaces_the_body_and_merges_the_metadata() {
     }});
     let next = marked(|marks| update("v1 ConfigMap", manifest).update(&live, Novelty::Body, marks));
     assert_eq!((&next["data"], &next["binaryData"]), (&json!({"new": "1"}), &Value::Null));
-    assert_eq!(next["metadata"]["labels"], json!({"a": "2", "c": "1", WATCH_LABEL: "true"}));
+    assert_eq!(
+        next["metadata"]["labels"],
+        json!({"a": "2", "c": "1", WATCH_LABEL: "true", OWNED_LABEL: "true"})
+    );
     assert_eq!(next["metadata"]["finalizers"], json!(["f"]));
     assert_eq!(next["metadata"]["ownerReferences"][0]["uid"], "theirs");
     assert_eq!(next["metadata"]["ownerReferences"][1]["uid"], "ours");
@@ -251,7 +258,10 @@ fn a_dropped_label_leaves_under_either_strategy_and_the_body_stays() {
         let plain = desired("v1 ConfigMap", json!({}));
         assert_eq!(plain.novelty(&live, false), Some(Novelty::Metadata));
         let next = marked(|marks| plain.update(&live, Novelty::Metadata, marks));
-        assert_eq!(next["metadata"]["labels"], json!({"theirs": "1", WATCH_LABEL: "true"}));
+        assert_eq!(
+            next["metadata"]["labels"],
+            json!({"theirs": "1", WATCH_LABEL: "true", OWNED_LABEL: "true"})
+        );
         assert_eq!((&next["data"], plain.novelty(&next, false)), (&live["data"], None));
     }
 }
@@ -268,7 +278,7 @@ fn an_earlier_agents_object_is_written_only_once_it_has_something_to_lose() {
     let plain = merge("apps/v1 Deployment", json!({}));
     assert_eq!(plain.novelty(&live, false), Some(Novelty::Metadata));
     let next = marked(|marks| plain.update(&live, Novelty::Metadata, marks));
-    assert_eq!(next["metadata"]["labels"], json!({WATCH_LABEL: "true"}));
+    assert_eq!(next["metadata"]["labels"], json!({WATCH_LABEL: "true", OWNED_LABEL: "true"}));
 }
 
 #[test]

@@ -220,11 +220,18 @@ async fn only_our_agent_hears_that_a_planned_work_is_lost() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn our_agent_drops_a_work_that_the_store_has_turned_back_and_gets_it_anew() {
+    for (is_ours, expected) in [(true, "a! a1 end"), (false, "")] {
+        assert_eq!(Bench::new("a1", Some("a1")).resync("a2", is_ours).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_status_that_is_missing_or_ahead_is_asked_for_once() {
     let all = "a1 A1~ B1";
     let mut bench = Bench::new(all, Some(all));
-    assert_eq!(bench.resync("a2 A1 B2", true).await, "AB~ end");
-    assert_eq!(bench.resync("a2 A1 B2", true).await, "end");
+    assert_eq!(bench.resync("a1 A1 B2", true).await, "AB~ end");
+    assert_eq!(bench.resync("a1 A1 B2", true).await, "end");
     assert_eq!(bench.change("a1 A2~ B1", None).await, "A2", "a report on what is sent comes unasked");
     for asked in ["A~", ""] {
         bench.2.ask_status("c");
