@@ -4,13 +4,7 @@ apiVersion: cluster.open-cluster-management.io/v1beta1
 kind: Placement
 metadata:
   name: everywhere
-spec:
-  # Otherwise the add-on would be removed from a cluster that is out of reach for a while.
-  tolerations:
-    - key: cluster.open-cluster-management.io/unreachable
-      operator: Exists
-    - key: cluster.open-cluster-management.io/unavailable
-      operator: Exists
+spec: {}
 ---
 apiVersion: addon.open-cluster-management.io/v1beta1
 kind: ClusterManagementAddOn

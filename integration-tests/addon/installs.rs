@@ -47,6 +47,9 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
     addon.says("placed-1", "Available", "Unknown ManagedClusterLeaseUpdateStopped").await;
     addon.shows(&first, label, "unreachable").await;
 
+    // The last healthy copy would stay.
+    addon.report(&addon.work("placed-2", "deploy-0"), true, Value::Null).await;
+    addon.says("placed-2", "Available", "True").await;
     fleet.leave(1).await;
     addon.is_gone(&addon.on("placed-1")).await;
     addon.shows(&first, label, Value::Null).await;

@@ -23,7 +23,7 @@ pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
             rule(CLUSTER, &["managedclusters", "managedclustersets", "placements"], READ),
             rule(CLUSTER, &["managedclustersetbindings", "addonplacementscores"], &["list", "watch"]),
             rule(CLUSTER, &["placementdecisions"], &["get", "list", "watch", "create", "patch", "delete"]),
-            rule(CLUSTER, &["placements/status", "placementdecisions/status"], &["patch"]),
+            rule(CLUSTER, &["placements", "placements/status", "placementdecisions/status"], &["patch"]),
             // Admission asks for this of whoever sets an owner reference that blocks deletion.
             rule(CLUSTER, &["placements/finalizers"], &["update"]),
             rule("events.k8s.io", &["events"], &["create"]),

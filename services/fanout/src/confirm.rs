@@ -10,7 +10,6 @@ use windrose_controller::Key;
 use windrose_fleet::{Page, PlacementState, Selection, Soundness};
 
 use crate::clusters::Presence;
-use crate::decide::Decision;
 use crate::reconcile::Reconciler;
 use crate::snapshot::Snapshot;
 
@@ -23,17 +22,9 @@ struct Cluster {
 }
 
 impl Reconciler {
-    /// Whether the decision's deletions, and its record of removals, rest on facts that still hold.
-    pub(crate) async fn confirms_removals(
-        &self,
-        snapshot: &Snapshot,
-        decision: &Decision,
-    ) -> anyhow::Result<bool> {
-        let clusters = decision.removals();
-        if clusters.is_empty() && decision.status.removal == snapshot.set.status.removal {
-            return Ok(true);
-        }
-        Ok(self.is_selection_live(snapshot).await? && self.are_still_present(snapshot, &clusters).await?)
+    /// Whether the snapshot's selection still holds, and what it says of the `clusters` that are to lose a work.
+    pub(crate) async fn confirms(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
+        Ok(self.is_selection_live(snapshot).await? && self.are_still_present(snapshot, clusters).await?)
     }
 
     /// The watches of placements and decisions may both be behind, and then agree with each other on a

@@ -46,12 +46,9 @@ impl Decision {
         deletions.map(|action| &*action.work.namespace).collect()
     }
 
-    /// For a decision that rests on a stale selection: it deletes nothing, and leaves the record of removals as
-    /// it is in `recorded`.
-    pub(crate) fn drop_removals(&mut self, recorded: &ReplicaSetStatus) {
-        self.actions.retain(|action| !matches!(action.change, Write::Delete { .. }));
-        self.status.removal.clone_from(&recorded.removal);
-        self.status.replaced.clone_from(&recorded.replaced);
+    /// Whether it deletes a work, or changes the record of removals that is in `recorded`.
+    pub(crate) fn concerns_removals(&self, recorded: &ReplicaSetStatus) -> bool {
+        self.status.removal != recorded.removal || !self.removals().is_empty()
     }
 
     fn recheck_by(&mut self, time: Option<Timestamp>) {

@@ -125,10 +125,11 @@ impl Reconciler {
     }
 
     /// Returns false if the decision turned out to rest on stale facts.
-    async fn act(&self, snapshot: &Snapshot, mut decision: Decision) -> anyhow::Result<bool> {
-        let confirmed = self.confirms_removals(snapshot, &decision).await?;
-        if !confirmed {
-            decision.drop_removals(&snapshot.set.status);
+    async fn act(&self, snapshot: &Snapshot, decision: Decision) -> anyhow::Result<bool> {
+        if decision.concerns_removals(&snapshot.set.status)
+            && !self.confirms(snapshot, &decision.removals()).await?
+        {
+            return Ok(false);
         }
         let Decision { status, actions, trouble, .. } = decision;
         // Even an unchanged step is sent: being accepted proves that this is the latest spec.
@@ -146,7 +147,7 @@ impl Reconciler {
             self.prune(snapshot, &status),
         );
         saved.context("saving the checkpoint")?;
-        Ok(confirmed)
+        Ok(true)
     }
 
     async fn record(

@@ -116,7 +116,7 @@ impl Run {
     /// As the reconciler does: record the step, and only then write.
     fn reconcile(&mut self, replica: usize) {
         let snapshot = self.hub.snapshot(self.replicas[replica].seen);
-        let decision = self.hub.decide(&snapshot);
+        let Some(decision) = self.hub.decide(&snapshot) else { return };
         if !self.hub.record(&snapshot.set, &decision.status) {
             return;
         }

@@ -163,16 +163,24 @@ impl Cache {
 
     pub(crate) fn snapshot(&self, subject: Arc<Subject>, pages: &Pages, now: Timestamp) -> Snapshot {
         let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.clone());
-        let mut decided = Holdings::new(pages);
-        let key = file_key(&subject.key);
-        let saved = self.files.get(&key).and_then(|file| file.subject.as_ref());
-        if saved.and_then(|saved| saved.status.number_of_selected_clusters)
-            > Some(count(decided.clusters().len()))
-        {
-            // Decisions have been deleted, maybe with their CRD. That must not move a workload.
-            decided.assume(self.loads.selection_of(&key));
-        }
+        let decided = self.decided(&file_key(&subject.key), pages, now);
         Snapshot { subject, scope, clusters, decided, now }
+    }
+
+    /// The clusters in the pages, and those that were in pages which have been lost. Neither deleting decisions
+    /// nor restoring the placement must move a workload.
+    fn decided(&self, key: &Key, pages: &Pages, now: Timestamp) -> Holdings {
+        let mut decided = Holdings::new(pages);
+        let Some(saved) = self.files.get(key).and_then(|file| file.subject.as_ref()) else { return decided };
+        if let Some(checkpoint) = saved.restoring(now) {
+            // The pages may hold clusters that were chosen only because they were restored first.
+            decided = Holdings::default();
+            decided.assume(&checkpoint.clusters);
+        } else if saved.status.number_of_selected_clusters > Some(count(decided.clusters().len())) {
+            let checkpoint = saved.checkpoint.as_ref().map(|checkpoint| &checkpoint.clusters[..]);
+            decided.assume(checkpoint.unwrap_or(self.loads.selection_of(key)));
+        }
+        decided
     }
 
     pub(crate) fn loads(&mut self) -> &Loads {

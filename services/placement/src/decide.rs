@@ -9,6 +9,7 @@ use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, member
 use windrose_serve::convert::count;
 
 use crate::cache::Cache;
+use crate::checkpoint::Checkpoint;
 use crate::pages::{Entry, Group, Pages, Step, lay_out, plan};
 use crate::policy::{Invalid, Policy};
 use crate::rank::{Contender, Ranking};
@@ -26,6 +27,7 @@ pub(crate) struct Decision {
     pub waves: Vec<Vec<Step>>,
     /// To be written after the pages, since its digest vouches for them.
     pub status: PlacementStatus,
+    pub checkpoint: Option<Checkpoint>,
     /// The best clusters with their scores, if recorded scores change.
     pub new_scores: Option<String>,
     /// When time alone calls for another pass.
@@ -57,7 +59,8 @@ impl Decision {
     fn misconfigured(snapshot: &Snapshot, invalid: &Invalid) -> Self {
         let mut status = status_after(snapshot, Err(invalid));
         status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.clusters().len()));
-        Self { waves: Vec::new(), status, new_scores: None, recheck: Timestamp::MAX }
+        let checkpoint = snapshot.subject.checkpoint.clone();
+        Self { waves: Vec::new(), status, checkpoint, new_scores: None, recheck: Timestamp::MAX }
     }
 
     fn new(policy: &Policy, snapshot: &Snapshot, ranking: &Ranking<'_>, stored: &Pages) -> Self {
@@ -105,10 +108,19 @@ impl Decision {
         Self {
             waves: plan(&subject.key.name, stored, &pages.into_iter().flatten().collect()),
             status,
+            checkpoint: policy.wanted.and_then(|_| checkpoint(snapshot, ranking)),
             new_scores: rescores.then(|| best_scores(ranking)),
             recheck: if defers_scores { ranking.recheck.min(scores_due) } else { ranking.recheck },
         }
     }
+}
+
+/// A restored checkpoint stands until all its clusters are selected again.
+fn checkpoint(Snapshot { subject, now, .. }: &Snapshot, ranking: &Ranking<'_>) -> Option<Checkpoint> {
+    let selected: Vec<_> = ranking.selected().map(|contender| contender.cluster.name.clone()).collect();
+    let lacks_cluster =
+        |restored: &&Checkpoint| restored.clusters.iter().any(|name| selected.binary_search(name).is_err());
+    subject.restoring(*now).filter(lacks_cluster).cloned().or_else(|| Checkpoint::new(&subject.uid, selected))
 }
 
 fn status_after(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> PlacementStatus {

@@ -6,6 +6,7 @@
 
 mod announce;
 mod cache;
+mod checkpoint;
 mod cluster;
 mod decide;
 mod explain;

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use windrose_controller::{Change, Key};
 
 use crate::cache::Cache;
+use crate::checkpoint::Checkpoint;
 use crate::decide::{Decision, decide};
 use crate::pages::{Step, StoredPage};
 use crate::subject::file_key;
@@ -55,10 +56,16 @@ impl Model {
 
     /// Carries out one pass, and returns how many pages it wrote.
     pub fn schedule(&mut self, name: &str) -> Result<usize> {
-        let Decision { waves, status, .. } = self.decide(name)?;
+        let Decision { waves, status, checkpoint, .. } = self.decide(name)?;
         let steps: Vec<_> = waves.into_iter().flatten().collect();
         steps.iter().for_each(|step| self.take(name, step));
-        self.edit_placement(name, |placement| placement["status"] = json!(status))?;
+        self.edit_placement(name, |placement| {
+            placement["status"] = json!(status);
+            if let Some(checkpoint) = checkpoint {
+                placement["metadata"]["annotations"][Checkpoint::ANNOTATION] =
+                    json!(checkpoint).to_string().into();
+            }
+        })?;
         Ok(steps.len())
     }
 

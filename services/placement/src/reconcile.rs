@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tracing::Instrument;
 use windrose_api::cluster::{Placement, PlacementStatus};
-use windrose_controller::{Events, Key, Next, Objects, Outcome};
+use windrose_controller::{Events, Guard, Key, Next, Objects, Outcome};
 use windrose_telemetry::record_failure;
 
 use crate::announce::announce;
 use crate::cache::Cache;
+use crate::checkpoint::Checkpoint;
 use crate::decide::{Decision, decide};
 use crate::last_pass::{LastPass, Start};
 use crate::live::Live;
@@ -61,7 +62,8 @@ impl Reconciler {
         let screening = snapshot.clone().screen_aside(Snapshot::screen, subject.spec.memo.clone()).await?;
         let mut decision = decide(&self.cache, &snapshot, &screening, &pages);
 
-        let (version_after, pages) = if decision.waves.is_empty() && decision.status == subject.status {
+        let is_recorded = decision.status == subject.status && decision.checkpoint == subject.checkpoint;
+        let (version_after, pages) = if decision.waves.is_empty() && is_recorded {
             (subject.version.clone(), pages)
         } else {
             let span = spans::of_pass(subject, cause, &mut decision);
@@ -110,6 +112,15 @@ impl Reconciler {
         };
         let outcome = self.record(subject, &decision.status).await?;
         announce(&self.events, subject, decision, &before, &after).await;
+        let outcome = match outcome {
+            Outcome::Written { resource_version } if decision.checkpoint != subject.checkpoint => {
+                let guard = Guard { resource_version: &resource_version, ..subject.guard() };
+                let text = decision.checkpoint.as_ref().map(serde_json::to_string).transpose()?;
+                let patch = json!({"metadata": {"annotations": {Checkpoint::ANNOTATION: text}}});
+                self.placements.merge(&subject.key, guard, patch).await.context("saving the checkpoint")?
+            }
+            outcome => outcome,
+        };
         Ok(match outcome {
             Outcome::Written { resource_version } => Some((resource_version, after)),
             Outcome::Stale => None,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -13,6 +14,7 @@ use windrose_api::cluster::{
 use windrose_controller::{Guard, Key};
 use windrose_telemetry::TraceParent;
 
+use crate::checkpoint::Checkpoint;
 use crate::policy::{CelMemo, Invalid, Policy};
 
 /// The parts are left untyped, so that a placement whose spec cannot be read can still be told so.
@@ -31,6 +33,8 @@ pub(crate) struct Subject {
     pub uid: String,
     pub version: String,
     pub generation: i64,
+    created: Timestamp,
+    pub checkpoint: Option<Checkpoint>,
     pub trace: TraceParent,
     /// Why the placement and its decisions are left as they are, if so.
     pub exemption: Option<&'static str>,
@@ -70,6 +74,8 @@ impl Subject {
         Self {
             key: Key::of(&metadata),
             version: metadata.resource_version.clone().unwrap_or_default(),
+            created: metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+            checkpoint: Checkpoint::read(&metadata),
             trace: TraceParent::of_generation(annotation(TRACE_ANNOTATION), &uid, generation),
             exemption: match annotation(SCHEDULING_DISABLED_ANNOTATION) {
                 _ if metadata.deletion_timestamp.is_some() => Some("it is being deleted"),
@@ -87,6 +93,11 @@ impl Subject {
 
     pub(crate) fn guard(&self) -> Guard<'_> {
         Guard { uid: &self.uid, resource_version: &self.version }
+    }
+
+    /// The checkpoint, while a restore may still bring its clusters back.
+    pub(crate) fn restoring(&self, now: Timestamp) -> Option<&Checkpoint> {
+        self.checkpoint.as_ref().filter(|checkpoint| checkpoint.is_restoring(&self.uid, self.created, now))
     }
 
     /// Whether the status does not yet answer this generation.

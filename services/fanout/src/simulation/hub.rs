@@ -188,19 +188,17 @@ impl Hub {
         self.store_set();
     }
 
-    /// As the reconciler does, it drops the removals of a decision whose selection is stale.
-    pub(super) fn decide(&self, snapshot: &Snapshot) -> Decision {
-        let mut decision = decide(snapshot, &Ledger::default(), |_| true, self.now);
-        if self.selection_history.last() != snapshot.targets.0.first() {
-            decision.drop_removals(&snapshot.set.status);
-        }
-        decision
+    /// As the reconciler does, it gives up a decision about removals whose selection is stale.
+    pub(super) fn decide(&self, snapshot: &Snapshot) -> Option<Decision> {
+        let is_live = self.selection_history.last() == snapshot.targets.0.first();
+        Some(decide(snapshot, &Ledger::default(), |_| true, self.now))
+            .filter(|decision| is_live || !decision.concerns_removals(&snapshot.set.status))
     }
 
     /// One reconcile with fresh caches. Returns the clusters that are written to.
     pub(super) fn reconcile(&mut self) -> String {
         let snapshot = self.snapshot(self.latest());
-        let decision = self.decide(&snapshot);
+        let decision = self.decide(&snapshot).unwrap();
         assert!(self.record(&snapshot.set, &decision.status));
         decision.actions.iter().for_each(|action| self.write(&snapshot, action));
         decision.actions.iter().map(|action| &*action.work.namespace).collect()

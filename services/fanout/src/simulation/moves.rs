@@ -97,7 +97,7 @@ impl Run {
         let mut snapshot = self.hub.snapshot(self.replicas[replica].seen);
         snapshot.prerequisites =
             vec![Prerequisite { name: "base".into(), met_on: Some(self.prepared.clone()) }];
-        let decision = self.hub.decide(&snapshot);
+        let Some(decision) = self.hub.decide(&snapshot) else { return };
         if !self.hub.record(&snapshot.set, &decision.status) {
             return;
         }

@@ -100,7 +100,7 @@ impl Run {
     fn reconcile(&mut self, replica: usize) {
         self.hub.now += SignedDuration::from_secs(1);
         let snapshot = self.hub.snapshot(self.replicas[replica].seen);
-        let decision = self.hub.decide(&snapshot);
+        let Some(decision) = self.hub.decide(&snapshot) else { return };
         if !self.hub.record(&snapshot.set, &decision.status) {
             return;
         }

@@ -61,6 +61,25 @@ fn deleting_the_decisions_moves_nothing() {
 }
 
 #[test]
+fn a_restored_placement_chooses_the_same_cluster_whichever_comes_back_first() {
+    let mut before = hub([cluster("b")]);
+    assert_eq!(before.place("app", json!({"numberOfClusters": 1})), "b");
+    for (second, expected) in [(599, "b"), (600, "a")] {
+        let mut model = hub([cluster("a")]);
+        let restore = |placement: &mut Value| {
+            placement["metadata"]["uid"] = "restored".into();
+            placement["metadata"]["annotations"] =
+                before.placements["app"]["metadata"]["annotations"].clone();
+        };
+        model.edit_placement("app", restore).unwrap();
+        assert_eq!(model.place("app", json!({"numberOfClusters": 1})), "a");
+        model.now = at(second);
+        model.put(cluster("b"));
+        assert_eq!([model.again("app"), model.again("app")], [expected; 2]);
+    }
+}
+
+#[test]
 fn a_cluster_that_was_never_accepted_is_not_selected_whatever_is_tolerated() {
     let unaccepted = |name| with(cluster(name), "spec.hubAcceptsClient", false.into());
     let joined = json!([{"type": "ManagedClusterJoined", "status": "True"}]);
