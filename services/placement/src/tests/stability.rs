@@ -71,8 +71,9 @@ fn a_restored_placement_chooses_the_same_cluster_whichever_comes_back_first() {
             placement["metadata"]["annotations"] =
                 before.placements["app"]["metadata"]["annotations"].clone();
         };
+        model.put_placement("app", json!({"numberOfClusters": 1})).unwrap();
         model.edit_placement("app", restore).unwrap();
-        assert_eq!(model.place("app", json!({"numberOfClusters": 1})), "a");
+        assert_eq!(model.again("app"), "a");
         model.now = at(second);
         model.put(cluster("b"));
         assert_eq!([model.again("app"), model.again("app")], [expected; 2]);
