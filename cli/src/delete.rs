@@ -100,14 +100,15 @@ impl Delete {
     /// An option that had no effect on a target could delete the workloads that it was meant to keep.
     fn check(&self, targets: &[Target]) -> Result<()> {
         let has_option = self.keep_workloads || self.allow_data_loss;
+        let has_rollout = targets.iter().any(|target| matches!(target.kind, Kind::App | Kind::Rollout));
         for target in targets {
             if let Some(way) = target.kind.other_way_to_delete() {
                 bail!("{}: {way}", target.describe());
             }
+            let ignores_option = matches!(target.kind, Kind::Work | Kind::FleetAddon | Kind::ClusterAddon);
             ensure!(
-                !has_option || matches!(target.kind, Kind::App | Kind::Rollout | Kind::Placement),
-                "{}: --keep-workloads and --allow-data-loss are for apps and rollouts; a work's deleteOption does \
-                 the same",
+                !has_option || (has_rollout && !ignores_option),
+                "{}: --keep-workloads and --allow-data-loss are only for apps and rollouts",
                 target.describe()
             );
         }

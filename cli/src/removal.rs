@@ -7,6 +7,8 @@ use crate::output::{self, counted};
 
 const NAMED_CLUSTERS: usize = 10;
 const NAMED_OBJECTS: usize = 20;
+/// Only each cluster's agent knows which these are.
+const ADOPTED_NOTE: &str = "  kept too: any that existed before Windrose wrote it, and was not taken over";
 
 /// For clusters that lose all of `subject`, such as `app default/shop`. It goes to standard error.
 pub(crate) fn print_departure(subject: &str, removal: &Removal) {
@@ -36,6 +38,9 @@ fn departure(subject: &str, removal: &Removal) -> Vec<String> {
 
 fn details(removal: &Removal) -> Vec<String> {
     let mut lines: Vec<_> = removal.objects.iter().map(spell_group).collect();
+    if removal.objects.iter().any(|group| group.fate() != ObjectFate::Kept) {
+        lines.push(ADOPTED_NOTE.to_owned());
+    }
     let is_left_to_agent = |group: &ObjectGroup| {
         group.fate() != ObjectFate::Deleted && !matches!(group.reason.as_str(), "orphaned" | "read-only")
     };
@@ -156,6 +161,7 @@ mod tests {
                 "app shop leaves 5000 clusters: c1, c2, c3, c4, c5, c6, c7, c8, c9, c10 and 4990 more",
                 "  deleted: Deployment a, Secret a",
                 "  kept (holds data): Claim a",
+                ADOPTED_NOTE,
                 "  warning: an agent that does not keep data deletes all of these on 2 clusters: c1, c2",
                 "  remains on 1 cluster: c1",
             ]

@@ -203,7 +203,13 @@ async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for
             format!("/apis/cluster.open-cluster-management.io/v1/managedclusters/{}", fleet.cluster(cluster));
         let condition = json!({"type": "ManagedClusterConditionAvailable", "status": status, "reason": "Test",
                                "message": "", "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH});
-        fleet.hub.merge(&format!("{path}/status"), json!({"status": {"conditions": [condition]}})).await;
+        let mut joined = condition.clone();
+        joined["type"] = "ManagedClusterJoined".into();
+        joined["status"] = "True".into();
+        fleet
+            .hub
+            .merge(&format!("{path}/status"), json!({"status": {"conditions": [joined, condition]}}))
+            .await;
         if cluster == 2 {
             // The last copy goes only once that is confirmed.
             eventually(async || {

@@ -39,7 +39,10 @@ async fn a_slip_in_a_selector_or_a_label_removes_nothing_until_it_is_confirmed()
         ("cli-slip", "off 2 of its 3 clusters (cluster1, cluster2), and leave it on cluster3"),
     ] {
         let refusal = cli.run(&format!("deploy cli-slip -f - -l {selector}"), &app[0].to_string()).await;
-        assert_has(&refusal.unwrap_err(), &[expected, "--confirm-removal"]);
+        assert_has(
+            &refusal.unwrap_err(),
+            &[expected, "it deletes ConfigMap default/cli-slip", "--confirm-removal"],
+        );
     }
     let narrow = "deploy cli-slip -f - -l cli-slip --confirm-removal --timeout 3m";
     let listing = [

@@ -32,7 +32,9 @@ fn sparse_manifests(name: &str) -> Vec<Value> {
 async fn assert_second_run_writes_nothing(command: &str, file: &str, path: &str) {
     let sandbox = sandbox().await;
     let written = async || {
-        let metadata = Rest::of(sandbox.hub()).get(path).await.unwrap()["metadata"].take();
+        let mut metadata = Rest::of(sandbox.hub()).get(path).await.unwrap()["metadata"].take();
+        // Fanout copies the status there.
+        metadata["annotations"]["windrose.dev/checkpoint"].take();
         [metadata["generation"].clone(), metadata["annotations"].clone()]
     };
     assert_has(&Cli(sandbox).run(command, file).await.unwrap(), &["created"]);

@@ -129,6 +129,7 @@ impl Rpc {
                 "ManagedClusterSetBinding",
                 json!({"clusterSet": "app"}),
             ),
+            ("ClusterChange", "cluster", "v1", "ManagedCluster", json!({})),
             ("Installation", "operator", "v1", "ClusterManager", json!({})),
         ];
         let found = documents.into_iter().find(|(noun, ..)| self.name.ends_with(noun));

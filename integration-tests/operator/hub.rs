@@ -98,11 +98,13 @@ async fn install_says_what_it_waits_for(plane: &ControlPlane, rest: &Rest) {
     let unchanged = json!({"spec": {"template": pod}});
     pod["spec"]["containers"][0]["args"].as_array_mut().unwrap().push("--skip-remove-crds".into());
     rest.merge(&operator, json!({"spec": {"template": pod}})).await;
-    let (_, printed) = windrose(plane, &install.replace(" --image given:2", "")).await;
+    let (_, printed) = windrose(plane, "install --timeout 0s").await;
     assert!(printed.contains("ClusterManager cluster-manager applied"), "{printed}");
     let kept = rest.get(&operator).await.unwrap()["spec"].to_string();
     assert!(kept.contains("given:2") && kept.contains("--skip-remove-crds"), "{kept}");
-    assert_eq!(rest.get(MANAGER).await.unwrap()["spec"]["image"], "given:2");
+    assert!(kept.contains("jaeger.windrose-observability"), "{kept}");
+    let spec = rest.get(MANAGER).await.unwrap()["spec"].take();
+    assert_eq!([&spec["image"], &spec["hubURL"]], ["given:2", "https://[2001:db8::1]:6443"]);
     rest.merge(&operator, unchanged).await;
 }
 

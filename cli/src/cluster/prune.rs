@@ -53,7 +53,7 @@ impl Prune {
         if !validate_only {
             self.wait(&client, &ids).await?;
         }
-        self.target.report(&format!("pruned of {pruned}"))
+        self.target.report("pruned")
     }
 
     async fn wait(&self, client: &Client, ids: &[String]) -> Result<()> {

@@ -82,7 +82,7 @@ impl Follower<'_> {
                 _ = ticks.tick() => {}
             }
             let whole = merge(&parts);
-            bars.show(&whole.groups.iter().map(|group| bar(group, whole.groups.len())).collect::<Vec<_>>())?;
+            bars.show(&whole.groups.iter().map(|group| bar(group, &whole.groups)).collect::<Vec<_>>())?;
             let end = |outcome, message| Ok(Ending { outcome, message, status: Some(whole.clone()) });
             let earlier_failure = failing_since.take();
             match judge(&app, &parts, &whole) {
@@ -202,12 +202,16 @@ fn reports(
     calls.try_flatten().boxed_local()
 }
 
-fn bar(group: &GroupProgress, group_count: usize) -> Bar {
-    let label = match group.name.as_str() {
-        "" if group_count == 1 => "clusters",
+/// `all` are the groups of every placement.
+fn bar(group: &GroupProgress, all: &[GroupProgress]) -> Bar {
+    let siblings = all.iter().filter(|other| other.placement == group.placement).count();
+    let name = match group.name.as_str() {
+        "" if siblings == 1 => "clusters",
         "" => "others",
         name => name,
     };
+    let label =
+        if siblings == all.len() { name.to_owned() } else { format!("{name} of {}", group.placement) };
     let mut text = format!("{}/{} healthy", group.succeeded_count, group.cluster_count);
     for (count, word) in [
         (group.progressing_count, "under way"),
@@ -219,5 +223,5 @@ fn bar(group: &GroupProgress, group_count: usize) -> Bar {
         }
     }
     let [done, total] = [group.succeeded_count, group.cluster_count].map(|it| it.unsigned_abs().into());
-    Bar { label: label.to_owned(), done, total, text }
+    Bar { label, done, total, text }
 }

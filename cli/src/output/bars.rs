@@ -36,9 +36,11 @@ impl Bars {
 
     pub(crate) fn show(&mut self, bars: &[Bar]) -> Result<()> {
         let Some(screen) = &self.screen else {
-            return bars
-                .iter()
-                .try_for_each(|it| self.say(&it.label, format!("  {}: {}", it.label, it.text)));
+            // Labels may repeat, as for the pieces of one decision group.
+            let say = |(position, bar): (usize, &Bar)| {
+                self.say(&format!("bar {position}"), format!("  {}: {}", bar.label, bar.text))
+            };
+            return bars.iter().enumerate().try_for_each(say);
         };
         for gone in self.bars.drain(bars.len().min(self.bars.len())..) {
             screen.remove(&gone);

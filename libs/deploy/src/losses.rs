@@ -84,12 +84,13 @@ impl Losses {
         if reselects && !blocked.is_empty() && !request.confirm_removal {
             let remaining = staying | arriving;
             return Err(Status::failed_precondition(format!(
-                "this would take the app off {} of its {} clusters ({}), and leave it on {}; check the selector, or \
-                 give --confirm-removal (confirm_removal in the API), with --dry-run to list the objects",
+                "this would take the app off {} of its {} clusters ({}), and leave it on {}{}; check the selector, or \
+                 give --confirm-removal (confirm_removal in the API)",
                 leaving.len(),
                 leaving.len() + staying.len(),
                 named(leaving),
                 if remaining.is_empty() { "none".to_owned() } else { named(&remaining) },
+                self.deselected.summary(),
             )));
         }
         if request.allow_data_loss {

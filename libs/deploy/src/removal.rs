@@ -198,6 +198,17 @@ impl Objects {
         self.0.values().flatten().collect()
     }
 
+    /// Like `; it deletes a, b; it keeps c`.
+    pub(crate) fn summary(&self) -> String {
+        let clauses = [
+            ("deletes", self.with(&[Fate::DeletedWithData, Fate::Deleted])),
+            ("deletes, if empty,", self.with(&[Fate::DeletedIfEmpty])),
+            ("keeps", self.with(&[Fate::HoldsData, Fate::Annotated, Fate::Orphaned, Fate::ReadOnly])),
+        ];
+        let clauses = clauses.into_iter().filter(|(_, objects)| !objects.is_empty());
+        clauses.map(|(verb, objects)| format!("; it {verb} {}", named(objects))).collect::<Vec<_>>().concat()
+    }
+
     /// Those that would stay by default, and do not.
     pub(crate) fn deleted_with_data(&self) -> Vec<&Identity> {
         self.with(&[Fate::DeletedWithData])

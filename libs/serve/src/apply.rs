@@ -13,6 +13,8 @@ use windrose_telemetry::{TraceParent, record_failure};
 use crate::{Caller, Resources, errors, trace_of};
 
 const FIELD_MANAGER: &str = "windrose";
+/// Fanout's copy of a replica set's status. Only a document that creates the set, as in a restore, may bring it.
+const CHECKPOINT_ANNOTATION: &str = "windrose.dev/checkpoint";
 const GUARDED_ATTEMPTS: usize = 10;
 /// The fields in which a null stays. It means something in users' own JSON, and a selector that lost a
 /// label would select more.
@@ -157,6 +159,9 @@ async fn write(
     }
     check_base(&name, live.as_ref(), base)?;
     check_same_app(&desired, live.as_ref())?;
+    if let (Some(_), Some(annotations)) = (&live, &mut desired.metadata.annotations) {
+        annotations.remove(CHECKPOINT_ANNOTATION);
+    }
     let send = async |desired: &DynamicObject, dry_run| {
         let params = PatchParams { dry_run, ..PatchParams::apply(FIELD_MANAGER).force().validation_strict() };
         api.patch(&name, &params, &Patch::Apply(desired)).await.map_err(errors::from_kubernetes)
@@ -269,7 +274,9 @@ fn set_stamp(object: &mut DynamicObject, stamp: Option<String>) {
 }
 
 fn declared_metadata(object: &DynamicObject) -> impl PartialEq {
-    (object.labels(), object.annotations(), object.owner_references())
+    let mut annotations = object.annotations().clone();
+    annotations.remove(CHECKPOINT_ANNOTATION);
+    (object.labels(), annotations, object.owner_references())
 }
 
 #[cfg(test)]

@@ -145,7 +145,7 @@ mod tests {
         let complete = || part(RolloutState::Complete, 3, 0);
         let whole = merge(&[complete(), part(RolloutState::Waiting, 1, 0), part(RolloutState::Failed, 2, 1)]);
         assert_eq!(whole.state(), RolloutState::Failed);
-        assert_eq!(bar(&whole.groups[0], 1).text, "1/3 healthy, 1 failed");
+        assert_eq!(bar(&whole.groups[0], &whole.groups).text, "1/3 healthy, 1 failed");
         assert_eq!(merge(&[complete(), complete()]).state(), RolloutState::Complete);
         assert_ne!(merge(&[complete(), Part { status: None, ..complete() }]).state(), RolloutState::Complete);
     }

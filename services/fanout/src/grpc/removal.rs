@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 use tonic::Status;
+use windrose_api::cluster::Placement;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
 use windrose_deploy::{ClusterNames, Fleet, Footprint, Objects, Reselection};
@@ -52,6 +53,7 @@ impl Rollouts {
         caller: &Caller,
         changes: &[SelectionChange],
     ) -> Result<v1::ExplainRemovalsResponse, Status> {
+        caller.admit(&Access::to::<Placement>("list", "")).await?;
         let mut answer = v1::ExplainRemovalsResponse::default();
         for key in self.rollouts_losing_clusters(changes) {
             let access = Access::to::<ManifestWorkReplicaSet>("get", &key.namespace);
