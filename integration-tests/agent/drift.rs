@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::case::{Case, cluster_grant, requests};
+use super::case::{Case, cluster_grant};
 use super::drivers::{Driver, under_each_driver};
 use super::objects::*;
 use super::webhook;

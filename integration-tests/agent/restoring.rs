@@ -59,6 +59,7 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
         assert_eq!([case.value("old").await, case.value("new").await], ["1", "1"]);
         work.apply(&[&case.map("old", "later")]).await;
         assert_eq!(case.value("old").await, "later");
+        case.cluster.until(&case.map("new", ""), Value::is_null).await;
     }
 
     let crd = "manifestworks.work.open-cluster-management.io";

@@ -38,6 +38,8 @@ impl PlannedWork {
         let order = &self.entry.order;
         let annotations = [
             (ownership::SET_ANNOTATION, self.set.to_string()),
+            (ownership::SET_UID_ANNOTATION, order.set_uid.to_string()),
+            (ownership::SET_GENERATION_ANNOTATION, order.set_generation.to_string()),
             (TRACE_ANNOTATION, self.written_in().stamp(order.generation)),
         ];
         ObjectMeta {

@@ -304,12 +304,18 @@ impl Records {
         let is_new = |(id, entry): (&ResourceIdentifier, &AppliedResource)| {
             !entry.uid.is_empty() && record.uid_of(id).is_none()
         };
-        if record.is_newer_than(work) || !entries.iter().any(is_new) {
-            return self.save(record, entries, None).await;
-        }
+        let earliest = if record.is_restored(work) {
+            Some(WorkVersion {
+                generation: work.version.generation.saturating_add(1),
+                ..work.version.clone()
+            })
+            .filter(|next| record.work_version.as_ref() != Some(next))
+        } else {
+            entries.iter().any(is_new).then(|| work.version.clone())
+        };
+        let Some(earliest) = earliest else { return self.save(record, entries, None).await };
         let mut patch = status_patch(entries, None);
-        patch["status"]["workVersion"] =
-            json!(WorkVersion { uid: work.uid.clone(), generation: work.generation });
+        patch["status"]["workVersion"] = json!(earliest);
         self.merge(&record, patch).await
     }
 
@@ -443,13 +449,13 @@ fn status_patch(entries: &Entries, eviction_start: Option<Timestamp>) -> Value {
 }
 
 impl Record {
-    /// Whether the work seems to come from a backup that lacks some of the objects: it has gone back to an
-    /// earlier generation, or it has a new uid and nobody has changed it yet.
-    pub(crate) fn is_newer_than(&self, work: &Work) -> bool {
-        self.work_version.as_ref().is_some_and(|applied| match applied.uid == work.uid {
-            true => work.generation < applied.generation,
-            false => work.generation == 1,
-        })
+    /// Whether the work seems to come from a backup, which may lack some of the objects, and has not been
+    /// changed since.
+    pub(crate) fn is_restored(&self, work: &Work) -> bool {
+        let is_later = |earliest: &WorkVersion| {
+            earliest.uid != work.version.uid || earliest.generation > work.version.generation
+        };
+        self.work_version.as_ref().is_some_and(is_later)
     }
 
     /// `None` for an object that is not listed, or is only about to be written.

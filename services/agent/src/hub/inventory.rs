@@ -14,7 +14,7 @@ use windrose_cloudevents::work::{Bundle, DELETED, Delivery, Presence, Report, is
 
 use crate::memo::Memo;
 use crate::status;
-use crate::work::{Spec, Work};
+use crate::work::{Spec, Work, version_of};
 
 const SOURCE_LABEL: &str = "cloudevents.open-cluster-management.io/originalsource";
 const DATA_TYPE_ANNOTATION: &str = "cloudevents.open-cluster-management.io/datatype";
@@ -70,6 +70,7 @@ impl Inventory {
         let annotations = metadata.annotations.get_or_insert_default();
         annotations.insert(DATA_TYPE_ANNOTATION.to_owned(), DataType::Works.name().to_owned());
         let trace = annotations.get(TRACE_ANNOTATION).cloned();
+        let version = version_of(&uid, generation, annotations);
         let (status, standing) = match before {
             Some(held) => (held.status, held.standing),
             None => {
@@ -81,8 +82,18 @@ impl Inventory {
             }
         };
         let (labels, source) = (metadata.labels.clone().unwrap_or_default(), Some(source.into()));
-        let work =
-            Work { name: name.clone(), uid, generation, labels, trace, deleting, held: true, source, spec };
+        let work = Work {
+            name: name.clone(),
+            uid,
+            generation,
+            version,
+            labels,
+            trace,
+            deleting,
+            held: true,
+            source,
+            spec,
+        };
         self.0.insert(name, Held { work: Arc::new(work), metadata, status, standing, is_released: false });
         true
     }

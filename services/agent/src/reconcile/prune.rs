@@ -56,7 +56,7 @@ impl Pass<'_> {
         };
         if self.spec.force_prune {
             None
-        } else if self.record.is_newer_than(self.work) {
+        } else if self.record.is_restored(self.work) {
             Some("the work, which was restored from a backup, is changed")
         } else if self.work.app().is_some() {
             (!all(Finding::is_ready)).then_some("the app is healthy")

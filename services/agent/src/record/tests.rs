@@ -6,6 +6,7 @@ fn work() -> Work {
         name: "app".into(),
         uid: "w".to_owned(),
         generation: 1,
+        version: WorkVersion::default(),
         labels: BTreeMap::new(),
         trace: None,
         deleting: false,

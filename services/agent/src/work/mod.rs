@@ -14,8 +14,9 @@ use windrose_api::digest;
 use windrose_api::work::{
     APP_LABEL, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig, ObjectReference,
     PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier, UpdateStrategy,
-    UpdateStrategyType,
+    UpdateStrategyType, WorkVersion,
 };
+use windrose_fleet::ownership::{SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
 
 pub(crate) use config::Settings;
 pub(crate) use manifest::{Identity, Manifest};
@@ -25,6 +26,8 @@ pub(crate) struct Work {
     pub(crate) name: Arc<str>,
     pub(crate) uid: String,
     pub(crate) generation: i64,
+    /// That of its replica set, if it has one. A work's own generation rises even when a restore turns it back.
+    pub(crate) version: WorkVersion,
     pub(crate) labels: BTreeMap<String, String>,
     /// Where in a trace the last change was made.
     pub(crate) trace: Option<String>,
@@ -35,6 +38,14 @@ pub(crate) struct Work {
     pub(crate) source: Option<Arc<str>>,
     /// Or why it cannot be read.
     pub(crate) spec: Result<Arc<Spec>, String>,
+}
+
+pub(crate) fn version_of(uid: &str, generation: i64, annotations: &BTreeMap<String, String>) -> WorkVersion {
+    let set_generation = annotations.get(SET_GENERATION_ANNOTATION).and_then(|text| text.parse().ok());
+    match annotations.get(SET_UID_ANNOTATION).zip(set_generation) {
+        Some((uid, generation)) => WorkVersion { uid: uid.clone(), generation },
+        None => WorkVersion { uid: uid.to_owned(), generation },
+    }
 }
 
 impl Work {
