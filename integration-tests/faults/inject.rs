@@ -9,11 +9,12 @@ use futures::{StreamExt, stream};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-use windrose_sandbox::{Process, Traffic};
+use windrose_sandbox::{Process, Sandbox, Traffic};
 use windrose_simulator::Agent;
 
+use super::mistakes;
 use super::schedule::{Fault, Harm, Targets};
-use crate::support::trial::Trial;
+use crate::support::Rest;
 
 /// On a slow machine the faults then come more slowly, and are not all spent on one outage.
 const MAX_IN_FORCE: usize = 8;
@@ -22,26 +23,35 @@ const START_LIMIT: Duration = Duration::from_secs(300);
 /// Simulated agents are harmed in groups, each named after its first.
 const GROUP: usize = 5;
 
-/// The `victims`, every link that is in use, and the broker's followers.
-pub(super) fn targets(Trial { sandbox, followers, .. }: &Trial<'_>, victims: &[&Process]) -> Targets {
-    let processes: Vec<_> = victims.iter().map(|process| process.name().to_owned()).collect();
-    let links =
-        processes.iter().map(String::as_str).chain(["agents"]).filter(|it| sandbox.link(it).is_some());
-    Targets {
-        links: links.map(str::to_owned).collect(),
-        clusters: sandbox.clusters().iter().map(|cluster| cluster.name().to_owned()).collect(),
-        simulated: followers.chunks(GROUP).map(|group| group[0].cluster().to_owned()).collect(),
-        processes,
+/// What the faults are done to.
+pub(super) struct Subjects<'a> {
+    pub sandbox: &'a Sandbox,
+    pub processes: &'a [&'a Process],
+    /// The simulated agents that follow the broker.
+    pub simulated: &'a [Agent],
+    /// Puts a remark into the history.
+    pub note: &'a dyn Fn(String),
+    /// How far the history has followed etcd.
+    pub revision: &'a dyn Fn() -> i64,
+}
+
+impl Subjects<'_> {
+    /// With every link that is in use.
+    pub(super) fn targets(&self) -> Targets {
+        let processes: Vec<_> = self.processes.iter().map(|process| process.name().to_owned()).collect();
+        let names = processes.iter().map(String::as_str).chain(["agents"]);
+        Targets {
+            links: names.filter(|name| self.sandbox.link(name).is_some()).map(str::to_owned).collect(),
+            clusters: self.sandbox.clusters().iter().map(|cluster| cluster.name().to_owned()).collect(),
+            simulated: self.simulated.chunks(GROUP).map(|group| group[0].cluster().to_owned()).collect(),
+            processes,
+            placements: Vec::new(),
+        }
     }
 }
 
 /// Cancels `all_begun` at the last fault. Returns once every fault is over, and every process is ready again.
-pub(super) async fn inject(
-    trial: &Trial<'_>,
-    victims: &[&Process],
-    faults: &[Fault],
-    all_begun: &CancellationToken,
-) {
+pub(super) async fn inject(subjects: &Subjects<'_>, faults: &[Fault], all_begun: &CancellationToken) {
     let turns: HashMap<_, _> = faults.iter().map(|fault| (fault.subject(), Mutex::new(()))).collect();
     let due = stream::iter(faults).then(async |fault| {
         sleep(fault.gap).await;
@@ -52,30 +62,28 @@ pub(super) async fn inject(
     due.for_each_concurrent(MAX_IN_FORCE, async |fault| {
         let _turn = turns[&fault.subject()].lock().await;
         let name = format!("{:?} {}", fault.harm, fault.target);
-        trial.history.note(format!("FAULT {name} for {:.1?}", fault.lasts));
-        suffer(trial, victims, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
-        trial.history.note(format!("OVER {name}"));
+        (subjects.note)(format!("FAULT {name} for {:.1?}", fault.lasts));
+        suffer(subjects, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
+        (subjects.note)(format!("OVER {name}"));
     })
     .await;
-    for process in victims {
+    for process in subjects.processes {
         running(process).unwrap();
     }
 }
 
-async fn suffer(
-    trial: &Trial<'_>,
-    victims: &[&Process],
-    Fault { harm, target, lasts, .. }: &Fault,
-) -> Result<()> {
-    let sandbox = trial.sandbox;
-    let process =
-        || running(victims.iter().find(|it| it.name() == target).context("there is no such process")?);
+async fn suffer(subjects: &Subjects<'_>, fault: &Fault) -> Result<()> {
+    let Fault { harm, target, lasts, .. } = fault;
+    let sandbox = subjects.sandbox;
+    let process = || {
+        running(subjects.processes.iter().find(|it| it.name() == target).context("there is no such process")?)
+    };
     let kill = async |process: &Process| {
         process.kill();
         sleep(*lasts).await;
         revive(process).await
     };
-    let group = || trial.followers.chunks(GROUP).filter(|group| group[0].cluster() == target).flatten();
+    let group = || subjects.simulated.chunks(GROUP).filter(|group| group[0].cluster() == target).flatten();
     match harm {
         Harm::Kill => kill(process()?).await,
         Harm::KillHubApiServer => kill(sandbox.hub().api_server()).await,
@@ -116,7 +124,11 @@ async fn suffer(
             Ok(())
         }
         // No further than the history has got, which is a moment behind at most.
-        Harm::CompactEtcd => sandbox.lab().store().await?.compact(trial.history.revision()).await,
+        Harm::CompactEtcd => sandbox.lab().store().await?.compact((subjects.revision)()).await,
+        _ => {
+            mistakes::make(&Rest::of(sandbox.hub()), fault).await;
+            Ok(())
+        }
     }
 }
 

@@ -2,11 +2,14 @@
 //!
 //! A `schedule` is drawn from the seed, and `inject` carries it out while the `user` keeps rollouts going
 //! and the `operator` upgrades an installation.
-//! `deaths` and `broker` have the scripted cases.
+//! `deaths` and `broker` have the scripted cases. `defaults` adds users' mistakes to the faults.
 
 mod broker;
 mod deaths;
+mod defaults;
 mod inject;
+mod losses;
+mod mistakes;
 mod operator;
 mod schedule;
 mod user;
@@ -69,8 +72,16 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     let installation = operator::Installation::begin(sandbox).await;
     let victims: Vec<_> = sandbox.processes().chain(&installation.replicas).collect();
 
-    let (mut rng, targets, mut done) =
-        (Rng::with_seed(seed), inject::targets(&trial, &victims), BTreeMap::new());
+    let subjects = inject::Subjects {
+        sandbox,
+        processes: &victims,
+        simulated: &trial.followers,
+        note: &|text| trial.history.note(text),
+        revision: &|| trial.history.revision(),
+    };
+    let targets = subjects.targets();
+    let mut rng = Rng::with_seed(seed);
+    let mut done = BTreeMap::new();
     let mut churn = user::Churn::new(rng.fork());
     // Works reach the broker's followers at different times, so these fill every turn only if they wait.
     trial.followers.iter().for_each(|agent| agent.set_held(true));
@@ -102,7 +113,7 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
             rollouts,
             churn.run(&trial, &stop),
             installation.keep_upgrading(&stop),
-            inject::inject(&trial, &victims, &faults, &stop)
+            inject::inject(&subjects, &faults, &stop)
         );
         let healed = began.elapsed();
         trial.settle(&workloads).await;

@@ -26,10 +26,22 @@ pub(super) enum Harm {
     KillCollector,
     KillSimulated,
     StallSimulated,
+    MisspellLabel,
+    MisspellSelector,
+    DeletePlacement,
+    DeleteBinding,
+    DeleteSet,
+    DeleteClusterNamespace,
 }
 
 /// How often each comes, beside the others that have a target.
-const WEIGHTS: [(Harm, usize); 11] = [
+const WEIGHTS: [(Harm, usize); 17] = [
+    (Harm::MisspellLabel, 40),
+    (Harm::MisspellSelector, 30),
+    (Harm::DeletePlacement, 20),
+    (Harm::DeleteBinding, 15),
+    (Harm::DeleteSet, 15),
+    (Harm::DeleteClusterNamespace, 5),
     (Harm::Kill, 28),
     (Harm::Terminate, 14),
     (Harm::Pause, 14),
@@ -59,6 +71,8 @@ pub(super) struct Targets {
     pub clusters: Vec<String>,
     /// Groups of the simulated agents that follow a broker.
     pub simulated: Vec<String>,
+    /// With none, users make no mistakes.
+    pub placements: Vec<String>,
 }
 
 impl Targets {
@@ -71,6 +85,10 @@ impl Targets {
             Harm::KillHubApiServer => vec!["hub".to_owned()],
             Harm::CompactEtcd => vec!["etcd".to_owned()],
             Harm::KillCollector => vec!["jaeger".to_owned()],
+            _ if self.placements.is_empty() => Vec::new(),
+            Harm::MisspellLabel | Harm::DeleteClusterNamespace => self.clusters.clone(),
+            Harm::MisspellSelector | Harm::DeletePlacement => self.placements.clone(),
+            Harm::DeleteBinding | Harm::DeleteSet => vec!["sandbox".to_owned()],
         }
     }
 }
@@ -97,8 +115,8 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
         at += gap;
         let is_long = match harm {
             Harm::Pause | Harm::StallLink | Harm::KillCollector | Harm::StallSimulated => true,
-            Harm::Kill | Harm::Terminate | Harm::CutLink | Harm::KillSimulated => rng.u8(..4) == 0,
             Harm::KillHubApiServer | Harm::KillClusterApiServer | Harm::CompactEtcd => false,
+            _ => rng.u8(..4) == 0,
         };
         let lasts = BRIEF.mul_f64(rng.f64()) + if is_long { PAST_THE_LEASE } else { Duration::ZERO };
         let mut choices: Vec<_> =
@@ -119,8 +137,14 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
 #[test]
 fn a_seed_gives_the_same_faults_and_every_harm() {
     let names = || vec!["a".to_owned(), "b".to_owned()];
-    let targets = Targets { processes: names(), links: names(), clusters: names(), simulated: names() };
-    let faults = |seed| round(&mut Rng::with_seed(seed), 12, &targets);
+    let targets = Targets {
+        processes: names(),
+        links: names(),
+        clusters: names(),
+        simulated: names(),
+        placements: names(),
+    };
+    let faults = |seed| round(&mut Rng::with_seed(seed), 18, &targets);
     assert_eq!(faults(1), faults(1));
     assert_ne!(faults(1), faults(2));
     assert!(WEIGHTS.iter().all(|(harm, _)| faults(3).iter().any(|fault| fault.harm == *harm)));
