@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{assert_has, streams};
 use crate::deploy::label;
-use crate::support::{Cli, Rest, config_map, eventually, sandbox};
+use crate::support::{Cli, Fleet, Rest, config_map, eventually, sandbox};
 
 const CORE: &str = "/api/v1/namespaces/default";
 const ROLLOUTS: &str =
@@ -110,4 +110,32 @@ async fn data_stays_unless_a_flag_says_otherwise() {
         assert_eq!(found, expected, "{app}");
         assert_eq!(is_there(&format!("{claims}/{dropped}")).await, !loses_data, "{app}");
     }
+}
+
+#[tokio::test]
+async fn data_is_not_left_to_an_agent_that_does_not_say_that_it_keeps_it() {
+    let sandbox = sandbox().await;
+    let cli = Cli(sandbox);
+    let fleet = Fleet::new(sandbox.hub(), "cli-old", 1).await;
+    let deploy = "deploy old -f - -n cli-old --no-wait";
+    let objects = [config_map("a", "1"), claim("data")];
+    remarks(deploy, &objects).await;
+    let expected =
+        "would delete PersistentVolumeClaim cli-old/data, with all that is in there, from cli-old-1";
+    eventually(async || {
+        let said = cli.run("delete app old -n cli-old --dry-run", "").await;
+        ensure!(said.as_ref().is_err_and(|refusal| refusal.contains(expected)), "{said:?}");
+        Ok(())
+    })
+    .await;
+    assert_has(&cli.run("delete app old -n cli-old", "").await.unwrap_err(), &[expected, "--keep-workloads"]);
+    assert_has(
+        &cli.run(deploy, &objects[0].to_string()).await.unwrap_err(),
+        &[expected, "--allow-data-loss"],
+    );
+    let taint = format!("cluster taint {} a:NoSelect --dry-run", fleet.cluster(1));
+    assert_has(&remarks(&taint, &[]).await, &["an agent that does not keep data deletes all of these"]);
+
+    remarks(&format!("{deploy} --allow-data-loss"), &objects[..1]).await;
+    cli.ok("delete app old -n cli-old").await;
 }
