@@ -36,6 +36,24 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     rollout.stays_at(GOOD).await;
     plane.install_crds(&crds::hub()).await.unwrap();
 
+    // It comes back from Git, with no annotation.
+    let mut from_git = set[0].clone();
+    from_git.1["metadata"]["annotations"].take();
+    restore(hub, placement.iter().chain([&from_git])).await;
+    rollout.says("False Aborted").await;
+    rollout.stays_at(GOOD).await;
+    let set = eventually(async || {
+        let set = backup(hub, SETS).await;
+        let history = hub.get(&rollout.path).await?["status"]["history"].take();
+        let checkpoint = set[0].1["metadata"]["annotations"]["windrose.dev/checkpoint"].to_string();
+        let is_saved = checkpoint.contains(history[1]["storedUnder"].as_str().unwrap_or("-"));
+        ensure!(is_saved && hub.list(REVISIONS).await?.len() == 2, "the archive is not tidy yet");
+        Ok(set)
+    })
+    .await;
+    plane.kubectl(crds.split(' ')).await.unwrap();
+    plane.install_crds(&crds::hub()).await.unwrap();
+
     // The rest of the hub is lost too. The works come back first, and the last cluster and the revisions last.
     let mut clusters = backup(hub, &format!("{CLUSTER}/v1/managedclusters")).await;
     let revisions = backup(hub, REVISIONS).await;

@@ -8,11 +8,13 @@ use std::collections::HashSet;
 use k8s_openapi::api::apps::v1::ControllerRevision;
 use kube::Client;
 use kube::api::ObjectMeta;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use windrose_api::selector::is_label_value;
 use windrose_api::work::RevisionRecord;
 use windrose_controller::{Key, Objects};
+use windrose_fleet::Checkpoint;
 use windrose_fleet::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
 use windrose_tailor::Revision;
 
@@ -23,12 +25,12 @@ pub(crate) struct Archive {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct New<'a> {
+struct New<'a, T> {
     api_version: &'static str,
     kind: &'static str,
     metadata: Value,
     revision: i64,
-    data: &'a Revision,
+    data: &'a T,
 }
 
 impl Archive {
@@ -43,19 +45,7 @@ impl Archive {
         record: &RevisionRecord,
         data: &Revision,
     ) -> kube::Result<()> {
-        let metadata = json!({
-            "name": name_of(uid, record),
-            "labels": {SET_UID_ANNOTATION: uid},
-            "annotations": {SET_ANNOTATION: set.to_string()},
-        });
-        let new = New {
-            api_version: "apps/v1",
-            kind: "ControllerRevision",
-            metadata,
-            revision: record.number,
-            data,
-        };
-        self.revisions.create(&self.namespace, &new).await.map(drop)
+        self.create((set, uid), name_of(uid, record), record.number, data).await
     }
 
     /// `None` if it is gone, or is not what the record says.
@@ -64,15 +54,48 @@ impl Archive {
         (set, uid): (&Key, &str),
         record: &RevisionRecord,
     ) -> kube::Result<Option<Revision>> {
+        let stored: Option<Revision> = self.get(set, name_of(uid, record)).await?;
+        Ok(stored.filter(|data| data.id() == record.revision))
+    }
+
+    /// For a set that goes with its CRD, and may come back from Git with no annotation. Its number is 0, so the
+    /// successor's first [`Archive::prune`] deletes it.
+    pub(crate) async fn store_checkpoint(
+        &self,
+        (set, uid): (&Key, &str),
+        checkpoint: &Checkpoint,
+    ) -> kube::Result<()> {
+        self.create((set, uid), checkpoint_name(uid), 0, checkpoint).await
+    }
+
+    pub(crate) async fn load_checkpoint(&self, (set, uid): (&Key, &str)) -> kube::Result<Option<Checkpoint>> {
+        if is_label_value(uid) { self.get(set, checkpoint_name(uid)).await } else { Ok(None) }
+    }
+
+    async fn create(
+        &self,
+        (set, uid): (&Key, &str),
+        name: String,
+        revision: i64,
+        data: &impl Serialize,
+    ) -> kube::Result<()> {
+        let metadata = json!({
+            "name": name,
+            "labels": {SET_UID_ANNOTATION: uid},
+            "annotations": {SET_ANNOTATION: set.to_string()},
+        });
+        let new = New { api_version: "apps/v1", kind: "ControllerRevision", metadata, revision, data };
+        self.revisions.create(&self.namespace, &new).await.map(drop)
+    }
+
+    async fn get<T: DeserializeOwned>(&self, set: &Key, name: String) -> kube::Result<Option<T>> {
         #[derive(Deserialize)]
-        struct Stored {
+        struct Stored<T> {
             metadata: ObjectMeta,
-            data: Revision,
+            data: T,
         }
-        let key = Key::new(self.namespace.as_str(), name_of(uid, record));
-        let stored = self.revisions.get::<Stored>(&key).await?;
-        let stored = stored.filter(|stored| belongs_to(&stored.metadata, set));
-        Ok(stored.map(|stored| stored.data).filter(|data| data.id() == record.revision))
+        let stored = self.revisions.get::<Stored<T>>(&Key::new(self.namespace.as_str(), name)).await?;
+        Ok(stored.filter(|stored| belongs_to(&stored.metadata, set)).map(|stored| stored.data))
     }
 
     /// Deletes what a recorded history has dropped since it was `earlier`, and everything for an empty one. A
@@ -111,6 +134,10 @@ fn belongs_to(revision: &ObjectMeta, set: &Key) -> bool {
 
 fn stored_under<'a>(uid: &'a str, record: &'a RevisionRecord) -> &'a str {
     record.stored_under.as_deref().filter(|uid| is_label_value(uid)).unwrap_or(uid)
+}
+
+fn checkpoint_name(uid: &str) -> String {
+    format!("rollout-{uid}-checkpoint")
 }
 
 fn name_of(uid: &str, record: &RevisionRecord) -> String {

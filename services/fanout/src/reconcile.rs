@@ -16,7 +16,7 @@ use windrose_api::work::{
     RevisionRecord,
 };
 use windrose_controller::{Events, Guard, Key, Next, Objects, Outcome};
-use windrose_fleet::{Checkpoint, ReplicaSet, merge_patch};
+use windrose_fleet::{Checkpoint, ReplicaSet, Work, merge_patch};
 use windrose_plan::Store;
 
 use crate::archive::Archive;
@@ -76,11 +76,30 @@ impl Reconciler {
                 let held = set.finalizers.iter().map(String::as_str).chain([REPLICA_SET_FINALIZER]);
                 self.set_finalizers(key, &set, held.collect()).await
             }
-            Some(set) => match set.checkpoint.as_ref().and_then(|saved| saved.restore(key, &set.status)) {
+            Some(set) => match self.lost_status(key, &set).await? {
                 Some(status) => self.record(key, &set, &status).await.map(|_| Next::WHEN_CAUGHT_UP),
                 None => self.roll_out(&self.prepare(key, set).await?).await,
             },
         }
+    }
+
+    /// The status that a new set had in an earlier life: from its annotation, or from the archive if its works show
+    /// that it had another uid.
+    async fn lost_status(&self, key: &Key, set: &ReplicaSet) -> anyhow::Result<Option<ReplicaSetStatus>> {
+        if set.checkpoint.is_some() || set.status.update_revision.is_some() {
+            return Ok(set.checkpoint.as_ref().and_then(|checkpoint| checkpoint.restore(key, &set.status)));
+        }
+        let is_restored = |work: &Work| work.is_restored(&set.uid) && !work.terminating;
+        let writer = self
+            .cache
+            .lock()
+            .works
+            .of_set(key)
+            .find(|(_, work)| is_restored(work))
+            .and_then(|(_, work)| work.written_by.clone());
+        let Some((uid, _)) = writer else { return Ok(None) };
+        let checkpoint = self.archive.load_checkpoint((key, &uid)).await.context("reading the checkpoint")?;
+        Ok(checkpoint.and_then(|checkpoint| checkpoint.restore(key, &set.status)))
     }
 
     pub(crate) async fn set_finalizers(

@@ -13,7 +13,7 @@ use windrose_api::work::{
     RevisionRecord,
 };
 use windrose_controller::{Key, Next};
-use windrose_fleet::{ReplicaSet, Work, ownership};
+use windrose_fleet::{Checkpoint, ReplicaSet, Work, ownership};
 use windrose_plan::{Pages, SetPages};
 use windrose_telemetry::TraceParent;
 
@@ -46,6 +46,12 @@ impl Reconciler {
         }
         if self.is_crd_deleted().await? {
             tracing::warn!(set = %key, "the CRD of replica sets is being deleted; the works and revisions stay");
+            if let Some(checkpoint) = Checkpoint::of(key, &set.uid, &set.status) {
+                self.archive
+                    .store_checkpoint((key, &set.uid), &checkpoint)
+                    .await
+                    .context("storing the checkpoint")?;
+            }
             return self.let_go(key, set).await;
         }
         let waits = set.cascade == CascadeDeletionPolicy::Foreground;
