@@ -115,8 +115,8 @@ impl Progress {
 
     /// What the rollout waits for, as the end of a sentence.
     fn obstacle(&self) -> String {
-        let first = self.clusters.first().filter(|it| {
-            matches!(it.state(), WorkState::Failed | WorkState::Degraded | WorkState::Progressing)
+        let first = self.clusters.first().filter(|cluster| {
+            matches!(cluster.state(), WorkState::Failed | WorkState::Degraded | WorkState::Progressing)
         });
         match (self.status.state(), first) {
             _ if self.is_cut_off || !self.has_begun() => ": the status service does not answer".to_owned(),
