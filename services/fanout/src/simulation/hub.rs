@@ -87,7 +87,7 @@ impl Hub {
         let members = &self.selection_history[selection].members;
         let serve = |revision: &str| {
             // The set's past stands in for the archive.
-            let source = self.set_history.iter().rfind(|it| *it.revision == *revision).unwrap();
+            let source = self.set_history.iter().rfind(|set| *set.revision == *revision).unwrap();
             let source = (source.revision.clone(), source.content.clone().unwrap());
             let facts = |(&name, tier): (&&str, &u32)| {
                 (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
