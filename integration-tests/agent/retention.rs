@@ -81,6 +81,11 @@ async fn an_object_that_was_there_first_stays_unless_the_work_takes_ownership() 
         work.remove().await;
         assert!(case.cluster.get(&map).await.is_null(), "{name}");
     }
+
+    let sealed = |value| with(&case.map("sealed", value), json!({"immutable": true}));
+    let before = case.cluster.create(&sealed("theirs")).await;
+    case.work(&[&sealed("ours")], json!({})).await.until("Applied", "False").await;
+    assert_eq!(case.cluster.get(&before).await, before);
 }
 
 #[tokio::test]
@@ -110,6 +115,41 @@ async fn a_namespace_or_a_crd_goes_only_if_nothing_else_lives_in_it() {
     case.hub.delete(&work.object).await;
     case.cluster.until(&namespace, is_going).await;
     case.cluster.until(&definition, is_going).await;
+}
+
+#[tokio::test]
+async fn no_agreement_to_lose_data_deletes_the_namespace_of_a_declared_object() {
+    let (case, _agent) = Case::start(Driver::Kube, "inhabited").await;
+    let namespace = global("v1", "Namespace", "inhabited-own", json!({}));
+    let inside = |name| with(&case.map(name, "1"), json!({"metadata": {"namespace": "inhabited-own"}}));
+    let explicit = json!({"deleteOption": {"propagationPolicy": "Foreground"}});
+    let work = case.applied(&[&namespace, &inside("own")], explicit.clone()).await;
+    work.apply(&[&inside("own")]).await;
+    assert_stays(&case, &namespace).await;
+
+    case.applied(&[&namespace], explicit).await.remove().await;
+    assert_stays(&case, &namespace).await;
+}
+
+#[tokio::test]
+async fn claims_outlive_the_objects_that_own_them() {
+    let (case, _agent) = Case::start(Driver::Kube, "claim-owners").await;
+    let template = json!({"metadata": {"name": "data"}, "spec": claim(&case, "")["spec"]});
+    let spec = json!({"replicas": 1, "volumeClaimTemplates": [template],
+                      "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Delete"}});
+    let database = with(&case.deployment("db"), json!({"kind": "StatefulSet", "spec": spec}));
+    let widget = case.widget("operated");
+    let work = case.applied(&[&database, &widget], json!({})).await;
+    let owner = json!({"apiVersion": "example.com/v1", "kind": "Widget", "name": "operated",
+                       "uid": uid(&case.cluster.get(&widget).await)});
+    let claims = [claim(&case, "data-db-0"), claim(&case, "operated")];
+    case.cluster.create(&with(&claims[1], json!({"metadata": {"ownerReferences": [owner]}}))).await;
+    case.cluster.until(&claims[0], |claim| claim.is_object() && owners(claim) == 1).await;
+    work.remove().await;
+    assert!(case.cluster.get(&database).await.is_null());
+    for claim in &claims {
+        assert_stays(&case, claim).await;
+    }
 }
 
 #[tokio::test]

@@ -132,7 +132,7 @@ async fn a_chart_is_installed_upgraded_rolled_back_and_deleted_as_by_helm() {
     let (_, before) = objects(by_helm).await.unwrap();
     crate::deploy::label(sandbox, by_helm.name(), "chart=yes").await;
     crate::deploy::label(sandbox, by_windrose.name(), "chart=yes").await;
-    deploy(1, &format!("-l chart=yes --target-namespace {NAMESPACE}")).await;
+    deploy(1, &format!("-l chart=yes --take-ownership --target-namespace {NAMESPACE}")).await;
     hooks += " migrate certificate seed";
     let adopted = format!("{hooks} snapshot migrate certificate announce");
     for (cluster, expected) in [(by_helm, &adopted), (by_windrose, &hooks)] {

@@ -168,6 +168,10 @@ impl Records {
         self.mirror.lock().values().filter_map(|record| self.work_of(record)).collect()
     }
 
+    pub(crate) fn all(&self) -> Vec<Arc<Record>> {
+        self.mirror.lock().values().cloned().collect()
+    }
+
     /// The other records that list the object.
     pub(crate) fn others_listing(&self, owner: &Owner, id: &ResourceIdentifier) -> Vec<Arc<Record>> {
         let lists_it =

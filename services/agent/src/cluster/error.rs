@@ -29,7 +29,7 @@ pub(crate) enum Error {
 }
 
 impl Error {
-    pub(super) fn new(error: kube::Error, target: Option<&Target>) -> Self {
+    pub(crate) fn new(error: kube::Error, target: Option<&Target>) -> Self {
         let kube::Error::Api(status) = error else {
             return Self::Unavailable(format!("cannot reach the cluster: {}", root_cause(&error)));
         };

@@ -1,6 +1,7 @@
 //! Brings the cluster in line with one work at a time.
 
 mod apply;
+mod claims;
 mod completion;
 mod diagnose;
 mod disposal;

@@ -219,6 +219,9 @@ impl Agent {
             }
             return Ok(Stage::Done);
         }
+        if fate != Fate::DeleteWithData {
+            self.detach_claims(tracked, &live, &object).await?;
+        }
         let deleted = traced("delete", target, self.api.delete(target, live.guard())).await;
         tracked.doubt();
         deleted?;

@@ -33,8 +33,7 @@ impl Slot {
         let kind = self.tracked.target.kind.clone();
         let object = self.conclude(agent, run, |id| id == Some(&run.id), record).await?;
         let is_the_apps = |object: &Value| {
-            !run.is_hook
-                || record.owner.marks_on(object).owned
+            order.marks(record.owner.marks_on(object).owned).owned
                 || Directives::of_manifest(object).hook.is_some()
         };
         let may_delete = object.as_ref().is_some_and(is_the_apps) && !holds_data(&kind);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use windrose_api::work::{ResourceIdentifier, UpdateStrategyType};
+use windrose_api::work::{ResourceIdentifier, Retention, UpdateStrategyType};
 
 use super::order::Order;
 use super::{Agent, Subject};
@@ -24,6 +24,9 @@ pub(super) enum OtherWorks {
 
 impl Agent {
     pub(super) fn other_works(&self, owner: &Owner, target: &Target, uid: &str) -> OtherWorks {
+        if self.contains_a_workload(owner, target) {
+            return OtherWorks::Need;
+        }
         let id = target.id();
         let interest = |record: Arc<Record>| {
             let needs_it = match self.live_work(&record) {
@@ -36,6 +39,27 @@ impl Agent {
             if needs_it { OtherWorks::Need } else { OtherWorks::List }
         };
         self.records.others_listing(owner, &id).into_iter().map(interest).max().unwrap_or(OtherWorks::None)
+    }
+
+    /// Whether it is the Namespace or the CRD of an object that some work still wants, be it the one that gives
+    /// it up. No agreement to lose data covers that object.
+    fn contains_a_workload(&self, owner: &Owner, target: &Target) -> bool {
+        let name = &*target.key.name;
+        let contains = |id: &ResourceIdentifier| match target.kind.pair() {
+            ("", "Namespace") => id.namespace == name,
+            _ => name.split_once('.') == Some((&id.resource, &id.group)),
+        };
+        let wants_a_member = |record: Arc<Record>| {
+            let mut members = record.entries.keys().filter(|id| contains(id));
+            match self.live_work(&record) {
+                _ if record.deleting => false,
+                Some(work) if work.deleting => false,
+                Some(work) => members.any(|id| work.spec.as_ref().map_or(true, |spec| spec.may_mean(id, ""))),
+                None => record.owner != *owner && members.next().is_some(),
+            }
+        };
+        Retention::of_kind(&target.kind.group, &target.kind.name) == Retention::KeepWhileInUse
+            && self.records.all().into_iter().any(wants_a_member)
     }
 
     /// Whether a work of the present hub has applied the object.

@@ -150,9 +150,9 @@ impl Writer<'_> {
         let kind = &self.tracked.target.kind;
         // A server-side apply could not carry over the keys that others have added.
         let would_lose_keys = desired.server_side().is_some() && kind.group.is_empty();
-        self.order.manifest.directives.allow_replace
-            || (self.order.run.is_some() && kind.name == "Job")
-            || (is_recreatable(kind) && !would_lose_keys)
+        let loses_nothing =
+            (self.order.run.is_some() && kind.name == "Job") || (is_recreatable(kind) && !would_lose_keys);
+        self.order.manifest.directives.allow_replace || (loses_nothing && self.marks.state.owned)
     }
 
     async fn send(

@@ -1,0 +1,43 @@
+//! Keeps the garbage collector from deleting claims along with an object that owns them.
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use serde_json::{Value, json};
+use windrose_controller::{Guard, Key, Objects};
+
+use super::Agent;
+use crate::cluster::{Error, Live, Result, Tracked};
+
+const WHEN_DELETED: &str = "/spec/persistentVolumeClaimRetentionPolicy/whenDeleted";
+
+impl Agent {
+    /// A StatefulSet can own its claims, and an operator may make a custom resource the owner of those that it
+    /// creates. After a write for a StatefulSet this fails as stale, so that the next look sees what its
+    /// controller has done. An operator would put its references back, so it is given no time to.
+    pub(super) async fn detach_claims(&self, tracked: &Tracked, live: &Live, object: &Value) -> Result<()> {
+        let target = &tracked.target;
+        let is_stateful_set = target.kind.pair() == ("apps", "StatefulSet");
+        if !target.kind.namespaced || (target.kind.is_built_in() && !is_stateful_set) {
+            return Ok(());
+        }
+        // Its controller would put the owner references back for as long as it sees this policy.
+        if is_stateful_set && object.pointer(WHEN_DELETED).is_some_and(|policy| policy == "Delete") {
+            let patch = json!({"spec": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}}});
+            tracked.write(self.api.merge(target, live.guard(), patch)).await?;
+            return Err(Error::Changed);
+        }
+        let claims = Objects::of::<PersistentVolumeClaim>(self.api.client());
+        let failed = |error| Error::new(error, None);
+        let mut outcome = Ok(());
+        for claim in claims.list_metadata(&target.key.namespace, "").await.map_err(failed)? {
+            let owners = claim.owner_references.as_deref().unwrap_or_default();
+            let others: Vec<_> = owners.iter().filter(|owner| owner.uid != live.uid).collect();
+            if others.len() < owners.len() {
+                tracing::info!(object = %target, claim = claim.name, "keeping a claim that it owns");
+                let patch = json!({"metadata": {"ownerReferences": others}});
+                let _ = claims.merge(&Key::of(&claim), Guard::of(&claim), patch).await.map_err(failed)?;
+                outcome = if is_stateful_set { Err(Error::Changed) } else { Ok(()) };
+            }
+        }
+        outcome
+    }
+}
