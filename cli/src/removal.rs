@@ -8,7 +8,8 @@ use crate::output::{self, counted};
 const NAMED_CLUSTERS: usize = 10;
 const NAMED_OBJECTS: usize = 20;
 /// Only each cluster's agent knows which these are.
-const ADOPTED_NOTE: &str = "  kept too: any that existed before Windrose wrote it, and was not taken over";
+const ADOPTED_NOTE: &str =
+    "  an object also stays if another app uses it, or if it was there first and not taken over";
 
 /// For clusters that lose all of `subject`, such as `app default/shop`. It goes to standard error.
 pub(crate) fn print_departure(subject: &str, removal: &Removal) {

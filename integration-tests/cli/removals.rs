@@ -72,6 +72,12 @@ async fn a_slip_in_a_selector_or_a_label_removes_nothing_until_it_is_confirmed()
     cli.ok("rollout confirm cli-slip").await;
     eventually(async || last.lacks(&config).await).await;
 
+    Rest::of(sandbox.hub())
+        .delete("/apis/cluster.open-cluster-management.io/v1beta1/namespaces/default/placements/cli-slip")
+        .await;
+    let refusal = cli.run("deploy cli-slip -f -", &app[0].to_string()).await.unwrap_err();
+    assert_has(&refusal, &["the placement cli-slip has been deleted", "--selector"]);
+
     let namesake = crate::deploy::application("cli-slip", &app);
     assert_has(&cli.run("apply -f -", &namesake).await.unwrap_err(), &["belongs to the app cli-slip"]);
     cli.ok("delete app cli-slip").await;
@@ -110,6 +116,17 @@ async fn data_stays_unless_a_flag_says_otherwise() {
         assert_eq!(found, expected, "{app}");
         assert_eq!(is_there(&format!("{claims}/{dropped}")).await, !loses_data, "{app}");
     }
+}
+
+#[tokio::test]
+async fn a_deploy_lists_what_clusters_still_have_of_the_last_good_version() {
+    let deploy = "deploy cli-behind -f - -l env=staging";
+    remarks(&format!("{deploy} --timeout 3m"), &[config_map("cli-behind-1", "1")]).await;
+    remarks("rollout pause cli-behind", &[]).await;
+    remarks(&format!("{deploy} --no-wait"), &[config_map("cli-behind-2", "1")]).await;
+    let said = remarks(&format!("{deploy} --dry-run"), &[config_map("cli-behind-3", "1")]).await;
+    assert_has(&said, &["deleted: ConfigMap default/cli-behind-2, ConfigMap default/cli-behind-1"]);
+    remarks("delete app cli-behind", &[]).await;
 }
 
 #[tokio::test]

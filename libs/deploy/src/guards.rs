@@ -1,6 +1,6 @@
 //! The changes to an app that are refused, because they would delete or alter what nobody meant to.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -48,9 +48,8 @@ pub fn check_undo(
     footprint: &Footprint,
 ) -> Result<Option<Removal>, Status> {
     let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
-    let kept: HashSet<_> = objects(template).into_iter().map(|object| object.identity).collect();
     let now = objects(&set.data["spec"]["manifestWorkTemplate"]);
-    let pruned = Objects::new(now.iter().filter(|object| !kept.contains(&object.identity)), template, false);
+    let pruned = Objects::pruned(&now, &objects(template), template, false);
     if let Some(app) = app_of(set) {
         check_abort(set)?;
         if split_until(set).is_some_and(|first_whole| number < first_whole) {

@@ -1,7 +1,5 @@
 //! What a deploy removes, and whether its request has asked for that.
 
-use std::collections::HashSet;
-
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::DynamicObject;
@@ -10,7 +8,7 @@ use tonic::Status;
 use windrose_api::work::{ObjectReference, RemovalConfirmation};
 use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
 
-use crate::parts::{self, Identity, Object, Part};
+use crate::parts::{Identity, Object, Part};
 use crate::removal::{Footprint, Objects, named};
 use crate::reselection::Reselection;
 use crate::stored::Stored;
@@ -67,12 +65,12 @@ impl Losses {
         before: &[Part],
         wanted: &[Object],
     ) -> Self {
-        let mut seen = HashSet::new();
-        let stored =
-            before.iter().flat_map(|part| &part.objects).filter(|object| seen.insert(&object.identity));
+        let earlier = footprint.earlier_objects();
+        let stored = || before.iter().flat_map(|part| &part.objects).chain(&earlier);
+        let leaving = stored().filter(|object| !object.is_leftover);
         Self {
-            pruned: Objects::new(parts::removed(before, wanted), template, request.allow_data_loss),
-            deselected: Objects::new(stored, template, false),
+            pruned: Objects::pruned(leaving, wanted, template, request.allow_data_loss),
+            deselected: Objects::pruned(stored(), &[], template, false),
             footprint,
         }
     }
@@ -94,7 +92,7 @@ impl Losses {
             )));
         }
         if request.allow_data_loss {
-            return Ok(());
+            return self.footprint.check_agents(staying, &self.pruned.in_use(), "keep it in the files");
         }
         let remedy = "give --allow-data-loss (allow_data_loss in the API)";
         if reselects || request.confirm_removal {

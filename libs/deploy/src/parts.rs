@@ -105,13 +105,6 @@ impl Part {
     }
 }
 
-/// The objects that leave the app with this change, each once.
-pub(crate) fn removed<'a>(stored: &'a [Part], wanted: &'a [Object]) -> impl Iterator<Item = &'a Object> {
-    let mut seen: HashSet<_> = wanted.iter().map(|it| &it.identity).collect();
-    let objects = stored.iter().flat_map(|part| &part.objects).filter(|it| !it.is_leftover);
-    objects.filter(move |object| seen.insert(&object.identity))
-}
-
 /// `wanted` is not empty, and none of it is larger than `limit`. `is_complete` says that every cluster
 /// runs `stored`.
 pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool, limit: usize) -> Plan {

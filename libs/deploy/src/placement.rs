@@ -13,6 +13,14 @@ const AVAILABILITY_TAINTS: [&str; 2] = [UNREACHABLE_TAINT, UNAVAILABLE_TAINT];
 
 /// `groups` are its decision groups.
 pub(crate) fn spec(request: &DeployRequest, stored: &Stored, groups: &[Value]) -> Result<Value, Status> {
+    let uses_own = stored.placement_references().iter().any(|reference| reference["name"] == *request.name);
+    if uses_own && stored.placement_spec().is_null() && request.selector.is_none() {
+        return Err(Status::failed_precondition(format!(
+            "the placement {} has been deleted, and the app's selector with it; give --selector (selector in the \
+             API) again, or '' for every cluster",
+            request.name
+        )));
+    }
     let mut spec = editable(stored.placement_spec());
     spec["predicates"] = predicates(request, &spec["predicates"])?;
     spec["tolerations"] = tolerations(request, items(&spec["tolerations"]))?.into();

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use kube::api::{ApiResource, GroupVersionKind};
 use serde_json::Value;
@@ -39,6 +39,8 @@ pub struct Footprint {
     pub needs_approval: bool,
     /// Those with a copy whose agent is not known to follow [`Retention`].
     pub unprotected: ClusterNames,
+    /// The templates before the stored one whose objects clusters may still have, as after a failed canary.
+    pub earlier_templates: Vec<Value>,
 }
 
 impl Footprint {
@@ -49,10 +51,15 @@ impl Footprint {
         self.arriving.extend(other.arriving);
         self.blocked.extend(other.blocked);
         self.unprotected.extend(other.unprotected);
+        self.earlier_templates.extend(other.earlier_templates);
         self.needs_approval |= other.needs_approval;
         if self.block_message.is_empty() {
             self.block_message = other.block_message;
         }
+    }
+
+    pub(crate) fn earlier_objects(&self) -> Vec<Object> {
+        self.earlier_templates.iter().flat_map(manifests).cloned().map(Object::new).collect()
     }
 
     /// The `objects` go from the clusters that are leaving.
@@ -88,7 +95,7 @@ impl Footprint {
         remedy: &str,
     ) -> Result<(), Status> {
         let unprotected = clusters & &self.unprotected;
-        let at_risk = objects.with(&[Fate::HoldsData, Fate::DeletedIfEmpty, Fate::Annotated]);
+        let at_risk = objects.with(&[Fate::HoldsData, Fate::DeletedIfEmpty, Fate::InUse, Fate::Annotated]);
         if unprotected.is_empty() || at_risk.is_empty() {
             return Ok(());
         }
@@ -107,6 +114,8 @@ enum Fate {
     DeletedWithData,
     Deleted,
     DeletedIfEmpty,
+    /// The Namespace or the CRD of an object that stays in the app.
+    InUse,
     HoldsData,
     Annotated,
     Orphaned,
@@ -146,6 +155,7 @@ impl Fate {
             Self::DeletedWithData => (ObjectFate::Deleted, "with all data"),
             Self::Deleted => (ObjectFate::Deleted, ""),
             Self::DeletedIfEmpty => (ObjectFate::DeletedIfEmpty, ""),
+            Self::InUse => (ObjectFate::Kept, "the app still has objects in it"),
             Self::HoldsData => (ObjectFate::Kept, "holds data"),
             Self::Annotated => (ObjectFate::Kept, "has a keep annotation"),
             Self::Orphaned => (ObjectFate::Kept, "orphaned"),
@@ -190,6 +200,28 @@ impl Objects {
         Self(by_fate)
     }
 
+    /// Those of `before` that are not `wanted`, when a work's spec changes.
+    pub(crate) fn pruned<'a>(
+        before: impl IntoIterator<Item = &'a Object>,
+        wanted: &[Object],
+        template: &Value,
+        allows_data_loss: bool,
+    ) -> Self {
+        let mut seen: HashSet<_> = wanted.iter().map(|object| object.identity.clone()).collect();
+        let removed = before.into_iter().filter(|object| seen.insert(object.identity.clone()));
+        let (in_use, unused): (Vec<_>, Vec<_>) =
+            removed.partition(|object| wanted.iter().any(|member| object.contains(member)));
+        let mut objects = Self::new(unused, template, allows_data_loss);
+        for object in in_use {
+            let fate = match Fate::of(object, template, false) {
+                fate @ (Fate::Orphaned | Fate::ReadOnly) => fate,
+                _ => Fate::InUse,
+            };
+            objects.0.entry(fate).or_default().push(object.identity.clone());
+        }
+        objects
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -203,10 +235,18 @@ impl Objects {
         let clauses = [
             ("deletes", self.with(&[Fate::DeletedWithData, Fate::Deleted])),
             ("deletes, if empty,", self.with(&[Fate::DeletedIfEmpty])),
-            ("keeps", self.with(&[Fate::HoldsData, Fate::Annotated, Fate::Orphaned, Fate::ReadOnly])),
+            (
+                "keeps",
+                self.with(&[Fate::InUse, Fate::HoldsData, Fate::Annotated, Fate::Orphaned, Fate::ReadOnly]),
+            ),
         ];
         let clauses = clauses.into_iter().filter(|(_, objects)| !objects.is_empty());
         clauses.map(|(verb, objects)| format!("; it {verb} {}", named(objects))).collect::<Vec<_>>().concat()
+    }
+
+    /// Those of them that no flag may delete.
+    pub(crate) fn in_use(&self) -> Self {
+        Self(self.0.get(&Fate::InUse).map(|objects| (Fate::InUse, objects.clone())).into_iter().collect())
     }
 
     /// Those that would stay by default, and do not.
@@ -220,6 +260,17 @@ impl Objects {
 }
 
 impl Object {
+    /// Whether deleting this deletes the other too.
+    fn contains(&self, other: &Self) -> bool {
+        let Identity([group, kind, namespace, _]) = &other.identity;
+        let spec = &self.manifest["spec"];
+        match self.identity.0.each_ref().map(String::as_str) {
+            ["", "Namespace", _, name] => name == namespace,
+            ["apiextensions.k8s.io", ..] => spec["group"] == *group && spec["names"]["kind"] == *kind,
+            _ => false,
+        }
+    }
+
     fn retention(&self) -> Retention {
         let Identity([group, kind, ..]) = &self.identity;
         Retention::of(group, kind, &self.directives)

@@ -69,3 +69,13 @@ fn an_answer_about_a_large_fleet_is_bounded() {
     assert_eq!((clusters.count, clusters.names.len()), (10_000, MAX_LISTED));
     assert_eq!((removal.objects[0].count, removal.objects[0].objects.len()), (5000, MAX_LISTED));
 }
+
+#[test]
+fn no_flag_prunes_the_namespace_of_an_object_that_stays() {
+    let mut inside = manifest("ConfigMap");
+    inside["metadata"]["namespace"] = "a".into();
+    let before = [manifest("Namespace"), manifest("PersistentVolumeClaim"), inside].map(Object::new);
+    let pruned = Objects::pruned(&before, &before[2..], &json!({}), true);
+    assert_eq!(named(pruned.deleted_with_data()), "PersistentVolumeClaim a");
+    assert_eq!(named(pruned.in_use().all()), "Namespace a");
+}

@@ -43,11 +43,30 @@ impl Fleet for Rollouts {
             }
             targets
         };
-        Ok(self.forecast(&key, set, targets).await)
+        let earlier_templates = self.earlier_templates(&key, &set).await?;
+        Ok(Footprint { earlier_templates, ..self.forecast(&key, set, targets).await })
     }
 }
 
 impl Rollouts {
+    /// Of the last good revision and those after it, until the set's own revision has replaced them all.
+    async fn earlier_templates(&self, key: &Key, set: &ReplicaSet) -> Result<Vec<Value>, Status> {
+        let history = &set.status.history;
+        let last_good =
+            history.iter().rposition(|record| Some(&record.revision) == set.status.current_revision.as_ref());
+        let mut templates = Vec::new();
+        for record in
+            history[last_good.unwrap_or(0)..].iter().filter(|record| *record.revision != *set.revision)
+        {
+            let revision = self.reconciler.archive.load((key, &set.uid), record).await;
+            let revision = revision.map_err(|error| {
+                Status::unavailable(format!("cannot read revision {}: {error}", record.number))
+            })?;
+            templates.extend(revision.and_then(|revision| revision.template.get().parse().ok()));
+        }
+        Ok(templates)
+    }
+
     pub(super) async fn removals_after(
         &self,
         caller: &Caller,
