@@ -128,8 +128,7 @@ async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads
     eventually(async || member.kubectl("get manifestworks -n slipped", "").await.map_err(anyhow::Error::msg))
         .await;
     member.deploy().await;
-    let request = json!({"metadata": {"annotations": {"windrose.dev/remove-orphans": reported[0]["id"]}}});
-    member.hub().merge(&member.path(), request).await;
+    member.command("prune forgotten --yes").await.unwrap();
     member.becomes(|cluster| orphans(cluster) == 0).await;
     member.cluster().lacks(forgotten).await.unwrap();
     assert_eq!(uid().await, before);

@@ -9,20 +9,25 @@ use windrose_plan::{PlannedWork, Store};
 use windrose_proto::v1::Workload;
 use windrose_serve::{Caller, convert};
 
-use super::remove::{RELEASE_PATIENCE, RELEASE_RECHECK, objects_of, orphans};
+use super::remove::{RELEASE_PATIENCE, RELEASE_RECHECK, orphans};
 use super::update;
 
 /// With the service's own rights, for a caller who may list the cluster's ManifestWorks.
-pub(super) async fn workloads(store: &Store, cluster: &str, keep: bool) -> Result<Vec<Workload>, Status> {
+pub(super) async fn workloads(
+    store: &Store,
+    cluster: &str,
+    keep: bool,
+) -> Result<Vec<(Workload, Value)>, Status> {
     let describe = async |work| {
         let work = store.with_template(work).await.map_err(unreadable)?;
         let spec: Value = work.spec().ok().and_then(|it| it.get().parse().ok()).unwrap_or_default();
-        Ok(Workload {
+        let workload = Workload {
             work: work.key.name.to_string(),
             rollout: Some(convert::name(&work.set)),
-            objects: objects_of(&spec),
+            objects: Vec::new(),
             kept: orphans(&spec) || (keep && is_live(&work)),
-        })
+        };
+        Ok((workload, spec))
     };
     try_join_all(store.works_on(cluster).await.map_err(unreadable)?.into_iter().map(describe)).await
 }

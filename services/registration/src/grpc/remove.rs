@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use kube::ResourceExt;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, CLUSTER_AVAILABLE, ManagedCluster, REMOVE_WORKLOADS_ANNOTATION,
+    ADDON_NAME_LABEL, CLUSTER_AVAILABLE, KEEPS_DATA_FEATURE, ManagedCluster, REMOVE_WORKLOADS_ANNOTATION,
 };
-use windrose_api::work::{APPLIED, ManifestWork};
+use windrose_api::work::{APPLIED, DeleteOption, ManifestWork, PropagationPolicy, Retention};
 use windrose_controller::Objects;
 use windrose_fleet::ownership;
 use windrose_plan::Store;
@@ -32,9 +33,12 @@ pub(super) async fn remove(
     let RemoveClusterRequest { name, keep_workloads, force, validate_only } = asked;
     let cluster = read(caller, name).await?.object;
     let works = works_of(caller, name).await?;
+    let mut features = cluster.status.iter().flat_map(|status| &status.agent_features);
+    let keeps_data = features.any(|feature| feature == KEEPS_DATA_FEATURE);
     let planned = planned::workloads(plans, name, *keep_workloads).await?;
     let needs_agent = !planned.is_empty() || works.iter().any(|work| !work.finalizers().is_empty());
-    let workloads = works.iter().map(|work| describe(work, *keep_workloads)).chain(planned).collect();
+    let described = works.iter().map(|work| describe(work, *keep_workloads)).chain(planned);
+    let workloads = described.flat_map(|(workload, spec)| by_fate(workload, &spec, keeps_data)).collect();
     let delete = async |dry_run| {
         let same = Preconditions { uid: cluster.uid(), resource_version: None };
         let params = DeleteParams { dry_run, ..DeleteParams::background().preconditions(same) };
@@ -130,31 +134,51 @@ fn has_reported(work: &ManifestWork) -> bool {
         .is_some_and(|it| it.is_true())
 }
 
-pub(super) fn objects_of(spec: &Value) -> Vec<ObjectName> {
-    let object = |manifest: &Value| {
-        let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
-        let group =
-            text("/apiVersion").split_once('/').map(|(group, _)| group.to_owned()).unwrap_or_default();
-        ObjectName {
-            group,
-            kind: text("/kind"),
-            namespace: text("/metadata/namespace"),
-            name: text("/metadata/name"),
-        }
+/// The work with the objects that go, and again with those that stay.
+fn by_fate(workload: Workload, spec: &Value, keeps_data: bool) -> Vec<Workload> {
+    let option = Option::<DeleteOption>::deserialize(&spec["deleteOption"]).ok().flatten();
+    let keeps_data = keeps_data
+        && !option.is_some_and(|option| {
+            option.propagation_policy == PropagationPolicy::Foreground
+                && option.ttl_seconds_after_finished.is_none()
+        });
+    let stays = |manifest: &&Value| {
+        workload.kept || (keeps_data && Retention::of_manifest(manifest) == Retention::Keep)
     };
-    spec["workload"]["manifests"].as_array().into_iter().flatten().map(object).collect()
+    let (staying, going): (Vec<_>, Vec<_>) =
+        spec["workload"]["manifests"].as_array().into_iter().flatten().partition(stays);
+    let rows = [(false, going), (true, staying)].into_iter().filter(|(_, manifests)| !manifests.is_empty());
+    let row = |(kept, manifests): (bool, Vec<&Value>)| Workload {
+        kept,
+        objects: manifests.into_iter().map(name_of).collect(),
+        ..workload.clone()
+    };
+    let rows: Vec<_> = rows.map(row).collect();
+    if rows.is_empty() { vec![workload] } else { rows }
 }
 
-fn describe(work: &ManifestWork, keep: bool) -> Workload {
+fn name_of(manifest: &Value) -> ObjectName {
+    let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
+    ObjectName {
+        group: text("/apiVersion").split_once('/').map(|(group, _)| group.to_owned()).unwrap_or_default(),
+        kind: text("/kind"),
+        namespace: text("/metadata/namespace"),
+        name: text("/metadata/name"),
+    }
+}
+
+/// With its spec, and as yet without its objects.
+fn describe(work: &ManifestWork, keep: bool) -> (Workload, Value) {
     let spec = json!(work.spec);
     let owner = work.labels().get(windrose_api::work::REPLICA_SET_LABEL);
     let owner = owner.and_then(|label| {
         ownership::owner(label, work.annotations().get(ownership::SET_ANNOTATION).map(String::as_str))
     });
-    Workload {
+    let workload = Workload {
         work: work.name_any(),
         rollout: owner.as_ref().map(convert::name),
-        objects: objects_of(&spec),
+        objects: Vec::new(),
         kept: orphans(&spec) || (keep && can_be_kept(work)),
-    }
+    };
+    (workload, spec)
 }
