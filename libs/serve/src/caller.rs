@@ -128,7 +128,7 @@ impl Caller {
         self.require(access).await?;
         tokio::time::timeout(SYNC_PATIENCE, self.shared.readiness.ready()).await.map_err(|_| {
             let missing = self.shared.readiness.waiting_for().join(", ");
-            Status::unavailable(format!("this replica is not ready: it is waiting for the hub's {missing}"))
+            Status::unavailable(format!("this replica is not ready: it is waiting for {missing}"))
         })
     }
 

@@ -51,6 +51,14 @@ impl Hub {
         self.set_status(&json!({}));
     }
 
+    pub(crate) fn delete_set(&mut self) {
+        let set = json!({
+            "metadata": {"uid": "set", "generation": self.generation, "deletionTimestamp": START},
+            "spec": {"manifestWorkTemplate": self.template(), "placementRefs": [{"name": "all"}]},
+        });
+        self.cache.update_set(seen(self.key.clone(), &set));
+    }
+
     /// The set has a progressDeadline of one minute.
     pub(crate) fn set_status(&mut self, status: &Value) {
         let placements = json!([{"name": "all", "rolloutStrategy": {"all": {"progressDeadline": "1m"}}}]);

@@ -24,8 +24,9 @@ pub(crate) fn degradation(
     now: Timestamp,
 ) -> Option<Degradation> {
     let works = cache.works.of_set(key).map(|(name, entry)| (name, &entry.report.work));
-    let mut works =
-        works.filter(|(_, work)| work.terminating || !matches!(work.progress, Progress::Succeeded { .. }));
+    let mut works = works.filter(|(_, work)| {
+        set.terminating || work.terminating || !matches!(work.progress, Progress::Succeeded { .. })
+    });
     works.find_map(|(name, work)| {
         let connectivity = cache.connectivity(&name.namespace);
         let row = Row::of(name, work, Some(set), connectivity, now);
@@ -35,6 +36,8 @@ pub(crate) fn degradation(
             WorkState::Deleting if is_deletion_stuck(work, now) => {
                 ("DeletionStuck", "cannot delete its copy")
             }
+            // Its work is not deleted before its agent has taken up the set's `on-delete`.
+            WorkState::Offline => ("DeletionStuck", "cannot delete its copy"),
             _ if targets.pacer_of(row.cluster).is_none() => return None,
             WorkState::Degraded => ("Unhealthy", "is not healthy"),
             WorkState::Failed if was_rolled_out(work, set) => ("Unhealthy", "has failed"),

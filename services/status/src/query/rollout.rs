@@ -137,6 +137,14 @@ fn rows<'a>(
         let work = &entry.report.work;
         let mut row = Row::of(name, work, Some(set), cache.connectivity(&name.namespace), now);
         match row.state {
+            // The work is that of an earlier rollout of this name, and the cluster catches up like any other.
+            WorkState::Deleting
+                if cache.connectivity(row.cluster).is_offline()
+                    && !set.terminating
+                    && targets.pacer_of(row.cluster).is_some() =>
+            {
+                row.state = WorkState::Offline;
+            }
             WorkState::Deleting => {}
             _ if is_sound && targets.pacer_of(row.cluster).is_none() => row.state = WorkState::Kept,
             WorkState::Offline => {}

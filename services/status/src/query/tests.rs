@@ -79,6 +79,23 @@ fn an_offline_cluster_is_shown_as_that_and_keeps_no_rollout_from_being_complete(
 }
 
 #[test]
+fn an_offline_cluster_holds_up_a_deletion_visibly_and_no_later_rollout() {
+    let mut hub = Hub::selecting(&["a", "b"]);
+    hub.report("a", AVAILABLE);
+    hub.report("b", "Deleting=True");
+    hub.connect("b", Connectivity::Offline);
+    say_complete(&mut hub, 1);
+    assert_eq!(view(&hub, START).0.state(), RolloutState::Complete);
+
+    hub.report("b", AVAILABLE);
+    hub.delete_set();
+    let set = hub.cache.sets.get(&hub.key).unwrap();
+    let targets = hub.cache.selections.targets(&hub.key.namespace, set);
+    let stuck = degradation(&hub.cache, &hub.key, set, &targets, START).unwrap();
+    assert_eq!(stuck.message, "b cannot delete its copy: the cluster is unreachable");
+}
+
+#[test]
 fn what_breaks_after_the_rollout_has_completed_is_degraded() {
     let object = "Deployment shop/web";
     for (report, seconds, is_complete, expected) in [
