@@ -30,6 +30,12 @@ async fn data_goes_only_when_the_work_asks_for_that(driver: Driver) {
     let work = case.applied(&[&pruned, &agreed, &last, &kept], json!({})).await;
     assert_stays(&case, &last).await;
 
+    let mut forced = annotated(&last, json!({"argocd.argoproj.io/sync-options": "Force=true"}));
+    forced["spec"]["accessModes"] = json!(["ReadWriteMany"]);
+    work.set_manifests(&[&pruned, &agreed, &forced, &kept]).await;
+    let refusal = manifest_condition(&work.until("Applied", "False").await, 2, "Applied");
+    assert!(refusal.contains("replacing the object would lose its data"), "{refusal}");
+
     let reference = |name| json!({"kind": "PersistentVolumeClaim", "namespace": case.name, "name": name});
     let lifecycle = json!({"allowDataLoss": [reference("agreed"), reference("last")]});
     work.set(json!({"workload": {"manifests": [last, kept]}, "lifecycle": lifecycle})).await;

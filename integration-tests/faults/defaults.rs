@@ -163,7 +163,7 @@ async fn converge(sandbox: &Sandbox, history: &History, version: i32) {
             let found =
                 api.get(&format!("/api/v1/namespaces/{app}/configmaps/{WORKLOAD}")).await?["data"].take();
             ensure!(
-                found["value"] == version.to_string(),
+                found["value"] == version.to_string().as_str(),
                 "{} has {found} of {app}, not {version}",
                 cluster.name()
             );

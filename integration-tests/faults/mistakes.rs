@@ -38,10 +38,10 @@ pub(super) async fn make(hub: &Rest, Fault { harm, target, lasts, .. }: &Fault) 
             delete_for(hub, &binding, *lasts).await;
         }
         Harm::DeleteSet => {
-            delete_for(hub, &format!("{CLUSTER_API}/v1beta2/managedclustersets/{target}"), *lasts).await
+            delete_for(hub, &format!("{CLUSTER_API}/v1beta2/managedclustersets/{target}"), *lasts).await;
         }
         Harm::DeleteClusterNamespace => {
-            insist(hub, Method::DELETE, &format!("/api/v1/namespaces/{target}"), None).await
+            insist(hub, Method::DELETE, &format!("/api/v1/namespaces/{target}"), None).await;
         }
         _ => unreachable!("{harm:?} is no mistake of a user's"),
     }

@@ -118,10 +118,9 @@ impl Strategy {
         }
         for setting in LIMITS.map(|(setting, _)| setting).into_iter().chain(GROUP_SETTINGS) {
             let is_obsolete = new_type != old_type && !new_type.obeys(setting);
-            if (is_obsolete || is_unset(request, setting))
-                && merged.unset(setting, &mut settings)
-                && is_obsolete
-            {
+            let was_dropped =
+                (is_obsolete || is_unset(request, setting)) && merged.unset(setting, &mut settings);
+            if was_dropped && is_obsolete {
                 let (name, r#type) = (describe(setting), new_type.name());
                 merged.warnings.push(format!("the app loses its {name}, which the strategy {type} ignores"));
             }

@@ -77,7 +77,7 @@ impl Reconciler {
                 for (Key { namespace: cluster, .. }, work) in &works {
                     match editor.get(cluster).filter(|entry| entry.order.generation == work.generation) {
                         Some(entry) if entry.order.on_delete == Some(on_delete) => {
-                            editor.delete(cluster, None)
+                            editor.delete(cluster, None);
                         }
                         Some(_) => editor.set_on_delete(cluster, on_delete),
                         None => {}

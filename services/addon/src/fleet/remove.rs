@@ -36,7 +36,7 @@ pub(super) fn plan<'a>(
     for (name, _) in unselected(cache, addon, selected) {
         match (copy_on(name), cache.clusters.get(name).map(|known| &known.cluster)) {
             (copy @ Some(_), Some(cluster)) if !cluster.terminating => {
-                members.push(Member { name, is_selected: false, copy })
+                members.push(Member { name, is_selected: false, copy });
             }
             (_, Some(cluster)) if cluster.terminating && !cluster.removes_workloads => {}
             // A restore may bring the cluster later.

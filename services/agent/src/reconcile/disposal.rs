@@ -72,7 +72,8 @@ impl Departed<'_> {
     pub(super) fn disposal(&self, fate: Fate) -> Disposal {
         let marks = self.owner.marks_on(self.object);
         let is_recorded = self.object["metadata"]["uid"] == self.recorded_uid;
-        if !marks.referenced && !(is_recorded && marks.watched) {
+        let was_written = marks.referenced || (is_recorded && marks.watched);
+        if !was_written {
             return Disposal::Release(marks);
         }
         let other_works = if self.owner.shares(self.object) { OtherWorks::Need } else { self.other_works };

@@ -22,11 +22,8 @@ pub(super) enum Trouble {
     Unusable(#[from] Unusable),
     #[error("{0}")]
     Denied(String),
-    #[error(
-        "{0} cannot be changed in place; to have the object deleted and created again, give its manifest the \
-         annotation {ALLOW_REPLACE_ANNOTATION}: \"true\""
-    )]
-    Immutable(String),
+    #[error("{0} cannot be changed in place; {1}")]
+    Immutable(String, Irreplaceable),
     #[error("{0} already has this object, with a different manifest")]
     Conflict(String),
     #[error("the cluster does not store the field {0}; its feature gate may be off")]
@@ -36,6 +33,26 @@ pub(super) enum Trouble {
     Waiting(String),
     #[error("waits for a webhook: {0}")]
     WebhookStarting(Error),
+}
+
+/// Why an object is not deleted and created again.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Irreplaceable {
+    #[error(
+        "to have the object deleted and created again, give its manifest the annotation \
+         {ALLOW_REPLACE_ANNOTATION}: \"true\""
+    )]
+    NotAllowed,
+    #[error(
+        "the object was there before Windrose, which replaces it only with --take-ownership \
+         (lifecycle.takeOwnership) and, for most kinds, the annotation {ALLOW_REPLACE_ANNOTATION}: \"true\""
+    )]
+    NotOwned,
+    #[error(
+        "replacing the object would lose its data: give it a new name, or else the annotation \
+         {ALLOW_REPLACE_ANNOTATION}: \"true\" and its work the deleteOption Foreground"
+    )]
+    HoldsData,
 }
 
 pub(super) struct Setback {
@@ -51,7 +68,7 @@ impl Setback {
         let (failures, since) = earlier.map_or((1, now), |it| (it.failures.saturating_add(1), it.since));
         let retry = match trouble {
             Trouble::Cluster(_)
-            | Trouble::Immutable(_)
+            | Trouble::Immutable(..)
             | Trouble::Conflict(_)
             | Trouble::Dropped(_)
             | Trouble::WebhookStarting(_) => Some(now + RETRY.after(failures)),

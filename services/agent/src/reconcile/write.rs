@@ -7,10 +7,10 @@ use serde_json::Value;
 use super::Agent;
 use super::order::Order;
 use super::runs::release_result;
-use super::setback::Trouble;
+use super::setback::{Irreplaceable, Trouble};
 use super::span::traced;
 use crate::cluster::{Error, Live, Mode, Result, Target, Tracked};
-use crate::content::{Desired, Marks, Novelty, is_recreatable};
+use crate::content::{Desired, Marks, Novelty, holds_data, is_recreatable};
 use crate::executor::Verdict;
 use crate::lifecycle::RunState;
 use crate::record::Record;
@@ -110,6 +110,7 @@ impl Writer<'_> {
         }
         let live = release_result(self.agent, self.tracked).await?;
         let live = live.filter(|live| object["metadata"]["uid"] == live.uid).ok_or(Error::Changed)?;
+        self.agent.detach_claims(self.tracked, &live, object).await?;
         tracing::info!(object = %target, "deleting and creating again");
         let request = async {
             api.delete(target, live.guard()).await?;
@@ -129,12 +130,10 @@ impl Writer<'_> {
     async fn recover(&mut self, refusal: Error, desired: &Desired, live: &Live, object: &Value) -> Written {
         let (api, target) = (&self.agent.api, &self.tracked.target);
         match &refusal {
-            Error::Refused { immutable: Some(_), .. } if self.may_recreate(desired) => {
-                self.recreate(desired, object).await
-            }
-            Error::Refused { immutable: Some(field), .. } => {
-                Err(Trouble::Immutable(desired.immutable_fields(field, object)))
-            }
+            Error::Refused { immutable: Some(field), .. } => match self.obstacle_to_recreating(desired) {
+                None => self.recreate(desired, object).await,
+                Some(obstacle) => Err(Trouble::Immutable(desired.immutable_fields(field, object), obstacle)),
+            },
             Error::Refused { code: 422, .. } if desired.server_side().is_none() => {
                 let body = desired.overwrite(object, self.marks);
                 match self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await {
@@ -146,13 +145,20 @@ impl Writer<'_> {
         }
     }
 
-    fn may_recreate(&self, desired: &Desired) -> bool {
+    fn obstacle_to_recreating(&self, desired: &Desired) -> Option<Irreplaceable> {
         let kind = &self.tracked.target.kind;
         // A server-side apply could not carry over the keys that others have added.
         let would_lose_keys = desired.server_side().is_some() && kind.group.is_empty();
         let loses_nothing =
             (self.order.run.is_some() && kind.name == "Job") || (is_recreatable(kind) && !would_lose_keys);
-        self.order.manifest.directives.allow_replace || (loses_nothing && self.marks.state.owned)
+        if holds_data(kind) && !self.order.goes_with_work {
+            Some(Irreplaceable::HoldsData)
+        } else if !self.marks.state.owned {
+            Some(Irreplaceable::NotOwned)
+        } else {
+            (!loses_nothing && !self.order.manifest.directives.allow_replace)
+                .then_some(Irreplaceable::NotAllowed)
+        }
     }
 
     async fn send(

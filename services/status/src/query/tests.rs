@@ -92,7 +92,7 @@ fn an_offline_cluster_holds_up_a_deletion_visibly_and_no_later_rollout() {
     let set = hub.cache.sets.get(&hub.key).unwrap();
     let targets = hub.cache.selections.targets(&hub.key.namespace, set);
     let stuck = degradation(&hub.cache, &hub.key, set, &targets, START).unwrap();
-    assert_eq!(stuck.message, "b cannot delete its copy: the cluster is unreachable");
+    assert_eq!(stuck.message, "b cannot delete its copy: the cluster is unreachable or unavailable");
 }
 
 #[test]
