@@ -49,7 +49,7 @@ async fn a_changed_file_ends_the_agent(driver: Driver) {
 async fn a_missing_file_is_named(driver: Driver) {
     let case = Case::new(driver, "misconfigured").await;
     let missing = case.world.lab.scratch().join("missing.yaml");
-    let agent = case.launch(&missing, case.world.agent.kubeconfig()).spawn().unwrap();
+    let agent = case.alone(&missing).spawn().unwrap();
     assert!(!agent.exited().await.success());
     assert!(agent.log().contains("missing.yaml"), "{}", agent.log());
 }

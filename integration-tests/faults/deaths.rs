@@ -73,7 +73,13 @@ async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
     fleet.hub.merge(&rollout.path, json!({"metadata": {"finalizers": null}})).await;
     fleet.hub.delete(&rollout.path).await;
     fanout.restart().await.unwrap();
-    rollout.reaches("").await;
+    rollout.stays_at("1:v1 2:v1").await;
+
+    // Its absence asks for no deletion. The next set of its name adopts the works, and deletes them.
+    let successor = fleet.roll_out("app", json!([{"name": "all"}])).await;
+    successor.reaches("1:v1 2:v1 3:v1").await;
+    fleet.hub.delete(&successor.path).await;
+    successor.reaches("").await;
 }
 
 async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sandbox) {

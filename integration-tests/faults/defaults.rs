@@ -17,7 +17,7 @@ use windrose_sandbox::{Options, Sandbox, WorkDriver};
 use super::inject::{self, Subjects};
 use super::losses::{Losses, WORKLOAD};
 use super::mistakes::{self, CLUSTER_API, LABEL, insist};
-use super::{FAULTS_PER_ROUND, fault_count, schedule, variable};
+use super::{FAULTS_PER_ROUND, fault_count, is_long, schedule, variable};
 use crate::agent::objects::{global, with};
 use crate::support::{BINARY, Rest, eventually};
 
@@ -39,7 +39,8 @@ async fn no_mistake_costs_data(work_driver: WorkDriver) {
     let seed = variable("WINDROSE_FAULT_SEED", 1);
     let count = fault_count();
     println!("WINDROSE_FAULT_SEED={seed} WINDROSE_FAULTS={count}");
-    let options = Options { clusters: 3, links: true, work_driver, ..Options::new(BINARY) };
+    let options =
+        Options { clusters: if is_long() { 3 } else { 2 }, links: true, work_driver, ..Options::new(BINARY) };
     let sandbox = &Sandbox::start(&options, |_| {}).await.unwrap();
     let hub = Rest::of(sandbox.hub());
     let history = History::record(sandbox).await;

@@ -24,7 +24,8 @@ use crate::{
 
 /// The only variables that children inherit. The caller's proxies, kubeconfig and telemetry settings would
 /// send them outside the sandbox.
-const INHERITED: [&str; 6] = ["PATH", "HOME", "TMPDIR", "RUST_LOG", "RUST_BACKTRACE", "LLVM_PROFILE_FILE"];
+const INHERITED: [&str; 7] =
+    ["PATH", "HOME", "TMPDIR", "RUST_LOG", "RUST_BACKTRACE", "LLVM_PROFILE_FILE", "GOGC"];
 
 /// A scratch folder and the processes started in it.
 ///
