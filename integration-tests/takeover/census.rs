@@ -50,7 +50,13 @@ impl Census {
     async fn add(&mut self, site: &Site, collections: &[&str]) {
         for collection in collections {
             let plural = collection.split('?').next().unwrap().rsplit('/').next().unwrap();
-            for object in site.rest.list(collection).await.unwrap() {
+            for mut object in site.rest.list(collection).await.unwrap() {
+                // Our agent takes its record off a namespace, so that the garbage collector cannot delete that.
+                if plural == "namespaces" {
+                    let owners = items(&object["metadata"]["ownerReferences"]).iter();
+                    let others = owners.filter(|owner| owner["kind"] != "AppliedManifestWork").cloned();
+                    object["metadata"]["ownerReferences"] = others.collect();
+                }
                 let [namespace, name] = ["namespace", "name"].map(|it| text(&object["metadata"][it]));
                 if !(plural == "deployments" && namespace.contains("open-cluster-management")
                     || namespace.starts_with("windrose"))
