@@ -6,9 +6,10 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use kube::api::{ApiResource, GroupVersionKind};
+use serde::Deserialize;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::Retention;
+use windrose_api::work::{DeleteOption, Retention};
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
 use windrose_serve::convert::count;
 
@@ -136,9 +137,7 @@ impl Fate {
             Some("SelectivelyOrphan") => orphaning_rules.iter().any(|rule| identifies(rule, object)),
             _ => false,
         };
-        // The schema fills the policy in wherever there is a time to live.
-        let asks_for_deletion =
-            option["propagationPolicy"] == "Foreground" && option["ttlSecondsAfterFinished"].is_null();
+        let asks_for_deletion = DeleteOption::deserialize(option).is_ok_and(|option| option.deletes_data());
         match object.retention() {
             _ if is_read_only => Self::ReadOnly,
             _ if is_orphaned => Self::Orphaned,

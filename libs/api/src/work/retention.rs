@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Directives;
+use super::{DeleteOption, Directives, PropagationPolicy};
 
 /// What an agent does by default with an object of its own that has left its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,5 +32,13 @@ impl Retention {
         let api_version = manifest["apiVersion"].as_str().unwrap_or_default();
         let group = api_version.split_once('/').map_or("", |(group, _)| group);
         Self::of(group, manifest["kind"].as_str().unwrap_or_default(), &Directives::of_manifest(manifest))
+    }
+}
+
+impl DeleteOption {
+    /// Whether it asks for every object to be deleted, whatever its [`Retention`]. Beside a time to live,
+    /// `Foreground` may be no more than the CRD's default.
+    pub fn deletes_data(&self) -> bool {
+        self.propagation_policy == PropagationPolicy::Foreground && self.ttl_seconds_after_finished.is_none()
     }
 }

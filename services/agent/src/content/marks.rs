@@ -78,7 +78,8 @@ impl Owner {
     /// added it to every object and kept no note, so this goes by the times in `managedFields`.
     fn has_adopted(&self, object: &Value) -> bool {
         let created = json::text(&object["metadata"]["creationTimestamp"]);
-        let (mut by_agents, mut by_others) = (Vec::new(), Vec::new());
+        let mut by_agents = Vec::new();
+        let mut by_others = Vec::new();
         for entry in json::items(&object["metadata"]["managedFields"]) {
             match json::text(&entry["manager"]) {
                 _ if !entry["subresource"].is_null() => {}

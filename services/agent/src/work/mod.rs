@@ -204,13 +204,8 @@ impl Spec {
             .is_some_and(|option| option.propagation_policy == PropagationPolicy::Orphan)
     }
 
-    /// Whether the author has asked for every object to be deleted. Beside a time to live, `Foreground` may be
-    /// no more than the CRD's default.
     pub(crate) fn deletes_data(&self) -> bool {
-        self.delete_option.as_ref().is_some_and(|option| {
-            option.propagation_policy == PropagationPolicy::Foreground
-                && option.ttl_seconds_after_finished.is_none()
-        })
+        self.delete_option.as_ref().is_some_and(DeleteOption::deletes_data)
     }
 
     /// Whether the author has agreed to this object being pruned, whatever it holds.

@@ -11,7 +11,7 @@ use tonic::Status;
 use windrose_api::cluster::{
     ADDON_NAME_LABEL, CLUSTER_AVAILABLE, KEEPS_DATA_FEATURE, ManagedCluster, REMOVE_WORKLOADS_ANNOTATION,
 };
-use windrose_api::work::{APPLIED, DeleteOption, ManifestWork, PropagationPolicy, Retention};
+use windrose_api::work::{APPLIED, DeleteOption, ManifestWork, Retention};
 use windrose_controller::Objects;
 use windrose_fleet::ownership;
 use windrose_plan::Store;
@@ -136,12 +136,9 @@ fn has_reported(work: &ManifestWork) -> bool {
 
 /// The work with the objects that go, and again with those that stay.
 fn by_fate(workload: Workload, spec: &Value, keeps_data: bool) -> Vec<Workload> {
-    let option = Option::<DeleteOption>::deserialize(&spec["deleteOption"]).ok().flatten();
-    let keeps_data = keeps_data
-        && !option.is_some_and(|option| {
-            option.propagation_policy == PropagationPolicy::Foreground
-                && option.ttl_seconds_after_finished.is_none()
-        });
+    let deletes_data =
+        DeleteOption::deserialize(&spec["deleteOption"]).is_ok_and(|option| option.deletes_data());
+    let keeps_data = keeps_data && !deletes_data;
     let stays = |manifest: &&Value| {
         workload.kept || (keeps_data && Retention::of_manifest(manifest) == Retention::Keep)
     };
