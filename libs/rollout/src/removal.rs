@@ -173,6 +173,8 @@ impl Failover {
             // A cluster that came only to replace another is no loss when it leaves again.
             let is_any_selected = input.selected().next().is_some();
             counted.retain(|cluster| !(is_any_selected && record.is_replacement(cluster.name)));
+            // Which copies are taken for the replaced ones must not change, or one loss would count twice.
+            counted.sort_by_key(|cluster| !record.allowed.contains(cluster.name));
             counted.truncate(counted.len().saturating_sub(replaced));
         }
         let counted = names(counted);
@@ -189,8 +191,8 @@ impl Failover {
         Removals { awaiting, block: Block::of_restored(&restored), ..Removals::default() }
     }
 
-    /// Keeps one copy for each replacement that is not healthy yet, and never gives up the last healthy one
-    /// while a cluster is selected. Returns those that stay.
+    /// Keeps one copy for each replacement that is not healthy yet, and all of them while no selected cluster is.
+    /// It never gives up the last healthy one while a cluster is selected. Returns those that stay.
     fn remove_or_await<'a>(
         self,
         input: &RemovalInput<'a, '_>,
@@ -204,9 +206,9 @@ impl Failover {
         let has_healthy = clusters.last().is_some_and(|cluster| cluster.copy.health == Health::Healthy);
         let wanted = match self.keep_until_replaced {
             Some(false) => 0,
-            _ if is_none_healthy && has_healthy => pending.max(1),
-            // Any of them may be the one that still serves.
+            // The new selection may be a mistake, and any of them may be the one that still serves.
             _ if is_none_healthy && pending > 0 => usize::MAX,
+            _ if is_none_healthy && has_healthy => 1,
             _ => pending,
         };
         let kept =

@@ -66,10 +66,18 @@ pub struct RemovalStatus {
     pub removed: Vec<String>,
     /// The clusters that were selected again after their removal began, and have no new copy yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub reselected: Vec<String>,
+    pub reselected: Vec<ReselectedCluster>,
     /// The newly selected clusters for which an old copy waits.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub replacements: Vec<String>,
     /// The part of confirmRemoval that has been used.
     pub used_confirmation: Option<RemovalConfirmation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ReselectedCluster {
+    /// The cluster's name.
+    pub cluster: String,
+    /// A copy that was written before this time is the one that is being removed.
+    pub since: Time,
 }

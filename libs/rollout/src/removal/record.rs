@@ -1,10 +1,10 @@
 //! What is remembered of removals from one reconcile to the next. It is stored as a [`RemovalStatus`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use windrose_api::work::{RemovalConfirmation, RemovalStatus};
+use windrose_api::work::{RemovalConfirmation, RemovalStatus, ReselectedCluster};
 
 use super::{Block, Health, Member, RemovalInput, WINDOW};
 use crate::whole_seconds;
@@ -15,8 +15,9 @@ pub(super) struct Record {
     pub since: Timestamp,
     pub allowed: BTreeSet<String>,
     pub removed: BTreeSet<String>,
-    /// A cache may still show their old copy, or its deletion may be on its way. So they count as having none.
-    reselected: BTreeSet<String>,
+    /// A cache may still show their old copy, or its deletion may be on its way. So they count as having none,
+    /// until they have one from this time or later.
+    reselected: BTreeMap<String, Timestamp>,
     replacements: BTreeSet<String>,
     used_confirmation: Option<RemovalConfirmation>,
 }
@@ -34,26 +35,28 @@ impl Record {
             since: stored.since.0,
             allowed: set_of(&stored.allowed),
             removed: set_of(&stored.removed),
-            reselected: set_of(&stored.reselected),
+            reselected: stored
+                .reselected
+                .iter()
+                .map(|entry| (entry.cluster.clone(), entry.since.0))
+                .collect(),
             replacements: set_of(&stored.replacements),
             used_confirmation: stored.used_confirmation.clone().filter(|used| now < used.expires.0),
         };
         let has_ended = record.window_end() <= now;
         // Waiting does not lift a block.
         let has_lapsed = has_ended && stored.gate.is_none() && stored.blocked.is_empty();
-        record.reselected.extend(record.removed.extract_if(.., |name| input.is_selected(name)));
+        let reselected = record.removed.extract_if(.., |name| input.is_selected(name));
+        record.reselected.extend(reselected.map(|name| (name, stored.since.0)));
         record.removed.retain(|name| input.is_leaving(name) || !has_ended);
-        let has_new_copy = |name: &str| {
-            input
-                .member(name)
-                .and_then(|member| member.copy)
-                .is_some_and(|copy| copy.started >= stored.since.0)
-        };
-        record.reselected.retain(|name| !has_ended && !has_new_copy(name));
+        record.reselected.retain(|name, since| {
+            let copy = input.member(name).and_then(|member| member.copy);
+            !has_ended && copy.is_none_or(|copy| copy.started < *since)
+        });
         // A cluster that returns makes up for its own removal or replaces another copy, and never both.
         let has_returned = |member: &Member<'_>| {
             let may_replace = member.copy.is_none()
-                || record.reselected.contains(member.name)
+                || record.reselected.contains_key(member.name)
                 || record.replacements.contains(member.name);
             member.is_selected && !(credits_replacements && may_replace)
         };
@@ -95,7 +98,7 @@ impl Record {
     pub(super) fn track_replacements(&mut self, input: &RemovalInput<'_, '_>, is_any_undecided: bool) {
         self.replacements.retain(|name| is_any_undecided && !self.removed.contains(name));
         let lacks_copy =
-            |member: &&Member<'_>| member.copy.is_none() || self.reselected.contains(member.name);
+            |member: &&Member<'_>| member.copy.is_none() || self.reselected.contains_key(member.name);
         let new = input.selected().filter(|_| is_any_undecided).filter(lacks_copy);
         self.replacements.extend(new.map(|member| member.name.to_owned()));
         self.count_clusters(input);
@@ -141,7 +144,7 @@ impl Record {
 
     pub(super) fn is_healthy(&self, member: &Member<'_>) -> bool {
         member.copy.is_some_and(|copy| copy.health == Health::Healthy)
-            && !self.reselected.contains(member.name)
+            && !self.reselected.contains_key(member.name)
     }
 
     /// Counts the clusters against the limit.
@@ -176,16 +179,14 @@ impl Record {
 
     /// When time alone will change the record.
     pub(super) fn next_change(&self, now: Timestamp) -> Option<Timestamp> {
-        let has_window =
-            [&self.allowed, &self.removed, &self.reselected].iter().any(|names| !names.is_empty());
         let expiry = self.used_confirmation.iter().map(|used| used.expires.0);
-        expiry.chain(has_window.then(|| self.window_end())).filter(|&time| time > now).min()
+        expiry.chain(self.has_window().then(|| self.window_end())).filter(|&time| time > now).min()
     }
 
     /// `None` if there is nothing to remember.
     pub(super) fn into_status(self, block: Option<&Block>) -> Option<RemovalStatus> {
-        let lists = [&self.allowed, &self.removed, &self.reselected, &self.replacements];
-        let is_empty = lists.iter().all(|names| names.is_empty()) && self.used_confirmation.is_none();
+        let is_empty = !self.has_window() && self.replacements.is_empty() && self.used_confirmation.is_none();
+        let reselected = |(cluster, since)| ReselectedCluster { cluster, since: Time(since) };
         (block.is_some() || !is_empty).then(|| RemovalStatus {
             cluster_count: self.cluster_count.try_into().unwrap_or(i64::MAX),
             since: Time(self.since),
@@ -193,7 +194,7 @@ impl Record {
             blocked: block.map(|block| block.clusters.clone()).unwrap_or_default(),
             gate: block.and_then(|block| block.gate.clone()),
             removed: Vec::from_iter(self.removed),
-            reselected: Vec::from_iter(self.reselected),
+            reselected: self.reselected.into_iter().map(reselected).collect(),
             replacements: Vec::from_iter(self.replacements),
             used_confirmation: self.used_confirmation,
         })
@@ -209,6 +210,10 @@ impl Record {
             };
             self.cluster_count = input.members.iter().filter(counts).count();
         }
+    }
+
+    fn has_window(&self) -> bool {
+        !(self.allowed.is_empty() && self.removed.is_empty() && self.reselected.is_empty())
     }
 
     fn window_end(&self) -> Timestamp {

@@ -270,3 +270,21 @@ fn no_series_of_small_changes_removes_more_than_the_share() {
         }
     }
 }
+
+#[test]
+fn a_reselected_cluster_replaces_another_even_if_its_new_copy_is_seen_late() {
+    let mut fleet = Fleet::new(json!({"maxRemovals": "100%"}), "abc");
+    assert_eq!([fleet.select("bc"), fleet.decide("abc")], ["a", ""]);
+    let new = WorkloadCopy { health: Health::Healthy, started: fleet.now, is_restored: false };
+    assert_eq!(fleet.decide("ac"), "");
+    fleet.copies.insert("a", new);
+    assert_eq!(fleet.decide("ac"), "b");
+}
+
+#[test]
+fn every_old_copy_stays_until_some_selected_cluster_is_healthy() {
+    let mut fleet = Fleet::new(json!({}), "ab");
+    assert_eq!(fleet.select("c"), "");
+    fleet.report("c", Health::Healthy);
+    assert_eq!(fleet.select("c"), "ab");
+}
