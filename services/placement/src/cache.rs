@@ -12,6 +12,7 @@ use windrose_serve::convert::count;
 use windrose_telemetry::TraceParent;
 
 use crate::cluster::{Cluster, Clusters, ScoreSheet, ScoreSheets};
+use crate::deselected::Deselected;
 use crate::last_pass::{LastPass, Start};
 use crate::loads::Loads;
 use crate::pages::{Holdings, Pages, StoredPage, clusters_in};
@@ -30,6 +31,7 @@ pub(crate) struct Cache {
     /// By [`file_key`].
     files: HashMap<Key, File>,
     file_of_page: HashMap<Key, Key>,
+    deselected: Deselected,
     loads: Loads,
     /// Placements whose pages have changed since they were counted into `loads`.
     uncounted: HashSet<Key>,
@@ -67,7 +69,7 @@ impl Cache {
         Some(key)
     }
 
-    pub(crate) fn update_page(&mut self, change: Change<StoredPage>) -> Vec<Key> {
+    pub(crate) fn update_page(&mut self, change: Change<StoredPage>, now: Timestamp) -> Vec<Key> {
         let (key, page) = match change {
             Change::Seen(key, page) => (key, Some(page)),
             Change::Gone(key) => (key, None),
@@ -75,6 +77,14 @@ impl Cache {
         };
         let mut files = Vec::from_iter(self.file_of_page.remove(&key));
         if let Some(old) = files.first() {
+            let staying: HashSet<_> = page.iter().flat_map(StoredPage::clusters).collect();
+            let before = self.files.get(old).and_then(|file| file.pages.get(&key.name));
+            let left = before.into_iter().flat_map(|page| page.clusters());
+            self.deselected.add(
+                old.clone(),
+                left.filter(|name| !staying.contains(name)).cloned().collect(),
+                now,
+            );
             self.edit(old, |file| drop(file.pages.remove(&key.name)));
         }
         if let Some(page) = page {
@@ -163,8 +173,9 @@ impl Cache {
 
     pub(crate) fn snapshot(&self, subject: Arc<Subject>, pages: &Pages, now: Timestamp) -> Snapshot {
         let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.clone());
-        let decided = self.decided(&file_key(&subject.key), pages, now);
-        Snapshot { subject, scope, clusters, decided, now }
+        let key = file_key(&subject.key);
+        let decided = self.decided(&key, pages, now);
+        Snapshot { subject, scope, clusters, decided, deselected: self.deselected.of(&key, now), now }
     }
 
     /// The clusters in the pages, and those that were in pages which have been lost. Neither deleting decisions

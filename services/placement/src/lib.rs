@@ -9,6 +9,7 @@ mod cache;
 mod checkpoint;
 mod cluster;
 mod decide;
+mod deselected;
 mod explain;
 mod grpc;
 mod last_pass;

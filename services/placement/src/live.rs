@@ -85,6 +85,7 @@ impl Live {
             scope,
             clusters: clusters.into(),
             decided: cached.decided.clone(),
+            deselected: cached.deselected.clone(),
             now: cached.now,
         };
         let screening = Arc::new(live).screen_aside(Snapshot::screen_each, Arc::default()).await?;

@@ -95,10 +95,11 @@ impl Model {
             placement: file.name,
             page,
         };
-        self.cache.get_mut().update_page(match page {
+        let change = match page {
             Some(page) => Change::Seen(key, stored(page)),
             None => Change::Gone(key),
-        });
+        };
+        self.cache.get_mut().update_page(change, self.now);
     }
 
     pub(crate) fn edit_placement(&mut self, name: &str, edit: impl FnOnce(&mut Value)) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinError;
 use windrose_fleet::{ClusterSets, SetRule};
 
-use crate::cluster::{Cluster, Clusters};
+use crate::cluster::{Cluster, ClusterName, Clusters};
 use crate::pages::Holdings;
 use crate::policy::{CelMemo, Invalid, Policy};
 use crate::subject::Subject;
@@ -20,6 +21,8 @@ pub(crate) struct Snapshot {
     pub clusters: Clusters,
     /// The clusters in the placement's decisions.
     pub decided: Holdings,
+    /// Those that were in them lately.
+    pub deselected: Arc<HashSet<ClusterName>>,
     pub now: Timestamp,
 }
 
@@ -126,7 +129,11 @@ impl Snapshot {
             } else if !policy.predicates.passes(cluster, memo)? {
                 Some(Rejection::Predicates)
             } else {
-                let deadlines = cluster.taints.iter().map(|it| policy.tolerations.deadline(it, decided()));
+                // With numberOfClusters, an offline cluster would take the place of one that can run the workload.
+                let may_return = || policy.wanted.is_none() && self.deselected.contains(&cluster.name);
+                let deadlines = cluster.taints.iter().map(|taint| {
+                    policy.tolerations.deadline(taint, decided() || (taint.marks_offline() && may_return()))
+                });
                 let (deadline, taint) = deadlines.zip(0..).min().unwrap_or((Timestamp::MAX, 0));
                 if deadline > self.now {
                     recheck = recheck.min(deadline);

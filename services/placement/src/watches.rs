@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -27,7 +28,9 @@ pub(crate) fn follow<'a>(
 ) -> impl Future<Output = ()> + use<'a> {
     let feeder = Feeder { cache, queue, readiness: readiness.clone() };
     let placements = feeder.feed(Watch::of::<Placement>(client), Duration::ZERO, Cache::update_placement);
-    let pages = feeder.feed(Watch::of::<PlacementDecision>(client), GATHER, Cache::update_page);
+    let pages = feeder.feed(Watch::of::<PlacementDecision>(client), GATHER, |cache, change| {
+        cache.update_page(change, Timestamp::now())
+    });
     let clusters = feeder.feed(Watch::of::<ManagedCluster>(client), GATHER, Cache::update_cluster);
     let scores = feeder.feed(Watch::of::<AddOnPlacementScore>(client), GATHER, Cache::update_score);
     let sets = feeder.feed(Watch::of::<ManagedClusterSet>(client), GATHER, Cache::update_set);

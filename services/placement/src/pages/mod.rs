@@ -88,6 +88,12 @@ impl From<RawPage> for StoredPage {
     }
 }
 
+impl StoredPage {
+    pub(crate) fn clusters(&self) -> impl Iterator<Item = &ClusterName> {
+        self.page.entries.iter().map(|entry| &entry.cluster_name)
+    }
+}
+
 /// Numbers count from 1.
 pub(crate) fn page_name(placement: &str, number: usize) -> Arc<str> {
     let stem =
@@ -97,5 +103,5 @@ pub(crate) fn page_name(placement: &str, number: usize) -> Arc<str> {
 
 /// In no order. A cluster that is moving between pages comes twice.
 pub(crate) fn clusters_in(pages: &Pages) -> impl Iterator<Item = &ClusterName> {
-    pages.values().flat_map(|stored| &stored.page.entries).map(|entry| &entry.cluster_name)
+    pages.values().flat_map(|stored| stored.clusters())
 }

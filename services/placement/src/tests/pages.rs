@@ -97,7 +97,7 @@ fn a_surplus_page_that_a_finalizer_holds_is_emptied() {
     model.place("app", json!({}));
     let metadata = json!({"name": "app-decision-2", "namespace": NAMESPACE, "deletionTimestamp": at(1)});
     let page = json!({"metadata": metadata, "status": {"decisions": [{"clusterName": "gone"}]}});
-    model.cache.get_mut().update_page(seen(page).unwrap());
+    model.cache.get_mut().update_page(seen(page).unwrap(), model.now);
     let steps = model.decide("app").unwrap().waves.concat();
     assert!(matches!(&steps[..], [Step::Put(name, page)] if name.ends_with('2') && page.entries.is_empty()));
 }

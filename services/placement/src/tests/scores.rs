@@ -50,7 +50,7 @@ fn balance_counts_the_pages_of_another_scheduler_in_any_namespace() {
     let mut model = hub(["a", "b"].map(cluster));
     let status = json!({"decisions": [{"clusterName": "a", "reason": ""}]});
     let page = json!({"metadata": {"name": "x-decision-1", "namespace": "elsewhere"}, "status": status});
-    model.cache.get_mut().update_page(seen(page).unwrap());
+    model.cache.get_mut().update_page(seen(page).unwrap(), model.now);
     assert_eq!(model.place("app", taking(1, json!({}))), "b");
 }
 

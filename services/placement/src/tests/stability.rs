@@ -25,6 +25,16 @@ fn an_offline_cluster_stays_selected_unless_toleration_seconds_say_otherwise_and
 }
 
 #[test]
+fn an_offline_cluster_returns_when_a_mistake_is_corrected() {
+    let mut model = hub(["a env=prod", "b env=prod"].map(cluster));
+    let selecting = |env| requiring(&labelled("env", env));
+    assert_eq!(model.place("app", selecting("prod")), "a b");
+    model.put(tainted("a env=prod", UNREACHABLE_TAINT));
+    model.put(tainted("c env=prod", UNREACHABLE_TAINT));
+    assert_eq!([model.place("app", selecting("prdo")), model.place("app", selecting("prod"))], ["", "a b"]);
+}
+
+#[test]
 fn an_offline_cluster_is_not_outranked_when_its_score_runs_out() {
     let mut model = hub(["a", "b"].map(cluster));
     model.score("a", "usage", 90, Some(60));
