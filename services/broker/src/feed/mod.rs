@@ -37,8 +37,14 @@ pub(crate) struct Feed {
 
 impl Feed {
     pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, plug: Plug) -> Self {
-        let offers = source.as_ref().map(|it| it.offers(&plug.line.cluster)).unwrap_or_default();
-        let (ledger, steps) = (Ledger::assuming(&offers), Vec::new().into_iter());
+        let mut known = source.as_ref().map(|source| source.offers(&plug.line.cluster)).unwrap_or_default();
+        // Open Cluster Management's agent may subscribe after its request was signed, and its resync then fails.
+        if plug.line.data == DataType::SigningRequests {
+            known.clear();
+            plug.line.news.notify_one();
+        }
+        let ledger = Ledger::assuming(&known);
+        let steps = Vec::new().into_iter();
         Self { source, source_id: source_id.into(), plug, ledger, steps, check: None }
     }
 
