@@ -1,5 +1,6 @@
 //! Two API servers: `home` has the operators and the pods, and `hub` is served from there.
 
+use windrose_api::addon::{ALPHA, KEEP_WORKS_FINALIZER};
 use windrose_sandbox::Controllers;
 
 use super::*;
@@ -163,8 +164,17 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
         "addOnManagerConfiguration": {"featureGates": [{"feature": "AddonManagement"}]},
         "registrationConfiguration": {"featureGates": approving},
     });
+    let addons = "/apis/addon.open-cluster-management.io/v1alpha1/namespaces/default/managedclusteraddons";
+    let metadata = json!({"name": "kept", "finalizers": [KEEP_WORKS_FINALIZER]});
+    on_hub
+        .create(
+            addons,
+            json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}}),
+        )
+        .await;
     at_home.merge(MANAGER, json!({"spec": off})).await;
     let manager = says(at_home, MANAGER, "Applied", "True").await;
+    assert_eq!(on_hub.get(&format!("{addons}/kept")).await.unwrap()["metadata"]["finalizers"], Value::Null);
     for (rest, path) in &optional {
         rest.lacks(path).await.unwrap();
     }

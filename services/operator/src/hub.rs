@@ -27,7 +27,7 @@ use crate::operator::{Operator, read};
 use crate::predecessors::{check_no_other_operator, workloads};
 use crate::record::{Halt, Record, Stage, Step};
 use crate::site::{Site, Sites};
-use crate::spans;
+use crate::{leftovers, spans};
 
 /// In a hosted hub's namespace: an administrator's kubeconfig for that hub.
 pub(crate) const EXTERNAL_SECRET: &str = "external-hub-kubeconfig";
@@ -127,6 +127,9 @@ impl Pass<'_> {
 
         self.record.stage = PRUNE;
         self.sites.prune().await?;
+        if !self.hub.gates.is_on("AddonManagement") {
+            leftovers::remove_addon_finalizers(&self.sites.served().client).await?;
+        }
         self.record.complete(&self.sites, "ClusterManagerApplied");
 
         let is_migrating = migrate(&self.sites.served().client, &crds, changed, self.record).await?;

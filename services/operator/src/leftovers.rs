@@ -1,16 +1,17 @@
 //! What an installation's pods make while they run. It has none of the installation's labels.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{ApiResource, PartialObjectMeta};
 use kube::{Client, CustomResourceExt, Resource, ResourceExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 use windrose_api::PAGE_LABEL;
+use windrose_api::addon::{KEEP_WORKS_FINALIZER, ManagedClusterAddOn};
 use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster};
-use windrose_controller::{Key, Objects, plain};
+use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, LEASES};
 
 use crate::crds::Crds;
@@ -56,6 +57,22 @@ pub(crate) async fn of_clusters(hub: &Client) -> Result<(Vec<String>, Vec<Leftov
     let requests = requests.into_iter().map(|it| (kind::<CertificateSigningRequest>(), Key::new("", it)));
     let objects = leases.chain(requests).collect();
     Ok((namespaces, objects))
+}
+
+/// Takes the add-on service's finalizer off every ManagedClusterAddOn, which could not be deleted otherwise.
+pub(crate) async fn remove_addon_finalizers(hub: &Client) -> Result<()> {
+    let addons = Objects::of::<ManagedClusterAddOn>(hub);
+    for metadata in addons.list_metadata("", "").await.map_err(plain).context("listing the add-ons")? {
+        let mut finalizers = metadata.finalizers.clone().unwrap_or_default();
+        if finalizers.extract_if(.., |name| name == KEEP_WORKS_FINALIZER).count() > 0 {
+            let key = Key::of(&metadata);
+            let patch = json!({"metadata": {"finalizers": finalizers}});
+            let outcome = addons.merge(&key, Guard::of(&metadata), patch).await.map_err(plain);
+            let outcome = outcome.with_context(|| format!("removing a finalizer from the add-on {key}"))?;
+            ensure!(outcome != Outcome::Stale, "the add-on {key} has changed meanwhile");
+        }
+    }
+    Ok(())
 }
 
 pub(crate) async fn remove(client: &Client, leftovers: &[Leftover]) -> Result<()> {

@@ -10,6 +10,8 @@ pub const BETA: &str = "addon.open-cluster-management.io/v1beta1";
 pub const DEFAULT_INSTALL_NAMESPACE: &str = "open-cluster-management-agent-addon";
 /// On a ManagedClusterAddOn: the cluster that runs its agent in place of the managed one.
 pub const HOSTING_CLUSTER_ANNOTATION: &str = "addon.open-cluster-management.io/hosting-cluster-name";
+/// Lets a ManagedClusterAddOn that is deleted with its CRD or its namespace leave its works behind.
+pub const KEEP_WORKS_FINALIZER: &str = "windrose.dev/keep-works";
 
 /// Condition: the add-on's agent works.
 pub const AVAILABLE: &str = "Available";

@@ -71,7 +71,7 @@ fn placements_install_on_the_union_and_remove_the_rest_without_changing_it_first
 #[test]
 fn a_large_removal_is_blocked_until_it_is_confirmed_and_a_restored_add_on_stays() {
     let confirmation = json!({"clusters": ["d", "e"], "expires": Timestamp::constant(1001, 0)});
-    let restored = json!({"finalizers": [crate::view::KEEP_WORKS]});
+    let restored = json!({"finalizers": [windrose_api::addon::KEEP_WORKS_FINALIZER]});
     for (selected, strategy, metadata, expected) in [
         ("bcd", json!({}), json!({}), "e"),
         ("bc", json!({}), json!({}), "TooManyClusters"),

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 use windrose_api::addon::{
-    AVAILABLE, CONFIGURED, ConfigKind, HOSTING_CLUSTER_ANNOTATION, HealthCheck, HealthMode, KubeClientDriver,
-    ManagedClusterAddOnStatus,
+    AVAILABLE, CONFIGURED, ConfigKind, HOSTING_CLUSTER_ANNOTATION, HealthCheck, HealthMode,
+    KEEP_WORKS_FINALIZER, KubeClientDriver, ManagedClusterAddOnStatus,
 };
 use windrose_api::cluster::CLIENT_SIGNER;
 use windrose_api::condition::{Condition, ConditionStatus};
@@ -19,13 +19,13 @@ use crate::configs::{self, Pinned};
 use crate::fleet::Order;
 use crate::render::{PRE_DELETE, Rendering, Target, deploy_work_index, render};
 use crate::rights;
-use crate::view::{Addon, AddonWork, Instance, KEEP_WORKS};
+use crate::view::{Addon, AddonWork, Instance};
 
 #[derive(Default)]
 pub(super) struct Decision {
     /// The ClusterManagementAddOn that should own it, and does not.
     pub owner: Option<Value>,
-    /// It is managed here, and lacks the finalizer [`KEEP_WORKS`].
+    /// It is managed here, and lacks the finalizer [`KEEP_WORKS_FINALIZER`].
     pub lacks_finalizer: bool,
     /// Its works are current, and it does not own them, as after a restore.
     pub lacks_works: bool,
@@ -69,7 +69,7 @@ pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timesta
     if addon.follows_placements() && !order.install && instance.is_restored(&addon.uid) {
         return decision;
     }
-    decision.lacks_finalizer = !instance.has_finalizer(KEEP_WORKS);
+    decision.lacks_finalizer = !instance.has_finalizer(KEEP_WORKS_FINALIZER);
     decision.owner = (instance.owner.as_deref() != Some(&addon.uid)).then(|| addon.as_owner());
     if let Some(cluster) = cluster.filter(|_| order.install) {
         let annotations = instance.annotations_from(cluster);

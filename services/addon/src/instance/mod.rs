@@ -20,7 +20,9 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, Client};
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
-use windrose_api::addon::{ALPHA, ClusterManagementAddOn, ManagedClusterAddOn, ManagedClusterAddOnStatus};
+use windrose_api::addon::{
+    ALPHA, ClusterManagementAddOn, KEEP_WORKS_FINALIZER, ManagedClusterAddOn, ManagedClusterAddOnStatus,
+};
 use windrose_api::work::ManifestWork;
 use windrose_controller::{Key, Next, Objects, Outcome};
 
@@ -31,7 +33,7 @@ pub(crate) use self::teardown::HOOK_COMPLETED;
 pub(crate) use self::works::live_works;
 use crate::cache::Cache;
 use crate::configs;
-use crate::view::{Instance, KEEP_WORKS};
+use crate::view::Instance;
 
 pub(crate) struct Reconciler<'a> {
     client: &'a Client,
@@ -76,7 +78,7 @@ impl<'a> Reconciler<'a> {
                 return Ok(Next::Idle);
             };
             let metadata = json!({"name": key.name, "annotations": cluster.copies(),
-                "ownerReferences": [addon.as_owner()], "finalizers": [KEEP_WORKS]});
+                "ownerReferences": [addon.as_owner()], "finalizers": [KEEP_WORKS_FINALIZER]});
             json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}})
         };
         let _ =
@@ -107,7 +109,7 @@ impl<'a> Reconciler<'a> {
             && let Value::Array(finalizers) =
                 metadata.entry("finalizers").or_insert_with(|| json!(instance.finalizers))
         {
-            finalizers.push(KEEP_WORKS.into());
+            finalizers.push(KEEP_WORKS_FINALIZER.into());
         }
         if owner.is_some() || !metadata.is_empty() {
             return self.write_metadata(key, instance, metadata, owner).await.map(|()| Next::Idle);

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use windrose_api::addon::ManagedClusterAddOnStatus;
+use windrose_api::addon::{KEEP_WORKS_FINALIZER, ManagedClusterAddOnStatus};
 use windrose_api::condition::Condition;
 use windrose_api::work::ManifestWorkSpec;
 use windrose_controller::{Key, Next};
@@ -15,7 +15,7 @@ use crate::configs;
 use crate::render::{
     HOOK_ANNOTATION, PRE_DELETE, STAMP_ANNOTATION, Target, hook_work, hook_work_name, render,
 };
-use crate::view::{Instance, KEEP_WORKS};
+use crate::view::Instance;
 
 pub(crate) const HOOK_COMPLETED: &str = "HookManifestCompleted";
 /// Set by the API server while the garbage collector deletes an object's dependents first.
@@ -28,12 +28,16 @@ impl Reconciler<'_> {
         let (old, mut next) = (instance.status(), Next::Idle);
         // An add-on's own manager uses the same finalizer, and runs its hooks itself.
         let has_hook = instance.has_finalizer(PRE_DELETE) && self.is_rendered_here(key, &old);
-        if instance.has_finalizer(KEEP_WORKS) {
+        if instance.has_finalizer(KEEP_WORKS_FINALIZER) {
             let keeps_works = self.is_deleted_unasked(key).await?;
             if keeps_works {
                 self.orphan_works(key, instance).await?;
             }
-            let done: &[_] = if keeps_works && has_hook { &[KEEP_WORKS, PRE_DELETE] } else { &[KEEP_WORKS] };
+            let done: &[_] = if keeps_works && has_hook {
+                &[KEEP_WORKS_FINALIZER, PRE_DELETE]
+            } else {
+                &[KEEP_WORKS_FINALIZER]
+            };
             return self.remove_finalizers(key, instance, done).await.map(|()| next);
         }
         if !has_hook {

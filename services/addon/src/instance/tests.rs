@@ -105,7 +105,7 @@ async fn no_work_is_written_before_the_status_says_configured_and_registered() {
             json!({"apiVersion": ALPHA, "kind": "ClusterManagementAddOn", "name": "a", "uid": "addon"});
         let cache = Mutex::new(ordered(
             &[deployment("web")],
-            json!({"metadata": {"finalizers": [KEEP_WORKS], "ownerReferences": [owner]}}),
+            json!({"metadata": {"finalizers": [windrose_api::addon::KEEP_WORKS_FINALIZER], "ownerReferences": [owner]}}),
         ));
         let (hub, requests) = hub_that_records(code);
         assert_eq!(Reconciler::new(&hub, &cache).reconcile(key()).await.is_ok(), code == 200);

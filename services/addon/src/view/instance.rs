@@ -7,8 +7,8 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::addon::{
-    ALPHA, AVAILABLE, AddOnConfig, CONFIGURED, ManagedClusterAddOnSpec, ManagedClusterAddOnStatus,
-    PROGRESSING,
+    ALPHA, AVAILABLE, AddOnConfig, CONFIGURED, KEEP_WORKS_FINALIZER, ManagedClusterAddOnSpec,
+    ManagedClusterAddOnStatus, PROGRESSING,
 };
 use windrose_api::condition::ConditionStatus;
 use windrose_controller::Guard;
@@ -18,9 +18,6 @@ use windrose_telemetry::TraceParent;
 use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, Cluster, Texts, difference, under};
 use crate::configs;
 use crate::instance::{COMPLETED, FAILED};
-
-/// The finalizer that lets an instance which is deleted with its CRD or namespace leave its works behind.
-pub(crate) const KEEP_WORKS: &str = "windrose.dev/keep-works";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Wire")]
@@ -115,7 +112,7 @@ impl Instance {
 
     /// The finalizer is written with the owner, and a restore from a backup brings back only the finalizer.
     pub(crate) fn is_restored(&self, addon_uid: &str) -> bool {
-        self.has_finalizer(KEEP_WORKS) && self.owner.as_deref() != Some(addon_uid)
+        self.has_finalizer(KEEP_WORKS_FINALIZER) && self.owner.as_deref() != Some(addon_uid)
     }
 
     pub(crate) fn as_owner(&self, name: &str) -> Value {

@@ -5,7 +5,7 @@ mod work;
 
 use std::collections::BTreeMap;
 
-pub(crate) use instance::{Instance, KEEP_WORKS};
+pub(crate) use instance::Instance;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use serde::Deserialize;
