@@ -6,6 +6,7 @@ mod outages;
 mod refusals;
 mod removals;
 mod restore;
+mod snapshot;
 mod tailoring;
 
 use anyhow::ensure;

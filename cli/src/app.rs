@@ -3,9 +3,10 @@
 use serde_json::Value;
 use tonic::{Code, Status};
 use windrose_deploy::{APP_LABEL, is_part};
-use windrose_proto::v1::{self, DeleteRolloutRequest, Removal, Rollout, View};
+use windrose_proto::v1::{self, DeleteRolloutRequest, Removal, Rollout, View, WorkState};
 
 use crate::client::{Client, all_pages};
+use crate::get::Listed;
 use crate::removal;
 
 /// The app's rollouts. The one that has its name is the last. It is NOT_FOUND if there is none.
@@ -47,6 +48,9 @@ pub(crate) async fn delete(
 ) -> Result<Option<Removal>, Status> {
     let DeleteRolloutRequest { namespace, name, validate_only, .. } = deletion;
     let parts = existing(parts(client, namespace, name, View::Full).await)?.unwrap_or_default();
+    if parts.is_empty() {
+        require_no_works(client, namespace, name).await?;
+    }
     if !deletion.keep_workloads {
         check_alike(name, &parts)?;
     }
@@ -68,6 +72,26 @@ pub(crate) async fn delete(
         existing(client.placements().delete_placement(request).await)?;
     }
     Ok(removal::join(removals))
+}
+
+/// Works outlive a rollout that is deleted with its CRD, or whose finalizer is removed. Only a rollout deletes them.
+async fn require_no_works(client: &Client, namespace: &str, name: &str) -> Result<(), Status> {
+    let scope = v1::Scope { namespace: namespace.to_owned(), rollout: name.to_owned(), ..Default::default() };
+    let request = v1::ListFailuresRequest { scope: Some(scope), ..Default::default() };
+    let failures = match client.status().list_failures(request).await {
+        Err(status) if matches!(status.code(), Code::PermissionDenied | Code::Unimplemented) => return Ok(()),
+        answer => answer?.into_inner().failures,
+    };
+    let has_rollout = existing(Rollout::get(client, namespace.to_owned(), name.to_owned()).await)?.is_some();
+    let mut works = failures.iter().flat_map(|failure| &failure.works);
+    match works.find(|work| !has_rollout && work.state() != WorkState::Deleting) {
+        None => Ok(()),
+        Some(work) => Err(Status::failed_precondition(format!(
+            "its rollout is gone, but it still runs on clusters such as {}; deploy it again, which adopts those \
+             copies, and then delete it",
+            work.cluster
+        ))),
+    }
 }
 
 /// A Namespace in an earlier part would take with it the workloads that the last part is told to keep.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use windrose_proto::v1::{DeployRequest, DeployResponse, DeploySetting, ManifestFile};
+use windrose_proto::v1::{ClusterList, DeployRequest, DeployResponse, DeploySetting, ManifestFile};
 
 use self::follow::Follower;
 use self::report::{Ending, Outcome};
@@ -131,7 +131,12 @@ impl Deploy {
             let bars = if self.output.is_some() { Bars::on_standard_error() } else { Bars::new() };
             follower.until_ended(Some(answer), bars).await.with_context(|| app.to_owned())
         };
-        let ending = follow(answer).await?;
+        let mut ending = follow(answer).await?;
+        if self.confirm_removal && leaves_no_cluster(answer) && ending.outcome == Outcome::Blocked {
+            ending.outcome = Outcome::Complete;
+            ending.message = "being removed from all its clusters".to_owned();
+            return Ok(ending);
+        }
         // A cluster that has failed or is offline may still need the leftovers. The next deploy removes them.
         let is_everywhere =
             ending.status.as_ref().is_some_and(|status| status.succeeded_count == status.cluster_count);
@@ -194,6 +199,15 @@ impl Deploy {
             validate_only: self.dry_run,
         })
     }
+}
+
+fn leaves_no_cluster(answer: &DeployResponse) -> bool {
+    let is_empty =
+        |clusters: &Option<ClusterList>| clusters.as_ref().is_none_or(|clusters| clusters.count == 0);
+    answer
+        .deselected
+        .as_ref()
+        .is_some_and(|removal| is_empty(&removal.remaining) && is_empty(&removal.blocked))
 }
 
 /// What is not read is deleted from the clusters, so a forgotten -R must not pass.

@@ -67,6 +67,15 @@ impl Doctor {
         report.each("placement", placements, placement)?;
         report.each("rollout", rollouts, rollout)?;
         report.each("add-on", addons, addon)?;
+        let one_work = v1::ListWorksRequest { page_size: 1, ..Default::default() };
+        if let Err(status) = client.status().list_works(one_work).await
+            && status.code() == Code::NotFound
+        {
+            report.fail(&Problem {
+                what: format!("works cannot be read: {}", status.message()),
+                remedy: String::new(),
+            })?;
+        }
         report.each("failing work", failures.map(|it| it.failures), |it| Some(failure(it)))
     }
 }

@@ -128,6 +128,7 @@ impl Command {
             Self::Abort(_) => {
                 let request = AbortRolloutRequest { namespace, name, validate_only };
                 let answer = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
+                answer.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
                 format!("is aborted and goes back to {}{}", answer.current_revision, trace(&answer.trace_id))
             }
             Self::Confirm(_) => {

@@ -1,9 +1,6 @@
 //! Accidents on the hub itself, which therefore is not the shared one.
 
-use std::path::Path;
-use std::process::Command;
-
-use anyhow::{Result, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_api::crds;
 use windrose_install::{Identity, member};
@@ -13,20 +10,7 @@ use super::case::{Case, cluster_grant};
 use super::drivers::Driver;
 use super::objects::*;
 use crate::support::eventually;
-
-fn copy_folder(from: &Path, to: &Path) -> Result<()> {
-    if to.exists() {
-        std::fs::remove_dir_all(to)?;
-    }
-    ensure!(Command::new("cp").arg("-a").args([from, to]).status()?.success(), "cp failed");
-    Ok(())
-}
-
-async fn with_hub_stopped(lab: &Lab, hub: &ControlPlane, change: impl FnOnce(&Path) -> Result<()>) {
-    hub.api_server().kill();
-    lab.with_etcd_stopped(change).await.unwrap();
-    hub.api_server().restart().await.unwrap();
-}
+use crate::support::snapshot::Snapshot;
 
 #[tokio::test]
 async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on() {
@@ -45,17 +29,16 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
     for case in [&kube, &grpc] {
         works.push((case, case.applied(&[&case.map("old", "1")], json!({})).await));
     }
-    let snapshot = lab.scratch().join("snapshot");
-    with_hub_stopped(&lab, &hub, |data| copy_folder(data, &snapshot)).await;
+    let snapshot = Snapshot::take(&lab, &hub).await;
     for (case, work) in &works {
         for value in 2..20 {
             work.set_manifests(&[&case.map("old", &value.to_string()), &case.map("new", "1")]).await;
         }
         work.until("Applied", "True").await;
     }
-    with_hub_stopped(&lab, &hub, |data| copy_folder(&snapshot, data)).await;
+    snapshot.restore().await;
     for (case, work) in &works {
-        work.until("PrunePending", "True").await;
+        work.until("PrunePending", "True WorkRestored").await;
         assert_eq!([case.value("old").await, case.value("new").await], ["1", "1"]);
         work.apply(&[&case.map("old", "later")]).await;
         assert_eq!(case.value("old").await, "later");

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::{assert_has, streams};
-use crate::support::{Cli, Fleet, Rest, config_map, deployment, eventually, sandbox};
+use crate::support::{Cli, Fleet, Rest, config_map, consistently, deployment, eventually, sandbox};
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
@@ -135,6 +135,37 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     // It is one part now, but its history is not.
     assert_has(&cli.run("rollout undo cli-big", "").await.unwrap_err(), &["may be only one part of the app"]);
     cli.ok("delete app cli-big").await;
+}
+
+#[tokio::test]
+async fn a_failed_pre_hook_on_the_canary_changes_no_part_of_a_split_app_anywhere() {
+    let sandbox = sandbox().await;
+    let deploy = async |version: &str, image: &str| {
+        let pod = json!({"restartPolicy": "Never", "containers": [{"name": "app", "image": image}]});
+        let metadata = json!({"name": "cli-parts", "annotations": {"helm.sh/hook": "pre-upgrade"}});
+        let hook = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata,
+                          "spec": {"backoffLimit": 0, "template": {"spec": pod}}});
+        let [first, last] =
+            ["cli-parts-1", "cli-parts-2"].map(|name| config_map(name, &version.repeat(300_000)));
+        let flags = "--strategy progressive --canary env=staging --canary-soak 0s --timeout 3m";
+        Cli(sandbox).run(&format!("deploy cli-parts -f - {flags}"), &stream(&[first, last, hook])).await
+    };
+    let runs = async |version: &str| {
+        for cluster in sandbox.clusters() {
+            for name in ["cli-parts-1", "cli-parts-2"] {
+                let object = Rest::of(cluster).get(&format!("{CONFIG_MAPS}/{name}")).await?;
+                let value = object["data"]["value"].as_str().unwrap();
+                ensure!(value.starts_with(version), "{} has version {value:.1} of {name}", cluster.name());
+            }
+        }
+        Ok(())
+    };
+    assert_has(&deploy("1", "job:1").await.unwrap(), &["in 2 parts"]);
+    assert_has(&deploy("2", "job:broken").await.unwrap_err(), &["cluster3", "the pre-upgrade hook failed"]);
+    consistently(async || runs("1").await).await;
+    deploy("2", "job:2").await.unwrap();
+    runs("2").await.unwrap();
+    Cli(sandbox).ok("delete app cli-parts").await;
 }
 
 #[tokio::test]

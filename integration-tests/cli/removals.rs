@@ -2,10 +2,11 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
+use windrose_api::work::REPLICA_SET_LABEL;
 
 use super::{assert_has, streams};
 use crate::deploy::label;
-use crate::support::{Cli, Fleet, Rest, config_map, eventually, sandbox};
+use crate::support::{Cli, Fleet, Rest, config_map, deployment, eventually, sandbox};
 
 const CORE: &str = "/api/v1/namespaces/default";
 const ROLLOUTS: &str =
@@ -127,6 +128,53 @@ async fn a_deploy_lists_what_clusters_still_have_of_the_last_good_version() {
     let said = remarks(&format!("{deploy} --dry-run"), &[config_map("cli-behind-3", "1")]).await;
     assert_has(&said, &["deleted: ConfigMap default/cli-behind-2, ConfigMap default/cli-behind-1"]);
     remarks("delete app cli-behind", &[]).await;
+}
+
+#[tokio::test]
+async fn a_deploy_or_an_abort_says_what_it_has_done() {
+    let cli = Cli(sandbox().await);
+    let deploy = "deploy cli-said -f - --timeout 3m";
+    let app = [config_map("cli-said", "1")];
+    let misspelt = format!("{deploy} -l env=staging --strategy progressive --canary env=stagign");
+    let said = cli.run(&misspelt, &app[0].to_string()).await.unwrap_err();
+    assert_has(&said, &["it is stored, but blocked", "has no cluster"]);
+    remarks(&format!("{deploy} --canary env=staging --canary-soak 0s"), &app).await;
+
+    cli.run(deploy, &format!("{}\n{}", app[0], deployment("cli-said", "web:broken"))).await.unwrap_err();
+    let listing = ["on 1 cluster: cluster3", "deleted: Deployment default/cli-said"];
+    assert_has(&remarks("rollout abort cli-said --dry-run", &[]).await, &listing);
+
+    let said = cli.run(&format!("{deploy} -l env=none --confirm-removal"), &app[0].to_string()).await;
+    assert_has(&said.unwrap(), &["is being removed from all its clusters"]);
+    cli.ok("delete app cli-said").await;
+}
+
+#[tokio::test]
+async fn works_that_have_lost_their_rollout_are_shown_and_not_said_to_be_deleted() {
+    let sandbox = sandbox().await;
+    let cli = Cli(sandbox);
+    let fleet = Fleet::new(sandbox.hub(), "cli-lost", 1).await;
+    let config = config_map("a", "1");
+    let work = json!({
+        "apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork",
+        "metadata": {"name": "shop-restored", "labels": {REPLICA_SET_LABEL: "cli-lost.shop"}},
+        "spec": {"workload": {"manifests": [config]}},
+    });
+    fleet
+        .hub
+        .create("/apis/work.open-cluster-management.io/v1/namespaces/cli-lost-1/manifestworks", work)
+        .await;
+    let is_shown = async |expected: bool| {
+        let status = cli.ok("status -n cli-lost").await;
+        ensure!(status.contains("its rollout is not on the hub") == expected, "{status}");
+        Ok(())
+    };
+    eventually(async || is_shown(true).await).await;
+    let refusal = cli.run("delete app shop -n cli-lost", "").await.unwrap_err();
+    assert_has(&refusal, &["still runs on clusters such as cli-lost-1"]);
+    remarks("deploy shop -f - -n cli-lost --no-wait", &[config]).await;
+    eventually(async || is_shown(false).await).await;
+    cli.ok("delete app shop -n cli-lost").await;
 }
 
 #[tokio::test]

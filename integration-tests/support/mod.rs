@@ -3,6 +3,7 @@
 mod client;
 mod fleet;
 mod rest;
+pub(crate) mod snapshot;
 pub(crate) mod trial;
 pub(crate) mod upstream;
 

@@ -96,18 +96,21 @@ impl Objects {
     /// Whether the kind's CRD or this namespace is being deleted, or is gone. Kubernetes then deletes every
     /// object in it, and nobody has asked for the deletion of any one of them.
     pub async fn are_deleted_in_bulk(&self, namespace: &str) -> Result<bool> {
-        let crd = format!("{}.{}", self.resource.plural, self.resource.group);
-        let crds = Api::<CustomResourceDefinition>::all(self.client.clone());
         let namespaces = Api::<Namespace>::all(self.client.clone());
-        let (crd, namespace) =
-            tokio::join!(crds.get_metadata_opt(&crd), namespaces.get_metadata_opt(namespace));
-        let crd = crd.map(|crd| crd.is_none_or(|crd| crd.metadata.deletion_timestamp.is_some()));
-        let namespace =
-            namespace.map(|found| found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()));
-        match (crd, namespace) {
+        let is_namespace_deleted = async { namespaces.get_metadata_opt(namespace).await.map(is_deleted) };
+        match tokio::join!(self.is_crd_deleted(), is_namespace_deleted) {
             (Ok(true), _) | (_, Ok(true)) => Ok(true),
             (crd, namespace) => crd.and(namespace),
         }
+    }
+
+    /// Whether the kind's CRD is being deleted, or is gone.
+    pub async fn is_crd_deleted(&self) -> Result<bool> {
+        let name = format!("{}.{}", self.resource.plural, self.resource.group);
+        Api::<CustomResourceDefinition>::all(self.client.clone())
+            .get_metadata_opt(&name)
+            .await
+            .map(is_deleted)
     }
 
     async fn is_served(&self) -> Result<bool> {
@@ -267,6 +270,10 @@ fn is_absent(status: &Status) -> bool {
 
 fn has_moved_on(status: &Status) -> bool {
     status.is_conflict() || is_absent(status)
+}
+
+fn is_deleted<K>(found: Option<kube::core::PartialObjectMeta<K>>) -> bool {
+    found.is_none_or(|found| found.metadata.deletion_timestamp.is_some())
 }
 
 #[cfg(test)]

@@ -47,9 +47,7 @@ pub fn check_undo(
     template: &Value,
     footprint: &Footprint,
 ) -> Result<Option<Removal>, Status> {
-    let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
-    let now = objects(&set.data["spec"]["manifestWorkTemplate"]);
-    let pruned = Objects::pruned(&now, &objects(template), template, false);
+    let pruned = lacking_in(template, set);
     if let Some(app) = app_of(set) {
         check_abort(set)?;
         if split_until(set).is_some_and(|first_whole| number < first_whole) {
@@ -60,8 +58,23 @@ pub fn check_undo(
         }
         check_pruning(footprint, &pruned, "deploy the earlier files with --allow-data-loss")?;
     }
+    Ok(pruning(set, &pruned, footprint))
+}
+
+/// What an abort prunes, which goes back to this `template`.
+pub fn pruned_by_abort(set: &DynamicObject, template: &Value, footprint: &Footprint) -> Option<Removal> {
+    pruning(set, &lacking_in(template, set), footprint)
+}
+
+/// The set's objects that an earlier `template` does not have.
+fn lacking_in(template: &Value, set: &DynamicObject) -> Objects {
+    let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
+    Objects::pruned(&objects(&set.data["spec"]["manifestWorkTemplate"]), &objects(template), template, false)
+}
+
+fn pruning(set: &DynamicObject, pruned: &Objects, footprint: &Footprint) -> Option<Removal> {
     let rollout = ResourceName { namespace: set.namespace().unwrap_or_default(), name: set.name_any() };
-    Ok((!pruned.is_empty()).then(|| footprint.pruning(rollout, &pruned)))
+    (!pruned.is_empty()).then(|| footprint.pruning(rollout, pruned))
 }
 
 /// Refuses a split that would quietly drop a setting of the app.

@@ -23,8 +23,6 @@ mod stored;
 mod strategy;
 mod writes;
 
-use std::slice::from_ref;
-
 use jiff::Timestamp;
 use kube::api::ListParams;
 use tokio::sync::Semaphore;
@@ -37,10 +35,10 @@ use windrose_serve::{Access, Caller, Resources, Validate, convert, errors};
 pub use windrose_api::work::APP_LABEL;
 
 pub use crate::fields::check_carried;
-pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts};
+pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
 use crate::losses::Losses;
 pub use crate::losses::{Fleet, confirmation};
-use crate::parts::{Object, Part};
+use crate::parts::Object;
 pub use crate::removal::{ClusterNames, Footprint, Objects};
 use crate::render::{App, Changes};
 pub use crate::reselection::Reselection;
@@ -98,13 +96,10 @@ pub async fn deploy(
     let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
     let losses = Losses::new(&request, footprint, template, &before, &objects);
     losses.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
-    warnings.extend(losses.warning());
+    warnings.extend(losses.warnings());
 
     let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
     guards::check_split(&plan.parts, &before, &stored)?;
-    if strategy.is_paced() {
-        warnings.extend(paced_apart(&plan.parts, &before));
-    }
     warnings.extend(strategy.warnings);
     warnings.extend(placement::other_selectors(&request, &placement, &references));
 
@@ -145,24 +140,6 @@ async fn read_files(
         manifests::read(&files, &target_namespace, is_strict)
     });
     read.await.map_err(|_| Status::internal("reading the files was cut short"))?
-}
-
-/// A warning, if a part changes that does not wait for the verdict on the last one.
-fn paced_apart(parts: &[Part], before: &[Part]) -> Option<String> {
-    let (_, earlier) = parts.split_last()?;
-    let is_stored = |part: &Part| {
-        before
-            .iter()
-            .any(|old| old.name == part.name && lifecycle::is_same_version(from_ref(part), from_ref(old)))
-    };
-    let changed: Vec<_> = earlier.iter().filter(|part| !is_stored(part)).map(|part| &*part.name).collect();
-    (!changed.is_empty()).then(|| {
-        format!(
-            "the app is split, and each part is paced by itself: a canary that fails in a later part does \
-             not hold back {}",
-            changed.join(", ")
-        )
-    })
 }
 
 async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {

@@ -1,14 +1,17 @@
 //! The settings in an app's `lifecycle`, and how long each outlasts the call that made it.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::Value;
-use windrose_api::work::{Lifecycle, ObjectReference};
+use windrose_api::digest;
+use windrose_api::work::{AppPart, Lifecycle, ObjectReference};
 use windrose_proto::v1::{DeployRequest, DeploySetting};
 
 use crate::parts::{Object, Part};
 use crate::request::is_unset;
 
-/// All of `lifecycle` but the hooks. `stored` is the spec of the app's last part.
+/// All of `lifecycle` but the hooks and the part. `stored` is the spec of the app's last part.
 pub(crate) fn settings(
     request: &DeployRequest,
     target: &str,
@@ -30,18 +33,36 @@ pub(crate) fn settings(
         retry: if request.retry { Some(retry.unwrap_or(0).saturating_add(1)) } else { retry },
         take_ownership: request.take_ownership || (is_same_version && stored["takeOwnership"] == true),
         allow_data_loss,
+        part: None,
+    }
+}
+
+/// The `lifecycle.part` of each part, or of none. A version neither gains nor loses them once it is stored, since
+/// that would run its hooks again.
+pub(crate) fn part_hashes(parts: &[Part], stored: &Value, is_same_version: bool) -> Vec<AppPart> {
+    let hash = |parts: &[Part]| digest::of_bytes(Value::from(manifests(parts)).to_string())[..16].to_owned();
+    let stored = AppPart::deserialize(&stored["manifestWorkTemplate"]["lifecycle"]["part"]).ok();
+    match parts {
+        [_] => Vec::from_iter(stored.filter(|_| is_same_version)),
+        [earlier @ .., _] if stored.is_some() || !is_same_version => {
+            let earlier: Vec<_> = earlier.chunks(1).map(hash).collect();
+            let own = earlier.iter().map(|hash| AppPart { hash: hash.clone(), earlier: Vec::new() });
+            own.chain([AppPart { hash: hash(parts), earlier: earlier.clone() }]).collect()
+        }
+        _ => Vec::new(),
     }
 }
 
 /// Whether the files are those that are stored.
 pub(crate) fn is_same_version(parts: &[Part], stored: &[Part]) -> bool {
-    let manifests = |parts: &[Part]| {
-        let mut objects: Vec<_> =
-            parts.iter().flat_map(|part| &part.objects).filter(|object| !object.is_leftover).collect();
-        objects.sort_by_key(|object| &object.identity.0);
-        objects.into_iter().map(as_stored).collect::<Vec<_>>()
-    };
     manifests(parts) == manifests(stored)
+}
+
+/// Each once, and in an order that does not depend on their parts.
+fn manifests(parts: &[Part]) -> Vec<Value> {
+    let objects = parts.iter().flat_map(|part| &part.objects).filter(|object| !object.is_leftover);
+    let by_identity: BTreeMap<_, _> = objects.map(|object| (&object.identity.0, object)).collect();
+    by_identity.into_values().map(as_stored).collect()
 }
 
 /// The hub drops what is empty in a manifest's metadata.
@@ -58,6 +79,25 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_last_part_lists_the_others_and_changes_with_any_of_them() {
+        let hashes = |values: [&str; 2]| {
+            let parts = [("a", values[0]), ("b", values[1])].map(|(name, value)| {
+                let manifest =
+                    json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": {"value": value}});
+                Part { name: name.to_owned(), objects: vec![Object::new(manifest)] }
+            });
+            assert_eq!(part_hashes(&parts[..1], &Value::Null, false), []);
+            assert_eq!(part_hashes(&parts, &Value::Null, true), []);
+            let [first, last] = part_hashes(&parts, &Value::Null, false).try_into().unwrap();
+            assert_eq!(last.earlier, [first.hash.as_str()]);
+            [first.hash, last.hash]
+        };
+        let before = hashes(["1", "1"]);
+        let changes = |after: [String; 2]| [after[0] != before[0], after[1] != before[1]];
+        assert_eq!([changes(hashes(["2", "1"])), changes(hashes(["1", "2"]))], [[true, true], [false, true]]);
+    }
 
     #[test]
     fn forcing_lasts_for_one_version_and_the_rest_stays() {

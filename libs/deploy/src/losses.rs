@@ -117,8 +117,10 @@ impl Losses {
         self.pruned.deleted_with_data().into_iter().map(reference).collect()
     }
 
-    pub(crate) fn warning(&self) -> Option<String> {
-        (!self.pruned.is_empty()).then(|| format!("no longer in the app: {}", named(self.pruned.all())))
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        let pruned =
+            (!self.pruned.is_empty()).then(|| format!("no longer in the app: {}", named(self.pruned.all())));
+        pruned.into_iter().chain(self.footprint.extra_objects_warning())
     }
 
     pub(crate) fn pruned(&self, app: &ResourceName) -> Option<Removal> {

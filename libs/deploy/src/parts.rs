@@ -9,7 +9,7 @@
 //! 3. An object that leaves the app from an earlier part stays there as a leftover until the app is
 //!    complete, since the old workloads may still use it.
 //!
-//! Only the last part runs hooks, so they stay there.
+//! Only the last part runs hooks, so they stay there. An agent updates the other parts' objects after its pre hooks.
 
 #[cfg(test)]
 mod tests;

@@ -42,6 +42,8 @@ pub struct Footprint {
     pub unprotected: ClusterNames,
     /// The templates before the stored one whose objects clusters may still have, as after a failed canary.
     pub earlier_templates: Vec<Value>,
+    /// By cluster, what its agent says of objects that it has and a restored rollout lacks.
+    pub extra_objects: BTreeMap<String, String>,
 }
 
 impl Footprint {
@@ -53,10 +55,21 @@ impl Footprint {
         self.blocked.extend(other.blocked);
         self.unprotected.extend(other.unprotected);
         self.earlier_templates.extend(other.earlier_templates);
+        self.extra_objects.extend(other.extra_objects);
         self.needs_approval |= other.needs_approval;
         if self.block_message.is_empty() {
             self.block_message = other.block_message;
         }
+    }
+
+    /// No revision on the hub has those objects, so no list does.
+    pub(crate) fn extra_objects_warning(&self) -> Option<String> {
+        let (cluster, report) = self.extra_objects.first_key_value()?;
+        Some(format!(
+            "a new version also prunes what it lacks of the objects from before a restore, on {}; {cluster} says: \
+             {report}",
+            named(self.extra_objects.keys())
+        ))
     }
 
     pub(crate) fn earlier_objects(&self) -> Vec<Object> {

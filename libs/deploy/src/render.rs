@@ -84,6 +84,7 @@ impl<'a> App<'a> {
             is_same_version,
             changes.allowed_data_loss.clone(),
         );
+        let hashes = lifecycle::part_hashes(parts, stored.spec_of(self.name), is_same_version);
         let set = |(index, part): (usize, &Part)| {
             let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
             // On every earlier part: one in between may be unchanged, and so hold nothing back.
@@ -102,7 +103,7 @@ impl<'a> App<'a> {
                 .map(|objects| objects.into_iter().map(|object| object.manifest.clone()).collect());
             let template = &mut spec["manifestWorkTemplate"];
             template["workload"] = json!(Workload { manifests });
-            let lifecycle = Lifecycle { hooks, ..settings.clone() };
+            let lifecycle = Lifecycle { hooks, part: hashes.get(index).cloned(), ..settings.clone() };
             template["lifecycle"] =
                 if lifecycle == Lifecycle::default() { Value::Null } else { json!(lifecycle) };
             *template = without_nulls(template.take());

@@ -143,10 +143,6 @@ impl Strategy {
         Ok(Self { rollout: without_nulls(rollout), ..merged })
     }
 
-    pub(crate) fn is_paced(&self) -> bool {
-        Type::of_stored(&self.rollout) != Type::All
-    }
-
     /// Returns whether the setting had any effect.
     fn unset(&mut self, setting: DeploySetting, settings: &mut Value) -> bool {
         if let Some((_, field)) = LIMITS.iter().find(|(limit, _)| *limit == setting) {

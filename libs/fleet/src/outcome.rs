@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_api::work::{
     APPLIED, AVAILABLE, COMPLETE, DEGRADED, DELETING, ManifestWorkSpec, ManifestWorkStatus, PROGRESSING,
-    PRUNE_PENDING, ResourceMeta,
+    PRUNE_PENDING, ResourceMeta, WORK_RESTORED,
 };
 use windrose_rollout::Progress;
 
@@ -31,6 +31,9 @@ pub struct Flags {
     pub available: bool,
     pub progressing: bool,
     pub degraded: bool,
+    /// It was restored from a backup, and its cluster has objects that it lacks. Its next change prunes them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_extra_objects: bool,
 }
 
 /// An object on a managed cluster.
@@ -42,7 +45,7 @@ pub struct ObjectName {
     pub name: Box<str>,
 }
 
-/// Why a work has not succeeded or, if it has, which of its objects is contested.
+/// Why a work has not succeeded or, if it has, which of its objects is contested or is not in it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "StoredCause", into = "StoredCause")]
 pub struct Cause {
@@ -146,7 +149,12 @@ impl Report<'_> {
             available: holds(AVAILABLE),
             progressing: holds(PROGRESSING),
             degraded: holds(DEGRADED),
+            has_extra_objects: self.extra_objects().is_some(),
         }
+    }
+
+    fn extra_objects(&self) -> Option<&Condition> {
+        self.current(PRUNE_PENDING).filter(|unpruned| unpruned.reason == WORK_RESTORED)
     }
 
     fn outcome(&self, has_health_rule: impl FnOnce() -> bool) -> (Progress, Option<Cause>) {
@@ -188,10 +196,9 @@ impl Report<'_> {
         }
         if settled || (available.is_some() && (degraded.is_some() || !has_health_rule())) {
             let contested = self.current(CONTESTED).filter(|contested| contested.is_true());
-            return (
-                Progress::Succeeded { since: self.healthy_since() },
-                contested.map(|contested| self.cause(contested)),
-            );
+            let extra = || self.extra_objects().map(|unpruned| Cause::new(None, &unpruned.message));
+            let cause = contested.map(|contested| self.cause(contested)).or_else(extra);
+            return (Progress::Succeeded { since: self.healthy_since() }, cause);
         }
         (running, None)
     }
@@ -332,6 +339,19 @@ mod tests {
             said(&[("Applied", "False", "refused"), ("PrunePending", "True", "one stays")]),
             "refused; one stays"
         );
+    }
+
+    #[test]
+    fn a_healthy_work_says_what_its_cluster_has_from_before_a_restore() {
+        for (reason, expected) in [(WORK_RESTORED, Some("a stays")), ("ObjectsNotPruned", None)] {
+            let mut conditions =
+                [APPLIED, AVAILABLE, PRUNE_PENDING].map(|r#type| condition(r#type, "True", 2, 0, "a stays"));
+            conditions[2]["reason"] = reason.into();
+            let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
+            let verdict = Verdict::of(&status, 2, at(0), || false);
+            assert_eq!(verdict.cause.as_ref().map(Cause::text), expected);
+            assert_eq!(verdict.flags.has_extra_objects, expected.is_some());
+        }
     }
 
     #[test]

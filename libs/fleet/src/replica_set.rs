@@ -250,7 +250,7 @@ impl ReplicaSets {
         self.0.get(key)
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
         self.0.keys()
     }
 

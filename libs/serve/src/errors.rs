@@ -10,6 +10,7 @@ use windrose_controller::root_cause;
 /// How server-side apply begins its refusal of a field that the schema lacks or types otherwise.
 /// The API server reports that as an internal error.
 const SCHEMA_MISMATCH: &str = "failed to create typed patch object";
+const UNSERVED: &str = "404 page not found";
 
 /// INVALID_ARGUMENT for one field of the request, or of the document in it.
 pub fn invalid(field: &str, problem: impl Into<String>) -> Status {
@@ -58,6 +59,12 @@ fn from_refusal(refusal: &kube::core::Status) -> Status {
         401 => {
             return Status::unauthenticated(
                 "the hub's API server does not accept the token; it may have expired",
+            );
+        }
+        // Where a resource is served and only an object is missing, the API server names the object.
+        404 if refusal.message.contains(UNSERVED) => {
+            return Status::not_found(
+                "the hub lacks the CRD of this resource; run `windrose crds hub | kubectl apply --server-side -f -`",
             );
         }
         400 | 410 | 413 | 422 => Code::InvalidArgument,

@@ -31,6 +31,8 @@ use crate::work::Work;
 
 /// `appliedResources` as JSON. It counts only until the record has a status.
 const PLANNED_ANNOTATION: &str = "windrose.dev/planned-resources";
+/// On the record of an earlier part of a split app: the last `lifecycle.part.hash` that was applied and healthy, as JSON.
+const APPLIED_PART_ANNOTATION: &str = "windrose.dev/applied-part";
 /// On the record of a work that the hub no longer has: the cluster's name, by which the registration half finds it.
 pub(crate) const ORPHANED_LABEL: &str = "windrose.dev/orphaned";
 pub(crate) const ORPHANED_SINCE_ANNOTATION: &str = "windrose.dev/orphaned-since";
@@ -61,6 +63,7 @@ pub(crate) struct Record {
     pub(crate) given: Option<Given>,
     pub(crate) operation: Option<Operation>,
     pub(crate) finished_runs: FinishedRuns,
+    pub(crate) applied_part: Option<String>,
     memo: Option<Arc<Memo>>,
     version: String,
     finalizers: Vec<String>,
@@ -102,6 +105,7 @@ impl From<View> for Record {
             given: metadata.annotation(GIVEN_ANNOTATION),
             operation: metadata.annotation(OPERATION_ANNOTATION),
             finished_runs: metadata.annotation(FINISHED_RUNS_ANNOTATION).unwrap_or_default(),
+            applied_part: metadata.annotation(APPLIED_PART_ANNOTATION),
             memo: metadata.annotation(MEMO_ANNOTATION),
             is_orphaned: metadata.annotations.contains_key(ORPHANED_SINCE_ANNOTATION),
             owner: Owner {
@@ -224,6 +228,11 @@ impl Records {
         if record.operation.as_ref() != Some(operation) {
             *record = self.annotate(record, OPERATION_ANNOTATION, Some(operation)).await?;
         }
+        Ok(())
+    }
+
+    pub(crate) async fn note_applied_part(&self, record: &mut Arc<Record>, hash: &String) -> Result<()> {
+        *record = self.annotate(record, APPLIED_PART_ANNOTATION, Some(hash)).await?;
         Ok(())
     }
 

@@ -103,7 +103,7 @@ impl RolloutService for Rollouts {
         request: Request<v1::AbortRolloutRequest>,
     ) -> Answer<v1::AbortRolloutResponse> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        steer::abort(&caller, it).await.map(Response::new)
+        steer::abort(&caller, &self.reconciler, it).await.map(Response::new)
     }
 
     async fn approve_rollout(

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -35,7 +34,6 @@ pub(crate) struct Reconciler {
     pub clusters: Objects,
     pub placements: Objects,
     pub decisions: Objects,
-    pub crds: Objects,
     events: Events,
 }
 
@@ -53,7 +51,6 @@ impl Reconciler {
             archive: Archive::new(client, home),
             placements: Objects::of::<Placement>(client),
             decisions: Objects::of::<PlacementDecision>(client),
-            crds: Objects::of::<CustomResourceDefinition>(client),
             events: Events::new(client, "fanout"),
         }
     }

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
-use kube::CustomResourceExt;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use windrose_api::work::{
-    CascadeDeletionPolicy, DeliveryMode, ManifestWorkReplicaSet, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL,
-    RevisionRecord,
+    CascadeDeletionPolicy, DeliveryMode, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL, RevisionRecord,
 };
 use windrose_controller::{Key, Next};
 use windrose_fleet::{Checkpoint, ReplicaSet, Work, ownership};
@@ -104,9 +102,7 @@ impl Reconciler {
 
     /// Kubernetes then deletes every replica set, though nobody has asked to delete any one workload.
     async fn is_crd_deleted(&self) -> anyhow::Result<bool> {
-        let key = Key::new("", ManifestWorkReplicaSet::crd_name());
-        let crd: Option<Named> = self.crds.get(&key).await.context("reading the CRD of replica sets")?;
-        Ok(crd.is_none_or(|crd| crd.metadata.deletion_timestamp.is_some()))
+        self.sets.is_crd_deleted().await.context("reading the CRD of replica sets")
     }
 
     fn note_teardown(&self, key: &Key, set: &ReplicaSet) {

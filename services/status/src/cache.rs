@@ -103,7 +103,11 @@ impl Cache {
     }
 
     pub(crate) fn update_set(&mut self, change: Change<ReplicaSet>) {
+        let count = self.sets.keys().len();
         if let Some(set) = self.sets.update(change) {
+            if self.sets.keys().len() != count {
+                self.signals.wake(&Topic::Failures);
+            }
             self.touch(&set);
         }
     }

@@ -11,7 +11,7 @@ use windrose_rollout::Progress;
 /// The status is what its page keeps: the work's conditions, their cause, and the feedback.
 pub(crate) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, String> {
     let WorkReport { work, feedback, .. } = planned.to_report();
-    let Flags { reported, applied, available, progressing, degraded } = work.flags;
+    let Flags { reported, applied, available, progressing, degraded, .. } = work.flags;
     let since = match work.progress {
         Progress::Running { since } | Progress::Succeeded { since } => since,
         Progress::Failed => work.started,

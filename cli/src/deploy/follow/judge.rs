@@ -38,6 +38,9 @@ pub(super) fn judge(app: &str, parts: &[Part], whole: &RolloutStatus) -> Judgeme
             Outcome::Blocked,
             format!("it is stored, but no cluster is selected; `windrose explain placement {app}` says why"),
         ),
+        (RolloutState::Blocked, _) => {
+            Judgement::EndedIfLasting(Outcome::Blocked, format!("it is stored, but blocked: {message}"))
+        }
         (RolloutState::Waiting, Some(blocked)) if is_settled => Judgement::EndedIfLasting(
             Outcome::Blocked,
             format!(
@@ -45,7 +48,7 @@ pub(super) fn judge(app: &str, parts: &[Part], whole: &RolloutStatus) -> Judgeme
                 blocked.message
             ),
         ),
-        (RolloutState::Blocked | RolloutState::Paused | RolloutState::Waiting, _) => Judgement::Held,
+        (RolloutState::Paused | RolloutState::Waiting, _) => Judgement::Held,
         _ => Judgement::UnderWay,
     }
 }
@@ -163,6 +166,7 @@ mod tests {
             (vec![part(Failed, 2, 1)], Some(Outcome::Failed)),
             (vec![with(Degraded, |status| status.revision_is_good = true)], Some(Outcome::Failed)),
             (vec![blocked], Some(Outcome::Blocked)),
+            (vec![part(RolloutState::Blocked, 0, 0)], Some(Outcome::Blocked)),
             (vec![part(Waiting, 1, 0)], None),
         ] {
             let outcome = match judge("shop", &parts, &merge(&parts)) {

@@ -3,12 +3,12 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use kube::CustomResource;
+use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{KEY_PATTERN, NAMESPACE_PATTERN};
+use super::{KEY_PATTERN, NAMESPACE_PATTERN, REMOVE_ORPHANS_ANNOTATION};
 use crate::condition::Conditions;
 
 /// How the hub treats the cluster.
@@ -148,6 +148,13 @@ pub struct OrphanedWork {
     pub since: String,
     /// How many objects the work has on the cluster.
     pub objects: i64,
+}
+
+impl OrphanedWork {
+    pub fn is_to_be_removed(&self, cluster: &ManagedCluster) -> bool {
+        let ids = cluster.annotations().get(REMOVE_ORPHANS_ANNOTATION);
+        ids.is_some_and(|ids| ids.split(',').any(|id| id.trim() == self.id))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -43,6 +43,18 @@ pub struct Lifecycle {
     /// effect on the deletion of the work, which an explicit deleteOption governs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow_data_loss: Vec<ObjectReference>,
+    /// Set on each part of a split app, so that a cluster changes all of them in one operation.
+    pub part: Option<AppPart>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct AppPart {
+    /// Of this part's manifests or, in the last part, of the whole app's.
+    pub hash: String,
+    /// In the last part, the hashes of the others. Each of those creates its missing objects at once, and updates
+    /// the rest only after the pre hooks of a last part that lists it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<String>,
 }
 
 /// An object on the cluster, as its manifest names it.

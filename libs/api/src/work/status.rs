@@ -18,6 +18,8 @@ pub const COMPLETE: &str = "Complete";
 pub const DELETING: &str = "Deleting";
 /// Condition: objects that have left the work are still on the cluster. The message says what they wait for.
 pub const PRUNE_PENDING: &str = "PrunePending";
+/// The reason of [`PRUNE_PENDING`] for objects that only the next change to a restored work will prune.
+pub const WORK_RESTORED: &str = "WorkRestored";
 /// Condition: the feedback values of a manifest could be read.
 pub const STATUS_FEEDBACK_SYNCED: &str = "StatusFeedbackSynced";
 

@@ -127,10 +127,15 @@ impl<'a> Pass<'a> {
         match self.operation().await? {
             Some(operation) => runs.extend(self.run_stages(operation).await?),
             None => {
+                let awaits_last_part = self.awaits_last_part();
                 for position in self.spec.apply_order() {
-                    let finding = self.converge(position, self.job_run(position)).await;
+                    let finding = match awaits_last_part {
+                        true => self.converge_unless_present(position).await,
+                        false => self.converge(position, self.job_run(position)).await,
+                    };
                     self.findings.insert(position, finding);
                 }
+                self.finish_part().await?;
             }
         }
         let given = self.can_complete.then(|| self.settle_given());
@@ -284,7 +289,7 @@ impl<'a> Pass<'a> {
             takes_ownership: self.spec.take_ownership && may_delete,
             reported: reported
                 .and_then(|status| status.conditions.current(APPLIED, self.work.generation))
-                .is_some_and(|applied| applied.is_true()),
+                .is_some_and(|applied| applied.is_true() && applied.reason != status::DEFERRED),
             frozen: false,
             run: None,
             awaits_webhooks: self.has_webhooks,

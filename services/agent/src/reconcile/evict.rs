@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::CustomResourceExt;
 use tokio::time::Instant;
 use windrose_api::work::AppliedManifestWork;
+use windrose_controller::Objects;
 
 use super::disposal::Fate;
 use super::pace::Alarm;
 use super::remove::Removal;
 use super::{Agent, Memory, Subject};
-use crate::cluster::{Kind, Result, Target};
+use crate::cluster::{Result, Target};
 use crate::record::Record;
 
 /// A work that is back within this time, as one that is being replaced, is not reported.
@@ -112,10 +111,7 @@ impl Agent {
     ) -> anyhow::Result<()> {
         self.confirm_missing(subject).await?;
         // Deleting the CRD deletes every record, and asks for the removal of none.
-        let crd =
-            Target::new(Kind::of::<CustomResourceDefinition>(false), "", AppliedManifestWork::crd_name());
-        let crd = self.api.get(&crd).await?.map(|live| live.parse(&crd.kind)).transpose()?;
-        let is_requested = crd.is_some_and(|crd| crd["metadata"]["deletionTimestamp"].is_null());
+        let is_requested = !Objects::of::<AppliedManifestWork>(self.api.client()).is_crd_deleted().await?;
         // After a change of hub, a work of the new one may not have got to adopting the object.
         let works = self.hub.works();
         let fate = |target: &Target, _: &str| {

@@ -11,6 +11,7 @@ mod hooks;
 mod keep;
 mod order;
 mod pace;
+mod parts;
 mod place;
 mod prune;
 mod remove;
@@ -66,6 +67,7 @@ struct Agent {
     sync_interval: Duration,
     eviction_grace: Option<Duration>,
     raw_feedback_limit: Option<usize>,
+    queue: Queue<Subject>,
     hub: Hub,
     api: Api,
     records: Arc<Records>,
@@ -111,6 +113,7 @@ pub(crate) async fn run(
         sync_interval: options.status_sync_interval,
         eviction_grace: options.eviction_grace(),
         raw_feedback_limit: options.raw_feedback_limit(),
+        queue: queue.clone(),
         hub,
         records,
         discovery: Discovery::new(api.clone()),

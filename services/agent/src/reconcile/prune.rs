@@ -2,6 +2,9 @@
 
 use std::collections::HashSet;
 
+use windrose_api::condition::Condition;
+use windrose_api::work::{PRUNE_PENDING, WORK_RESTORED};
+
 use super::Subject;
 use super::apply::Pass;
 use super::disposal::Fate;
@@ -10,9 +13,13 @@ use crate::cluster::Target;
 use crate::record::Entries;
 use crate::status::{Applied, Finding};
 
+const NOT_PRUNED: &str = "ObjectsNotPruned";
+/// The most objects that the condition names.
+const MAX_NAMED: usize = 5;
+
 impl Pass<'_> {
-    /// Returns what is left to prune, and what that waits for.
-    pub(super) async fn prune(&mut self, entries: &mut Entries) -> Option<String> {
+    /// Returns the condition that says what is left to prune, and what that waits for.
+    pub(super) async fn prune(&mut self, entries: &mut Entries) -> Option<Condition> {
         let left: Vec<_> = entries.keys().filter(|id| !self.memory.slots.contains_key(id)).cloned().collect();
         let spec = self.spec;
         let is_rollback = self.work.is_rollback();
@@ -42,11 +49,14 @@ impl Pass<'_> {
             Removal { subject: &subject, owner: &self.record.owner, fate, is_last: false, by_waves };
         let progress = self.agent.remove(&removal, left, entries, self.memory, self.alarm).await;
         self.tally.removed = progress.removed;
-        let deferred = progress.kept.first().zip(deferral).map(|(first, until)| match progress.kept.len() {
-            1 => format!("{first} is not pruned until {until}"),
-            count => format!("{first} and {} more are not pruned until {until}", count - 1),
-        });
-        deferred.or(progress.obstacle)
+        let (reason, message) = match deferral.filter(|_| !progress.kept.is_empty()) {
+            Some(until) => {
+                let reason = if self.record.is_restored(self.work) { WORK_RESTORED } else { NOT_PRUNED };
+                (reason, format!("{} not pruned until {until}", subject_of(&progress.kept)))
+            }
+            None => (NOT_PRUNED, progress.obstacle?),
+        };
+        Some(Condition::new(PRUNE_PENDING, true, reason, message))
     }
 
     /// What pruning waits for. An app's old pods need their old ConfigMap until the new ones run.
@@ -63,5 +73,15 @@ impl Pass<'_> {
         } else {
             (!all(|finding| finding.applied == Applied::Yes)).then_some("every manifest is applied")
         }
+    }
+}
+
+/// Like `a is`, or `a, b and 3 more are`.
+fn subject_of(objects: &[impl ToString]) -> String {
+    let named = objects.iter().take(MAX_NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match objects.len() {
+        1 => format!("{named} is"),
+        ..=MAX_NAMED => format!("{named} are"),
+        count => format!("{named} and {} more are", count - MAX_NAMED),
     }
 }

@@ -1,6 +1,7 @@
 //! Takes an app through an install, an upgrade or a rollback: hooks, each sync wave, and hooks again.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -22,6 +23,8 @@ enum Progress<'p> {
     Done,
     /// At this step, for the manifest at this position.
     Waiting(&'p Step, usize),
+    /// At this step, for the earlier part that has this name.
+    WaitingForPart(&'p Step, Arc<str>),
     /// The manifest at this position comes next, and an earlier step may just have installed its kind.
     NeedsDiscovery(usize),
 }
@@ -48,6 +51,10 @@ impl Pass<'_> {
     pub(super) async fn run_stages(&mut self, mut operation: Operation) -> Result<Vec<String>> {
         let plan = Plan::new(self.spec, &operation);
         self.create_prerequisites(&plan, operation.stage).await;
+        if operation.stage > Stage::EarlierParts {
+            // Objects may move between the parts of one version.
+            self.update_earlier_parts();
+        }
         let mut due = HashSet::new();
         let mut has_failed = false;
         match self.advance(&plan, &mut operation).await? {
@@ -66,7 +73,10 @@ impl Pass<'_> {
                 if has_failed {
                     due.extend(self.run_failure_hooks(&plan.on_failure, &operation).await);
                 }
-                self.report_waiting(&plan, step, blocker).await;
+                self.report_waiting(&plan, step, &format!("waits for {}", self.placed[blocker].meta)).await;
+            }
+            Progress::WaitingForPart(step, work) => {
+                self.report_waiting(&plan, step, &format!("waits for the work {work}")).await;
             }
         }
         self.clean_up_hooks(&due, operation.stage, has_failed).await;
@@ -86,6 +96,11 @@ impl Pass<'_> {
             }
             if step.stage < operation.stage {
                 continue;
+            }
+            if step.stage == Stage::EarlierParts
+                && let Some(work) = self.update_earlier_parts()
+            {
+                return Ok(Progress::WaitingForPart(step, work));
             }
             let next = plan.after(step.stage);
             let unfinished_hook = self.run_hooks(step, operation).await;
@@ -165,8 +180,7 @@ impl Pass<'_> {
     }
 
     /// Says of each manifest whose turn has not come what it waits for. Its object is not touched.
-    async fn report_waiting(&mut self, plan: &Plan, current: &Step, blocker: usize) {
-        let cause = format!("waits for {}", self.placed[blocker].meta);
+    async fn report_waiting(&mut self, plan: &Plan, current: &Step, cause: &str) {
         let steps = plan.steps.iter().filter(|step| step.stage >= current.stage);
         for &position in steps.flat_map(|step| step.objects.iter().chain(&step.hooks)) {
             if self.findings.contains_key(&position) {
@@ -181,7 +195,7 @@ impl Pass<'_> {
             };
             self.findings.insert(
                 position,
-                Some(Finding::new(&placed.meta, Applied::Waiting(cause.clone()), presence)),
+                Some(Finding::new(&placed.meta, Applied::Waiting(cause.to_owned()), presence)),
             );
         }
     }

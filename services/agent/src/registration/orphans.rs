@@ -3,7 +3,7 @@
 
 use kube::{Client, ResourceExt};
 use serde::Deserialize;
-use windrose_api::cluster::{ManagedCluster, OrphanedWork, REMOVE_ORPHANS_ANNOTATION};
+use windrose_api::cluster::{ManagedCluster, OrphanedWork};
 use windrose_api::digest;
 use windrose_api::work::AppliedManifestWork;
 use windrose_controller::{Key, Objects};
@@ -49,8 +49,7 @@ pub(super) async fn remove_requested(
     cluster: &ManagedCluster,
     orphans: &[Orphan],
 ) -> kube::Result<()> {
-    let Some(ids) = cluster.annotations().get(REMOVE_ORPHANS_ANNOTATION) else { return Ok(()) };
-    let is_requested = |orphan: &&Orphan| ids.split(',').any(|id| id.trim() == orphan.report.id);
+    let is_requested = |orphan: &&Orphan| orphan.report.is_to_be_removed(cluster);
     for orphan in orphans.iter().filter(is_requested).filter(|orphan| !orphan.is_terminating) {
         tracing::info!(work = orphan.report.name, "removing an orphaned work, as the hub asks");
         let applied_works = Objects::of::<AppliedManifestWork>(client);

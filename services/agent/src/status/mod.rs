@@ -13,7 +13,7 @@ pub(crate) use diagnosis::{EventView, Evidence, PodView, Related, ReplicaSetView
 pub(crate) use feedback::Feedback;
 pub(crate) use health::{Assessment, Health, assess, holding};
 pub(crate) use observation::Observation;
-pub(crate) use report::{Applied, Finding, Presence, Previous, deleting, failed, report};
+pub(crate) use report::{Applied, DEFERRED, Finding, Presence, Previous, deleting, failed, report};
 pub(crate) use rules::Rules;
 pub(crate) use windrose_cloudevents::work::is_agents as is_ours;
 

@@ -6,13 +6,16 @@ use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
 use windrose_api::work::{
     APPLIED, AVAILABLE, COMPLETE, DEGRADED, DELETING, ManifestStatus, ManifestWorkStatus, PROGRESSING,
-    PRUNE_PENDING, ResourceMeta, ResourceStatus, STATUS_FEEDBACK_SYNCED, StatusFeedback,
+    ResourceMeta, ResourceStatus, STATUS_FEEDBACK_SYNCED, StatusFeedback,
 };
 
 use super::fit::fit;
 use super::health::Health;
 use super::rules::is_from_rule;
 use super::{CONTESTED, Observation, summary};
+
+/// The reason of [`Applied::Deferred`].
+pub(crate) const DEFERRED: &str = "AppliedManifestDeferred";
 
 /// The state of one manifest.
 pub(crate) struct Finding {
@@ -29,6 +32,8 @@ pub(crate) struct Finding {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Applied {
     Yes,
+    /// It is in an earlier part of a split app. The hub must take it for applied, or the last part would never come.
+    Deferred,
     /// Something else must happen first, and this says what.
     Waiting(String),
     Failed(String),
@@ -104,17 +109,16 @@ fn identity(meta: &ResourceMeta) -> [&str; 4] {
     [&meta.group, &meta.kind, &meta.namespace, &meta.name]
 }
 
-/// Equal to the previous status unless something has changed. `unpruned` says what waits to be pruned.
+/// Equal to the previous status unless something has changed. `unpruned` is the condition `PrunePending`.
 pub(crate) fn report(
     previous: &Previous<'_>,
     generation: i64,
     findings: Vec<Finding>,
-    unpruned: Option<String>,
+    unpruned: Option<Condition>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
     let manifests = findings.into_iter().map(|it| manifest(previous.of(&it.meta), generation, it, now));
     let mut manifests: Vec<_> = manifests.collect();
-    let unpruned = unpruned.map(|message| Condition::new(PRUNE_PENDING, true, "ObjectsNotPruned", message));
     let conditions = summary::of(&manifests).into_iter().chain(unpruned);
     let wanted = conditions.map(|condition| condition.observed(generation)).collect();
     fit(&mut manifests);
@@ -218,6 +222,12 @@ fn update(mut conditions: Conditions, wanted: Vec<Condition>, now: Timestamp) ->
 fn applied_condition(applied: Applied) -> Condition {
     match applied {
         Applied::Yes => Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied"),
+        Applied::Deferred => Condition::new(
+            APPLIED,
+            true,
+            DEFERRED,
+            "the object exists, and is updated with the app's last part",
+        ),
         Applied::Waiting(cause) => {
             Condition::new(APPLIED, ConditionStatus::Unknown, "AppliedManifestWaiting", cause)
         }

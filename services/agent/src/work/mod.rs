@@ -12,9 +12,9 @@ use serde_json::value::{RawValue, to_raw_value};
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::digest;
 use windrose_api::work::{
-    APP_LABEL, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig, ObjectReference,
-    PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier, UpdateStrategy,
-    UpdateStrategyType, WorkVersion,
+    APP_LABEL, AppPart, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig,
+    ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier,
+    UpdateStrategy, UpdateStrategyType, WorkVersion,
 };
 use windrose_fleet::ownership::{SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
 
@@ -93,6 +93,7 @@ pub(crate) struct Spec {
     pub(crate) force_prune: bool,
     pub(crate) retry: i64,
     pub(crate) take_ownership: bool,
+    pub(crate) part: Option<AppPart>,
     allow_data_loss: Vec<ObjectReference>,
     /// The namespace of `lifecycle.createNamespace`, unless a manifest declares it.
     created_namespace: Option<ResourceIdentifier>,
@@ -124,6 +125,7 @@ impl Spec {
             retry: i64,
             take_ownership: bool,
             allow_data_loss: Vec<ObjectReference>,
+            part: Option<AppPart>,
         }
         #[derive(Default, Deserialize)]
         struct Workload {
@@ -165,6 +167,7 @@ impl Spec {
             force_prune: lifecycle.force_prune,
             retry: lifecycle.retry,
             take_ownership: lifecycle.take_ownership,
+            part: lifecycle.part,
             allow_data_loss: lifecycle.allow_data_loss,
             created_namespace,
             has_lifecycle_hooks,
@@ -174,20 +177,27 @@ impl Spec {
         })
     }
 
-    /// Changes with the workload's manifests, and with nothing else.
+    /// Changes with the workload's manifests, in whichever part of its app, and with nothing else.
     pub(crate) fn version(&self) -> &str {
         self.version.get_or_init(|| {
             let mut digests: Vec<_> =
                 self.manifests[..self.workload_len].iter().map(Manifest::digest).collect();
             digests.sort_unstable();
+            digests.extend(self.part.as_ref().map(|part| part.hash.as_str()));
             digest::of_bytes(digests.concat()).chars().take(12).collect()
         })
     }
 
-    /// Whether some manifest is a hook, or is in a sync wave of its own.
+    /// The hashes of the parts that come before this one, if it is the last of a split app.
+    pub(crate) fn earlier_parts(&self) -> &[String] {
+        self.part.as_ref().map_or(&[], |part| &part.earlier)
+    }
+
+    /// Whether some manifest is a hook, is in a sync wave of its own, or is in an earlier part.
     pub(crate) fn has_stages(&self) -> bool {
         let mut workload = self.manifests[..self.workload_len].iter();
         self.has_lifecycle_hooks
+            || !self.earlier_parts().is_empty()
             || workload.any(|manifest| manifest.hook().is_some() || manifest.directives.wave != 0)
     }
 

@@ -176,7 +176,10 @@ pub(super) fn footprint_now(cache: &Cache, rollout: &Key) -> Footprint {
     let staying: ClusterNames = copies.map(|(work, _)| work.namespace.to_string()).collect();
     let is_unprotected = |cluster: &&String| cache.cluster(cluster).is_some_and(|facts| !facts.keeps_data);
     let unprotected = staying.iter().filter(is_unprotected).cloned().collect();
-    Footprint { staying, unprotected, ..Footprint::default() }
+    let with_extra = cache.works.of_set(rollout).filter(|(_, work)| work.flags.has_extra_objects);
+    let extra_objects = with_extra
+        .filter_map(|(key, work)| Some((key.namespace.to_string(), work.cause.as_ref()?.text().to_owned())));
+    Footprint { staying, unprotected, extra_objects: extra_objects.collect(), ..Footprint::default() }
 }
 
 /// Null for a rollout that has no manifest.

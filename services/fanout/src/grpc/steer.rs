@@ -2,13 +2,14 @@
 
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::Api;
-use kube::api::PostParams;
+use kube::api::{DynamicObject, PostParams};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{
     APPROVE_VERB, Approval, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, RevisionRecord, rollout_reason,
 };
 use windrose_controller::Key;
+use windrose_deploy::Footprint;
 use windrose_fleet::ReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
 use windrose_serve::{Access, Caller, convert, errors};
@@ -164,6 +165,7 @@ pub(super) async fn edit_all_parts<T>(
 
 pub(super) async fn abort(
     caller: &Caller,
+    reconciler: &Reconciler,
     it: v1::AbortRolloutRequest,
 ) -> Result<v1::AbortRolloutResponse, Status> {
     let abort = |set: &ReplicaSet, spec: &mut Value| match &set.status.current_revision {
@@ -179,9 +181,25 @@ pub(super) async fn abort(
         }
     };
     let editor = Editor::new(caller, &it.namespace, &it.name, it.validate_only)?;
-    windrose_deploy::check_abort(&editor.stored().await?)?;
+    let live = editor.stored().await?;
+    windrose_deploy::check_abort(&live)?;
+    let pruned = pruned_by_abort(reconciler, &live).await;
     let (current_revision, trace_id) = editor.edit(abort).await?;
-    Ok(v1::AbortRolloutResponse { current_revision, trace_id })
+    Ok(v1::AbortRolloutResponse { current_revision, trace_id, pruned })
+}
+
+/// A revision that cannot be read gives no list, and must not hold up the abort.
+async fn pruned_by_abort(reconciler: &Reconciler, live: &DynamicObject) -> Option<v1::Removal> {
+    let set = view(live).ok()?;
+    let key = Key::of(&live.metadata);
+    let is_good = |record: &&RevisionRecord| Some(&record.revision) == set.status.current_revision.as_ref();
+    let good =
+        reconciler.archive.load((&key, &set.uid), set.status.history.iter().find(is_good)?).await.ok()??;
+    let cache = reconciler.cache.lock();
+    let given = cache.works.of_set(&key).filter(|(_, work)| work.revision == set.revision);
+    let staying = given.map(|(work, _)| work.namespace.to_string()).collect();
+    let footprint = Footprint { staying, ..footprint_now(&cache, &key) };
+    windrose_deploy::pruned_by_abort(live, &good.template.get().parse().ok()?, &footprint)
 }
 
 pub(super) async fn approve(

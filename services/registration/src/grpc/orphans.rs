@@ -26,7 +26,7 @@ fn patch(cluster: &ManagedCluster, ids: &[String]) -> Result<Value, Status> {
             "the cluster reports no orphan with the id {unknown}"
         )));
     }
-    let going = orphans.iter().filter(|orphan| ids.contains(&orphan.id) || is_being_removed(cluster, orphan));
+    let going = orphans.iter().filter(|orphan| ids.contains(&orphan.id) || orphan.is_to_be_removed(cluster));
     let going: Vec<_> = going.map(|orphan| orphan.id.as_str()).collect();
     Ok(json!({"metadata": {"annotations": {REMOVE_ORPHANS_ANNOTATION: going.join(",")}}}))
 }
@@ -37,18 +37,13 @@ pub(super) fn messages(cluster: &ManagedCluster) -> Vec<v1::Orphan> {
         id: orphan.id.clone(),
         orphan_time: orphan.since.parse().ok().map(convert::time),
         object_count: orphan.objects,
-        removing: is_being_removed(cluster, orphan),
+        removing: orphan.is_to_be_removed(cluster),
     };
     reported(cluster).iter().map(message).collect()
 }
 
 fn reported(cluster: &ManagedCluster) -> &[OrphanedWork] {
     cluster.status.as_ref().map_or(&[], |status| &status.orphaned_works)
-}
-
-fn is_being_removed(cluster: &ManagedCluster, orphan: &OrphanedWork) -> bool {
-    let asked = cluster.metadata.annotations.as_ref().and_then(|all| all.get(REMOVE_ORPHANS_ANNOTATION));
-    asked.is_some_and(|ids| ids.split(',').any(|id| id == orphan.id))
 }
 
 #[cfg(test)]

@@ -27,13 +27,15 @@ pub(crate) fn on_cluster<'a>(
     cache.works.on_cluster(cluster).map(move |(key, entry)| row(cache, key, entry, now))
 }
 
-/// The works that have failed, are degraded or contested, or cannot be deleted, in the order of [`failure_order`].
+/// The works that have failed, are degraded or contested, have lost their rollout, or cannot be deleted, in the order
+/// of [`failure_order`].
 pub(crate) fn failures(cache: &Cache, scope: &Scope, now: Timestamp) -> Vec<Failure> {
     let mut by_cause = BTreeMap::<_, Vec<_>>::new();
     for (key, entry) in within(cache, scope) {
         let row = row(cache, key, entry, now);
-        let is_contested = row.state == WorkState::Succeeded && row.cause.is_some();
-        if is_contested
+        let needs_attention = row.state == WorkState::Succeeded && row.cause.is_some();
+        if needs_attention
+            || row.lacks_rollout()
             || matches!(row.state, WorkState::Failed | WorkState::Degraded)
             || is_deletion_stuck(&entry.report.work, now)
         {

@@ -11,6 +11,7 @@ use windrose_serve::convert;
 const NO_REPORT: &str = "no report within progressDeadline";
 const OFFLINE: &str = "the cluster is unreachable or unavailable";
 const NO_ANSWER: &str = "its agent has not confirmed the deletion";
+const NO_ROLLOUT: &str = "its rollout is not on the hub; restore or deploy that again, which adopts the work";
 const DELETION_TIMEOUT: SignedDuration = SignedDuration::from_secs(45);
 /// A pod that is replaced, or a workload that scales, is healthy again within this time.
 const RECOVERY_TIME: SignedDuration = SignedDuration::from_secs(30);
@@ -60,6 +61,8 @@ impl<'a> Row<'a> {
             Progress::Running { .. } if has_passed(degraded_from) => (WorkState::Degraded, cause),
             Progress::Running { .. } => (WorkState::Progressing, cause),
         };
+        let lacks_rollout = work.owner.is_some() && set.is_none() && !work.terminating;
+        let cause = if lacks_rollout && state != WorkState::Failed { Some(NO_ROLLOUT.into()) } else { cause };
         Self { cluster: &key.namespace, work: &key.name, rollout: work.owner.as_ref(), state, cause }
     }
 
@@ -71,6 +74,10 @@ impl<'a> Row<'a> {
             (WorkState::Waiting, None)
         };
         Self { cluster, work: "", rollout: Some(rollout), state, cause }
+    }
+
+    pub(super) fn lacks_rollout(&self) -> bool {
+        self.cause == Some(NO_ROLLOUT.into())
     }
 
     /// An empty list means every state.

@@ -1,0 +1,97 @@
+//! Changes the parts of a split app in one operation.
+//!
+//! The earlier parts reach a cluster first, and only create what is missing, which a hook may need. The last part
+//! then runs its pre hooks, waits while the others update their objects, and applies its own. So neither a failed
+//! pre hook nor a failed canary elsewhere changes the version that runs.
+
+use std::sync::Arc;
+
+use super::Subject;
+use super::apply::Pass;
+use crate::cluster::Result;
+use crate::lifecycle::Stage;
+use crate::record::Record;
+use crate::status::{Applied, Finding, Presence};
+use crate::work::{Spec, Work};
+
+impl<'a> Pass<'a> {
+    /// Whether this is an earlier part, whose last part has not arrived or has pre hooks left to run.
+    pub(super) fn awaits_last_part(&self) -> bool {
+        let Some(hash) = self.unapplied_part() else { return false };
+        let has_run_pre_hooks = |work: &Work, spec: &Spec| {
+            let record = self.record_of(work);
+            let operation = record.as_ref().and_then(|record| record.operation.as_ref());
+            operation.is_some_and(|operation| {
+                operation.version == spec.version() && operation.stage > Stage::PreHooks
+            })
+        };
+        !self
+            .other_parts()
+            .any(|(work, spec)| spec.earlier_parts().contains(hash) && has_run_pre_hooks(&work, &spec))
+    }
+
+    /// Like [`Pass::converge`], but it leaves an object alone that may be of another version.
+    pub(super) async fn converge_unless_present(&mut self, position: usize) -> Option<Finding> {
+        let placed = &self.placed[position];
+        if let Ok(target) = &placed.target {
+            let content = self.order(position, target).content();
+            let slot = self.memory.slots.get_mut(&target.id())?;
+            if slot.settled.as_ref().is_none_or(|settled| settled.content != content) {
+                match slot.presence().await {
+                    Presence::Absent => {}
+                    presence => {
+                        if !slot.tracked.is_watched() || presence != Presence::Present {
+                            self.alarm.within(self.agent.sync_interval);
+                        }
+                        return Some(Finding::new(&placed.meta, Applied::Deferred, presence));
+                    }
+                }
+            }
+        }
+        self.converge(position, self.job_run(position)).await
+    }
+
+    /// Tells the last part once this earlier one is applied and healthy.
+    pub(super) async fn finish_part(&mut self) -> Result<()> {
+        let is_ready = self.findings.values().all(|finding| finding.as_ref().is_some_and(Finding::is_ready));
+        if let Some(hash) = self.unapplied_part().filter(|_| is_ready) {
+            self.agent.records.note_applied_part(&mut self.record, hash).await?;
+            let last = self.other_parts().filter(|(work, _)| !work.is_earlier_part());
+            last.for_each(|(work, _)| self.agent.queue.add(Subject::Work(work.name.clone())));
+        }
+        Ok(())
+    }
+
+    /// Has the earlier parts update their objects. Returns the name of one that has not finished. A part that has
+    /// been replaced by a later version is not waited for.
+    pub(super) fn update_earlier_parts(&self) -> Option<Arc<str>> {
+        let mut unfinished = None;
+        for (work, spec) in self.other_parts() {
+            let hash = spec.part.as_ref().map(|part| &part.hash);
+            if hash.is_some_and(|hash| self.spec.earlier_parts().contains(hash))
+                && self.record_of(&work).is_none_or(|record| record.applied_part.as_ref() != hash)
+            {
+                self.agent.queue.add(Subject::Work(work.name.clone()));
+                unfinished = unfinished.max(Some(work.name.clone()));
+            }
+        }
+        unfinished
+    }
+
+    /// The hash of this work, if it is an earlier part that has yet to be applied in full.
+    fn unapplied_part(&self) -> Option<&'a String> {
+        let part = self.spec.part.as_ref().filter(|_| self.work.is_earlier_part())?;
+        Some(&part.hash).filter(|&hash| self.record.applied_part.as_ref() != Some(hash))
+    }
+
+    fn other_parts(&self) -> impl Iterator<Item = (Arc<Work>, Arc<Spec>)> {
+        let is_other_part =
+            |work: &Arc<Work>| work.app() == self.work.app() && work.name != self.work.name && !work.deleting;
+        let works = self.agent.hub.works().into_iter().filter(is_other_part);
+        works.filter_map(|work| work.spec.clone().ok().map(|spec| (work, spec)))
+    }
+
+    fn record_of(&self, work: &Work) -> Option<Arc<Record>> {
+        self.agent.records.get(&Subject::Work(work.name.clone()))
+    }
+}
