@@ -56,7 +56,7 @@ impl Grpc {
         let (host, port) = config.address()?;
         let authority =
             if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        let scheme = if config.certificates.is_used() { "https" } else { "http" };
+        let scheme = if config.certificates.is_used_with(host) { "https" } else { "http" };
         let pings = &config.keep_alive_config;
         // The scheme that tonic dials is http, as the connector brings its own TLS. Pings are always
         // on: without them an agent would wait for ever on a server whose machine has gone.
@@ -155,14 +155,16 @@ async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, 
 }
 
 async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TcpStream>, TcpStream>> {
-    let (tls, (host, port)) = (config.certificates.client()?, config.address()?);
+    let (host, port) = config.address()?;
+    let tls = config.certificates.client(host)?;
     let tcp =
         TcpStream::connect((host, port)).await.with_context(|| format!("connecting to {}", config.url))?;
     tcp.set_nodelay(true)?;
     let Some(mut tls) = tls else { return Ok(Either::Right(tcp)) };
     tls.alpn_protocols = vec![b"h2".to_vec()];
     let name = ServerName::try_from(host.to_owned())?;
-    Ok(Either::Left(TlsConnector::from(Arc::new(tls)).connect(name, tcp).await?))
+    let secured = TlsConnector::from(Arc::new(tls)).connect(name, tcp).await;
+    Ok(Either::Left(secured.with_context(|| format!("starting TLS with {}", config.url))?))
 }
 
 /// How a refusal by Kubernetes travels in the message of a gRPC status.

@@ -143,7 +143,7 @@ fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
             [&config.username, &config.password].map(|it| it.clone().unwrap_or_default());
         options.set_credentials(username, password);
     }
-    if let Some(tls) = config.certificates.client()? {
+    if let Some(tls) = config.certificates.client(host)? {
         options.set_transport(Transport::Tls(TlsConfiguration::Rustls(Arc::new(tls))));
     }
     Ok(options)

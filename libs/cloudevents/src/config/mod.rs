@@ -66,10 +66,13 @@ pub struct MqttConfig {
 impl GrpcConfig {
     pub fn load(path: &Path) -> Result<Self> {
         load(path, |config: &Self| {
-            config.address()?;
+            let (host, _) = config.address()?;
             config.certificates.check()?;
             let has_token = config.token.is_some() || config.token_file.is_some();
-            ensure!(!has_token || config.certificates.has_authority(), "a token needs caFile or caData");
+            ensure!(
+                !has_token || config.certificates.is_used_with(host),
+                "a token needs TLS; give caFile or caData"
+            );
             Ok(())
         })
     }
@@ -119,8 +122,8 @@ impl MqttConfig {
     }
 
     pub(crate) fn address(&self) -> Result<(&str, u16)> {
-        let port = if self.certificates.is_used() { 8883 } else { 1883 };
-        host_and_port(&self.broker_host, port).context("brokerHost")
+        let (host, _) = host_and_port(&self.broker_host, 0).context("brokerHost")?;
+        host_and_port(&self.broker_host, if self.certificates.is_used_with(host) { 8883 } else { 1883 })
     }
 }
 

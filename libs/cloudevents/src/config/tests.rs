@@ -25,7 +25,7 @@ fn a_file_is_read_as_go_writes_it_and_as_windows_saves_it() {
             assert_eq!((config.address().unwrap(), config.token.as_deref()), (("hub", 8090), None));
             let times = [config.server_healthiness_timeout, config.keep_alive_config.time];
             assert_eq!(times, [2, 90].map(|seconds| Some(Duration::from_secs(seconds))));
-            assert!(config.certificates.is_used(), "an authority alone means TLS");
+            assert!(config.certificates.is_used_with("localhost"), "an authority alone means TLS");
         }
     }
 }
@@ -36,7 +36,8 @@ fn a_mistake_is_named_and_no_secret_is_repeated() {
     for (driver, text, complaint) in [
         ("grpc", String::new(), "url: it is required"),
         ("grpc", "url: https://hub".into(), "HOST:PORT"),
-        ("grpc", "url: h\ntoken: hunter2".into(), "a token needs caFile"),
+        ("grpc", "url: h\ntoken: hunter2\ninsecure: true".into(), "a token needs TLS"),
+        ("grpc", "url: h\ncaData: Y2E=\ninsecure: true".into(), "contradicts a CA"),
         ("grpc", "url: h\ntoken: hunter2\n  x: [".into(), "is not valid YAML"),
         ("grpc", "url: h\nclientKeyFile: k".into(), "given together"),
         ("grpc", "url: h\ncaFile: /missing/ca.crt".into(), "/missing/ca.crt"),
@@ -51,6 +52,22 @@ fn a_mistake_is_named_and_no_secret_is_repeated() {
         assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
     }
     assert_eq!(read(mqtt("password: 1234"), MqttConfig::load).unwrap().password.unwrap(), "1234");
+}
+
+#[test]
+fn plain_text_is_for_loopback_unless_the_file_says_insecure() {
+    for (settings, is_tls, port) in [
+        ("brokerHost: mqtt.example.com", true, 8883),
+        ("brokerHost: 10.0.0.1:1883", true, 1883),
+        ("brokerHost: mqtt.example.com\ninsecure: true", false, 1883),
+        ("brokerHost: localhost", false, 1883),
+        ("brokerHost: '[::1]:7'", false, 7),
+        ("brokerHost: 127.0.0.1\ncaData: Y2E=", true, 8883),
+    ] {
+        let config = read(format!("{settings}{TOPICS}"), MqttConfig::load).unwrap();
+        let (host, found) = config.address().unwrap();
+        assert_eq!((config.certificates.is_used_with(host), found), (is_tls, port), "{settings}");
+    }
 }
 
 #[test]

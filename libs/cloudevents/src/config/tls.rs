@@ -1,5 +1,6 @@
 //! A client's TLS.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -23,10 +24,12 @@ pub struct Certificates {
     pub client_cert_data: Option<String>,
     pub client_key_file: Option<PathBuf>,
     pub client_key_data: Option<String>,
+    /// Allows plain text to a server that is not on loopback.
+    pub insecure: bool,
 }
 
 impl Certificates {
-    pub(super) fn has_authority(&self) -> bool {
+    fn has_authority(&self) -> bool {
         self.ca_file.is_some() || self.ca_data.is_some()
     }
 
@@ -34,13 +37,19 @@ impl Certificates {
         self.client_cert_file.is_some() || self.client_cert_data.is_some()
     }
 
-    pub(crate) fn is_used(&self) -> bool {
-        self.has_authority() || self.has_certificate()
+    pub(crate) fn is_used_with(&self, host: &str) -> bool {
+        let is_loopback =
+            host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        self.has_authority() || self.has_certificate() || !(self.insecure || is_loopback)
     }
 
     pub(super) fn check(&self) -> Result<()> {
         let has_key = self.client_key_file.is_some() || self.client_key_data.is_some();
         ensure!(has_key == self.has_certificate(), "a client certificate and its key must be given together");
+        ensure!(
+            !(self.insecure && (self.has_authority() || has_key)),
+            "insecure means plain text, and contradicts a CA or a client certificate"
+        );
         self.authority().map(drop)
     }
 
@@ -54,8 +63,8 @@ impl Certificates {
     }
 
     /// From the files as they are now, so each connection has the latest. `None` means plain text.
-    pub(crate) fn client(&self) -> Result<Option<ClientConfig>> {
-        if !self.is_used() {
+    pub(crate) fn client(&self, host: &str) -> Result<Option<ClientConfig>> {
+        if !self.is_used_with(host) {
             return Ok(None);
         }
         let chain = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
