@@ -23,7 +23,7 @@ pub enum Error {
     Limit(#[from] Limit),
 }
 
-/// The bound that an evaluation reached.
+/// The bound that compiling or evaluating has reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Limit {
@@ -35,6 +35,8 @@ pub enum Limit {
     Depth,
     #[error("a regular expression is too large")]
     Regex,
+    #[error("the object's expressions together are too large; use fewer, or fewer regular expressions")]
+    Size,
 }
 
 impl Error {

@@ -4,6 +4,8 @@ use crate::{Error, Limit, Result};
 
 /// What one evaluation may cost. A unit pays for one step, one value, or [`BYTES_PER_UNIT`] of text.
 pub(crate) const MAX_COST: usize = 1_000_000;
+/// What compiling all the CEL of one object may cost. It stands for 32 MiB.
+pub(crate) const MAX_COMPILE_COST: usize = 2 << 20;
 const BYTES_PER_UNIT: usize = 16;
 /// Parsers and evaluators recurse over the expression, so this bounds their stack.
 pub(crate) const MAX_NESTING: usize = 100;
@@ -40,6 +42,10 @@ impl Meter {
     pub(crate) fn within(budget: usize) -> Self {
         let when_spent = if budget < MAX_COST { Limit::Budget } else { Limit::Cost };
         Self { left: budget.min(MAX_COST), when_spent }
+    }
+
+    pub(crate) fn for_compiling() -> Self {
+        Self { left: MAX_COMPILE_COST, when_spent: Limit::Size }
     }
 
     pub(crate) fn left(&self) -> usize {

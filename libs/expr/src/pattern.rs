@@ -10,7 +10,7 @@ use crate::{Error, Limit, Result, limits::Meter};
 const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_COMPILED_BYTES: usize = 1 << 20;
 /// Each thread that searches with a pattern keeps a cache of up to this size.
-const CACHE_BYTES: usize = 64 << 10;
+pub(crate) const CACHE_BYTES: usize = 64 << 10;
 /// The regex compiler recurses, with large frames.
 const MAX_GROUP_NESTING: u32 = 32;
 /// A search takes at worst one step for each byte and state, and this many steps cost a unit.

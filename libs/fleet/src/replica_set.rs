@@ -15,7 +15,7 @@ use windrose_api::work::{
 };
 use windrose_controller::{Change, Guard, Key};
 use windrose_rollout::history::Intent;
-use windrose_rollout::{Failover, InvalidStrategy, Strategy};
+use windrose_rollout::{Failover, GateCompiler, InvalidStrategy, Strategy};
 use windrose_tailor::Revision;
 use windrose_telemetry::TraceParent;
 
@@ -195,13 +195,15 @@ impl From<Wire> for ReplicaSet {
 }
 
 fn uses(references: Vec<PlacementRef>) -> Vec<PlacementUse> {
-    let (mut placements, mut gates) = (Vec::<PlacementUse>::new(), HashSet::new());
+    let mut placements = Vec::<PlacementUse>::new();
+    let mut gates = HashSet::new();
+    let mut compiler = GateCompiler::default();
     for PlacementRef { name, rollout_strategy } in references {
         if placements.iter().any(|earlier| earlier.name == name) {
             continue;
         }
         let strategy = match rollout_strategy.gates.iter().position(|gate| !gates.insert(gate.name.clone())) {
-            None => Strategy::of_replica_set(&rollout_strategy),
+            None => Strategy::of_replica_set(&rollout_strategy, &mut compiler),
             Some(index) => Err(InvalidStrategy {
                 field: format!("gates[{index}].name"),
                 problem: "another gate of the replica set has this name".to_owned(),

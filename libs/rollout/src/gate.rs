@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::Value;
 use windrose_api::work::{self, GateStatus};
-use windrose_expr::cel::{Budget, Dialect, Input, Program, Variables};
+use windrose_expr::cel::{Budget, Compiler, Dialect, Input, Program, Variables};
 
 use crate::strategy::{GroupName, duration};
 use crate::{InvalidStrategy, whole_seconds};
@@ -19,6 +19,15 @@ pub struct Gate {
     wait: SignedDuration,
     check: Option<String>,
     timeout: Option<SignedDuration>,
+}
+
+/// Checks the expressions of all the gates of one rollout, within one limit.
+pub struct GateCompiler(Compiler);
+
+impl Default for GateCompiler {
+    fn default() -> Self {
+        Self(Compiler::new(Dialect::Gate))
+    }
 }
 
 /// What decides whether gates open. All of it must be about the revision that is being rolled out.
@@ -47,13 +56,17 @@ pub(crate) struct Shut {
 }
 
 impl Gate {
-    pub(crate) fn parse(index: usize, spec: &work::Gate) -> Result<Self, InvalidStrategy> {
+    pub(crate) fn parse(
+        index: usize,
+        spec: &work::Gate,
+        GateCompiler(compiler): &mut GateCompiler,
+    ) -> Result<Self, InvalidStrategy> {
         let at = |field| move |problem| InvalidStrategy { field: format!("gates[{index}]{field}"), problem };
         if spec.wait.is_none() && spec.check.is_none() && !spec.approval {
             return Err(at("")("needs a wait, a check or approval".to_owned()));
         }
         if let Some(source) = &spec.check {
-            Program::compile(Dialect::Gate, source).map_err(|error| at(".check")(error.to_string()))?;
+            compiler.compile(source).map_err(|error| at(".check")(error.to_string()))?;
         }
         Ok(Self {
             name: spec.name.clone(),

@@ -17,7 +17,7 @@ mod strategy;
 use jiff::Timestamp;
 
 pub use cycle::CycleSearch;
-pub use gate::{Evidence, Gate};
+pub use gate::{Evidence, Gate, GateCompiler};
 pub use planner::{Hold, Plan, Restraints, Verdict, plan, plan_within};
 pub use removal::{
     Block, Failover, Health, Loss, Member, RemovalInput, Removals, WorkloadCopy, default_block,

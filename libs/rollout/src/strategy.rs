@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use windrose_api::amount::Amount;
 use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutStrategy, RolloutType};
 
-use crate::{Gate, Group};
+use crate::{Gate, GateCompiler, Group};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Strategy {
@@ -82,13 +82,16 @@ impl Strategy {
         })
     }
 
-    pub fn of_replica_set(spec: &ReplicaSetStrategy) -> Result<Self, InvalidStrategy> {
+    pub fn of_replica_set(
+        spec: &ReplicaSetStrategy,
+        compiler: &mut GateCompiler,
+    ) -> Result<Self, InvalidStrategy> {
         let strategy = Self::parse(&spec.pace)?;
         if !spec.gates.is_empty() && strategy.pace != Pace::PerGroup && strategy.mandatory.is_empty() {
             let problem = "need the type ProgressivePerGroup, or Progressive with mandatoryDecisionGroups";
             return Err(InvalidStrategy { field: "gates".to_owned(), problem: problem.to_owned() });
         }
-        let gates = spec.gates.iter().enumerate().map(|(index, gate)| Gate::parse(index, gate));
+        let gates = spec.gates.iter().enumerate().map(|(index, gate)| Gate::parse(index, gate, compiler));
         Ok(Self {
             gates: gates.collect::<Result<_, _>>()?,
             aborts: spec.failure_strategy.is_some(),

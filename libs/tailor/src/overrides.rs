@@ -10,7 +10,7 @@ use crate::tailor::{Allowance, fault};
 #[derive(Debug)]
 pub(crate) struct Rule {
     pub clusters: Choice,
-    targets: Vec<usize>,
+    pub targets: Vec<usize>,
     merge: Option<Value>,
     operations: Vec<PatchOperation>,
 }

@@ -14,6 +14,8 @@ const MANIFESTS: &str = "/workload/manifests";
 const HOOKS: &str = "/lifecycle/hooks";
 /// Admission has checked the author's right to this part of the template, as it is written.
 const EXECUTOR: &str = "executor";
+/// Of all overrides. One that names no target has every manifest.
+const MAX_TARGETS: usize = 100_000;
 
 #[derive(Debug)]
 pub struct Tailor {
@@ -46,13 +48,24 @@ impl Tailor {
             |pointer| template.pointer(pointer).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         let manifests = list(MANIFESTS);
         let targets = [manifests, list(HOOKS)].concat();
-        let rules = revision.overrides.iter().enumerate().map(|(at, it)| Rule::compile(at, it, &targets));
+        let mut rules = Vec::new();
+        let mut target_count = 0;
+        for (index, spec) in revision.overrides.iter().enumerate() {
+            let rule = Rule::compile(index, spec, &targets)?;
+            target_count += rule.targets.len();
+            if target_count > MAX_TARGETS {
+                let problem =
+                    format!("together they have more than {MAX_TARGETS} targets; give each a narrower one");
+                return Err(fault("overrides")(problem));
+            }
+            rules.push(rule);
+        }
         let patched = revision.overrides.iter().flat_map(|it| {
             it.merge_patch.iter().chain(it.json_patch.iter().filter_map(|it| it.value.as_ref()))
         });
         let uses: Vec<_> = patched.chain([&template]).collect();
         Ok(Self {
-            rules: rules.collect::<Result<_, _>>()?,
+            rules,
             values: Declared::compile(&revision.values, &uses)?,
             split: revision.split.as_ref().map(|it| Split::compile(it, manifests)).transpose()?,
             template,

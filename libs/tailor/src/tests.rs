@@ -179,3 +179,13 @@ fn stored_revisions_keep_their_form_and_their_id() {
     assert_eq!(revision.id(), windrose_api::digest::of_bytes(hashed));
     assert_eq!(Revision { values: Vec::new(), ..revision }.id(), template);
 }
+
+#[test]
+fn overrides_together_have_a_limited_number_of_targets() {
+    let manifests = vec![json!({"kind": "ConfigMap", "metadata": {"name": "a"}}); 1000];
+    for (count, is_valid) in [(100, true), (101, false)] {
+        let spec = json!({"manifestWorkTemplate": {"workload": {"manifests": manifests}},
+                          "overrides": vec![json!({"mergePatch": {"data": {}}}); count]});
+        assert_eq!(Tailor::new(&revision(&Value::Null, &spec)).is_ok(), is_valid, "{count}");
+    }
+}

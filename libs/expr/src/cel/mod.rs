@@ -47,11 +47,29 @@ pub struct Program {
     uses_scores: bool,
 }
 
-impl Program {
-    /// Parses `source` and checks that every variable and function it names exists in `dialect`.
-    pub fn compile(dialect: Dialect, source: &str) -> Result<Self> {
+/// Compiles the expressions of one object, which share a limit on time and memory.
+pub struct Compiler {
+    dialect: Dialect,
+    meter: Meter,
+}
+
+impl Compiler {
+    pub fn new(dialect: Dialect) -> Self {
+        Self { dialect, meter: Meter::for_compiling() }
+    }
+
+    /// Parses `source` and checks that every variable and function it names exists in the dialect. Once the limit
+    /// is reached, every call fails at once.
+    pub fn compile(&mut self, source: &str) -> Result<Program> {
         limits::check_length(source, MAX_SOURCE_BYTES)?;
-        parser::parse(dialect, source)
+        parser::parse(self.dialect, source, &mut self.meter)
+    }
+}
+
+impl Program {
+    /// Compiles an expression by itself. An object that may have many needs a [`Compiler`].
+    pub fn compile(dialect: Dialect, source: &str) -> Result<Self> {
+        Compiler::new(dialect).compile(source)
     }
 
     /// Whether the result can depend on a cluster's scores.

@@ -14,21 +14,27 @@ use crate::{
     Error, Result,
     error::quote,
     limits::{self, MAX_NESTING, Meter},
-    pattern::Pattern,
+    pattern::{CACHE_BYTES, Pattern},
 };
 
 const TYPES: [&str; 11] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "optional_type", "string", "type", "uint"];
+/// What a token takes in memory once it is parsed, in the meter's units.
+const TOKEN_COST: usize = 8;
 
-pub(super) fn parse(dialect: Dialect, source: &str) -> Result<Program> {
+pub(super) fn parse(dialect: Dialect, source: &str, meter: &mut Meter) -> Result<Program> {
+    let too_large = |error: Error| Error::Compile(error.cause());
+    meter.charge_text(source.len()).map_err(too_large)?;
+    let tokens = lexer::tokenize(source)?;
+    meter.charge(tokens.len() * TOKEN_COST).map_err(too_large)?;
     let mut parser = Parser {
         dialect,
         source,
-        tokens: lexer::tokenize(source)?,
+        tokens,
         position: 0,
         nesting: 0,
         locals: Vec::new(),
-        patterns: Meter::new(),
+        meter,
         uses_scores: false,
     };
     let root = parser.expression()?;
@@ -46,8 +52,7 @@ struct Parser<'a> {
     nesting: usize,
     /// The variables of the enclosing macros.
     locals: Vec<&'a str>,
-    /// Bounds the time and memory that all literal regular expressions take together.
-    patterns: Meter,
+    meter: &'a mut Meter,
     uses_scores: bool,
 }
 
@@ -276,7 +281,8 @@ impl<'a> Parser<'a> {
 
     fn precompile(&mut self, pattern: &mut Expr) -> Result<()> {
         if let Form::Literal(Value::String(source)) = &*pattern.form {
-            *pattern = Expr::literal(Value::Pattern(Arc::new(Pattern::compile(source, &mut self.patterns)?)));
+            self.meter.charge_text(CACHE_BYTES)?;
+            *pattern = Expr::literal(Value::Pattern(Arc::new(Pattern::compile(source, self.meter)?)));
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{Budget, Dialect, Input, Program, Variables};
+use super::{Budget, Compiler, Dialect, Input, Program, Variables};
 use crate::{
     Error, Limit, Result,
     testing::{check_table, mutations, object, on_small_stack},
@@ -272,4 +272,20 @@ fn compiled_forms_can_be_shared_between_threads() {
             assert_eq!(path.find(&object), Ok(Vec::new()));
         });
     });
+}
+
+#[test]
+fn the_expressions_of_one_object_share_a_limit() {
+    let long = vec!["true"; 10_000].join(" && ");
+    for (source, fitting) in [
+        ("object.kind.matches('^W')", 300..500),
+        (r"object.kind.matches('\\pL{5}')", 10..300),
+        (&long, 5..20),
+    ] {
+        let mut compiler = Compiler::new(Dialect::Manifest);
+        let count = (0..).take_while(|_| compiler.compile(source).is_ok()).count();
+        assert!(fitting.contains(&count), "{count} of {source:.40}");
+        let error = compiler.compile("true").unwrap_err().to_string();
+        assert!(error.contains("together are too large"), "{error}");
+    }
 }

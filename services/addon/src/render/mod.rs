@@ -101,10 +101,10 @@ fn from_parts(
     target: &Target<'_>,
 ) -> Result<Rendering, String> {
     let variables = variables_of(template, settings, target.cluster);
+    let mut substitution = variables::Substitution::new(&variables);
     let mut spec = template.agent_spec.clone();
     for manifest in &mut spec.workload.manifests {
-        *manifest = variables::substitute(manifest, &variables)
-            .map_err(|why| format!("{}: {why}", describe(manifest)))?;
+        *manifest = substitution.apply(manifest).map_err(|why| format!("{}: {why}", describe(manifest)))?;
     }
     if !settings.agent_install_namespace.is_empty() {
         relocate(&mut spec, &settings.agent_install_namespace);

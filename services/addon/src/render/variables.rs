@@ -4,22 +4,63 @@ use serde_json::Value;
 
 use crate::view::Texts;
 
-/// Replaces each `{{NAME}}`. A string that is all `{{NAME:integer}}` or `{{NAME:boolean}}` becomes a
-/// value of that type. Values are not searched for further variables.
-pub(super) fn substitute(value: &Value, variables: &Texts) -> Result<Value, String> {
-    Ok(match value {
-        Value::String(text) => match reference(text) {
-            Some((Reference { name, r#type: Some(r#type) }, "")) => typed(name, r#type, variables)?,
-            _ => in_text(text, variables)?.into(),
-        },
-        Value::Array(items) => items.iter().map(|it| substitute(it, variables)).collect::<Result<_, _>>()?,
-        Value::Object(fields) => {
-            let field =
-                |(name, value): (&String, _)| Ok((in_text(name, variables)?, substitute(value, variables)?));
-            Value::Object(fields.iter().map(field).collect::<Result<_, String>>()?)
+/// What variables may add to one rendering. A template can name a long value many thousands of times.
+const MAX_ADDED_BYTES: usize = 1 << 20;
+
+/// Replaces the variables in the manifests of one rendering.
+pub(super) struct Substitution<'a> {
+    variables: &'a Texts,
+    added_bytes: usize,
+}
+
+impl<'a> Substitution<'a> {
+    pub(super) fn new(variables: &'a Texts) -> Self {
+        Self { variables, added_bytes: 0 }
+    }
+
+    /// Replaces each `{{NAME}}`. A string that is all `{{NAME:integer}}` or `{{NAME:boolean}}` becomes a
+    /// value of that type. Values are not searched for further variables.
+    pub(super) fn apply(&mut self, value: &Value) -> Result<Value, String> {
+        Ok(match value {
+            Value::String(text) => match reference(text) {
+                Some((Reference { name, r#type: Some(r#type) }, "")) => typed(name, r#type, self.variables)?,
+                _ => self.in_text(text)?.into(),
+            },
+            Value::Array(items) => items.iter().map(|item| self.apply(item)).collect::<Result<_, _>>()?,
+            Value::Object(fields) => {
+                let field = |(name, value): (&String, _)| Ok((self.in_text(name)?, self.apply(value)?));
+                Value::Object(fields.iter().map(field).collect::<Result<_, String>>()?)
+            }
+            other => other.clone(),
+        })
+    }
+
+    fn in_text(&mut self, mut text: &str) -> Result<String, String> {
+        let mut done = String::new();
+        while let Some(start) = text.find("{{") {
+            let (before, from) = text.split_at(start);
+            done.push_str(before);
+            text = match reference(from) {
+                Some((Reference { name, r#type: Some(r#type) }, _)) => {
+                    return Err(format!("{{{{{name}:{type}}}}} has a type, so it must be the whole value"));
+                }
+                Some((Reference { name, .. }, rest)) => {
+                    let value = look_up(name, self.variables)?;
+                    self.added_bytes += value.len();
+                    if self.added_bytes > MAX_ADDED_BYTES {
+                        return Err("the variables add more than 1 MiB to the template".to_owned());
+                    }
+                    done.push_str(value);
+                    rest
+                }
+                None => {
+                    done.push('{');
+                    &from[1..]
+                }
+            };
         }
-        other => other.clone(),
-    })
+        Ok(done + text)
+    }
 }
 
 struct Reference<'a> {
@@ -37,28 +78,6 @@ fn reference(text: &str) -> Option<(Reference<'_>, &str)> {
     let word = name.trim();
     let is_name = word.starts_with(|c: char| !c.is_ascii_digit()) && word.chars().all(is_word);
     Some((Reference { name, r#type }, rest.strip_prefix("}}")?)).filter(|_| is_name)
-}
-
-fn in_text(mut text: &str, variables: &Texts) -> Result<String, String> {
-    let mut done = String::new();
-    while let Some(start) = text.find("{{") {
-        let (before, from) = text.split_at(start);
-        done.push_str(before);
-        text = match reference(from) {
-            Some((Reference { name, r#type: Some(r#type) }, _)) => {
-                return Err(format!("{{{{{name}:{type}}}}} has a type, so it must be the whole value"));
-            }
-            Some((Reference { name, .. }, rest)) => {
-                done.push_str(look_up(name, variables)?);
-                rest
-            }
-            None => {
-                done.push('{');
-                &from[1..]
-            }
-        };
-    }
-    Ok(done + text)
 }
 
 fn look_up<'a>(name: &str, variables: &'a Texts) -> Result<&'a str, String> {
@@ -99,12 +118,13 @@ mod tests {
             (json!("é{{N}}-{{E}}{{{N}}}"), Ok(json!("é3-{3}"))),
             (json!(["{{N:integer}}", "{{B:boolean}}", "{{N}}"]), Ok(json!([3, true, "3"]))),
             (json!("{{ $labels.job }} {{.A}} {{}} {{N"), Ok(json!("{{ $labels.job }} {{.A}} {{}} {{N"))),
+            (json!(vec!["{{Q}}"; 40_000]), Err("the variables add more than 1 MiB to the template")),
             (json!("{{X}}"), Err("the variable X is not defined")),
             (json!("{{ N }}"), Err("{{ N }} must be written without spaces")),
             (json!("{{Q:integer}}"), Err("the value of the variable Q is no integer")),
             (json!("{{N:integer}}s"), Err("{{N:integer}} has a type, so it must be the whole value")),
         ] {
-            assert_eq!(substitute(&manifest, &variables), expected.map_err(str::to_owned));
+            assert_eq!(Substitution::new(&variables).apply(&manifest), expected.map_err(str::to_owned));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use serde_json::Value;
 use windrose_api::condition::Condition;
 use windrose_api::work::{APPLIED, COMPLETE, ConditionRule, ConditionRuleType, DELETING};
-use windrose_expr::cel::{Budget, Dialect, Input, Program, Variables};
+use windrose_expr::cel::{Budget, Compiler, Input, Program, Variables};
 
 use super::health;
 use crate::cluster::Kind;
@@ -30,16 +30,22 @@ pub(super) fn is_from_rule(condition: &Condition) -> bool {
 }
 
 impl Rules {
-    pub(crate) fn new(rules: Vec<ConditionRule>) -> Self {
-        let program = |source: &String| Program::compile(Dialect::Manifest, source);
+    pub(crate) fn new(rules: Vec<ConditionRule>, compiler: &mut Compiler) -> Self {
+        let mut program = |source: &String| compiler.compile(source);
         let compile = |rule: ConditionRule| Rule {
             expressions: (rule.r#type == ConditionRuleType::Cel)
-                .then(|| rule.cel_expressions.iter().map(program).collect()),
-            message_expression: Some(&rule.message_expression).filter(|it| !it.is_empty()).map(program),
+                .then(|| rule.cel_expressions.iter().map(&mut program).collect()),
+            message_expression: Some(&rule.message_expression).filter(|it| !it.is_empty()).map(&mut program),
             condition: rule.condition,
             message: rule.message,
         };
         Self(rules.into_iter().map(compile).collect())
+    }
+
+    #[cfg(test)]
+    pub(super) fn of(rules: Value) -> Self {
+        let mut compiler = Compiler::new(windrose_expr::cel::Dialect::Manifest);
+        Self::new(serde_json::from_value(rules).unwrap(), &mut compiler)
     }
 
     pub(crate) fn mentions(&self, condition: &str) -> bool {

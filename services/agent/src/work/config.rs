@@ -6,6 +6,7 @@ use std::sync::Arc;
 use windrose_api::work::{
     ManifestConfig, ResourceIdentifier, ServerSideApply, UpdateStrategy, UpdateStrategyType,
 };
+use windrose_expr::cel::{Compiler, Dialect};
 
 use crate::status::{Feedback, Rules};
 
@@ -34,6 +35,7 @@ impl Configs {
     pub(super) fn new(configs: Vec<ManifestConfig>) -> Self {
         let mut index =
             Self { all: Vec::with_capacity(configs.len()), exact: HashMap::new(), patterns: Vec::new() };
+        let mut compiler = Compiler::new(Dialect::Manifest);
         for (position, config) in configs.into_iter().enumerate() {
             let ManifestConfig { resource_identifier: id, feedback_rules, condition_rules, .. } = config;
             if id.name.contains('*') || id.namespace.contains('*') {
@@ -44,7 +46,8 @@ impl Configs {
             index.all.push(Config {
                 strategy: config.update_strategy,
                 feedback: (!feedback_rules.is_empty()).then(|| Arc::new(Feedback::new(feedback_rules))),
-                rules: (!condition_rules.is_empty()).then(|| Arc::new(Rules::new(condition_rules))),
+                rules: (!condition_rules.is_empty())
+                    .then(|| Arc::new(Rules::new(condition_rules, &mut compiler))),
             });
         }
         index

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use windrose_api::cluster as api;
 use windrose_expr::Error;
-use windrose_expr::cel::{Budget, Dialect, Input, Program, Variables};
+use windrose_expr::cel::{Budget, Compiler, Input, Program, Variables};
 
 use super::Invalid;
 use super::selector::Selector;
@@ -26,13 +26,17 @@ pub(super) struct Stop {
 }
 
 impl Predicate {
-    pub(super) fn compile(index: usize, predicate: api::Predicate) -> Result<Self, Invalid> {
+    pub(super) fn compile(
+        index: usize,
+        predicate: api::Predicate,
+        compiler: &mut Compiler,
+    ) -> Result<Self, Invalid> {
         let field = field_of(index);
         let api::ClusterSelector { label_selector, claim_selector, cel_selector } =
             predicate.required_cluster_selector.unwrap_or_default();
         let sources = cel_selector.unwrap_or_default().cel_expressions;
         let expressions = sources.iter().enumerate().map(|(index, source)| {
-            Program::compile(Dialect::Cluster, source).map_err(|error| {
+            compiler.compile(source).map_err(|error| {
                 Invalid::new(STAGE, format!("{field}.celSelector.celExpressions[{index}]"), error.to_string())
             })
         });

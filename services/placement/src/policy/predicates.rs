@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use foldhash::HashMap;
 use windrose_api::cluster as api;
 use windrose_expr::Error;
-use windrose_expr::cel::Program;
+use windrose_expr::cel::{Compiler, Dialect, Program};
 
 use super::Invalid;
 use super::predicate::{Predicate, STAGE, Stop, field_of};
@@ -56,7 +56,9 @@ impl CelMemo {
 
 impl Predicates {
     pub(super) fn compile(predicates: Vec<api::Predicate>) -> Result<Self, Invalid> {
-        let compiled = predicates.into_iter().enumerate().map(|(index, it)| Predicate::compile(index, it));
+        let mut compiler = Compiler::new(Dialect::Cluster);
+        let compile = |(index, predicate)| Predicate::compile(index, predicate, &mut compiler);
+        let compiled = predicates.into_iter().enumerate().map(compile);
         compiled.collect::<Result<_, _>>().map(Self)
     }
 

@@ -65,3 +65,12 @@ fn an_expression_that_drops_nobody_or_holds_somewhere_is_no_misconfiguration() {
     model.put(cluster("b"));
     assert_eq!((model.again("app").as_str(), model.misconfiguration("app")), ("a", None));
 }
+
+#[test]
+fn too_many_regular_expressions_misconfigure_a_placement_and_change_nothing() {
+    let mut model = hub([cluster("a")]);
+    assert_eq!(model.place("app", json!({})), "a");
+    let predicate = json!({"requiredClusterSelector": cel("managedCluster.metadata.name.matches('^b')")});
+    assert_eq!(model.place("app", json!({"predicates": vec![predicate; 1000]})), "a");
+    assert!(model.misconfiguration("app").unwrap().contains("together are too large"));
+}

@@ -4,7 +4,8 @@ use super::*;
 use crate::waves;
 
 fn parse(spec: Value) -> Result<Strategy, String> {
-    Strategy::of_replica_set(&serde_json::from_value(spec).unwrap()).map_err(|it| it.to_string())
+    Strategy::of_replica_set(&serde_json::from_value(spec).unwrap(), &mut crate::GateCompiler::default())
+        .map_err(|it| it.to_string())
 }
 
 fn gated(gates: &Value) -> Strategy {

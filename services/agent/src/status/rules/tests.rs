@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 
 fn rules(rule: Value) -> Rules {
-    Rules::new(vec![serde_json::from_value(rule).unwrap()])
+    Rules::of(json!([rule]))
 }
 
 fn evaluate(kind: &str, rule: Value, status: &Value) -> Option<Condition> {
@@ -40,7 +40,7 @@ fn expressions_must_all_hold() {
 #[test]
 fn the_rules_of_a_manifest_share_one_budget() {
     let costly = json!({"type": "CEL", "condition": "Up", "celExpressions": ["object.text + 'y' != ''"]});
-    let rules = Rules::new(serde_json::from_value(json!(vec![costly; 50])).unwrap());
+    let rules = Rules::of(json!(vec![costly; 50]));
     let found = rules.evaluate(&Kind::named("v1 Pod"), &json!({"text": "x".repeat(4_000_000)}));
     assert_eq!(
         [&found[9].reason, &found[49].reason],
