@@ -7,11 +7,11 @@ use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
 use windrose_controller::{Change, Key};
-use windrose_fleet::ClusterSets;
+use windrose_fleet::{ClusterSets, ownership};
 use windrose_serve::convert::count;
 use windrose_telemetry::TraceParent;
 
-use crate::cluster::{Cluster, Clusters, ScoreSheet, ScoreSheets};
+use crate::cluster::{Cluster, ClusterName, Clusters, ScoreSheet, ScoreSheets};
 use crate::deselected::Deselected;
 use crate::last_pass::{LastPass, Start};
 use crate::loads::Loads;
@@ -54,12 +54,17 @@ struct File {
 }
 
 impl Cache {
-    pub(crate) fn update_placement(&mut self, change: Change<RawPlacement>) -> Option<Key> {
+    pub(crate) fn update_placement(&mut self, change: Change<RawPlacement>, now: Timestamp) -> Option<Key> {
         let (key, placement) = match change {
             Change::Seen(key, placement) => (file_key(&key), Some(placement)),
             Change::Gone(key) => (file_key(&key), None),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return None,
         };
+        let old = self.files.get(&key).and_then(|file| file.subject.as_ref());
+        let is_replaced = |old: &&Arc<Subject>| placement.as_ref().is_none_or(|new| !new.has_uid(&old.uid));
+        if let Some(checkpoint) = old.filter(is_replaced).and_then(|old| old.checkpoint.clone()) {
+            self.deselected.set_last_choice(key.clone(), checkpoint.clusters, now);
+        }
         self.edit(&key, |file| {
             let subject = placement.map(|placement| Subject::new(placement, file.subject.as_deref()));
             file.assumed &=
@@ -178,8 +183,8 @@ impl Cache {
         Snapshot { subject, scope, clusters, decided, deselected: self.deselected.of(&key, now), now }
     }
 
-    /// The clusters in the pages, and those that were in pages which have been lost. Neither deleting decisions
-    /// nor restoring the placement must move a workload.
+    /// The clusters in the pages, and those that were in them and have not been replaced. Neither deleting decisions,
+    /// a mistake that is corrected, nor restoring the placement must move a workload.
     fn decided(&self, key: &Key, pages: &Pages, now: Timestamp) -> Holdings {
         let mut decided = Holdings::new(pages);
         let Some(saved) = self.files.get(key).and_then(|file| file.subject.as_ref()) else { return decided };
@@ -190,8 +195,27 @@ impl Cache {
         } else if saved.status.number_of_selected_clusters > Some(count(decided.clusters().len())) {
             let checkpoint = saved.checkpoint.as_ref().map(|checkpoint| &checkpoint.clusters[..]);
             decided.assume(checkpoint.unwrap_or(self.loads.selection_of(key)));
+        } else if saved.spec.policy.as_ref().is_ok_and(|policy| policy.wanted.is_some()) {
+            let earlier = self.earlier_choice(key, saved, now);
+            if decided.clusters().all(|cluster| earlier.binary_search(cluster).is_ok()) {
+                decided.assume(&earlier);
+            }
         }
         decided
+    }
+
+    /// By name. A placement that comes from Git has no checkpoint. Its clusters then report the works of the rollout
+    /// that has its name as orphans.
+    fn earlier_choice(&self, key: &Key, subject: &Subject, now: Timestamp) -> Vec<ClusterName> {
+        match (&subject.checkpoint, self.deselected.last_choice(key, now)) {
+            (Some(checkpoint), _) if !checkpoint.clusters.is_empty() => checkpoint.clusters.clone(),
+            (_, []) => {
+                let work = ownership::work_name(&subject.key);
+                let running = self.clusters.iter().filter(|cluster| cluster.orphans.contains(&work));
+                running.map(|cluster| cluster.name.clone()).collect()
+            }
+            (_, last_choice) => last_choice.to_vec(),
+        }
     }
 
     pub(crate) fn loads(&mut self) -> &Loads {

@@ -11,7 +11,7 @@ use serde_json::Value;
 use smol_str::SmolStr;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::{
-    AddOnPlacementScore, CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, Claim, Taint,
+    AddOnPlacementScore, CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, Claim, OrphanedWork, Taint,
 };
 use windrose_telemetry::TraceParent;
 
@@ -35,6 +35,8 @@ pub(crate) struct Cluster {
     pub terminating: bool,
     /// It has asked to join, and the hub has never accepted it.
     pub is_applicant: bool,
+    /// The works that it still runs, and that the hub no longer has.
+    pub orphans: Vec<String>,
     /// The last RPC that changed it.
     pub stamp: Option<TraceParent>,
     /// CEL may read any field. Text is the smallest form of them all, and is parsed only for CEL.
@@ -129,6 +131,7 @@ impl TryFrom<Value> for Cluster {
         };
         let claims = part::<Vec<Claim>>(&object["status"]["clusterClaims"])?;
         let claims: BTreeMap<_, _> = claims.into_iter().map(|claim| (claim.name, claim.value)).collect();
+        let orphans = part::<Vec<OrphanedWork>>(&object["status"]["orphanedWorks"])?;
         let stamp = object["metadata"]["annotations"][TRACE_ANNOTATION].as_str();
         let stamp = stamp.zip(object["metadata"]["generation"].as_i64());
         Ok(Self {
@@ -136,6 +139,7 @@ impl TryFrom<Value> for Cluster {
             labels: part::<BTreeMap<_, _>>(&object["metadata"]["labels"])?.into(),
             claims: claims.into(),
             taints: part(&object["spec"]["taints"])?,
+            orphans: orphans.into_iter().map(|orphan| orphan.name).collect(),
             cpu: allocatable("cpu"),
             memory: allocatable("memory"),
             terminating: !object["metadata"]["deletionTimestamp"].is_null(),

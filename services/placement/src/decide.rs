@@ -1,5 +1,7 @@
 //! Turns a ranking into the writes that record it. No I/O.
 
+use std::collections::BTreeSet;
+
 use std::cmp::Reverse;
 
 use jiff::{SignedDuration, Timestamp};
@@ -10,6 +12,7 @@ use windrose_serve::convert::count;
 
 use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
+use crate::cluster::ClusterName;
 use crate::pages::{Entry, Group, Pages, Step, lay_out, plan};
 use crate::policy::{Invalid, Policy};
 use crate::rank::{Contender, Ranking};
@@ -108,19 +111,27 @@ impl Decision {
         Self {
             waves: plan(&subject.key.name, stored, &pages.into_iter().flatten().collect()),
             status,
-            checkpoint: policy.wanted.and_then(|_| checkpoint(snapshot, ranking)),
+            checkpoint: policy.wanted.and_then(|wanted| checkpoint(snapshot, ranking, wanted)),
             new_scores: rescores.then(|| best_scores(ranking)),
             recheck: if defers_scores { ranking.recheck.min(scores_due) } else { ranking.recheck },
         }
     }
 }
 
-/// A restored checkpoint stands until all its clusters are selected again.
-fn checkpoint(Snapshot { subject, now, .. }: &Snapshot, ranking: &Ranking<'_>) -> Option<Checkpoint> {
-    let selected: Vec<_> = ranking.selected().map(|contender| contender.cluster.name.clone()).collect();
-    let lacks_cluster =
-        |restored: &&Checkpoint| restored.clusters.iter().any(|name| selected.binary_search(name).is_err());
-    subject.restoring(*now).filter(lacks_cluster).cloned().or_else(|| Checkpoint::new(&subject.uid, selected))
+/// A cluster stays in it until another takes its place. A restored one stands until all its clusters are selected again.
+fn checkpoint(snapshot: &Snapshot, ranking: &Ranking<'_>, wanted: usize) -> Option<Checkpoint> {
+    let Snapshot { subject, decided, now, .. } = snapshot;
+    let mut clusters: Vec<_> = ranking.selected().map(|contender| contender.cluster.name.clone()).collect();
+    let is_unselected = |name: &ClusterName| clusters.binary_search(name).is_err();
+    if let Some(restored) =
+        subject.restoring(*now).filter(|restored| restored.clusters.iter().any(is_unselected))
+    {
+        return Some(restored.clone());
+    }
+    let left: BTreeSet<_> = decided.clusters().filter(|name| is_unselected(name)).cloned().collect();
+    clusters.extend(left.into_iter().take(wanted.saturating_sub(clusters.len())));
+    clusters.sort_unstable();
+    Checkpoint::new(&subject.uid, clusters)
 }
 
 fn status_after(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> PlacementStatus {

@@ -1,7 +1,8 @@
 //! The clusters that each placement has lately stopped selecting.
 //!
 //! A placement takes no new cluster that is offline. Without this list, a binding or a placement that is deleted and
-//! put back during an outage would not get that cluster back, and its workloads would be removed.
+//! put back during an outage would not get that cluster back, and its workloads would be removed. A placement with
+//! `numberOfClusters` that is put back would also choose afresh.
 
 use std::sync::Arc;
 
@@ -20,23 +21,39 @@ pub(crate) struct Deselected(HashMap<Key, Entry>);
 #[derive(Default)]
 struct Entry {
     clusters: Arc<HashSet<ClusterName>>,
+    /// The checkpoint of a placement that has been deleted.
+    last_choice: Vec<ClusterName>,
     changed: Timestamp,
 }
 
 impl Deselected {
     pub(crate) fn add(&mut self, placement: Key, clusters: Vec<ClusterName>, now: Timestamp) {
-        if clusters.is_empty() {
-            return;
+        if !clusters.is_empty() {
+            Arc::make_mut(&mut self.edit(placement, now).clusters).extend(clusters);
         }
-        self.0.retain(|_, entry| entry.is_current(now));
-        let entry = self.0.entry(placement).or_default();
-        Arc::make_mut(&mut entry.clusters).extend(clusters);
-        entry.changed = now;
+    }
+
+    pub(crate) fn set_last_choice(&mut self, placement: Key, clusters: Vec<ClusterName>, now: Timestamp) {
+        self.edit(placement, now).last_choice = clusters;
     }
 
     pub(crate) fn of(&self, placement: &Key, now: Timestamp) -> Arc<HashSet<ClusterName>> {
-        let current = self.0.get(placement).filter(|entry| entry.is_current(now));
-        current.map(|entry| entry.clusters.clone()).unwrap_or_default()
+        self.get(placement, now).map(|entry| entry.clusters.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn last_choice(&self, placement: &Key, now: Timestamp) -> &[ClusterName] {
+        self.get(placement, now).map_or(&[], |entry| &entry.last_choice)
+    }
+
+    fn get(&self, placement: &Key, now: Timestamp) -> Option<&Entry> {
+        self.0.get(placement).filter(|entry| entry.is_current(now))
+    }
+
+    fn edit(&mut self, placement: Key, now: Timestamp) -> &mut Entry {
+        self.0.retain(|_, entry| entry.is_current(now));
+        let entry = self.0.entry(placement).or_default();
+        entry.changed = now;
+        entry
     }
 }
 

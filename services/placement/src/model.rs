@@ -108,7 +108,7 @@ impl Model {
         let placement = self.placements.entry(name.to_owned()).or_insert_with(new);
         placement["metadata"]["resourceVersion"] = version.into();
         edit(placement);
-        self.cache.get_mut().update_placement(seen(placement.clone())?);
+        self.cache.get_mut().update_placement(seen(placement.clone())?, self.now);
         Ok(())
     }
 

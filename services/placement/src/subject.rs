@@ -27,6 +27,12 @@ pub(crate) struct RawPlacement {
     status: Value,
 }
 
+impl RawPlacement {
+    pub(crate) fn has_uid(&self, uid: &str) -> bool {
+        self.metadata.uid.as_deref().unwrap_or_default() == uid
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Subject {
     pub key: Key,

@@ -27,7 +27,9 @@ pub(crate) fn follow<'a>(
     queue: &'a Queue<Key>,
 ) -> impl Future<Output = ()> + use<'a> {
     let feeder = Feeder { cache, queue, readiness: readiness.clone() };
-    let placements = feeder.feed(Watch::of::<Placement>(client), Duration::ZERO, Cache::update_placement);
+    let placements = feeder.feed(Watch::of::<Placement>(client), Duration::ZERO, |cache, change| {
+        cache.update_placement(change, Timestamp::now())
+    });
     let pages = feeder.feed(Watch::of::<PlacementDecision>(client), GATHER, |cache, change| {
         cache.update_page(change, Timestamp::now())
     });

@@ -41,7 +41,7 @@ fn balance_counts_decisions_that_are_not_written_yet_and_forgets_deleted_ones() 
         model.plan(name).unwrap();
     }
     assert_eq!(model.place("third", taking(1, json!({}))), "c");
-    model.cache.get_mut().update_placement(Change::Gone(Key::new(NAMESPACE, "second")));
+    model.cache.get_mut().update_placement(Change::Gone(Key::new(NAMESPACE, "second")), model.now);
     assert_eq!(model.place("fourth", taking(1, json!({}))), "b");
 }
 

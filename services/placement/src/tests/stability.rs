@@ -91,6 +91,31 @@ fn a_restored_placement_chooses_the_same_cluster_whichever_comes_back_first() {
 }
 
 #[test]
+fn a_placement_goes_back_to_its_cluster_when_a_mistake_is_corrected() {
+    let one = |env| with(requiring(&labelled("env", env)), "numberOfClusters", 1.into());
+    let mut model = hub([cluster("b env=prod")]);
+    assert_eq!(model.place("app", one("prod")), "b");
+    model.put(cluster("a env=prod"));
+    assert_eq!(
+        [model.place("app", one("prdo")), model.again("app"), model.place("app", one("prod"))],
+        ["", "", "b"]
+    );
+
+    let key = Key::new(NAMESPACE, "app");
+    model.pages("app").into_keys().for_each(|page| model.take("app", &Step::Delete(page)));
+    model.cache.get_mut().update_placement(Change::Gone(key), model.now);
+    model.placements.clear();
+    assert_eq!(model.place("app", one("prod")), "b");
+}
+
+#[test]
+fn a_new_placement_chooses_the_cluster_that_still_runs_its_app() {
+    let work = windrose_fleet::ownership::work_name(&Key::new(NAMESPACE, "app"));
+    let mut model = hub([cluster("a"), with(cluster("b"), "status.orphanedWorks", json!([{"name": work}]))]);
+    assert_eq!(model.place("app", json!({"numberOfClusters": 1})), "b");
+}
+
+#[test]
 fn a_cluster_that_was_never_accepted_is_not_selected_whatever_is_tolerated() {
     let unaccepted = |name| with(cluster(name), "spec.hubAcceptsClient", false.into());
     let joined = json!([{"type": "ManagedClusterJoined", "status": "True"}]);
