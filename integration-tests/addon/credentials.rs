@@ -13,7 +13,7 @@ use windrose_sandbox::ControlPlane;
 
 use super::rights::{REQUESTS, at_home, role};
 use super::{Addon, CLUSTERS, GROUP, new_condition};
-use crate::support::{Cli, Rest, config_map, eventually, sandbox};
+use crate::support::{Cli, Rest, config_map, consistently, eventually, sandbox};
 
 /// One entry of a secret.
 async fn entry(cluster: &ControlPlane, secret: &str, key: &str) -> Result<Vec<u8>> {
@@ -91,6 +91,15 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
         Ok(())
     })
     .await;
+
+    // The hub loses the add-on, and its work runs on.
+    let orphan = ["delete", "managedclusteraddon", "custom", "--namespace=cluster1", "--cascade=orphan"];
+    sandbox.hub().kubectl(orphan).await.unwrap();
+    consistently(async || entry(cluster, secret, "tls.crt").await.map(drop)).await;
+    Cli(sandbox).ok("addon enable custom --clusters cluster1").await;
+    let instance = addon.shows(&addon.on("cluster1"), "/metadata/ownerReferences/0/name", "custom").await;
+    let owner = instance["metadata"]["uid"].clone();
+    addon.shows(&addon.work("cluster1", "deploy-0"), "/metadata/ownerReferences/0/uid", owner).await;
 
     Cli(sandbox).ok("addon disable custom --clusters cluster1").await;
     eventually(async || Rest::of(cluster).lacks(secret).await).await;

@@ -22,11 +22,13 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use windrose_api::addon::{
     HOSTING_CLUSTER_ANNOTATION, KubeClientDriver, ManagedClusterAddOn, ManagedClusterAddOnStatus,
+    REGISTRATION_APPLIED,
 };
 use windrose_api::condition::Condition;
 use windrose_controller::{Backoff, Change, Guard, Key, Objects, Outcome, Watch};
 
 use self::credential::Credential;
+use self::secrets::Wanted;
 use crate::registration::Membership;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(10) };
@@ -125,13 +127,25 @@ impl Addons<'_> {
                 Change::Synced => is_synced = true,
                 Change::Interrupted(error) => tracing::debug!(%error, "cannot watch add-ons; trying again"),
             }
-            let credentials =
-                senders.values().flat_map(|it| Credential::all(&it.borrow(), self.options.driver));
-            let mut secrets: Vec<_> = credentials.map(|it| (it.home.is_hosted, it.secret())).collect();
-            secrets.sort();
-            let secrets = (is_synced && unreadable.is_empty()).then_some(secrets);
-            wanted.send_if_modified(|old| std::mem::replace(old, secrets.clone()) != secrets);
+            let new = (is_synced && unreadable.is_empty())
+                .then(|| self.wanted(senders.values().map(|sender| sender.borrow().clone())));
+            wanted.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
         }
+    }
+
+    fn wanted(&self, addons: impl Iterator<Item = Arc<ManagedClusterAddOn>>) -> Wanted {
+        let mut wanted = Wanted::default();
+        for addon in addons {
+            let credentials = Credential::all(&addon, self.options.driver);
+            wanted.secrets.extend(
+                credentials.iter().map(|credential| (credential.home.is_hosted, credential.secret())),
+            );
+            let is_registered = |status: &ManagedClusterAddOnStatus| {
+                !credentials.is_empty() || status.state.conditions.get(REGISTRATION_APPLIED).is_some()
+            };
+            wanted.addons.extend(addon.status.as_ref().is_some_and(is_registered).then(|| addon.name_any()));
+        }
+        wanted
     }
 
     fn client_for(&self, is_hosted: bool) -> &Client {

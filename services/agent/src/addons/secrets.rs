@@ -1,6 +1,10 @@
 //! Marks the secrets that hold add-ons' credentials, and deletes those that no add-on needs any more.
 //!
-//! The mark is all that is remembered, so an add-on that went while the agent was down is cleaned up too.
+//! The mark is all that is remembered, so an add-on that went while the agent was down is cleaned up too. An add-on
+//! that the hub has merely lost, as in a restore, still runs, and keeps its secrets.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
@@ -8,16 +12,27 @@ use kube::ResourceExt;
 use kube::core::PartialObjectMeta;
 use serde_json::json;
 use tokio::sync::watch;
+use tokio::time::sleep;
 use windrose_api::digest;
-use windrose_controller::{Key, Objects};
+use windrose_api::work::AppliedManifestWork;
+use windrose_controller::{Backoff, Key, Objects};
 
 use super::{Addons, RETRY};
 
 /// Its value tells this agent's secrets from those of agents for other hubs or clusters.
 const LABEL: &str = "windrose.dev/addon-credentials";
 
-/// Each with whether it is on the cluster that the agent runs on.
-type Secrets = Vec<(bool, Key)>;
+/// Between looks at whether an add-on that the hub lacks still runs.
+const RECHECK: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(5 * 60) };
+
+/// What the hub says.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Wanted {
+    /// Each with whether it is on the cluster that the agent runs on.
+    pub secrets: BTreeSet<(bool, Key)>,
+    /// The add-ons whose status says which credentials they need.
+    pub addons: BTreeSet<String>,
+}
 
 impl Addons<'_> {
     /// Hosted secrets are marked apart, because the two clusters may be one.
@@ -41,40 +56,71 @@ impl Addons<'_> {
     }
 
     /// Runs for as long as it is polled.
-    pub(super) async fn sweep_secrets(&self, mut wanted: watch::Receiver<Option<Secrets>>) {
+    pub(super) async fn sweep_secrets(&self, mut wanted: watch::Receiver<Option<Wanted>>) {
         let mut failures = 0;
+        let mut rechecks = 0;
         loop {
             wanted.mark_unchanged();
             let on_cluster = self.sweep(false, &wanted).await;
-            match on_cluster.and(self.sweep(true, &wanted).await) {
-                Ok(()) if wanted.changed().await.is_err() => return,
-                Ok(()) => failures = 0,
+            let on_host = self.sweep(true, &wanted).await;
+            match on_cluster.and_then(|is_done| Ok(on_host? && is_done)) {
+                Ok(is_done) => {
+                    failures = 0;
+                    rechecks += 1;
+                    tokio::select! {
+                        changed = wanted.changed() => match changed {
+                            Ok(()) => rechecks = 0,
+                            Err(_) => return,
+                        },
+                        () = sleep(RECHECK.after(rechecks)), if !is_done => {}
+                    }
+                }
                 Err(error) => {
                     failures += 1;
                     tracing::warn!("cannot remove the credentials of former add-ons: {error:#}");
-                    tokio::time::sleep(RETRY.after(failures)).await;
+                    sleep(RETRY.after(failures)).await;
                 }
             }
         }
     }
 
-    async fn sweep(&self, is_hosted: bool, wanted: &watch::Receiver<Option<Secrets>>) -> Result<()> {
+    /// Returns false if it has spared the secret of an add-on that still runs.
+    async fn sweep(&self, is_hosted: bool, wanted: &watch::Receiver<Option<Wanted>>) -> Result<bool> {
         if wanted.borrow().is_none() {
-            return Ok(());
+            return Ok(true);
         }
         let secrets = Objects::of::<Secret>(self.client_for(is_hosted));
         let marked: Vec<PartialObjectMeta> =
             match secrets.list("", &format!("{LABEL}={}", self.mark(is_hosted))).await {
                 // An agent that has no hosted add-on needs no rights where it runs.
-                Err(kube::Error::Api(status)) if is_hosted && status.code == 403 => return Ok(()),
+                Err(kube::Error::Api(status)) if is_hosted && status.code == 403 => return Ok(true),
                 listed => listed?,
             };
+        let is_unwanted = |key: &Key| {
+            wanted.borrow().as_ref().is_some_and(|wanted| !wanted.secrets.contains(&(is_hosted, key.clone())))
+        };
+        if !marked.iter().any(|secret| is_unwanted(&Key::of(&secret.metadata))) {
+            return Ok(true);
+        }
+        let mut lost = self.running_addons().await?;
+        lost.retain(|addon| wanted.borrow().as_ref().is_none_or(|wanted| !wanted.addons.contains(addon)));
+        let mut is_done = true;
         for secret in marked {
-            let entry = (is_hosted, Key::of(&secret.metadata));
-            if wanted.borrow().as_ref().is_some_and(|wanted| !wanted.contains(&entry)) {
-                secrets.delete(&entry.1, &secret.uid().unwrap_or_default(), None).await?;
+            let key = Key::of(&secret.metadata);
+            if is_unwanted(&key) && lost.iter().any(|addon| key.name.starts_with(&format!("{addon}-"))) {
+                is_done = false;
+            } else if is_unwanted(&key) {
+                secrets.delete(&key, &secret.uid().unwrap_or_default(), None).await?;
             }
         }
-        Ok(())
+        Ok(is_done)
+    }
+
+    /// Those that have an AppliedManifestWork on the cluster, which is named `<hub hash>-addon-<name>-deploy-<n>`.
+    async fn running_addons(&self) -> Result<Vec<String>> {
+        let applied_works = Objects::of::<AppliedManifestWork>(self.cluster);
+        let all = applied_works.or_unserved(applied_works.list_metadata("", "").await).await?;
+        let addon_of = |name: &str| Some(name.split_once("-addon-")?.1.rsplit_once("-deploy")?.0.to_owned());
+        Ok(all.iter().filter_map(|metadata| addon_of(metadata.name.as_deref()?)).collect())
     }
 }
