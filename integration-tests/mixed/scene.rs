@@ -12,7 +12,7 @@ use windrose_sandbox::{ControlPlane, Controllers, Launch, Process, SYSTEM_NAMESP
 
 use crate::agent::objects::{Server, WORK_API, configured, global, with};
 use crate::broker::{holds, managed_cluster};
-use crate::support::{Rest, config_map, deployment, eventually};
+use crate::support::{Rest, config_map, deployment, eventually, joined_status};
 
 /// The clusters, named after the way by which their agents reach the hub.
 pub(super) const KUBE: &str = "by-kube";
@@ -133,9 +133,9 @@ impl Scene {
             "sourceBroadcast": "sources/+/sourcebroadcast",
         });
         self.hub.create(&global("v1", "Namespace", MQTT, json!({}))).await;
-        self.hub
-            .create(&with(&managed_cluster(MQTT), json!({"metadata": {"labels": labels(MQTT)}, "spec": {}})))
-            .await;
+        let cluster = with(&managed_cluster(MQTT), json!({"metadata": {"labels": labels(MQTT)}, "spec": {}}));
+        self.hub.create(&cluster).await;
+        self.hub.set_status(&cluster, joined_status(true)).await;
         let config = json!({"brokerHost": address, "topics": topics});
         (launch.start().await.unwrap(), self.file("mqtt.yaml", &config.to_string()))
     }

@@ -60,16 +60,9 @@ impl Fleet {
         .await;
     }
 
-    /// The cluster looks like one that has joined and is no longer accepted, so the hub expects no heartbeat
-    /// from it and lets this stand.
     pub(crate) async fn set_available(&self, number: usize, is_available: bool) {
-        let conditions = [("ManagedClusterJoined", true), ("ManagedClusterConditionAvailable", is_available)];
-        let conditions = conditions.map(|(r#type, holds)| {
-            json!({"type": r#type, "status": if holds { "True" } else { "False" }, "reason": "Test", "message": "",
-                   "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH})
-        });
         let path = format!("{CLUSTER}/v1/managedclusters/{}/status", self.cluster(number));
-        self.hub.merge(&path, json!({"status": {"conditions": conditions}})).await;
+        self.hub.merge(&path, json!({"status": joined_status(is_available)})).await;
     }
 
     /// Starts simulated agents for the first `count` clusters, if the sandbox has a broker.
@@ -120,6 +113,17 @@ impl Fleet {
         object["apiVersion"] = format!("cluster.open-cluster-management.io/{version}").into();
         self.hub.create(&format!("{CLUSTER}/{version}/{collection}"), object).await;
     }
+}
+
+/// With this status a cluster looks like one that has joined and is no longer accepted, so the hub expects no heartbeat
+/// from it and lets the status stand.
+pub(crate) fn joined_status(is_available: bool) -> Value {
+    let conditions = [("ManagedClusterJoined", true), ("ManagedClusterConditionAvailable", is_available)];
+    let conditions = conditions.map(|(r#type, holds)| {
+        json!({"type": r#type, "status": if holds { "True" } else { "False" }, "reason": "Test", "message": "",
+               "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH})
+    });
+    json!({"conditions": conditions})
 }
 
 /// The one replica set of a fleet.

@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 use windrose_sandbox::{Options, Sandbox};
 
 pub(crate) use client::{Cli, Grpc};
-pub(crate) use fleet::{FAILED, Fleet, HEALTHY, Rollout, config_map, deployment};
+pub(crate) use fleet::{FAILED, Fleet, HEALTHY, Rollout, config_map, deployment, joined_status};
 pub(crate) use rest::{Rest, condition};
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
