@@ -8,6 +8,7 @@ use windrose_proto::v1::addon_target::{Clusters, Where};
 use windrose_proto::v1::{self, AddonPhase};
 
 use crate::client::{Client, Connection, refusal};
+use crate::overview::blocked_removal;
 use crate::{files, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -156,6 +157,9 @@ async fn status(client: &Client, name: String) -> Result<()> {
             break page.addon.context("the answer holds no add-on")?;
         }
     };
+    if let Some(blocked) = blocked_removal(&addon) {
+        output::line(format!("{}: {}", blocked.r#type, blocked.message))?;
+    }
     for v1::AddonPlacement { placement, conditions } in addon.placements {
         let v1::ResourceName { namespace, name } = placement.unwrap_or_default();
         for condition in conditions {

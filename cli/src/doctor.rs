@@ -206,6 +206,13 @@ fn addon(addon: &v1::Addon) -> Option<Problem> {
             remedy: "select those clusters again, or set its spec.installStrategy.confirmRemoval".to_owned(),
         });
     }
+    let mut conditions = addon.placements.iter().flat_map(|placement| &placement.conditions);
+    if let Some(blocked) = conditions.find(|condition| condition.reason == BLOCKED) {
+        return Some(Problem {
+            what: format!("add-on {} is blocked: {}", addon.name, blocked.message),
+            remedy: format!("see `windrose addon status {}`", addon.name),
+        });
+    }
     (addon.failed_count > 0).then(|| Problem {
         what: format!("add-on {} has failed on {}", addon.name, counted(addon.failed_count, "cluster")),
         remedy: format!("see `windrose addon status {}`", addon.name),

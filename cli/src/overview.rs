@@ -106,8 +106,10 @@ impl Overview {
 
 /// Like `edge-1, edge-2, edge-3 and more`.
 pub(crate) fn where_of(failure: &v1::Failure) -> String {
-    let names: Vec<_> = failure.works.iter().take(3).map(|it| it.cluster.as_str()).collect();
-    names.join(", ") + if failure.work_count > 3 { " and more" } else { "" }
+    let clusters: BTreeSet<_> = failure.works.iter().map(|work| work.cluster.as_str()).collect();
+    let has_more = clusters.len() > 3
+        || usize::try_from(failure.work_count).is_ok_and(|count| count > failure.works.len());
+    clusters.into_iter().take(3).collect::<Vec<_>>().join(", ") + if has_more { " and more" } else { "" }
 }
 
 /// The rollouts of the works that the failure lists, like `default/shop`. A work that has none stands for itself.

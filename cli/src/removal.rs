@@ -40,6 +40,9 @@ fn departure(subject: &str, removal: &Removal) -> Vec<String> {
 fn details(removal: &Removal) -> Vec<String> {
     let mut lines: Vec<_> = removal.objects.iter().map(spell_group).collect();
     if removal.objects.iter().any(|group| group.fate() != ObjectFate::Kept) {
+        if !removal.unlisted_message.is_empty() {
+            lines.push(format!("  and likewise the {}", removal.unlisted_message));
+        }
         lines.push(ADOPTED_NOTE.to_owned());
     }
     let is_left_to_agent = |group: &ObjectGroup| {
@@ -101,6 +104,7 @@ pub(crate) fn join(parts: impl IntoIterator<Item = Removal>) -> Option<Removal> 
         };
         Removal {
             clusters: longer(whole.clusters.take(), part.clusters),
+            unlisted_message: std::mem::take(&mut whole.unlisted_message).max(part.unlisted_message),
             unprotected: longer(whole.unprotected.take(), part.unprotected),
             ..whole
         }

@@ -147,11 +147,16 @@ async fn a_failed_pre_hook_on_the_canary_changes_no_part_of_a_split_app_anywhere
                           "spec": {"backoffLimit": 0, "template": {"spec": pod}}});
         let [first, last] =
             ["cli-parts-1", "cli-parts-2"].map(|name| config_map(name, &version.repeat(300_000)));
+        // The second version also brings an object that needs a part of its own.
+        let added = (version == "2").then(|| config_map("cli-parts-added", &version.repeat(300_000)));
+        let objects: Vec<_> = added.into_iter().chain([first, last, hook]).collect();
         let flags = "--strategy progressive --canary env=staging --canary-soak 0s --timeout 3m";
-        Cli(sandbox).run(&format!("deploy cli-parts -f - {flags}"), &stream(&[first, last, hook])).await
+        Cli(sandbox).run(&format!("deploy cli-parts -f - {flags}"), &stream(&objects)).await
     };
     let runs = async |version: &str| {
         for cluster in sandbox.clusters() {
+            let added = Rest::of(cluster).get(&format!("{CONFIG_MAPS}/cli-parts-added")).await;
+            ensure!(added.is_ok() == (version == "2"), "{} has the wrong objects", cluster.name());
             for name in ["cli-parts-1", "cli-parts-2"] {
                 let object = Rest::of(cluster).get(&format!("{CONFIG_MAPS}/{name}")).await?;
                 let value = object["data"]["value"].as_str().unwrap();

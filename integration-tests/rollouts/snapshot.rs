@@ -3,10 +3,11 @@
 use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;
 use windrose_api::crds;
+use windrose_proto::v1::DeleteRolloutRequest;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Options, Sandbox, WorkDriver};
 
 use crate::support::snapshot::Snapshot;
-use crate::support::{BINARY, Cli, Rest, config_map, eventually};
+use crate::support::{BINARY, Cli, Grpc, Rest, config_map, eventually};
 
 #[tokio::test]
 async fn the_services_carry_on_from_an_older_snapshot_under_the_driver_kube() {
@@ -70,6 +71,16 @@ async fn restore_a_snapshot(work_driver: WorkDriver) {
         Ok(())
     })
     .await;
+
+    let deletion = DeleteRolloutRequest {
+        namespace: "default".into(),
+        name: "shop".into(),
+        validate_only: true,
+        ..Default::default()
+    };
+    let grpc = Grpc::of(sandbox);
+    let removal = grpc.rollouts().delete_rollout(grpc.request(deletion)).await.unwrap().into_inner().removal;
+    assert!(removal.unwrap().unlisted_message.contains("default/added"));
 
     deploy("shop", &[("old", "5")]).await;
     assert_eq!(get("old").await.unwrap()["data"]["value"], "5");

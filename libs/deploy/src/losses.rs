@@ -120,7 +120,10 @@ impl Losses {
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         let pruned =
             (!self.pruned.is_empty()).then(|| format!("no longer in the app: {}", named(self.pruned.all())));
-        pruned.into_iter().chain(self.footprint.extra_objects_warning())
+        let extra = self.footprint.extra_objects_on(&self.footprint.staying);
+        pruned
+            .into_iter()
+            .chain(extra.map(|extra| format!("a new version also prunes what it lacks of the {extra}")))
     }
 
     pub(crate) fn pruned(&self, app: &ResourceName) -> Option<Removal> {

@@ -63,13 +63,12 @@ impl Footprint {
     }
 
     /// No revision on the hub has those objects, so no list does.
-    pub(crate) fn extra_objects_warning(&self) -> Option<String> {
-        let (cluster, report) = self.extra_objects.first_key_value()?;
-        Some(format!(
-            "a new version also prunes what it lacks of the objects from before a restore, on {}; {cluster} says: \
-             {report}",
-            named(self.extra_objects.keys())
-        ))
+    pub(crate) fn extra_objects_on(&self, clusters: &ClusterNames) -> Option<String> {
+        let reports: Vec<_> =
+            self.extra_objects.iter().filter(|(cluster, _)| clusters.contains(*cluster)).collect();
+        let (first, report) = reports.first()?;
+        let clusters = named(reports.iter().map(|(cluster, _)| cluster));
+        Some(format!("objects from before a restore, on {clusters}; {first} says: {report}"))
     }
 
     pub(crate) fn earlier_objects(&self) -> Vec<Object> {
@@ -81,6 +80,7 @@ impl Footprint {
         Removal {
             blocked: Some(list(&self.blocked)),
             block_message: self.block_message.clone(),
+            unlisted_message: self.extra_objects_on(&self.leaving).unwrap_or_default(),
             ..self.removal_from(&self.leaving, rollout, objects)
         }
     }

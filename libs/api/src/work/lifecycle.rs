@@ -51,8 +51,8 @@ pub struct Lifecycle {
 pub struct AppPart {
     /// Of this part's manifests or, in the last part, of the whole app's.
     pub hash: String,
-    /// In the last part, the hashes of the others. Each of those creates its missing objects at once, and updates
-    /// the rest only after the pre hooks of a last part that lists it.
+    /// In the last part, the hashes of the others. Each of those creates its missing namespaces and CRDs at once, and
+    /// applies the rest only after the pre hooks of a last part that lists it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<String>,
 }

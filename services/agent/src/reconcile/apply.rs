@@ -130,7 +130,7 @@ impl<'a> Pass<'a> {
                 let awaits_last_part = self.awaits_last_part();
                 for position in self.spec.apply_order() {
                     let finding = match awaits_last_part {
-                        true => self.converge_unless_present(position).await,
+                        true => self.converge_or_defer(position).await,
                         false => self.converge(position, self.job_run(position)).await,
                     };
                     self.findings.insert(position, finding);

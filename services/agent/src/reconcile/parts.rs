@@ -1,13 +1,14 @@
 //! Changes the parts of a split app in one operation.
 //!
-//! The earlier parts reach a cluster first, and only create what is missing, which a hook may need. The last part
-//! then runs its pre hooks, waits while the others update their objects, and applies its own. So neither a failed
+//! The earlier parts reach a cluster first, and only create missing namespaces and CRDs, which a hook may need. The last part
+//! then runs its pre hooks, waits while the others apply their objects, and applies its own. So neither a failed
 //! pre hook nor a failed canary elsewhere changes the version that runs.
 
 use std::sync::Arc;
 
 use super::Subject;
 use super::apply::Pass;
+use super::stages::is_prerequisite;
 use crate::cluster::Result;
 use crate::lifecycle::Stage;
 use crate::record::Record;
@@ -30,21 +31,25 @@ impl<'a> Pass<'a> {
             .any(|(work, spec)| spec.earlier_parts().contains(hash) && has_run_pre_hooks(&work, &spec))
     }
 
-    /// Like [`Pass::converge`], but it leaves an object alone that may be of another version.
-    pub(super) async fn converge_unless_present(&mut self, position: usize) -> Option<Finding> {
+    /// Like [`Pass::converge`], but it writes nothing of this version except a missing namespace or CRD.
+    pub(super) async fn converge_or_defer(&mut self, position: usize) -> Option<Finding> {
         let placed = &self.placed[position];
-        if let Ok(target) = &placed.target {
-            let content = self.order(position, target).content();
-            let slot = self.memory.slots.get_mut(&target.id())?;
-            if slot.settled.as_ref().is_none_or(|settled| settled.content != content) {
-                match slot.presence().await {
-                    Presence::Absent => {}
-                    presence => {
-                        if !slot.tracked.is_watched() || presence != Presence::Present {
-                            self.alarm.within(self.agent.sync_interval);
-                        }
-                        return Some(Finding::new(&placed.meta, Applied::Deferred, presence));
-                    }
+        let deferred = |presence| Some(Finding::new(&placed.meta, Applied::Deferred, presence));
+        let Ok(target) = &placed.target else {
+            // Its kind may come with a CRD that is deferred too.
+            self.memory.unplaced = None;
+            return deferred(Presence::Deferred);
+        };
+        let content = self.order(position, target).content();
+        let slot = self.memory.slots.get_mut(&target.id())?;
+        if slot.settled.as_ref().is_none_or(|settled| settled.content != content) {
+            match slot.presence().await {
+                Presence::Absent if is_prerequisite(&target.kind) => {}
+                Presence::Absent => return deferred(Presence::Deferred),
+                Presence::Present => return deferred(Presence::Present),
+                unreadable => {
+                    self.alarm.within(self.agent.sync_interval);
+                    return deferred(unreadable);
                 }
             }
         }

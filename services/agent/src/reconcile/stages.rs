@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use windrose_api::work::HookStyle;
 
 use super::apply::Pass;
-use crate::cluster::Result;
+use crate::cluster::{Kind, Result};
 use crate::content::holds_data;
 use crate::lifecycle::{Existing, Operation, Plan, Run, Stage, Step, is_runnable};
 use crate::status::{Applied, Finding, Presence};
@@ -76,7 +76,8 @@ impl Pass<'_> {
                 self.report_waiting(&plan, step, &format!("waits for {}", self.placed[blocker].meta)).await;
             }
             Progress::WaitingForPart(step, work) => {
-                self.report_waiting(&plan, step, &format!("waits for the work {work}")).await;
+                let cause = format!("waits for an earlier part of the app, the work {work}");
+                self.report_waiting(&plan, step, &cause).await;
             }
         }
         self.clean_up_hooks(&due, operation.stage, has_failed).await;
@@ -152,9 +153,7 @@ impl Pass<'_> {
         for &position in later {
             let Ok(target) = &self.placed[position].target else { continue };
             let Some(slot) = self.memory.slots.get(&target.id()) else { continue };
-            if matches!(&*target.kind.name, "Namespace" | "CustomResourceDefinition")
-                && matches!(slot.tracked.read().await, Ok(None))
-            {
+            if is_prerequisite(&target.kind) && matches!(slot.tracked.read().await, Ok(None)) {
                 self.converge(position, None).await;
             }
         }
@@ -246,6 +245,11 @@ impl Pass<'_> {
             _ => Existing::OtherVersion,
         })
     }
+}
+
+/// Whether objects of the kind are created before the hooks, which may need them. They affect nothing that runs.
+pub(super) fn is_prerequisite(kind: &Kind) -> bool {
+    matches!(&*kind.name, "Namespace" | "CustomResourceDefinition")
 }
 
 /// A ConfigMap or a Secret alone may have been made ready for the install.

@@ -46,6 +46,8 @@ pub(crate) enum Presence {
     Absent,
     /// A hook that is not running, or a Job that has finished.
     NotNeeded,
+    /// It is yet to be created, as [`Applied::Deferred`] says.
+    Deferred,
     Unreadable(String),
     /// The manifest names no object that the cluster could have.
     Unplaced,
@@ -222,12 +224,9 @@ fn update(mut conditions: Conditions, wanted: Vec<Condition>, now: Timestamp) ->
 fn applied_condition(applied: Applied) -> Condition {
     match applied {
         Applied::Yes => Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied"),
-        Applied::Deferred => Condition::new(
-            APPLIED,
-            true,
-            DEFERRED,
-            "the object exists, and is updated with the app's last part",
-        ),
+        Applied::Deferred => {
+            Condition::new(APPLIED, true, DEFERRED, "the manifest is applied with the app's last part")
+        }
         Applied::Waiting(cause) => {
             Condition::new(APPLIED, ConditionStatus::Unknown, "AppliedManifestWaiting", cause)
         }
@@ -245,6 +244,7 @@ fn available_condition(presence: Presence) -> Condition {
         Presence::NotNeeded => {
             Condition::new(AVAILABLE, true, "ResourceAvailable", "the object is needed only while it runs")
         }
+        Presence::Deferred => Condition::new(AVAILABLE, true, DEFERRED, "the object is not needed yet"),
         Presence::Absent => {
             Condition::new(AVAILABLE, false, "ResourceNotAvailable", "the object does not exist")
         }

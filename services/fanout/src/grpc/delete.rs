@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
-use windrose_deploy::{Footprint, Objects};
+use windrose_deploy::Objects;
 use windrose_plan::OnDelete;
 use windrose_proto::v1::{DeleteRolloutRequest, DeleteRolloutResponse};
 use windrose_serve::{Access, Caller, Resources, convert, errors};
@@ -34,8 +34,8 @@ impl Rollouts {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
         let objects = Objects::of_template(&template);
-        let Footprint { staying, unprotected, .. } = footprint_now(&self.reconciler.cache.lock(), &key);
-        let footprint = Footprint { leaving: staying, unprotected, ..Footprint::default() };
+        let mut footprint = footprint_now(&self.reconciler.cache.lock(), &key);
+        footprint.leaving = std::mem::take(&mut footprint.staying);
         if !request.allow_data_loss && live.metadata.deletion_timestamp.is_none() {
             let remedy =
                 "give --keep-workloads or --allow-data-loss (keep_workloads or allow_data_loss in the API)";
