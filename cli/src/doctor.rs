@@ -232,3 +232,17 @@ fn failure(failure: &v1::Failure) -> Problem {
         remedy: failure.works.first().map(describe).unwrap_or_default(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_add_on_whose_placement_is_blocked_is_a_problem() {
+        for (reason, is_problem) in [(BLOCKED, true), ("Completed", false)] {
+            let conditions = vec![v1::Condition { reason: reason.to_owned(), ..Default::default() }];
+            let placements = vec![v1::AddonPlacement { placement: None, conditions }];
+            assert_eq!(addon(&v1::Addon { placements, ..Default::default() }).is_some(), is_problem);
+        }
+    }
+}

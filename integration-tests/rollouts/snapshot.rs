@@ -87,4 +87,13 @@ async fn restore_a_snapshot(work_driver: WorkDriver) {
     eventually(async || api.lacks("/api/v1/namespaces/default/configmaps/added").await).await;
     deploy("late", &[("late", "2")]).await;
     assert_eq!(uids().await, [old, Value::Null, late]);
+
+    let crd = "manifestworks.work.open-cluster-management.io";
+    sandbox.hub().kubectl(["delete", "crd", crd]).await.unwrap();
+    eventually(async || {
+        let said = Cli(sandbox).run("doctor", "").await.unwrap_or_else(|said| said);
+        ensure!(said.contains("works cannot be read: the hub lacks the CRD"), "{said}");
+        Ok(())
+    })
+    .await;
 }

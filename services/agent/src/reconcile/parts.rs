@@ -1,8 +1,8 @@
 //! Changes the parts of a split app in one operation.
 //!
-//! The earlier parts reach a cluster first, and only create missing namespaces and CRDs, which a hook may need. The last part
-//! then runs its pre hooks, waits while the others apply their objects, and applies its own. So neither a failed
-//! pre hook nor a failed canary elsewhere changes the version that runs.
+//! The earlier parts reach a cluster first, and only create missing namespaces and CRDs, which a hook may need. The
+//! last part then runs its pre hooks, waits while the others apply their objects, and applies its own. So neither a
+//! failed pre hook nor a failed canary elsewhere changes the version that runs.
 
 use std::sync::Arc;
 

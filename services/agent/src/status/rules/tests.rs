@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 
 fn rules(rule: Value) -> Rules {
-    Rules::of(json!([rule]))
+    Rules::of(Value::Array(vec![rule]))
 }
 
 fn evaluate(kind: &str, rule: Value, status: &Value) -> Option<Condition> {
