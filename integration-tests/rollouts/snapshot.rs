@@ -2,6 +2,7 @@
 
 use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;
+use tokio::process::Command;
 use windrose_api::crds;
 use windrose_proto::v1::DeleteRolloutRequest;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Options, Sandbox, WorkDriver};
@@ -91,7 +92,8 @@ async fn restore_a_snapshot(work_driver: WorkDriver) {
     let crd = "manifestworks.work.open-cluster-management.io";
     sandbox.hub().kubectl(["delete", "crd", crd]).await.unwrap();
     eventually(async || {
-        let said = Cli(sandbox).run("doctor", "").await.unwrap_or_else(|said| said);
+        let said = Command::new(BINARY).arg("doctor").envs(sandbox.env()).output().await?.stdout;
+        let said = String::from_utf8(said)?;
         ensure!(said.contains("works cannot be read: the hub lacks the CRD"), "{said}");
         Ok(())
     })
