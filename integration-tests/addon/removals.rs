@@ -1,12 +1,13 @@
 //! What must not remove an add-on.
 
+use anyhow::ensure;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use windrose_api::crds;
 use windrose_sandbox::ControlPlane;
 
 use super::{ADDONS, Addon, GROUP, by_placements};
-use crate::support::{Fleet, config_map, consistently};
+use crate::support::{Fleet, config_map, consistently, eventually};
 
 const OWNER: &str = "/metadata/ownerReferences/0/uid";
 
@@ -72,10 +73,17 @@ pub(super) async fn deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(hu
             "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/clustermanagementaddons.{GROUP}"
         ))
         .await;
+    // The garbage collector comes only when the CRD is back. Creation times are in whole seconds.
+    let created = addon.hub.get(&addon.on("kept-1")).await.unwrap()["metadata"]["creationTimestamp"].take();
+    eventually(async || {
+        ensure!(Timestamp::now().as_second() > created.as_str().unwrap().parse::<Timestamp>()?.as_second());
+        Ok(())
+    })
+    .await;
+    hub.install_crds(&crds::hub()).await.unwrap();
     addon.hub.delete(&addon.on("kept-1")).await;
     addon.is_gone(&addon.on("kept-1")).await;
     addon.shows(&work, OWNER, Value::Null).await;
-    hub.install_crds(&crds::hub()).await.unwrap();
     addon.hub.create(&format!("{ADDONS}/clustermanagementaddons"), definition).await;
     is_adopted_unchanged().await;
 

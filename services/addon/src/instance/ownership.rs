@@ -2,8 +2,12 @@
 //! has asked for the add-on to go, and ties the works to their instance again afterwards.
 
 use anyhow::{Context, Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::CustomResourceExt;
 use kube::api::ObjectMeta;
+use kube::core::PartialObjectMeta;
 use serde_json::{Value, json};
 use windrose_api::addon::ClusterManagementAddOn;
 use windrose_api::cluster::{ADDON_NAME_LABEL, ManagedCluster};
@@ -12,9 +16,12 @@ use windrose_controller::{Guard, Key, Objects, Outcome};
 use super::{Reconciler, live_works};
 use crate::view::{Instance, LabelledCluster};
 
+/// The garbage collector has found the dependents of a kind that has come back within this time.
+const COLLECTION_TIME: SignedDuration = SignedDuration::from_mins(5);
+
 impl Reconciler<'_> {
     /// Whether the instance is deleted only because a CRD, its namespace or its cluster is.
-    pub(super) async fn is_deleted_unasked(&self, key: &Key) -> Result<bool> {
+    pub(super) async fn is_deleted_unasked(&self, key: &Key, instance: &Instance) -> Result<bool> {
         let addons = Objects::of::<ClusterManagementAddOn>(self.client);
         let clusters = Objects::of::<ManagedCluster>(self.client);
         let cluster = Key::new("", key.namespace.clone());
@@ -26,7 +33,24 @@ impl Reconciler<'_> {
         .context("finding out why it is deleted")?;
         let with_cluster =
             cluster.is_some_and(|live| live.cluster.terminating && !live.cluster.removes_workloads);
-        Ok(with_instances || with_addons || with_cluster)
+        Ok(with_instances
+            || with_addons
+            || with_cluster
+            || self.lost_its_owner_with_the_crd(key, instance).await?)
+    }
+
+    /// The garbage collector may get to an instance only when the CRD that took its add-on along is back.
+    async fn lost_its_owner_with_the_crd(&self, key: &Key, instance: &Instance) -> Result<bool> {
+        let Some(owner) = &instance.owner else { return Ok(false) };
+        let crds = Objects::of::<CustomResourceDefinition>(self.client);
+        let crd = Key::new("", ClusterManagementAddOn::crd_name());
+        let (crd, live) =
+            tokio::try_join!(crds.get(&crd), self.instances.get(key)).context("reading its age")?;
+        let created = |object: Option<PartialObjectMeta>| Some(object?.metadata.creation_timestamp?.0);
+        let is_crd_new = created(crd).zip(created(live)).is_some_and(|(crd, instance)| {
+            crd > instance && Timestamp::now().duration_since(crd) < COLLECTION_TIME
+        });
+        Ok(is_crd_new && !self.can_own(key, &json!({"uid": owner})).await?)
     }
 
     pub(super) async fn orphan_works(&self, key: &Key, instance: &Instance) -> Result<()> {

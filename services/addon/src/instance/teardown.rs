@@ -29,7 +29,7 @@ impl Reconciler<'_> {
         // An add-on's own manager uses the same finalizer, and runs its hooks itself.
         let has_hook = instance.has_finalizer(PRE_DELETE) && self.is_rendered_here(key, &old);
         if instance.has_finalizer(KEEP_WORKS_FINALIZER) {
-            let keeps_works = self.is_deleted_unasked(key).await?;
+            let keeps_works = self.is_deleted_unasked(key, instance).await?;
             if keeps_works {
                 self.orphan_works(key, instance).await?;
             }
