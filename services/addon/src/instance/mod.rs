@@ -101,7 +101,7 @@ impl<'a> Reconciler<'a> {
         } = decide(&self.cache.lock(), key, instance, Timestamp::now());
         self.cache.lock().lacking_roles.extend(lacks_role.then(|| key.clone()));
         if let Some(owner) = &owner
-            && !self.can_own(key, owner).await?
+            && !self.can_own(key, owner["uid"].as_str()).await?
         {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
@@ -144,12 +144,12 @@ impl<'a> Reconciler<'a> {
 
     /// The garbage collector deletes an instance whose owner has gone. A cache that is behind must not
     /// hand it back to an add-on that is being deleted with `--cascade=orphan`, or has been replaced.
-    async fn can_own(&self, key: &Key, owner: &Value) -> Result<bool> {
+    async fn can_own(&self, key: &Key, owner_uid: Option<&str>) -> Result<bool> {
         let named = ListParams::default().fields(&format!("metadata.name={}", key.name));
         let addons = Api::<ClusterManagementAddOn>::all(self.client.clone());
         let live = addons.list_metadata(&named).await.context("reading its add-on")?;
         let mut live = live.items.iter().map(|it| &it.metadata);
-        Ok(live.any(|it| it.uid.as_deref() == owner["uid"].as_str() && it.deletion_timestamp.is_none()))
+        Ok(live.any(|addon| addon.uid.as_deref() == owner_uid && addon.deletion_timestamp.is_none()))
     }
 
     async fn is_latest(&self, key: &Key, instance: &Instance) -> Result<bool> {

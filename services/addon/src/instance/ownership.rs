@@ -50,7 +50,7 @@ impl Reconciler<'_> {
         let is_crd_new = created(crd).zip(created(live)).is_some_and(|(crd, instance)| {
             crd > instance && Timestamp::now().duration_since(crd) < COLLECTION_TIME
         });
-        Ok(is_crd_new && !self.can_own(key, &json!({"uid": owner})).await?)
+        Ok(is_crd_new && !self.can_own(key, Some(owner)).await?)
     }
 
     pub(super) async fn orphan_works(&self, key: &Key, instance: &Instance) -> Result<()> {

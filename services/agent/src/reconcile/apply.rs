@@ -296,6 +296,11 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Whether every manifest has a finding, and each passes the test.
+    pub(super) fn all_findings(&self, test: impl Fn(&Finding) -> bool) -> bool {
+        self.findings.values().all(|finding| finding.as_ref().is_some_and(&test))
+    }
+
     /// The record's entries, with what this reconcile has found.
     pub(super) fn entries(&self) -> Entries {
         let mut entries = self.record.entries.clone();

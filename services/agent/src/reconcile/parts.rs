@@ -58,8 +58,7 @@ impl<'a> Pass<'a> {
 
     /// Tells the last part once this earlier one is applied and healthy.
     pub(super) async fn finish_part(&mut self) -> Result<()> {
-        let is_ready = self.findings.values().all(|finding| finding.as_ref().is_some_and(Finding::is_ready));
-        if let Some(hash) = self.unapplied_part().filter(|_| is_ready) {
+        if let Some(hash) = self.unapplied_part().filter(|_| self.all_findings(Finding::is_ready)) {
             self.agent.records.note_applied_part(&mut self.record, hash).await?;
             let last = self.other_parts().filter(|(work, _)| !work.is_earlier_part());
             last.for_each(|(work, _)| self.agent.queue.add(Subject::Work(work.name.clone())));

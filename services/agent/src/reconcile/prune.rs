@@ -61,17 +61,15 @@ impl Pass<'_> {
 
     /// What pruning waits for. An app's old pods need their old ConfigMap until the new ones run.
     fn deferral(&self) -> Option<&'static str> {
-        let all = |test: fn(&Finding) -> bool| {
-            self.findings.values().all(|finding| finding.as_ref().is_some_and(test))
-        };
         if self.spec.force_prune {
             None
         } else if self.record.is_restored(self.work) {
             Some("the work, which was restored from a backup, is changed")
         } else if self.work.app().is_some() {
-            (!all(Finding::is_ready)).then_some("the app is healthy")
+            (!self.all_findings(Finding::is_ready)).then_some("the app is healthy")
         } else {
-            (!all(|finding| finding.applied == Applied::Yes)).then_some("every manifest is applied")
+            (!self.all_findings(|finding| finding.applied == Applied::Yes))
+                .then_some("every manifest is applied")
         }
     }
 }

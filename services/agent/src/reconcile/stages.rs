@@ -51,7 +51,7 @@ impl Pass<'_> {
     pub(super) async fn run_stages(&mut self, mut operation: Operation) -> Result<Vec<String>> {
         let plan = Plan::new(self.spec, &operation);
         self.create_prerequisites(&plan, operation.stage).await;
-        if operation.stage > Stage::EarlierParts {
+        if operation.stage > Stage::EarlierParts && !self.spec.earlier_parts().is_empty() {
             // Objects may move between the parts of one version.
             self.update_earlier_parts();
         }

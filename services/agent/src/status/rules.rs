@@ -35,7 +35,8 @@ impl Rules {
         let compile = |rule: ConditionRule| Rule {
             expressions: (rule.r#type == ConditionRuleType::Cel)
                 .then(|| rule.cel_expressions.iter().map(&mut program).collect()),
-            message_expression: Some(&rule.message_expression).filter(|it| !it.is_empty()).map(&mut program),
+            message_expression: (!rule.message_expression.is_empty())
+                .then(|| program(&rule.message_expression)),
             condition: rule.condition,
             message: rule.message,
         };

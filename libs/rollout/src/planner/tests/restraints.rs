@@ -5,7 +5,7 @@ use crate::waves;
 
 fn parse(spec: Value) -> Result<Strategy, String> {
     Strategy::of_replica_set(&serde_json::from_value(spec).unwrap(), &mut crate::GateCompiler::default())
-        .map_err(|it| it.to_string())
+        .map_err(|error| error.to_string())
 }
 
 fn gated(gates: &Value) -> Strategy {

@@ -174,7 +174,8 @@ fn a_job_that_removes_itself_keeps_its_ending() {
 #[test]
 fn a_job_that_goes_the_moment_it_ends_is_no_longer_progressing() {
     let rule = json!([{"type": "WellKnownConditions", "condition": "Complete"}]);
-    let (rules, kind) = (Rules::of(rule), Kind::named("batch/v1 Job"));
+    let rules = Rules::of(rule);
+    let kind = Kind::named("batch/v1 Job");
     let seen = |job, presence| {
         let observation = Observation::new(&kind, &job, (None, None), Some(&rules), Timestamp::UNIX_EPOCH);
         vec![Finding { observation, presence, ..finding("job") }]
