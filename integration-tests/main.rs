@@ -26,4 +26,5 @@ mod scaling;
 mod status;
 mod support;
 mod takeover;
+mod teams;
 mod telemetry;

@@ -18,7 +18,7 @@ scratch=$(mktemp --directory)
 trap 'rm -rf "$scratch"' EXIT
 root=$scratch/packed/$name
 install -D "$binary" "$root/windrose"
-git ls-files -z CHANGELOG.md LICENSE README.md docs examples k8s 'proto/*.proto' | xargs -0 cp --parents --target-directory "$root"
+git ls-files -z CHANGELOG.md LICENSE README.md SECURITY.md docs examples k8s 'proto/*.proto' | xargs -0 cp --parents --target-directory "$root"
 
 # The same commit and binary give the same bytes.
 tar --create --directory "$scratch/packed" --sort name --owner 0 --group 0 --numeric-owner --mode u=rwX,go=rX \

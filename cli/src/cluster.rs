@@ -3,10 +3,9 @@
 mod preview;
 mod prune;
 mod remove;
+mod token;
 
-use std::time::Duration;
-
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use windrose_proto::v1::{self, JoinRequest};
 
 pub(crate) use self::prune::{ORPHAN_COLUMNS, orphan_row};
@@ -21,8 +20,8 @@ pub(crate) struct Cluster {
 
 #[derive(Debug, clap::Subcommand)]
 enum Command {
-    /// Print the command with which a cluster asks to join
-    Token(Token),
+    /// Print the command with which a cluster asks to join, or list or revoke such tokens
+    Token(token::Token),
     /// Accept a cluster, and approve its agent's request for a certificate
     Accept {
         #[command(flatten)]
@@ -31,7 +30,7 @@ enum Command {
         #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
         request: String,
     },
-    /// Cut a cluster's agent off. Its workloads keep running, and it soon counts as unreachable
+    /// Cut a cluster's agent and add-ons off. Its workloads keep running, and it soon counts as unreachable
     Deny(Target),
     /// Set or remove labels, and say which workloads that removes
     Label {
@@ -62,21 +61,6 @@ struct Target {
     /// Say what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-#[derive(Debug, clap::Args)]
-struct Token {
-    /// The name for the command to ask for. Without one, the agent makes one up
-    #[arg(value_parser = cluster_name)]
-    name: Option<String>,
-    /// How long the command works, from 10m to 7d
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
-    ttl: Duration,
-    /// The URL at which the cluster reaches the hub's API server, if not the hub's own idea of it
-    #[arg(long, value_name = "URL", default_value = "", hide_default_value = true)]
-    hub_url: String,
     #[command(flatten)]
     connection: Connection,
 }
@@ -170,22 +154,6 @@ impl Target {
     }
 }
 
-impl Token {
-    /// Only the command goes to standard output.
-    async fn run(self) -> Result<()> {
-        let ttl = Some(self.ttl.try_into().map_err(|_| anyhow!("--ttl must be from 10m to 7d"))?);
-        let request = v1::CreateInvitationRequest { ttl, server: self.hub_url };
-        let answer = self.connection.connect().await?.clusters().create_invitation(request).await;
-        let v1::CreateInvitationResponse { invitation, expire_time } = answer.map_err(refusal)?.into_inner();
-        let until = expire_time.unwrap_or_default();
-        output::note(format!(
-            "Run this before {until}, with kubectl set to the cluster. Then accept it here."
-        ));
-        let name = self.name.map(|name| format!(" --cluster-name {name}")).unwrap_or_default();
-        output::line(format!("windrose join{name} {invitation}"))
-    }
-}
-
 fn describe(JoinRequest { name, requester, agent, fingerprint, create_time }: &JoinRequest) -> String {
     format!(
         "{name}, asked at {} by {requester} for the agent {agent}, key {fingerprint}",
@@ -212,10 +180,6 @@ fn split<T, Set: Default + Extend<T>>(edits: Vec<Edit<T>>) -> (Set, Vec<String>)
         }
     }
     (set, remove)
-}
-
-fn cluster_name(text: &str) -> Result<String, &'static str> {
-    windrose_api::cluster::check_cluster_name(text).map(|()| text.to_owned())
 }
 
 fn label(text: &str) -> Result<Edit<(String, String)>, &'static str> {

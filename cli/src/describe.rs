@@ -1,6 +1,7 @@
 //! `windrose describe`.
 
 use anyhow::{Result, bail, ensure};
+use windrose_api::work::TEAMS_NAMESPACE;
 use windrose_proto::v1::{self, Condition, WorkStatus};
 
 use crate::client::{Client, all_pages, refusal};
@@ -35,12 +36,15 @@ impl Describe {
                 Kind::Work => work(&summary(client, namespace, name).await?)?,
                 Kind::Rollout => {
                     let it: v1::Rollout = summary(client, namespace, name).await?;
+                    executor(&it)?;
                     delivery(&it)?;
                     conditions(&it.conditions)?;
                     clusters(client, "Clusters", &it).await?;
                 }
                 Kind::App => {
-                    for part in summary::<App>(client, namespace, name).await?.parts {
+                    let parts = summary::<App>(client, namespace, name).await?.parts;
+                    parts.last().map_or(Ok(()), executor)?;
+                    for part in parts {
                         clusters(client, &format!("Rollout {}", part.metadata().name), &part).await?;
                     }
                 }
@@ -101,6 +105,15 @@ fn work(work: &v1::Work) -> Result<()> {
         })
     });
     section("Objects", &["OBJECT", "CONDITION", "STATUS", "MESSAGE"], rows)
+}
+
+fn executor(rollout: &v1::Rollout) -> Result<()> {
+    let runs_as = match rollout.executor.split_once('/') {
+        None => "administrator".to_owned(),
+        Some((TEAMS_NAMESPACE, team)) => format!("the team {team}"),
+        Some(_) => format!("the service account {}", rollout.executor),
+    };
+    output::line(format!("Runs as:       {runs_as}"))
 }
 
 fn delivery(rollout: &v1::Rollout) -> Result<()> {

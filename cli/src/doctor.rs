@@ -11,7 +11,11 @@ use crate::client::{self, Client, NO_HUB, dial, refusal};
 use crate::get::{DELETION_STUCK, Listed, rollout_state};
 use crate::output::{self, counted};
 use crate::overview::{Fleet, Overview, SHOWN, blocked_removal, owners_of, where_of};
+use crate::removal::first_of;
 use crate::version::{self, Health};
+
+/// The most rollouts that are named for running as administrator.
+const MAX_UNCONFINED: usize = 100;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Doctor {
@@ -65,7 +69,16 @@ impl Doctor {
             clusters => report.each("cluster", clusters, cluster)?,
         }
         report.each("placement", placements, placement)?;
+        let unconfined = rollouts.iter().flatten().filter(|rollout| rollout.executor.is_empty());
+        let unconfined: Vec<_> =
+            unconfined.map(Listed::metadata).map(|set| format!("{}/{}", set.namespace, set.name)).collect();
         report.each("rollout", rollouts, rollout)?;
+        if !unconfined.is_empty() {
+            let names = first_of(unconfined.iter().cloned(), MAX_UNCONFINED, unconfined.len().try_into()?);
+            output::line(format!(
+                "note  running as administrator on the clusters, and not as a team: {names}"
+            ))?;
+        }
         report.each("add-on", addons, addon)?;
         let one_work = v1::ListWorksRequest { page_size: 1, ..Default::default() };
         if let Err(status) = client.status().list_works(one_work).await

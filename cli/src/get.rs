@@ -6,6 +6,7 @@ mod watch;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
+use windrose_api::work::mask_for_export;
 use windrose_proto::v1::{self, View};
 
 pub(crate) use self::apps::App;
@@ -31,6 +32,9 @@ pub(crate) struct Get {
     /// Leave out the table's first line
     #[arg(long)]
     no_headers: bool,
+    /// Print the values of Secrets in YAML and JSON, and not masks
+    #[arg(long)]
+    show_secrets: bool,
     /// Go on, and print each change
     #[arg(short, long)]
     watch: bool,
@@ -93,7 +97,7 @@ impl Get {
             items.push(T::get(&client, namespace.to_owned(), name.clone()).await.map_err(refusal)?);
         }
         match self.output {
-            Format::Json => match &documents(&items)?[..] {
+            Format::Json => match &self.documents(&items)?[..] {
                 [only] if names.len() == 1 => output::json(only),
                 all => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": all})),
             },
@@ -108,13 +112,24 @@ impl Get {
         }
     }
 
+    fn documents<T: Listed>(&self, items: &[T]) -> Result<Vec<Value>> {
+        let parsed = items.iter().flat_map(T::documents).map(serde_json::from_str);
+        let mut documents = parsed.collect::<Result<Vec<Value>, _>>()?;
+        if !self.show_secrets
+            && documents.iter_mut().map(mask_for_export).filter(|&is_masked| is_masked).count() > 0
+        {
+            output::note("The values of Secrets are masked; --show-secrets prints them.");
+        }
+        Ok(documents)
+    }
+
     /// Prints some of a series of items.
     fn print<T: Listed>(&self, items: &[T], columns: &mut Columns, is_first: bool) -> Result<()> {
         match self.output {
-            Format::Json => documents(items)?.iter().try_for_each(output::json),
+            Format::Json => self.documents(items)?.iter().try_for_each(output::json),
             Format::Yaml => {
                 output::text_block(if is_first || items.is_empty() { "" } else { "---\n" })?;
-                output::yaml(&documents(items)?)
+                output::yaml(&self.documents(items)?)
             }
             Format::Name => items
                 .iter()
@@ -144,8 +159,4 @@ impl Get {
         let has_detail = is_wide || self.subjects.kind() == Kind::Cluster;
         front.chain(is_wide.then_some(labels)).chain(has_detail.then_some(detail)).collect()
     }
-}
-
-fn documents<T: Listed>(items: &[T]) -> Result<Vec<Value>> {
-    Ok(items.iter().flat_map(T::documents).map(serde_json::from_str).collect::<Result<_, _>>()?)
 }

@@ -45,12 +45,19 @@ windrose rollout approve shop --gate sign-off
 windrose render shop --cluster edge-1
 windrose diff -f shop.yaml
 windrose cluster token edge-1
+windrose cluster token --list
+windrose cluster token --revoke x7k2p
 windrose cluster accept edge-1
 windrose cluster deny edge-1
 windrose cluster label edge-1 env=prod spare-
 windrose cluster taint edge-1 maintenance:NoSelectIfNew
 windrose cluster prune edge-1 --dry-run
 windrose cluster remove edge-1 --keep-workloads
+windrose team create shop --set global --group shop-developers
+windrose team create shop --set staging --target-namespace shop-jobs --dry-run > shop.yaml
+windrose team grant shop --kind ServiceMonitor.monitoring.coreos.com
+windrose team revoke shop --target-namespace shop-jobs
+windrose team list
 windrose addon enable monitoring --placement production
 windrose addon disable monitoring --clusters edge-1,edge-2
 windrose addon list

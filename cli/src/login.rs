@@ -148,7 +148,7 @@ fn list(saved: &Contexts) -> Result<()> {
     output::table(&["CURRENT", "NAME", "SERVER", "NAMESPACE", "CREDENTIAL"], rows)
 }
 
-fn namespace(text: &str) -> Result<String, &'static str> {
+pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
     let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
     match !text.is_empty() && is_label_value(text) && text.chars().all(is_allowed) {
         true => Ok(text.to_owned()),

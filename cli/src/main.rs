@@ -31,6 +31,7 @@ mod removal;
 mod rollout;
 mod scope;
 mod serve;
+mod team;
 mod uninstall;
 mod version;
 
@@ -73,6 +74,9 @@ enum Command {
     Diff(rollout::Diff),
     /// Invite, accept, label, taint, prune or remove clusters
     Cluster(cluster::Cluster),
+    /// Set teams up, and say what each may touch on the clusters
+    #[command(subcommand)]
+    Team(team::Command),
     /// Turn add-ons on and off, and inspect them
     #[command(subcommand)]
     Addon(addon::Command),
@@ -107,7 +111,23 @@ enum Command {
 }
 
 impl Command {
+    /// For every TLS connection of the process.
+    fn install_crypto(&self) -> Result<()> {
+        #[allow(
+            deprecated,
+            reason = "ring lacks only post-quantum key exchange, and builds far faster than aws-lc"
+        )]
+        let mut provider = rustls::crypto::ring::default_provider();
+        if let Self::Agent(agent) = self {
+            agent.tls.narrow(&mut provider)?;
+        }
+        // This fails only if a provider is installed already.
+        let _ = provider.install_default();
+        Ok(())
+    }
+
     async fn run(self) -> Result<()> {
+        self.install_crypto()?;
         match self {
             #[cfg(feature = "sandbox")]
             Self::Demo(it) => it.run().await,
@@ -123,6 +143,7 @@ impl Command {
             Self::Render(it) => it.run().await,
             Self::Diff(it) => it.run().await,
             Self::Cluster(it) => it.run().await,
+            Self::Team(team) => team.run().await,
             Self::Addon(it) => it.run().await,
             Self::Login(it) => it.run().await,
             Self::Context(it) => it.run().await,
@@ -144,12 +165,6 @@ impl Command {
 fn main() -> ExitCode {
     let command =
         Command::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
-    // This fails only if a provider is installed already.
-    #[allow(
-        deprecated,
-        reason = "ring lacks only post-quantum key exchange, and builds far faster than aws-lc"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     // A controller mostly waits, and the gateway sends many calls in one write only if one thread has them
     // all. Further threads would hand work back and forth: a service gets more cores by more replicas.
     let outcome =

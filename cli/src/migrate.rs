@@ -53,6 +53,9 @@ impl Migrate {
         if !ignored.is_empty() {
             output::line(format!("Windrose ignores {}.", ignored.join(", ")))?;
         }
+        if self.side == Side::Hub {
+            describe_permissions(target).await?;
+        }
         output::line(format!(
             "The {} stays. Never delete it to remove OCM: that uninstalls the {}.",
             self.side.crd().spec.names.kind,
@@ -81,4 +84,18 @@ impl Migrate {
         }
         Ok(())
     }
+}
+
+async fn describe_permissions(target: &Target) -> Result<()> {
+    let unconfined = survey::rollouts_without_executor(target).await?;
+    if !unconfined.is_empty() {
+        output::line(
+            "These rollouts keep running as administrator on the clusters. Once an author without execute-as \
+             changes one, it runs as the team of its namespace:",
+        )?;
+        unconfined.iter().try_for_each(|name| output::line(format!("  {name}")))?;
+    }
+    output::line(
+        "Whoever writes ManifestWorks with no executor, such as an add-on's own controller, will need execute-as on them.",
+    )
 }

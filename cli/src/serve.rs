@@ -50,7 +50,14 @@ pub(crate) enum Service {
     },
 }
 
-pub(crate) type Agent = Process<windrose_agent::Options>;
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub(crate) struct Agent {
+    #[command(flatten)]
+    process: Process<windrose_agent::Options>,
+    #[command(flatten)]
+    pub tls: windrose_serve::tls::Profile,
+}
 
 /// A process's own options, and those that every process has.
 #[derive(Debug, clap::Args)]
@@ -92,7 +99,7 @@ impl Service {
 }
 
 pub(crate) async fn agent(agent: Agent) -> Result<()> {
-    agent.run("agent", windrose_agent::run).await
+    agent.process.run("agent", windrose_agent::run).await
 }
 
 impl Process<HostOptions> {

@@ -38,6 +38,7 @@ async fn the_hub_manages_add_ons() {
         Box::pin(removals::a_typo_removes_nothing_until_it_is_confirmed(&hub)),
         Box::pin(rights::rights_are_for_one_cluster_and_go_with_it(&hub)),
         Box::pin(rights::only_the_clusters_agent_gets_the_add_ons_identity(&hub)),
+        Box::pin(rights::an_add_on_has_one_open_request_to_a_signer(&hub)),
     );
     rollouts::a_rollout_keeps_its_pace_through_restarts_and_halts(&hub, &service).await;
     eventually(async || {

@@ -37,6 +37,13 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
     let permissions = json!([at_home("rights-pods"), at_home("rights-services"), shared]);
     let registration = json!([{"type": "KubeClient", "kubeClient": {"hubPermissions": permissions}}]);
     let template = addon.template("1", &[config_map("app", "1")], registration).await;
+    let accept = async |cluster, is_accepted: bool| {
+        addon
+            .hub
+            .merge(&format!("{CLUSTERS}/{cluster}"), json!({"spec": {"hubAcceptsClient": is_accepted}}))
+            .await
+    };
+    tokio::join!(accept("rights-1", true), accept("rights-2", true));
     hub.apply([role("rights-pods", "pods")]).await.unwrap();
     addon.define(&[template], by_placements(&[json!({"namespace": "rights", "name": "all"})])).await;
     addon
@@ -72,6 +79,11 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
     let usual =
         format!("{RBAC}/namespaces/rights-1/rolebindings/open-cluster-management:rights:clusterrole:agent");
     addon.shows(&usual, "/roleRef/name", "rights-pods").await;
+    for is_accepted in [false, true] {
+        accept("rights-2", is_accepted).await;
+        comes_to("rights-2", "pods", "rights-2", is_accepted).await;
+        comes_to("rights-2", "pods", "rights", is_accepted).await;
+    }
     fleet.leave(1).await;
     comes_to("rights-1", "pods", "rights", false).await;
     comes_to("rights-2", "pods", "rights", true).await;
@@ -120,4 +132,25 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
             "{name}"
         );
     }
+}
+
+pub(super) async fn an_add_on_has_one_open_request_to_a_signer(hub: &ControlPlane) {
+    let addon = Addon::new(hub, "fickle");
+    let labels = json!({"open-cluster-management.io/addon-name": "fickle", "open-cluster-management.io/cluster-name": "a"});
+    for number in 0..15 {
+        let pem =
+            PrivateKey::generate().unwrap().request(&subject("fickle", &number.to_string()), &[]).unwrap();
+        let spec = json!({"request": ByteString(pem.into()), "signerName": "example.com/a", "usages": ["client auth"]});
+        let metadata = json!({"name": format!("addon-fickle-{number}"), "labels": labels});
+        addon.hub.create(REQUESTS, json!({"metadata": metadata, "spec": spec})).await;
+    }
+    eventually(async || {
+        let open = addon
+            .hub
+            .list(&format!("{REQUESTS}?labelSelector=open-cluster-management.io/addon-name%3Dfickle"))
+            .await?;
+        anyhow::ensure!(open.len() == 1, "{} are open", open.len());
+        Ok(())
+    })
+    .await;
 }

@@ -160,6 +160,18 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
 }
 
 #[tokio::test]
+async fn a_silent_stream_ends_with_its_binding() {
+    let case = Case::new(Driver::Grpc, "silent").await;
+    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let replica = brokers.replica(address, case.world.broker.kubeconfig());
+    let _replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
+    let mut events =
+        client(&case.route_to(address)).subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
+    case.hub.delete(&case.object(RBAC_API, "RoleBinding", "windrose-agent", json!({}))).await;
+    assert_eq!(timeout(PATIENCE, events.next()).await.unwrap().unwrap_err().code(), Code::PermissionDenied);
+}
+
+#[tokio::test]
 async fn over_mqtt_the_topic_decides_whose_report_it_is() {
     let (own, other) = (Case::new(Driver::Mqtt, "own").await, Case::new(Driver::Mqtt, "other").await);
     let mine = own.work(&[&own.map("a", "1")], json!({})).await;

@@ -16,12 +16,13 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
+use windrose_certs::Invitation;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_cloudevents::{Grpc, Role};
-use windrose_sandbox::Process;
+use windrose_cloudevents::{DataType, Grpc, Role};
+use windrose_sandbox::{Process, Sandbox};
 
 use crate::agent::objects::global;
-use crate::support::eventually;
+use crate::support::{Cli, eventually};
 
 fn client(config: &Path) -> Grpc {
     Grpc::new(Arc::new(GrpcConfig::load(config).unwrap())).unwrap()
@@ -29,6 +30,20 @@ fn client(config: &Path) -> Grpc {
 
 fn agent_of(cluster: &str) -> Role {
     Role::Agent { cluster: cluster.to_owned(), id: format!("{cluster}-test") }
+}
+
+pub(crate) async fn a_join_token_works_for_its_own_name(sandbox: &Sandbox) {
+    let command = Cli(sandbox).ok("cluster token named").await;
+    let invitation: Invitation = command.split_whitespace().last().unwrap().parse().unwrap();
+    let brokers = sandbox.brokers().unwrap();
+    let config =
+        json!({"url": brokers.front().address(), "caFile": brokers.ca_file(), "token": invitation.token});
+    let file = sandbox.lab().scratch().join("named-token");
+    std::fs::write(&file, config.to_string()).unwrap();
+    let grpc = client(&file);
+    grpc.subscribe(&agent_of("named"), DataType::Clusters).await.unwrap();
+    let refusal = grpc.subscribe(&agent_of("other"), DataType::Clusters).await.err().unwrap();
+    assert!(refusal.message().contains("this join token is for the cluster named"), "{refusal}");
 }
 
 /// Returns the first line of the log that has one of these texts.

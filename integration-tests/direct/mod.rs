@@ -12,16 +12,23 @@ use serde_json::{Value, json};
 use windrose_sandbox::{Options, Sandbox, WorkDriver};
 
 use crate::support::{BINARY, Cli, Rest, condition, config_map, deployment, eventually};
+use crate::teams;
 
 const SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
+const REVISIONS: &str = "/api/v1/namespaces/windrose-system-revisions/secrets";
 const CONFIG_MAPS: &str = "/api/v1/namespaces/windrose-system/configmaps";
 
 #[tokio::test]
 async fn a_rollout_lives_its_whole_life_through_the_broker() {
     let stage = Stage::start(WorkDriver::Broker).await;
     rollout::passes_its_gates_fails_and_goes_back(&stage).await;
+    tokio::join!(
+        Box::pin(teams::grants::a_grant_is_widened_and_withdrawn(&stage.sandbox)),
+        Box::pin(teams::secrets::a_value_is_stored_and_shown_only_as_a_secret(&stage.sandbox)),
+        crate::broker::a_join_token_works_for_its_own_name(&stage.sandbox),
+    );
     store::a_set_keeps_its_delivery_when_the_driver_changes(&stage).await;
     store::a_page_that_is_lost_or_unreadable_deletes_nothing(&stage).await;
     endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
@@ -132,6 +139,7 @@ impl Stage {
     /// The set's pages of one kind, or with an empty one, of all.
     async fn pages(&self, set: &str, kind: &str) -> Result<Vec<Value>> {
         let mut pages = self.hub.list(&format!("{CONFIG_MAPS}?labelSelector=windrose.dev%2Fpage")).await?;
+        pages.extend(self.hub.list(&format!("{REVISIONS}?labelSelector=windrose.dev%2Fpage")).await?);
         pages.retain(|it| {
             it["metadata"]["annotations"]["windrose.dev/replica-set"] == format!("default/{set}")
                 && (kind.is_empty() || it["metadata"]["labels"]["windrose.dev/page"] == kind)

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_sandbox::WorkDriver;
 
-use super::{CONFIG_MAPS, SETS, Stage, WORKS, replica_set};
+use super::{CONFIG_MAPS, REVISIONS, SETS, Stage, WORKS, replica_set};
 use crate::support::{config_map, eventually};
 
 pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Stage) {
@@ -38,7 +38,14 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Sta
 
 /// It goes on with the set `planned`.
 pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &Stage) {
-    let path = |page: &Value| format!("{CONFIG_MAPS}/{}", page["metadata"]["name"].as_str().unwrap());
+    let path = |page: &Value| {
+        let collection = if page["metadata"]["labels"]["windrose.dev/page"] == "revision" {
+            REVISIONS
+        } else {
+            CONFIG_MAPS
+        };
+        format!("{collection}/{}", page["metadata"]["name"].as_str().unwrap())
+    };
     let before = stage.uids("planned").await;
     for kind in ["revision", "plan", "status"] {
         stage.has_pages("planned", "revision", 1).await;

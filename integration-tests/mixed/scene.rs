@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_api::crds;
-use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{ControlPlane, Controllers, Launch, Process, SYSTEM_NAMESPACE, Sandbox, Tool};
 
 use crate::agent::objects::{Server, WORK_API, configured, global, with};

@@ -3,7 +3,7 @@
 //! The definitions and the admission on that hub stay Windrose's, as its programs carry none.
 
 use serde_json::json;
-use windrose_install::BOOTSTRAP_ACCOUNT;
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox};
 
 use super::scene::{AGENT_NAMESPACE, GRPC, KUBE, Logs, Scene};

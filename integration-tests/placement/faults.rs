@@ -16,7 +16,7 @@ async fn no_selected_cluster_is_lost_to_a_fault() {
     racing_and_killed_replicas_leave_no_gap(&lab, &hub).await;
 }
 
-async fn serve(lab: &Lab, hub: &ControlPlane, name: &str, identity: &Identity) -> Process {
+pub(super) async fn serve(lab: &Lab, hub: &ControlPlane, name: &str, identity: &Identity) -> Process {
     let credentials = hub.admit(identity).await.unwrap();
     // With no split between them, two replicas race for every placement.
     let launch = lab.windrose(name, BINARY, ["serve", "placement", "--disable-leader-election"]).unwrap();

@@ -2,6 +2,7 @@
 
 mod api;
 mod faults;
+mod limits;
 mod scheduling;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -154,7 +154,8 @@ async fn what_grants_power_needs_its_own_right() {
     let subject =
         json!({"type": "ServiceAccount", "serviceAccount": {"namespace": "apps", "name": "deployer"}});
     let work = work_with(&json!({"executor": {"subject": subject}}));
-    becomes(&work_with(&none), "").await;
+    becomes(&work_with(&none), "system:serviceaccount::klusterlet-work-sa needs execute-as").await;
+    becomes(&replica_set(&work_with(&none)), "").await;
     becomes(&work, "spec.executor: system:serviceaccount:apps:deployer needs execute-as").await;
     becomes(&replica_set(&work), "spec.manifestWorkTemplate.executor: system:serviceaccount:apps:deployer")
         .await;

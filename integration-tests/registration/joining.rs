@@ -67,7 +67,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     assert_eq!(keys.map(|key| files.join(key).metadata().unwrap().permissions().mode() & 0o777), [0o600; 5]);
     let mut subject = Certificate::parse(&std::fs::read(files.join("tls.crt")).unwrap()).unwrap().subject;
     subject.groups.sort();
-    assert_eq!(subject.user, "system:open-cluster-management:printed:x");
+    assert_eq!(subject.user.rsplit_once('.').unwrap().0, "system:open-cluster-management:printed:x");
     assert_eq!(
         subject.groups,
         ["managed-clusters", "printed"].map(|it| format!("system:open-cluster-management:{it}"))

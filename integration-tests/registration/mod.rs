@@ -5,6 +5,7 @@ mod joining;
 mod outages;
 mod removal;
 mod reports;
+mod revoking;
 
 use std::path::PathBuf;
 

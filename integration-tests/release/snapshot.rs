@@ -4,16 +4,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use flate2::read::GzDecoder;
 use serde_json::{Value, json};
 use windrose_sandbox::ControlPlane;
 
 use super::{list, text};
 
-const ON_HUB: [&str; 3] = [
+const ON_HUB: [&str; 2] = [
     "managedclusters,placementdecisions,manifestworkreplicasets,manifestworks,csr --all-namespaces",
-    "controllerrevisions --namespace=windrose-system",
-    "configmaps --namespace=windrose-system --selector=windrose.dev/page,windrose.dev/page!=status",
+    "configmaps --namespace=windrose-system --selector=windrose.dev/page=plan",
 ];
+/// Where version 0.1.0 stores revisions.
+pub(super) const UNMIGRATED: [&str; 2] = [
+    "controllerrevisions --namespace=windrose-system",
+    "configmaps --namespace=windrose-system --selector=windrose.dev/page=revision",
+];
+const MIGRATED: &str = "secrets --namespace=windrose-system-revisions";
 const ON_CLUSTERS: [&str; 2] = [
     "appliedmanifestworks,deployments,replicasets,statefulsets,jobs,pods,configmaps,secrets,serviceaccounts",
     "secrets --namespace=windrose-system",
@@ -29,6 +37,14 @@ impl Snapshot {
         for (plane, query) in on_clusters.chain(ON_HUB.map(|query| (hub, query))) {
             for object in list(plane, query).await {
                 objects.insert(key(plane, &object), essentials(&object));
+            }
+        }
+        for query in UNMIGRATED.into_iter().chain([MIGRATED]) {
+            for mut revision in list(hub, query).await {
+                let content = content_of(&revision);
+                revision["kind"] = "Revision".into();
+                revision["metadata"]["namespace"].take();
+                objects.insert(key(hub, &revision), content);
             }
         }
         Self(objects)
@@ -65,6 +81,18 @@ fn key(plane: &ControlPlane, object: &Value) -> String {
     let rollout = object["metadata"]["annotations"]["windrose.dev/replica-set"].as_str();
     let rollout = rollout.map(|rollout| format!(" of {rollout}")).unwrap_or_default();
     format!("{} {kind} {namespace}/{name}{rollout}", plane.name())
+}
+
+/// The same wherever the revision is stored.
+fn content_of(revision: &Value) -> Value {
+    let data = &revision["data"];
+    let decode = |key: &str| data[key].as_str().map(|text| BASE64_STANDARD.decode(text).unwrap());
+    match (text(revision, "/kind"), decode("content.json.gz")) {
+        ("ControllerRevision", _) => data.clone(),
+        ("ConfigMap", _) => text(data, "/content").parse().unwrap(),
+        (_, Some(compressed)) => serde_json::from_reader(GzDecoder::new(&*compressed)).unwrap(),
+        (_, None) => serde_json::from_slice(&decode("content").unwrap()).unwrap(),
+    }
 }
 
 fn essentials(object: &Value) -> Value {

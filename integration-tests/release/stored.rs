@@ -14,7 +14,8 @@ use windrose_sandbox::{ControlPlane, Controllers, Options, SYSTEM_NAMESPACE, San
 
 use super::fixture::{self, Placeholders};
 use super::scenario::Scenario;
-use super::{run, text};
+use super::snapshot::UNMIGRATED;
+use super::{list, run, text};
 use crate::support::{BINARY, Rest, eventually};
 
 #[tokio::test]
@@ -79,6 +80,13 @@ async fn open_whole_and_start_no_rollout(work_driver: WorkDriver) {
     let _agents = join_all(agents.into_iter().map(async |agent| agent.unwrap().start().await.unwrap())).await;
     scenario.wait_for_agents().await;
     scenario.wait_for_hub().await;
+    for query in UNMIGRATED {
+        eventually(async || {
+            anyhow::ensure!(list(sandbox.hub(), query).await.is_empty(), "there are still {query}");
+            Ok(())
+        })
+        .await;
+    }
     before.assert_same(&scenario.snapshot().await, |_| false);
     scenario.continue_rollouts(&before).await;
 }

@@ -147,15 +147,19 @@ async fn an_undo_skips_what_never_finished_and_the_archive_follows_the_history()
     );
 
     let uid = fleet.hub.get(&rollout.path).await.unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
-    let archive_holds = async |expected: &[i64]| {
-        let path =
-            format!("/apis/apps/v1/controllerrevisions?labelSelector=windrose.dev/replica-set-uid%3D{uid}");
+    let archive_holds = async |expected: &[&str]| {
+        let path = format!("/api/v1/secrets?labelSelector=windrose.dev/replica-set-uid%3D{uid}");
         let stored = fleet.hub.list(&path).await?;
-        ensure!(stored.iter().map(|it| &it["revision"]).eq(expected), "{stored:?}");
-        ensure!(stored.iter().all(|it| it["metadata"]["namespace"] != "undo"), "a viewer could read them");
+        let numbers =
+            stored.iter().map(|secret| &secret["metadata"]["labels"]["windrose.dev/revision-number"]);
+        ensure!(numbers.eq(expected), "{stored:?}");
+        ensure!(
+            stored.iter().all(|it| it["metadata"]["namespace"] != "undo"),
+            "the author could change them"
+        );
         Ok(())
     };
-    eventually(async || archive_holds(&[5, 6, 7]).await).await;
+    eventually(async || archive_holds(&["5", "6", "7"]).await).await;
     fleet.hub.delete(&rollout.path).await;
     eventually(async || archive_holds(&[]).await).await;
 }

@@ -12,7 +12,7 @@ use crate::support::{BINARY, FAILED, Fleet, HEALTHY, Rest, Rollout, eventually};
 const CLUSTER: &str = "/apis/cluster.open-cluster-management.io";
 const SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/restore/manifestworkreplicasets";
-const REVISIONS: &str = "/apis/apps/v1/namespaces/default/controllerrevisions";
+const REVISIONS: &str = "/api/v1/namespaces/default-revisions/secrets";
 const GOOD: &str = "1:v1 2:v1 3:v1 4:v1";
 
 /// On a hub of its own, since it deletes CRDs. Version 1 is good, and version 2 was aborted by its failure.

@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
 };
-use kube::api::PartialObjectMeta;
+use kube::api::{DynamicObject, PartialObjectMeta};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use windrose_api::operator::{ClusterManager, Klusterlet};
 use windrose_api::work::ManifestWorkReplicaSet;
-use windrose_controller::{Objects, plain};
+use windrose_controller::{Key, Objects, plain};
 use windrose_install::operator::Side;
 use windrose_install::takeover::{Installations, Survey};
 
@@ -35,6 +35,13 @@ pub(super) async fn take(target: &Target, side: Side) -> Result<Survey> {
         survey.has_replica_sets = !all.map_err(plain).context("listing replica sets")?.is_empty();
     }
     Ok(survey)
+}
+
+/// As `<namespace>/<name>`.
+pub(super) async fn rollouts_without_executor(target: &Target) -> Result<Vec<Key>> {
+    let mut all = list::<ManifestWorkReplicaSet, DynamicObject>(target).await?;
+    all.retain(|set| set.data["spec"]["manifestWorkTemplate"]["executor"].is_null());
+    Ok(all.iter().map(|set| Key::of(&set.metadata)).collect())
 }
 
 async fn list<K: Resource<DynamicType = ()>, T: DeserializeOwned>(target: &Target) -> Result<Vec<T>> {

@@ -20,3 +20,9 @@ pub const TRACE_ANNOTATION: &str = "windrose.dev/traceparent";
 
 /// The label on the ConfigMaps of direct delivery. Its value is `plan` or `status`.
 pub const PAGE_LABEL: &str = "windrose.dev/page";
+
+/// The namespace of the Secrets that hold rollouts' revisions, for a hub whose services run in `home`. The services
+/// that read those must not read the hub's own keys.
+pub fn revisions_namespace(home: &str) -> String {
+    format!("{home}-revisions")
+}

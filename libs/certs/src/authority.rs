@@ -84,8 +84,37 @@ impl Authority {
         let (_, request) = X509CertificationRequest::from_der(&der).context("it is not a signing request")?;
         let public_key = request.certification_request_info.subject_pki.raw;
         let validity = [now.checked_sub(BACKDATING)?, now.checked_add(lifetime)?.min(self.not_after)];
+        let name = yasna::construct_der(|der| write_subject(der, &subject));
+        self.sign(&name, public_key, validity, |der| self.write_extensions(der, hosts))
+    }
+
+    /// A certificate for the name and key of the authority that succeeds this one. Whoever trusts this one can then
+    /// verify what the successor issues.
+    pub fn cross_sign(&self, successor: &[u8], now: Timestamp, lifetime: SignedDuration) -> Result<String> {
+        let der = first_block(successor)?;
+        let (_, successor) = x509_parser::parse_x509_certificate(&der).context("it is not a certificate")?;
+        let is_authority =
+            yasna::construct_der(|der| der.write_sequence(|fields| fields.next().write_bool(true)));
+        let extensions = |der: DERWriter<'_>| {
+            der.write_sequence(|all| {
+                write_entry(all.next(), &[2, 5, 29, 19], |der| der.write_bytes(&is_authority))
+            });
+        };
+        let validity = [now.checked_sub(BACKDATING)?, now.checked_add(lifetime)?];
+        self.sign(successor.subject().as_raw(), successor.public_key().raw, validity, extensions)
+    }
+
+    /// `name` and `public_key` are DER.
+    fn sign(
+        &self,
+        name: &[u8],
+        public_key: &[u8],
+        validity: [Timestamp; 2],
+        extensions: impl FnOnce(DERWriter<'_>),
+    ) -> Result<String> {
         // It need only be unique, and no two certificates share a key and a moment.
-        let serial = windrose_api::digest::of_bytes([public_key, now.to_string().as_bytes()].concat());
+        let serial =
+            windrose_api::digest::of_bytes([public_key, validity[0].to_string().as_bytes()].concat());
         let serial = u128::from_str_radix(&serial, 16)? >> 2 | 1 << 126;
         let body = yasna::construct_der(|der| {
             der.write_sequence(|body| {
@@ -96,9 +125,9 @@ impl Authority {
                 body.next().write_der(&self.name);
                 body.next()
                     .write_sequence(|times| validity.iter().for_each(|&it| write_time(times.next(), it)));
-                write_subject(body.next(), &subject);
+                body.next().write_der(name);
                 body.next().write_der(public_key);
-                body.next().write_tagged(Tag::context(3), |der| self.write_extensions(der, hosts));
+                body.next().write_tagged(Tag::context(3), extensions);
             });
         });
         let signature = self.signer.sign(&body).context("signing")?;

@@ -40,6 +40,16 @@ pub enum Change<T> {
 }
 
 impl<T> Change<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Change<U> {
+        match self {
+            Self::Seen(key, object) => Change::Seen(key, convert(object)),
+            Self::Unreadable(key, error) => Change::Unreadable(key, error),
+            Self::Gone(key) => Change::Gone(key),
+            Self::Synced => Change::Synced,
+            Self::Interrupted(error) => Change::Interrupted(error),
+        }
+    }
+
     /// Logs it if it is trouble.
     pub(crate) fn log(&self, resource: &str) {
         match self {

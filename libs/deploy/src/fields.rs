@@ -9,7 +9,7 @@ use k8s_openapi::api::{apps, autoscaling, batch, core, networking, policy, rbac}
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
-use windrose_api::work::Fault;
+use windrose_api::work::{Fault, masked_field, masked_value};
 
 use crate::stored::{deferred_hooks, manifests};
 
@@ -24,6 +24,9 @@ struct Schemas {
 
 /// Of a kind that is not known here, only the metadata is checked. Unless `is_strict`, only types are.
 pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
+    if let Some(field) = masked_field(manifest) {
+        return Err(Fault { field: field.to_owned(), problem: masked_value() });
+    }
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
     let r#type = format!("{} {}", text("apiVersion"), text("kind"));
     let outcome = match SCHEMAS.kinds.iter().find(|(known, _)| known.eq_ignore_ascii_case(&r#type)) {

@@ -25,6 +25,7 @@ mod writes;
 
 use jiff::Timestamp;
 use kube::api::ListParams;
+use serde_json::Value;
 use tokio::sync::Semaphore;
 use tonic::Status;
 use windrose_api::cluster::Placement;
@@ -77,7 +78,7 @@ pub async fn deploy(
     caller: &Caller,
     fleet: &impl Fleet,
     mut request: DeployRequest,
-    validate: Validate,
+    validate: impl Validate,
 ) -> Result<DeployResponse, Status> {
     let files = std::mem::take(&mut request.files);
     let app = App::new(&request)?;
@@ -110,9 +111,11 @@ pub async fn deploy(
     };
     let sets = app.sets(&plan.parts, &stored, &changes)?;
     let writes = Writes { placement: app.placement(placement), sets, plan: &plan };
-    let mut written = writes.send(caller, &app, &stored, true, validate).await?;
+    // Admission decides who it runs as, so only what the hub would store can be checked.
+    let check = |set: &Value| validate(set).and_then(|()| fleet.check_grant(app.namespace, &set["spec"]));
+    let mut written = writes.send(caller, &app, &stored, true, &check).await?;
     if !request.validate_only {
-        written = writes.send(caller, &app, &stored, false, validate).await?;
+        written = writes.send(caller, &app, &stored, false, &check).await?;
     }
     let name = ResourceName { namespace: app.namespace.to_owned(), name: app.name.to_owned() };
     Ok(DeployResponse {

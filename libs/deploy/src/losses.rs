@@ -18,6 +18,9 @@ const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// The hub's view of where rollouts run.
 pub trait Fleet: Sync {
+    /// Refuses the spec of a team's rollout if it has objects that the team is granted on no cluster.
+    fn check_grant(&self, namespace: &str, spec: &Value) -> Result<(), Status>;
+
     /// Of the `rollout` as it is given here, and with its placement changed if there is a `reselection`.
     fn footprint(
         &self,

@@ -41,7 +41,7 @@ impl Writes<'_> {
         app: &App<'_>,
         stored: &Stored,
         dry_run: bool,
-        validate: Validate,
+        validate: &impl Validate,
     ) -> Result<Written, Status> {
         let base = Some(stored.placement_generation());
         let placed = PLACEMENTS.apply_over(caller, self.placement.clone(), base, dry_run, |_| Ok(())).await?;

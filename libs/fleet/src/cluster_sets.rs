@@ -7,6 +7,7 @@ use windrose_api::cluster::{
     CLUSTER_SET_LABEL, ManagedClusterSet, ManagedClusterSetBinding, SetSelectorType,
 };
 use windrose_api::selector::Matcher;
+use windrose_api::work::Grant;
 use windrose_controller::{Change, Key};
 
 /// How a set finds its members.
@@ -46,8 +47,14 @@ impl SetRule {
 #[derive(Debug, Default)]
 pub struct ClusterSets {
     rules: HashMap<Arc<str>, SetRule>,
-    /// By namespace, the name of each binding and of the set that it grants.
-    bindings: HashMap<Arc<str>, BTreeMap<Arc<str>, Arc<str>>>,
+    /// By namespace and name.
+    bindings: HashMap<Arc<str>, BTreeMap<Arc<str>, Binding>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Binding {
+    set: Arc<str>,
+    grant: Grant,
 }
 
 impl ClusterSets {
@@ -64,33 +71,46 @@ impl ClusterSets {
 
     /// Returns the namespace if what is bound to it has changed.
     pub fn update_binding(&mut self, change: Change<ManagedClusterSetBinding>) -> Option<Arc<str>> {
-        let (Key { namespace, name }, set) = match change {
-            Change::Seen(key, binding) => (key, Some(Arc::from(binding.spec.cluster_set))),
+        let (Key { namespace, name }, new) = match change {
+            Change::Seen(key, ManagedClusterSetBinding { spec, .. }) => {
+                (key, Some(Binding { set: spec.cluster_set.into(), grant: spec.grant.unwrap_or_default() }))
+            }
             // A binding has the name of its set.
-            Change::Unreadable(key, _) => (key.clone(), Some(key.name)),
+            Change::Unreadable(key, _) => {
+                (key.clone(), Some(Binding { set: key.name, grant: Grant::default() }))
+            }
             Change::Gone(key) => (key, None),
             Change::Synced | Change::Interrupted(_) => return None,
         };
         let bound = self.bindings.entry(namespace.clone()).or_default();
-        let old = match set.clone() {
-            Some(set) => bound.insert(name, set),
+        let old = match new.clone() {
+            Some(binding) => bound.insert(name, binding),
             None => bound.remove(&name),
         };
         if bound.is_empty() {
             self.bindings.remove(&namespace);
         }
-        (old != set).then_some(namespace)
+        (old != new).then_some(namespace)
     }
 
     /// The sets that exist and are bound to the namespace.
     pub fn bound_to(&self, namespace: &str) -> impl Iterator<Item = (&Arc<str>, &SetRule)> {
-        let names = self.bindings.get(namespace).into_iter().flat_map(BTreeMap::values);
-        names.filter_map(|name| self.rules.get_key_value(name))
+        self.bindings_in(namespace).filter_map(|binding| self.rules.get_key_value(&binding.set))
+    }
+
+    /// What each binding in the namespace adds to its team's grant, with the members of its set.
+    pub fn grants_to(&self, namespace: &str) -> impl Iterator<Item = (&Grant, &SetRule)> {
+        self.bindings_in(namespace)
+            .filter_map(|binding| Some((&binding.grant, self.rules.get(&binding.set)?)))
+    }
+
+    fn bindings_in(&self, namespace: &str) -> impl Iterator<Item = &Binding> {
+        self.bindings.get(namespace).into_iter().flat_map(BTreeMap::values)
     }
 
     /// The namespaces that have a binding to the set.
     pub fn namespaces_of<'a>(&'a self, set: &'a str) -> impl Iterator<Item = &'a Arc<str>> {
-        let binds = move |bound: &BTreeMap<_, Arc<str>>| bound.values().any(|name| **name == *set);
+        let binds = move |bound: &BTreeMap<_, Binding>| bound.values().any(|binding| *binding.set == *set);
         self.bindings.iter().filter(move |(_, bound)| binds(bound)).map(|(namespace, _)| namespace)
     }
 }

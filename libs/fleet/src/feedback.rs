@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use windrose_api::work::{FeedbackValue, FieldValue, FieldValueType, ManifestWorkStatus};
+use windrose_api::work::{FeedbackValue, FieldValue, FieldValueType, MASK, ManifestWorkStatus};
 
 use crate::ObjectName;
 
@@ -21,12 +21,17 @@ pub struct Reading {
 }
 
 impl Feedback {
-    /// For each object that has any.
+    /// For each object that has any. Text from a Secret is masked, since all of this is stored and shown.
     pub fn of(status: &ManifestWorkStatus) -> Vec<Self> {
-        let manifests = status.resource_status.manifests.iter().filter(|it| !it.status_feedback.is_empty());
-        manifests
-            .map(|it| Self { object: (&it.resource_meta).into(), values: it.status_feedback.values.clone() })
-            .collect()
+        let manifests = status.resource_status.manifests.iter();
+        let feedback = manifests.filter(|manifest| !manifest.status_feedback.is_empty()).map(|manifest| {
+            let mut values = manifest.status_feedback.values.clone();
+            if manifest.resource_meta.kind == "Secret" {
+                values.iter_mut().for_each(|value| mask(&mut value.field_value));
+            }
+            Self { object: (&manifest.resource_meta).into(), values }
+        });
+        feedback.collect()
     }
 
     pub fn readings(all: &[Self]) -> Box<[Reading]> {
@@ -42,6 +47,14 @@ impl Feedback {
                    "feedback": feedback})
         });
         (!all.is_empty()).then(|| objects.collect::<Value>().to_string().into())
+    }
+}
+
+fn mask(value: &mut FieldValue) {
+    if value.string.is_some() || value.json_raw.is_some() {
+        value.r#type = FieldValueType::String;
+        value.string = Some(MASK.to_owned());
+        value.json_raw = None;
     }
 }
 

@@ -12,6 +12,7 @@ pub mod merge_patch;
 mod outcome;
 pub mod ownership;
 mod replica_set;
+mod revision_secrets;
 mod selection;
 mod work;
 
@@ -22,5 +23,6 @@ pub use feedback::{Feedback, Reading};
 pub use index::WorkIndex;
 pub use outcome::{Cause, Flags, ObjectName, Verdict, has_health_rule};
 pub use replica_set::{PlacementUse, ReplicaSet, ReplicaSets};
+pub use revision_secrets::RevisionSecrets;
 pub use selection::{Page, PlacementState, Selection, Selections, Soundness, Targets};
 pub use work::{Work, WorkReport};

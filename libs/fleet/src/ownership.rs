@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
+use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::digest;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL, WORK_REVISION_LABEL};
@@ -21,6 +22,8 @@ pub const STARTED_ANNOTATION: &str = "windrose.dev/started";
 /// The work leaves its objects to its cluster, which is being removed. No template overwrites it. On a
 /// ManagedCluster, it asks the same for all the cluster's planned works.
 pub const RELEASED_ANNOTATION: &str = "windrose.dev/released";
+/// On a team's work: the digest of the grant in its spec.
+pub const GRANT_ANNOTATION: &str = "windrose.dev/grant";
 
 const CONTENT_SEPARATOR: &str = ";content=";
 const GENERATION_SEPARATOR: &str = ";generation=";
@@ -39,7 +42,7 @@ pub fn owner_label(set: &Key) -> String {
     if is_label_value(&plain) { plain } else { digest::of_bytes(plain) }
 }
 
-/// All the labels of a work. `inherited` are those of its replica set.
+/// All the labels of a work. `inherited` are those of its replica set, which cannot pass it off as an add-on's.
 pub fn labels(
     set: &Key,
     inherited: &BTreeMap<String, String>,
@@ -52,7 +55,7 @@ pub fn labels(
         (WORK_REVISION_LABEL, revision),
     ]
     .map(|(key, value)| (key.to_owned(), value.to_owned()));
-    inherited.clone().into_iter().chain(own).collect()
+    inherited.clone().into_iter().filter(|(key, _)| key != ADDON_NAME_LABEL).chain(own).collect()
 }
 
 /// The replica set that a work's label names. A digest is resolved by [`SET_ANNOTATION`].

@@ -33,6 +33,8 @@ pub struct Work {
     pub revision: Arc<str>,
     /// The hash of its spec. It is the revision too, unless that is tailored to each cluster.
     pub content: Arc<str>,
+    /// The digest of its grant, if it is a team's.
+    pub grant: Option<Box<str>>,
     /// The uid and generation of the replica set that wrote it, unless it was merely adopted.
     pub written_by: Option<(Box<str>, i64)>,
     /// It was created long after it was written, as when a hub is restored from a backup.
@@ -180,6 +182,10 @@ impl Wire<'_> {
             revision,
             content,
             owner,
+            grant: meta
+                .annotation(ownership::GRANT_ANNOTATION)
+                .filter(|digest| !digest.is_empty())
+                .map(Box::from),
             written_by: meta.annotation(ownership::SET_UID_ANNOTATION).map(Box::from).zip(set_generation),
             is_copy: Work::is_copy(meta.creation_timestamp, started),
             is_released: meta.annotations.contains_key(ownership::RELEASED_ANNOTATION),

@@ -17,8 +17,8 @@ use windrose_api::operator::{
 };
 
 use crate::gates::{Gates, NETWORK_POLICIES};
-use crate::object::Object;
-use crate::{Identity, Service, Surroundings, admission};
+use crate::object::{Object, namespace};
+use crate::{Identity, Service, Surroundings, admission, roles};
 
 /// Where the services run, unless they are hosted.
 pub const NAMESPACE: &str = "open-cluster-management-hub";
@@ -213,14 +213,19 @@ impl<'a> Hub<'a> {
         Identity::of_bootstrap(self.namespace).objects()
     }
 
-    /// For the hub: each service's account and rights.
+    /// For the hub: each service's account and permissions, and the roles for users.
     pub fn identities(&self) -> Vec<Object> {
         let identity = |part| match part {
             Part::Service(service) => Identity::of_service(service, self.namespace).objects(),
             Part::Broker => Identity::of_broker(self.namespace).objects(),
             Part::Gateway | Part::Operator => Vec::new(),
         };
-        self.parts().into_iter().flat_map(identity).collect()
+        let revisions = namespace(&windrose_api::revisions_namespace(self.namespace), &[]);
+        [revisions]
+            .into_iter()
+            .chain(self.parts().into_iter().flat_map(identity))
+            .chain(roles::all())
+            .collect()
     }
 
     /// For the hub. The policy on clusters comes last, so that seeing it enforced speaks for them all.

@@ -13,6 +13,7 @@ mod kustomize;
 pub mod member;
 pub mod object;
 pub mod operator;
+pub mod roles;
 mod rules;
 pub mod takeover;
 mod workload;
@@ -21,14 +22,14 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::rbac::v1::{
     ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, BROKER_ACCOUNT};
 use windrose_api::operator::WorkPermissions;
+use windrose_api::revisions_namespace;
 
 pub use crate::gates::Gates;
+use crate::object::meta;
 pub use crate::workload::{NAME_LABEL, PULL_SECRET, Surroundings, TLS_PROFILE};
-
-/// The account whose tokens invitations carry, in the namespace of the hub's services.
-pub const BOOTSTRAP_ACCOUNT: &str = "windrose-bootstrap";
 
 /// A hub service that talks to Kubernetes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,19 +70,21 @@ pub struct Identity {
     pub account: ServiceAccount,
     /// Rights in every namespace.
     pub cluster_wide: Option<(ClusterRole, ClusterRoleBinding)>,
-    /// Rights in the account's own namespace.
-    pub namespaced: Option<(Role, RoleBinding)>,
+    /// Permissions in single namespaces, the account's own first.
+    pub namespaced: Vec<(Role, RoleBinding)>,
 }
 
 impl Identity {
     /// For a hub service that runs in `namespace`.
     pub fn of_service(service: Service, namespace: &str) -> Self {
         Self::new(&service.account(), namespace, rules::of_service(service), rules::at_home(service))
+            .within(&revisions_namespace(namespace), rules::on_revisions(service))
     }
 
     /// For the broker of the hub whose services run in `namespace`.
     pub fn of_broker(namespace: &str) -> Self {
-        Self::new("windrose-broker", namespace, rules::of_broker(), rules::of_broker_at_home())
+        Self::new(BROKER_ACCOUNT, namespace, rules::of_broker(), rules::of_broker_at_home())
+            .within(&revisions_namespace(namespace), rules::of_broker_on_revisions())
     }
 
     /// For whoever holds an invitation to the hub whose services run in `namespace`.
@@ -105,35 +108,44 @@ impl Identity {
         Self::new("windrose-agent", namespace, rules, Vec::new())
     }
 
-    fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, namespaced: Vec<PolicyRule>) -> Self {
-        let global = ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() };
-        let local = ObjectMeta { namespace: Some(namespace.to_owned()), ..global.clone() };
-        let subjects = Some(vec![Subject {
-            kind: "ServiceAccount".to_owned(),
-            name: name.to_owned(),
-            namespace: Some(namespace.to_owned()),
-            api_group: None,
-        }]);
-        let role_ref = |kind: &str| RoleRef {
-            api_group: "rbac.authorization.k8s.io".to_owned(),
-            kind: kind.to_owned(),
-            name: name.to_owned(),
-        };
-        Self {
-            account: ServiceAccount { metadata: local.clone(), ..ServiceAccount::default() },
-            cluster_wide: (!cluster_wide.is_empty()).then(|| {
-                let role = ClusterRole {
-                    metadata: global.clone(),
-                    rules: Some(cluster_wide),
-                    aggregation_rule: None,
-                };
-                let role_ref = role_ref("ClusterRole");
-                (role, ClusterRoleBinding { metadata: global, role_ref, subjects: subjects.clone() })
-            }),
-            namespaced: (!namespaced.is_empty()).then(|| {
-                let role = Role { metadata: local.clone(), rules: Some(namespaced) };
-                (role, RoleBinding { metadata: local, role_ref: role_ref("Role"), subjects })
-            }),
+    fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, at_home: Vec<PolicyRule>) -> Self {
+        let account = ServiceAccount { metadata: meta(namespace, name), ..ServiceAccount::default() };
+        let mut identity = Self { account, cluster_wide: None, namespaced: Vec::new() };
+        if !cluster_wide.is_empty() {
+            let role =
+                ClusterRole { metadata: meta("", name), rules: Some(cluster_wide), aggregation_rule: None };
+            let binding = ClusterRoleBinding {
+                metadata: meta("", name),
+                role_ref: role_ref("ClusterRole", name),
+                subjects: Some(vec![subject(&identity.account)]),
+            };
+            identity.cluster_wide = Some((role, binding));
         }
+        identity.within(namespace, at_home)
+    }
+
+    fn within(mut self, namespace: &str, rules: Vec<PolicyRule>) -> Self {
+        if !rules.is_empty() {
+            let name = self.account.name_any();
+            let role = Role { metadata: meta(namespace, &name), rules: Some(rules) };
+            let subjects = Some(vec![subject(&self.account)]);
+            let binding =
+                RoleBinding { metadata: role.metadata.clone(), role_ref: role_ref("Role", &name), subjects };
+            self.namespaced.push((role, binding));
+        }
+        self
+    }
+}
+
+fn role_ref(kind: &str, name: &str) -> RoleRef {
+    RoleRef { api_group: rules::RBAC.to_owned(), kind: kind.to_owned(), name: name.to_owned() }
+}
+
+fn subject(account: &ServiceAccount) -> Subject {
+    Subject {
+        kind: "ServiceAccount".to_owned(),
+        name: account.name_any(),
+        namespace: account.namespace(),
+        api_group: None,
     }
 }

@@ -9,7 +9,7 @@ use windrose_api::operator::{
 };
 
 use crate::object::{Object, namespace};
-use crate::rules::{ADDON, CERTIFICATES, CLUSTER, MANAGE, WORK, named, of_replicas, rule};
+use crate::rules::{ADDON, CERTIFICATES, CLUSTER, MANAGE, RBAC, WORK, named, of_replicas, rule};
 use crate::workload::{Workload, resources};
 use crate::{Identity, agent};
 
@@ -17,7 +17,6 @@ use crate::{Identity, agent};
 pub const IMAGE: &str = concat!("localhost/windrose:", env!("CARGO_PKG_VERSION"));
 
 const OPERATOR: &str = "operator.open-cluster-management.io";
-const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// What an operator installs.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]

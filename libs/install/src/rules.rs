@@ -1,7 +1,7 @@
 //! The RBAC rules of each part.
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
-use windrose_api::cluster::{CLIENT_SIGNER, REGISTER_GROUP};
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLIENT_SIGNER, REGISTER_GROUP};
 use windrose_api::operator::WorkPermissions;
 
 use crate::{Service, member};
@@ -9,6 +9,7 @@ use crate::{Service, member};
 pub(crate) const ADDON: &str = "addon.open-cluster-management.io";
 pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";
 pub(crate) const CLUSTER: &str = "cluster.open-cluster-management.io";
+pub(crate) const RBAC: &str = "rbac.authorization.k8s.io";
 pub(crate) const WORK: &str = "work.open-cluster-management.io";
 
 pub(crate) const READ: &[&str] = &["get", "list", "watch"];
@@ -48,24 +49,49 @@ pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
         ],
         Service::Addon => of_addon(),
         Service::Registration => of_registration(),
-        Service::Webhook => vec![rule("", &["namespaces"], &["get"])],
+        Service::Webhook => vec![
+            rule("", &["namespaces"], &["get"]),
+            // Only an approver may change the placement of a rollout that asks for approval.
+            rule(WORK, &["manifestworkreplicasets"], &["list"]),
+            rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
+        ],
     }
 }
 
 /// In the namespace that it runs in.
 pub(crate) fn at_home(service: Service) -> Vec<PolicyRule> {
-    // A rollout's revisions may hold Secrets, and the role `view` would read them beside the rollout.
-    let revisions = rule("apps", &["controllerrevisions"], &["get", "list", "create", "delete"]);
+    let own = match service {
+        // It reads which cluster a join token is for.
+        Service::Webhook => return vec![rule("", &["configmaps"], &["list"])],
+        Service::Fanout => vec![
+            // Version 0.1.0 kept revisions in these.
+            rule("apps", &["controllerrevisions"], &["get", "list", "watch", "delete"]),
+            pages(&["get", "list", "watch", "create", "patch", "delete"]),
+        ],
+        // Beside reading pages, it records join tokens and the agents of deleted clusters.
+        Service::Registration => vec![
+            rule("", &["configmaps"], &["get", "list", "create", "patch", "delete"]),
+            rule("", &["secrets"], &["create", "delete"]),
+            named(BOOTSTRAP_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
+        ],
+        Service::Status => vec![pages(READ)],
+        Service::Placement | Service::Addon => Vec::new(),
+    };
+    [of_replicas(), own].concat()
+}
+
+/// In the namespace of rollouts' revisions.
+pub(crate) fn on_revisions(service: Service) -> Vec<PolicyRule> {
     match service {
-        Service::Webhook => Vec::new(),
-        Service::Fanout => {
-            let pages = pages(&["get", "list", "watch", "create", "patch", "delete"]);
-            [of_replicas(), vec![revisions, pages]].concat()
-        }
-        Service::Registration => [of_replicas(), vec![pages(&["get", "list"])]].concat(),
-        Service::Status => [of_replicas(), vec![pages(READ)]].concat(),
-        _ => of_replicas(),
+        Service::Fanout => vec![rule("", &["secrets"], &["get", "list", "watch", "create", "delete"])],
+        // They name the objects of a work that is delivered directly.
+        Service::Registration | Service::Status => vec![rule("", &["secrets"], &["get"])],
+        Service::Placement | Service::Addon | Service::Webhook => Vec::new(),
     }
+}
+
+pub(crate) fn of_broker_on_revisions() -> Vec<PolicyRule> {
+    vec![rule("", &["secrets"], &["list", "watch"])]
 }
 
 /// In the hub's namespace: it makes works of the plan and the revisions, and writes their status back.
@@ -85,7 +111,6 @@ pub(crate) fn of_replicas() -> Vec<PolicyRule> {
 
 /// A template may name any role and any signer, so whoever may write templates is an administrator.
 fn of_addon() -> Vec<PolicyRule> {
-    const RBAC: &str = "rbac.authorization.k8s.io";
     let keep = &["get", "list", "watch", "create", "patch", "delete"];
     vec![
         rule(ADDON, &["clustermanagementaddons"], &["list", "watch"]),
@@ -97,7 +122,7 @@ fn of_addon() -> Vec<PolicyRule> {
         rule(CLUSTER, &["placements", "placementdecisions"], READ),
         rule(WORK, &["manifestworks"], keep),
         rule(WORK, &["manifestworks"], &["execute-as"]),
-        rule(CERTIFICATES, &["certificatesigningrequests"], &["list", "watch"]),
+        rule(CERTIFICATES, &["certificatesigningrequests"], &["list", "watch", "delete"]),
         rule(
             CERTIFICATES,
             &["certificatesigningrequests/approval", "certificatesigningrequests/status"],

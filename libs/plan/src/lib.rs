@@ -1,8 +1,8 @@
 //! Direct delivery's store: a few ConfigMaps for each replica set, in place of a ManifestWork on each cluster.
 //!
 //! Clusters are hashed into buckets, and a set has two pages for each. Fan-out writes the [`Plan`], which
-//! says what each cluster should run, and brokers write the [`Reports`]. A [`Template`] page holds each
-//! revision that a plan names. [`Pages`] joins them into the same works that ManifestWorks are read as,
+//! says what each cluster should run, and brokers write the [`Reports`]. A [`Template`] page, which is a
+//! Secret, holds each revision that a plan names. [`Pages`] joins them into the same works that ManifestWorks are read as,
 //! and only [`Store`] does I/O.
 
 mod grouped;

@@ -1,12 +1,14 @@
-//! A page as a ConfigMap: its name, its labels and the version of its format.
+//! A page as a ConfigMap or, for a revision, a Secret: its name, its labels and the version of its format.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use windrose_api::PAGE_LABEL;
 use windrose_controller::{Guard, Key};
 use windrose_fleet::ownership::SET_ANNOTATION;
@@ -43,6 +45,11 @@ pub enum Page {
     /// It is known only whose it is.
     Unreadable(Key, Arc<Damage>),
 }
+
+/// A page that is read from a Secret.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Secret")]
+pub(crate) struct SecretPage(pub Page);
 
 #[derive(Debug)]
 pub struct Damage {
@@ -116,6 +123,27 @@ impl TryFrom<ConfigMap> for Page {
     }
 }
 
+impl TryFrom<Secret> for SecretPage {
+    type Error = String;
+
+    fn try_from(Secret { metadata, data, .. }: Secret) -> Result<Self, String> {
+        let text = |(key, ByteString(bytes))| (key, String::from_utf8(bytes).unwrap_or_default());
+        let data = data.map(|data| data.into_iter().map(text).collect());
+        Page::try_from(ConfigMap { metadata, data, ..ConfigMap::default() }).map(Self)
+    }
+}
+
+/// The Secret that holds the same page.
+pub(crate) fn into_secret(ConfigMap { metadata, data, .. }: ConfigMap) -> Secret {
+    let ObjectMeta { name, labels, annotations, .. } = metadata;
+    let bytes = data.into_iter().flatten().map(|(key, text)| (key, ByteString(text.into_bytes())));
+    Secret {
+        metadata: ObjectMeta { name, labels, annotations, ..ObjectMeta::default() },
+        data: Some(bytes.collect()),
+        ..Secret::default()
+    }
+}
+
 fn read<T: Content>(map: &ConfigMap) -> Result<Arc<Stored<T>>, String> {
     let field = |key| map.data.as_ref().and_then(|it| it.get(key)).map_or("", String::as_str);
     if field("version") != VERSION {
@@ -141,18 +169,20 @@ pub(crate) fn name_of(kind: &str, set: &Key, part: &str) -> String {
     format!("windrose-{kind}-{}-{part}", work_name(set))
 }
 
-/// The whole ConfigMap.
-pub(crate) fn object<T: Content>(set: &Key, part: &str, content: &T) -> serde_json::Result<Value> {
-    Ok(json!({
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {
-            "name": name_of(T::KIND, set, part),
-            "labels": {PAGE_LABEL: T::KIND, WORK_LABEL: work_name(set), PART_LABEL: part},
-            "annotations": {SET_ANNOTATION: set.to_string()},
-        },
-        "data": {"version": VERSION, "content": serde_json::to_string(content)?},
-    }))
+pub(crate) fn object<T: Content>(set: &Key, part: &str, content: &T) -> serde_json::Result<ConfigMap> {
+    let labels = [(PAGE_LABEL, T::KIND), (WORK_LABEL, &work_name(set)), (PART_LABEL, part)];
+    let metadata = ObjectMeta {
+        name: Some(name_of(T::KIND, set, part)),
+        labels: Some(map(&labels)),
+        annotations: Some(map(&[(SET_ANNOTATION, &set.to_string())])),
+        ..ObjectMeta::default()
+    };
+    let data = map(&[("version", VERSION), ("content", &serde_json::to_string(content)?)]);
+    Ok(ConfigMap { metadata, data: Some(data), ..ConfigMap::default() })
+}
+
+fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+    entries.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
 }
 
 /// Of its JSON, in bytes.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use windrose_api::work::Grant;
 use windrose_tailor::Fit;
 
 use crate::OnDelete;
@@ -39,6 +40,9 @@ pub struct Order {
     /// Those of the replica set.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// What the replica set's team has on the cluster, if the revision runs as that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Arc<Grant>>,
     /// The `traceparent` of the write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace: Option<String>,
@@ -131,7 +135,9 @@ impl Editor<'_> {
         let content = fit.as_ref().map_or(&order.revision, |fit| &fit.content);
         let is_plain =
             |old: &Entry| !old.order.released && old.order.on_delete.is_none() && old.order.deleted.is_none();
-        let same = self.get(cluster).filter(|old| old.content() == content && is_plain(old));
+        let same = self
+            .get(cluster)
+            .filter(|old| old.content() == content && old.order.grant == order.grant && is_plain(old));
         let generation = same.map_or(self.generation, |old| old.order.generation);
         self.put(cluster, Order { generation, ..order }, fit);
     }
@@ -146,6 +152,14 @@ impl Editor<'_> {
     pub fn set_released(&mut self, cluster: &Arc<str>, released: bool) {
         let generation = self.generation;
         self.amend(cluster, |order| (order.generation, order.released) = (generation, released));
+    }
+
+    pub fn set_grant(&mut self, cluster: &Arc<str>, grant: &Arc<Grant>) {
+        let generation = self.generation;
+        self.amend(cluster, |order| {
+            order.generation = generation;
+            order.grant = Some(grant.clone());
+        });
     }
 
     pub fn set_on_delete(&mut self, cluster: &Arc<str>, on_delete: OnDelete) {

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::core::Status;
 use kube::{Client, Error, Result};
 use serde_json::json;
 use windrose_api::PAGE_LABEL;
-use windrose_controller::{Key, Objects, Outcome, Watch};
+use windrose_controller::{Change, Key, Objects, Outcome, Watch};
+use windrose_fleet::RevisionSecrets;
 use windrose_tailor::Revision;
+use windrose_telemetry::Readiness;
 
-use crate::page::{self, PART_LABEL, WORK_LABEL};
+use crate::page::{self, PART_LABEL, SecretPage, WORK_LABEL};
 use crate::{Content, Page, Pages, Plan, PlannedWork, Reports, Slot, Stored, Template, bucket_of, work_name};
 
 /// Each attempt that is lost was won by another writer, and there are only as many as replicas.
@@ -21,6 +23,7 @@ pub struct Store {
     client: Client,
     objects: Objects,
     namespace: Arc<str>,
+    revisions: RevisionSecrets,
 }
 
 impl Store {
@@ -30,12 +33,20 @@ impl Store {
             client: client.clone(),
             objects: Objects::of::<ConfigMap>(client),
             namespace: namespace.into(),
+            revisions: RevisionSecrets::new(client, namespace),
         }
     }
 
-    /// One watch for every kind, so a revision is seen before the plan that names it.
-    pub fn watch(&self) -> Watch {
-        Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(PAGE_LABEL)
+    /// Hands each change to a page of any kind to `index`. A plan may be seen before the revision that it names.
+    pub fn feed<F>(&self, readiness: &Readiness, index: F) -> impl Future<Output = ((), ())> + Send + use<F>
+    where
+        F: Fn(Change<Page>) + Clone + Send,
+    {
+        let plans = self.watch_without_revisions().feed(readiness, index.clone());
+        let revisions =
+            Watch::of::<Secret>(&self.client).namespace(self.revisions.namespace()).labels(PAGE_LABEL);
+        let revisions = revisions.feed(readiness, move |change| index(change.map(|SecretPage(page)| page)));
+        futures::future::join(plans, revisions)
     }
 
     pub fn watch_without_revisions(&self) -> Watch {
@@ -61,13 +72,34 @@ impl Store {
     }
 
     pub async fn with_template(&self, work: PlannedWork) -> Result<PlannedWork> {
-        Ok(PlannedWork { template: self.get(&work.set, &work.entry.order.revision).await?, ..work })
+        let name = page::name_of(Template::KIND, &work.set, &work.entry.order.revision);
+        let page =
+            self.revisions.get(&name).await?.map(|secret| SecretPage::try_from(secret).map(|page| page.0));
+        Ok(PlannedWork { template: content(page)?, ..work })
     }
 
     /// Safe to repeat.
     pub async fn add_revision(&self, set: &Key, id: &str, revision: &Arc<Revision>) -> Result<()> {
         let object = page::object(set, id, &Template::new(revision.clone())).map_err(Error::SerdeError)?;
-        self.objects.create(&self.namespace, &object).await.map(drop)
+        self.revisions.create(&page::into_secret(object)).await
+    }
+
+    pub async fn delete_revision(&self, page: &Stored<Template>) -> Result<()> {
+        self.revisions.delete(&page.key.name, &page.uid).await
+    }
+
+    /// The revisions that version 0.1.0 has stored in ConfigMaps.
+    pub fn watch_unmigrated(&self) -> Watch {
+        let kind = format!("{PAGE_LABEL}={}", Template::KIND);
+        Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(&kind)
+    }
+
+    /// Moves one of those into its Secret. Safe to repeat.
+    pub async fn migrate(&self, key: &Key) -> Result<()> {
+        let Some(old) = self.objects.get::<ConfigMap>(key).await? else { return Ok(()) };
+        let uid = old.metadata.uid.clone().unwrap_or_default();
+        self.revisions.create(&page::into_secret(old)).await?;
+        self.objects.delete(key, &uid, None).await.map(drop)
     }
 
     /// Applies `change` to the page as it really is. `cached` is a first guess at that.
@@ -98,12 +130,10 @@ impl Store {
 
     /// Stale unless the page is as in `old`, where `None` says that there is none.
     pub async fn write<T: Content>(&self, slot: &Slot, old: Option<&Stored<T>>, new: &T) -> Result<Outcome> {
-        let mut object = page::object(&slot.set, &slot.bucket.to_string(), new).map_err(Error::SerdeError)?;
+        let object = page::object(&slot.set, &slot.bucket.to_string(), new).map_err(Error::SerdeError)?;
         match old {
             None => self.objects.create(&self.namespace, &object).await,
-            Some(old) => {
-                self.objects.merge(&old.key, old.guard(), json!({"data": object["data"].take()})).await
-            }
+            Some(old) => self.objects.merge(&old.key, old.guard(), json!({"data": object.data})).await,
         }
     }
 
@@ -114,15 +144,19 @@ impl Store {
 
     async fn get<T: Content>(&self, set: &Key, part: &str) -> Result<Option<Arc<Stored<T>>>> {
         let key = Key::new(self.namespace.clone(), page::name_of(T::KIND, set, part));
-        match self.objects.get::<ConfigMap>(&key).await?.map(Page::try_from).transpose() {
-            Ok(Some(Page::Unreadable(_, damage))) => Err(refusal(&damage.why)),
-            page => Ok(page.map_err(|why| refusal(&why))?.and_then(T::of)),
-        }
+        content(self.objects.get::<ConfigMap>(&key).await?.map(Page::try_from))
     }
 
     async fn list(&self, selector: &str) -> Result<Pages> {
         let listed = self.objects.list::<ConfigMap>(&self.namespace, selector).await?;
         Ok(listed.into_iter().filter_map(|it| Page::try_from(it).ok()).collect())
+    }
+}
+
+fn content<T: Content>(page: Option<Result<Page, String>>) -> Result<Option<Arc<Stored<T>>>> {
+    match page.transpose().map_err(|why| refusal(&why))? {
+        Some(Page::Unreadable(_, damage)) => Err(refusal(&damage.why)),
+        page => Ok(page.and_then(T::of)),
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 use windrose_api::work::Fault;
 use windrose_tailor::{Revision, Tailor, content_hash};
 
@@ -41,7 +41,9 @@ impl Template {
     pub fn spec(&self, entry: &Entry) -> Result<Arc<RawValue>, String> {
         let on_delete = entry.order.released.then_some(OnDelete::KeepWorkloads).or(entry.order.on_delete);
         let mut spec = match &entry.fit {
-            None if on_delete.is_none() => return Ok(self.revision.template.clone()),
+            None if on_delete.is_none() && entry.order.grant.is_none() => {
+                return Ok(self.revision.template.clone());
+            }
             None => serde_json::from_str(self.revision.template.get()).map_err(|it| it.to_string())?,
             Some(fit) => self.tailor()?.render(&fit.inputs)?,
         };
@@ -50,6 +52,9 @@ impl Template {
         }
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut spec) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
+        }
+        if let (Some(grant), Some(Value::Object(executor))) = (&entry.order.grant, spec.get_mut("executor")) {
+            executor.insert("grant".to_owned(), json!(grant));
         }
         to_raw_value(&spec).map(Arc::from).map_err(|it| it.to_string())
     }

@@ -39,7 +39,7 @@ fn stored(mut object: Value) -> Result<Page, String> {
 }
 
 fn page<T: Content>(part: impl std::fmt::Display, content: &T) -> Page {
-    stored(page::object(&set(), &part.to_string(), content).unwrap()).unwrap()
+    stored(json!(page::object(&set(), &part.to_string(), content).unwrap())).unwrap()
 }
 
 /// `conditions` is like `Applied=True Available=False`.
@@ -98,7 +98,7 @@ fn pages_of_version_1_open_whole() {
             Page::Revision(set, _, it) => page::object(&set, part, &it.content),
             Page::Unreadable(_, damage) => panic!("{}", damage.why),
         };
-        assert_eq!(written.unwrap(), object);
+        assert_eq!(json!(written.unwrap()), object);
     }
 }
 
@@ -109,7 +109,7 @@ fn a_page_that_cannot_be_trusted_is_refused_with_the_reason() {
         ("/data/content", r#"{"highest":"hunter2"}"#, "damaged at column"),
         ("/metadata/name", "a-copy", "a-copy is labelled as a page"),
     ] {
-        let mut object = page::object(&set(), "3", &plan_of(&["a"])).unwrap();
+        let mut object = json!(page::object(&set(), "3", &plan_of(&["a"])).unwrap());
         *object.pointer_mut(pointer).unwrap() = value.into();
         let error = match stored(object) {
             Ok(page) => Pages::from_iter([page]).of(&set()).unwrap().damage().unwrap().to_owned(),
@@ -271,7 +271,7 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
 
 #[test]
 fn an_unreadable_plan_puts_only_its_own_work_and_bucket_in_doubt() {
-    let mut object = page::object(&set(), "10", &plan_of(&["a"])).unwrap();
+    let mut object = json!(page::object(&set(), "10", &plan_of(&["a"])).unwrap());
     let (sound, mut pages) = (stored(object.clone()).unwrap(), Pages::default());
     object["data"]["version"] = "2".into();
     for (page, is_sound) in [(sound.clone(), true), (stored(object).unwrap(), false), (sound, true)] {

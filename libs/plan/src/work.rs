@@ -29,7 +29,7 @@ pub struct PlannedWork {
 
 impl PlannedWork {
     pub fn spec(&self) -> Result<Arc<RawValue>, String> {
-        let missing = || format!("the page of revision {} is missing", self.entry.order.revision);
+        let missing = || format!("the Secret of revision {} is missing", self.entry.order.revision);
         self.template.as_ref().ok_or_else(missing)?.content.spec(&self.entry)
     }
 
@@ -110,6 +110,7 @@ impl PlannedWork {
             placement: order.placement.clone(),
             revision: order.revision.clone(),
             content: self.entry.content().clone(),
+            grant: order.grant.as_ref().map(|grant| grant.digest().into()),
             written_by: Some((order.set_uid.clone(), order.set_generation)),
             is_copy: Work::is_copy(self.plan.created, order.started),
             is_released: order.released,

@@ -255,7 +255,13 @@ impl ControlPlane {
         let credentials = self.service_account(&namespace, &account.name_any()).await?;
         let mut objects = vec![json!(account)];
         objects.extend(cluster_wide.iter().flat_map(|(role, binding)| [json!(role), json!(binding)]));
-        objects.extend(namespaced.iter().flat_map(|(role, binding)| [json!(role), json!(binding)]));
+        for (role, binding) in namespaced {
+            let name = role.namespace().filter(|name| *name != namespace);
+            objects.extend(
+                name.map(|name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})),
+            );
+            objects.extend([json!(role), json!(binding)]);
+        }
         self.apply(objects).await?;
         Ok(credentials)
     }

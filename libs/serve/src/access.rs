@@ -27,6 +27,7 @@ pub struct Access {
     verb: &'static str,
     group: String,
     resource: String,
+    subresource: &'static str,
     namespace: String,
     name: String,
 }
@@ -35,13 +36,18 @@ impl Access {
     /// To `verb` objects of the kind `K`. An empty namespace means all of them.
     pub fn to<K: Resource<DynamicType = ()>>(verb: &'static str, namespace: &str) -> Self {
         let (group, resource) = (K::group(&()).into_owned(), K::plural(&()).into_owned());
-        Self { verb, group, resource, namespace: namespace.to_owned(), name: String::new() }
+        Self { verb, group, resource, namespace: namespace.to_owned(), ..Self::default() }
     }
 
     /// The same right on one object only.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
         Self { name: name.to_owned(), ..self }
+    }
+
+    #[must_use]
+    pub fn subresource(self, subresource: &'static str) -> Self {
+        Self { subresource, ..self }
     }
 
     pub(crate) fn nothing() -> Self {
@@ -53,6 +59,7 @@ impl Access {
             verb: Some(self.verb.to_owned()),
             group: Some(self.group.clone()),
             resource: Some(self.resource.clone()),
+            subresource: Some(self.subresource.to_owned()),
             namespace: Some(self.namespace.clone()),
             name: Some(self.name.clone()),
             ..ResourceAttributes::default()
@@ -68,6 +75,9 @@ impl Access {
 impl fmt::Display for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.verb, self.resource)?;
+        if !self.subresource.is_empty() {
+            write!(f, "/{}", self.subresource)?;
+        }
         if !self.name.is_empty() {
             write!(f, " named {}", self.name)?;
         }

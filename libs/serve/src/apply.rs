@@ -21,7 +21,9 @@ const GUARDED_ATTEMPTS: usize = 10;
 const VERBATIM: [&str; 4] = ["manifests", "mergePatch", "jsonPatch", "matchLabels"];
 
 /// Checks what the schema cannot. It gets the object as the API server would store it.
-pub type Validate = fn(&Value) -> Result<(), Status>;
+pub trait Validate: Fn(&Value) -> Result<(), Status> + Sync {}
+
+impl<F: Fn(&Value) -> Result<(), Status> + Sync> Validate for F {}
 
 pub struct Applied<M> {
     pub resource: M,
@@ -38,7 +40,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         document: &str,
         namespace: &str,
         validate_only: bool,
-        validate: Validate,
+        validate: impl Validate,
     ) -> Result<Applied<M>, Status> {
         self.apply_object(caller, Self::read(document, namespace)?, validate_only, validate).await
     }
@@ -49,7 +51,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         caller: &Caller,
         desired: DynamicObject,
         validate_only: bool,
-        validate: Validate,
+        validate: impl Validate,
     ) -> Result<Applied<M>, Status> {
         self.apply_over(caller, desired, None, validate_only, validate).await
     }
@@ -62,7 +64,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         desired: DynamicObject,
         base: Option<i64>,
         validate_only: bool,
-        validate: Validate,
+        validate: impl Validate,
     ) -> Result<Applied<M>, Status> {
         let (kind, namespace, name) =
             (K::kind(&()), desired.namespace().unwrap_or_default(), desired.name_any());
@@ -147,7 +149,7 @@ async fn write(
     mut desired: DynamicObject,
     base: Option<i64>,
     validate_only: bool,
-    validate: Validate,
+    validate: impl Validate,
 ) -> Result<(DynamicObject, ApplyAction), Status> {
     drop_nulls(&mut desired.data);
     let name = desired.name_any();

@@ -132,7 +132,7 @@ impl Caller {
         })
     }
 
-    pub(crate) async fn require(&self, access: &Access) -> Result<(), Status> {
+    pub async fn require(&self, access: &Access) -> Result<(), Status> {
         match self.is_allowed(access).await? {
             true => Ok(()),
             false => Err(Status::permission_denied(format!("you may not {access}"))),

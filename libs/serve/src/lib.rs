@@ -12,6 +12,7 @@ pub mod convert;
 mod deadline;
 pub mod errors;
 mod host;
+pub mod join_token;
 mod listener;
 mod outbox;
 pub mod paging;

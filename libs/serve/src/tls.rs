@@ -23,11 +23,11 @@ use tokio_rustls::server::TlsStream;
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Narrows what a listener offers. Nothing before TLS 1.2 is ever offered, and empty text counts as unset.
+/// Narrows what a listener or a client offers. Nothing before TLS 1.2 is ever offered, and empty text counts as unset.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Profile {
-    /// The oldest version of TLS to serve [default: VersionTLS12]
+    /// The oldest version of TLS to use [default: VersionTLS12]
     #[arg(long = "tls-min-version", value_name = "VERSION")]
     pub oldest: Option<String>,
     #[arg(skip)]
@@ -59,17 +59,26 @@ impl Profile {
         Ok(versions)
     }
 
+    /// Leaves the suites that the profile allows. rustls offers no version for which it has none.
+    pub fn narrow(&self, crypto: &mut CryptoProvider) -> Result<()> {
+        let names = self.suites.iter().flat_map(|list| list.split(',')).map(str::trim);
+        let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+        let versions = self.versions()?;
+        crypto.cipher_suites.retain(|suite| match suite.tls13() {
+            Some(_) => versions.contains(&3),
+            None => {
+                versions.contains(&2)
+                    && (names.is_empty() || suite.suite().as_str().is_some_and(|name| names.contains(&name)))
+            }
+        });
+        Ok(())
+    }
+
     /// A server that offers what the profile allows. A suite that we lack is left out.
     pub fn server(&self) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
-        let names = self.suites.iter().flat_map(|it| it.split(',')).map(str::trim);
-        let names: Vec<_> = names.filter(|it| !it.is_empty()).collect();
         let mut crypto =
             CryptoProvider::clone(CryptoProvider::get_default().context("the process has no TLS provider")?);
-        crypto.cipher_suites.retain(|it| {
-            it.tls13().is_some()
-                || names.is_empty()
-                || it.suite().as_str().is_some_and(|it| names.contains(&it))
-        });
+        self.narrow(&mut crypto)?;
         let versions: Vec<_> =
             self.versions()?.map(|minor| if minor == 2 { &TLS12 } else { &TLS13 }).collect();
         let server = ServerConfig::builder_with_provider(crypto.into()).with_protocol_versions(&versions);

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use windrose_api::cluster::KEEPS_DATA_FEATURE;
-use windrose_api::cluster::{Claim, Connectivity, Taint};
+use windrose_api::cluster::{Claim, Connectivity, KEEPS_DATA_FEATURE, TEAMS_FEATURE, Taint};
 use windrose_api::condition::Conditions;
 
 /// Read from a ManagedCluster.
@@ -25,6 +24,8 @@ pub struct Facts {
     pub connectivity: Connectivity,
     /// Its agent says that it leaves data in place when a work goes.
     pub keeps_data: bool,
+    /// Its agent says that it keeps a team's works within their grant.
+    pub supports_teams: bool,
 }
 
 /// There are too few for a map to pay.
@@ -97,6 +98,7 @@ impl From<Wire> for Facts {
             removes_workloads: metadata.annotations.remove_workloads.is_some_and(|value| value == "true"),
             connectivity: Connectivity::of(&spec.taints, &status.conditions),
             keeps_data: status.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
+            supports_teams: status.agent_features.iter().any(|feature| feature == TEAMS_FEATURE),
             labels: metadata.labels.into_iter().collect(),
             claims: status.cluster_claims.into_iter().map(|it| (it.name.into(), it.value.into())).collect(),
             allocatable: status.allocatable.into_iter().map(|(name, amount)| (name, text(amount))).collect(),

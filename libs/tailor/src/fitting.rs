@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::split::divide;
 use crate::{Facts, Inputs, Tailor, content_hash};
 
+/// Why a cluster can get no work from a replica set.
+pub const UNBOUND: &str = "it is in no cluster set bound to this namespace";
+
 /// One cluster's work in brief. The work itself is rendered again when it is written. Plans store it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fit {
@@ -28,8 +31,7 @@ pub struct Fitting {
 impl Fitting {
     /// A cluster that was left out counts as one that the set may not use.
     pub fn of(&self, cluster: &str) -> Result<&Arc<Fit>, &str> {
-        let outcome =
-            self.by_cluster.get(cluster).ok_or("it is in no cluster set bound to this namespace")?;
+        let outcome = self.by_cluster.get(cluster).ok_or(UNBOUND)?;
         outcome.as_ref().map_err(|why| &**why)
     }
 }

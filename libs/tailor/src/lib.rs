@@ -16,6 +16,6 @@ mod tests;
 mod values;
 
 pub use facts::Facts;
-pub use fitting::{Fit, Fitting};
+pub use fitting::{Fit, Fitting, UNBOUND};
 pub use revision::{Revision, content_hash};
 pub use tailor::{Inputs, Tailor};

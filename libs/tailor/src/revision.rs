@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use windrose_api::digest;
-use windrose_api::work::{ClusterValue, Override, ReplicaSplit};
+use windrose_api::work::{ClusterValue, Executor, Override, ReplicaSplit};
 
 /// As JSON it is those fields of a replica set's spec that it covers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,6 +31,16 @@ impl Revision {
     /// Whether every cluster gets the template as it is.
     pub fn is_uniform(&self) -> bool {
         self.overrides.is_empty() && self.values.is_empty() && self.split.is_none()
+    }
+
+    /// Whether it runs as the team of the hub namespace `team`.
+    pub fn runs_as(&self, team: &str) -> bool {
+        #[derive(Deserialize)]
+        struct Template {
+            executor: Executor,
+        }
+        serde_json::from_str::<Template>(self.template.get())
+            .is_ok_and(|template| template.executor.team() == Some(team))
     }
 
     /// For a uniform revision this is the [`content_hash`] of its works, so one that another controller

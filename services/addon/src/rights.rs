@@ -10,7 +10,7 @@ use windrose_api::addon::{
     RegistrationType, RoleRef, Subject, TemplateRegistration, cluster_group, token_account, token_user,
 };
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, BROKER_ACCOUNT, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_groups,
+    ADDON_NAME_LABEL, AgentIdentity, BROKER_ACCOUNT, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects,
 };
 use windrose_api::digest;
 use windrose_controller::Key;
@@ -175,7 +175,12 @@ pub(crate) fn bindings(
 
 /// An account for the add-on, whose tokens the cluster's agent may ask for, by itself or through the
 /// broker in `hub_namespace`.
-pub(crate) fn token_infrastructure(instance: &Key, owner: &Value, hub_namespace: &str) -> Vec<Grant> {
+pub(crate) fn token_infrastructure(
+    instance: &Key,
+    agent: Option<&AgentIdentity>,
+    owner: &Value,
+    hub_namespace: &str,
+) -> Vec<Grant> {
     let Key { namespace: cluster, name: addon } = instance;
     let (account, role) = (token_account(addon), format!("{addon}-token-role"));
     let grant = |purpose, name: &str, mut object: Value| {
@@ -185,7 +190,8 @@ pub(crate) fn token_infrastructure(instance: &Key, owner: &Value, hub_namespace:
     };
     let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [account],
         "verbs": ["create"]});
-    let mut subjects = agent_groups(cluster).map(|group| subject("Group", &group)).to_vec();
+    let mut subjects =
+        Vec::from_iter(agent_subjects(cluster, agent).iter().map(|(kind, name)| subject(kind, name)));
     subjects.push(subject("User", &format!("system:serviceaccount:{hub_namespace}:{BROKER_ACCOUNT}")));
     vec![
         grant(Purpose::TokenAccount, &account, json!({})),
@@ -239,7 +245,7 @@ mod tests {
 
     #[test]
     fn only_the_clusters_agent_and_the_broker_may_ask_for_tokens() {
-        let grants = token_infrastructure(&key(), &json!("owner"), "hub");
+        let grants = token_infrastructure(&key(), None, &json!("owner"), "hub");
         assert!(grants.iter().map(|it| it.key.to_string()).eq([
             "c/a-agent",
             "c/a-token-role",

@@ -2,6 +2,10 @@
 //!
 //! A request that does not pass is left undecided, since another approver may know better.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
@@ -23,6 +27,8 @@ use crate::instance::order_for;
 use crate::{configs, rights};
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
+/// For one add-on on one cluster, each to another signer.
+const MAX_UNDECIDED: usize = 10;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "CertificateSigningRequest")]
@@ -59,8 +65,15 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
     };
     let (request, authority) = match checked {
         Some((request, Ok(authority))) => (request, authority),
-        Some((_, Err(why))) => {
+        Some((request, Err(why))) => {
             tracing::debug!(request = %name, why, "leaving a signing request undecided");
+            let outdated = superseded(&cache.lock(), &request.instance);
+            for metadata in outdated.iter().map(|request| &request.object.metadata) {
+                let Guard { uid, resource_version } = Guard::of(metadata);
+                let requests = Objects::of::<CertificateSigningRequest>(client);
+                let deleted = requests.delete(&Key::of(metadata), uid, Some(resource_version)).await;
+                deleted.context("deleting an earlier request")?;
+            }
             return Ok(Next::Idle);
         }
         None => return Ok(Next::Idle),
@@ -92,6 +105,20 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
         let _ = requests.merge_status(&key, guard, status).await.context("issuing it")?;
     }
     Ok(Next::Idle)
+}
+
+/// An agent waits for one request to each signer, and may not delete those that it has given up. Should the wrong one
+/// of two in the same second go, the agent makes it again.
+fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<Request>> {
+    let own = cache.requests.values().filter(|request| request.instance == *instance);
+    let mut undecided: Vec<_> =
+        own.filter(|request| RequestState::of(&request.object) == RequestState::Undecided).collect();
+    undecided.sort_by_key(|request| Reverse(request.object.creation_timestamp()));
+    let mut signers = HashSet::new();
+    undecided.retain(|request| {
+        signers.len() >= MAX_UNDECIDED || !signers.insert(&request.object.spec.signer_name)
+    });
+    undecided.into_iter().cloned().collect()
 }
 
 /// Passes a request that the cluster's own agent made for the identity that the template gives.

@@ -1,4 +1,6 @@
-//! Checks that a work's executor may do what the agent is about to do with its own rights.
+//! Checks that a work's executor may do what the agent is about to do with its own permissions.
+
+mod team;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,17 +12,38 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBind
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokio::time::Instant;
-use windrose_api::work::{Executor, ExecutorServiceAccount, ResourceIdentifier};
+use tokio::time::{Instant, sleep};
+use windrose_api::work::{Executor, ExecutorServiceAccount, Grant, GroupKind, ResourceIdentifier};
 use windrose_controller::{Change, Watch};
 
+use self::team::Binding;
 use crate::cluster::{Api, Error, Kind, Mode, Result, Target};
 use crate::json;
 
 /// How long a permission is believed. An authorizer other than RBAC changes its mind unseen.
 pub(crate) const PERMISSION_LIFETIME: Duration = Duration::from_secs(5 * 60);
 
-type Question = (ExecutorServiceAccount, &'static str, ResourceIdentifier);
+/// How long the API server's authorizer may take to see a new binding, and how often it is asked.
+const BINDING_TIMEOUT: Duration = Duration::from_secs(5);
+const BINDING_POLL: Duration = Duration::from_millis(50);
+
+type Question = (User, &'static str, ResourceIdentifier);
+
+/// What a work does with an object.
+#[derive(Clone, Copy, Debug, Hash)]
+pub(crate) struct Usage {
+    pub(crate) only_reads: bool,
+    pub(crate) deletes: bool,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct User {
+    name: String,
+    /// Those of any service account in its namespace.
+    groups: [String; 3],
+    /// Those that a team's grant adds.
+    granted_groups: Vec<String>,
+}
 
 pub(crate) struct Executors {
     api: Api,
@@ -67,63 +90,102 @@ impl Executors {
         }
     }
 
-    /// `deletes` says that the work may delete the object. `body` is what it writes, if anything.
+    /// `body` is what the work writes, if anything. A team's object must be within its grant.
     pub(crate) async fn check(
         &self,
         executor: &Executor,
         target: &Target,
-        deletes: bool,
+        usage: Usage,
         body: Option<Value>,
     ) -> Result<Verdict> {
-        let Some(account) = executor.subject.as_ref().and_then(|subject| subject.service_account.as_ref())
-        else {
+        let Some(account) = executor.account() else {
             return Ok(Verdict::Denied("the executor names no service account".to_owned()));
         };
-        let user = user(account);
-        for verb in ["create", "update", "patch", "get"].into_iter().chain(deletes.then_some("delete")) {
-            if !self.may(account, verb, target).await? {
-                return Ok(Verdict::Denied(format!("{user} is not allowed to {verb} {target}")));
+        let bindings = executor.grant.as_ref().map(|grant| Binding::all(grant, target)).unwrap_or_default();
+        let user = User::new(account, &bindings);
+        for binding in &bindings {
+            match self.bind(&user, binding).await {
+                Err(error @ Error::Refused { .. }) => {
+                    let group = binding.group();
+                    return Ok(Verdict::Denied(format!(
+                        "the agent cannot bind a role to the group {group}: {error}"
+                    )));
+                }
+                outcome => outcome?,
             }
         }
-        // Only the server knows whether a role grants more than its author has.
-        let Some(mut body) = body.filter(|_| target.kind.group == "rbac.authorization.k8s.io") else {
-            return Ok(Verdict::Allowed);
-        };
+        let is_team = executor.grant.is_some();
+        let id = if is_team { team::scoped_id(target) } else { target.id() };
+        let writes =
+            ["create", "update", "patch", "get"].into_iter().chain(usage.deletes.then_some("delete"));
+        // Open Cluster Management's agent asks for every verb even where it only reads.
+        for verb in writes.filter(|&verb| verb == "get" || !(is_team && usage.only_reads)) {
+            if !self.may(&user, verb, &id, &target.kind.version).await? {
+                let advice =
+                    if is_team { format!("; {}", request_for(&account.name, target)) } else { String::new() };
+                return Ok(Verdict::Denied(format!(
+                    "{} is not allowed to {verb} {target}{advice}",
+                    user.name
+                )));
+            }
+        }
+        match body.filter(|_| target.kind.group == "rbac.authorization.k8s.io") {
+            Some(body) => self.check_escalation(&user, target, body).await,
+            None => Ok(Verdict::Allowed),
+        }
+    }
+
+    /// Only the server knows whether a role grants more than its author has.
+    async fn check_escalation(&self, user: &User, target: &Target, mut body: Value) -> Result<Verdict> {
         for field in ["uid", "resourceVersion", "labels", "annotations"] {
             json::remove(&mut body, &["metadata", field]);
         }
-        match self.api.try_create_as(&user, target, &body).await {
+        let User { name, granted_groups, .. } = user;
+        match self.api.try_create_as(name, granted_groups, target, &body).await {
             Ok(_) | Err(Error::Exists) => Ok(Verdict::Allowed),
             Err(error) if error.has_code(403) => {
-                Ok(Verdict::Denied(format!("{user} is not allowed to grant what {target} grants: {error}")))
+                Ok(Verdict::Denied(format!("{name} is not allowed to grant what {target} grants: {error}")))
             }
             Err(error) => Err(error),
         }
     }
 
+    /// Creates the binding unless it is in force, and waits until it is.
+    async fn bind(&self, user: &User, binding: &Binding) -> Result<()> {
+        let is_in_force = async || self.may(user, "patch", &binding.probe(), "").await;
+        if !is_in_force().await? {
+            binding.create(&self.api).await?;
+            let deadline = Instant::now() + BINDING_TIMEOUT;
+            while !is_in_force().await? && Instant::now() < deadline {
+                sleep(BINDING_POLL).await;
+            }
+        }
+        Ok(())
+    }
+
     async fn may(
         &self,
-        account: &ExecutorServiceAccount,
+        user: &User,
         verb: &'static str,
-        target: &Target,
+        id: &ResourceIdentifier,
+        version: &str,
     ) -> Result<bool> {
-        let (question, epoch) = ((account.clone(), verb, target.id()), self.epoch());
+        let question = (user.clone(), verb, id.clone());
+        let epoch = self.epoch();
         let is_fresh = |at: &Instant| at.elapsed() < PERMISSION_LIFETIME;
         if self.granted.as_ref().is_some_and(|granted| granted.lock().get(&question).is_some_and(is_fresh)) {
             return Ok(true);
         }
-        let Target { kind, key } = target;
-        let own_group = format!("system:serviceaccounts:{}", account.namespace);
         let review = json!({"spec": {
-            "user": user(account),
-            "groups": ["system:serviceaccounts", "system:authenticated", own_group],
+            "user": user.name,
+            "groups": user.groups.iter().chain(&user.granted_groups).collect::<Vec<_>>(),
             "resourceAttributes": {
                 "verb": verb,
-                "group": kind.group,
-                "version": kind.version,
-                "resource": kind.plural,
-                "namespace": key.namespace,
-                "name": key.name,
+                "group": id.group,
+                "version": version,
+                "resource": id.resource,
+                "namespace": id.namespace,
+                "name": id.name,
             },
         }});
         let reviews = Target::new(Kind::of::<SubjectAccessReview>(false), "", "");
@@ -140,8 +202,27 @@ impl Executors {
     }
 }
 
-fn user(account: &ExecutorServiceAccount) -> String {
-    format!("system:serviceaccount:{}:{}", account.namespace, account.name)
+impl User {
+    fn new(
+        ExecutorServiceAccount { namespace, name }: &ExecutorServiceAccount,
+        bindings: &[Binding],
+    ) -> Self {
+        Self {
+            name: format!("system:serviceaccount:{namespace}:{name}"),
+            groups: [
+                "system:serviceaccounts".to_owned(),
+                "system:authenticated".to_owned(),
+                format!("system:serviceaccounts:{namespace}"),
+            ],
+            granted_groups: bindings.iter().map(Binding::group).collect(),
+        }
+    }
+}
+
+/// For a kind that the role `admin` does not cover.
+fn request_for(team: &str, target: &Target) -> String {
+    let kind = GroupKind { group: target.kind.group.clone(), kind: target.kind.name.clone() };
+    Grant { kinds: vec![kind], ..Grant::default() }.request(team)
 }
 
 #[cfg(test)]

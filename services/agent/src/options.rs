@@ -105,10 +105,6 @@ struct IgnoredOptions {
     _client_codecs: Vec<String>,
     #[arg(long = "hub-kubeconfig", hide = true)]
     _hub_kubeconfig: Option<PathBuf>,
-    #[arg(long = "tls-min-version", hide = true)]
-    _tls_min_version: Option<String>,
-    #[arg(long = "tls-cipher-suites", hide = true)]
-    _tls_cipher_suites: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

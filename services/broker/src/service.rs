@@ -29,6 +29,9 @@ use crate::objects::Mirror;
 use crate::source::{Source, WorkSource};
 use crate::writes::{Write, unsupported};
 
+/// How often a silent stream is checked where there are no heartbeats.
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
 static PUBLISHED: LazyLock<Family<[(&str, String); 2], Counter>> =
     LazyLock::new(|| metrics::register("broker_events", "Events that agents have sent, by their outcome"));
 
@@ -110,18 +113,30 @@ impl CloudEventService for Service {
 }
 
 impl Subscriber {
+    /// A permission that is withdrawn ends the stream before its next event or heartbeat.
     async fn next(&mut self) -> Result<CloudEvent, Status> {
-        let left = self.broker.heartbeat.unwrap_or(Duration::MAX).saturating_sub(self.last_beat.elapsed());
-        let event = if left.is_zero() { None } else { timeout(left, self.feed.next()).await.ok() };
-        let Some(event) = event else {
-            self.last_beat = Instant::now();
-            return Ok(Event::heartbeat());
-        };
-        // A right that is withdrawn ends the stream before its next event.
-        let (access, Line { cluster, data, .. }) = (&self.broker.access, &**self.feed.line());
-        let who = access.identify(&self.credentials).await?;
-        access.require(&who, cluster, &Right::to_follow(*data, cluster)).await?;
-        Ok(event.into())
+        loop {
+            let interval = self.broker.heartbeat.unwrap_or(IDLE_CHECK_INTERVAL);
+            let left = interval.saturating_sub(self.last_beat.elapsed());
+            if !left.is_zero()
+                && let Ok(event) = timeout(left, self.feed.next()).await
+            {
+                return self.authorize().await.map(|()| event.into());
+            }
+            let since = std::mem::replace(&mut self.last_beat, Instant::now());
+            if self.broker.access.has_narrowed_since(since) {
+                self.authorize().await?;
+            }
+            if self.broker.heartbeat.is_some() {
+                return Ok(Event::heartbeat());
+            }
+        }
+    }
+
+    async fn authorize(&mut self) -> Result<(), Status> {
+        let Line { cluster, data, .. } = &**self.feed.line();
+        let who = self.broker.access.identify(&self.credentials).await?;
+        self.broker.access.require(&who, cluster, &Right::to_follow(*data, cluster)).await
     }
 }
 

@@ -1,41 +1,42 @@
-//! Keeps the content of each revision in a ControllerRevision. A set's `status.history` is the index.
+//! Keeps the content of each revision in a Secret. A set's `status.history` is the index.
 //!
-//! They lie in Windrose's own namespace and not in the set's. A template may hold Secrets, which
-//! Kubernetes' `view` role would show there, and nobody may plant a template that admission has not seen.
+//! They do not lie in the set's namespace, where its author could plant a template that admission has not seen.
 
 use std::collections::HashSet;
+use std::io::{BufReader, Write};
 
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::ControllerRevision;
-use kube::Client;
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::ObjectMeta;
+use kube::{Client, Error};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::RevisionRecord;
-use windrose_controller::{Key, Objects};
-use windrose_fleet::Checkpoint;
+use windrose_controller::{Guard, Key, Objects, Watch};
 use windrose_fleet::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
+use windrose_fleet::{Checkpoint, RevisionSecrets};
 use windrose_tailor::Revision;
 
-pub(crate) struct Archive {
-    revisions: Objects,
-    namespace: String,
-}
+const NUMBER_LABEL: &str = "windrose.dev/revision-number";
+/// A Secret holds less than a replica set does, so the content is compressed.
+const CONTENT_KEY: &str = "content.json.gz";
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct New<'a, T> {
-    api_version: &'static str,
-    kind: &'static str,
-    metadata: Value,
-    revision: i64,
-    data: &'a T,
+pub(crate) struct Archive {
+    client: Client,
+    home: String,
+    secrets: RevisionSecrets,
 }
 
 impl Archive {
-    pub(crate) fn new(client: &Client, namespace: &str) -> Self {
-        Self { revisions: Objects::of::<ControllerRevision>(client), namespace: namespace.to_owned() }
+    /// `home` is the namespace that Windrose runs in.
+    pub(crate) fn new(client: &Client, home: &str) -> Self {
+        Self { client: client.clone(), home: home.to_owned(), secrets: RevisionSecrets::new(client, home) }
     }
 
     /// Safe to repeat.
@@ -45,7 +46,7 @@ impl Archive {
         record: &RevisionRecord,
         data: &Revision,
     ) -> kube::Result<()> {
-        self.create((set, uid), name_of(uid, record), record.number, data).await
+        self.create(metadata(set, uid, name_of(uid, record)), record.number, data).await
     }
 
     /// `None` if it is gone, or is not what the record says.
@@ -54,7 +55,7 @@ impl Archive {
         (set, uid): (&Key, &str),
         record: &RevisionRecord,
     ) -> kube::Result<Option<Revision>> {
-        let stored: Option<Revision> = self.get(set, name_of(uid, record)).await?;
+        let stored: Option<Revision> = self.get(set, &name_of(uid, record)).await?;
         Ok(stored.filter(|data| data.id() == record.revision))
     }
 
@@ -65,37 +66,11 @@ impl Archive {
         (set, uid): (&Key, &str),
         checkpoint: &Checkpoint,
     ) -> kube::Result<()> {
-        self.create((set, uid), checkpoint_name(uid), 0, checkpoint).await
+        self.create(metadata(set, uid, checkpoint_name(uid)), 0, checkpoint).await
     }
 
     pub(crate) async fn load_checkpoint(&self, (set, uid): (&Key, &str)) -> kube::Result<Option<Checkpoint>> {
-        if is_label_value(uid) { self.get(set, checkpoint_name(uid)).await } else { Ok(None) }
-    }
-
-    async fn create(
-        &self,
-        (set, uid): (&Key, &str),
-        name: String,
-        revision: i64,
-        data: &impl Serialize,
-    ) -> kube::Result<()> {
-        let metadata = json!({
-            "name": name,
-            "labels": {SET_UID_ANNOTATION: uid},
-            "annotations": {SET_ANNOTATION: set.to_string()},
-        });
-        let new = New { api_version: "apps/v1", kind: "ControllerRevision", metadata, revision, data };
-        self.revisions.create(&self.namespace, &new).await.map(drop)
-    }
-
-    async fn get<T: DeserializeOwned>(&self, set: &Key, name: String) -> kube::Result<Option<T>> {
-        #[derive(Deserialize)]
-        struct Stored<T> {
-            metadata: ObjectMeta,
-            data: T,
-        }
-        let stored = self.revisions.get::<Stored<T>>(&Key::new(self.namespace.as_str(), name)).await?;
-        Ok(stored.filter(|stored| belongs_to(&stored.metadata, set)).map(|stored| stored.data))
+        if is_label_value(uid) { self.get(set, &checkpoint_name(uid)).await } else { Ok(None) }
     }
 
     /// Deletes what a recorded history has dropped since it was `earlier`, and everything for an empty one. A
@@ -106,25 +81,85 @@ impl Archive {
         earlier: &[RevisionRecord],
         history: &[RevisionRecord],
     ) -> kube::Result<()> {
-        #[derive(Deserialize)]
-        struct Listed {
-            metadata: ObjectMeta,
-            revision: i64,
-        }
         let kept: HashSet<_> = history.iter().map(|record| name_of(uid, record)).collect();
         let latest = history.last().map_or(i64::MAX, |record| record.number);
         let uids: HashSet<_> = earlier.iter().map(|record| stored_under(uid, record)).chain([uid]).collect();
         for uid in uids {
-            let all = self.revisions.list(&self.namespace, &format!("{SET_UID_ANNOTATION}={uid}")).await?;
-            for Listed { metadata, revision } in all {
-                let key = Key::of(&metadata);
-                if revision <= latest && !kept.contains(&*key.name) && belongs_to(&metadata, set) {
-                    self.revisions.delete(&key, &metadata.uid.unwrap_or_default(), None).await?;
+            for stored in self.secrets.list(&format!("{SET_UID_ANNOTATION}={uid}")).await? {
+                let name = Key::of(&stored).name;
+                if number_of(&stored) <= Some(latest) && !kept.contains(&*name) && belongs_to(&stored, set) {
+                    self.secrets.delete(&name, Guard::of(&stored).uid).await?;
                 }
             }
         }
         Ok(())
     }
+
+    /// The revisions that version 0.1.0 has stored in ControllerRevisions.
+    pub(crate) fn watch_unmigrated(&self) -> Watch {
+        Watch::of::<ControllerRevision>(&self.client).namespace(&self.home).labels(SET_UID_ANNOTATION)
+    }
+
+    /// Moves one of those into its Secret. Safe to repeat.
+    pub(crate) async fn migrate(&self, key: &Key) -> kube::Result<()> {
+        #[derive(Deserialize)]
+        struct Unmigrated {
+            metadata: ObjectMeta,
+            revision: i64,
+            data: Box<RawValue>,
+        }
+        let revisions = Objects::of::<ControllerRevision>(&self.client);
+        let Some(Unmigrated { metadata, revision, data }) = revisions.get(key).await? else { return Ok(()) };
+        let ObjectMeta { name, labels, annotations, uid, .. } = metadata;
+        self.create(ObjectMeta { name, labels, annotations, ..ObjectMeta::default() }, revision, &data)
+            .await?;
+        revisions.delete(key, &uid.unwrap_or_default(), None).await.map(drop)
+    }
+
+    async fn create(
+        &self,
+        mut metadata: ObjectMeta,
+        number: i64,
+        content: &impl Serialize,
+    ) -> kube::Result<()> {
+        metadata.labels.get_or_insert_default().insert(NUMBER_LABEL.to_owned(), number.to_string());
+        let data = [(CONTENT_KEY.to_owned(), compress(content).map_err(Error::SerdeError)?)];
+        let secret = Secret { metadata, data: Some(data.into()), immutable: Some(true), ..Secret::default() };
+        self.secrets.create(&secret).await
+    }
+
+    async fn get<T: DeserializeOwned>(&self, set: &Key, name: &str) -> kube::Result<Option<T>> {
+        let mut stored = self.secrets.get(name).await?;
+        // It may be needed before the migration has come to it.
+        if stored.is_none() {
+            self.migrate(&Key::new(self.home.as_str(), name)).await?;
+            stored = self.secrets.get(name).await?;
+        }
+        let own = stored.filter(|secret| belongs_to(&secret.metadata, set));
+        // A parser's error could quote the content, so one that is damaged counts as lost.
+        Ok(own.and_then(|secret| {
+            serde_json::from_reader(BufReader::new(GzDecoder::new(&*secret.data?.get(CONTENT_KEY)?.0))).ok()
+        }))
+    }
+}
+
+fn metadata(set: &Key, uid: &str, name: String) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(name),
+        labels: Some([(SET_UID_ANNOTATION.to_owned(), uid.to_owned())].into()),
+        annotations: Some([(SET_ANNOTATION.to_owned(), set.to_string())].into()),
+        ..ObjectMeta::default()
+    }
+}
+
+fn compress(content: &impl Serialize) -> serde_json::Result<ByteString> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    let written = encoder.write_all(&serde_json::to_vec(content)?).and_then(|()| encoder.finish());
+    written.map(ByteString).map_err(serde_json::Error::io)
+}
+
+fn number_of(revision: &ObjectMeta) -> Option<i64> {
+    revision.labels.as_ref()?.get(NUMBER_LABEL)?.parse().ok()
 }
 
 /// A record may come from an annotation that the set's author wrote, and name the revision of another team.

@@ -18,7 +18,7 @@ use windrose_fleet::{
 use windrose_plan::{Page, Pages, SetPages, Store};
 use windrose_rollout::CycleSearch;
 use windrose_rollout::Progress;
-use windrose_tailor::Facts;
+use windrose_tailor::{Facts, Revision};
 use windrose_telemetry::Readiness;
 
 use crate::clusters::ClusterStates;
@@ -28,6 +28,7 @@ use crate::ledger::Ledger;
 use crate::serving::{Clusters, Serving};
 use crate::snapshot::{Prerequisite, Snapshot};
 use crate::spans::{Schedulings, WriteSpan};
+use crate::team::{Grantor, Grants};
 
 /// A reconcile looks at every work of its set, so reports gather for longer in a larger set. That
 /// keeps the share of time spent deciding the same at any size.
@@ -49,7 +50,7 @@ pub(crate) struct Cache {
     pub torn_down: HashMap<Key, (String, Timestamp)>,
     blocked_removals: BlockedRemovals,
     dependents: Dependents,
-    cluster_sets: ClusterSets,
+    pub cluster_sets: ClusterSets,
     clusters: HashMap<Arc<str>, Arc<Facts>>,
     cluster_states: ClusterStates,
 }
@@ -158,6 +159,15 @@ impl Cache {
         selected.filter_map(|name| Some((name.clone(), self.facts(namespace, name)?.clone()))).collect()
     }
 
+    pub(crate) fn grantor<'a>(&'a self, team: &'a str) -> Grantor<'a> {
+        Grantor::new(team, &self.cluster_sets)
+    }
+
+    /// `None` unless the revision runs as the team of the set's namespace.
+    pub(crate) fn grants(&self, set: &Key, revision: &Revision, clusters: &Clusters) -> Option<Grants> {
+        revision.runs_as(&set.namespace).then(|| self.grantor(&set.namespace).on_each(clusters))
+    }
+
     /// A new revision may need the dependency's latest. One that `is_proven` goes with any.
     fn prerequisite(&self, of: &Key, name: &Arc<str>, is_proven: bool) -> Prerequisite {
         let key = Key::new(of.namespace.clone(), name.clone());
@@ -249,6 +259,11 @@ impl Cache {
                 queue.add_within(set.clone(), self.gather(set));
             }
         }
+        // Its labels decide its sets, and those its teams' grants.
+        let of_teams = self.works.on_cluster(&cluster).filter(|(_, work)| work.grant.is_some());
+        for set in of_teams.filter_map(|(_, work)| work.owner.as_ref()) {
+            queue.add_within(set.clone(), self.gather(set));
+        }
         self.wake_readers_of(Some(&cluster), queue);
     }
 
@@ -291,7 +306,7 @@ pub(crate) fn follow<'a>(
     let works = Watch::of::<ManifestWork>(client)
         .labels(REPLICA_SET_LABEL)
         .feed(readiness, move |change| cache.lock().update_work(change, queue));
-    let plans = store.watch().feed(readiness, move |change| cache.lock().update_page(change, queue));
+    let plans = store.feed(readiness, move |change| cache.lock().update_page(change, queue));
     let placements = Watch::of::<Placement>(client).feed(readiness, move |change| {
         let mut cache = cache.lock();
         let change = cache.schedulings.note(change);
@@ -318,7 +333,7 @@ pub(crate) fn follow<'a>(
     }
 }
 
-/// An index for changes that can bring a cluster within a namespace's reach.
+/// An index for changes that can bring a cluster within a namespace's reach, or change a team's grant.
 fn membership<T>(
     cache: &Mutex<Cache>,
     queue: &Queue<Key>,
@@ -327,6 +342,8 @@ fn membership<T>(
     move |change| {
         let mut cache = cache.lock();
         if update(&mut cache, change) {
+            let is_a_teams = |set: &&Key| cache.works.of_set(set).any(|(_, work)| work.grant.is_some());
+            cache.works.owners().filter(is_a_teams).for_each(|set| queue.add(set.clone()));
             cache.wake_readers_of(None, queue);
         }
     }

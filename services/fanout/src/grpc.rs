@@ -8,9 +8,12 @@ mod steer;
 
 use std::sync::Arc;
 
+use kube::ResourceExt;
+use serde_json::Value;
 use tonic::{Request, Response};
-use windrose_api::work::{ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, Summary};
+use windrose_api::work::{Executor, ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, Summary};
 use windrose_controller::Key;
+use windrose_deploy::Fleet;
 use windrose_proto::v1::rollout_service_server::RolloutService;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{
@@ -36,8 +39,10 @@ impl RolloutService for Rollouts {
         let (caller, it) = self.callers.authenticate(request).await?;
         let set = Resources::<ManifestWorkReplicaSet, Rollout>::read(&it.document, &it.namespace)?;
         refuse_cycle(&caller, &Key::of(&set.metadata), &set.data["spec"]).await?;
+        let namespace = set.namespace().unwrap_or_default();
+        let check = |set: &Value| validate(set).and_then(|()| self.check_grant(&namespace, &set["spec"]));
         let Applied { resource, action, trace_id } =
-            ROLLOUTS.apply_object(&caller, set, it.validate_only, validate).await?;
+            ROLLOUTS.apply_object(&caller, set, it.validate_only, check).await?;
         Ok(Response::new(ApplyRolloutResponse { rollout: Some(resource), action: action.into(), trace_id }))
     }
 
@@ -171,6 +176,7 @@ fn to_message(stored: Stored) -> Rollout {
     let status: ReplicaSetStatus = stored.part("/status");
     let Summary { desired_total, total, updated, applied, available, progressing, degraded } =
         status.summary.unwrap_or_default();
+    let executor: Option<Executor> = stored.part("/spec/manifestWorkTemplate/executor");
     Rollout {
         conditions: convert::conditions(&status.conditions),
         placements: stored
@@ -187,6 +193,11 @@ fn to_message(stored: Stored) -> Rollout {
             progressing,
             degraded,
         }),
+        executor: executor
+            .as_ref()
+            .and_then(Executor::account)
+            .map(|account| format!("{}/{}", account.namespace, account.name))
+            .unwrap_or_default(),
         paused: stored.part("/spec/paused"),
         awaited_approvals: awaited_approvals(&status),
         current_revision: status.current_revision.unwrap_or_default(),

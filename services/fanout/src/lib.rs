@@ -15,17 +15,20 @@ mod direct;
 mod expiry;
 mod grpc;
 mod ledger;
+mod migration;
 mod on_delete;
 mod options;
 mod prepare;
 mod preview;
 mod reconcile;
+mod regrant;
 mod render;
 mod serving;
 #[cfg(test)]
 mod simulation;
 mod snapshot;
 mod spans;
+mod team;
 mod teardown;
 mod validate;
 mod verdict;
@@ -64,7 +67,12 @@ async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let api =
         RolloutServiceServer::new(rollouts).max_decoding_message_size(windrose_deploy::MAX_REQUEST_BYTES);
     host.run(api, async {
-        tokio::join!(watches, reconciles, futures::future::OptionFuture::from(expiry));
+        tokio::join!(
+            watches,
+            reconciles,
+            migration::run(&reconciler),
+            futures::future::OptionFuture::from(expiry)
+        );
     })
     .await
 }

@@ -49,12 +49,7 @@ impl Reconciler {
             return Ok(None);
         }
         let Some(source) = self.load(key, set, good, earlier.as_deref()).await? else { return Ok(None) };
-        let clusters = if source.1.is_uniform() {
-            Vec::new()
-        } else {
-            self.cache.lock().facts_of(&key.namespace, targets)
-        };
-        let serving = Serving::prepare(key, source, clusters, earlier).await.ok();
+        let serving = self.fit(key, source, targets, earlier).await.ok();
         self.cache.lock().ledger(key).last_good.clone_from(&serving);
         Ok(serving)
     }
@@ -92,23 +87,40 @@ impl Reconciler {
 
     /// Fits the revision to the clusters again only if they or their facts have changed.
     async fn serve(&self, key: &Key, source: Source, targets: &Targets) -> Result<Arc<Serving>, String> {
-        let (earlier, clusters) = {
+        let earlier = {
             let mut cache = self.cache.lock();
-            let (ledger, is_uniform) = (cache.ledger(key), source.1.is_uniform());
-            let earlier = ledger.serving.take().filter(|(it, _)| it.id == source.0);
+            let ledger = cache.ledger(key);
+            let earlier = ledger.serving.take().filter(|(serving, _)| serving.id == source.0);
             let has_new_facts = std::mem::take(&mut ledger.has_new_facts);
-            ledger.follows_facts = !is_uniform;
+            ledger.follows_facts = earlier.as_ref().is_none_or(|(serving, _)| serving.follows_facts());
             if let Some((serving, made_for)) = &earlier
-                && (is_uniform || (made_for.are(targets) && !has_new_facts))
+                && (!ledger.follows_facts || (made_for.are(targets) && !has_new_facts))
             {
                 ledger.serving = Some((serving.clone(), targets.clone()));
                 return Ok(serving.clone());
             }
-            (earlier, if is_uniform { Vec::new() } else { cache.facts_of(&key.namespace, targets) })
+            earlier.map(|(serving, _)| serving)
         };
-        let serving = Serving::prepare(key, source, clusters, earlier.map(|it| it.0)).await?;
-        self.cache.lock().ledger(key).serving = Some((serving.clone(), targets.clone()));
+        let serving = self.fit(key, source, targets, earlier).await?;
+        let mut cache = self.cache.lock();
+        let ledger = cache.ledger(key);
+        ledger.follows_facts = serving.follows_facts();
+        ledger.serving = Some((serving.clone(), targets.clone()));
         Ok(serving)
+    }
+
+    async fn fit(
+        &self,
+        key: &Key,
+        source: Source,
+        targets: &Targets,
+        earlier: Option<Arc<Serving>>,
+    ) -> Result<Arc<Serving>, String> {
+        let needs_facts = !source.1.is_uniform() || source.1.runs_as(&key.namespace);
+        let clusters =
+            if needs_facts { self.cache.lock().facts_of(&key.namespace, targets) } else { Vec::new() };
+        let grants = self.cache.lock().grants(key, &source.1, &clusters);
+        Serving::prepare(key, source, clusters, grants, earlier).await
     }
 
     /// Stores the spec's revision if the history lacks it. The rollout goes on without, should that fail.

@@ -11,7 +11,6 @@ use windrose_controller::Key;
 use windrose_proto::v1::{ClusterDiff, DiffAction, DiffRolloutResponse, Wave};
 use windrose_serve::convert::count;
 
-pub(crate) use self::compare::masked;
 use crate::decide::{Doubt, Pass, removals};
 use crate::serving::Serving;
 use crate::snapshot::{Site, Snapshot, locate};

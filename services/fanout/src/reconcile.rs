@@ -56,8 +56,11 @@ impl Reconciler {
     }
 
     pub(crate) async fn reconcile(&self, key: Key) -> anyhow::Result<Next> {
-        // Neither part's failure holds up the other.
-        let (upkeep, next) = (self.keep_pages(&key).await, self.advance(&key).await?);
+        // No part's failure holds up another.
+        let regranted = self.regrant(&key).await;
+        let upkeep = self.keep_pages(&key).await;
+        let next = self.advance(&key).await?;
+        regranted?;
         Ok(match (next, upkeep?.map_or(Next::Idle, Next::at)) {
             (Next::After(one), Next::After(other)) => Next::After(one.min(other)),
             (Next::Idle, next) | (next, Next::Idle) => next,

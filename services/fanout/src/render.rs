@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{ManifestWork, WORK_PLACEMENT_LABEL};
+use windrose_api::work::{Grant, ManifestWork, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Work, ownership};
 use windrose_telemetry::TraceParent;
@@ -24,6 +24,8 @@ pub(crate) struct Delivery<'a> {
     revision: &'a str,
     content: &'a str,
     spec: Arc<RawValue>,
+    /// The digest of the grant in the spec.
+    grant: Option<String>,
     placement: &'a str,
     started: Timestamp,
     trace: Option<TraceParent>,
@@ -55,7 +57,8 @@ impl<'a> Delivery<'a> {
         trace: Option<TraceParent>,
     ) -> Result<Self, String> {
         let (content, spec) = (serving.content(cluster)?, serving.spec(cluster)?);
-        Ok(Self { set_key: key, set, revision: &serving.id, content, spec, placement, started, trace })
+        let grant = serving.grant(cluster)?.map(|grant| grant.digest());
+        Ok(Self { set_key: key, set, revision: &serving.id, content, spec, grant, placement, started, trace })
     }
 
     pub(crate) fn new_work(&self, name: &str) -> impl Serialize {
@@ -70,7 +73,11 @@ impl<'a> Delivery<'a> {
     /// A JSON patch. It tests the work's generation and not its resource version, so a report from
     /// the agent does not get in its way, while a newer template does.
     pub(crate) fn update(&self, old: &Work) -> impl Serialize {
-        let annotations = self.annotations(old.generation + i64::from(*old.content != *self.content));
+        let is_changed = *old.content != *self.content || old.grant.as_deref() != self.grant.as_deref();
+        let mut annotations = self.annotations(old.generation + i64::from(is_changed));
+        if old.grant.is_some() {
+            annotations.entry(ownership::GRANT_ANNOTATION).or_default();
+        }
         let mut operations = unchanged(old);
         operations.push(add("/metadata/labels", &self.labels()));
         if old.has_annotations {
@@ -99,6 +106,7 @@ impl<'a> Delivery<'a> {
         ];
         fixed
             .into_iter()
+            .chain(self.grant.clone().map(|digest| (ownership::GRANT_ANNOTATION, digest)))
             .chain(self.trace.map(|trace| (TRACE_ANNOTATION, trace.stamp(work_generation))))
             .collect()
     }
@@ -111,6 +119,16 @@ pub(crate) fn relabel(old: &Work, placement: &str, set_uid: &str) -> impl Serial
     if old.is_restored(set_uid) {
         operations.push(add(&path("annotations", ownership::SET_UID_ANNOTATION), &set_uid));
     }
+    operations
+}
+
+/// A JSON patch that gives a team's work another grant, and leaves it at its revision.
+pub(crate) fn regrant(old: &Work, grant: &Grant) -> impl Serialize {
+    let stamp = ownership::revision_stamp(&old.revision, &old.content, old.generation + 1);
+    let mut operations = unchanged(old);
+    operations.push(add("/spec/executor/grant", grant));
+    operations.push(add(&path("annotations", ownership::GRANT_ANNOTATION), &grant.digest()));
+    operations.push(add(&path("annotations", ownership::REVISION_ANNOTATION), &stamp));
     operations
 }
 

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use serde_json::value::RawValue;
-use windrose_api::work::Fault;
+use windrose_api::work::{Fault, Grant};
 use windrose_controller::Key;
-use windrose_tailor::{Facts, Fit, Fitting, Revision, Tailor};
+use windrose_tailor::{Facts, Fit, Fitting, Revision, Tailor, UNBOUND};
+
+use crate::team::Grants;
 
 /// Clusters by name, with their facts.
 pub(crate) type Clusters = Vec<(Arc<str>, Arc<Facts>)>;
@@ -16,6 +19,8 @@ pub(crate) struct Serving {
     pub revision: Arc<Revision>,
     /// `None` for a uniform revision, whose template is copied as text and never parsed.
     tailored: Option<(Arc<Tailor>, Fitting)>,
+    /// `None` unless it runs as a team.
+    grants: Option<Grants>,
 }
 
 impl Serving {
@@ -27,7 +32,7 @@ impl Serving {
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
         if revision.is_uniform() {
-            return Ok(Self { id, revision, tailored: None });
+            return Ok(Self { id, revision, tailored: None, grants: None });
         }
         let none = Fitting::default();
         let (tailor, earlier) = match earlier.filter(|it| it.id == id).and_then(|it| it.tailored.as_ref()) {
@@ -38,7 +43,7 @@ impl Serving {
             }
         };
         let fitting = tailor.fit(&set.to_string(), clusters, earlier);
-        Ok(Self { id, revision, tailored: Some((tailor, fitting)) })
+        Ok(Self { id, revision, tailored: Some((tailor, fitting)), grants: None })
     }
 
     /// As [`Serving::new`], on a thread where it holds up no watch and no lease.
@@ -46,10 +51,12 @@ impl Serving {
         set: &Key,
         source: (Arc<str>, Arc<Revision>),
         clusters: Clusters,
+        grants: Option<Grants>,
         earlier: Option<Arc<Self>>,
     ) -> Result<Arc<Self>, String> {
         let (set, is_quick) = (set.clone(), source.1.is_uniform());
-        let make = move || Self::new(&set, source, &clusters, earlier.as_deref()).map(Arc::new);
+        let make =
+            move || Ok(Arc::new(Self { grants, ..Self::new(&set, source, &clusters, earlier.as_deref())? }));
         if is_quick {
             make()
         } else {
@@ -57,8 +64,14 @@ impl Serving {
         }
     }
 
-    /// The hash of the cluster's spec, or why it can have none.
+    /// Whether it must be made anew when the clusters' facts or the bindings change.
+    pub(crate) fn follows_facts(&self) -> bool {
+        self.tailored.is_some() || self.grants.is_some()
+    }
+
+    /// The hash of the cluster's spec without its grant, or why it can have none.
     pub(crate) fn content(&self, cluster: &str) -> Result<&str, &str> {
+        self.grant(cluster)?;
         Ok(self.fit(cluster)?.map_or(&self.id, |fit| &fit.content))
     }
 
@@ -67,10 +80,23 @@ impl Serving {
         self.tailored.as_ref().map(|(_, fitting)| fitting.of(cluster)).transpose()
     }
 
+    /// `None` unless it runs as a team.
+    pub(crate) fn grant(&self, cluster: &str) -> Result<Option<&Arc<Grant>>, &str> {
+        let Some(grants) = &self.grants else { return Ok(None) };
+        grants.get(cluster).ok_or(UNBOUND)?.as_ref().map(Some).map_err(|why| *why)
+    }
+
     /// The spec of the cluster's work.
     pub(crate) fn spec(&self, cluster: &str) -> Result<Arc<RawValue>, String> {
-        let Some((tailor, fitting)) = &self.tailored else { return Ok(self.revision.template.clone()) };
-        let spec = tailor.render(&fitting.of(cluster)?.inputs)?;
+        let grant = self.grant(cluster)?;
+        let mut spec = match &self.tailored {
+            Some((tailor, fitting)) => tailor.render(&fitting.of(cluster)?.inputs)?,
+            None if grant.is_none() => return Ok(self.revision.template.clone()),
+            None => serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?,
+        };
+        if let Some(grant) = grant {
+            spec["executor"]["grant"] = json!(grant);
+        }
         serde_json::value::to_raw_value(&spec).map(Arc::from).map_err(|error| error.to_string())
     }
 }

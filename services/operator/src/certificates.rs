@@ -14,11 +14,14 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use pem::{EncodeConfig, LineEnding};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
-use windrose_certs::{Authority, PrivateKey, Subject};
+use windrose_certs::{Authority, PrivateKey, Subject, to_pem};
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 
 const SIGNER_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 const SERVING_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
+/// Clients follow no more than six intermediate certificates.
+const MAX_CHAIN: usize = 5;
+const CHAIN_LIFETIME: SignedDuration = SignedDuration::from_hours(5 * 365 * 24);
 /// For clocks that are behind.
 const BACKDATING: SignedDuration = SignedDuration::from_mins(5);
 /// Far more than a kubelet takes to bring a changed ConfigMap to a pod.
@@ -120,6 +123,18 @@ pub(crate) fn signer(stored: Option<Pair>, now: Timestamp) -> Result<Pair> {
     (params.not_before, params.not_after) =
         (today - BACKDATING.unsigned_abs(), today + SIGNER_LIFETIME.unsigned_abs());
     Ok(Pair { certificate: params.self_signed(&key)?.pem().into(), key: key.serialize_pem().into() })
+}
+
+/// The certificates that lead from each earlier signer to the present one, newest first. The gateway sends them, so a
+/// client that was given the bundle once goes on trusting it. A signer that was deleted, as after a leak, ends the chain.
+pub(crate) fn chain(earlier: Option<&Pair>, signer: &Pair, stored: &[u8], now: Timestamp) -> Result<Vec<u8>> {
+    let link = match earlier.map(|pair| Authority::parse(&pair.certificate, &pair.key)) {
+        _ if earlier == Some(signer) => return Ok(stored.to_vec()),
+        Some(Ok(authority)) => authority.cross_sign(&signer.certificate, now, CHAIN_LIFETIME)?,
+        _ => return Ok(Vec::new()),
+    };
+    let older = pem::parse_many(stored).unwrap_or_default().into_iter().take(MAX_CHAIN - 1);
+    Ok((link + &to_pem(older.map(pem::Pem::into_contents))).into_bytes())
 }
 
 /// The signer first, then each earlier one that has not expired.

@@ -136,7 +136,7 @@ impl Holdings {
         }
         self.add_existing(&site.client, leftovers::of_hub()).await?;
         let (namespaces, mut leftovers) = leftovers::of_clusters(&site.client).await?;
-        leftovers.extend(leftovers::of_delivery(&site.client, namespace).await?);
+        leftovers.extend(leftovers::of_services(&site.client, namespace).await?);
         self.namespaces.extend(namespaces);
         leftovers.iter().for_each(|(kind, key)| self.add(&kind.plural, key));
         Ok(())

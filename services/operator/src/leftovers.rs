@@ -10,7 +10,7 @@ use kube::{Client, CustomResourceExt, Resource, ResourceExt};
 use serde_json::{Value, json};
 use windrose_api::PAGE_LABEL;
 use windrose_api::addon::{KEEP_WORKS_FINALIZER, ManagedClusterAddOn};
-use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster};
+use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster, REGISTRATION_LABEL};
 use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, LEASES};
 
@@ -32,11 +32,21 @@ pub(crate) fn of_hub() -> Vec<Leftover> {
     SHARED_ROLES.map(|name| (kind::<ClusterRole>(), Key::new("", name))).into()
 }
 
-/// The pages of direct delivery. Once no replica set is left, they would only keep the namespace.
-pub(crate) async fn of_delivery(hub: &Client, namespace: &str) -> Result<Vec<Leftover>> {
-    let pages = Objects::of::<ConfigMap>(hub).list::<PartialObjectMeta>(namespace, PAGE_LABEL).await;
-    let pages = pages.map_err(plain).context("listing the pages of direct delivery")?;
-    Ok(pages.iter().map(|it| (kind::<ConfigMap>(), Key::of(&it.metadata))).collect())
+/// What the services store beside the hub's resources. Once those are gone, it would only keep the namespaces.
+pub(crate) async fn of_services(hub: &Client, namespace: &str) -> Result<Vec<Leftover>> {
+    let revisions = windrose_api::revisions_namespace(namespace);
+    let mut leftovers = Vec::new();
+    for (kind, namespace, label) in [
+        (kind::<ConfigMap>(), namespace, PAGE_LABEL),
+        (kind::<ConfigMap>(), namespace, REGISTRATION_LABEL),
+        (kind::<Secret>(), namespace, REGISTRATION_LABEL),
+        (kind::<Secret>(), &revisions, PAGE_LABEL),
+    ] {
+        let found = Objects::of_resource(hub, kind.clone()).list_metadata(namespace, label).await;
+        let found = found.map_err(plain).with_context(|| format!("listing {}", kind.plural))?;
+        leftovers.extend(found.iter().map(|metadata| (kind.clone(), Key::of(metadata))));
+    }
+    Ok(leftovers)
 }
 
 /// Where the pods ran. A hosted agent's invitation is the user's, like all that they put there.

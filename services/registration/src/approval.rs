@@ -11,7 +11,8 @@ use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_api::cluster::{
-    CLUSTER_ACCEPTED, CLUSTER_JOINED, GRPC_SIGNER, ManagedCluster, OWN_AGENT_ANNOTATION, REGISTER_GROUP,
+    AGENT_IDENTITY_ANNOTATION, AgentIdentity, CLUSTER_ACCEPTED, CLUSTER_JOINED, GRPC_SIGNER, ManagedCluster,
+    OWN_AGENT_ANNOTATION, REGISTER_GROUP,
 };
 use windrose_certs::Verdict;
 use windrose_controller::{Guard, Key, Next, Objects};
@@ -52,7 +53,7 @@ fn decide(request: &Request, cluster: &ManagedCluster, trusted_users: &[String],
     match annotations.get(marks::APPROVED_REQUEST) {
         Some(uid) if is_accepted && Some(uid) == request.object.metadata.uid.as_ref() => Step::Approve,
         None if !status::holds(cluster, CLUSTER_JOINED) => {
-            let mut patch = acceptance(Some(request));
+            let mut patch = acceptance(Some(request), now);
             patch["metadata"]["annotations"][marks::AUTO_ACCEPTED] = format!("{now:.0}").into();
             Step::Claim(patch)
         }
@@ -61,10 +62,12 @@ fn decide(request: &Request, cluster: &ManagedCluster, trusted_users: &[String],
 }
 
 /// The merge patch that accepts a cluster, along with the request that is about to be approved.
-pub(crate) fn acceptance(request: Option<&Request>) -> Value {
+pub(crate) fn acceptance(request: Option<&Request>, now: Timestamp) -> Value {
     let mut annotations = json!({marks::DENIED: null});
     if let Some(request) = request {
         annotations[marks::APPROVED_REQUEST] = json!(request.object.uid());
+        let identity = AgentIdentity { agent: Some(request.agent.clone()), since: now };
+        annotations[AGENT_IDENTITY_ANNOTATION] = identity.annotation().into();
         annotations[OWN_AGENT_ANNOTATION] = json!(request.agent_mark());
     }
     json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": true}})

@@ -10,8 +10,8 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, CLUSTER_LEASE, CLUSTER_NAME_LABEL, ClusterProfile, ManagedCluster, ManagedClusterSet,
-    ManagedClusterSetBinding,
+    ADDON_NAME_LABEL, AgentIdentity, CLUSTER_LEASE, CLUSTER_NAME_LABEL, ClusterProfile, ManagedCluster,
+    ManagedClusterSet, ManagedClusterSetBinding,
 };
 use windrose_controller::{Change, Key, Queue, Watch};
 use windrose_fleet::SetRule;
@@ -47,6 +47,8 @@ pub(crate) struct Cache {
     pub held: HashMap<(Kind, Key), Held>,
     /// The open ones, by name.
     pub requests: BTreeMap<Arc<str>, Arc<Request>>,
+    /// By the cluster, and the name of the approved request.
+    pub admitted: BTreeMap<Key, AgentIdentity>,
     pub sets: BTreeMap<Arc<str>, Set>,
     pub bindings: BTreeMap<Key, Arc<ManagedClusterSetBinding>>,
     pub profiles: BTreeMap<Key, Arc<ClusterProfile>>,
@@ -61,9 +63,29 @@ pub(crate) fn slim<K: Resource>(mut object: K) -> Arc<K> {
 
 impl Cache {
     pub(crate) fn new(queues: Queues) -> Self {
-        let (clusters, departed, heartbeats, held, requests, sets, bindings, profiles) = Default::default();
+        let (clusters, departed, heartbeats, held, requests, admitted, sets, bindings, profiles) =
+            Default::default();
         let outage = Outage::until(Instant::now());
-        Self { clusters, departed, heartbeats, outage, held, requests, sets, bindings, profiles, queues }
+        Self {
+            clusters,
+            departed,
+            heartbeats,
+            outage,
+            held,
+            requests,
+            admitted,
+            sets,
+            bindings,
+            profiles,
+            queues,
+        }
+    }
+
+    /// The agent of the cluster whose request was approved last, of those that Kubernetes still keeps.
+    pub(crate) fn last_admitted(&self, cluster: &str) -> Option<AgentIdentity> {
+        let own =
+            self.admitted.range(Key::new(cluster, "")..).take_while(|(key, _)| *key.namespace == *cluster);
+        own.map(|(_, identity)| identity).max_by_key(|identity| identity.since).cloned()
     }
 
     /// Those that exist, those that have left something behind, and the name for what they all share.
@@ -175,12 +197,19 @@ impl Cache {
 
     fn update_request(&mut self, change: Change<CertificateSigningRequest>, namespace: &str) {
         let (Key { name, .. }, request) = match change {
-            Change::Seen(key, object) => (key, Request::open(object, namespace)),
-            Change::Gone(key) | Change::Unreadable(key, _) => (key, None),
+            Change::Seen(key, object) => (key, Request::new(object, namespace)),
+            Change::Gone(key) | Change::Unreadable(key, _) => {
+                self.admitted.retain(|request, _| request.name != key.name);
+                (key, None)
+            }
             Change::Synced | Change::Interrupted(_) => return,
         };
         self.requests.remove(&name);
-        if let Some(request) = request {
+        let Some(request) = request else { return };
+        if let Some(identity) = request.admitted() {
+            self.admitted.insert(Key::new(request.cluster.as_str(), name), identity);
+            self.queues.clusters.add(request.cluster.into());
+        } else if request.is_open() {
             self.requests.insert(name.clone(), Arc::new(request));
             self.queues.requests.add(name);
         }

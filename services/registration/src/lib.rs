@@ -8,6 +8,7 @@ mod approval;
 mod cache;
 mod grpc;
 mod heartbeat;
+mod join_tokens;
 mod marks;
 mod membership;
 mod options;
@@ -76,7 +77,7 @@ async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
             due_profiles.run(WORKERS, |key| profiles::reconcile(&client, &cache, key)),
         );
     };
-    let inviter = grpc::Inviter::new(&host.config, &options);
+    let inviter = grpc::Inviter::new(&client, &host.config, &options);
     let plans = windrose_plan::Store::new(&client, client.default_namespace());
     let api = grpc::Clusters { callers: host.callers.clone(), cache: cache.clone(), inviter, plans };
     host.run(ClusterServiceServer::new(api), async {

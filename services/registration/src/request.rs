@@ -1,11 +1,11 @@
-//! An agent's open request for a certificate.
+//! An agent's request for a certificate.
 
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, ALL_AGENTS_GROUP, CLIENT_SIGNER, CLUSTER_NAME_LABEL, GRPC_SIGNER, OWN_AGENT_ANNOTATION,
-    agent_group, agent_user, check_cluster_name,
+    ADDON_NAME_LABEL, ALL_AGENTS_GROUP, AgentIdentity, CLIENT_SIGNER, CLUSTER_NAME_LABEL, GRPC_SIGNER,
+    OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
 use windrose_certs::{RequestState, SigningRequest, Verdict, with_true_requester};
 
@@ -18,14 +18,18 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// `None` if it is decided, is an add-on's, or asks for anything but the identity of an agent
-    /// of the cluster that its label names. `namespace` is the hub's own.
+    /// Like [`Request::new`], and `None` if it is decided.
     pub(crate) fn open(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
+        Self::new(object, namespace).filter(Self::is_open)
+    }
+
+    /// `None` if it is an add-on's, or asks for anything but the identity of an agent of the cluster that its label
+    /// names. `namespace` is the hub's own.
+    pub(crate) fn new(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
         let object = with_true_requester(object, namespace);
         let cluster =
             object.labels().get(CLUSTER_NAME_LABEL).filter(|name| check_cluster_name(name).is_ok())?.clone();
-        if RequestState::of(&object) != RequestState::Undecided
-            || object.labels().contains_key(ADDON_NAME_LABEL)
+        if object.labels().contains_key(ADDON_NAME_LABEL)
             || ![CLIENT_SIGNER, GRPC_SIGNER].contains(&&*object.spec.signer_name)
         {
             return None;
@@ -43,6 +47,19 @@ impl Request {
             fingerprint,
             object,
         })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        RequestState::of(&self.object) == RequestState::Undecided
+    }
+
+    /// The agent that has been admitted by this request, and when. A renewal admits nobody.
+    pub(crate) fn admitted(&self) -> Option<AgentIdentity> {
+        let is_granted =
+            matches!(RequestState::of(&self.object), RequestState::Approved | RequestState::Issued(_));
+        let mut conditions = self.object.status.as_ref()?.conditions.iter().flatten();
+        let since = conditions.find(|condition| condition.type_ == "Approved")?.last_update_time.as_ref()?.0;
+        (is_granted && !self.is_renewal()).then(|| AgentIdentity { agent: Some(self.agent.clone()), since })
     }
 
     pub(crate) fn requester(&self) -> &str {

@@ -4,8 +4,11 @@
 
 mod clusters;
 mod convert;
+mod joining;
 mod observe;
+mod placements;
 mod review;
+mod teams;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,12 +18,16 @@ use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
+use kube::Client;
 use serde_json::Value;
 use tonic::body::Body;
 use windrose_api::crds::CONVERSION_PATH;
 use windrose_api::work::{Fault, MAX_MANIFEST_BYTES, check_manifests, check_size};
 use windrose_controller::{FeatureGates, Key, Objects};
-use windrose_install::admission::{MUTATE_CLUSTER, VALIDATE_CLUSTER, VALIDATE_REPLICA_SET, VALIDATE_WORK};
+use windrose_install::admission::{
+    MUTATE_CLUSTER, MUTATE_REPLICA_SET, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
+    VALIDATE_REPLICA_SET, VALIDATE_WORK,
+};
 use windrose_serve::Host;
 
 use crate::review::{Review, Verdict};
@@ -40,7 +47,7 @@ pub struct Options {
 }
 
 struct Webhook {
-    namespaces: Objects,
+    client: Client,
     manifest_limit: usize,
     default_set: bool,
 }
@@ -51,8 +58,11 @@ pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Resu
 
 async fn serve(host: Host, options: Options) -> anyhow::Result<()> {
     let [default_set] = options.gates.read([("DefaultClusterSet", true)])?;
-    let namespaces = Objects::of::<Namespace>(&host.client);
-    let webhook = Arc::new(Webhook { namespaces, manifest_limit: options.manifest_limit, default_set });
+    let webhook = Arc::new(Webhook {
+        client: host.client.clone(),
+        manifest_limit: options.manifest_limit,
+        default_set,
+    });
     host.serve_http(tower::service_fn(move |request| {
         let webhook = webhook.clone();
         let answer = move |request| async move { respond(webhook.answer(request).await) };
@@ -78,10 +88,11 @@ impl Webhook {
             MUTATE_CLUSTER => review().map(|it| {
                 it.answer(clusters::complete(&it.object, &it.old_object, self.default_set, Timestamp::now()))
             }),
-            VALIDATE_CLUSTER => {
-                let review = review()?;
-                Ok(review.answer(self.check_namespace(&review.object).await?))
-            }
+            MUTATE_REPLICA_SET => review()
+                .map(|review| review.answer(Ok(teams::run_as_team(&review.object, &review.namespace)))),
+            VALIDATE_CLUSTER => self.ask(&review()?, check_namespace).await,
+            VALIDATE_JOIN => self.ask(&review()?, joining::check).await,
+            VALIDATE_PLACEMENT => self.ask(&review()?, placements::check).await,
             CONVERSION_PATH => convert::answer(&body).map_err(bad_request),
             path => Err((StatusCode::NOT_FOUND, format!("there is no webhook at {path}"))),
         }
@@ -92,20 +103,28 @@ impl Webhook {
         checked.map(|()| None).map_err(|fault| Fault { field: format!("{path}.{}", fault.field), ..fault })
     }
 
-    /// The cluster's rights would be deleted with its namespace as soon as they were granted.
-    async fn check_namespace(&self, cluster: &Value) -> Result<Verdict, Refusal> {
-        let name = cluster["metadata"]["name"].as_str().unwrap_or_default();
-        let namespace = self.namespaces.get::<Namespace>(&Key::new("", name)).await;
-        let namespace = namespace
-            .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("reading the namespace: {error}")))?;
-        Ok(match namespace.and_then(|it| it.metadata.deletion_timestamp) {
-            Some(_) => Err(Fault {
-                field: "spec.hubAcceptsClient".to_owned(),
-                problem: format!("the namespace {name} is being deleted; accept the cluster once it is gone"),
-            }),
-            None => Ok(None),
-        })
+    /// For a check that reads from the hub.
+    async fn ask<'a, F: Future<Output = kube::Result<Verdict>>>(
+        &'a self,
+        review: &'a Review,
+        check: impl FnOnce(&'a Client, &'a Review) -> F,
+    ) -> Result<Value, Refusal> {
+        let unavailable = |error| (StatusCode::SERVICE_UNAVAILABLE, format!("reading from the hub: {error}"));
+        Ok(review.answer(check(&self.client, review).await.map_err(unavailable)?))
     }
+}
+
+/// The cluster's permissions would be deleted with its namespace as soon as they were granted.
+async fn check_namespace(client: &Client, review: &Review) -> kube::Result<Verdict> {
+    let name = review.object["metadata"]["name"].as_str().unwrap_or_default();
+    let namespace = Objects::of::<Namespace>(client).get::<Namespace>(&Key::new("", name)).await?;
+    Ok(match namespace.and_then(|namespace| namespace.metadata.deletion_timestamp) {
+        Some(_) => Err(Fault {
+            field: "spec.hubAcceptsClient".to_owned(),
+            problem: format!("the namespace {name} is being deleted; accept the cluster once it is gone"),
+        }),
+        None => Ok(None),
+    })
 }
 
 fn bad_request(error: impl std::fmt::Display) -> Refusal {

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use k8s_openapi::api::authentication::v1::UserInfo;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::work::Fault;
@@ -13,6 +14,11 @@ pub(crate) type Verdict = Result<Option<Value>, Fault>;
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Review {
     uid: String,
+    /// Empty for a kind that has none.
+    #[serde(default)]
+    pub namespace: String,
+    #[serde(default)]
+    pub user_info: UserInfo,
     pub object: Value,
     /// Null on creation.
     #[serde(default)]

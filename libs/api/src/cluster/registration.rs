@@ -1,5 +1,9 @@
 //! The names by which the hub and a cluster's agent know each other. All of them are stored.
 
+use jiff::Timestamp;
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
 /// On what the hub and the agent create for one cluster.
 pub const CLUSTER_NAME_LABEL: &str = "open-cluster-management.io/cluster-name";
 /// On the signing requests and works of an add-on.
@@ -14,6 +18,14 @@ pub const REMOVE_WORKLOADS_ANNOTATION: &str = "windrose.dev/remove-workloads";
 pub const REMOVE_ORPHANS_ANNOTATION: &str = "windrose.dev/remove-orphans";
 /// In `status.agentFeatures`: the agent follows [`Retention`](crate::work::Retention).
 pub const KEEPS_DATA_FEATURE: &str = "KeepsData";
+/// In `status.agentFeatures`: the agent keeps a team's works within their [`Grant`](crate::work::Grant).
+pub const TEAMS_FEATURE: &str = "Teams";
+/// On a ManagedCluster: its [`AgentIdentity`], as JSON.
+pub const AGENT_IDENTITY_ANNOTATION: &str = "windrose.dev/agent-identity";
+/// On the ConfigMaps and Secrets that the registration service keeps in the hub's namespace: what each is about.
+pub const REGISTRATION_LABEL: &str = "windrose.dev/registration";
+/// The account whose tokens join tokens carry, in the hub's namespace.
+pub const BOOTSTRAP_ACCOUNT: &str = "windrose-bootstrap";
 
 /// The API group of the rights to accept a cluster and to renew its certificate.
 pub const REGISTER_GROUP: &str = "register.open-cluster-management.io";
@@ -43,6 +55,25 @@ pub const CLOCK_SYNCED: &str = "ManagedClusterConditionClockSynced";
 pub const UNREACHABLE_TAINT: &str = "cluster.open-cluster-management.io/unreachable";
 pub const UNAVAILABLE_TAINT: &str = "cluster.open-cluster-management.io/unavailable";
 
+/// The one agent that has a cluster's permissions. Kubernetes cannot revoke a certificate, so they are bound to its
+/// user, and move to the next agent that is approved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentIdentity {
+    /// `None` from the cluster's removal until another agent is approved.
+    pub agent: Option<String>,
+    pub since: Timestamp,
+}
+
+impl AgentIdentity {
+    pub fn of(object: &ObjectMeta) -> Option<Self> {
+        serde_json::from_str(object.annotations.as_ref()?.get(AGENT_IDENTITY_ANNOTATION)?).ok()
+    }
+
+    pub fn annotation(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+}
+
 /// The group in the certificates of the cluster's agents.
 pub fn agent_group(cluster: &str) -> String {
     format!("system:open-cluster-management:{cluster}")
@@ -51,6 +82,17 @@ pub fn agent_group(cluster: &str) -> String {
 /// Both groups that get the cluster's rights. The second is for identities that cannot be `system:`.
 pub fn agent_groups(cluster: &str) -> [String; 2] {
     [agent_group(cluster), format!("open-cluster-management:{cluster}")]
+}
+
+/// The kind and name of each RBAC subject that gets the cluster's permissions. Until the hub has seen an agent
+/// approved, as for a cluster that joined an earlier hub, that is every certificate for the cluster.
+pub fn agent_subjects(cluster: &str, identity: Option<&AgentIdentity>) -> Vec<(&'static str, String)> {
+    let [certified, other] = agent_groups(cluster);
+    let certified = match identity {
+        Some(identity) => identity.agent.as_ref().map(|agent| ("User", agent_user(cluster, agent))),
+        None => Some(("Group", certified)),
+    };
+    certified.into_iter().chain([("Group", other)]).collect()
 }
 
 /// The user in one agent's certificate.

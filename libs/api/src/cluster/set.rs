@@ -6,6 +6,7 @@ use serde_with::skip_serializing_none;
 use super::NAMESPACE_PATTERN;
 use crate::condition::Conditions;
 use crate::selector::LabelSelector;
+use crate::work::Grant;
 
 /// On a cluster: the one exclusive set that it belongs to.
 pub const CLUSTER_SET_LABEL: &str = "cluster.open-cluster-management.io/clusterset";
@@ -84,6 +85,10 @@ pub struct ManagedClusterSetBindingSpec {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(min = 1))]
     pub cluster_set: String,
+    /// What this namespace's team has on the set's clusters, beside the namespace of its own name. Changing it
+    /// needs execute-as for the agent's account.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Grant>,
 }
 
 /// What the hub has observed.

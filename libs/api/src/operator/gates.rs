@@ -14,5 +14,5 @@ pub const WORK_GATES: [(&str, bool); 4] = [
     ("ManifestWorkReplicaSet", true),
     ("CleanUpCompletedManifestWork", false),
     ("CloudEventsDrivers", false),
-    ("NilExecutorValidating", false),
+    ("NilExecutorValidating", true),
 ];

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::Directives;
+use super::{Directives, MASK, masked_field};
 
 /// The most JSON that the manifests of one work may come to, unless the hub is set otherwise.
 pub const MAX_MANIFEST_BYTES: usize = 512_000;
@@ -52,6 +52,9 @@ pub fn check_manifests(spec: &Value) -> Result<(), Fault> {
         if text("/metadata/name").is_empty() {
             return fault(&format!("[{index}].metadata.name"), "must not be empty".to_owned());
         }
+        if let Some(field) = masked_field(manifest) {
+            return fault(&format!("[{index}].{field}"), masked_value());
+        }
         let identity = ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"].map(text);
         if let Some(first) = seen.insert(identity, index) {
             return fault(&format!("[{index}]"), format!("is the same object as manifest {first}"));
@@ -65,6 +68,11 @@ pub fn check_manifests(spec: &Value) -> Result<(), Fault> {
         }),
         None => Ok(()),
     }
+}
+
+/// The problem with a manifest that has a [`masked_field`].
+pub fn masked_value() -> String {
+    format!("has the mask {MASK} in place of a value; deploy the original, or `windrose get --show-secrets`")
 }
 
 #[cfg(test)]

@@ -71,3 +71,15 @@ pub struct ObjectReference {
     /// The name.
     pub name: String,
 }
+
+impl ObjectReference {
+    pub fn of(manifest: &Value) -> Self {
+        let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        Self {
+            group: text("/apiVersion").split_once('/').map_or("", |(group, _)| group).to_owned(),
+            kind: text("/kind").to_owned(),
+            namespace: text("/metadata/namespace").to_owned(),
+            name: text("/metadata/name").to_owned(),
+        }
+    }
+}

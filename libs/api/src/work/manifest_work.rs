@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_with::skip_serializing_none;
 
-use super::{Lifecycle, ManifestConfig, ManifestWorkStatus};
+use super::{Grant, Lifecycle, ManifestConfig, ManifestWorkStatus};
 
 /// Held by the agent on a work until the work's objects are gone.
 pub const WORK_FINALIZER: &str = "cluster.open-cluster-management.io/manifest-work-cleanup";
@@ -43,7 +43,7 @@ pub struct ManifestWorkSpec {
     pub manifest_configs: Vec<ManifestConfig>,
     /// What becomes of the objects when they leave the work, or the work is deleted.
     pub delete_option: Option<DeleteOption>,
-    /// An identity on the cluster whose rights limit what the work may do.
+    /// An identity on the cluster whose permissions limit what the work may do.
     pub executor: Option<Executor>,
     /// Hooks, pruning and retries.
     pub lifecycle: Option<Lifecycle>,
@@ -117,6 +117,8 @@ pub struct ResourceIdentifier {
 pub struct Executor {
     /// The identity.
     pub subject: Option<ExecutorSubject>,
+    /// What a team has on this cluster. The hub sets it in the works of the team's rollouts.
+    pub grant: Option<Grant>,
 }
 
 #[skip_serializing_none]

@@ -1,6 +1,8 @@
 //! The ValidatingAdmissionPolicies. They run inside the API server, so they hold when we are down.
 
+mod approvals;
 mod pages;
+mod teams;
 
 use k8s_openapi::api::admissionregistration::v1::{
     MatchCondition, MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
@@ -9,27 +11,28 @@ use k8s_openapi::api::admissionregistration::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use windrose_api::cluster::{
-    AGENT_ANNOTATION_PREFIX, CLUSTER_NAME_LABEL, CLUSTER_SET_LABEL, OWN_AGENT_ANNOTATION, REGISTER_GROUP,
-    RESERVED_CLUSTER_NAMES, agent_groups,
+    AGENT_ANNOTATION_PREFIX, AGENT_IDENTITY_ANNOTATION, CLUSTER_NAME_LABEL, CLUSTER_SET_LABEL,
+    OWN_AGENT_ANNOTATION, REGISTER_GROUP, RESERVED_CLUSTER_NAMES, agent_groups,
 };
 
+use super::expressions::{changes, is_invited, may_execute_as_agent};
 use super::{only_if, words};
-use crate::BOOTSTRAP_ACCOUNT;
 use crate::rules::{CERTIFICATES, CLUSTER, WORK};
 
 const WRITES: &[&str] = &["CREATE", "UPDATE"];
 
 type Bound = (ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding);
 
-/// Each policy with its binding. With `check_nil_executor`, a work that names no executor needs the
-/// right to run as the agent itself.
+/// Each policy with its binding. With `check_nil_executor`, a ManifestWork that names no executor needs `execute-as`
+/// for the agent's account.
 pub fn policies(check_nil_executor: bool) -> Vec<Bound> {
     vec![
         clusters(),
         set_bindings(),
-        executors("manifestworks", "spec", check_nil_executor),
-        executors("manifestworkreplicasets", "spec.manifestWorkTemplate", check_nil_executor),
-        approvals(),
+        teams::works(check_nil_executor),
+        teams::replica_sets(),
+        approvals::edits(),
+        approvals::deletions(),
         invited_clusters(),
         agents_on_clusters(),
         agents_on_works(),
@@ -53,6 +56,7 @@ fn clusters() -> Bound {
     let accepts = |object| format!("{object}.?spec.?hubAcceptsClient.orValue(false)");
     let may_accept = allowed(REGISTER_GROUP, "managedclusters", "accept", "object.metadata.name", "update");
     let configs = |object| format!("{object}.?spec.?managedClusterClientConfigs.orValue([])");
+    let identity = format!("metadata.?annotations[?'{AGENT_IDENTITY_ANNOTATION}']");
     Policy::on("clusters", CLUSTER, "managedclusters", WRITES)
         .variable("set", set_of("object"))
         .variable("oldSet", format!("oldObject == null ? '' : {}", set_of("oldObject")))
@@ -78,6 +82,10 @@ fn clusters() -> Bound {
                 format!("!{} || oldObject != null && {} || {may_accept}", accepts("object"), accepts("oldObject")),
                 format!("'spec.hubAcceptsClient: needs update on managedclusters/accept in {REGISTER_GROUP}'"),
             ),
+            forbid(
+                format!("oldObject == null || !({}) || {may_accept}", changes(&[&identity])),
+                format!("'metadata.annotations[{AGENT_IDENTITY_ANNOTATION}]: needs update on managedclusters/accept'"),
+            ),
             may_join("variables.set"),
             may_join("variables.oldSet"),
         ])
@@ -94,85 +102,14 @@ fn set_bindings() -> Bound {
             format!("oldObject != null || {may_bind}"),
             "'spec.clusterSet: binding ' + object.metadata.name + ' needs create on managedclustersets/bind'",
         ),
-    ])
-}
-
-/// A replica set can reach any cluster, so its author needs the right in every namespace.
-fn executors(resource: &str, spec: &str, check_nil_executor: bool) -> Bound {
-    let (namespace, place) = match resource {
-        "manifestworks" => ("request.namespace", "this namespace"),
-        _ => ("''", "all namespaces"),
-    };
-    let account =
-        |object| format!("{object}.?{}.?executor.?subject.?serviceAccount", spec.replace('.', ".?"));
-    let (new, old) = (account("object"), account("oldObject"));
-    let user = format!("{new}.optMap(it, it.namespace + ':' + it.name).orValue(':klusterlet-work-sa')");
-    Policy::on(&format!("{resource}-executor"), WORK, resource, WRITES)
-        .only_if(only_if("is-named", format!("{check_nil_executor} || {new}.hasValue()")))
-        .only_if(only_if("is-new", format!("oldObject == null || {new} != {old}")))
-        .variable("user", format!("'system:serviceaccount:' + {user}"))
-        .require([forbid(
+        forbid(
             format!(
-                "authorizer.group('{WORK}').resource('manifestworks').namespace({namespace})\
-                 .name(variables.user).check('execute-as').allowed()"
+                "(oldObject == null ? !object.?spec.?grant.hasValue() : object.?spec.?grant == oldObject.?spec.?grant) || {}",
+                may_execute_as_agent("''")
             ),
-            format!("'{spec}.executor: ' + variables.user + ' needs execute-as on manifestworks in {place}'"),
-        )])
-}
-
-/// An approval is its writer's own act, and whoever may not give one may not do away with the need for it.
-fn approvals() -> Bound {
-    let given = |object| format!("{object}.?spec.?approvals.orValue([])");
-    let gates = |object| {
-        format!(
-            "{object}.?spec.?placementRefs.orValue([])\
-             .map(it, it.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false)))\
-             .filter(gates, gates.size() > 0)"
-        )
-    };
-    // Another placement in front, or another order of the groups, would lead round a gate.
-    let same_route = [
-        "it.name",
-        "it.?rolloutStrategy.?type.orValue('All')",
-        "it.?rolloutStrategy.?progressive.?mandatoryDecisionGroups.orValue([])",
-        "it.?rolloutStrategy.?progressivePerGroup.?mandatoryDecisionGroups.orValue([])",
-        "it.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false))",
-    ]
-    .map(|part| {
-        let of = |object| format!("{object}.?spec.?placementRefs.orValue([]).map(it, {part})");
-        format!("{} == {}", of("object"), of("oldObject"))
-    })
-    .join(" && ");
-    let limit = |object| format!("{object}.?spec.?failover.?maxRemovals");
-    let (new, old) = ("object", "oldObject");
-    let may_approve = format!(
-        "authorizer.group('{WORK}').resource('manifestworkreplicasets').namespace(request.namespace)\
-         .name(object.metadata.name).check('approve').allowed()"
-    );
-    // A restore from a backup brings other people's approvals along.
-    let restores =
-        "oldObject == null && authorizer.group('').resource('users').check('impersonate').allowed()";
-    Policy::on("approvals", WORK, "manifestworkreplicasets", WRITES)
-        .variable("added", format!("{}.filter(it, oldObject == null || !(it in {}))", given(new), given(old)))
-        .variable("mayApprove", may_approve)
-        .require([
-            forbid(
-                "variables.added.size() == 0 || variables.mayApprove",
-                "'spec.approvals: needs approve on manifestworkreplicasets'",
-            ),
-            forbid(
-                format!("variables.added.all(it, it.approvedBy == request.userInfo.username) || {restores}"),
-                "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
-            ),
-            forbid(
-                format!("oldObject == null || {}.size() == 0 || {same_route} || variables.mayApprove", gates(old)),
-                "'spec.placementRefs: changing a gate that asks for approval, or the way to it, needs approve on manifestworkreplicasets'",
-            ),
-            forbid(
-                format!("oldObject == null || !{0}.hasValue() || {0} == {1} || variables.mayApprove", limit(old), limit(new)),
-                "'spec.failover.maxRemovals: changing it needs approve on manifestworkreplicasets'",
-            ),
-        ])
+            "'spec.grant: only an administrator, who has execute-as on manifestworks, may change it'",
+        ),
+    ])
 }
 
 /// What an agent may not change afterwards, it may not bring along either.
@@ -185,10 +122,8 @@ fn invited_clusters() -> Bound {
         rule(&format!("metadata.{field}"), holds)
     };
     let absent = |field: &str| rule(field, format!("!has(object.{field})"));
-    let is_invited =
-        format!("request.userInfo.username.matches('^system:serviceaccount:[^:]+:{BOOTSTRAP_ACCOUNT}$')");
     Policy::on("invited-clusters", CLUSTER, "managedclusters", &["CREATE"])
-        .only_if(only_if("is-invited", is_invited))
+        .only_if(only_if("is-invited", is_invited()))
         .require([
             keys("labels", format!("key == '{CLUSTER_SET_LABEL}'")),
             keys(

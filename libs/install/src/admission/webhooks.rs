@@ -7,11 +7,18 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use windrose_api::cluster::CLUSTER_SET_LABEL;
 
+use super::expressions::{
+    REVISION_FIELDS, changes, is_invited, may_approve, may_execute_as_agent, template_account,
+};
 use super::{only_if, words};
 use crate::Service;
-use crate::rules::{CLUSTER, WORK};
+use crate::rules::{CERTIFICATES, CLUSTER, WORK};
 
 pub const MUTATE_CLUSTER: &str = "/mutate-cluster-open-cluster-management-io-v1-managedcluster";
+pub const MUTATE_REPLICA_SET: &str =
+    "/mutate-work-open-cluster-management-io-v1alpha1-manifestworkreplicaset";
+pub const VALIDATE_JOIN: &str = "/validate-join";
+pub const VALIDATE_PLACEMENT: &str = "/validate-cluster-open-cluster-management-io-v1beta1-placement";
 pub const VALIDATE_CLUSTER: &str = "/validate-cluster-open-cluster-management-io-v1-managedcluster";
 pub const VALIDATE_WORK: &str = "/validate-work-open-cluster-management-io-v1-manifestwork";
 pub const VALIDATE_REPLICA_SET: &str =
@@ -43,26 +50,43 @@ pub fn webhooks(
         timeout_seconds: Some(10),
         ..ValidatingWebhook::default()
     };
-    let differs = |field: &str| format!("oldObject == null || object.?{field} != oldObject.?{field}");
+    let differs = |field: &str| changes(&[field]);
     let accepts =
         format!("object.?spec.?hubAcceptsClient.orValue(false) && ({})", differs("spec.?hubAcceptsClient"));
+    let joins = |group, resource: &str| ValidatingWebhook {
+        name: format!("{resource}.join.admission.windrose.dev"),
+        ..hook(group, resource, VALIDATE_JOIN, &is_invited())
+    };
+    let by_no_approver = format!("({}) && !{}", differs("spec"), may_approve("''"));
     let validating = vec![
         hook(CLUSTER, "managedclusters", VALIDATE_CLUSTER, &accepts),
+        hook(CLUSTER, "placements", VALIDATE_PLACEMENT, &by_no_approver),
         hook(WORK, "manifestworks", VALIDATE_WORK, &differs("spec")),
         hook(WORK, "manifestworkreplicasets", VALIDATE_REPLICA_SET, &differs("spec")),
+        joins(CLUSTER, "managedclusters"),
+        joins(CERTIFICATES, "certificatesigningrequests"),
     ];
     let has_no_set = format!("object.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('') == ''");
-    let mutating = hook(
-        CLUSTER,
-        "managedclusters",
-        MUTATE_CLUSTER,
-        &format!("{} || {has_no_set}", differs("spec.?taints")),
+    let by_a_team = format!(
+        "!{}.hasValue() && ({}) && !{}",
+        template_account(),
+        changes(&REVISION_FIELDS),
+        may_execute_as_agent("''")
     );
+    let mutating = [
+        hook(
+            CLUSTER,
+            "managedclusters",
+            MUTATE_CLUSTER,
+            &format!("{} || {has_no_set}", differs("spec.?taints")),
+        ),
+        hook(WORK, "manifestworkreplicasets", MUTATE_REPLICA_SET, &by_a_team),
+    ];
     let metadata = ObjectMeta { name: Some("windrose".to_owned()), ..ObjectMeta::default() };
     (
         MutatingWebhookConfiguration {
             metadata: metadata.clone(),
-            webhooks: Some(vec![as_mutating(mutating)]),
+            webhooks: Some(mutating.map(as_mutating).into()),
         },
         ValidatingWebhookConfiguration { metadata, webhooks: Some(validating) },
     )

@@ -176,8 +176,8 @@ fn each_gate_is_known_in_its_own_section_and_has_its_default() {
         ),
         (
             "workConfiguration",
-            "ManifestWorkReplicaSet",
-            "CleanUpCompletedManifestWork CloudEventsDrivers NilExecutorValidating",
+            "ManifestWorkReplicaSet NilExecutorValidating",
+            "CleanUpCompletedManifestWork CloudEventsDrivers",
         ),
         ("addOnManagerConfiguration", "AddonManagement", ""),
         ("placementConfiguration", "", "SIGPlacementDecision PlacementDebugServer"),

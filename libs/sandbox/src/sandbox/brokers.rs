@@ -9,8 +9,9 @@ use std::{
 use anyhow::{Context, Result, bail};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_certs::{Authority, PrivateKey, Subject};
-use windrose_install::{BOOTSTRAP_ACCOUNT, Service};
+use windrose_install::Service;
 
 use super::{SYSTEM_NAMESPACE, Sandbox, with_tls};
 use crate::{

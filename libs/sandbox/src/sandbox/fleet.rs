@@ -1,8 +1,8 @@
 //! What the hub holds when a sandbox starts.
 
 use serde_json::{Value, json};
-use windrose_api::cluster::{CLIENT_SIGNER, CLUSTER_SET_LABEL, GRPC_SIGNER, REGISTER_GROUP};
-use windrose_install::BOOTSTRAP_ACCOUNT;
+use windrose_api::cluster::CLUSTER_SET_LABEL;
+use windrose_install::roles;
 
 use super::SYSTEM_NAMESPACE;
 
@@ -15,9 +15,9 @@ pub(super) fn cluster_name(number: usize) -> String {
     format!("cluster{number}")
 }
 
-/// The clusters' set, its binding, and the user's rights.
+/// The clusters' set, its binding, the roles for users, and the user's binding to one.
 pub(super) fn objects() -> Vec<Value> {
-    cluster_set().into_iter().chain(user_rights()).collect()
+    cluster_set().into_iter().chain(roles::all().map(|role| role.body)).chain([user_binding()]).collect()
 }
 
 /// As `KEY=VALUE`.
@@ -44,36 +44,12 @@ fn cluster_set() -> [Value; 2] {
     ]
 }
 
-fn user_rights() -> [Value; 2] {
-    let certificates = "certificates.k8s.io";
-    let groups = [
-        "addon.open-cluster-management.io",
-        "cluster.open-cluster-management.io",
-        "work.open-cluster-management.io",
-    ];
-    [
-        json!({
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "ClusterRole",
-            "metadata": {"name": USER},
-            "rules": [
-                {"apiGroups": groups, "resources": ["*"], "verbs": ["*"]},
-                {"apiGroups": [REGISTER_GROUP], "resources": ["managedclusters/accept"], "verbs": ["update"]},
-                {"apiGroups": [certificates], "resources": ["certificatesigningrequests"], "verbs": ["list"]},
-                {"apiGroups": [certificates], "resources": ["certificatesigningrequests/approval"],
-                 "verbs": ["update"]},
-                {"apiGroups": [certificates], "resources": ["signers"],
-                 "resourceNames": [CLIENT_SIGNER, GRPC_SIGNER], "verbs": ["approve"]},
-                {"apiGroups": [""], "resources": ["serviceaccounts/token"],
-                 "resourceNames": [BOOTSTRAP_ACCOUNT], "verbs": ["create"]},
-            ],
-        }),
-        json!({
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "ClusterRoleBinding",
-            "metadata": {"name": USER},
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": USER},
-            "subjects": [{"kind": "ServiceAccount", "name": USER, "namespace": SYSTEM_NAMESPACE}],
-        }),
-    ]
+fn user_binding() -> Value {
+    json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": USER},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": roles::ADMINISTRATOR},
+        "subjects": [{"kind": "ServiceAccount", "name": USER, "namespace": SYSTEM_NAMESPACE}],
+    })
 }

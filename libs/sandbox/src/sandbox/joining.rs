@@ -34,7 +34,7 @@ impl Sandbox {
             .install_crds(&crds::converted(&serde_json::from_value(json!(reach(crds::CONVERSION_PATH)))?))
             .await?;
         let (mutating, validating) = admission::webhooks(SYSTEM_NAMESPACE, reach);
-        let policies = admission::policies(false)
+        let policies = admission::policies(true)
             .into_iter()
             .rev()
             .flat_map(|(policy, binding)| [json!(policy), json!(binding)]);

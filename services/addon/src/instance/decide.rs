@@ -50,6 +50,14 @@ pub(crate) fn order_for<'a>(cache: &'a Cache, key: &Key) -> Option<(&'a Addon, &
 }
 
 pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timestamp) -> Decision {
+    let mut decision = decide_as_accepted(cache, key, instance, now);
+    if cache.clusters.get(&key.namespace).is_some_and(|known| !known.cluster.accepted) {
+        decision.wanted = vec![Wanted::Tokens(Vec::new()), Wanted::Withdrawn];
+    }
+    decision
+}
+
+fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timestamp) -> Decision {
     let mut decision = Decision { status: instance.status(), ..Decision::default() };
     let cluster = cache.clusters.get(&key.namespace).map(|it| &it.cluster);
     let silence = cluster.and_then(|it| it.silence.as_ref());
@@ -59,8 +67,9 @@ pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timesta
     }
     let asks_for_tokens = decision.status.kube_client_driver == Some(KubeClientDriver::Token)
         && decision.status.registrations.iter().any(|it| it.signer_name == CLIENT_SIGNER);
+    let agent = cluster.and_then(|cluster| cluster.agent.as_ref());
     let tokens = asks_for_tokens
-        .then(|| rights::token_infrastructure(key, &instance.as_owner(&key.name), &cache.namespace));
+        .then(|| rights::token_infrastructure(key, agent, &instance.as_owner(&key.name), &cache.namespace));
     decision.wanted.push(Wanted::Tokens(tokens.unwrap_or_default()));
 
     // The rest is for add-ons that we manage.

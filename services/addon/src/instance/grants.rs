@@ -20,6 +20,8 @@ pub(super) enum Wanted {
     },
     /// The template's permissions make no sense, so those in place stay.
     Invalid(String),
+    /// The cluster is not accepted. The add-on's certificate stays valid, so it must open nothing.
+    Withdrawn,
 }
 
 impl Reconciler<'_> {
@@ -35,6 +37,15 @@ impl Reconciler<'_> {
             |holds, reason, message: &str| Some(Condition::new(REGISTRATION_APPLIED, holds, reason, message));
         let (written, condition) = match wanted {
             Wanted::Invalid(why) => (Ok(()), registration(false, "SetPermissionFailed", &why)),
+            Wanted::Withdrawn => {
+                let written = self.write_grants(key, &[], |purpose| purpose == Purpose::Permission).await;
+                let was_granted = conditions.get(REGISTRATION_APPLIED).is_some();
+                (
+                    written,
+                    registration(false, "SetPermissionFailed", "the cluster is not accepted")
+                        .filter(|_| was_granted),
+                )
+            }
             Wanted::Tokens(grants) => {
                 let written = self.write_grants(key, &grants, |purpose| purpose != Purpose::Permission).await;
                 let account = self.account_uid(key).filter(|_| !grants.is_empty());

@@ -156,7 +156,7 @@ fn a_template_add_on_has_no_hosting_works() {
 #[tokio::test]
 async fn the_conditions_of_the_token_driver_follow_its_account() {
     let cache = Mutex::new(Cache::for_tests());
-    let grants = rights::token_infrastructure(&key(), &json!({}), "hub");
+    let grants = rights::token_infrastructure(&key(), None, &json!({}), "hub");
     let report = async |code| {
         let (hub, mut conditions) = (hub_that_answers(code, ""), Conditions::default());
         let permissions = Wanted::Permissions { bindings: Vec::new(), missing_role: None };

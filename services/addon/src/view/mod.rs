@@ -15,7 +15,7 @@ use windrose_api::addon::{
     ConfigKind, InstallPlacement, InstallType, NO_DEFAULT_CONFIG,
 };
 use windrose_api::cluster::{
-    CLUSTER_AVAILABLE, Connectivity, ManagedCluster, Placement, REMOVE_WORKLOADS_ANNOTATION,
+    AgentIdentity, CLUSTER_AVAILABLE, Connectivity, ManagedCluster, Placement, REMOVE_WORKLOADS_ANNOTATION,
 };
 use windrose_api::condition::ConditionStatus;
 use windrose_controller::Guard;
@@ -108,6 +108,7 @@ pub(crate) struct Cluster {
     /// Its deletion is to delete its workloads.
     pub removes_workloads: bool,
     pub accepted: bool,
+    pub agent: Option<AgentIdentity>,
     pub connectivity: Connectivity,
     pub annotations: Texts,
     pub registries: Option<String>,
@@ -136,6 +137,7 @@ impl From<ManagedCluster> for LabelledCluster {
                 .is_some_and(|value| value == "true"),
             connectivity: Connectivity::of(&object.spec.taints, &conditions),
             accepted: object.spec.hub_accepts_client,
+            agent: AgentIdentity::of(&object.metadata),
             annotations: under(ANNOTATION_PREFIX, object.annotations()),
             registries: object.annotations().get(REGISTRIES_ANNOTATION).filter(|it| !it.is_empty()).cloned(),
             silence: silence.map(|it| (it.reason.clone(), it.message.clone())),

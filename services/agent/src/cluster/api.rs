@@ -51,9 +51,18 @@ impl Api {
     }
 
     /// A dry run of creating the object in another user's name.
-    pub(crate) async fn try_create_as(&self, user: &str, target: &Target, body: &Value) -> Result<Arc<Live>> {
-        let request = write(Method::POST, &collection(target), JSON, Mode::DryRun);
-        self.send(request.header("impersonate-user", user), Some(body), Some(target)).await
+    pub(crate) async fn try_create_as(
+        &self,
+        user: &str,
+        groups: &[String],
+        target: &Target,
+        body: &Value,
+    ) -> Result<Arc<Live>> {
+        let request =
+            write(Method::POST, &collection(target), JSON, Mode::DryRun).header("impersonate-user", user);
+        let request =
+            groups.iter().fold(request, |request, group| request.header("impersonate-group", group));
+        self.send(request, Some(body), Some(target)).await
     }
 
     /// The uid and resource version in `body` guard the write.

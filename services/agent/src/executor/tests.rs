@@ -23,7 +23,9 @@ async fn check(
     let executor = json!({"subject": {"type": "ServiceAccount", "serviceAccount": account}});
     let (executor, target) =
         (serde_json::from_value(executor).unwrap(), Target::new(Kind::named(kind), "web", "a"));
-    let verdict = Executors::new(Api::new(client), false).check(&executor, &target, deletes, body).await;
+    let verdict = Executors::new(Api::new(client), false)
+        .check(&executor, &target, Usage { only_reads: false, deletes }, body)
+        .await;
     (verdict.unwrap(), requests.take())
 }
 

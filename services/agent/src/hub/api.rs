@@ -22,7 +22,7 @@ use crate::kubeconfig::Current;
 use crate::mirror::Mirror;
 use crate::reconcile::Subject;
 use crate::status;
-use crate::work::{Spec, Work, version_of};
+use crate::work::{Spec, Work, hub_namespace_of, version_of};
 
 /// The address of the hub in a kubeconfig, exactly as written.
 pub(super) fn server(kubeconfig: &Path) -> anyhow::Result<String> {
@@ -278,6 +278,7 @@ impl Stored {
         let work = Work {
             name,
             version: version_of(&metadata.uid, metadata.generation, &metadata.annotations),
+            hub_namespace: hub_namespace_of(&metadata.annotations),
             uid: metadata.uid,
             generation: metadata.generation,
             labels: metadata.labels,

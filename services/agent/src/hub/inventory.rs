@@ -14,7 +14,7 @@ use windrose_cloudevents::work::{Bundle, DELETED, Delivery, Presence, Report, is
 
 use crate::memo::Memo;
 use crate::status;
-use crate::work::{Spec, Work, version_of};
+use crate::work::{Spec, Work, hub_namespace_of, version_of};
 
 const SOURCE_LABEL: &str = "cloudevents.open-cluster-management.io/originalsource";
 const DATA_TYPE_ANNOTATION: &str = "cloudevents.open-cluster-management.io/datatype";
@@ -71,6 +71,7 @@ impl Inventory {
         annotations.insert(DATA_TYPE_ANNOTATION.to_owned(), DataType::Works.name().to_owned());
         let trace = annotations.get(TRACE_ANNOTATION).cloned();
         let version = version_of(&uid, generation, annotations);
+        let hub_namespace = hub_namespace_of(annotations);
         let (status, standing) = match before {
             Some(held) => (held.status, held.standing),
             None => {
@@ -88,6 +89,7 @@ impl Inventory {
             generation,
             version,
             labels,
+            hub_namespace,
             trace,
             deleting,
             held: true,

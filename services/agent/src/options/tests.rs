@@ -42,7 +42,7 @@ fn the_flags_of_an_existing_deployment_are_accepted() {
     let options = parse(
         "--workload-source-driver=kube --agent-id=a --hub-kubeconfig=f \
          --terminate-on-files=f,g --cloudevents-client-id=c --cloudevents-client-codecs=manifestbundle \
-         --kube-api-qps=20.5 --hub-kube-api-burst=7 --tls-min-version=VersionTLS12 --tls-cipher-suites=a,b \
+         --kube-api-qps=20.5 --hub-kube-api-burst=7 \
          --disable-leader-election --status-sync-interval=1m0s --max-json-raw-length=5000 \
          --appliedmanifestwork-eviction-grace-period=876000h0m0s --feature-gates=RawFeedbackJsonString=true",
     )

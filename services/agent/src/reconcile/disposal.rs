@@ -26,7 +26,7 @@ pub(super) enum Fate {
 impl Fate {
     pub(super) fn under(spec: &Spec, target: &Target) -> Self {
         let id = target.id();
-        if spec.orphans(&id) || spec.only_reads(&id) {
+        if spec.orphans(&id) || spec.only_reads(&id) || spec.check_grant(&id, &target.kind.name).is_err() {
             Self::Orphan
         } else if spec.deletes_data() {
             Self::DeleteWithData

@@ -89,8 +89,9 @@ impl<'a> Pass<'a> {
     }
 
     fn other_parts(&self) -> impl Iterator<Item = (Arc<Work>, Arc<Spec>)> {
-        let is_other_part =
-            |work: &Arc<Work>| work.app() == self.work.app() && work.name != self.work.name && !work.deleting;
+        let is_other_part = |work: &Arc<Work>| {
+            work.is_of_same_app(self.work) && work.name != self.work.name && !work.deleting
+        };
         let works = self.agent.hub.works().into_iter().filter(is_other_part);
         works.filter_map(|work| work.spec.clone().ok().map(|spec| (work, spec)))
     }

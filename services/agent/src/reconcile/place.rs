@@ -48,7 +48,11 @@ impl Agent {
                     Ok(it) if !seen.insert(it.id()) => {
                         refused("an earlier manifest is about the same object")
                     }
-                    Ok(it) => Ok(it),
+                    // It is then neither read nor watched, and no other work takes it for shared.
+                    Ok(target) => match spec.check_grant(&target.id(), &target.kind.name) {
+                        Ok(()) => Ok(target),
+                        Err(cause) => refused(&cause),
+                    },
                     Err(unplaced) => {
                         memory.unplaced = Some((generation, since));
                         alarm.within(retry);

@@ -14,7 +14,7 @@ use super::setback::{Setback, Trouble};
 use super::{Agent, evaluate};
 use crate::cluster::{Error, Live, Tracked};
 use crate::content::Unusable;
-use crate::executor::{PERMISSION_LIFETIME, Verdict};
+use crate::executor::{PERMISSION_LIFETIME, Usage, Verdict};
 use crate::record::Record;
 use crate::status::{Applied, Observation, Presence};
 
@@ -115,14 +115,15 @@ impl Slot {
         max_age: Duration,
     ) -> Result<(), Trouble> {
         let Some(executor) = order.executor else { return Ok(()) };
-        let account = executor.subject.as_ref().and_then(|subject| subject.service_account.as_ref());
-        let asked = digest((account, order.content(), order.may_delete, agent.executors.epoch()));
+        let usage = Usage { only_reads: order.is_read_only(), deletes: order.may_delete };
+        let asked =
+            digest((executor.account(), &executor.grant, order.content(), usage, agent.executors.epoch()));
         if self.permission.is_some_and(|(allowed, at)| allowed == asked && at.elapsed() <= max_age) {
             return Ok(());
         }
         self.permission = None;
         let body = order.manifest.parse().ok().filter(|_| !order.is_read_only());
-        match agent.executors.check(executor, &self.tracked.target, order.may_delete, body).await? {
+        match agent.executors.check(executor, &self.tracked.target, usage, body).await? {
             Verdict::Allowed => self.permission = Some((asked, Instant::now())),
             Verdict::Denied(cause) => return Err(Trouble::Denied(cause)),
         }

@@ -32,10 +32,10 @@ impl Agent {
     /// An earlier part of a split app has the CRDs and permissions that the last part's workloads and delete
     /// hooks need. Returns what it waits for.
     pub(super) fn await_last_part(&self, work: &Work, since: Instant, alarm: &mut Alarm) -> Option<String> {
-        let app = work.app().filter(|_| work.is_earlier_part())?;
+        work.is_earlier_part().then_some(())?;
         let mut works = self.hub.works().into_iter();
         let last = works.find(|other| {
-            other.app() == Some(app)
+            other.is_of_same_app(work)
                 && !other.is_earlier_part()
                 && (other.deleting || since.elapsed() < PARTS_ARRIVE_WITHIN)
         })?;

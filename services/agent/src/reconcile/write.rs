@@ -11,7 +11,7 @@ use super::setback::{Irreplaceable, Trouble};
 use super::span::traced;
 use crate::cluster::{Error, Live, Mode, Result, Target, Tracked};
 use crate::content::{Desired, Marks, Novelty, holds_data, is_recreatable};
-use crate::executor::Verdict;
+use crate::executor::{Usage, Verdict};
 use crate::lifecycle::RunState;
 use crate::record::Record;
 
@@ -96,7 +96,11 @@ impl Writer<'_> {
             return Err(Trouble::Waiting("waits for its earlier run to end".to_owned()));
         }
         if let Some(executor) = self.order.executor.filter(|_| !self.order.may_delete)
-            && let Verdict::Denied(cause) = self.agent.executors.check(executor, target, true, None).await?
+            && let Verdict::Denied(cause) = self
+                .agent
+                .executors
+                .check(executor, target, Usage { only_reads: false, deletes: true }, None)
+                .await?
         {
             return Err(Trouble::Denied(cause));
         }

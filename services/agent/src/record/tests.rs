@@ -10,6 +10,7 @@ fn work() -> Work {
         labels: BTreeMap::new(),
         trace: None,
         deleting: false,
+        hub_namespace: None,
         held: true,
         source: None,
         spec: Err(String::new()),

@@ -110,7 +110,7 @@ impl Petition {
     }
 }
 
-async fn pending_key(store: &Store) -> anyhow::Result<PrivateKey> {
+pub(super) async fn pending_key(store: &Store) -> anyhow::Result<PrivateKey> {
     if let Some(key) = store.read().await?.get(PENDING_KEY).and_then(|pem| PrivateKey::parse(pem).ok()) {
         return Ok(key);
     }

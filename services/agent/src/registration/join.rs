@@ -12,7 +12,7 @@ use windrose_api::cluster::{
 use windrose_certs::{Certificate, Subject, to_pem};
 use windrose_controller::{Key, Objects};
 
-use super::certificate::{AFTER_DENIAL, Petition, Refused};
+use super::certificate::{AFTER_DENIAL, Petition, Refused, pending_key};
 use super::store::{
     self, AGENT_NAME, BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, Entries, KEY,
 };
@@ -53,7 +53,8 @@ impl Identity {
     /// The stored certificate, if it is this agent's, for this hub, and still good.
     pub(super) fn certificate(&self, stored: &Entries, hub: &Hub, now: Timestamp) -> Option<Certificate> {
         let certificate = Certificate::parse(stored.get(CERTIFICATE)?).ok()?;
-        let is_ours = certificate.subject.user == agent_user(&self.cluster, &self.agent);
+        let suffix = certificate.subject.user.strip_prefix(&agent_user(&self.cluster, &self.agent));
+        let is_ours = suffix.is_some_and(|suffix| suffix.is_empty() || suffix.starts_with('.'));
         (is_ours && now < certificate.not_after && stored.contains_key(KEY) && hub.has_issued(stored))
             .then_some(certificate)
     }
@@ -125,7 +126,11 @@ impl Registration<'_> {
         self.recall_authorities(hub, &stored).await?;
         let bootstrap = hub.bootstrap_client(&identity.cluster).await?;
         self.announce(&bootstrap, &identity).await.context("creating the ManagedCluster")?;
-        let stored = self.petition(&identity, hub).obtain(&bootstrap, &self.store, files).await?;
+        // An earlier certificate may still be valid, and must not share the new one's permissions.
+        let key = pending_key(&self.store).await?.fingerprint();
+        let user = agent_user(&identity.cluster, &format!("{}.{key:.8}", identity.agent));
+        let stored =
+            self.petition(&identity.cluster, user, hub).obtain(&bootstrap, &self.store, files).await?;
         Ok((Joined { identity, hub, is_new: true }, stored))
     }
 
@@ -203,13 +208,13 @@ impl Registration<'_> {
         urls.map(|url| ClientConfig { url: url.clone(), ca_bundle: ca_bundle.clone() }).collect()
     }
 
-    pub(super) fn petition(&self, Identity { cluster, agent }: &Identity, hub: &Hub) -> Petition {
+    pub(super) fn petition(&self, cluster: &str, user: String, hub: &Hub) -> Petition {
         let groups = vec![agent_group(cluster), ALL_AGENTS_GROUP.to_owned()];
         Petition {
             name_prefix: format!("{cluster}-"),
-            labels: [(CLUSTER_NAME_LABEL, cluster.clone())].into(),
+            labels: [(CLUSTER_NAME_LABEL, cluster.to_owned())].into(),
             signer: hub.signer().to_owned(),
-            subject: Subject { user: agent_user(cluster, agent), groups, units: Vec::new() },
+            subject: Subject { user, groups, units: Vec::new() },
             dns_names: Vec::new(),
             lifetime_seconds: self.options.certificate_seconds(),
         }

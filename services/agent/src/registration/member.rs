@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Context;
 use jiff::Timestamp;
 use kube::Client;
-use kube::api::{Api, DynamicObject, PostParams};
+use kube::api::{Api, DynamicObject, PartialObjectMeta, PostParams};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use windrose_api::cluster::{CLUSTER_ACCEPTED, ManagedCluster};
+use windrose_api::cluster::{AgentIdentity, CLUSTER_ACCEPTED, ManagedCluster, agent_user};
 use windrose_api::condition::Condition;
 use windrose_cloudevents::config::GrpcConfig;
 use windrose_controller::{Change, Objects, Watch};
@@ -100,7 +100,7 @@ impl Registration<'_> {
         let patience = Duration::from_secs(self.options.hub_connection_timeout_seconds.into());
         let has_choice = self.hubs.len() > 1;
         let follow = async {
-            if let Some(why) = self.await_access(member).await {
+            if let Some(why) = self.await_access(member, is_new).await {
                 return why;
             }
             let watch = Watch::of::<ManagedCluster>(&member.client)
@@ -128,10 +128,10 @@ impl Registration<'_> {
     }
 
     /// Returns a reason to join again, unless the hub comes to honour the certificate.
-    async fn await_access(&self, member: &Membership) -> Option<&'static str> {
+    async fn await_access(&self, member: &Membership, is_new: bool) -> Option<&'static str> {
         let (key, began) = (member.identity.key(), Instant::now());
         let exists = async |client: &Client| {
-            Objects::of::<ManagedCluster>(client).get::<serde::de::IgnoredAny>(&key).await
+            Objects::of::<ManagedCluster>(client).get::<PartialObjectMeta>(&key).await
         };
         let mut said = String::new();
         loop {
@@ -142,14 +142,19 @@ impl Registration<'_> {
             {
                 // The certificate is dropped only on the word of a hub that we can ask again.
                 let is_unknown = matches!(&error, kube::Error::Api(status) if status.code == 401);
-                if (found.is_none() || is_unknown)
-                    && self.store.update(|it| drop(it.remove(CERTIFICATE))).await.is_ok()
+                let why = match found {
+                    _ if is_unknown => Some("the hub does not know its certificate"),
+                    None => Some("the hub has removed the cluster"),
+                    // The hub may have yet to record an agent that it has just approved.
+                    Some(cluster) if !is_new && self.is_revoked(member, &cluster).await => {
+                        Some("the hub has revoked its certificate")
+                    }
+                    Some(_) => None,
+                };
+                if why.is_some()
+                    && self.store.update(|entries| drop(entries.remove(CERTIFICATE))).await.is_ok()
                 {
-                    return Some(if is_unknown {
-                        "the hub does not know its certificate"
-                    } else {
-                        "the hub has removed the cluster"
-                    });
+                    return why;
                 }
             }
             let news = if is_refusal(&error) {
@@ -163,6 +168,14 @@ impl Registration<'_> {
             }
             sleep((began.elapsed() / 10).clamp(POLL.0, POLL.1)).await;
         }
+    }
+
+    /// Whether the hub gives the cluster's permissions to another agent, or to none.
+    async fn is_revoked(&self, member: &Membership, cluster: &PartialObjectMeta) -> bool {
+        let Some(AgentIdentity { agent, .. }) = AgentIdentity::of(&cluster.metadata) else { return false };
+        let Ok(stored) = self.store.read().await else { return false };
+        let own = member.identity.certificate(&stored, &member.hub, Timestamp::now());
+        agent.map(|agent| agent_user(&member.identity.cluster, &agent)) != own.map(|own| own.subject.user)
     }
 
     /// Returns only if the certificate runs out.
@@ -185,7 +198,11 @@ impl Registration<'_> {
                 // An earlier try may have failed after it had stored its certificate.
                 let mut renewed = self.store.read().await?;
                 if renewed.get(CERTIFICATE) == stored.get(CERTIFICATE) {
-                    let petition = self.petition(&member.identity, &member.hub);
+                    let petition = self.petition(
+                        &member.identity.cluster,
+                        certificate.subject.user.clone(),
+                        &member.hub,
+                    );
                     renewed = petition.obtain(&member.client, &self.store, Entries::new()).await?;
                 }
                 store::mirror(&renewed, &self.options.hub_kubeconfig_dir).map(|()| renewed)

@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use windrose_api::cluster::{
     CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim, ClusterProperty, KEEPS_DATA_FEATURE,
-    ManagedCluster, ManagedClusterStatus,
+    ManagedCluster, ManagedClusterStatus, TEAMS_FEATURE,
 };
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::AppliedManifestWork;
@@ -211,7 +211,8 @@ impl<'a> Reporter<'a> {
             .cloned()
             .chain([joined])
             .for_each(|it| conditions.set(it, Timestamp::now()));
-        let mut fields = json!({"conditions": conditions, "agentFeatures": [KEEPS_DATA_FEATURE]});
+        let mut fields =
+            json!({"conditions": conditions, "agentFeatures": [KEEPS_DATA_FEATURE, TEAMS_FEATURE]});
         if let Some(all) = findings.orphans.whole() {
             let reported = all.values().take(orphans::MAX_REPORTED).map(|orphan| &orphan.report);
             fields["orphanedWorks"] = json!(reported.collect::<Vec<_>>());

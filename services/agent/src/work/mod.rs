@@ -14,9 +14,9 @@ use windrose_api::digest;
 use windrose_api::work::{
     APP_LABEL, AppPart, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig,
     ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier,
-    UpdateStrategy, UpdateStrategyType, WorkVersion,
+    UpdateStrategy, UpdateStrategyType, WorkVersion, is_plain_namespace,
 };
-use windrose_fleet::ownership::{SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
+use windrose_fleet::ownership::{SET_ANNOTATION, SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
 
 pub(crate) use config::Settings;
 pub(crate) use manifest::{Identity, Manifest};
@@ -29,6 +29,8 @@ pub(crate) struct Work {
     /// That of its replica set, if it has one. A work's own generation rises even when a restore turns it back.
     pub(crate) version: WorkVersion,
     pub(crate) labels: BTreeMap<String, String>,
+    /// That of its replica set, if it has one.
+    pub(crate) hub_namespace: Option<String>,
     /// Where in a trace the last change was made.
     pub(crate) trace: Option<String>,
     pub(crate) deleting: bool,
@@ -48,6 +50,10 @@ pub(crate) fn version_of(uid: &str, generation: i64, annotations: &BTreeMap<Stri
     }
 }
 
+pub(crate) fn hub_namespace_of(annotations: &BTreeMap<String, String>) -> Option<String> {
+    Some(annotations.get(SET_ANNOTATION)?.split_once('/')?.0.to_owned())
+}
+
 impl Work {
     /// The name of the app that it is a part of.
     pub(crate) fn app(&self) -> Option<&str> {
@@ -59,13 +65,18 @@ impl Work {
         self.labels.contains_key(EARLIER_PART_LABEL)
     }
 
+    /// Two teams may each have an app of one name.
+    pub(crate) fn is_of_same_app(&self, other: &Self) -> bool {
+        self.app().is_some() && self.app() == other.app() && self.hub_namespace == other.hub_namespace
+    }
+
     /// Whether both come from one app, rollout or add-on. An object may be on its way from one to the other.
     pub(crate) fn is_sibling_of(&self, other: &Self) -> bool {
         let same =
             |label: &str| self.labels.get(label).is_some_and(|ours| other.labels.get(label) == Some(ours));
         same(REPLICA_SET_LABEL)
             || same(ADDON_NAME_LABEL)
-            || (same(APP_LABEL) && (self.is_earlier_part() || other.is_earlier_part()))
+            || (self.is_of_same_app(other) && (self.is_earlier_part() || other.is_earlier_part()))
     }
 
     /// What its author knows it as.
@@ -155,10 +166,19 @@ impl Spec {
         };
         let mut created_namespace = None;
         if let Some(name) = lifecycle.create_namespace.filter(|name| !is_declared(name)) {
-            let (manifest, config) = namespace_manifest(name).map_err(|error| error.to_string())?;
+            manifests.push(namespace_manifest(&name).map_err(|error| error.to_string())?);
+            let config = namespace_config(name, UpdateStrategyType::CreateOnly);
             created_namespace = Some(config.resource_identifier.clone());
-            manifests.push(manifest);
             view.manifest_configs.insert(0, config);
+        }
+        if view.executor.as_ref().is_some_and(|executor| executor.grant.is_some()) {
+            let namespaces = manifests.iter().filter(|manifest| manifest.identity.kind == "Namespace");
+            let plain =
+                namespaces.filter(|manifest| manifest.parse().is_ok_and(|json| is_plain_namespace(&json)));
+            let configs = plain.map(|manifest| {
+                namespace_config(manifest.identity.name.clone(), UpdateStrategyType::ReadOnly)
+            });
+            view.manifest_configs.splice(..0, configs);
         }
         Ok(Self {
             manifests,
@@ -230,6 +250,15 @@ impl Spec {
         self.configs.settings(id)
     }
 
+    /// Says why the object, which is of this kind, is out of the reach of the team that the work runs as.
+    pub(crate) fn check_grant(&self, id: &ResourceIdentifier, kind: &str) -> Result<(), String> {
+        let Some(executor @ Executor { grant: Some(grant), .. }) = &self.executor else { return Ok(()) };
+        let ResourceIdentifier { group, namespace, name, .. } = id.clone();
+        let object = ObjectReference { group, kind: kind.to_owned(), namespace, name };
+        let team = executor.account().map_or("", |account| &account.name);
+        grant.check(&object, self.only_reads(id)).map_err(|ungranted| ungranted.describe(team, 0))
+    }
+
     /// Whether the object is to outlive the work.
     pub(crate) fn orphans(&self, id: &ResourceIdentifier) -> bool {
         let is_orphaned = |option: &DeleteOption| match option.propagation_policy {
@@ -249,7 +278,7 @@ impl Spec {
 
     /// Whether applying the work would write this object, which is of this kind.
     pub(crate) fn writes(&self, id: &ResourceIdentifier, kind: &str) -> bool {
-        self.manifest_of(id, kind).is_some() && !self.only_reads(id)
+        self.manifest_of(id, kind).is_some() && !self.only_reads(id) && self.check_grant(id, kind).is_ok()
     }
 
     /// Whether any manifest names the object, or may be a misspelling of it.
@@ -274,23 +303,23 @@ impl Spec {
 }
 
 /// The manifest of `lifecycle.createNamespace`. The namespace comes first, and is neither changed nor deleted.
-fn namespace_manifest(name: String) -> serde_json::Result<(Manifest, ManifestConfig)> {
+fn namespace_manifest(name: &str) -> serde_json::Result<Manifest> {
     let json = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
     let mut manifest = Manifest::new(to_raw_value(&json)?);
     manifest.directives.wave = i32::MIN;
-    let config = ManifestConfig {
+    Ok(manifest)
+}
+
+fn namespace_config(name: String, strategy: UpdateStrategyType) -> ManifestConfig {
+    ManifestConfig {
         resource_identifier: ResourceIdentifier {
             resource: "namespaces".to_owned(),
             name,
             ..Default::default()
         },
-        update_strategy: Some(UpdateStrategy {
-            r#type: UpdateStrategyType::CreateOnly,
-            server_side_apply: None,
-        }),
+        update_strategy: Some(UpdateStrategy { r#type: strategy, server_side_apply: None }),
         ..ManifestConfig::default()
-    };
-    Ok((manifest, config))
+    }
 }
 
 /// Lower ranks are applied earlier and deleted later.

@@ -22,6 +22,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 use tonic::Status;
 use windrose_api::cluster::{agent_groups, check_cluster_name};
+use windrose_serve::join_token;
 use windrose_telemetry::Readiness;
 
 use self::policy::Policy;
@@ -44,15 +45,23 @@ pub(crate) struct Identity {
     /// A token has these too, and another authorizer may decide by them.
     uid: Option<String>,
     extra: Option<BTreeMap<String, Vec<String>>>,
+    /// The cluster that its join token was made for.
+    invited_as: Option<String>,
 }
 
 impl Identity {
     pub(crate) fn new(user: String, groups: Vec<String>) -> Arc<Self> {
-        Arc::new(Self { user, groups, uid: None, extra: None })
+        Arc::new(Self { user, groups, uid: None, extra: None, invited_as: None })
     }
 
-    fn of_token(UserInfo { username, groups, uid, extra }: UserInfo) -> Arc<Self> {
-        Arc::new(Self { user: username.unwrap_or_default(), groups: groups.unwrap_or_default(), uid, extra })
+    fn of_token(UserInfo { username, groups, uid, extra }: UserInfo) -> Self {
+        Self {
+            user: username.unwrap_or_default(),
+            groups: groups.unwrap_or_default(),
+            uid,
+            extra,
+            invited_as: None,
+        }
     }
 
     fn question(&self, cluster: &str, right: &Right) -> SubjectAccessReviewSpec {
@@ -107,6 +116,11 @@ impl Access {
         self.policy.follow(&self.client, listed)
     }
 
+    /// Whether anyone may have lost a permission since that time.
+    pub(crate) fn has_narrowed_since(&self, time: Instant) -> bool {
+        self.policy.has_narrowed_since(time)
+    }
+
     pub(crate) async fn identify(&self, credentials: &Credentials) -> Result<Arc<Identity>, Status> {
         let bearer = match &credentials.token {
             Some(token) => self.bearer(token).await?,
@@ -123,6 +137,9 @@ impl Access {
         cluster: &str,
         rights: &[Right],
     ) -> Result<(), Status> {
+        if let Some(name) = who.invited_as.as_ref().filter(|name| *name != cluster) {
+            return Err(Status::permission_denied(format!("this join token is for the cluster {name}")));
+        }
         if !who.is_agent_of_another(cluster) && self.verdict(who, cluster, rights).await? {
             return Ok(());
         }
@@ -180,7 +197,10 @@ impl Access {
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         let status = review.map_err(|error| unanswered(&error))?.status;
         let user = status.filter(|it| it.authenticated == Some(true)).and_then(|it| it.user);
-        Ok(user.map(Identity::of_token))
+        let Some(mut who) = user.map(Identity::of_token) else { return Ok(None) };
+        let invited_as = join_token::cluster_of(&self.client, &who.user, who.extra.as_ref()).await;
+        who.invited_as = invited_as.map_err(|error| unanswered(&error))?;
+        Ok(Some(Arc::new(who)))
     }
 }
 

@@ -53,6 +53,10 @@ impl Policy {
         !state.is_cut_off() && state.narrowed.is_none_or(|narrowed| narrowed < time)
     }
 
+    pub(super) fn has_narrowed_since(&self, time: Instant) -> bool {
+        self.0.read().narrowed.is_some_and(|narrowed| narrowed >= time)
+    }
+
     fn index(&self, change: Change<View>, set: Setter) {
         let (mut state, now) = (self.0.write(), Instant::now());
         let (key, view) = match change {

@@ -7,6 +7,7 @@ mod scribe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures::future::BoxFuture;
 use kube::Client;
 use parking_lot::RwLock;
@@ -46,7 +47,7 @@ impl PlannedWorks {
 
     /// `listed` waits from this call for the first listing.
     pub(crate) fn run(&self, due: Runner<Slot>, listed: &Readiness) -> impl Future + use<'_> {
-        let following = self.store.watch().feed(listed, |change| self.index(change));
+        let following = self.store.feed(listed, |change| self.index(change));
         let writing = due.run(PAGES_AT_ONCE, |slot| self.scribe.write(&self.store, &self.pages, slot));
         futures::future::join(following, writing)
     }
@@ -106,8 +107,8 @@ impl PlannedWorks {
             Bearing::Deleted => Answer::deleted(generation, heard),
             Bearing::Ahead => Answer::ahead_of(generation, heard),
             Bearing::Current => {
-                let has_rule = work.template.as_ref().is_none_or(|it| it.content.has_health_rule());
-                Answer::of(&report.status, generation, has_rule, heard)
+                let template = work.template.as_ref().context("this replica has yet to see the revision")?;
+                Answer::of(&report.status, generation, template.content.has_health_rule(), heard)
             }
         };
         self.scribe.keep(Slot::of(&work.set, cluster), &work.key.namespace, answer).await

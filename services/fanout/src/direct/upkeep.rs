@@ -88,7 +88,7 @@ impl Reconciler {
             let live = self.store.plans_of(set).await?;
             for (id, page) in unused {
                 if live.of(set).is_none_or(|it| it.damage().is_none() && !it.uses(id)) {
-                    self.store.delete(page).await?;
+                    self.store.delete_revision(page).await?;
                 }
             }
         }

@@ -111,6 +111,7 @@ fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: O
             Write::Create { placement, started, .. } | Write::Update { placement, started, .. },
             Ok(serving),
         ) => {
+            let (Ok(fit), Ok(grant)) = (serving.fit(cluster), serving.grant(cluster)) else { return };
             let order = Order {
                 revision: serving.id.clone(),
                 placement: Arc::clone(placement),
@@ -118,12 +119,11 @@ fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: O
                 set_uid: snapshot.set.uid.as_str().into(),
                 set_generation: snapshot.set.generation,
                 labels: snapshot.set.work_labels(),
+                grant: grant.cloned(),
                 trace,
                 ..Order::default()
             };
-            if let Ok(fit) = serving.fit(cluster) {
-                editor.start(cluster, order, fit.cloned());
-            }
+            editor.start(cluster, order, fit.cloned());
         }
         (Write::Create { .. } | Write::Update { .. }, Err(_)) => {}
         (Write::Relabel { placement, .. }, _) => editor.relabel(cluster, placement, &snapshot.set.uid),

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_api::work::{ManifestWorkReplicaSet, mask_for_export};
 use windrose_controller::Key;
 use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets};
 use windrose_proto::v1::{self, diff_rollout_request::Rollout};
@@ -50,10 +50,11 @@ impl Rollouts {
             clusters.push((cluster.into(), facts.clone()));
             (clusters, selected)
         };
-        let spec = preview::spec_of(&*serve(&key, &set, clusters).await?, cluster);
-        let spec =
+        let spec = preview::spec_of(&*self.serve(&key, &set, clusters).await?, cluster);
+        let mut spec =
             spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
-        let work_spec = preview::masked(&spec).to_string();
+        mask_for_export(&mut spec);
+        let work_spec = spec.to_string();
         Ok(v1::RenderRolloutResponse { work_spec, revision: set.revision.to_string(), selected })
     }
 
@@ -78,7 +79,7 @@ impl Rollouts {
         let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &set);
         assume(&mut targets, &set, &it.placements);
         let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
-        let serving = serve(&key, &set, clusters).await?;
+        let serving = self.serve(&key, &set, clusters).await?;
         let snapshot =
             self.reconciler.cache.lock().snapshot(&key, Arc::new(set), targets, Ok(serving.clone()));
         let outline = preview::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
@@ -88,6 +89,21 @@ impl Rollouts {
         let groups =
             described.try_fold(Groups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
         Ok(groups.await?.complete(answer))
+    }
+
+    pub(super) async fn serve(
+        &self,
+        key: &Key,
+        set: &ReplicaSet,
+        clusters: Clusters,
+    ) -> Result<Arc<Serving>, Status> {
+        let content = set.content.clone();
+        let content =
+            content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
+        let grants = self.reconciler.cache.lock().grants(key, &content, &clusters);
+        Serving::prepare(key, (set.revision.clone(), content), clusters, grants, None)
+            .await
+            .map_err(Status::failed_precondition)
     }
 
     /// The cache keeps no manifests, so one work stands in for all that have the same content.
@@ -119,15 +135,6 @@ impl Rollouts {
 async fn admit(caller: &Caller, namespace: &str, name: &str) -> Result<Key, Status> {
     caller.admit(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
     Ok(Key::new(namespace, name))
-}
-
-pub(super) async fn serve(key: &Key, set: &ReplicaSet, clusters: Clusters) -> Result<Arc<Serving>, Status> {
-    let content = set.content.clone();
-    let content =
-        content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
-    Serving::prepare(key, (set.revision.clone(), content), clusters, None)
-        .await
-        .map_err(Status::failed_precondition)
 }
 
 fn assume(targets: &mut Targets, set: &ReplicaSet, assumed: &[v1::AssumedPlacement]) {

@@ -18,14 +18,19 @@ use windrose_serve::{Access, Caller, convert};
 
 use super::Rollouts;
 use super::edit::{put, view};
-use super::preview::serve;
 use super::steer::edit_all_parts;
 use crate::cache::Cache;
 use crate::decide::{Pass, removals};
+use crate::team::refuse_ungranted;
 
 const MAX_REMOVALS: usize = 100;
 
 impl Fleet for Rollouts {
+    fn check_grant(&self, namespace: &str, spec: &Value) -> Result<(), Status> {
+        refuse_ungranted(namespace, spec, &self.reconciler.cache.lock().cluster_sets)
+            .map_err(Status::permission_denied)
+    }
+
     async fn footprint(
         &self,
         rollout: &DynamicObject,
@@ -158,7 +163,7 @@ impl Rollouts {
             return footprint;
         }
         let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
-        let serving = serve(key, &set, clusters).await.map_err(|refusal| refusal.message().to_owned());
+        let serving = self.serve(key, &set, clusters).await.map_err(|refusal| refusal.message().to_owned());
         let snapshot = self.reconciler.cache.lock().snapshot(key, set, targets, serving);
         let Ok(pass) = Pass::new(&snapshot, Timestamp::now()) else { return footprint };
         if let Some(block) = removals(&pass).block {

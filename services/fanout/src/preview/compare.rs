@@ -3,35 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
+use windrose_api::work::mask_secrets;
 use windrose_proto::v1::{DiffAction, FieldDiff, ObjectDiff, ObjectName};
 
-const MASK: &str = "(secret)";
 const MAX_VALUE_BYTES: usize = 1000;
-/// kubectl keeps a copy of the whole Secret here, and exported manifests bring it along.
-const LAST_APPLIED: &str = "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration";
-
-/// A copy without the data of any Secret in it, however deep, as in a List.
-pub(crate) fn masked(value: &Value) -> Value {
-    fn mask(value: &mut Value) {
-        if value.get("kind").is_some_and(|kind| kind == "Secret") {
-            for path in ["/data", "/stringData", LAST_APPLIED] {
-                match value.pointer_mut(path) {
-                    Some(Value::Object(entries)) => entries.values_mut().for_each(|it| *it = MASK.into()),
-                    Some(other) => *other = MASK.into(),
-                    None => {}
-                }
-            }
-        }
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(mask),
-            Value::Object(fields) => fields.values_mut().for_each(mask),
-            _ => {}
-        }
-    }
-    let mut copy = value.clone();
-    mask(&mut copy);
-    copy
-}
 
 /// `old` and `new` are the specs of works, or null for none.
 pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
@@ -77,7 +52,8 @@ fn manifests(spec: &Value) -> BTreeMap<[&str; 4], &Value> {
 fn fields(old: &Value, new: &Value) -> Vec<FieldDiff> {
     let mut paths = Vec::new();
     differing(Some(old), Some(new), String::new(), &mut paths);
-    let shown = [old, new].map(masked);
+    let mut shown = [old.clone(), new.clone()];
+    shown.iter_mut().for_each(|side| _ = mask_secrets(side));
     let field = |path: String| {
         let [before, after] = shown.each_ref().map(|side| {
             let text = side.pointer(&path)?.to_string();

@@ -101,3 +101,31 @@ fn every_key_is_of_the_kind_that_makes_handshakes_cheap() {
         assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
     }
 }
+
+#[test]
+fn a_client_that_knows_only_the_first_signer_trusts_the_gateway_after_each_rotation() {
+    use rustls::client::{WebPkiServerVerifier, danger::ServerCertVerifier};
+    use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
+
+    let read = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).map(Result::unwrap).collect::<Vec<_>>();
+    let mut current = signer(None, day(0)).unwrap();
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(read(&current.certificate));
+    #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
+    let crypto = rustls::crypto::ring::default_provider();
+    let client = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto.into()).build().unwrap();
+    let trusts = |signer: &Pair, chain: &[u8], now: Timestamp| {
+        let leaf = read(&serving(None, &hosts(), signer, "", now).unwrap().certificate).remove(0);
+        let time = UnixTime::since_unix_epoch(now.as_duration().unsigned_abs());
+        client.verify_server_cert(&leaf, &read(chain), &"a.svc".try_into().unwrap(), &[], time).is_ok()
+    };
+    let mut links = Vec::new();
+    for now in (1..=5).map(|rotation| day(293 * rotation)) {
+        let next = signer(Some(current.clone()), now).unwrap();
+        links = chain(Some(&current), &next, &links, now).unwrap();
+        assert!(!trusts(&next, &[], now) && trusts(&next, &links, now), "{now}");
+        assert_eq!(chain(Some(&next), &next, &links, now).unwrap(), links);
+        current = next;
+    }
+    assert!(chain(None, &signer(None, day(1500)).unwrap(), &links, day(1500)).unwrap().is_empty());
+}

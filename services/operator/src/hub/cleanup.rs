@@ -6,10 +6,10 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{PartialObjectMeta, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::operator::{REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION};
 use windrose_controller::{Key, Objects, plain};
-use windrose_install::BOOTSTRAP_ACCOUNT;
 use windrose_install::operator::Side;
 
 use super::{FINALIZER, Pass};
@@ -44,7 +44,7 @@ impl Pass<'_> {
                 // Clusters that stay need all of it, be they kept or another hub's that we never took over.
                 if !self.keeps_crds() && leftovers::clusters_crd(&hub).await?.is_none() {
                     leftovers::remove(&hub, &leftovers::of_hub()).await?;
-                    leftovers::remove(&hub, &leftovers::of_delivery(&hub, self.hub.namespace).await?).await?;
+                    leftovers::remove(&hub, &leftovers::of_services(&hub, self.hub.namespace).await?).await?;
                     forget_clusters(&hub).await?;
                 }
             }

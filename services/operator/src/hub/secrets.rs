@@ -4,7 +4,8 @@ use anyhow::anyhow;
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, SIGNER_SECRET, WORK_DRIVER_SECRET};
+use serde_json::json;
+use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Part, SIGNER_SECRET, WORK_DRIVER_SECRET};
 use windrose_install::object::{Object, meta};
 
 use super::Pass;
@@ -13,33 +14,41 @@ use crate::kubeconfig::entry;
 use crate::operator::{copy, read};
 use crate::record::Step;
 
+/// In the signer's Secret: its [`certificates::chain`].
+const CHAIN_KEY: &str = "chain.crt";
 const DRIVER_SYNCED: &str = "WorkDriverConfigSecretSynced";
 
 impl Pass<'_> {
     /// Returns the bundle. It is stored before any certificate that depends on it.
     pub(super) async fn keep_certificates(&mut self, facts: &Facts) -> Step<String> {
         let (namespace, now) = (self.hub.namespace, Timestamp::now());
-        let signer = certificates::signer(self.stored_pair(SIGNER_SECRET).await?, now)?;
+        let stored_signer = read::<Secret>(&self.operator.client, namespace, SIGNER_SECRET).await?;
+        let earlier = stored_signer.as_ref().and_then(pair_in);
+        let signer = certificates::signer(earlier.clone(), now)?;
+        let chain = stored_signer.as_ref().and_then(|secret| entry(secret, CHAIN_KEY)).unwrap_or_default();
+        let chain = certificates::chain(earlier.as_ref(), &signer, chain, now)?;
         let stored = read::<ConfigMap>(&self.operator.client, namespace, CA_BUNDLE).await?;
         let stored = stored.and_then(|it| it.data?.remove(CA_BUNDLE_KEY)).unwrap_or_default();
         let bundle = certificates::bundle(&signer, &stored, now);
         let data = Some([(CA_BUNDLE_KEY.to_owned(), bundle.clone())].into());
         let config_map = ConfigMap { metadata: meta(namespace, CA_BUNDLE), data, ..ConfigMap::default() };
-        let mut objects = vec![secret(namespace, SIGNER_SECRET, signer.clone()), Object::of(&config_map)];
+        let mut signer_secret = secret(namespace, SIGNER_SECRET, signer.clone());
+        if !chain.is_empty() {
+            signer_secret.body["data"][CHAIN_KEY] = json!(ByteString(chain.clone()));
+        }
+        let mut objects = vec![signer_secret, Object::of(&config_map)];
         for part in self.hub.parts() {
             let (name, hosts) = (part.certificate_secret(), self.hub.hosts(part, facts));
-            let pair = certificates::serving(self.stored_pair(&name).await?, &hosts, &signer, &bundle, now)?;
+            let stored =
+                read::<Secret>(&self.operator.client, namespace, &name).await?.as_ref().and_then(pair_in);
+            let mut pair = certificates::serving(stored.clone(), &hosts, &signer, &bundle, now)?;
+            if part == Part::Gateway && stored.as_ref() != Some(&pair) {
+                pair.certificate.extend(&chain);
+            }
             objects.push(secret(namespace, &name, pair));
         }
         self.sites.home.apply(objects).await?;
         Ok(bundle)
-    }
-
-    async fn stored_pair(&self, name: &str) -> anyhow::Result<Option<Pair>> {
-        let secret = read::<Secret>(&self.operator.client, self.hub.namespace, name).await?;
-        Ok(secret.and_then(|it| {
-            Some(Pair { certificate: entry(&it, "tls.crt")?.into(), key: entry(&it, "tls.key")?.into() })
-        }))
     }
 
     /// A copy that is no longer needed is pruned with everything else.
@@ -58,6 +67,10 @@ impl Pass<'_> {
         self.record.say(DRIVER_SYNCED, true, DRIVER_SYNCED, "The work driver's Secret is copied");
         Ok(())
     }
+}
+
+fn pair_in(secret: &Secret) -> Option<Pair> {
+    Some(Pair { certificate: entry(secret, "tls.crt")?.into(), key: entry(secret, "tls.key")?.into() })
 }
 
 fn secret(namespace: &str, name: &str, Pair { certificate, key }: Pair) -> Object {

@@ -34,8 +34,10 @@ pub(super) async fn accept(
     };
     // A caller who has one of the two rights changes nothing.
     approve(true).await.map_err(errors::from_kubernetes)?;
-    let accepted =
-        update(caller, &asked.name, asked.validate_only, |_| Ok(approval::acceptance(request))).await?;
+    let accepted = update(caller, &asked.name, asked.validate_only, |_| {
+        Ok(approval::acceptance(request, Timestamp::now()))
+    })
+    .await?;
     if !asked.validate_only {
         approve(false).await.map_err(errors::from_kubernetes)?;
     }
@@ -74,7 +76,7 @@ async fn open_requests(caller: &Caller, cluster: &str, namespace: &str) -> Resul
         .collect())
 }
 
-/// Whoever holds an invitation can ask for any name, so a request is taken for the cluster's own only
+/// A join token may be for any name, or have leaked, so a request is taken for the cluster's own only
 /// if it has no rival, past or present.
 fn choose<'a>(
     cluster: &ManagedCluster,

@@ -3,18 +3,16 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
-use kube::api::PostParams;
-use kube::{Api, Config};
-use serde_json::json;
+use kube::{Client, Config};
 use tonic::Status;
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, check_cluster_name};
 use windrose_certs::{Invitation, to_pem};
-use windrose_install::BOOTSTRAP_ACCOUNT;
-use windrose_proto::v1::{CreateInvitationRequest, CreateInvitationResponse};
-use windrose_serve::{Caller, convert, errors};
+use windrose_proto::v1::{self, CreateInvitationRequest, CreateInvitationResponse};
+use windrose_serve::{Access, Caller, convert, errors};
 
 use crate::Options;
+use crate::join_tokens::JoinTokens;
 
 const DEFAULT_SECONDS: i64 = 60 * 60;
 /// Kubernetes issues no token for less than ten minutes.
@@ -23,6 +21,7 @@ const SECONDS: RangeInclusive<i64> = 10 * 60..=7 * 24 * 60 * 60;
 pub(crate) struct Inviter {
     /// The hub's own.
     pub(super) namespace: String,
+    tokens: JoinTokens,
     server: String,
     /// Read for each invitation, as it may have been replaced.
     ca_file: Option<PathBuf>,
@@ -30,9 +29,10 @@ pub(crate) struct Inviter {
 }
 
 impl Inviter {
-    pub(crate) fn new(own: &Config, options: &Options) -> Self {
+    pub(crate) fn new(client: &Client, own: &Config, options: &Options) -> Self {
         Self {
             namespace: own.default_namespace.clone(),
+            tokens: JoinTokens::new(client, &own.default_namespace),
             server: options
                 .hub_url
                 .clone()
@@ -55,17 +55,42 @@ impl Inviter {
         if !server.starts_with("https://") {
             return Err(errors::invalid("server", format!("{server} must begin with https://")));
         }
-        let accounts = Api::<ServiceAccount>::namespaced(caller.client().clone(), &self.namespace);
-        let request = json!({"spec": {"expirationSeconds": seconds}});
-        let issued: TokenRequest = accounts
-            .create_subresource("token", BOOTSTRAP_ACCOUNT, &PostParams::default(), &request)
-            .await
-            .map_err(errors::from_kubernetes)?;
-        let issued = issued.status.ok_or_else(|| Status::internal("the hub's API server sent no token"))?;
+        if !asked.cluster.is_empty() {
+            check_cluster_name(&asked.cluster).map_err(|why| errors::invalid("cluster", why))?;
+        }
+        self.authorize(caller).await?;
+        let ca = self.ca().await?;
+        let (record, token) = self.tokens.issue(asked.cluster, seconds).await.map_err(unavailable)?;
         Ok(CreateInvitationResponse {
-            invitation: Invitation { server, ca: self.ca().await?, token: issued.token }.encode(),
-            expire_time: Some(convert::time(issued.expiration_timestamp.0)),
+            invitation: Invitation { server, ca, token }.encode(),
+            expire_time: Some(convert::time(record.expires)),
+            id: record.id,
         })
+    }
+
+    pub(super) async fn list(&self, caller: &Caller) -> Result<Vec<v1::Invitation>, Status> {
+        self.authorize(caller).await?;
+        let records = self.tokens.unexpired().await.map_err(unavailable)?.into_iter();
+        let messages = records.map(|record| v1::Invitation {
+            id: record.id,
+            cluster: record.cluster,
+            expire_time: Some(convert::time(record.expires)),
+        });
+        Ok(messages.collect())
+    }
+
+    pub(super) async fn revoke(&self, caller: &Caller, id: &str) -> Result<(), Status> {
+        errors::require("id", id)?;
+        if self.list(caller).await?.iter().all(|token| token.id != id) {
+            return Err(Status::not_found(format!("there is no join token {id}, or it has expired")));
+        }
+        self.tokens.revoke(id).await.map_err(unavailable)
+    }
+
+    /// The service keeps the tokens' records with its own permissions, for whoever could ask for a token directly.
+    async fn authorize(&self, caller: &Caller) -> Result<(), Status> {
+        let access = Access::to::<ServiceAccount>("create", &self.namespace);
+        caller.require(&access.subresource("token").named(BOOTSTRAP_ACCOUNT)).await
     }
 
     async fn ca(&self) -> Result<String, Status> {
@@ -81,4 +106,9 @@ impl Inviter {
             )),
         }
     }
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
+fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
 }

@@ -128,6 +128,24 @@ impl ClusterService for Clusters {
         self.inviter.invite(&caller, it).await.map(Response::new)
     }
 
+    async fn list_invitations(
+        &self,
+        request: Request<v1::ListInvitationsRequest>,
+    ) -> Answer<v1::ListInvitationsResponse> {
+        let (caller, _) = self.callers.authenticate(request).await?;
+        let invitations = self.inviter.list(&caller).await?;
+        Ok(Response::new(v1::ListInvitationsResponse { invitations }))
+    }
+
+    async fn revoke_invitation(
+        &self,
+        request: Request<v1::RevokeInvitationRequest>,
+    ) -> Answer<v1::RevokeInvitationResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.inviter.revoke(&caller, &request.id).await?;
+        Ok(Response::new(v1::RevokeInvitationResponse {}))
+    }
+
     async fn accept_cluster(
         &self,
         request: Request<v1::AcceptClusterRequest>,

@@ -11,7 +11,7 @@ use kube::api::ApiResource;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::cluster::{
-    ALL_AGENTS_GROUP, CLUSTER_NAME_LABEL, ManagedCluster, OWN_AGENT_ANNOTATION, agent_groups,
+    ALL_AGENTS_GROUP, AgentIdentity, CLUSTER_NAME_LABEL, ManagedCluster, OWN_AGENT_ANNOTATION, agent_subjects,
 };
 use windrose_api::digest;
 use windrose_api::work::WORK_FINALIZER;
@@ -111,7 +111,11 @@ pub(super) fn shared(settings: &Settings) -> [Wanted; 4] {
 /// In the order of their creation.
 pub(super) fn accepted(cluster: &ManagedCluster, settings: &Settings) -> [Wanted; 5] {
     let name = &cluster.name_any();
-    let subjects = agent_groups(name).map(|group| json!({"apiGroup": RBAC, "kind": "Group", "name": group}));
+    let subjects = agent_subjects(name, AgentIdentity::of(&cluster.metadata).as_ref());
+    let subjects: Value = subjects
+        .into_iter()
+        .map(|(kind, name)| json!({"apiGroup": RBAC, "kind": kind, "name": name}))
+        .collect();
     let bind = |part: Part, role: &str| {
         let role = json!({"apiGroup": RBAC, "kind": "ClusterRole", "name": format!("{PREFIX}:{role}")});
         part.with(name, settings, json!({"roleRef": role, "subjects": subjects}))

@@ -1,6 +1,7 @@
 //! Gives an accepted cluster its namespace and its agent's rights, and takes them away again.
 
 mod access;
+mod identity;
 mod marking;
 mod removal;
 #[cfg(test)]
@@ -16,7 +17,9 @@ use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
 use tracing::{Instrument, Span};
-use windrose_api::cluster::{CLUSTER_ACCEPTED, CLUSTER_LEASE, ManagedCluster, check_cluster_name};
+use windrose_api::cluster::{
+    AGENT_IDENTITY_ANNOTATION, CLUSTER_ACCEPTED, CLUSTER_LEASE, ManagedCluster, check_cluster_name,
+};
 use windrose_api::condition::Condition;
 use windrose_controller::{Guard, Key, Next, Objects};
 use windrose_install::object::new_namespace;
@@ -68,6 +71,11 @@ impl<'a> Reconciler<'a> {
                 .await
                 .map(drop)
                 .context("setting taints and finalizers");
+        }
+        if let Some(identity) = self.new_identity(cluster).await? {
+            let patch =
+                json!({"metadata": {"annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()}}});
+            return self.clusters.merge(&key, guard, patch).await.map(drop).context("recording its agent");
         }
         let (accepted, outcome) = self.set_access(cluster).await;
         let old = cluster.status.clone().unwrap_or_default();

@@ -61,6 +61,7 @@ impl Reconciler<'_> {
         let is_said = condition.is_true() && status::holds(cluster, DELETING);
         status::set_on_cluster(self.client, cluster, [condition]).await?;
         if remaining?.is_none() && is_said {
+            self.remember_identity(cluster, removal.force || removal.removes_workloads).await?;
             let (key, patch) = (Key::of(&cluster.metadata), json!({"metadata": {"finalizers": others}}));
             let _ = self
                 .clusters
@@ -121,6 +122,8 @@ impl Reconciler<'_> {
             let found = self.list(resource, name).await?;
             if !found.is_empty() {
                 ensure!(!self.is_back(name).await?, "the cluster has come back");
+                // The agent keeps what goes with its CRD, and may have lost its permissions to say so.
+                let force = force || (resource.kind == "ManifestWork" && objects.is_crd_deleted().await?);
                 delete_first(&objects, &found, force)
                     .await
                     .with_context(|| format!("deleting {}", resource.plural))?;

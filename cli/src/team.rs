@@ -1,0 +1,256 @@
+//! `windrose team`: a team is a hub namespace, and its set bindings say what it may touch on the clusters.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use kube::api::PartialObjectMeta;
+use kube::{Client, ResourceExt};
+use serde_json::json;
+use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
+use windrose_api::work::{Grant, GroupKind};
+use windrose_controller::{Guard, Key, Objects, Outcome, connect_with, load_config, plain};
+use windrose_install::roles::{TEAM_ACCOUNT, Team};
+
+use crate::login::namespace;
+use crate::output;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Set a team up: its namespace on the hub, its cluster sets, what it may touch there, and an account
+    Create(Create),
+    /// Let a team touch further namespaces or kinds
+    Grant(Edit),
+    /// Take namespaces or kinds from a team. Its objects there keep running, and are no longer its own
+    Revoke(Edit),
+    /// List what each team may touch
+    List(Hub),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Create {
+    /// The team. It may deploy to the namespace of this name on each of its clusters
+    #[arg(value_parser = namespace)]
+    name: String,
+    /// The cluster sets that it may deploy to. The set global has every cluster
+    #[arg(long = "set", value_name = "SET", required = true, value_delimiter = ',')]
+    sets: Vec<String>,
+    #[command(flatten)]
+    grant: GrantOptions,
+    /// A group of users who may deploy, beside the team's service account
+    #[arg(long = "group", value_name = "GROUP")]
+    deployers: Vec<String>,
+    /// A group of users who may also approve gates
+    #[arg(long = "approver-group", value_name = "GROUP")]
+    approvers: Vec<String>,
+    /// Print the YAML, and create nothing. It needs no hub
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    hub: Hub,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Edit {
+    /// The team
+    #[arg(value_parser = namespace)]
+    name: String,
+    /// On the clusters of these sets [default: for grant, the team's only one; for revoke, all]
+    #[arg(long = "set", value_name = "SET", value_delimiter = ',')]
+    sets: Vec<String>,
+    #[command(flatten)]
+    grant: GrantOptions,
+    #[command(flatten)]
+    hub: Hub,
+}
+
+#[derive(Debug, clap::Args)]
+struct GrantOptions {
+    /// A further namespace on the clusters
+    #[arg(long = "target-namespace", value_name = "NS", value_delimiter = ',', value_parser = namespace)]
+    namespaces: Vec<String>,
+    /// A kind that has no namespace, or that the clusters' role admin lacks, like StorageClass.storage.k8s.io
+    #[arg(long = "kind", value_name = "KIND.GROUP", value_delimiter = ',')]
+    kinds: Vec<GroupKind>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Hub {
+    /// The hub's kubeconfig. Without it: kubectl's default
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> Result<()> {
+        match self {
+            Self::Create(create) => create.run().await,
+            Self::Grant(edit) => edit.grant().await,
+            Self::Revoke(edit) => edit.revoke().await,
+            Self::List(hub) => {
+                let all = bindings(&hub.connect().await?, "").await?;
+                output::table(&["TEAM", "SET", "NAMESPACES", "KINDS"], all.iter().map(row))
+            }
+        }
+    }
+}
+
+impl Create {
+    /// What exists stays as it is, so running it again only adds.
+    async fn run(self) -> Result<()> {
+        let Self { name, sets, deployers, approvers, .. } = &self;
+        let grant = self.grant.read();
+        let objects = Team { name, sets, grant: &grant, deployers, approvers }.objects();
+        if self.dry_run {
+            return output::yaml(&objects.iter().map(|object| &object.body).collect::<Vec<_>>());
+        }
+        let client = self.hub.connect().await?;
+        let known = Objects::of::<ManagedClusterSet>(&client).list::<PartialObjectMeta>("", "").await;
+        let known: Vec<_> = known
+            .map_err(plain)
+            .context("listing the hub's cluster sets")?
+            .iter()
+            .map(ResourceExt::name_any)
+            .collect();
+        if let Some(unknown) = sets.iter().find(|set| !known.contains(set)) {
+            bail!("there is no cluster set {unknown}; the hub has {}", known.join(", "));
+        }
+        for object in &objects {
+            let created = Objects::of_resource(&client, object.resource.clone());
+            let outcome = created.create(object.namespace(), &object.body).await.map_err(plain);
+            let outcome = outcome.with_context(|| format!("creating the {object}"))?;
+            output::line(format!(
+                "{object} {}",
+                if outcome == Outcome::Stale { "exists" } else { "created" }
+            ))?;
+        }
+        for binding in
+            bindings(&client, name).await?.iter().filter(|binding| sets.contains(&binding.name_any()))
+        {
+            change(&client, binding, |stored| stored.add(&grant)).await?;
+        }
+        output::note(format!(
+            "To act as the team: windrose login --server HOST:PORT -n {name} --service-account {name}/{TEAM_ACCOUNT}"
+        ));
+        Ok(())
+    }
+}
+
+impl Edit {
+    async fn grant(self) -> Result<()> {
+        let (client, bindings, added) = self.open().await?;
+        let sets: Vec<_> = bindings.iter().map(ResourceExt::name_any).collect();
+        ensure!(
+            sets.len() == 1 || !self.sets.is_empty(),
+            "the team {} has the sets {}; choose among them with --set",
+            self.name,
+            sets.join(", ")
+        );
+        for binding in &bindings {
+            change(&client, binding, |stored| stored.add(&added)).await?;
+        }
+        Ok(())
+    }
+
+    async fn revoke(self) -> Result<()> {
+        let (client, bindings, removed) = self.open().await?;
+        let mut granted = Grant::default();
+        bindings.iter().flat_map(|binding| &binding.spec.grant).for_each(|grant| granted.add(grant));
+        let namespaces = removed.namespaces.iter().filter(|name| !granted.namespaces.contains(name)).cloned();
+        let kinds =
+            removed.kinds.iter().filter(|kind| !granted.kinds.contains(kind)).map(ToString::to_string);
+        if let Some(unknown) = namespaces.chain(kinds).next() {
+            bail!(
+                "nothing was changed: no grant to the team {} names {unknown}; see `windrose team list`",
+                self.name
+            );
+        }
+        for binding in &bindings {
+            let remove = |stored: &mut Grant| {
+                stored.namespaces.retain(|name| !removed.namespaces.contains(name));
+                stored.kinds.retain(|kind| !removed.kinds.contains(kind));
+            };
+            change(&client, binding, remove).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the bindings that are meant, and the grant in the flags.
+    async fn open(&self) -> Result<(Client, Vec<ManagedClusterSetBinding>, Grant)> {
+        let Self { name, sets, .. } = self;
+        let grant = self.grant.read();
+        ensure!(grant != Grant::default(), "give --target-namespace or --kind");
+        let client = self.hub.connect().await?;
+        let mut all = bindings(&client, name).await?;
+        ensure!(
+            !all.is_empty(),
+            "there is no team {name}; `windrose team create {name} --set SET` sets it up"
+        );
+        if let Some(set) = sets.iter().find(|set| all.iter().all(|binding| binding.name_any() != **set)) {
+            bail!(
+                "the team {name} does not have the set {set}; `windrose team create {name} --set {set}` adds it"
+            );
+        }
+        all.retain(|binding| sets.is_empty() || sets.contains(&binding.name_any()));
+        Ok((client, all, grant))
+    }
+}
+
+impl GrantOptions {
+    fn read(&self) -> Grant {
+        let mut sorted = Grant::default();
+        sorted.add(&Grant { namespaces: self.namespaces.clone(), kinds: self.kinds.clone() });
+        sorted
+    }
+}
+
+impl Hub {
+    async fn connect(&self) -> Result<Client> {
+        connect_with(load_config(self.kubeconfig.as_deref()).await?, None)
+    }
+}
+
+/// An empty name means every team.
+async fn bindings(client: &Client, team: &str) -> Result<Vec<ManagedClusterSetBinding>> {
+    let all = Objects::of::<ManagedClusterSetBinding>(client).list(team, "").await;
+    all.map_err(plain).context("listing the hub's set bindings")
+}
+
+/// Prints what the team has on the set afterwards.
+async fn change(
+    client: &Client,
+    binding: &ManagedClusterSetBinding,
+    edit: impl Fn(&mut Grant),
+) -> Result<()> {
+    let bindings = Objects::of::<ManagedClusterSetBinding>(client);
+    let key = Key::of(&binding.metadata);
+    let mut binding = binding.clone();
+    loop {
+        let old = binding.spec.grant.clone().unwrap_or_default();
+        let new = binding.spec.grant.insert(old.clone());
+        edit(new);
+        let patch = json!({"spec": {"grant": {"namespaces": new.namespaces, "kinds": new.kinds}}});
+        if *new == old
+            || bindings.merge(&key, Guard::of(&binding.metadata), patch).await.map_err(plain)?
+                != Outcome::Stale
+        {
+            let [team, set, namespaces, kinds] = cells(&binding);
+            return output::line(format!(
+                "team {team} on the set {set}: namespaces {namespaces}; further kinds {kinds}"
+            ));
+        }
+        // The hub writes a new binding's status at about this time.
+        binding =
+            bindings.get(&key).await.map_err(plain)?.context("the set binding was deleted meanwhile")?;
+    }
+}
+
+fn row(binding: &ManagedClusterSetBinding) -> Vec<String> {
+    cells(binding).into()
+}
+
+fn cells(binding: &ManagedClusterSetBinding) -> [String; 4] {
+    let team = binding.namespace().unwrap_or_default();
+    let Grant { namespaces, kinds } = Grant::of_team(&team, &binding.spec.grant);
+    let list = |words: Vec<String>| if words.is_empty() { "none".to_owned() } else { words.join(",") };
+    [team, binding.name_any(), list(namespaces), list(kinds.iter().map(ToString::to_string).collect())]
+}

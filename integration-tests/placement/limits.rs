@@ -1,0 +1,32 @@
+//! One team's placement cannot take the service down for the others.
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use windrose_api::crds;
+use windrose_install::{Identity, Service};
+use windrose_sandbox::{Controllers, Lab};
+
+use super::*;
+
+/// Compiling all of these expressions takes several times as much.
+const MEMORY_LIMIT: u64 = 256 << 20;
+
+#[tokio::test]
+async fn thousands_of_regular_expressions_are_refused_within_a_memory_limit() {
+    let lab = Lab::new().unwrap();
+    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let service =
+        faults::serve(&lab, &hub, "limited", &Identity::of_service(Service::Placement, "windrose-system"))
+            .await;
+    let limit = Rlimit { current: Some(MEMORY_LIMIT), maximum: Some(MEMORY_LIMIT) };
+    prlimit(Pid::from_raw(service.pid().try_into().unwrap()), Resource::Data, limit).unwrap();
+
+    let fleet = Fleet::new(&hub, "limited", 2).await;
+    let expressions =
+        (0..3000).map(|number| format!(r"managedCluster.metadata.name.matches('\\pL{{20}}{number}')"));
+    let selector = json!({"celSelector": {"celExpressions": expressions.collect::<Vec<_>>()}});
+    let greedy =
+        Placed::new(&fleet, "greedy", json!({"predicates": [{"requiredClusterSelector": selector}]})).await;
+    greedy.says("PlacementMisconfigured", "True").await;
+    Placed::new(&fleet, "modest", json!({})).await.reaches("1 2").await;
+    assert_eq!(service.exit_status(), None);
+}

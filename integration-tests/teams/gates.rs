@@ -1,0 +1,68 @@
+//! Every way that a deployer might try to get round an approval.
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+
+use super::{Team, assert_refused, cluster};
+use crate::support::{Cli, consistently, sandbox};
+
+#[tokio::test]
+async fn only_an_approver_gets_a_version_past_a_gate() {
+    let sandbox = sandbox().await;
+    let team = Team::create(sandbox, "gated").await;
+    let version = |value| [team.config_map("settings", value)];
+    let first = "deploy app -f - --strategy per-group --canary env=staging --canary-soak 1s --timeout 3m";
+    team.windrose(first, &version("1")).await.unwrap();
+    let patch = |kind: &str, operation: &str, path: &str, value: Value| {
+        format!(
+            "patch {kind} app --type=json -p {}",
+            json!([{"op": operation, "path": path, "value": value}])
+        )
+    };
+    let strategy = "/spec/placementRefs/0/rolloutStrategy";
+    let gates = json!([{"name": "ok", "after": {"groupName": "canary"}, "approval": true}]);
+    team.kubectl(&patch("mwrs", "add", &format!("{strategy}/gates"), gates), &Value::Null).await.unwrap();
+    team.windrose("deploy app -f - --no-wait", &version("2")).await.unwrap();
+    team.until_described("app app", "it needs approval").await;
+
+    for flags in ["--canary env", "-l env=staging --confirm-removal", "--unset canary", "--strategy all"] {
+        assert!(
+            team.windrose(&format!("deploy app -f - --no-wait {flags}"), &version("2")).await.is_err(),
+            "{flags}"
+        );
+    }
+    for line in ["delete app app --keep-workloads", "delete app app", "rollout approve app"] {
+        assert_refused(team.windrose(line, &[]).await, "approve");
+    }
+    let groups = "/spec/decisionStrategy/groupStrategy/decisionGroups";
+    let owner = json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": "gone", "uid": "gone"}]);
+    for line in [
+        patch("placement", "add", &format!("{groups}/0/groupClusterSelector"), json!({})),
+        patch("placement", "add", "/spec/numberOfClusters", json!(1)),
+        patch("mwrs", "add", &format!("{strategy}/gates"), json!([])),
+        patch("mwrs", "add", &format!("{strategy}/gates/0/after"), json!({"groupIndex": 1})),
+        patch("mwrs", "add", "/spec/placementRefs/0", json!({"name": "other"})),
+        patch("mwrs", "add", "/metadata/ownerReferences", owner),
+        "delete mwrs app --cascade=orphan".to_owned(),
+    ] {
+        assert_refused(team.kubectl(&line, &Value::Null).await, "needs approve");
+    }
+    let placement = team.kubectl("get placement app -o jsonpath={.spec}", &Value::Null).await.unwrap();
+    let spec = json!({"spec": placement.parse::<Value>().unwrap(), "metadata": {"labels": {"windrose.dev/app": "app"}}});
+    let placement = team.object("cluster.open-cluster-management.io/v1beta1", "Placement", "app", spec);
+    team.kubectl("delete placement app", &Value::Null).await.unwrap();
+    assert_refused(team.kubectl("create -f -", &placement).await, "needs approve");
+    sandbox.hub().apply([placement]).await.unwrap();
+
+    let production = cluster(sandbox);
+    consistently(async || {
+        ensure!(
+            production.get(&version("")[0]).await["data"]["value"] == "1",
+            "production has it unapproved"
+        );
+        Ok(())
+    })
+    .await;
+    Cli(sandbox).ok("rollout approve app -n gated --gate ok").await;
+    production.until(&version("")[0], |live| live["data"]["value"] == "2").await;
+}

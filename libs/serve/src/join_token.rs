@@ -1,0 +1,33 @@
+//! Finds the cluster that a join token was made for.
+//!
+//! Every join token is a token of one account. An API server says which by its id, and the registration service keeps a
+//! ConfigMap for each.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Client;
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
+use windrose_controller::Objects;
+
+/// On a token's ConfigMap: the `jti` claim of the token.
+pub const ID_LABEL: &str = "windrose.dev/token-id";
+/// In a token's ConfigMap. Empty for a token that works for any name.
+pub const CLUSTER_KEY: &str = "cluster";
+
+const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
+
+/// `None` for a user who has no join token, or one for any name. `extra` is the API server's word on the user.
+pub async fn cluster_of(
+    client: &Client,
+    user: &str,
+    extra: Option<&BTreeMap<String, Vec<String>>>,
+) -> kube::Result<Option<String>> {
+    let account = user.strip_prefix("system:serviceaccount:").and_then(|account| account.split_once(':'));
+    let id = extra.and_then(|extra| extra.get(CREDENTIAL_ID)?.first()?.strip_prefix("JTI="));
+    let (Some((namespace, BOOTSTRAP_ACCOUNT)), Some(id)) = (account, id) else { return Ok(None) };
+    let records =
+        Objects::of::<ConfigMap>(client).list::<ConfigMap>(namespace, &format!("{ID_LABEL}={id}")).await?;
+    let cluster = records.into_iter().find_map(|record| record.data?.remove(CLUSTER_KEY));
+    Ok(cluster.filter(|name| !name.is_empty()))
+}

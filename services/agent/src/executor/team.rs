@@ -1,0 +1,110 @@
+//! The RBAC by which a team acts on this cluster.
+//!
+//! Each role is bound to a group, and a team's executor is in the groups that its work's grant names. So the bindings
+//! are the same for every team and give nothing to any account, and a grant that the hub withdraws leaves no permission
+//! behind.
+
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
+use serde_json::{Value, json};
+use windrose_api::work::{Grant, ResourceIdentifier, ServerSideApply};
+
+use crate::cluster::{Api, Error, Kind, Mode, Result, Target};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+/// One role that a grant gives.
+pub(super) struct Binding {
+    /// Empty for the whole cluster.
+    namespace: String,
+    /// `None` for Kubernetes' role `admin`.
+    resource: Option<ResourceIdentifier>,
+}
+
+impl Binding {
+    /// Those that bear on an object within the grant.
+    pub(super) fn all(grant: &Grant, target: &Target) -> Vec<Self> {
+        let id = scoped_id(target);
+        let admin =
+            (!id.namespace.is_empty()).then(|| Self { namespace: id.namespace.clone(), resource: None });
+        let kind = grant
+            .has_kind(&target.kind.group, &target.kind.name)
+            .then(|| Self { namespace: id.namespace.clone(), resource: Some(id) });
+        admin.into_iter().chain(kind).collect()
+    }
+
+    /// It is the binding's name too.
+    pub(super) fn group(&self) -> String {
+        match &self.resource {
+            None => format!("windrose:team:{}", self.namespace),
+            Some(id) => format!("windrose:team:{}:{}", self.namespace, qualified(id)),
+        }
+    }
+
+    /// An object that the group may patch once the binding is in force.
+    pub(super) fn probe(&self) -> ResourceIdentifier {
+        self.resource.clone().unwrap_or_else(|| ResourceIdentifier {
+            group: RBAC.to_owned(),
+            resource: "rolebindings".to_owned(),
+            namespace: self.namespace.clone(),
+            name: self.group(),
+        })
+    }
+
+    /// Creates the namespace too. One that exists keeps its own Pod Security level.
+    pub(super) async fn create(&self, api: &Api) -> Result<()> {
+        if !self.namespace.is_empty() {
+            let labels = json!({"pod-security.kubernetes.io/enforce": "baseline"});
+            let namespace = Target::new(Kind::of::<Namespace>(false), "", &self.namespace);
+            let body = json!({"metadata": {"name": self.namespace, "labels": labels}});
+            match api.create(&namespace, &body, Mode::Write).await {
+                Ok(_) | Err(Error::Exists) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let role = self
+            .resource
+            .as_ref()
+            .map_or("admin".to_owned(), |id| format!("windrose:team-kind:{}", qualified(id)));
+        if let Some(id) = &self.resource {
+            let verbs = ["get", "create", "update", "patch", "delete"];
+            let rules = json!([{"apiGroups": [id.group], "resources": [id.resource], "verbs": verbs}]);
+            apply(api, &Target::new(Kind::of::<ClusterRole>(false), "", &role), json!({"rules": rules}))
+                .await?;
+        }
+        let kind = match self.namespace.is_empty() {
+            true => Kind::of::<ClusterRoleBinding>(false),
+            false => Kind::of::<RoleBinding>(true),
+        };
+        let binding = json!({
+            "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role},
+            "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": self.group()}],
+        });
+        apply(api, &Target::new(kind, &self.namespace, &self.group()), binding).await
+    }
+}
+
+/// As in the API server's authorizer, a Namespace is inside itself.
+pub(super) fn scoped_id(target: &Target) -> ResourceIdentifier {
+    let id = target.id();
+    match target.kind.pair() {
+        ("", "Namespace") => ResourceIdentifier { namespace: id.name.clone(), ..id },
+        _ => id,
+    }
+}
+
+fn qualified(ResourceIdentifier { group, resource, .. }: &ResourceIdentifier) -> String {
+    if group.is_empty() { resource.clone() } else { format!("{resource}.{group}") }
+}
+
+async fn apply(api: &Api, target: &Target, mut body: Value) -> Result<()> {
+    body["apiVersion"] = target.kind.api_version().into();
+    body["kind"] = target.kind.name.as_str().into();
+    body["metadata"] = json!({"name": target.key.name});
+    let settings = ServerSideApply {
+        field_manager: "windrose-teams".to_owned(),
+        force: true,
+        ..ServerSideApply::default()
+    };
+    api.apply(target, &body, &settings, Mode::Write).await.map(drop)
+}

@@ -1,0 +1,30 @@
+//! Moves the revisions that version 0.1.0 has stored in ControllerRevisions and ConfigMaps into Secrets. It keeps
+//! watching, since an old replica or a restored backup may bring more.
+
+use serde::de::IgnoredAny;
+use windrose_controller::{Change, Key, Next, Queue, Watch};
+use windrose_telemetry::Readiness;
+
+use crate::reconcile::Reconciler;
+
+const WORKERS: usize = 4;
+
+pub(crate) async fn run(Reconciler { archive, store, .. }: &Reconciler) {
+    tokio::join!(
+        migrate_each("unmigrated-history", archive.watch_unmigrated(), async |key| archive
+            .migrate(key)
+            .await),
+        migrate_each("unmigrated-plans", store.watch_unmigrated(), async |key| store.migrate(key).await),
+    );
+}
+
+async fn migrate_each(name: &'static str, watch: Watch, migrate: impl AsyncFn(&Key) -> kube::Result<()>) {
+    let (queue, runner) = Queue::new(name);
+    let following = watch.feed(&Readiness::default(), |change| {
+        if let Change::Seen(key, IgnoredAny) = change {
+            queue.add(key);
+        }
+    });
+    let reconcile = async |key: Key| Ok(migrate(&key).await.map(|()| Next::Idle)?);
+    tokio::join!(following, runner.run(WORKERS, &reconcile));
+}

@@ -1,0 +1,87 @@
+//! Decides which agent has a cluster's permissions, and remembers that past the cluster's deletion.
+//!
+//! A cluster that was deleted with `kubectl` may come back from Git or a backup, and its agent then goes on. After a
+//! removal, whoever has the name next must not let the old agent back in.
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::PartialObjectMeta;
+use serde_json::json;
+use windrose_api::cluster::{AGENT_IDENTITY_ANNOTATION, AgentIdentity, ManagedCluster, REGISTRATION_LABEL};
+use windrose_controller::{Key, Objects};
+
+use super::access::Part;
+use super::{FIELD_MANAGER, Reconciler};
+
+impl Reconciler<'_> {
+    /// The identity to record on the cluster, unless it has the right one.
+    pub(super) async fn new_identity(&self, cluster: &ManagedCluster) -> Result<Option<AgentIdentity>> {
+        let name = cluster.name_any();
+        let recorded = AgentIdentity::of(&cluster.metadata);
+        let admitted = self.cache.lock().last_admitted(&name);
+        let gains_access =
+            cluster.spec.hub_accepts_client && self.held(&Part::registration_binding(&name)).is_none();
+        let known = match recorded.clone() {
+            None if gains_access || admitted.is_some() => {
+                let maps = Objects::of::<ConfigMap>(self.client);
+                let earlier = maps.get::<PartialObjectMeta>(&self.memory_of(&name)).await;
+                earlier.context("reading its earlier agent")?.and_then(|map| AgentIdentity::of(&map.metadata))
+            }
+            recorded => recorded,
+        };
+        Ok(latest(known, admitted).filter(|identity| Some(identity) != recorded.as_ref()))
+    }
+
+    pub(super) async fn remember_identity(&self, cluster: &ManagedCluster, is_removed: bool) -> Result<()> {
+        let nobody = is_removed.then(|| AgentIdentity { agent: None, since: Timestamp::now() });
+        let Some(identity) = nobody.or_else(|| AgentIdentity::of(&cluster.metadata)) else { return Ok(()) };
+        let key = self.memory_of(&cluster.name_any());
+        let metadata = json!({
+            "name": key.name,
+            "labels": {REGISTRATION_LABEL: "agent"},
+            "annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()},
+        });
+        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        Objects::of::<ConfigMap>(self.client)
+            .apply(&key, FIELD_MANAGER, &map)
+            .await
+            .context("recording its agent")
+    }
+
+    fn memory_of(&self, cluster: &str) -> Key {
+        Key::new(self.client.default_namespace(), format!("windrose-agent-of-{cluster}"))
+    }
+}
+
+/// Kubernetes keeps an approved request for an hour, so that of a replaced agent may still be there.
+fn latest(known: Option<AgentIdentity>, admitted: Option<AgentIdentity>) -> Option<AgentIdentity> {
+    let replaces = |new: &AgentIdentity| {
+        known.as_ref().is_none_or(|old| new.agent != old.agent && new.since > old.since)
+    };
+    admitted.filter(replaces).or(known)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_later_approval_moves_the_permissions() {
+        let at = |agent: Option<&str>, second| {
+            Some(AgentIdentity { agent: agent.map(str::to_owned), since: Timestamp::constant(second, 0) })
+        };
+        for (known, admitted, expected) in [
+            (None, None, None),
+            (None, at(Some("a"), 1), at(Some("a"), 1)),
+            (at(Some("a"), 1), at(Some("a"), 2), at(Some("a"), 1)),
+            (at(Some("a"), 1), at(Some("b"), 2), at(Some("b"), 2)),
+            (at(Some("b"), 2), at(Some("a"), 1), at(Some("b"), 2)),
+            (at(None, 2), at(Some("a"), 1), at(None, 2)),
+            (at(None, 2), at(Some("b"), 3), at(Some("b"), 3)),
+        ] {
+            assert_eq!(latest(known, admitted), expected);
+        }
+    }
+}
