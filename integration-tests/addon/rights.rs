@@ -125,13 +125,10 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
     }
     // Requests are looked at in the order in which they came.
     addon.shows(&format!("{REQUESTS}/addon-right"), "/status/conditions/0/type", "Approved").await;
-    for (name, ..) in &cases[..4] {
-        assert_eq!(
-            addon.hub.get(&format!("{REQUESTS}/{name}")).await.unwrap()["status"],
-            json!({}),
-            "{name}"
-        );
-    }
+    let own = format!("{REQUESTS}?labelSelector=open-cluster-management.io/addon-name%3Dsigned");
+    let mut decided = addon.hub.list(&own).await.unwrap();
+    decided.retain(|request| request["status"] != json!({}));
+    assert_eq!(decided.len(), 1, "{decided:?}");
 }
 
 pub(super) async fn an_add_on_has_one_open_request_to_a_signer(hub: &ControlPlane) {

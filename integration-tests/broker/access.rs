@@ -161,7 +161,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
 
 #[tokio::test]
 async fn a_silent_stream_ends_with_its_binding() {
-    let case = Case::new(Driver::Grpc, "silent").await;
+    let case = Case::new(Driver::Grpc, "withdrawn").await;
     let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let _replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();

@@ -2,6 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
+use windrose_api::cluster::{AgentIdentity, agent_user};
 use windrose_sandbox::{Credentials, Sandbox};
 
 use super::{CLUSTERS, work};
@@ -192,8 +193,12 @@ async fn an_invitation_does_not_let_a_cluster_choose_its_workloads() {
 
 #[tokio::test]
 async fn an_agent_outside_the_shared_group_still_asks_for_its_own_cluster_only() {
-    let identity = "--as=agent --as-group=system:open-cluster-management:cluster1";
+    let sandbox = sandbox().await;
+    let cluster = Rest::of(sandbox.hub()).get(&format!("{}/cluster1", super::CLUSTERS)).await.unwrap();
+    let metadata = serde_json::from_value(cluster["metadata"].clone()).unwrap();
+    let user = agent_user("cluster1", &AgentIdentity::of(&metadata).unwrap().agent.unwrap());
+    let identity = format!("--as={user} --as-group=system:open-cluster-management:cluster1");
     let request = super::joining::request("groupless", "cluster2", "cluster2");
-    let refusal = refusal_to_create(sandbox().await, identity, &request).await;
+    let refusal = refusal_to_create(sandbox, &identity, &request).await;
     assert!(refusal.contains("may ask for its own cluster only"), "{refusal}");
 }

@@ -140,6 +140,19 @@ async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads
 }
 
 #[tokio::test]
+async fn kubectl_deletes_a_cluster_whose_agent_may_no_longer_release_its_works() {
+    let member = Member { sandbox: sandbox().await, name: "locked-out" };
+    let _agent = member.join(member.launch().await).await;
+    let workload = member.deploy().await;
+    member.command("deny").await.unwrap();
+    member.is_refused("get manifestworks -n locked-out").await;
+    member.hub().delete(&member.path()).await;
+    eventually(async || member.hub().lacks(&member.path()).await).await;
+    assert_eq!(member.hub().list(&member.works()).await.unwrap(), [serde_json::Value::Null; 0]);
+    member.cluster().get(&workload).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_dead_cluster_goes_only_by_force() {
     let member = Member { sandbox: sandbox().await, name: "dead" };
     let agent = member.join(member.launch().await).await;

@@ -111,8 +111,10 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
 /// of two in the same second go, the agent makes it again.
 fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<Request>> {
     let own = cache.requests.values().filter(|request| request.instance == *instance);
-    let mut undecided: Vec<_> =
-        own.filter(|request| RequestState::of(&request.object) == RequestState::Undecided).collect();
+    let mut undecided: Vec<_> = own
+        .filter(|request| RequestState::of(&request.object) == RequestState::Undecided)
+        .filter(|request| check(cache, request).is_err())
+        .collect();
     undecided.sort_by_key(|request| Reverse(request.object.creation_timestamp()));
     let mut signers = HashSet::new();
     undecided.retain(|request| {

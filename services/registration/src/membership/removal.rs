@@ -117,13 +117,13 @@ impl Reconciler<'_> {
                 return Ok(Some(format!("{unreleased} manifestworks")));
             }
         }
+        // An agent that has lost its permissions, as with the namespace, cannot answer. It has nothing to remove either.
+        let force = force || (!removes_workloads && self.held(&binding).is_none());
         for resource in &self.settings.cleaned {
             let objects = Objects::of_resource(self.client, resource.clone());
             let found = self.list(resource, name).await?;
             if !found.is_empty() {
                 ensure!(!self.is_back(name).await?, "the cluster has come back");
-                // The agent keeps what goes with its CRD, and may have lost its permissions to say so.
-                let force = force || (resource.kind == "ManifestWork" && objects.is_crd_deleted().await?);
                 delete_first(&objects, &found, force)
                     .await
                     .with_context(|| format!("deleting {}", resource.plural))?;
