@@ -11,8 +11,8 @@ mod tailoring;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Lab};
 
 use crate::support::{

@@ -1,10 +1,8 @@
 //! `windrose dev`: a whole fleet on this machine.
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-    pin::pin,
-};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};

@@ -4,9 +4,9 @@ pub(crate) mod target;
 
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
+use windrose_api::object::Object;
 use windrose_api::operator::{ClusterManager, ClusterManagerSpec};
 use windrose_install::hub::{CA_BUNDLE, NAMESPACE, Part};
-use windrose_install::object::Object;
 use windrose_install::operator::{Side, cluster_manager};
 
 use self::target::{TargetOptions, setting, tracing};

@@ -12,10 +12,10 @@ use kube::ResourceExt;
 use kube::config::Kubeconfig;
 use serde_json::json;
 use windrose_api::cluster::check_cluster_name;
+use windrose_api::object::{Object, meta, namespace};
 use windrose_api::operator::{APPLIED, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
 use windrose_certs::Invitation;
 use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, NAMESPACE};
-use windrose_install::object::{Object, meta, namespace};
 use windrose_install::operator::{Side, klusterlet};
 
 use crate::install::target::{Target, TargetOptions, tracing};

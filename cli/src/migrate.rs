@@ -1,11 +1,11 @@
-//! `windrose migrate`. What to do is decided in [`windrose_install::takeover`].
+//! `windrose migrate`. What to do is decided in [`windrose_takeover`].
 
 mod actions;
 mod survey;
 
 use anyhow::{Result, anyhow, ensure};
 use windrose_install::operator::Side;
-use windrose_install::takeover::{Step, plan};
+use windrose_takeover::{Step, plan};
 
 use crate::consent::ConsentOptions;
 use crate::install::target::Target;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use windrose_serve::{Host, HostOptions, bind};
+use windrose_grpc_server::{Host, HostOptions, bind};
 use windrose_telemetry::{Readiness, Telemetry, admin};
 
 #[derive(Debug, clap::Subcommand)]
@@ -56,7 +56,7 @@ pub(crate) struct Agent {
     #[command(flatten)]
     process: Process<windrose_agent::Options>,
     #[command(flatten)]
-    pub tls: windrose_serve::tls::Profile,
+    pub tls: windrose_grpc_server::tls::Profile,
 }
 
 /// A process's own options, and those that every process has.

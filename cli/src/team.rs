@@ -9,7 +9,7 @@ use serde_json::json;
 use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
 use windrose_api::work::{Grant, GroupKind};
 use windrose_controller::{Guard, Key, Objects, Outcome, connect_with, load_config, plain};
-use windrose_install::roles::{TEAM_ACCOUNT, Team};
+use windrose_rbac::roles::{TEAM_ACCOUNT, Team};
 
 use crate::login::namespace;
 use crate::output;

@@ -13,11 +13,11 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PartialObjectMeta,
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use windrose_api::crds;
+use windrose_api::object::Object;
 use windrose_api::operator::{
     APPLIED, InstallationStatus, REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION,
 };
 use windrose_controller::{Key, Objects, REPLICA_LABEL, plain};
-use windrose_install::object::Object;
 use windrose_install::operator::{IMAGE, Side};
 use windrose_operator::inventory::Inventory;
 use windrose_operator::namespaces;

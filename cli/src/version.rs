@@ -9,7 +9,7 @@ use tonic::transport::Channel;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
-use windrose_serve::VERSION_HEADER;
+use windrose_grpc_server::VERSION_HEADER;
 
 use crate::client::{Connection, dial};
 use crate::output;

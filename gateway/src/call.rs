@@ -10,8 +10,8 @@ use http_body_util::{BodyExt, Full};
 use tonic::Status;
 use tonic::body::Body;
 use tracing::Span;
+use windrose_grpc_server::Deadline;
 use windrose_proto::Method;
-use windrose_serve::Deadline;
 use windrose_telemetry::TraceParent;
 
 use crate::limits::{Limiter, Room};

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
-use windrose_serve::{Answer, Answers, VERSION_HEADER};
+use windrose_grpc_server::{Answer, Answers, VERSION_HEADER};
 
 use crate::backend::Backends;
 

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
-use windrose_serve::{Listener, supervised};
+use windrose_grpc_server::{Listener, supervised};
 
 use crate::backend::Backends;
 use crate::discovery::Discovery;

@@ -4,11 +4,11 @@ use std::str::FromStr;
 
 use http::Uri;
 use rustls::pki_types::ServerName;
+use windrose_grpc_server::ListenOptions;
 use windrose_proto::v1::{
     addon_service_server, cluster_service_server, operator_service_server, placement_service_server,
     rollout_service_server, status_service_server,
 };
-use windrose_serve::ListenOptions;
 
 use crate::limits::Limits;
 use crate::replica::Target;

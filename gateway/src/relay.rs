@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::body::Body;
-use windrose_serve::errors::last_frame;
-use windrose_serve::intercept;
+use windrose_grpc_server::errors::last_frame;
+use windrose_grpc_server::intercept;
 
 use crate::backend::unavailable;
 use crate::call::{PREFIX_BYTES, announced_length};

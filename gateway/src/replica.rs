@@ -17,7 +17,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 use windrose_controller::root_cause;
-use windrose_serve::VERSION_HEADER;
+use windrose_grpc_server::VERSION_HEADER;
 use windrose_telemetry::metrics;
 
 use crate::dial::{Client, Dialer};

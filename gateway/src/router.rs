@@ -12,7 +12,7 @@ use tonic::service::Routes;
 use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 use tower::{ServiceExt, service_fn};
-use windrose_serve::{Handler, bearer_token, reflection};
+use windrose_grpc_server::{Handler, bearer_token, reflection};
 
 use crate::backend::Backends;
 use crate::call::Call;

@@ -9,8 +9,8 @@ mod rollouts;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process};
 
 use crate::support::{BINARY, Rest, condition, config_map, eventually};

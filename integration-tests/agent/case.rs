@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use windrose_api::crds;
-use windrose_install::Identity;
+use windrose_rbac::Identity;
 use windrose_sandbox::{
     ControlPlane, Controllers, Credentials, Lab, Launch, Link, Process, SYSTEM_NAMESPACE,
 };

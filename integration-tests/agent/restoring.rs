@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_api::crds;
-use windrose_install::{Identity, member};
+use windrose_rbac::{Identity, member};
 use windrose_sandbox::{ControlPlane, Controllers, Lab, SYSTEM_NAMESPACE};
 
 use super::case::{Case, cluster_grant};

@@ -12,8 +12,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request};
 use kube::Client;
 use serde_json::{Value, json};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, Usage};
 
 const EXAMPLE: &str = include_str!("../../examples/addon.yaml");

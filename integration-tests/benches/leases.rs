@@ -12,8 +12,8 @@ use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::json;
 use windrose_api::cluster::{CLUSTER_LEASE, ManagedCluster, ManagedClusterSpec};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE, Usage};
 
 const LEASE_DURATION: Duration = Duration::from_secs(60);

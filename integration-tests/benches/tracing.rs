@@ -13,7 +13,7 @@ mod wide;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use windrose_install::Service;
+use windrose_api::Service;
 use windrose_sandbox::{Credentials, Jaeger, Lab, Launch, Process};
 
 use crate::wide::WideHub;

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tonic::Code;
+use windrose_api::Service;
 use windrose_api::cluster::GRPC_SIGNER;
 use windrose_certs::{Certificate, PrivateKey, Subject};
 use windrose_cloudevents::resync::SpecResync;
 use windrose_cloudevents::{Action, DataType, Grpc, object, refusal_in};
 use windrose_install::agent::{BOOTSTRAP_SECRET, NAMESPACE};
-use windrose_install::{Identity, Service};
+use windrose_rbac::Identity;
 use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
 
 use super::rotation::{TRUSTED, an_agent_outlives_its_authority};

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use serde_json::json;
 use windrose_certs::{Authority, PrivateKey, Subject};
-use windrose_install::Identity;
+use windrose_rbac::Identity;
 use windrose_sandbox::{Credentials, SYSTEM_NAMESPACE, Sandbox};
 
 use super::{agent_of, client};

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_install::Identity;
 use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, Part, WORK_DRIVER_SECRET};
+use windrose_rbac::Identity;
 use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox};
 
 use super::{SETS, Stage, WORKS};

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 use tonic::Code;
-use windrose_install::Service;
+use windrose_api::Service;
 use windrose_proto::v1;
 use windrose_sandbox::{Options, Sandbox};
 

@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::timeout;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status, Streaming};
-use windrose_install::Service;
+use windrose_api::Service;
 use windrose_sandbox::{Process, Sandbox};
 
 use super::rpc::{Aim, Rpc};

@@ -1,7 +1,7 @@
 //! Open Cluster Management's agents under Windrose's hub.
 
 use serde_json::{Value, json};
-use windrose_install::Identity;
+use windrose_rbac::Identity;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
 
 use super::scene::{GRPC, KUBE, Logs, MQTT, Scene, until_exists};

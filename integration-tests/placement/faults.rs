@@ -1,8 +1,8 @@
 //! What holds with a watch that is behind, with two replicas, and through kills. These cases take
 //! turns on a hub of their own.
 
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{Controllers, Lab, Process};
 
 use super::*;

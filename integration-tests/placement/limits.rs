@@ -1,8 +1,8 @@
 //! One team's placement cannot take the service down for the others.
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{Controllers, Lab};
 
 use super::*;

@@ -3,8 +3,9 @@
 use anyhow::ensure;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use windrose_api::Service;
 use windrose_certs::Certificate;
-use windrose_install::{Identity, Service, admission};
+use windrose_rbac::Identity;
 use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox};
 
 use super::joining::request;
@@ -156,7 +157,7 @@ async fn a_cluster_moves_to_another_hub_when_it_is_denied(own: &Sandbox) {
 }
 
 async fn a_work_without_an_executor_can_be_made_to_need_a_right(sandbox: &Sandbox) {
-    let policies = admission::policies(true).into_iter().map(|(policy, _)| policy);
+    let policies = windrose_admission::policies(true).into_iter().map(|(policy, _)| policy);
     sandbox.hub().apply(policies).await.unwrap();
     for line in [
         "create role writer --verb=create --resource=manifestworks",

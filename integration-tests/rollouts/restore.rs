@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use futures::future::join_all;
 use serde_json::{Value, json};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process};
 
 use crate::support::{BINARY, FAILED, Fleet, HEALTHY, Rest, Rollout, eventually};

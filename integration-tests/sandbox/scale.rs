@@ -1,6 +1,7 @@
 //! `windrose dev scale`, as a user runs it beside a detached sandbox.
 
-use std::{fs, process::Command};
+use std::fs;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};

@@ -10,10 +10,11 @@ use http::Method;
 use serde_json::json;
 use tonic::Code;
 use tonic::transport::Channel;
-use windrose_install::admission::VALIDATE_WORK;
-use windrose_install::{Identity, Service};
+use windrose_admission::VALIDATE_WORK;
+use windrose_api::Service;
 use windrose_proto::v1::placement_service_client::PlacementServiceClient;
 use windrose_proto::v1::{ApplyPlacementRequest, GetPlacementRequest};
+use windrose_rbac::Identity;
 use windrose_sandbox::{Lab, Launch, Link, SYSTEM_NAMESPACE, Traffic};
 
 use crate::support::{BINARY, Grpc, Rest, config_map, eventually, sandbox};

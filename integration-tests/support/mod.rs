@@ -10,12 +10,11 @@ pub(crate) mod upstream;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokio::sync::OnceCell;
-use windrose_sandbox::{Options, Sandbox};
-
 pub(crate) use client::{Cli, Grpc};
 pub(crate) use fleet::{FAILED, Fleet, HEALTHY, Rollout, config_map, deployment, joined_status};
 pub(crate) use rest::{Rest, condition};
+use tokio::sync::OnceCell;
+use windrose_sandbox::{Options, Sandbox};
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
 

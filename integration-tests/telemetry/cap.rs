@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use serde_json::Value;
-use windrose_install::Service;
+use windrose_api::Service;
 use windrose_sandbox::{Jaeger, Lab};
 
 use super::trace::{Trace, id_in};

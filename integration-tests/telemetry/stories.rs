@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_install::admission::VALIDATE_REPLICA_SET;
+use windrose_admission::VALIDATE_REPLICA_SET;
 use windrose_proto::v1::GetRolloutStatusRequest;
 use windrose_sandbox::Sandbox;
 

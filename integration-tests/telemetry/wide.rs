@@ -4,8 +4,8 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request};
 use serde_json::{Value, json};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Credentials, Lab, Launch, SYSTEM_NAMESPACE};
 
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";

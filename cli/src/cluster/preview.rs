@@ -30,7 +30,7 @@ async fn try_print(client: &Client, document: String) -> Result<(), Status> {
         output::note("no placement loses a cluster");
         return Ok(());
     }
-    let total = windrose_serve::convert::count(narrowed.len());
+    let total = windrose_grpc_server::convert::count(narrowed.len());
     let names = removal::first_of(narrowed.into_iter(), NAMED_PLACEMENTS, total);
     output::note(format!("deselected by {}: {names}", counted(total, "placement")));
 

@@ -8,9 +8,9 @@ use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use windrose_api::object::Object;
 use windrose_api::operator::Tracing;
 use windrose_controller::{Key, Objects, connect_with, load_config, plain};
-use windrose_install::object::Object;
 use windrose_install::operator::{IMAGE, Side};
 use windrose_operator::namespaces;
 

@@ -9,11 +9,11 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::{PartialObjectMeta, Patch, PatchParams};
 use kube::{Api, Resource};
 use serde_json::json;
+use windrose_api::object::{Object, meta};
 use windrose_controller::{Key, Objects, plain};
-use windrose_install::object::{Object, meta};
 use windrose_install::operator::Side;
-use windrose_install::takeover::Action;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
+use windrose_takeover::Action;
 
 use crate::install::target::{self, Target};
 

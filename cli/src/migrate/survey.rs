@@ -13,7 +13,7 @@ use windrose_api::operator::{ClusterManager, Klusterlet};
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::{Key, Objects, plain};
 use windrose_install::operator::Side;
-use windrose_install::takeover::{Installations, Survey};
+use windrose_takeover::{Installations, Survey};
 
 use crate::install::target::Target;
 

@@ -18,10 +18,10 @@ use tonic::{Status, Streaming};
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 use tower::{ServiceExt, service_fn};
+use windrose_grpc_server::errors::last_frame;
+use windrose_grpc_server::{Handler, Listener};
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{self, WatchWorksResponse};
-use windrose_serve::errors::last_frame;
-use windrose_serve::{Handler, Listener};
 
 use crate::Options;
 

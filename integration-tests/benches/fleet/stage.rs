@@ -10,10 +10,11 @@ use http::Request;
 use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
+use windrose_api::Service;
 use windrose_api::cluster::{
     CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, CLUSTER_LEASE, CLUSTER_SET_LABEL, agent_group,
 };
-use windrose_install::{Service, member};
+use windrose_rbac::member;
 use windrose_sandbox::{Sandbox, WorkDriver};
 use windrose_simulator::shared_rights;
 

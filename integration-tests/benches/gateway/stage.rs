@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{self, ClientTlsConfig, Endpoint};
-use windrose_api::crds;
-use windrose_install::{Identity, Service};
+use windrose_api::{Service, crds};
 use windrose_proto::v1::GetClusterStatusRequest;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
+use windrose_rbac::Identity;
 use windrose_sandbox::{
     Certificate, ControlPlane, Controllers, Jaeger, Lab, Launch, Process, SYSTEM_NAMESPACE,
 };

@@ -11,9 +11,14 @@ pub mod cluster;
 pub mod condition;
 pub mod crds;
 pub mod digest;
+pub mod groups;
+pub mod object;
 pub mod operator;
 pub mod selector;
+mod service;
 pub mod work;
+
+pub use service::Service;
 
 /// The annotation that carries a trace across a watch. It names the generation it belongs to.
 pub const TRACE_ANNOTATION: &str = "windrose.dev/traceparent";

@@ -1,15 +1,15 @@
 //! Builds trees from JSON values that follow one another.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeMap,
-    fmt, io,
-};
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::{fmt, io};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use crate::{Error, Problem, Result, limits::Tally, scalar, tree::Node};
+use crate::limits::Tally;
+use crate::tree::Node;
+use crate::{Error, Problem, Result, scalar};
 
 /// The root of each value in `text`.
 pub(crate) fn read(text: &str) -> Result<Vec<Node>> {

@@ -2,10 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use crate::{
-    Document, Export, Problem, Result,
-    tree::{Content, Node},
-};
+use crate::tree::{Content, Node};
+use crate::{Document, Export, Problem, Result};
 
 /// What a server adds to `metadata`, and an export therefore carries.
 const SERVER_METADATA: [&str; 8] = [

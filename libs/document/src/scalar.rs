@@ -1,6 +1,7 @@
 //! What a YAML scalar means to `kubectl`: YAML 1.1 without base 60, and with dates left as strings.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 
 use crate::Problem;

@@ -1,6 +1,7 @@
 //! JSON values that remember their lines. An alias shares its anchor's content until the very end.
 
-use std::{collections::BTreeMap, rc::Rc};
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use serde_json::Value;
 

@@ -5,13 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle, ScanError, StrInput, Tag};
 
-use crate::{
-    Error, Problem, Result,
-    hint::NO_BREAK_SPACE,
-    limits::Tally,
-    scalar,
-    tree::{Content, Node},
-};
+use crate::hint::NO_BREAK_SPACE;
+use crate::limits::Tally;
+use crate::tree::{Content, Node};
+use crate::{Error, Problem, Result, scalar};
 
 /// The root of each document in `text`.
 pub(crate) fn read(text: &str) -> Result<Vec<Node>> {

@@ -4,7 +4,8 @@ use std::cmp::Ordering;
 
 use serde_json::{Number, Value};
 
-use crate::{Error, Result, limits::Meter};
+use crate::limits::Meter;
+use crate::{Error, Result};
 
 /// Parses JSON that an expression found in a string.
 pub(crate) fn parse(text: &str, meter: &mut Meter) -> Result<Value> {

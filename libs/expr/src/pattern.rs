@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use regex_automata::{Input, meta::Regex};
+use regex_automata::Input;
+use regex_automata::meta::Regex;
 use regex_syntax::hir::{Hir, HirKind};
 
-use crate::{Error, Limit, Result, limits::Meter};
+use crate::limits::Meter;
+use crate::{Error, Limit, Result};
 
 const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_COMPILED_BYTES: usize = 1 << 20;

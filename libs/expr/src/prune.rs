@@ -1,6 +1,7 @@
 //! Removes the parts of a value that a read-only search found.
 
-use std::{collections::HashSet, ptr};
+use std::collections::HashSet;
+use std::ptr;
 
 use serde_json::Value;
 

@@ -11,9 +11,9 @@ use k8s_openapi::api::networking::v1::{
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use windrose_api::object::{Object, meta};
 use windrose_api::operator::{Autoscaling, ServiceType};
 
-use crate::object::{Object, meta};
 use crate::workload::selector;
 
 /// Each port leads to the container's port of the same name.

@@ -10,15 +10,16 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::{ServiceReference, WebhookClientConfig};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1 as extensions;
-use windrose_api::crds;
+use windrose_api::object::{Object, namespace};
 use windrose_api::operator::{
     AuthType, Bind, ClusterManagerSpec, HostedWebhook, HubMode, Protocol, REGISTRATION_GATES, WORK_GATES,
     WorkDriver,
 };
+use windrose_api::{Service, crds};
+use windrose_rbac::{Identity, roles};
 
+use crate::Surroundings;
 use crate::gates::{Gates, NETWORK_POLICIES};
-use crate::object::{Object, namespace};
-use crate::{Identity, Service, Surroundings, admission, roles};
 
 /// Where the services run, unless they are hosted.
 pub const NAMESPACE: &str = "open-cluster-management-hub";
@@ -230,7 +231,7 @@ impl<'a> Hub<'a> {
 
     /// For the hub. The policy on clusters comes last, so that seeing it enforced speaks for them all.
     pub fn policies(&self) -> Vec<Object> {
-        let policies = admission::policies(self.gates.is_on("NilExecutorValidating"));
+        let policies = windrose_admission::policies(self.gates.is_on("NilExecutorValidating"));
         policies
             .iter()
             .rev()
@@ -240,7 +241,8 @@ impl<'a> Hub<'a> {
 
     /// For the hub.
     pub fn webhooks(&self, ca: &str) -> Vec<Object> {
-        let (mutating, validating) = admission::webhooks(self.namespace, |path| self.reach(path, ca));
+        let (mutating, validating) =
+            windrose_admission::webhooks(self.namespace, |path| self.reach(path, ca));
         vec![Object::of(&validating), Object::of(&mutating)]
     }
 

@@ -7,10 +7,10 @@ use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
 use k8s_openapi::api::core::v1::{Container, ContainerPort, PodSpec, PodTemplateSpec, SecurityContext};
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
+use windrose_api::object::{CREATED_ANNOTATION, Object, meta, namespace};
 use windrose_api::operator::{ClusterManagerSpec, KlusterletSpec, ServiceType, Tracing};
 
 use crate::companions;
-use crate::object::{CREATED_ANNOTATION, Object, meta, namespace};
 use crate::operator::{IMAGE, Side, cluster_manager, klusterlet};
 use crate::workload::{OTLP_VARIABLE, probe, resources, restricted, selector};
 

@@ -4,14 +4,16 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use windrose_api::cluster::CLUSTER_LEASE;
 use windrose_api::crds;
+use windrose_api::groups::{ADDON, CERTIFICATES, CLUSTER, RBAC, WORK};
+use windrose_api::object::{Object, namespace};
 use windrose_api::operator::{
     AgentDeployOption, ClusterManager, ClusterManagerSpec, Klusterlet, KlusterletSpec, Tracing,
 };
+use windrose_rbac::Identity;
+use windrose_rbac::rules::{MANAGE, named, of_replicas, rule};
 
-use crate::object::{Object, namespace};
-use crate::rules::{ADDON, CERTIFICATES, CLUSTER, MANAGE, RBAC, WORK, named, of_replicas, rule};
+use crate::agent;
 use crate::workload::{Workload, resources};
-use crate::{Identity, agent};
 
 /// The name that the image is built under. No registry has it.
 pub const IMAGE: &str = concat!("localhost/windrose:", env!("CARGO_PKG_VERSION"));

@@ -14,9 +14,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::json;
 use windrose_api::addon::{self, NodePlacement, Resources};
+use windrose_api::object::{Object, map, meta};
 use windrose_api::operator::{ResourceClass, ResourceRequirement, Tracing};
-
-use crate::object::{Object, map, meta};
 
 /// Copied from the operator's namespace to wherever pods run.
 pub const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
@@ -24,7 +23,7 @@ pub const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 pub const TLS_PROFILE: &str = "ocm-tls-profile";
 /// On each pod. Its value is the name of the Deployment.
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
-pub(crate) const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "windrose");
+pub const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "windrose");
 pub(crate) const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 pub(crate) const ADMIN_PORT: i32 = 8000;
 /// A pod that is told to stop serves this much longer, until no node sends it new connections.

@@ -14,10 +14,9 @@ mod stages;
 mod standing;
 mod strategy;
 
-use jiff::Timestamp;
-
 pub use cycle::CycleSearch;
 pub use gate::{Evidence, Gate, GateCompiler};
+use jiff::Timestamp;
 pub use planner::{Hold, Plan, Restraints, Verdict, plan, plan_within};
 pub use removal::{
     Block, Failover, Health, Loss, Member, RemovalInput, Removals, WorkloadCopy, default_block,

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use windrose_api::addon::RoleRef;
 use windrose_api::cluster::placement_label_value;
 use windrose_controller::{Key, Queue};
-use windrose_fleet::{BlockedRemovals, Selections};
+use windrose_hub_cache::{BlockedRemovals, Selections};
 
 use crate::configs::Library;
 use crate::fleet::Orders;

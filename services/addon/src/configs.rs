@@ -15,7 +15,7 @@ use windrose_api::addon::{
 };
 use windrose_api::digest;
 use windrose_controller::{Key, Objects};
-use windrose_serve::trace_of;
+use windrose_grpc_server::trace_of;
 use windrose_telemetry::TraceParent;
 
 use crate::view::{Addon, Texts};

@@ -26,8 +26,8 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::{Next, Queue};
+use windrose_grpc_server::Host;
 use windrose_proto::v1::addon_service_server::AddonServiceServer;
-use windrose_serve::Host;
 
 use crate::cache::{Cache, Queues};
 pub use crate::lint::{Finding, lint};

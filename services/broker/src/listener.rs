@@ -13,8 +13,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tower::ServiceExt;
 use windrose_certs::Certificate;
+use windrose_grpc_server::tls::Reloading;
 use windrose_proto::cloudevents::cloud_event_service_server::CloudEventServiceServer;
-use windrose_serve::tls::Reloading;
 use windrose_telemetry::Gate;
 use windrose_telemetry::admin::accept;
 
@@ -54,7 +54,7 @@ pub(crate) async fn serve(
     broker: Arc<Broker>,
     listening: &Gate,
 ) -> Result<()> {
-    let listener = windrose_serve::bind(settings.listen)?;
+    let listener = windrose_grpc_server::bind(settings.listen)?;
     tracing::info!(address = %listener.local_addr()?, "serving");
     listening.open();
     let service = CloudEventServiceServer::new(Service(broker))

@@ -9,7 +9,7 @@ use clap::ArgAction;
 use serde::Deserialize;
 use windrose_cloudevents::config::{self, duration, text};
 use windrose_controller::LeaseOptions;
-use windrose_serve::tls::Profile;
+use windrose_grpc_server::tls::Profile;
 
 use crate::outpost::OutpostOptions;
 use crate::tls::TlsSettings;

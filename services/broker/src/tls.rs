@@ -12,7 +12,7 @@ use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVeri
 use rustls::sign::SingleCertAndKey;
 use tokio_rustls::TlsAcceptor;
 use windrose_certs::to_pem;
-use windrose_serve::tls::{Profile, Reloading, read_certificates, read_pair};
+use windrose_grpc_server::tls::{Profile, Reloading, read_certificates, read_pair};
 
 /// It travels in a header, of which a client takes 16 KiB.
 const MAX_BUNDLE_BYTES: usize = 10_000;

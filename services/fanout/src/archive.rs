@@ -19,9 +19,9 @@ use serde_json::value::RawValue;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::RevisionRecord;
 use windrose_controller::{Guard, Key, Objects, Watch};
-use windrose_fleet::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
-use windrose_fleet::{Checkpoint, RevisionSecrets};
-use windrose_tailor::Revision;
+use windrose_hub_cache::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
+use windrose_hub_cache::{Checkpoint, RevisionSecrets};
+use windrose_render::Revision;
 
 const NUMBER_LABEL: &str = "windrose.dev/revision-number";
 /// A Secret holds less than a replica set does, so the content is compressed.

@@ -12,13 +12,12 @@ use windrose_api::cluster::{
 };
 use windrose_api::work::{DeliveryMode, ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
 use windrose_controller::{Change, Key, Queue, Watch};
-use windrose_fleet::{
+use windrose_hub_cache::{
     BlockedRemovals, ClusterSets, ReplicaSet, ReplicaSets, Selections, Targets, Work, WorkIndex,
 };
-use windrose_plan::{Page, Pages, SetPages, Store};
-use windrose_rollout::CycleSearch;
-use windrose_rollout::Progress;
-use windrose_tailor::{Facts, Revision};
+use windrose_render::{Facts, Revision};
+use windrose_rollout::{CycleSearch, Progress};
+use windrose_shards::{Page, Pages, SetPages, Store};
 use windrose_telemetry::Readiness;
 
 use crate::clusters::ClusterStates;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use windrose_api::cluster::Connectivity;
-use windrose_tailor::Facts;
+use windrose_render::Facts;
 
 /// A clone is a snapshot that costs nothing until the next change.
 #[derive(Clone, Debug, Default)]

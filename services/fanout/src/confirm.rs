@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use kube::api::ObjectMeta;
 use windrose_api::cluster::PLACEMENT_LABEL;
 use windrose_controller::Key;
-use windrose_fleet::{Page, PlacementState, Selection, Soundness};
+use windrose_hub_cache::{Page, PlacementState, Selection, Soundness};
 
 use crate::clusters::Presence;
 use crate::reconcile::Reconciler;

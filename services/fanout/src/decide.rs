@@ -12,15 +12,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windrose_api::work::rollout_reason::PROGRESSING;
 use windrose_api::work::{DeliveryMode, PLACEMENT_ROLLED_OUT, ReplicaSetStatus};
 use windrose_controller::Key;
-use windrose_fleet::{PlacementUse, Soundness, Work, ownership};
+use windrose_hub_cache::{PlacementUse, Soundness, Work, ownership};
 use windrose_rollout::{Failover, Strategy, history};
 
+pub(crate) use self::remove::removals;
 use crate::ledger::Ledger;
 use crate::serving::Serving;
 use crate::snapshot::{Site, Snapshot};
 use crate::verdict::{Finding, Findings};
-
-pub(crate) use self::remove::removals;
 
 /// How long decisions must have stood still before we rely on ones that have no digest, or
 /// complain of ones that do not match it.
@@ -183,7 +182,7 @@ impl<'a> Pass<'a> {
         }
         let work_name = match snapshot.delivery {
             DeliveryMode::ManifestWorks => ownership::work_name(&snapshot.key).into(),
-            DeliveryMode::Direct => windrose_plan::work_name(&snapshot.key).into(),
+            DeliveryMode::Direct => windrose_shards::work_name(&snapshot.key).into(),
         };
         let sites = snapshot.sites(serving);
         Ok(Self { snapshot, serving, strategies, sites, failover, is_aborted, work_name, now })

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use windrose_controller::Key;
-use windrose_fleet::ReplicaSet;
+use windrose_hub_cache::ReplicaSet;
 
 /// For each set, whether it exists or not, those that name it in `dependsOn`.
 #[derive(Default)]

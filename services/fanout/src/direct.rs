@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use windrose_controller::Key;
-use windrose_plan::{Editor, Plan, Slot, bucket_of};
+use windrose_shards::{Editor, Plan, Slot, bucket_of};
 
 use crate::reconcile::Reconciler;
 

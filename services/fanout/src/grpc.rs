@@ -14,6 +14,7 @@ use tonic::{Request, Response};
 use windrose_api::work::{Executor, ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, Summary};
 use windrose_controller::Key;
 use windrose_deploy::Fleet;
+use windrose_grpc_server::{Answer, Answers, Applied, Callers, ResourceChange, Resources, Stored, convert};
 use windrose_proto::v1::rollout_service_server::RolloutService;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{
@@ -21,7 +22,6 @@ use windrose_proto::v1::{
     GetRolloutRequest, GetRolloutResponse, ListRolloutsRequest, ListRolloutsResponse, Rollout,
     RolloutSummary, WatchRolloutsRequest, WatchRolloutsResponse,
 };
-use windrose_serve::{Answer, Answers, Applied, Callers, ResourceChange, Resources, Stored, convert};
 
 use crate::reconcile::Reconciler;
 use crate::validate::{refuse_cycle, validate};

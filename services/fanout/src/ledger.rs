@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use windrose_controller::{Backoff, Key};
-use windrose_fleet::{ReplicaSet, Targets};
+use windrose_hub_cache::{ReplicaSet, Targets};
 
 use crate::serving::Serving;
 use crate::spans::Story;

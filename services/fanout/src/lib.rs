@@ -38,8 +38,8 @@ use std::sync::Arc;
 
 use futures::future::LocalBoxFuture;
 use windrose_controller::{Next, Queue};
+use windrose_grpc_server::Host;
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
-use windrose_serve::Host;
 
 pub use crate::options::Options;
 use crate::reconcile::Reconciler;

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_api::work::{DeliveryMode, REPLICA_SET_LABEL};
 use windrose_controller::{Guard, Key, Next, Outcome};
-use windrose_fleet::{ReplicaSet, Work, ownership};
-use windrose_plan::OnDelete;
+use windrose_hub_cache::{ReplicaSet, Work, ownership};
+use windrose_shards::OnDelete;
 
 use crate::direct::by_slot;
 use crate::reconcile::Reconciler;

@@ -7,8 +7,8 @@ use anyhow::Context;
 use jiff::Timestamp;
 use windrose_api::work::RevisionRecord;
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Targets};
-use windrose_tailor::Revision;
+use windrose_hub_cache::{ReplicaSet, Targets};
+use windrose_render::Revision;
 
 use crate::reconcile::Reconciler;
 use crate::serving::Serving;

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use prost::Message;
 use serde_json::Value;
 use windrose_controller::Key;
+use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterDiff, DiffAction, DiffRolloutResponse, Wave};
-use windrose_serve::convert::count;
 
 use crate::decide::{Doubt, Pass, removals};
 use crate::serving::Serving;

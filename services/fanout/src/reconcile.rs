@@ -15,8 +15,8 @@ use windrose_api::work::{
     RevisionRecord,
 };
 use windrose_controller::{Events, Guard, Key, Next, Objects, Outcome};
-use windrose_fleet::{Checkpoint, ReplicaSet, Work, merge_patch};
-use windrose_plan::Store;
+use windrose_hub_cache::{Checkpoint, ReplicaSet, Work, merge_patch};
+use windrose_shards::Store;
 
 use crate::archive::Archive;
 use crate::cache::Cache;

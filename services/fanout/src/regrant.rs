@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use windrose_api::work::Grant;
 use windrose_controller::Key;
-use windrose_fleet::Work;
+use windrose_hub_cache::Work;
 
 use crate::direct::by_slot;
 use crate::reconcile::Reconciler;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{Grant, ManifestWork, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Work, ownership};
+use windrose_hub_cache::{ReplicaSet, Work, ownership};
 use windrose_telemetry::TraceParent;
 
 use crate::serving::Serving;

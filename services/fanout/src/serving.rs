@@ -6,7 +6,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use windrose_api::work::{Fault, Grant};
 use windrose_controller::Key;
-use windrose_tailor::{Facts, Fit, Fitting, Revision, Tailor, UNBOUND};
+use windrose_render::{Facts, Fit, Fitting, Revision, Tailor, UNBOUND};
 
 use crate::team::Grants;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use windrose_api::work::{DeliveryMode, RevisionRecord};
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Targets, Work};
+use windrose_hub_cache::{ReplicaSet, Targets, Work};
 use windrose_rollout::{Group, Progress};
 
 use crate::clusters::{ClusterState, ClusterStates};

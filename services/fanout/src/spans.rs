@@ -9,7 +9,7 @@ use tracing::Span;
 use windrose_api::cluster::Placement;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, rollout_reason};
 use windrose_controller::{Change, Key};
-use windrose_fleet::{PlacementState, ReplicaSet};
+use windrose_hub_cache::{PlacementState, ReplicaSet};
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure};
 

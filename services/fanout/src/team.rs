@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 use windrose_api::work::{Executor, Grant, ObjectReference, is_plain_namespace};
-use windrose_fleet::ClusterSets;
-use windrose_tailor::Facts;
+use windrose_hub_cache::ClusterSets;
+use windrose_render::Facts;
 
 /// Another agent would report on objects that the executor may not read.
 const UNSUPPORTED: &str = "its agent cannot keep a team within its namespaces; upgrade it to Windrose's";

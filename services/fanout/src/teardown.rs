@@ -11,8 +11,8 @@ use windrose_api::work::{
     CascadeDeletionPolicy, DeliveryMode, REPLICA_SET_FINALIZER, REPLICA_SET_LABEL, RevisionRecord,
 };
 use windrose_controller::{Key, Next};
-use windrose_fleet::{Checkpoint, ReplicaSet, Work, ownership};
-use windrose_plan::{Pages, SetPages};
+use windrose_hub_cache::{Checkpoint, ReplicaSet, Work, ownership};
+use windrose_shards::{Pages, SetPages};
 use windrose_telemetry::TraceParent;
 
 use crate::reconcile::Reconciler;

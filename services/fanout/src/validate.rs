@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
 use windrose_controller::{Key, Objects};
-use windrose_fleet::ReplicaSet;
+use windrose_grpc_server::{Caller, errors};
+use windrose_hub_cache::ReplicaSet;
+use windrose_render::Tailor;
 use windrose_rollout::CycleSearch;
-use windrose_serve::{Caller, errors};
-use windrose_tailor::Tailor;
 
 /// The most sets to read in search of a cycle. The controller finds one that is longer.
 const MAX_READS: usize = 200;

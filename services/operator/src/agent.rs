@@ -11,12 +11,12 @@ use std::time::Duration;
 use anyhow::anyhow;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Config;
+use windrose_api::object::namespace;
 use windrose_api::operator::{HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
 use windrose_controller::{Key, Next};
 use windrose_install::agent::{Agent, Facts, HUB_SECRET, KUBECONFIG_DIR, MANAGED_SECRET};
-use windrose_install::object::namespace;
 use windrose_install::operator::Side;
-use windrose_install::takeover::Predecessor;
+use windrose_takeover::Predecessor;
 
 use crate::crds::Crds;
 use crate::delegation::delegate;

@@ -6,8 +6,8 @@
 use anyhow::Context;
 use kube::{Client, Resource};
 use serde_json::{Value, json};
+use windrose_api::object::{Object, meta};
 use windrose_controller::{Objects, plain};
-use windrose_install::object::{Object, meta};
 
 use crate::namespaces;
 use crate::record::{Halt, Step};

@@ -8,8 +8,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::api::ApiResource;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
+use windrose_api::object::Object;
 use windrose_controller::{Key, Objects};
-use windrose_install::object::Object;
 
 use crate::compare::{DIGEST_ANNOTATION, is_current, marked};
 use crate::record::{Halt, Step};

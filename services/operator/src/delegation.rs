@@ -10,9 +10,9 @@ use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kube::api::PostParams;
 use kube::{Api, Client, Config, ResourceExt};
 use serde_json::json;
+use windrose_api::object::{Object, meta};
 use windrose_certs::to_pem;
 use windrose_controller::{Key, plain};
-use windrose_install::object::{Object, meta};
 
 use crate::kubeconfig::{KUBECONFIG, entry};
 use crate::operator::{copy, read};

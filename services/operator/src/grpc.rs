@@ -6,15 +6,15 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::Value;
 use tonic::{Request, Response, Status};
+use windrose_api::object::Object;
 use windrose_api::operator::{ClusterManager, ClusterManagerSpec, InstallationStatus};
+use windrose_grpc_server::{
+    Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
+};
 use windrose_install::hub::{Facts, Hub};
-use windrose_install::object::Object;
 use windrose_proto::v1::operator_service_server::OperatorService;
 use windrose_proto::v1::watch_installations_response::Change;
 use windrose_proto::v1::{self, Installation, ObjectAction, ObjectChange, ObjectName, View};
-use windrose_serve::{
-    Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
-};
 
 use crate::compare::differences;
 

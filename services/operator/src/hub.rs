@@ -12,12 +12,12 @@ use anyhow::anyhow;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::config::Kubeconfig;
 use kube::{Client, Config, ResourceExt};
+use windrose_api::object::namespace;
 use windrose_api::operator::ClusterManager;
 use windrose_controller::{Key, Next};
 use windrose_install::hub::{Facts, Hub, KUBECONFIG_DIR, Part};
-use windrose_install::object::namespace;
 use windrose_install::operator::Side;
-use windrose_install::takeover::Predecessor;
+use windrose_takeover::Predecessor;
 
 use crate::crds::Crds;
 use crate::delegation::delegate;

@@ -33,9 +33,9 @@ mod watches;
 
 use futures::future::LocalBoxFuture;
 use windrose_controller::{Queue, connect_with};
+use windrose_grpc_server::Host;
 use windrose_install::operator::Side;
 use windrose_proto::v1::operator_service_server::OperatorServiceServer;
-use windrose_serve::Host;
 
 pub use crate::crds::is_abandoned;
 use crate::operator::{Image, Operator};

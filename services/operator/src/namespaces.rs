@@ -10,8 +10,8 @@ use kube::api::{ApiResource, ObjectMeta};
 use kube::{Client, ResourceExt};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
+use windrose_api::object::{CREATED_ANNOTATION, new_namespace};
 use windrose_controller::{Guard, Key, Objects, is_namespace_default, namespaced_kinds, plain};
-use windrose_install::object::{CREATED_ANNOTATION, new_namespace};
 
 use crate::owner::MANAGED_BY;
 

@@ -8,8 +8,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
 use kube::api::{ListParams, ObjectMeta};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
+use windrose_api::object::{Object, meta};
 use windrose_controller::{Backoff, Key, Objects};
-use windrose_install::object::{Object, meta};
 use windrose_install::operator::Side;
 use windrose_install::{PULL_SECRET, Surroundings, TLS_PROFILE};
 

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use windrose_controller::{Objects, plain};
 use windrose_install::operator::Side;
-use windrose_install::takeover::Workloads;
+use windrose_takeover::Workloads;
 
 use crate::operator::read;
 

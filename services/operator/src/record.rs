@@ -11,7 +11,7 @@ use windrose_api::condition::Condition;
 use windrose_api::operator::{APPLIED, InstallationStatus};
 use windrose_controller::{Guard, Key, Next, Objects, Outcome};
 use windrose_install::Gates;
-use windrose_install::takeover::{AWAITING_TAKEOVER, INSTALLED};
+use windrose_takeover::{AWAITING_TAKEOVER, INSTALLED};
 
 use crate::site::Sites;
 

@@ -15,11 +15,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
+use windrose_api::object::{Object, namespace};
 use windrose_api::operator::{Generation, RelatedResource};
 use windrose_controller::{Key, Objects, plain};
 use windrose_install::agent::PARKED_ANNOTATION;
-use windrose_install::object::{Object, namespace};
-use windrose_install::takeover::has_ended;
+use windrose_takeover::has_ended;
 
 use crate::compare::{is_current, marked};
 use crate::namespaces;

@@ -3,7 +3,7 @@
 use kube::{Resource, ResourceExt};
 use tracing::{Instrument, Span};
 use windrose_api::operator::{APPLIED, InstallationStatus};
-use windrose_serve::trace_of;
+use windrose_grpc_server::trace_of;
 use windrose_telemetry::record_failure;
 
 use crate::record::{Halt, Step};

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
+use windrose_api::object::Object;
 use windrose_api::operator::RelatedResource;
 use windrose_controller::{Key, Objects, plain};
-use windrose_install::object::Object;
 
 use crate::owner::FIELD_MANAGER;
 use crate::record::{Halt, Step};

@@ -7,8 +7,8 @@ use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
 use windrose_controller::{Change, Key};
-use windrose_fleet::{ClusterSets, ownership};
-use windrose_serve::convert::count;
+use windrose_grpc_server::convert::count;
+use windrose_hub_cache::{ClusterSets, ownership};
 use windrose_telemetry::TraceParent;
 
 use crate::cluster::{Cluster, ClusterName, Clusters, ScoreSheet, ScoreSheets};

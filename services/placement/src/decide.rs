@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, membership_digest};
-use windrose_serve::convert::count;
+use windrose_grpc_server::convert::count;
 
 use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;

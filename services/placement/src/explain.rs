@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tonic::Status;
 use windrose_api::condition::Conditions;
+use windrose_grpc_server::convert::{self, count};
+use windrose_grpc_server::paging;
 use windrose_proto::v1::{self, ClusterExplanation, ClusterOutcome, ExplainPlacementResponse};
-use windrose_serve::convert::{self, count};
-use windrose_serve::paging;
 
 pub(crate) use self::cluster_change::selection_change;
 use crate::cache::Cache;

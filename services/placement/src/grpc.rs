@@ -9,6 +9,10 @@ use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 use windrose_api::cluster::{self as api, DecisionGroupStatus, ManagedCluster};
 use windrose_controller::{Key, Objects};
+use windrose_grpc_server::{
+    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
+    paging,
+};
 use windrose_proto::v1::explain_placement_request::Placement as Asked;
 use windrose_proto::v1::placement_service_server::PlacementService;
 use windrose_proto::v1::watch_placements_response::Change;
@@ -18,10 +22,6 @@ use windrose_proto::v1::{
     ExplainPlacementRequest, ExplainPlacementResponse, GetPlacementRequest, GetPlacementResponse,
     ListPlacementsRequest, ListPlacementsResponse, Placement, WatchPlacementsRequest,
     WatchPlacementsResponse,
-};
-use windrose_serve::{
-    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
-    paging,
 };
 
 use crate::cache::Cache;
@@ -127,7 +127,7 @@ impl PlacementService for Placements {
     ) -> Answer<ExplainClusterChangeResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         check_size(&request.document)?;
-        let cluster = Cluster::try_from(windrose_serve::one_document(&request.document)?)
+        let cluster = Cluster::try_from(windrose_grpc_server::one_document(&request.document)?)
             .map_err(|error| errors::invalid("document", error.to_string()))?;
         errors::require("metadata.name", &cluster.name)?;
         caller.admit(&Access::to::<ManagedCluster>("get", "").named(&cluster.name)).await?;

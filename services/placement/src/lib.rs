@@ -36,8 +36,8 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::{Next, Queue};
+use windrose_grpc_server::Host;
 use windrose_proto::v1::placement_service_server::PlacementServiceServer;
-use windrose_serve::Host;
 
 use crate::cache::Cache;
 use crate::grpc::Placements;

@@ -13,7 +13,7 @@ use windrose_api::cluster::{
     PlacementDecision,
 };
 use windrose_controller::{Change, Key, Objects};
-use windrose_fleet::ClusterSets;
+use windrose_hub_cache::ClusterSets;
 
 use crate::cluster::Cluster;
 use crate::pages::{Pages, StoredPage};

@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinError;
-use windrose_fleet::{ClusterSets, SetRule};
+use windrose_hub_cache::{ClusterSets, SetRule};
 
 use crate::cluster::{Cluster, ClusterName, Clusters};
 use crate::pages::Holdings;

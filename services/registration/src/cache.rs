@@ -14,7 +14,7 @@ use windrose_api::cluster::{
     ManagedClusterSet, ManagedClusterSetBinding,
 };
 use windrose_controller::{Change, Key, Queue, Watch};
-use windrose_fleet::SetRule;
+use windrose_hub_cache::SetRule;
 use windrose_telemetry::Readiness;
 
 use crate::heartbeat::{Heartbeat, Outage, Renewal, is_unreachable};

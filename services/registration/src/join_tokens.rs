@@ -13,7 +13,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostPa
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, REGISTRATION_LABEL};
-use windrose_serve::join_token::{CLUSTER_KEY, ID_LABEL};
+use windrose_grpc_server::join_token::{CLUSTER_KEY, ID_LABEL};
 
 const NAME_PREFIX: &str = "windrose-join-";
 const KIND: &str = "join-token";

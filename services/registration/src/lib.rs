@@ -27,8 +27,8 @@ use std::sync::Arc;
 use futures::future::{LocalBoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use windrose_controller::{Next, Queue};
+use windrose_grpc_server::Host;
 use windrose_proto::v1::cluster_service_server::ClusterServiceServer;
-use windrose_serve::Host;
 
 use crate::cache::{Cache, Queues};
 pub use crate::options::Options;
@@ -78,7 +78,7 @@ async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
         );
     };
     let inviter = grpc::Inviter::new(&client, &host.config, &options);
-    let plans = windrose_plan::Store::new(&client, client.default_namespace());
+    let plans = windrose_shards::Store::new(&client, client.default_namespace());
     let api = grpc::Clusters { callers: host.callers.clone(), cache: cache.clone(), inviter, plans };
     host.run(ClusterServiceServer::new(api), async {
         tokio::join!(watches, OptionFuture::from(profile_watch), controllers);

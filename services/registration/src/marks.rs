@@ -3,7 +3,7 @@
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use windrose_api::cluster::ManagedCluster;
-use windrose_fleet::ownership::RELEASED_ANNOTATION;
+use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 
 /// Held until the agent's rights are gone.
 pub(crate) const ACCESS_FINALIZER: &str = "cluster.open-cluster-management.io/api-resource-cleanup";

@@ -14,7 +14,7 @@ use windrose_api::cluster::{
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_api::selector::LabelSelector;
 use windrose_controller::{Key, Next, Objects};
-use windrose_fleet::SetRule;
+use windrose_hub_cache::SetRule;
 
 use crate::cache::Cache;
 use crate::options::Settings;

@@ -6,7 +6,7 @@ use tracing::Span;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::{CLUSTER_ACCEPTED, ManagedCluster};
 use windrose_api::work::DELETING;
-use windrose_serve::trace_of;
+use windrose_grpc_server::trace_of;
 use windrose_telemetry::TraceParent;
 
 use crate::status;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_api::cluster::{ManagedCluster, ManagedClusterSet};
 use windrose_controller::Queue;
-use windrose_fleet::SetRule;
+use windrose_hub_cache::SetRule;
 
 use crate::cache::{Cache, Queues};
 use crate::sets::Set;

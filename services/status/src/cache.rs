@@ -11,9 +11,9 @@ use tracing::Span;
 use windrose_api::cluster::{Connectivity, ManagedCluster, Placement, PlacementDecision};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::{Change, Key, Peers, Queue, Watch};
-use windrose_fleet::{ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
-use windrose_plan::{Page, Pages, Store};
+use windrose_hub_cache::{ReplicaSet, ReplicaSets, Selections, Work, WorkIndex, WorkReport};
 use windrose_rollout::Progress;
+use windrose_shards::{Page, Pages, Store};
 use windrose_telemetry::Readiness;
 
 use crate::signals::{Signals, Topic};

@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 use tonic::{Code, Request, Response, Status};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::Key;
-use windrose_plan::Store;
+use windrose_grpc_server::{
+    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, SharedReads, convert, errors, paging,
+};
 use windrose_proto::v1::status_service_server::StatusService;
 use windrose_proto::v1::watch_works_response::Change;
 use windrose_proto::v1::{self, RolloutStatus, Scope};
-use windrose_serve::{
-    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, SharedReads, convert, errors, paging,
-};
+use windrose_shards::Store;
 
 use crate::cache::Cache;
 use crate::planned;

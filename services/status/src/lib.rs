@@ -21,9 +21,9 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::Queue;
-use windrose_plan::Store;
+use windrose_grpc_server::{Host, SharedReads};
 use windrose_proto::v1::status_service_server::StatusServiceServer;
-use windrose_serve::{Host, SharedReads};
+use windrose_shards::Store;
 
 use crate::cache::Cache;
 use crate::publish::Publisher;

@@ -4,9 +4,9 @@ use kube::api::{ApiResource, DynamicObject};
 use serde_json::{Value, json};
 use windrose_api::condition::Condition;
 use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, ManifestWork, PROGRESSING};
-use windrose_fleet::{Cause, Flags, WorkReport};
-use windrose_plan::PlannedWork;
+use windrose_hub_cache::{Cause, Flags, WorkReport};
 use windrose_rollout::Progress;
+use windrose_shards::PlannedWork;
 
 /// The status is what its page keeps: the work's conditions, their cause, and the feedback.
 pub(crate) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, String> {

@@ -9,7 +9,7 @@ use tracing::{Instrument, Span};
 use windrose_api::condition::Condition;
 use windrose_api::work::{DEGRADED, ManifestWorkReplicaSet, ReplicaSetStatus};
 use windrose_controller::{Key, Next, Objects, Outcome};
-use windrose_fleet::ReplicaSet;
+use windrose_hub_cache::ReplicaSet;
 use windrose_rollout::Progress;
 
 use crate::cache::{Aggregate, Cache};

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use jiff::Timestamp;
 use tracing::{Span, field};
 use windrose_controller::Key;
-use windrose_fleet::{Cause, WorkReport};
+use windrose_hub_cache::{Cause, WorkReport};
 use windrose_rollout::Progress;
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::record_failure;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use windrose_api::condition::Condition;
 use windrose_api::work::{MANIFESTWORK_APPLIED, PlacementSummary, ReplicaSetStatus, Summary};
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Targets, Work};
+use windrose_hub_cache::{ReplicaSet, Targets, Work};
 
 use crate::cache::Entry;
 use crate::tally::Tally;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use windrose_api::work::Summary;
-use windrose_fleet::Work;
+use windrose_hub_cache::Work;
 
 /// By revision and placement label, so that a new template needs no recount.
 #[derive(Debug, Default, PartialEq)]

@@ -3,9 +3,9 @@
 use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::{FieldValue, FieldValueType, ManifestStatus, ManifestWork, check_manifests};
-use windrose_fleet::ObjectName;
+use windrose_grpc_server::{Resources, Stored, convert, errors};
+use windrose_hub_cache::ObjectName;
 use windrose_proto::v1;
-use windrose_serve::{Resources, Stored, convert, errors};
 
 pub(crate) const WORKS: Resources<ManifestWork, v1::Work> = Resources::new(to_message);
 

@@ -3,7 +3,7 @@
 use kube::Client;
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::work::Fault;
-use windrose_serve::join_token;
+use windrose_grpc_server::join_token;
 
 use crate::review::{Review, Verdict};
 

@@ -21,14 +21,14 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::Client;
 use serde_json::Value;
 use tonic::body::Body;
-use windrose_api::crds::CONVERSION_PATH;
-use windrose_api::work::{Fault, MAX_MANIFEST_BYTES, check_manifests, check_size};
-use windrose_controller::{FeatureGates, Key, Objects};
-use windrose_install::admission::{
+use windrose_admission::{
     MUTATE_CLUSTER, MUTATE_REPLICA_SET, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
     VALIDATE_REPLICA_SET, VALIDATE_WORK,
 };
-use windrose_serve::Host;
+use windrose_api::crds::CONVERSION_PATH;
+use windrose_api::work::{Fault, MAX_MANIFEST_BYTES, check_manifests, check_size};
+use windrose_controller::{FeatureGates, Key, Objects};
+use windrose_grpc_server::Host;
 
 use crate::review::{Review, Verdict};
 

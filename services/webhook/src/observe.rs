@@ -6,8 +6,8 @@ use std::time::Instant;
 use http::{Request, Response};
 use tonic::body::Body;
 use tracing::{Instrument, Span, field};
+use windrose_admission::{MUTATE_CLUSTER, VALIDATE_CLUSTER, VALIDATE_REPLICA_SET, VALIDATE_WORK};
 use windrose_api::crds::CONVERSION_PATH;
-use windrose_install::admission::{MUTATE_CLUSTER, VALIDATE_CLUSTER, VALIDATE_REPLICA_SET, VALIDATE_WORK};
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure_of_type};
 

@@ -1,6 +1,7 @@
 //! A compiled expression: names are resolved, and macros have forms of their own.
 
-use super::{library::Function, value::Value};
+use super::library::Function;
+use super::value::Value;
 
 #[derive(Debug)]
 pub(super) struct Expr {

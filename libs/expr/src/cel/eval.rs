@@ -1,16 +1,11 @@
 //! Walks a compiled expression, charging for each step.
 
-use super::{
-    Variables,
-    ast::{Element, Expr, Form, Macro, Operator},
-    library::Function,
-    operators,
-    value::Value,
-};
-use crate::{
-    Error, Limit, Result,
-    limits::{MAX_VALUE_DEPTH, Meter},
-};
+use super::ast::{Element, Expr, Form, Macro, Operator};
+use super::library::Function;
+use super::value::Value;
+use super::{Variables, operators};
+use crate::limits::{MAX_VALUE_DEPTH, Meter};
+use crate::{Error, Limit, Result};
 
 /// What a list, a map or a call costs beyond its parts. It pays for the allocations.
 const ALLOCATION_COST: usize = 2;

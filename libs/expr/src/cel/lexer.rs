@@ -1,7 +1,8 @@
 //! Splits an expression into tokens.
 
 use super::value::Value;
-use crate::{Error, Result, error::quote};
+use crate::error::quote;
+use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
 pub(super) enum Token<'a> {

@@ -16,13 +16,11 @@ mod parser;
 mod tests;
 mod value;
 
+use self::ast::Expr;
 pub use self::library::Quantity;
-
-use self::{ast::Expr, value::Value};
-use crate::{
-    Error, Result,
-    limits::{self, Meter},
-};
+use self::value::Value;
+use crate::limits::{self, Meter};
+use crate::{Error, Result};
 
 /// Kubernetes' limit on the length of an expression.
 const MAX_SOURCE_BYTES: usize = 100_000;

@@ -2,8 +2,12 @@
 
 use std::cmp::Ordering;
 
-use super::{ast::Operator, library::time, value::Value};
-use crate::{Error, Result, error::quote, limits::Meter};
+use super::ast::Operator;
+use super::library::time;
+use super::value::Value;
+use crate::error::quote;
+use crate::limits::Meter;
+use crate::{Error, Result};
 
 /// Reads a field or an item. Once one step of a chain is optional, all later ones are.
 pub(super) fn access(operand: &Value, key: &Value, optional: bool) -> Result<Value> {

@@ -1,21 +1,17 @@
 //! Parses by recursive descent, resolving each name as it is met.
 
-use std::{fmt::Display, sync::Arc};
+use std::fmt::Display;
+use std::sync::Arc;
 
-use super::{
-    Dialect, Program,
-    ast::{Element, Expr, Form, Macro, Operator},
-    check,
-    lexer::{self, Token},
-    library::{self, Style},
-    value::Value,
-};
-use crate::{
-    Error, Result,
-    error::quote,
-    limits::{self, MAX_NESTING, Meter},
-    pattern::{CACHE_BYTES, Pattern},
-};
+use super::ast::{Element, Expr, Form, Macro, Operator};
+use super::lexer::{self, Token};
+use super::library::{self, Style};
+use super::value::Value;
+use super::{Dialect, Program, check};
+use crate::error::quote;
+use crate::limits::{self, MAX_NESTING, Meter};
+use crate::pattern::{CACHE_BYTES, Pattern};
+use crate::{Error, Result};
 
 const TYPES: [&str; 11] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "optional_type", "string", "type", "uint"];

@@ -1,10 +1,8 @@
 use serde_json::json;
 
 use super::{Budget, Compiler, Dialect, Input, Program, Variables};
-use crate::{
-    Error, Limit, Result,
-    testing::{check_table, mutations, object, on_small_stack},
-};
+use crate::testing::{check_table, mutations, object, on_small_stack};
+use crate::{Error, Limit, Result};
 
 const TABLE: &str = include_str!("../../testdata/cel.txt");
 

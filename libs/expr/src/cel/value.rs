@@ -1,12 +1,16 @@
 //! Values at run time. Cloning one never copies its content.
 
-use std::{cmp::Ordering, ops::Deref, sync::Arc};
+use std::cmp::Ordering;
+use std::ops::Deref;
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Number, Value as Json};
 
 use super::library::{Foreign, Quantity};
-use crate::{Error, Result, limits::text_cost, pattern::Pattern};
+use crate::limits::text_cost;
+use crate::pattern::Pattern;
+use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
 pub(super) enum Value {

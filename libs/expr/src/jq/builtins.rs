@@ -3,16 +3,12 @@
 use jaq_core::ops::Math;
 use serde_json::{Value, json};
 
-use super::{
-    item::{Item, copy, weigh},
-    operators::{self, order},
-};
-use crate::{
-    Error, Result,
-    json::{children, type_name},
-    limits::Meter,
-    pattern::Pattern,
-};
+use super::item::{Item, copy, weigh};
+use super::operators::{self, order};
+use crate::json::{children, type_name};
+use crate::limits::Meter;
+use crate::pattern::Pattern;
+use crate::{Error, Result};
 
 /// Takes the input and as many arguments as it was looked up with.
 pub(super) type Builtin = fn(&Value, &[Item<'_>], &mut Meter) -> Result<Value>;

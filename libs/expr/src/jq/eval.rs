@@ -5,16 +5,11 @@
 
 use serde_json::{Map, Value};
 
-use super::{
-    Access, Filter,
-    item::{Item, copy, weigh},
-    operators,
-};
-use crate::{
-    Error, Result,
-    json::{type_name, whole_part},
-    limits::Meter,
-};
+use super::item::{Item, copy, weigh};
+use super::{Access, Filter, operators};
+use crate::json::{type_name, whole_part};
+use crate::limits::Meter;
+use crate::{Error, Result};
 
 type Items<'a> = Vec<Item<'a>>;
 

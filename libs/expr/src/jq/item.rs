@@ -1,15 +1,14 @@
 //! The values that flow through a filter, and how one leads to its parts.
 
-use std::{ops::Deref, sync::Arc};
+use std::ops::Deref;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::{
-    Error, Limit, Result,
-    error::quote,
-    json::{children, type_name, whole_part},
-    limits::{MAX_VALUE_DEPTH, Meter},
-};
+use crate::error::quote;
+use crate::json::{children, type_name, whole_part};
+use crate::limits::{MAX_VALUE_DEPTH, Meter};
+use crate::{Error, Limit, Result};
 
 /// serde_json allocates room for eleven entries in even the smallest object.
 const OBJECT_COST: usize = 16;

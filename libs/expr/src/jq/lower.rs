@@ -2,23 +2,17 @@
 
 use std::sync::Arc;
 
-use jaq_core::{
-    load::{
-        Lexer, Parser,
-        lex::StrPart,
-        parse::{BinaryOp, Pattern, Term},
-    },
-    ops::Math,
-    path::{Opt, Part},
-};
+use jaq_core::load::lex::StrPart;
+use jaq_core::load::parse::{BinaryOp, Pattern, Term};
+use jaq_core::load::{Lexer, Parser};
+use jaq_core::ops::Math;
+use jaq_core::path::{Opt, Part};
 use serde_json::Value;
 
 use super::{Access, Filter, builtins};
-use crate::{
-    Error, Result,
-    error::quote,
-    limits::{self, MAX_NESTING, Meter},
-};
+use crate::error::quote;
+use crate::limits::{self, MAX_NESTING, Meter};
+use crate::{Error, Result};
 
 /// jaq's parser has no limit on its recursion. It goes at most one level deeper for each byte, and a level
 /// takes less than this in an unoptimised build. Only the pages that it touches become memory.

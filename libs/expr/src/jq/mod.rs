@@ -17,12 +17,10 @@ use jaq_core::ops::{Cmp, Math};
 use serde_json::Value;
 
 use self::item::Item;
-use crate::{
-    Error, Result,
-    limits::{self, Meter},
-    pattern::Pattern,
-    prune::Doomed,
-};
+use crate::limits::{self, Meter};
+use crate::pattern::Pattern;
+use crate::prune::Doomed;
+use crate::{Error, Result};
 
 /// A compiled `del(...)`.
 #[derive(Debug)]

@@ -6,11 +6,9 @@ use jaq_core::ops::{Cmp, Math};
 use serde_json::{Number, Value};
 
 use super::item::weigh;
-use crate::{
-    Error, Result,
-    json::{compare_numbers, type_name, whole_part},
-    limits::Meter,
-};
+use crate::json::{compare_numbers, type_name, whole_part};
+use crate::limits::Meter;
+use crate::{Error, Result};
 
 pub(super) fn compare(operator: Cmp, left: &Value, right: &Value, meter: &mut Meter) -> Result<bool> {
     // Types that differ decide at once, so `.spec != null` does not pay for all of `.spec`.

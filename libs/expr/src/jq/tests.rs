@@ -1,11 +1,9 @@
 use serde_json::{Value, json};
 
 use super::Deletion;
-use crate::{
-    Error, Limit, Result,
-    pointer::Pointer,
-    testing::{cases, mutations, object, on_small_stack},
-};
+use crate::pointer::Pointer;
+use crate::testing::{cases, mutations, object, on_small_stack};
+use crate::{Error, Limit, Result};
 
 const TABLE: &str = include_str!("../../testdata/jq.txt");
 

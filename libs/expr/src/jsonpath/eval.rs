@@ -5,11 +5,9 @@ use std::cmp::Ordering;
 use serde_json::Value;
 
 use super::{Comparison, Operand, Step};
-use crate::{
-    Error, Result,
-    json::{children, compare_numbers, type_name},
-    limits::Meter,
-};
+use crate::json::{children, compare_numbers, type_name};
+use crate::limits::Meter;
+use crate::{Error, Result};
 
 /// Where `steps` lead from each of `current`.
 pub(super) fn follow<'a>(

@@ -7,11 +7,9 @@ mod tests;
 
 use serde_json::Value;
 
-use crate::{
-    Result,
-    limits::{self, Meter},
-    prune::Doomed,
-};
+use crate::Result;
+use crate::limits::{self, Meter};
+use crate::prune::Doomed;
 
 /// A path that reads values.
 #[derive(Clone, Debug)]

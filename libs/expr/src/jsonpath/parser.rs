@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::{Comparison, Operand, Step};
-use crate::{Error, Result, error::quote};
+use crate::error::quote;
+use crate::{Error, Result};
 
 /// Longest first, so that `<=` is not read as `<`.
 const COMPARISONS: [(&str, Comparison); 6] = [

@@ -5,11 +5,12 @@ use k8s_openapi::api::rbac::v1::{
     AggregationRule, ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use windrose_api::groups::{CLUSTER, WORK};
+use windrose_api::object::{Object, map, meta};
+use windrose_rbac::Identity;
+use windrose_rbac::rules::{MANAGE, READ, of_agent_on_cluster, rule};
 
 use super::Agent;
-use crate::Identity;
-use crate::object::{Object, map, meta};
-use crate::rules::{CLUSTER, MANAGE, READ, WORK, of_agent_on_cluster, rule};
 
 /// A ClusterRole with this label, set to `true`, adds to what the works of a restricted agent may do.
 const AGGREGATE_LABEL: &str = "open-cluster-management.io/aggregate-to-work";

@@ -2,12 +2,12 @@
 
 use k8s_openapi::api::core::v1::HostAlias;
 use serde_json::json;
+use windrose_api::object::Object;
 use windrose_api::operator::{AddonAuthType, AgentRegistration, AgentWork};
 
 use super::{Agent, BOOTSTRAP_SECRET, Facts, HUB_SECRET, Half, KUBECONFIG_DIR, PARKED_ANNOTATION};
 use crate::companions::{self, Callers};
 use crate::gates::NETWORK_POLICIES;
-use crate::object::Object;
 use crate::workload::{Source, Workload, list_flag, resources};
 
 const BOOTSTRAP_DIR: &str = "/spoke/bootstrap";

@@ -16,7 +16,7 @@ const SIGNER_DIR: &str = "/var/run/secrets/signer";
 const WORK_DRIVER_DIR: &str = "/var/run/secrets/work";
 
 impl Hub<'_> {
-    pub(crate) fn has_driver(&self, kind: AuthType) -> bool {
+    pub fn has_driver(&self, kind: AuthType) -> bool {
         self.drivers().any(|it| it.auth_type == kind)
     }
 

@@ -1,14 +1,15 @@
 //! What runs a hub's services, on the cluster that the operator runs on.
 
 use k8s_openapi::api::core::v1::{HostAlias, ServiceAccount};
+use windrose_api::Service;
+use windrose_api::object::{Object, meta};
 use windrose_api::operator::{ServiceType, WorkDriver};
+use windrose_rbac::{Identity, rules};
 
 use super::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, KUBECONFIG_DIR, PORT, Part};
 use crate::companions::{self, Callers};
 use crate::gates::NETWORK_POLICIES;
-use crate::object::{Object, meta};
 use crate::workload::{Source, Workload, given_resources, list_flag, resources};
-use crate::{Identity, Service, rules};
 
 const GRPC_PORT: i32 = 8443;
 const WEBHOOK_PORT: i32 = 9443;

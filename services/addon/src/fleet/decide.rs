@@ -13,7 +13,7 @@ use windrose_api::cluster::Connectivity;
 use windrose_api::condition::Condition;
 use windrose_api::work::{RolloutStep, RolloutType};
 use windrose_controller::Key;
-use windrose_fleet::{Selection, Soundness};
+use windrose_hub_cache::{Selection, Soundness};
 use windrose_rollout::{Cluster, Plan, Progress, Removals, Report, Role, Strategy, Verdict, plan};
 
 use super::layout::{Layout, Placed, cycle};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use windrose_api::addon::{InstallPlacement, InstallProgression};
 use windrose_controller::Key;
-use windrose_fleet::{Selection, Soundness};
+use windrose_hub_cache::{Selection, Soundness};
 use windrose_rollout::CycleSearch;
 
 use crate::cache::Cache;

@@ -18,7 +18,7 @@ use serde_json::json;
 use windrose_api::addon::{ClusterManagementAddOn, ManagedClusterAddOn};
 use windrose_api::cluster::{PLACEMENT_LABEL, Placement, PlacementDecision, placement_label_value};
 use windrose_controller::{Key, Next, Objects, Outcome};
-use windrose_fleet::{Page, PlacementState, Selection, merge_patch};
+use windrose_hub_cache::{Page, PlacementState, Selection, merge_patch};
 
 use self::decide::{Decision, decide};
 pub(crate) use self::layout::{Layout, cycle};

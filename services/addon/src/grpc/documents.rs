@@ -9,8 +9,8 @@ use tonic::Status;
 use windrose_api::addon::{
     ALPHA, AddOnDeploymentConfig, AddOnTemplate, ClusterManagementAddOn, ManagedClusterAddOn, convert,
 };
+use windrose_grpc_server::{Access, Applied, Caller, Resources, Stored, errors, one_document};
 use windrose_proto::v1::{self, AddonResourceKind};
-use windrose_serve::{Access, Applied, Caller, Resources, Stored, errors, one_document};
 
 use crate::cache::Cache;
 use crate::fleet::cycle;

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tonic::{Request, Response};
 use windrose_api::addon::{ClusterManagementAddOn, ManagedClusterAddOn};
+use windrose_grpc_server::{Access, Answer, Callers, errors};
 use windrose_proto::v1;
 use windrose_proto::v1::addon_service_server::AddonService;
-use windrose_serve::{Access, Answer, Callers, errors};
 
 use crate::cache::Cache;
 

@@ -10,9 +10,9 @@ use windrose_api::cluster::ManagedCluster;
 use windrose_api::condition::ConditionStatus;
 use windrose_api::work::ManifestWork;
 use windrose_controller::{Key, Objects};
+use windrose_grpc_server::{Access, Caller, convert, errors, paging};
 use windrose_proto::v1::{self, AddonPhase};
 use windrose_rollout::Progress;
-use windrose_serve::{Access, Caller, convert, errors, paging};
 
 use crate::cache::{Cache, Name};
 use crate::configs::{self, Pinned};

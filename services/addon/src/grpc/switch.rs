@@ -15,11 +15,11 @@ use windrose_api::addon::{
 use windrose_api::cluster::Placement;
 use windrose_api::work::RemovalConfirmation;
 use windrose_controller::Key;
+use windrose_grpc_server::Caller;
+use windrose_grpc_server::errors::{self, from_kubernetes};
 use windrose_proto::v1::addon_target::Where;
 use windrose_proto::v1::{AddonTarget, ResourceName};
 use windrose_rollout::whole_seconds;
-use windrose_serve::Caller;
-use windrose_serve::errors::{self, from_kubernetes};
 use windrose_telemetry::TraceParent;
 
 use super::documents;

@@ -19,8 +19,8 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::ConditionStatus;
 use windrose_controller::Guard;
-use windrose_fleet::PlacementState;
-use windrose_serve::trace_of;
+use windrose_grpc_server::trace_of;
+use windrose_hub_cache::PlacementState;
 use windrose_telemetry::TraceParent;
 pub(crate) use work::{AddonWork, Probe, Stamp};
 

@@ -11,7 +11,7 @@ use windrose_api::condition::Condition;
 use windrose_api::digest;
 use windrose_api::work::{APPLIED, AVAILABLE, FieldValue, ManifestStatus, ManifestWork};
 use windrose_controller::Key;
-use windrose_fleet::{Flags, Work};
+use windrose_hub_cache::{Flags, Work};
 use windrose_rollout::Progress;
 
 use super::Texts;

@@ -13,7 +13,6 @@ pub(crate) use run::{
     FINISHED_RUNS_ANNOTATION, FinishedRuns, RESULT_FINALIZER, Run, RunAction, RunState, add_result_finalizer,
     has_result_finalizer, is_runnable,
 };
-
 use windrose_api::digest;
 
 /// Short, since thousands may share one annotation.

@@ -6,6 +6,8 @@ mod manifest;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use config::Settings;
+pub(crate) use manifest::{Identity, Manifest};
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
@@ -16,10 +18,7 @@ use windrose_api::work::{
     ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier,
     UpdateStrategy, UpdateStrategyType, WorkVersion, is_plain_namespace,
 };
-use windrose_fleet::ownership::{SET_ANNOTATION, SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
-
-pub(crate) use config::Settings;
-pub(crate) use manifest::{Identity, Manifest};
+use windrose_hub_cache::ownership::{SET_ANNOTATION, SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
 
 #[derive(Clone)]
 pub(crate) struct Work {

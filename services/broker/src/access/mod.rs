@@ -22,7 +22,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 use tonic::Status;
 use windrose_api::cluster::{agent_groups, check_cluster_name};
-use windrose_serve::join_token;
+use windrose_grpc_server::join_token;
 use windrose_telemetry::Readiness;
 
 use self::policy::Policy;

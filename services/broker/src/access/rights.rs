@@ -128,7 +128,8 @@ mod tests {
 
     #[test]
     fn each_call_needs_its_verb_on_its_kind() {
-        use {Action::*, DataType::*};
+        use Action::*;
+        use DataType::*;
         for (kind, expected) in [
             (Works.spec(Resync), "list manifestworks a:"),
             (Works.spec(Delete), "delete manifestworks a:"),

@@ -15,8 +15,8 @@ use tonic::Status;
 use windrose_cloudevents::DataType;
 use windrose_cloudevents::work::{Report, is_derived};
 use windrose_controller::{Change, Runner};
-use windrose_plan::{Answer, Heard, Page, Pages, Slot, Store, bucket_of};
-use windrose_serve::SharedReads;
+use windrose_grpc_server::SharedReads;
+use windrose_shards::{Answer, Heard, Page, Pages, Slot, Store, bucket_of};
 use windrose_telemetry::Readiness;
 
 use self::bearing::Bearing;

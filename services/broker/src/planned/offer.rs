@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kube::api::ObjectMeta;
 use windrose_cloudevents::OUTBOUND_SOURCE;
 use windrose_cloudevents::work::{Bundle, Delivery, Presence, derived_uid};
-use windrose_plan::PlannedWork;
+use windrose_shards::PlannedWork;
 
 use crate::source::{Content, Offer, Stamp};
 

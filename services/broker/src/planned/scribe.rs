@@ -8,7 +8,7 @@ use anyhow::Context;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::oneshot;
 use windrose_controller::{Next, Queue, Runner};
-use windrose_plan::{Answer, Pages, Reports, Slot, Store};
+use windrose_shards::{Answer, Pages, Reports, Slot, Store};
 
 /// A page rests after each write, and a larger one for longer. So a rollout costs about as many writes a
 /// second at any size, and a lone report waits for nothing.

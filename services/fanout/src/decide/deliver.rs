@@ -8,7 +8,7 @@ use windrose_api::cluster::Connectivity;
 use windrose_api::work::rollout_reason::{FAILED, PAUSED, WAITING};
 use windrose_api::work::{RolloutStep, UnrenderedCluster};
 use windrose_controller::Key;
-use windrose_fleet::Cause;
+use windrose_hub_cache::Cause;
 use windrose_rollout::history::Course;
 use windrose_rollout::{
     Cluster, Evidence, Hold, Report, Restraints, Role, Verdict, plan_within, whole_seconds,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use windrose_api::work::rollout_reason::{PAUSED, PROGRESSING, WAITING};
-use windrose_fleet::{Soundness, Work};
+use windrose_hub_cache::{Soundness, Work};
 use windrose_rollout::{Health, Member, Progress, RemovalInput, Removals, WorkloadCopy};
 
 use super::deliver::Turns;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use windrose_plan::{Editor, Order};
-use windrose_tailor::Facts;
+use windrose_render::Facts;
+use windrose_shards::{Editor, Order};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Chore {
@@ -51,7 +51,7 @@ mod tests {
     use jiff::Timestamp;
     use serde_json::json;
     use windrose_api::cluster::REMOVE_WORKLOADS_ANNOTATION;
-    use windrose_fleet::ownership::RELEASED_ANNOTATION;
+    use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 
     use super::*;
 

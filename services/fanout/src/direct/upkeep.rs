@@ -6,8 +6,8 @@ use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use windrose_controller::Key;
-use windrose_plan::{Order, SetPages};
-use windrose_tailor::Facts;
+use windrose_render::Facts;
+use windrose_shards::{Order, SetPages};
 
 use super::by_slot;
 use super::chores::Chore;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use jiff::Timestamp;
 use windrose_controller::{Key, Outcome};
-use windrose_fleet::Work;
-use windrose_plan::{Editor, Order, SetPages, Slot};
+use windrose_hub_cache::Work;
+use windrose_shards::{Editor, Order, SetPages, Slot};
 use windrose_telemetry::TraceParent;
 
 use super::by_slot;

@@ -7,9 +7,9 @@ use tonic::Status;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
 use windrose_deploy::Objects;
-use windrose_plan::OnDelete;
+use windrose_grpc_server::{Access, Caller, Resources, convert, errors};
 use windrose_proto::v1::{DeleteRolloutRequest, DeleteRolloutResponse};
-use windrose_serve::{Access, Caller, Resources, convert, errors};
+use windrose_shards::OnDelete;
 
 use super::removal::footprint_now;
 use super::{ROLLOUTS, Rollouts};

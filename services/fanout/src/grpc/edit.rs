@@ -7,8 +7,8 @@ use tonic::{Code, Status};
 use tracing::Span;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::ManifestWorkReplicaSet;
-use windrose_fleet::ReplicaSet;
-use windrose_serve::{Caller, errors};
+use windrose_grpc_server::{Caller, errors};
+use windrose_hub_cache::ReplicaSet;
 use windrose_telemetry::TraceParent;
 
 /// Each report of status is a conflict, and a busy rollout has a few a second.

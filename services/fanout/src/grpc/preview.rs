@@ -9,10 +9,11 @@ use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::{ManifestWorkReplicaSet, mask_for_export};
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets};
-use windrose_proto::v1::{self, diff_rollout_request::Rollout};
+use windrose_grpc_server::{Access, Caller, errors};
+use windrose_hub_cache::{ReplicaSet, Selection, Soundness, Targets};
+use windrose_proto::v1::diff_rollout_request::Rollout;
+use windrose_proto::v1::{self};
 use windrose_rollout::Group;
-use windrose_serve::{Access, Caller, errors};
 
 use super::edit::Editor;
 use super::{ROLLOUTS, Rollouts};

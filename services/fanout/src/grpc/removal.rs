@@ -11,10 +11,10 @@ use windrose_api::cluster::Placement;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
 use windrose_deploy::{ClusterNames, Fleet, Footprint, Objects, Reselection};
-use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets};
+use windrose_grpc_server::{Access, Caller, convert};
+use windrose_hub_cache::{ReplicaSet, Selection, Soundness, Targets};
 use windrose_proto::v1::{self, SelectionChange};
 use windrose_rollout::Group;
-use windrose_serve::{Access, Caller, convert};
 
 use super::Rollouts;
 use super::edit::{put, view};

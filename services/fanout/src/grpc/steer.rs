@@ -10,10 +10,10 @@ use windrose_api::work::{
 };
 use windrose_controller::Key;
 use windrose_deploy::Footprint;
-use windrose_fleet::ReplicaSet;
+use windrose_grpc_server::{Access, Caller, convert, errors};
+use windrose_hub_cache::ReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
-use windrose_serve::{Access, Caller, convert, errors};
-use windrose_tailor::Revision;
+use windrose_render::Revision;
 
 use super::edit::{Editor, UNDO_MANAGER, put, view};
 use super::removal::footprint_now;

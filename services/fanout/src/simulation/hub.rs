@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use windrose_api::cluster::Connectivity;
 use windrose_api::work::ReplicaSetStatus;
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Selection, Soundness, Targets, Work};
+use windrose_hub_cache::{ReplicaSet, Selection, Soundness, Targets, Work};
+use windrose_render::Facts;
 use windrose_rollout::Group;
-use windrose_tailor::Facts;
 
 use crate::clusters::ClusterStates;
 use crate::decide::{Action, Decision, Write, decide};

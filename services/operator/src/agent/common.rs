@@ -11,9 +11,9 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::api::ApiResource;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
+use windrose_api::object::namespace;
 use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 use windrose_install::agent::ADDON_NAMESPACE;
-use windrose_install::object::namespace;
 use windrose_install::operator::Side;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
 

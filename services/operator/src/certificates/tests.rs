@@ -104,8 +104,10 @@ fn every_key_is_of_the_kind_that_makes_handshakes_cheap() {
 
 #[test]
 fn a_client_that_knows_only_the_first_signer_trusts_the_gateway_after_each_rotation() {
-    use rustls::client::{WebPkiServerVerifier, danger::ServerCertVerifier};
-    use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
+    use rustls::client::WebPkiServerVerifier;
+    use rustls::client::danger::ServerCertVerifier;
+    use rustls::pki_types::pem::PemObject;
+    use rustls::pki_types::{CertificateDer, UnixTime};
 
     let read = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).map(Result::unwrap).collect::<Vec<_>>();
     let mut current = signer(None, day(0)).unwrap();

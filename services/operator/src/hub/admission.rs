@@ -9,7 +9,7 @@ use windrose_api::operator::APPLIED;
 use windrose_api::work::ManifestWork;
 use windrose_controller::plain;
 use windrose_install::hub::Part;
-use windrose_install::takeover::INSTALLED;
+use windrose_takeover::INSTALLED;
 
 use super::Pass;
 use crate::health::Replicas;

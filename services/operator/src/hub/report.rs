@@ -1,7 +1,7 @@
 //! The conditions that a hub's Deployments decide.
 
+use windrose_api::Service;
 use windrose_api::operator::PROGRESSING;
-use windrose_install::Service;
 use windrose_install::hub::Part;
 
 use super::Pass;

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::json;
+use windrose_api::object::{Object, meta};
 use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Part, SIGNER_SECRET, WORK_DRIVER_SECRET};
-use windrose_install::object::{Object, meta};
 
 use super::Pass;
 use crate::certificates::{self, Pair};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use windrose_grpc_server::convert;
 use windrose_proto::v1::SelectionChange;
-use windrose_serve::convert;
 
 use crate::cache::Cache;
 use crate::cluster::Cluster;

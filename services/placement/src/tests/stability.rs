@@ -110,7 +110,7 @@ fn a_placement_goes_back_to_its_cluster_when_a_mistake_is_corrected() {
 
 #[test]
 fn a_new_placement_chooses_the_cluster_that_still_runs_its_app() {
-    let work = windrose_fleet::ownership::work_name(&Key::new(NAMESPACE, "app"));
+    let work = windrose_hub_cache::ownership::work_name(&Key::new(NAMESPACE, "app"));
     let mut model = hub([cluster("a"), with(cluster("b"), "status.orphanedWorks", json!([{"name": work}]))]);
     assert_eq!(model.place("app", json!({"numberOfClusters": 1})), "b");
 }

@@ -8,8 +8,8 @@ use tonic::Status;
 use windrose_api::cluster::{CLUSTER_JOINED, CLUSTER_NAME_LABEL, ManagedCluster};
 use windrose_certs::Verdict;
 use windrose_controller::Objects;
+use windrose_grpc_server::{Caller, convert, errors};
 use windrose_proto::v1::{AcceptClusterRequest, DenyClusterRequest, JoinRequest};
-use windrose_serve::{Caller, convert, errors};
 
 use super::{Described, read, update};
 use crate::request::Request;

@@ -7,8 +7,8 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::ConditionStatus;
 use windrose_api::work::DELETING;
+use windrose_grpc_server::{Stored, convert};
 use windrose_proto::v1::{self, ClusterState};
-use windrose_serve::{Stored, convert};
 
 use crate::cache::Cache;
 use crate::{marks, salvage, status};

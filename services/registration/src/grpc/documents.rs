@@ -7,8 +7,8 @@ use tonic::Status;
 use windrose_api::cluster::{
     AddOnPlacementScore, ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision,
 };
+use windrose_grpc_server::{Applied, Caller, Resources, Stored, errors, one_document};
 use windrose_proto::v1;
-use windrose_serve::{Applied, Caller, Resources, Stored, errors, one_document};
 
 const KINDS: &str = "ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision or AddOnPlacementScore";
 

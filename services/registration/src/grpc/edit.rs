@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::{ManagedCluster, Taint, UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
+use windrose_grpc_server::errors;
 use windrose_proto::v1::{LabelClusterRequest, TaintClusterRequest};
-use windrose_serve::errors;
 
 pub(super) fn labels(asked: &LabelClusterRequest) -> Result<Value, Status> {
     let mut labels = json!(asked.set);

@@ -8,8 +8,8 @@ use kube::{Client, Config};
 use tonic::Status;
 use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, check_cluster_name};
 use windrose_certs::{Invitation, to_pem};
+use windrose_grpc_server::{Access, Caller, convert, errors};
 use windrose_proto::v1::{self, CreateInvitationRequest, CreateInvitationResponse};
-use windrose_serve::{Access, Caller, convert, errors};
 
 use crate::Options;
 use crate::join_tokens::JoinTokens;

@@ -19,11 +19,11 @@ use serde_json::{Value, json};
 use tonic::{Code, Request, Response, Status};
 use tracing::Span;
 use windrose_api::cluster::ManagedCluster;
-use windrose_plan::Store;
+use windrose_grpc_server::{Answer, Answers, Caller, Callers, ResourceChange, Resources, errors};
 use windrose_proto::v1::cluster_service_server::ClusterService;
 use windrose_proto::v1::watch_clusters_response::Change;
 use windrose_proto::v1::{self, View};
-use windrose_serve::{Answer, Answers, Caller, Callers, ResourceChange, Resources, errors};
+use windrose_shards::Store;
 use windrose_telemetry::TraceParent;
 
 use self::describe::Described;

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::{ManagedCluster, OrphanedWork, REMOVE_ORPHANS_ANNOTATION};
 use windrose_api::work::ManifestWork;
+use windrose_grpc_server::{Access, Caller, convert, errors};
 use windrose_proto::v1::{self, PruneClusterRequest};
-use windrose_serve::{Access, Caller, convert, errors};
 
 use super::describe::Described;
 use super::update;

@@ -4,10 +4,10 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
-use windrose_fleet::ownership::RELEASED_ANNOTATION;
-use windrose_plan::{PlannedWork, Store};
+use windrose_grpc_server::{Caller, convert};
+use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 use windrose_proto::v1::Workload;
-use windrose_serve::{Caller, convert};
+use windrose_shards::{PlannedWork, Store};
 
 use super::remove::{RELEASE_PATIENCE, RELEASE_RECHECK, orphans};
 use super::update;

@@ -13,10 +13,10 @@ use windrose_api::cluster::{
 };
 use windrose_api::work::{APPLIED, DeleteOption, ManifestWork, Retention};
 use windrose_controller::Objects;
-use windrose_fleet::ownership;
-use windrose_plan::Store;
+use windrose_grpc_server::{Caller, Resources, convert, errors};
+use windrose_hub_cache::ownership;
 use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
-use windrose_serve::{Caller, Resources, convert, errors};
+use windrose_shards::Store;
 
 use super::{ClusterResources, planned, read, update};
 use crate::{marks, status};

@@ -16,7 +16,7 @@ use windrose_api::cluster::{
 use windrose_api::digest;
 use windrose_api::work::WORK_FINALIZER;
 use windrose_controller::{Guard, Key};
-use windrose_install::member;
+use windrose_rbac::member;
 
 use super::SHARED;
 use crate::options::Settings;

@@ -21,8 +21,8 @@ use windrose_api::cluster::{
     AGENT_IDENTITY_ANNOTATION, CLUSTER_ACCEPTED, CLUSTER_LEASE, ManagedCluster, check_cluster_name,
 };
 use windrose_api::condition::Condition;
+use windrose_api::object::new_namespace;
 use windrose_controller::{Guard, Key, Next, Objects};
-use windrose_install::object::new_namespace;
 use windrose_telemetry::record_failure;
 
 pub(crate) use self::access::{Held, Kind};

@@ -14,7 +14,7 @@ use windrose_api::cluster::{ManagedCluster, REMOVE_WORKLOADS_ANNOTATION, RESERVE
 use windrose_api::condition::Condition;
 use windrose_api::work::{DELETING, ManifestWork};
 use windrose_controller::{Guard, Key, Next, Objects};
-use windrose_plan::Store;
+use windrose_shards::Store;
 
 use super::access::{self, Part};
 use super::{Reconciler, SHARED};

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Targets, Work};
+use windrose_hub_cache::{ReplicaSet, Targets, Work};
 use windrose_proto::v1::WorkState;
 use windrose_rollout::Progress;
 

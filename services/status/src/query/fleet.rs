@@ -6,9 +6,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use windrose_api::digest;
 use windrose_controller::Key;
-use windrose_fleet::Reading;
+use windrose_grpc_server::convert;
+use windrose_hub_cache::Reading;
 use windrose_proto::v1::{Failure, FeedbackReading, FeedbackSummary, Scope, WorkState};
-use windrose_serve::convert;
 
 use super::Row;
 use super::row::is_deletion_stuck;

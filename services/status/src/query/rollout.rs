@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, REMOVAL_BLOCKED, rollout_reason};
 use windrose_controller::Key;
-use windrose_fleet::{ReplicaSet, Targets};
+use windrose_grpc_server::convert;
+use windrose_hub_cache::{ReplicaSet, Targets};
 use windrose_proto::v1::{BlockedRemoval, GroupProgress, RolloutState, RolloutStatus, WorkState};
 use windrose_rollout::Group;
-use windrose_serve::convert;
 
 use super::degradation;
 use super::row::Row;

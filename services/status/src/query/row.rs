@@ -3,10 +3,10 @@
 use jiff::{SignedDuration, Timestamp};
 use windrose_api::cluster::Connectivity;
 use windrose_controller::Key;
-use windrose_fleet::{ObjectName, ReplicaSet, Work};
+use windrose_grpc_server::convert;
+use windrose_hub_cache::{ObjectName, ReplicaSet, Work};
 use windrose_proto::v1::{self, WorkState};
 use windrose_rollout::Progress;
-use windrose_serve::convert;
 
 const NO_REPORT: &str = "no report within progressDeadline";
 const OFFLINE: &str = "the cluster is unreachable or unavailable";

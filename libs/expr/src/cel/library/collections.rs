@@ -3,10 +3,10 @@
 use std::cmp::Ordering;
 
 use super::{ANY, BOOL, Call, Function, INT, LIST, OPTIONAL, function, method, strings};
-use crate::{
-    Result,
-    cel::{ast::Operator, operators, value::Value},
-};
+use crate::Result;
+use crate::cel::ast::Operator;
+use crate::cel::operators;
+use crate::cel::value::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("size", 1..=1, INT, size),

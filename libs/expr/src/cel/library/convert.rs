@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use super::{ANY, BOOL, Call, DOUBLE, Function, INT, STRING, foreign, format, function};
-use crate::{Result, cel::value::Value};
+use crate::Result;
+use crate::cel::value::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("bool", 1..=1, BOOL, to_bool),

@@ -1,21 +1,16 @@
 //! IP addresses, CIDRs, versions and named formats, which `kube-cel` implements.
 
-use std::{
-    panic::{self, AssertUnwindSafe},
-    sync::{Arc, LazyLock},
-};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, LazyLock};
 
-use kube_cel::{
-    KubeCelExt,
-    cel::{
-        self, Context, ExecutionError, IdedExpr,
-        common::ast::{CallExpr, Expr},
-        objects::{Opaque, OptionalValue},
-    },
-};
+use kube_cel::KubeCelExt;
+use kube_cel::cel::common::ast::{CallExpr, Expr};
+use kube_cel::cel::objects::{Opaque, OptionalValue};
+use kube_cel::cel::{self, Context, ExecutionError, IdedExpr};
 
 use super::{ANY, BOOL, Call, Function, INT, OPTIONAL, Style, function, method};
-use crate::{Result, cel::value::Value};
+use crate::Result;
+use crate::cel::value::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("ip", 1..=1, ANY, delegate),

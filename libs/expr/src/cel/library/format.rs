@@ -1,7 +1,8 @@
 //! `"%d of %s".format([...])`.
 
 use super::{Call, Function, STRING, method};
-use crate::{Result, cel::value::Value};
+use crate::Result;
+use crate::cel::value::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[method("format", 1..=1, STRING, format)];
 

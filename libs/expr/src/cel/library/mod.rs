@@ -10,12 +10,17 @@ mod strings;
 pub(super) mod time;
 mod url;
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 pub(super) use self::foreign::Foreign;
 pub use self::quantity::Quantity;
-use super::{Dialect, Variables, value::Value};
-use crate::{Error, Result, error::quote, limits::Meter, pattern::Pattern};
+use super::value::Value;
+use super::{Dialect, Variables};
+use crate::error::quote;
+use crate::limits::Meter;
+use crate::pattern::Pattern;
+use crate::{Error, Result};
 
 const COMMON: [&[Function]; 8] = [
     collections::FUNCTIONS,

@@ -1,11 +1,10 @@
 //! The functions that belong to one dialect.
 
 use super::{ANY, BOOL, Call, Function, LIST, function, method};
-use crate::{
-    Result,
-    cel::{Dialect, value::Value},
-    error::quote,
-};
+use crate::Result;
+use crate::cel::Dialect;
+use crate::cel::value::Value;
+use crate::error::quote;
 
 const MANIFEST: &[Function] = &[function("hasConditions", 1..=1, BOOL, has_conditions)];
 const CLUSTER: &[Function] =

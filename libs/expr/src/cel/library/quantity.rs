@@ -1,7 +1,8 @@
 //! Kubernetes' resource quantities. Those of `kube-cel` wrap around when their scales are far apart.
 
 use super::{ANY, BOOL, Call, DOUBLE, Function, INT, foreign, function, method};
-use crate::{Result, cel::value::Value};
+use crate::Result;
+use crate::cel::value::Value;
 
 const QUANTITY: Option<&str> = Some("kubernetes.Quantity");
 

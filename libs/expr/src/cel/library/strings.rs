@@ -1,7 +1,8 @@
 //! Functions on strings. Positions count characters, not bytes.
 
 use super::{BOOL, Call, Function, LIST, STRING, function, method};
-use crate::{Result, cel::value::Value};
+use crate::Result;
+use crate::cel::value::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     method("contains", 1..=1, BOOL, |call| Ok(call.string(0)?.contains(call.string(1)?).into())),

@@ -1,9 +1,12 @@
 //! Timestamps and durations.
 
-use jiff::{SignedDuration, Timestamp, civil::DateTime, tz::Offset};
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{ANY, Call, Function, INT, function, method};
-use crate::{Error, Result, cel::value::Value};
+use crate::cel::value::Value;
+use crate::{Error, Result};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("duration", 1..=1, ANY, to_duration),

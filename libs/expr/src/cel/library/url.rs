@@ -1,12 +1,14 @@
 //! URLs as Go reads them: split into parts, and never normalised. `kube-cel` follows the browsers' standard,
 //! which drops a default port and resolves `..`.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::{ANY, BOOL, Call, Function, STRING, function, method};
-use crate::{Result, cel::value::Value};
+use crate::Result;
+use crate::cel::value::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("url", 1..=1, Some("kubernetes.URL"), |call| {

@@ -6,9 +6,9 @@ mod writes;
 
 use serde_json::{Value, json};
 use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
-use windrose_fleet::{ReplicaSet, Selection, Targets};
+use windrose_hub_cache::{ReplicaSet, Selection, Targets};
+use windrose_render::Facts;
 use windrose_rollout::Group;
-use windrose_tailor::Facts;
 
 use super::*;
 use crate::clusters::ClusterStates;

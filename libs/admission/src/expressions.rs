@@ -1,0 +1,44 @@
+//! The CEL that several policies and webhooks share. Each parameter is an expression too.
+
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
+use windrose_api::groups::WORK;
+use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB};
+
+/// The fields of a replica set that decide what its clusters run.
+pub(super) const REVISION_FIELDS: [&str; 4] =
+    ["spec.?manifestWorkTemplate", "spec.?overrides", "spec.?clusterValues", "spec.?replicaSplit"];
+
+/// The object is new, or differs from the old one in one of these fields.
+pub(super) fn changes(fields: &[&str]) -> String {
+    let differences = fields.iter().map(|field| format!("object.?{field} != oldObject.?{field}"));
+    format!("oldObject == null || {}", differences.collect::<Vec<_>>().join(" || "))
+}
+
+/// The optional service account that a replica set runs as.
+pub(super) fn template_account() -> &'static str {
+    "object.?spec.?manifestWorkTemplate.?executor.?subject.?serviceAccount"
+}
+
+pub(super) fn may_execute_as(namespace: &str, user: &str) -> String {
+    format!(
+        "authorizer.group('{WORK}').resource('manifestworks').namespace({namespace})\
+         .name({user}).check('execute-as').allowed()"
+    )
+}
+
+pub(super) fn may_execute_as_agent(namespace: &str) -> String {
+    may_execute_as(namespace, &format!("'{AGENT_EXECUTOR}'"))
+}
+
+/// An empty name stands for every replica set in the request's namespace.
+pub(super) fn may_approve(name: &str) -> String {
+    format!(
+        "authorizer.group('{WORK}').resource('manifestworkreplicasets').namespace(request.namespace)\
+         .name({name}).check('{APPROVE_VERB}').allowed()"
+    )
+}
+
+/// The request is made with a join token.
+pub(super) fn is_invited() -> String {
+    format!("request.userInfo.username.matches('^system:serviceaccount:[^:]+:{BOOTSTRAP_ACCOUNT}$')")
+}

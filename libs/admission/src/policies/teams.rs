@@ -1,0 +1,49 @@
+//! Whoever decides what a work does must be allowed to act as the identity that it runs as.
+
+use windrose_api::groups::WORK;
+use windrose_api::work::{AGENT_EXECUTOR, TEAMS_NAMESPACE};
+
+use super::{Bound, Policy, WRITES, forbid, only_if};
+use crate::expressions::{REVISION_FIELDS, changes, may_execute_as, template_account};
+
+/// All of a work's spec but its `deleteOption`, which is set by whoever may delete the work.
+const WORK_FIELDS: [&str; 4] =
+    ["spec.?workload", "spec.?manifestConfigs", "spec.?lifecycle", "spec.?executor"];
+
+pub(super) fn works(check_nil_executor: bool) -> Bound {
+    let has_executor =
+        "object.?spec.?executor.hasValue() || oldObject != null && oldObject.?spec.?executor.hasValue()";
+    Policy::on("manifestworks-executor", WORK, "manifestworks", WRITES)
+        .only_if(only_if("is-checked", format!("{check_nil_executor} || {has_executor}")))
+        .only_if(only_if("changes-what-runs", changes(&WORK_FIELDS)))
+        .variable("user", user("object.?spec"))
+        .require([forbid(
+            may_execute_as("request.namespace", "variables.user"),
+            "'spec.executor: ' + variables.user + ' needs execute-as on manifestworks in this namespace'",
+        )])
+}
+
+/// Anyone may run a replica set as the team of its namespace, which the webhook fills in. For any other identity its
+/// author needs the permission in every namespace, since a replica set can reach any cluster.
+pub(super) fn replica_sets() -> Bound {
+    let team = format!("'system:serviceaccount:{TEAMS_NAMESPACE}:' + request.namespace");
+    Policy::on("manifestworkreplicasets-executor", WORK, "manifestworkreplicasets", WRITES)
+        .only_if(only_if("changes-what-runs", changes(&REVISION_FIELDS)))
+        .variable("user", user("object.?spec.?manifestWorkTemplate"))
+        .require([forbid(
+            format!(
+                "{}.hasValue() && variables.user == {team} || {}",
+                template_account(),
+                may_execute_as("''", "variables.user")
+            ),
+            "'spec.manifestWorkTemplate.executor: ' + variables.user + ' needs execute-as on manifestworks in all namespaces'",
+        )])
+}
+
+/// The user that a work's spec acts as. The agent makes a grant come true, so whoever writes one acts as the agent.
+fn user(spec: &str) -> String {
+    format!(
+        "{spec}.?executor.?grant.hasValue() ? '{AGENT_EXECUTOR}' : {spec}.?executor.?subject.?serviceAccount\
+         .optMap(account, 'system:serviceaccount:' + account.namespace + ':' + account.name).orValue('{AGENT_EXECUTOR}')"
+    )
+}

@@ -1,0 +1,107 @@
+//! The webhooks' configurations. They fail closed, so each is asked as seldom as it can be.
+
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhook, MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,
+    ValidatingWebhookConfiguration, WebhookClientConfig,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use windrose_api::Service;
+use windrose_api::cluster::CLUSTER_SET_LABEL;
+use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
+
+use super::expressions::{
+    REVISION_FIELDS, changes, is_invited, may_approve, may_execute_as_agent, template_account,
+};
+use super::{only_if, words};
+
+pub const MUTATE_CLUSTER: &str = "/mutate-cluster-open-cluster-management-io-v1-managedcluster";
+pub const MUTATE_REPLICA_SET: &str =
+    "/mutate-work-open-cluster-management-io-v1alpha1-manifestworkreplicaset";
+pub const VALIDATE_JOIN: &str = "/validate-join";
+pub const VALIDATE_PLACEMENT: &str = "/validate-cluster-open-cluster-management-io-v1beta1-placement";
+pub const VALIDATE_CLUSTER: &str = "/validate-cluster-open-cluster-management-io-v1-managedcluster";
+pub const VALIDATE_WORK: &str = "/validate-work-open-cluster-management-io-v1-manifestwork";
+pub const VALIDATE_REPLICA_SET: &str =
+    "/validate-work-open-cluster-management-io-v1alpha1-manifestworkreplicaset";
+
+/// For a hub whose services run in `namespace`. `reach` says how the API server gets to a path.
+pub fn webhooks(
+    namespace: &str,
+    reach: impl Fn(&str) -> WebhookClientConfig,
+) -> (MutatingWebhookConfiguration, ValidatingWebhookConfiguration) {
+    let services = Service::ALL.map(|it| format!("system:serviceaccount:{namespace}:{}", it.account()));
+    let hook = |group: &str, resource: &str, path, matters: &str| ValidatingWebhook {
+        name: format!("{resource}.admission.windrose.dev"),
+        client_config: reach(path),
+        rules: Some(vec![RuleWithOperations {
+            api_groups: words(&[group]),
+            api_versions: words(&["*"]),
+            resources: words(&[resource]),
+            operations: words(&["CREATE", "UPDATE"]),
+            scope: None,
+        }]),
+        match_conditions: Some(vec![
+            only_if("is-not-windrose", format!("!(request.userInfo.username in {services:?})")),
+            only_if("matters", matters),
+        ]),
+        admission_review_versions: vec!["v1".to_owned()],
+        failure_policy: Some("Fail".to_owned()),
+        side_effects: "None".to_owned(),
+        timeout_seconds: Some(10),
+        ..ValidatingWebhook::default()
+    };
+    let differs = |field: &str| changes(&[field]);
+    let accepts =
+        format!("object.?spec.?hubAcceptsClient.orValue(false) && ({})", differs("spec.?hubAcceptsClient"));
+    let joins = |group, resource: &str| ValidatingWebhook {
+        name: format!("{resource}.join.admission.windrose.dev"),
+        ..hook(group, resource, VALIDATE_JOIN, &is_invited())
+    };
+    let by_no_approver = format!("({}) && !{}", differs("spec"), may_approve("''"));
+    let validating = vec![
+        hook(CLUSTER, "managedclusters", VALIDATE_CLUSTER, &accepts),
+        hook(CLUSTER, "placements", VALIDATE_PLACEMENT, &by_no_approver),
+        hook(WORK, "manifestworks", VALIDATE_WORK, &differs("spec")),
+        hook(WORK, "manifestworkreplicasets", VALIDATE_REPLICA_SET, &differs("spec")),
+        joins(CLUSTER, "managedclusters"),
+        joins(CERTIFICATES, "certificatesigningrequests"),
+    ];
+    let has_no_set = format!("object.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('') == ''");
+    let by_a_team = format!(
+        "!{}.hasValue() && ({}) && !{}",
+        template_account(),
+        changes(&REVISION_FIELDS),
+        may_execute_as_agent("''")
+    );
+    let mutating = [
+        hook(
+            CLUSTER,
+            "managedclusters",
+            MUTATE_CLUSTER,
+            &format!("{} || {has_no_set}", differs("spec.?taints")),
+        ),
+        hook(WORK, "manifestworkreplicasets", MUTATE_REPLICA_SET, &by_a_team),
+    ];
+    let metadata = ObjectMeta { name: Some("windrose".to_owned()), ..ObjectMeta::default() };
+    (
+        MutatingWebhookConfiguration {
+            metadata: metadata.clone(),
+            webhooks: Some(mutating.map(as_mutating).into()),
+        },
+        ValidatingWebhookConfiguration { metadata, webhooks: Some(validating) },
+    )
+}
+
+fn as_mutating(hook: ValidatingWebhook) -> MutatingWebhook {
+    MutatingWebhook {
+        name: hook.name,
+        client_config: hook.client_config,
+        rules: hook.rules,
+        match_conditions: hook.match_conditions,
+        admission_review_versions: hook.admission_review_versions,
+        failure_policy: hook.failure_policy,
+        side_effects: hook.side_effects,
+        timeout_seconds: hook.timeout_seconds,
+        ..MutatingWebhook::default()
+    }
+}

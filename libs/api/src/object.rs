@@ -1,0 +1,68 @@
+//! An object of any kind, on its way to a cluster or into a file.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Resource;
+use kube::api::{ApiResource, ObjectMeta};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+/// On a namespace that Windrose created: its name, which no copy matches. No other is ever deleted.
+pub const CREATED_ANNOTATION: &str = "windrose.dev/created-as";
+
+#[derive(Clone, PartialEq)]
+pub struct Object {
+    pub resource: ApiResource,
+    pub body: Value,
+    /// For a Deployment whose `body` has no replicas: how many it starts with.
+    pub first_replicas: Option<i32>,
+}
+
+impl Object {
+    pub fn of<K: Resource<DynamicType = ()> + Serialize>(object: &K) -> Self {
+        Self { resource: ApiResource::erase::<K>(&()), body: json!(object), first_replicas: None }
+    }
+
+    pub fn name(&self) -> &str {
+        self.body["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    /// Empty if the kind has none.
+    pub fn namespace(&self) -> &str {
+        self.body["metadata"]["namespace"].as_str().unwrap_or_default()
+    }
+}
+
+/// Names it and shows no more, since it may be a Secret.
+impl fmt::Display for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = if self.namespace().is_empty() { "" } else { "/" };
+        write!(f, "{} {}{separator}{}", self.resource.kind, self.namespace(), self.name())
+    }
+}
+
+/// An empty namespace means none.
+pub fn meta(namespace: &str, name: &str) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(name.to_owned()),
+        namespace: (!namespace.is_empty()).then(|| namespace.to_owned()),
+        ..ObjectMeta::default()
+    }
+}
+
+pub fn namespace(name: &str, labels: &[(&str, &str)]) -> Object {
+    let labels = (!labels.is_empty()).then(|| map(labels));
+    Object::of(&Namespace { metadata: ObjectMeta { labels, ..meta("", name) }, ..Namespace::default() })
+}
+
+/// For a `create`, never an apply: that would mark a namespace which was there before.
+pub fn new_namespace(name: &str) -> Namespace {
+    let annotations = Some(map(&[(CREATED_ANNOTATION, name)]));
+    Namespace { metadata: ObjectMeta { annotations, ..meta("", name) }, ..Namespace::default() }
+}
+
+pub fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+    entries.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
+}

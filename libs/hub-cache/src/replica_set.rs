@@ -1,0 +1,291 @@
+//! A ManifestWorkReplicaSet with its template left as text.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use windrose_api::TRACE_ANNOTATION;
+use windrose_api::cluster::placement_label_value;
+use windrose_api::work::{
+    self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PLACEMENT_ROLLED_OUT,
+    PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit,
+};
+use windrose_controller::{Change, Guard, Key};
+use windrose_render::Revision;
+use windrose_rollout::history::Intent;
+use windrose_rollout::{Failover, GateCompiler, InvalidStrategy, Strategy};
+use windrose_telemetry::TraceParent;
+
+use crate::Checkpoint;
+
+const DEFAULT_HISTORY_LIMIT: usize = 10;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Wire")]
+pub struct ReplicaSet {
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: i64,
+    pub created: Timestamp,
+    pub terminating: bool,
+    pub finalizers: Vec<String>,
+    labels: BTreeMap<String, String>,
+    is_earlier_part: bool,
+    /// The trace of this generation.
+    pub trace: TraceParent,
+    /// `None` if its template has no manifest.
+    pub content: Option<Arc<Revision>>,
+    /// The id of that content.
+    pub revision: Arc<str>,
+    /// Each placement once, in the order of the spec.
+    pub placements: Vec<PlacementUse>,
+    pub cascade: CascadeDeletionPolicy,
+    pub depends_on: Vec<Arc<str>>,
+    pub failover: Result<Failover, String>,
+    pub confirm_removal: Option<RemovalConfirmation>,
+    pub history_limit: usize,
+    pub paused: bool,
+    pub approvals: Vec<Approval>,
+    abort_revision: Option<String>,
+    rollback_revision: Option<String>,
+    retry: Option<i64>,
+    pub checkpoint: Option<Checkpoint>,
+    pub status: ReplicaSetStatus,
+}
+
+#[derive(Clone, Debug)]
+pub struct PlacementUse {
+    pub name: String,
+    /// How labels spell the name.
+    pub label: Arc<str>,
+    pub strategy: Result<Strategy, InvalidStrategy>,
+}
+
+impl ReplicaSet {
+    /// On every part of a split app but the last: the app's name. Such a set is never aborted, since its
+    /// last good revision lacks the objects that have moved into it, and going back would delete them.
+    pub const PART_OF_ANNOTATION: &str = "windrose.dev/part-of";
+
+    pub fn guard(&self) -> Guard<'_> {
+        Guard { uid: &self.uid, resource_version: &self.resource_version }
+    }
+
+    pub fn intent(&self) -> Intent<'_> {
+        let aborts = self.abort_revision.as_deref() == Some(&self.revision);
+        Intent { revision: &self.revision, aborts, retry: self.retry }
+    }
+
+    /// The last good revision, if the clusters are kept at it and not at that of the spec.
+    pub fn aborted_to(&self) -> Option<&str> {
+        self.status.current_revision.as_deref().filter(|_| self.intent().is_aborted(&self.status))
+    }
+
+    /// When the rollout of the spec's revision last became complete, if it ever did.
+    pub fn completed_time(&self) -> Option<Timestamp> {
+        let complete =
+            self.status.conditions.get(PLACEMENT_ROLLED_OUT).filter(|condition| condition.is_true());
+        let earlier = self.status.completed_time.as_ref().map(|time| time.0);
+        let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
+        complete.map(|condition| condition.last_transition_time).or(earlier).filter(|_| is_current)
+    }
+
+    /// The labels that its works inherit, with those that tell an app's agents which hooks to run.
+    pub fn work_labels(&self) -> BTreeMap<String, String> {
+        let is_rollback =
+            self.aborted_to().is_some() || self.rollback_revision.as_deref() == Some(&self.revision);
+        let flags = [(work::EARLIER_PART_LABEL, self.is_earlier_part), (work::ROLLBACK_LABEL, is_rollback)];
+        let flags =
+            flags.into_iter().filter(|(_, is_set)| *is_set && self.labels.contains_key(work::APP_LABEL));
+        self.labels
+            .clone()
+            .into_iter()
+            .chain(flags.map(|(key, _)| (key.to_owned(), "true".to_owned())))
+            .collect()
+    }
+
+    /// The clusters that can get no work, unless the status is about an earlier revision.
+    pub fn unrendered(&self) -> &[work::UnrenderedCluster] {
+        let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
+        if is_current { &self.status.unrendered } else { &[] }
+    }
+
+    /// Who has approved the gate for the spec's revision.
+    pub fn approver(&self, gate: &str) -> Option<&str> {
+        let approval = self.approvals.iter().find(|it| it.gate == gate && *it.revision == *self.revision);
+        approval.map(|it| it.approved_by.as_str())
+    }
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: ReplicaSetStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    manifest_work_template: Option<Box<RawValue>>,
+    placement_refs: Vec<PlacementRef>,
+    cascade_deletion_policy: CascadeDeletionPolicy,
+    overrides: Vec<Override>,
+    cluster_values: Vec<ClusterValue>,
+    replica_split: Option<ReplicaSplit>,
+    depends_on: Vec<Dependency>,
+    failover: work::Failover,
+    confirm_removal: Option<RemovalConfirmation>,
+    revision_history_limit: Option<usize>,
+    paused: bool,
+    approvals: Vec<Approval>,
+    abort_revision: Option<String>,
+    rollback_revision: Option<String>,
+    retry: Option<i64>,
+}
+
+impl From<Wire> for ReplicaSet {
+    fn from(Wire { metadata, mut spec, status }: Wire) -> Self {
+        let is_earlier_part =
+            metadata.annotations.as_ref().is_some_and(|all| all.contains_key(Self::PART_OF_ANNOTATION));
+        if is_earlier_part {
+            spec.abort_revision = None;
+            spec.placement_refs.iter_mut().for_each(|it| it.rollout_strategy.failure_strategy = None);
+        }
+        let (uid, generation) = (metadata.uid.unwrap_or_default(), metadata.generation.unwrap_or_default());
+        let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
+        let checkpoint = metadata.annotations.as_ref().and_then(|all| all.get(Checkpoint::ANNOTATION));
+        let content = spec.manifest_work_template.filter(|it| has_manifests(it)).map(|template| Revision {
+            template: template.into(),
+            overrides: spec.overrides,
+            values: spec.cluster_values,
+            split: spec.replica_split,
+        });
+        Self {
+            trace: TraceParent::of_generation(stamp.map(String::as_str), &uid, generation),
+            uid,
+            resource_version: metadata.resource_version.unwrap_or_default(),
+            generation,
+            created: metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
+            terminating: metadata.deletion_timestamp.is_some(),
+            finalizers: metadata.finalizers.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default(),
+            is_earlier_part,
+            revision: content.as_ref().map(Revision::id).unwrap_or_default().into(),
+            content: content.map(Arc::new),
+            placements: uses(spec.placement_refs),
+            cascade: spec.cascade_deletion_policy,
+            depends_on: spec.depends_on.into_iter().map(|it| it.name.into()).collect(),
+            failover: Failover::parse(&spec.failover),
+            confirm_removal: spec.confirm_removal,
+            history_limit: spec.revision_history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT),
+            paused: spec.paused,
+            approvals: spec.approvals,
+            abort_revision: spec.abort_revision,
+            rollback_revision: spec.rollback_revision,
+            retry: spec.retry,
+            checkpoint: checkpoint.and_then(|text| serde_json::from_str(text).ok()),
+            status,
+        }
+    }
+}
+
+fn uses(references: Vec<PlacementRef>) -> Vec<PlacementUse> {
+    let mut placements = Vec::<PlacementUse>::new();
+    let mut gates = HashSet::new();
+    let mut compiler = GateCompiler::default();
+    for PlacementRef { name, rollout_strategy } in references {
+        if placements.iter().any(|earlier| earlier.name == name) {
+            continue;
+        }
+        let strategy = match rollout_strategy.gates.iter().position(|gate| !gates.insert(gate.name.clone())) {
+            None => Strategy::of_replica_set(&rollout_strategy, &mut compiler),
+            Some(index) => Err(InvalidStrategy {
+                field: format!("gates[{index}].name"),
+                problem: "another gate of the replica set has this name".to_owned(),
+            }),
+        };
+        placements.push(PlacementUse { label: placement_label_value(&name).into(), name, strategy });
+    }
+    placements
+}
+
+fn has_manifests(template: &RawValue) -> bool {
+    #[derive(Deserialize)]
+    struct Template {
+        workload: Workload,
+    }
+    #[derive(Deserialize)]
+    struct Workload {
+        manifests: Vec<serde::de::IgnoredAny>,
+    }
+    serde_json::from_str::<Template>(template.get())
+        .is_ok_and(|template| !template.workload.manifests.is_empty())
+}
+
+/// The replica sets that can be read.
+#[derive(Debug, Default)]
+pub struct ReplicaSets(BTreeMap<Key, Arc<ReplicaSet>>);
+
+impl ReplicaSets {
+    /// Returns the set that the change is about. A set that is missing here may still exist: only
+    /// a live read shows that it does not.
+    pub fn update(&mut self, change: Change<ReplicaSet>) -> Option<Key> {
+        match change {
+            Change::Seen(key, set) => {
+                self.0.insert(key.clone(), Arc::new(set));
+                Some(key)
+            }
+            Change::Unreadable(key, _) | Change::Gone(key) => {
+                self.0.remove(&key);
+                Some(key)
+            }
+            Change::Synced | Change::Interrupted(_) => None,
+        }
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Arc<ReplicaSet>> {
+        self.0.get(key)
+    }
+
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
+        self.0.keys()
+    }
+
+    pub fn in_namespace<'a>(
+        &'a self,
+        namespace: &'a str,
+    ) -> impl Iterator<Item = (&'a Key, &'a Arc<ReplicaSet>)> {
+        self.0.range(Key::new(namespace, "")..).take_while(move |(key, _)| *key.namespace == *namespace)
+    }
+
+    /// The sets that use a placement, which is named as [`crate::Selections`] names it.
+    pub fn using<'a>(&'a self, placement: &'a Key) -> impl Iterator<Item = &'a Key> {
+        let uses = |set: &ReplicaSet| set.placements.iter().any(|it| it.label == placement.name);
+        self.in_namespace(&placement.namespace).filter(move |(_, set)| uses(set)).map(|(key, _)| key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_part_of_an_app_is_aborted_neither_by_hand_nor_by_failures() {
+        for (annotation, aborts) in [("other", true), (ReplicaSet::PART_OF_ANNOTATION, false)] {
+            let placement = json!({"name": "a", "rolloutStrategy": {"failureStrategy": "AbortAll"}});
+            // A set with no template has the revision "".
+            let spec = json!({"abortRevision": "", "placementRefs": [placement]});
+            let set = json!({"metadata": {"annotations": {annotation: "shop"}}, "spec": spec});
+            let set: ReplicaSet = serde_json::from_str(&set.to_string()).unwrap();
+            assert_eq!(set.intent().aborts, aborts);
+            assert_eq!(set.placements[0].strategy.as_ref().unwrap().aborts, aborts);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The service account of each part, with its roles and bindings.
+
+use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::rbac::v1::{
+    ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
+};
+use kube::ResourceExt;
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, BROKER_ACCOUNT};
+use windrose_api::groups::RBAC;
+use windrose_api::object::{Object, meta};
+use windrose_api::operator::WorkPermissions;
+use windrose_api::{Service, revisions_namespace};
+
+use crate::rules;
+
+/// A service account and what it may do.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub account: ServiceAccount,
+    /// Rights in every namespace.
+    pub cluster_wide: Option<(ClusterRole, ClusterRoleBinding)>,
+    /// Permissions in single namespaces, the account's own first.
+    pub namespaced: Vec<(Role, RoleBinding)>,
+}
+
+impl Identity {
+    /// For a hub service that runs in `namespace`.
+    pub fn of_service(service: Service, namespace: &str) -> Self {
+        Self::new(&service.account(), namespace, rules::of_service(service), rules::at_home(service))
+            .within(&revisions_namespace(namespace), rules::on_revisions(service))
+    }
+
+    /// For the broker of the hub whose services run in `namespace`.
+    pub fn of_broker(namespace: &str) -> Self {
+        Self::new(BROKER_ACCOUNT, namespace, rules::of_broker(), rules::of_broker_at_home())
+            .within(&revisions_namespace(namespace), rules::of_broker_on_revisions())
+    }
+
+    /// For whoever holds an invitation to the hub whose services run in `namespace`.
+    pub fn of_bootstrap(namespace: &str) -> Self {
+        Self::new(BOOTSTRAP_ACCOUNT, namespace, rules::of_bootstrap(), Vec::new())
+    }
+
+    /// For a work agent that uses a token instead of registering. It reaches its cluster's works only.
+    pub fn of_agent_on_hub(cluster: &str) -> Self {
+        Self::new("windrose-agent", cluster, Vec::new(), rules::of_agent_on_hub())
+    }
+
+    /// For an agent that runs in `namespace` on the cluster that it manages. It may apply any kind.
+    pub fn of_agent_on_cluster(namespace: &str) -> Self {
+        Self::new("windrose-agent", namespace, rules::of_agent_on_cluster(WorkPermissions::All), Vec::new())
+    }
+
+    /// The same with [`WorkPermissions::Restricted`].
+    pub fn of_restricted_agent_on_cluster(namespace: &str) -> Self {
+        let rules = rules::of_agent_on_cluster(WorkPermissions::Restricted);
+        Self::new("windrose-agent", namespace, rules, Vec::new())
+    }
+
+    pub fn objects(&self) -> Vec<Object> {
+        let mut objects = vec![Object::of(&self.account)];
+        objects.extend(self.cluster_wide.iter().flat_map(|it| [Object::of(&it.0), Object::of(&it.1)]));
+        objects.extend(self.namespaced.iter().flat_map(|it| [Object::of(&it.0), Object::of(&it.1)]));
+        objects
+    }
+
+    pub fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, at_home: Vec<PolicyRule>) -> Self {
+        let account = ServiceAccount { metadata: meta(namespace, name), ..ServiceAccount::default() };
+        let mut identity = Self { account, cluster_wide: None, namespaced: Vec::new() };
+        if !cluster_wide.is_empty() {
+            let role =
+                ClusterRole { metadata: meta("", name), rules: Some(cluster_wide), aggregation_rule: None };
+            let binding = ClusterRoleBinding {
+                metadata: meta("", name),
+                role_ref: role_ref("ClusterRole", name),
+                subjects: Some(vec![subject(&identity.account)]),
+            };
+            identity.cluster_wide = Some((role, binding));
+        }
+        identity.within(namespace, at_home)
+    }
+
+    fn within(mut self, namespace: &str, rules: Vec<PolicyRule>) -> Self {
+        if !rules.is_empty() {
+            let name = self.account.name_any();
+            let role = Role { metadata: meta(namespace, &name), rules: Some(rules) };
+            let subjects = Some(vec![subject(&self.account)]);
+            let binding =
+                RoleBinding { metadata: role.metadata.clone(), role_ref: role_ref("Role", &name), subjects };
+            self.namespaced.push((role, binding));
+        }
+        self
+    }
+}
+
+pub(crate) fn role_ref(kind: &str, name: &str) -> RoleRef {
+    RoleRef { api_group: RBAC.to_owned(), kind: kind.to_owned(), name: name.to_owned() }
+}
+
+pub(crate) fn subject(account: &ServiceAccount) -> Subject {
+    Subject {
+        kind: "ServiceAccount".to_owned(),
+        name: account.name_any(),
+        namespace: account.namespace(),
+        api_group: None,
+    }
+}

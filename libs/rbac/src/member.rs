@@ -1,0 +1,55 @@
+//! What the agent of an accepted cluster may do on the hub.
+
+use k8s_openapi::api::rbac::v1::PolicyRule;
+use kube::CustomResourceExt;
+use windrose_api::cluster::{CLUSTER_LEASE, REGISTER_GROUP};
+use windrose_api::groups::{ADDON, CERTIFICATES, CLUSTER, WORK};
+use windrose_api::work::ManifestWork;
+
+use crate::rules::{READ, named, rule};
+
+/// Outside the cluster's namespace. RBAC cannot narrow a list by label, so only an agent that cannot
+/// do without it, as Open Cluster Management's cannot, gets to list signing requests.
+pub fn cluster_wide(cluster: &str, lists_requests: bool) -> Vec<PolicyRule> {
+    let request_verbs: &[_] =
+        if lists_requests { &["create", "get", "list", "watch"] } else { &["create", "get"] };
+    vec![
+        rule(CERTIFICATES, &["certificatesigningrequests"], request_verbs),
+        rule(REGISTER_GROUP, &["managedclusters/clientcertificates"], &["renew"]),
+        named(cluster, rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "update"])),
+        named(cluster, rule(CLUSTER, &["managedclusters/status"], &["patch", "update"])),
+    ]
+}
+
+/// All that is left to a cluster that is denied: seeing that it is.
+pub fn denied(cluster: &str) -> Vec<PolicyRule> {
+    vec![named(cluster, rule(CLUSTER, &["managedclusters"], READ))]
+}
+
+/// In the cluster's namespace, for the registration half of the agent.
+pub fn registration() -> Vec<PolicyRule> {
+    vec![
+        named(CLUSTER_LEASE, rule("coordination.k8s.io", &["leases"], &["get", "list", "watch", "update"])),
+        rule(ADDON, &["managedclusteraddons"], READ),
+        rule(ADDON, &["managedclusteraddons/status"], &["patch", "update"]),
+        rule("events.k8s.io", &["events"], &["create"]),
+    ]
+}
+
+/// In the cluster's namespace, for the work half.
+pub fn work() -> Vec<PolicyRule> {
+    vec![
+        rule(WORK, &["manifestworks"], &["get", "list", "watch", "update", "patch"]),
+        rule(WORK, &["manifestworks/status"], &["patch", "update"]),
+        // Bound in a namespace, this covers that one alone.
+        rule("", &["namespaces"], &["get"]),
+        rule("", &["events"], &["create", "patch", "update"]),
+        rule("events.k8s.io", &["events"], &["create", "patch", "update"]),
+    ]
+}
+
+/// For every agent: seeing that the works' CRD is being deleted, which is no reason to delete a workload.
+pub fn work_crd() -> Vec<PolicyRule> {
+    let crds = rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]);
+    vec![named(ManifestWork::crd_name(), crds)]
+}

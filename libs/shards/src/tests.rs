@@ -1,0 +1,309 @@
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+use windrose_api::work::ManifestWorkStatus;
+use windrose_controller::{Change, Key};
+use windrose_hub_cache::{Work, WorkReport};
+use windrose_render::{Facts, Fitting, Revision, Tailor};
+use windrose_rollout::Progress;
+
+use super::*;
+
+const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+/// The generation that `NOW` gives.
+const FIRST: i64 = 64_310_400;
+
+fn set() -> Key {
+    Key::new("shop", "web.v2")
+}
+
+fn name(cluster: &str) -> Arc<str> {
+    cluster.into()
+}
+
+fn order(revision: &str) -> Order {
+    Order { revision: revision.into(), started: NOW, set_uid: "set".into(), ..Order::default() }
+}
+
+fn plan_of(clusters: &[&str]) -> Plan {
+    let mut plan = Plan::default();
+    let mut editor = plan.edit(0, NOW);
+    clusters.iter().for_each(|cluster| editor.start(&name(cluster), order("r1"), None));
+    plan
+}
+
+fn stored(mut object: Value) -> Result<Page, String> {
+    object["metadata"]["creationTimestamp"] = json!(NOW);
+    serde_json::from_value(object).map_err(|error| error.to_string())
+}
+
+fn page<T: Content>(part: impl std::fmt::Display, content: &T) -> Page {
+    stored(json!(page::object(&set(), &part.to_string(), content).unwrap())).unwrap()
+}
+
+/// `conditions` is like `Applied=True Available=False`.
+fn status(conditions: &str, generation: i64, feedback: &str) -> ManifestWorkStatus {
+    let condition = |text: &str| {
+        let (r#type, status) = text.split_once('=').unwrap();
+        json!({"type": r#type, "status": status, "reason": "Why", "message": format!("{text}!"),
+               "observedGeneration": generation, "lastTransitionTime": NOW + SignedDuration::from_secs(7)})
+    };
+    let conditions: Vec<_> = conditions.split_whitespace().map(condition).collect();
+    let values = json!([{"name": "text", "fieldValue": {"type": "String", "string": feedback}}]);
+    let manifest = json!({"resourceMeta": {"ordinal": 0, "kind": "Job", "namespace": "ns", "name": "j"},
+                          "conditions": conditions, "statusFeedback": {"values": values}});
+    serde_json::from_value(json!({"conditions": conditions, "resourceStatus": {"manifests": [manifest]}}))
+        .unwrap()
+}
+
+fn answer(conditions: &str, generation: i64, (epoch, sequence): (i64, i64)) -> Answer {
+    Answer::of(&status(conditions, generation, "x"), generation, false, Heard::new(Some(epoch), sequence))
+}
+
+fn work(cluster: &str, plan: &Plan, reports: &Reports) -> PlannedWork {
+    let pages = Pages::from_iter([page(bucket_of(cluster), plan), page(bucket_of(cluster), reports)]);
+    pages.on_cluster(cluster).next().unwrap()
+}
+
+#[test]
+fn pages_of_version_1_open_whole() {
+    let plan = r#"{"highest":9,"works":[{"shared":{"generation":9,"revision":"r1","placement":"all",
+        "started":"2027-01-15T08:00:00Z","setUid":"set","setGeneration":2,"labels":{"team":"a"},"trace":"t",
+        "released":true,"deleted":"2027-01-15T08:00:01Z"},"clusters":{"a":null,
+        "b":{"inputs":{"rules":[1],"values":["eu",null],"share":3},"content":"c1"}}}]}"#;
+    let reports = r#"{"works":[{"shared":{"generation":9,"state":"Failed","flags":{"reported":true,
+        "applied":false,"available":false,"progressing":false,"degraded":false},"cause":{"object":{"group":"",
+        "kind":"Job","namespace":"ns","name":"j"},"message":"no"},"feedback":[{"object":{"group":"",
+        "kind":"Job","namespace":"ns","name":"j"},"values":[{"name":"n","fieldValue":{"type":"Integer",
+        "integer":1}}]}],"trace":"t"},"clusters":{"a":[1,2,3]}}]}"#;
+    let revision = r#"{"manifestWorkTemplate":{"workload":{"manifests":[{"kind":"Job"}]}}}"#;
+    let work = "web-v2-4305ac7db21e625f";
+    assert_eq!((work_name(&set()).as_str(), bucket_of("a"), bucket_of("cluster1")), (work, 10, 1));
+    for (kind, part, content) in
+        [("plan", "10", plan), ("status", "10", reports), ("revision", "r1", revision)]
+    {
+        let object = json!({
+            "apiVersion": "v1", "kind": "ConfigMap",
+            "metadata": {
+                "name": format!("windrose-{kind}-{work}-{part}"),
+                "labels": {"windrose.dev/page": kind, "windrose.dev/work": work, "windrose.dev/part": part},
+                "annotations": {"windrose.dev/replica-set": "shop/web.v2"},
+            },
+            "data": {"version": "1", "content": content.split_whitespace().collect::<String>()},
+        });
+        let written = match stored(object.clone()).unwrap() {
+            Page::Plan(slot, it) => page::object(&slot.set, part, &it.content),
+            Page::Reports(slot, it) => page::object(&slot.set, part, &it.content),
+            Page::Revision(set, _, it) => page::object(&set, part, &it.content),
+            Page::Unreadable(_, damage) => panic!("{}", damage.why),
+        };
+        assert_eq!(json!(written.unwrap()), object);
+    }
+}
+
+#[test]
+fn a_page_that_cannot_be_trusted_is_refused_with_the_reason() {
+    for (pointer, value, complaint) in [
+        ("/data/version", "2", r#"version "2""#),
+        ("/data/content", r#"{"highest":"hunter2"}"#, "damaged at column"),
+        ("/metadata/name", "a-copy", "a-copy is labelled as a page"),
+    ] {
+        let mut object = json!(page::object(&set(), "3", &plan_of(&["a"])).unwrap());
+        *object.pointer_mut(pointer).unwrap() = value.into();
+        let error = match stored(object) {
+            Ok(page) => Pages::from_iter([page]).of(&set()).unwrap().damage().unwrap().to_owned(),
+            Err(error) => error,
+        };
+        assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
+fn generations_only_rise_and_move_only_with_the_spec() {
+    let (mut plan, a) = (plan_of(&["a"]), name("a"));
+    let mut step = |change: &dyn Fn(&mut Editor<'_>)| {
+        // The clock stands still, or is even set back.
+        change(&mut plan.edit(0, NOW - SignedDuration::from_hours(1)));
+        plan.get("a").map(|it| it.order.generation - FIRST)
+    };
+    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(0));
+    assert_eq!(step(&|it| it.relabel(&a, &name("other"), "set")), Some(0));
+    assert_eq!(step(&|it| it.start(&a, order("r2"), None)), Some(1));
+    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(2), "a rollback");
+    assert_eq!(step(&|it| it.forget("a")), Some(2), "only a tombstone is forgotten");
+    assert_eq!(step(&|it| it.set_released(&a, true)), Some(3));
+    assert_eq!(step(&|it| it.delete(&a, None)), Some(4));
+    assert_eq!(step(&|it| it.set_released(&a, false)), Some(4), "a tombstone stays as it is");
+    assert_eq!(step(&|it| it.restamp(&a)), Some(5));
+    assert_eq!(step(&|it| it.forget("a")), None);
+    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(6));
+
+    let empty = Plan { highest: FIRST, ..Plan::default() };
+    assert!(!empty.is_spent(NOW) && empty.is_spent(NOW + SignedDuration::from_secs(1)));
+}
+
+#[test]
+fn a_planned_work_reads_as_the_manifest_work_with_the_same_status() {
+    let plan = plan_of(&["a"]);
+    for conditions in ["", "Applied=False", "Applied=True", "Applied=True Available=True Progressing=True"]
+        .into_iter()
+        .chain(["Applied=True Available=True", "Applied=True Available=True Degraded=True"])
+    {
+        for generation in [FIRST, FIRST - 1] {
+            let mut reports = Reports::default();
+            reports.take(&name("a"), answer(conditions, generation, (1, 1)));
+            let planned = work("a", &plan, &reports);
+            let object = json!({
+                "metadata": {"uid": "", "resourceVersion": "", "generation": FIRST, "creationTimestamp": NOW,
+                             "labels": {windrose_api::work::REPLICA_SET_LABEL: "shop.web.v2"}},
+                "status": status(conditions, generation, "x"),
+            });
+            let state = |it: Work| (it.progress, it.flags, it.cause, it.feedback, it.owner);
+            assert_eq!(state(planned.to_work()), state(serde_json::from_str(&object.to_string()).unwrap()));
+            let report: WorkReport = serde_json::from_str(&object.to_string()).unwrap();
+            assert_eq!(planned.to_report().feedback, report.feedback);
+        }
+    }
+}
+
+#[test]
+fn the_latest_report_wins_in_whatever_order_they_are_stored() {
+    let plan = plan_of(&["a"]);
+    for (generation, heard, wins) in [
+        (FIRST, (5, 6), true),
+        (FIRST, (5, 5), false),
+        // From a connection before, held up in a paused broker.
+        (FIRST, (4, 4), false),
+        // The agent's clock was set back, or the new broker's is behind.
+        (FIRST, (6, 1), true),
+        (FIRST, (4, 6), true),
+        (FIRST - 1, (9, 9), false),
+    ] {
+        let mut reports = Reports::default();
+        reports.take(&name("a"), answer("Applied=True", FIRST, (5, 5)));
+        reports.take(&name("a"), answer("Applied=False", generation, heard));
+        assert_eq!(work("a", &plan, &reports).to_work().progress == Progress::Failed, wins, "{heard:?}");
+    }
+}
+
+#[test]
+fn a_stale_plan_drops_no_report_of_a_cluster_that_it_has_yet_to_see() {
+    let mut reports = Reports::default();
+    for (cluster, generation) in [("stays", FIRST), ("left", FIRST), ("new", FIRST + 1)] {
+        reports.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
+    }
+    reports.merge(&Reports::default(), &plan_of(&["stays"]));
+    assert_eq!(Vec::from_iter(reports.works.0.keys().map(|it| &**it)), ["new", "stays"]);
+}
+
+#[test]
+fn feedback_that_overflows_a_page_costs_only_its_own_cluster_its_success() {
+    let (plan, mut batch, mut reports) =
+        (plan_of(&["loud", "quiet"]), Reports::default(), Reports::default());
+    for (cluster, size) in [("loud", 2 << 20), ("quiet", 1000)] {
+        let status = status("Applied=True Available=True", FIRST, &"\"".repeat(size));
+        batch.take(&name(cluster), Answer::of(&status, FIRST, false, Heard::default()));
+    }
+    reports.merge(&batch, &plan);
+    assert!(serde_json::to_string(&reports).unwrap().len() < 10_000);
+    let [loud, quiet] = ["loud", "quiet"].map(|cluster| work(cluster, &plan, &reports).to_work());
+    assert!(
+        matches!(loud.progress, Progress::Running { .. }) && loud.cause.unwrap().text().contains("large")
+    );
+    assert!(matches!(quiet.progress, Progress::Succeeded { .. }) && quiet.feedback.is_some());
+}
+
+#[test]
+fn a_change_concerns_only_the_clusters_that_it_changes() {
+    let (mut pages, mut plan) = (Pages::default(), plan_of(&["a", "b"]));
+    let mut see = |page: Page, exists: bool| {
+        let key = page.key().clone();
+        let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) });
+        news.unwrap().clusters.join(" ")
+    };
+    assert_eq!(see(page(0, &plan), true), "a b");
+    assert_eq!(see(page(0, &plan), true), "");
+    plan.edit(0, NOW).start(&name("b"), order("r2"), None);
+    assert_eq!(see(page(0, &plan), true), "b");
+    let revision = page("r2", &serde_json::from_str::<Template>(r#"{"manifestWorkTemplate":{}}"#).unwrap());
+    assert_eq!(
+        [see(revision.clone(), true), see(revision.clone(), true), see(revision, false)],
+        ["b", "", "b"]
+    );
+    assert_eq!(see(page(0, &plan), false), "a b");
+    assert_eq!(pages.sets().count(), 0);
+}
+
+#[test]
+fn a_change_of_status_names_the_clusters_whose_report_it_loses() {
+    let (mut pages, mut reports) = (Pages::from_iter([page(3, &plan_of(&["a", "b"]))]), Reports::default());
+    let mut see = |reports: &Reports, exists: bool| {
+        let (key, page) = (page(3, reports).key().clone(), page(3, reports));
+        let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) }).unwrap();
+        assert!(news.is_status());
+        Vec::from_iter(pages.unreported(&news).cloned()).join(" ")
+    };
+    for (cluster, generation) in [("a", FIRST), ("b", FIRST - 1), ("unplanned", FIRST)] {
+        reports.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
+    }
+    assert_eq!([see(&reports, true), see(&reports, true), see(&reports, false)], ["b", "", "a b"]);
+}
+
+#[test]
+fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
+    let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "{{values.me}}"}});
+    let revision = json!({"manifestWorkTemplate": {"workload": {"manifests": [manifest]}},
+                          "clusterValues": [{"name": "me", "from": "Name"}]});
+    let revision: Revision = serde_json::from_str(&revision.to_string()).unwrap();
+    let clusters = [(name("a"), Arc::new(Facts::default()))];
+    let fitting = Tailor::new(&revision).unwrap().fit("shop/web", &clusters, &Fitting::default());
+    let (template, fit) = (Template::new(revision.into()), fitting.of("a").unwrap().clone());
+    let spec = |released, fit| {
+        let entry = Entry { order: Order { released, ..order("r1") }.into(), fit: Some(fit) };
+        template.spec(&entry).map(|it| serde_json::from_str::<Value>(it.get()).unwrap())
+    };
+    assert_eq!(spec(false, fit.clone()).unwrap()["workload"]["manifests"][0]["metadata"]["name"], "a");
+    assert_eq!(spec(true, fit.clone()).unwrap()["deleteOption"]["propagationPolicy"], "Orphan");
+    let other = windrose_render::Fit { inputs: fit.inputs.clone(), content: "other".into() };
+    assert!(spec(false, other.into()).is_err());
+}
+
+#[test]
+fn an_unreadable_plan_puts_only_its_own_work_and_bucket_in_doubt() {
+    let mut object = json!(page::object(&set(), "10", &plan_of(&["a"])).unwrap());
+    let (sound, mut pages) = (stored(object.clone()).unwrap(), Pages::default());
+    object["data"]["version"] = "2".into();
+    for (page, is_sound) in [(sound.clone(), true), (stored(object).unwrap(), false), (sound, true)] {
+        assert_eq!(pages.update(Change::Seen(page.key().clone(), page)).unwrap().clusters, [name("a")]);
+        assert_eq!(pages.on_cluster("a").count(), usize::from(is_sound));
+        assert_eq!(pages.in_doubt_on("a").count(), usize::from(!is_sound));
+        assert_eq!(pages.in_doubt_on("cluster1").count(), 0);
+    }
+}
+
+#[test]
+fn a_full_plan_starts_no_more_and_can_still_be_deleted() {
+    let clusters: Vec<_> = (0..5000).map(|number| name(&format!("edge-{number}"))).collect();
+    let (mut plan, mut rest) = (Plan::default(), clusters.chunks(100));
+    let refusal = loop {
+        let mut next = plan.clone();
+        for cluster in rest.next().unwrap() {
+            // Each has its own turn, and so shares nothing.
+            next.edit(0, NOW).start(
+                cluster,
+                Order { trace: Some("t".repeat(55)), ..order(&"r".repeat(32)) },
+                None,
+            );
+        }
+        match next.check_room(&plan) {
+            Ok(()) => plan = next,
+            Err(refusal) => break refusal,
+        }
+    };
+    assert!(refusal.contains("640 KiB"), "{refusal}");
+    let mut deleted = plan.clone();
+    let mut editor = deleted.edit(0, NOW + SignedDuration::from_nanos(123_456_789));
+    clusters.iter().for_each(|cluster| editor.delete(cluster, Some("t".repeat(55))));
+    assert!(deleted.check_room(&plan).is_ok() && page::size_of(&deleted) < 1 << 20);
+}

@@ -1,0 +1,180 @@
+use serde_json::{Value, json};
+use windrose_install::agent;
+use windrose_install::operator::Side;
+
+use super::*;
+
+const OCM: &str = "open-cluster-management";
+
+fn deployment(namespace: &str, name: &str) -> Deployment {
+    serde_json::from_value(json!({
+        "metadata": {"namespace": namespace, "name": name, "uid": name},
+        "spec": {"replicas": 1, "selector": {"matchLabels": {"app": name}}, "template": {}},
+        "status": {"replicas": 1, "updatedReplicas": 1, "availableReplicas": 1},
+    }))
+    .unwrap()
+}
+
+fn pod(namespace: &str, app: &str) -> Pod {
+    let metadata = json!({"namespace": namespace, "name": format!("{app}-1"), "labels": {"app": app}});
+    serde_json::from_value(json!({"metadata": metadata})).unwrap()
+}
+
+/// As Open Cluster Management leaves it.
+fn installed(side: Side, spec: &Value) -> Survey {
+    let name = side.other_operator().1;
+    let resource = json!([{"metadata": {"name": name, "generation": 1}, "spec": spec}]);
+    let (installations, theirs) = match side {
+        Side::Hub => (
+            Installations::Hubs(serde_json::from_value(resource).unwrap()),
+            [Predecessor::hub_controllers, Predecessor::hub_webhooks]
+                .map(|it| it(name, hub::NAMESPACE))
+                .concat(),
+        ),
+        Side::Agent => (
+            Installations::Agents(serde_json::from_value(resource).unwrap()),
+            Predecessor::agents(name, agent::NAMESPACE)[..2].to_vec(),
+        ),
+    };
+    let mut workloads = Workloads::default();
+    for it in theirs.into_iter().chain([Predecessor::new(OCM, name)]) {
+        workloads.deployments.push(deployment(&it.namespace, &it.name));
+        workloads.pods.push(pod(&it.namespace, it.app.unwrap_or(&it.name)));
+    }
+    let webhooks = MUTATING_WEBHOOKS.into_iter().chain(VALIDATING_WEBHOOKS).map(String::from).collect();
+    let mut survey = Survey { installations, workloads, webhooks, has_replica_sets: false };
+    report(&mut survey, "True", "Applied", "Components of cluster manager are applied");
+    survey
+}
+
+fn report(survey: &mut Survey, applied: &str, reason: &str, message: &str) {
+    let states = [
+        ("Applied", applied),
+        ("Available", "True"),
+        ("Progressing", "False"),
+        ("HubConnectionDegraded", "False"),
+    ];
+    let conditions = states.map(|(r#type, status)| {
+        let at = "2026-01-01T00:00:00Z";
+        json!({"type": r#type, "status": status, "reason": reason, "message": message,
+               "observedGeneration": 1, "lastTransitionTime": at})
+    });
+    let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
+    match &mut survey.installations {
+        Installations::Hubs(all) => all[0].status = status,
+        Installations::Agents(all) => all[0].status = status,
+    }
+}
+
+fn perform(survey: &mut Survey, action: &Action) {
+    let deployments = &mut survey.workloads.deployments;
+    match action {
+        Action::Stop { deployment, .. } => {
+            let found = deployments.iter_mut().find(|it| it.name_any() == deployment.name);
+            found.unwrap().spec.as_mut().unwrap().replicas = Some(0);
+        }
+        Action::Delete { uid, .. } => deployments.retain(|it| it.uid().as_ref() != Some(uid)),
+        Action::DeleteMutatingWebhooks(name) | Action::DeleteValidatingWebhooks(name) => {
+            assert!(survey.webhooks.remove(*name));
+        }
+        Action::ApplyOperator(side) => deployments.push(deployment(&side.name(), &side.name())),
+    }
+}
+
+/// Plans afresh after every single write, as a run that is interrupted there would.
+fn walk(mut survey: Survey) -> Vec<&'static str> {
+    let promised: Vec<_> = plan(&survey, None).unwrap().into_iter().flat_map(|it| it.actions).collect();
+    let (mut titles, mut done) = (Vec::new(), Vec::new());
+    while let Some(step) = plan(&survey, None).unwrap().into_iter().next() {
+        if let Some(action) = step.actions.first() {
+            perform(&mut survey, action);
+            done.push(action.clone());
+        } else if let Some(index) =
+            survey.workloads.pods.iter().position(|it| step.pending.contains(&format!("/{} ", it.name_any())))
+        {
+            survey.workloads.pods.remove(index);
+        } else if step.title.ends_with("services") || step.title.ends_with("agent") {
+            report(&mut survey, "True", "Applied", INSTALLED);
+        } else {
+            report(&mut survey, "False", AWAITING_TAKEOVER, "");
+        }
+        titles.push(step.title);
+        assert!(titles.len() < 50, "{titles:?}");
+    }
+    assert_eq!((done, survey.workloads.pods.len()), (promised, 0));
+    titles.dedup();
+    titles
+}
+
+#[test]
+fn a_takeover_keeps_its_order_and_its_dry_run_wherever_it_is_interrupted() {
+    let first = ["Stop OCM's operator", "Start Windrose's operator"];
+    let hub = [
+        "Start Windrose's webhook, and point admission and conversion at it",
+        "Turn OCM's admission off",
+        "Stop OCM's controllers",
+        "Start Windrose's services",
+        "Stop OCM's webhooks",
+    ];
+    let agent = ["Install the agent's CRDs and rights", "Stop OCM's agent", "Start Windrose's agent"];
+    assert_eq!(walk(installed(Side::Hub, &json!({}))), [&first[..], &hub].concat());
+    assert_eq!(walk(installed(Side::Agent, &json!({}))), [&first[..], &agent].concat());
+}
+
+#[test]
+fn nothing_that_serves_is_stopped_while_the_operator_is_stuck_or_has_another_image() {
+    for side in [Side::Hub, Side::Agent] {
+        let mut survey = installed(side, &json!({}));
+        for step in &plan(&survey, None).unwrap()[..2] {
+            perform(&mut survey, &step.actions[0]);
+        }
+        survey.workloads.pods.pop();
+        report(&mut survey, "False", "CRDApplyFailed", "The stage crds failed");
+        let step = plan(&survey, None).unwrap().remove(0);
+        assert_eq!((step.actions, step.pending.as_str()), (vec![], "The stage crds failed"));
+        assert_eq!(plan(&survey, Some("other")).unwrap()[0].actions, [Action::ApplyOperator(side)]);
+    }
+}
+
+#[test]
+fn what_would_come_to_harm_is_refused() {
+    let driver = |name| json!({"registrationConfiguration": {"registrationDrivers": [{"authType": name}]}});
+    let gates = |name| json!([{"feature": name, "mode": "Enable"}]);
+    for (side, spec, reason) in [
+        (Side::Hub, json!({"deployOption": {"mode": "Hosted"}}), "it is hosted"),
+        (Side::Hub, driver("grpc"), "another address"),
+        (Side::Hub, driver("awsirsa"), "awsirsa"),
+        (
+            Side::Hub,
+            json!({"workConfiguration": {"workDriver": "mqtt", "featureGates": gates("CloudEventsDrivers")}}),
+            "cannot be adopted",
+        ),
+        (Side::Hub, json!({}), "would roll them out"),
+        (Side::Agent, json!({"deployOption": {"mode": "SingletonHosted"}}), "it is hosted"),
+        (
+            Side::Agent,
+            json!({"registrationConfiguration": {"registrationDriver": {"authType": "awsirsa"}}}),
+            "only csr and grpc",
+        ),
+    ] {
+        let refusal = plan(&Survey { has_replica_sets: true, ..installed(side, &spec) }, None).unwrap_err();
+        assert!(refusal.contains(reason), "{spec}: {refusal}");
+    }
+    let spec = json!({"workConfiguration": {"featureGates": gates("ManifestWorkReplicaSet")}});
+    let mut survey = Survey { has_replica_sets: true, ..installed(Side::Hub, &spec) };
+    assert_eq!(plan(&survey, None).unwrap().len(), 7);
+    survey.workloads.deployments.pop();
+    assert!(plan(&survey, None).unwrap_err().contains("one that runs elsewhere"));
+}
+
+#[test]
+fn an_agents_pod_is_in_the_way_until_it_has_ended_and_our_own_agent_never_is() {
+    let theirs = Predecessor::agents("klusterlet", "n");
+    let mut ours = deployment("n", "klusterlet-agent");
+    ours.labels_mut().insert(PART_OF.0.into(), PART_OF.1.into());
+    let pods = vec![pod("n", "klusterlet-agent"), pod("other", "klusterlet-agent")];
+    let mut workloads = Workloads { deployments: vec![ours], pods };
+    assert_eq!(workloads.in_the_way(&theirs).unwrap(), "the pod n/klusterlet-agent-1");
+    workloads.pods[0].status.get_or_insert_default().phase = Some("Failed".into());
+    assert_eq!(workloads.in_the_way(&theirs), None);
+}

@@ -1,0 +1,158 @@
+//! Wraps ordinary manifests in a placement and replica sets, with the caller's own rights.
+//!
+//! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored`
+//! reads what an earlier call left, and `strategy` and `placement` merge the request into that. `parts` decides
+//! which replica set carries which object, `losses` and `guards` refuse what would do harm, and `render` builds
+//! the resources. Only this file and `writes` do I/O.
+
+mod exports;
+mod fields;
+mod guards;
+mod json;
+mod lifecycle;
+mod losses;
+mod manifests;
+mod parts;
+mod placement;
+mod removal;
+mod render;
+mod request;
+mod reselection;
+mod selector;
+mod stored;
+mod strategy;
+mod writes;
+
+use jiff::Timestamp;
+use kube::api::ListParams;
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tonic::Status;
+use windrose_api::cluster::Placement;
+pub use windrose_api::work::APP_LABEL;
+use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
+use windrose_grpc_server::{Access, Caller, Resources, Validate, convert, errors};
+use windrose_proto::v1::{DeployRequest, DeployResponse, ManifestFile, ResourceName};
+
+pub use crate::fields::check_carried;
+pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
+use crate::losses::Losses;
+pub use crate::losses::{Fleet, confirmation};
+use crate::parts::Object;
+pub use crate::removal::{ClusterNames, Footprint, Objects};
+use crate::render::{App, Changes};
+pub use crate::reselection::Reselection;
+use crate::stored::Stored;
+use crate::strategy::Strategy;
+use crate::writes::Writes;
+
+/// The most that an app's files may come to.
+pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
+/// The largest `DeployRequest`: its files, and room for the rest.
+pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
+
+/// On a replica set: how many manifests at the end of its list have left the app.
+const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
+
+/// On a replica set: the namespace that objects without one were given.
+const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
+
+/// On the only part of an app that has had several: the number of the first revision that is the whole app.
+const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
+
+/// Reading a large app takes a thread for seconds, and many times its size in memory.
+static READING: Semaphore = Semaphore::const_new(2);
+
+/// Whether a replica set that has the app's label is a part of it, and not a copy that someone has made.
+pub fn is_part(app: &str, set: &str) -> bool {
+    let hash = set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
+    set == app || hash.is_some_and(|it| it.len() == 8 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// Creates or updates an app. `validate` checks each replica set.
+///
+/// Nothing is written unless every resource would be accepted. They are written in the order in which
+/// clusters get them, so a call that is cut short leaves a state that is safe, and that the next one mends.
+pub async fn deploy(
+    caller: &Caller,
+    fleet: &impl Fleet,
+    mut request: DeployRequest,
+    validate: impl Validate,
+) -> Result<DeployResponse, Status> {
+    let files = std::mem::take(&mut request.files);
+    let app = App::new(&request)?;
+    caller.admit(&Access::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
+    let stored = read_stored(caller, &app).await?;
+    let strategy = Strategy::merge(&request, &stored)?;
+    let placement = placement::spec(&request, &stored, &strategy.groups)?;
+    let references = placement::references(&request, &stored, &strategy.rollout);
+    let (objects, mut warnings) =
+        read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
+    let object_count = convert::count(objects.len());
+
+    let before = stored.parts();
+    let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
+    let footprint = losses::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
+    let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
+    let losses = Losses::new(&request, footprint, template, &before, &objects);
+    losses.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
+    warnings.extend(losses.warnings());
+
+    let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
+    guards::check_split(&plan.parts, &before, &stored)?;
+    warnings.extend(strategy.warnings);
+    warnings.extend(placement::other_selectors(&request, &placement, &references));
+
+    let changes = Changes {
+        placements: references,
+        confirmation: losses.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
+        allowed_data_loss: losses.allowed_data_loss(),
+    };
+    let sets = app.sets(&plan.parts, &stored, &changes)?;
+    let writes = Writes { placement: app.placement(placement), sets, plan: &plan };
+    // Admission decides who it runs as, so only what the hub would store can be checked.
+    let check = |set: &Value| validate(set).and_then(|()| fleet.check_grant(app.namespace, &set["spec"]));
+    let mut written = writes.send(caller, &app, &stored, true, &check).await?;
+    if !request.validate_only {
+        written = writes.send(caller, &app, &stored, false, &check).await?;
+    }
+    let name = ResourceName { namespace: app.namespace.to_owned(), name: app.name.to_owned() };
+    Ok(DeployResponse {
+        action: written.action.into(),
+        rollouts: plan.parts.iter().map(|part| part.name.clone()).collect(),
+        revisions: written.revisions,
+        object_count,
+        trace_id: written.trace_id,
+        warnings,
+        has_leftovers: plan.has_leftovers,
+        pruned: losses.pruned(&name),
+        deselected: losses.deselected(&name, &request),
+    })
+}
+
+/// The objects, and warnings about the files.
+async fn read_files(
+    files: Vec<ManifestFile>,
+    target_namespace: String,
+    is_strict: bool,
+) -> Result<(Vec<Object>, Vec<String>), Status> {
+    let permit = READING.acquire().await;
+    let read = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        manifests::read(&files, &target_namespace, is_strict)
+    });
+    read.await.map_err(|_| Status::internal("reading the files was cut short"))?
+}
+
+async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {
+    let placements = Resources::<Placement, ()>::api(caller, app.namespace);
+    let sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
+    let ours = ListParams::default().labels(&format!("{APP_LABEL}={}", app.name));
+    let (placement, namesake, mut sets) =
+        tokio::try_join!(placements.get_opt(app.name), sets.get_metadata_opt(app.name), sets.list(&ours))
+            .map_err(errors::from_kubernetes)?;
+    stored::require_ours(app.name, "placement", placement.as_ref().map(|it| &it.metadata))?;
+    stored::require_ours(app.name, "rollout", namesake.as_ref().map(|it| &it.metadata))?;
+    sets.items.retain(|set| is_part(app.name, set.metadata.name.as_deref().unwrap_or_default()));
+    Ok(Stored::new(app.name, placement, sets.items))
+}

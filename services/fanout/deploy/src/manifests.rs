@@ -1,0 +1,261 @@
+//! Turns an app's files into its objects.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde_json::Value;
+use tonic::Status;
+use windrose_api::work::{HookStyle, MAX_MANIFEST_BYTES, ignored_directives};
+use windrose_document::Document;
+use windrose_grpc_server::errors;
+use windrose_proto::v1::ManifestFile;
+
+use crate::parts::{Identity, Object};
+use crate::{MAX_APP_BYTES, exports, fields};
+
+const MAX_OBJECTS: usize = 5_000;
+
+/// The kinds of Kubernetes itself that have no namespace. Agents ignore a namespace on any other such kind.
+const CLUSTER_KINDS: &str = "APIService CSIDriver CSINode CertificateSigningRequest ClusterRole \
+    ClusterRoleBinding ClusterTrustBundle CustomResourceDefinition DeviceClass FlowSchema IPAddress \
+    IngressClass MutatingAdmissionPolicy MutatingAdmissionPolicyBinding MutatingWebhookConfiguration \
+    Namespace Node PersistentVolume PriorityClass PriorityLevelConfiguration ResourceSlice RuntimeClass \
+    ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
+    ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
+
+/// The objects in the order of the files, and a warning for whatever is left out.
+pub(crate) fn read(
+    files: &[ManifestFile],
+    namespace: &str,
+    is_strict: bool,
+) -> Result<(Vec<Object>, Vec<String>), Status> {
+    objects(files, namespace, is_strict).map_err(|problem| errors::invalid("files", problem))
+}
+
+fn objects(
+    files: &[ManifestFile],
+    namespace: &str,
+    is_strict: bool,
+) -> Result<(Vec<Object>, Vec<String>), String> {
+    let mut warnings = Vec::new();
+    let manifests = parse(files, is_strict, &mut warnings)?;
+    let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, it)| cluster_kind(it)).collect();
+    let (mut objects, mut origins) = (Vec::new(), HashMap::new());
+    let mut ignored = BTreeMap::<String, (String, usize)>::new();
+    for (origin, mut manifest) in manifests {
+        set_namespace(&mut manifest, namespace, &cluster_kinds);
+        // An export names its owner by a uid that no other cluster has, and would be collected as garbage.
+        if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
+            metadata.remove("ownerReferences");
+        }
+        let object = Object::new(manifest);
+        // The very same hook twice is a file that was given twice.
+        let is_repeated = object.directives.hook.is_some() && objects.contains(&object);
+        let object = if is_repeated { object } else { with_free_name(object, &origins) };
+        let Identity([_, kind, _, name]) = &object.identity;
+        if let Some(reason) = why_it_never_runs(&object) {
+            warnings.push(format!("{origin}: {kind} {name} is left out, since {reason}"));
+            continue;
+        }
+        for annotation in ignored_directives(&object.manifest) {
+            ignored.entry(annotation).or_insert_with(|| (format!("{origin}: {kind} {name}"), 0)).1 += 1;
+        }
+        if object.bytes > MAX_MANIFEST_BYTES {
+            return Err(format!(
+                "{origin}: {kind} {name} is {} bytes of JSON, and the limit for one object is \
+                 {MAX_MANIFEST_BYTES}",
+                object.bytes
+            ));
+        }
+        if let Some(first) = origins.insert(object.identity.clone(), origin.clone()) {
+            return Err(format!("{origin}: {kind} {name} is given at {first} too"));
+        }
+        objects.push(object);
+    }
+    warnings.extend(ignored.into_iter().map(|(annotation, (first, count))| {
+        let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+        format!("{first}{others}: Windrose does not act on the annotation {annotation}")
+    }));
+    match objects.iter().all(Object::is_deferred_hook) {
+        // As when `helm template` has failed at the other end of a pipe. It must not empty the app.
+        true => Err("hold no object to deploy".to_owned()),
+        false => Ok((objects, warnings)),
+    }
+}
+
+/// Each manifest, after its origin, like `app.yaml:12`.
+fn parse(
+    files: &[ManifestFile],
+    is_strict: bool,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<(String, Value)>, String> {
+    if files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_APP_BYTES {
+        return Err(format!("come to more than {} MiB; deploy them as several apps", MAX_APP_BYTES >> 20));
+    }
+    let (mut manifests, mut bytes) = (Vec::new(), 0);
+    for ManifestFile { name, content } in files {
+        let documents = windrose_document::parse(content).map_err(|error| error.in_file(name))?;
+        for (index, Document { mut value, line, export }) in documents.into_iter().enumerate() {
+            if let Err(fault) = fields::check(&value, is_strict) {
+                let line = windrose_document::locate(content, index, &fault.field).unwrap_or(line);
+                return Err(format!("{name}:{line}: {}: {}", fault.field, fault.problem));
+            }
+            let guesses = export.map(|it| exports::clean(&mut value, &it)).unwrap_or_default();
+            if !guesses.is_empty() {
+                warnings.push(format!(
+                    "{name}:{line}: this is an export, so each cluster assigns its own {}; to keep yours, \
+                     remove metadata.uid and metadata.resourceVersion",
+                    guesses.join(", ")
+                ));
+            }
+            // The limits on aliases hold for each file, and there may be many.
+            bytes += value.to_string().len();
+            if manifests.len() == MAX_OBJECTS || bytes > MAX_APP_BYTES {
+                return Err(format!(
+                    "hold more than {MAX_OBJECTS} objects or {} MiB of JSON; deploy them as several apps",
+                    MAX_APP_BYTES >> 20
+                ));
+            }
+            manifests.push((format!("{name}:{line}"), value));
+        }
+    }
+    Ok(manifests)
+}
+
+/// The group and kind that a CRD defines, if it has no namespace.
+fn cluster_kind(manifest: &Value) -> Option<(String, String)> {
+    let spec = &manifest["spec"];
+    (manifest["kind"] == "CustomResourceDefinition" && spec["scope"] == "Cluster").then_some(())?;
+    Some((spec["group"].as_str()?.to_owned(), spec["names"]["kind"].as_str()?.to_owned()))
+}
+
+fn set_namespace(manifest: &mut Value, namespace: &str, cluster_kinds: &HashSet<(String, String)>) {
+    let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let (group, kind) = (text("/apiVersion").split_once('/').map_or("", |it| it.0), text("/kind"));
+    let is_built_in = group.is_empty() || group.ends_with(".k8s.io");
+    let has_none = (is_built_in && CLUSTER_KINDS.split(' ').any(|it| it == kind))
+        || cluster_kinds.contains(&(group.to_owned(), kind.to_owned()));
+    let is_unset = text("/metadata/namespace").is_empty();
+    let Some(metadata) = manifest.get_mut("metadata").and_then(Value::as_object_mut) else { return };
+    if has_none {
+        metadata.remove("namespace");
+    } else if is_unset {
+        metadata.insert("namespace".to_owned(), namespace.into());
+    }
+}
+
+/// `helm template` prints a chart's tests too.
+fn why_it_never_runs(object: &Object) -> Option<String> {
+    let hook = object.directives.hook.as_ref().filter(|hook| hook.events.is_empty())?;
+    let (tool, key) = match hook.style {
+        HookStyle::Helm => ("a Helm", "helm.sh/hook"),
+        HookStyle::Argo => ("an Argo CD", "argocd.argoproj.io/hook"),
+    };
+    let events = object.manifest["metadata"]["annotations"][key].as_str()?;
+    let is_meant = events.starts_with("test") || events.eq_ignore_ascii_case("skip");
+    let known: Vec<_> = hook.style.event_names().collect();
+    Some(match is_meant {
+        true => format!("it is {tool} hook for {events}"),
+        false => format!("{key} has no event {events:?}; it has {}", known.join(", ")),
+    })
+}
+
+/// Jobs that are hooks for different events may share a name, or a `generateName`. A work names each object
+/// once, so the later ones are numbered.
+fn with_free_name(mut object: Object, taken: &HashMap<Identity, String>) -> Object {
+    let Identity([_, kind, _, name]) = object.identity.clone();
+    let may_rename = object.directives.hook.is_some() && matches!(kind.as_str(), "Job" | "Pod");
+    for number in 2.. {
+        if !may_rename || !taken.contains_key(&object.identity) {
+            break;
+        }
+        object.manifest["metadata"]["name"] = format!("{name}-{number}").into();
+        object = Object::new(object.manifest);
+    }
+    object
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CONFIG: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
+
+    fn outcome(contents: &[&str]) -> String {
+        let file =
+            |(index, it): (_, &&str)| ManifestFile { name: format!("f{index}"), content: (*it).into() };
+        match objects(&contents.iter().enumerate().map(file).collect::<Vec<_>>(), "shop", true) {
+            Ok((objects, warnings)) => {
+                let names = objects.iter().map(|it| it.identity.0[1..].join("/"));
+                names.chain(warnings).collect::<Vec<_>>().join(", ")
+            }
+            Err(problem) => problem,
+        }
+    }
+
+    #[test]
+    fn only_kinds_with_a_namespace_get_one() {
+        let app = "
+{apiVersion: v1, kind: Namespace, metadata: {name: a, namespace: x}}
+---
+{apiVersion: v1, kind: Secret, metadata: {name: a, namespace: own}}
+---
+{apiVersion: example.com/v1, kind: Node, metadata: {name: a}}
+---
+{apiVersion: example.com/v1, kind: Wide, metadata: {name: a}}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: w}
+spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
+        assert_eq!(
+            outcome(&[CONFIG, app]),
+            "ConfigMap/shop/a, Namespace//a, Secret/own/a, Node/shop/a, Wide//a, CustomResourceDefinition//w"
+        );
+    }
+
+    #[test]
+    fn a_hook_that_never_runs_is_left_out_and_an_ignored_annotation_is_named() {
+        let hook =
+            |hook| CONFIG.replace("name: a", &format!("name: b, annotations: {{helm.sh/hook: '{hook}'}}"));
+        assert_eq!(
+            outcome(&[CONFIG, &hook("test"), &hook("test, post-install")]),
+            "ConfigMap/shop/a, ConfigMap/shop/b, f1:1: ConfigMap b is left out, since it is a Helm hook for \
+             test, f2:1: ConfigMap b: Windrose does not act on the annotation helm.sh/hook: test"
+        );
+        assert!(
+            outcome(&[CONFIG, &hook("pre-instal")])
+                .contains(r#"no event "pre-instal"; it has pre-install, "#)
+        );
+        assert_eq!(outcome(&[&hook("pre-delete")]), "hold no object to deploy");
+    }
+
+    #[test]
+    fn an_argo_hook_needs_only_a_generated_name() {
+        let hook =
+            CONFIG.replace("name: a", "generateName: seed-, annotations: {argocd.argoproj.io/hook: PreSync}");
+        assert_eq!(outcome(&[&hook]), "ConfigMap/shop/seed-hook");
+        let before = hook.replace("ConfigMap", "Pod");
+        let after = before.replace("PreSync", "PostSync");
+        assert_eq!(outcome(&[&before, &after]), "Pod/shop/seed-hook, Pod/shop/seed-hook-2");
+        assert!(outcome(&[&before, &before]).ends_with("is given at f0:1 too"));
+    }
+
+    #[test]
+    fn each_problem_names_its_file_and_line() {
+        let large = format!("{CONFIG}data: {{a: {}}}", "x".repeat(MAX_MANIFEST_BYTES));
+        for (contents, expected) in [
+            (&["# nothing", ""][..], "hold no object to deploy"),
+            (
+                &[CONFIG, &CONFIG.replace("a}", "a, namespace: shop}")],
+                "f1:1: ConfigMap a is given at f0:1 too",
+            ),
+            (&[&format!("{CONFIG}kind: Secret")], "f0:4: duplicate key \"kind\""),
+            (&[&format!("{CONFIG}---\n{CONFIG}dta:\n  a: b")], "f0:8: dta: unknown field"),
+            (&[&CONFIG.replace("ConfigMap", "configmap")], "f0:2: kind: must be spelt v1 ConfigMap"),
+            (&[&large], "f0:1: ConfigMap a is 512"),
+        ] {
+            let outcome = outcome(contents);
+            assert!(outcome.starts_with(expected), "{outcome}");
+        }
+    }
+}

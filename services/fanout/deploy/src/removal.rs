@@ -1,0 +1,314 @@
+//! What a change takes off which clusters, what stays, and the losses that are refused. No I/O.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use kube::api::{ApiResource, GroupVersionKind};
+use serde::Deserialize;
+use serde_json::Value;
+use tonic::Status;
+use windrose_api::work::{DeleteOption, Retention};
+use windrose_grpc_server::convert::count;
+use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
+
+use crate::json::items;
+use crate::parts::{Identity, Object};
+use crate::stored::manifests;
+
+/// The most clusters, or objects, in one list of an answer.
+const MAX_LISTED: usize = 100;
+/// The most that one message names.
+const MAX_NAMED: usize = 5;
+
+pub type ClusterNames = BTreeSet<String>;
+
+/// The clusters that run a rollout, and how a change alters them.
+#[derive(Debug, Default)]
+pub struct Footprint {
+    /// They have a copy, and lose it.
+    pub leaving: ClusterNames,
+    /// They have a copy, and stay selected.
+    pub staying: ClusterNames,
+    /// They are selected, and have no copy yet.
+    pub arriving: ClusterNames,
+    /// Those that are leaving, but whose removal the hub blocks.
+    pub blocked: ClusterNames,
+    pub block_message: String,
+    /// The block is that of an explicit `maxRemovals`, which no confirmation lifts.
+    pub needs_approval: bool,
+    /// Those with a copy whose agent is not known to follow [`Retention`].
+    pub unprotected: ClusterNames,
+    /// The templates before the stored one whose objects clusters may still have, as after a failed canary.
+    pub earlier_templates: Vec<Value>,
+    /// By cluster, what its agent says of objects that it has and a restored rollout lacks.
+    pub extra_objects: BTreeMap<String, String>,
+}
+
+impl Footprint {
+    /// Adds that of another part of the same app.
+    pub(crate) fn extend(&mut self, other: Self) {
+        self.leaving.extend(other.leaving);
+        self.staying.extend(other.staying);
+        self.arriving.extend(other.arriving);
+        self.blocked.extend(other.blocked);
+        self.unprotected.extend(other.unprotected);
+        self.earlier_templates.extend(other.earlier_templates);
+        self.extra_objects.extend(other.extra_objects);
+        self.needs_approval |= other.needs_approval;
+        if self.block_message.is_empty() {
+            self.block_message = other.block_message;
+        }
+    }
+
+    /// No revision on the hub has those objects, so no list does.
+    pub(crate) fn extra_objects_on(&self, clusters: &ClusterNames) -> Option<String> {
+        let reports: Vec<_> =
+            self.extra_objects.iter().filter(|(cluster, _)| clusters.contains(*cluster)).collect();
+        let (first, report) = reports.first()?;
+        let clusters = named(reports.iter().map(|(cluster, _)| cluster));
+        Some(format!("objects from before a restore, on {clusters}; {first} says: {report}"))
+    }
+
+    pub(crate) fn earlier_objects(&self) -> Vec<Object> {
+        self.earlier_templates.iter().flat_map(manifests).cloned().map(Object::new).collect()
+    }
+
+    /// The `objects` go from the clusters that are leaving.
+    pub fn removal(&self, rollout: ResourceName, objects: &Objects) -> Removal {
+        Removal {
+            blocked: Some(list(&self.blocked)),
+            block_message: self.block_message.clone(),
+            unlisted_message: self.extra_objects_on(&self.leaving).unwrap_or_default(),
+            ..self.removal_from(&self.leaving, rollout, objects)
+        }
+    }
+
+    /// The `objects` go from the clusters that stay.
+    pub fn pruning(&self, rollout: ResourceName, objects: &Objects) -> Removal {
+        self.removal_from(&self.staying, rollout, objects)
+    }
+
+    fn removal_from(&self, clusters: &ClusterNames, rollout: ResourceName, objects: &Objects) -> Removal {
+        Removal {
+            rollout: Some(rollout),
+            clusters: Some(list(clusters)),
+            remaining: Some(list(&(&self.staying | &self.arriving))),
+            unprotected: Some(list(&(clusters & &self.unprotected))),
+            objects: objects.0.iter().map(|(fate, objects)| fate.group(objects)).collect(),
+            ..Removal::default()
+        }
+    }
+
+    /// Refuses to take the objects off those `clusters` if an agent there would delete one that should stay.
+    pub fn check_agents(
+        &self,
+        clusters: &ClusterNames,
+        objects: &Objects,
+        remedy: &str,
+    ) -> Result<(), Status> {
+        let unprotected = clusters & &self.unprotected;
+        let at_risk = objects.with(&[Fate::HoldsData, Fate::DeletedIfEmpty, Fate::InUse, Fate::Annotated]);
+        if unprotected.is_empty() || at_risk.is_empty() {
+            return Ok(());
+        }
+        Err(Status::failed_precondition(format!(
+            "this would delete {}, with all that is in there, from {}, where the agent does not keep data; upgrade \
+             the agent, or {remedy}",
+            named(at_risk),
+            named(&unprotected)
+        )))
+    }
+}
+
+/// What becomes of an object that leaves a cluster's work. The gravest come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fate {
+    DeletedWithData,
+    Deleted,
+    DeletedIfEmpty,
+    /// The Namespace or the CRD of an object that stays in the app.
+    InUse,
+    HoldsData,
+    Annotated,
+    Orphaned,
+    ReadOnly,
+}
+
+impl Fate {
+    /// `template` is the spec of the work.
+    fn of(object: &Object, template: &Value, allows_data_loss: bool) -> Self {
+        let option = &template["deleteOption"];
+        let is_read_only = items(&template["manifestConfigs"]).iter().any(|config| {
+            config["updateStrategy"]["type"] == "ReadOnly"
+                && identifies(&config["resourceIdentifier"], object)
+        });
+        let orphaning_rules = items(&option["selectivelyOrphans"]["orphaningRules"]);
+        let is_orphaned = match option["propagationPolicy"].as_str() {
+            Some("Orphan") => true,
+            Some("SelectivelyOrphan") => orphaning_rules.iter().any(|rule| identifies(rule, object)),
+            _ => false,
+        };
+        let asks_for_deletion = DeleteOption::deserialize(option).is_ok_and(|option| option.deletes_data());
+        match object.retention() {
+            _ if is_read_only => Self::ReadOnly,
+            _ if is_orphaned => Self::Orphaned,
+            Retention::Delete => Self::Deleted,
+            _ if allows_data_loss || asks_for_deletion => Self::DeletedWithData,
+            _ if object.directives.keep => Self::Annotated,
+            Retention::KeepWhileInUse => Self::DeletedIfEmpty,
+            Retention::Keep => Self::HoldsData,
+        }
+    }
+
+    fn group(self, objects: &[Identity]) -> ObjectGroup {
+        let (fate, reason) = match self {
+            Self::DeletedWithData => (ObjectFate::Deleted, "with all data"),
+            Self::Deleted => (ObjectFate::Deleted, ""),
+            Self::DeletedIfEmpty => (ObjectFate::DeletedIfEmpty, ""),
+            Self::InUse => (ObjectFate::Kept, "the app still has objects in it"),
+            Self::HoldsData => (ObjectFate::Kept, "holds data"),
+            Self::Annotated => (ObjectFate::Kept, "has a keep annotation"),
+            Self::Orphaned => (ObjectFate::Kept, "orphaned"),
+            Self::ReadOnly => (ObjectFate::Kept, "read-only"),
+        };
+        let name = |Identity(fields): &Identity| {
+            let [group, kind, namespace, name] = fields.clone();
+            ObjectName { group, kind, namespace, name }
+        };
+        ObjectGroup {
+            fate: fate.into(),
+            reason: reason.to_owned(),
+            count: count(objects.len()),
+            objects: objects.iter().take(MAX_LISTED).map(name).collect(),
+        }
+    }
+}
+
+/// Objects that leave their work, by what becomes of them.
+#[derive(Debug, Default)]
+pub struct Objects(BTreeMap<Fate, Vec<Identity>>);
+
+impl Objects {
+    /// Every object of a work that has this spec, when the work is deleted.
+    pub fn of_template(template: &Value) -> Self {
+        let objects: Vec<_> = manifests(template).iter().cloned().map(Object::new).collect();
+        Self::new(&objects, template, false)
+    }
+
+    pub(crate) fn new<'a>(
+        objects: impl IntoIterator<Item = &'a Object>,
+        template: &Value,
+        allows_data_loss: bool,
+    ) -> Self {
+        let mut by_fate = BTreeMap::<_, Vec<_>>::new();
+        for object in objects.into_iter().filter(|object| !object.is_deferred_hook()) {
+            by_fate
+                .entry(Fate::of(object, template, allows_data_loss))
+                .or_default()
+                .push(object.identity.clone());
+        }
+        Self(by_fate)
+    }
+
+    /// Those of `before` that are not `wanted`, when a work's spec changes.
+    pub(crate) fn pruned<'a>(
+        before: impl IntoIterator<Item = &'a Object>,
+        wanted: &[Object],
+        template: &Value,
+        allows_data_loss: bool,
+    ) -> Self {
+        let mut seen: HashSet<_> = wanted.iter().map(|object| object.identity.clone()).collect();
+        let removed = before.into_iter().filter(|object| seen.insert(object.identity.clone()));
+        let (in_use, unused): (Vec<_>, Vec<_>) =
+            removed.partition(|object| wanted.iter().any(|member| object.contains(member)));
+        let mut objects = Self::new(unused, template, allows_data_loss);
+        for object in in_use {
+            let fate = match Fate::of(object, template, false) {
+                fate @ (Fate::Orphaned | Fate::ReadOnly) => fate,
+                _ => Fate::InUse,
+            };
+            objects.0.entry(fate).or_default().push(object.identity.clone());
+        }
+        objects
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn all(&self) -> Vec<&Identity> {
+        self.0.values().flatten().collect()
+    }
+
+    /// Like `; it deletes a, b; it keeps c`.
+    pub(crate) fn summary(&self) -> String {
+        let clauses = [
+            ("deletes", self.with(&[Fate::DeletedWithData, Fate::Deleted])),
+            ("deletes, if empty,", self.with(&[Fate::DeletedIfEmpty])),
+            (
+                "keeps",
+                self.with(&[Fate::InUse, Fate::HoldsData, Fate::Annotated, Fate::Orphaned, Fate::ReadOnly]),
+            ),
+        ];
+        let clauses = clauses.into_iter().filter(|(_, objects)| !objects.is_empty());
+        clauses.map(|(verb, objects)| format!("; it {verb} {}", named(objects))).collect::<Vec<_>>().concat()
+    }
+
+    /// Those of them that no flag may delete.
+    pub(crate) fn in_use(&self) -> Self {
+        Self(self.0.get(&Fate::InUse).map(|objects| (Fate::InUse, objects.clone())).into_iter().collect())
+    }
+
+    /// Those that would stay by default, and do not.
+    pub(crate) fn deleted_with_data(&self) -> Vec<&Identity> {
+        self.with(&[Fate::DeletedWithData])
+    }
+
+    fn with(&self, fates: &[Fate]) -> Vec<&Identity> {
+        fates.iter().filter_map(|fate| self.0.get(fate)).flatten().collect()
+    }
+}
+
+impl Object {
+    /// Whether deleting this deletes the other too.
+    fn contains(&self, other: &Self) -> bool {
+        let Identity([group, kind, namespace, _]) = &other.identity;
+        let spec = &self.manifest["spec"];
+        match self.identity.0.each_ref().map(String::as_str) {
+            ["", "Namespace", _, name] => name == namespace,
+            ["apiextensions.k8s.io", ..] => spec["group"] == *group && spec["names"]["kind"] == *kind,
+            _ => false,
+        }
+    }
+
+    fn retention(&self) -> Retention {
+        let Identity([group, kind, ..]) = &self.identity;
+        Retention::of(group, kind, &self.directives)
+    }
+}
+
+/// Whether a `ResourceIdentifier` names the object. The hub does not know a cluster's plurals, so an
+/// irregular one, like a pattern, does not match: the list then says that an object goes which in fact stays.
+fn identifies(identifier: &Value, object: &Object) -> bool {
+    let Identity([group, kind, namespace, name]) = &object.identity;
+    let plural = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "", kind)).plural;
+    [("group", group), ("resource", &plural), ("namespace", namespace), ("name", name)]
+        .into_iter()
+        .all(|(field, value)| identifier[field].as_str().unwrap_or_default() == value)
+}
+
+fn list(clusters: &ClusterNames) -> ClusterList {
+    ClusterList { count: count(clusters.len()), names: clusters.iter().take(MAX_LISTED).cloned().collect() }
+}
+
+/// Like `a, b, c, d, e and 7 more`.
+pub(crate) fn named(all: impl IntoIterator<Item = impl ToString, IntoIter: ExactSizeIterator>) -> String {
+    let mut all = all.into_iter();
+    let names: Vec<_> = all.by_ref().take(MAX_NAMED).map(|one| one.to_string()).collect();
+    match all.len() {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names.join(", ")),
+    }
+}

@@ -1,0 +1,194 @@
+//! The placement and the replica sets of an app.
+
+use kube::Resource;
+use kube::api::{ApiResource, DynamicObject};
+use serde_json::{Value, json};
+use tonic::Status;
+use windrose_api::cluster::Placement;
+use windrose_api::selector::is_label_value;
+use windrose_api::work::{Lifecycle, ManifestWorkReplicaSet, ObjectReference, RemovalConfirmation, Workload};
+use windrose_grpc_server::errors;
+use windrose_hub_cache::ReplicaSet;
+use windrose_proto::v1::DeployRequest;
+
+use crate::json::{editable, items, without_nulls};
+use crate::parts::Part;
+use crate::request::check_unset;
+use crate::stored::Stored;
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION, is_part, lifecycle};
+
+/// The last part depends on all others, and a replica set may depend on 32.
+const MAX_PARTS: usize = 33;
+/// The settings of the last part that hold for the whole app, beside its strategy and its template's.
+const SHARED: [&str; 5] =
+    ["cascadeDeletionPolicy", "clusterValues", "failover", "paused", "revisionHistoryLimit"];
+
+/// What every part gets beside its manifests.
+#[derive(Default)]
+pub(crate) struct Changes {
+    /// The `placementRefs`.
+    pub placements: Vec<Value>,
+    pub confirmation: Option<RemovalConfirmation>,
+    pub allowed_data_loss: Vec<ObjectReference>,
+}
+
+pub(crate) struct App<'a> {
+    pub namespace: &'a str,
+    pub name: &'a str,
+    request: &'a DeployRequest,
+}
+
+impl<'a> App<'a> {
+    pub(crate) fn new(request: &'a DeployRequest) -> Result<Self, Status> {
+        let namespace = if request.namespace.is_empty() { "default" } else { &request.namespace };
+        let target = if request.target_namespace.is_empty() { namespace } else { &request.target_namespace };
+        let app = Self { namespace, name: &request.name, request };
+        for (field, name) in [("name", app.name), ("namespace", namespace), ("target_namespace", target)] {
+            errors::require(field, name)?;
+            if !is_label_value(name) || name.contains(|c: char| c.is_ascii_uppercase() || "._".contains(c)) {
+                return Err(errors::invalid(
+                    field,
+                    "must be up to 63 lower-case letters, digits and inner dashes",
+                ));
+            }
+        }
+        check_unset(request)?;
+        Ok(app)
+    }
+
+    pub(crate) fn target_namespace<'b>(&'b self, stored: &'b Stored) -> &'b str {
+        let given = Some(self.request.target_namespace.as_str()).filter(|it| !it.is_empty());
+        given.or(stored.target_namespace()).unwrap_or(self.namespace)
+    }
+
+    pub(crate) fn placement(&self, spec: Value) -> DynamicObject {
+        self.resource::<Placement>(self.name, spec)
+    }
+
+    pub(crate) fn sets(
+        &self,
+        parts: &[Part],
+        stored: &Stored,
+        changes: &Changes,
+    ) -> Result<Vec<DynamicObject>, Status> {
+        if parts.len() > MAX_PARTS {
+            let problem = format!("need more than {MAX_PARTS} works; deploy them as several apps");
+            return Err(errors::invalid("files", problem));
+        }
+        let is_same_version = lifecycle::is_same_version(parts, &stored.parts());
+        let target = self.target_namespace(stored);
+        let settings = lifecycle::settings(
+            self.request,
+            target,
+            stored.spec_of(self.name),
+            is_same_version,
+            changes.allowed_data_loss.clone(),
+        );
+        let hashes = lifecycle::part_hashes(parts, stored.spec_of(self.name), is_same_version);
+        let set = |(index, part): (usize, &Part)| {
+            let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
+            // On every earlier part: one in between may be unchanged, and so hold nothing back.
+            let earlier = parts[..index].iter().map(|it| json!({"name": it.name}));
+            let is_foreign = |it: &&Value| !is_part(self.name, it["name"].as_str().unwrap_or_default());
+            let needs: Vec<_> =
+                earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
+            spec["dependsOn"] = if needs.is_empty() { Value::Null } else { needs.into() };
+            spec["placementRefs"] = json!(changes.placements);
+            if let Some(confirmation) = &changes.confirmation {
+                spec["confirmRemoval"] = json!(confirmation);
+            }
+            let (hooks, manifests): (Vec<_>, Vec<_>) =
+                part.objects.iter().partition(|object| object.is_deferred_hook());
+            let [hooks, manifests] = [hooks, manifests]
+                .map(|objects| objects.into_iter().map(|object| object.manifest.clone()).collect());
+            let template = &mut spec["manifestWorkTemplate"];
+            template["workload"] = json!(Workload { manifests });
+            let lifecycle = Lifecycle { hooks, part: hashes.get(index).cloned(), ..settings.clone() };
+            template["lifecycle"] =
+                if lifecycle == Lifecycle::default() { Value::Null } else { json!(lifecycle) };
+            *template = without_nulls(template.take());
+            if !is_same_version {
+                spec["rollbackRevision"] = Value::Null;
+            }
+
+            let mut set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
+            let leftovers = part.objects.iter().filter(|it| it.is_leftover).count();
+            let annotations = [
+                (TARGET_ANNOTATION, Some(target.to_owned())),
+                (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
+                (ReplicaSet::PART_OF_ANNOTATION, (part.name != self.name).then(|| self.name.to_owned())),
+                (
+                    SPLIT_UNTIL_ANNOTATION,
+                    stored.split_until().filter(|_| parts.len() == 1).map(|it| it.to_string()),
+                ),
+            ];
+            let annotations =
+                annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+            set.metadata.annotations = Some(annotations.collect());
+            set
+        };
+        Ok(parts.iter().enumerate().map(set).collect())
+    }
+
+    fn resource<K: Resource<DynamicType = ()>>(&self, name: &str, spec: Value) -> DynamicObject {
+        let mut object = DynamicObject::new(name, &ApiResource::erase::<K>(&())).within(self.namespace);
+        object.metadata.labels = Some([(APP_LABEL.to_owned(), self.name.to_owned())].into());
+        object.data(json!({"spec": without_nulls(spec)}))
+    }
+}
+
+/// A part's stored spec, and over it what the `last` part says of the whole app. Otherwise a Namespace in
+/// an earlier part would be removed while the workloads in it are held, or orphaned.
+fn with_shared(own: &Value, last: &Value) -> Value {
+    let (mut spec, mut template) = (editable(own), editable(&own["manifestWorkTemplate"]));
+    for field in SHARED.into_iter().filter(|field| !last[field].is_null()) {
+        spec[field] = last[field].clone();
+    }
+    let settings = last["manifestWorkTemplate"].as_object().into_iter().flatten();
+    for (field, value) in settings.filter(|(field, _)| *field != "workload") {
+        template[field] = value.clone();
+    }
+    spec["manifestWorkTemplate"] = template;
+    spec
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement;
+
+    #[test]
+    fn what_a_request_does_not_speak_of_stays() {
+        let placement = json!({"metadata": {}, "spec": {"clusterSets": ["eu"]}});
+        let set = json!({
+            "metadata": {"name": "shop", "annotations": {TARGET_ANNOTATION: "web"}},
+            "spec": {"paused": true},
+        });
+        let [placement, set] =
+            [placement, set].map(|object| serde_json::from_value::<DynamicObject>(object).unwrap());
+        let stored = Stored::new("shop", Some(placement), vec![set]);
+        let request = DeployRequest { name: "shop".into(), ..DeployRequest::default() };
+        let app = App::new(&request).unwrap();
+
+        assert_eq!(app.target_namespace(&stored), "web");
+        assert_eq!(placement::spec(&request, &stored, &[]).unwrap()["clusterSets"], json!(["eu"]));
+        assert_eq!(
+            app.sets(&stored.parts(), &stored, &Changes::default()).unwrap()[0].data["spec"]["paused"],
+            true
+        );
+        assert_eq!(
+            ["shop", "shop-0123abcd", "shop-staging"].map(|set| is_part("shop", set)),
+            [true, true, false]
+        );
+    }
+
+    #[test]
+    fn a_new_part_is_held_and_orphaned_like_the_last() {
+        let template = json!({"deleteOption": {"propagationPolicy": "Orphan"}});
+        let shared =
+            json!({"paused": true, "failover": {"maxRemovals": 1}, "manifestWorkTemplate": template});
+        let mut last = shared.clone();
+        (last["approvals"], last["manifestWorkTemplate"]["workload"]) = (json!([1]), json!({}));
+        assert_eq!(with_shared(&Value::Null, &last), shared);
+    }
+}

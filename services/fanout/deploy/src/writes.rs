@@ -1,0 +1,75 @@
+//! Writes an app's resources with the caller's permissions.
+
+use kube::api::DynamicObject;
+use tonic::{Code, Status};
+use windrose_api::cluster::Placement;
+use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_grpc_server::{Caller, Resources, Validate};
+use windrose_hub_cache::ReplicaSet;
+use windrose_proto::v1::ApplyAction;
+
+use crate::parts::Plan;
+use crate::render::App;
+use crate::stored::Stored;
+
+const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
+/// Each is answered with its revision.
+const SETS: Resources<ManifestWorkReplicaSet, String> = Resources::new(|stored| {
+    serde_json::from_str::<ReplicaSet>(&stored.document)
+        .map(|set| set.revision.to_string())
+        .unwrap_or_default()
+});
+
+pub(crate) struct Writes<'a> {
+    pub placement: DynamicObject,
+    pub sets: Vec<DynamicObject>,
+    pub plan: &'a Plan,
+}
+
+pub(crate) struct Written {
+    /// What was done to the app as a whole.
+    pub action: ApplyAction,
+    pub trace_id: String,
+    /// Of each part.
+    pub revisions: Vec<String>,
+}
+
+impl Writes<'_> {
+    pub(crate) async fn send(
+        &self,
+        caller: &Caller,
+        app: &App<'_>,
+        stored: &Stored,
+        dry_run: bool,
+        validate: &impl Validate,
+    ) -> Result<Written, Status> {
+        let base = Some(stored.placement_generation());
+        let placed = PLACEMENTS.apply_over(caller, self.placement.clone(), base, dry_run, |_| Ok(())).await?;
+        let mut is_changed = placed.action != ApplyAction::Unchanged;
+        let mut trace_id = placed.trace_id;
+        let mut revisions = Vec::new();
+        for (set, part) in self.sets.iter().zip(&self.plan.parts) {
+            // The plan holds only if the parts are as they were read. Otherwise two calls could each
+            // drop an object from the part to which the other has moved it.
+            let base = Some(stored.generation_of(&part.name));
+            let applied = SETS.apply_over(caller, set.clone(), base, dry_run, validate).await?;
+            if applied.action != ApplyAction::Unchanged || !is_changed {
+                trace_id = applied.trace_id;
+            }
+            is_changed |= applied.action != ApplyAction::Unchanged;
+            revisions.push(applied.resource);
+        }
+        for name in self.plan.obsolete.iter().rev() {
+            match SETS.delete(caller, app.namespace, name, dry_run).await {
+                Err(refusal) if refusal.code() != Code::NotFound => return Err(refusal),
+                _ => is_changed = true,
+            }
+        }
+        let action = match (stored.generation_of(app.name), is_changed) {
+            (0, _) => ApplyAction::Created,
+            (_, true) => ApplyAction::Updated,
+            (_, false) => ApplyAction::Unchanged,
+        };
+        Ok(Written { action, trace_id, revisions })
+    }
+}

@@ -1,0 +1,61 @@
+//! The store behind a lab's API servers.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+
+use crate::process::{Owned, Probe};
+use crate::{Lab, Launch, Tool};
+
+/// The variable without which etcd 3.4 refuses to run on Arm.
+pub(crate) const ETCD_ON_ARM: Option<(&str, &str)> =
+    if cfg!(target_arch = "aarch64") { Some(("ETCD_UNSUPPORTED_ARCH", "arm64")) } else { None };
+
+// Sockets in the scratch folder, where every process of the lab runs. etcd insists on the form `host:port`.
+pub(crate) const CLIENT_SOCKET: &str = "etcd-clients:0";
+const PEER_SOCKET: &str = "etcd-peers:0";
+
+/// One etcd, reachable only through the lab's private folder.
+///
+/// A plain port would be open to every user of the machine, and TLS is slow here: an API server opens more
+/// than a hundred connections as it starts.
+pub(crate) struct Etcd {
+    pub(crate) child: Mutex<Owned>,
+}
+
+impl Etcd {
+    pub(crate) async fn start(lab: &Lab) -> Result<Self> {
+        Ok(Self { child: Mutex::new(Self::run(lab).await?) })
+    }
+
+    pub(crate) fn data_dir(lab: &Lab) -> PathBuf {
+        lab.scratch().join("etcd")
+    }
+
+    pub(crate) async fn run(lab: &Lab) -> Result<Owned> {
+        let (clients, peers) = (format!("unix://{CLIENT_SOCKET}"), format!("unix://{PEER_SOCKET}"));
+        let mut launch = lab
+            .program("etcd", Tool::Etcd.find().await?)
+            .flag("--data-dir", Self::data_dir(lab))
+            .flag("--listen-client-urls", &clients)
+            .flag("--advertise-client-urls", &clients)
+            .flag("--listen-peer-urls", &peers)
+            .flag("--initial-advertise-peer-urls", &peers)
+            .flag("--initial-cluster", format!("default={peers}"))
+            // Its JSON gateway is of no use here, and would have to dial the socket.
+            .args(["--enable-grpc-gateway=false"]);
+        if let Some((name, value)) = ETCD_ON_ARM {
+            launch = launch.env(name, value);
+        }
+        let process = launch.ready_when(Probe::Creates(lab.scratch().join(CLIENT_SOCKET))).start().await?;
+        Ok(process.into_child())
+    }
+
+    /// Points an API server at its own part of this store.
+    pub(crate) fn serve(&self, api_server: Launch, prefix: &str) -> Launch {
+        api_server
+            .flag("--etcd-servers", format!("unix://{CLIENT_SOCKET}"))
+            .flag("--etcd-prefix", format!("/{prefix}/registry"))
+    }
+}

@@ -1,0 +1,214 @@
+//! The folder that a sandbox shows its user: kubeconfigs, `env` and logs.
+//!
+//! One file there does two jobs. Its lock says that a sandbox is running, which a pid could not say
+//! reliably. Its lines name what the sandbox created, so that nothing else is ever removed.
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::time::sleep;
+
+use crate::wait::{POLL_INTERVAL, until};
+
+const LEDGER: &str = "windrose-sandbox.lock";
+/// Created by [`down`] to ask the owner to stop.
+const STOP: &str = "stop";
+const LOGS: &str = "logs";
+/// In the ledger if the folder itself is ours.
+const FOLDER: &str = ".";
+
+pub(crate) struct Home {
+    dir: PathBuf,
+    ledger: File,
+}
+
+impl Home {
+    /// Takes a folder that is missing, empty, or holds only what a stopped sandbox left.
+    pub(crate) fn claim(dir: &Path) -> Result<Self> {
+        let dir = std::path::absolute(dir)?;
+        let shown = dir.display();
+        let created = !dir.exists();
+        create_private_dir(&dir)?;
+        if !dir.join(LEDGER).exists() {
+            refuse_foreign_files(&dir)?;
+        }
+        let ledger = open_ledger(&dir, true).with_context(|| format!("cannot write in {shown}"))?;
+        ensure!(
+            try_lock(&ledger)?,
+            "a sandbox is already running in {shown}; stop it with `windrose dev down --dir {shown}`"
+        );
+        refuse_foreign_files(&dir)?;
+        let folder_is_ours = created || recorded(&dir)?.contains(FOLDER);
+        remove_ours(&dir, |_| true)?;
+        ledger.set_len(0)?;
+
+        let home = Self { dir, ledger };
+        if folder_is_ours {
+            home.file(FOLDER)?;
+        }
+        home.file(STOP)?;
+        create_private_dir(&home.file(LOGS)?)?;
+        Ok(home)
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub(crate) fn lock(&self) -> &File {
+        &self.ledger
+    }
+
+    /// Records `name` as ours, before it is created, and returns its path.
+    pub(crate) fn file(&self, name: &str) -> Result<PathBuf> {
+        (&self.ledger).write_all(format!("{name}\n").as_bytes()).context("cannot write the lock file")?;
+        Ok(self.dir.join(name))
+    }
+
+    pub(crate) fn log_file(&self, process: &str) -> Result<PathBuf> {
+        self.file(&format!("{LOGS}/{process}.log"))
+    }
+
+    /// Also returns when the folder is deleted, because [`down`] could no longer reach this sandbox.
+    pub(crate) async fn stop_requested(&self) {
+        while !self.dir.join(STOP).exists() && self.dir.join(LEDGER).exists() {
+            sleep(POLL_INTERVAL * 4).await;
+        }
+    }
+}
+
+impl Drop for Home {
+    /// The credentials are worthless now. The logs stay, to explain what happened.
+    fn drop(&mut self) {
+        // If the folder was deleted, what stands at its path now belongs to someone else.
+        if self.ledger.metadata().is_ok_and(|ledger| ledger.nlink() > 0) {
+            let _ = remove_ours(&self.dir, |name| !name.starts_with(LOGS));
+        }
+    }
+}
+
+/// What [`down`] found.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Down {
+    /// A sandbox was running. Its processes and files are gone.
+    Stopped,
+    /// A sandbox had stopped earlier. Its files are gone.
+    Cleaned,
+    /// No sandbox has used the folder. Nothing was touched.
+    Absent,
+}
+
+/// Stops the sandbox in `dir`, whichever process owns it, and removes the files that it created.
+pub async fn down(dir: &Path) -> Result<Down> {
+    let ledger = match open_ledger(dir, false) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Down::Absent),
+        opened => opened.with_context(|| format!("cannot open {}", dir.join(LEDGER).display()))?,
+    };
+    let running = !try_lock(&ledger)?;
+    until("the sandbox to stop", || async {
+        if try_lock(&ledger)? {
+            return Ok(());
+        }
+        File::create(dir.join(STOP))?;
+        bail!("its owner still holds {}", dir.join(LEDGER).display())
+    })
+    .await?;
+
+    let folder_is_ours = recorded(dir)?.contains(FOLDER);
+    remove_ours(dir, |_| true)?;
+    fs::remove_file(dir.join(LEDGER)).or_else(already_gone)?;
+    if folder_is_ours {
+        // Fails, as it should, if the user put files there.
+        let _ = fs::remove_dir(dir);
+    }
+    Ok(if running { Down::Stopped } else { Down::Cleaned })
+}
+
+/// Whether a sandbox holds the folder.
+pub(crate) fn is_running(dir: &Path) -> Result<bool> {
+    match open_ledger(dir, false) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        opened => {
+            Ok(!try_lock(&opened.with_context(|| format!("cannot open {}", dir.join(LEDGER).display()))?)?)
+        }
+    }
+}
+
+pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    created.with_context(|| format!("cannot create the folder {}", dir.display()))
+}
+
+fn open_ledger(dir: &Path, create: bool) -> io::Result<File> {
+    let no_links = rustix::fs::OFlags::NOFOLLOW.bits().cast_signed();
+    OpenOptions::new().append(true).create(create).mode(0o600).custom_flags(no_links).open(dir.join(LEDGER))
+}
+
+fn try_lock(ledger: &File) -> Result<bool> {
+    match ledger.try_lock() {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error).context("cannot lock the sandbox's folder"),
+    }
+}
+
+fn already_gone(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+}
+
+fn recorded(dir: &Path) -> Result<BTreeSet<String>> {
+    match fs::read_to_string(dir.join(LEDGER)) {
+        Ok(text) => Ok(text.lines().map(str::to_owned).collect()),
+        Err(error) => Ok(already_gone(error).map(|()| BTreeSet::new())?),
+    }
+}
+
+/// What the folder holds besides the ledger, logs before their folder. Links are not followed.
+fn present(dir: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(dir).with_context(|| format!("cannot read {}", dir.display()))? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name == LOGS && entry.file_type()?.is_dir() {
+            for log in fs::read_dir(entry.path())? {
+                names.push(format!("{LOGS}/{}", log?.file_name().to_string_lossy()));
+            }
+        }
+        if name != LEDGER {
+            names.push(name);
+        }
+    }
+    Ok(names)
+}
+
+fn refuse_foreign_files(dir: &Path) -> Result<()> {
+    let ours = recorded(dir)?;
+    match present(dir)?.into_iter().filter(|name| !ours.contains(name)).min() {
+        None => Ok(()),
+        Some(name) => bail!(
+            "{} holds files that no sandbox created, such as {name:?}; choose an empty folder with --dir",
+            dir.display()
+        ),
+    }
+}
+
+fn remove_ours(dir: &Path, chosen: impl Fn(&str) -> bool) -> Result<()> {
+    let ours = recorded(dir)?;
+    for name in present(dir)?.iter().filter(|name| ours.contains(*name) && chosen(name)) {
+        let path = dir.join(name);
+        if path.is_dir() {
+            let _ = fs::remove_dir(&path);
+        } else {
+            let removed = fs::remove_file(&path).or_else(already_gone);
+            removed.with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

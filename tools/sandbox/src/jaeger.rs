@@ -1,0 +1,111 @@
+//! Jaeger, keeping traces in memory.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::background::{Background, unblock};
+use crate::process::Probe;
+use crate::{Lab, Launch, Process, Tool, http};
+
+mod model;
+mod relay;
+mod translate;
+
+const OTLP_FLAG: &str = "--collector.otlp.grpc.host-port";
+/// Bounds the memory of a sandbox that runs for days.
+const MAX_TRACES: &str = "50000";
+
+/// A Jaeger that takes OTLP over gRPC. Dropping it ends it.
+pub struct Jaeger {
+    query: SocketAddr,
+    otlp: SocketAddr,
+    _relay: Option<Background>,
+    process: Process,
+}
+
+impl Jaeger {
+    /// Starts Jaeger, behind a relay if it is too old to take OTLP itself.
+    pub async fn start(lab: &Lab) -> Result<Self> {
+        let program = Tool::Jaeger.find().await?;
+        let mut command = lab.command(&program)?;
+        let help = unblock(move || command.arg("--help").output().context("cannot run Jaeger")).await?;
+        let help = String::from_utf8_lossy(&help.stdout);
+
+        let (admin, query, collector, otlp) =
+            (lab.address()?, lab.address()?, lab.address()?, lab.address()?);
+        let mut launch = lab
+            .program("jaeger", program)
+            .flag("--memory.max-traces", MAX_TRACES)
+            // Otherwise it traces its own queries, and sends those spans to a port that is not ours.
+            .env("JAEGER_DISABLED", "true")
+            .env("OTEL_TRACES_SAMPLER", "always_off");
+        for flag in listener_flags(&help) {
+            let address = match flag {
+                "--admin.http.host-port" => admin,
+                "--query.http-server.host-port" => query,
+                "--collector.grpc-server.host-port" => collector,
+                OTLP_FLAG => otlp,
+                // Listeners that are of no use here but cannot be turned off.
+                udp if udp.starts_with("--processor.") => SocketAddr::new(admin.ip(), 0),
+                _ => lab.address()?,
+            };
+            launch = launch.flag(flag, address.to_string());
+        }
+        let relay = if help.contains(OTLP_FLAG) {
+            launch = launch.args(["--collector.otlp.enabled=true"]);
+            None
+        } else {
+            Some(relay::start(otlp, collector)?)
+        };
+        let process = launch.ready_when(Probe::Http(admin, "/")).start().await?;
+        Ok(Self { query, otlp, _relay: relay, process })
+    }
+
+    /// The address of the web page and the query API, without a trailing slash.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.query)
+    }
+
+    /// The value for `OTEL_EXPORTER_OTLP_ENDPOINT`.
+    pub fn otlp_endpoint(&self) -> String {
+        format!("http://{}", self.otlp)
+    }
+
+    /// Makes a process send its spans here, promptly.
+    pub fn collect_from(&self, launch: Launch) -> Launch {
+        launch.env("OTEL_EXPORTER_OTLP_ENDPOINT", self.otlp_endpoint()).env("OTEL_BSP_SCHEDULE_DELAY", "200")
+    }
+
+    /// The `data` that the query API answers for a path such as `/api/services`.
+    pub async fn query(&self, path: &str) -> Result<Value> {
+        let mut answer: Value = serde_json::from_str(&http::get(self.query, path).await?)?;
+        answer.get_mut("data").map(Value::take).context("Jaeger's answer has no data")
+    }
+
+    /// A trace, with its `spans` and `processes`. It is an error until the first span has arrived.
+    pub async fn trace(&self, id: &str) -> Result<Value> {
+        let mut traces = self.query(&format!("/api/traces/{id}")).await?;
+        traces.get_mut(0).map(Value::take).with_context(|| format!("Jaeger has no trace {id}"))
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.process
+    }
+}
+
+/// The flags for the listeners that this Jaeger opens, each on every interface unless told otherwise.
+///
+/// They differ between releases, and an unknown flag is fatal, so they are read from its help.
+fn listener_flags(help: &str) -> impl Iterator<Item = &str> {
+    help.lines().filter_map(|line| {
+        let flag = line.split_whitespace().next().filter(|word| word.starts_with("--"))?;
+        // Some releases show no default for the OTLP listeners, and open them all the same.
+        let listens = line.contains("(default \":") || flag.starts_with("--collector.otlp.");
+        (listens && flag.ends_with("host-port")).then_some(flag)
+    })
+}
+
+#[cfg(test)]
+mod tests;

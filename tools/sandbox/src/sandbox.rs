@@ -1,0 +1,313 @@
+//! A hub, its clusters, Jaeger and every part of Windrose, each in its own process.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use anyhow::{Result, bail, ensure};
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use windrose_api::{Service, crds};
+use windrose_rbac::Identity;
+
+use crate::credentials::write_private;
+use crate::{Certificate, ControlPlane, Controllers, Credentials, Jaeger, Lab, Launch, Link, Process, Tool};
+
+mod brokers;
+mod control;
+mod env_file;
+mod fleet;
+mod joining;
+mod launch;
+mod replicas;
+mod upgrade;
+
+pub use brokers::{Brokers, WorkDriver};
+use control::Control;
+pub use control::scale;
+pub use env_file::shell_word;
+use replicas::Slot;
+pub use replicas::{MAX_REPLICAS, Part, Replica, SCALABLE};
+
+/// Each cluster costs about 400 MiB and several seconds of processor time to start.
+pub const MAX_CLUSTERS: usize = 20;
+/// Where the accounts of Windrose's own parts live, on the hub and on each cluster.
+pub const SYSTEM_NAMESPACE: &str = "windrose-system";
+
+/// What to start.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The `windrose` binary, as an absolute path.
+    pub binary: PathBuf,
+    /// How many managed clusters, named from `cluster1` on.
+    pub clusters: usize,
+    /// The folder for kubeconfigs, `env` and logs. Without one they go when the sandbox does.
+    pub dir: Option<PathBuf>,
+    /// The longest life of a certificate that the hub signs.
+    pub certificate_seconds: u32,
+    /// Whether the services and the agents reach the hub over links, which [`Sandbox::link`] hands out.
+    pub links: bool,
+    /// That of `fanout`, until [`Sandbox::set_work_driver`]. Any but `Kube` implies `broker`.
+    pub work_driver: WorkDriver,
+    /// Whether the broker runs. The agents then join through it, and never reach the hub's API.
+    pub broker: bool,
+}
+
+impl Options {
+    /// Three clusters, no folder, no links, no broker, and certificates for a year.
+    pub fn new(binary: impl Into<PathBuf>) -> Self {
+        Self {
+            binary: binary.into(),
+            clusters: 3,
+            dir: None,
+            certificate_seconds: 365 * 24 * 60 * 60,
+            links: false,
+            work_driver: WorkDriver::Kube,
+            broker: false,
+        }
+    }
+}
+
+/// A part of the start that has finished. Parts start side by side, so their order varies.
+#[derive(Clone, Copy, Debug)]
+pub enum Step<'a> {
+    /// Every program is at hand. Until then a download may be drawing its own progress bar.
+    Tools,
+    Jaeger,
+    ControlPlane(&'a str),
+    /// The gateway, a service or an agent.
+    Process(&'a str),
+}
+
+impl fmt::Display for Step<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tools => write!(f, "found etcd, Kubernetes and Jaeger"),
+            Self::Jaeger => write!(f, "Jaeger is ready"),
+            Self::ControlPlane(name) => write!(f, "the control plane of {name} is ready"),
+            Self::Process(name) => write!(f, "{name} is ready"),
+        }
+    }
+}
+
+/// A running fleet. Dropping it ends every process and waits until they are gone.
+pub struct Sandbox {
+    agents: Vec<Process>,
+    slots: Vec<Slot>,
+    agents_link: Option<Link>,
+    brokers: Option<Brokers>,
+    work_driver: Mutex<WorkDriver>,
+    control: Option<Control>,
+    binary: PathBuf,
+    /// Like Services, these two lead to any replica that runs.
+    gateway: Link,
+    webhook: Link,
+    /// The gateway's and every service's.
+    tls: Certificate,
+    ca_file: PathBuf,
+    user: Credentials,
+    clusters: Vec<ControlPlane>,
+    hub: ControlPlane,
+    jaeger: Jaeger,
+    lab: Lab,
+}
+
+impl Sandbox {
+    /// Starts everything and waits until it is ready. If this fails or is dropped, no process remains.
+    pub async fn start(options: &Options, report: impl Fn(Step<'_>) + Sync) -> Result<Self> {
+        let clusters = options.clusters;
+        ensure!(clusters <= MAX_CLUSTERS, "a sandbox has at most {MAX_CLUSTERS} clusters, not {clusters}");
+        let lab = Lab::with_home(options.dir.as_deref())?;
+        let start = async {
+            Self::find_tools().await?;
+            if options.work_driver == WorkDriver::Mqtt {
+                Tool::Mosquitto.find().await?;
+            }
+            report(Step::Tools);
+            let mut sandbox = Self::start_infrastructure(&lab, options, &report).await?;
+            sandbox.start_windrose(&report).await?;
+            write_private(&lab.home().file("env")?, env_file::render(&sandbox.env()))?;
+            sandbox.control = options.dir.as_ref().map(|_| Control::open(&lab)).transpose()?;
+            Ok(sandbox)
+        };
+        tokio::select! {
+            started = Box::pin(start) => started,
+            () = lab.home().stop_requested() => bail!("the sandbox was told to stop while it was starting"),
+        }
+    }
+
+    /// Finds or installs the programs that a sandbox runs. [`Self::start`] does this too.
+    pub async fn find_tools() -> Result<()> {
+        try_join_all([Tool::Etcd, Tool::ApiServer, Tool::Kubectl, Tool::Jaeger].map(Tool::find)).await?;
+        Ok(())
+    }
+
+    async fn start_infrastructure(
+        lab: &Lab,
+        options: &Options,
+        report: &(impl Fn(Step<'_>) + Sync),
+    ) -> Result<Self> {
+        let names: Vec<_> = (1..=options.clusters).map(fleet::cluster_name).collect();
+        let (hub_crds, agent_crds) = (crds::hub(), crds::agent());
+        let hub = async {
+            let controllers = Controllers::Hub { certificate_seconds: options.certificate_seconds };
+            let hub = ControlPlane::start(lab, "hub", &hub_crds, controllers).await?;
+            hub.apply(fleet::objects()).await?;
+            hub.admit(&Identity::of_bootstrap(SYSTEM_NAMESPACE)).await?;
+            report(Step::ControlPlane("hub"));
+            Ok(hub)
+        };
+        let clusters = try_join_all(names.iter().map(|name| async {
+            let cluster =
+                ControlPlane::start(lab, name, &agent_crds, Controllers::WorkloadsWithoutWebhooks).await?;
+            report(Step::ControlPlane(name));
+            anyhow::Ok(cluster)
+        }));
+        let jaeger = async { Jaeger::start(lab).await.inspect(|_| report(Step::Jaeger)) };
+        let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
+
+        let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
+        let parts = Part::all().filter(|&part| has_broker || part != Part::Broker);
+        let slots = Slot::all(lab, &hub, parts.collect(), options.links).await?;
+        let addresses = |part: Part| slots.iter().filter(|it| it.part == part).map(|it| it.address).collect();
+        let brokers = if has_broker {
+            Some(Brokers::start(lab, addresses(Part::Broker), options.work_driver).await?)
+        } else {
+            None
+        };
+        Ok(Self {
+            agents: Vec::new(),
+            gateway: Link::across(lab, addresses(Part::Gateway))?,
+            webhook: Link::across(lab, addresses(Service::Webhook.into()))?,
+            slots,
+            brokers,
+            work_driver: Mutex::new(options.work_driver),
+            agents_link: options.links.then(|| Link::to(lab, hub.address())).transpose()?,
+            control: None,
+            binary: options.binary.clone(),
+            tls: lab.certificate("windrose")?,
+            ca_file: lab.home().file("ca.crt")?,
+            user: hub.service_account(SYSTEM_NAMESPACE, fleet::USER).await?,
+            clusters,
+            hub,
+            jaeger,
+            lab: lab.clone(),
+        })
+    }
+
+    async fn start_windrose(&mut self, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
+        let announce = |process: &Process| report(Step::Process(process.name()));
+        write_private(&self.ca_file, fs::read(&self.tls.ca_file)?)?;
+        let parts = Part::all().filter(|&part| part != Part::Operator);
+        try_join_all(parts.filter_map(|part| self.slots_of(part).next()).map(async |slot| {
+            let process = self.prepare_replica(slot).await?.start().await?;
+            announce(slot.process.get_or_init(|| process));
+            anyhow::Ok(())
+        }))
+        .await?;
+
+        self.enforce_admission(self.webhook.address(), &self.tls.ca_file).await?;
+        let agents =
+            (1..).zip(&self.clusters).map(async |(number, it)| self.join(number, it).await.inspect(announce));
+        self.agents = try_join_all(agents).await?;
+        Ok(())
+    }
+
+    /// The folder with the kubeconfigs, `env` and `logs`, as an absolute path.
+    pub fn dir(&self) -> &Path {
+        self.lab.home().dir()
+    }
+
+    /// The variables that the `env` file exports.
+    pub fn env(&self) -> [(&'static str, String); 4] {
+        [
+            ("WINDROSE_SERVER", self.gateway_address().to_string()),
+            ("WINDROSE_CA", self.ca_file.to_string_lossy().into_owned()),
+            ("WINDROSE_TOKEN", self.token().to_owned()),
+            ("JAEGER_URL", self.jaeger.url()),
+        ]
+    }
+
+    /// Where the gateway's replicas serve gRPC over TLS.
+    pub fn gateway_address(&self) -> SocketAddr {
+        self.gateway.address()
+    }
+
+    /// The PEM file of the authority that signed the gateway's certificate.
+    pub fn ca_file(&self) -> &Path {
+        &self.ca_file
+    }
+
+    /// A token that may do everything with the hub's cluster and work resources, and nothing else.
+    pub fn token(&self) -> &str {
+        self.user.token()
+    }
+
+    /// Where the first replica of a part listens. A service has the certificate of [`Self::ca_file`] there.
+    pub fn service_address(&self, part: impl Into<Part>) -> Option<SocketAddr> {
+        self.slots_of(part.into()).next().map(|slot| slot.address)
+    }
+
+    /// A replica such as `gateway` or `fanout-2`, or an agent such as `cluster1-agent`.
+    pub fn process(&self, name: &str) -> Option<&Process> {
+        self.processes().find(|process| process.name() == name)
+    }
+
+    /// Every process of Windrose that the sandbox has started, whether it still runs or not.
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.slots.iter().filter_map(|slot| slot.process.get()).chain(&self.agents)
+    }
+
+    /// The agents of [`Self::clusters`], in the same order.
+    pub fn agents(&self) -> &[Process] {
+        &self.agents
+    }
+
+    /// The link to the hub of a replica, or the one that all `agents` share. See [`Options::links`].
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        match name {
+            "agents" => self.brokers().map(Brokers::front).or(self.agents_link.as_ref()),
+            _ => self.slots.iter().find(|slot| slot.name == name)?.link.as_ref(),
+        }
+    }
+
+    pub fn hub(&self) -> &ControlPlane {
+        &self.hub
+    }
+
+    /// The managed clusters, `cluster1` first.
+    pub fn clusters(&self) -> &[ControlPlane] {
+        &self.clusters
+    }
+
+    pub fn jaeger(&self) -> &Jaeger {
+        &self.jaeger
+    }
+
+    /// For starting more processes beside the sandbox's own.
+    pub fn lab(&self) -> &Lab {
+        &self.lab
+    }
+
+    /// Returns when [`down`](crate::down) asks for this sandbox to stop. The owner then drops it.
+    ///
+    /// Until then it carries out what [`scale`] asks for.
+    pub async fn stop_requested(&self) {
+        let obey = async {
+            if let Some(control) = &self.control
+                && let Err(error) = control.serve(self).await
+            {
+                tracing::error!("the sandbox can no longer be scaled: {error:#}");
+            }
+            std::future::pending::<()>().await;
+        };
+        tokio::select! {
+            () = self.lab.home().stop_requested() => {}
+            () = obey => {}
+        }
+    }
+}
+
+fn with_tls(launch: Launch, tls: &Certificate) -> Launch {
+    launch.flag("--tls-cert-file", &tls.cert_file).flag("--tls-private-key-file", &tls.key_file)
+}

@@ -1,0 +1,210 @@
+//! What stands between the hub and the agents that do not use its API: the broker, and perhaps Mosquitto.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+use windrose_api::Service;
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
+use windrose_certs::{Authority, PrivateKey, Subject};
+
+use super::{SYSTEM_NAMESPACE, Sandbox, with_tls};
+use crate::credentials::{client_authority, write_private};
+use crate::{Certificate, Lab, Launch, Link, Process, Tool};
+
+const CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
+/// Mosquitto's name for the hub, which no cluster can have.
+const MQTT_HUB_USER: &str = "windrose:hub";
+const MQTT_RULES: &str = "pattern read sources/mwrsctrl/clusters/%u/sourceevents
+pattern read sources/mwrsctrl/sourcebroadcast
+pattern write sources/mwrsctrl/clusters/%u/agentevents
+pattern write clusters/%u/agentbroadcast";
+
+/// How `fanout` hands works to clusters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WorkDriver {
+    /// As ManifestWorks.
+    Kube,
+    /// Directly, to agents that connect to the broker.
+    Broker,
+    /// Directly, through Mosquitto.
+    Mqtt,
+}
+
+impl WorkDriver {
+    pub const ALL: [Self; 3] = [Self::Kube, Self::Broker, Self::Mqtt];
+
+    /// The value of `--work-driver`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kube => "kube",
+            Self::Broker => "broker",
+            Self::Mqtt => "mqtt",
+        }
+    }
+}
+
+/// The broker's replicas as agents find them: one address, and the certificates on both sides.
+pub struct Brokers {
+    front: Link,
+    serving: Certificate,
+    signer: Authority,
+    signer_file: PathBuf,
+    signer_key_file: PathBuf,
+    mosquitto: Option<(SocketAddr, Process)>,
+    lab: Lab,
+}
+
+impl Brokers {
+    pub(super) async fn start(lab: &Lab, replicas: Vec<SocketAddr>, driver: WorkDriver) -> Result<Self> {
+        let (certificate, key) = client_authority("the broker")?;
+        let mut brokers = Self {
+            front: Link::across(lab, replicas)?,
+            serving: lab.certificate("broker")?,
+            signer: Authority::parse(certificate.as_bytes(), key.as_bytes())?,
+            signer_file: private_file(lab, "broker-signer.crt", certificate)?,
+            signer_key_file: private_file(lab, "broker-signer.key", key)?,
+            mosquitto: None,
+            lab: lab.clone(),
+        };
+        if driver == WorkDriver::Mqtt {
+            let address = lab.address()?;
+            brokers.mosquitto = Some((address, brokers.start_mosquitto(address).await?));
+        }
+        Ok(brokers)
+    }
+
+    /// What agents dial. Like a Service, it gives each connection to any replica that takes it.
+    pub fn front(&self) -> &Link {
+        &self.front
+    }
+
+    /// The PEM file of the authority that signed the broker's certificate.
+    pub fn ca_file(&self) -> &Path {
+        &self.serving.ca_file
+    }
+
+    /// A client certificate that the broker believes, and its key, as PEM.
+    pub fn certify(&self, subject: &Subject) -> Result<(String, String)> {
+        let (key, now) = (PrivateKey::generate()?, Timestamp::now());
+        let request = key.request(subject, &[])?;
+        Ok((self.signer.issue_for(request.as_bytes(), &[], now, CERTIFICATE_LIFETIME)?, key.to_pem()))
+    }
+
+    /// Its process, under [`WorkDriver::Mqtt`].
+    pub fn mosquitto(&self) -> Option<&Process> {
+        self.mosquitto.as_ref().map(|(_, process)| process)
+    }
+
+    pub(super) fn as_broker(&self, launch: Launch, name: &str) -> Result<Launch> {
+        let launch = with_tls(launch, &self.serving).flag("--client-ca-file", &self.signer_file);
+        let Some(config) = self.mqtt_config(name, MQTT_HUB_USER)? else { return Ok(launch) };
+        Ok(launch
+            .flag("--work-driver", "mqtt")
+            .flag("--work-driver-config", config)
+            .flag("--cloudevents-client-id", name))
+    }
+
+    pub(super) fn as_signer(&self, launch: Launch) -> Launch {
+        launch
+            .flag("--enabled-registration-drivers", "csr,grpc")
+            .flag("--grpc-ca-file", &self.signer_file)
+            .flag("--grpc-key-file", &self.signer_key_file)
+    }
+
+    /// The name in a client's certificate is its user, and a cluster's user has only its own topics.
+    async fn start_mosquitto(&self, address: SocketAddr) -> Result<Process> {
+        let rules = format!("{MQTT_RULES}\nuser {MQTT_HUB_USER}\ntopic readwrite #\n");
+        let files = [
+            ("certfile", &self.serving.cert_file),
+            ("keyfile", &self.serving.key_file),
+            ("cafile", &self.signer_file),
+            ("acl_file", &private_file(&self.lab, "mosquitto.acl", rules)?),
+        ];
+        let files = files.map(|(key, path)| format!("{key} {}\n", path.display())).concat();
+        // Started by root, it would otherwise turn into a user who cannot read the key.
+        let settings = format!(
+            "listener {} 127.0.0.1\n{files}require_certificate true\nuse_identity_as_username true\n\
+             set_tcp_nodelay true\nuser root\n",
+            address.port()
+        );
+        let launch = self.lab.program("mosquitto", Tool::Mosquitto.find().await?);
+        let launch = launch.flag("-c", private_file(&self.lab, "mosquitto.conf", settings)?);
+        launch.listening_on(address).start().await
+    }
+
+    /// The file with which the process `name` reaches Mosquitto as `user`, if Mosquitto runs.
+    fn mqtt_config(&self, name: &str, user: &str) -> Result<Option<PathBuf>> {
+        let Some((address, _)) = &self.mosquitto else { return Ok(None) };
+        let (certificate, key) = self.certify(&Subject { user: user.to_owned(), ..Subject::default() })?;
+        let config = json!({
+            "brokerHost": address,
+            "caFile": self.serving.ca_file,
+            "clientCertFile": private_file(&self.lab, &format!("{name}-mqtt.crt"), certificate)?,
+            "clientKeyFile": private_file(&self.lab, &format!("{name}-mqtt.key"), key)?,
+            "topics": {
+                "sourceEvents": "sources/mwrsctrl/clusters/+/sourceevents",
+                "agentEvents": "sources/mwrsctrl/clusters/+/agentevents",
+                "sourceBroadcast": "sources/+/sourcebroadcast",
+                "agentBroadcast": "clusters/+/agentbroadcast",
+            },
+        });
+        private_file(&self.lab, &format!("{name}-mqtt.json"), config.to_string()).map(Some)
+    }
+}
+
+impl Sandbox {
+    /// `None` unless the sandbox was started with a broker.
+    pub fn brokers(&self) -> Option<&Brokers> {
+        self.brokers.as_ref()
+    }
+
+    /// Restarts the replicas of `fanout` that run, one by one, under another driver. The agents stay as they
+    /// are, so it must be [`WorkDriver::Kube`] or the one whose works they get.
+    pub async fn set_work_driver(&self, driver: WorkDriver) -> Result<()> {
+        let direct = self.brokers().map(|it| it.mosquitto().map_or(WorkDriver::Broker, |_| WorkDriver::Mqtt));
+        if driver != WorkDriver::Kube && Some(driver) != direct {
+            bail!("this sandbox's agents would get no works under the driver {}", driver.name());
+        }
+        *self.work_driver.lock() = driver;
+        for slot in self.slots_of(Service::Fanout.into()) {
+            let Some(process) = slot.process.get() else { continue };
+            process.set_flag("--work-driver", driver.name());
+            if process.exit_status().is_none() {
+                process.stop().await?;
+                process.restart().await?;
+            }
+        }
+        self.gateways_see_all(Service::Fanout).await
+    }
+
+    /// Has the agent of `cluster` join through the broker.
+    pub(super) async fn through_broker(&self, agent: Launch, cluster: &str) -> Result<Launch> {
+        let brokers = self.brokers().context("the sandbox runs no broker")?;
+        let invited = self.hub.service_account(SYSTEM_NAMESPACE, BOOTSTRAP_ACCOUNT).await?;
+        let config =
+            json!({"url": brokers.front.address(), "caFile": brokers.ca_file(), "token": invited.token()});
+        let config = private_file(&self.lab, &format!("{cluster}-bootstrap.json"), config.to_string())?;
+        // It tells the agent's add-ons where the hub's API is. The agent has no use for the credentials.
+        let kubeconfig = fs::read_to_string(invited.kubeconfig())?.replace(invited.token(), "none");
+        let kubeconfig = private_file(&self.lab, &format!("{cluster}-hub-address.kubeconfig"), kubeconfig)?;
+        let agent = agent
+            .flag("--registration-auth", "grpc")
+            .flag("--grpc-bootstrap-config", config)
+            .flag("--bootstrap-kubeconfig", kubeconfig);
+        Ok(match brokers.mqtt_config(&format!("{cluster}-agent"), cluster)? {
+            Some(file) => {
+                agent.flag("--workload-source-driver", "mqtt").flag("--workload-source-config", file)
+            }
+            None => agent,
+        })
+    }
+}
+
+fn private_file(lab: &Lab, name: &str, content: String) -> Result<PathBuf> {
+    let path = lab.scratch().join(name);
+    write_private(&path, content).map(|()| path)
+}

@@ -1,0 +1,100 @@
+//! Lets another process of the same user scale a sandbox's services.
+//!
+//! The owner listens on loopback, since the path of the sandbox's folder may be too long for a Unix socket.
+//! The private file `control` there holds the address and a secret. A request is one line of JSON, and the
+//! answer ends with the connection.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::{Part, Replica, Sandbox};
+use crate::credentials::{random_token, write_private};
+use crate::{Lab, home};
+
+const FILE: &str = "control";
+const MAX_REQUEST_BYTES: u64 = 1024;
+/// Requests take turns, so a silent caller must not keep the others waiting.
+const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+struct Access {
+    address: SocketAddr,
+    secret: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    secret: String,
+    service: String,
+    count: usize,
+}
+
+type Answer = Result<Vec<Replica>, String>;
+
+/// The owner's end.
+pub(super) struct Control {
+    listener: TcpListener,
+    secret: String,
+}
+
+impl Control {
+    pub(super) fn open(lab: &Lab) -> Result<Self> {
+        let access = Access { address: lab.address()?, secret: random_token()? };
+        let listener = TcpListener::bind(access.address)?;
+        listener.set_nonblocking(true)?;
+        write_private(&lab.home().file(FILE)?, serde_json::to_vec(&access)?)?;
+        Ok(Self { listener, secret: access.secret })
+    }
+
+    /// Answers requests for as long as it can accept them.
+    pub(super) async fn serve(&self, sandbox: &Sandbox) -> Result<()> {
+        let listener = tokio::net::TcpListener::from_std(self.listener.try_clone()?)?;
+        loop {
+            let (mut caller, _) = listener.accept().await?;
+            let answer: Answer = self.obey(&mut caller, sandbox).await.map_err(|error| format!("{error:#}"));
+            // A caller that has left needs no answer.
+            let _ = caller.write_all(&serde_json::to_vec(&answer)?).await;
+        }
+    }
+
+    async fn obey(&self, caller: &mut TcpStream, sandbox: &Sandbox) -> Result<Vec<Replica>> {
+        let (mut line, mut reader) = (String::new(), BufReader::new(caller.take(MAX_REQUEST_BYTES)));
+        timeout(REQUEST_DEADLINE, reader.read_line(&mut line)).await??;
+        let Request { secret, service, count } = serde_json::from_str(&line)?;
+        // The time that it takes to compare digests tells nothing about the secret.
+        ensure!(Sha256::digest(secret) == Sha256::digest(&self.secret), "that is not this sandbox's secret");
+        let known = Part::all().find(|known| known.name() == service);
+        sandbox.scale(known.with_context(|| format!("there is no service {service}"))?, count).await
+    }
+}
+
+/// Has the sandbox in `dir` do [`Sandbox::scale`], whichever process owns it.
+pub async fn scale(dir: &Path, part: Part, count: usize) -> Result<Vec<Replica>> {
+    let shown = dir.display();
+    ensure!(home::is_running(dir)?, "no sandbox is running in {shown}; start one with `windrose dev up`");
+    let Access { address, secret } = match fs::read(dir.join(FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(anyhow!("it is still starting")),
+        read => Ok(serde_json::from_slice(&read?)?),
+    }
+    .with_context(|| format!("cannot reach the sandbox in {shown}"))?;
+    let request = serde_json::to_string(&Request { secret, service: part.name().to_owned(), count })?;
+    let exchange = async {
+        let (mut owner, mut answer) = (TcpStream::connect(address).await?, Vec::new());
+        owner.write_all(format!("{request}\n").as_bytes()).await?;
+        owner.read_to_end(&mut answer).await?;
+        anyhow::Ok(serde_json::from_slice::<Answer>(&answer)?)
+    };
+    exchange
+        .await
+        .with_context(|| format!("the sandbox in {shown} did not answer"))?
+        .map_err(anyhow::Error::msg)
+}

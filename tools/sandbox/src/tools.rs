@@ -1,0 +1,120 @@
+//! Finds the programs that a sandbox runs, and installs those that are missing.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::{env, io, thread};
+
+use anyhow::{Context, Result};
+use tokio::sync::OnceCell;
+
+use self::install::Installer;
+use self::package::{Package, Platform, Version};
+use self::release::Hosts;
+use crate::background::unblock;
+use crate::etcd::ETCD_ON_ARM;
+use crate::wait::POLL_INTERVAL;
+
+mod install;
+mod package;
+mod release;
+
+/// A program that the sandbox or the tests run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tool {
+    Etcd,
+    ApiServer,
+    ControllerManager,
+    Kubectl,
+    Jaeger,
+    Grpcurl,
+    Helm,
+    Mosquitto,
+    Prometheus,
+    Promtool,
+}
+
+impl Tool {
+    /// The path of a suitable version: from `KUBEBUILDER_ASSETS`, `PATH` or the cache, or else installed
+    /// into the cache from conda-forge, Debian or its makers' releases. The answer is remembered.
+    pub async fn find(self) -> Result<PathBuf> {
+        static FOLDERS: [OnceCell<PathBuf>; Package::COUNT] = [const { OnceCell::const_new() }; _];
+        let (package, program) = self.origin();
+        let folder = FOLDERS[package as usize].get_or_try_init(|| unblock(move || provide(package))).await?;
+        Ok(folder.join(program))
+    }
+
+    fn origin(self) -> (Package, &'static str) {
+        match self {
+            Self::Etcd => (Package::Etcd, "etcd"),
+            Self::ApiServer => (Package::KubernetesServer, "kube-apiserver"),
+            Self::ControllerManager => (Package::KubernetesServer, "kube-controller-manager"),
+            Self::Kubectl => (Package::Kubectl, "kubectl"),
+            Self::Jaeger => (Package::Jaeger, "jaeger-all-in-one"),
+            Self::Grpcurl => (Package::Grpcurl, "grpcurl"),
+            Self::Helm => (Package::Helm, "helm"),
+            Self::Mosquitto => (Package::Mosquitto, "mosquitto"),
+            Self::Prometheus => (Package::Prometheus, "prometheus"),
+            Self::Promtool => (Package::Promtool, "promtool"),
+        }
+    }
+}
+
+/// The folder that holds `package`'s programs.
+fn provide(package: Package) -> Result<PathBuf> {
+    let path = folders("PATH");
+    let candidates = folders("KUBEBUILDER_ASSETS").into_iter().chain(path.iter().cloned());
+    if let Some(folder) = candidates.into_iter().find(|folder| check(package, folder).is_ok()) {
+        return Ok(folder);
+    }
+    let conda = ["micromamba", "mamba", "conda"]
+        .iter()
+        .find_map(|name| path.iter().map(|folder| folder.join(name)).find(|program| program.is_file()));
+    Installer { cache: cache()?, conda, hosts: Hosts::official(), platform: Platform::CURRENT }
+        .provide(package)
+}
+
+fn folders(variable: &str) -> Vec<PathBuf> {
+    let value = env::var_os(variable).unwrap_or_default();
+    // Absolute, because the programs run in another folder.
+    env::split_paths(&value).filter_map(|folder| std::path::absolute(folder).ok()).collect()
+}
+
+fn cache() -> Result<PathBuf> {
+    let under_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let cache = chosen.or_else(|| Some(env::home_dir()?.join(under_home)));
+    Ok(cache.context("there is no cache folder: set HOME or XDG_CACHE_HOME")?.join("windrose/tools"))
+}
+
+/// Succeeds if `folder` holds every program of `package`, and each runs and has a suitable version.
+fn check(package: Package, folder: &Path) -> Result<()> {
+    for name in package.programs() {
+        let mut command = Command::new(folder.join(name));
+        command.args(package.version_args()).envs(ETCD_ON_ARM).stdin(Stdio::null());
+        let output = run_new_program(&mut command).with_context(|| format!("cannot run {name}"))?;
+        let printed = [output.stdout, output.stderr].concat();
+        // conda-forge's build leaves its own version blank, and tells only that of Go.
+        if printed.starts_with(b"prometheus, version  (") {
+            continue;
+        }
+        let version = Version::find(&String::from_utf8_lossy(&printed));
+        let version = version.with_context(|| format!("{name} does not tell its version"))?;
+        anyhow::ensure!(package.suitable().contains(&version), "{name} is version {version}");
+    }
+    Ok(())
+}
+
+/// A file that was just written cannot be run while a child, which another thread is starting, still holds
+/// a copy of its descriptor.
+fn run_new_program(command: &mut Command) -> io::Result<Output> {
+    for _ in 0..20 {
+        match command.output() {
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => thread::sleep(POLL_INTERVAL),
+            result => return result,
+        }
+    }
+    command.output()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,127 @@
+//! What the sandbox needs, in which versions, and what conda-forge calls it.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+/// Programs that are found and installed together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Package {
+    KubernetesServer,
+    Kubectl,
+    Etcd,
+    Jaeger,
+    Grpcurl,
+    Helm,
+    Mosquitto,
+    Prometheus,
+    Promtool,
+}
+
+impl Package {
+    pub(super) const COUNT: usize = Self::Promtool as usize + 1;
+
+    pub(super) fn programs(self) -> &'static [&'static str] {
+        match self {
+            Self::KubernetesServer => &["kube-apiserver", "kube-controller-manager"],
+            Self::Kubectl => &["kubectl"],
+            Self::Etcd => &["etcd"],
+            Self::Jaeger => &["jaeger-all-in-one"],
+            Self::Grpcurl => &["grpcurl"],
+            Self::Helm => &["helm"],
+            Self::Mosquitto => &["mosquitto"],
+            Self::Prometheus => &["prometheus"],
+            Self::Promtool => &["promtool"],
+        }
+    }
+
+    /// Where an install keeps the programs.
+    pub(super) fn folder(self) -> &'static str {
+        if self == Self::Mosquitto { "sbin" } else { "bin" }
+    }
+
+    pub(super) fn version_args(self) -> &'static [&'static str] {
+        match self {
+            Self::KubernetesServer | Self::Etcd | Self::Grpcurl | Self::Prometheus | Self::Promtool => {
+                &["--version"]
+            }
+            Self::Mosquitto => &["-h"],
+            Self::Kubectl => &["version", "--client"],
+            Self::Jaeger | Self::Helm => &["version"],
+        }
+    }
+
+    pub(super) fn suitable(self) -> RangeInclusive<Version> {
+        match self {
+            // The version that the resource types are built for, and one to either side.
+            Self::KubernetesServer | Self::Kubectl => Version(1, 33)..=Version(1, 35),
+            Self::Etcd => Version(3, 4)..=Version(3, u32::MAX),
+            // Jaeger 2 is another program, configured by a file.
+            Self::Jaeger => Version(1, 31)..=Version(1, u32::MAX),
+            Self::Grpcurl => Version(1, 8)..=Version(1, u32::MAX),
+            Self::Helm => Version(3, 14)..=Version(3, u32::MAX),
+            Self::Mosquitto => Version(2, 0)..=Version(2, u32::MAX),
+            Self::Prometheus | Self::Promtool => Version(2, 34)..=Version(3, u32::MAX),
+        }
+    }
+
+    /// The Debian package with a program that conda-forge lacks.
+    pub(super) fn debian_name(self) -> Option<&'static str> {
+        (self == Self::Promtool).then_some("prometheus")
+    }
+
+    pub(super) fn conda_spec(self) -> &'static str {
+        match self {
+            Self::KubernetesServer => "kubernetes-server=1.34",
+            Self::Kubectl => "kubernetes-client=1.34",
+            Self::Etcd => "etcd=3",
+            Self::Jaeger => "jaeger-all-in-one=1",
+            Self::Grpcurl => "grpcurl=1",
+            Self::Helm => "kubernetes-helm=3",
+            Self::Mosquitto => "mosquitto=2",
+            Self::Prometheus => "prometheus=2",
+            Self::Promtool => "promtool=2",
+        }
+    }
+}
+
+/// Says what to install, as in "kubectl 1.33 to 1.35".
+impl fmt::Display for Package {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (oldest, newest) = self.suitable().into_inner();
+        write!(f, "{} {oldest} to {newest}", self.programs().join(" and "))
+    }
+}
+
+/// A major and a minor version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version(pub(super) u32, pub(super) u32);
+
+impl Version {
+    /// The first `X.Y.Z` in what a program printed.
+    pub(super) fn find(text: &str) -> Option<Self> {
+        text.split(|c: char| !c.is_ascii_digit() && c != '.').find_map(|word| {
+            let [major, minor, _patch] = word.split('.').collect::<Vec<_>>()[..] else { return None };
+            Some(Self(major.parse().ok()?, minor.parse().ok()?))
+        })
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self(major, u32::MAX) => write!(f, "{major}.x"),
+            Self(major, minor) => write!(f, "{major}.{minor}"),
+        }
+    }
+}
+
+/// An operating system and a processor, by Rust's names.
+#[derive(Clone, Copy)]
+pub(super) struct Platform {
+    pub(super) os: &'static str,
+    pub(super) arch: &'static str,
+}
+
+impl Platform {
+    pub(super) const CURRENT: Self = Self { os: std::env::consts::OS, arch: std::env::consts::ARCH };
+}
