@@ -59,7 +59,8 @@ async fn clusters_hold(sandbox: &Sandbox, name: &str, expected: [&str; 3]) {
 
 /// `tool` runs `apply` or `delete` on a file's text.
 async fn lives_and_leaves_nothing(name: &str, tool: impl AsyncFn(&str, &str)) {
-    let (sandbox, status) = (sandbox().await, format!("rollout status {name} --timeout 3m"));
+    let sandbox = sandbox().await;
+    let status = format!("rollout status {name} --timeout 3m");
     label(sandbox, "cluster1", &format!("{name}=yes")).await;
     label(sandbox, "cluster2", &format!("{name}=yes")).await;
 
@@ -68,7 +69,8 @@ async fn lives_and_leaves_nothing(name: &str, tool: impl AsyncFn(&str, &str)) {
     let first = "deployments=app:1 configmaps=1";
     clusters_hold(sandbox, name, [first, first, ""]).await;
 
-    let (file, second) = (application(name, &[deployment(name, "app:2")]), "deployments=app:2");
+    let file = application(name, &[deployment(name, "app:2")]);
+    let second = "deployments=app:2";
     tool("apply", &file).await;
     Cli(sandbox).ok(&status).await;
     let path = format!("/apis/apps/v1/namespaces/default/deployments/{name}");
@@ -112,8 +114,10 @@ async fn an_application_applied_with_kubectl_converges() {
 
 #[tokio::test]
 async fn a_broken_version_stops_at_the_canary_and_says_why() {
-    let (sandbox, good) = (sandbox().await, include_str!("../examples/canary.yaml"));
-    let (cli, status) = (Cli(sandbox), "rollout status shop --timeout 3m");
+    let sandbox = sandbox().await;
+    let good = include_str!("../examples/canary.yaml");
+    let cli = Cli(sandbox);
+    let status = "rollout status shop --timeout 3m";
     // The example's deadline is meant for a machine that does nothing else.
     cli.run("apply -f -", &good.replace("30s", "3m")).await.unwrap();
     assert!(cli.ok(status).await.contains("3 of 3 clusters healthy"));
@@ -134,7 +138,8 @@ async fn a_broken_version_stops_at_the_canary_and_says_why() {
 #[tokio::test]
 async fn a_plain_work_is_applied_read_and_deleted() {
     let sandbox = sandbox().await;
-    let (cli, path) = (Cli(sandbox), "/api/v1/namespaces/default/configmaps/settings");
+    let cli = Cli(sandbox);
+    let path = "/api/v1/namespaces/default/configmaps/settings";
     let cluster = Rest::of(&sandbox.clusters()[2]);
     assert!(cli.ok("apply -f examples/work.yaml").await.starts_with("work cluster3/settings created"));
     eventually(async || {

@@ -180,7 +180,8 @@ async fn a_typo_in_the_placement_or_its_deletion_removes_nothing() {
 
 #[tokio::test]
 async fn overlapping_and_swapped_placements_keep_the_same_works_under_any_name() {
-    let (fleet, long) = (fleet("overlap", 2).await, format!("{}.v2", "n".repeat(240)));
+    let fleet = fleet("overlap", 2).await;
+    let long = format!("{}.v2", "n".repeat(240));
     fleet.place(&long, json!({})).await;
     let rollout = fleet.roll_out(&long, json!([{"name": "all"}, {"name": long}])).await;
     rollout.reaches("1:v1 2:v1").await;

@@ -32,9 +32,12 @@ async fn until<M>(stream: &mut Streaming<M>, is_wanted: impl Fn(&M) -> bool) -> 
 
 #[tokio::test]
 async fn each_watch_follows_the_reports_and_each_query_agrees() {
-    let ((fleet, rollout), grpc) = (rollout("query").await, Grpc::of(sandbox().await));
-    let (namespace, name, cluster, value) =
-        (|| "query".into(), || "app".into(), || "query-2".into(), || "Number".into());
+    let (fleet, rollout) = rollout("query").await;
+    let grpc = Grpc::of(sandbox().await);
+    let namespace = || "query".into();
+    let name = || "app".into();
+    let cluster = || "query-2".into();
+    let value = || "Number".into();
     let request =
         v1::WatchRolloutStatusRequest { namespace: namespace(), name: name(), ..Default::default() };
     let mut by_cluster =
@@ -104,7 +107,8 @@ async fn each_watch_follows_the_reports_and_each_query_agrees() {
 
 #[tokio::test]
 async fn a_tenant_sees_its_own_rollouts_and_no_more() {
-    let (sandbox, _) = (sandbox().await, rollout("tenant").await);
+    let sandbox = sandbox().await;
+    let _ = rollout("tenant").await;
     let account = sandbox.hub().service_account("tenant", "team").await.unwrap();
     for line in [
         "create role team -n tenant --verb=get,list --resource=manifestworkreplicasets",

@@ -122,7 +122,8 @@ impl Switch {
 }
 
 async fn list(client: &Client) -> Result<()> {
-    let (mut request, mut addons) = (v1::ListAddonsRequest::default(), Vec::new());
+    let mut request = v1::ListAddonsRequest::default();
+    let mut addons = Vec::new();
     loop {
         let page = client.addons().list_addons(request.clone()).await.map_err(refusal)?.into_inner();
         addons.extend(page.addons);
@@ -147,8 +148,8 @@ async fn list(client: &Client) -> Result<()> {
 }
 
 async fn status(client: &Client, name: String) -> Result<()> {
-    let (mut request, mut clusters) =
-        (v1::GetAddonStatusRequest { name, page_size: 1000, page_token: String::new() }, Vec::new());
+    let mut request = v1::GetAddonStatusRequest { name, page_size: 1000, page_token: String::new() };
+    let mut clusters = Vec::new();
     let addon = loop {
         let page = client.addons().get_addon_status(request.clone()).await.map_err(refusal)?.into_inner();
         clusters.extend(page.clusters);

@@ -172,7 +172,8 @@ fn spell_taints(taints: &[v1::Taint]) -> String {
 }
 
 fn split<T, Set: Default + Extend<T>>(edits: Vec<Edit<T>>) -> (Set, Vec<String>) {
-    let (mut set, mut remove) = (Set::default(), Vec::new());
+    let mut set = Set::default();
+    let mut remove = Vec::new();
     for edit in edits {
         match edit {
             Edit::Set(item) => set.extend([item]),

@@ -76,7 +76,8 @@ impl Demo {
 
 /// Returns the id of the broken change's trace.
 async fn break_and_roll_back(client: &Client) -> Result<String> {
-    let (namespace, name) = ("default", "checkout");
+    let namespace = "default";
+    let name = "checkout";
     let deploy = async |text: &str| {
         apply::apply(client, &files::parse("examples/rollback.yaml", text.as_bytes(), None)?).await
     };

@@ -23,7 +23,8 @@ pub(crate) struct Describe {
 
 impl Describe {
     pub(crate) async fn run(self) -> Result<()> {
-        let (kind, names) = (self.subjects.kind(), self.subjects.names()?);
+        let kind = self.subjects.kind();
+        let names = self.subjects.names()?;
         let namespace = &self.scope.namespace(kind)?;
         ensure!(!names.is_empty(), "name the {kind} to describe; `windrose get {kind}s` lists them");
         ensure!(!namespace.is_empty(), "name the {kind}'s cluster with --namespace");

@@ -150,7 +150,8 @@ pub(crate) fn load(
 ) -> Result<Vec<Parsed>> {
     let name =
         |path: &Path| if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
-    let (mut files, mut size) = (Vec::new(), 0);
+    let mut files = Vec::new();
+    let mut size = 0;
     for path in paths {
         let mut count = 0;
         for file in if path != Path::new("-") && path.is_dir() {

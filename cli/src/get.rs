@@ -72,8 +72,9 @@ impl Get {
     }
 
     async fn run_for<T: Listed>(&self) -> Result<()> {
-        let (kind, namespace, names) =
-            (self.subjects.kind(), &*self.listed_namespace, self.subjects.names()?);
+        let kind = self.subjects.kind();
+        let namespace = &*self.listed_namespace;
+        let names = self.subjects.names()?;
         if !names.is_empty() {
             ensure!(self.selector.is_none(), "give names or --selector, but not both");
             ensure!(
@@ -152,7 +153,8 @@ impl Get {
 
     /// The namespace is noise when the user has named it.
     fn arrange(&self, common: [String; 4], cells: Vec<String>, detail: String) -> Vec<String> {
-        let ([namespace, name, age, labels], is_wide) = (common, self.output == Format::Wide);
+        let [namespace, name, age, labels] = common;
+        let is_wide = self.output == Format::Wide;
         let has_namespace = self.listed_namespace.is_empty() && self.subjects.kind().has_namespace();
         let front = has_namespace.then_some(namespace).into_iter().chain([name]).chain(cells).chain([age]);
         // A cluster's detail is empty unless it needs someone.

@@ -95,8 +95,9 @@ impl Login {
             _ => {}
         }
         hub.namespace = self.namespace.clone().or(hub.namespace);
-        let (file, context, account) =
-            (self.kubeconfig.clone(), self.kube_context.clone(), self.service_account.as_deref());
+        let file = self.kubeconfig.clone();
+        let context = self.kube_context.clone();
+        let account = self.service_account.as_deref();
         if hub.credential.is_none() || file.is_some() || context.is_some() || account.is_some() {
             hub.credential = Some(Credential::Kubeconfig(Source::new(file, context, account).await?));
         }

@@ -87,8 +87,10 @@ pub(crate) struct Change {
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
         let (Target { name, scope }, validate_only) = self.target();
-        let (namespace, name) = (scope.namespace(Kind::Rollout)?, name.clone());
-        let (client, rollout) = (scope.connect().await?, format!("rollout {namespace}/{name}"));
+        let namespace = scope.namespace(Kind::Rollout)?;
+        let name = name.clone();
+        let client = scope.connect().await?;
+        let rollout = format!("rollout {namespace}/{name}");
         let mut rollouts = client.rollouts();
         let trace = |id: &str| if validate_only { String::new() } else { format!(", trace {id}") };
         let done = match self {
@@ -214,7 +216,8 @@ async fn approve(
             validate_only,
         };
         let answer = client.rollouts().approve_rollout(request).await.map_err(refusal)?.into_inner();
-        let (gate, approver) = (answer.gate, answer.approved_by);
+        let gate = answer.gate;
+        let approver = answer.approved_by;
         report(
             &rollout,
             &format!("has gate {gate} approved by {approver} for revision {revision}"),

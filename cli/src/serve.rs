@@ -123,7 +123,8 @@ impl<O: clap::Args> Process<O> {
         work: impl AsyncFnOnce(O, Readiness, CancellationToken) -> Result<()>,
     ) -> Result<()> {
         let telemetry = Telemetry::install(name)?;
-        let (readiness, shutdown) = (Readiness::default(), CancellationToken::new());
+        let readiness = Readiness::default();
+        let shutdown = CancellationToken::new();
         let outcome = tokio::select! {
             biased;
             Err(error) = cancel_on_signal(&shutdown) => Err(error),
@@ -137,7 +138,8 @@ impl<O: clap::Args> Process<O> {
 
 async fn cancel_on_signal(shutdown: &CancellationToken) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
-    let (mut interrupt, mut terminate) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
+    let mut interrupt = catch(SignalKind::interrupt())?;
+    let mut terminate = catch(SignalKind::terminate())?;
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}

@@ -40,7 +40,8 @@ pub(crate) struct Uninstall {
 
 impl Uninstall {
     pub(crate) async fn run(self) -> Result<()> {
-        let (target, side) = (self.consent.connect().await?, self.side);
+        let target = self.consent.connect().await?;
+        let side = self.side;
         target.check_no_other_operator(side).await?;
         let installations = self.installations(&target).await?;
         let operator = target.get::<Deployment>(&side.name(), &side.name()).await?;
@@ -119,7 +120,8 @@ impl Uninstall {
 
     /// The operator must outlive it, since it is what cleans up.
     async fn remove(&self, target: &Target, installation: &DynamicObject, keeps_crds: bool) -> Result<()> {
-        let (resource, name) = (resource(&self.side.crd()), installation.name_any());
+        let resource = resource(&self.side.crd());
+        let name = installation.name_any();
         let api = Api::<DynamicObject>::all_with(target.client.clone(), &resource);
         if self.side == Side::Hub {
             // The operator is held to what was printed, whatever becomes of its flags.
@@ -127,8 +129,8 @@ impl Uninstall {
             let patch = Patch::Merge(json!({"metadata": {"annotations": {choice: "true"}}}));
             api.patch(&name, &PatchParams::default(), &patch).await.map_err(plain)?;
         }
-        let (objects, key) =
-            (Objects::of_resource(&target.client, resource.clone()), Key::of(&installation.metadata));
+        let objects = Objects::of_resource(&target.client, resource.clone());
+        let key = Key::of(&installation.metadata);
         objects.delete(&key, &installation.uid().unwrap_or_default(), None).await.map_err(plain)?;
         target
             .wait(async || {
@@ -185,7 +187,8 @@ async fn remove_operator(target: &Target, side: Side, own: &[Object]) -> Result<
         delete(target, object).await?;
     }
     // Its pod has lost the right to delete its own.
-    let (name, leases) = (side.name(), Objects::of::<Lease>(&target.client));
+    let name = side.name();
+    let leases = Objects::of::<Lease>(&target.client);
     for lease in leases.list::<Lease>(&name, REPLICA_LABEL).await.map_err(plain)? {
         delete(target, &Object::of(&lease)).await?;
     }
@@ -193,10 +196,8 @@ async fn remove_operator(target: &Target, side: Side, own: &[Object]) -> Result<
 }
 
 async fn delete(target: &Target, object: &Object) -> Result<()> {
-    let (objects, key) = (
-        Objects::of_resource(&target.client, object.resource.clone()),
-        Key::new(object.namespace(), object.name()),
-    );
+    let objects = Objects::of_resource(&target.client, object.resource.clone());
+    let key = Key::new(object.namespace(), object.name());
     let deleting = async {
         let Some(live) = objects.get::<PartialObjectMeta>(&key).await? else { return Ok(false) };
         objects.delete(&key, &live.metadata.uid.unwrap_or_default(), None).await

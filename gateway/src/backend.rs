@@ -125,7 +125,8 @@ impl Backend {
     /// whenever it is UNAVAILABLE before its answer has begun.
     pub(crate) async fn forward(&self, call: &Call<'_>) -> Result<Response<Incoming>, Status> {
         let mut deliveries_left = if call.only_reads() { MAX_DELIVERIES } else { 1 };
-        let (mut tried, mut failure) = (Vec::new(), None);
+        let mut tried = Vec::new();
+        let mut failure = None;
         while deliveries_left > 0
             && let Some(replica) = self.pick(&tried)
         {

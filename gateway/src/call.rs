@@ -61,7 +61,8 @@ impl<'a> Call<'a> {
             tokio::time::timeout(ARRIVAL_DEADLINE, read(body, &mut room)).await.map_err(|_| {
                 Status::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_DEADLINE:?}"))
             })??;
-        let (method, path) = (Method::at(head.uri.path()), head.uri.path_and_query().cloned());
+        let method = Method::at(head.uri.path());
+        let path = head.uri.path_and_query().cloned();
         Ok(Self { method, path, headers, deadline, message, _room: room })
     }
 

@@ -65,7 +65,8 @@ impl KubeService {
             && let [name, namespace, "svc", ..] =
                 front.server_name.to_str().split('.').collect::<Vec<_>>()[..]
         {
-            let (namespace, name) = (namespace.to_owned(), name.to_owned());
+            let namespace = namespace.to_owned();
+            let name = name.to_owned();
             return Ok(Self { namespace, name, front: front.clone(), backend: backend.clone() });
         }
         bail!(
@@ -99,7 +100,8 @@ impl Slice {
             several => several.iter().find(|it| it.name.as_deref() == Some(PORT_NAME)),
         };
         let target = |endpoint: &Endpoint| {
-            let (host, port) = (endpoint.addresses.first()?, port?.port?);
+            let host = endpoint.addresses.first()?;
+            let port = port?.port?;
             let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
             Some(Target { origin: format!("https://{host}:{port}").parse().ok()?, ..front.clone() })
         };

@@ -99,7 +99,9 @@ impl Replica {
 
     /// Runs until it is dropped. It logs a trouble once, and not at each attempt.
     pub(crate) async fn follow_health(self: Arc<Self>) {
-        let (service, origin, mut logged) = (self.service, &self.target.origin, String::new());
+        let service = self.service;
+        let origin = &self.target.origin;
+        let mut logged = String::new();
         loop {
             let (health, trouble, pause) = match self.watch_while_serving().await {
                 Ok(()) => (Health::Unready, "it is not ready".to_owned(), RECHECK_UNREADY),

@@ -33,10 +33,12 @@ impl FromStr for Origin {
 
 /// Plain gRPC passes unchanged.
 pub(crate) fn for_browsers<S: Handler>(service: S, origins: &[Origin]) -> impl Handler + use<S> {
-    let (service, origins) = (GrpcWebLayer::new().layer(service), Arc::<[Origin]>::from(origins));
+    let service = GrpcWebLayer::new().layer(service);
+    let origins = Arc::<[Origin]>::from(origins);
     service_fn(move |request: Request<Body>| {
         let is_allowed = |origin: &&HeaderValue| origins.iter().any(|allowed| allowed.0 == **origin);
-        let (service, origin) = (service.clone(), request.headers().get(ORIGIN).filter(is_allowed).cloned());
+        let service = service.clone();
+        let origin = request.headers().get(ORIGIN).filter(is_allowed).cloned();
         async move {
             let mut response = match origin.is_some() && request.method() == Method::OPTIONS {
                 true => preflight(request.headers()),

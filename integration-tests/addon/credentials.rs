@@ -40,10 +40,13 @@ pub(super) async fn list_on_hub(cluster: &ControlPlane, secret: &str, namespace:
 #[tokio::test]
 async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
     let sandbox = sandbox().await;
-    let (addon, cluster) = (Addon::new(sandbox.hub(), "custom"), &sandbox.clusters()[0]);
-    let (key, mut params) = (KeyPair::generate().unwrap(), CertificateParams::default());
+    let addon = Addon::new(sandbox.hub(), "custom");
+    let cluster = &sandbox.clusters()[0];
+    let key = KeyPair::generate().unwrap();
+    let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let (root, key) = (params.self_signed(&key).unwrap().pem(), key.serialize_pem());
+    let root = params.self_signed(&key).unwrap().pem();
+    let key = key.serialize_pem();
     let data = json!({"tls.crt": root, "tls.key": key});
     let authority = json!({"metadata": {"name": "custom-ca"}, "stringData": data});
     addon.hub.create("/api/v1/namespaces/windrose-system/secrets", authority).await;
@@ -78,10 +81,8 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
     eventually(async || entry(cluster, secret, "tls.crt").await).await;
 
     // With its backdating this one lasts 5 minutes, and is due 60 to 75 s before its end.
-    let (request, end) = (
-        PrivateKey::generate().unwrap().request(&issued.subject, &[]).unwrap(),
-        Timestamp::now() + SignedDuration::from_secs(78),
-    );
+    let request = PrivateKey::generate().unwrap().request(&issued.subject, &[]).unwrap();
+    let end = Timestamp::now() + SignedDuration::from_secs(78);
     let authority = Authority::parse(root.as_bytes(), key.as_bytes()).unwrap();
     let ageing = authority.issue(request.as_bytes(), "custom", end, SignedDuration::ZERO).unwrap();
     Rest::of(cluster).merge(secret, json!({"stringData": {"tls.crt": ageing}})).await;
@@ -108,7 +109,9 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
 #[tokio::test]
 async fn an_agent_with_the_token_driver_gets_a_token_for_its_cluster_alone() {
     let sandbox = sandbox().await;
-    let (addon, cluster, name) = (Addon::new(sandbox.hub(), "tokens"), &sandbox.clusters()[1], "token-user");
+    let addon = Addon::new(sandbox.hub(), "tokens");
+    let cluster = &sandbox.clusters()[1];
+    let name = "token-user";
     let agent = sandbox.agent(name, cluster, Some("registration")).await.unwrap();
     let host = &sandbox.clusters()[2];
     Rest::of(host).create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
@@ -165,13 +168,15 @@ async fn an_agent_with_the_token_driver_gets_a_token_for_its_cluster_alone() {
 #[tokio::test]
 async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agent() {
     let sandbox = sandbox().await;
-    let (addon, cluster) = (Addon::new(sandbox.hub(), "leased"), &sandbox.clusters()[2]);
+    let addon = Addon::new(sandbox.hub(), "leased");
+    let cluster = &sandbox.clusters()[2];
     let collection = format!("/apis/{GROUP}/v1beta1/namespaces/cluster3/managedclusteraddons");
     let annotations = json!({format!("{GROUP}/v1alpha1-install-namespace"): "default"});
     let object = json!({"apiVersion": format!("{GROUP}/v1beta1"), "kind": "ManagedClusterAddOn",
         "metadata": {"name": "leased", "annotations": annotations}, "spec": {}});
     addon.hub.create(&collection, object).await;
-    let (alpha, beta) = (addon.on("cluster3"), format!("{collection}/leased"));
+    let alpha = addon.on("cluster3");
+    let beta = format!("{collection}/leased");
     addon
         .hub
         .merge(&format!("{alpha}/status"), json!({"status": {"addOnConfiguration": {"crName": "kept"}}}))
@@ -209,7 +214,8 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
         json!({"metadata": {"name": "leased"},
         "spec": {"renewTime": format!("{time:.6}")}})
     };
-    let (leases, now) = ("/apis/coordination.k8s.io/v1/namespaces/default/leases", Timestamp::now());
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
+    let now = Timestamp::now();
     Rest::of(cluster).create(leases, renewed(now)).await;
     addon.says("cluster3", "Available", "True ManagedClusterAddOnLeaseUpdated").await;
     // It runs out after this last event, so only the agent's own clock can tell.

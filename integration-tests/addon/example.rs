@@ -20,7 +20,8 @@ const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/greeter/deployments/greeter";
 #[tokio::test]
 async fn the_example_is_enabled_upgraded_halted_and_removed() {
     let sandbox = sandbox().await;
-    let (cli, addon) = (Cli(sandbox), Addon::new(sandbox.hub(), "greeter"));
+    let cli = Cli(sandbox);
+    let addon = Addon::new(sandbox.hub(), "greeter");
     sandbox.hub().kubectl_with_input(["apply", "-f", "-"], ROLE).await.unwrap();
     cli.ok("apply -f examples/addon.yaml").await;
     let preview = eventually(async || {
@@ -57,7 +58,8 @@ async fn the_example_is_enabled_upgraded_halted_and_removed() {
         .unwrap();
     addon.rollout_says(0, "more clusters have failed than maxFailures allows: cluster1").await;
     eventually(async || {
-        let (images, status) = (images(sandbox).await, cli.ok("addon status greeter").await);
+        let images = images(sandbox).await;
+        let status = cli.ok("addon status greeter").await;
         ensure!(images == ["broken", "1.37", "1.37"], "{images:?}");
         ensure!(
             status.contains("Deployment greeter/greeter")
@@ -123,7 +125,8 @@ async fn is_removed_through_its_hook(sandbox: &Sandbox, addon: &Addon) {
     let mut changes = pin!(works.changes::<Value>());
     while !matches!(changes.next().await, Some(Change::Synced)) {}
     Cli(sandbox).ok("addon disable greeter --placement everywhere").await;
-    let (mut have_run, mut gone) = (Vec::new(), 0);
+    let mut have_run = Vec::new();
+    let mut gone = 0;
     while gone < 6 {
         match tokio::time::timeout(crate::support::PATIENCE, changes.next()).await.unwrap().unwrap() {
             Change::Seen(key, work) if work["status"].to_string().contains("JobComplete") => {

@@ -9,8 +9,10 @@ use crate::support::{Fleet, config_map};
 const VALUE: &str = "/spec/workload/manifests/0/data/value";
 
 pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &ControlPlane) {
-    let (fleet, addon) = (Fleet::new(hub, "placed", 3).await, Addon::new(hub, "placed"));
-    let (first, note) = (format!("{CLUSTERS}/placed-1"), "addon.open-cluster-management.io/note");
+    let fleet = Fleet::new(hub, "placed", 3).await;
+    let addon = Addon::new(hub, "placed");
+    let first = format!("{CLUSTERS}/placed-1");
+    let note = "addon.open-cluster-management.io/note";
     addon.hub.merge(&first, json!({"metadata": {"annotations": {note: "a", "other": "b"}}})).await;
     let template = addon.template("1", &[config_map("app", "{{CLUSTER_NAME}}")], Value::Null).await;
     addon.define(&[template], by_placements(&[json!({"namespace": "placed", "name": "all"})])).await;
@@ -64,7 +66,8 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
 }
 
 pub(super) async fn each_level_of_configs_replaces_or_extends_the_one_below(hub: &ControlPlane) {
-    let (fleet, addon) = (Fleet::new(hub, "levels", 4).await, Addon::new(hub, "levels"));
+    let fleet = Fleet::new(hub, "levels", 4).await;
+    let addon = Addon::new(hub, "levels");
     let numbers = json!({"matchExpressions": [{"key": "number", "operator": "NotIn", "values": ["1"]}]});
     fleet
         .place("rest", json!({"predicates": [{"requiredClusterSelector": {"labelSelector": numbers}}]}))
@@ -108,11 +111,10 @@ pub(super) async fn each_level_of_configs_replaces_or_extends_the_one_below(hub:
 }
 
 pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane) {
-    let (addon, cluster) = (Addon::new(hub, "missing"), &Fleet::new(hub, "missing", 1).await.cluster(1));
-    let (work, settings) = (
-        addon.work(cluster, "deploy-0"),
-        format!("{ADDONS}/namespaces/default/addondeploymentconfigs/missing-late"),
-    );
+    let addon = Addon::new(hub, "missing");
+    let cluster = &Fleet::new(hub, "missing", 1).await.cluster(1);
+    let work = addon.work(cluster, "deploy-0");
+    let settings = format!("{ADDONS}/namespaces/default/addondeploymentconfigs/missing-late");
     let template = addon.template("1", &[config_map("app", "{{A}}")], Value::Null).await;
     addon.define(&[template, addon.settings_named("late")], json!({})).await;
     addon.enable(cluster).await;
@@ -132,7 +134,8 @@ pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane)
 }
 
 pub(super) async fn an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(hub: &ControlPlane) {
-    let (addon, cluster) = (Addon::new(hub, "adopted"), &Fleet::new(hub, "adopted", 1).await.cluster(1));
+    let addon = Addon::new(hub, "adopted");
+    let cluster = &Fleet::new(hub, "adopted", 1).await.cluster(1);
     addon.enable(cluster).await;
     let theirs = addon.plant_work(cluster, "deploy-1", None).await;
     addon.plant_work(cluster, "deploy-0", None).await;
@@ -150,7 +153,8 @@ pub(super) async fn an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(
 
 pub(super) async fn a_dependency_comes_first_and_a_cycle_never(hub: &ControlPlane) {
     let cluster = &Fleet::new(hub, "depends", 1).await.cluster(1);
-    let (base, top) = (Addon::new(hub, "base"), Addon::new(hub, "top"));
+    let base = Addon::new(hub, "base");
+    let top = Addon::new(hub, "top");
     for (addon, other) in [(&base, "top"), (&top, "base")] {
         let template = addon.template("1", &[config_map("app", "1")], Value::Null).await;
         addon.define(&[template], json!({"dependsOn": [other]})).await;

@@ -31,7 +31,8 @@ fn subject(addon: &str, cluster: &str) -> Subject {
 }
 
 pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane) {
-    let (fleet, addon) = (Fleet::new(hub, "rights", 2).await, Addon::new(hub, "rights"));
+    let fleet = Fleet::new(hub, "rights", 2).await;
+    let addon = Addon::new(hub, "rights");
     let shared = json!({"type": "SingleNamespace", "singleNamespace": {"namespace": "rights",
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "rights-pods"}}});
     let permissions = json!([at_home("rights-pods"), at_home("rights-services"), shared]);
@@ -90,14 +91,16 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
 }
 
 pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &ControlPlane) {
-    let (addon, cluster) = (Addon::new(hub, "signed"), &Fleet::new(hub, "signed", 1).await.cluster(1));
+    let addon = Addon::new(hub, "signed");
+    let cluster = &Fleet::new(hub, "signed", 1).await.cluster(1);
     let template = addon.template("1", &[config_map("app", "1")], json!([{"type": "KubeClient"}])).await;
     addon.define(&[template], json!({})).await;
     addon.hub.merge(&format!("{CLUSTERS}/{cluster}"), json!({"spec": {"hubAcceptsClient": true}})).await;
     addon.enable(cluster).await;
     addon.says(cluster, "RegistrationApplied", "True").await;
 
-    let (own, client) = (subject("signed", cluster), "kubernetes.io/kube-apiserver-client");
+    let own = subject("signed", cluster);
+    let client = "kubernetes.io/kube-apiserver-client";
     let with_extra_group =
         Subject { groups: [own.groups.clone(), vec!["admins".to_owned()]].concat(), ..own.clone() };
     let cases = [
@@ -115,7 +118,8 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
             "metadata": {"name": name, "labels": labels},
             "spec": {"request": ByteString(pem.into()), "signerName": signer, "usages": ["client auth"]}});
         let group = format!("system:open-cluster-management:{requester}");
-        let (user, group) = (format!("--as={group}:agent"), format!("--as-group={group}"));
+        let user = format!("--as={group}:agent");
+        let group = format!("--as-group={group}");
         hub.kubectl_with_input(
             ["create", "-f", "-", &user, &group, "--as-group=system:masters"],
             &request.to_string(),

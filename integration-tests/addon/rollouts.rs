@@ -17,11 +17,10 @@ pub(super) async fn a_rollout_keeps_its_pace_through_restarts_and_halts(
     hub: &ControlPlane,
     service: &Process,
 ) {
-    let (fleet, addon) = (Fleet::new(hub, "paced", 3).await, Addon::new(hub, "paced"));
-    let (work, pods) = (
-        |number| addon.work(&fleet.cluster(number), "deploy-0"),
-        |ready: u8, all: u8| json!({"ReadyReplicas": ready, "Replicas": all}),
-    );
+    let fleet = Fleet::new(hub, "paced", 3).await;
+    let addon = Addon::new(hub, "paced");
+    let work = |number| addon.work(&fleet.cluster(number), "deploy-0");
+    let pods = |ready: u8, all: u8| json!({"ReadyReplicas": ready, "Replicas": all});
     let template = addon.template("1", &[deployment("app", "app:1")], Value::Null).await;
     addon.define(&[template], one_at_a_time("paced")).await;
 
@@ -67,7 +66,8 @@ pub(super) async fn a_rollout_keeps_its_pace_through_restarts_and_halts(
 
 /// The test does what a manager built on Open Cluster Management's add-on framework does.
 pub(super) async fn another_managers_add_on_is_rolled_out_and_not_rendered(hub: &ControlPlane) {
-    let (fleet, addon) = (Fleet::new(hub, "framed", 2).await, Addon::new(hub, "framed"));
+    let fleet = Fleet::new(hub, "framed", 2).await;
+    let addon = Addon::new(hub, "framed");
     let config = json!({"group": "", "resource": "configmaps", "namespace": "default", "name": "own"});
     addon.define(&[config], one_at_a_time("framed")).await;
     let mut progression = addon.rollout_says(0, "0 of 2").await;
@@ -137,7 +137,8 @@ async fn a_hosting_clusters_work_counts_too(addon: &Addon) {
 }
 
 pub(super) async fn a_hook_runs_even_when_its_template_is_gone(hub: &ControlPlane) {
-    let (addon, cluster) = (Addon::new(hub, "hooked"), &Fleet::new(hub, "hooked", 1).await.cluster(1));
+    let addon = Addon::new(hub, "hooked");
+    let cluster = &Fleet::new(hub, "hooked", 1).await.cluster(1);
     let marker = "addon.open-cluster-management.io/addon-pre-delete";
     let job = json!({"apiVersion": "batch/v1", "kind": "Job",
         "metadata": {"name": "bye-{{CLUSTER_NAME}}", "labels": {marker: ""}}});

@@ -24,7 +24,8 @@ under_each_driver!(
 
 async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     let (case, _agent) = Case::start(driver, "life").await;
-    let (a, b) = (case.map("a", "1"), with(&case.map("b", "1"), json!({"metadata": {"uid": "elsewhere"}})));
+    let a = case.map("a", "1");
+    let b = with(&case.map("b", "1"), json!({"metadata": {"uid": "elsewhere"}}));
     let work = case.applied(&[&b, &a], json!({})).await;
     let status = work.until("Available", "True ResourcesAvailable").await;
     assert_eq!(
@@ -33,7 +34,8 @@ async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     );
     assert_eq!(condition(&status, "Progressing"), "", "a ConfigMap has no health");
 
-    let (record, name) = (&case.records().await[0], work.object["metadata"]["name"].as_str().unwrap());
+    let record = &case.records().await[0];
+    let name = work.object["metadata"]["name"].as_str().unwrap();
     let hash = record["spec"]["hubHash"].as_str().unwrap();
     let scheme = if driver == Driver::Kube { "https://" } else { "" };
     let half_of_sha256 = windrose_api::digest::of_bytes(format!("{scheme}{}", case.server()));
@@ -81,7 +83,8 @@ async fn a_new_work_of_three_objects_costs_at_most_seven_requests(driver: Driver
 
 async fn a_namespace_and_a_definition_come_before_what_needs_them(driver: Driver) {
     let (case, _agent) = Case::start(driver, "ordered").await;
-    let (group, home) = (format!("{}.example.com", case.name), format!("{}-2", case.name));
+    let group = format!("{}.example.com", case.name);
+    let home = format!("{}-2", case.name);
     let widget = with(
         &case.widget("w"),
         json!({"apiVersion": format!("{group}/v1"), "metadata": {"namespace": home}}),
@@ -103,8 +106,8 @@ async fn bad_manifests_block_nothing_and_a_late_kind_is_picked_up(driver: Driver
     let _agent = case.agent(&["--status-sync-interval=1s"]).await;
     let group = format!("{}.example.com", case.name);
     let late = with(&case.widget("w"), json!({"apiVersion": format!("{group}/v1")}));
-    let (a, invalid) =
-        (case.map("a", "1"), with(&case.map("invalid", "1"), json!({"data": {"no spaces": ""}})));
+    let a = case.map("a", "1");
+    let invalid = with(&case.map("invalid", "1"), json!({"data": {"no spaces": ""}}));
     let homeless = global("v1", "ConfigMap", "homeless", json!({}));
     let work = case.work(&[&late, &invalid, &homeless, &a, &a, &case.map("b", "1")], json!({})).await;
     let status =
@@ -149,7 +152,8 @@ async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
         case.object("v1", "Service", "web", json!({"spec": {"type": "NodePort", "ports": [{"port": 80}]}}));
     let class =
         global("storage.k8s.io/v1", "StorageClass", case.name, json!({"provisioner": "example.com/disk"}));
-    let (job, app) = (case.job("job"), case.deployment("web"));
+    let job = case.job("job");
+    let app = case.deployment("web");
     let work = case.applied(&[&job, &app, &service, &class], json!({})).await;
     work.until("Progressing", "False").await;
     work.revisit().await;
@@ -162,8 +166,8 @@ async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
             .map(|it| json!([uid(it), it["metadata"]["generation"], it["spec"]["clusterIP"]]))
             .collect::<Vec<_>>()
     };
-    let (before, port) =
-        (state().await, case.cluster.get(&service).await["spec"]["ports"][0]["nodePort"].take());
+    let before = state().await;
+    let port = case.cluster.get(&service).await["spec"]["ports"][0]["nodePort"].take();
     agent.restart().await.unwrap();
     work.revisit().await;
     let status = work

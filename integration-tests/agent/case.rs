@@ -31,7 +31,9 @@ pub(crate) struct World {
 async fn world() -> &'static World {
     static SHARED: OnceCell<World> = OnceCell::const_new();
     let start = async || {
-        let (lab, hub_crds, mut cluster_crds) = (Lab::new()?, crds::hub(), crds::agent());
+        let lab = Lab::new()?;
+        let hub_crds = crds::hub();
+        let mut cluster_crds = crds::agent();
         cluster_crds.push(serde_json::from_value(widget_definition("example.com"))?);
         let (hub, cluster) = tokio::try_join!(
             ControlPlane::start(&lab, "hub", &hub_crds, Controllers::None),
@@ -49,7 +51,8 @@ async fn world() -> &'static World {
             {"apiGroups": ["*"], "resources": ["*"], "verbs": ["list"]},
         ]);
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
-        let (brokers, relays) = (Brokers::new(&lab)?, [lab.address()?, lab.address()?]);
+        let brokers = Brokers::new(&lab)?;
+        let relays = [lab.address()?, lab.address()?];
         let broker = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await?;
         let replica = (brokers.replica(relays[0], broker.kubeconfig()))
             .args(["--work-driver=mqtt", "--disable-leader-election"])

@@ -65,7 +65,8 @@ async fn a_rival_is_named_and_not_raced(driver: Driver) {
 async fn a_mutating_webhook_is_not_fought(driver: Driver) {
     let (case, agent) = Case::start(driver, "mutated").await;
     webhook::resize_widgets(&case).await;
-    let (updated, applied) = (case.widget("updated"), case.widget("applied"));
+    let updated = case.widget("updated");
+    let applied = case.widget("applied");
     let settings = server_side(&applied, &json!({"force": true}));
     let work = case.applied(&[&updated, &applied], settings).await;
     // A new agent cannot tell the webhook's work from drift, and may write once.
@@ -110,7 +111,8 @@ async fn without_the_right_to_watch_the_interval_is_used(driver: Driver) {
     let _agent =
         launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
 
-    let (map, forbidden) = (case.map("a", "1"), case.widget("w"));
+    let map = case.map("a", "1");
+    let forbidden = case.widget("w");
     let work = case.work(&[&map, &forbidden], json!({})).await;
     let status = work.until("Applied", "False").await;
     assert!(

@@ -54,7 +54,8 @@ pub(crate) struct Brokers {
 
 impl Brokers {
     pub(crate) fn new(lab: &Lab) -> Result<Self> {
-        let (key, mut params) = (KeyPair::generate()?, CertificateParams::default());
+        let key = KeyPair::generate()?;
+        let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let signer = ["crt", "key"].map(|it| lab.scratch().join(format!("grpc-signer.{it}")));
         std::fs::write(&signer[0], params.self_signed(&key)?.pem())?;
@@ -79,8 +80,8 @@ impl Brokers {
 
     /// The same with this setting for whom it lets in.
     pub(crate) async fn mosquitto_with(&self, address: SocketAddr, admission: &str) -> Result<Process> {
-        let (name, Certificate { cert_file, key_file, .. }) =
-            (format!("mosquitto-{}", address.port()), &self.serving);
+        let name = format!("mosquitto-{}", address.port());
+        let Certificate { cert_file, key_file, .. } = &self.serving;
         let manual = include_str!("../../docs/delivery.md");
         let rules = self.file(manual[manual.find("pattern read").unwrap()..].split("```").next().unwrap());
         // Started by root, it would turn into a user who cannot read the key.

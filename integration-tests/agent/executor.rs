@@ -63,7 +63,8 @@ async fn a_denial_fails_its_manifest_only_and_reveals_nothing(driver: Driver) {
             json!({"rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["get"]}]}),
         )
     };
-    let (modest, greedy) = (role("modest", "configmaps"), role("greedy", "secrets"));
+    let modest = role("modest", "configmaps");
+    let greedy = role("greedy", "secrets");
     let rules = json!([{"type": "JSONPaths", "jsonPaths": [{"name": "key", "path": ".data.key"}]}]);
     let spying =
         configured(&[&named], &json!({"updateStrategy": {"type": "ReadOnly"}, "feedbackRules": rules}));

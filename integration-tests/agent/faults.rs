@@ -68,7 +68,8 @@ async fn without_the_hub_workloads_stay_and_drift_is_repaired(driver: Driver) {
     let case = Case::new(driver, "cut-off").await;
     let (link, route) = case.link();
     let agent = case.alone(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
-    let (map, widget) = (case.map("a", "1"), case.widget("w"));
+    let map = case.map("a", "1");
+    let widget = case.widget("w");
     let work = case.applied(&[&map, &widget], json!({})).await;
 
     link.set(Traffic::Cut);
@@ -99,7 +100,8 @@ async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with(driver
     let launch = case.launch(&case.route(), &link.kubeconfig(&case.world.agent).unwrap());
     let _agent =
         launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
-    let (a, b) = (case.map("a", "1"), case.map("b", "1"));
+    let a = case.map("a", "1");
+    let b = case.map("b", "1");
     let work = case.applied(&[&a, &b], json!({})).await;
     link.set(Traffic::Cut);
     let status = work.until("Available", "Unknown").await;
@@ -115,9 +117,11 @@ async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with(driver
 async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(driver: Driver) {
     let case = Case::new(driver, "evicted").await;
     let agent = case.agent(&["--appliedmanifestwork-eviction-grace-period=1h"]).await;
-    let (returning, lost) = (case.map("returning", "1"), case.map("lost", "1"));
+    let returning = case.map("returning", "1");
+    let lost = case.map("lost", "1");
     let works = [case.applied(&[&returning], json!({})).await, case.applied(&[&lost], json!({})).await];
-    let (records, before) = (case.records().await, case.cluster.get(&returning).await);
+    let records = case.records().await;
+    let before = case.cluster.get(&returning).await;
     let spec = json!({"spec": {"hubHash": "h", "manifestWorkName": "w", "agentID": "another"}});
     let foreign = case.cluster.create(&global(WORK_API, "AppliedManifestWork", case.name, spec)).await;
     agent.kill();
@@ -145,9 +149,11 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(dri
 
 async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
     let (case, agent) = Case::start(driver, "moved").await;
-    let (kept, dropped) = (case.map("kept", "1"), case.map("dropped", "1"));
+    let kept = case.map("kept", "1");
+    let dropped = case.map("dropped", "1");
     let work = case.applied(&[&kept, &dropped], json!({})).await;
-    let (old_record, before) = (case.records().await.remove(0), case.cluster.get(&kept).await);
+    let old_record = case.records().await.remove(0);
+    let before = case.cluster.get(&kept).await;
     agent.kill();
     work.set_manifests(&[&kept]).await;
 
@@ -170,7 +176,9 @@ async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
 /// our marks, and with hashes that we cannot reproduce.
 async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
     let (case, agent) = Case::start(driver, "takeover").await;
-    let (updated, ignoring, job) = (case.deployment("updated"), case.deployment("ignoring"), case.job("job"));
+    let updated = case.deployment("updated");
+    let ignoring = case.deployment("ignoring");
+    let job = case.job("job");
     let secret =
         case.object("v1", "Secret", "sealed", json!({"immutable": true, "stringData": {"key": "1"}}));
     let service = case.object("v1", "Service", "web", json!({"spec": {"ports": [{"port": 80}]}}));
@@ -254,7 +262,8 @@ async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driv
 
 async fn what_is_deleted_while_the_agent_is_away_goes_when_it_returns(driver: Driver) {
     let (case, agent) = Case::start(driver, "away").await;
-    let (gone, spared) = (case.map("gone", "1"), case.map("spared", "1"));
+    let gone = case.map("gone", "1");
+    let spared = case.map("spared", "1");
     let works = [case.applied(&[&gone], json!({})).await, case.applied(&[&spared], json!({})).await];
     agent.kill();
     works[1].set(json!({"deleteOption": {"propagationPolicy": "Orphan"}})).await;

@@ -51,7 +51,8 @@ impl Server {
 }
 
 fn path(object: &Value) -> String {
-    let (version, metadata) = (object["apiVersion"].as_str().unwrap(), &object["metadata"]);
+    let version = object["apiVersion"].as_str().unwrap();
+    let metadata = &object["metadata"];
     let root = if version.contains('/') { "apis" } else { "api" };
     let scope = metadata["namespace"].as_str().map(|it| format!("/namespaces/{it}")).unwrap_or_default();
     format!("/{root}/{version}{scope}/{}/{}", plural(object), metadata["name"].as_str().unwrap())

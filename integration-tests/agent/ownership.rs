@@ -136,7 +136,8 @@ async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
     let (case, _agent) = Case::start(driver, "record-lost").await;
     let map = case.map("a", "1");
     let work = case.applied(&[&map], json!({})).await;
-    let (before, record) = (case.cluster.get(&map).await, case.records().await.remove(0));
+    let before = case.cluster.get(&map).await;
+    let record = case.records().await.remove(0);
     case.cluster.delete(&record).await;
     let is_readopted = |it: &Value| {
         it["metadata"]["ownerReferences"][0]["uid"].as_str().is_some_and(|it| it != uid(&record))
@@ -149,7 +150,8 @@ async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
 async fn a_manifest_dropped_during_the_first_apply_leaves_nothing(driver: Driver) {
     let (case, _agent) = Case::start(driver, "hasty").await;
     for round in 0..8 {
-        let (dropped, kept) = (case.map(&format!("dropped-{round}"), "1"), format!("kept-{round}"));
+        let dropped = case.map(&format!("dropped-{round}"), "1");
+        let kept = format!("kept-{round}");
         let work = case.work(&[&dropped, &case.map(&kept, "1")], json!({})).await;
         if round % 2 == 0 {
             case.cluster.until(&dropped, Value::is_object).await;

@@ -23,7 +23,8 @@ async fn one_replica_leads_and_another_takes_over(driver: Driver) {
             .await
             .unwrap()
     };
-    let (first, second) = (start().await, start().await);
+    let first = start().await;
+    let second = start().await;
     let work = case.applied(&[&case.map("a", "1")], json!({})).await;
     assert!(!second.log().contains("following the hub"), "{}", second.log());
     assert!(first.stop().await.unwrap().success());

@@ -57,8 +57,8 @@ async fn a_broken_generation_never_looks_finished(driver: Driver) {
 async fn each_workload_kind_has_health(driver: Driver) {
     let (case, _agent) = Case::start(driver, "kinds").await;
     let of_kind = |kind: &str| with(&case.deployment(&kind.to_lowercase()), json!({"kind": kind}));
-    let (set, daemons) =
-        (of_kind("StatefulSet"), with(&of_kind("DaemonSet"), json!({"spec": {"replicas": null}})));
+    let set = of_kind("StatefulSet");
+    let daemons = with(&of_kind("DaemonSet"), json!({"spec": {"replicas": null}}));
     case.applied(&[&set, &daemons, &case.job("good")], json!({})).await.until("Progressing", "False").await;
 
     let pod = case.object("v1", "Pod", "pod", image("app:broken")["spec"]["template"].take());
@@ -144,7 +144,8 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
     // Each generation gets its verdict, or a rollout would wait for it until its deadline.
     let grown = with(&case.map("a", "1"), json!({"data": {"more": "1"}}));
     let labelled = with(&case.map("a", "1"), json!({"metadata": {"labels": {"more": "1"}}}));
-    let (same, changed) = (case.map("a", "1"), with(&job, image("job:2")));
+    let same = case.map("a", "1");
+    let changed = with(&job, image("job:2"));
     for (manifests, says) in [
         (&[&job, &grown][..], "/a: the work is Complete"),
         (&[&job, &labelled], "/a: the work is Complete"),
@@ -166,7 +167,8 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
 
 async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver) {
     let (case, _agent) = Case::start(driver, "half-complete").await;
-    let (done, waiting) = (case.job("done"), with(&case.job("waiting"), json!({"spec": {"suspend": true}})));
+    let done = case.job("done");
+    let waiting = with(&case.job("waiting"), json!({"spec": {"suspend": true}}));
     let work = case.applied(&[&done, &waiting], until_complete(&[&done, &waiting])).await;
     work.until_it(|it| manifest_condition(it, 0, "Complete").starts_with("True")).await;
     // The server would refuse this change, had it been sent.

@@ -44,7 +44,8 @@ async fn main() -> Result<()> {
 async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
     let lab = Lab::new()?;
     let hub = prepare(&lab, size).await?;
-    let (client, service) = (hub.client()?, start(&lab, &hub, Service::Addon).await?);
+    let client = hub.client()?;
+    let service = start(&lab, &hub, Service::Addon).await?;
     let began = Instant::now();
     hub.apply(
         (0..size.addons)
@@ -104,14 +105,15 @@ async fn with_a_bare_client(size: Size, sample: &Value) -> Result<Duration> {
     let hub = prepare(&lab, size).await?;
     let credentials = hub.admit(&Identity::of_service(Service::Addon, "windrose-system")).await?;
     let client = &windrose_controller::connect(Some(credentials.kubeconfig())).await?;
-    let (sample, began) = (&sample.to_string(), Instant::now());
+    let sample = &sample.to_string();
+    let began = Instant::now();
     let pairs = (0..size.addons).flat_map(|addon| (0..size.clusters).map(move |cluster| (addon, cluster)));
     let install = async |(addon, cluster)| {
         let text =
             sample.replace("addon0", &format!("addon{addon}")).replace(":c0:", &format!(":c{cluster}:"));
         let [mut instance, binding, work] = serde_json::from_str::<[Value; 3]>(&text)?;
-        let (status, [instances, bindings, works]) =
-            (instance["status"].take(), collections(&format!("c{cluster}")));
+        let status = instance["status"].take();
+        let [instances, bindings, works] = collections(&format!("c{cluster}"));
         send(client, Method::POST, &instances, &instance).await?;
         send(client, Method::POST, &bindings, &binding).await?;
         send(client, Method::PATCH, &format!("{instances}/addon{addon}/status"), &json!({"status": status}))

@@ -30,7 +30,8 @@ async fn main() -> Result<()> {
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--namespace", SYSTEM_NAMESPACE)
         .flag("--listen", lab.address()?.to_string());
-    let (service, client) = (service.start().await?, &hub.client()?);
+    let service = service.start().await?;
+    let client = &hub.client()?;
 
     let create = async |number| {
         // Longer than the renewals need, so that none is overdue however long the set-up takes.
@@ -61,7 +62,9 @@ async fn main() -> Result<()> {
     renew_all(Duration::ZERO).await?;
     settle(&service).await?;
 
-    let (cpu, sent, began) = (Usage::of(service.pid())?.cpu, writes(&service).await?, Instant::now());
+    let cpu = Usage::of(service.pid())?.cpu;
+    let sent = writes(&service).await?;
+    let began = Instant::now();
     renew_all(LEASE_DURATION).await?;
     let usage = Usage::of(service.pid())?;
     let share = (usage.cpu - cpu).div_duration_f64(began.elapsed());

@@ -73,7 +73,8 @@ async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> R
 
     let mut times = ["SIGTERM", "kill -9", "a lone start"].map(|what| (what, Vec::new()));
     for _ in 0..rounds {
-        let (before, began) = (settled(survivor).await, Instant::now());
+        let before = settled(survivor).await;
+        let began = Instant::now();
         times[0].1.push(tokio::try_join!(busier.stop(), takes_over(before, began))?.1);
 
         // It dies just after it first wrote its Lease, when that takes longest to be noticed.

@@ -45,12 +45,14 @@ enum Meter {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let mut numbers = std::env::args().filter_map(|it| it.parse().ok());
-    let (clusters, rounds) = (numbers.next().unwrap_or(1000), numbers.next().unwrap_or(3).max(2));
+    let clusters = numbers.next().unwrap_or(1000);
+    let rounds = numbers.next().unwrap_or(3).max(2);
     let meter = if std::env::args().any(|it| it == "time") { Meter::Time } else { Meter::Instructions };
     let lab = Lab::new()?;
     let (hub, jaeger) = tokio::try_join!(WideHub::start(&lab, clusters, clusters), Jaeger::start(&lab))?;
     let _placement = hub.prepare(Service::Placement, &hub.admit(Service::Placement).await?)?.start().await?;
-    let (fanout, status) = (hub.admit(Service::Fanout).await?, hub.admit(Service::Status).await?);
+    let fanout = hub.admit(Service::Fanout).await?;
+    let status = hub.admit(Service::Status).await?;
 
     let measure = async |meter: Meter, mode: Mode, version: usize| {
         let start = async |service: Service, credentials: &Credentials| {

@@ -39,10 +39,12 @@ async fn report(case: &Case, work: &Work<'_>, condition: &str) -> Report {
 
 #[tokio::test]
 async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
-    let (own, other) = (Case::new(Driver::Grpc, "own").await, Case::new(Driver::Grpc, "other").await);
+    let own = Case::new(Driver::Grpc, "own").await;
+    let other = Case::new(Driver::Grpc, "other").await;
     let mine = own.work(&[&own.map("a", "1")], json!({})).await;
     let theirs = other.work(&[&other.map("a", "secret")], json!({})).await;
-    let (grpc, forged) = (client(&own.route()), report(&other, &theirs, "Applied").await);
+    let grpc = client(&own.route());
+    let forged = report(&other, &theirs, "Applied").await;
     let subscribe = async |cluster| grpc.subscribe(&agent_of(cluster), DataType::Works).await;
     let publish = async |event: Event| grpc.publish(event).await.err().map(|it| it.code());
 
@@ -64,7 +66,8 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
     assert_eq!(other.hub.get(&theirs.object).await["status"], Value::Null);
     let mut events = subscribe(own.name).await.unwrap();
     assert_eq!(publish(listing.event(DataType::Works, "me", own.name)).await, None);
-    let (honest, mut heard) = (report(&own, &mine, "Applied").await, Vec::new());
+    let honest = report(&own, &mine, "Applied").await;
+    let mut heard = Vec::new();
     while heard.len() < 2 {
         let event = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
         heard.extend(Delivery::of(&event).ok().map(|it| (it.uid, it.presence, it.bundle.is_some())));
@@ -93,7 +96,8 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
 #[tokio::test]
 async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let case = Case::new(Driver::Grpc, "bound").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "windrose-agent"});
     let subjects = json!([{"kind": "Group", "name": "bound"}]);
     let binding =
@@ -102,21 +106,25 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     // With no Lease, all that it creates is reviews.
     let launch =
         || brokers.replica(address, case.world.broker.kubeconfig()).args(["--disable-leader-election"]);
-    let (replica, reviews) = (launch().start().await.unwrap(), async |it: &_| requests(it, &["POST"]).await);
+    let replica = launch().start().await.unwrap();
+    let reviews = async |it: &_| requests(it, &["POST"]).await;
     let connect = |mut config: Value| {
         (config["url"], config["caFile"]) = (json!(address), json!(brokers.serving.ca_file));
         client(&brokers.file(&config.to_string()))
     };
     let member_of = |group: &str, token: Option<&str>| {
         let [signer, signer_key] = brokers.signer.each_ref().map(|it| std::fs::read(it).unwrap());
-        let (key, hour) = (PrivateKey::generate().unwrap(), SignedDuration::from_hours(1));
+        let key = PrivateKey::generate().unwrap();
+        let hour = SignedDuration::from_hours(1);
         let subject = Subject { user: "someone".into(), groups: vec![group.into()], units: Vec::new() };
-        let (request, signer) = (key.request(&subject, &[]).unwrap(), Authority::parse(&signer, &signer_key));
+        let request = key.request(&subject, &[]).unwrap();
+        let signer = Authority::parse(&signer, &signer_key);
         let issued = signer.unwrap().issue_for(request.as_bytes(), &[], Timestamp::now(), hour).unwrap();
         let [certificate, key] = [issued, key.to_pem()].map(|it| brokers.file(&it));
         connect(json!({"clientCertFile": certificate, "clientKeyFile": key, "token": token}))
     };
-    let (grpc, role) = (member_of("bound", None), agent_of(case.name));
+    let grpc = member_of("bound", None);
+    let role = agent_of(case.name);
     let mut events = grpc.subscribe(&role, DataType::Works).await.unwrap();
     let mut twin = member_of("bound", None).subscribe(&role, DataType::Works).await.unwrap();
     let work = case.work(&[&case.map("a", "1")], json!({})).await;
@@ -162,7 +170,8 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
 #[tokio::test]
 async fn a_silent_stream_ends_with_its_binding() {
     let case = Case::new(Driver::Grpc, "withdrawn").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let _replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
     let mut events =
@@ -173,12 +182,14 @@ async fn a_silent_stream_ends_with_its_binding() {
 
 #[tokio::test]
 async fn over_mqtt_the_topic_decides_whose_report_it_is() {
-    let (own, other) = (Case::new(Driver::Mqtt, "own").await, Case::new(Driver::Mqtt, "other").await);
+    let own = Case::new(Driver::Mqtt, "own").await;
+    let other = Case::new(Driver::Mqtt, "other").await;
     let mine = own.work(&[&own.map("a", "1")], json!({})).await;
     let theirs = other.work(&[&other.map("a", "1")], json!({})).await;
     let driver = cloudevents::Driver::load("mqtt", &own.route()).unwrap();
     let (publisher, _inbox) = driver.connect(&agent_of(own.name)).await.unwrap();
-    let (forged, honest) = (report(&other, &theirs, "Applied").await, report(&own, &mine, "Applied").await);
+    let forged = report(&other, &theirs, "Applied").await;
+    let honest = report(&own, &mine, "Applied").await;
     for (report, cluster) in [(&forged, other.name), (&forged, own.name), (&honest, own.name)] {
         publisher.publish(report.event(Action::Update, "me", cluster)).await.unwrap();
     }
@@ -190,14 +201,16 @@ async fn over_mqtt_the_topic_decides_whose_report_it_is() {
 #[tokio::test]
 async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
     let case = Case::new(Driver::Grpc, "beating").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
     let tls = ClientTlsConfig::new()
         .ca_certificate(Certificate::from_pem(std::fs::read(&brokers.serving.ca_file).unwrap()));
     let channel =
         Endpoint::new(format!("https://{address}")).unwrap().tls_config(tls).unwrap().connect().await;
-    let (cluster_name, data_type) = (case.name.to_owned(), DataType::Works.name().to_owned());
+    let cluster_name = case.name.to_owned();
+    let data_type = DataType::Works.name().to_owned();
     let mut raw = CloudEventServiceClient::with_interceptor(channel.unwrap(), |mut it: tonic::Request<()>| {
         it.metadata_mut().insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
         Ok(it)

@@ -30,7 +30,8 @@ fn source(case: &Case, name: &str, driver: &str, config: &str) -> Launch {
 
 #[tokio::test]
 async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
-    let (case, relay) = (Case::new(Driver::Grpc, "relayed").await, Relay::start());
+    let case = Case::new(Driver::Grpc, "relayed").await;
+    let relay = Relay::start();
     let config = format!("url: {}", relay.address);
     let route = case.world.brokers.file(&config);
     let one_source = async || {
@@ -43,7 +44,8 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     // The agent is there first, and has no work to speak of.
     let agent = case.alone(&route).start().await.unwrap();
     let first = source(&case, "first", "grpc", &config).start().await.unwrap();
-    let (widget, map) = (case.widget("w"), case.map("a", "1"));
+    let widget = case.widget("w");
+    let map = case.map("a", "1");
     let kept = case.applied(&[&widget], json!({})).await;
     let deleted = case.applied(&[&map], json!({})).await;
     let second = source(&case, "second", "grpc", &config).start().await.unwrap();
@@ -67,7 +69,8 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
 
     // Another agent lists the works of all its sources, and would drop one that is denied.
     agent.kill();
-    let (grpc, stored) = (client(&route), case.hub.get(&kept.object).await);
+    let grpc = client(&route);
+    let stored = case.hub.get(&kept.object).await;
     let mut events = grpc.subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
     let held = ["of-another-source", uid(&stored)].map(|id| Held { id: id.into(), version: 1 }).into();
     let request = SpecResync { held, ..SpecResync::default() };
@@ -80,7 +83,8 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
 #[tokio::test]
 async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
     let case = Case::new(Driver::Mqtt, "plain").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let passwords = brokers.file(&format!("hub:{PASSWORD_HASH}\n{}:{PASSWORD_HASH}\n", case.name));
     let admission = format!("password_file {}", passwords.display());
     let mosquitto = brokers.mosquitto_with(address, &admission);

@@ -28,7 +28,8 @@ struct Balancer {
 impl Balancer {
     async fn new(replicas: &[SocketAddr]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, replicas) = (listener.local_addr().unwrap(), Arc::new(Mutex::new(replicas.to_vec())));
+        let address = listener.local_addr().unwrap();
+        let replicas = Arc::new(Mutex::new(replicas.to_vec()));
         let known = replicas.clone();
         let task = tokio::spawn(async move {
             while let Ok((mut agent, _)) = listener.accept().await {
@@ -55,8 +56,8 @@ pub(super) fn unready() -> Value {
 
 #[tokio::test]
 async fn a_stalled_agent_delays_no_other_and_skips_to_the_latest() {
-    let (stalled, (lively, _agent)) =
-        (Case::new(Driver::Grpc, "stalled").await, Case::start(Driver::Grpc, "lively").await);
+    let stalled = Case::new(Driver::Grpc, "stalled").await;
+    let (lively, _agent) = Case::start(Driver::Grpc, "lively").await;
     let (link, route) = stalled.link();
     let agent = stalled.alone(&route).start().await.unwrap();
     let work = stalled.applied(&[&stalled.map("a", "0")], json!({})).await;
@@ -99,8 +100,10 @@ async fn a_restarted_agent_does_not_run_a_completed_job_again() {
 #[tokio::test]
 async fn a_broker_that_is_starting_or_stale_has_nothing_deleted() {
     let case = Case::new(Driver::Grpc, "stale").await;
-    let (lab, (fresh_address, fresh)) = (&case.world.lab, replica(&case).await);
-    let (link, address) = (Link::to(lab, case.world.hub.address()).unwrap(), lab.address().unwrap());
+    let lab = &case.world.lab;
+    let (fresh_address, fresh) = replica(&case).await;
+    let link = Link::to(lab, case.world.hub.address()).unwrap();
+    let address = lab.address().unwrap();
     link.set(Traffic::Cut);
     let stale =
         case.world.brokers.replica(address, &link.kubeconfig(&case.world.broker).unwrap()).spawn().unwrap();
@@ -111,7 +114,9 @@ async fn a_broker_that_is_starting_or_stale_has_nothing_deleted() {
 
     let front = Balancer::new(&[address]).await;
     let agent = case.alone(&case.route_to(front.address)).args([EVICT_AT_ONCE]).start().await.unwrap();
-    let (a, b, c) = (case.map("a", "1"), case.map("b", "1"), case.map("c", "1"));
+    let a = case.map("a", "1");
+    let b = case.map("b", "1");
+    let c = case.map("c", "1");
     let grown = case.applied(&[&a], json!({})).await;
     // From here on, one replica knows neither the new work nor the new manifest.
     link.set(Traffic::Cut);
@@ -140,7 +145,8 @@ async fn a_broker_that_is_starting_or_stale_has_nothing_deleted() {
 async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status() {
     let cases = [Case::new(Driver::Grpc, "moving-1").await, Case::new(Driver::Grpc, "moving-2").await];
     let (address, doomed) = replica(&cases[0]).await;
-    let (front, mut fleet) = (Balancer::new(&[address, cases[0].server()]).await, Vec::new());
+    let front = Balancer::new(&[address, cases[0].server()]).await;
+    let mut fleet = Vec::new();
     for case in &cases {
         let agent = case.alone(&case.route_to(front.address)).start().await.unwrap();
         fleet.push((case, agent, case.applied(&[&case.widget("w")], json!({})).await));
@@ -169,7 +175,8 @@ async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status() {
 #[tokio::test]
 async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
     let case = Case::new(Driver::Mqtt, "returning").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let mosquitto = brokers.mosquitto(address).await.unwrap();
     let hub = brokers.replica(case.world.lab.address().unwrap(), case.world.broker.kubeconfig());
     let hub = hub.args(["--work-driver=mqtt", "--disable-leader-election"]);
@@ -177,9 +184,10 @@ async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
     let _agent = case.alone(&case.route_to(address)).args([EVICT_AT_ONCE]).start().await.unwrap();
 
     for (name, part) in [("hub", &hub), ("mosquitto", &mosquitto)] {
-        let (widget, map) = (case.widget(name), case.map(name, "1"));
-        let (kept, deleted) =
-            (case.applied(&[&widget], json!({})).await, case.applied(&[&map], json!({})).await);
+        let widget = case.widget(name);
+        let map = case.map(name, "1");
+        let kept = case.applied(&[&widget], json!({})).await;
+        let deleted = case.applied(&[&map], json!({})).await;
         let before = case.cluster.get(&widget).await;
         part.kill();
         case.cluster.set_status(&widget, unready()).await;

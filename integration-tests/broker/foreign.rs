@@ -37,9 +37,11 @@ async fn report(events: &mut Subscription, uid: &str, condition: &str) -> Report
 
 #[tokio::test]
 async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() {
-    let (case, relay) = (Case::new(Driver::Grpc, "foreign").await, Relay::start());
+    let case = Case::new(Driver::Grpc, "foreign").await;
+    let relay = Relay::start();
     let route = case.world.brokers.file(&format!("url: {}", relay.address));
-    let (grpc, role) = (client(&route), Role::Source { id: SOURCE.into(), client_id: String::new() });
+    let grpc = client(&route);
+    let role = Role::Source { id: SOURCE.into(), client_id: String::new() };
     let send = async |action, cluster, work: Delivery| {
         grpc.publish(work.event(action, SOURCE, cluster)).await.unwrap();
     };

@@ -38,14 +38,16 @@ struct Scene<'a> {
 #[tokio::test]
 async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let sandbox = &Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
-    let (lab, plane) = (sandbox.lab(), sandbox.hub());
+    let lab = sandbox.lab();
+    let plane = sandbox.hub();
     let rule = json!({"apiGroups": ["certificates.k8s.io"], "resources": ["signers"], "verbs": ["approve"],
                       "resourceNames": [GRPC_SIGNER]});
     plane
         .apply(cluster_grant("grpc-approver", (SYSTEM_NAMESPACE, "sandbox-user"), &json!([rule])))
         .await
         .unwrap();
-    let (brokers, address) = (Brokers::new(lab).unwrap(), lab.address().unwrap());
+    let brokers = Brokers::new(lab).unwrap();
+    let address = lab.address().unwrap();
     let account = plane.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
     let broker = sandbox.jaeger().collect_from(brokers.replica(address, account.kubeconfig()));
     let broker = broker.start().await.unwrap();
@@ -74,8 +76,8 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let bootstrap = brokers.file(&stored_by_join(sandbox, &brokers, address).await);
     let mut identity = Identity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some("windrose-agent-edge".into());
-    let (on_cluster, dir) =
-        (sandbox.clusters()[0].admit(&identity).await.unwrap(), lab.scratch().join("edge-credentials"));
+    let on_cluster = sandbox.clusters()[0].admit(&identity).await.unwrap();
+    let dir = lab.scratch().join("edge-credentials");
     let agent = lab.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap();
     let agent = (sandbox.jaeger().collect_from(agent))
         .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
@@ -138,10 +140,11 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
 
 /// The bootstrap file that `windrose join` leaves for an agent behind a broker.
 async fn stored_by_join(sandbox: &Sandbox, brokers: &Brokers, address: SocketAddr) -> String {
-    let (cluster, command) = (&sandbox.clusters()[0], Cli(sandbox).ok("cluster token").await);
+    let cluster = &sandbox.clusters()[0];
+    let command = Cli(sandbox).ok("cluster token").await;
     let join = async |broker: &str, ca: &PathBuf| {
-        let (invitation, kubeconfig) =
-            (command.split_whitespace().last().unwrap(), cluster.kubeconfig().display());
+        let invitation = command.split_whitespace().last().unwrap();
+        let kubeconfig = cluster.kubeconfig().display();
         let flags =
             format!("--secret-only --kubeconfig {kubeconfig} --broker {broker} --broker-ca {}", ca.display());
         Cli(sandbox).run(&format!("join {invitation} {flags}"), "").await
@@ -194,8 +197,8 @@ impl Scene<'_> {
 
     async fn keeps_its_lease_and_renews_its_certificate(&self) {
         let read = || Certificate::parse(&std::fs::read(self.dir.join("tls.crt")).unwrap()).unwrap();
-        let (first, lease) =
-            (read(), at_home("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", json!({})));
+        let first = read();
+        let lease = at_home("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", json!({}));
         let renewed = self.hub.get(&lease).await["spec"]["renewTime"].take();
         self.hub.merge(&managed_cluster(NAME), json!({"spec": {"leaseDurationSeconds": 59}})).await;
         self.hub.until(&lease, |it| it["spec"]["renewTime"] != renewed).await;

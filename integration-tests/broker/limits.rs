@@ -31,11 +31,14 @@ const BEFORE_ANY_DEFAULT: Duration = Duration::from_secs(29);
 #[tokio::test]
 async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
     let case = Case::new(Driver::Grpc, "limited").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let settings = brokers.file("max_receive_message_size: 4000\nmax_send_message_size: 4000");
     let replica = brokers.replica(address, case.world.broker.kubeconfig()).flag("--server-config", &settings);
     let replica = replica.start().await.unwrap();
-    let (grpc, role, long) = (client(&case.route_to(address)), agent_of(case.name), "x".repeat(5000));
+    let grpc = client(&case.route_to(address));
+    let role = agent_of(case.name);
+    let long = "x".repeat(5000);
 
     let plain = client(&brokers.file(&format!("url: {address}")));
     let refusal = plain.subscribe(&role, DataType::Works).await.err().unwrap();
@@ -63,11 +66,13 @@ async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
 #[tokio::test]
 async fn a_silent_peer_is_told_its_limit_of_streams_and_then_dropped() {
     let case = Case::new(Driver::Grpc, "silent").await;
-    let (brokers, address) = (&case.world.brokers, case.world.lab.address().unwrap());
+    let brokers = &case.world.brokers;
+    let address = case.world.lab.address().unwrap();
     let settings =
         brokers.file("{max_concurrent_streams: 7, server_ping_interval: 1s, server_ping_timeout: 1s}");
     let replica = brokers.replica(address, case.world.broker.kubeconfig()).flag("--server-config", &settings);
-    let (replica, ca_file) = (replica.start().await.unwrap(), brokers.serving.ca_file.clone());
+    let replica = replica.start().await.unwrap();
+    let ca_file = brokers.serving.ca_file.clone();
 
     let heard = spawn_blocking(move || {
         let mut tls = StreamOwned::new(tls_client(&ca_file), dial(address));

@@ -35,10 +35,10 @@ type Stream = (SubscriptionRequest, mpsc::UnboundedSender<CloudEvent>);
 
 impl Relay {
     pub(crate) fn start() -> Self {
-        let (incoming, streams) =
-            (TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap(), Streams::default());
-        let (address, service) =
-            (incoming.local_addr().unwrap(), CloudEventServiceServer::new(streams.clone()));
+        let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let streams = Streams::default();
+        let address = incoming.local_addr().unwrap();
+        let service = CloudEventServiceServer::new(streams.clone());
         let task =
             tokio::spawn(async { Server::builder().serve_with_incoming(service, incoming).await.unwrap() });
         Self { address, streams, _task: AbortOnDropHandle::new(task) }

@@ -25,11 +25,13 @@ pub(super) async fn an_agent_outlives_its_authority(
     brokers: &Brokers,
     broker: &Credentials,
 ) {
-    let (lab, hub) = (sandbox.lab(), Server(Rest::of(sandbox.hub())));
+    let lab = sandbox.lab();
+    let hub = Server(Rest::of(sandbox.hub()));
     let [certificate, key, bundle] =
         ["crt", "key", "ca"].map(|it| lab.scratch().join(format!("{NAME}.{it}")));
     let serve_by = |authority: &str, authority_key: &str| {
-        let (own, lifetime) = (PrivateKey::generate().unwrap(), SignedDuration::from_hours(1));
+        let own = PrivateKey::generate().unwrap();
+        let lifetime = SignedDuration::from_hours(1);
         let request = own.request(&Subject { user: "broker".into(), ..Subject::default() }, &[]).unwrap();
         let authority = Authority::parse(authority.as_bytes(), authority_key.as_bytes()).unwrap();
         let issued = authority.issue(request.as_bytes(), "127.0.0.1", Timestamp::now(), lifetime).unwrap();
@@ -61,7 +63,8 @@ pub(super) async fn an_agent_outlives_its_authority(
     };
     let mut identity = Identity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some(format!("windrose-agent-{NAME}"));
-    let (on_cluster, dir) = (sandbox.clusters()[0].admit(&identity).await.unwrap(), lab.scratch().join(NAME));
+    let on_cluster = sandbox.clusters()[0].admit(&identity).await.unwrap();
+    let dir = lab.scratch().join(NAME);
     let agent = (lab.windrose("rotating-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap())
         .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
         .flag("--grpc-bootstrap-config", config(&old))
@@ -69,7 +72,8 @@ pub(super) async fn an_agent_outlives_its_authority(
         .flag("--hub-kubeconfig-dir", &dir);
     let agent = agent.start().await.unwrap();
 
-    let (new_key, mut params) = (KeyPair::generate().unwrap(), CertificateParams::default());
+    let new_key = KeyPair::generate().unwrap();
+    let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.distinguished_name.push(DnType::CommonName, "the next signer");
     let new = params.self_signed(&new_key).unwrap().pem();

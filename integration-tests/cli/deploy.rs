@@ -15,7 +15,8 @@ fn stream(objects: &[Value]) -> String {
 #[tokio::test]
 async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() {
     let sandbox = sandbox().await;
-    let (cli, production) = (Cli(sandbox), Rest::of(&sandbox.clusters()[0]));
+    let cli = Cli(sandbox);
+    let production = Rest::of(&sandbox.clusters()[0]);
     let path = "/apis/apps/v1/namespaces/default/deployments/cli-web";
     let version = |image| stream(&[deployment("cli-web", image)]);
     let deploy = "deploy cli-web -f - --timeout 3m";
@@ -66,7 +67,8 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
 #[tokio::test]
 async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreated() {
     let sandbox = sandbox().await;
-    let (cli, cluster) = (Cli(sandbox), Rest::of(&sandbox.clusters()[2]));
+    let cli = Cli(sandbox);
+    let cluster = Rest::of(&sandbox.clusters()[2]);
     let schema = json!({"openAPIV3Schema": {"type": "object", "description": "x".repeat(300_000)}});
     let crd = json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
@@ -121,7 +123,8 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     eventually(async || cluster.lacks(&format!("{CONFIG_MAPS}/cli-a")).await).await;
     assert_has(&deploy(&[("cli-b", 1)]).await, &["unchanged: 3 objects in 2 parts"]);
 
-    let (again, rest) = ("deploy cli-big -f - --timeout 3m", config_map("cli-b", "1").to_string());
+    let again = "deploy cli-big -f - --timeout 3m";
+    let rest = config_map("cli-b", "1").to_string();
     let said = streams(&format!("{again} --dry-run"), &rest).await.stderr;
     assert_has(
         &said,
@@ -176,7 +179,8 @@ async fn a_failed_pre_hook_on_the_canary_changes_no_part_of_a_split_app_anywhere
 #[tokio::test]
 async fn a_split_app_is_paused_approved_and_awaited_as_one() {
     let sandbox = sandbox().await;
-    let (cli, hub) = (Cli(sandbox), Rest::of(sandbox.hub()));
+    let cli = Cli(sandbox);
+    let hub = Rest::of(sandbox.hub());
     let sets = "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
     let deploy = async |flags: &str, size: usize| {
         let app = ["cli-one", "cli-two"].map(|name| config_map(name, &"x".repeat(size)));
@@ -219,7 +223,8 @@ async fn a_split_app_is_paused_approved_and_awaited_as_one() {
 #[tokio::test]
 async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for() {
     let sandbox = sandbox().await;
-    let (cli, fleet) = (Cli(sandbox), Fleet::new(sandbox.hub(), "cli-silent", 2).await);
+    let cli = Cli(sandbox);
+    let fleet = Fleet::new(sandbox.hub(), "cli-silent", 2).await;
     let app = config_map("a", "1").to_string();
     for args in
         ["stays --failover-after 1s", "stays --unset failover-after", "moves --failover-after 1s", "moves"]

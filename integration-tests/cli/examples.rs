@@ -10,14 +10,15 @@ use crate::support::{BINARY, Cli, sandbox};
 
 /// `PATH`, with the folders of these programs first.
 fn path_with(programs: &[PathBuf]) -> OsString {
-    let (first, rest) =
-        (programs.iter().map(|it| it.parent().unwrap().to_owned()), std::env::var_os("PATH").unwrap());
+    let first = programs.iter().map(|it| it.parent().unwrap().to_owned());
+    let rest = std::env::var_os("PATH").unwrap();
     std::env::join_paths(first.chain(std::env::split_paths(&rest))).unwrap()
 }
 
 #[tokio::test]
 async fn the_python_client_deploys_and_watches() {
-    let (sandbox, root) = (sandbox().await, Path::new(ROOT));
+    let sandbox = sandbox().await;
+    let root = Path::new(ROOT);
     let venv = Path::new(env!("CARGO_TARGET_TMPDIR")).join("python-client");
     outcome(isolated(root.join("examples/clients/python/setup.sh"), root).arg(&venv)).await.unwrap();
     let python = async |selector| {
@@ -33,7 +34,8 @@ async fn the_python_client_deploys_and_watches() {
 
 #[tokio::test]
 async fn grpcurl_deploys_watches_and_deletes() {
-    let (sandbox, root) = (sandbox().await, Path::new(ROOT));
+    let sandbox = sandbox().await;
+    let root = Path::new(ROOT);
     let mut script = isolated(root.join("examples/clients/grpcurl.sh"), root);
     script.envs(sandbox.env()).env("PATH", path_with(&[Tool::Grpcurl.find().await.unwrap()]));
     let said = outcome(&mut script).await.unwrap();
@@ -48,7 +50,8 @@ async fn the_tutorial_does_what_it_says() {
     let tutorial = include_str!("../../docs/tutorial.md");
     let blocks =
         |language| tutorial.split("```").skip(1).step_by(2).filter_map(move |it| it.strip_prefix(language));
-    let (home, script) = (tempfile::tempdir().unwrap(), blocks("sh\n").collect::<String>());
+    let home = tempfile::tempdir().unwrap();
+    let script = blocks("sh\n").collect::<String>();
     Sandbox::find_tools().await.unwrap();
     let mut shell = isolated("bash", home.path());
     shell.env("PATH", path_with(&[BINARY.into(), Tool::Kubectl.find().await.unwrap()]));

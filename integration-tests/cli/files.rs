@@ -81,7 +81,8 @@ async fn a_mistake_is_reported_at_its_line_and_nothing_is_applied() {
 
 #[tokio::test]
 async fn an_export_that_powershell_saved_changes_nothing() {
-    let (sandbox, folder) = (sandbox().await, tempfile::tempdir().unwrap());
+    let sandbox = sandbox().await;
+    let folder = tempfile::tempdir().unwrap();
     let cli = Cli(sandbox);
     let head = "apiVersion: cluster.open-cluster-management.io/v1beta2\nmetadata: {name: cli-saved}\nkind: ManagedClusterSet";
     // In a namespace of its own, where the binding changes nobody's choice of clusters.
@@ -108,7 +109,9 @@ async fn an_export_that_powershell_saved_changes_nothing() {
 #[tokio::test]
 async fn an_export_from_one_cluster_runs_on_another_with_what_its_author_chose() {
     let sandbox = sandbox().await;
-    let (cli, source, target) = (Cli(sandbox), &sandbox.clusters()[0], Rest::of(&sandbox.clusters()[2]));
+    let cli = Cli(sandbox);
+    let source = &sandbox.clusters()[0];
+    let target = Rest::of(&sandbox.clusters()[2]);
     let clean = "
 {apiVersion: v1, kind: Service, metadata: {name: cli-ports},
  spec: {type: NodePort, ports: [{name: chosen, port: 80, nodePort: 30011}, {name: any, port: 81}]}}

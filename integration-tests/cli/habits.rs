@@ -11,8 +11,10 @@ use crate::support::{BINARY, Cli, FAILED, Fleet, PATIENCE, eventually, sandbox};
 
 #[tokio::test]
 async fn a_fleet_can_be_listed_watched_and_examined_and_its_text_stays_text() {
-    let (sandbox, home) = (sandbox().await, tempfile::tempdir().unwrap());
-    let (cli, fleet) = (Cli(sandbox), Fleet::new(sandbox.hub(), "cli-habits", 1).await);
+    let sandbox = sandbox().await;
+    let home = tempfile::tempdir().unwrap();
+    let cli = Cli(sandbox);
+    let fleet = Fleet::new(sandbox.hub(), "cli-habits", 1).await;
     let command = |args: &str| {
         let mut command = isolated(BINARY, home.path());
         command.envs(sandbox.env()).args(args.split(' '));
@@ -29,7 +31,8 @@ async fn a_fleet_can_be_listed_watched_and_examined_and_its_text_stays_text() {
     shows("Progressing").await;
 
     rollout.report(1, FAILED).await;
-    let (work, hostile) = (rollout.work_path(1).await, "\u{1b}[2J\u{9b}31m\u{202e}gotcha");
+    let work = rollout.work_path(1).await;
+    let hostile = "\u{1b}[2J\u{9b}31m\u{202e}gotcha";
     let status = fleet.hub.get(&work).await.unwrap()["status"].to_string();
     let status = status.replace("\"quota exceeded\"", &json!(hostile).to_string());
     fleet.hub.merge(&format!("{work}/status"), json!({"status": status.parse::<Value>().unwrap()})).await;

@@ -11,10 +11,12 @@ use crate::support::{BINARY, Rest, eventually, sandbox};
 
 /// A kubeconfig's user who has a certificate, and may do nothing but ask for tokens.
 async fn certified_user(hub: &ControlPlane) -> Value {
-    let (name, rest) = ("cli-user", Rest::of(hub));
+    let name = "cli-user";
+    let rest = Rest::of(hub);
     let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "verbs": ["create"]});
     grant(hub, name, &json!({"kind": "User", "name": name}), &rule).await;
-    let (key, mut subject) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut subject = rcgen::CertificateParams::default();
     subject.distinguished_name.push(rcgen::DnType::CommonName, name);
     let request = BASE64_STANDARD.encode(subject.serialize_request(&key).unwrap().pem().unwrap());
     let spec = json!({"request": request, "signerName": "kubernetes.io/kube-apiserver-client", "usages": ["client auth"]});
@@ -31,7 +33,8 @@ async fn certified_user(hub: &ControlPlane) -> Value {
 
 #[tokio::test]
 async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
-    let (sandbox, home) = (sandbox().await, tempfile::tempdir().unwrap());
+    let sandbox = sandbox().await;
+    let home = tempfile::tempdir().unwrap();
     let run = async |args: &str| outcome(isolated(BINARY, home.path()).args(args.split(' '))).await;
     let view = sandbox.hub().kubectl(["config", "view", "--flatten", "-o", "json"]).await.unwrap();
     let mut kubeconfig: Value = serde_json::from_str(&view).unwrap();

@@ -67,7 +67,8 @@ fn assert_has(text: &str, pieces: &[&str]) {
 
 /// Lets `subject` do what `rule` says, everywhere.
 async fn grant(plane: &ControlPlane, name: &str, subject: &Value, rule: &Value) {
-    let (api_version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": name}));
+    let api_version = "rbac.authorization.k8s.io/v1";
+    let metadata = json!({"name": name});
     let role =
         json!({"apiVersion": api_version, "kind": "ClusterRole", "metadata": metadata, "rules": [rule]});
     let binding = json!({

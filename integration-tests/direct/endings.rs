@@ -21,7 +21,8 @@ pub(super) async fn a_cluster_leaves_the_selection_and_returns(stage: &Stage) {
 
 /// It goes on with the set `tenant`.
 pub(super) async fn a_deletion_waits_for_an_agent_that_is_away(stage: &Stage) {
-    let (set, agent) = (format!("{SETS}/tenant"), stage.sandbox.process("cluster2-agent").unwrap());
+    let set = format!("{SETS}/tenant");
+    let agent = stage.sandbox.process("cluster2-agent").unwrap();
     agent.stop().await.unwrap();
     stage.hub.merge(&set, json!({"spec": {"cascadeDeletionPolicy": "Foreground"}})).await;
     stage.hub.delete(&set).await;

@@ -110,10 +110,8 @@ impl Stage {
 
     /// The ConfigMap of this name on each cluster, or null.
     async fn objects(&self, name: &str) -> Result<Vec<Value>> {
-        let (path, mut found) = (
-            format!("/api/v1/namespaces/default/configmaps?fieldSelector=metadata.name%3D{name}"),
-            Vec::new(),
-        );
+        let path = format!("/api/v1/namespaces/default/configmaps?fieldSelector=metadata.name%3D{name}");
+        let mut found = Vec::new();
         for cluster in self.sandbox.clusters() {
             found.push(Rest::of(cluster).list(&path).await?.pop().unwrap_or_default());
         }

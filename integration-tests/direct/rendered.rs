@@ -29,8 +29,11 @@ pub(super) async fn it_delivers_through_mosquitto(stage: &Stage) {
 
 /// It goes on with the set `kept`, as the whole fleet moves to another's gRPC server.
 pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
-    let (sandbox, relay, before) = (&stage.sandbox, Relay::start(), stage.uids("kept").await);
-    let (config, file) = (format!("url: {}", relay.address), sandbox.lab().scratch().join("relay.yaml"));
+    let sandbox = &stage.sandbox;
+    let relay = Relay::start();
+    let before = stage.uids("kept").await;
+    let config = format!("url: {}", relay.address);
+    let file = sandbox.lab().scratch().join("relay.yaml");
     fs::write(&file, &config).unwrap();
     // Agents still register through the sandbox's address.
     let registrar = sandbox.process("broker").unwrap();
@@ -68,10 +71,13 @@ pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
 
 /// With the pod's arguments and mounts. Only its listeners and its way to the API server are the test's.
 async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
-    let (lab, name) = (sandbox.lab(), format!("pod-{driver}"));
-    let (pod, root) = (pod(driver), lab.scratch().join(&name));
+    let lab = sandbox.lab();
+    let name = format!("pod-{driver}");
+    let pod = pod(driver);
+    let root = lab.scratch().join(&name);
     let moved = |text: &Value| text.as_str().unwrap().replace("/var/run", root.to_str().unwrap());
-    let (container, serving) = (&pod["containers"][0], lab.certificate(&name).unwrap());
+    let container = &pod["containers"][0];
+    let serving = lab.certificate(&name).unwrap();
     let read = |path: &Path| fs::read_to_string(path).unwrap();
     let stored = json!({
         Part::Broker.certificate_secret():

@@ -7,7 +7,8 @@ use crate::support::{Grpc, eventually};
 use crate::telemetry::trace::Trace;
 
 pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
-    let (cli, grpc) = (stage.cli(), Grpc::of(&stage.sandbox));
+    let cli = stage.cli();
+    let grpc = Grpc::of(&stage.sandbox);
     let roll_out = async |version: &str, before: &str| {
         let applied = stage.apply(&shop(version, "shop:1")).await;
         stage.says("shop", "gate sign-off is shut: it needs approval").await;

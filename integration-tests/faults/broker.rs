@@ -30,7 +30,8 @@ struct Scene<'a> {
 
 /// They leave no rollout behind.
 pub(super) async fn scripted_cases(sandbox: &Sandbox) {
-    let (fleet, deeds) = (Fleet::new(sandbox.hub(), "scene", SIZE).await, Arc::<Mutex<Vec<_>>>::default());
+    let fleet = Fleet::new(sandbox.hub(), "scene", SIZE).await;
+    let deeds = Arc::<Mutex<Vec<_>>>::default();
     let noted = deeds.clone();
     let observer: Observer =
         Arc::new(move |cluster, deed| noted.lock().push((cluster["scene-".len()..].parse().unwrap(), deed)));
@@ -62,8 +63,8 @@ impl Scene<'_> {
     }
 
     async fn an_agent_sees_and_reports_for_its_own_cluster_only(&self) {
-        let (brokers, [own, other]) =
-            (self.sandbox.brokers().unwrap(), [1, 2].map(|it| self.fleet.cluster(it)));
+        let brokers = self.sandbox.brokers().unwrap();
+        let [own, other] = [1, 2].map(|it| self.fleet.cluster(it));
         let connect = async |holder: &str, cluster: &str| {
             let role = Role::Agent { cluster: cluster.to_owned(), id: "test".to_owned() };
             credentials(brokers, brokers.front().address(), holder).unwrap().connect(&role).await
@@ -87,7 +88,8 @@ impl Scene<'_> {
                 status,
             }
         };
-        let (forged, honest) = (failure_of(&other).await, failure_of(&own).await);
+        let forged = failure_of(&other).await;
+        let honest = failure_of(&own).await;
 
         assert!(connect(&own, &other).await.err().unwrap().to_string().contains("may not watch"));
         let (publisher, _inbox) = connect(&own, &own).await.unwrap();
@@ -104,8 +106,8 @@ impl Scene<'_> {
 
     async fn a_stale_or_starting_broker_has_nothing_deleted(&self) {
         self.sandbox.scale(Part::Broker, 2).await.unwrap();
-        let ([starting, stale], link) =
-            (self.brokers(), |it: &Process| self.sandbox.link(it.name()).unwrap());
+        let [starting, stale] = self.brokers();
+        let link = |it: &Process| self.sandbox.link(it.name()).unwrap();
         // From here on, one replica knows neither the new version nor the new rollout.
         link(stale).set(Traffic::Cut);
         self.rollout.change(4).await;
@@ -235,7 +237,8 @@ impl Scene<'_> {
     async fn reports(&self, expected: &str) {
         let grpc = Grpc::of(self.sandbox);
         eventually(async || {
-            let (namespace, name) = (self.fleet.name.to_owned(), "app".to_owned());
+            let namespace = self.fleet.name.to_owned();
+            let name = "app".to_owned();
             let request = grpc.request(GetRolloutStatusRequest { namespace, name, ..Default::default() });
             let clusters = grpc.status().get_rollout_status(request).await?.into_inner().clusters;
             let initial = |state: WorkState| format!("{state:?}").remove(0);
@@ -249,7 +252,8 @@ impl Scene<'_> {
 
 /// With the real agent. The Job is removed as soon as it has run, so nothing on the cluster shows that it has.
 async fn a_restarted_agent_does_not_run_a_completed_job_again(sandbox: &Sandbox) {
-    let (fleet, cluster) = (Fleet::new(sandbox.hub(), "once", 0).await, Rest::of(&sandbox.clusters()[0]));
+    let fleet = Fleet::new(sandbox.hub(), "once", 0).await;
+    let cluster = Rest::of(&sandbox.clusters()[0]);
     let rollout = fleet.roll_out("job", json!([{"name": "all"}])).await;
     let pod = json!({"restartPolicy": "Never", "containers": [{"name": "job", "image": "job:1"}]});
     let job = json!({"apiVersion": "batch/v1", "kind": "Job",

@@ -23,7 +23,9 @@ async fn the_hub_outlives_the_death_of_each_part() {
 }
 
 async fn a_dead_service_is_named_and_the_others_answer(sandbox: &Sandbox) {
-    let (grpc, cli, fanout) = (Grpc::of(sandbox), Cli(sandbox), sandbox.process("fanout").unwrap());
+    let grpc = Grpc::of(sandbox);
+    let cli = Cli(sandbox);
+    let fanout = sandbox.process("fanout").unwrap();
     let request = grpc.request(v1::WatchRolloutsRequest::default());
     let mut open = grpc.rollouts().watch_rollouts(request).await.unwrap().into_inner();
     open.message().await.unwrap();
@@ -59,7 +61,8 @@ async fn kills_during_a_fan_out_leave_one_work_on_each_cluster(sandbox: &Sandbox
 }
 
 async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
-    let (fleet, fanout) = (Fleet::new(sandbox.hub(), "turns", 3).await, sandbox.process("fanout").unwrap());
+    let fleet = Fleet::new(sandbox.hub(), "turns", 3).await;
+    let fanout = sandbox.process("fanout").unwrap();
     let strategy = json!({"type": "Progressive", "progressive": {"maxConcurrency": 1}});
     let rollout = fleet.roll_out("app", json!([{"name": "all", "rolloutStrategy": strategy}])).await;
     rollout.reaches("1:v1").await;
@@ -83,7 +86,8 @@ async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
 }
 
 async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sandbox) {
-    let (fleet, cli) = (Fleet::new(sandbox.hub(), "heirs", 3).await, Cli(sandbox));
+    let fleet = Fleet::new(sandbox.hub(), "heirs", 3).await;
+    let cli = Cli(sandbox);
     sandbox.scale(Service::Fanout, 2).await.unwrap();
     let replicas = ["fanout", "fanout-2"].map(|name| sandbox.process(name).unwrap());
     replicas[1].stop().await.unwrap();
@@ -141,7 +145,8 @@ async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sand
 }
 
 async fn changes_flow_again_after_an_outage_of_the_api_server_and_of_jaeger(sandbox: &Sandbox) {
-    let (cli, hub) = (Cli(sandbox), sandbox.hub().api_server());
+    let cli = Cli(sandbox);
+    let hub = sandbox.hub().api_server();
     sandbox.jaeger().process().kill();
     hub.kill();
     assert!(cli.run("get rollouts", "").await.unwrap_err().contains("cannot reach the hub's API server"));

@@ -60,7 +60,8 @@ async fn start(work_driver: WorkDriver) -> Sandbox {
 }
 
 async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
-    let (seed, count) = (variable("WINDROSE_FAULT_SEED", 1), fault_count());
+    let seed = variable("WINDROSE_FAULT_SEED", 1);
+    let count = fault_count();
     println!("WINDROSE_FAULT_SEED={seed} WINDROSE_FAULTS={count}");
     let longest_delay = Duration::from_millis(500);
     let setting = Setting { clusters, max_concurrency: MAX_CONCURRENCY, longest_delay, seed };
@@ -106,7 +107,8 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     .await;
     for before in (0..count).step_by(FAULTS_PER_ROUND) {
         let faults = schedule::round(&mut rng, FAULTS_PER_ROUND.min(count - before), &targets);
-        let (began, stop) = (Instant::now(), CancellationToken::new());
+        let began = Instant::now();
+        let stop = CancellationToken::new();
         let rollouts = workloads.drain(..).map(|it| user::roll_out(&trial, it, rng.fork(), &stop));
         let rollouts = join_all(rollouts);
         (workloads, ..) = tokio::join!(

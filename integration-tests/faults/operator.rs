@@ -33,7 +33,8 @@ pub(super) struct Installation {
 impl Installation {
     pub(super) async fn begin(sandbox: &Sandbox) -> Self {
         let start = async || start_operator(sandbox.lab(), sandbox.hub(), "agent", &[]).await;
-        let (replicas, api) = ([start().await, start().await], Rest::of(sandbox.hub()));
+        let replicas = [start().await, start().await];
+        let api = Rest::of(sandbox.hub());
         let spec = json!({"deployOption": {"mode": "Singleton"}, "image": image(0)});
         let klusterlet = json!({"apiVersion": "operator.open-cluster-management.io/v1", "kind": "Klusterlet",
                                 "metadata": {"name": "klusterlet"}, "spec": spec});
@@ -45,8 +46,8 @@ impl Installation {
     pub(super) async fn keep_upgrading(&self, stop: &CancellationToken) {
         while stop.run_until_cancelled(sleep(UPGRADE_EVERY)).await.is_some() {
             self.version.set(self.version.get() + 1);
-            let (path, patch) =
-                (format!("{KLUSTERLETS}/klusterlet"), json!({"spec": {"image": image(self.version.get())}}));
+            let path = format!("{KLUSTERLETS}/klusterlet");
+            let patch = json!({"spec": {"image": image(self.version.get())}});
             eventually(async || self.api.send(Method::PATCH, &path, Some(patch.clone())).await).await;
         }
     }

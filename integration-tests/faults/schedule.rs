@@ -109,7 +109,8 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
     let mut harms: Vec<_> = possible.map(|&(harm, _)| harm).chain(drawn).take(count).collect();
     rng.shuffle(&mut harms);
 
-    let (mut at, mut busy_until) = (Duration::ZERO, HashMap::new());
+    let mut at = Duration::ZERO;
+    let mut busy_until = HashMap::new();
     let plan = |harm| {
         let gap = MEAN_GAP.mul_f64(2.0 * rng.f64());
         at += gap;

@@ -31,7 +31,8 @@ async fn calls(replica: &Process) -> f64 {
 #[tokio::test]
 async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
     let sandbox = sandbox().await;
-    let (lab, hub) = (sandbox.lab(), sandbox.hub());
+    let lab = sandbox.lab();
+    let hub = sandbox.hub();
     let account = hub.service_account(NAMESPACE, "gateway").await.unwrap();
     let kubectl = async |line: &str| hub.kubectl(line.split(' ').chain(["-n", NAMESPACE])).await.unwrap();
     kubectl("create role gateway --verb=list,watch --resource=endpointslices").await;

@@ -99,7 +99,8 @@ async fn a_watch_streams_each_change_and_ends_with_the_callers_right() {
         async |line: &str| sandbox.hub().kubectl(line.split(' ').chain(["-n", "watched"])).await.unwrap();
     kubectl("create role viewer --verb=list,watch --resource=manifestworkreplicasets").await;
     kubectl("create rolebinding viewer --role=viewer --serviceaccount=watched:viewer").await;
-    let (cli, grpc) = (Cli(sandbox), Grpc::of(sandbox).with_token(viewer.token()));
+    let cli = Cli(sandbox);
+    let grpc = Grpc::of(sandbox).with_token(viewer.token());
     let request = v1::WatchRolloutsRequest { namespace: "watched".into(), ..Default::default() };
     let stream =
         eventually(async || Ok(grpc.rollouts().watch_rollouts(grpc.request(request.clone())).await?)).await;
@@ -132,7 +133,8 @@ async fn health_covers_every_service() {
 
 #[tokio::test]
 async fn grpcurl_lists_describes_and_calls_by_reflection() {
-    let (sandbox, program) = (sandbox().await, Tool::Grpcurl.find().await.unwrap());
+    let sandbox = sandbox().await;
+    let program = Tool::Grpcurl.find().await.unwrap();
     let grpcurl = async |words: &[&str]| {
         let mut command = tokio::process::Command::new(&program);
         command

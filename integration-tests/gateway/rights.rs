@@ -30,7 +30,8 @@ struct Doors {
 impl Doors {
     async fn open(sandbox: &Sandbox) -> Self {
         let lab = sandbox.lab();
-        let (front, operator) = (lab.address().unwrap(), lab.address().unwrap());
+        let front = lab.address().unwrap();
+        let operator = lab.address().unwrap();
         let of = |service: Service| (service.name(), sandbox.service_address(service).unwrap());
         let services = [
             ("PlacementService", of(Service::Placement)),
@@ -76,7 +77,8 @@ impl Doors {
 #[tokio::test]
 async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
     let sandbox = sandbox().await;
-    let (doors, rpcs) = (Doors::open(sandbox).await, Rpc::all());
+    let doors = Doors::open(sandbox).await;
+    let rpcs = Rpc::all();
     assert!(rpcs.iter().any(|rpc| rpc.name == "ApplyRollout"));
     let teams = [settle(sandbox, THEIRS).await, settle(sandbox, OURS).await];
     let nobody = sandbox.hub().service_account("default", "nobody").await.unwrap();
@@ -139,7 +141,8 @@ async fn settle(sandbox: &Sandbox, team: Aim<'static>) -> (Fleet, Rollout) {
 
 /// A token that may read everything in our two namespaces, and nothing else.
 async fn member_of_our_team(sandbox: &Sandbox) -> String {
-    let (hub, rbac) = (sandbox.hub(), "rbac.authorization.k8s.io/v1");
+    let hub = sandbox.hub();
+    let rbac = "rbac.authorization.k8s.io/v1";
     let member = hub.service_account(OURS.namespace, "member").await.unwrap();
     for namespace in [OURS.namespace, OURS.cluster] {
         let metadata = json!({"name": "member", "namespace": namespace});
@@ -165,7 +168,8 @@ fn is_namespaced(rpc: &Rpc) -> bool {
 /// Aims a read at us, at them, at everyone and at each mix, as a member of our team.
 async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) -> Vec<String> {
     let ask = async |token: &str, request| {
-        let (mut answer, synced) = (rpc.call(channel, Some(token), request).await?, rpc.synced());
+        let mut answer = rpc.call(channel, Some(token), request).await?;
+        let synced = rpc.synced();
         read(&mut answer, |message| synced.as_ref().is_none_or(|synced| message == synced)).await
     };
     let mut faults = Vec::new();

@@ -77,7 +77,8 @@ impl Rpc {
     }
 
     fn fill(&self, descriptor: &DescriptorProto, aim: Aim<'_>) -> Vec<u8> {
-        let (mut bytes, mut chosen) = (Vec::new(), Vec::new());
+        let mut bytes = Vec::new();
+        let mut chosen = Vec::new();
         for field in &descriptor.field {
             if field.oneof_index.is_some_and(|oneof| chosen.contains(&oneof)) {
                 continue;

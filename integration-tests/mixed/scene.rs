@@ -54,7 +54,8 @@ impl Scene {
 
     /// One of Open Cluster Management's programs, like `work agent`, as the administrator of `home`.
     pub(super) fn upstream(&self, name: &str, command: &str, home: &ControlPlane) -> Launch {
-        let ((program, part), lab) = (command.split_once(' ').unwrap(), self.sandbox.lab());
+        let (program, part) = command.split_once(' ').unwrap();
+        let lab = self.sandbox.lab();
         let is_hub = home.name() == self.sandbox.hub().name();
         (lab.program(&format!("ocm-{name}"), self.binaries.join(program)).args([part]))
             .args((program != "server").then_some("--disable-leader-election"))
@@ -123,7 +124,8 @@ impl Scene {
 
     /// Mosquitto in plain text, the file that leads to it, and the cluster [`MQTT`], which never registers.
     pub(super) async fn mosquitto(&self) -> (Process, PathBuf) {
-        let (lab, address) = (self.sandbox.lab(), self.sandbox.lab().address().unwrap());
+        let lab = self.sandbox.lab();
+        let address = self.sandbox.lab().address().unwrap();
         let settings = format!("listener {} 127.0.0.1\nallow_anonymous true\nuser root\n", address.port());
         let launch = lab.program("mosquitto", Tool::Mosquitto.find().await.unwrap());
         let launch = launch.flag("-c", self.file("mosquitto.conf", &settings)).listening_on(address);
@@ -226,8 +228,8 @@ impl Scene {
         );
         for name in [KUBE, GRPC] {
             let body = json!({"metadata": {"namespace": name}, "spec": {}});
-            let (addon, cluster) =
-                (global(ADDON_API, "ManagedClusterAddOn", "probe", body), self.cluster(name));
+            let addon = global(ADDON_API, "ManagedClusterAddOn", "probe", body);
+            let cluster = self.cluster(name);
             self.hub.create(&addon).await;
             // The Secret shows the certificate. Upstream's agent drops its condition on that after a conflict.
             self.hub.until(&addon, |it| holds(it, "Available")).await;

@@ -21,7 +21,8 @@ async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
     let Some(binaries) = upstream::binaries() else { return };
     let options = Options { clusters: 0, broker: true, ..Options::new(BINARY) };
     let scene = &Scene::new(Sandbox::start(&options, |_| {}).await.unwrap(), binaries).await;
-    let (sandbox, mut running) = (&scene.sandbox, Logs(Vec::new()));
+    let sandbox = &scene.sandbox;
+    let mut running = Logs(Vec::new());
     let brokers = sandbox.brokers().unwrap();
     // The broker shows an agent its own cluster's objects only, so a plain invitation does for that one.
     for (name, driver, file) in [(GRPC, "grpc", "config.yaml"), (KUBE, "kube", "kubeconfig")] {

@@ -30,8 +30,10 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
         sandbox.process(service).unwrap().stop().await.unwrap();
     }
     let scene = &Scene::new(sandbox, binaries).await;
-    let (lab, hub) = (scene.sandbox.lab(), scene.sandbox.hub());
-    let (Brokers { serving, signer, .. }, address) = (Brokers::new(lab).unwrap(), lab.address().unwrap());
+    let lab = scene.sandbox.lab();
+    let hub = scene.sandbox.hub();
+    let Brokers { serving, signer, .. } = Brokers::new(lab).unwrap();
+    let address = lab.address().unwrap();
     let settings = json!({
         "server_bind_port": address.port().to_string(),
         "tls_cert_file": serving.cert_file, "tls_key_file": serving.key_file, "client_ca_file": signer[0],

@@ -22,7 +22,8 @@ pub(super) async fn talks_to_our_agent_over_mqtt(scene: &Scene) {
     let mut running = Logs(vec![agent.start().await.unwrap()]);
 
     // A work of the source's earlier life, for it to ask about.
-    let (map, cluster) = (config_map("earlier", "1"), scene.cluster(MQTT));
+    let map = config_map("earlier", "1");
+    let cluster = scene.cluster(MQTT);
     let role = Role::Source { id: OUTBOUND_SOURCE.into(), client_id: "earlier".into() };
     let (earlier, inbox) = Driver::load("mqtt", &config).unwrap().connect(&role).await.unwrap();
     let work = bare_work("earlier-work", std::slice::from_ref(&map));

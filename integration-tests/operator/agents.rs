@@ -42,7 +42,9 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     home: &ControlPlane,
     hub: &ControlPlane,
 ) {
-    let (at_home, on_hub, klusterlet) = (Rest::of(home), Rest::of(hub), format!("{KLUSTERLETS}/klusterlet"));
+    let at_home = Rest::of(home);
+    let on_hub = Rest::of(hub);
+    let klusterlet = format!("{KLUSTERLETS}/klusterlet");
     restricted_namespace(home, AGENT).await;
     home.kubectl(["apply", "-k", &format!("{K8S}/agent")]).await.unwrap();
     says(
@@ -136,7 +138,9 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
     home: &ControlPlane,
     managed: &ControlPlane,
 ) {
-    let (at_home, on_managed, klusterlet) = (Rest::of(home), Rest::of(managed), format!("{KLUSTERLETS}/far"));
+    let at_home = Rest::of(home);
+    let on_managed = Rest::of(managed);
+    let klusterlet = format!("{KLUSTERLETS}/far");
     let spec = json!({"deployOption": {"mode": "Hosted"}, "namespace": "open-cluster-management-far"});
     at_home.create(KLUSTERLETS, installation("Klusterlet", "far", &spec)).await;
     says(&at_home, &klusterlet, "ReadyToApply", "False KlusterletPrepareFailed").await;

@@ -16,7 +16,8 @@ fn with<M>(token: &str, message: M) -> Request<M> {
 }
 
 pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &Lab, plane: &ControlPlane) {
-    let (rest, file) = (Rest::of(plane), |name: &str| lab.scratch().join(format!("gateway-{name}")));
+    let rest = Rest::of(plane);
+    let file = |name: &str| lab.scratch().join(format!("gateway-{name}"));
     for (key, value) in secret_entries(&rest, &secret(HUB, "windrose-gateway-serving-cert")).await {
         std::fs::write(file(&key), value).unwrap();
     }
@@ -37,7 +38,8 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
     let _processes = tokio::try_join!(service.start(), gateway.start()).unwrap();
     let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(bundle));
     let channel = Channel::from_shared(format!("https://{front}")).unwrap().tls_config(tls).unwrap();
-    let (mut client, admin) = (OperatorServiceClient::new(channel.connect_lazy()), plane.admin().token());
+    let mut client = OperatorServiceClient::new(channel.connect_lazy());
+    let admin = plane.admin().token();
 
     let get = |token| with(token, GetInstallationRequest { name: "cluster-manager".into() });
     assert_eq!(client.get_installation(get(admin)).await.unwrap_err().code(), Code::Unavailable);

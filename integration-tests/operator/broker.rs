@@ -13,8 +13,8 @@ pub(super) struct Broker {
 }
 
 pub(super) async fn start(lab: &Lab, at_home: &Rest) -> Broker {
-    let (launch, address) =
-        (as_process(lab, at_home, "hosted", "windrose-broker").await, lab.address().unwrap());
+    let launch = as_process(lab, at_home, "hosted", "windrose-broker").await;
+    let address = lab.address().unwrap();
     Broker { process: launch.flag("--listen", address.to_string()).start().await.unwrap(), address }
 }
 
@@ -25,8 +25,9 @@ impl Broker {
         home: &ControlPlane,
         hub: &ControlPlane,
     ) {
-        let (at_home, on_hub, klusterlet) =
-            (Rest::of(home), Rest::of(hub), format!("{KLUSTERLETS}/klusterlet"));
+        let at_home = Rest::of(home);
+        let on_hub = Rest::of(hub);
+        let klusterlet = format!("{KLUSTERLETS}/klusterlet");
         let spec = json!({
             "namespace": RELAY,
             "deployOption": {"mode": "Singleton"},
@@ -35,7 +36,8 @@ impl Broker {
         at_home.create(KLUSTERLETS, installation("Klusterlet", "klusterlet", &spec)).await;
         says(&at_home, &klusterlet, "Applied", "True").await;
         let bundle = at_home.get("/api/v1/namespaces/hosted/configmaps/ca-bundle-configmap").await.unwrap();
-        let (authority, invitation) = (lab.scratch().join("broker-ca.crt"), agents::invitation(hub).await);
+        let authority = lab.scratch().join("broker-ca.crt");
+        let invitation = agents::invitation(hub).await;
         std::fs::write(&authority, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
         let join =
             |broker| format!("join {invitation} --broker {broker} --broker-ca {}", authority.display());

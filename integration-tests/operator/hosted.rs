@@ -11,13 +11,15 @@ const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookc
 
 #[tokio::test]
 async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
-    let (lab, old) = (Lab::new().unwrap(), [migration::old_sets()]);
+    let lab = Lab::new().unwrap();
+    let old = [migration::old_sets()];
     let (home, hub) = tokio::try_join!(
         ControlPlane::start(&lab, "home", &[], Controllers::Workloads),
         ControlPlane::start(&lab, "hub", &old, Controllers::Hub { certificate_seconds: 86_400 }),
     )
     .unwrap();
-    let (at_home, on_hub) = (Rest::of(&home), Rest::of(&hub));
+    let at_home = Rest::of(&home);
+    let on_hub = Rest::of(&hub);
     let set = migration::create_a_set_that_cannot_be_rewritten(&hub).await;
     let _operators =
         tokio::join!(start_operator(&lab, &home, "hub", &[]), start_operator(&lab, &home, "agent", &[]));
@@ -43,7 +45,9 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
 }
 
 async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &ControlPlane) -> Process {
-    let (at_home, on_hub, address) = (Rest::of(home), Rest::of(hub), lab.address().unwrap());
+    let at_home = Rest::of(home);
+    let on_hub = Rest::of(hub);
+    let address = lab.address().unwrap();
     let invited = "system:serviceaccount:hosted:windrose-bootstrap";
     let webhook = json!({"address": "127.0.0.1", "port": address.port()});
     let grpc = json!({"authType": "grpc", "grpc": {"autoApprovedIdentities": [invited]}});
@@ -116,7 +120,8 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
 
 /// It even has the same name, and so most of the same labels.
 async fn another_clusters_operator_takes_nothing(lab: &Lab, hub: &ControlPlane) {
-    let (on_hub, _operator) = (Rest::of(hub), start_operator(lab, hub, "hub", &[]).await);
+    let on_hub = Rest::of(hub);
+    let _operator = start_operator(lab, hub, "hub", &[]).await;
     let mut rival = installation("ClusterManager", "hosted", &json!({}));
     rival["metadata"]["annotations"] = json!({"windrose.dev/remove-workloads": "true"});
     on_hub.create(MANAGERS, rival).await;
@@ -188,8 +193,8 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
 
 async fn a_new_signer_is_trusted_beside_the_old(at_home: &Rest, on_hub: &Rest) {
     let bundle = |it: &Value| it["webhooks"][0]["clientConfig"]["caBundle"].as_str().unwrap().len();
-    let (before, served) =
-        (bundle(&on_hub.get(WEBHOOKS).await.unwrap()), secret("hosted", "windrose-webhook-serving-cert"));
+    let before = bundle(&on_hub.get(WEBHOOKS).await.unwrap());
+    let served = secret("hosted", "windrose-webhook-serving-cert");
     let certificate = secret_entries(at_home, &served).await;
     at_home.delete(&secret("hosted", "signer-secret")).await;
     becomes(on_hub, WEBHOOKS, |it| bundle(it) > before * 3 / 2).await;
@@ -211,7 +216,8 @@ async fn an_edit_of_the_bundle_is_undone(at_home: &Rest) {
 }
 
 async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {
-    let (at_home, (_, printed)) = (Rest::of(home), windrose(home, "uninstall hub --dry-run").await);
+    let at_home = Rest::of(home);
+    let (_, printed) = windrose(home, "uninstall hub --dry-run").await;
     for expected in ["hosted/windrose-webhook", "and on https://", "2 managedclusters", "2 manifestworks"] {
         assert!(printed.contains(expected), "{expected}: {printed}");
     }

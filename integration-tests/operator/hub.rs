@@ -14,7 +14,8 @@ pub(super) const OPERATOR: &str = "windrose-hub-operator";
 async fn a_hub_is_installed_kept_and_removed() {
     let lab = Lab::new().unwrap();
     let plane = ControlPlane::start(&lab, "hub", &[], Controllers::Cleanup).await.unwrap();
-    let (rest, operator) = (Rest::of(&plane), start_operator(&lab, &plane, "hub", &[]).await);
+    let rest = Rest::of(&plane);
+    let operator = start_operator(&lab, &plane, "hub", &[]).await;
     plane.kubectl(["apply", "-k", &format!("{K8S}/observability")]).await.unwrap();
 
     let manager =

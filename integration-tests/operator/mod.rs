@@ -43,12 +43,14 @@ pub(crate) async fn prepare_operator_behind(
     side: &str,
     flags: &[&str],
 ) -> Launch {
-    let (name, address) = (format!("windrose-{side}-operator"), lab.address().unwrap());
+    let name = format!("windrose-{side}-operator");
+    let address = lab.address().unwrap();
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
     let kubeconfig =
         link.map_or(credentials.kubeconfig().to_owned(), |it| it.kubeconfig(&credentials).unwrap());
-    let (label, args) = (format!("{name}-{}", address.port()), ["serve", "operator", "--installs", side]);
+    let label = format!("{name}-{}", address.port());
+    let args = ["serve", "operator", "--installs", side];
     lab.windrose(&label, Path::new(BINARY), args)
         .unwrap()
         .args(["--image=own:1", "--enable-sync-labels", "--kube-api-qps=1000", "--namespace", &name])
@@ -156,7 +158,8 @@ async fn secret_entries(rest: &Rest, path: &str) -> Vec<(String, String)> {
 /// A Deployment's container as a process: its own flags, with its volumes as files, and no listener yet.
 async fn as_process(lab: &Lab, rest: &Rest, namespace: &str, name: &str) -> Launch {
     let pod = rest.get(&deployment(namespace, name)).await.unwrap()["spec"]["template"]["spec"].take();
-    let (container, root) = (&pod["containers"][0], lab.scratch().join(name));
+    let container = &pod["containers"][0];
+    let root = lab.scratch().join(name);
     let moved = |text: &str| {
         ["/var/run/", "/spoke/"]
             .iter()

@@ -46,10 +46,8 @@ async fn create_clusters_namespaces(rest: &Rest) {
 
 pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, rest: &Rest) {
     create_work(rest, json!({"name": "held", "finalizers": ["example.com/agent"]})).await;
-    let (gates, profiles) = (
-        json!([{"feature": "ClusterProfile", "mode": "Enable"}]),
-        format!("{CRDS}/clusterprofiles.multicluster.x-k8s.io"),
-    );
+    let gates = json!([{"feature": "ClusterProfile", "mode": "Enable"}]);
+    let profiles = format!("{CRDS}/clusterprofiles.multicluster.x-k8s.io");
     rest.merge(MANAGER, json!({"spec": {"registrationConfiguration": {"featureGates": gates}}})).await;
     becomes(rest, &profiles, |_| true).await;
     create_replica_set(plane).await;
@@ -133,8 +131,8 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
     failures::each_stage_has_its_reason(rest, manager, &stages).await;
     says(rest, MANAGER, "Applied", "waits for a pod").await;
     let status = rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"].take();
-    let (pod, tls) =
-        (&status["template"]["spec"], r#""--tls-min-version=VersionTLS13","--tls-cipher-suites=A,B""#);
+    let pod = &status["template"]["spec"];
+    let tls = r#""--tls-min-version=VersionTLS13","--tls-cipher-suites=A,B""#;
     assert!(status["replicas"] == 3 && pod.to_string().contains(tls), "{status}");
     let copy = secret(HUB, pod["imagePullSecrets"][0]["name"].as_str().unwrap());
     assert_eq!(secret_entries(rest, &copy).await, [("key".to_owned(), "value".to_owned())]);
@@ -186,7 +184,8 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
 /// They come at once, and the winner gets no further than the certificates.
 async fn one_of_several_gets_the_hub(operator: &Process, rest: &Rest) {
     let writes = || operator.log().matches(&format!("ServiceAccount {HUB}/windrose-bootstrap")).count();
-    let (before, names) = (writes(), ["a", "b", "c"]);
+    let before = writes();
+    let names = ["a", "b", "c"];
     join_all(names.map(|name| rest.create(MANAGERS, installation("ClusterManager", name, &json!({}))))).await;
     let mut outcomes = Vec::new();
     for path in names.map(|name| format!("{MANAGERS}/{name}")) {

@@ -39,7 +39,8 @@ pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPl
 }
 
 async fn a_second_agent_fails_at_each_stage_and_tries_each_hub(plane: &ControlPlane, rest: &Rest) {
-    let (path, namespace) = (format!("{KLUSTERLETS}/second"), "open-cluster-management-second");
+    let path = format!("{KLUSTERLETS}/second");
+    let namespace = "open-cluster-management-second";
     let gates = ["ClusterProperty", "MultipleHubs"].map(|it| json!({"feature": it, "mode": "Enable"}));
     let secrets = json!({"kubeConfigSecrets": [{"name": "a"}, {"name": "b"}]});
     let hubs = json!({"type": "LocalSecrets", "localSecretsConfig": secrets});
@@ -135,7 +136,8 @@ async fn a_labelled_role_adds_to_what_works_may_do(plane: &ControlPlane) {
 async fn each_fault_of_the_credentials_is_named(plane: &ControlPlane, rest: &Rest) {
     let powerless = plane.service_account("default", "powerless").await.unwrap();
     let powerless = std::fs::read_to_string(powerless.kubeconfig()).unwrap();
-    let (bootstrap, own) = ("bootstrap-hub-kubeconfig", "hub-kubeconfig-secret");
+    let bootstrap = "bootstrap-hub-kubeconfig";
+    let own = "hub-kubeconfig-secret";
     for (name, key, value, reason) in [
         (bootstrap, "kubeconfig", "unreadable", "BootstrapSecretError,HubKubeConfigSecretMissing"),
         (bootstrap, "kubeconfig", &powerless, "BootstrapSecretUnauthorized,"),

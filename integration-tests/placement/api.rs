@@ -39,8 +39,10 @@ async fn explain(
 #[tokio::test]
 async fn a_placement_is_applied_watched_read_traced_and_deleted() {
     let sandbox = sandbox().await;
-    let (fleet, grpc) = (Fleet::new(sandbox.hub(), "place-api", 2).await, Grpc::of(sandbox));
-    let (namespace, name) = (|| fleet.name.to_owned(), || "app".to_owned());
+    let fleet = Fleet::new(sandbox.hub(), "place-api", 2).await;
+    let grpc = Grpc::of(sandbox);
+    let namespace = || fleet.name.to_owned();
+    let name = || "app".to_owned();
     Placed(&fleet, "all").reaches("1 2").await;
     let request = v1::WatchPlacementsRequest { namespace: namespace(), ..Default::default() };
     let mut watch = grpc.placements().watch_placements(grpc.request(request)).await.unwrap().into_inner();
@@ -90,15 +92,15 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
 #[tokio::test]
 async fn explanations_stay_within_the_callers_rights() {
     let sandbox = sandbox().await;
-    let (fleet, admin) = (Fleet::new(sandbox.hub(), "place-rights", 3).await, Grpc::of(sandbox));
+    let fleet = Fleet::new(sandbox.hub(), "place-rights", 3).await;
+    let admin = Grpc::of(sandbox);
     Placed(&fleet, "all").reaches("1 2 3").await;
-    let (saved, draft) = (
-        asking(&fleet, Asked::Name("all".into())),
-        asking(&fleet, Asked::Document(document("new", &json!({})))),
-    );
+    let saved = asking(&fleet, Asked::Name("all".into()));
+    let draft = asking(&fleet, Asked::Document(document("new", &json!({}))));
     let as_account =
         async |name| admin.with_token(sandbox.hub().service_account(fleet.name, name).await.unwrap().token());
-    let (stranger, reader) = (as_account("stranger").await, as_account("reader").await);
+    let stranger = as_account("stranger").await;
+    let reader = as_account("reader").await;
     for command in [
         "create role reader --verb=get --resource=placements.cluster.open-cluster-management.io",
         "create rolebinding reader --role=reader --serviceaccount=place-rights:reader",
@@ -139,7 +141,8 @@ async fn explanations_stay_within_the_callers_rights() {
 #[tokio::test]
 async fn the_command_explains_a_saved_placement_and_a_draft() {
     let sandbox = sandbox().await;
-    let (fleet, cli) = (Fleet::new(sandbox.hub(), "place-cli", 2).await, Cli(sandbox));
+    let fleet = Fleet::new(sandbox.hub(), "place-cli", 2).await;
+    let cli = Cli(sandbox);
     fleet.hub.merge(&cluster_path(&fleet, 1), json!({"metadata": {"labels": {"canary": "yes"}}})).await;
     let mut spec = requiring(&labelled("canary", &["yes"]));
     spec["prioritizerPolicy"] = json!({"configurations": [

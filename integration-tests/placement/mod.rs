@@ -47,12 +47,14 @@ impl<'a> Placed<'a> {
     /// Waits until the status answers the spec and its digest matches the pages, and returns them.
     async fn settled(self, check: impl Fn(&[Value]) -> Result<()>) -> Vec<Value> {
         eventually(async || {
-            let (placement, pages) = (self.get().await, self.pages().await?);
+            let placement = self.get().await;
+            let pages = self.pages().await?;
             let verdict = condition(&placement, "PlacementMisconfigured");
             ensure!(verdict.starts_with("False Succeedconfigured"), "{} says {verdict:?}", self.1);
             let members = pages.iter().flat_map(|page| {
                 let label = |key| page["metadata"]["labels"][key].as_str().unwrap_or_default();
-                let (index, name) = (label(GROUP_INDEX_LABEL).parse().unwrap_or(-1), label(GROUP_NAME_LABEL));
+                let index = label(GROUP_INDEX_LABEL).parse().unwrap_or(-1);
+                let name = label(GROUP_NAME_LABEL);
                 clusters_of(page).map(move |cluster| (cluster, index, name))
             });
             ensure!(

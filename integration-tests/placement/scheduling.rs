@@ -174,7 +174,8 @@ async fn placements_made_together_balance_each_other() {
 #[tokio::test]
 async fn pages_that_someone_has_tampered_with_are_repaired() {
     let fleet = fleet("place-repair", 2).await;
-    let (app, page) = (Placed(&fleet, "all"), format!("{}/all-decision-1", decisions(&fleet)));
+    let app = Placed(&fleet, "all");
+    let page = format!("{}/all-decision-1", decisions(&fleet));
     let labels = app.reaches("1 2").await[0]["metadata"]["labels"].clone();
     fleet.hub.merge(&format!("{page}/status"), json!({"status": {"decisions": []}})).await;
     app.reaches("1 2").await;

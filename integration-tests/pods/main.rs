@@ -51,7 +51,8 @@ async fn search_path() -> Result<OsString> {
 
 /// Fills `dir/images`, and puts the binary that is in them in `dir/bin`.
 fn build_images(dir: &Path) -> Result<()> {
-    let (bin, images) = (dir.join("bin"), dir.join("images"));
+    let bin = dir.join("bin");
+    let images = dir.join("images");
     [&bin, &images].into_iter().try_for_each(fs::create_dir)?;
     let stripped = bin.join("windrose");
     run(Command::new("strip").arg("-o").arg(&stripped).arg(WINDROSE))?;

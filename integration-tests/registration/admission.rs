@@ -54,12 +54,11 @@ async fn refusal(sandbox: &Sandbox, user: &Credentials, object: &Value) -> Strin
 
 #[tokio::test]
 async fn each_refusal_names_its_field() {
-    let (sandbox, none) = (sandbox().await, json!({}));
+    let sandbox = sandbox().await;
+    let none = json!({});
     let manifests = |manifests: Value| work_with(&json!({"workload": {"manifests": manifests}}));
-    let (twice, large) = (
-        manifests(json!([config_map("a", "1"), config_map("a", "2")])),
-        manifests(json!([config_map("a", &"x".repeat(512_000))])),
-    );
+    let twice = manifests(json!([config_map("a", "1"), config_map("a", "2")]));
+    let large = manifests(json!([config_map("a", &"x".repeat(512_000))]));
     let hub = Rest::of(sandbox.hub());
     hub.create(
         "/api/v1/namespaces",
@@ -103,10 +102,12 @@ async fn each_refusal_names_its_field() {
 
 #[tokio::test]
 async fn what_grants_power_needs_its_own_right() {
-    let (sandbox, none) = (sandbox().await, json!({}));
+    let sandbox = sandbox().await;
+    let none = json!({});
     let editor = sandbox.hub().service_account("default", "editor").await.unwrap();
     let grant = async |name: &str, group: &str, resources: &[&str], names: &[&str], verbs: &[&str]| {
-        let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": format!("editor-{name}")}));
+        let version = "rbac.authorization.k8s.io/v1";
+        let metadata = json!({"name": format!("editor-{name}")});
         let rule = json!({"apiGroups": [format!("{group}.open-cluster-management.io")],
             "resources": resources, "resourceNames": names, "verbs": verbs});
         let role =
@@ -174,7 +175,8 @@ async fn refusal_to_create(sandbox: &Sandbox, identity: &str, object: &Value) ->
 
 #[tokio::test]
 async fn an_invitation_does_not_let_a_cluster_choose_its_workloads() {
-    let (sandbox, none) = (sandbox().await, json!({}));
+    let sandbox = sandbox().await;
+    let none = json!({});
     let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": "a", "uid": "a"});
     for (part, field, value) in [
         ("metadata", "labels", json!({"tier": "secrets"})),

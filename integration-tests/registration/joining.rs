@@ -26,8 +26,8 @@ pub(super) fn request(name: &str, label: &str, cluster: &str) -> Value {
 #[tokio::test]
 async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     let member = Member { sandbox: sandbox().await, name: "printed" };
-    let (command, cluster) =
-        (member.command("token --ttl 10m").await.unwrap(), &member.sandbox.clusters()[2]);
+    let command = member.command("token --ttl 10m").await.unwrap();
+    let cluster = &member.sandbox.clusters()[2];
     assert_eq!(command.lines().count(), 1);
     cluster.kubectl(["create", "namespace", "printed"]).await.unwrap();
     let words: Vec<_> = command.split_whitespace().collect();
@@ -188,7 +188,8 @@ async fn an_agent_can_touch_only_its_own_cluster() {
     }
 
     agent.hub().create(&agent.works(), work("guarded", "guarded")).await;
-    let (cluster, work) = (agent.path(), format!("{}/guarded", agent.works()));
+    let cluster = agent.path();
+    let work = format!("{}/guarded", agent.works());
     let taint = json!([{"key": "own", "effect": "NoSelect"}]);
     for (path, patch, expected) in [
         (

@@ -36,8 +36,8 @@ fn certificate(member: Member<'_>) -> Certificate {
 }
 
 async fn a_renewal_that_cannot_be_copied_to_files_is_not_asked_for_again(member: Member<'_>) {
-    let (agent, obstacle) =
-        (member.sandbox.process("cluster1-agent").unwrap(), member.credentials().join(".tls.key.new"));
+    let agent = member.sandbox.process("cluster1-agent").unwrap();
+    let obstacle = member.credentials().join(".tls.key.new");
     let renewals_after = async |failures| {
         eventually(async || {
             ensure!(agent.log().matches("writing to --hub-kubeconfig-dir").count() >= failures, "too few");
@@ -166,7 +166,8 @@ async fn a_work_without_an_executor_can_be_made_to_need_a_right(sandbox: &Sandbo
         sandbox.hub().kubectl(line.split(' ')).await.unwrap();
     }
     eventually(async || {
-        let (args, work) = ("create --as=writer --dry-run=server -f -".split(' '), work("plain", "plain"));
+        let args = "create --as=writer --dry-run=server -f -".split(' ');
+        let work = work("plain", "plain");
         let outcome = sandbox.hub().kubectl_with_input(args, &work.to_string()).await;
         let expected = "system:serviceaccount::klusterlet-work-sa needs execute-as";
         ensure!(outcome.as_ref().is_err_and(|error| error.to_string().contains(expected)), "{outcome:?}");
@@ -178,7 +179,8 @@ async fn a_work_without_an_executor_can_be_made_to_need_a_right(sandbox: &Sandbo
 /// The cluster has no agent, so it is certain to be marked. The question is when.
 async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     let member = Member { sandbox, name: "silent" };
-    let (hub, registration) = (Rest::of(sandbox.hub()), sandbox.process("registration").unwrap());
+    let hub = Rest::of(sandbox.hub());
+    let registration = sandbox.process("registration").unwrap();
     let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
         "metadata": {"name": "silent"},
                          "spec": {"hubAcceptsClient": true, "leaseDurationSeconds": 1}});

@@ -36,7 +36,8 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
         .merge(&format!("{}/status", member.path()), json!({"status": {"capacity": {"sockets": "2"}}}))
         .await;
 
-    let (cluster, amounts) = (member.cluster(), json!({"cpu": "1500m", "memory": "1Gi"}));
+    let cluster = member.cluster();
+    let amounts = json!({"cpu": "1500m", "memory": "1Gi"});
     for name in ["node-1", "node-2"] {
         let node =
             json!({"metadata": {"name": name}, "status": {"capacity": amounts, "allocatable": amounts}});
@@ -76,7 +77,8 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
 #[tokio::test]
 async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
     let member = Member { sandbox: sandbox().await, name: "grouped" };
-    let (hub, set) = (member.hub(), format!("{API}/v1beta2/managedclustersets/team"));
+    let hub = member.hub();
+    let set = format!("{API}/v1beta2/managedclustersets/team");
     // Two agents of one hub on one API server would contend for the label, and the hub's has no other.
     let agent = member.sandbox.agent("grouped", member.sandbox.hub(), Some("registration")).await.unwrap();
     let _agent = member.join(agent).await;
@@ -118,7 +120,8 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
 
 #[tokio::test]
 async fn the_default_sets_come_back() {
-    let (hub, global) = (Rest::of(sandbox().await.hub()), format!("{API}/v1beta2/managedclustersets/global"));
+    let hub = Rest::of(sandbox().await.hub());
+    let global = format!("{API}/v1beta2/managedclustersets/global");
     says(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;
     hub.delete(&global).await;
     says(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;

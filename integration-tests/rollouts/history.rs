@@ -15,8 +15,10 @@ async fn history(name: &str, namespace: &str) -> String {
 
 #[tokio::test]
 async fn a_broken_image_reaches_the_canary_only_and_is_rolled_back_in_one_trace() {
-    let (sandbox, good) = (sandbox().await, include_str!("../../examples/rollback.yaml"));
-    let (cli, status) = (Cli(sandbox), "rollout status checkout --timeout 3m");
+    let sandbox = sandbox().await;
+    let good = include_str!("../../examples/rollback.yaml");
+    let cli = Cli(sandbox);
+    let status = "rollout status checkout --timeout 3m";
     // The example's deadline is meant for a machine that does nothing else.
     cli.run("apply -f -", &good.replace("Seconds: 60", "Seconds: 600")).await.unwrap();
     cli.ok(status).await;
@@ -71,7 +73,8 @@ async fn a_broken_image_reaches_the_canary_only_and_is_rolled_back_in_one_trace(
 
 #[tokio::test]
 async fn an_abort_holds_for_newcomers_until_the_rollout_is_resumed() {
-    let (fleet, cli) = (fleet("abort", 2).await, Cli(sandbox().await));
+    let fleet = fleet("abort", 2).await;
+    let cli = Cli(sandbox().await);
     let mut refs = progressive("all", json!({}));
     refs[0]["rolloutStrategy"]["failureStrategy"] = "AbortAll".into();
     let rollout = fleet.roll_out("app", refs).await;
@@ -109,7 +112,8 @@ async fn an_abort_holds_for_newcomers_until_the_rollout_is_resumed() {
 
 #[tokio::test]
 async fn an_undo_skips_what_never_finished_and_the_archive_follows_the_history() {
-    let (fleet, cli) = (fleet("undo", 1).await, Cli(sandbox().await));
+    let fleet = fleet("undo", 1).await;
+    let cli = Cli(sandbox().await);
     let apply = async |version: &str, overrides: Value| {
         let mut spec = json!({"placementRefs": [{"name": "all"}], "revisionHistoryLimit": 2,
                               "manifestWorkTemplate":

@@ -8,9 +8,11 @@ use crate::support::{Cli, Fleet, HEALTHY, config_map, eventually, sandbox};
 
 /// The token of an account that may do this to the fleet's replica sets.
 async fn account(fleet: &Fleet, name: &str, verbs: &[&str]) -> String {
-    let (hub, rbac) = (sandbox().await.hub(), "rbac.authorization.k8s.io");
+    let hub = sandbox().await.hub();
+    let rbac = "rbac.authorization.k8s.io";
     let credentials = hub.service_account(fleet.name, name).await.unwrap();
-    let (version, metadata) = (format!("{rbac}/v1"), json!({"name": name, "namespace": fleet.name}));
+    let version = format!("{rbac}/v1");
+    let metadata = json!({"name": name, "namespace": fleet.name});
     let rule = json!({"apiGroups": ["work.open-cluster-management.io"],
                       "resources": ["manifestworkreplicasets"], "verbs": verbs});
     let role = json!({"apiVersion": version, "kind": "Role", "metadata": metadata, "rules": [rule]});
@@ -23,7 +25,8 @@ async fn account(fleet: &Fleet, name: &str, verbs: &[&str]) -> String {
 
 #[tokio::test]
 async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_revision() {
-    let (fleet, sandbox) = (fleet("gates", 2).await, sandbox().await);
+    let fleet = fleet("gates", 2).await;
+    let sandbox = sandbox().await;
     let editor = account(&fleet, "editor", &["get", "patch"]).await;
     let approver = account(&fleet, "approver", &["get", "patch", "approve"]).await;
     place_canary(&fleet, 2, 10).await;
@@ -40,8 +43,8 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
     rollout.says("False Waiting: gate load.0 is shut: its check is false").await;
 
     let patch_as = async |user: &str, spec: Value| {
-        let (who, patch) =
-            (format!("--as=system:serviceaccount:gates:{user}"), json!({"spec": spec}).to_string());
+        let who = format!("--as=system:serviceaccount:gates:{user}");
+        let patch = json!({"spec": spec}).to_string();
         let command = ["patch", "mwrs", "app", "-n", "gates", "--type=merge", &who, "-p", &patch];
         sandbox.hub().kubectl(command).await.map_err(|error| format!("{error:#}"))
     };
@@ -88,7 +91,8 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
 
 #[tokio::test]
 async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused() {
-    let (fleet, cli) = (fleet("depends", 2).await, Cli(sandbox().await));
+    let fleet = fleet("depends", 2).await;
+    let cli = Cli(sandbox().await);
     let base = fleet.roll_out("base", json!([{"name": "all"}])).await;
     let apply = async |name: &str, dependency: &str| {
         let spec = json!({"placementRefs": [{"name": "all"}], "dependsOn": [{"name": dependency}],
@@ -126,7 +130,8 @@ async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused(
 
 #[tokio::test]
 async fn an_old_copy_outlives_its_replacements_start_and_a_large_removal_needs_approval() {
-    let (fleet, cli) = (fleet("failover", 4).await, Cli(sandbox().await));
+    let fleet = fleet("failover", 4).await;
+    let cli = Cli(sandbox().await);
     let on = |numbers: &[&str]| {
         let test = json!({"matchExpressions": [{"key": "number", "operator": "In", "values": numbers}]});
         json!({"predicates": [{"requiredClusterSelector": {"labelSelector": test}}]})

@@ -11,8 +11,8 @@ fn setting(pointer: &str, value: Value) -> Value {
 
 /// The refusal of a dry run, or an empty text. `target` is the object, and any flags.
 async fn refusal(target: &str, patch: &Value) -> String {
-    let (command, patch) =
-        (format!("patch {target} -n refusals --dry-run=server --type=merge -p"), patch.to_string());
+    let command = format!("patch {target} -n refusals --dry-run=server --type=merge -p");
+    let patch = patch.to_string();
     let outcome = sandbox().await.hub().kubectl(command.split(' ').chain([&*patch])).await;
     outcome.err().map(|error| error.to_string()).unwrap_or_default()
 }

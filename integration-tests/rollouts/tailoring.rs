@@ -20,7 +20,8 @@ fn set(fleet: &Fleet, manifests: &[Value], mut spec: Value) -> Value {
 
 #[tokio::test]
 async fn a_missing_value_fails_its_cluster_alone_and_a_changed_one_goes_at_the_pace() {
-    let (fleet, cli) = (fleet("values", 3).await, Cli(sandbox().await));
+    let fleet = fleet("values", 3).await;
+    let cli = Cli(sandbox().await);
     let rollout = fleet.roll_out("app", json!([{"name": "none"}])).await;
     label(&fleet, 2, "a").await;
     label(&fleet, 3, "a").await;
@@ -86,7 +87,8 @@ async fn replicas_are_split_by_capacity_and_keep_their_sum() {
 
 #[tokio::test]
 async fn a_diff_groups_the_clusters_masks_secrets_and_writes_nothing() {
-    let (fleet, cli) = (fleet("diff", 4).await, Cli(sandbox().await));
+    let fleet = fleet("diff", 4).await;
+    let cli = Cli(sandbox().await);
     let file = |without: &str, version: &str| {
         let test = json!({"matchExpressions": [{"key": "number", "operator": "NotIn", "values": [without]}]});
         let placement = json!({"apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement",

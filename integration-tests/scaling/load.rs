@@ -33,7 +33,8 @@ impl<'a> Load<'a> {
 
     /// Changes every object there is, brings new ones of each kind, and waits until all that is done.
     pub(super) async fn wave(&mut self) {
-        let (trial, workloads) = (&self.trial, &mut self.workloads);
+        let trial = &self.trial;
+        let workloads = &mut self.workloads;
         self.waves += 1;
         for workload in workloads.iter_mut() {
             trial.upgrade(workload).await;

@@ -125,7 +125,8 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
 }
 
 async fn a_broker_that_is_cut_off_is_unready_until_it_has_listed_again(sandbox: &Sandbox) {
-    let (broker, link) = (sandbox.process("broker-3").unwrap(), sandbox.link("broker-3").unwrap());
+    let broker = sandbox.process("broker-3").unwrap();
+    let link = sandbox.link("broker-3").unwrap();
     link.set(Traffic::Cut);
     eventually(async || {
         ensure!(broker.admin_get("/readyz").await.is_err(), "the broker is ready");

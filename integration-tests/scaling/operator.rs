@@ -155,7 +155,8 @@ fn writes(replica: &Process, namespace: &str) -> usize {
 
 /// They come at once. The winner is the last to have written what is common, and it goes again.
 async fn one_of_several_gets_a_namespace(rest: &Rest) {
-    let (names, namespace) = (["a", "b", "c", "d"].map(String::from), "open-cluster-management-contested");
+    let names = ["a", "b", "c", "d"].map(String::from);
+    let namespace = "open-cluster-management-contested";
     let spec = json!({"namespace": namespace, "deployOption": {"mode": "Singleton"}});
     join_all(names.iter().map(|name| rest.create(KLUSTERLETS, installation("Klusterlet", name, &spec))))
         .await;
@@ -202,7 +203,8 @@ async fn what_is_common(rest: &Rest) -> Vec<Value> {
 
 async fn a_change_is_a_trace(rest: &Rest, jaeger: &Jaeger) {
     let id = id_of_generation(&rest.get(&format!("{KLUSTERLETS}/scaled-0")).await.unwrap());
-    let (pass, write) = ("operator: reconcile Klusterlet", "operator: PATCH deployments");
+    let pass = "operator: reconcile Klusterlet";
+    let write = "operator: PATCH deployments";
     eventually(async || {
         let trace = Trace::read(jaeger, &id).await?;
         assert_eq!(trace.path_to(write)?, [pass, write]);

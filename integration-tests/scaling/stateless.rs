@@ -84,7 +84,9 @@ impl Row {
 #[tokio::test]
 async fn what_one_gateway_writes_any_other_reads() {
     let sandbox = sandbox().await;
-    let (row, grpc, asked) = (Row::new(sandbox.lab()), Grpc::of(sandbox), Cell::new(0));
+    let row = Row::new(sandbox.lab());
+    let grpc = Grpc::of(sandbox);
+    let asked = Cell::new(0);
     let backend = format!("placement=https://{}", sandbox.service_address(Service::Placement).unwrap());
     let configure =
         |launch: Launch| launch.flag("--backend", &backend).flag("--backend-ca-file", sandbox.ca_file());
@@ -117,7 +119,8 @@ async fn what_one_gateway_writes_any_other_reads() {
 #[tokio::test]
 async fn every_webhook_gives_the_same_verdicts() {
     let sandbox = sandbox().await;
-    let (row, hub) = (Row::new(sandbox.lab()), sandbox.hub());
+    let row = Row::new(sandbox.lab());
+    let hub = sandbox.hub();
     let tls = sandbox.lab().certificate("scaled-webhook").unwrap();
     let account = hub.admit(&Identity::of_service(Service::Webhook, SYSTEM_NAMESPACE)).await.unwrap();
     // The sandbox's own webhook would admit both works, so a refusal comes from these.
@@ -126,8 +129,8 @@ async fn every_webhook_gives_the_same_verdicts() {
             .flag("--tls-cert-file", &tls.cert_file)
             .flag("--tls-private-key-file", &tls.key_file)
     };
-    let (labels, ca) =
-        (json!({"scaled": "webhook"}), k8s_openapi::ByteString(std::fs::read(&tls.ca_file).unwrap()));
+    let labels = json!({"scaled": "webhook"});
+    let ca = k8s_openapi::ByteString(std::fs::read(&tls.ca_file).unwrap());
     let hook = json!({
         "name": "scaled.windrose.dev", "admissionReviewVersions": ["v1"], "sideEffects": "None",
         "clientConfig": {"url": format!("https://{}{VALIDATE_WORK}", row.front.address()), "caBundle": ca},
@@ -140,7 +143,8 @@ async fn every_webhook_gives_the_same_verdicts() {
                        "metadata": {"name": "scaled"}, "webhooks": [hook]});
     hub.apply([hooks]).await.unwrap();
 
-    let (rest, is_enforced) = (Rest::of(hub), Cell::new(false));
+    let rest = Rest::of(hub);
+    let is_enforced = Cell::new(false);
     let admits = async |bytes: usize| {
         let work = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork",
                           "metadata": {"name": "scaled", "labels": labels},

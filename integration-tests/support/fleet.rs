@@ -198,7 +198,8 @@ impl Rollout {
     }
 
     pub(crate) async fn work_path(&self, number: usize) -> String {
-        let (cluster, works) = (self.fleet.cluster(number), self.works().await.unwrap());
+        let cluster = self.fleet.cluster(number);
+        let works = self.works().await.unwrap();
         let work = works.iter().find(|work| work["metadata"]["namespace"] == cluster).unwrap();
         format!("{WORK}/v1/namespaces/{cluster}/manifestworks/{}", work["metadata"]["name"].as_str().unwrap())
     }

@@ -20,7 +20,8 @@ pub(super) async fn degrade_a_work(fleet: &Fleet) {
         "apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork", "metadata": {"name": "ailing"},
         "spec": {"workload": {"manifests": [pod]}, "manifestConfigs": [only_once]},
     });
-    let (hub, cluster) = (&fleet.hub.rest, &fleet.clusters[0].rest);
+    let hub = &fleet.hub.rest;
+    let cluster = &fleet.clusters[0].rest;
     hub.create(WORKS, work).await;
     eventually(async || cluster.get(POD).await).await;
     cluster.merge(&format!("{POD}/status"), json!({"status": {"phase": "Failed"}})).await;
@@ -34,7 +35,8 @@ pub(super) async fn degrade_a_work(fleet: &Fleet) {
 
 /// OCM's hub would otherwise count the cluster as failed for ever.
 pub(super) async fn its_next_spec_clears_that(fleet: &Fleet) {
-    let (hub, path) = (&fleet.hub.rest, format!("{WORKS}/ailing"));
+    let hub = &fleet.hub.rest;
+    let path = format!("{WORKS}/ailing");
     let spec = json!({"workload": {"manifests": [config_map("ailing", "no more")]}, "manifestConfigs": null});
     hub.merge(&path, json!({"spec": spec})).await;
     eventually(async || {

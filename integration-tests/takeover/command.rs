@@ -33,7 +33,8 @@ pub(super) async fn a_dry_run_writes_nothing(site: &Site) {
 /// that line. `None` once the command has come to its end.
 pub(super) async fn interrupt(site: &Site, seen: &mut BTreeSet<String>) -> Option<String> {
     let mut child = migrate(site).arg("--yes").spawn().unwrap();
-    let (mut lines, mut is_past_plan) = (BufReader::new(child.stdout.take().unwrap()).lines(), false);
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut is_past_plan = false;
     while let Some(line) = lines.next_line().await.unwrap() {
         if line.starts_with("Windrose runs the ") {
             assert!(child.wait().await.unwrap().success());
@@ -57,7 +58,8 @@ pub(super) async fn go_back(site: &Site) {
     let section = MANUAL.split("## The way back").nth(1).unwrap();
     let mut scripts = section.split("```sh").skip(1).map(|it| it.split("```").next().unwrap());
     let script = scripts.find(|it| it.contains(&site.side.name())).unwrap();
-    let (kubectl, kubeconfig) = (Tool::Kubectl.find().await.unwrap(), site.plane.kubeconfig());
+    let kubectl = Tool::Kubectl.find().await.unwrap();
+    let kubeconfig = site.plane.kubeconfig();
     let mut shell = Command::new("/bin/sh");
     shell.args(["-exc", script]).env_clear().env("PATH", kubectl.parent().unwrap());
     shell.env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", kubeconfig.with_extension("cache"));

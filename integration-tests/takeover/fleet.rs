@@ -32,7 +32,8 @@ pub(super) struct Fleet {
 
 impl Fleet {
     pub(super) async fn start(ocm: &Path) -> Self {
-        let (lab, began) = (Lab::new().unwrap(), Instant::now());
+        let lab = Lab::new().unwrap();
+        let began = Instant::now();
         let site = async |name, side, controllers| {
             let plane = Arc::new(ControlPlane::start(&lab, name, &[], controllers).await.unwrap());
             install_operator(&plane, side, ocm).await;
@@ -95,7 +96,8 @@ pub(super) async fn apply(site: &Site, objects: &[Value]) {
 
 /// `hub.crd.yaml` and `agent.crd.yaml` beside OCM's programs are its own CRDs. Ours stand in for them.
 async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
-    let (own, name) = (ocm.join(format!("{}.crd.yaml", side.word())), side.other_operator().1);
+    let own = ocm.join(format!("{}.crd.yaml", side.word()));
+    let name = side.other_operator().1;
     if own.exists() {
         plane.kubectl(["apply", "-f", own.to_str().unwrap()]).await.unwrap();
     } else {
@@ -105,7 +107,8 @@ async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
         Side::Hub => vec!["/registration-operator", "hub", "--skip-remove-crds"],
         Side::Agent => vec!["/registration-operator", "klusterlet"],
     };
-    let (metadata, labels) = (json!({"namespace": OCM, "name": name}), json!({"app": name}));
+    let metadata = json!({"namespace": OCM, "name": name});
+    let labels = json!({"app": name});
     let pod =
         json!({"serviceAccountName": name, "containers": [{"name": name, "image": "ocm", "args": args}]});
     let role =

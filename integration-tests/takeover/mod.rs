@@ -196,7 +196,8 @@ async fn images(fleet: &Fleet) -> anyhow::Result<[String; 2]> {
 
 async fn shop_runs(fleet: &Fleet, version: u8) {
     eventually(async || {
-        let (images, set) = (images(fleet).await?, fleet.hub.rest.get(SET).await?);
+        let images = images(fleet).await?;
+        let set = fleet.hub.rest.get(SET).await?;
         ensure!(images.iter().all(|it| *it == format!("shop:{version}")), "{images:?}: {}", set["status"]);
         ensure!(holds(&set, "PlacementRolledOut"), "{}", set["status"]);
         Ok(())

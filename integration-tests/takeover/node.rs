@@ -41,8 +41,10 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn start(lab: &Lab, plane: &Arc<ControlPlane>, ocm: PathBuf) -> Self {
-        let (state, rest) = (Arc::<Mutex<State>>::default(), Rest::of(plane));
-        let (lab, plane) = (lab.clone(), plane.clone());
+        let state = Arc::<Mutex<State>>::default();
+        let rest = Rest::of(plane);
+        let lab = lab.clone();
+        let plane = plane.clone();
         let mut kubelet =
             Kubelet { lab, plane, rest, ocm, state: state.clone(), pods: BTreeMap::new(), started: 0 };
         let task = tokio::spawn(async move {
@@ -131,8 +133,8 @@ impl Kubelet {
         }
         self.started += 1;
         let [namespace, name] = ["namespace", "name"].map(|it| text(&deployment["metadata"][it]));
-        let (pods, own) =
-            (format!("/api/v1/namespaces/{namespace}/pods"), format!("{name}-{}", self.started));
+        let pods = format!("/api/v1/namespaces/{namespace}/pods");
+        let own = format!("{name}-{}", self.started);
         let mut pod = deployment["spec"]["template"].clone();
         pod["metadata"]["name"] = own.as_str().into();
         self.rest.send(Method::POST, &pods, Some(pod)).await?;
@@ -158,7 +160,8 @@ impl Kubelet {
 
     /// Like the real one, it does not count a pod that is ending.
     async fn report(&self, deployment: &Value, is_ready: bool) -> Result<()> {
-        let (metadata, live) = (&deployment["metadata"], &deployment["status"]);
+        let metadata = &deployment["metadata"];
+        let live = &deployment["status"];
         let all = deployment["spec"]["replicas"].as_i64().unwrap_or_default();
         let ready = if is_ready { all } else { 0 };
         if live["observedGeneration"] == metadata["generation"]

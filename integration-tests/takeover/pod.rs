@@ -54,9 +54,10 @@ impl Container {
         pod: &str,
     ) -> Result<Self> {
         let [namespace, name] = ["namespace", "name"].map(|it| text(&deployment["metadata"][it]));
-        let (spec, root) =
-            (&deployment["spec"]["template"]["spec"], lab.scratch().join(plane.name()).join(pod));
-        let (container, rest) = (&spec["containers"][0], Rest::of(plane));
+        let spec = &deployment["spec"]["template"]["spec"];
+        let root = lab.scratch().join(plane.name()).join(pod);
+        let container = &spec["containers"][0];
+        let rest = Rest::of(plane);
         let moved = |path: &str| match MOUNTS.iter().find_map(|it| path.find(it)) {
             Some(at) => format!("{}{}{}", &path[..at], root.display(), &path[at..]),
             None => path.to_owned(),
@@ -88,7 +89,8 @@ impl Container {
             args.push(format!("--workload-source-config={}", moved("/spoke/hub-kubeconfig/kubeconfig")));
         }
         let webhook_port = args.iter().find_map(|it| it.strip_prefix("--port=")?.parse::<u16>().ok());
-        let (log, free) = (format!("{}-{name}", plane.name()), lab.address()?);
+        let log = format!("{}-{name}", plane.name());
+        let free = lab.address()?;
         let (launch, listener) = if Product::of(deployment) == Some(Product::Ocm) {
             let launch = lab
                 .program(&format!("ocm-{log}"), ocm.join(args[0].trim_start_matches('/')))

@@ -31,11 +31,13 @@ async fn print_conditions(site: &Site) {
     for collection in WITH_CONDITIONS {
         // Each site lacks some of the kinds.
         for object in site.rest.list(collection).await.unwrap_or_default() {
-            let (metadata, plural) = (&object["metadata"], collection.rsplit('/').next().unwrap());
+            let metadata = &object["metadata"];
+            let plural = collection.rsplit('/').next().unwrap();
             let [namespace, name] = ["namespace", "name"].map(|it| text(&metadata[it]));
             let ready = object["status"]["readyReplicas"].as_i64().unwrap_or(0);
             let pods = object["spec"]["replicas"].as_i64().map(|all| format!(", {ready} of {all} ready"));
-            let (generation, pods) = (&metadata["generation"], pods.unwrap_or_default());
+            let generation = &metadata["generation"];
+            let pods = pods.unwrap_or_default();
             eprintln!("{plural} {namespace}/{name}, generation {generation}{pods}");
             for it in items(&object["status"]["conditions"]) {
                 let [name, status, reason, message] =

@@ -31,7 +31,8 @@ async fn our_crds_keep_all_that_theirs_do() {
     let ours = [crds::hub(), crds::converted(&Default::default()), crds::agent()].concat();
     let ours: BTreeMap<_, _> = ours.iter().map(|it| (it.spec.names.kind.as_str(), json!(it.spec))).collect();
 
-    let (mut compared, mut losses) = (0, Vec::new());
+    let mut compared = 0;
+    let mut losses = Vec::new();
     for site in [&fleet.hub, &fleet.clusters[0]] {
         for theirs in site.rest.list(CRDS).await.unwrap().iter().map(|it| &it["spec"]) {
             // The operators' own two were not installed by them.
@@ -68,7 +69,8 @@ fn each_kind_of_loss_is_found() {
 }
 
 fn losses_of(theirs: &Value, ours: &Value) -> Vec<String> {
-    let ((facts, their_demands), (our_facts, demands)) = (statements(theirs), statements(ours));
+    let (facts, their_demands) = statements(theirs);
+    let (our_facts, demands) = statements(ours);
     let changed = facts.iter().filter(|&(about, value)| our_facts.get(about) != Some(value));
     let changed =
         changed.map(|(about, value)| format!("{about} is {}, not {value}", json!(our_facts.get(about))));
@@ -85,7 +87,8 @@ fn statements(crd: &Value) -> (BTreeMap<String, Value>, Vec<(String, Value)>) {
     facts.extend(
         items(&crd["names"]["shortNames"]).iter().map(|it| (format!("short name {it}"), json!(true))),
     );
-    let (mut demands, mut pending) = (Vec::new(), Vec::new());
+    let mut demands = Vec::new();
+    let mut pending = Vec::new();
     for version in items(&crd["versions"]) {
         let name = version["name"].as_str().unwrap();
         let has_status = version["subresources"]["status"].is_object();

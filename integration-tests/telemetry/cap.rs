@@ -49,7 +49,8 @@ async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
         works.into_iter().partition(|work| stamp(work).as_str().unwrap().contains("-01;"));
     assert_eq!(traced.len(), 100);
     // The healthy ones go first. Once the failures are in Jaeger, any span of theirs would be too.
-    let (healthy, failed) = ([&traced[..2], &untraced[..5]].concat(), &untraced[5..8]);
+    let healthy = [&traced[..2], &untraced[..5]].concat();
+    let failed = &untraced[5..8];
     hub.report(&healthy, true).await.unwrap();
     eventually(async || has("available", healthy.len()).await).await;
     hub.report(failed, false).await.unwrap();

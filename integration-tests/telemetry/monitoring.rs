@@ -31,7 +31,8 @@ async fn promtool_accepts_the_rules_and_each_alert_fires_when_it_should() {
 
 #[tokio::test]
 async fn every_query_names_metrics_and_labels_that_the_services_expose() {
-    let (sandbox, lab) = (sandbox().await, Lab::new().unwrap());
+    let sandbox = sandbox().await;
+    let lab = Lab::new().unwrap();
     label(sandbox, "cluster1", "watched=yes").await;
     Cli(sandbox).run("apply -f -", &application("watched", &[config_map("watched", "1")])).await.unwrap();
     Cli(sandbox).ok("rollout status watched --timeout 3m").await;
@@ -44,7 +45,8 @@ async fn every_query_names_metrics_and_labels_that_the_services_expose() {
     let rules = eventually(async || prometheus.ask("rules", &[]).await).await;
     let rules = items(&rules["groups"]).flat_map(|group| items(&group["rules"]));
     let alerts = rules.map(|it| (text(&it["query"]).to_owned(), text(&it["annotations"]["summary"])));
-    let (panels, alerts): (Vec<_>, Vec<_>) = (panels.collect(), alerts.collect());
+    let panels: Vec<_> = panels.collect();
+    let alerts: Vec<_> = alerts.collect();
     assert!(!panels.is_empty() && !alerts.is_empty());
 
     for (query, caption) in panels.iter().chain(&alerts) {
@@ -100,10 +102,12 @@ struct Prometheus {
 impl Prometheus {
     /// Gives each process a pod on the hub, as the operator labels them, for Prometheus to discover.
     async fn watching(sandbox: &Sandbox, lab: &Lab) -> Self {
-        let (hub, pods) = (Rest::of(sandbox.hub()), "/api/v1/namespaces/monitored/pods");
+        let hub = Rest::of(sandbox.hub());
+        let pods = "/api/v1/namespaces/monitored/pods";
         hub.create("/api/v1/namespaces", json!({"metadata": {"name": "monitored"}})).await;
         for process in sandbox.processes() {
-            let (name, admin) = (process.name(), process.admin_address().unwrap());
+            let name = process.name();
+            let admin = process.admin_address().unwrap();
             let labels = json!({"app.kubernetes.io/name": name, "app.kubernetes.io/part-of": "windrose"});
             let ports = json!([{"name": "admin", "containerPort": admin.port()}]);
             let spec = json!({"containers": [{"name": "windrose", "image": "windrose", "ports": ports}]});

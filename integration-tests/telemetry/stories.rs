@@ -100,8 +100,8 @@ async fn a_label_that_moves_a_workload_is_one_trace() {
     file["items"][0]["spec"]["numberOfClusters"] = 1.into();
     Cli(sandbox).run("apply -f -", &file.to_string()).await.unwrap();
 
-    let (hub, api) =
-        (Rest::of(sandbox.hub()), "/apis/cluster.open-cluster-management.io/v1beta1/namespaces/default");
+    let hub = Rest::of(sandbox.hub());
+    let api = "/apis/cluster.open-cluster-management.io/v1beta1/namespaces/default";
     // The cluster that has the workload once it has left `former`, and the trace of that decision.
     let settled = async |former: &str| {
         eventually(async || {
@@ -139,8 +139,8 @@ async fn a_label_that_moves_a_workload_is_one_trace() {
 #[tokio::test]
 async fn a_denial_is_traced_from_the_call_to_the_rights_that_go() {
     let sandbox = sandbox().await;
-    let (hub, clusters) =
-        (Rest::of(sandbox.hub()), "/apis/cluster.open-cluster-management.io/v1/managedclusters");
+    let hub = Rest::of(sandbox.hub());
+    let clusters = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
     let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
                          "metadata": {"name": "traced"}, "spec": {"hubAcceptsClient": true}});
     hub.create(clusters, cluster).await;

@@ -50,7 +50,8 @@ impl Trace {
 
     /// The names of the spans from the root down to this one.
     pub(crate) fn path_to(&self, name: &str) -> Result<Vec<String>> {
-        let (mut span, mut path) = (self.span(name)?, vec![name.to_owned()]);
+        let mut span = self.span(name)?;
+        let mut path = vec![name.to_owned()];
         while let Some(parent) = &span.parent {
             let found = self.0.iter().find(|it| it.id == *parent);
             span = found.with_context(|| format!("the parent of {path:?} is missing"))?;

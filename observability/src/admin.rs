@@ -79,7 +79,8 @@ mod tests {
     #[test]
     fn an_unready_process_is_alive_and_names_what_it_waits_for() {
         let readiness = Readiness::default();
-        let (works, sets) = (readiness.gate("works"), readiness.gate("sets"));
+        let works = readiness.gate("works");
+        let sets = readiness.gate("sets");
         assert_eq!(answer("/healthz", &readiness).status(), StatusCode::OK);
         works.open();
         let unready = answer("/readyz", &readiness);

@@ -51,7 +51,8 @@ where
 }
 
 fn as_json(event: &Event<'_>) -> Result<Value, fmt::Error> {
-    let (mut fields, mut time) = (Fields::default(), String::new());
+    let mut fields = Fields::default();
+    let mut time = String::new();
     event.record(&mut fields);
     SystemTime.format_time(&mut Writer::new(&mut time))?;
     let Fields(mut line) = fields;

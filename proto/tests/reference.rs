@@ -40,7 +40,8 @@ fn the_reference_is_current() {
 }
 
 fn page(files: &[FileDescriptorProto]) -> String {
-    let (mut services, mut types) = (String::new(), String::new());
+    let mut services = String::new();
+    let mut types = String::new();
     for file in files {
         let at = |kind, index| Place { file, path: vec![kind, index] };
         services.extend(file.service.iter().zip(0..).map(|(it, index)| service(it, &at(SERVICES, index))));

@@ -34,7 +34,8 @@ pub(super) struct Remove {
 impl Remove {
     pub(super) async fn run(self) -> Result<()> {
         let (client, name, dry_run) = self.target.open().await?;
-        let (keep_workloads, force) = (self.keep_workloads, self.force);
+        let keep_workloads = self.keep_workloads;
+        let force = self.force;
         let remove = async |validate_only| {
             let request = RemoveClusterRequest { name: name.clone(), keep_workloads, force, validate_only };
             anyhow::Ok(
@@ -76,7 +77,8 @@ impl Remove {
     }
 
     async fn wait(&self, client: &Client) -> Result<()> {
-        let (name, began) = (&self.target.name, Instant::now());
+        let name = &self.target.name;
+        let began = Instant::now();
         loop {
             let cluster = match client.clusters().get_cluster(GetClusterRequest { name: name.clone() }).await
             {

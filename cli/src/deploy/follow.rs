@@ -193,7 +193,8 @@ fn reports(
     let request = WatchRolloutStatusRequest { namespace, name, states, limit: NAMED_CLUSTERS };
     let pauses = stream::iter(std::iter::once(Duration::ZERO).chain(std::iter::repeat(RECONNECT_PAUSE)));
     let calls = pauses.then(move |pause| {
-        let (mut service, request) = (client.status(), request.clone());
+        let mut service = client.status();
+        let request = request.clone();
         async move {
             sleep(pause).await;
             service.watch_rollout_status(request).await.map(tonic::Response::into_inner)

@@ -155,7 +155,8 @@ impl Listed for v1::Rollout {
     fn cells(&self) -> Vec<String> {
         let counts = self.summary.unwrap_or_default();
         let available = format!("{}/{}", counts.available, counts.desired_total);
-        let (progressing, degraded) = (counts.progressing.to_string(), counts.degraded.to_string());
+        let progressing = counts.progressing.to_string();
+        let degraded = counts.degraded.to_string();
         vec![self.placements.join(","), available, progressing, degraded, rollout_state(self)]
     }
 

@@ -22,7 +22,8 @@ pub(super) async fn run<T: Listed>(
     names: &[String],
 ) -> Result<()> {
     let mut watch = Watch { get, names, shown: BTreeMap::new(), columns: Columns::default(), is_first: true };
-    let (mut has_begun, mut is_cut_off) = (false, false);
+    let mut has_begun = false;
+    let mut is_cut_off = false;
     loop {
         let mut is_synced = false;
         let lost = match watch.follow::<T>(client, query, &mut is_synced).await? {
@@ -94,7 +95,8 @@ impl Watch<'_> {
                 Format::Table => item.cells().join("\n") + &item.detail(),
                 Format::Wide => item.cells().join("\n") + &item.detail() + &super::labels(&item.metadata()),
             };
-            let (key, digest) = (key(item), windrose_api::digest::of_bytes(content));
+            let key = key(item);
+            let digest = windrose_api::digest::of_bytes(content);
             (self.names.is_empty() || self.names.contains(&key.1))
                 && self.shown.insert(key, digest.clone()) != Some(digest)
         });

@@ -86,7 +86,8 @@ impl Target {
         image: Option<&str>,
         otlp_endpoint: Option<&str>,
     ) -> Result<String> {
-        let (name, (objects, image)) = (side.name(), self.operator(side, image, otlp_endpoint, false).await?);
+        let name = side.name();
+        let (objects, image) = self.operator(side, image, otlp_endpoint, false).await?;
         for object in &objects {
             self.apply(object).await?;
         }
@@ -127,7 +128,8 @@ impl Target {
     /// Prints what `pending` says whenever that changes, until it says nothing. An error counts as
     /// pending too, since the API server may be back soon.
     pub(crate) async fn wait(&self, pending: impl AsyncFn() -> Result<Option<String>>) -> Result<()> {
-        let (started, mut shown) = (Instant::now(), String::new());
+        let started = Instant::now();
+        let mut shown = String::new();
         while let Some(state) = pending().await.unwrap_or_else(|error| Some(format!("{error:#}"))) {
             if started.elapsed() >= self.timeout {
                 bail!("gave up after {}: {state}", humantime::format_duration(self.timeout));

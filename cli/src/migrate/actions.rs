@@ -38,14 +38,16 @@ pub(super) async fn perform(target: &Target, action: &Action, image: Option<&str
 }
 
 async fn delete<K: Resource<DynamicType = ()>>(target: &Target, name: &str) -> Result<()> {
-    let (objects, key) = (Objects::of::<K>(&target.client), Key::new("", name));
+    let objects = Objects::of::<K>(&target.client);
+    let key = Key::new("", name);
     let Some(live) = objects.get::<PartialObjectMeta>(&key).await.map_err(plain)? else { return Ok(()) };
     objects.delete(&key, &live.metadata.uid.unwrap_or_default(), None).await.map(drop).map_err(plain)
 }
 
 /// It inherits what its predecessor passed on to pods, and the flag that guards the hub's CRDs.
 async fn apply_operator(target: &Target, side: Side, image: Option<&str>) -> Result<()> {
-    let ((old_home, name), home) = (side.other_operator(), side.name());
+    let (old_home, name) = side.other_operator();
+    let home = side.name();
     let predecessor = json!(target.get::<Deployment>(old_home, name).await?);
     let pull_secret = target::args(&predecessor).find_map(|it| it.strip_prefix("--image-pull-secret-name="));
     let secret = target.get::<Secret>(old_home, pull_secret.unwrap_or(PULL_SECRET)).await?;

@@ -36,7 +36,8 @@ pub(crate) struct Render {
 
 impl Render {
     pub(crate) async fn run(self) -> Result<()> {
-        let (cluster, Target { name, scope }) = (self.cluster, self.target);
+        let cluster = self.cluster;
+        let Target { name, scope } = self.target;
         let namespace = scope.namespace(Kind::Rollout)?;
         let request = RenderRolloutRequest { namespace, name, cluster: cluster.clone() };
         let answer = scope.connect().await?.rollouts().render_rollout(request).await;
@@ -66,7 +67,8 @@ impl Diff {
     pub(crate) async fn run(self) -> Result<()> {
         let resources = self.scope.read(&self.files, false)?;
         let client = self.scope.connect().await?;
-        let (mut rollouts, mut assumed) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut rollouts = BTreeMap::new();
+        let mut assumed = BTreeMap::<_, Vec<_>>::new();
         for resource @ Resource { namespace, name, value, .. } in &resources {
             match resource.kind {
                 Kind::Rollout => {
@@ -103,7 +105,8 @@ impl Diff {
 
 /// What the placement would select if it were applied.
 async fn selection_of(client: &Client, placement: &Resource) -> Result<AssumedPlacement> {
-    let (mut clusters, mut page_token) = (Vec::new(), String::new());
+    let mut clusters = Vec::new();
+    let mut page_token = String::new();
     loop {
         let request = ExplainPlacementRequest {
             namespace: placement.namespace.clone(),

@@ -20,7 +20,8 @@ const NAMED_CLUSTERS: i32 = 20;
 
 /// Prints the rollout's progress until it is complete, and returns the id of its trace.
 pub(crate) async fn wait(client: &Client, namespace: &str, name: &str, timeout: Duration) -> Result<String> {
-    let (namespace, name) = (namespace.to_owned(), name.to_owned());
+    let namespace = namespace.to_owned();
+    let name = name.to_owned();
     let request = WatchRolloutStatusRequest { namespace, name, states: Vec::new(), limit: NAMED_CLUSTERS };
     let mut progress = Progress::default();
     let outcome = tokio::select! {

@@ -27,7 +27,9 @@ fn admit(limiter: &Limiter, header: &str, now: Instant) -> Result<Pass, String> 
 
 #[test]
 fn calls_with_no_token_keep_no_new_token_out() {
-    let (limiter, peer, now) = (limiter(), [10, 0, 0, 1].into(), Instant::now());
+    let limiter = limiter();
+    let peer = [10, 0, 0, 1].into();
+    let now = Instant::now();
     let _watches = [(); 2].map(|()| limiter.admit(peer, None, now).unwrap());
     assert!(limiter.admit(peer, None, now).is_err());
     admit_from(&limiter, peer, "Bearer new", now).unwrap();
@@ -35,7 +37,8 @@ fn calls_with_no_token_keep_no_new_token_out() {
 
 #[test]
 fn new_tokens_share_the_limits_of_their_network_and_hold_up_no_known_one() {
-    let (limiter, now) = (limiter(), Instant::now());
+    let limiter = limiter();
+    let now = Instant::now();
     let from = |peer: &str, token: &str| {
         admit_from(&limiter, peer.parse().unwrap(), &format!("Bearer {token}"), now)
     };
@@ -66,7 +69,8 @@ fn new_tokens_share_the_limits_of_their_network_and_hold_up_no_known_one() {
 
 #[test]
 fn a_caller_gets_a_burst_and_then_the_rate_and_the_hint_is_exact() {
-    let (limiter, now) = (limiter(), Instant::now());
+    let limiter = limiter();
+    let now = Instant::now();
     let after = |millis| now + Duration::from_millis(millis);
     for _ in 0..4 {
         admit(&limiter, "Bearer a", now).unwrap();
@@ -81,7 +85,8 @@ fn a_caller_gets_a_burst_and_then_the_rate_and_the_hint_is_exact() {
 
 #[test]
 fn open_calls_are_limited_for_each_caller_and_for_all() {
-    let (limiter, now) = (limiter(), Instant::now());
+    let limiter = limiter();
+    let now = Instant::now();
     let open = [(); 2].map(|()| admit(&limiter, "Bearer a", now).unwrap());
     assert!(admit(&limiter, "Bearer a", now).err().unwrap().starts_with("a caller may have 2 calls open"));
     let _other = admit(&limiter, "Bearer b", now).unwrap();
@@ -92,7 +97,8 @@ fn open_calls_are_limited_for_each_caller_and_for_all() {
 
 #[test]
 fn a_flood_of_tokens_takes_bounded_memory_and_frees_nobodys_streams() {
-    let (limiter, now) = (limiter(), Instant::now());
+    let limiter = limiter();
+    let now = Instant::now();
     let _open = [(); 2].map(|()| admit(&limiter, "Bearer a", now).unwrap());
     for token in 0..4 * MAX_IDLE_CALLERS {
         admit(&limiter, &format!("Bearer {token}"), now).unwrap();
@@ -103,7 +109,8 @@ fn a_flood_of_tokens_takes_bounded_memory_and_frees_nobodys_streams() {
 
 #[test]
 fn large_requests_share_a_budget_that_small_ones_do_not_need() {
-    let (limiter, half) = (limiter(), REQUEST_MEMORY / 2);
+    let limiter = limiter();
+    let half = REQUEST_MEMORY / 2;
     let mut rooms = [limiter.room(), limiter.room()];
     for room in &mut rooms {
         room.fit(half / 2, half).and_then(|()| room.fit(half, half)).unwrap();

@@ -48,7 +48,8 @@ async fn a_service_with_no_healthy_replica_is_reported_and_still_tried() {
 #[tokio::test]
 async fn a_read_is_tried_on_three_replicas_and_only_when_unavailable() {
     let mut rig = Rig::start(4, "").await;
-    let (call, mut tried) = (rig.read(), BTreeSet::new());
+    let call = rig.read();
+    let mut tried = BTreeSet::new();
     for _ in 0..3 {
         let arrival = rig.next().await;
         assert!(tried.insert(arrival.replica));

@@ -13,7 +13,8 @@ use super::rig::{MESSAGE, Rig, outcome, soon, until};
 #[tokio::test]
 async fn a_retry_gets_what_is_left_of_the_deadline_and_no_stray_header() {
     let mut rig = Rig::start(2, "").await;
-    let (mut client, mut request) = (rig.client(), rig.request(v1::GetWorkRequest::default()));
+    let mut client = rig.client();
+    let mut request = rig.request(v1::GetWorkRequest::default());
     request.set_timeout(Duration::from_secs(90));
     request.metadata_mut().insert("cookie", "session=1".parse().unwrap());
     let replicas = async {

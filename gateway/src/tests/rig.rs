@@ -59,7 +59,8 @@ pub(super) struct Server {
 
 impl Server {
     pub(super) fn gateway(flags: &str) -> Self {
-        let (options, shutdown) = (parse::<Options>(flags), CancellationToken::new());
+        let options = parse::<Options>(flags);
+        let shutdown = CancellationToken::new();
         let listener = Listener::bind(&options.listen).unwrap();
         let address = listener.address().unwrap();
         let serving = crate::serve(listener, &options, shutdown.clone()).unwrap();
@@ -67,8 +68,10 @@ impl Server {
     }
 
     fn of(service: impl Handler, flags: &str) -> Self {
-        let (listener, shutdown) = (Listener::bind(&parse(flags)).unwrap(), CancellationToken::new());
-        let (address, stop) = (listener.address().unwrap(), shutdown.clone());
+        let listener = Listener::bind(&parse(flags)).unwrap();
+        let shutdown = CancellationToken::new();
+        let address = listener.address().unwrap();
+        let stop = shutdown.clone();
         let task = tokio::spawn(async move { listener.serve_bare(service, &stop).await });
         Self { address, shutdown, task: AbortOnDropHandle::new(task) }
     }
@@ -114,12 +117,14 @@ impl StandIn {
     pub(super) fn start(replica: usize, arrivals: mpsc::UnboundedSender<Arrival>, flags: &str) -> Self {
         let (health, health_service) = health_reporter();
         let service = service_fn(move |request: Request<Body>| {
-            let (health_service, arrivals) = (health_service.clone(), arrivals.clone());
+            let health_service = health_service.clone();
+            let arrivals = arrivals.clone();
             async move {
                 if request.uri().path().starts_with("/grpc.health") {
                     return health_service.oneshot(request).await;
                 }
-                let ((head, body), (answer, answered)) = (request.into_parts(), oneshot::channel());
+                let (head, body) = request.into_parts();
+                let (answer, answered) = oneshot::channel();
                 body.collect().await.unwrap();
                 let mut response = if head.uri.path().ends_with("/GetClusterStatus") {
                     success()
@@ -196,12 +201,14 @@ impl Rig {
     }
 
     pub(super) fn read(&self) -> Pending {
-        let (mut client, request) = (self.client(), self.request(v1::GetWorkRequest::default()));
+        let mut client = self.client();
+        let request = self.request(v1::GetWorkRequest::default());
         AbortOnDropHandle::new(tokio::spawn(async move { client.get_work(request).await.map(drop) }))
     }
 
     pub(super) fn write(&self) -> Pending {
-        let (mut client, request) = (self.client(), self.request(v1::DeleteWorkRequest::default()));
+        let mut client = self.client();
+        let request = self.request(v1::DeleteWorkRequest::default());
         AbortOnDropHandle::new(tokio::spawn(async move { client.delete_work(request).await.map(drop) }))
     }
 
@@ -209,7 +216,8 @@ impl Rig {
     pub(super) async fn watch(
         &mut self,
     ) -> (Streaming<WatchWorksResponse>, mpsc::Sender<Result<Frame<Bytes>, Status>>) {
-        let (mut client, request) = (self.client(), self.request(v1::WatchWorksRequest::default()));
+        let mut client = self.client();
+        let request = self.request(v1::WatchWorksRequest::default());
         let (answer, frames) =
             tokio::join!(client.watch_works(request), async { self.next().await.stream() });
         (answer.unwrap().into_inner(), frames)

@@ -11,7 +11,8 @@ use super::rig::{Rig, Server, StandIn, until};
 /// Writes a new self-signed pair for `host`. Returns the certificate, and the flags that serve it.
 fn issue(dir: &Path, name: &str, host: &str) -> (String, String) {
     let pair = rcgen::generate_simple_self_signed([host.to_owned()]).unwrap();
-    let (certificate, key) = (dir.join(format!("{name}.crt")), dir.join(format!("{name}.key")));
+    let certificate = dir.join(format!("{name}.crt"));
+    let key = dir.join(format!("{name}.key"));
     fs::write(&certificate, pair.cert.pem()).unwrap();
     fs::write(&key, pair.signing_key.serialize_pem()).unwrap();
     let flags = format!("--tls-cert-file={} --tls-private-key-file={}", certificate.display(), key.display());
@@ -47,12 +48,14 @@ async fn a_new_certificate_is_served_and_open_connections_stay() {
 
 #[tokio::test]
 async fn a_replica_gets_calls_only_with_a_trusted_certificate_for_its_name() {
-    let (dir, (sender, arrivals)) = (tempfile::tempdir().unwrap(), mpsc::unbounded_channel());
+    let dir = tempfile::tempdir().unwrap();
+    let (sender, arrivals) = mpsc::unbounded_channel();
     let (misnamed, flags) = issue(dir.path(), "status", "elsewhere.example");
     let replica = StandIn::start(0, sender, &flags);
     let authorities = dir.path().join("ca.crt");
     fs::write(&authorities, misnamed).unwrap();
-    let (address, file) = (replica.server.address, authorities.display());
+    let address = replica.server.address;
+    let file = authorities.display();
     let gateway = Server::gateway(&format!("--backend=status=https://{address} --backend-ca-file={file}"));
     let channel = Channel::from_shared(format!("http://{}", gateway.address)).unwrap().connect_lazy();
     let rig = Rig { gateway, replicas: vec![replica], arrivals, channel, token: "secret" };

@@ -29,7 +29,8 @@ struct Pair {
 }
 
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
-    let (lab, crds) = (Lab::new()?, (crds::hub(), crds::agent()));
+    let lab = Lab::new()?;
+    let crds = (crds::hub(), crds::agent());
     let (hub, cluster) =
         tokio::try_join!(Site::start(&lab, "hub", &crds.0), Site::start(&lab, CLUSTER, &crds.1))?;
     hub.create(object::<Namespace>(None, CLUSTER, json!({}))).await?;
@@ -47,9 +48,11 @@ impl Pair {
     async fn exercise(&self, agent: &Running, names: &[String]) -> Result<Vec<Row>> {
         self.deliver(&["warm-up".to_owned()]).await?;
         self.cluster.requests_when_quiet().await?;
-        let (requests, cpu) = (self.requests().await?, agent.cpu()?);
+        let requests = self.requests().await?;
+        let cpu = agent.cpu()?;
         let delivered = self.deliver(names).await?;
-        let (cpu, requests) = (agent.cpu()? - cpu, self.requests().await? - requests);
+        let cpu = agent.cpu()? - cpu;
+        let requests = self.requests().await? - requests;
         self.check_objects(names.len() + 1).await?;
         Ok(vec![
             ("All are Available", Figure::Time(delivered)),
@@ -135,7 +138,8 @@ impl Pair {
 }
 
 fn work_with_feedback(name: &str) -> Value {
-    let (mut work, rules) = (work(CLUSTER, name), json!([{"type": "WellKnownStatus"}]));
+    let mut work = work(CLUSTER, name);
+    let rules = json!([{"type": "WellKnownStatus"}]);
     let deployment = json!({"group": "apps", "resource": "deployments", "namespace": HOME, "name": name});
     work["spec"]["manifestConfigs"] = json!([{"resourceIdentifier": deployment, "feedbackRules": rules}]);
     work

@@ -38,7 +38,8 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
 
     let roll_out = async |services: &Running| {
         warm_up(hub, size).await?;
-        let (requests, cpu) = (hub.requests_when_quiet().await?, services.cpu()?);
+        let requests = hub.requests_when_quiet().await?;
+        let cpu = services.cpu()?;
         let created = wave(hub, size, "1", hub.create(set.clone())).await?;
         let is_counted = Goal {
             name: "the replica set counts every work as available",

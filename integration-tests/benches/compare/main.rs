@@ -39,7 +39,8 @@ enum Part {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let (Arguments { part, size, .. }, ocm) = (Arguments::parse(), Product::ocm()?);
+    let Arguments { part, size, .. } = Arguments::parse();
+    let ocm = Product::ocm()?;
     let (default, things) = match part {
         Part::Hub => (1000, "clusters"),
         Part::Agent => (300, "works"),

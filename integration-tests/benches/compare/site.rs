@@ -97,7 +97,8 @@ impl Site {
         let listed = events.by_ref().any(|it| future::ready(matches!(it, Event::InitDone)));
         timeout(PATIENCE, listed).await.with_context(|| format!("cannot list {}", K::plural(&())))?;
 
-        let (began, mut met) = (Instant::now(), HashSet::new());
+        let began = Instant::now();
+        let mut met = HashSet::new();
         let effect = async {
             while met.len() < goal.count {
                 if let Event::Apply(it) | Event::InitApply(it) = events.next().await.context("no watch")?

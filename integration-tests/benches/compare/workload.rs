@@ -32,7 +32,8 @@ pub(crate) fn application(name: &str, release: &str) -> [Value; 3] {
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": HOME, "name": name},
                "data": {"release": release, "settings": "s".repeat(SETTINGS_BYTES)}})
     };
-    let (labels, container) = (json!({"app": name}), json!({"name": "shop", "image": "shop:1"}));
+    let labels = json!({"app": name});
+    let container = json!({"name": "shop", "image": "shop:1"});
     let pod = json!({"metadata": {"labels": labels}, "spec": {"containers": [container]}});
     let deployment = json!({
         "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": HOME, "name": name},

@@ -49,7 +49,8 @@ struct Arguments {
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let (size, began) = (arguments.agents, Instant::now());
+    let size = arguments.agents;
+    let began = Instant::now();
     ensure!(size > 0, "there must be an agent");
     let work_driver = if arguments.driver == "kube" { WorkDriver::Kube } else { WorkDriver::Broker };
     let options =
@@ -66,7 +67,8 @@ async fn main() -> Result<()> {
     println!("{size} agents, driver {}: set up in {:.0?}", arguments.driver, began.elapsed());
 
     let tally = Arc::new(Tally::default());
-    let (meter, rollout) = (Meter { sandbox, tally: tally.clone() }, Rollout::new(sandbox, size)?);
+    let meter = Meter { sandbox, tally: tally.clone() };
+    let rollout = Rollout::new(sandbox, size)?;
     let counted = tally.clone();
     let observer: Observer = Arc::new(move |_, deed| counted.add(&deed));
     let mut agents = Vec::new();

@@ -81,7 +81,8 @@ impl Meter<'_> {
     }
 
     fn processes(&self) -> Vec<(&str, u32)> {
-        let (sandbox, hub) = (self.sandbox, self.sandbox.hub());
+        let sandbox = self.sandbox;
+        let hub = self.sandbox.hub();
         let others =
             [hub.api_server(), sandbox.jaeger().process()].into_iter().chain(hub.controller_manager());
         let running = sandbox.processes().chain(others).filter(|it| it.exit_status().is_none());
@@ -112,8 +113,8 @@ impl Meter<'_> {
 
     async fn requests(&self) -> Result<Requests> {
         let request = http::Request::get("/metrics").body(Vec::new())?;
-        let (page, mut requests) =
-            (self.sandbox.hub().client()?.request_text(request).await?, Requests::new());
+        let page = self.sandbox.hub().client()?.request_text(request).await?;
+        let mut requests = Requests::new();
         for line in page.lines().filter_map(|line| line.strip_prefix("apiserver_request_total{")) {
             let (labels, count) = line.rsplit_once("} ").context("a sample has no value")?;
             let label = |name: &str| {

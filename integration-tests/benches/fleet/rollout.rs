@@ -59,7 +59,8 @@ impl Rollout {
     }
 
     async fn follow(&self, generation: i64) -> Result<(), tonic::Status> {
-        let (namespace, name) = (NAMESPACE.to_owned(), NAME.to_owned());
+        let namespace = NAMESPACE.to_owned();
+        let name = NAME.to_owned();
         let request = WatchRolloutStatusRequest { namespace, name, ..Default::default() };
         let mut answers = self.status.clone().watch_rollout_status(self.request(request)).await?.into_inner();
         while let Some(answer) = answers.message().await? {
@@ -71,7 +72,8 @@ impl Rollout {
     }
 
     pub(crate) async fn has_succeeded(&self) -> Result<bool> {
-        let (namespace, name) = (NAMESPACE.to_owned(), NAME.to_owned());
+        let namespace = NAMESPACE.to_owned();
+        let name = NAME.to_owned();
         let request = GetRolloutStatusRequest { namespace, name, ..Default::default() };
         let answer = self.status.clone().get_rollout_status(self.request(request)).await?.into_inner();
         Ok(answer.status.is_some_and(|it| self.is_everywhere(&it)))
@@ -79,7 +81,8 @@ impl Rollout {
 
     /// Returns when the rollout is gone.
     pub(crate) async fn delete(&self) -> Result<()> {
-        let (namespace, name) = (NAMESPACE.to_owned(), NAME.to_owned());
+        let namespace = NAMESPACE.to_owned();
+        let name = NAME.to_owned();
         let get = GetRolloutRequest { namespace: namespace.clone(), name: name.clone() };
         let delete = DeleteRolloutRequest { namespace, name, ..Default::default() };
         self.rollouts.clone().delete_rollout(self.request(delete)).await?;
@@ -103,7 +106,8 @@ impl Rollout {
 
 /// A Deployment, its Service and its ConfigMap, for all clusters at once.
 fn document(version: u32) -> Value {
-    let (metadata, labels) = (json!({"name": NAME, "namespace": NAMESPACE}), json!({"app": NAME}));
+    let metadata = json!({"name": NAME, "namespace": NAMESPACE});
+    let labels = json!({"app": NAME});
     let container = json!({
         "name": NAME, "image": format!("registry.example/shop:{version}"), "ports": [{"containerPort": 8080}],
         "envFrom": [{"configMapRef": {"name": NAME}}], "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},

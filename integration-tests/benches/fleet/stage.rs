@@ -86,7 +86,8 @@ impl Hub {
 
     /// Adds what joining leaves on a hub.
     async fn complete(&self, name: &str, mut cluster: Value) -> Result<()> {
-        let (own, local) = (format!("agent:{name}"), format!("namespaces/{name}/rolebindings"));
+        let own = format!("agent:{name}");
+        let local = format!("namespaces/{name}/rolebindings");
         self.role(&own, json!(member::cluster_wide(name, false))).await?;
         for (collection, role) in
             [("clusterrolebindings", &*own), (&*local, "agents:registration"), (&*local, "agents:work")]

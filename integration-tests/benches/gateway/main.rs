@@ -25,7 +25,8 @@ async fn main() -> Result<()> {
         reads::measure(&Stage::set(says("traced")).await?, time).await?;
     }
     if says("watches") || !says("reads") {
-        let (count, time) = (number(2000), Duration::from_secs(number(100).into()));
+        let count = number(2000);
+        let time = Duration::from_secs(number(100).into());
         watches::measure(&Stage::set(says("traced")).await?, count, time).await?;
     }
     Ok(())

@@ -41,7 +41,8 @@ impl Read {
                 )
             }
             Self::GetRolloutStatus => {
-                let (namespace, name) = (NAMESPACE.to_owned(), "app0".to_owned());
+                let namespace = NAMESPACE.to_owned();
+                let name = "app0".to_owned();
                 let ask = GetRolloutStatusRequest { namespace, name, ..Default::default() };
                 let answer = client.get_rollout_status(stage.request(ask)).await?;
                 (answer.get_ref().clusters.len(), CLUSTERS as usize)
@@ -88,7 +89,8 @@ async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) 
     let load = async |time| {
         let began = Instant::now();
         let workers = clients.iter().cycle().take(in_flight).map(async |client| {
-            let (mut client, mut times) = (client.clone(), Vec::new());
+            let mut client = client.clone();
+            let mut times = Vec::new();
             while began.elapsed() < time {
                 times.push(read.time(stage, &mut client).await?);
             }
@@ -105,7 +107,8 @@ async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) 
     ];
     let before = processes.map(|(_, pid)| Usage::of(pid));
     let (mut times, elapsed) = load(time).await?;
-    let (count, [median, tail]) = (times.len() as f64, [50, 99].map(|it| percentile(&mut times, it)));
+    let count = times.len() as f64;
+    let [median, tail] = [50, 99].map(|it| percentile(&mut times, it));
     let rate = count / elapsed.as_secs_f64();
     println!("  {in_flight} at a time: {rate:.0} a second, median {median:.1?}, 99th percentile {tail:.1?}");
     for ((name, pid), before) in processes.into_iter().zip(before) {

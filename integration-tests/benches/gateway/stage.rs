@@ -55,7 +55,9 @@ impl Stage {
         for maker in [Service::Registration, Service::Placement, Service::Fanout] {
             makers.push(service(maker, lab.address()?).await?.start().await?);
         }
-        let (front, back, tls) = (lab.address()?, lab.address()?, lab.certificate("windrose")?);
+        let front = lab.address()?;
+        let back = lab.address()?;
+        let tls = lab.certificate("windrose")?;
         let start = async |launch: Launch| {
             let launch = jaeger.iter().fold(launch, |launch, jaeger| jaeger.collect_from(launch));
             launch
@@ -70,7 +72,8 @@ impl Stage {
             .flag("--listen", front.to_string())
             .flag("--backend", format!("status=https://{back}"))
             .flag("--backend-ca-file", &tls.ca_file);
-        let (status, gateway) = (start(service(Service::Status, back).await?).await?, start(gateway).await?);
+        let status = start(service(Service::Status, back).await?).await?;
+        let gateway = start(gateway).await?;
         let stage = Self {
             gateway,
             status,

@@ -29,7 +29,8 @@ type Watch = Streaming<WatchClusterStatusResponse>;
 pub(crate) async fn measure(stage: &Stage, count: u32, time: Duration) -> Result<()> {
     let messages = Cell::new(0_u64);
     let report = |when: &str| {
-        let (gateway, status) = (resident_mib(&stage.gateway)?, resident_mib(&stage.status)?);
+        let gateway = resident_mib(&stage.gateway)?;
+        let status = resident_mib(&stage.status)?;
         println!("{when:>6}: gateway {gateway} MiB, status {status} MiB, {} messages read", messages.take());
         anyhow::Ok(())
     };
@@ -57,7 +58,8 @@ pub(crate) async fn measure(stage: &Stage, count: u32, time: Duration) -> Result
         ended = reading => bail!("the watches ended: {:?}", ended.err()),
         Err(error) = keep_changing(stage) => return Err(error),
     }
-    let (mut backlog, watch) = (0, unread.first_mut().context("no watch was left unread")?);
+    let mut backlog = 0;
+    let watch = unread.first_mut().context("no watch was left unread")?;
     let end = loop {
         match tokio::time::timeout(Duration::from_secs(2), watch.message()).await {
             Ok(Ok(Some(_))) => backlog += 1,
@@ -80,7 +82,8 @@ async fn open(stage: &Stage, endpoint: Endpoint, count: u32) -> Result<Vec<Watch
 
 /// Fails the works in turn, each time with a new message.
 async fn keep_changing(stage: &Stage) -> Result<()> {
-    let (client, kind) = (stage.hub.client()?, ApiResource::erase::<ManifestWork>(&()));
+    let client = stage.hub.client()?;
+    let kind = ApiResource::erase::<ManifestWork>(&());
     let mut works =
         Api::<DynamicObject>::all_with(client.clone(), &kind).list(&ListParams::default()).await?.items;
     fastrand::shuffle(&mut works);

@@ -37,12 +37,16 @@ impl Agents {
                    "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now())})
         });
         let report = json!({"metadata": {"resourceVersion": revision.to_string()}, "status": {"conditions": conditions}});
-        let (hub, key, delay) = (self.hub.clone(), path.clone(), self.longest_delay.mul_f64(self.rng.f64()));
+        let hub = self.hub.clone();
+        let key = path.clone();
+        let delay = self.longest_delay.mul_f64(self.rng.f64());
         let task = tokio::spawn(async move {
             sleep(delay).await;
             // Apart, as a request that is dropped takes its connection with it.
             let send = || {
-                let (hub, path, report) = (hub.clone(), path.clone(), report.clone());
+                let hub = hub.clone();
+                let path = path.clone();
+                let report = report.clone();
                 tokio::spawn(async move { hub.send(Method::PATCH, &path, Some(report)).await })
             };
             while !matches!(send().await, Ok(Ok(_))) {

@@ -42,7 +42,8 @@ impl History {
     /// hub's ManifestWorks, the events about works are those of the real clusters and of the [`Self::observer`].
     pub(super) async fn record(sandbox: &Sandbox, checker: Checker, agents: Option<Agents>) -> Self {
         let store = sandbox.lab().store().await.unwrap();
-        let (writes, (sightings, sighted)) = (store.follow().await.unwrap(), mpsc::unbounded_channel());
+        let writes = store.follow().await.unwrap();
+        let (sightings, sighted) = mpsc::unbounded_channel();
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
         let record =
             Record { checker, revision: 0, latest: HashMap::new(), events: 0, violations: Vec::new(), log };
@@ -162,7 +163,8 @@ fn read(write: &Write, agents: Option<&mut Agents>) -> Option<Event> {
             let work = living();
             let healthy = work.as_ref().is_some_and(is_healthy);
             agents?.see(cluster, name, write.revision, work.as_ref().filter(|_| !healthy));
-            let (cluster, name) = (cluster.into(), name.into());
+            let cluster = cluster.into();
+            let name = name.into();
             match work.map(|work| content(&work["spec"])) {
                 Some((rollout, version)) => Event::Work { cluster, name, rollout, version, healthy },
                 None => Event::WorkRemoved { cluster, name },

@@ -142,8 +142,8 @@ impl<'a> Trial<'a> {
         for service in SCALABLE {
             let its_own = format!("{leases}?labelSelector=windrose.dev/replica-of={}", service.name());
             eventually(async || {
-                let (leases, replicas) =
-                    (self.fleet.hub.list(&its_own).await?, self.sandbox.replicas(service).await);
+                let leases = self.fleet.hub.list(&its_own).await?;
+                let replicas = self.sandbox.replicas(service).await;
                 ensure!(leases.len() == replicas.len(), "{replicas:?} have the Leases {leases:?}");
                 Ok(())
             })

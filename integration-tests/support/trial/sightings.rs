@@ -28,7 +28,8 @@ pub(super) fn of_deed(cluster: &str, deed: Deed) -> Option<Event> {
 
 /// What a real agent has done to a rollout's ConfigMap, which is healthy as soon as it is stored.
 pub(super) fn of_object(cluster: &str, rollout: &str, write: &Write) -> Event {
-    let (cluster, name) = (cluster.to_owned(), rollout.to_owned());
+    let cluster = cluster.to_owned();
+    let name = rollout.to_owned();
     let Some(stored) = &write.value else { return Event::WorkRemoved { cluster, name } };
     let envelope = Envelope::decode(stored.strip_prefix(b"k8s\0").unwrap()).unwrap();
     let version = ConfigMap::decode(&envelope.raw[..]).unwrap().data["value"].parse().unwrap();

@@ -33,7 +33,8 @@ impl Workload {
                                 "metadata": {"name": name}, "spec": spec});
             (format!("{version}{scope}/{}s", kind.to_lowercase()), object)
         };
-        let (own, addons) = (format!("/namespaces/{FLEET}"), format!("{ADDONS}/v1alpha1"));
+        let own = format!("/namespaces/{FLEET}");
+        let addons = format!("{ADDONS}/v1alpha1");
         let strategy = json!({"type": "Progressive", "progressive": {"maxConcurrency": max_concurrency}});
         let placement = object(&format!("{CLUSTERS}/v1beta1"), &own, "Placement", json!({}));
         if self.kind == Kind::ReplicaSet {
@@ -87,7 +88,8 @@ impl Trial<'_> {
         let Workload { kind, name, version } = workload;
         let selected = self.history.checked().selected().clone();
         let (collection, _) = workload.objects(self.max_concurrency).pop().unwrap();
-        let (mut object, all) = (self.fleet.hub.get(&format!("{collection}/{name}")).await?, selected.len());
+        let mut object = self.fleet.hub.get(&format!("{collection}/{name}")).await?;
+        let all = selected.len();
         if *kind == Kind::Addon {
             object["status"] = object["status"]["installProgressions"][0].take();
             let said = condition(&object, "Progressing");

@@ -80,7 +80,8 @@ impl Authority {
     ) -> Result<String> {
         ensure!(now < self.not_after, "the authority expired at {}", self.not_after);
         ensure!(hosts.iter().all(|host| host.is_ascii()), "a DNS name must be ASCII");
-        let (subject, der) = (SigningRequest::parse(request)?.subject, first_block(request)?);
+        let subject = SigningRequest::parse(request)?.subject;
+        let der = first_block(request)?;
         let (_, request) = X509CertificationRequest::from_der(&der).context("it is not a signing request")?;
         let public_key = request.certification_request_info.subject_pki.raw;
         let validity = [now.checked_sub(BACKDATING)?, now.checked_add(lifetime)?.min(self.not_after)];
@@ -242,8 +243,8 @@ mod tests {
                 (&read.subject, read.not_after.to_string().as_str()),
                 (&subject, "2100-01-01T00:00:00Z")
             );
-            let (der, mut roots) =
-                (CertificateDer::from_pem_slice(issued.as_bytes()).unwrap(), rustls::RootCertStore::empty());
+            let der = CertificateDer::from_pem_slice(issued.as_bytes()).unwrap();
+            let mut roots = rustls::RootCertStore::empty();
             let text = String::from_utf8_lossy(&der);
             assert!(text.contains("given.example") && !text.contains("asked.example"));
             let (_, parsed) = x509_parser::parse_x509_certificate(&der).unwrap();

@@ -58,7 +58,8 @@ impl fmt::Debug for Event {
 impl Event {
     /// An empty `cluster` addresses all of them.
     pub fn new(kind: EventType, source: &str, cluster: &str) -> Self {
-        let (id, attributes) = (Uuid::new_v4().to_string(), BTreeMap::new());
+        let id = Uuid::new_v4().to_string();
+        let attributes = BTreeMap::new();
         Self { kind, source: source.to_owned(), id, attributes, data: None }
             .with_time("time", Timestamp::now())
             .with_text(CLUSTER, cluster)
@@ -140,7 +141,8 @@ impl Event {
 
     /// Shows an agent that its stream is alive.
     pub fn heartbeat() -> CloudEvent {
-        let (id, spec_version) = (Uuid::new_v4().to_string(), SPEC_VERSION.to_owned());
+        let id = Uuid::new_v4().to_string();
+        let spec_version = SPEC_VERSION.to_owned();
         CloudEvent { id, spec_version, r#type: HEARTBEAT.to_owned(), ..CloudEvent::default() }
     }
 

@@ -100,7 +100,8 @@ impl Grpc {
 
     /// The authorities that may sign the server's certificate, as PEM, if it names any.
     pub async fn authorities(&self, cluster: &str) -> Result<Option<Vec<u8>>, Status> {
-        let (cluster_name, data_type) = (cluster.to_owned(), DataType::Clusters.name().to_owned());
+        let cluster_name = cluster.to_owned();
+        let data_type = DataType::Clusters.name().to_owned();
         let mut request =
             self.request(SubscriptionRequest { source: String::new(), cluster_name, data_type })?;
         request.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(b"?"));

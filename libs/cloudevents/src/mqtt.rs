@@ -74,7 +74,8 @@ impl Publisher {
         ensure!(user_properties.iter().all(fits), "the work's metadata is too long for MQTT");
         let content_type = event.data.is_some().then(|| JSON.to_owned());
         let properties = PublishProperties { user_properties, content_type, ..PublishProperties::default() };
-        let (level, payload) = (level(self.config.publish_qos), event.data.unwrap_or_default());
+        let level = level(self.config.publish_qos);
+        let payload = event.data.unwrap_or_default();
         let queued = self.client.publish_with_properties(topic, level, false, payload, properties).await;
         queued.ok().context("the connection to the MQTT broker is lost")
     }
@@ -127,7 +128,8 @@ fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
         Role::Source { client_id, .. } => client_id.clone(),
     };
     let (host, port) = config.address()?;
-    let (mut options, mut network) = (MqttOptions::new(id, host, port), NetworkOptions::new());
+    let mut options = MqttOptions::new(id, host, port);
+    let mut network = NetworkOptions::new();
     network.set_tcp_nodelay(true);
     options
         .set_network_options(network)

@@ -83,7 +83,8 @@ impl Server {
 
 fn driver(server: &TcpListener, settings: &str) -> Driver {
     let topics = json!({"sourceEvents": "s/hub/c/+/sourceevents", "agentEvents": "s/hub/c/+/agentevents"});
-    let (address, file) = (server.local_addr().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let address = server.local_addr().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, format!("brokerHost: {address}\ntopics: {topics}\n{settings}")).unwrap();
     Driver::load("mqtt", file.path()).unwrap()
 }

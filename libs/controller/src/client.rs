@@ -40,7 +40,8 @@ pub async fn load_config(kubeconfig: Option<&Path>) -> anyhow::Result<Config> {
 /// A client whose requests carry the current trace, are counted, have a deadline, and back off
 /// when the server is overloaded.
 pub fn connect_with(config: Config, limit: Option<RateLimit>) -> anyhow::Result<Client> {
-    let (namespace, server) = (config.default_namespace.clone(), config.cluster_url.clone());
+    let namespace = config.default_namespace.clone();
+    let server = config.cluster_url.clone();
     let transport = Arc::new(Transport::new(config).context("setting up the Kubernetes client")?);
     let limit = limit.map(Arc::new);
     let retries = RetryPolicy::new(Duration::from_millis(100), Duration::from_secs(5), 5, true)?;

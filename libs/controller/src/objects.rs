@@ -140,7 +140,8 @@ impl Objects {
             items: Option<Vec<T>>,
         }
 
-        let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(250));
+        let mut all = Vec::new();
+        let mut params = ListParams::default().labels(labels).limit(250);
         loop {
             let mut request = self.collection(namespace).list(&params).map_err(Error::BuildRequest)?;
             request.headers_mut().insert(ACCEPT, accept.clone());
@@ -163,7 +164,8 @@ impl Objects {
     /// Creates the object or brings it up to date, by server-side apply as `manager`. For objects
     /// that are wholly ours: it takes fields from anyone who has changed them.
     pub async fn apply(&self, key: &Key, manager: &str, object: &Value) -> Result<()> {
-        let (patch, params) = (Patch::Apply(object), PatchParams::apply(manager).force());
+        let patch = Patch::Apply(object);
+        let params = PatchParams::apply(manager).force();
         self.write(self.collection(&key.namespace).patch(&key.name, &params, &patch), |_| false)
             .await
             .map(drop)
@@ -178,7 +180,8 @@ impl Objects {
 
     /// Merges fields into the status.
     pub async fn merge_status(&self, key: &Key, guard: Guard<'_>, status: Value) -> Result<Outcome> {
-        let (patch, params) = (guard.on(json!({"status": status})), PatchParams::default());
+        let patch = guard.on(json!({"status": status}));
+        let params = PatchParams::default();
         let request = self.collection(&key.namespace).patch_subresource("status", &key.name, &params, &patch);
         self.write(request, has_moved_on).await
     }

@@ -106,7 +106,8 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
     ) where
         F: Future<Output = anyhow::Result<Next>>,
     {
-        let (mut schedule, meter) = (Schedule::default(), Meter::new(self.name));
+        let mut schedule = Schedule::default();
+        let meter = Meter::new(self.name);
         let mut running = FuturesUnordered::new();
         loop {
             while let Ok((key, delay)) = self.added.try_recv() {
@@ -119,7 +120,8 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
                     schedule.finish(key, Some(next));
                     continue;
                 }
-                let (began, reconciling) = (meter.begin(due_since), reconcile(key.clone()));
+                let began = meter.begin(due_since);
+                let reconciling = reconcile(key.clone());
                 running.push(async move { (key, began, reconciling.await) });
             }
             meter.set_depth(schedule.due.len());
@@ -231,7 +233,8 @@ mod tests {
         script: impl AsyncFnOnce(&Queue<char>),
     ) -> Vec<(char, u64)> {
         let (queue, runner) = Queue::new("test");
-        let (begun, started) = (Instant::now(), RefCell::new(Vec::new()));
+        let begun = Instant::now();
+        let started = RefCell::new(Vec::new());
         let run = runner.run(workers, async |key| {
             started.borrow_mut().push((key, begun.elapsed().as_secs()));
             sleep(SECOND).await;

@@ -21,7 +21,8 @@ impl RateLimit {
 
     pub async fn admit(&self) {
         let debt = {
-            let (now, mut paid_until) = (Instant::now(), self.paid_until.lock());
+            let now = Instant::now();
+            let mut paid_until = self.paid_until.lock();
             *paid_until = now.max(*paid_until) + self.interval;
             *paid_until - now
         };
@@ -38,7 +39,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_burst_passes_at_once_and_the_rest_at_the_rate() {
         let limit = RateLimit::new(Duration::from_secs(1), NonZeroU32::new(3).unwrap());
-        let (start, mut seconds) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut seconds = Vec::new();
         for _ in 0..5 {
             limit.admit().await;
             seconds.push(start.elapsed().as_secs());

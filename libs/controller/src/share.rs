@@ -79,8 +79,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn keys_follow_the_replicas() {
-        let ((peers, join), (_queue, runner)) = (replica(), Queue::<u8>::new("test"));
-        let (own, others) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
+        let (peers, join) = replica();
+        let (_queue, runner) = Queue::<u8>::new("test");
+        let own = RefCell::new(Vec::new());
+        let others = RefCell::new(Vec::new());
         let shared = runner.shared(&peers, || (0..40).collect()).grouped_by(|key| (key / 2).to_string());
         let shared = shared.otherwise(|&key| {
             others.borrow_mut().push(key);
@@ -93,7 +95,8 @@ mod tests {
         let script = async {
             join(&["b"]);
             sleep(Duration::from_secs(1)).await;
-            let (mine, theirs) = (own.take(), others.take());
+            let mine = own.take();
+            let theirs = others.take();
             assert!(!mine.is_empty() && !theirs.is_empty() && mine.len() + theirs.len() == 40);
             assert!(mine.iter().all(|key| mine.contains(&(key ^ 1))), "{mine:?} splits a group");
             join(&[]);

@@ -118,9 +118,12 @@ impl Watch {
         T: DeserializeOwned + Clone + Debug + Send + 'static,
         F: FnMut(Change<T>) + Send,
     {
-        let (gate, mut refreshes) = (readiness.gate(&self.resource.plural), readiness.refreshes());
+        let gate = readiness.gate(&self.resource.plural);
+        let mut refreshes = readiness.refreshes();
         async move {
-            let (mut events, mut tracker, mut refresh) = (self.events(), Tracker::default(), None);
+            let mut events = self.events();
+            let mut tracker = Tracker::default();
+            let mut refresh = None;
             loop {
                 let changes = tokio::select! {
                     Some(changes) = self.next(&mut events, &mut tracker) => changes,

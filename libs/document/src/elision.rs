@@ -3,8 +3,10 @@
 /// `text` with blanks for the indented rest of each such document, which `kubectl` never looks at, and the
 /// lines of their `...`. A further document stays: one that follows at once, or begins with `apiVersion`.
 pub fn without_elided(text: &str) -> (String, Vec<usize>) {
-    let (mut kept, mut cuts) = (String::with_capacity(text.len()), Vec::new());
-    let (mut end, mut is_cutting) = (None, false);
+    let mut kept = String::with_capacity(text.len());
+    let mut cuts = Vec::new();
+    let mut end = None;
+    let mut is_cutting = false;
     for (line, number) in text.split_inclusive('\n').zip(1..) {
         match line.trim() {
             _ if line.starts_with("---") || line.starts_with("apiVersion:") => {

@@ -52,8 +52,10 @@ fn numbers_in_json_are_those_of_yaml() {
 
 #[test]
 fn every_way_to_save_a_file_reads_like_the_clean_one() {
-    let (a, b) = (config_map_yaml("a"), config_map_yaml("b"));
-    let (a_json, b_json) = (config_map("a"), config_map("b"));
+    let a = config_map_yaml("a");
+    let b = config_map_yaml("b");
+    let a_json = config_map("a");
+    let b_json = config_map("b");
     let list = json!({"apiVersion": "v1", "kind": "List", "items": [a_json, b_json]});
     let untyped = |name| json!({"metadata": {"name": name}, "data": a_json["data"]});
     let texts = [

@@ -155,7 +155,8 @@ fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, tally: &mut Tally) 
     };
     for source in sources.iter().rev() {
         let Content::Map(merged) = source.content() else {
-            let (expected, found) = ("a map or a list of maps", source.describe());
+            let expected = "a map or a list of maps";
+            let found = source.describe();
             return Err(Problem::WrongType { field: "the value of <<", expected, found }.at(source.line));
         };
         let key_bytes = merged.iter().map(|(key, _)| key.len()).sum();

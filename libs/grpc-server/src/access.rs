@@ -35,7 +35,8 @@ pub struct Access {
 impl Access {
     /// To `verb` objects of the kind `K`. An empty namespace means all of them.
     pub fn to<K: Resource<DynamicType = ()>>(verb: &'static str, namespace: &str) -> Self {
-        let (group, resource) = (K::group(&()).into_owned(), K::plural(&()).into_owned());
+        let group = K::group(&()).into_owned();
+        let resource = K::plural(&()).into_owned();
         Self { verb, group, resource, namespace: namespace.to_owned(), ..Self::default() }
     }
 

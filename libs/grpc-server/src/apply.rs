@@ -66,8 +66,9 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         validate_only: bool,
         validate: impl Validate,
     ) -> Result<Applied<M>, Status> {
-        let (kind, namespace, name) =
-            (K::kind(&()), desired.namespace().unwrap_or_default(), desired.name_any());
+        let kind = K::kind(&());
+        let namespace = desired.namespace().unwrap_or_default();
+        let name = desired.name_any();
         let span = tracing::info_span!(
             "apply",
             otel.name = format!("write {kind} to Kubernetes"),

@@ -75,7 +75,8 @@ impl Host {
     /// Shares reconciles with the other replicas of `service`, from when [`Host::run`] is ready.
     pub fn join(&mut self, service: &'static str) -> anyhow::Result<Peers> {
         // On a connection of its own, a renewal waits behind no other request.
-        let (client, address) = (connect_with(self.config.clone(), None)?, self.listener.address()?);
+        let client = connect_with(self.config.clone(), None)?;
+        let address = self.listener.address()?;
         let presence = Presence::new(client, service, address, self.lease.clone(), &self.readiness);
         Ok(self.presence.insert(presence).peers())
     }

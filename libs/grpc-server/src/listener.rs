@@ -130,7 +130,8 @@ impl Listener {
 /// Gives each call a span and a count, holds it to its deadline, and adds the version to health answers.
 pub fn supervised<S: Handler>(service: S) -> impl Handler {
     service_fn(move |request: Request<Body>| {
-        let (service, deadline) = (service.clone(), Deadline::of(request.headers()));
+        let service = service.clone();
+        let deadline = Deadline::of(request.headers());
         let is_health = request.uri().path().starts_with("/grpc.health.v1.Health/");
         let answer = move |request| deadline::enforce(deadline, service.oneshot(request));
         rpc_span::observe(request, answer).map_ok(move |mut response| {

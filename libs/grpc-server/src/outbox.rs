@@ -22,7 +22,8 @@ where
     T: AsyncRead + AsyncWrite,
     F: Future<Output = ()>,
 {
-    let ((reader, mut writer), (slot, mut outbox)) = (io::split(stream), io::duplex(CAPACITY));
+    let (reader, mut writer) = io::split(stream);
+    let (slot, mut outbox) = io::duplex(CAPACITY);
     let mut sending = pin!(async {
         io::copy(&mut outbox, &mut writer).await?;
         writer.shutdown().await
@@ -61,7 +62,8 @@ mod tests {
             stream.write_all(&rest).await.unwrap();
         });
         let listening = async {
-            let (mut first, mut last) = ([0; 6], Vec::new());
+            let mut first = [0; 6];
+            let mut last = Vec::new();
             peer.read_exact(&mut first).await.unwrap();
             peer.write_u8(0).await.unwrap();
             peer.read_to_end(&mut last).await.unwrap();

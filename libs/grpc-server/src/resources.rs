@@ -127,7 +127,8 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
 
     /// With the caller's rights. An empty namespace means all, or that the kind has none.
     pub fn api(caller: &Caller, namespace: &str) -> Api<DynamicObject> {
-        let (client, resource) = (caller.client().clone(), ApiResource::erase::<K>(&()));
+        let client = caller.client().clone();
+        let resource = ApiResource::erase::<K>(&());
         match namespace {
             "" => Api::all_with(client, &resource),
             namespace => Api::namespaced_with(client, namespace, &resource),
@@ -146,7 +147,8 @@ async fn pass_on<T, M, A>(
     to_answer: fn(ResourceChange<M>) -> A,
     sender: Sender<A>,
 ) -> Result<(), Status> {
-    let (mut changes, mut unsent) = (pin!(changes), Unsent::default());
+    let mut changes = pin!(changes);
+    let mut unsent = Unsent::default();
     loop {
         tokio::select! {
             Some(change) = changes.next(), if unsent.order.len() < MAX_UNSENT => match change {
@@ -217,7 +219,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_reader_who_stalls_holds_few_resources_and_misses_none() {
-        let (taken, (sender, mut receiver)) = (Cell::new(0), tokio::sync::mpsc::channel(1));
+        let taken = Cell::new(0);
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
         let changes = stream::iter(0..1000).map(|number: usize| {
             taken.set(number + 1);
             Change::Seen(Key::new("ns", number.to_string()), number)
@@ -236,7 +239,8 @@ mod tests {
 
     #[test]
     fn a_slow_reader_gets_the_latest_state_of_each_resource_once() {
-        let (a, b) = (Key::new("ns", "a"), Key::new("ns", "b"));
+        let a = Key::new("ns", "a");
+        let b = Key::new("ns", "b");
         let mut unsent = Unsent::default();
         unsent.put(a.clone(), Some(1));
         unsent.mark_synced();

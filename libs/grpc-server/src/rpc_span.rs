@@ -39,7 +39,8 @@ where
     let Some(method) = Method::at(request.uri().path()) else {
         return handle(request).await;
     };
-    let (mut call, began) = (Call::begin(method, request.headers()), Instant::now());
+    let mut call = Call::begin(method, request.headers());
+    let began = Instant::now();
     let response = handle(request).instrument(call.span.clone()).await?;
     DURATIONS.get_or_create(&[("method", call.method)]).observe(began.elapsed().as_secs_f64());
     if call.read_code(response.headers()) {

@@ -44,7 +44,8 @@ impl<K: Eq + Hash, V: Clone> SharedReads<K, V> {
     where
         F: Future<Output = Result<V, Status>>,
     {
-        let (arrived, question) = (Instant::now(), self.question(key));
+        let arrived = Instant::now();
+        let question = self.question(key);
         let usable = || {
             let latest = question.latest.borrow();
             let read = latest.as_ref().filter(|read| read.began + max_age >= arrived)?;
@@ -125,7 +126,8 @@ mod tests {
     #[tokio::test]
     async fn those_who_arrive_during_a_read_share_it_only_if_its_age_allows() {
         for (max_age, expected) in [(LONG, [1, 1, 1, 1]), (Duration::ZERO, [1, 2, 2, 2])] {
-            let (reads, count) = (SharedReads::default(), Cell::new(0));
+            let reads = SharedReads::default();
+            let count = Cell::new(0);
             let read = || async {
                 count.set(count.get() + 1);
                 tokio::time::sleep(Duration::from_millis(1)).await;
@@ -138,7 +140,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_crowd_is_paced_and_outlives_whoever_was_reading_for_it() {
-        let (reads, start) = (SharedReads::default(), Instant::now());
+        let reads = SharedReads::default();
+        let start = Instant::now();
         let read = || async {
             let began = Instant::now();
             tokio::task::yield_now().await;

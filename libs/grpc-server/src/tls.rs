@@ -151,7 +151,9 @@ pub(crate) struct Tls(TlsAcceptor);
 
 impl Tls {
     pub(crate) fn load(certificate: &Path, key: &Path, profile: &Profile) -> Result<Self> {
-        let (server, certificate, key) = (profile.server()?, certificate.to_owned(), key.to_owned());
+        let server = profile.server()?;
+        let certificate = certificate.to_owned();
+        let key = key.to_owned();
         let crypto = server.crypto_provider().clone();
         let pair = Reloading::new(move || read_pair(&certificate, &key, &crypto))?;
         let mut config = server.with_no_client_auth().with_cert_resolver(Arc::new(pair));

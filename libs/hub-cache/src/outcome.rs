@@ -180,7 +180,8 @@ impl Report<'_> {
         if is_outdated(PROGRESSING) || is_outdated(DEGRADED) {
             return (running, None);
         }
-        let (progressing, degraded) = (self.current(PROGRESSING), self.current(DEGRADED));
+        let progressing = self.current(PROGRESSING);
+        let degraded = self.current(DEGRADED);
         let settled = progressing.is_some_and(Condition::is_false);
         // A rule that says "no longer progressing" has the last word, as in Open Cluster Management.
         if let Some(degraded) = degraded.filter(|degraded| degraded.is_true() && !settled) {

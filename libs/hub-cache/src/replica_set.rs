@@ -156,7 +156,8 @@ impl From<Wire> for ReplicaSet {
             spec.abort_revision = None;
             spec.placement_refs.iter_mut().for_each(|it| it.rollout_strategy.failure_strategy = None);
         }
-        let (uid, generation) = (metadata.uid.unwrap_or_default(), metadata.generation.unwrap_or_default());
+        let uid = metadata.uid.unwrap_or_default();
+        let generation = metadata.generation.unwrap_or_default();
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
         let checkpoint = metadata.annotations.as_ref().and_then(|all| all.get(Checkpoint::ANNOTATION));
         let content = spec.manifest_work_template.filter(|it| has_manifests(it)).map(|template| Revision {

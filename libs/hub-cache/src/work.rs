@@ -102,7 +102,8 @@ impl<'de> Deserialize<'de> for Work {
 impl<'de> Deserialize<'de> for WorkReport {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let wire = Wire::deserialize(deserializer)?;
-        let (meta, status) = (&wire.metadata, wire.status());
+        let meta = &wire.metadata;
+        let status = wire.status();
         let work = wire.work(&status);
         let status = status.unwrap_or_default();
         let applied_in =

@@ -133,7 +133,8 @@ impl<'a> Agent<'a> {
 
     /// The settings that have no effect.
     pub fn ignored(&self) -> Vec<String> {
-        let (spec, registration) = (self.spec, self.spec.registration_configuration.as_ref());
+        let spec = self.spec;
+        let registration = self.spec.registration_configuration.as_ref();
         let fields = [
             ("imagePullSpec", spec.image_pull_spec.is_some()),
             ("registrationImagePullSpec", spec.registration_image_pull_spec.is_some()),

@@ -56,7 +56,8 @@ pub(crate) enum Callers<'a> {
 /// name an API server.
 pub(crate) fn network_policy(namespace: &str, name: &str, callers: Callers<'_>) -> Object {
     let allow = |port: &str, from| {
-        let (port, protocol) = (Some(IntOrString::String(port.to_owned())), Some("TCP".to_owned()));
+        let port = Some(IntOrString::String(port.to_owned()));
+        let protocol = Some("TCP".to_owned());
         NetworkPolicyIngressRule {
             ports: Some(vec![NetworkPolicyPort { port, protocol, end_port: None }]),
             from,

@@ -164,7 +164,8 @@ impl<'a> Hub<'a> {
 
     /// The settings that have no effect.
     pub fn ignored(&self) -> Vec<String> {
-        let (spec, registration) = (self.spec, self.spec.registration_configuration.as_ref());
+        let spec = self.spec;
+        let registration = self.spec.registration_configuration.as_ref();
         let server = spec.server_configuration.as_ref();
         let fields = [
             ("registrationImagePullSpec", spec.registration_image_pull_spec.is_some()),

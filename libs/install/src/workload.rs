@@ -151,7 +151,8 @@ impl Workload {
             listeners.into_iter().filter_map(|(flag, port)| Some(format!("--{flag}=[::]:{}", port?)));
         let ports =
             [("https", self.port), ("admin", Some(admin_port))].into_iter().filter_map(|(name, port)| {
-                let (name, protocol) = (Some(name.to_owned()), Some("TCP".to_owned()));
+                let name = Some(name.to_owned());
+                let protocol = Some("TCP".to_owned());
                 Some(ContainerPort { name, protocol, container_port: port?, ..ContainerPort::default() })
             });
         let mounts = self.mounts.iter().map(|(path, source)| VolumeMount {

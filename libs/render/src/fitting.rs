@@ -52,7 +52,8 @@ impl Tailor {
             });
             outcome.clone()
         };
-        let (mut sharing, mut weights) = (Vec::new(), Vec::new());
+        let mut sharing = Vec::new();
+        let mut weights = Vec::new();
         for (name, facts) in clusters {
             let weight = self.split.as_ref().map(|split| split.weight(name, facts));
             match (outcome_of(self.inputs(name, facts, 0)), weight) {

@@ -148,9 +148,11 @@ mod tests {
         let names: Vec<_> = (0..12).map(|it| it.to_string()).collect();
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (total, size) = (random.u32(0..200), random.usize(2..=names.len()));
+            let total = random.u32(0..200);
+            let size = random.usize(2..=names.len());
             let all: Vec<_> = names[..size].iter().map(|name| (&**name, random.u64(1..6))).collect();
-            let (with, without) = (divide(total, &all, "set"), divide(total, &all[1..], "set"));
+            let with = divide(total, &all, "set");
+            let without = divide(total, &all[1..], "set");
             assert_eq!([with.iter().sum::<u32>(), without.iter().sum()], [total; 2], "seed {seed}");
             let moved: u32 = with[1..].iter().zip(&without).map(|(a, b)| a.abs_diff(*b)).sum();
             assert_eq!(moved, with[0], "seed {seed}");

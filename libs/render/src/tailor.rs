@@ -80,7 +80,8 @@ impl Tailor {
 
     /// The spec of the work, or why there can be none.
     pub fn render(&self, inputs: &Inputs) -> Result<Value, String> {
-        let (mut spec, mut allowance) = (self.template.clone(), Allowance::default());
+        let mut spec = self.template.clone();
+        let mut allowance = Allowance::default();
         let mut hooks =
             spec.pointer_mut(HOOKS).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {

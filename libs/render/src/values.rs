@@ -64,7 +64,8 @@ impl Declared {
     }
 
     fn expand(&self, text: &str, found: &Found, room: &mut Allowance) -> Result<Value, String> {
-        let (mut done, mut rest) = (String::new(), text);
+        let mut done = String::new();
+        let mut rest = text;
         while let Some((before, name, after)) = next_placeholder(rest) {
             let (position, value) = self.named(name)?;
             let Some(Some(its)) = found.get(position) else {

@@ -89,8 +89,8 @@ impl Gate {
     }
 
     fn obstacle(&self, status: &GateStatus, evidence: Evidence<'_>, now: Timestamp) -> Option<Shut> {
-        let (name, later) =
-            (&status.name, |time: Timestamp, by| time.checked_add(by).unwrap_or(Timestamp::MAX));
+        let name = &status.name;
+        let later = |time: Timestamp, by| time.checked_add(by).unwrap_or(Timestamp::MAX);
         let waited = later(status.reached_time.0, self.wait);
         if now < waited {
             let why = format!("gate {name} waits until {waited}");

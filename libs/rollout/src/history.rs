@@ -155,7 +155,8 @@ mod tests {
 
     #[test]
     fn only_a_lasting_failure_of_a_new_revision_aborts_and_only_until_it_is_retried() {
-        let (status, retried) = (&mut ReplicaSetStatus::default(), Intent { retry: Some(1), ..of("b") });
+        let status = &mut ReplicaSetStatus::default();
+        let retried = Intent { retry: Some(1), ..of("b") };
         for (intent, course, second, is_aborted) in [
             (of("a"), failing(), 0, false),
             (of("a"), failing(), 10, false),

@@ -100,7 +100,8 @@ pub fn plan_within<'a>(
     let undelivered = undelivered.map(|it| (it.cluster.name, it.admitted.unwrap_or(now)));
     let deliver: Vec<_> = undelivered.chain(starting.clone()).collect();
 
-    let (mut in_flight, mut failed) = (Vec::new(), Vec::new());
+    let mut in_flight = Vec::new();
+    let mut failed = Vec::new();
     if strategy.pace != Pace::All {
         let holding = fleet.own().filter(|it| it.standing.holds_turn());
         let holding = holding.filter_map(|it| Some((it.cluster.name, it.admitted?))).chain(starting);

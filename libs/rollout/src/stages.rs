@@ -82,13 +82,14 @@ pub fn waves<'a>(
 ) -> Result<Vec<Wave<'a>>, String> {
     let groups: BTreeSet<_> = selected.iter().map(|&(_, group)| group).collect();
     let stages = Stages::new(strategy, &Vec::from_iter(groups))?;
-    let (positions, last): (BTreeMap<_, _>, _) =
-        (stages.groups.iter().copied().zip(0..).collect(), stages.groups.len());
+    let positions: BTreeMap<_, _> = stages.groups.iter().copied().zip(0..).collect();
+    let last = stages.groups.len();
     let mut by_stage = BTreeMap::<usize, Vec<_>>::new();
     for &(name, group) in selected {
         by_stage.entry(positions.get(group).copied().unwrap_or(last)).or_default().push(name);
     }
-    let (mut waves, mut passed) = (Vec::new(), BTreeSet::new());
+    let mut waves = Vec::new();
+    let mut passed = BTreeSet::new();
     for (position, mut clusters) in by_stage {
         let size = if position == last { strategy.slots(clusters.len()) } else { clusters.len() };
         clusters.retain(|name| changes(name));

@@ -172,7 +172,8 @@ fn was_silence(report: Option<Report<'_>>, failure: &FailedCluster) -> bool {
 
 /// A stale cache may still show the success that came before the failure.
 fn shows_recovery(report: Report<'_>, failure: &FailedCluster) -> bool {
-    let (seen, failed) = (report.version, failure.work_version.as_str());
+    let seen = report.version;
+    let failed = failure.work_version.as_str();
     // Resource versions are decimal numbers with no leading zeros.
     matches!(report.progress, Progress::Succeeded { .. }) && (seen.len(), seen) > (failed.len(), failed)
 }

@@ -192,7 +192,8 @@ fn replace<T: Default>(
     new: Option<&Arc<Stored<T>>>,
     differences: fn(&T, &T) -> Vec<Arc<str>>,
 ) -> Vec<Arc<str>> {
-    let (old, empty) = (pages.remove(&bucket), T::default());
+    let old = pages.remove(&bucket);
+    let empty = T::default();
     pages.extend(new.map(|new| (bucket, new.clone())));
     let [old, new] = [old.as_ref(), new].map(|page| page.map_or(&empty, |it| &it.content));
     differences(old, new)

@@ -103,7 +103,8 @@ impl TryFrom<ConfigMap> for Page {
         let name = meta.name.as_deref().unwrap_or_default();
         let label = |key| meta.labels.as_ref().and_then(|it| it.get(key)).map_or("", String::as_str);
         let set = meta.annotations.as_ref().and_then(|it| it.get(SET_ANNOTATION)?.split_once('/'));
-        let (kind, part) = (label(PAGE_LABEL), label(PART_LABEL));
+        let kind = label(PAGE_LABEL);
+        let part = label(PART_LABEL);
         let set = set.map(|(namespace, name)| Key::new(namespace, name));
         let set = set.filter(|set| name == name_of(kind, set, part));
         let set =
@@ -116,7 +117,8 @@ impl TryFrom<ConfigMap> for Page {
             _ => Err("it is of no known kind".to_owned()),
         };
         Ok(page.unwrap_or_else(|why| {
-            let (key, plan) = (Key::of(meta), part.parse().ok().filter(|_| kind == Plan::KIND));
+            let key = Key::of(meta);
+            let plan = part.parse().ok().filter(|_| kind == Plan::KIND);
             let why = format!("the page {name} cannot be read: {why}");
             Self::Unreadable(set, Arc::new(Damage { why, key, plan }))
         }))

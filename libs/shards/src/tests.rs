@@ -121,7 +121,8 @@ fn a_page_that_cannot_be_trusted_is_refused_with_the_reason() {
 
 #[test]
 fn generations_only_rise_and_move_only_with_the_spec() {
-    let (mut plan, a) = (plan_of(&["a"]), name("a"));
+    let mut plan = plan_of(&["a"]);
+    let a = name("a");
     let mut step = |change: &dyn Fn(&mut Editor<'_>)| {
         // The clock stands still, or is even set back.
         change(&mut plan.edit(0, NOW - SignedDuration::from_hours(1)));
@@ -199,8 +200,9 @@ fn a_stale_plan_drops_no_report_of_a_cluster_that_it_has_yet_to_see() {
 
 #[test]
 fn feedback_that_overflows_a_page_costs_only_its_own_cluster_its_success() {
-    let (plan, mut batch, mut reports) =
-        (plan_of(&["loud", "quiet"]), Reports::default(), Reports::default());
+    let plan = plan_of(&["loud", "quiet"]);
+    let mut batch = Reports::default();
+    let mut reports = Reports::default();
     for (cluster, size) in [("loud", 2 << 20), ("quiet", 1000)] {
         let status = status("Applied=True Available=True", FIRST, &"\"".repeat(size));
         batch.take(&name(cluster), Answer::of(&status, FIRST, false, Heard::default()));
@@ -216,7 +218,8 @@ fn feedback_that_overflows_a_page_costs_only_its_own_cluster_its_success() {
 
 #[test]
 fn a_change_concerns_only_the_clusters_that_it_changes() {
-    let (mut pages, mut plan) = (Pages::default(), plan_of(&["a", "b"]));
+    let mut pages = Pages::default();
+    let mut plan = plan_of(&["a", "b"]);
     let mut see = |page: Page, exists: bool| {
         let key = page.key().clone();
         let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) });
@@ -237,9 +240,11 @@ fn a_change_concerns_only_the_clusters_that_it_changes() {
 
 #[test]
 fn a_change_of_status_names_the_clusters_whose_report_it_loses() {
-    let (mut pages, mut reports) = (Pages::from_iter([page(3, &plan_of(&["a", "b"]))]), Reports::default());
+    let mut pages = Pages::from_iter([page(3, &plan_of(&["a", "b"]))]);
+    let mut reports = Reports::default();
     let mut see = |reports: &Reports, exists: bool| {
-        let (key, page) = (page(3, reports).key().clone(), page(3, reports));
+        let key = page(3, reports).key().clone();
+        let page = page(3, reports);
         let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) }).unwrap();
         assert!(news.is_status());
         Vec::from_iter(pages.unreported(&news).cloned()).join(" ")
@@ -258,7 +263,8 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
     let revision: Revision = serde_json::from_str(&revision.to_string()).unwrap();
     let clusters = [(name("a"), Arc::new(Facts::default()))];
     let fitting = Tailor::new(&revision).unwrap().fit("shop/web", &clusters, &Fitting::default());
-    let (template, fit) = (Template::new(revision.into()), fitting.of("a").unwrap().clone());
+    let template = Template::new(revision.into());
+    let fit = fitting.of("a").unwrap().clone();
     let spec = |released, fit| {
         let entry = Entry { order: Order { released, ..order("r1") }.into(), fit: Some(fit) };
         template.spec(&entry).map(|it| serde_json::from_str::<Value>(it.get()).unwrap())
@@ -272,7 +278,8 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
 #[test]
 fn an_unreadable_plan_puts_only_its_own_work_and_bucket_in_doubt() {
     let mut object = json!(page::object(&set(), "10", &plan_of(&["a"])).unwrap());
-    let (sound, mut pages) = (stored(object.clone()).unwrap(), Pages::default());
+    let sound = stored(object.clone()).unwrap();
+    let mut pages = Pages::default();
     object["data"]["version"] = "2".into();
     for (page, is_sound) in [(sound.clone(), true), (stored(object).unwrap(), false), (sound, true)] {
         assert_eq!(pages.update(Change::Seen(page.key().clone(), page)).unwrap().clusters, [name("a")]);
@@ -285,7 +292,8 @@ fn an_unreadable_plan_puts_only_its_own_work_and_bucket_in_doubt() {
 #[test]
 fn a_full_plan_starts_no_more_and_can_still_be_deleted() {
     let clusters: Vec<_> = (0..5000).map(|number| name(&format!("edge-{number}"))).collect();
-    let (mut plan, mut rest) = (Plan::default(), clusters.chunks(100));
+    let mut plan = Plan::default();
+    let mut rest = clusters.chunks(100);
     let refusal = loop {
         let mut next = plan.clone();
         for cluster in rest.next().unwrap() {

@@ -72,7 +72,8 @@ impl PlannedWork {
     /// For the status service. Feedback stands until a newer report replaces it.
     pub fn to_report(&self) -> WorkReport {
         let applied_in = self.current().and_then(|(it, _)| TraceParent::parse(it.trace.as_deref()?));
-        let (work, trace) = (self.work(), applied_in.unwrap_or_else(|| self.written_in()));
+        let work = self.work();
+        let trace = applied_in.unwrap_or_else(|| self.written_in());
         let feedback = self.last().map(|(it, _)| Feedback::readings(&it.feedback)).unwrap_or_default();
         WorkReport { work, feedback, trace }
     }
@@ -96,7 +97,8 @@ impl PlannedWork {
     }
 
     fn work(&self) -> Work {
-        let (order, report) = (&*self.entry.order, self.current());
+        let order = &*self.entry.order;
+        let report = self.current();
         let since = order.started.max(report.map_or(Timestamp::UNIX_EPOCH, |(_, heard)| heard.since()));
         let versions =
             self.reports.iter().map(|it| &it.resource_version).chain([&self.plan.resource_version]);

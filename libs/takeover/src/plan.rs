@@ -123,7 +123,8 @@ impl fmt::Display for Action {
 /// Only the first step may be taken before the next survey. `image` is the one that the user has named.
 /// The error says why the takeover is refused.
 pub fn plan(survey: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
-    let (side, workloads) = (survey.installations.side(), &survey.workloads);
+    let side = survey.installations.side();
+    let workloads = &survey.workloads;
     let rest = match &survey.installations {
         Installations::Hubs(all) => match &all[..] {
             [manager] => of_hub(manager, survey)?,
@@ -134,7 +135,8 @@ pub fn plan(survey: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
         }
         Installations::Agents(all) => of_agents(all, workloads)?,
     };
-    let ((namespace, name), ours) = (side.other_operator(), workloads.deployment(&side.name(), &side.name()));
+    let (namespace, name) = side.other_operator();
+    let ours = workloads.deployment(&side.name(), &side.name());
     let theirs = Predecessor::new(namespace, name);
     if workloads.of(&theirs).is_none() && ours.is_none() {
         return Err(format!(
@@ -147,7 +149,8 @@ pub fn plan(survey: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
 }
 
 fn of_hub(manager: &ClusterManager, survey: &Survey) -> Result<Vec<Step>, String> {
-    let (name, workloads) = (manager.name_any(), &survey.workloads);
+    let name = manager.name_any();
+    let workloads = &survey.workloads;
     let controllers = Predecessor::hub_controllers(&name, hub::NAMESPACE);
     let stop_controllers = stop("Stop OCM's controllers", &controllers, workloads);
     let report = Report::of(&manager.metadata, manager.status.as_ref());
@@ -173,7 +176,9 @@ fn of_hub(manager: &ClusterManager, survey: &Survey) -> Result<Vec<Step>, String
 }
 
 fn of_agents(klusterlets: &[Klusterlet], workloads: &Workloads) -> Result<Vec<Step>, String> {
-    let (mut agents, mut prepare, mut start) = (Vec::new(), None, None);
+    let mut agents = Vec::new();
+    let mut prepare = None;
+    let mut start = None;
     for klusterlet in klusterlets {
         let name = klusterlet.name_any();
         if let Some(reason) = refusals::of_agent(klusterlet) {

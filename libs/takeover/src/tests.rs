@@ -84,7 +84,8 @@ fn perform(survey: &mut Survey, action: &Action) {
 /// Plans afresh after every single write, as a run that is interrupted there would.
 fn walk(mut survey: Survey) -> Vec<&'static str> {
     let promised: Vec<_> = plan(&survey, None).unwrap().into_iter().flat_map(|it| it.actions).collect();
-    let (mut titles, mut done) = (Vec::new(), Vec::new());
+    let mut titles = Vec::new();
+    let mut done = Vec::new();
     while let Some(step) = plan(&survey, None).unwrap().into_iter().next() {
         if let Some(action) = step.actions.first() {
             perform(&mut survey, action);

@@ -166,7 +166,8 @@ impl Cache {
     }
 
     pub(crate) fn set_instance(&mut self, key: &Key, instance: Option<Instance>) {
-        let (new, all) = (instance.map(Arc::new), self.instances.entry(key.name.clone()).or_default());
+        let new = instance.map(Arc::new);
+        let all = self.instances.entry(key.name.clone()).or_default();
         let old = match &new {
             Some(new) => all.insert(key.namespace.clone(), new.clone()),
             None => all.remove(&key.namespace),
@@ -199,7 +200,8 @@ impl Cache {
             Some(new) => self.clusters.insert(name.clone(), new),
             None => self.clusters.remove(name),
         };
-        let (old, new) = (old.as_ref(), self.clusters.get(name));
+        let old = old.as_ref();
+        let new = self.clusters.get(name);
         if old.map(|it| &it.features) != new.map(|it| &it.features) {
             self.queues.clusters.add_within(name.clone(), self.label_gather());
         }

@@ -47,7 +47,8 @@ async fn serve(mut host: Host) -> anyhow::Result<()> {
     let (clusters, cluster_runner) = Queue::new("addon-labels");
     let queues = Queues { addons, instances, requests, clusters };
     let cache = Arc::new(Mutex::new(Cache::new(queues, host.client.default_namespace())));
-    let (client, peers) = (host.client.clone(), host.join("addon")?);
+    let client = host.client.clone();
+    let peers = host.join("addon")?;
 
     // Orders are kept in memory, so all that follows an add-on's goes to the replica that gave them.
     let addon_runner = addon_runner.shared(&peers, || cache.lock().addons.keys().cloned().collect());

@@ -23,7 +23,8 @@ pub struct Finding {
 
 /// Checks each add-on resource, and renders each add-on from the configs among `resources`.
 pub fn lint(resources: &[Value]) -> Vec<Finding> {
-    let (mut set, mut findings) = (Set::default(), Vec::new());
+    let mut set = Set::default();
+    let mut findings = Vec::new();
     let ours = resources
         .iter()
         .enumerate()

@@ -92,7 +92,8 @@ pub(crate) struct Granted {
 
 impl From<Value> for Granted {
     fn from(object: Value) -> Self {
-        let (meta, labels) = (&object["metadata"], &object["metadata"]["labels"]);
+        let meta = &object["metadata"];
+        let labels = &object["metadata"]["labels"];
         let cluster = labels[CLUSTER_NAME_LABEL].as_str();
         let addon = match labels[TOKEN_LABEL].as_str() {
             Some("true") => labels[TOKEN_ADDON_LABEL].as_str(),
@@ -182,7 +183,8 @@ pub(crate) fn token_infrastructure(
     hub_namespace: &str,
 ) -> Vec<Grant> {
     let Key { namespace: cluster, name: addon } = instance;
-    let (account, role) = (token_account(addon), format!("{addon}-token-role"));
+    let account = token_account(addon);
+    let role = format!("{addon}-token-role");
     let grant = |purpose, name: &str, mut object: Value| {
         let labels = json!({TOKEN_LABEL: "true", TOKEN_ADDON_LABEL: addon});
         object["metadata"] = json!({"name": name, "labels": labels, "ownerReferences": [owner]});

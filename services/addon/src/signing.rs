@@ -231,7 +231,8 @@ mod tests {
 
     #[test]
     fn a_custom_signer_signs_only_the_templates_subject_for_the_clusters_agent() {
-        let (mut cache, right) = (installed(), request("addon-c-a-1", "c", "u"));
+        let mut cache = installed();
+        let right = request("addon-c-a-1", "c", "u");
         assert_eq!(check(&cache, &right).unwrap().unwrap().name, "ca");
         assert!(right.is_open() && !request("other", "c", "u").is_open());
         for (asker, user) in [("c1", "u"), ("c", "admin")] {

@@ -50,7 +50,8 @@ pub(crate) fn hub_that_records(code: u16) -> (Client, Requests) {
     let answer = move |request: Request<Body>| {
         let record = record.clone();
         async move {
-            let (path, body) = (request.uri().path().to_owned(), request.into_body().collect_bytes().await);
+            let path = request.uri().path().to_owned();
+            let body = request.into_body().collect_bytes().await;
             record.lock().push((path, serde_json::from_slice(&body.unwrap()).unwrap_or_default()));
             let body = json!({"code": code, "metadata": {"resourceVersion": "2"}}).to_string().into_bytes();
             Response::builder().status(code).body(Body::from(body))

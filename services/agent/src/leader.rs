@@ -89,7 +89,8 @@ impl Elector {
 
     /// Takes or renews the Lease unless another replica holds it. Returns whether it did.
     async fn claim(&mut self) -> kube::Result<bool> {
-        let (sent, now) = (Instant::now(), MicroTime(Timestamp::now()));
+        let sent = Instant::now();
+        let now = MicroTime(Timestamp::now());
         let seconds = self.options.lease_duration.as_millis().div_ceil(1000);
         let mut spec =
             json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});

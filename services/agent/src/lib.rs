@@ -67,7 +67,8 @@ enum Half {
 impl Options {
     /// The driver by which works arrive, and its file.
     fn work_source(&self) -> anyhow::Result<(&str, PathBuf)> {
-        let (by_broker, has_both) = (self.registration.uses_broker(), self.half.is_none());
+        let by_broker = self.registration.uses_broker();
+        let has_both = self.half.is_none();
         let driver =
             self.work.workload_source_driver.as_deref().unwrap_or(if by_broker { "grpc" } else { "kube" });
         ensure!(

@@ -79,7 +79,8 @@ mod tests {
 
     #[test]
     fn echoes_of_our_writes_are_not_news() {
-        let (mut mirror, name) = (Mirror::default(), Arc::from("a"));
+        let mut mirror = Mirror::default();
+        let name = Arc::from("a");
         mirror.wrote(&name, None, "1".into(), Arc::new("created"));
         mirror.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
         assert_eq!(["1", "2", "3"].map(|version| mirror.is_news("a", version)), [false, false, true]);
@@ -100,7 +101,8 @@ mod tests {
 
     #[test]
     fn a_late_answer_does_not_undo_what_the_watch_has_seen() {
-        let (mut mirror, name) = (Mirror::default(), Arc::<str>::from("a"));
+        let mut mirror = Mirror::default();
+        let name = Arc::<str>::from("a");
         mirror.observe(name.clone(), "3".into(), Arc::new("edited"));
         mirror.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
         assert_eq!(**mirror.get("a").unwrap(), "edited");

@@ -27,7 +27,8 @@ pub(crate) fn server(answer: impl Fn(&Request) -> Value + Clone + Send + 'static
     let requests = Requests::default();
     let log = requests.clone();
     let serve = tower::service_fn(move |request: http::Request<Body>| {
-        let (answer, log) = (answer.clone(), log.clone());
+        let answer = answer.clone();
+        let log = log.clone();
         async move {
             let (head, body) = request.into_parts();
             let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();

@@ -60,7 +60,8 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     config.default_namespace = options.namespace.clone().unwrap_or(config.default_namespace);
     let client = windrose_controller::connect_with(config.clone(), None)?;
 
-    let (lines, listed) = (Arc::<Lines>::default(), readiness.apart());
+    let lines = Arc::<Lines>::default();
+    let listed = readiness.apart();
     // Replicas on one host differ in their port, or else in their process.
     let address =
         if listens { settings.listen } else { SocketAddr::from((Ipv4Addr::from(std::process::id()), 0)) };

@@ -64,7 +64,9 @@ pub(crate) async fn serve(
     let mut connections = JoinSet::new();
     for number in 0.. {
         let tcp = accept(&listener).await;
-        let (from, credentials, port) = (tcp.peer_addr().ok(), tls.get(), port.clone());
+        let from = tcp.peer_addr().ok();
+        let credentials = tls.get();
+        let port = port.clone();
         connections.spawn(async move {
             if let Err(error) = attend(tcp, credentials, number, &port).await {
                 tracing::debug!(?from, error = format!("{error:#}"), "a connection has ended");

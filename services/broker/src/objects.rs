@@ -115,7 +115,8 @@ impl Source for Mirror {
     }
 
     fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
-        let (client, all) = (self.client.clone(), ListParams::default());
+        let client = self.client.clone();
+        let all = ListParams::default();
         let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
         let (api, selection) = match self.data {
             DataType::Clusters => (Api::all_with(client, &self.resource), named(cluster)),

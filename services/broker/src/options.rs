@@ -113,7 +113,9 @@ impl Options {
         let path = |flag: &Option<PathBuf>, key: Option<PathBuf>, default| {
             flag.clone().or(key).unwrap_or_else(|| Path::new(SECRETS).join(default))
         };
-        let (oldest, newest, suites) = (file.tls_min_version, file.tls_max_version, file.cipher_suites);
+        let oldest = file.tls_min_version;
+        let newest = file.tls_max_version;
+        let suites = file.cipher_suites;
         let profile = self.profile.or(Profile { oldest, newest, suites });
         profile.versions()?;
         let interval = self.broker_heartbeat_interval;

@@ -77,7 +77,8 @@ impl CloudEventService for Service {
         &self,
         request: Request<SubscriptionRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
-        let (broker, (credentials, connection)) = (&self.0, caller(&request));
+        let broker = &self.0;
+        let (credentials, connection) = caller(&request);
         let who = broker.access.identify(&credentials).await?;
         let SubscriptionRequest { cluster_name: cluster, data_type, .. } = request.get_ref();
         let data: DataType = data_type.parse().map_err(invalid)?;
@@ -147,7 +148,8 @@ impl Broker {
         (connection, epoch): (u64, Option<i64>),
         event: &Event,
     ) -> Result<(), Status> {
-        let (kind, cluster) = (event.kind, event.cluster());
+        let kind = event.kind;
+        let cluster = event.cluster();
         check_name(cluster)?;
         let is_object = kind.data != DataType::Works && kind.action != Action::Resync;
         let object = if is_object { event.data() } else { Ok(Value::Null) };
@@ -169,7 +171,8 @@ impl Broker {
                 self.works.report(cluster, &report, epoch).await.map_err(refused)?;
             }
             (DataType::Tokens, Part::Spec, Action::Create) => {
-                let (request, lines) = (object.map_err(invalid)?, lines()?);
+                let request = object.map_err(invalid)?;
+                let lines = lines()?;
                 let metadata = &request["metadata"];
                 let metadata =
                     json!({"name": metadata["name"], "namespace": cluster, "uid": metadata["uid"]});

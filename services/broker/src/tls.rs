@@ -42,7 +42,8 @@ impl TlsSettings {
         let server = self.profile.server()?;
         let crypto = server.crypto_provider().clone();
         let pair = read_pair(&self.certificate, &self.key, &crypto)?;
-        let (mut roots, authorities) = (RootCertStore::empty(), read_certificates(&self.client_ca)?);
+        let mut roots = RootCertStore::empty();
+        let authorities = read_certificates(&self.client_ca)?;
         // Written anew, so that nothing else in the file, such as a key, is ever sent.
         let bundle = to_pem(&authorities);
         roots.add_parsable_certificates(authorities);

@@ -55,7 +55,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn those_who_would_give_up_are_turned_away_and_the_rest_get_in() {
-        let (began, mut crowd, mut outcomes) = (Instant::now(), crowd(1000), Vec::new());
+        let began = Instant::now();
+        let mut crowd = crowd(1000);
+        let mut outcomes = Vec::new();
         while !crowd.is_empty() {
             advance(Duration::from_millis(100)).await;
             outcomes.extend(from_fn(|| crowd.try_join_next()).map(Result::unwrap));

@@ -55,8 +55,11 @@ impl ManifestWorks {
     /// Pass the runner to [`ManifestWorks::run`].
     pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Key>) {
         let (claims, runner) = Queue::new("claims");
-        let (objects, shelf) = (Objects::of::<ManifestWork>(client), Shelf::default());
-        let (client, lines, reporting) = (client.clone(), lines.clone(), Semaphore::new(REPORTS_AT_ONCE));
+        let objects = Objects::of::<ManifestWork>(client);
+        let shelf = Shelf::default();
+        let client = client.clone();
+        let lines = lines.clone();
+        let reporting = Semaphore::new(REPORTS_AT_ONCE);
         let unverified_deletions = Mutex::default();
         (Arc::new(Self { client, objects, shelf, lines, claims, unverified_deletions, reporting }), runner)
     }
@@ -251,7 +254,8 @@ fn stamp(metadata: &ObjectMeta) -> Stamp {
 fn offer(name: Arc<str>, View { mut metadata, spec, status }: View) -> serde_json::Result<Offer> {
     metadata.managed_fields = None;
     metadata.annotations.iter_mut().for_each(|all| drop(all.remove(LAST_APPLIED)));
-    let (stamp, mut revision) = (stamp(&metadata), DefaultHasher::new());
+    let stamp = stamp(&metadata);
+    let mut revision = DefaultHasher::new();
     (stamp.version, stamp.deleting, &metadata.labels, &metadata.annotations).hash(&mut revision);
     let is_claimed = metadata.finalizers.iter().flatten().any(|it| it == WORK_FINALIZER);
     let work = Delivery {

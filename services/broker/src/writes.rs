@@ -42,7 +42,8 @@ impl Write {
                 .map_err(|why| Status::invalid_argument(why.to_string()))?;
             object = convert(object, ALPHA).map_err(Status::invalid_argument)?;
         }
-        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let metadata = &object["metadata"];
+        let spec = &object["spec"];
         let name = metadata["name"].as_str().unwrap_or_default();
         let annotations = |is_allowed: &dyn Fn(&str) -> bool| {
             let all = metadata["annotations"].as_object().into_iter().flatten();
@@ -175,7 +176,8 @@ mod tests {
 
     #[test]
     fn an_object_of_another_cluster_is_refused_whatever_its_kind() {
-        let (create, update) = (Action::Create, Action::Update);
+        let create = Action::Create;
+        let update = Action::Update;
         for (kind, name) in [
             (DataType::Clusters.spec(create), None),
             (DataType::Clusters.spec(update), None),

@@ -87,7 +87,8 @@ impl Cache {
         // Works that cannot be read would look as if they were missing.
         let serving =
             self.pages.of(key).and_then(SetPages::damage).map_or(serving, |why| Err(why.to_owned()));
-        let (delivery, key) = (self.delivery_of(key, &set), key.clone());
+        let delivery = self.delivery_of(key, &set);
+        let key = key.clone();
         let clusters = self.cluster_states.clone();
         Snapshot {
             key,
@@ -115,8 +116,8 @@ impl Cache {
 
     /// Enters the actions in the ledger, unless the set or its selection has changed since the snapshot.
     pub(crate) fn begin(&mut self, snapshot: &Snapshot, actions: &[Action]) -> Option<Vec<Attempt>> {
-        let (ledger, now) =
-            (self.is_current(snapshot).then(|| self.ledger(&snapshot.key))?, Timestamp::now());
+        let ledger = self.is_current(snapshot).then(|| self.ledger(&snapshot.key))?;
+        let now = Timestamp::now();
         let begin = |it: &Action| Attempt {
             traced: ledger.story.open_write(it),
             earlier: ledger.sending(&it.work, now),

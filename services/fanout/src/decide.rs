@@ -151,7 +151,8 @@ pub(crate) struct Pass<'a> {
 impl<'a> Pass<'a> {
     /// Any doubt about the set or about one of its placements leaves every work as it is.
     pub(crate) fn new(snapshot: &'a Snapshot, now: Timestamp) -> Result<Self, Doubt> {
-        let (set, invalid) = (&*snapshot.set, |why: String| Doubt::Because(Finding::Invalid(why)));
+        let set = &*snapshot.set;
+        let invalid = |why: String| Doubt::Because(Finding::Invalid(why));
         let is_aborted = set.intent().is_aborted(&set.status);
         let serving = &**snapshot.serving.as_ref().map_err(|why| invalid(why.clone()))?;
         if set.placements.is_empty() {
@@ -189,7 +190,8 @@ impl<'a> Pass<'a> {
     }
 
     fn run(&self, ledger: &Ledger, is_bound: &dyn Fn(&str) -> bool, decision: &mut Decision) -> Finding {
-        let (set, mut findings) = (&*self.snapshot.set, Findings::default());
+        let set = &*self.snapshot.set;
+        let mut findings = Findings::default();
         let (turns, course) = self.plan(&mut findings, decision);
         if !self.is_aborted {
             let recheck = set.intent().conclude(&mut decision.status, course, self.now);

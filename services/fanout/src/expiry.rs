@@ -49,7 +49,8 @@ pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + 
             queue.add(key);
         }
     });
-    let (works, peers) = (Objects::of::<ManifestWork>(client), peers.clone());
+    let works = Objects::of::<ManifestWork>(client);
+    let peers = peers.clone();
     async move {
         let expire = async |key: Key| {
             let Some(expiry) = due.lock().get(&key).cloned() else { return Ok(Next::Idle) };

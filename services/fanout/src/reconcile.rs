@@ -130,7 +130,8 @@ impl Reconciler {
 
     /// Leaves out the actions that have just been sent, or refused.
     fn decide(&self, snapshot: &Snapshot) -> Decision {
-        let (now, mut cache) = (Timestamp::now(), self.cache.lock());
+        let now = Timestamp::now();
+        let mut cache = self.cache.lock();
         let mut ledger = cache.ledgers.remove(&snapshot.key).unwrap_or_default();
         let is_bound =
             |cluster: &str| cache.facts(&snapshot.key.namespace, cluster).is_some_and(|it| !it.is_leaving);

@@ -56,7 +56,8 @@ impl<'a> Delivery<'a> {
         (placement, started): (&'a str, Timestamp),
         trace: Option<TraceParent>,
     ) -> Result<Self, String> {
-        let (content, spec) = (serving.content(cluster)?, serving.spec(cluster)?);
+        let content = serving.content(cluster)?;
+        let spec = serving.spec(cluster)?;
         let grant = serving.grant(cluster)?.map(|grant| grant.digest());
         Ok(Self { set_key: key, set, revision: &serving.id, content, spec, grant, placement, started, trace })
     }

@@ -54,7 +54,8 @@ impl Serving {
         grants: Option<Grants>,
         earlier: Option<Arc<Self>>,
     ) -> Result<Arc<Self>, String> {
-        let (set, is_quick) = (set.clone(), source.1.is_uniform());
+        let set = set.clone();
+        let is_quick = source.1.is_uniform();
         let make =
             move || Ok(Arc::new(Self { grants, ..Self::new(&set, source, &clusters, earlier.as_deref())? }));
         if is_quick {

@@ -78,7 +78,8 @@ impl Run {
     }
 
     fn step(&mut self) {
-        let (replica, cluster) = (self.random.usize(0..2), self.random.choice(CLUSTERS).unwrap());
+        let replica = self.random.usize(0..2);
+        let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..200) {
             0 => self.change_template(),
             1..5 => self.replicas[replica] = Replica { seen: self.hub.latest(), unsent: Vec::new() },

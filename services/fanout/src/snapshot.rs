@@ -89,7 +89,8 @@ impl Snapshot {
         {
             let pacer = members.next_if(|it| it.0 == name).map(|it| it.1);
             let works = holdings.next_if(|it| it.0 == name).map_or(&[][..], |it| it.1);
-            let (kept, wanted) = (works.iter().find(|(_, work)| !work.terminating), serving.content(name));
+            let kept = works.iter().find(|(_, work)| !work.terminating);
+            let wanted = serving.content(name);
             let current = kept.map(|(_, work)| &**work).filter(|work| {
                 work.revision == serving.id && (pacer.is_none() || wanted == Ok(&*work.content))
             });

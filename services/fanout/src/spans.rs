@@ -109,7 +109,8 @@ impl Story {
     }
 
     fn open_pass(&mut self, snapshot: &Snapshot, actions: &[Action]) -> Span {
-        let (chapter, generation) = (&mut self.chapter, snapshot.set.trace);
+        let chapter = &mut self.chapter;
+        let generation = snapshot.set.trace;
         let cause = chapter.rescheduling.unwrap_or(generation);
         if chapter.clusters >= TRACED_CLUSTERS {
             return cause.sampled(false).adopt(tracing::info_span!("reconcile"));

@@ -38,8 +38,8 @@ pub(crate) fn validate(set: &Value) -> Result<(), Status> {
 /// Follows `dependsOn` from a new spec through the saved sets that the caller may read.
 pub(crate) async fn refuse_cycle(caller: &Caller, key: &Key, spec: &Value) -> Result<(), Status> {
     let named = Vec::<Dependency>::deserialize(&spec["dependsOn"]).unwrap_or_default();
-    let (sets, mut search) =
-        (Objects::of::<ManifestWorkReplicaSet>(caller.client()), CycleSearch::new(key.name.clone()));
+    let sets = Objects::of::<ManifestWorkReplicaSet>(caller.client());
+    let mut search = CycleSearch::new(key.name.clone());
     for _ in 0..MAX_READS {
         let Some(name) = search.next_name() else { break };
         let dependencies = if name == key.name {

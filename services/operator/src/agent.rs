@@ -64,7 +64,8 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
     let outcome = async {
         let owner = operator.owner(Side::Agent, &klusterlet.metadata);
         let sites = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
-        let (spec, agent) = (&klusterlet.spec, Agent::new(name, &klusterlet.spec));
+        let spec = &klusterlet.spec;
+        let agent = Agent::new(name, &klusterlet.spec);
         let mut pass = Pass { operator, name, spec, agent, record: &mut record, sites, external: None };
         if pass.record.is_deleted() {
             return pass.clean_up().await.map(|()| None);
@@ -87,7 +88,8 @@ impl Pass<'_> {
 
         // Several Klusterlets may share the CRDs, so those carry no label of this one.
         self.record.stage = CRDS;
-        let (site, crds) = (self.sites.served(), self.agent.crds());
+        let site = self.sites.served();
+        let crds = self.agent.crds();
         Crds::read(&site.client, &crds).await?.install(site, &crds, &BTreeMap::new()).await?;
 
         self.record.stage = MANAGED_RIGHTS;
@@ -157,10 +159,11 @@ impl Pass<'_> {
         } else {
             self.record.unsay("ReadyToApply");
         }
-        let (site, managed, own) =
-            (self.sites.served(), self.agent.managed_namespace(), self.agent.namespace());
-        let (claim, what) =
-            (namespace(managed, &[(NAMESPACE_LABEL, self.name)]), format!("the namespace {managed}"));
+        let site = self.sites.served();
+        let managed = self.agent.managed_namespace();
+        let own = self.agent.namespace();
+        let claim = namespace(managed, &[(NAMESPACE_LABEL, self.name)]);
+        let what = format!("the namespace {managed}");
         let is_new = site.claim::<Klusterlet>(&self.operator.client, claim, &what).await?;
         self.sites.home.apply(supplies.pull_secret_for(own)).await?;
         self.supply_addons(supplies, is_new).await

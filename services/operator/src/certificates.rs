@@ -176,7 +176,8 @@ pub(crate) fn serving(
     if let Some(stored) = stored.filter(|it| Summary::of_pair(it).is_some_and(is_good)) {
         return Ok(stored);
     }
-    let (key, hosts) = (PrivateKey::generate()?, hosts.iter().map(String::as_str).collect::<Vec<_>>());
+    let key = PrivateKey::generate()?;
+    let hosts = hosts.iter().map(String::as_str).collect::<Vec<_>>();
     let request = key.request(&Subject { user: "windrose".to_owned(), ..Subject::default() }, &[])?;
     let authority = Authority::parse(&signer.certificate, &signer.key)?;
     let certificate = authority.issue_for(request.as_bytes(), &hosts, now, SERVING_LIFETIME)?;

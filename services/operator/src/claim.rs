@@ -36,10 +36,8 @@ impl Site {
         if claim.resource.kind == "Namespace" {
             namespaces::create(&self.client, claim.name()).await?;
         } else {
-            let (objects, blank) = (
-                Objects::of_resource(&self.client, claim.resource.clone()),
-                json!({"metadata": meta(claim.namespace(), claim.name())}),
-            );
+            let objects = Objects::of_resource(&self.client, claim.resource.clone());
+            let blank = json!({"metadata": meta(claim.namespace(), claim.name())});
             let created = objects.create(claim.namespace(), &blank).await;
             created.map(drop).map_err(plain).with_context(|| format!("creating the {claim}"))?;
         }

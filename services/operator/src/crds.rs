@@ -113,8 +113,8 @@ pub(crate) fn is_ours(crd: &Value) -> bool {
 pub(crate) fn resource(crd: &Value) -> ApiResource {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let stored = items(&crd["spec"]["versions"]).iter().find(|it| it["storage"] == true);
-    let (group, version) =
-        (text(&crd["spec"]["group"]), stored.map(|it| text(&it["name"])).unwrap_or_default());
+    let group = text(&crd["spec"]["group"]);
+    let version = stored.map(|it| text(&it["name"])).unwrap_or_default();
     let [kind, plural] = ["kind", "plural"].map(|it| text(&crd["spec"]["names"][it]));
     ApiResource { api_version: format!("{group}/{version}"), group, version, kind, plural }
 }

@@ -45,7 +45,8 @@ pub(crate) async fn delegate(
         None => {
             let entries = fixed.into_iter().chain(token(remote, account).await?);
             let data = Some(entries.map(|(key, value)| (key.to_owned(), ByteString(value.into()))).collect());
-            let (metadata, type_) = (meta(&secret.namespace, &secret.name), Some("Opaque".to_owned()));
+            let metadata = meta(&secret.namespace, &secret.name);
+            let type_ = Some("Opaque".to_owned());
             Object::of(&Secret { metadata, data, type_, ..Secret::default() })
         }
     };
@@ -75,7 +76,8 @@ fn kubeconfig(config: &Config, folder: &str) -> Result<String> {
 }
 
 async fn token(client: Client, account: &Key) -> Result<[(&'static str, String); 3]> {
-    let (now, request) = (Timestamp::now(), json!({"spec": {"expirationSeconds": LIFETIME.as_secs()}}));
+    let now = Timestamp::now();
+    let request = json!({"spec": {"expirationSeconds": LIFETIME.as_secs()}});
     let accounts = Api::<ServiceAccount>::namespaced(client, &account.namespace);
     let issued = accounts.create_subresource("token", &account.name, &PostParams::default(), &request).await;
     let issued: TokenRequest =

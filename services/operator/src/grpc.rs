@@ -117,7 +117,8 @@ fn validate(manager: &Value) -> Result<(), Status> {
 
 /// What the operator does to get from one spec to the other.
 fn changes(name: &str, before: Option<&ClusterManagerSpec>, after: &ClusterManagerSpec) -> Vec<ObjectChange> {
-    let (before, after) = (before.map(|it| objects(name, it)).unwrap_or_default(), objects(name, after));
+    let before = before.map(|it| objects(name, it)).unwrap_or_default();
+    let after = objects(name, after);
     let change = |object: &Object, action: ObjectAction, fields| ObjectChange {
         object: Some(ObjectName {
             group: object.resource.group.clone(),

@@ -93,8 +93,10 @@ impl Pass<'_> {
         let ca = self.keep_certificates(&facts).await?;
 
         self.record.stage = CRDS;
-        let (site, converted) = (self.sites.served(), self.hub.crds(Some(&ca)));
-        let (labels, mut crds) = (site.owner.labels.clone(), Crds::read(&site.client, &converted).await?);
+        let site = self.sites.served();
+        let converted = self.hub.crds(Some(&ca));
+        let labels = site.owner.labels.clone();
+        let mut crds = Crds::read(&site.client, &converted).await?;
         let mut first = if crds.use_a_webhook() { converted.clone() } else { self.hub.crds(None) };
         // Our predecessor's webhook goes on converting until ours answers.
         first.retain(|it| !crds.is_converted_by_another(&it.name_any()));
@@ -111,7 +113,8 @@ impl Pass<'_> {
         self.keep_tokens().await?;
 
         self.record.stage = RUNTIME;
-        let (name, home) = (self.record.meta.name.clone().unwrap_or_default(), self.hub.namespace);
+        let name = self.record.meta.name.clone().unwrap_or_default();
+        let home = self.hub.namespace;
         let running = workloads(&self.operator.client, [home]).await?;
         let predecessor = running.in_the_way(&Predecessor::hub_controllers(&name, home));
         let mut runtime = self.hub.runtime(&facts);
@@ -191,7 +194,8 @@ fn cluster_ip(service: Service) -> Option<(String, String)> {
 }
 
 fn load_balancer(service: Service) -> Option<(String, Vec<String>)> {
-    let (name, points) = (service.name_any(), service.status?.load_balancer?.ingress?);
+    let name = service.name_any();
+    let points = service.status?.load_balancer?.ingress?;
     Some((name, points.into_iter().flat_map(|it| [it.hostname, it.ip]).flatten().collect()))
 }
 

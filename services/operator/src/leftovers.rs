@@ -59,10 +59,8 @@ pub(crate) fn of_agent(agent: &Agent<'_>) -> Vec<Leftover> {
 
 /// What outlasts a hub's clusters: their namespaces, and apart from those their Leases and requests.
 pub(crate) async fn of_clusters(hub: &Client) -> Result<(Vec<String>, Vec<Leftover>)> {
-    let (namespaces, requests) = (
-        named_for_clusters::<Namespace>(hub).await?,
-        named_for_clusters::<CertificateSigningRequest>(hub).await?,
-    );
+    let namespaces = named_for_clusters::<Namespace>(hub).await?;
+    let requests = named_for_clusters::<CertificateSigningRequest>(hub).await?;
     let leases = namespaces.iter().map(|it| (kind::<Lease>(), Key::new(it.as_str(), CLUSTER_LEASE)));
     let requests = requests.into_iter().map(|it| (kind::<CertificateSigningRequest>(), Key::new("", it)));
     let objects = leases.chain(requests).collect();

@@ -52,7 +52,8 @@ pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Resu
 async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let api = OperatorServiceServer::new(grpc::Installations { callers: host.callers.clone() });
     let Some(side) = options.installs else { return host.run(api, async {}).await };
-    let (starting, readiness) = (host.readiness.gate("operator"), host.readiness.clone());
+    let starting = host.readiness.gate("operator");
+    let readiness = host.readiness.clone();
     let client = connect_with(host.config.clone(), Some(host.rate.limit_or_default()))?;
     let image = Image::of(&options)?;
     let peers = host.join(if side == Side::Hub { "hub-operator" } else { "agent-operator" })?;

@@ -70,14 +70,15 @@ async fn rewrite(client: &Client, crd: &Value) -> Result<Outcome> {
     let all = objects.list::<PartialObjectMeta>("", "").await.map_err(plain);
     for PartialObjectMeta { metadata, .. } in all.with_context(|| format!("listing {}", resource.plural))? {
         // An empty patch stores it afresh. If it is stale, somebody else's write has done so.
-        let (key, guard) = (Key::of(&metadata), Guard::of(&metadata));
+        let key = Key::of(&metadata);
+        let guard = Guard::of(&metadata);
         let _: Outcome = objects
             .merge(&key, guard, json!({}))
             .await
             .map_err(|error| anyhow!("rewriting the {} {key}: {}", resource.kind, plain(error)))?;
     }
     let meta: ObjectMeta = serde_json::from_value(crd["metadata"].clone())?;
-    let (definitions, status) =
-        (Objects::of::<CustomResourceDefinition>(client), json!({"storedVersions": [resource.version]}));
+    let definitions = Objects::of::<CustomResourceDefinition>(client);
+    let status = json!({"storedVersions": [resource.version]});
     definitions.merge_status(&key(crd), Guard::of(&meta), status).await.map_err(plain)
 }

@@ -33,9 +33,11 @@ pub async fn remove(client: &Client, names: impl IntoIterator<Item = &str>) -> R
 
 /// As [`remove`]. One that has changed since it was found stays.
 pub(crate) async fn remove_found(client: &Client, found: &[Namespace]) -> Result<Reasons> {
-    let (mut reasons, all) = (judge(client, found).await?, Objects::of::<Namespace>(client));
+    let mut reasons = judge(client, found).await?;
+    let all = Objects::of::<Namespace>(client);
     for Namespace { metadata, .. } in found {
-        let (key, Guard { uid, resource_version }) = (Key::of(metadata), Guard::of(metadata));
+        let key = Key::of(metadata);
+        let Guard { uid, resource_version } = Guard::of(metadata);
         if let Entry::Vacant(reason) = reasons.entry(key.name.to_string()) {
             tracing::info!(%key, "deleting a namespace");
             let deleted = all.delete(&key, uid, Some(resource_version)).await.map_err(plain);
@@ -63,7 +65,8 @@ pub(crate) async fn find(client: &Client, names: impl IntoIterator<Item = &str>)
 }
 
 async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
-    let (mut reasons, mut ours) = (Reasons::new(), BTreeSet::new());
+    let mut reasons = Reasons::new();
+    let mut ours = BTreeSet::new();
     for it in namespaces {
         if it.annotations().get(CREATED_ANNOTATION) == it.metadata.name.as_ref() {
             ours.insert(it.name_any());

@@ -126,7 +126,8 @@ impl Supplies {
 }
 
 pub(crate) fn copy(source: &Secret, namespace: &str, name: &str) -> Object {
-    let (data, type_) = (source.data.clone(), source.type_.clone());
+    let data = source.data.clone();
+    let type_ = source.type_.clone();
     Object::of(&Secret { metadata: meta(namespace, name), data, type_, ..Secret::default() })
 }
 
@@ -172,7 +173,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn by_default_100_requests_pass_at_once_and_then_50_a_second() {
-        let (limit, start) = (Flags::parse_from(["operator"]).rate.limit_or_default(), Instant::now());
+        let limit = Flags::parse_from(["operator"]).rate.limit_or_default();
+        let start = Instant::now();
         for (requests, seconds) in [(100, 0), (50, 1)] {
             for _ in 0..requests {
                 limit.admit().await;

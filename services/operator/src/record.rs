@@ -58,7 +58,8 @@ impl Record {
         status: Option<InstallationStatus>,
         stage: Stage,
     ) -> Self {
-        let (meta, stored) = (resource.meta().clone(), status.unwrap_or_default());
+        let meta = resource.meta().clone();
+        let stored = status.unwrap_or_default();
         Self { objects: Objects::of::<K>(client), meta, stage, status: stored.clone(), stored }
     }
 
@@ -94,7 +95,8 @@ impl Record {
 
     /// Merges into the metadata.
     pub(crate) async fn patch(&mut self, metadata: Value) -> Step {
-        let (key, patch) = (Key::of(&self.meta), json!({"metadata": metadata}));
+        let key = Key::of(&self.meta);
+        let patch = json!({"metadata": metadata});
         match self.objects.merge(&key, Guard::of(&self.meta), patch).await.context("writing its metadata")? {
             Outcome::Written { resource_version } => self.meta.resource_version = Some(resource_version),
             Outcome::Stale => return Err(Halt::Raced),
@@ -159,7 +161,8 @@ impl Record {
         };
         self.status.observed_generation = self.generation();
         if self.status != self.stored {
-            let (key, guard) = (Key::of(&self.meta), Guard::of(&self.meta));
+            let key = Key::of(&self.meta);
+            let guard = Guard::of(&self.meta);
             if self.objects.merge_status(&key, guard, json!(self.status)).await? == Outcome::Stale {
                 return Ok(Next::After(SOON));
             }

@@ -18,7 +18,9 @@ pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
 pub(crate) fn id(kind: &ApiResource, object: &Value) -> RelatedResource {
     let [namespace, name] =
         ["namespace", "name"].map(|it| object["metadata"][it].as_str().unwrap_or_default().into());
-    let (group, version, resource) = (kind.group.clone(), kind.version.clone(), kind.plural.clone());
+    let group = kind.group.clone();
+    let version = kind.version.clone();
+    let resource = kind.plural.clone();
     RelatedResource { group, version, resource, namespace, name }
 }
 
@@ -67,7 +69,8 @@ async fn delete_at(
     if is_terminating(object) {
         return Ok(true);
     }
-    let (key, uid) = (key(object), object["metadata"]["uid"].as_str().unwrap_or_default());
+    let key = key(object);
+    let uid = object["metadata"]["uid"].as_str().unwrap_or_default();
     tracing::info!(kind = kind.kind, %key, "deleting");
     let deleted = Objects::of_resource(client, kind.clone()).delete(&key, uid, version).await;
     deleted.map_err(plain).with_context(|| format!("deleting the {} {key}", kind.kind))

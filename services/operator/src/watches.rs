@@ -34,7 +34,8 @@ pub(crate) fn follow(
     known: &Known,
     queue: &Queue<String>,
 ) -> impl Future<Output = ()> + use<> {
-    let (client, label) = (&operator.client, owner_label(side));
+    let client = &operator.client;
+    let label = owner_label(side);
     let named = |name: &str| Watch::of::<Secret>(client).fields(&format!("metadata.name={name}"));
     let mut owned = vec![Watch::of::<Deployment>(client)];
     let mut inputs = vec![

@@ -177,7 +177,8 @@ impl Cache {
     }
 
     pub(crate) fn snapshot(&self, subject: Arc<Subject>, pages: &Pages, now: Timestamp) -> Snapshot {
-        let (scope, clusters) = (Scope::new(&self.sets, &subject), self.clusters.clone());
+        let scope = Scope::new(&self.sets, &subject);
+        let clusters = self.clusters.clone();
         let key = file_key(&subject.key);
         let decided = self.decided(&key, pages, now);
         Snapshot { subject, scope, clusters, decided, deselected: self.deselected.of(&key, now), now }
@@ -283,7 +284,8 @@ impl Cache {
             let is_candidate = |cluster: &&Cluster| {
                 cluster.is_candidate() && sets_of(sets, subject).any(|(_, rule)| is_member(rule, cluster))
             };
-            let (old, new) = (old.as_ref().filter(is_candidate), new.as_ref().filter(is_candidate));
+            let old = old.as_ref().filter(is_candidate);
+            let new = new.as_ref().filter(is_candidate);
             was_unreadable
                 || !has_selection && old.is_some() != new.is_some()
                 || subject.spec.policy.as_ref().is_ok_and(|policy| policy.notices(old, new))

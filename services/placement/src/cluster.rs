@@ -78,7 +78,8 @@ impl Clusters {
 
     /// Stores the cluster, or with `None` forgets it.
     pub(crate) fn set(&mut self, name: &str, cluster: Option<Cluster>) {
-        let (position, all) = (self.position(name), Arc::make_mut(&mut self.0));
+        let position = self.position(name);
+        let all = Arc::make_mut(&mut self.0);
         match (position, cluster) {
             (Ok(at), Some(cluster)) => all[at] = cluster,
             (Ok(at), None) => drop(all.remove(at)),

@@ -96,8 +96,10 @@ mod tests {
 
     #[test]
     fn running_totals_equal_a_recount_after_any_history() {
-        let (mut random, mut loads) = (fastrand::Rng::with_seed(0), Loads::default());
-        let (names, keys) = (["a", "b", "c", "d", "e"].map(ClusterName::from), ["x", "y", "z"]);
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut loads = Loads::default();
+        let names = ["a", "b", "c", "d", "e"].map(ClusterName::from);
+        let keys = ["x", "y", "z"];
         let mut held = keys.map(|_| Vec::new());
         for _ in 0..500 {
             let at = random.usize(..keys.len());

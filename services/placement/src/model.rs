@@ -80,13 +80,15 @@ impl Model {
 
     pub(crate) fn take(&mut self, placement: &str, step: &Step) {
         let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = step;
-        let (key, file) = (Key::new(NAMESPACE, name.clone()), file_key(&Key::new(NAMESPACE, placement)));
+        let key = Key::new(NAMESPACE, name.clone());
+        let file = file_key(&Key::new(NAMESPACE, placement));
         let page = match step {
             Step::Put(_, page) => Some(page.clone()),
             Step::Confirm(_) => self.cache.get_mut().pages(&file).get(name).map(|stored| stored.page.clone()),
             Step::Delete(_) => None,
         };
-        let (name, version) = (Arc::clone(name), self.next_version());
+        let name = Arc::clone(name);
+        let version = self.next_version();
         let stored = |page| StoredPage {
             name,
             uid: String::new(),

@@ -12,7 +12,8 @@ impl Pairs {
     pub(crate) fn get(&self, key: &str) -> Option<&str> {
         let mut rest = &*self.0;
         loop {
-            let (name, value) = (take(&mut rest)?, take(&mut rest)?);
+            let name = take(&mut rest)?;
+            let value = take(&mut rest)?;
             if name == key.as_bytes() {
                 return str::from_utf8(value).ok();
             }

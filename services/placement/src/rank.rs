@@ -87,7 +87,8 @@ impl<'a> Ranking<'a> {
                 self.contenders.iter().map(|it| if it.held.is_some() { MAX_SCORE } else { 0 }).collect()
             }
             Source::Balance => {
-                let (heaviest, mut load_of) = (f64::from(loads.heaviest().unwrap_or(1)), loads.reader());
+                let heaviest = f64::from(loads.heaviest().unwrap_or(1));
+                let mut load_of = loads.reader();
                 let score = |load: u32| 2 * truncate(100.0 * (0.5 - f64::from(load) / heaviest));
                 clusters.map(|cluster| load_of(&cluster.name).map_or(MAX_SCORE, score)).collect()
             }

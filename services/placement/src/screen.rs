@@ -96,7 +96,8 @@ impl Snapshot {
 
     /// With CEL this can take seconds.
     pub(crate) fn screen(&self, memo: &mut CelMemo) -> Result<Screening, Invalid> {
-        let (predicates, screening) = (&self.policy()?.predicates, self.screen_each(memo)?);
+        let predicates = &self.policy()?.predicates;
+        let screening = self.screen_each(memo)?;
         let verdicts = self.clusters.iter().zip(&screening.rejections);
         let candidates = verdicts.filter_map(|(cluster, rejection)| match rejection {
             Some(Rejection::Predicates) => Some((cluster, self.decided.contains(&cluster.name))),

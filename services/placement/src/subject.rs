@@ -70,7 +70,8 @@ pub(crate) fn file_key(placement: &Key) -> Key {
 impl Subject {
     /// Takes the compiled spec from `earlier` if that is of the same generation.
     pub(crate) fn new(RawPlacement { metadata, spec, status }: RawPlacement, earlier: Option<&Self>) -> Self {
-        let (uid, generation) = (metadata.uid.clone().unwrap_or_default(), metadata.generation.unwrap_or(1));
+        let uid = metadata.uid.clone().unwrap_or_default();
+        let generation = metadata.generation.unwrap_or(1);
         let annotation = |name| metadata.annotations.as_ref()?.get(name).map(String::as_str);
         let compile = || Spec {
             cluster_sets: Vec::deserialize(&spec["clusterSets"]).unwrap_or_default(),

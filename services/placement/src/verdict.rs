@@ -30,7 +30,8 @@ pub(crate) fn unwritten(generation: i64, cause: &str) -> Condition {
 
 fn shortfall(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> Option<(&'static str, String)> {
     let Snapshot { subject, scope, .. } = snapshot;
-    let (namespace, name) = (&subject.key.namespace, &subject.key.name);
+    let namespace = &subject.key.namespace;
+    let name = &subject.key.name;
     let wanted = snapshot.policy().ok().and_then(|policy| policy.wanted);
     let advice = || format!("`windrose explain placement {name} -n {namespace}` says why");
     Some(match (outcome, wanted) {

@@ -37,7 +37,8 @@ enum Step {
 }
 
 fn decide(request: &Request, cluster: &ManagedCluster, trusted_users: &[String], now: Timestamp) -> Step {
-    let (annotations, is_accepted) = (cluster.annotations(), cluster.spec.hub_accepts_client);
+    let annotations = cluster.annotations();
+    let is_accepted = cluster.spec.hub_accepts_client;
     if cluster.metadata.deletion_timestamp.is_some() {
         return Step::Leave;
     }
@@ -87,7 +88,8 @@ pub(crate) async fn reconcile(
     match decide(&request, &cluster, trusted_users, Timestamp::now()) {
         Step::Leave => {}
         Step::Claim(patch) => {
-            let (key, guard) = (Key::of(&cluster.metadata), Guard::of(&cluster.metadata));
+            let key = Key::of(&cluster.metadata);
+            let guard = Guard::of(&cluster.metadata);
             let _ = Objects::of::<ManagedCluster>(client)
                 .merge(&key, guard, patch)
                 .await
@@ -189,7 +191,8 @@ mod tests {
         for allowed in [false, true] {
             let mut object = asking("~a:x", "~a:x", &["~a"]);
             object.metadata.name = Some("r".into());
-            let (cache, request) = (cache_of(cluster(true, "")), Request::open(object, "hub").unwrap());
+            let cache = cache_of(cluster(true, ""));
+            let request = Request::open(object, "hub").unwrap();
             cache.lock().requests.insert("r".into(), request.into());
             let hub = Hub::new(move |_, _| json!({"spec": {}, "status": {"allowed": allowed}}));
             reconcile(&hub.client, &cache, &Settings::default(), "r".into()).await.unwrap();

@@ -186,8 +186,10 @@ mod tests {
 
     #[test]
     fn the_grace_period_runs_from_the_last_renewal_or_the_end_of_an_outage() {
-        let (start, cluster) = (Instant::now(), cluster(true, ""));
-        let (mut heartbeat, calm) = (Heartbeat::new(start), Outage::until(start));
+        let start = Instant::now();
+        let cluster = cluster(true, "");
+        let mut heartbeat = Heartbeat::new(start);
+        let calm = Outage::until(start);
         // A lease that is a day old when the service starts says nothing about the agent.
         heartbeat.observe(renewed(-1440), calm, start, CLOCK);
         assert_eq!(heartbeat.deadline(&cluster, calm), start + 5 * MINUTE);
@@ -202,7 +204,8 @@ mod tests {
     async fn a_hub_that_takes_no_writes_is_down_until_a_renewal_gets_through() {
         let mut cluster = cluster(true, "HubAcceptedManagedCluster=True");
         cluster.spec.lease_duration_seconds = 1;
-        let (cache, long_ago) = (cache_of(cluster.clone()), Instant::now() - Duration::from_secs(6));
+        let cache = cache_of(cluster.clone());
+        let long_ago = Instant::now() - Duration::from_secs(6);
         let heartbeat = Heartbeat { lease: Some(Renewal::default()), ..Heartbeat::new(long_ago) };
         cache.lock().heartbeats.insert("a".into(), heartbeat);
         cache.lock().outage = Outage::until(long_ago);
@@ -211,7 +214,8 @@ mod tests {
         reconcile(&hub.client, &cache, "a".into()).await.unwrap();
         assert_eq!(hub.writes().len(), 1);
 
-        let (mut outage, recovered) = (cache.lock().outage, Instant::now() + 30 * MINUTE);
+        let mut outage = cache.lock().outage;
+        let recovered = Instant::now() + 30 * MINUTE;
         outage.end(recovered);
         outage.end(recovered + MINUTE);
         assert_eq!(heartbeat.deadline(&cluster, outage), recovered + grace(&cluster));
@@ -219,7 +223,8 @@ mod tests {
 
     #[test]
     fn a_clock_is_judged_by_fresh_renewals_only() {
-        let (now, mut cluster) = (Instant::now(), cluster(true, ""));
+        let now = Instant::now();
+        let mut cluster = cluster(true, "");
         let mut heartbeat = Heartbeat::new(now);
         for (minutes, outage, expected) in [
             (-60, now, None),
@@ -249,7 +254,8 @@ mod tests {
             let mut cluster = cluster(accepted, conditions);
             cluster.spec.lease_duration_seconds = 1;
             cluster.metadata.deletion_timestamp = is_removed.then(|| CLOCK.into());
-            let (cache, long_ago) = (cache_of(cluster), Instant::now() - Duration::from_secs(6));
+            let cache = cache_of(cluster);
+            let long_ago = Instant::now() - Duration::from_secs(6);
             // A Lease need not have a time in it.
             let heartbeat = Heartbeat { lease: Some(Renewal::default()), ..Heartbeat::new(long_ago) };
             cache.lock().heartbeats.insert("a".into(), heartbeat);

@@ -50,8 +50,9 @@ async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let (profiles, due_profiles) = Queue::new("cluster-profiles");
     let profiles = settings.profiles.then_some(profiles);
     let cache = Cache::new(Queues { clusters, heartbeats, requests, sets, bindings, profiles });
-    let (cache, client, readiness) =
-        (Arc::new(Mutex::new(cache)), host.client.clone(), host.readiness.clone());
+    let cache = Arc::new(Mutex::new(cache));
+    let client = host.client.clone();
+    let readiness = host.readiness.clone();
 
     let watches = cache::follow(&client, &readiness, &cache);
     let profile_watch = settings.profiles.then(|| profiles::follow(&client, &readiness, &cache));

@@ -75,7 +75,8 @@ async fn update(
     cluster: &ManagedCluster,
     profile: &ClusterProfile,
 ) -> kube::Result<()> {
-    let (guard, labels) = (Guard::of(&profile.metadata), labels(cluster));
+    let guard = Guard::of(&profile.metadata);
+    let labels = labels(cluster);
     if labels.as_object().into_iter().flatten().any(|(key, value)| json!(profile.labels().get(key)) != *value)
     {
         return profiles.merge(key, guard, json!({"metadata": {"labels": labels}})).await.map(drop);
@@ -134,7 +135,9 @@ mod tests {
         let member: ManagedCluster = serde_json::from_value(member).unwrap();
         let profile = json!({"metadata": {"labels": labels(&member)},
             "spec": {"clusterManager": {"name": manager}}});
-        let (hub, cache, key) = (Hub::willing(), cache_of(member), Key::new("team", "a"));
+        let hub = Hub::willing();
+        let cache = cache_of(member);
+        let key = Key::new("team", "a");
         {
             let mut cache = cache.lock();
             cache.sets.extend(["own", "other"].map(|name| set(name, &json!({}))));

@@ -86,7 +86,8 @@ impl Request {
     ) -> kube::Result<()> {
         let message = format!("{verdict:?} for the agent {} of the cluster {}", self.agent, self.cluster);
         let decided = verdict.on(&self.object, reason, &message);
-        let (api, params) = (Api::all(client.clone()), PostParams { dry_run, field_manager: None });
+        let api = Api::all(client.clone());
+        let params = PostParams { dry_run, field_manager: None };
         let _: CertificateSigningRequest =
             api.replace_subresource("approval", &decided.name_any(), &params, &decided).await?;
         Ok(())

@@ -90,7 +90,8 @@ pub(crate) async fn reconcile_set(
     settings: &Settings,
     name: Arc<str>,
 ) -> anyhow::Result<Next> {
-    let (sets, set) = (Objects::of::<ManagedClusterSet>(client), cache.lock().sets.get(&name).cloned());
+    let sets = Objects::of::<ManagedClusterSet>(client);
+    let set = cache.lock().sets.get(&name).cloned();
     match (set, default_selector(&name).filter(|_| settings.default_sets)) {
         (None, None) => {}
         (None, Some(cluster_selector)) => {
@@ -190,7 +191,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_set_counts_the_clusters_that_its_selector_takes() {
-        let (one, none) = ("False ClustersSelected: 1 ", "True NoClusterMatched: 0 ");
+        let one = "False ClustersSelected: 1 ";
+        let none = "True NoClusterMatched: 0 ";
         let typo = json!({"matchExpressions": [{"key": "a", "operator": "Inn"}]});
         for (name, spec, expected) in [
             ("own", json!({}), one),
@@ -204,7 +206,8 @@ mod tests {
             let mut member = cluster(true, "");
             let labels = [(windrose_api::cluster::CLUSTER_SET_LABEL, "own"), ("env", "prod")];
             member.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
-            let (hub, cache) = (Hub::willing(), cache_of(member));
+            let hub = Hub::willing();
+            let cache = cache_of(member);
             cache.lock().sets.extend([testing::set(name, &spec)]);
             reconcile_set(&hub.client, &cache, &Settings::default(), name.into()).await.unwrap();
             let write = hub.writes().remove(0);
@@ -216,7 +219,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_default_set_is_kept_unless_its_gate_or_its_annotation_says_no() {
-        let (exclusive, status) = ("ExclusiveClusterSetLabel", "PATCH default/status");
+        let exclusive = "ExclusiveClusterSetLabel";
+        let status = "PATCH default/status";
         for (default_sets, annotation, expected) in [
             (true, None, &["POST v1beta2/managedclustersets"][..]),
             (false, None, &[]),
@@ -224,7 +228,8 @@ mod tests {
             (true, Some("false"), &[status]),
             (false, Some("true"), &[status]),
         ] {
-            let (hub, cache) = (Hub::willing(), cache_of(cluster(true, "")));
+            let hub = Hub::willing();
+            let cache = cache_of(cluster(true, ""));
             if let Some(value) = annotation {
                 let (name, mut edited) = set("default", &json!({}), &[]);
                 let key = "cluster.open-cluster-management.io/autoupdate".to_owned();

@@ -42,7 +42,8 @@ impl Signer {
     }
 
     async fn sign(&self, client: &Client, name: Arc<str>) -> Result<Next> {
-        let (requests, key) = (Objects::of::<CertificateSigningRequest>(client), Key::new("", name));
+        let requests = Objects::of::<CertificateSigningRequest>(client);
+        let key = Key::new("", name);
         let Some(request) = requests.get(&key).await?.filter(is_due) else { return Ok(Next::Idle) };
         let asked = request.spec.expiration_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
         let lifetime = asked.unwrap_or(SignedDuration::MAX).min(self.longest_lifetime);

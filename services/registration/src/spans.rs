@@ -33,7 +33,8 @@ pub(crate) fn of_pass(cluster: &ManagedCluster) -> Span {
         (false, true) => "deny",
         _ => return Span::none(),
     };
-    let (name, generation) = (cluster.name_any(), cluster.metadata.generation.unwrap_or_default());
+    let name = cluster.name_any();
+    let generation = cluster.metadata.generation.unwrap_or_default();
     trace_of(&cluster.metadata).adopt(tracing::info_span!(
         "reconcile",
         otel.name = format!("{name}: {verb} ManagedCluster"),

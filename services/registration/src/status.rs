@@ -35,7 +35,8 @@ pub(crate) async fn set<K: Resource<DynamicType = ()>>(
     let mut conditions = old.cloned().unwrap_or_default();
     news.into_iter().for_each(|condition| conditions.set(condition, Timestamp::now()));
     if old.map_or(!conditions.is_empty(), |old| *old != conditions) {
-        let (key, status) = (Key::of(object.meta()), json!({"conditions": conditions}));
+        let key = Key::of(object.meta());
+        let status = json!({"conditions": conditions});
         let written = Objects::of::<K>(client).merge_status(&key, Guard::of(object.meta()), status).await;
         let _ = written.context("writing the conditions")?;
     }

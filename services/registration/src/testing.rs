@@ -65,10 +65,12 @@ impl Hub {
     /// `answer` gets the method and the path. Null means that there is no such object, and a text
     /// that the hub fails so.
     pub(crate) fn new(answer: impl Fn(&Method, &str) -> Value + Send + Sync + 'static) -> Self {
-        let (writes, answer) = (Arc::new(Mutex::new(Vec::new())), Arc::new(answer));
+        let writes = Arc::new(Mutex::new(Vec::new()));
+        let answer = Arc::new(answer);
         let log = writes.clone();
         let service = tower::service_fn(move |request: Request<Body>| {
-            let (log, answer) = (log.clone(), answer.clone());
+            let log = log.clone();
+            let answer = answer.clone();
             async move {
                 let (head, body) = request.into_parts();
                 let parts: Vec<_> = head.uri.path().split('/').collect();

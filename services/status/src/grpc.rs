@@ -88,7 +88,8 @@ impl Reports {
         topic: Topic,
         answer: impl Fn(&Cache) -> Result<M, Status> + Send + 'static,
     ) -> Answer<Answers<M>> {
-        let (cache, changed) = (self.cache.clone(), self.cache.lock().signals.subscribe(topic));
+        let cache = self.cache.clone();
+        let changed = self.cache.lock().signals.subscribe(topic);
         caller.follow(access, changed, move || answer(&cache.lock())).await.map(Response::new)
     }
 }
@@ -197,7 +198,8 @@ impl StatusService for Reports {
         request: Request<v1::WatchClusterStatusRequest>,
     ) -> Answer<Self::WatchClusterStatusStream> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        let (access, limit) = (cluster_access(&it.cluster)?, paging::size("limit", it.limit)?);
+        let access = cluster_access(&it.cluster)?;
+        let limit = paging::size("limit", it.limit)?;
         self.follow(caller, access, Topic::Cluster(it.cluster.as_str().into()), move |cache| {
             let rows = cluster_rows(cache, &it.cluster, &it.states);
             let total_size = convert::count(rows.len());
@@ -227,7 +229,8 @@ impl StatusService for Reports {
         request: Request<v1::WatchFailuresRequest>,
     ) -> Answer<Self::WatchFailuresStream> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        let (scope, limit) = (checked(it.scope)?, paging::size("limit", it.limit)?);
+        let scope = checked(it.scope)?;
+        let limit = paging::size("limit", it.limit)?;
         self.follow(caller, failure_access(&scope), Topic::Failures, move |cache| {
             let mut failures = query::failures(cache, &scope, Timestamp::now());
             let total_size = convert::count(failures.len());
@@ -258,7 +261,8 @@ impl StatusService for Reports {
         request: Request<v1::WatchFeedbackRequest>,
     ) -> Answer<Self::WatchFeedbackStream> {
         let (caller, it) = self.callers.authenticate(request).await?;
-        let (scope, limit) = (checked(it.scope)?, paging::size("limit", it.limit)?);
+        let scope = checked(it.scope)?;
+        let limit = paging::size("limit", it.limit)?;
         self.follow(caller, feedback_access(&it.name, &scope)?, Topic::Feedback, move |cache| {
             let (summary, all) = query::feedback(cache, &scope, &it.name);
             let readings = all.iter().take(limit.into()).map(Feedback::to_message).collect();

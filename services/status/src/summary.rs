@@ -158,7 +158,8 @@ mod tests {
         let clusters = ["a", "b", "c", "d"];
         for seed in 0..50 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut lived, mut last) = (Hub::selecting(&clusters), std::collections::HashMap::new());
+            let mut lived = Hub::selecting(&clusters);
+            let mut last = std::collections::HashMap::new();
             for _ in 0..40 {
                 let cluster = random.choice(clusters).unwrap();
                 match random.choice([AVAILABLE, PROGRESSING, DEGRADED, REFUSED, SILENT, "gone"]).unwrap() {

@@ -29,7 +29,8 @@ impl Tally {
             return;
         }
         let key = (work.revision.clone(), work.placement.clone());
-        let (counts, flags) = (self.0.entry(key.clone()).or_default(), work.flags);
+        let counts = self.0.entry(key.clone()).or_default();
+        let flags = work.flags;
         for (count, applies) in [
             (&mut counts.total, true),
             (&mut counts.updated, flags.reported),

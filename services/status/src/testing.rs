@@ -111,7 +111,8 @@ impl Hub {
     }
 
     pub(crate) fn summary(&self) -> ReplicaSetStatus {
-        let (set, empty) = (self.cache.sets.get(&self.key).unwrap(), Tally::default());
+        let set = self.cache.sets.get(&self.key).unwrap();
+        let empty = Tally::default();
         let tally = self.cache.aggregates.get(&self.key).map_or(&empty, |aggregate| &aggregate.tally);
         let targets = self.cache.selections.targets(&self.key.namespace, set);
         summarize(set, &targets, tally, self.cache.works.of_set(&self.key), START)

@@ -30,7 +30,8 @@ fn time_added(taint: &Value, old_cluster: &Value) -> Result<Option<Value>, &'sta
         ["key", "value", "effect"].map(|field| it[field].as_str().unwrap_or_default().to_owned())
     };
     let mut earlier = old_cluster["spec"]["taints"].as_array().into_iter().flatten();
-    let (same, given) = (earlier.find(|old| meaning(old) == meaning(taint)), &taint["timeAdded"]);
+    let same = earlier.find(|old| meaning(old) == meaning(taint));
+    let given = &taint["timeAdded"];
     match same.map(|old| &old["timeAdded"]) {
         _ if old_cluster.is_null() => Ok(None),
         None if given.is_null() => Ok(None),

@@ -22,7 +22,8 @@ fn workspace() -> Value {
 
 #[test]
 fn it_builds_this_workspaces_binary_and_runs_it_as_the_packed_image_does() {
-    let (workspace, dockerfile) = (workspace(), read("Dockerfile"));
+    let workspace = workspace();
+    let dockerfile = read("Dockerfile");
     let package =
         workspace["packages"].as_array().unwrap().iter().find(|it| it["name"] == "windrose").unwrap();
     let binary = package["targets"].as_array().unwrap().iter().find(|it| it["kind"][0] == "bin").unwrap();
@@ -42,7 +43,8 @@ fn it_builds_this_workspaces_binary_and_runs_it_as_the_packed_image_does() {
 /// Cargo refuses a workspace in which any target's file is missing, even a test's.
 #[test]
 fn its_context_has_every_file_that_cargo_looks_for() {
-    let (workspace, ignored) = (workspace(), read(".dockerignore"));
+    let workspace = workspace();
+    let ignored = read(".dockerignore");
     let root = Path::new(ROOT).canonicalize().unwrap();
     let targets =
         workspace["packages"].as_array().unwrap().iter().flat_map(|it| it["targets"].as_array().unwrap());

@@ -16,7 +16,8 @@ fn image(program: impl Into<PathBuf>) -> Image {
 fn unpack(tar: &[u8]) -> BTreeMap<String, Vec<u8>> {
     let mut files = BTreeMap::new();
     for entry in tar::Archive::new(tar).entries().unwrap() {
-        let (mut entry, mut content) = (entry.unwrap(), Vec::new());
+        let mut entry = entry.unwrap();
+        let mut content = Vec::new();
         entry.read_to_end(&mut content).unwrap();
         files.insert(entry.path().unwrap().display().to_string(), content);
     }

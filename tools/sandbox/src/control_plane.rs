@@ -305,7 +305,8 @@ impl ControlPlane {
             .args(&args)
             .stdin(stdin);
         let output = unblock(move || command.output().context("cannot run kubectl")).await?;
-        let (args, stderr) = (args.join(" ".as_ref()), String::from_utf8_lossy(&output.stderr));
+        let args = args.join(" ".as_ref());
+        let stderr = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "`kubectl {}` failed: {}", args.display(), stderr.trim());
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }

@@ -91,7 +91,8 @@ pub struct Credentials {
 
 impl Credentials {
     pub(crate) fn write(server: &Server, user: &str, token: String, kubeconfig: PathBuf) -> Result<Self> {
-        let (name, url) = (&server.name, format!("https://{}", server.address));
+        let name = &server.name;
+        let url = format!("https://{}", server.address);
         let document = json!({
             "apiVersion": "v1",
             "kind": "Config",

@@ -34,7 +34,8 @@ impl Etcd {
     }
 
     pub(crate) async fn run(lab: &Lab) -> Result<Owned> {
-        let (clients, peers) = (format!("unix://{CLIENT_SOCKET}"), format!("unix://{PEER_SOCKET}"));
+        let clients = format!("unix://{CLIENT_SOCKET}");
+        let peers = format!("unix://{PEER_SOCKET}");
         let mut launch = lab
             .program("etcd", Tool::Etcd.find().await?)
             .flag("--data-dir", Self::data_dir(lab))

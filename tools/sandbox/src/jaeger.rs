@@ -33,8 +33,10 @@ impl Jaeger {
         let help = unblock(move || command.arg("--help").output().context("cannot run Jaeger")).await?;
         let help = String::from_utf8_lossy(&help.stdout);
 
-        let (admin, query, collector, otlp) =
-            (lab.address()?, lab.address()?, lab.address()?, lab.address()?);
+        let admin = lab.address()?;
+        let query = lab.address()?;
+        let collector = lab.address()?;
+        let otlp = lab.address()?;
         let mut launch = lab
             .program("jaeger", program)
             .flag("--memory.max-traces", MAX_TRACES)

@@ -148,7 +148,8 @@ impl Sandbox {
         report: &(impl Fn(Step<'_>) + Sync),
     ) -> Result<Self> {
         let names: Vec<_> = (1..=options.clusters).map(fleet::cluster_name).collect();
-        let (hub_crds, agent_crds) = (crds::hub(), crds::agent());
+        let hub_crds = crds::hub();
+        let agent_crds = crds::agent();
         let hub = async {
             let controllers = Controllers::Hub { certificate_seconds: options.certificate_seconds };
             let hub = ControlPlane::start(lab, "hub", &hub_crds, controllers).await?;

@@ -50,7 +50,8 @@ impl Store {
         // To etcd, the range from a zero byte to a zero byte means every key.
         let everything = model::WatchCreateRequest { key: vec![0], range_end: vec![0] };
         let requests = stream::iter([model::WatchRequest { create_request: Some(everything) }]);
-        let (request, path) = (Request::new(requests.chain(stream::pending())), model::WATCH);
+        let request = Request::new(requests.chain(stream::pending()));
+        let path = model::WATCH;
         let mut etcd = self.ready().await?;
         let call = etcd.streaming(request, PathAndQuery::from_static(path), ProstCodec::default());
         let mut answers: Streaming<model::WatchResponse> = call.await?.into_inner();
@@ -60,7 +61,8 @@ impl Store {
 
     /// What is stored now, without the older revisions.
     pub async fn contents(&self) -> Result<Contents> {
-        let (mut contents, mut from) = (Contents::new(), vec![0]);
+        let mut contents = Contents::new();
+        let mut from = vec![0];
         loop {
             let page = self.range(from, vec![0]).await?;
             let Some(last) = page.kvs.last() else { return Ok(contents) };
@@ -87,7 +89,8 @@ impl Store {
     /// Makes etcd forget what came before `revision`, as API servers do every five minutes.
     pub async fn compact(&self, revision: i64) -> Result<()> {
         let request = Request::new(model::CompactionRequest { revision, physical: true });
-        let (mut etcd, path) = (self.ready().await?, PathAndQuery::from_static(model::COMPACT));
+        let mut etcd = self.ready().await?;
+        let path = PathAndQuery::from_static(model::COMPACT);
         match etcd.unary(request, path, ProstCodec::<_, ()>::default()).await {
             Err(status) if status.code() == Code::OutOfRange && status.message().contains("compacted") => {
                 Ok(())
@@ -98,7 +101,8 @@ impl Store {
 
     async fn range(&self, key: Vec<u8>, range_end: Vec<u8>) -> Result<model::RangeResponse> {
         let request = Request::new(model::RangeRequest { key, range_end, limit: PAGE });
-        let (mut etcd, path) = (self.ready().await?, PathAndQuery::from_static(model::RANGE));
+        let mut etcd = self.ready().await?;
+        let path = PathAndQuery::from_static(model::RANGE);
         Ok(etcd.unary(request, path, ProstCodec::default()).await?.into_inner())
     }
 

@@ -49,7 +49,8 @@ impl Agent {
     /// Each generation is reported as progressing, and as healthy after a half to the whole of `settling`.
     /// If that is zero, there is only the second report.
     pub fn start(cluster: &str, driver: Driver, settling: Duration, observer: Observer) -> Self {
-        let (name, client_id) = (cluster.to_owned(), format!("{cluster}-work-agent"));
+        let name = cluster.to_owned();
+        let client_id = format!("{cluster}-work-agent");
         let (ledger, is_stalled, is_synced, is_held, has_news, resync_is_due) = Default::default();
         let cluster = Cluster {
             name,
@@ -177,7 +178,8 @@ impl Cluster {
             let is_held = self.is_held.load(Ordering::Relaxed);
             let settled = if is_held { Vec::new() } else { self.ledger.lock().settle(Timestamp::now()) };
             settled.into_iter().for_each(|deed| self.tell(deed));
-            let (unsent, mut has_failed) = (self.ledger.lock().unsent(), false);
+            let unsent = self.ledger.lock().unsent();
+            let mut has_failed = false;
             for (report, stage) in unsent {
                 if publisher.publish(report.event(Action::Update, &self.client_id, &self.name)).await.is_ok()
                 {

@@ -32,8 +32,10 @@ pub fn credentials(brokers: &Brokers, address: SocketAddr, cluster: &str) -> Res
 /// A role and one binding that let every agent handle works, in place of a binding for each cluster. The
 /// broker still keeps an agent to the cluster in its certificate.
 pub fn shared_rights() -> [Value; 2] {
-    let (group, name) = ("rbac.authorization.k8s.io", "simulated-agents");
-    let (version, metadata) = (format!("{group}/v1"), json!({"name": name}));
+    let group = "rbac.authorization.k8s.io";
+    let name = "simulated-agents";
+    let version = format!("{group}/v1");
+    let metadata = json!({"name": name});
     [
         json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": member::work()}),
         json!({

@@ -84,9 +84,11 @@ impl Ledger {
             _ => {}
         }
         let Delivery { uid, generation, metadata, bundle, .. } = delivery;
-        let (bundle, source) = (bundle.unwrap_or_default(), source.to_owned());
+        let bundle = bundle.unwrap_or_default();
+        let source = source.to_owned();
         let stage = if is_live { Stage::Progressing } else { Stage::Deleted };
-        let (since, standing) = (now, Standing::Unsent);
+        let since = now;
+        let standing = Standing::Unsent;
         let work = Work {
             uid,
             generation,
@@ -146,7 +148,8 @@ impl Ledger {
 impl Work {
     fn is_later_than(&self, delivery: &Delivery) -> bool {
         if self.uid != delivery.uid {
-            let (ours, theirs) = (&self.metadata.creation_timestamp, &delivery.metadata.creation_timestamp);
+            let ours = &self.metadata.creation_timestamp;
+            let theirs = &delivery.metadata.creation_timestamp;
             return theirs.is_some() && ours > theirs;
         }
         let is_older = delivery.generation != 0 && delivery.generation < self.generation;

@@ -2,7 +2,8 @@ use super::*;
 
 /// Words stand for events of the rollout `app`, which may be under way on two clusters.
 fn event(word: &str) -> Event {
-    let (rollout, cluster) = ("app".to_owned(), word.trim_start_matches(['+', '-'])[..1].to_owned());
+    let rollout = "app".to_owned();
+    let cluster = word.trim_start_matches(['+', '-'])[..1].to_owned();
     let name = if word.ends_with('\'') { "twin" } else { "work" }.to_owned();
     let version = word.chars().find_map(|it| it.to_digit(10)).unwrap_or_default();
     match word.as_bytes() {

@@ -77,7 +77,8 @@ fn each_side_publishes_where_the_other_listens() {
     let [plain, full] = ["", broadcasts]
         .map(|more| read(format!("brokerHost: h\n{TOPICS}{more}"), MqttConfig::load).unwrap().topics);
     let named = |id: &str| Role::Source { id: id.into(), client_id: String::new() };
-    let (agent, source) = (Role::Agent { cluster: "edge".into(), id: "a".into() }, named("hub"));
+    let agent = Role::Agent { cluster: "edge".into(), id: "a".into() };
+    let source = named("hub");
     assert_eq!(
         full.filters(&agent).unwrap(),
         ["sources/hub/clusters/edge/sourceevents", "sources/+/sourcebroadcast"]
@@ -86,8 +87,8 @@ fn each_side_publishes_where_the_other_listens() {
     assert!(plain.filters(&named("other")).is_err());
 
     let spec = |cluster| Event::new(DataType::Works.spec(Action::Create), "hub", cluster);
-    let (specs, statuses) =
-        (SpecResync::default().event(DataType::Works, "a", "edge"), StatusResync::new([]).event("hub", ""));
+    let specs = SpecResync::default().event(DataType::Works, "a", "edge");
+    let statuses = StatusResync::new([]).event("hub", "");
     for (topics, role, event, expected) in [
         (&full, &source, &spec("edge"), Some("sources/hub/clusters/edge/sourceevents")),
         (&full, &source, &spec("edge/#"), None),
@@ -126,10 +127,8 @@ fn a_topic_has_its_shape() {
 #[test]
 fn an_agent_of_several_sources_answers_each_on_its_own_topic() {
     let text = format!("brokerHost: h\n{}", TOPICS.replace("/hub/", "/+/"));
-    let (topics, agent) = (
-        read(text, MqttConfig::load).unwrap().topics,
-        Role::Agent { cluster: "edge".into(), id: "a".into() },
-    );
+    let topics = read(text, MqttConfig::load).unwrap().topics;
+    let agent = Role::Agent { cluster: "edge".into(), id: "a".into() };
     assert_eq!(topics.filters(&agent).unwrap(), ["sources/+/clusters/edge/sourceevents"]);
     let report =
         Event::new(DataType::Works.status(Action::Update), "a", "edge").with_text("originalsource", "two");

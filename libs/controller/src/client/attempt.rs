@@ -45,8 +45,10 @@ pub(super) struct Attempt {
 impl Attempt {
     /// Puts the current trace into the request. A write gets a span, if that trace is recorded.
     pub(super) fn begin<B>(server: &Uri, request: &mut Request<B>) -> Self {
-        let (method, current) = (request.method().clone(), Span::current());
-        let (resource, mut place) = (resource_of(request.uri().path()), TraceParent::of(&current));
+        let method = request.method().clone();
+        let current = Span::current();
+        let resource = resource_of(request.uri().path());
+        let mut place = TraceParent::of(&current);
         let mut span = Span::none();
         if method != Method::GET
             && place.is_some_and(TraceParent::is_sampled)

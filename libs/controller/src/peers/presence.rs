@@ -87,7 +87,8 @@ impl Presence {
         let host = hostname::get().unwrap_or_default().to_string_lossy().into_owned();
         let id = hex::encode(&Sha256::digest(format!("{host} {address}"))[..6]);
         let lease = Key::new(client.default_namespace(), format!("windrose-{service}-{id}"));
-        let (gate, split) = (readiness.gate(format!("the Lease {lease}")), watch::Sender::default());
+        let gate = readiness.gate(format!("the Lease {lease}"));
+        let split = watch::Sender::default();
         Self { client, service, host, lease, options, gate, split }
     }
 
@@ -105,7 +106,8 @@ impl Presence {
         let mut roster = Roster::new(self.lease.name.clone(), self.options.lease_duration);
         let watch = Watch::of::<Lease>(&self.client).namespace(&self.lease.namespace);
         let mut changes = pin!(watch.labels(&format!("{REPLICA_LABEL}={}", self.service)).changes());
-        let (mut renewals, mut deletions) = (pin!(self.renewals()), FuturesUnordered::new());
+        let mut renewals = pin!(self.renewals());
+        let mut deletions = FuturesUnordered::new();
         loop {
             tokio::select! {
                 biased;
@@ -179,7 +181,8 @@ impl Presence {
 
     /// If its holder is alive after all, its next renewal creates it again.
     async fn delete_expired(&self, name: Arc<str>, replica: Replica) {
-        let (leases, lease) = (Objects::of::<Lease>(&self.client), Key { name, ..self.lease.clone() });
+        let leases = Objects::of::<Lease>(&self.client);
+        let lease = Key { name, ..self.lease.clone() };
         if let Err(error) = leases.delete(&lease, &replica.uid, Some(&replica.resource_version)).await {
             tracing::warn!(%lease, %error, "cannot delete an expired Lease");
         }

@@ -16,7 +16,8 @@ pub(super) fn type_error(form: &Form) -> Option<String> {
         Form::Macro { filter, .. } => filter.as_ref().and_then(not_bool),
         Form::Binary(Operator::In, ..) => None,
         Form::Binary(operator, left, right) => {
-            let (left, right) = (known_type(left)?, known_type(right)?);
+            let left = known_type(left)?;
+            let right = known_type(right)?;
             let is_number = |name| matches!(name, "int" | "uint" | "double");
             let comparable = operator.precedence() == 0 && is_number(left) && is_number(right);
             (left != right && !comparable).then(|| operator.undefined_for(left, right))

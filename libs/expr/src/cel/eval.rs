@@ -67,13 +67,15 @@ impl Evaluator<'_> {
     }
 
     fn access(&mut self, operand: &Expr, key: &Expr, optional: bool) -> Result<Value> {
-        let (operand, key) = (self.eval(operand)?, self.eval(key)?);
+        let operand = self.eval(operand)?;
+        let key = self.eval(key)?;
         self.meter.charge(key.weight() - 1)?;
         operators::access(&operand, &key, optional)
     }
 
     fn binary(&mut self, operator: Operator, left: &Expr, right: &Expr) -> Result<Value> {
-        let (left, right) = (self.eval(left)?, self.eval(right)?);
+        let left = self.eval(left)?;
+        let right = self.eval(right)?;
         operators::binary(operator, &left, &right, self.meter)
     }
 

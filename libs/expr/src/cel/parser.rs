@@ -241,7 +241,8 @@ impl<'a> Parser<'a> {
         self.advance();
         self.expect(",")?;
         self.locals.push(variable);
-        let (mut filter, mut body) = (None, self.expression()?);
+        let mut filter = None;
+        let mut body = self.expression()?;
         if kind == Macro::Map && self.eat(",") {
             (filter, body) = (Some(body), self.expression()?);
         }

@@ -71,7 +71,8 @@ fn a_message_sees_the_object_and_the_result() {
     let program =
         Program::compile(Dialect::Manifest, "object.kind + (result ? ' is ready' : ' is not')").unwrap();
     let input = Input::new(&object());
-    let (variables, budget) = (Variables::manifest(&input), &mut Budget::default());
+    let variables = Variables::manifest(&input);
+    let budget = &mut Budget::default();
     assert_eq!(program.eval_string(&variables.with_result(true), budget).unwrap(), "Widget is ready");
     assert_eq!(program.eval_string(&variables.with_result(false), budget).unwrap(), "Widget is not");
     assert!(matches!(program.eval_string(&variables, budget), Err(Error::Runtime(_))));
@@ -108,7 +109,8 @@ fn scores_come_from_the_caller() {
         let source = format!("managedCluster.scores('{name}').exists(s, s.name == 'cpu' && s.value > 50)");
         Program::compile(Dialect::Cluster, &source).unwrap()
     };
-    let (input, budget) = (Input::new(&object()), &mut Budget::default());
+    let input = Input::new(&object());
+    let budget = &mut Budget::default();
     let scores =
         |name: &str| (name == "usage").then(|| vec![("memory".to_owned(), 1), ("cpu".to_owned(), 80)]);
     let variables = Variables::cluster(&input).with_scores(&scores);

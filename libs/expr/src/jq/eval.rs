@@ -121,7 +121,8 @@ impl<'a> Evaluator<'a, '_> {
         input: &Item<'a>,
         then: &mut dyn FnMut(&mut Self, &[Item<'a>]) -> Result<()>,
     ) -> Result<()> {
-        let (mut choices, mut failure) = (Vec::new(), Ok(()));
+        let mut choices = Vec::new();
+        let mut failure = Ok(());
         for filter in filters {
             let (items, outcome) = self.gather(filter, input)?;
             choices.push(items);

@@ -220,7 +220,8 @@ impl Lowering {
     }
 
     fn string(&mut self, parts: &[StrPart<&str, Syntax<'_>>], scope: Scope<'_>) -> Result<Filter> {
-        let (mut pieces, mut text) = (Vec::new(), String::new());
+        let mut pieces = Vec::new();
+        let mut text = String::new();
         for part in parts {
             match part {
                 StrPart::Str(more) => text.push_str(more),

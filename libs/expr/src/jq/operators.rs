@@ -93,7 +93,8 @@ fn arithmetic(operator: Math, a: &Number, b: &Number) -> Option<Value> {
         Math::Div => a.checked_div(b).filter(|_| a % b == 0),
         Math::Rem => a.checked_rem(b),
     });
-    let (a, b) = (a.as_f64()?, b.as_f64()?);
+    let a = a.as_f64()?;
+    let b = b.as_f64()?;
     let approximate = if operator == Math::Rem { a.trunc() % b.trunc() } else { operator.run(a, b) };
     exact.map(Value::from).or_else(|| number(approximate))
 }

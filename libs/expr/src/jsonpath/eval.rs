@@ -91,7 +91,8 @@ fn select<'a>(step: &Step, value: &'a Value, next: &mut Vec<&'a Value>, meter: &
             next.push(position(*index).and_then(|at| items.get(at)).ok_or_else(out_of_range)?);
         }
         Step::Slice { start, end, stride } => {
-            let (start, end) = (start.map_or(Some(0), position), end.map_or(Some(items.len()), position));
+            let start = start.map_or(Some(0), position);
+            let end = end.map_or(Some(items.len()), position);
             if start != end {
                 let slice = start.zip(end).and_then(|(start, end)| items.get(start..end));
                 next.extend(slice.ok_or_else(out_of_range)?.iter().step_by(*stride));

@@ -66,7 +66,8 @@ impl<'a> Parser<'a> {
     }
 
     fn field(&mut self) -> Step {
-        let (in_filter, mut escaped) = (self.in_filter, false);
+        let in_filter = self.in_filter;
+        let mut escaped = false;
         let name = self.take_while(|c| {
             let ends = " \t\r\n.,[]$@{}".contains(c) || (in_filter && ")=!<>".contains(c));
             let accepted = escaped || !ends;

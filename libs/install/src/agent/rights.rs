@@ -19,7 +19,8 @@ const COORDINATION: &str = "coordination.k8s.io";
 impl Agent<'_> {
     /// For the managed cluster.
     pub fn managed_rights(&self) -> Vec<Object> {
-        let (mut objects, namespace) = (Vec::new(), self.managed_namespace());
+        let mut objects = Vec::new();
+        let namespace = self.managed_namespace();
         for &half in self.halves() {
             let account = self.account(half);
             objects.push(Object::of(&ServiceAccount {
@@ -49,7 +50,8 @@ impl Agent<'_> {
     pub fn management_rights(&self) -> Vec<Object> {
         let mut objects = Vec::new();
         for &half in self.halves() {
-            let (namespace, account) = (self.namespace(), self.account(half));
+            let namespace = self.namespace();
+            let account = self.account(half);
             let mut rules = vec![rule(COORDINATION, &["leases"], &["get", "create", "update", "patch"])];
             rules.extend(half.registers().then(|| rule("", &["secrets"], MANAGE)));
             objects.extend(Identity::new(&account, namespace, Vec::new(), rules).objects());

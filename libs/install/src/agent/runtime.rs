@@ -24,7 +24,8 @@ impl Agent<'_> {
     pub fn runtime(&self, facts: &Facts) -> Vec<Object> {
         let mut objects = Vec::new();
         for &half in self.halves() {
-            let (namespace, name) = (self.namespace(), self.deployment_name(half));
+            let namespace = self.namespace();
+            let name = self.deployment_name(half);
             if self.gates.is_on(NETWORK_POLICIES) {
                 objects.push(companions::network_policy(namespace, &name, Callers::Nobody));
             }
@@ -41,7 +42,8 @@ impl Agent<'_> {
     }
 
     fn workload(&self, half: Half, facts: &Facts) -> Workload {
-        let (spec, around) = (self.spec, &facts.surroundings);
+        let spec = self.spec;
+        let around = &facts.surroundings;
         let alias = spec.hub_api_server_host_alias.clone();
         let alias = alias.map(|it| HostAlias { ip: it.ip, hostnames: Some(vec![it.hostname]) });
         let mut workload = Workload {

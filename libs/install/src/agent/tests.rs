@@ -92,8 +92,8 @@ fn each_setting_reaches_the_pod() {
         "workConfiguration": {"featureGates": on("RawFeedbackJsonString")},
     });
     let spec = serde_json::from_value(spec).unwrap();
-    let (agent, surroundings) =
-        (Agent::new("n", &spec), Surroundings { replicas: 1, ..Surroundings::default() });
+    let agent = Agent::new("n", &spec);
+    let surroundings = Surroundings { replicas: 1, ..Surroundings::default() };
     let pod = agent.runtime(&Facts { surroundings, ..Facts::default() })[0].body.to_string();
     for expected in [
         r#""priorityClassName":"urgent""#,

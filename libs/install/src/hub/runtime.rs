@@ -32,9 +32,11 @@ impl Hub<'_> {
 
     /// Each part's Deployment, with all that goes with it but its Service.
     pub fn runtime(&self, facts: &Facts) -> Vec<Object> {
-        let (mut objects, gateway) = (Vec::new(), Part::Gateway.name());
+        let mut objects = Vec::new();
+        let gateway = Part::Gateway.name();
         for part in self.parts() {
-            let (namespace, name) = (self.namespace, part.name());
+            let namespace = self.namespace;
+            let name = part.name();
             if part == Part::Gateway {
                 objects.extend(Identity::new(&name, namespace, Vec::new(), rules::of_gateway()).objects());
             } else if self.is_hosted() || part == Part::Operator {
@@ -56,7 +58,8 @@ impl Hub<'_> {
     }
 
     fn workload(&self, part: Part, facts: &Facts) -> Workload {
-        let (spec, around) = (self.spec, &facts.surroundings);
+        let spec = self.spec;
+        let around = &facts.surroundings;
         let own = spec.services.get(part.word()).cloned().unwrap_or_default();
         let mut workload = Workload {
             namespace: self.namespace.to_owned(),

@@ -36,14 +36,15 @@ impl<'a, 's> Fleet<'a, 's> {
         step: &'a RolloutStep,
         now: Timestamp,
     ) -> Self {
-        let (mut admitted, mut failed) = (HashMap::new(), HashMap::new());
+        let mut admitted = HashMap::new();
+        let mut failed = HashMap::new();
         if strategy.pace != Pace::All {
             admitted.extend(step.in_flight.iter().map(|it| (it.cluster.as_str(), it.since.0)));
             failed.extend(step.failed.iter().map(|it| (it.cluster.as_str(), it)));
         }
         let assess = |cluster: Cluster<'a>| {
-            let (admitted, failure) =
-                (admitted.get(cluster.name).copied(), failed.get(cluster.name).copied());
+            let admitted = admitted.get(cluster.name).copied();
+            let failure = failed.get(cluster.name).copied();
             Assessed::new(cluster, admitted, failure, strategy, now)
         };
         let matters = |it: &Assessed<'_>| match it.cluster.role {

@@ -100,7 +100,8 @@ fn restrained(
         plan_within(restraints, "all", strategy, clusters, step, NOW);
     let names: Vec<_> = deliver.iter().map(|(name, _)| *name).collect();
     let brief = format!("{}: {}", names.join(" "), format!("{verdict:?}").split('(').next().unwrap());
-    let (step, hold) = (RolloutStep { revision: String::new(), in_flight, failed }, format!("{hold:?}"));
+    let step = RolloutStep { revision: String::new(), in_flight, failed };
+    let hold = format!("{hold:?}");
     Outcome { brief, verdict, step, recheck, gates, hold, breach, is_settled }
 }
 
@@ -250,9 +251,11 @@ fn a_slow_cluster_is_named_after_a_minute() {
 
 #[test]
 fn ten_thousand_failures_fit_in_one_object() {
-    let (strategy, cause) = (progressive(json!({})), "x".repeat(1024));
+    let strategy = progressive(json!({}));
+    let cause = "x".repeat(1024);
     let names: Vec<_> = (0..10_000).map(|number| format!("production-{number:05}")).collect();
-    let (group, none) = (Group { index: 0, name: "".into() }, RolloutStep::default());
+    let group = Group { index: 0, name: "".into() };
+    let none = RolloutStep::default();
     let report = Some(Report { cause: &cause, ..report("!", "123456789").unwrap() });
     let clusters = || {
         names.iter().map(|name| Cluster {

@@ -230,7 +230,8 @@ impl Fleet<'_> {
     /// `None` unless the cluster has been given the configs of the placement at `position`.
     fn report(&self, cluster: &str, position: usize, revisions: &[String]) -> Option<Report<'_>> {
         let instance = self.cache.instances.get(&*self.addon.name)?.get(cluster)?;
-        let (standing, placed) = (&instance.standing, self.layout.configs_at(Some(position)));
+        let standing = &instance.standing;
+        let placed = self.layout.configs_at(Some(position));
         let is_current = if instance.configs.is_empty() {
             *standing.revision == **revisions.get(position)?
         } else {
@@ -279,7 +280,8 @@ impl Fleet<'_> {
         let config_references = placed.configs.iter().map(reference).collect();
         let mut conditions = placed.recorded.map(|it| it.conditions.clone()).unwrap_or_default();
         conditions.set(condition.observed(self.addon.generation), self.now);
-        let (namespace, name) = (placed.spec.namespace.clone(), placed.spec.name.clone());
+        let namespace = placed.spec.namespace.clone();
+        let name = placed.spec.name.clone();
         InstallProgression { namespace, name, config_references, conditions, rollout: Some(step) }
     }
 }

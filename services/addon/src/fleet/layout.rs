@@ -27,7 +27,8 @@ pub(crate) struct Placed<'a> {
 
 impl<'a> Layout<'a> {
     pub(crate) fn of(cache: &Cache, addon: &'a Addon) -> Self {
-        let (library, mut hashes) = (&cache.library, recorded(addon));
+        let library = &cache.library;
+        let mut hashes = recorded(addon);
         // A config may be listed several times, and its manager need not have hashed each.
         hashes.retain(|it| !it.version.spec_hash.is_empty());
         let defaults: Arc<[_]> = library.overlay(addon, &[], &addon.defaults(), &hashes).into();

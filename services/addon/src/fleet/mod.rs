@@ -120,8 +120,8 @@ impl<'a> Reconciler<'a> {
             return Ok(false);
         }
         let status = merge_patch::between(&json!(addon.status), &json!(decision.status));
-        let (addons, key) =
-            (Objects::of::<ClusterManagementAddOn>(self.client), Key::new("", addon.name.as_str()));
+        let addons = Objects::of::<ClusterManagementAddOn>(self.client);
+        let key = Key::new("", addon.name.as_str());
         Ok(addons.merge_status(&key, addon.guard(), status).await.context("recording the step")?
             != Outcome::Stale)
     }

@@ -9,13 +9,16 @@ use crate::testing::{NOW, conditions, hub_that_answers, read, settings, with_def
 
 /// With placements in the namespace `n`, which are named after their clusters: one letter for each.
 fn placed(placements: &[(&str, Value)], defaults: &[Value]) -> Cache {
-    let (mut cache, mut listed, long_ago) = (Cache::for_tests(), Vec::new(), Timestamp::UNIX_EPOCH);
+    let mut cache = Cache::for_tests();
+    let mut listed = Vec::new();
+    let long_ago = Timestamp::UNIX_EPOCH;
     for (clusters, entry) in placements {
         let name = format!("p{clusters}");
         let decisions: Value = clusters.chars().map(|it| json!({"clusterName": it, "reason": ""})).collect();
         let page =
             json!({"metadata": {"labels": {PLACEMENT_LABEL: name}}, "status": {"decisions": decisions}});
-        let (key, state) = (Key::new("n", &*name), PlacementState::Count(clusters.len()));
+        let key = Key::new("n", &*name);
+        let state = PlacementState::Count(clusters.len());
         cache.selections.update_placement(Change::Seen(key.clone(), state), long_ago);
         cache.selections.update_page(Change::Seen(key, read(&page)), long_ago);
         let mut entry = entry.clone();
@@ -42,7 +45,8 @@ fn may_go(order: &Order) -> bool {
 
 /// An instance that has been given the deployment config `s`.
 fn configured(said: &str, is_applied: bool) -> Value {
-    let (mut reference, version) = (settings("s"), json!({"namespace": "n", "name": "s", "specHash": ""}));
+    let mut reference = settings("s");
+    let version = json!({"namespace": "n", "name": "s", "specHash": ""});
     reference["lastAppliedConfig"] = json!(is_applied.then_some(&version));
     reference["desiredConfig"] = version;
     json!({"status": {"configReferences": [reference], "conditions": conditions(said)}})
@@ -123,7 +127,8 @@ fn the_status_lists_the_defaults_with_the_hashes_of_those_that_exist() {
 #[test]
 fn a_level_replaces_the_whole_list_of_a_kind_and_no_other_kind() {
     let other = json!({"group": "", "resource": "secrets", "namespace": "n", "name": "kept"});
-    let (first, last) = ([settings("1"), settings("2")], [settings("4"), settings("3"), settings("4")]);
+    let first = [settings("1"), settings("2")];
+    let last = [settings("4"), settings("3"), settings("4")];
     let placements = [("bc", json!({"configs": first})), ("c", json!({"configs": last}))];
     let decision = decided(&placed(&placements, &[settings("default"), other]));
     for (cluster, expected) in [("b", ["kept", "1", "2"]), ("c", ["kept", "4", "3"])] {
@@ -182,8 +187,8 @@ fn a_rollout_completes_with_its_last_cluster_and_never_with_none() {
         let mut cache = placed(&[(clusters, json!({}))], &[settings("s")]);
         cache.put_instance("b", configured("Progressing=False/Completed", true));
         let progression = decided(&cache).status.install_progressions.remove(0);
-        let (said, config) =
-            (progression.conditions.get(PROGRESSING).unwrap(), &progression.config_references[0]);
+        let said = progression.conditions.get(PROGRESSING).unwrap();
+        let config = &progression.config_references[0];
         assert_eq!(format!("{} {}: {}", said.is_true(), said.reason, said.message), expected);
         let reached = config.desired_config.clone().filter(|_| !said.is_true());
         assert_eq!([&config.last_applied_config, &config.last_known_good_config], [&reached; 2]);

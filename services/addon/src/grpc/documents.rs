@@ -24,7 +24,8 @@ pub(super) async fn apply(
 ) -> Result<v1::ApplyAddonResourceResponse, Status> {
     let object = convert(one_document(&request.document)?, ALPHA)
         .map_err(|problem| errors::invalid("document", problem))?;
-    let (namespace, dry_run) = (Some(request.namespace.as_str()), request.validate_only);
+    let namespace = Some(request.namespace.as_str());
+    let dry_run = request.validate_only;
     let Applied { resource, action, trace_id } = match object["kind"].as_str().unwrap_or_default() {
         "AddOnTemplate" => write::<AddOnTemplate>(caller, &object, None, dry_run).await?,
         "AddOnDeploymentConfig" => {
@@ -62,7 +63,8 @@ async fn refuse_cycle(caller: &Caller, cache: &Mutex<Cache>, addon: &Value) -> R
     let Ok(own) = Vec::<String>::deserialize(&addon["spec"]["dependsOn"]) else { return Ok(()) };
     // The answer may name other add-ons.
     caller.admit(&Access::to::<ClusterManagementAddOn>("list", "")).await?;
-    let (name, cache) = (addon["metadata"]["name"].as_str().unwrap_or_default(), cache.lock());
+    let name = addon["metadata"]["name"].as_str().unwrap_or_default();
+    let cache = cache.lock();
     let dependencies = |other: &str| match cache.addons.get(other) {
         _ if other == name => &own[..],
         known => known.map_or(&[][..], |it| &it.spec.install.depends_on),

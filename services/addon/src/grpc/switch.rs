@@ -154,7 +154,8 @@ async fn add_placement(
     placement: &ResourceName,
     validate_only: bool,
 ) -> Result<bool, Status> {
-    let (strategy, name) = (&addon.spec.install.install_strategy, addon.name_any());
+    let strategy = &addon.spec.install.install_strategy;
+    let name = addon.name_any();
     let is_listed = strategy
         .placements
         .iter()
@@ -189,7 +190,8 @@ async fn set_strategy(
     strategy: serde_json::Value,
     dry_run: bool,
 ) -> Result<(), Status> {
-    let (api, name) = (Api::<ClusterManagementAddOn>::all(caller.client().clone()), addon.name_any());
+    let api = Api::<ClusterManagementAddOn>::all(caller.client().clone());
+    let name = addon.name_any();
     let generation = addon.metadata.generation.unwrap_or_default();
     let stamp = TraceParent::of(&Span::current()).map(|it| it.stamp(generation + 1));
     let mut read = addon.metadata.clone();

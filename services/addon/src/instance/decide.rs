@@ -170,7 +170,8 @@ impl Decision {
         };
         let is_current = !works.is_empty() && works.iter().all(is_part);
         // The finalizer comes before the first work with a hook, and goes after the last.
-        let (has_hook, is_held) = (rendering.hook.is_some(), instance.has_finalizer(PRE_DELETE));
+        let has_hook = rendering.hook.is_some();
+        let is_held = instance.has_finalizer(PRE_DELETE);
         if has_hook != is_held && (has_hook || is_current) {
             let others = instance.finalizers.iter().map(String::as_str).filter(|it| *it != PRE_DELETE);
             let finalizers: Vec<_> = others.chain(has_hook.then_some(PRE_DELETE)).collect();

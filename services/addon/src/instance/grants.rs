@@ -142,7 +142,8 @@ impl Reconciler<'_> {
     }
 
     async fn write_grant(&self, key: &Key, grant: &Grant, old: Option<&Granted>) -> Result<()> {
-        let (objects, new) = (self.objects_for(grant.purpose), Granted::from(grant.object.clone()));
+        let objects = self.objects_for(grant.purpose);
+        let new = Granted::from(grant.object.clone());
         match old {
             Some(old) if (&old.role, &old.content) == (&new.role, &new.content) => return Ok(()),
             Some(old) if old.role == new.role => {

@@ -44,8 +44,8 @@ pub(crate) struct Reconciler<'a> {
 
 impl<'a> Reconciler<'a> {
     pub(crate) fn new(client: &'a Client, cache: &'a Mutex<Cache>) -> Self {
-        let (instances, works) =
-            (Objects::of::<ManagedClusterAddOn>(client), Objects::of::<ManifestWork>(client));
+        let instances = Objects::of::<ManagedClusterAddOn>(client);
+        let works = Objects::of::<ManifestWork>(client);
         Self { client, cache, instances, works }
     }
 
@@ -191,7 +191,8 @@ impl<'a> Reconciler<'a> {
         old: &ManagedClusterAddOnStatus,
         new: &ManagedClusterAddOnStatus,
     ) -> Result<bool> {
-        let (old, new) = (json!(old), json!(new));
+        let old = json!(old);
+        let new = json!(new);
         let fields = [&old, &new].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
         let patch =
             fields.filter(|&field| old[field] != new[field]).map(|field| (field.clone(), new[field].clone()));

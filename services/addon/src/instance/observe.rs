@@ -103,7 +103,8 @@ impl Observation {
 
     fn progressing(&self, status: &ManagedClusterAddOnStatus) -> Condition {
         let halted = |reason, message: &str| Condition::new(PROGRESSING, false, reason, message);
-        let (conditions, given) = (&status.state.conditions, configs::given(status));
+        let conditions = &status.state.conditions;
+        let given = configs::given(status);
         let kinds = self
             .own_configs
             .iter()

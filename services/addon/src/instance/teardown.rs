@@ -25,7 +25,8 @@ const RETRY: Next = Next::After(std::time::Duration::from_secs(15));
 
 impl Reconciler<'_> {
     pub(super) async fn tear_down(&self, key: &Key, instance: &Instance) -> Result<Next> {
-        let (old, mut next) = (instance.status(), Next::Idle);
+        let old = instance.status();
+        let mut next = Next::Idle;
         // An add-on's own manager uses the same finalizer, and runs its hooks itself.
         let has_hook = instance.has_finalizer(PRE_DELETE) && self.is_rendered_here(key, &old);
         if instance.has_finalizer(KEEP_WORKS_FINALIZER) {
@@ -123,7 +124,8 @@ impl Reconciler<'_> {
     }
 
     fn render_hook(&self, key: &Key, status: &ManagedClusterAddOnStatus) -> Result<Option<ManifestWorkSpec>> {
-        let (cache, given) = (self.cache.lock(), configs::given(status));
+        let cache = self.cache.lock();
+        let given = configs::given(status);
         // The cluster's agent can write the status, and must not get another add-on's manifests by it.
         if cache.library.template(&given).is_some_and(|it| *it.addon_name != *key.name) {
             anyhow::bail!("its template is of another add-on");

@@ -93,7 +93,8 @@ fn nothing_is_deployed_out_of_turn_from_other_content_or_to_a_cluster_that_is_go
 async fn nothing_is_asked_of_the_hub_for_an_add_on_that_is_going_without_a_hook() {
     for deleted in [None, Some(NOW)] {
         let cache = ordered(&[deployment("web")], json!({"metadata": {"deletionTimestamp": deleted}}));
-        let (broken, cache) = (hub_that_answers(500, ""), Mutex::new(cache));
+        let broken = hub_that_answers(500, "");
+        let cache = Mutex::new(cache);
         assert_eq!(Reconciler::new(&broken, &cache).reconcile(key()).await.is_ok(), deleted.is_some());
     }
 }
@@ -158,7 +159,8 @@ async fn the_conditions_of_the_token_driver_follow_its_account() {
     let cache = Mutex::new(Cache::for_tests());
     let grants = rights::token_infrastructure(&key(), None, &json!({}), "hub");
     let report = async |code| {
-        let (hub, mut conditions) = (hub_that_answers(code, ""), Conditions::default());
+        let hub = hub_that_answers(code, "");
+        let mut conditions = Conditions::default();
         let permissions = Wanted::Permissions { bindings: Vec::new(), missing_role: None };
         for wanted in [Wanted::Tokens(grants.clone()), permissions] {
             let _ = Reconciler::new(&hub, &cache).grant(&key(), 1, wanted, &mut conditions).await;

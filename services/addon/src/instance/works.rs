@@ -62,8 +62,8 @@ impl Reconciler<'_> {
         }
         let wanted = rendering.works(key, &existing);
         for mut work in wanted.iter().cloned() {
-            let (name, old) =
-                (Key::of(&work.metadata), existing.iter().find(|it| it.metadata.name == work.metadata.name));
+            let name = Key::of(&work.metadata);
+            let old = existing.iter().find(|it| it.metadata.name == work.metadata.name);
             let generation = work.metadata.generation.take().unwrap_or_default();
             let stamp = TraceParent::of(&Span::current())
                 .map(|it| (TRACE_ANNOTATION.to_owned(), it.stamp(generation)));

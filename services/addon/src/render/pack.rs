@@ -54,7 +54,8 @@ impl Rendering {
         let homes = existing
             .iter()
             .flat_map(|(&index, it)| it.spec.workload.manifests.iter().map(move |it| (identify(it), index)));
-        let (homes, manifests): (HashMap<_, _>, _) = (homes.collect(), &self.deploy.workload.manifests);
+        let homes: HashMap<_, _> = homes.collect();
+        let manifests = &self.deploy.workload.manifests;
 
         let mut filled = HashMap::<usize, usize>::new();
         let mut fit = |index, size, limit| {
@@ -76,7 +77,8 @@ impl Rendering {
             packed.entry(index.unwrap_or_default()).or_default().push(manifest.clone());
         }
 
-        let (works, mut hook) = (packed.len(), self.hook.as_ref());
+        let works = packed.len();
+        let mut hook = self.hook.as_ref();
         let packed = packed.into_iter().map(|(index, manifests)| {
             let spec = ManifestWorkSpec { workload: Workload { manifests }, ..self.deploy.clone() };
             let adopted = existing.get(&index).filter(|old| self.can_adopt(old, &spec));

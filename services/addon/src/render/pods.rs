@@ -49,8 +49,8 @@ impl<'a> Additions<'a> {
                 self.set_env(&name.to_lowercase(), address);
             }
         }
-        let (bundle, name) =
-            (proxy.ca_bundle.as_ref().filter(|it| !it.0.is_empty())?, format!("{addon}-proxy-ca"));
+        let bundle = proxy.ca_bundle.as_ref().filter(|it| !it.0.is_empty())?;
+        let name = format!("{addon}-proxy-ca");
         if self.env.len() > before {
             self.set_env("CA_BUNDLE_FILE_PATH", &format!("{PROXY_CA_FOLDER}/{PROXY_CA_FILE}"));
             self.mounts.push(json!({"name": "proxy-ca-bundle", "mountPath": PROXY_CA_FOLDER}));
@@ -119,7 +119,8 @@ fn append(fields: &mut serde_json::Map<String, Value>, list: &str, additions: &[
 }
 
 fn mirrored(image: &str, ImageMirror { source, mirror }: &ImageMirror) -> Option<String> {
-    let (source, mirror) = (source.trim_end_matches('/'), mirror.trim_end_matches('/'));
+    let source = source.trim_end_matches('/');
+    let mirror = mirror.trim_end_matches('/');
     let last_segment = image.rsplit('/').next()?;
     match (source, mirror) {
         ("", "") => Some(last_segment.to_owned()),

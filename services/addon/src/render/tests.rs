@@ -27,8 +27,8 @@ fn rendered(
 ) -> Result<Rendering, String> {
     let template = json!({"addonName": "a", "agentSpec": {"workload": {"manifests": manifests}},
         "registration": registration});
-    let (template, settings) =
-        (Deserialize::deserialize(template).unwrap(), Option::deserialize(settings).unwrap());
+    let template = Deserialize::deserialize(template).unwrap();
+    let settings = Option::deserialize(settings).unwrap();
     from_parts(
         &template,
         &settings.unwrap_or_default(),

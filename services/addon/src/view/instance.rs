@@ -66,8 +66,8 @@ impl TryFrom<Wire> for Instance {
 
     fn try_from(Wire { metadata: meta, spec, status }: Wire) -> Result<Self, Self::Error> {
         let parsed = serde_json::from_str(status.as_deref().map_or("{}", RawValue::get))?;
-        let (generation, annotations) =
-            (meta.generation.unwrap_or_default(), meta.annotations.unwrap_or_default());
+        let generation = meta.generation.unwrap_or_default();
+        let annotations = meta.annotations.unwrap_or_default();
         let owner =
             meta.owner_references.into_iter().flatten().find(|it| it.kind == "ClusterManagementAddOn");
         Ok(Self {

@@ -90,7 +90,8 @@ impl TryFrom<Box<RawValue>> for AddonWork {
             serde_json::from_str(json.get())?;
         let mut work: ManifestWork = serde_json::from_str(json.get())?;
         let status = work.status.take().unwrap_or_default();
-        let (labels, annotations) = (work.labels(), work.annotations());
+        let labels = work.labels();
+        let annotations = work.annotations();
         let addon = labels.get(ADDON_NAME_LABEL).map_or("", String::as_str);
         let cluster =
             labels.get(SERVED_CLUSTER_LABEL).cloned().or_else(|| work.namespace()).unwrap_or_default();
@@ -142,7 +143,8 @@ fn probe(manifest: &Value, report: Option<&ManifestStatus>) -> Probe {
     if ready.or(wanted).is_none() {
         return Probe::Unreported(format!("{} has not reported its pods", name()).into());
     }
-    let (ready, wanted) = (ready.unwrap_or(0), wanted.unwrap_or(0));
+    let ready = ready.unwrap_or(0);
+    let wanted = wanted.unwrap_or(0);
     let counts = || format!("{}: {ready} of {wanted} pods are ready", name()).into();
     match workload {
         Workload::Deployment if ready == 0 => Probe::Unready(counts()),

@@ -41,10 +41,12 @@ enum Proof {
 impl Credential {
     pub(super) fn all(addon: &ManagedClusterAddOn, driver: KubeClientDriver) -> Vec<Self> {
         let Some(status) = &addon.status else { return Vec::new() };
-        let (cluster, name) = (addon.namespace().unwrap_or_default(), addon.name_any());
+        let cluster = addon.namespace().unwrap_or_default();
+        let name = addon.name_any();
         let credential = |Registration { signer_name, subject }: &Registration| {
             let addon::Subject { identity, organization_unit: units } = subject.clone().unwrap_or_default();
-            let (is_client, group) = (signer_name == CLIENT_SIGNER, cluster_group(&cluster, &name));
+            let is_client = signer_name == CLIENT_SIGNER;
+            let group = cluster_group(&cluster, &name);
             let proof = match driver {
                 KubeClientDriver::Token if is_client => {
                     token::account_uid(&status.state.conditions).map_or(Proof::Pending, Proof::Token)
@@ -84,7 +86,8 @@ impl Credential {
 impl Tender<'_> {
     /// Looks again when the credential is due, and whenever its secret changes.
     pub(super) async fn keep(&self, credential: &Credential) {
-        let (client, secret) = (self.addons.client_for(credential.home.is_hosted), credential.secret());
+        let client = self.addons.client_for(credential.home.is_hosted);
+        let secret = credential.secret();
         let (r#type, updated, failed) = match credential.proof {
             Proof::Pending => return,
             Proof::Token(_) => ("TokenRefreshed", "TokenRefreshed", "TokenRefreshFailed"),
@@ -95,7 +98,8 @@ impl Tender<'_> {
         let watch = Watch::of::<Secret>(client)
             .namespace(&secret.namespace)
             .fields(&format!("metadata.name={}", secret.name));
-        let (mut changes, mut failures) = (pin!(watch.changes::<IgnoredAny>()), 0);
+        let mut changes = pin!(watch.changes::<IgnoredAny>());
+        let mut failures = 0;
         loop {
             match self.ensure(credential, &Store::new(client, secret.clone())).await {
                 Ok(due) => {
@@ -132,13 +136,15 @@ impl Tender<'_> {
     }
 
     async fn ensure_certificate(&self, signer: &str, subject: &Subject, store: &Store) -> Result<Timestamp> {
-        let (member, Key { namespace: cluster, name }) = (self.addons.member, &self.key);
+        let member = self.addons.member;
+        let Key { namespace: cluster, name } = &self.key;
         let due = |stored: &Entries| {
             let certificate =
                 Certificate::parse(stored.get(CERTIFICATE).filter(|_| stored.contains_key(KEY))?).ok()?;
             (sorted(&certificate.subject) == sorted(subject)).then(|| certificate.renew_at())
         };
-        let (mut stored, is_client) = (store.read().await?, signer == CLIENT_SIGNER);
+        let mut stored = store.read().await?;
+        let is_client = signer == CLIENT_SIGNER;
         let is_for_this_hub = !is_client || stored.get(KUBECONFIG).is_some_and(|it| member.hub.is_in(it));
         if !is_for_this_hub || due(&stored).is_none_or(|due| due <= Timestamp::now()) {
             let petition = Petition {

@@ -30,7 +30,8 @@ impl Tender<'_> {
         }
         let watch = Watch::of::<Lease>(self.addons.client_for(home.is_hosted)).namespace(&home.namespace);
         let mut changes = pin!(watch.fields(&format!("metadata.name={}", self.key.name)).changes::<Lease>());
-        let (mut lease, mut is_synced) = (None, false);
+        let mut lease = None;
+        let mut is_synced = false;
         loop {
             match tokio::time::timeout(RECHECK, changes.next()).await {
                 Ok(Some(Change::Seen(_, seen))) => lease = Some(seen),

@@ -97,10 +97,12 @@ impl Addons<'_> {
         let watch =
             Watch::of::<ManagedClusterAddOn>(&self.member.client).namespace(&self.member.identity.cluster);
         let mut changes = pin!(watch.changes::<Arc<ManagedClusterAddOn>>());
-        let (mut senders, mut tenders) = (HashMap::<Key, watch::Sender<_>>::new(), FuturesUnordered::new());
+        let mut senders = HashMap::<Key, watch::Sender<_>>::new();
+        let mut tenders = FuturesUnordered::new();
         // The secrets that should exist. `None` until every add-on has been listed.
         let (wanted, sweeping) = watch::channel(None);
-        let (mut sweeper, mut is_synced) = (pin!(self.sweep_secrets(sweeping)), false);
+        let mut sweeper = pin!(self.sweep_secrets(sweeping));
+        let mut is_synced = false;
         let mut unreadable = std::collections::HashSet::new();
         loop {
             let change = tokio::select! {

@@ -42,7 +42,8 @@ impl Addons<'_> {
 
     /// Creates the secret, empty, if need be.
     pub(super) async fn mark_secret(&self, is_hosted: bool, key: &Key) -> Result<()> {
-        let (secrets, mark) = (Objects::of::<Secret>(self.client_for(is_hosted)), self.mark(is_hosted));
+        let secrets = Objects::of::<Secret>(self.client_for(is_hosted));
+        let mark = self.mark(is_hosted);
         let live: Option<PartialObjectMeta> =
             secrets.get(key).await.with_context(|| format!("reading the Secret {key}"))?;
         if live.is_none_or(|it| it.labels().get(LABEL) != Some(&mark)) {

@@ -45,7 +45,8 @@ pub(super) fn account_uid(conditions: &Conditions) -> Option<String> {
 impl Tender<'_> {
     /// Returns when the token in the secret is due.
     pub(super) async fn ensure_token(&self, account: &str, store: &Store) -> Result<Timestamp> {
-        let (member, stored) = (self.addons.member, store.read().await?);
+        let member = self.addons.member;
+        let stored = store.read().await?;
         let is_for_this_hub = stored.get(KUBECONFIG).is_some_and(|it| member.hub.is_in(it));
         if let Some(due) = stored
             .get(TOKEN)
@@ -82,7 +83,8 @@ impl Tender<'_> {
 fn due(token: &[u8], account: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').nth(1)?).ok()?;
     let claims: Value = serde_json::from_slice(&claims).ok()?;
-    let (issued, expires) = (claims["iat"].as_i64()?, claims["exp"].as_i64()?);
+    let issued = claims["iat"].as_i64()?;
+    let expires = claims["exp"].as_i64()?;
     let due = Timestamp::from_second(expires.checked_sub(expires.checked_sub(issued)? / 5)?).ok()?;
     (claims["kubernetes.io"]["serviceaccount"]["uid"] == account).then_some(due)
 }

@@ -77,7 +77,8 @@ impl Api {
         settings: &ServerSideApply,
         mode: Mode,
     ) -> Result<Arc<Live>> {
-        let (manager, force) = (escape(&settings.field_manager), settings.force);
+        let manager = escape(&settings.field_manager);
+        let force = settings.force;
         let url = format!("{}?fieldManager={manager}&force={force}{}", object(target), mode.query());
         let request = Request::patch(url).header(CONTENT_TYPE, "application/apply-patch+yaml");
         self.send(request, Some(body), Some(target)).await
@@ -157,7 +158,8 @@ fn prefix(group: &str, version: &str) -> String {
 }
 
 fn collection(Target { kind, key }: &Target) -> String {
-    let (prefix, plural) = (prefix(&kind.group, &kind.version), escape(&kind.plural));
+    let prefix = prefix(&kind.group, &kind.version);
+    let plural = escape(&kind.plural);
     match &*key.namespace {
         "" => format!("{prefix}/{plural}"),
         namespace => format!("{prefix}/namespaces/{}/{plural}", escape(namespace)),

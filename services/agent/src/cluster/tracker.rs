@@ -89,7 +89,8 @@ impl Tracker {
         let tracked = Tracked { target: target.clone(), feed, work: work.clone() };
         let link = &tracked.feed.state.link;
         if *link.borrow() == Link::Starting {
-            let (mut link, deadline) = (link.subscribe(), tracked.feed.state.started + FIRST_LISTING);
+            let mut link = link.subscribe();
+            let deadline = tracked.feed.state.started + FIRST_LISTING;
             let _ = tokio::time::timeout_at(deadline, link.wait_for(|link| *link != Link::Starting)).await;
         }
         tracked
@@ -124,13 +125,15 @@ impl Tracker {
 impl State {
     /// Starts over with a listing after each interruption. A resumed watch would not say that it works.
     async fn follow(self: Arc<Self>) {
-        let (mut failures, mut refusals) = (0, 0);
+        let mut failures = 0;
+        let mut refusals = 0;
         loop {
             let started = Instant::now();
             let error = self.follow_until_interrupted().await;
             failures = if started.elapsed() > RECONNECT.limit { 1 } else { failures + 1 };
             if failures == 1 {
-                let (kind, error) = (&self.scope.0.name, error.as_ref().map(tracing::field::display));
+                let kind = &self.scope.0.name;
+                let error = error.as_ref().map(tracing::field::display);
                 tracing::warn!(kind, error, "cannot watch; reading at the sync interval meanwhile");
             }
             self.lose_link();
@@ -182,7 +185,8 @@ impl State {
 
     /// What was watched until now is good for one interval, so a short break costs no reads.
     fn lose_link(&self) {
-        let (mut entries, now) = (self.entries.lock(), Instant::now());
+        let mut entries = self.entries.lock();
+        let now = Instant::now();
         self.link.send_replace(Link::Down);
         for entry in entries.values_mut() {
             if entry.sighting.trust == Trust::Watched {
@@ -318,8 +322,8 @@ mod tests {
         let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
         let api = Api::new(windrose_controller::connect_with(config, None).unwrap());
         let (queue, _runner) = Queue::new("test");
-        let (tracker, work) =
-            (Tracker::new(api, queue, Duration::from_secs(10), 0), Subject::Work("w".into()));
+        let tracker = Tracker::new(api, queue, Duration::from_secs(10), 0);
+        let work = Subject::Work("w".into());
         let [first, second] = ["a", "b"].map(|name| Target::new(Kind::named("v1 ConfigMap"), "shop", name));
         let _first = tracker.track(&first, false, &work).await;
         assert!(tracker.track(&second, false, &work).now_or_never().is_some());

@@ -99,7 +99,8 @@ fn restore(stripped: &mut Value, full: &Value, live: &Value, held: &Value) {
             }
         }
         Value::Array(items) if whole => {
-            let (full, live) = (json::items(full), json::items(live));
+            let full = json::items(full);
+            let live = json::items(live);
             if items.len() == full.len() && full.len() == live.len() {
                 items
                     .iter_mut()

@@ -123,7 +123,8 @@ fn what_the_cluster_has_added_survives_an_update() {
     let class =
         |is| json!({"metadata": {"annotations": {"storageclass.kubernetes.io/is-default-class": is}}});
     let injected = json!({"metadata": {"labels": {"config.openshift.io/inject-trusted-cabundle": "true"}}});
-    let (bundle, no_bundle) = (json!({"caBundle": "live"}), json!({"caBundle": ""}));
+    let bundle = json!({"caBundle": "live"});
+    let no_bundle = json!({"caBundle": ""});
     let cases = [
         ("v1 Namespace", json!({"spec": {"b": "new"}}), json!({"spec": {"a": "live"}}), "/spec/a"),
         ("v1 Pod", json!({"spec": {"b": "new"}}), json!({"spec": {"a": "live"}}), "/spec/a"),
@@ -200,7 +201,8 @@ fn string_data_folds_into_data_unless_they_clash() {
 fn only_declared_fields_are_drift() {
     let desired = update("apps/v1 Deployment", json!({"spec": {"list": [{"a": 1}]}, "status": {"ready": 0}}));
     let live = |list: Value| json!({"spec": {"list": list, "default": 1}, "status": {"ready": 2}});
-    let (plain, defaulted) = (live(json!([{"a": 1}])), live(json!([{"a": 1, "default": 1}])));
+    let plain = live(json!([{"a": 1}]));
+    let defaulted = live(json!([{"a": 1, "default": 1}]));
     assert_eq!(desired.difference(&defaulted), None);
     assert_eq!(desired.fingerprint(&defaulted), desired.fingerprint(&plain));
     for drifted in [live(json!([{"a": 2}])), live(json!([])), live(json!([{"a": 1}, {}]))] {
@@ -330,8 +332,8 @@ fn null_creation_times_are_not_applied() {
 #[test]
 fn ignored_fields_are_sent_only_at_creation() {
     let manifest = json!({"spec": {"replicas": 2, "pods": [{"name": "a", "image": "i"}]}});
-    let (no_count, no_image) =
-        (json!({"pods": manifest["spec"]["pods"]}), json!({"replicas": 2, "pods": [{"name": "a"}]}));
+    let no_count = json!({"pods": manifest["spec"]["pods"]});
+    let no_image = json!({"replicas": 2, "pods": [{"name": "a"}]});
     for (fields, sent) in [
         (json!({"jsonPaths": [".spec.replicas", "[broken"]}), &no_count),
         (json!({"jsonPaths": [r#".spec.pods[?(@.name=="a")].image"#]}), &no_image),

@@ -21,8 +21,8 @@ async fn check(
     });
     let account = json!({"namespace": "shop", "name": "deployer"});
     let executor = json!({"subject": {"type": "ServiceAccount", "serviceAccount": account}});
-    let (executor, target) =
-        (serde_json::from_value(executor).unwrap(), Target::new(Kind::named(kind), "web", "a"));
+    let executor = serde_json::from_value(executor).unwrap();
+    let target = Target::new(Kind::named(kind), "web", "a");
     let verdict = Executors::new(Api::new(client), false)
         .check(&executor, &target, Usage { only_reads: false, deletes }, body)
         .await;

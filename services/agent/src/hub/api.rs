@@ -257,7 +257,8 @@ impl ApiHub {
     /// watch reports what overtook it.
     fn wrote(&self, outcome: Outcome, mut after: Stored) -> bool {
         let Outcome::Written { resource_version } = outcome else { return false };
-        let (name, base) = (after.work.name.clone(), std::mem::replace(&mut after.version, resource_version));
+        let name = after.work.name.clone();
+        let base = std::mem::replace(&mut after.version, resource_version);
         self.state.lock().stored.wrote(&name, Some(&base), after.version.clone(), Arc::new(after));
         true
     }

@@ -67,7 +67,8 @@ impl EventHub {
         outgoing: Queue<Arc<str>>,
         agent: Queue<Subject>,
     ) -> Self {
-        let (cluster, nonce) = (cluster.to_owned(), format!("{}/", uuid::Uuid::new_v4()));
+        let cluster = cluster.to_owned();
+        let nonce = format!("{}/", uuid::Uuid::new_v4());
         let (state, heard, resync_is_due) = Default::default();
         Self { driver, cluster, client_id, nonce, records, state, heard, resync_is_due, outgoing, agent }
     }
@@ -193,7 +194,8 @@ impl EventHub {
 
     /// A work that only its record recalls is listed at version 0, to be sent again or denied.
     fn request(&self) -> SpecResync {
-        let (recorded, mut state) = (self.records.memos(), self.state.lock());
+        let recorded = self.records.memos();
+        let mut state = self.state.lock();
         state.asked += 1;
         let held =
             state.works.0.values().map(|it| Listed { id: it.work.uid.clone(), version: it.work.generation });
@@ -222,7 +224,8 @@ impl EventHub {
                 Delivery { presence: Presence::Vanished, uid, .. } => self.note_vanished(&uid, &event.source),
                 delivery => {
                     let name = name_of(&delivery);
-                    let (memo, mut state) = (self.records.memo(&name), self.state.lock());
+                    let memo = self.records.memo(&name);
+                    let mut state = self.state.lock();
                     if state.works.take(delivery, &event.source, memo.as_deref()) {
                         state.vanished.remove(&name);
                         self.agent.add(Subject::Work(name));
@@ -236,7 +239,8 @@ impl EventHub {
 
     fn note_end(&self, ticket: &str) {
         let Some(request) = ticket.strip_prefix(&self.nonce).and_then(|it| it.parse().ok()) else { return };
-        let (recorded, mut state) = (self.records.names(), self.state.lock());
+        let recorded = self.records.names();
+        let mut state = self.state.lock();
         if state.answered == 0 {
             recorded.iter().for_each(|name| self.agent.add(Subject::Work(name.clone())));
         }
@@ -250,7 +254,8 @@ impl EventHub {
         let is_its = |source: Option<&str>| {
             source == Some(sender) || (source == Some(HUB_SOURCE) && sender == "source")
         };
-        let (recorded, mut state) = (self.records.memos(), self.state.lock());
+        let recorded = self.records.memos();
+        let mut state = self.state.lock();
         let held = state.works.0.values().map(|it| &it.work).find(|it| it.uid == uid);
         let name = match held {
             // A deletion that has begun is finished.

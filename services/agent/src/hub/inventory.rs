@@ -49,7 +49,8 @@ pub(super) fn name_of(delivery: &Delivery) -> Arc<str> {
 impl Inventory {
     /// Takes in a work that is live or terminating, unless a later one is here. Returns whether it did.
     pub(super) fn take(&mut self, delivery: Delivery, source: &str, memo: Option<&Memo>) -> bool {
-        let (name, deleting) = (name_of(&delivery), delivery.presence != Presence::Live);
+        let name = name_of(&delivery);
+        let deleting = delivery.presence != Presence::Live;
         if self.0.get(&name).is_some_and(|held| held.is_later_than(&delivery)) {
             return false;
         }
@@ -82,7 +83,8 @@ impl Inventory {
                 (Arc::new(noted.cloned().unwrap_or(stored)), Standing::Recalled)
             }
         };
-        let (labels, source) = (metadata.labels.clone().unwrap_or_default(), Some(source.into()));
+        let labels = metadata.labels.clone().unwrap_or_default();
+        let source = Some(source.into());
         let work = Work {
             name: name.clone(),
             uid,
@@ -123,7 +125,8 @@ impl Held {
     }
 
     pub(super) fn report(&self) -> Report {
-        let (Work { uid, generation, source, .. }, mut status) = (&*self.work, (*self.status).clone());
+        let Work { uid, generation, source, .. } = &*self.work;
+        let mut status = (*self.status).clone();
         if self.is_released {
             let deleted = Condition::new(DELETED, true, "ManifestsDeleted", "the work's objects are gone");
             status.conditions.set(deleted.observed(*generation), Timestamp::now());
@@ -158,7 +161,8 @@ mod tests {
 
     /// Written like `a2`: a uid, with later letters created later, and a generation. `-` deletes it.
     fn delivery(word: &str) -> Delivery {
-        let (uid, deleting) = (&word[..1], word.ends_with('-'));
+        let uid = &word[..1];
+        let deleting = word.ends_with('-');
         let created = Timestamp::from_second(word.as_bytes()[0].into()).unwrap();
         let spec = json!({"workload": {"manifests": [{"kind": word}]}}).to_string();
         Delivery {

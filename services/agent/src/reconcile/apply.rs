@@ -74,8 +74,8 @@ impl Agent {
         memory: &mut Memory,
         alarm: &mut Alarm,
     ) -> Result<(Option<ManifestWorkStatus>, Tally)> {
-        let (previous, placed) =
-            (Previous::new(previous), self.place(spec, work.generation, memory, alarm).await);
+        let previous = Previous::new(previous);
+        let placed = self.place(spec, work.generation, memory, alarm).await;
         // A hook is listed when it runs.
         let is_hook = |manifest: &Manifest| manifest.hook().is_some() && work.runs_hooks(spec);
         let objects = spec.manifests.iter().zip(&placed).filter(|(manifest, _)| !is_hook(manifest));
@@ -162,8 +162,8 @@ impl<'a> Pass<'a> {
 
     /// Tracks the objects of the manifests that are `wanted`. The others are leaving.
     pub(super) async fn assign_slots(&mut self, wanted: impl Fn(&Manifest) -> bool) {
-        let (mut old, subject) =
-            (std::mem::take(&mut self.memory.slots), Subject::Work(self.work.name.clone()));
+        let mut old = std::mem::take(&mut self.memory.slots);
+        let subject = Subject::Work(self.work.name.clone());
         self.memory.slots = HashMap::with_capacity(self.placed.len());
         let manifests = self.spec.manifests.iter().zip(self.placed);
         for (_, Placed { meta, target }) in manifests.filter(|(manifest, _)| wanted(manifest)) {

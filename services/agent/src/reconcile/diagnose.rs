@@ -63,7 +63,8 @@ impl Slot {
             self.end_diagnosis();
             return health;
         };
-        let (informers, work) = (&agent.informers, self.tracked.work());
+        let informers = &agent.informers;
+        let work = self.tracked.work();
         let mut watches = RelatedWatches::default();
         if let Some(query) = evidence.storage_class() {
             watches.storage_class = Some(informers.storage_classes.follow(&query, work).await);

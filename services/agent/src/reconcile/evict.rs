@@ -139,7 +139,8 @@ mod tests {
 
     #[test]
     fn the_grace_period_runs_from_the_recorded_time() {
-        let (at, minute) = (|second| Timestamp::from_second(second).unwrap(), Duration::from_secs(60));
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let minute = Duration::from_secs(60);
         for (grace, start, expected) in [
             (None, Some(at(0)), Stage::Never),
             (Some(minute), None, Stage::Start),

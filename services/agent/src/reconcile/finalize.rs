@@ -109,7 +109,8 @@ impl Agent {
         memory.leaving.extend(memory.slots.drain().map(|(id, slot)| (id, Leaving::new(slot.tracked))));
         memory.unplaced = None;
         let record = self.records.delete(record).await?;
-        let (mut entries, all) = (record.entries.clone(), record.entries.keys().cloned().collect());
+        let mut entries = record.entries.clone();
+        let all = record.entries.keys().cloned().collect();
         let removal = Removal { subject, owner: &record.owner, fate, is_last: true, by_waves };
         let progress = self.remove(&removal, all, &mut entries, memory, alarm).await;
         if entries.is_empty() {

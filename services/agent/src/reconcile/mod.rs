@@ -104,7 +104,8 @@ pub(crate) async fn run(
     cluster: Client,
     synced: impl Fn(),
 ) {
-    let (api, workers) = (Api::new(cluster), options.workload_agent_workers.get());
+    let api = Api::new(cluster);
+    let workers = options.workload_agent_workers.get();
     let (queue, runner) = Queue::new("works");
     let records = Arc::new(Records::new(api.clone(), route.hash.clone(), options.agent_id.as_deref()));
     let (hub, reports) = Hub::new(route, cluster_name, &records, queue.clone());
@@ -128,7 +129,8 @@ pub(crate) async fn run(
         api,
         memories: Mutex::default(),
     };
-    let (listed, recorded) = (Readiness::default(), Readiness::default());
+    let listed = Readiness::default();
+    let recorded = Readiness::default();
     let records = agent.records.run(queue.clone(), &recorded);
     let works = agent.hub.run(reports, workers, &listed, &recorded);
     let rights = agent.executors.run(|| {

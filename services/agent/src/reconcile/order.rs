@@ -57,7 +57,8 @@ impl Order<'_> {
         if let Some(run) = &self.run {
             run.label(&mut body);
         }
-        let (kind, strategy) = (target.kind.clone(), self.settings.update.cloned());
+        let kind = target.kind.clone();
+        let strategy = self.settings.update.cloned();
         let has_expressions = self.settings.server_side().is_some_and(|it| !it.ignore_fields.is_empty());
         let desired =
             evaluate(has_expressions, move || Desired::new(body, kind, strategy.as_ref())).await??;

@@ -87,7 +87,9 @@ mod tests {
 
     #[test]
     fn a_tireless_rival_gets_few_repairs_and_is_named() {
-        let (mut contest, start, mut repairs) = (Contest::default(), Instant::now(), Vec::new());
+        let mut contest = Contest::default();
+        let start = Instant::now();
+        let mut repairs = Vec::new();
         for now in (0..36_000).map(|tick| start + Duration::from_millis(100) * tick) {
             if contest.drifted("rival", now).is_none() {
                 contest.repaired(now);
@@ -109,7 +111,8 @@ mod tests {
 
     #[test]
     fn a_truce_ends_the_contest() {
-        let (mut contest, now) = (Contest::default(), Instant::now());
+        let mut contest = Contest::default();
+        let now = Instant::now();
         contest.repaired(now);
         assert!(contest.drifted("", now).is_some());
         let (_, lapses) = contest.complaint(now).unwrap();

@@ -34,9 +34,10 @@ impl Agent {
         let since =
             memory.unplaced.take().filter(|(of, _)| *of == generation).map_or_else(Instant::now, |it| it.1);
         // A kind that has been missing for long is asked for seldom, and by one work for all.
-        let (is_early, retry) =
-            (since.elapsed() < PATIENCE, (since.elapsed() / 2).max(RETRY.first).min(self.sync_interval));
-        let (mut placed, mut seen) = (Vec::with_capacity(spec.manifests.len()), HashSet::new());
+        let is_early = since.elapsed() < PATIENCE;
+        let retry = (since.elapsed() / 2).max(RETRY.first).min(self.sync_interval);
+        let mut placed = Vec::with_capacity(spec.manifests.len());
+        let mut seen = HashSet::new();
         for (ordinal, manifest) in (0..).zip(&spec.manifests) {
             let refused = |cause: &str| Err(Unplaced { cause: cause.to_owned(), pending: false });
             let target = match manifest.defect() {

@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn only_lasting_trouble_is_a_failure() {
-        let (now, failed) = (Instant::now(), Some(Applied::Failed("no".to_owned())));
+        let now = Instant::now();
+        let failed = Some(Applied::Failed("no".to_owned()));
         let down = Error::Unavailable("no".to_owned());
         let refused = Error::Refused { code: 422, message: "no".to_owned(), immutable: None };
         for (error, was_applied, after, expected) in [
@@ -140,7 +141,8 @@ mod tests {
 
     #[test]
     fn a_refusal_such_as_a_conflict_is_tried_again_within_half_a_minute() {
-        let (now, mut setback) = (Instant::now(), None);
+        let now = Instant::now();
+        let mut setback = None;
         let conflict = Error::Refused { code: 409, message: String::new(), immutable: None };
         let waits = [(); 20].map(|()| {
             let next = Setback::new(conflict.clone().into(), setback.as_ref(), now);

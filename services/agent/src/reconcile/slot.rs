@@ -166,8 +166,10 @@ impl Slot {
         let now = Timestamp::now();
         let expires = self.observation.assessment.as_ref().and_then(|assessment| assessment.expires);
         if self.observed != observed || expires.is_some_and(|time| time <= now) {
-            let (kind, raw_limit) = (self.tracked.target.kind.clone(), agent.raw_feedback_limit);
-            let (feedback, rules) = (order.settings.feedback.cloned(), order.settings.rules.cloned());
+            let kind = self.tracked.target.kind.clone();
+            let raw_limit = agent.raw_feedback_limit;
+            let feedback = order.settings.feedback.cloned();
+            let rules = order.settings.rules.cloned();
             let has_expressions = feedback.as_ref().is_some_and(|it| it.has_expressions())
                 || rules.as_ref().is_some_and(|it| it.has_expressions());
             let observe = move || {

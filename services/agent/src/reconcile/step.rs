@@ -65,7 +65,8 @@ mod tests {
     #[test]
     fn an_object_is_written_only_for_a_reason() {
         let desired = Desired::new(json!({"spec": "0.5"}), Kind::named("a.io/v1 Widget"), None).unwrap();
-        let (owner, state) = (owner(), MarkState { referenced: true, watched: true, owned: true });
+        let owner = owner();
+        let state = MarkState { referenced: true, watched: true, owned: true };
         let annotations = desired.creation(Marks { owner: &owner, state })["metadata"]["annotations"].take();
         let unconverted = object(&["ours"], "0.5");
         let object = |records, value| {

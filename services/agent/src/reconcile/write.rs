@@ -27,7 +27,9 @@ pub(super) struct Writer<'a> {
 
 impl Writer<'_> {
     pub(super) async fn create(&mut self, desired: &Desired) -> Result<Arc<Live>> {
-        let (api, target, body) = (&self.agent.api, &self.tracked.target, desired.creation(self.marks));
+        let api = &self.agent.api;
+        let target = &self.tracked.target;
+        let body = desired.creation(self.marks);
         match desired.server_side() {
             Some(settings) => self.send("create", "", api.apply(target, &body, settings, Mode::Write)).await,
             None => self.send("create", "", api.create(target, &body, Mode::Write)).await,
@@ -35,7 +37,8 @@ impl Writer<'_> {
     }
 
     pub(super) async fn mark(&mut self, live: &Live, object: &Value) -> Result<Arc<Live>> {
-        let (api, target) = (&self.agent.api, &self.tracked.target);
+        let api = &self.agent.api;
+        let target = &self.tracked.target;
         self.send("mark", &live.uid, api.merge(target, live.guard(), self.marks.patch(object))).await
     }
 
@@ -63,7 +66,8 @@ impl Writer<'_> {
         live: &Live,
         object: &Value,
     ) -> Written {
-        let (api, target) = (&self.agent.api, &self.tracked.target);
+        let api = &self.agent.api;
+        let target = &self.tracked.target;
         let updated = match desired.server_side() {
             Some(settings) => {
                 let body = desired.application(object, self.marks);
@@ -82,7 +86,8 @@ impl Writer<'_> {
 
     /// Deletes the object and creates it again, if the server would accept the new one.
     pub(super) async fn recreate(&mut self, desired: &Desired, object: &Value) -> Written {
-        let (api, target) = (&self.agent.api, &self.tracked.target);
+        let api = &self.agent.api;
+        let target = &self.tracked.target;
         let is_deleting =
             || Trouble::Waiting("waits for the deletion of the object that it replaces".to_owned());
         if !object["metadata"]["deletionTimestamp"].is_null() {
@@ -132,7 +137,8 @@ impl Writer<'_> {
 
     /// Finds another way after the server has refused a change in place.
     async fn recover(&mut self, refusal: Error, desired: &Desired, live: &Live, object: &Value) -> Written {
-        let (api, target) = (&self.agent.api, &self.tracked.target);
+        let api = &self.agent.api;
+        let target = &self.tracked.target;
         match &refusal {
             Error::Refused { immutable: Some(field), .. } => match self.obstacle_to_recreating(desired) {
                 None => self.recreate(desired, object).await,

@@ -70,8 +70,9 @@ impl Petition {
         let Subject { user, groups, units } = &self.subject;
         let content = digest::of_json(json!([key.fingerprint(), self.signer, user, groups, units]));
         let name = format!("{}{}", self.name_prefix, &content[..10]);
-        let (requests, began, mut has_said) =
-            (Objects::of::<CertificateSigningRequest>(hub), Instant::now(), false);
+        let requests = Objects::of::<CertificateSigningRequest>(hub);
+        let began = Instant::now();
+        let mut has_said = false;
         loop {
             match requests.get(&Key::new("", name.as_str())).await.context("reading the signing request")? {
                 None => drop(

@@ -72,7 +72,8 @@ pub(super) fn is_refusal(error: &kube::Error) -> bool {
 impl Registration<'_> {
     /// Tries until it succeeds. It fails only on what no hub can mend.
     pub(super) async fn join(&self) -> anyhow::Result<Joined<'_>> {
-        let (mut failures, mut denials) = (0, 0);
+        let mut failures = 0;
+        let mut denials = 0;
         store::mirror(&Entries::new(), &self.options.hub_kubeconfig_dir)?;
         loop {
             let error = match self.try_join().await {
@@ -94,7 +95,8 @@ impl Registration<'_> {
     }
 
     async fn try_join(&self) -> anyhow::Result<(Joined<'_>, Entries)> {
-        let (cluster, agent) = (self.shared.spoke_cluster_name.as_deref(), self.shared.agent_id.as_deref());
+        let cluster = self.shared.spoke_cluster_name.as_deref();
+        let agent = self.shared.agent_id.as_deref();
         let identity = Identity::choose(cluster, agent, &self.store.read().await?);
         check_cluster_name(&identity.cluster)
             .map_err(|why| anyhow!("the stored name {} {why}", identity.cluster))?;
@@ -136,7 +138,8 @@ impl Registration<'_> {
 
     /// What one broker has sent says nothing about another.
     async fn recall_authorities(&self, hub: &Hub, stored: &Entries) -> anyhow::Result<()> {
-        let (dir, name) = (&self.options.hub_kubeconfig_dir, BROKER_AUTHORITIES);
+        let dir = &self.options.hub_kubeconfig_dir;
+        let name = BROKER_AUTHORITIES;
         match stored.get(name) {
             Some(bundle) if hub.has_issued(stored) => {
                 store::mirror(&[(name.into(), bundle.clone())].into(), dir)

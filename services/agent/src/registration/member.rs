@@ -129,7 +129,8 @@ impl Registration<'_> {
 
     /// Returns a reason to join again, unless the hub comes to honour the certificate.
     async fn await_access(&self, member: &Membership, is_new: bool) -> Option<&'static str> {
-        let (key, began) = (member.identity.key(), Instant::now());
+        let key = member.identity.key();
+        let began = Instant::now();
         let exists = async |client: &Client| {
             Objects::of::<ManagedCluster>(client).get::<PartialObjectMeta>(&key).await
         };

@@ -76,7 +76,8 @@ impl<'a> Reporter<'a> {
     }
 
     pub(super) async fn run(&self) {
-        let (cluster, label) = (&self.registration.cluster, namespaces::label(self.member.hub.server()));
+        let cluster = &self.registration.cluster;
+        let label = namespaces::label(self.member.hub.server());
         let gated = |feature, watch, list| {
             OptionFuture::from(self.registration.shared.has(feature).then(|| self.follow(watch, list)))
         };
@@ -100,7 +101,8 @@ impl<'a> Reporter<'a> {
     where
         T: DeserializeOwned + Clone + Debug + PartialEq + Send + 'static,
     {
-        let (findings, news) = (&self.findings, &self.news);
+        let findings = &self.findings;
+        let news = &self.news;
         let index = |change: Change<T>| {
             let mut findings = findings.lock();
             let Listed { objects, is_whole } = list(&mut findings);
@@ -118,7 +120,8 @@ impl<'a> Reporter<'a> {
     }
 
     async fn probe(&self, cluster: &Client) {
-        let (period, mut failing_since) = (self.registration.options.cluster_healthcheck_period, None);
+        let period = self.registration.options.cluster_healthcheck_period;
+        let mut failing_since = None;
         loop {
             let answer = timeout(FAILED_PROBE_INTERVAL, version_if_alive(cluster))
                 .await
@@ -152,7 +155,8 @@ impl<'a> Reporter<'a> {
     }
 
     async fn publish(&self, namespace_label: &str) {
-        let (mut seen, mut failures) = (self.member.cluster.clone(), 0);
+        let mut seen = self.member.cluster.clone();
+        let mut failures = 0;
         loop {
             let cluster = seen.borrow_and_update().clone();
             if let Some(cluster) = cluster.filter(|cluster| may_report(cluster))
@@ -187,8 +191,8 @@ impl<'a> Reporter<'a> {
         let mut new = json!(old);
         json_patch::merge(&mut new, &fields);
         if serde_json::from_value::<ManagedClusterStatus>(new)? != old {
-            let (clusters, key) =
-                (Objects::of::<ManagedCluster>(&self.member.client), self.member.identity.key());
+            let clusters = Objects::of::<ManagedCluster>(&self.member.client);
+            let key = self.member.identity.key();
             let _ = clusters
                 .merge_status(&key, Guard::of(&cluster.metadata), fields)
                 .await
@@ -202,7 +206,8 @@ impl<'a> Reporter<'a> {
 
     /// A merge patch. Capacity that others have added stays.
     fn fields(&self, old: &ManagedClusterStatus) -> Value {
-        let (findings, options) = (self.findings.lock(), self.registration.options);
+        let findings = self.findings.lock();
+        let options = self.registration.options;
         let mut conditions: Conditions = old.conditions.clone();
         let joined = Condition::new(CLUSTER_JOINED, true, CLUSTER_JOINED, "the agent has reached the hub");
         findings

@@ -100,7 +100,8 @@ pub(super) fn mirror(entries: &Entries, dir: &Path) -> anyhow::Result<()> {
         for name in
             [KEY, CERTIFICATE, CLUSTER_NAME, AGENT_NAME, KUBECONFIG, BROKER_AUTHORITIES, BROKER_CONFIG]
         {
-            let (path, draft) = (dir.join(name), dir.join(format!(".{name}.new")));
+            let path = dir.join(name);
+            let draft = dir.join(format!(".{name}.new"));
             let Some(content) = entries.get(name).filter(|&new| fs::read(&path).ok().as_ref() != Some(new))
             else {
                 continue;

@@ -31,11 +31,15 @@ pub(super) struct Server {
 impl Server {
     /// `answer` gets the path and the second, and gives a status code or else no answer at all.
     pub(super) fn new(answer: impl Fn(&str, u64) -> Option<u16> + Send + 'static) -> Self {
-        let (calls, began) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
+        let calls = Arc::new(Mutex::new(Vec::new()));
+        let began = Instant::now();
         let log = calls.clone();
         let service = tower::service_fn(move |request: Request<Body>| {
-            let (log, at, path) = (log.clone(), began.elapsed().as_secs(), request.uri().path());
-            let (code, what) = (answer(path, at), format!("{} {path}", request.method()));
+            let log = log.clone();
+            let at = began.elapsed().as_secs();
+            let path = request.uri().path();
+            let code = answer(path, at);
+            let what = format!("{} {path}", request.method());
             async move {
                 let body = request.into_body().collect_bytes().await.unwrap();
                 log.lock().push((what, Call { at, body: serde_json::from_slice(&body).unwrap_or_default() }));
@@ -62,7 +66,8 @@ impl Server {
     /// Of the cluster `a`, whose changes the test sends.
     pub(super) fn member(&self, cluster: Seen) -> (Membership, watch::Sender<Seen>) {
         let (seen, cluster) = watch::channel(cluster);
-        let (identity, hub) = (identity(), super::hub::tests::hub());
+        let identity = identity();
+        let hub = super::hub::tests::hub();
         (Membership { identity, hub, client: self.client.clone(), cluster }, seen)
     }
 }

@@ -10,8 +10,10 @@ use windrose_expr::jsonpath::Path;
 use crate::cluster::Kind;
 
 static WELL_KNOWN: LazyLock<Vec<((&str, &str), Source)>> = LazyLock::new(|| {
-    let (deployment, daemon_set) = (("apps", "Deployment"), ("apps", "DaemonSet"));
-    let (job, pod) = (("batch", "Job"), ("", "Pod"));
+    let deployment = ("apps", "Deployment");
+    let daemon_set = ("apps", "DaemonSet");
+    let job = ("batch", "Job");
+    let pod = ("", "Pod");
     let sources = [
         (deployment, "ReadyReplicas", ".status.readyReplicas"),
         (deployment, "Replicas", ".status.replicas"),
@@ -65,7 +67,9 @@ impl Feedback {
         object: &Value,
         raw_limit: Option<usize>,
     ) -> (Vec<FeedbackValue>, Vec<String>) {
-        let (mut values, mut errors, mut names) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut values = Vec::new();
+        let mut errors = Vec::new();
+        let mut names = HashSet::new();
         for rule in &self.0 {
             let sources: Vec<_> = match rule {
                 Rule::Paths(sources) => sources.iter().collect(),

@@ -150,8 +150,8 @@ pub(crate) fn deleting(
     obstacle: Option<&str>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
-    let (mut status, message) =
-        (previous.clone(), obstacle.unwrap_or("the work's objects are being removed"));
+    let mut status = previous.clone();
+    let message = obstacle.unwrap_or("the work's objects are being removed");
     status.conditions.set(Condition::new(DELETING, true, "WorkDeleting", message).observed(generation), now);
     status
 }

@@ -64,7 +64,8 @@ impl Rules {
     }
 
     pub(super) fn evaluate(&self, kind: &Kind, object: &Value) -> Vec<Condition> {
-        let (input, mut budget) = (LazyCell::new(|| Input::new(object)), Budget::default());
+        let input = LazyCell::new(|| Input::new(object));
+        let mut budget = Budget::default();
         let evaluate = |rule: &Rule| {
             let name = &rule.condition;
             let (holds, plain) = match &rule.expressions {

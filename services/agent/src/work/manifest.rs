@@ -43,7 +43,8 @@ impl Manifest {
 
         let Head { api_version, kind, metadata } = serde_json::from_str(json.get()).unwrap_or_default();
         let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
-        let (namespace, name) = (metadata.namespace.unwrap_or_default(), metadata.name.unwrap_or_default());
+        let namespace = metadata.namespace.unwrap_or_default();
+        let name = metadata.name.unwrap_or_default();
         Self {
             identity: Identity { group: group.to_owned(), kind, namespace, name },
             version: version.to_owned(),

@@ -73,7 +73,8 @@ fn each_setting_comes_from_the_first_config_that_has_it() {
 
 #[test]
 fn a_config_needs_the_exact_group_and_feedback_comes_from_the_first_that_has_it() {
-    let (well_known, paths) = (json!([{"type": "WellKnownStatus"}]), json!([{"type": "JSONPaths"}]));
+    let well_known = json!([{"type": "WellKnownStatus"}]);
+    let paths = json!([{"type": "JSONPaths"}]);
     let elsewhere =
         |name| json!({"group": "a.io", "resource": "configmaps", "namespace": "shop", "name": name});
     let spec = spec(&json!({"manifestConfigs": [

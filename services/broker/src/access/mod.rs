@@ -158,7 +158,8 @@ impl Access {
                 return Ok(allowed);
             }
         }
-        let (asked, mut allowed) = (Instant::now(), false);
+        let asked = Instant::now();
+        let mut allowed = false;
         for right in rights {
             allowed = allowed || Box::pin(self.review(who, cluster, right)).await?;
         }

@@ -58,7 +58,8 @@ impl Policy {
     }
 
     fn index(&self, change: Change<View>, set: Setter) {
-        let (mut state, now) = (self.0.write(), Instant::now());
+        let mut state = self.0.write();
+        let now = Instant::now();
         let (key, view) = match change {
             Change::Seen(key, view) => (key, Some(view)),
             Change::Gone(key) | Change::Unreadable(key, _) => (key, None),
@@ -89,7 +90,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_copy_is_set_aside_while_a_watch_keeps_failing() {
-        let (policy, began) = (Policy::default(), Instant::now());
+        let policy = Policy::default();
+        let began = Instant::now();
         let mut believed = Vec::new();
         for fails in [true, true, true, false, false] {
             if fails {

@@ -47,7 +47,8 @@ struct Holder {
 impl Rbac {
     /// `None` removes it. Returns whether anyone may have lost a right.
     pub(super) fn set_role(&mut self, key: Key, view: Option<View>) -> bool {
-        let (old, new) = (self.roles.remove(&key), view.and_then(|it| it.rules));
+        let old = self.roles.remove(&key);
+        let new = view.and_then(|it| it.rules);
         let has_changed = old.is_some() && old != new;
         self.roles.extend(new.map(|rules| (key, rules)));
         has_changed
@@ -55,7 +56,8 @@ impl Rbac {
 
     /// As [`Rbac::set_role`].
     pub(super) fn set_binding(&mut self, key: Key, view: Option<View>) -> bool {
-        let (old, new) = (self.bindings.remove(&key), view.and_then(|it| Binding::of(&key.namespace, it)));
+        let old = self.bindings.remove(&key);
+        let new = view.and_then(|it| Binding::of(&key.namespace, it));
         let has_changed = old.is_some() && old != new;
         if let Some(Binding { role, holders }) = old {
             for holder in holders {
@@ -210,7 +212,8 @@ mod tests {
 
     #[test]
     fn a_right_lasts_until_its_last_binding_has_gone() {
-        let (mut rbac, bound) = (Rbac::default(), || binding("ClusterRole", "Group", "us"));
+        let mut rbac = Rbac::default();
+        let bound = || binding("ClusterRole", "Group", "us");
         assert!(!rbac.set_role(Key::new("", "r"), role("*", "*", "*", &[])));
         for name in ["one", "two", "two"] {
             assert!(!rbac.set_binding(Key::new("a", name), bound()));

@@ -46,7 +46,8 @@ impl Right {
     }
 
     pub(crate) fn to_join_set(set: &str) -> Self {
-        let (group, resource) = (CLUSTER_GROUP, "managedclustersets");
+        let group = CLUSTER_GROUP;
+        let resource = "managedclustersets";
         Self { verb: "create", group, resource, subresource: "join", name: set.to_owned() }
     }
 

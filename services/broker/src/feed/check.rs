@@ -35,7 +35,8 @@ pub(super) async fn checked(
 /// The offers, once they are known to be no older than this call. A replica that is cut off from its
 /// store, or whose watch lags, waits here.
 async fn proven(source: &dyn Source, line: &Line) -> Vec<Arc<Offer>> {
-    let (cluster, mut attempts) = (&*line.cluster, 0);
+    let cluster = &*line.cluster;
+    let mut attempts = 0;
     loop {
         attempts += 1;
         let before = source.offers(cluster);

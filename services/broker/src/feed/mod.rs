@@ -104,7 +104,8 @@ impl Feed {
     }
 
     fn event(&self, step: Step) -> Option<Event> {
-        let (source, Line { cluster, data, .. }) = (&self.source_id, &*self.plug.line);
+        let source = &self.source_id;
+        let Line { cluster, data, .. } = &*self.plug.line;
         Some(match step {
             Step::Send { offer, action, form, is_new } => {
                 let work = match &offer.content {

@@ -115,7 +115,8 @@ impl Ledger {
         let action = |action| if resync.is_some() { Action::ResyncResponse } else { action };
         let mut unheard = Vec::new();
         for offer in offers {
-            let (Stamp { uid, version, .. }, before) = (&offer.stamp, before.remove(&offer.stamp.uid));
+            let Stamp { uid, version, .. } = &offer.stamp;
+            let before = before.remove(&offer.stamp.uid);
             let held = before.as_ref().map_or(0, |it| it.version);
             // An agent is ahead of a plan that was restored from a backup, and only its report shows that.
             let is_unheard =
@@ -135,7 +136,8 @@ impl Ledger {
             // A planned work ends with a tombstone, so its page is lost. Other agents would delete at once.
             let is_spared = !plan.ledger.is_ours && is_derived(&uid);
             if !is_spared && !sent.as_ref().is_some_and(|it| it.is_last) {
-                let (name, action) = (sent.map(|it| it.name), action(Action::Delete));
+                let name = sent.map(|it| it.name);
+                let action = action(Action::Delete);
                 // Before a successor of the same name, which an agent could take it for.
                 plan.steps.insert(0, Step::Remove { uid, name, version, action });
                 plan.doubt = Doubt::All;

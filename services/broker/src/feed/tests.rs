@@ -15,8 +15,11 @@ use crate::source::{Offer, Stamp};
 /// if its status is missing. A capital letter is a planned work.
 fn offers(text: &str) -> Vec<Arc<Offer>> {
     let offer = |word: &str| {
-        let (name, version, deleting) = (&word[..1], word[1..2].parse().unwrap(), word.ends_with('-'));
-        let (uid, presence) = (uid_of(name), if deleting { Presence::Terminating } else { Presence::Live });
+        let name = &word[..1];
+        let version = word[1..2].parse().unwrap();
+        let deleting = word.ends_with('-');
+        let uid = uid_of(name);
+        let presence = if deleting { Presence::Terminating } else { Presence::Live };
         let work = Delivery {
             presence,
             bundle: Some(Arc::default()),

@@ -113,7 +113,8 @@ impl Outpost {
                 let began = Instant::now();
                 let Err(error) = Session::hold(self, works, &reports).await;
                 failures = if began.elapsed() > RECONNECT.limit { 1 } else { failures + 1 };
-                let (address, error) = (self.driver.address(), format!("{error:#}"));
+                let address = self.driver.address();
+                let error = format!("{error:#}");
                 tracing::warn!(address, error, "cannot publish works; trying again");
                 sleep(RECONNECT.after(failures)).await;
             }

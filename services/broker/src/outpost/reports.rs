@@ -32,9 +32,10 @@ impl Reports {
     }
 
     pub(super) fn add(&self, cluster: &str, report: Report, epoch: i64) {
-        let (key, mut waiting) = (Key::new(cluster, report.uid.as_str()), self.waiting.lock());
-        let (order, report) =
-            (|(it, epoch): &(Report, i64)| (*epoch, it.generation, it.sequence), (report, epoch));
+        let key = Key::new(cluster, report.uid.as_str());
+        let mut waiting = self.waiting.lock();
+        let order = |(it, epoch): &(Report, i64)| (*epoch, it.generation, it.sequence);
+        let report = (report, epoch);
         if waiting.get(&key).is_none_or(|other| order(other) <= order(&report)) {
             waiting.insert(key.clone(), report.into());
             self.queue.add(key);

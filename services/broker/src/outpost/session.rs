@@ -78,7 +78,8 @@ impl<'a> Session<'a> {
     }
 
     fn receive(&mut self, event: &Event) -> Result<()> {
-        let (cluster, now) = (event.cluster(), || Timestamp::now().as_millisecond());
+        let cluster = event.cluster();
+        let now = || Timestamp::now().as_millisecond();
         check_cluster_name(cluster).map_err(|why| anyhow!("the cluster's name {why}"))?;
         match (event.kind.data, event.kind.part, event.kind.action) {
             (DataType::Works, Part::Spec, Action::Resync) => {
@@ -108,8 +109,8 @@ impl<'a> Session<'a> {
             return;
         }
         if self.hailed.as_mut().is_some_and(|hailed| hailed.insert(cluster.clone())) {
-            let (publisher, event) =
-                (self.publisher.clone(), StatusResync::new([]).event(OUTBOUND_SOURCE, cluster));
+            let publisher = self.publisher.clone();
+            let event = StatusResync::new([]).event(OUTBOUND_SOURCE, cluster);
             self.tasks.spawn(async move { drop(publish(&publisher, event).await) });
         }
         let is_planned = || self.works.offers(cluster).iter().any(|it| it.is_planned());
@@ -125,8 +126,8 @@ impl<'a> Session<'a> {
         }
         let plug = self.outpost.lines.open(cluster, DataType::Works, None);
         let mut feed = Feed::new(Some(self.works.clone()), OUTBOUND_SOURCE, plug);
-        let (delay, publisher) =
-            (if request.is_some() { Duration::ZERO } else { INTRODUCTION }, self.publisher.clone());
+        let delay = if request.is_some() { Duration::ZERO } else { INTRODUCTION };
+        let publisher = self.publisher.clone();
         // An agent that has not asked may have missed anything. If it asks in time, its request wins.
         feed.line().resync(request.unwrap_or_default());
         self.served.insert(cluster.to_owned(), feed.line().clone());

@@ -40,7 +40,8 @@ pub(crate) struct PlannedWorks {
 impl PlannedWorks {
     /// Pass the runner to [`PlannedWorks::run`].
     pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Slot>) {
-        let ((scribe, runner), store) = (Scribe::new(), Store::new(client, client.default_namespace()));
+        let (scribe, runner) = Scribe::new();
+        let store = Store::new(client, client.default_namespace());
         let (pages, live) = Default::default();
         (Arc::new(Self { store, pages, scribe, live, lines: lines.clone() }), runner)
     }
@@ -101,7 +102,8 @@ impl PlannedWorks {
             bearing = bearing.filter(|_| live.is_some());
         }
         let Some((work, bearing)) = work.zip(bearing) else { return Ok(()) };
-        let (generation, heard) = (work.entry.order.generation, Heard::new(epoch, report.sequence));
+        let generation = work.entry.order.generation;
+        let heard = Heard::new(epoch, report.sequence);
         let answer = match bearing {
             Bearing::Outdated => return Ok(()),
             Bearing::Deleted => Answer::deleted(generation, heard),

@@ -26,8 +26,9 @@ pub(super) fn stamp_in_doubt(cluster: &str, name: &str) -> Stamp {
 
 /// One whose revision is missing is held back, and the agent keeps what it has.
 pub(super) fn offer(work: PlannedWork) -> Offer {
-    let (order, is_claimed, mut revision) =
-        (&work.entry.order, work.template.is_some(), DefaultHasher::new());
+    let order = &work.entry.order;
+    let is_claimed = work.template.is_some();
+    let mut revision = DefaultHasher::new();
     (order.generation, &order.revision, &order.placement, &order.labels, is_claimed).hash(&mut revision);
     let uid = uid_of(&work.key.namespace, &work.key.name);
     Offer {

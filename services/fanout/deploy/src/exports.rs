@@ -40,7 +40,8 @@ const JOB_LABELS: [&str; 4] =
 
 /// Returns the dropped fields that the author may have chosen all the same, as by editing the export.
 pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> {
-    let (record, mut guesses) = (Record(export), Vec::new());
+    let record = Record(export);
+    let mut guesses = Vec::new();
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
     let is_built_in = ["v1", "batch/v1", "rbac.authorization.k8s.io/v1"].contains(&text("apiVersion"));
     let kind = if is_built_in { text("kind").to_owned() } else { String::new() };

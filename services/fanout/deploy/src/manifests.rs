@@ -39,7 +39,8 @@ fn objects(
     let mut warnings = Vec::new();
     let manifests = parse(files, is_strict, &mut warnings)?;
     let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, it)| cluster_kind(it)).collect();
-    let (mut objects, mut origins) = (Vec::new(), HashMap::new());
+    let mut objects = Vec::new();
+    let mut origins = HashMap::new();
     let mut ignored = BTreeMap::<String, (String, usize)>::new();
     for (origin, mut manifest) in manifests {
         set_namespace(&mut manifest, namespace, &cluster_kinds);
@@ -91,7 +92,8 @@ fn parse(
     if files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_APP_BYTES {
         return Err(format!("come to more than {} MiB; deploy them as several apps", MAX_APP_BYTES >> 20));
     }
-    let (mut manifests, mut bytes) = (Vec::new(), 0);
+    let mut manifests = Vec::new();
+    let mut bytes = 0;
     for ManifestFile { name, content } in files {
         let documents = windrose_document::parse(content).map_err(|error| error.in_file(name))?;
         for (index, Document { mut value, line, export }) in documents.into_iter().enumerate() {
@@ -130,7 +132,8 @@ fn cluster_kind(manifest: &Value) -> Option<(String, String)> {
 
 fn set_namespace(manifest: &mut Value, namespace: &str, cluster_kinds: &HashSet<(String, String)>) {
     let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-    let (group, kind) = (text("/apiVersion").split_once('/').map_or("", |it| it.0), text("/kind"));
+    let group = text("/apiVersion").split_once('/').map_or("", |it| it.0);
+    let kind = text("/kind");
     let is_built_in = group.is_empty() || group.ends_with(".k8s.io");
     let has_none = (is_built_in && CLUSTER_KINDS.split(' ').any(|it| it == kind))
         || cluster_kinds.contains(&(group.to_owned(), kind.to_owned()));

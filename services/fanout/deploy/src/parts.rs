@@ -73,7 +73,8 @@ impl Object {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
         let identity = [group, text("/kind"), text("/metadata/namespace"), text("/metadata/name")];
-        let (identity, bytes) = (Identity(identity.map(String::from)), manifest.to_string().len());
+        let identity = Identity(identity.map(String::from));
+        let bytes = manifest.to_string().len();
         Self { identity, bytes, directives: Directives::of_manifest(&manifest), manifest, is_leftover: false }
     }
 
@@ -194,7 +195,8 @@ fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
 /// without further moves. At least one object stays.
 fn shed(part: &mut Part, limit: usize) -> Vec<Object> {
     part.objects.sort_by_key(|object| (!object.is_leftover, object.stays_last(), object.stage()));
-    let (mut bytes, mut count) = (part.bytes(), 0);
+    let mut bytes = part.bytes();
+    let mut count = 0;
     while bytes > limit / 4 * 3 && count + 1 < part.objects.len() {
         bytes -= part.objects[count].bytes;
         count += 1;

@@ -140,7 +140,8 @@ impl<'a> App<'a> {
 /// A part's stored spec, and over it what the `last` part says of the whole app. Otherwise a Namespace in
 /// an earlier part would be removed while the workloads in it are held, or orphaned.
 fn with_shared(own: &Value, last: &Value) -> Value {
-    let (mut spec, mut template) = (editable(own), editable(&own["manifestWorkTemplate"]));
+    let mut spec = editable(own);
+    let mut template = editable(&own["manifestWorkTemplate"]);
     for field in SHARED.into_iter().filter(|field| !last[field].is_null()) {
         spec[field] = last[field].clone();
     }

@@ -121,7 +121,8 @@ impl Strategy {
             let was_dropped =
                 (is_obsolete || is_unset(request, setting)) && merged.unset(setting, &mut settings);
             if was_dropped && is_obsolete {
-                let (name, r#type) = (describe(setting), new_type.name());
+                let name = describe(setting);
+                let r#type = new_type.name();
                 merged.warnings.push(format!("the app loses its {name}, which the strategy {type} ignores"));
             }
         }

@@ -42,11 +42,13 @@ impl<'a> Pass<'a> {
         let set = &*self.snapshot.set;
         let mut step = RolloutStep { revision: self.serving.id.to_string(), ..RolloutStep::default() };
         let recorded = decision.status.rollout.take().filter(|it| it.revision == step.revision);
-        let (recorded, gates) = (recorded.unwrap_or_default(), std::mem::take(&mut decision.status.gates));
+        let recorded = recorded.unwrap_or_default();
+        let gates = std::mem::take(&mut decision.status.gates);
         decision.status.gates.extend(gates.iter().filter(|it| it.passed_time.is_some()).cloned());
         let recorded = self.renew_turns(recorded);
         self.note_unrendered(findings, decision);
-        let (mut turns, mut breach) = (vec![None; self.sites.len()], None);
+        let mut turns = vec![None; self.sites.len()];
+        let mut breach = None;
         let mut is_settled =
             self.sites.iter().any(|site| site.pacer.is_some() && site.current.is_some() && site.is_healthy());
 
@@ -127,7 +129,8 @@ impl<'a> Pass<'a> {
                 Turn::Started(time) => (time, false),
                 Turn::LastGood => (whole_seconds(self.now), true),
             };
-            let (cluster, placement) = (site.name, self.snapshot.set.placements[position].label.clone());
+            let cluster = site.name;
+            let placement = self.snapshot.set.placements[position].label.clone();
             let mut obstructed =
                 |why| _ = findings.obstacle.get_or_insert_with(|| format!("{cluster} {why}"));
             match site.kept {
@@ -183,8 +186,8 @@ impl<'a> Pass<'a> {
     /// no work can be made holds up no other, unless a failure is recorded against it or its whole stage
     /// is like it: a canary must not vanish, and take its gates along.
     fn clusters<'s>(&'s self, position: usize, step: &'s RolloutStep) -> Vec<Cluster<'s>> {
-        let (placement, selection) =
-            (&self.snapshot.set.placements[position], &self.snapshot.targets.0[position]);
+        let placement = &self.snapshot.set.placements[position];
+        let selection = &self.snapshot.targets.0[position];
         let failed = step.failed.iter().filter(|it| it.placement == placement.name);
         let mut failed: BTreeSet<_> = failed.map(|it| it.cluster.as_str()).collect();
         let mut vacant = BTreeSet::new();
@@ -240,7 +243,8 @@ impl<'a> Pass<'a> {
     /// The value of `clusters` in a gate's check.
     fn feedback(&self, position: usize) -> Value {
         let describe = |site: &Site<'a>| {
-            let (work, group) = (site.current?, self.snapshot.targets.0[position].members.get(site.name)?);
+            let work = site.current?;
+            let group = self.snapshot.targets.0[position].members.get(site.name)?;
             if site.is_offline() && !self.strategies[position].is_mandatory(group) {
                 return None;
             }

@@ -42,9 +42,11 @@ impl Reconciler {
     async fn tasks(&self, set: &Key, pages: &SetPages) -> anyhow::Result<Vec<Task>> {
         let set = self.cache.lock().sets.get(set).cloned();
         let set_uid = set.as_ref().map(|set| set.uid.as_str());
-        let (mut tasks, mut doubtful) = (Vec::new(), Vec::<(Arc<str>, Order)>::new());
+        let mut tasks = Vec::new();
+        let mut doubtful = Vec::<(Arc<str>, Order)>::new();
         for (bucket, plan) in &pages.plans {
-            let (cache, reports) = (self.cache.lock(), pages.reports.get(bucket));
+            let cache = self.cache.lock();
+            let reports = pages.reports.get(bucket);
             for (cluster, order) in plan.content.orders() {
                 if reports.is_some_and(|it| it.content.confirms_deletion(cluster, order.generation)) {
                     tasks.push((cluster.clone(), order.generation, Chore::Forget));
@@ -96,7 +98,8 @@ impl Reconciler {
     }
 
     async fn delete_spent(&self, set: &Key, pages: &SetPages) -> kube::Result<Option<Timestamp>> {
-        let (now, mut later) = (Timestamp::now(), Vec::new());
+        let now = Timestamp::now();
+        let mut later = Vec::new();
         for page in pages.plans.values().filter(|it| it.content.orders().len() == 0) {
             match page.content.is_spent(now) {
                 true => self.store.delete(page).await?,

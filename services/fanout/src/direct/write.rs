@@ -34,7 +34,8 @@ impl Reconciler {
             };
             if let Err(refusal) = outcome {
                 tracing::warn!(page = %slot, refusal, "cannot write a plan; trying again");
-                let (mut cache, now) = (self.cache.lock(), Timestamp::now());
+                let mut cache = self.cache.lock();
+                let now = Timestamp::now();
                 for (position, (action, attempt)) in actions.iter().zip(attempts).enumerate() {
                     // One span tells of a page, or a refusal would have thousands.
                     if position == 0 && attempt.earlier == 0 {
@@ -98,7 +99,8 @@ impl Reconciler {
 
 /// Does nothing where the entry is no longer the one that the action was decided on.
 fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: Option<TraceParent>) {
-    let (cluster, trace) = (&action.work.namespace, trace.map(|it| it.to_string()));
+    let cluster = &action.work.namespace;
+    let trace = trace.map(|it| it.to_string());
     let now = editor.get(cluster).map(|entry| entry.order);
     let is_as_decided = match (action.change.old(), now) {
         (None, None) => true,

@@ -51,7 +51,8 @@ impl<'a> Editor<'a> {
         change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
     ) -> Result<(T, String), Status> {
         let patch_for = |live: &DynamicObject| {
-            let (set, mut spec) = (view(live)?, live.data["spec"].clone());
+            let set = view(live)?;
+            let mut spec = live.data["spec"].clone();
             if set.terminating {
                 return Err(Status::failed_precondition(format!("{} is being deleted", self.name)));
             }

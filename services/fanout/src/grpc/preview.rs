@@ -32,7 +32,8 @@ impl Rollouts {
     ) -> Result<v1::RenderRolloutResponse, Status> {
         let set = Editor::new(caller, &it.namespace, &it.name, false)?.read().await?;
         errors::require("cluster", &it.cluster)?;
-        let (key, cluster) = (admit(caller, &it.namespace, &it.name).await?, it.cluster.as_str());
+        let key = admit(caller, &it.namespace, &it.name).await?;
+        let cluster = it.cluster.as_str();
         let (clusters, selected) = {
             let cache = self.reconciler.cache.lock();
             let facts = cache.facts(&key.namespace, cluster).ok_or_else(|| {
@@ -42,8 +43,8 @@ impl Rollouts {
                 ))
             })?;
             let targets = cache.selections.targets(&key.namespace, &set);
-            let (mut clusters, selected) =
-                (cache.facts_of(&key.namespace, &targets), targets.pacer_of(cluster).is_some());
+            let mut clusters = cache.facts_of(&key.namespace, &targets);
+            let selected = targets.pacer_of(cluster).is_some();
             // Only a split makes one cluster's work depend on the others.
             clusters.retain(|(name, _)| {
                 **name != *cluster && set.content.as_ref().is_some_and(|it| it.split.is_some())

@@ -10,7 +10,8 @@ const MAX_VALUE_BYTES: usize = 1000;
 
 /// `old` and `new` are the specs of works, or null for none.
 pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
-    let (before, after) = (manifests(old), manifests(new));
+    let before = manifests(old);
+    let after = manifests(new);
     let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let diff = |name: &[&str; 4]| {
         let (action, fields) = match (before.get(name), after.get(name)) {

@@ -83,7 +83,8 @@ impl Hub {
     }
 
     pub(super) fn snapshot(&self, [set, works, selection]: [usize; 3]) -> Snapshot {
-        let (key, set) = (Key::new("shop", "web"), self.set_history[set].clone());
+        let key = Key::new("shop", "web");
+        let set = self.set_history[set].clone();
         let members = &self.selection_history[selection].members;
         let serve = |revision: &str| {
             // The set's past stands in for the archive.
@@ -259,8 +260,11 @@ impl Hub {
         let Some((key, work)) = self.works.iter().find(|(key, _)| *key.namespace == *cluster) else {
             return false;
         };
-        let (key, mut work, status) = (key.clone(), work.clone(), if healthy { "True" } else { "False" });
-        let (generation, old) = (&work["metadata"]["generation"], &work["status"]["conditions"][0]);
+        let key = key.clone();
+        let mut work = work.clone();
+        let status = if healthy { "True" } else { "False" };
+        let generation = &work["metadata"]["generation"];
+        let old = &work["status"]["conditions"][0];
         if old["status"] != status || old["observedGeneration"] != *generation {
             let condition = |r#type| {
                 json!({"type": r#type, "status": status, "reason": "Why", "message": "",

@@ -34,7 +34,8 @@ struct Run {
 
 impl Run {
     fn new(seed: u64, is_split: bool) -> Self {
-        let (mut random, mut hub) = (Rng::with_seed(seed), Hub::new(&json!({"type": "All"})));
+        let mut random = Rng::with_seed(seed);
+        let mut hub = Hub::new(&json!({"type": "All"}));
         let keeps_all = is_split || random.bool();
         let split = is_split.then(|| json!({"total": TOTAL, "target": {"kind": "App", "name": "web"}}));
         let manifest =
@@ -64,7 +65,8 @@ impl Run {
     }
 
     fn step(&mut self) {
-        let (replica, cluster) = (self.random.usize(0..2), self.random.choice(CLUSTERS).unwrap());
+        let replica = self.random.usize(0..2);
+        let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..100) {
             0..2 => self.replace_one(),
             2 => self.replicas[replica] = Replica { seen: self.hub.latest(), unsent: Vec::new() },

@@ -47,7 +47,8 @@ impl Run {
     }
 
     fn interfere(&mut self) {
-        let (set, cluster) = (self.hub.set(), self.random.choice(CLUSTERS).unwrap());
+        let set = self.hub.set();
+        let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..12) {
             0..2 => {
                 self.hub.change_template();
@@ -73,7 +74,8 @@ impl Run {
     }
 
     fn step(&mut self) {
-        let (replica, cluster) = (self.random.usize(0..2), self.random.choice(CLUSTERS).unwrap());
+        let replica = self.random.usize(0..2);
+        let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..10) {
             0..2 => self.report(cluster),
             2 => self.hub.now += SignedDuration::from_secs(1),
@@ -98,7 +100,8 @@ impl Run {
         if !self.hub.record(&snapshot.set, &decision.status) {
             return;
         }
-        let (before, after) = (&snapshot.set.status, &decision.status);
+        let before = &snapshot.set.status;
+        let after = &decision.status;
         if after.current_revision != before.current_revision {
             assert!(!self.broken.contains(&self.hub.version()), "a broken revision counts as good");
         }
@@ -143,8 +146,8 @@ impl Run {
             self.hub.now += SignedDuration::from_secs(3);
         }
         let snapshot = self.hub.snapshot(self.hub.latest());
-        let (set, reason) =
-            (&snapshot.set, &snapshot.set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason);
+        let set = &snapshot.set;
+        let reason = &snapshot.set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason;
         let is_aborted = self.broken.contains(&self.hub.version()) || set.intent().is_aborted(&set.status);
         assert_eq!(reason, if is_aborted { "Aborted" } else { "Complete" }, "{:?}", set.status);
         assert!(

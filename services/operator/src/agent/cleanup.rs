@@ -45,7 +45,8 @@ impl Pass<'_> {
     /// Returns whether the managed cluster answers.
     async fn reach_or_give_up(&mut self) -> Step<bool> {
         let since = self.record.annotation(EVICTION_ANNOTATION).and_then(|it| it.parse::<Timestamp>().ok());
-        let (now, connected) = (Timestamp::now(), self.connect().await);
+        let now = Timestamp::now();
+        let connected = self.connect().await;
         let next = connected.is_err().then(|| since.unwrap_or(now));
         if next != since {
             self.record
@@ -77,7 +78,8 @@ async fn release_records(cluster: &Client, agent_id: &str) -> Step {
     for record in all.iter().filter(|it| it.spec.agent_id == agent_id) {
         let rest: Vec<_> = record.finalizers().iter().filter(|it| *it != APPLIED_WORK_FINALIZER).collect();
         if rest.len() < record.finalizers().len() {
-            let (key, patch) = (Key::of(&record.metadata), json!({"metadata": {"finalizers": rest}}));
+            let key = Key::of(&record.metadata);
+            let patch = json!({"metadata": {"finalizers": rest}});
             let outcome = records.merge(&key, Guard::of(&record.metadata), patch).await;
             if outcome.with_context(|| format!("releasing the record {key}"))? == Outcome::Stale {
                 return Err(Halt::Raced);

@@ -66,7 +66,8 @@ impl Pass<'_> {
         let site = self.sites.served();
         let client = &site.client;
         stop_counting(site).await?;
-        let (copies, default) = (copies(client).await?, namespaces::find(client, [ADDON_NAMESPACE]).await?);
+        let copies = copies(client).await?;
+        let default = namespaces::find(client, [ADDON_NAMESPACE]).await?;
         if labelled(client, NAMESPACE_LABEL).await?.iter().any(is_active) {
             return Ok(());
         }
@@ -91,7 +92,8 @@ fn is_active(namespace: &Namespace) -> bool {
 
 async fn stop_counting(site: &Site) -> Step {
     for it in site.all::<Namespace>().filter(|it| it.labels().contains_key(NAMESPACE_LABEL)) {
-        let (key, patch) = (Key::of(&it.metadata), json!({"metadata": {"labels": {NAMESPACE_LABEL: null}}}));
+        let key = Key::of(&it.metadata);
+        let patch = json!({"metadata": {"labels": {NAMESPACE_LABEL: null}}});
         let outcome =
             Objects::of::<Namespace>(&site.client).merge(&key, Guard::of(&it.metadata), patch).await;
         if outcome.map_err(plain).with_context(|| format!("unlabelling the namespace {key}"))?
@@ -105,7 +107,8 @@ async fn stop_counting(site: &Site) -> Step {
 
 /// Whichever Klusterlet wrote them last.
 async fn copies(client: &Client) -> Result<Vec<(ApiResource, Value)>> {
-    let (mut copies, (label, value)) = (Vec::new(), MANAGED_BY);
+    let mut copies = Vec::new();
+    let (label, value) = MANAGED_BY;
     let selector = format!("{},{label}={value}", owner_label(Side::Agent));
     for kind in [kind::<Secret>(), kind::<ConfigMap>()] {
         let all = Objects::of_resource(client, kind.clone()).list::<Value>("", &selector).await;
@@ -117,8 +120,8 @@ async fn copies(client: &Client) -> Result<Vec<(ApiResource, Value)>> {
 
 /// An agent that is hosted here for another cluster has its pull secret in a namespace named like itself.
 fn is_a_copy_for_addons(object: &Value) -> bool {
-    let (Key { namespace, name }, holder) =
-        (key(object), &object["metadata"]["labels"][owner_label(Side::Agent)]);
+    let Key { namespace, name } = key(object);
+    let holder = &object["metadata"]["labels"][owner_label(Side::Agent)];
     SUPPLIES.contains(&&*name) && is_original(object) && *holder != *namespace
 }
 

@@ -46,7 +46,8 @@ impl Pass<'_> {
                 }
             }
         }
-        let (reason, message) = (format!("{},{hub}", finding.0), format!("{}. {hub_message}", finding.1));
+        let reason = format!("{},{hub}", finding.0);
+        let message = format!("{}. {hub_message}", finding.1);
         self.record.say(HUB_CONNECTION_DEGRADED, true, &reason, message);
         Ok(())
     }

@@ -10,12 +10,16 @@ fn hosts() -> Vec<String> {
 
 #[test]
 fn for_three_years_every_certificate_is_valid_and_trusted_by_the_bundle_before() {
-    let (mut ca, mut trusted, mut leaf) = (None, String::new(), None);
-    let (mut signers, mut leaves) = (BTreeSet::new(), BTreeSet::new());
+    let mut ca = None;
+    let mut trusted = String::new();
+    let mut leaf = None;
+    let mut signers = BTreeSet::new();
+    let mut leaves = BTreeSet::new();
     // Steps of 73 hours land on the day that a signer is replaced with certificates of every age.
     for step in 0..360 {
         let now = day(0) + SignedDuration::from_hours(73 * step);
-        let (current, earlier) = (signer(ca, now).unwrap(), trusted);
+        let current = signer(ca, now).unwrap();
+        let earlier = trusted;
         trusted = bundle(&current, &earlier, now);
         assert!(
             trusted.as_bytes().starts_with(&current.certificate) && trusted.matches("BEGIN").count() <= 2
@@ -37,10 +41,13 @@ fn for_three_years_every_certificate_is_valid_and_trusted_by_the_bundle_before()
 
 #[test]
 fn a_certificate_is_replaced_only_for_a_reason() {
-    let (ca, other) = (signer(None, day(0)).unwrap(), signer(None, day(0)).unwrap());
-    let (own, others) = (bundle(&ca, "", day(0)), bundle(&other, "not PEM", day(0)));
+    let ca = signer(None, day(0)).unwrap();
+    let other = signer(None, day(0)).unwrap();
+    let own = bundle(&ca, "", day(0));
+    let others = bundle(&other, "not PEM", day(0));
     let leaf = serving(None, &hosts(), &ca, &own, day(0)).unwrap();
-    let (fresh, mismatched) = (signer(None, day(25)).unwrap(), Pair { key: ca.key.clone(), ..leaf.clone() });
+    let fresh = signer(None, day(25)).unwrap();
+    let mismatched = Pair { key: ca.key.clone(), ..leaf.clone() };
     let both = bundle(&fresh, &own, day(25));
     let known = signer(None, day(20)).unwrap();
     let all = bundle(&known, &own, day(20));
@@ -75,7 +82,8 @@ fn a_signer_lasts_a_year_and_a_certificate_a_month() {
 
 #[test]
 fn no_certificate_outlasts_its_signer_and_a_bundle_drops_what_has_expired_or_repeats() {
-    let (old, new) = (signer(None, day(0)).unwrap(), signer(None, day(300)).unwrap());
+    let old = signer(None, day(0)).unwrap();
+    let new = signer(None, day(300)).unwrap();
     let late = serving(None, &hosts(), &old, "", day(350)).unwrap();
     assert_eq!(Summary::of_pair(&late).unwrap().not_after, day(365));
 

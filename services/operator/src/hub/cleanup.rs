@@ -65,7 +65,8 @@ impl Pass<'_> {
 
     /// Touches only the CRDs that carry this ClusterManager's label. Returns whether the hub is its own.
     async fn remove_resources(&mut self) -> Step<bool> {
-        let (keeps_crds, site) = (self.keeps_crds(), self.sites.served());
+        let keeps_crds = self.keeps_crds();
+        let site = self.sites.served();
         let is_own = site.all::<ClusterRole>().next().is_some();
         let mut definitions = windrose_api::crds::hub();
         let mut crds = Crds::read(&site.client, &definitions).await?;
@@ -129,7 +130,8 @@ async fn empty(hub: &Client, crd: &Value) -> Step {
     match &list().await?[..] {
         [] => Ok(()),
         all @ [first, ..] => {
-            let (count, key) = (all.len(), Key::of(&first.metadata));
+            let count = all.len();
+            let key = Key::of(&first.metadata);
             let finalizers = first.metadata.finalizers.clone().unwrap_or_default().join(", ");
             Err(Halt::Waits(format!("{count} {} to go; {key} is held by {finalizers}", resource.plural)))
         }

@@ -54,8 +54,8 @@ impl Pass<'_> {
     }
 
     async fn plans(&mut self) -> anyhow::Result<Vec<String>> {
-        let (pages, plans) =
-            (Objects::of::<ConfigMap>(&self.sites.served().client), format!("{PAGE_LABEL}=plan"));
+        let pages = Objects::of::<ConfigMap>(&self.sites.served().client);
+        let plans = format!("{PAGE_LABEL}=plan");
         let found = pages.list::<PartialObjectMeta>(self.hub.namespace, &plans).await.map_err(plain);
         Ok(found.context("listing plan pages")?.iter().map(ResourceExt::name_any).collect())
     }

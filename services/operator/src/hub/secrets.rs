@@ -21,7 +21,8 @@ const DRIVER_SYNCED: &str = "WorkDriverConfigSecretSynced";
 impl Pass<'_> {
     /// Returns the bundle. It is stored before any certificate that depends on it.
     pub(super) async fn keep_certificates(&mut self, facts: &Facts) -> Step<String> {
-        let (namespace, now) = (self.hub.namespace, Timestamp::now());
+        let namespace = self.hub.namespace;
+        let now = Timestamp::now();
         let stored_signer = read::<Secret>(&self.operator.client, namespace, SIGNER_SECRET).await?;
         let earlier = stored_signer.as_ref().and_then(pair_in);
         let signer = certificates::signer(earlier.clone(), now)?;
@@ -38,7 +39,8 @@ impl Pass<'_> {
         }
         let mut objects = vec![signer_secret, Object::of(&config_map)];
         for part in self.hub.parts() {
-            let (name, hosts) = (part.certificate_secret(), self.hub.hosts(part, facts));
+            let name = part.certificate_secret();
+            let hosts = self.hub.hosts(part, facts);
             let stored =
                 read::<Secret>(&self.operator.client, namespace, &name).await?.as_ref().and_then(pair_in);
             let mut pair = certificates::serving(stored.clone(), &hosts, &signer, &bundle, now)?;

@@ -66,7 +66,8 @@ struct RawStatus {
 
 impl From<RawPage> for StoredPage {
     fn from(RawPage { metadata, status }: RawPage) -> Self {
-        let (name, labels) = (metadata.name.unwrap_or_default(), metadata.labels.unwrap_or_default());
+        let name = metadata.name.unwrap_or_default();
+        let labels = metadata.labels.unwrap_or_default();
         let mut owners = metadata.owner_references.into_iter().flatten();
         let owner = owners.find(|owner| owner.kind == "Placement" && owner.controller == Some(true));
         // A page that has lost its label, or its owner as well, still takes up its name.

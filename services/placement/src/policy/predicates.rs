@@ -77,7 +77,8 @@ impl Predicates {
             return Ok(may_pass);
         }
         let verdict = memo.earlier.get(&cluster.revision).copied().unwrap_or_else(|| {
-            let (input, mut cost) = (OnceCell::new(), 0);
+            let input = OnceCell::new();
+            let mut cost = 0;
             let passes =
                 self.0.iter().any(|it| cost > MAX_FLEET_COST || it.check(cluster, &input, &mut cost).is_ok());
             CelVerdict { passes, cost }
@@ -138,7 +139,8 @@ impl Predicates {
 
     /// For a cluster that does not pass, what each alternative holds against it.
     pub(crate) fn objections(&self, cluster: &Cluster) -> String {
-        let (input, mut text) = (OnceCell::new(), String::new());
+        let input = OnceCell::new();
+        let mut text = String::new();
         for (index, predicate) in self.0.iter().enumerate() {
             let Err(why) = predicate.check(cluster, &input, &mut 0) else { continue };
             let separator = if text.is_empty() { "" } else { "; " };

@@ -228,7 +228,8 @@ fn a_misconfigured_placement_names_the_field_and_keeps_its_decisions() {
         model.place("app", json!({}));
         let before = model.status("app");
         assert_eq!(model.place("app", spec), "a b");
-        let (message, conditions) = (model.misconfiguration("app").unwrap(), before.conditions.clone());
+        let message = model.misconfiguration("app").unwrap();
+        let conditions = before.conditions.clone();
         assert!(message.contains(expected), "{message}");
         assert_eq!(PlacementStatus { conditions, ..model.status("app") }, before);
     }

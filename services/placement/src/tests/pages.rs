@@ -14,7 +14,8 @@ pub(super) fn grouping(names: &[&str], size: &Value) -> Value {
 /// Like `0:canary=ab 1:=c`.
 fn outline(model: &Model) -> String {
     let pages = model.pages("app").into_values().map(|stored| {
-        let (labels, entries) = (&stored.page.labels, stored.page.entries.iter());
+        let labels = &stored.page.labels;
+        let entries = stored.page.entries.iter();
         let clusters: String = entries.map(|entry| &*entry.cluster_name).collect();
         format!("{}:{}={clusters}", labels[GROUP_INDEX_LABEL], labels[GROUP_NAME_LABEL])
     });
@@ -82,7 +83,8 @@ fn a_cluster_that_leaves_and_returns_rewrites_one_page() {
 #[test]
 fn a_name_of_any_length_gives_valid_names_and_labels() {
     for length in [63, 64, 236, 237, 253] {
-        let (mut model, name) = (hub([cluster("a")]), "n".repeat(length));
+        let mut model = hub([cluster("a")]);
+        let name = "n".repeat(length);
         assert_eq!(model.place(&name, json!({})), "a");
         let (_, stored) = model.pages(&name).pop_first().unwrap();
         assert!(stored.name.len() <= 253 && stored.page.labels[PLACEMENT_LABEL].len() <= 63);

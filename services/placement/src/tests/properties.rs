@@ -46,8 +46,8 @@ fn any_spec(rng: &mut Rng, fleet: usize) -> Value {
 fn digest_of(pages: &Pages) -> String {
     membership_digest(pages.values().map(|stored| &stored.page).flat_map(
         |Page { labels, entries, .. }| {
-            let (index, name) =
-                (labels[GROUP_INDEX_LABEL].parse().unwrap(), labels[GROUP_NAME_LABEL].as_str());
+            let index = labels[GROUP_INDEX_LABEL].parse().unwrap();
+            let name = labels[GROUP_NAME_LABEL].as_str();
             entries.iter().map(move |entry| (&*entry.cluster_name, index, name))
         },
     ))
@@ -61,7 +61,8 @@ fn shuffled(rng: &mut Rng, mut waves: Vec<Vec<Step>>) -> Vec<Step> {
 
 #[test]
 fn a_cluster_that_stays_selected_is_in_some_page_at_every_moment() {
-    let (mut confirmations, mut copies) = (0, 0);
+    let mut confirmations = 0;
+    let mut copies = 0;
     for seed in 0..25 {
         let rng = &mut Rng::with_seed(seed);
         let size = rng.usize(150..400);
@@ -157,7 +158,8 @@ impl Replica {
             Step::Delete(_) => None,
         };
         let stored = page.map(|page| {
-            let (name, version) = (name.clone(), version.to_string());
+            let name = name.clone();
+            let version = version.to_string();
             Arc::new(StoredPage {
                 name,
                 uid: String::new(),
@@ -181,7 +183,8 @@ fn racing_schedulers_with_stale_views_lose_no_cluster() {
         let mut hub = Pages::new();
         let mut first = Replica::new(rng, &hub);
         (0..3).for_each(|version| first.step(&mut hub, version));
-        let (mut history, mut replicas) = (vec![hub.clone()], <[Replica; 3]>::default());
+        let mut history = vec![hub.clone()];
+        let mut replicas = <[Replica; 3]>::default();
         for version in 3..120 {
             let replica = &mut replicas[rng.usize(..3)];
             if replica.steps.is_empty() || rng.u8(..10) == 0 {

@@ -72,7 +72,8 @@ fn a_pass_follows_within_ten_minutes_or_when_a_score_expires() {
 fn echoes_start_no_pass_and_a_cache_that_is_behind_is_not_trusted() {
     let mut model = hub([cluster("a")]);
     model.place("app", json!({}));
-    let (written, behind) = (model.pages("app"), Pages::new());
+    let written = model.pages("app");
+    let behind = Pages::new();
     let last = LastPass {
         version_before: "1".to_owned(),
         version_after: "2".to_owned(),

@@ -64,10 +64,8 @@ pub(super) async fn deny(
 
 /// Renewals are left to the service, which approves them while the cluster is accepted.
 async fn open_requests(caller: &Caller, cluster: &str, namespace: &str) -> Result<Vec<Request>, Status> {
-    let (requests, labels) = (
-        Objects::of::<CertificateSigningRequest>(caller.client()),
-        format!("{CLUSTER_NAME_LABEL}={cluster}"),
-    );
+    let requests = Objects::of::<CertificateSigningRequest>(caller.client());
+    let labels = format!("{CLUSTER_NAME_LABEL}={cluster}");
     let all = requests.list("", &labels).await.map_err(errors::from_kubernetes)?;
     Ok(all
         .into_iter()

@@ -37,7 +37,8 @@ impl Described {
     }
 
     pub(super) fn into_message(self, cache: &Cache, now: Timestamp) -> v1::Cluster {
-        let (Self { object, stored }, name) = (&self, self.object.name_any());
+        let Self { object, stored } = &self;
+        let name = self.object.name_any();
         let renewed = cache.heartbeats.get(name.as_str()).and_then(|heartbeat| heartbeat.renewed());
         let signs = Signs {
             has_request: cache.requests_of(&name).any(|(_, request)| {
@@ -73,7 +74,8 @@ impl Described {
 fn standing(cluster: &ManagedCluster, signs: Signs) -> (ClusterState, String) {
     use ClusterState::{Available, Denied, Joining, Pending, Removing, Unavailable, Unreachable};
     let condition = |r#type| status::condition(cluster, r#type);
-    let (accepted, available) = (condition(CLUSTER_ACCEPTED), condition(CLUSTER_AVAILABLE));
+    let accepted = condition(CLUSTER_ACCEPTED);
+    let available = condition(CLUSTER_AVAILABLE);
     let has_reported = condition(windrose_api::cluster::CLUSTER_JOINED).is_some();
     let (state, message) = match (available.map(|it| it.status), condition(CLOCK_SYNCED)) {
         _ if cluster.metadata.deletion_timestamp.is_some() => {

@@ -39,7 +39,8 @@ pub(super) async fn release(
     cluster: &str,
     force: bool,
 ) -> Result<(), Status> {
-    let (deadline, mut has_asked) = (Instant::now() + RELEASE_PATIENCE, false);
+    let deadline = Instant::now() + RELEASE_PATIENCE;
+    let mut has_asked = false;
     let is_done = |it: &PlannedWork| it.entry.order.released && (force || it.to_work().flags.applied);
     loop {
         let works = store.works_on(cluster).await.map_err(unreadable)?;

@@ -85,8 +85,8 @@ fn check(cluster: &ManagedCluster, needs_agent: bool, asked: &RemoveClusterReque
 /// agent sees first could still take them.
 async fn release(caller: &Caller, cluster: &str, force: bool) -> Result<(), Status> {
     let patch = Patch::Merge(marks::release_patch());
-    let (api, deadline) =
-        (Resources::<ManifestWork, ()>::api(caller, cluster), Instant::now() + RELEASE_PATIENCE);
+    let api = Resources::<ManifestWork, ()>::api(caller, cluster);
+    let deadline = Instant::now() + RELEASE_PATIENCE;
     loop {
         let mut waiting = works_of(caller, cluster).await?;
         waiting.retain(|work| can_be_kept(work) && !(is_released(work) && has_reported(work)));

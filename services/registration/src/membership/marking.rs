@@ -47,7 +47,8 @@ fn taints(cluster: &ManagedCluster, now: Timestamp) -> Vec<Taint> {
         Some(it.key.as_str()) == wanted || ![UNAVAILABLE_TAINT, UNREACHABLE_TAINT].contains(&it.key.as_str())
     });
     if let Some(key) = wanted.filter(|key| taints.iter().all(|taint| taint.key != *key)) {
-        let (key, value) = (key.to_owned(), String::new());
+        let key = key.to_owned();
+        let value = String::new();
         taints.push(Taint { key, value, effect: TaintEffect::NoSelect, time_added: Some(Time(now)) });
     }
     taints

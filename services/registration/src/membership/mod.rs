@@ -63,7 +63,8 @@ impl<'a> Reconciler<'a> {
 
     /// A write to the cluster ends the pass, and its event begins the next.
     async fn keep(&self, cluster: &ManagedCluster) -> anyhow::Result<()> {
-        let (key, guard) = (Key::of(&cluster.metadata), Guard::of(&cluster.metadata));
+        let key = Key::of(&cluster.metadata);
+        let guard = Guard::of(&cluster.metadata);
         if let Some(patch) = marking::patch(cluster, self.settings, Timestamp::now()) {
             return self
                 .clusters
@@ -167,7 +168,8 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn ensure(&self, wanted: Wanted) -> anyhow::Result<()> {
-        let (part, held) = (&wanted.part, self.held(&wanted.part));
+        let part = &wanted.part;
+        let held = self.held(&wanted.part);
         if part.kind == Kind::Namespace && held.is_none() {
             // Only a create can tell that the namespace is ours, and so may go with the hub.
             let marked = new_namespace(&part.key.name);

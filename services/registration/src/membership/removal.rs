@@ -62,7 +62,8 @@ impl Reconciler<'_> {
         status::set_on_cluster(self.client, cluster, [condition]).await?;
         if remaining?.is_none() && is_said {
             self.remember_identity(cluster, removal.force || removal.removes_workloads).await?;
-            let (key, patch) = (Key::of(&cluster.metadata), json!({"metadata": {"finalizers": others}}));
+            let key = Key::of(&cluster.metadata);
+            let patch = json!({"metadata": {"finalizers": others}});
             let _ = self
                 .clusters
                 .merge(&key, Guard::of(&cluster.metadata), patch)

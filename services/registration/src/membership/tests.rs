@@ -169,7 +169,8 @@ async fn a_denial_leaves_only_the_right_to_see_it() {
 
 #[tokio::test]
 async fn the_shared_roles_go_with_the_last_clusters_bindings() {
-    let (hub, cache) = (Hub::willing(), with_rights(member(true, ACCEPTED)));
+    let hub = Hub::willing();
+    let cache = with_rights(member(true, ACCEPTED));
     cache.lock().clusters.clear();
     assert_eq!(brief(&pass(&hub, &cache, SHARED).await), [""; 0]);
     cache.lock().held.retain(|(kind, _), _| *kind != Kind::RoleBinding);
@@ -206,7 +207,8 @@ async fn the_right_to_works_outlasts_them_and_the_finalizers_go_last() {
         "DELETE clusterroles/~:a",
         "DELETE rolebindings/~:a:work",
     ];
-    let (hub, cache) = (hub_with(json!([]), prioritized(&["0"])), with_rights(removed("")));
+    let hub = hub_with(json!([]), prioritized(&["0"]));
+    let cache = with_rights(removed(""));
     let next = Reconciler::new(&hub.client, &cache, &settings()).reconcile("a".into()).await.unwrap();
     assert_eq!(next, Next::After(std::time::Duration::from_secs(5)));
     assert_eq!(brief(&hub.writes()), [&revoked[..], &["DELETE manifestworks/0", "PATCH a/status"]].concat());
@@ -237,7 +239,8 @@ async fn a_cache_that_lags_does_not_take_the_works_of_a_cluster_that_has_rejoine
         true => json!({"metadata": {"name": "a"}}),
         false => json!({"metadata": {}, "items": prioritized(&["0"])}),
     });
-    let (cache, settings) = (cache_of(removed("")), settings());
+    let cache = cache_of(removed(""));
+    let settings = settings();
     let reconciler = Reconciler::new(&hub.client, &cache, &settings);
     reconciler.reconcile("a".into()).await.unwrap();
     // The same, where it comes back in the middle of a pass.

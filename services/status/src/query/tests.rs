@@ -182,8 +182,8 @@ fn failures_are_grouped_by_cause_with_the_most_widespread_first() {
         failures.map(|it| format!("{} x{}", it.cause.unwrap().message, it.work_count)).collect()
     };
     assert_eq!(found(Scope::default(), START), ["Degraded is True x2", "Applied is False x1"]);
-    let (silent, later) =
-        (Scope { cluster: "e".into(), ..Scope::default() }, START + SignedDuration::from_mins(1));
+    let silent = Scope { cluster: "e".into(), ..Scope::default() };
+    let later = START + SignedDuration::from_mins(1);
     assert_eq!(found(silent, later), ["no report within progressDeadline x1"]);
     let scope = |namespace: &str, rollout: &str| Scope {
         namespace: namespace.into(),

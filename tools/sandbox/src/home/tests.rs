@@ -65,7 +65,8 @@ async fn down_keeps_what_the_user_added() {
 #[tokio::test]
 async fn down_removes_nothing_outside_the_folder_whatever_the_ledger_says() {
     let parent = tempfile::tempdir().unwrap();
-    let (dir, precious) = (parent.path().join("sandbox"), parent.path().join("precious"));
+    let dir = parent.path().join("sandbox");
+    let precious = parent.path().join("precious");
     fs::create_dir(&dir).unwrap();
     fs::write(&precious, "mine").unwrap();
     std::os::unix::fs::symlink(parent.path(), dir.join(LOGS)).unwrap();

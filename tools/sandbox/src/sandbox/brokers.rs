@@ -89,7 +89,8 @@ impl Brokers {
 
     /// A client certificate that the broker believes, and its key, as PEM.
     pub fn certify(&self, subject: &Subject) -> Result<(String, String)> {
-        let (key, now) = (PrivateKey::generate()?, Timestamp::now());
+        let key = PrivateKey::generate()?;
+        let now = Timestamp::now();
         let request = key.request(subject, &[])?;
         Ok((self.signer.issue_for(request.as_bytes(), &[], now, CERTIFICATE_LIFETIME)?, key.to_pem()))
     }

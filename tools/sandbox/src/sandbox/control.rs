@@ -67,7 +67,8 @@ impl Control {
     }
 
     async fn obey(&self, caller: &mut TcpStream, sandbox: &Sandbox) -> Result<Vec<Replica>> {
-        let (mut line, mut reader) = (String::new(), BufReader::new(caller.take(MAX_REQUEST_BYTES)));
+        let mut line = String::new();
+        let mut reader = BufReader::new(caller.take(MAX_REQUEST_BYTES));
         timeout(REQUEST_DEADLINE, reader.read_line(&mut line)).await??;
         let Request { secret, service, count } = serde_json::from_str(&line)?;
         // The time that it takes to compare digests tells nothing about the secret.
@@ -88,7 +89,8 @@ pub async fn scale(dir: &Path, part: Part, count: usize) -> Result<Vec<Replica>>
     .with_context(|| format!("cannot reach the sandbox in {shown}"))?;
     let request = serde_json::to_string(&Request { secret, service: part.name().to_owned(), count })?;
     let exchange = async {
-        let (mut owner, mut answer) = (TcpStream::connect(address).await?, Vec::new());
+        let mut owner = TcpStream::connect(address).await?;
+        let mut answer = Vec::new();
         owner.write_all(format!("{request}\n").as_bytes()).await?;
         owner.read_to_end(&mut answer).await?;
         anyhow::Ok(serde_json::from_slice::<Answer>(&answer)?)

@@ -85,10 +85,11 @@ impl Sandbox {
 
     /// Returns the agent once its cluster can be placed on.
     pub(super) async fn join(&self, number: usize, cluster: &ControlPlane) -> Result<Process> {
-        let (name, hub) = (cluster.name(), self.hub.client()?);
+        let name = cluster.name();
+        let hub = self.hub.client()?;
         let agent = self.agent(name, cluster, None).await?.spawn()?;
-        let (requests, clusters) =
-            (Api::<CertificateSigningRequest>::all(hub.clone()), Api::<ManagedCluster>::all(hub));
+        let requests = Api::<CertificateSigningRequest>::all(hub.clone());
+        let clusters = Api::<ManagedCluster>::all(hub);
         let own = ListParams::default().labels(&format!("{CLUSTER_NAME_LABEL}={name}"));
         let joining = async {
             until(&format!("{name} to ask"), || async {

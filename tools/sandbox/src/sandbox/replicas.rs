@@ -129,7 +129,8 @@ impl Slot {
                     _ => (None, credentials.as_ref().map(|it| it.kubeconfig().to_owned())),
                 };
                 let suffix = if number == 1 { String::new() } else { format!("-{number}") };
-                let (name, address) = (format!("{}{suffix}", part.name()), lab.address()?);
+                let name = format!("{}{suffix}", part.name());
+                let address = lab.address()?;
                 let (process, baseline) = Default::default();
                 slots.push(Self { process, part, name, address, link, kubeconfig, baseline });
             }
@@ -143,7 +144,8 @@ impl Slot {
 
     async fn describe(&self) -> Option<Replica> {
         let process = self.running()?;
-        let (pid, count) = (process.pid(), read(process, self.part.counter()).await);
+        let pid = process.pid();
+        let count = read(process, self.part.counter()).await;
         let (counted_by, before) = *self.baseline.lock();
         let done = count.saturating_sub(if counted_by == pid { before } else { 0 });
         let (calls, reconciles) = if self.part.is_stateless() { (done, 0) } else { (0, done) };

@@ -118,7 +118,8 @@ fn asset(package: Package, program: &str, platform: Platform, hosts: &Hosts) -> 
 
 /// Puts `package`'s programs in `prefix/bin`. Nothing is unpacked before its checksum has matched.
 pub(super) fn install(package: Package, platform: Platform, hosts: &Hosts, prefix: &Path) -> Result<()> {
-    let (agent, bin) = (hosts.agent(), prefix.join("bin"));
+    let agent = hosts.agent();
+    let bin = prefix.join("bin");
     fs::create_dir_all(&bin)?;
     for program in package.programs() {
         let asset = asset(package, program, platform, hosts)

@@ -54,7 +54,8 @@ impl Fixture {
         let config =
             ServerConfig::builder_with_provider(release::crypto()).with_safe_default_protocol_versions();
         let config = Arc::new(config.unwrap().with_no_client_auth().with_single_cert(chain, key).unwrap());
-        let (files, served) = (self.files.clone(), self.served.clone());
+        let files = self.files.clone();
+        let served = self.served.clone();
         thread::spawn(move || {
             for socket in listener.incoming() {
                 let mut stream =
@@ -265,7 +266,8 @@ fn versions_are_read_from_what_the_programs_print() {
 
 #[test]
 fn checksum_files_may_mark_binary_mode_and_end_lines_as_windows_does() {
-    let (other, wanted) = ("a".repeat(64), "b".repeat(64));
+    let other = "a".repeat(64);
+    let wanted = "b".repeat(64);
     let listing = format!("{other} *tools-x.tar.gz\r\n{wanted} *x.tar.gz\r\n");
     assert_eq!(release::published_checksum(&listing, "x.tar.gz"), Some(&*wanted));
 }

@@ -46,7 +46,8 @@ fn whatever_either_version_admits_comes_back_whole() {
         for seed in 0..2000 {
             let rng = &mut Rng::with_seed(seed);
             let from = rng.usize(..2);
-            let ((version, schema), (other, other_schema)) = (&versions[from], &versions[1 - from]);
+            let (version, schema) = &versions[from];
+            let (other, other_schema) = &versions[1 - from];
             let mut original = arbitrary(schema, rng);
             (original["apiVersion"], original["kind"]) = (json!(version), json!(crd.spec.names.kind));
             original["metadata"] = match rng.choice(["", "note", INSTALL_NAMESPACE]).unwrap() {

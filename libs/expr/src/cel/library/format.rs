@@ -10,7 +10,8 @@ const DEFAULT_PRECISION: usize = 6;
 const MAX_PRECISION: usize = 100;
 
 fn format(call: &mut Call<'_>) -> Result<Value> {
-    let (mut rest, mut values) = (call.string(0)?, call.list(1)?.iter());
+    let mut rest = call.string(0)?;
+    let mut values = call.list(1)?.iter();
     let mut output = String::new();
     while let Some((text, clause)) = rest.split_once('%') {
         output.push_str(text);
@@ -85,7 +86,8 @@ fn clause(verb: char, precision: usize, value: &Value) -> Option<String> {
         ('b', &Value::Bool(value)) => Some(u8::from(value).to_string()),
         (_, Value::Int(_) | Value::Uint(_)) => {
             let number = value.whole_number()?;
-            let (sign, magnitude) = (if number < 0 { "-" } else { "" }, number.unsigned_abs());
+            let sign = if number < 0 { "-" } else { "" };
+            let magnitude = number.unsigned_abs();
             match verb {
                 'b' => Some(format!("{sign}{magnitude:b}")),
                 'o' => Some(format!("{sign}{magnitude:o}")),

@@ -45,7 +45,8 @@ fn substring(call: &mut Call<'_>) -> Result<Value> {
 }
 
 pub(super) fn index_of(call: &mut Call<'_>, last: bool) -> Result<Option<usize>> {
-    let (text, wanted) = (call.string(0)?, call.string(1)?);
+    let text = call.string(0)?;
+    let wanted = call.string(1)?;
     let from = match offset(call, text, 2) {
         // Past the end there is nothing to find, which is no error.
         Err(_) if call.int(2)?.is_some_and(|position| position > 0) => {
@@ -63,7 +64,9 @@ pub(super) fn index_of(call: &mut Call<'_>, last: bool) -> Result<Option<usize>>
 }
 
 fn replace(call: &mut Call<'_>) -> Result<Value> {
-    let (text, old, new) = (call.string(0)?, call.string(1)?, call.string(2)?);
+    let text = call.string(0)?;
+    let old = call.string(1)?;
+    let new = call.string(2)?;
     let count = text.matches(old).take(call.limit(3)?).count();
     call.meter.charge(count)?;
     call.meter.charge_text(count.saturating_mul(new.len()))?;
@@ -71,7 +74,9 @@ fn replace(call: &mut Call<'_>) -> Result<Value> {
 }
 
 fn split(call: &mut Call<'_>) -> Result<Value> {
-    let (text, separator, limit) = (call.string(0)?, call.string(1)?, call.limit(2)?);
+    let text = call.string(0)?;
+    let separator = call.string(1)?;
+    let limit = call.limit(2)?;
     call.meter.charge(2 * text.matches(separator).take(limit).count())?;
     if !separator.is_empty() {
         return Ok(Value::list(text.splitn(limit, separator).map(Value::from).collect()));

@@ -53,7 +53,8 @@ fn to_duration(call: &mut Call<'_>) -> Result<Value> {
 fn parse_duration(text: &str) -> Option<SignedDuration> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let (mut rest, mut total) = (if unsigned == "0" { "0s" } else { unsigned }, SignedDuration::ZERO);
+    let mut rest = if unsigned == "0" { "0s" } else { unsigned };
+    let mut total = SignedDuration::ZERO;
     loop {
         let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c))?);
         let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));

@@ -24,7 +24,8 @@ fn at_gates(gates: &Value, fleet: &str, recorded: &[GateStatus]) -> Outcome {
 }
 
 fn reached(seconds: i64) -> [GateStatus; 1] {
-    let (name, reached_time) = ("g".to_owned(), Time(after(seconds)));
+    let name = "g".to_owned();
+    let reached_time = Time(after(seconds));
     [GateStatus { name, reached_time, passed_time: None, awaits_approval: false, approved_by: None }]
 }
 
@@ -96,7 +97,8 @@ fn a_gate_that_could_hold_nothing_is_refused() {
 
 #[test]
 fn a_pause_starts_nothing_and_an_unready_cluster_takes_no_turn() {
-    let (one, step) = (progressive(json!({"maxConcurrency": 1})), RolloutStep::default());
+    let one = progressive(json!({"maxConcurrency": 1}));
+    let step = RolloutStep::default();
     let paused = Restraints { paused: true, ..Restraints::NONE };
     let picky = Restraints { is_ready: &|name| name != "a", ..Restraints::NONE };
     for (restraints, strategy, fleet, brief, hold) in [
@@ -147,7 +149,8 @@ fn the_previewed_waves_are_those_that_the_planner_starts() {
         }))
         .unwrap();
         let mut done: Vec<_> = selected.iter().map(|it| it.0).filter(|_| random.u8(0..4) == 0).collect();
-        let (step, mut recorded) = (RolloutStep::default(), Vec::new());
+        let step = RolloutStep::default();
+        let mut recorded = Vec::new();
         for wave in waves(&strategy, &selected, |name| !done.contains(&name)).unwrap() {
             let clusters = selected.iter().map(|&(name, group)| Cluster {
                 name,

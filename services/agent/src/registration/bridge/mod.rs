@@ -69,7 +69,8 @@ impl Bridge {
         let body = body.collect_bytes().await.ok().and_then(|it| serde_json::from_slice(&it).ok());
         let parameter =
             |key: &str| head.uri.query()?.split('&').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
-        let (link, body): (_, Value) = (&self.link, body.unwrap_or_default());
+        let link = &self.link;
+        let body: Value = body.unwrap_or_default();
         Ok(one(match (head.method.clone(), name, subresource) {
             (Method::GET, None, _) if parameter("watch") == Some("true") => {
                 let changes =

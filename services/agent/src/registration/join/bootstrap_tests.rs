@@ -17,17 +17,20 @@ async fn a_hub_may_refuse_to_let_the_agent_create_its_cluster() {
 
 #[tokio::test]
 async fn a_hub_that_refuses_the_bootstrap_credentials_is_passed_over() {
-    let (options, hub) = (options(""), Server::new(|_, _| Some(403)));
+    let options = options("");
+    let hub = Server::new(|_, _| Some(403));
     assert!(!hub.registration(&options).unwrap().is_welcome(&hub.client, &identity()).await);
 }
 
 #[test]
 fn the_stored_kubeconfig_has_the_way_to_the_hub_and_always_verifies_it() {
     let dir = tempfile::tempdir().unwrap();
-    let (file, authority) = (dir.path().join("kubeconfig"), dir.path().join("ca.crt"));
+    let file = dir.path().join("kubeconfig");
+    let authority = dir.path().join("ca.crt");
     let way =
         json!({"server": "https://hub.invalid", "proxy-url": "http://proxy.invalid", "tls-server-name": "n"});
-    let (mut given, mut expected) = (way.clone(), way);
+    let mut given = way.clone();
+    let mut expected = way;
     (given["certificate-authority"], given["insecure-skip-tls-verify"]) = (json!(authority), true.into());
     expected["certificate-authority-data"] = "Y2E=".into();
     let bootstrap = json!({"clusters": [{"name": "h", "cluster": given}], "current-context": "c",

@@ -4,7 +4,8 @@ use crate::registration::testing::{Server, options};
 #[test]
 fn the_defaults_are_those_of_open_cluster_management() {
     let all = options("");
-    let (own, addons) = (&all.registration, format!("{:?}", all.addons));
+    let own = &all.registration;
+    let addons = format!("{:?}", all.addons);
     assert_eq!(own.hub_kubeconfig_dir.to_str(), Some("/spoke/hub-kubeconfig"));
     assert_eq!((own.max_custom_cluster_claims, own.hub_connection_timeout_seconds), (20, 600));
     assert!(own.certificate_seconds().is_none() && !own.uses_broker());

@@ -38,7 +38,8 @@ async fn the_lease_is_renewed_at_the_clusters_pace_while_it_is_accepted() {
 async fn a_hub_that_takes_no_renewal_is_given_up_only_where_there_is_another() {
     let hub = Server::new(|_, _| Some(500));
     let (member, _seen) = hub.member(cluster(&json!({"hubAcceptsClient": true}), ACCEPTED));
-    let (began, patience) = (tokio::time::Instant::now(), Duration::from_secs(600));
+    let began = tokio::time::Instant::now();
+    let patience = Duration::from_secs(600);
     keep(&member, Some(patience)).await;
     assert_eq!(began.elapsed().as_secs(), 600);
     assert!(timeout(2 * patience, keep(&member, None)).await.is_err());

@@ -86,7 +86,8 @@ fn a_deadline_that_the_version_before_missed_does_not_count() {
 fn stateful_sets_and_daemon_sets() {
     let half = || rolled_out(&json!({"updatedReplicas": 1}));
     let unready = rolled_out(&json!({"readyReplicas": null}));
-    let (partitioned, on_delete) = (json!({"rollingUpdate": {"partition": 1}}), json!({"type": "OnDelete"}));
+    let partitioned = json!({"rollingUpdate": {"partition": 1}});
+    let on_delete = json!({"type": "OnDelete"});
     let kind = "apps/v1 StatefulSet";
     check(
         kind,
@@ -145,8 +146,8 @@ fn claims_and_definitions() {
 
 #[test]
 fn custom_resources() {
-    let (ready, stalled) =
-        (json!({"type": "Ready", "status": "True"}), json!({"type": "Stalled", "status": "True"}));
+    let ready = json!({"type": "Ready", "status": "True"});
+    let stalled = json!({"type": "Stalled", "status": "True"});
     let cases = [
         (json!("odd"), "healthy"),
         (says("Synced", "True", ""), "healthy"),

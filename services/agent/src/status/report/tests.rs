@@ -99,7 +99,8 @@ fn rule_conditions_roll_up_to_the_worst() {
 
 #[test]
 fn health_counts_unless_a_rule_replaces_it_and_degraded_is_progressing() {
-    let (slow, broken) = (|| Health::Progressing(String::new()), || Health::Degraded(String::new()));
+    let slow = || Health::Progressing(String::new());
+    let broken = || Health::Degraded(String::new());
     let plain = |health| with_health(health, finding("plain"));
     for (case, (findings, expected)) in (1..).zip([
         (vec![finding("a")], [None, None]),

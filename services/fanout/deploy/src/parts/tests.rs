@@ -46,7 +46,8 @@ fn an_object_stays_in_its_part_when_the_app_shrinks() {
 
 #[test]
 fn what_leaves_an_earlier_part_stays_until_the_app_is_complete() {
-    let (old, new) = ("w1:50 c1:90", "w1:50 c2:20");
+    let old = "w1:50 c1:90";
+    let new = "w1:50 c2:20";
     assert_eq!(after(&[(old, true), (new, true)]), "(c1) | c2 w1");
     assert_eq!(after(&[(old, true), (new, true), (new, false)]), "(c1) | c2 w1");
     assert_eq!(after(&[(old, true), (new, true), (new, true)]), "c2 w1");
@@ -67,7 +68,8 @@ fn the_last_part_is_never_empty() {
 fn in_any_history_objects_only_move_to_the_front_and_every_part_fits() {
     let mut random = fastrand::Rng::with_seed(7);
     for _ in 0..300 {
-        let (mut stored, mut sizes) = (Vec::<Part>::new(), BTreeMap::new());
+        let mut stored = Vec::<Part>::new();
+        let mut sizes = BTreeMap::new();
         for _ in 0..12 {
             for _ in 0..random.usize(1..6) {
                 let name = format!("{}{}", random.choice(["d", "c", "w"]).unwrap(), random.u8(..4));

@@ -28,7 +28,8 @@ fn template(version: &str) -> Value {
 /// It has the template `old` unless it is `new`, and the placement label `all`.
 fn work(text: &str) -> Value {
     let (key, traits) = text.split_once(' ').unwrap_or((text, ""));
-    let ((cluster, name), is) = (key.split_once('/').unwrap(), |word| traits.split(' ').any(|it| it == word));
+    let (cluster, name) = key.split_once('/').unwrap();
+    let is = |word| traits.split(' ').any(|it| it == word);
     let generation = 1 + i64::from(is("edited"));
     let report = |name| {
         json!({"type": name, "status": if is("failed") { "False" } else { "True" }, "reason": "Why",
@@ -62,7 +63,8 @@ fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
         "metadata": {"uid": "set", "generation": 1, "labels": {"team": "web"}},
         "spec": {"manifestWorkTemplate": template("new"), "placementRefs": refs},
     }));
-    let (key, source) = (Key::new("shop", "web"), (set.revision.clone(), set.content.clone().unwrap()));
+    let key = Key::new("shop", "web");
+    let source = (set.revision.clone(), set.content.clone().unwrap());
     let keyed = |work: Value| (Key::of(&parse(&work["metadata"])), parse(&work));
     let verified = |(_, clusters): &(Value, &str)| selection(clusters, Soundness::Verified(String::new()));
     Snapshot {

@@ -49,7 +49,8 @@ fn decisions_with_no_digest_remove_nothing_until_they_have_stood_still() {
 
 #[test]
 fn the_conditions_say_what_is_wrong_with_a_placement() {
-    let (sound, broken) = (|| Soundness::Verified(String::new()), Soundness::Misconfigured(String::new()));
+    let sound = || Soundness::Verified(String::new());
+    let broken = Soundness::Misconfigured(String::new());
     for (clusters, soundness, verified, rolled_out) in [
         ("a", sound(), "True AsExpected", "True Complete"),
         ("a b", sound(), "True AsExpected", "False Progressing"),

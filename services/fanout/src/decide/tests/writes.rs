@@ -27,7 +27,8 @@ fn a_new_work_has_a_derived_name_the_template_the_labels_and_no_owner() {
 
 #[test]
 fn an_update_resets_the_labels_and_keeps_the_annotations_and_owners_of_others() {
-    let (snapshot, mut work) = (selecting("east", &[]), work("east/web"));
+    let snapshot = selecting("east", &[]);
+    let mut work = work("east/web");
     let theirs = json!({"labels": {"a": "1"}, "annotations": {"a": "1"}, "ownerReferences": [{"uid": "a"}]});
     json_patch::merge(&mut work["metadata"], &theirs);
     let delivery =
