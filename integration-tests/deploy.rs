@@ -25,8 +25,8 @@ pub(crate) async fn label(sandbox: &Sandbox, cluster: &str, label: &str) {
     sandbox.hub().kubectl(["label", "managedcluster", cluster, label]).await.unwrap();
 }
 
-/// Waits until each cluster holds these of the application's objects, as `deployments=<image>` or
-/// `configmaps=<value>`, with a record only where it has any.
+/// Waits until each cluster has these of the application's objects, as `deployments=<image>` or `configmaps=<value>`,
+/// with an AppliedManifestWork only where it has any.
 async fn clusters_hold(sandbox: &Sandbox, name: &str, expected: [&str; 3]) {
     for (cluster, expected) in sandbox.clusters().iter().map(Rest::of).zip(expected) {
         eventually(async || {
@@ -40,13 +40,13 @@ async fn clusters_hold(sandbox: &Sandbox, name: &str, expected: [&str; 3]) {
                 found.extend(
                     objects
                         .iter()
-                        .filter_map(|it| Some(format!("{plural}={}", it.pointer(field)?.as_str()?))),
+                        .filter_map(|object| Some(format!("{plural}={}", object.pointer(field)?.as_str()?))),
                 );
             }
             ensure!(found.join(" ") == expected, "{name}: found {found:?}, not {expected:?}");
             let records =
                 cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
-            let is_ours = |it: &&Value| it["spec"]["manifestWorkName"].as_str().unwrap().starts_with(name);
+            let is_ours = |applied_work: &&Value| applied_work["spec"]["manifestWorkName"].as_str().unwrap().starts_with(name);
             ensure!(
                 records.iter().filter(is_ours).count() == usize::from(!expected.is_empty()),
                 "{records:?}"

@@ -80,7 +80,7 @@ async fn a_stuck_rollout_names_the_cluster_the_object_and_the_cause_until_it_rec
     eventually(async || {
         let events =
             fleet.hub.list("/api/v1/namespaces/stuck/events?fieldSelector=reason%3DRolloutFailed").await?;
-        ensure!(events.iter().any(|it| it["message"].as_str().unwrap().contains(cause)), "{events:?}");
+        ensure!(events.iter().any(|event| event["message"].as_str().unwrap().contains(cause)), "{events:?}");
         Ok(())
     })
     .await;
@@ -297,7 +297,7 @@ async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
     rollout.stays_at("").await;
 }
 
-/// On a hub of its own, since the gate is off in the sandbox.
+/// Runs on a hub of its own, since the feature gate is off in the sandbox.
 #[tokio::test]
 async fn a_complete_work_is_deleted_when_its_time_is_up_unless_a_replica_set_owns_it() {
     let lab = Lab::new().unwrap();

@@ -19,7 +19,7 @@ use crate::support::{BINARY, eventually};
 
 /// A user's machine in miniature: its own tools, temporary folder and sandbox folder.
 ///
-/// All three are inside a lab, so that not even a detached sandbox outlives a killed test.
+/// All three are inside a `ProcessGroup`'s folder, so that not even a detached sandbox outlives a killed test.
 struct Machine {
     lab: Lab,
     tools: PathBuf,
@@ -63,7 +63,7 @@ impl Machine {
 
     /// The live processes that run in this machine's folders or name them.
     fn processes(&self) -> Vec<Running> {
-        let named = |line: &str| [&self.tmp, &self.dir].iter().any(|it| line.contains(it.to_str().unwrap()));
+        let named = |line: &str| [&self.tmp, &self.dir].iter().any(|folder| line.contains(folder.to_str().unwrap()));
         let read = |folder: PathBuf| {
             let line = fs::read_to_string(folder.join("cmdline")).ok().filter(|line| !line.is_empty())?;
             let ours = named(&line) || fs::read_link(folder.join("cwd")).ok()?.starts_with(&self.tmp);
@@ -186,10 +186,10 @@ fn every_socket_is_on_loopback(machine: &Machine) {
 
 fn no_part_of_windrose_administers_the_hub(machine: &Machine) {
     let processes = machine.processes();
-    let parts = processes.iter().filter(|process| process.flag("--admin-listen").is_some());
+    let components = processes.iter().filter(|process| process.flag("--admin-listen").is_some());
     let credentials = processes.iter().find_map(|process| process.flag("--hub-kubeconfig-dir")).unwrap();
     let on_hub = &credentials.join("kubeconfig");
-    let given = parts.filter_map(|part| part.flag("--kubeconfig"));
+    let given = components.filter_map(|component| component.flag("--kubeconfig"));
     let kubeconfigs: Vec<_> = given.chain([on_hub.as_path()]).collect();
     assert_eq!(kubeconfigs.len(), 7, "one for each service, and one for the agent");
     for kubeconfig in kubeconfigs {

@@ -5,7 +5,7 @@ use windrose_proto::v1::{self, RolloutState, Scope, WorkState};
 
 use crate::support::{FAILED, Fleet, Grpc, HEALTHY, Rollout, eventually, sandbox};
 
-/// Three clusters that have their works and have said nothing yet.
+/// Three clusters that have their works and have reported nothing yet.
 async fn rollout(name: &'static str) -> (Fleet, Rollout) {
     let fleet = Fleet::new(sandbox().await.hub(), name, 3).await;
     let rollout = fleet.roll_out("app", serde_json::json!([{"name": "all"}])).await;
@@ -17,7 +17,7 @@ fn scope(namespace: &str) -> Option<Scope> {
     Some(Scope { namespace: namespace.into(), ..Scope::default() })
 }
 
-/// The first answer that is as wanted.
+/// Reads the stream up to the first response that `is_wanted`.
 async fn until<M>(stream: &mut Streaming<M>, is_wanted: impl Fn(&M) -> bool) -> M {
     let search = async {
         loop {
@@ -54,16 +54,16 @@ async fn each_watch_follows_the_reports_and_each_query_agrees() {
     for (number, report) in [(1, HEALTHY), (2, FAILED), (3, FAILED)] {
         rollout.report(number, report).await;
     }
-    let is_failed = |it: &v1::RolloutStatus| it.state() == RolloutState::Failed && it.failed_count == 2;
-    let answer = until(&mut by_cluster, |it| it.status.as_ref().is_some_and(is_failed)).await;
-    assert!(answer.clusters.iter().map(|it| &it.cluster).eq(["query-2", "query-3", "query-1"]));
+    let is_failed = |status: &v1::RolloutStatus| status.state() == RolloutState::Failed && status.failed_count == 2;
+    let answer = until(&mut by_cluster, |response| response.status.as_ref().is_some_and(is_failed)).await;
+    assert!(answer.clusters.iter().map(|entry| &entry.cluster).eq(["query-2", "query-3", "query-1"]));
     let works =
-        until(&mut on_cluster, |it| it.works.iter().any(|it| it.state() == WorkState::Failed)).await.works;
-    let grouped = until(&mut failures, |it| it.failures.iter().any(|it| it.work_count == 2)).await.failures;
+        until(&mut on_cluster, |response| response.works.iter().any(|work| work.state() == WorkState::Failed)).await.works;
+    let grouped = until(&mut failures, |response| response.failures.iter().any(|failure| failure.work_count == 2)).await.failures;
     assert_eq!(grouped[0].cause.as_ref().unwrap().message, "quota exceeded");
     let summary =
         Some(v1::FeedbackSummary { reading_count: 3, sum: Some(6), minimum: Some(1), maximum: Some(3) });
-    until(&mut feedback, |it| it.summary == summary).await;
+    until(&mut feedback, |response| response.summary == summary).await;
 
     let request = v1::GetClusterStatusRequest { cluster: cluster(), ..Default::default() };
     assert_eq!(
@@ -91,7 +91,7 @@ async fn each_watch_follows_the_reports_and_each_query_agrees() {
     for expected in ["query-2", "query-3"] {
         let page =
             grpc.status().get_rollout_status(grpc.request(request.clone())).await.unwrap().into_inner();
-        assert!(page.clusters.iter().map(|it| &it.cluster).eq([expected]));
+        assert!(page.clusters.iter().map(|entry| &entry.cluster).eq([expected]));
         request.page_token = page.next_page_token;
     }
     assert_eq!(request.page_token, "");
@@ -131,7 +131,7 @@ async fn a_tenant_sees_its_own_rollouts_and_no_more() {
     );
     let cluster = v1::GetClusterStatusRequest { cluster: "tenant-1".into(), ..Default::default() };
     assert_eq!(
-        grpc.status().get_cluster_status(grpc.request(cluster)).await.err().map(|it| it.code()),
+        grpc.status().get_cluster_status(grpc.request(cluster)).await.err().map(|error| error.code()),
         denied
     );
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 const PROTOS: &str = "windrose/v1";
-/// The broker's port. It is no part of the API behind the gateway, and so not among its descriptors.
+/// The service on the broker's port. It is not behind the gateway, and so is left out of the API's descriptors.
 const CLOUDEVENTS: &str = "io/cloudevents/v1/service.proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -25,7 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .btree_map(".")
         .bytes(".")
-        .codec_path("crate::codec::Frugal")
+        .codec_path("crate::codec::SmallBufferCodec")
         .compile_fds(protox::compile([CLOUDEVENTS], ["."])?)?;
     Ok(())
 }

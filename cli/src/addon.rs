@@ -41,6 +41,7 @@ pub(crate) enum Command {
     },
 }
 
+/// The arguments of `addon enable` and `addon disable`.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Switch {
     name: String,
@@ -60,19 +61,22 @@ pub(crate) struct Switch {
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
         match self {
-            Self::Enable(it) => it.enable().await,
-            Self::Disable(it) => it.disable().await,
+            Self::Enable(options) => options.enable().await,
+            Self::Disable(options) => options.disable().await,
             Self::List(connection) => list(&connection.connect().await?).await,
             Self::Status { name, connection } => status(&connection.connect().await?, name).await,
             Self::Render { name, cluster, connection } => {
                 let mut addons = connection.connect().await?.addons();
-                let answer = addons
+                let response = addons
                     .render_addon(v1::RenderAddonRequest { name, cluster })
                     .await
                     .map_err(refusal)?
                     .into_inner();
-                let works = answer.works.iter().chain([&answer.pre_delete_work]).filter(|it| !it.is_empty());
-                output::yaml(&works.map(|it| serde_json::from_str(it)).collect::<Result<Vec<Value>, _>>()?)
+                let works =
+                    response.works.iter().chain([&response.pre_delete_work]).filter(|work| !work.is_empty());
+                output::yaml(
+                    &works.map(|work| serde_json::from_str(work)).collect::<Result<Vec<Value>, _>>()?,
+                )
             }
             Self::Lint { files } => lint(&files),
         }
@@ -87,11 +91,11 @@ impl Switch {
             validate_only: self.dry_run,
         };
         let mut addons = self.connection.connect().await?.addons();
-        let answer = addons.enable_addon(request).await.map_err(refusal)?.into_inner();
-        output::line(match (answer.changed, self.dry_run) {
+        let response = addons.enable_addon(request).await.map_err(refusal)?.into_inner();
+        output::line(match (response.changed, self.dry_run) {
             (false, _) => format!("addon {} is enabled there already", self.name),
             (true, true) => format!("addon {} enabled (dry run)", self.name),
-            (true, false) => format!("addon {} enabled, trace {}", self.name, answer.trace_id),
+            (true, false) => format!("addon {} enabled, trace {}", self.name, response.trace_id),
         })
     }
 
@@ -102,15 +106,18 @@ impl Switch {
             validate_only: self.dry_run,
         };
         let mut addons = self.connection.connect().await?.addons();
-        let answer = addons.disable_addon(request).await.map_err(refusal)?.into_inner();
-        ensure!(answer.changed, "addon {} is not enabled there", self.name);
+        let response = addons.disable_addon(request).await.map_err(refusal)?.into_inner();
+        ensure!(response.changed, "addon {} is not enabled there", self.name);
         output::line(format!("addon {} disabled{}", self.name, if self.dry_run { " (dry run)" } else { "" }))
     }
 
     fn target(&self) -> Result<v1::AddonTarget> {
-        let usual = self.connection.namespace()?;
-        let usual = usual.as_deref().unwrap_or("default");
-        let placement = self.placement.as_deref().map(|it| it.split_once('/').unwrap_or((usual, it)));
+        let default_namespace = self.connection.namespace()?;
+        let default_namespace = default_namespace.as_deref().unwrap_or("default");
+        let placement = self
+            .placement
+            .as_deref()
+            .map(|reference| reference.split_once('/').unwrap_or((default_namespace, reference)));
         let place = match placement {
             Some((namespace, name)) => {
                 Where::Placement(v1::ResourceName { namespace: namespace.into(), name: name.into() })
@@ -136,12 +143,12 @@ async fn list(client: &Client) -> Result<()> {
         output::note("No add-ons found.");
         return Ok(());
     }
-    let rows = addons.into_iter().map(|it| {
-        let counts = [it.cluster_count, it.available_count, it.completed_count, it.failed_count];
-        [it.name]
+    let rows = addons.into_iter().map(|addon| {
+        let counts = [addon.cluster_count, addon.available_count, addon.completed_count, addon.failed_count];
+        [addon.name]
             .into_iter()
-            .chain(counts.map(|it| it.to_string()))
-            .chain([it.depends_on.join(",")])
+            .chain(counts.map(|count| count.to_string()))
+            .chain([addon.depends_on.join(",")])
             .collect()
     });
     output::table(&["NAME", "CLUSTERS", "AVAILABLE", "COMPLETED", "FAILED", "DEPENDS ON"], rows)
@@ -155,7 +162,9 @@ async fn status(client: &Client, name: String) -> Result<()> {
         clusters.extend(page.clusters);
         request.page_token = page.next_page_token;
         if request.page_token.is_empty() {
-            break page.addon.context("the answer holds no add-on")?;
+            break page
+                .addon
+                .with_context(|| format!("the hub's response lacks the add-on {}", request.name))?;
         }
     };
     if let Some(blocked) = blocked_removal(&addon) {
@@ -177,24 +186,24 @@ async fn status(client: &Client, name: String) -> Result<()> {
     output::table(&["CLUSTER", "PHASE", "AVAILABLE", "CONFIGS", "CAUSE"], clusters.into_iter().map(row))
 }
 
-fn row(it: v1::ClusterAddon) -> Vec<String> {
-    let phase = if it.phase() == AddonPhase::Unspecified {
+fn row(addon: v1::ClusterAddon) -> Vec<String> {
+    let phase = if addon.phase() == AddonPhase::Unspecified {
         "Unknown".to_owned()
     } else {
-        format!("{:?}", it.phase())
+        format!("{:?}", addon.phase())
     };
-    let available = it
+    let available = addon
         .conditions
         .iter()
-        .find(|it| it.r#type == "Available")
+        .find(|condition| condition.r#type == "Available")
         .map_or(v1::ConditionStatus::Unknown, v1::Condition::status);
-    let configs: Vec<_> = it.configs.iter().map(|it| it.name.as_str()).collect();
-    vec![it.cluster, phase, format!("{available:?}"), configs.join(","), it.cause]
+    let configs: Vec<_> = addon.configs.iter().map(|config| config.name.as_str()).collect();
+    vec![addon.cluster, phase, format!("{available:?}"), configs.join(","), addon.cause]
 }
 
 fn lint(paths: &[PathBuf]) -> Result<()> {
     let (origins, resources): (Vec<_>, Vec<_>) = files::read_any(paths)?.into_iter().unzip();
-    let addons = resources.iter().filter(|it| it["kind"] == "ClusterManagementAddOn").count();
+    let addons = resources.iter().filter(|resource| resource["kind"] == "ClusterManagementAddOn").count();
     let findings = windrose_addon::lint(&resources);
     for finding in &findings {
         output::note(format!(

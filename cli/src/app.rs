@@ -9,7 +9,7 @@ use crate::client::{Client, all_pages};
 use crate::get::Listed;
 use crate::removal;
 
-/// The app's rollouts. The one that has its name is the last. It is NOT_FOUND if there is none.
+/// The app's rollouts, with the one that has the app's name last. Fails with NOT_FOUND if there is none.
 pub(crate) async fn parts(
     client: &Client,
     namespace: &str,
@@ -37,11 +37,11 @@ pub(crate) async fn parts(
 }
 
 pub(crate) fn name_of(part: &Rollout) -> &str {
-    part.metadata.as_ref().map_or("", |it| &it.name)
+    part.metadata.as_ref().map_or("", |metadata| &metadata.name)
 }
 
-/// Deletes the workloads before what they need, and the placement last. It finishes an earlier attempt.
-/// Returns what goes from the clusters.
+/// Deletes the workloads before what they depend on, and the placement last. Also finishes an earlier attempt. Returns
+/// what is removed from the clusters.
 pub(crate) async fn delete(
     client: &Client,
     deletion: &DeleteRolloutRequest,
@@ -56,7 +56,7 @@ pub(crate) async fn delete(
     }
     let request = v1::GetPlacementRequest { namespace: namespace.to_owned(), name: name.to_owned() };
     let placement = existing(client.placements().get_placement(request).await)?
-        .and_then(|answer| answer.into_inner().placement?.metadata)
+        .and_then(|response| response.into_inner().placement?.metadata)
         .filter(|metadata| metadata.labels.get(APP_LABEL).is_some_and(|app| app == name));
     if parts.is_empty() && placement.is_none() {
         return Err(not_found(namespace, name));
@@ -64,8 +64,8 @@ pub(crate) async fn delete(
     let mut removals = Vec::new();
     for part in parts.iter().rev() {
         let request = DeleteRolloutRequest { name: name_of(part).to_owned(), ..deletion.clone() };
-        let answer = existing(client.rollouts().delete_rollout(request).await)?;
-        removals.extend(answer.and_then(|answer| answer.into_inner().removal));
+        let response = existing(client.rollouts().delete_rollout(request).await)?;
+        removals.extend(response.and_then(|response| response.into_inner().removal));
     }
     if let Some(v1::Metadata { namespace, name, .. }) = placement {
         let request = v1::DeletePlacementRequest { namespace, name, validate_only: *validate_only };
@@ -80,7 +80,7 @@ async fn require_no_works(client: &Client, namespace: &str, name: &str) -> Resul
     let request = v1::ListFailuresRequest { scope: Some(scope), ..Default::default() };
     let failures = match client.status().list_failures(request).await {
         Err(status) if matches!(status.code(), Code::PermissionDenied | Code::Unimplemented) => return Ok(()),
-        answer => answer?.into_inner().failures,
+        response => response?.into_inner().failures,
     };
     let has_rollout = existing(Rollout::get(client, namespace.to_owned(), name.to_owned()).await)?.is_some();
     let mut works = failures.iter().flat_map(|failure| &failure.works);
@@ -94,14 +94,19 @@ async fn require_no_works(client: &Client, namespace: &str, name: &str) -> Resul
     }
 }
 
-/// A Namespace in an earlier part would take with it the workloads that the last part is told to keep.
+/// Refuses parts whose `deleteOption` differs from the last part's. A Namespace in an earlier part would take with it
+/// the workloads that the last part is told to keep.
 fn check_alike(app: &str, parts: &[Rollout]) -> Result<(), Status> {
     let option = |part: &Rollout| {
         let document: Value = part.document.parse().unwrap_or_default();
         document["spec"]["manifestWorkTemplate"]["deleteOption"].clone()
     };
-    let wanted = parts.iter().find(|it| name_of(it) == app).map(option).filter(|it| !it.is_null());
-    match wanted.and_then(|wanted| parts.iter().find(|it| option(it) != wanted)) {
+    let wanted = parts
+        .iter()
+        .find(|part| name_of(part) == app)
+        .map(option)
+        .filter(|delete_option| !delete_option.is_null());
+    match wanted.and_then(|wanted| parts.iter().find(|part| option(part) != wanted)) {
         None => Ok(()),
         Some(part) => Err(Status::failed_precondition(format!(
             "{} lacks the deleteOption of {app}; deploy the app once more, which copies it to every part",
@@ -111,10 +116,10 @@ fn check_alike(app: &str, parts: &[Rollout]) -> Result<(), Status> {
 }
 
 /// `None` for NOT_FOUND.
-pub(crate) fn existing<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
-    match answer {
+pub(crate) fn existing<T>(response: Result<T, Status>) -> Result<Option<T>, Status> {
+    match response {
         Err(status) if status.code() == Code::NotFound => Ok(None),
-        answer => answer.map(Some),
+        response => response.map(Some),
     }
 }
 

@@ -41,7 +41,7 @@ impl Apply {
             }
         }
         let client = self.scope.connect().await?;
-        for resource in resources.iter().filter(|it| it.may_be_cut_short()) {
+        for resource in resources.iter().filter(|resource| resource.may_be_cut_short()) {
             // Whatever was cut, such as a selector or a manifest, would be taken out of the live resource.
             if send(&client, resource, true).await?.0 == spell(ApplyAction::Updated) {
                 bail!(
@@ -81,8 +81,10 @@ async fn send(client: &Client, resource: &Resource, validate_only: bool) -> Resu
     match kind.apply(client, value.to_string(), namespace.clone(), validate_only).await {
         Ok((action, trace)) => Ok((spell(action), trace)),
         Err(status) => {
-            let faults = status.get_details_bad_request().map(|it| it.field_violations).unwrap_or_default();
-            let origin = faults.first().map_or(resource.origin.clone(), |it| resource.origin_of(&it.field));
+            let faults =
+                status.get_details_bad_request().map(|details| details.field_violations).unwrap_or_default();
+            let origin =
+                faults.first().map_or(resource.origin.clone(), |fault| resource.origin_of(&fault.field));
             Err(refusal(status).context(format!("{origin}: {resource}")))
         }
     }

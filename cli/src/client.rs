@@ -25,16 +25,17 @@ use crate::contexts::{Contexts, Credential, Hub};
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// A gateway that has vanished is noticed within twice this time.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
-/// Between attempts to follow a stream again.
+/// The delay before a broken stream is opened again.
 pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
+/// The flags that say which gateway to call, and with which token.
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct Connection {
     /// The gateway. Without it: that of the current context
     #[arg(long, value_name = "HOST:PORT", env = "WINDROSE_SERVER")]
     pub server: Option<String>,
-    /// The PEM certificate of the authority that signed the gateway's. Without it: the system's
+    /// The PEM certificate of the CA that signed the gateway's. Without it: the system's CAs
     #[arg(long, value_name = "FILE", env = "WINDROSE_CA")]
     pub ca: Option<PathBuf>,
     /// A Kubernetes bearer token for the hub
@@ -58,7 +59,7 @@ impl Connection {
         Client::new(dial(&hub).await?, &token)
     }
 
-    /// The context's own, if a context is in use and has one.
+    /// The namespace of the context, if a context is in use and has one.
     pub(crate) fn namespace(&self) -> Result<Option<String>> {
         Ok(self.hub()?.and_then(|hub| hub.namespace))
     }
@@ -68,8 +69,8 @@ impl Connection {
         if let Some(name) = &self.context {
             return Contexts::load()?.get(name).cloned().map(Some);
         }
-        let token = self.token.as_deref().map(str::trim).filter(|it| !it.is_empty());
-        let Some(server) = self.server.clone().filter(|it| !it.is_empty()) else {
+        let token = self.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
+        let Some(server) = self.server.clone().filter(|server| !server.is_empty()) else {
             let current = Contexts::load()?.current().cloned();
             ensure!(
                 current.is_none() || (token.is_none() && self.ca.is_none()),
@@ -80,7 +81,7 @@ impl Connection {
         let read = |path: &PathBuf| {
             std::fs::read_to_string(path).with_context(|| format!("reading WINDROSE_CA {}", path.display()))
         };
-        let credential = token.map(|it| Credential::Token(it.to_owned()));
+        let credential = token.map(|token| Credential::Token(token.to_owned()));
         Ok(Some(Hub { server, ca: self.ca.as_ref().map(read).transpose()?, credential, namespace: None }))
     }
 }
@@ -106,17 +107,17 @@ pub(crate) async fn dial(Hub { server, ca, .. }: &Hub) -> Result<Channel> {
         Ok(Err(error)) => root_cause(&error).to_string(),
         Err(_) => format!("no answer within {CONNECT_DEADLINE:?}"),
     };
-    let advice = match message.contains("certificate") {
+    let hint = match message.contains("certificate") {
         true => "give the gateway's authority with --ca, and reach it by a name that its certificate has",
         false => "check the address, and that the gateway, or the port-forward to it, is running",
     };
-    Err(anyhow!(Advised { message, advice: Some(advice) })
+    Err(anyhow!(Advised { message, advice: Some(hint) })
         .context(format!("cannot reach the gateway at {server}")))
 }
 
 type Transport = InterceptedService<Channel, Bearer>;
 
-/// The services behind the gateway.
+/// Creates an authenticated client for each service behind the gateway.
 #[derive(Clone)]
 pub(crate) struct Client(Transport);
 
@@ -153,6 +154,7 @@ impl Client {
     }
 }
 
+/// Adds the `authorization` header to each request.
 #[derive(Clone)]
 pub(crate) struct Bearer(AsciiMetadataValue);
 
@@ -176,21 +178,20 @@ pub(crate) async fn all_pages<T>(
     Ok(all)
 }
 
-/// Whether the same call may work in a moment. A status with a source was made here, from a broken
-/// connection.
+/// Whether a retry may succeed. A status that has a source was created in this process, from a broken connection.
 pub(crate) fn is_transient(status: &Status) -> bool {
     status.code() == Code::Unavailable || status.source().is_some()
 }
 
-/// A failed call, in the service's words and with its code.
+/// Turns a failed call into an error with the service's message, the status code and a hint.
 #[allow(clippy::needless_pass_by_value, reason = "made for map_err")]
 pub(crate) fn refusal(status: Status) -> anyhow::Error {
     let message =
-        status.source().map_or_else(|| status.message().to_owned(), |it| root_cause(it).to_string());
-    let advice = match status.code() {
+        status.source().map_or_else(|| status.message().to_owned(), |source| root_cause(source).to_string());
+    let hint = match status.code() {
         Code::Unauthenticated => Some("run `windrose login`, or set WINDROSE_TOKEN to a new token"),
         Code::PermissionDenied => {
-            Some("the hub's RBAC decides, as for kubectl; try another --namespace, or ask for the right")
+            Some("the hub's RBAC decides, as for kubectl; try another --namespace, or ask for the permission")
         }
         Code::NotFound => Some("check the name and --namespace; `windrose get KIND -A` lists what exists"),
         Code::Unavailable => Some("try again, or run `windrose doctor`"),
@@ -198,19 +199,20 @@ pub(crate) fn refusal(status: Status) -> anyhow::Error {
         Code::Unimplemented => Some("the hub may be older than this client; see `windrose version`"),
         _ => None,
     };
-    anyhow!(Advised { message: format!("{message} ({:?})", status.code()), advice })
+    anyhow!(Advised { message: format!("{message} ({:?})", status.code()), advice: hint })
 }
 
-/// What to do about an error, if its own words do not say.
+/// What to do about an error, if its own message does not say.
 pub(crate) fn advice(error: &anyhow::Error) -> Option<&'static str> {
     error.downcast_ref::<Advised>()?.advice
 }
 
-/// An error as the end of a sentence, with its advice.
-pub(crate) fn retold(beginning: &str, error: &anyhow::Error) -> anyhow::Error {
-    anyhow!(Advised { message: format!("{beginning} {error:#}"), advice: advice(error) })
+/// Puts `prefix` before the error's message, to form one sentence, and keeps the hint.
+pub(crate) fn retold(prefix: &str, error: &anyhow::Error) -> anyhow::Error {
+    anyhow!(Advised { message: format!("{prefix} {error:#}"), advice: advice(error) })
 }
 
+/// An error, and a suggestion that is printed after it as `hint:`.
 #[derive(Debug)]
 struct Advised {
     message: String,

@@ -54,6 +54,7 @@ enum Command {
     Remove(remove::Remove),
 }
 
+/// The arguments that the commands about one cluster share.
 #[derive(Debug, clap::Args)]
 struct Target {
     /// The cluster
@@ -65,6 +66,7 @@ struct Target {
     connection: Connection,
 }
 
+/// One argument of `cluster label` or `cluster taint`: a value to set, or a key to remove.
 #[derive(Clone, Debug, PartialEq)]
 enum Edit<T> {
     Set(T),
@@ -74,16 +76,16 @@ enum Edit<T> {
 impl Cluster {
     pub(crate) async fn run(self) -> Result<()> {
         match self.command {
-            Command::Token(it) => it.run().await,
-            Command::Prune(prune) => prune.run().await,
-            Command::Remove(it) => it.run().await,
+            Command::Token(command) => command.run().await,
+            Command::Prune(command) => command.run().await,
+            Command::Remove(command) => command.run().await,
             Command::Accept { target, request } => {
                 let (client, name, validate_only) = target.open().await?;
-                let answer = client
+                let response = client
                     .clusters()
                     .accept_cluster(v1::AcceptClusterRequest { name, request, validate_only })
                     .await;
-                match answer.map_err(refusal)?.into_inner().approved {
+                match response.map_err(refusal)?.into_inner().approved {
                     Some(request) => output::line(format!("approved {}", describe(&request)))?,
                     None => output::note("No request for a certificate is open."),
                 }
@@ -91,9 +93,9 @@ impl Cluster {
             }
             Command::Deny(target) => {
                 let (client, name, validate_only) = target.open().await?;
-                let answer =
+                let response =
                     client.clusters().deny_cluster(v1::DenyClusterRequest { name, validate_only }).await;
-                let denied = answer.map_err(refusal)?.into_inner().denied;
+                let denied = response.map_err(refusal)?.into_inner().denied;
                 denied
                     .iter()
                     .try_for_each(|request| output::line(format!("denied {}", describe(request))))?;
@@ -134,7 +136,7 @@ impl Target {
         self.report(&format!("has {}", spell_taints(&cluster.taints)))
     }
 
-    /// Calls `send` for a dry run, says what that removes, and unless this is a dry run too calls it again.
+    /// Calls `send` as a dry run and prints what the edit removes. Then, without `--dry-run`, calls `send` to write.
     async fn edit(
         &self,
         client: &Client,
@@ -162,12 +164,18 @@ fn describe(JoinRequest { name, requester, agent, fingerprint, create_time }: &J
 }
 
 fn spell_taints(taints: &[v1::Taint]) -> String {
-    let spell = |it: &v1::Taint| {
-        format!("{}{}{}:{}", it.key, if it.value.is_empty() { "" } else { "=" }, it.value, it.effect)
+    let format_taint = |taint: &v1::Taint| {
+        format!(
+            "{}{}{}:{}",
+            taint.key,
+            if taint.value.is_empty() { "" } else { "=" },
+            taint.value,
+            taint.effect
+        )
     };
     match taints {
         [] => "no taints".to_owned(),
-        _ => format!("the taints {}", taints.iter().map(spell).collect::<Vec<_>>().join(", ")),
+        _ => format!("the taints {}", taints.iter().map(format_taint).collect::<Vec<_>>().join(", ")),
     }
 }
 
@@ -191,7 +199,7 @@ fn label(text: &str) -> Result<Edit<(String, String)>, &'static str> {
     }
 }
 
-/// As kubectl's, so `KEY:EFFECT-` removes too.
+/// Accepts kubectl's syntax, so `KEY:EFFECT-` removes a taint too.
 fn taint(text: &str) -> Result<Edit<v1::Taint>, &'static str> {
     if let Some(removed) = text.strip_suffix('-') {
         return Ok(Edit::Remove(removed.split([':', '=']).next().unwrap_or_default().to_owned()));

@@ -22,7 +22,7 @@ impl ConsentOptions {
         self.target.connect().await
     }
 
-    /// False in a dry run. A question that is not answered with yes is an error.
+    /// Whether to go ahead: false in a dry run. A question that is not answered with yes is an error.
     pub(crate) fn allows(&self, question: &str) -> Result<bool> {
         if !self.dry_run && !self.yes {
             output::confirm(question)?;

@@ -14,9 +14,10 @@ use serde_json::Value;
 
 pub(crate) use self::kubeconfig::Source;
 
-/// Raise it when a field is added, so that an older client refuses the file and does not drop the field.
+/// Raise this when a field is added, so that an older client refuses the file and does not drop the field.
 const FORMAT_VERSION: u64 = 1;
 
+/// The content of `contexts.json`.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Contexts {
@@ -30,14 +31,15 @@ pub(crate) struct Contexts {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Hub {
     pub server: String,
-    /// PEM. Without it, the system's authorities are trusted.
+    /// In PEM. Without it, the system's CAs are trusted.
     pub ca: Option<String>,
     pub credential: Option<Credential>,
-    /// For commands and files that name none.
+    /// The namespace for commands and files that name none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
 }
 
+/// Where a context's bearer token comes from.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Credential {
@@ -98,7 +100,7 @@ impl Contexts {
     }
 
     fn edit_at(path: &Path, change: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        // A link, as from a folder of dotfiles, stays one.
+        // Write to the target of a symlink, such as one into a folder of dotfiles, so that the link is not replaced.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let cannot_write = || format!("cannot write {}", path.display());
         let folder = path.parent().with_context(cannot_write)?;
@@ -111,7 +113,7 @@ impl Contexts {
         let mut contexts = Self { version: FORMAT_VERSION, ..Self::read(&path)? };
         change(&mut contexts)?;
         let write = || {
-            // It is created with mode 0600.
+            // `NamedTempFile` creates the file with mode 0600.
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
             writeln!(file, "{}", serde_json::to_string_pretty(&contexts)?)?;
             file.as_file().sync_all()?;
@@ -122,7 +124,7 @@ impl Contexts {
 }
 
 fn path() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let folder = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
     variable("WINDROSE_CONFIG").or_else(|| Some(folder?.join("windrose/contexts.json")))
 }

@@ -47,6 +47,7 @@ pub(crate) struct Delete {
     scope: Scope,
 }
 
+/// One resource or app to delete.
 struct Target {
     kind: Kind,
     namespace: String,
@@ -60,8 +61,8 @@ impl Target {
 }
 
 impl Delete {
-    /// Checks every target before it deletes the first. Deletes whatever exists, and fails afterwards if
-    /// something did not.
+    /// Checks every target before it deletes the first. Deletes the targets that exist, and fails afterwards if any was
+    /// not found.
     pub(crate) async fn run(self) -> Result<()> {
         let targets = self.targets()?;
         self.check(&targets)?;
@@ -97,7 +98,8 @@ impl Delete {
         Ok(())
     }
 
-    /// An option that had no effect on a target could delete the workloads that it was meant to keep.
+    /// Refuses an option that a target would ignore: the deletion could remove workloads that the option was meant to
+    /// keep.
     fn check(&self, targets: &[Target]) -> Result<()> {
         let has_option = self.keep_workloads || self.allow_data_loss;
         let has_rollout = targets.iter().any(|target| matches!(target.kind, Kind::App | Kind::Rollout));
@@ -115,7 +117,7 @@ impl Delete {
         Ok(())
     }
 
-    /// Returns what goes from the clusters, for the kinds that have objects there.
+    /// Returns what is removed from the clusters, for the kinds that have objects there.
     async fn delete(
         &self,
         client: &Client,
@@ -145,7 +147,7 @@ impl Delete {
         }
     }
 
-    /// Rollouts go before their placements.
+    /// The targets in the order of deletion: rollouts before their placements.
     fn targets(&self) -> Result<Vec<Target>> {
         let Some(subject) = &self.kind else {
             let resources = self.scope.read(&self.files, self.recursive)?.into_iter().rev();

@@ -22,7 +22,7 @@ use crate::{apply, files, output, removal};
 const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
 
 #[derive(Debug, clap::Args)]
-#[command(mut_arg("namespace", |it| it.help(NAMESPACE_HELP)))]
+#[command(mut_arg("namespace", |arg| arg.help(NAMESPACE_HELP)))]
 pub(crate) struct Deploy {
     /// The app's name
     name: String,
@@ -94,24 +94,24 @@ impl Deploy {
         let namespace = self.scope.namespace(Kind::App)?;
         let app = Kind::App.describe(&namespace, &self.name);
         let mut stored = None;
-        let ending = self.deploy(&namespace, &app, &mut stored).await;
+        let report = self.deploy(&namespace, &app, &mut stored).await;
         if self.output.is_some() {
             let failure = |error| Ending { message: format!("{error:#}"), ..Ending::default() };
-            output::json(&match &ending {
-                Ok(ending) => ending.to_json(&namespace, &self.name, stored.as_ref()),
+            output::json(&match &report {
+                Ok(report) => report.to_json(&namespace, &self.name, stored.as_ref()),
                 Err(error) => failure(error).to_json(&namespace, &self.name, stored.as_ref()),
             })?;
         }
-        let ending = ending?;
-        ensure!(ending.is_success(), "{app}: {}", ending.message);
-        if ending.outcome == Outcome::Complete {
-            self.say(format!("{app} is {}", ending.message))
+        let report = report?;
+        ensure!(report.is_success(), "{app}: {}", report.message);
+        if report.outcome == Outcome::Complete {
+            self.say(format!("{app} is {}", report.message))
         } else {
             Ok(())
         }
     }
 
-    /// Leaves the hub's answer in `stored`, also if following the app fails.
+    /// Leaves the hub's response in `stored`, even if following the app then fails.
     async fn deploy(
         &self,
         namespace: &str,
@@ -120,28 +120,28 @@ impl Deploy {
     ) -> Result<Ending> {
         let request = self.request(namespace)?;
         let client = self.scope.connect().await?;
-        let answer = stored.insert(send(&client, request.clone()).await.with_context(|| app.to_owned())?);
-        self.announce(app, answer)?;
+        let response = stored.insert(send(&client, request.clone()).await.with_context(|| app.to_owned())?);
+        self.announce(app, response)?;
         if self.dry_run || self.no_wait {
             let outcome = if self.dry_run { Outcome::DryRun } else { Outcome::Stored };
             return Ok(Ending { outcome, ..Ending::default() });
         }
-        let follower = Follower { client: &client, namespace, name: &self.name, timeout: self.timeout };
-        let follow = async |answer: &DeployResponse| {
+        let watcher = Follower { client: &client, namespace, name: &self.name, timeout: self.timeout };
+        let follow = async |response: &DeployResponse| {
             let bars = if self.output.is_some() { Bars::on_standard_error() } else { Bars::new() };
-            follower.until_ended(Some(answer), bars).await.with_context(|| app.to_owned())
+            watcher.until_ended(Some(response), bars).await.with_context(|| app.to_owned())
         };
-        let mut ending = follow(answer).await?;
-        if self.confirm_removal && leaves_no_cluster(answer) && ending.outcome == Outcome::Blocked {
-            ending.outcome = Outcome::Complete;
-            ending.message = "being removed from all its clusters".to_owned();
-            return Ok(ending);
+        let mut report = follow(response).await?;
+        if self.confirm_removal && leaves_no_cluster(response) && report.outcome == Outcome::Blocked {
+            report.outcome = Outcome::Complete;
+            report.message = "being removed from all its clusters".to_owned();
+            return Ok(report);
         }
         // A cluster that has failed or is offline may still need the leftovers. The next deploy removes them.
         let is_everywhere =
-            ending.status.as_ref().is_some_and(|status| status.succeeded_count == status.cluster_count);
-        if !answer.has_leftovers || ending.outcome != Outcome::Complete || !is_everywhere {
-            return Ok(ending);
+            report.status.as_ref().is_some_and(|status| status.succeeded_count == status.cluster_count);
+        if !response.has_leftovers || report.outcome != Outcome::Complete || !is_everywhere {
+            return Ok(report);
         }
         self.say("removing what only the earlier version needed")?;
         let DeployRequest { namespace, name, files, allow_unknown_fields, .. } = request;
@@ -150,23 +150,26 @@ impl Deploy {
         follow(&send(&client, again).await.with_context(|| app.to_owned())?).await
     }
 
-    fn announce(&self, app: &str, answer: &DeployResponse) -> Result<()> {
-        answer.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
-        answer.pruned.iter().for_each(|pruned| removal::print_pruning(app, pruned));
-        answer.deselected.iter().for_each(|deselected| removal::print_departure(app, deselected));
-        let mut summary =
-            format!("{app} {}: {}", apply::spell(answer.action()), counted(answer.object_count, "object"));
-        if answer.rollouts.len() > 1 {
-            summary += &format!(" in {} parts", answer.rollouts.len());
+    fn announce(&self, app: &str, response: &DeployResponse) -> Result<()> {
+        response.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+        response.pruned.iter().for_each(|pruned| removal::print_pruning(app, pruned));
+        response.deselected.iter().for_each(|deselected| removal::print_departure(app, deselected));
+        let mut summary = format!(
+            "{app} {}: {}",
+            apply::spell(response.action()),
+            counted(response.object_count, "object")
+        );
+        if response.rollouts.len() > 1 {
+            summary += &format!(" in {} parts", response.rollouts.len());
         }
         self.say(if self.dry_run {
             format!("{summary} (dry run)")
         } else {
-            format!("{summary}, trace {}", answer.trace_id)
+            format!("{summary}, trace {}", response.trace_id)
         })
     }
 
-    /// Keeps standard output for the JSON, if that is asked for.
+    /// Prints a line, to standard error if standard output is reserved for `-o json`.
     fn say(&self, text: impl AsRef<str>) -> Result<()> {
         if self.output.is_none() {
             return output::line(text);
@@ -183,7 +186,9 @@ impl Deploy {
         Ok(DeployRequest {
             namespace: namespace.to_owned(),
             name: self.name.clone(),
-            files: files.map(|(it, _)| ManifestFile { name: it.name, content: it.text }).collect(),
+            files: files
+                .map(|(source, _)| ManifestFile { name: source.name, content: source.text })
+                .collect(),
             selector: self.selector.clone(),
             strategy: self.strategy.message()?,
             unset: self.unset.iter().map(|&setting| DeploySetting::from(setting).into()).collect(),
@@ -201,19 +206,20 @@ impl Deploy {
     }
 }
 
-fn leaves_no_cluster(answer: &DeployResponse) -> bool {
+fn leaves_no_cluster(response: &DeployResponse) -> bool {
     let is_empty =
         |clusters: &Option<ClusterList>| clusters.as_ref().is_none_or(|clusters| clusters.count == 0);
-    answer
+    response
         .deselected
         .as_ref()
         .is_some_and(|removal| is_empty(&removal.remaining) && is_empty(&removal.blocked))
 }
 
-/// What is not read is deleted from the clusters, so a forgotten -R must not pass.
+/// Objects in files that are not read would be pruned from the clusters, so a forgotten -R must be an error.
 fn refuse_inner_folders(path: &Path) -> Result<()> {
     let mut entries = std::fs::read_dir(path).into_iter().flatten().flatten();
-    match entries.find(|it| it.path().is_dir() && !it.file_name().to_string_lossy().starts_with('.')) {
+    match entries.find(|entry| entry.path().is_dir() && !entry.file_name().to_string_lossy().starts_with('.'))
+    {
         Some(inner) => bail!("{} would not be read; add -R, or name the files", inner.path().display()),
         None => Ok(()),
     }

@@ -36,11 +36,11 @@ impl Describe {
                 Kind::Placement => placement(&summary(client, namespace, name).await?)?,
                 Kind::Work => work(&summary(client, namespace, name).await?)?,
                 Kind::Rollout => {
-                    let it: v1::Rollout = summary(client, namespace, name).await?;
-                    executor(&it)?;
-                    delivery(&it)?;
-                    conditions(&it.conditions)?;
-                    clusters(client, "Clusters", &it).await?;
+                    let rollout: v1::Rollout = summary(client, namespace, name).await?;
+                    executor(&rollout)?;
+                    delivery(&rollout)?;
+                    conditions(&rollout.conditions)?;
+                    clusters(client, "Clusters", &rollout).await?;
                 }
                 Kind::App => {
                     let parts = summary::<App>(client, namespace, name).await?.parts;
@@ -56,15 +56,15 @@ impl Describe {
     }
 }
 
-/// Fetches a resource, and prints what every kind has.
+/// Fetches a resource, and prints the fields that every kind has.
 async fn summary<T: Listed>(client: &Client, namespace: &str, name: &str) -> Result<T> {
     let item = T::get(client, namespace.to_owned(), name.to_owned()).await.map_err(refusal)?;
-    let it = item.metadata();
+    let metadata = item.metadata();
     let common = [
-        ("NAME", it.name.clone()),
-        (T::NAMESPACE, it.namespace.clone()),
-        ("LABELS", labels(&it)),
-        ("AGE", age(&it)),
+        ("NAME", metadata.name.clone()),
+        (T::NAMESPACE, metadata.namespace.clone()),
+        ("LABELS", labels(&metadata)),
+        ("AGE", age(&metadata)),
     ];
     let fields = common.into_iter().chain(T::COLUMNS.iter().copied().zip(item.cells()));
     let rows = fields.chain([("DETAIL", item.detail())]).filter(|(_, value)| !value.is_empty());
@@ -74,7 +74,8 @@ async fn summary<T: Listed>(client: &Client, namespace: &str, name: &str) -> Res
 }
 
 async fn cluster(client: &Client, cluster: v1::Cluster) -> Result<()> {
-    let taints = cluster.taints.iter().map(|it| vec![it.key.clone(), it.value.clone(), it.effect.clone()]);
+    let taints =
+        cluster.taints.iter().map(|taint| vec![taint.key.clone(), taint.value.clone(), taint.effect.clone()]);
     section("Taints", &["KEY", "VALUE", "EFFECT"], taints)?;
     conditions(&cluster.conditions)?;
     section("Orphans", ORPHAN_COLUMNS, cluster.orphans.iter().map(orphan_row))?;
@@ -85,14 +86,15 @@ async fn cluster(client: &Client, cluster: v1::Cluster) -> Result<()> {
         let page = client.status().get_cluster_status(request).await?.into_inner();
         Ok((page.works, page.next_page_token))
     });
-    let rows = works.await.map_err(refusal)?.into_iter().map(|it| row(&it.work, &it));
+    let rows = works.await.map_err(refusal)?.into_iter().map(|status| row(&status.work, &status));
     section("Works", &["NAME", "STATE", "CAUSE"], rows)
 }
 
 fn placement(placement: &v1::Placement) -> Result<()> {
     conditions(&placement.conditions)?;
     let groups = placement.groups.iter();
-    let rows = groups.map(|it| vec![it.index.to_string(), it.name.clone(), it.cluster_count.to_string()]);
+    let rows = groups
+        .map(|group| vec![group.index.to_string(), group.name.clone(), group.cluster_count.to_string()]);
     section("Groups", &["INDEX", "NAME", "CLUSTERS"], rows)
 }
 
@@ -101,8 +103,13 @@ fn work(work: &v1::Work) -> Result<()> {
     let rows = work.manifests.iter().flat_map(|manifest| {
         let object = manifest.object.as_ref().map(output::object).unwrap_or_default();
         let conditions = manifest.conditions.iter();
-        conditions.map(move |it| {
-            vec![object.clone(), it.r#type.clone(), format!("{:?}", it.status()), it.message.clone()]
+        conditions.map(move |condition| {
+            vec![
+                object.clone(),
+                condition.r#type.clone(),
+                format!("{:?}", condition.status()),
+                condition.message.clone(),
+            ]
         })
     });
     section("Objects", &["OBJECT", "CONDITION", "STATUS", "MESSAGE"], rows)
@@ -137,7 +144,7 @@ async fn clusters(client: &Client, title: &str, rollout: &v1::Rollout) -> Result
         let page = client.status().get_rollout_status(request).await?.into_inner();
         Ok((page.clusters, page.next_page_token))
     });
-    let rows = clusters.await.map_err(refusal)?.into_iter().map(|it| row(&it.cluster, &it));
+    let rows = clusters.await.map_err(refusal)?.into_iter().map(|status| row(&status.cluster, &status));
     section(title, &["CLUSTER", "STATE", "CAUSE"], rows)
 }
 
@@ -146,8 +153,13 @@ fn row(name: &str, work: &WorkStatus) -> Vec<String> {
 }
 
 fn conditions(conditions: &[Condition]) -> Result<()> {
-    let row = |it: &Condition| {
-        vec![it.r#type.clone(), format!("{:?}", it.status()), it.reason.clone(), it.message.clone()]
+    let row = |condition: &Condition| {
+        vec![
+            condition.r#type.clone(),
+            format!("{:?}", condition.status()),
+            condition.reason.clone(),
+            condition.message.clone(),
+        ]
     };
     section("Conditions", &["TYPE", "STATUS", "REASON", "MESSAGE"], conditions.iter().map(row))
 }
@@ -155,7 +167,7 @@ fn conditions(conditions: &[Condition]) -> Result<()> {
 /// Prints an indented table under a title, unless it has no rows.
 pub(crate) fn section(title: &str, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
     let mut rows: Vec<Vec<_>> =
-        std::iter::once(header.iter().map(|&it| it.to_owned()).collect()).chain(rows).collect();
+        std::iter::once(header.iter().map(|&column| column.to_owned()).collect()).chain(rows).collect();
     if rows.len() == 1 {
         return Ok(());
     }

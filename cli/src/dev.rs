@@ -38,7 +38,7 @@ pub(crate) struct Up {
     /// Return once the sandbox is ready, and leave it running until `windrose dev down`
     #[arg(long)]
     detach: bool,
-    /// Be the background process of `--detach`
+    /// Run as the background process of `--detach`
     #[arg(long, hide = true, conflicts_with = "detach")]
     background_owner: bool,
 }
@@ -119,23 +119,25 @@ impl Scale {
             return output::line(format!("No replica of {} is running.", self.service.name()));
         }
         let (column, load, note): (_, fn(&Replica) -> u64, _) = match self.service {
-            Part::Broker => {
-                ("STREAMS", |it| it.streams, "An agent stays with its replica until the connection ends.")
-            }
+            Part::Broker => (
+                "STREAMS",
+                |replica| replica.streams,
+                "An agent stays with its replica until the connection ends.",
+            ),
             part if part.is_stateless() => (
                 "CALLS",
-                |it| it.calls,
+                |replica| replica.calls,
                 "Calls count from the last change of scale. A caller stays with its replica until the \
                  connection ends.",
             ),
             Part::Operator => (
                 "RECONCILES",
-                |it| it.reconciles,
+                |replica| replica.reconciles,
                 "This operator acts on the Klusterlets on the hub. Create some, and repeat the command.",
             ),
             _ => (
                 "RECONCILES",
-                |it| it.reconciles,
+                |replica| replica.reconciles,
                 "Reconciles count from the last change of scale. Repeat the command to see them grow.",
             ),
         };
@@ -161,8 +163,9 @@ fn one_of<T: Copy + Send + Sync + 'static>(
     choices: Vec<T>,
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.iter().copied().map(name))
-        .try_map(move |word| choices.iter().copied().find(|&it| name(it) == word).ok_or("it is not known"))
+    PossibleValuesParser::new(choices.iter().copied().map(name)).try_map(move |word| {
+        choices.iter().copied().find(|&choice| name(choice) == word).ok_or("not one of the possible values")
+    })
 }
 
 async fn down(dir: &Path) -> Result<()> {

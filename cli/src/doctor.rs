@@ -23,11 +23,13 @@ pub(crate) struct Doctor {
     overview: Overview,
 }
 
+/// A failed check, and what to do about it.
 struct Problem {
     what: String,
     remedy: String,
 }
 
+/// Prints the result of each check, and counts the problems.
 #[derive(Default)]
 struct Report {
     problems: usize,
@@ -37,14 +39,14 @@ impl Doctor {
     pub(crate) async fn run(self) -> Result<()> {
         let mut report = Report::default();
         if let Err(error) = self.examine(&mut report).await {
-            let remedy = client::advice(&error).unwrap_or_default().to_owned();
-            report.fail(&Problem { what: format!("{error:#}"), remedy })?;
+            let hint = client::advice(&error).unwrap_or_default().to_owned();
+            report.fail(&Problem { what: format!("{error:#}"), remedy: hint })?;
         }
         ensure!(report.problems == 0, "{} found", counted(report.problems, "problem"));
         Ok(())
     }
 
-    /// An error is a problem that keeps the later checks from being made.
+    /// Returns an error for a problem that prevents the later checks.
     async fn examine(&self, report: &mut Report) -> Result<()> {
         let hub = self.overview.connection.hub()?.context(NO_HUB)?;
         let channel = dial(&hub).await?;
@@ -57,7 +59,7 @@ impl Doctor {
         let client = Client::new(channel, &hub.token().await?)?;
         let Fleet { clusters, placements, rollouts, addons, failures } = self.overview.read(&client).await;
         for status in [clusters.as_ref().err(), rollouts.as_ref().err(), failures.as_ref().err()] {
-            if let Some(status) = status.filter(|it| it.code() == Code::Unauthenticated) {
+            if let Some(status) = status.filter(|status| status.code() == Code::Unauthenticated) {
                 return Err(refusal(status.clone()));
             }
         }
@@ -69,12 +71,14 @@ impl Doctor {
             clusters => report.each("cluster", clusters, cluster)?,
         }
         report.each("placement", placements, placement)?;
-        let unconfined = rollouts.iter().flatten().filter(|rollout| rollout.executor.is_empty());
-        let unconfined: Vec<_> =
-            unconfined.map(Listed::metadata).map(|set| format!("{}/{}", set.namespace, set.name)).collect();
+        let as_admin = rollouts.iter().flatten().filter(|rollout| rollout.executor.is_empty());
+        let as_admin: Vec<_> = as_admin
+            .map(Listed::metadata)
+            .map(|metadata| format!("{}/{}", metadata.namespace, metadata.name))
+            .collect();
         report.each("rollout", rollouts, rollout)?;
-        if !unconfined.is_empty() {
-            let names = first_of(unconfined.iter().cloned(), MAX_UNCONFINED, unconfined.len().try_into()?);
+        if !as_admin.is_empty() {
+            let names = first_of(as_admin.iter().cloned(), MAX_UNCONFINED, as_admin.len().try_into()?);
             output::line(format!(
                 "note  running as administrator on the clusters, and not as a team: {names}"
             ))?;
@@ -89,15 +93,16 @@ impl Doctor {
                 remedy: String::new(),
             })?;
         }
-        report.each("failing work", failures.map(|it| it.failures), |it| Some(failure(it)))
+        report
+            .each("failing work", failures.map(|response| response.failures), |failed| Some(failure(failed)))
     }
 }
 
 impl Report {
-    fn fail(&mut self, Problem { what, remedy }: &Problem) -> Result<()> {
+    fn fail(&mut self, Problem { what: message, remedy: hint }: &Problem) -> Result<()> {
         self.problems += 1;
-        output::verdict(false, what)?;
-        if remedy.is_empty() { Ok(()) } else { output::line(format!("      {remedy}")) }
+        output::verdict(false, message)?;
+        if hint.is_empty() { Ok(()) } else { output::line(format!("      {hint}")) }
     }
 
     fn services(&mut self, services: &[(&str, Health)]) -> Result<()> {
@@ -134,8 +139,8 @@ impl Report {
                 return output::line(format!("skip  {noun}s: {}", status.message()));
             }
             Err(status) => {
-                let what = format!("{noun}s cannot be read: {}", refusal(status));
-                return self.fail(&Problem { what, remedy: String::new() });
+                let message = format!("{noun}s cannot be read: {}", refusal(status));
+                return self.fail(&Problem { what: message, remedy: String::new() });
             }
         };
         let problems: Vec<_> = all.iter().filter_map(check).collect();
@@ -153,7 +158,7 @@ impl Report {
 
 fn cluster(cluster: &v1::Cluster) -> Option<Problem> {
     let name = cluster.metadata().name;
-    let remedy = match cluster.state() {
+    let hint = match cluster.state() {
         ClusterState::Pending => format!("if you know it, run `windrose cluster accept {name}`"),
         ClusterState::Joining | ClusterState::Unreachable => {
             "check that its agent runs, and that it can reach the hub".to_owned()
@@ -161,7 +166,10 @@ fn cluster(cluster: &v1::Cluster) -> Option<Problem> {
         ClusterState::Unavailable => "check its API server".to_owned(),
         _ => return orphans(cluster),
     };
-    Some(Problem { what: format!("cluster {name} is {:?}: {}", cluster.state(), cluster.message), remedy })
+    Some(Problem {
+        what: format!("cluster {name} is {:?}: {}", cluster.state(), cluster.message),
+        remedy: hint,
+    })
 }
 
 fn orphans(cluster: &v1::Cluster) -> Option<Problem> {
@@ -178,10 +186,9 @@ fn orphans(cluster: &v1::Cluster) -> Option<Problem> {
 
 fn placement(placement: &v1::Placement) -> Option<Problem> {
     let Metadata { namespace, name, .. } = placement.metadata();
-    let is_misconfigured = placement
-        .conditions
-        .iter()
-        .any(|it| it.r#type == PLACEMENT_MISCONFIGURED && it.status() == ConditionStatus::True);
+    let is_misconfigured = placement.conditions.iter().any(|condition| {
+        condition.r#type == PLACEMENT_MISCONFIGURED && condition.status() == ConditionStatus::True
+    });
     let fault = match placement.selected_cluster_count {
         _ if is_misconfigured => "is misconfigured",
         0 => "selects no cluster",
@@ -198,7 +205,7 @@ fn rollout(rollout: &v1::Rollout) -> Option<Problem> {
     let kind = if labels.get(APP_LABEL) == Some(&name) { "app" } else { "rollout" };
     let state = rollout_state(rollout);
     let describe = format!("see `windrose describe {kind} {name} -n {namespace}`");
-    let (what, remedy) = match state.as_str() {
+    let (message, hint) = match state.as_str() {
         BLOCKED | FAILED | ABORTED | DEGRADED => (format!("is {state}"), describe),
         DELETION_STUCK => ("cannot be deleted".to_owned(), describe),
         REMOVAL_BLOCKED => (
@@ -209,7 +216,7 @@ fn rollout(rollout: &v1::Rollout) -> Option<Problem> {
         ),
         _ => return None,
     };
-    Some(Problem { what: format!("{kind} {namespace}/{name} {what}: {}", rollout.detail()), remedy })
+    Some(Problem { what: format!("{kind} {namespace}/{name} {message}: {}", rollout.detail()), remedy: hint })
 }
 
 fn addon(addon: &v1::Addon) -> Option<Problem> {

@@ -40,36 +40,39 @@ pub(crate) struct Placement {
 
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
-        let Self::Placement(asked) = self;
-        let request = asked.request()?;
-        let answer = read_all(&asked.scope.connect().await?, request).await?;
-        let condition = |name| answer.conditions.iter().find(|condition| condition.r#type == name);
+        let Self::Placement(args) = self;
+        let request = args.request()?;
+        let response = read_all(&args.scope.connect().await?, request).await?;
+        let condition = |name| response.conditions.iter().find(|condition| condition.r#type == name);
         if let Some(fault) =
-            condition(PLACEMENT_MISCONFIGURED).filter(|it| it.status() == ConditionStatus::True)
+            condition(PLACEMENT_MISCONFIGURED).filter(|found| found.status() == ConditionStatus::True)
         {
             bail!("the placement is misconfigured, and keeps its last decisions: {}", fault.message);
         }
-        if let Some(cluster) = &asked.cluster {
-            ensure!(!answer.clusters.is_empty(), "there is no cluster {cluster} that you may see");
+        if let Some(cluster) = &args.cluster {
+            ensure!(!response.clusters.is_empty(), "there is no cluster {cluster} that you may see");
         }
-        let verdict = condition(PLACEMENT_SATISFIED).map_or("", |condition| &condition.reason);
-        let sets =
-            if answer.cluster_sets.is_empty() { "none".to_owned() } else { answer.cluster_sets.join(", ") };
-        output::line(format!("Sets:     {sets}"))?;
-        output::line(format!("Selected: {} ({verdict})", answer.selected_cluster_count))?;
-        if answer.cluster_sets.is_empty() {
+        let reason = condition(PLACEMENT_SATISFIED).map_or("", |condition| &condition.reason);
+        let cluster_sets = if response.cluster_sets.is_empty() {
+            "none".to_owned()
+        } else {
+            response.cluster_sets.join(", ")
+        };
+        output::line(format!("Sets:     {cluster_sets}"))?;
+        output::line(format!("Selected: {} ({reason})", response.selected_cluster_count))?;
+        if response.cluster_sets.is_empty() {
             output::note(
-                "hint: a ManagedClusterSetBinding in the placement's namespace lets it use a set of clusters",
+                "hint: a ManagedClusterSetBinding in the placement's namespace lets it use a cluster set",
             );
         }
-        if !answer.not_scheduled_reason.is_empty() {
+        if !response.not_scheduled_reason.is_empty() {
             output::note(format!(
                 "Windrose does not schedule this placement: {}",
-                answer.not_scheduled_reason
+                response.not_scheduled_reason
             ));
         }
         output::line("")?;
-        let rows = answer.clusters.iter().map(|cluster| row(cluster, &answer.prioritizers));
+        let rows = response.clusters.iter().map(|cluster| row(cluster, &response.prioritizers));
         output::table(&["CLUSTER", "SELECTED", "GROUP", "SCORE", "REASON"], rows)
     }
 }
@@ -79,8 +82,9 @@ impl Placement {
         let (namespace, placement) = match &self.file {
             Some(file) => {
                 let mut found = self.scope.read(std::slice::from_ref(file), false)?;
-                found.retain(|it| {
-                    it.kind == Kind::Placement && self.name.as_ref().is_none_or(|name| *name == it.name)
+                found.retain(|resource| {
+                    resource.kind == Kind::Placement
+                        && self.name.as_ref().is_none_or(|name| *name == resource.name)
                 });
                 match (found.as_slice(), &self.name) {
                     ([only], _) => (only.namespace.clone(), Asked::Document(only.value.to_string())),
@@ -104,7 +108,7 @@ impl Placement {
     }
 }
 
-/// The last page, with the clusters of all.
+/// The last page of the response, with the clusters of all pages.
 async fn read_all(client: &Client, mut request: ExplainPlacementRequest) -> Result<ExplainPlacementResponse> {
     let mut clusters = Vec::new();
     loop {

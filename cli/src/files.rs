@@ -14,7 +14,7 @@ use windrose_document::{Document, MAX_BYTES};
 use crate::kind::Kind;
 use crate::output;
 
-/// A folder with such a file is not manifests yet, and this command makes them.
+/// Files that mark a folder as a chart or a kustomization, each with the command that renders it to manifests.
 const RENDERERS: [(&str, &str); 4] = [
     ("Chart.yaml", "helm template NAME"),
     ("kustomization.yaml", "kubectl kustomize"),
@@ -26,14 +26,14 @@ const RENDERERS: [(&str, &str); 4] = [
 #[derive(Debug)]
 pub(crate) struct Resource {
     pub kind: Kind,
-    /// Its own, or else the one asked for, or else its kind's default. Empty for a kind that has none.
+    /// From the file, or else from `--namespace`, or else the default for its kind. Empty for a cluster-scoped kind.
     pub namespace: String,
     pub name: String,
     pub value: Value,
     /// Like `app.yaml:12`.
     pub origin: String,
     source: Arc<Source>,
-    /// Among the resources of its file.
+    /// The position among the resources of its file.
     index: usize,
 }
 
@@ -48,7 +48,7 @@ impl Resource {
         self.source.is_cut
     }
 
-    /// Like `app.yaml:15`, for a field like `spec.predicates[0]`.
+    /// The file and line of a field: `app.yaml:15` for `spec.predicates[0]`, say.
     pub(crate) fn origin_of(&self, field: &str) -> String {
         match windrose_document::locate(&self.source.text, self.index, field) {
             Some(line) => format!("{}:{line}", self.source.name),
@@ -62,7 +62,7 @@ impl Resource {
 pub(crate) struct Source {
     pub name: String,
     pub text: String,
-    /// A `...` has cut something from it.
+    /// A `...` line has ended a resource early, and the rest of that resource was dropped.
     is_cut: bool,
 }
 
@@ -80,7 +80,7 @@ impl Source {
         Ok((self, documents))
     }
 
-    /// Takes a resource that `...` cuts short, as kubectl does, but says so.
+    /// Accepts a resource that `...` cuts short, as kubectl does, but prints a warning.
     fn read_example(self) -> Result<Parsed> {
         let (text, cuts) = windrose_document::without_elided(&self.text);
         if cuts.is_empty() || windrose_document::parse(&self.text).is_ok() {
@@ -96,23 +96,23 @@ impl Source {
     }
 }
 
-/// For resources that name no namespace.
+/// The namespaces to use for resources that name none.
 #[derive(Debug, Default)]
 pub(crate) struct Namespaces {
-    /// On the command line. No file may contradict it.
+    /// From `--namespace`. No file may contradict it.
     pub asked: Option<String>,
-    /// The context's.
+    /// From the saved context.
     pub usual: Option<String>,
 }
 
 impl Namespaces {
     pub(crate) fn of(&self, kind: Kind) -> &str {
-        let usual = self.usual.as_deref().unwrap_or("default");
-        self.asked.as_deref().unwrap_or(if kind.belongs_to_cluster() { "" } else { usual })
+        let from_context = self.usual.as_deref().unwrap_or("default");
+        self.asked.as_deref().unwrap_or(if kind.belongs_to_cluster() { "" } else { from_context })
     }
 }
 
-/// Every resource in the files, in the order in which to apply them, or none if one is wrong.
+/// Every resource in the files, in the order in which to apply them. Fails if any is invalid.
 pub(crate) fn read(paths: &[PathBuf], is_recursive: bool, namespaces: &Namespaces) -> Result<Vec<Resource>> {
     let mut resources = Vec::new();
     for (source, documents) in load(paths, is_recursive, Source::read_example)? {
@@ -131,7 +131,9 @@ pub(crate) fn read(paths: &[PathBuf], is_recursive: bool, namespaces: &Namespace
 /// Every resource in the files, of any kind, each with its origin.
 pub(crate) fn read_any(paths: &[PathBuf]) -> Result<Vec<(String, Value)>> {
     let resources = load(paths, false, Source::read_whole)?.into_iter().flat_map(|(source, documents)| {
-        documents.into_iter().map(move |it| (format!("{}:{}", source.name, it.line), it.value))
+        documents
+            .into_iter()
+            .map(move |document| (format!("{}:{}", source.name, document.line), document.value))
     });
     Ok(resources.collect())
 }
@@ -142,7 +144,7 @@ pub(crate) fn parse(file: &str, bytes: &[u8], namespace: Option<&str>) -> Result
     identify_all(source, documents, &Namespaces { asked: namespace.map(String::from), usual: None })
 }
 
-/// Each file with its documents. Every path must yield a resource: an empty pipe is a tool that has failed.
+/// Each file with its documents. Every path must yield a resource: an empty pipe means that the tool before it failed.
 pub(crate) fn load(
     paths: &[PathBuf],
     is_recursive: bool,
@@ -176,7 +178,7 @@ pub(crate) fn load(
     Ok(files)
 }
 
-/// The YAML and JSON files of a folder, by name. Hidden ones are left out, and links to folders.
+/// The YAML and JSON files of a folder, sorted by name. Hidden entries and symlinks to folders are left out.
 fn list(folder: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
     let shown = folder.display();
     for (marker, renderer) in RENDERERS {
@@ -205,7 +207,7 @@ fn list(folder: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Stops just past the limit, which is enough for the reader to refuse the file.
+/// Stops just past the size limit, which is enough for the caller to refuse the file.
 fn read_bytes(path: &Path) -> std::io::Result<Vec<u8>> {
     let source: Box<dyn Read> =
         if path == "-" { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
@@ -247,8 +249,8 @@ fn identify(value: &Value, namespaces: &Namespaces) -> Result<(Kind, String)> {
     );
     let namespace = match (text("/metadata/namespace"), namespaces.asked.as_deref()) {
         ("", _) => namespaces.of(kind),
-        (stated, Some(asked)) if stated != asked => {
-            bail!("metadata.namespace is {stated}, but --namespace is {asked}")
+        (stated, Some(from_flag)) if stated != from_flag => {
+            bail!("metadata.namespace is {stated}, but --namespace is {from_flag}")
         }
         (stated, _) => stated,
     };
@@ -260,15 +262,15 @@ fn identify(value: &Value, namespaces: &Namespaces) -> Result<(Kind, String)> {
 mod tests {
     use super::*;
 
-    fn outcome(kind: &str, metadata: &str, asked: Option<&str>) -> String {
+    fn outcome(kind: &str, metadata: &str, from_flag: Option<&str>) -> String {
         let text = format!("# a comment\napiVersion: v1\nkind: {kind}\nmetadata: {{name: a, {metadata}}}");
-        parse("app.yaml", text.as_bytes(), asked)
+        parse("app.yaml", text.as_bytes(), from_flag)
             .map_or_else(|error| format!("{error:#}"), |all| all[0].to_string())
     }
 
     #[test]
     fn a_resource_never_lands_in_a_namespace_that_nobody_meant() {
-        for (kind, metadata, asked, expected) in [
+        for (kind, metadata, from_flag, expected) in [
             ("Placement", "", None, "placement default/a"),
             ("Placement", "", Some("shop"), "placement shop/a"),
             ("ManifestWorkReplicaSet", "namespace: shop", None, "rollout shop/a"),
@@ -277,7 +279,7 @@ mod tests {
             ("ManifestWork", "", None, "app.yaml:2: name the work's cluster"),
             ("Deployment", "", None, "app.yaml:2: the kind Deployment is not"),
         ] {
-            let outcome = outcome(kind, metadata, asked);
+            let outcome = outcome(kind, metadata, from_flag);
             assert!(outcome.starts_with(expected), "{outcome}");
         }
     }
@@ -299,7 +301,7 @@ mod tests {
         }
         let names =
             |is_recursive| match read(&[folder.path().to_owned()], is_recursive, &Namespaces::default()) {
-                Ok(resources) => resources.into_iter().map(|it| it.name).collect(),
+                Ok(resources) => resources.into_iter().map(|resource| resource.name).collect(),
                 Err(error) => error.to_string(),
             };
         assert_eq!((names(false), names(true)), ("ab".to_owned(), "abc".to_owned()));

@@ -40,7 +40,7 @@ pub(crate) struct Get {
     watch: bool,
     #[command(flatten)]
     scope: Scope,
-    /// The one that is listed, or empty for all.
+    /// The namespace that is listed, or empty for all.
     #[arg(skip)]
     listed_namespace: String,
 }
@@ -124,7 +124,7 @@ impl Get {
         Ok(documents)
     }
 
-    /// Prints some of a series of items.
+    /// Prints one batch of items. `is_first` is false for the later batches of a watch.
     fn print<T: Listed>(&self, items: &[T], columns: &mut Columns, is_first: bool) -> Result<()> {
         match self.output {
             Format::Json => self.documents(items)?.iter().try_for_each(output::json),
@@ -132,18 +132,23 @@ impl Get {
                 output::text_block(if is_first || items.is_empty() { "" } else { "---\n" })?;
                 output::yaml(&self.documents(items)?)
             }
-            Format::Name => items
-                .iter()
-                .try_for_each(|it| output::line(format!("{}/{}", self.subjects.kind(), it.metadata().name))),
+            Format::Name => items.iter().try_for_each(|item| {
+                output::line(format!("{}/{}", self.subjects.kind(), item.metadata().name))
+            }),
             Format::Table | Format::Wide => {
                 let header = self.arrange(
                     [T::NAMESPACE, "NAME", "AGE", "LABELS"].map(String::from),
-                    T::COLUMNS.iter().map(|&it| it.to_owned()).collect(),
+                    T::COLUMNS.iter().map(|&column| column.to_owned()).collect(),
                     "DETAIL".to_owned(),
                 );
                 let rows = items.iter().map(|item| {
-                    let it = item.metadata();
-                    let common = [it.namespace.clone(), it.name.clone(), age(&it), labels(&it)];
+                    let metadata = item.metadata();
+                    let common = [
+                        metadata.namespace.clone(),
+                        metadata.name.clone(),
+                        age(&metadata),
+                        labels(&metadata),
+                    ];
                     self.arrange(common, item.cells(), item.detail())
                 });
                 columns.print((is_first && !self.no_headers).then_some(header).into_iter().chain(rows))
@@ -151,13 +156,13 @@ impl Get {
         }
     }
 
-    /// The namespace is noise when the user has named it.
+    /// Orders a row's cells. The namespace is left out when the user has named it.
     fn arrange(&self, common: [String; 4], cells: Vec<String>, detail: String) -> Vec<String> {
         let [namespace, name, age, labels] = common;
         let is_wide = self.output == Format::Wide;
         let has_namespace = self.listed_namespace.is_empty() && self.subjects.kind().has_namespace();
         let front = has_namespace.then_some(namespace).into_iter().chain([name]).chain(cells).chain([age]);
-        // A cluster's detail is empty unless it needs someone.
+        // A cluster's detail is empty unless the cluster needs attention, so it is always shown.
         let has_detail = is_wide || self.subjects.kind() == Kind::Cluster;
         front.chain(is_wide.then_some(labels)).chain(has_detail.then_some(detail)).collect()
     }

@@ -6,7 +6,7 @@ use clap_complete::Shell;
 
 use crate::output;
 
-/// Each is shown with every command that it begins with.
+/// Each example is shown in the help of its command, and of that command's parents.
 const EXAMPLES: &str = "\
 windrose demo
 windrose demo --exit
@@ -108,7 +108,9 @@ impl Completion {
 
 /// The whole command line.
 pub(crate) fn command() -> Command {
-    crate::Command::command().after_help(FOOTER).mut_subcommands(|it| with_examples(it, "windrose"))
+    crate::Command::command()
+        .after_help(FOOTER)
+        .mut_subcommands(|subcommand| with_examples(subcommand, "windrose"))
 }
 
 fn with_examples(command: Command, parent: &str) -> Command {
@@ -118,7 +120,7 @@ fn with_examples(command: Command, parent: &str) -> Command {
         none if none.is_empty() => command,
         examples => command.after_help(format!("Examples:\n  {examples}")),
     };
-    command.mut_subcommands(|it| with_examples(it, &path))
+    command.mut_subcommands(|subcommand| with_examples(subcommand, &path))
 }
 
 #[cfg(all(test, feature = "sandbox"))]
@@ -128,11 +130,16 @@ mod tests {
     #[test]
     fn every_command_has_an_example_and_every_example_parses() {
         command().debug_assert();
-        for it in command().get_subcommands() {
-            assert!(it.get_after_help().is_some(), "add an example of `windrose {}`", it.get_name());
+        for subcommand in command().get_subcommands() {
+            assert!(
+                subcommand.get_after_help().is_some(),
+                "add an example of `windrose {}`",
+                subcommand.get_name()
+            );
         }
         for example in EXAMPLES.lines() {
-            let words = example.split(['|', '>']).find(|it| it.trim().starts_with("windrose ")).unwrap();
+            let words =
+                example.split(['|', '>']).find(|stage| stage.trim().starts_with("windrose ")).unwrap();
             if let Err(error) = command().try_get_matches_from(words.split_whitespace()) {
                 panic!("{example}: {error}");
             }

@@ -21,12 +21,12 @@ use windrose_install::operator::{Side, klusterlet};
 use crate::install::target::{Target, TargetOptions, tracing};
 use crate::output;
 
-/// In the agent's Secrets, the file of the driver grpc.
+/// The key, in the agent's Secrets, of the configuration of the `grpc` driver.
 const BROKER_ENTRY: &str = "config.yaml";
 
 #[derive(clap::Args)]
 pub(crate) struct Join {
-    /// From `windrose cluster token`
+    /// The join token, from `windrose cluster token`
     #[arg(env = "WINDROSE_JOIN", hide_env_values = true)]
     invitation: String,
     /// This cluster's name on the hub [default: the one it has, or else a UUID]
@@ -41,10 +41,10 @@ pub(crate) struct Join {
     /// Join through the hub's broker at this address, with no access to the hub's Kubernetes API
     #[arg(long, value_name = "HOST:PORT", requires = "broker_ca")]
     broker: Option<String>,
-    /// The PEM authorities of the broker's certificate
+    /// The PEM certificates of the CAs that signed the broker's
     #[arg(long, value_name = "FILE", requires = "broker")]
     broker_ca: Option<PathBuf>,
-    /// Store the invitation for an agent that is installed some other way, and do no more
+    /// Store the join token for an agent that is installed some other way, and do no more
     #[arg(long, conflicts_with_all = ["cluster_name", "image", "otlp_endpoint"])]
     secret_only: bool,
     #[command(flatten)]
@@ -59,25 +59,25 @@ impl std::fmt::Debug for Join {
 
 impl Join {
     pub(crate) async fn run(self) -> Result<()> {
-        let invitation: Invitation = self.invitation.parse()?;
+        let join_token: Invitation = self.invitation.parse()?;
         if let Some(name) = &self.cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--cluster-name {name} {why}"))?;
         }
-        let broker_config = self.broker_config(&invitation)?;
+        let broker_config = self.broker_config(&join_token)?;
         let target = self.target.connect().await?;
         if !self.secret_only {
             target.check_no_other_operator(Side::Agent).await?;
         }
         let existing = existing_klusterlet(&target).await?;
-        let agent = existing.as_ref().map(|it| Agent::new("klusterlet", &it.spec));
+        let agent = existing.as_ref().map(|stored| Agent::new("klusterlet", &stored.spec));
         ensure!(
             self.broker.is_some() || !agent.as_ref().is_some_and(Agent::uses_broker),
             "nothing was changed: this cluster's agent joins through a broker; give --broker and --broker-ca"
         );
-        let home = agent.map_or(NAMESPACE, |it| it.namespace());
-        self.check_same_membership(&target, existing.as_ref(), home, &invitation).await?;
+        let home = agent.map_or(NAMESPACE, |agent| agent.namespace());
+        self.check_same_membership(&target, existing.as_ref(), home, &join_token).await?;
         target.apply(&namespace(home, &[])).await?;
-        target.apply(&bootstrap_secret(home, &invitation, broker_config)).await?;
+        target.apply(&bootstrap_secret(home, &join_token, broker_config)).await?;
         if self.secret_only {
             return Ok(());
         }
@@ -90,9 +90,9 @@ impl Join {
             ..KlusterletSpec::default()
         });
         if self.broker.is_some() {
-            // The other settings go with it, or their defaults would replace them.
+            // Send the existing registration settings too, or their defaults would replace them.
             let mut settings =
-                json!(existing.as_ref().and_then(|it| it.spec.registration_configuration.as_ref()));
+                json!(existing.as_ref().and_then(|stored| stored.spec.registration_configuration.as_ref()));
             settings["registrationDriver"] = json!({"authType": "grpc"});
             wanted.spec.registration_configuration = serde_json::from_value(settings)?;
         }
@@ -117,7 +117,7 @@ impl Join {
     }
 
     /// The file with which the agent first reaches the broker.
-    fn broker_config(&self, invitation: &Invitation) -> Result<Option<String>> {
+    fn broker_config(&self, join_token: &Invitation) -> Result<Option<String>> {
         let (Some(url), Some(file)) = (&self.broker, &self.broker_ca) else { return Ok(None) };
         let has_port =
             url.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
@@ -129,26 +129,27 @@ impl Join {
             "--broker-ca {} must hold PEM certificates, and no key",
             file.display()
         );
-        let config = json!({"url": url, "caData": BASE64_STANDARD.encode(&*ca), "token": invitation.token});
+        let config = json!({"url": url, "caData": BASE64_STANDARD.encode(&*ca), "token": join_token.token});
         Ok(Some(config.to_string()))
     }
 
-    /// Under another hub or another name, the agent would evict all that it has applied.
+    /// Refuses a change of hub, broker or cluster name, after which the agent would evict all that it has applied.
     async fn check_same_membership(
         &self,
         target: &Target,
         existing: Option<&Klusterlet>,
         home: &str,
-        invitation: &Invitation,
+        join_token: &Invitation,
     ) -> Result<()> {
         const ADVICE: &str = "run `windrose uninstall agent` first";
         let bootstrap = stored(target, home, BOOTSTRAP_SECRET, "kubeconfig").await?;
-        let clusters = bootstrap.and_then(|it| Kubeconfig::from_yaml(&it).ok()).unwrap_or_default().clusters;
-        let servers: Vec<_> = clusters.into_iter().filter_map(|it| it.cluster?.server).collect();
-        let invited = invitation.server.trim_end_matches('/');
+        let clusters =
+            bootstrap.and_then(|yaml| Kubeconfig::from_yaml(&yaml).ok()).unwrap_or_default().clusters;
+        let servers: Vec<_> = clusters.into_iter().filter_map(|named| named.cluster?.server).collect();
+        let new_server = join_token.server.trim_end_matches('/');
         ensure!(
-            servers.is_empty() || servers.iter().any(|it| it.trim_end_matches('/') == invited),
-            "nothing was changed: this cluster's hub is {}, not {invited}; {ADVICE}",
+            servers.is_empty() || servers.iter().any(|server| server.trim_end_matches('/') == new_server),
+            "nothing was changed: this cluster's hub is {}, not {new_server}; {ADVICE}",
             servers.join(", ")
         );
         if let Some(broker) = &self.broker {
@@ -159,11 +160,11 @@ impl Join {
             };
             ensure!(is_same, "nothing was changed: this cluster has not joined through {broker}; {ADVICE}");
         }
-        let name = match existing.and_then(|it| it.spec.cluster_name.clone()) {
+        let name = match existing.and_then(|klusterlet| klusterlet.spec.cluster_name.clone()) {
             Some(name) => Some(name),
             None => stored(target, home, HUB_SECRET, "cluster-name").await?,
         };
-        if let (Some(name), Some(given)) = (name.filter(|it| !it.is_empty()), &self.cluster_name) {
+        if let (Some(name), Some(given)) = (name.filter(|name| !name.is_empty()), &self.cluster_name) {
             ensure!(
                 name == *given,
                 "nothing was changed: this cluster is named {name}, not {given}; {ADVICE}"
@@ -183,24 +184,26 @@ async fn existing_klusterlet(target: &Target) -> Result<Option<Klusterlet>> {
 /// One entry of a Secret, as text.
 async fn stored(target: &Target, namespace: &str, name: &str, key: &str) -> Result<Option<String>> {
     let secret = target.get::<Secret>(namespace, name).await?;
-    Ok(secret.and_then(|it| String::from_utf8(it.data?.remove(key)?.0).ok()))
+    Ok(secret.and_then(|secret| String::from_utf8(secret.data?.remove(key)?.0).ok()))
 }
 
-/// What keeps the agent from asking the hub, if anything.
+/// Why the agent cannot ask the hub to join yet. `None` once it can.
 fn pending(klusterlet: &Klusterlet) -> Option<String> {
     let conditions = klusterlet.status.clone().unwrap_or_default().conditions;
     [APPLIED, "RegistrationDesiredDegraded", HUB_CONNECTION_DEGRADED].into_iter().find_map(|name| {
-        let Some(it) = conditions.current(name, klusterlet.metadata.generation.unwrap_or_default()) else {
+        let Some(condition) = conditions.current(name, klusterlet.metadata.generation.unwrap_or_default())
+        else {
             return Some("The operator has not reported on this generation yet".to_owned());
         };
-        let is_good = it.is_true() == (name == APPLIED) || it.reason.starts_with("BootstrapSecretFunctional");
-        (!is_good).then(|| it.message.clone())
+        let is_good = condition.is_true() == (name == APPLIED)
+            || condition.reason.starts_with("BootstrapSecretFunctional");
+        (!is_good).then(|| condition.message.clone())
     })
 }
 
 /// Behind a broker, the kubeconfig only tells add-ons where the hub is.
-fn bootstrap_secret(namespace: &str, invitation: &Invitation, broker_config: Option<String>) -> Object {
-    let Invitation { server, ca, token } = invitation;
+fn bootstrap_secret(namespace: &str, join_token: &Invitation, broker_config: Option<String>) -> Object {
+    let Invitation { server, ca, token } = join_token;
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",

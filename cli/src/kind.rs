@@ -10,8 +10,8 @@ use windrose_proto::v1::{self, AddonResourceKind, ApplyAction};
 
 use crate::client::Client;
 
-/// In the order in which they are applied: each comes before what names it. Those that are skipped are
-/// applied and deleted from files only.
+/// The kinds, in the order in which they are applied: each comes before the kinds that refer to it. The variants with
+/// `#[value(skip)]` are applied and deleted from files only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
     #[value(skip)]
@@ -49,7 +49,7 @@ pub(crate) enum Kind {
     ClusterAddon,
 }
 
-/// What files call each.
+/// The `kind` that each has in a manifest.
 const IN_FILES: [(Kind, &str); 13] = [
     (Kind::Installation, "ClusterManager"),
     (Kind::ClusterSet, "ManagedClusterSet"),
@@ -75,7 +75,7 @@ impl Kind {
         IN_FILES.iter().find(|(kind, _)| *kind == self).map_or("", |(_, name)| name)
     }
 
-    /// Whether its namespace is a cluster's, for which no default would be right.
+    /// Whether the kind lives in a cluster's namespace, for which no default would be right.
     pub(crate) fn belongs_to_cluster(self) -> bool {
         matches!(self, Self::Work | Self::ClusterAddon | Self::Score)
     }
@@ -108,28 +108,28 @@ impl Kind {
             }
             Self::ClusterSet | Self::ClusterSetBinding | Self::Cluster | Self::Score | Self::Decision => {
                 let request = v1::ApplyClusterResourceRequest { document, namespace, validate_only };
-                let answer = client.clusters().apply_cluster_resource(request).await?.into_inner();
-                (answer.action(), answer.trace_id)
+                let response = client.clusters().apply_cluster_resource(request).await?.into_inner();
+                (response.action(), response.trace_id)
             }
             Self::Placement => {
                 let request = v1::ApplyPlacementRequest { document, namespace, validate_only };
-                let answer = client.placements().apply_placement(request).await?.into_inner();
-                (answer.action(), answer.trace_id)
+                let response = client.placements().apply_placement(request).await?.into_inner();
+                (response.action(), response.trace_id)
             }
             Self::Rollout => {
                 let request = v1::ApplyRolloutRequest { document, namespace, validate_only };
-                let answer = client.rollouts().apply_rollout(request).await?.into_inner();
-                (answer.action(), answer.trace_id)
+                let response = client.rollouts().apply_rollout(request).await?.into_inner();
+                (response.action(), response.trace_id)
             }
             Self::AddonTemplate | Self::AddonConfig | Self::FleetAddon | Self::ClusterAddon => {
                 let request = v1::ApplyAddonResourceRequest { document, namespace, validate_only };
-                let answer = client.addons().apply_addon_resource(request).await?.into_inner();
-                (answer.action(), answer.trace_id)
+                let response = client.addons().apply_addon_resource(request).await?.into_inner();
+                (response.action(), response.trace_id)
             }
             Self::Work => {
                 let request = v1::ApplyWorkRequest { document, cluster: namespace, validate_only };
-                let answer = client.status().apply_work(request).await?.into_inner();
-                (answer.action(), answer.trace_id)
+                let response = client.status().apply_work(request).await?.into_inner();
+                (response.action(), response.trace_id)
             }
         })
     }
@@ -143,7 +143,7 @@ impl Kind {
         }
     }
 
-    /// For all but apps and rollouts.
+    /// Deletes a resource of any kind but apps and rollouts, whose deletion has options.
     pub(crate) async fn delete(
         self,
         client: &Client,
@@ -156,7 +156,9 @@ impl Kind {
                 return Err(Status::invalid_argument(self.other_way_to_delete().unwrap_or_default()));
             }
             Self::App | Self::Rollout => {
-                return Err(Status::invalid_argument("it is deleted with its options"));
+                return Err(Status::invalid_argument(format!(
+                    "{self} {name} must be deleted with DeleteRollout"
+                )));
             }
             Self::ClusterSet | Self::ClusterSetBinding | Self::Score | Self::Decision => {
                 let kind = self.in_files().to_owned();
@@ -199,7 +201,7 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    /// Its own name and then `more`, each of which may repeat the kind, as `get -o name` prints it.
+    /// This argument's name, if any, and then `more`. Each may be `KIND/NAME`, as `get -o name` prints it.
     pub(crate) fn names(&self, more: &[String]) -> anyhow::Result<Vec<String>> {
         let bare = |word: &String| match word.split_once('/') {
             None => Ok(word.clone()),
@@ -210,7 +212,7 @@ impl Subject {
     }
 }
 
-/// A kind, and some of its resources.
+/// A kind and the names of some of its resources, on the command line.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Subjects {
     /// KIND/NAME works too

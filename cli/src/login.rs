@@ -12,10 +12,10 @@ use crate::contexts::{Contexts, Credential, Hub, Source};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
-#[command(mut_arg("context", |it| it.help("The name to save it under. Without it: the current one, or default")))]
-#[command(mut_arg("server", |it| it.help("The gateway. Without it: the one that the context has already")))]
+#[command(mut_arg("context", |arg| arg.help("The name to save it under. Without it: the current one, or default")))]
+#[command(mut_arg("server", |arg| arg.help("The gateway. Without it: the one that the context has already")))]
 pub(crate) struct Login {
-    /// Act as this service account of the hub. The kubeconfig needs only the right to ask for its token
+    /// Act as this service account of the hub. The kubeconfig needs only the permission to request its token
     #[arg(long, value_name = "[NS/]NAME")]
     service_account: Option<String>,
     /// The hub's kubeconfig. Without it: kubectl's default
@@ -65,7 +65,7 @@ impl Login {
                     "The hub knows this account, but does not let it list rollouts in {namespace}."
                 ));
             }
-            answer => drop(answer.map_err(refusal)?),
+            response => drop(response.map_err(refusal)?),
         }
         let summary = format!("logged in to {} with {}", hub.server, identity(&hub));
         let path = Contexts::edit(|saved| {
@@ -77,11 +77,13 @@ impl Login {
         output::line(format!("{summary}; the context {name} is saved in {}", path.display()))
     }
 
-    /// What is not given stays as `saved` has it, if that is for the same server.
+    /// The context to save. What no flag sets is taken from `saved`, if that is for the same server.
     async fn hub(&self, name: &str, saved: Option<Hub>) -> Result<Hub> {
         let mut given = Connection { context: None, ..self.connection.clone() };
-        given.server =
-            given.server.filter(|it| !it.is_empty()).or(saved.as_ref().map(|it| it.server.clone()));
+        given.server = given
+            .server
+            .filter(|server| !server.is_empty())
+            .or(saved.as_ref().map(|context| context.server.clone()));
         ensure!(given.server.is_some(), "name the gateway with --server HOST:PORT");
         let mut hub = given.hub()?.context(NO_HUB)?;
         match saved {
@@ -150,7 +152,8 @@ fn list(saved: &Contexts) -> Result<()> {
 }
 
 pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
-    let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
+    let is_allowed =
+        |character: char| character.is_ascii_lowercase() || character.is_ascii_digit() || character == '-';
     match !text.is_empty() && is_label_value(text) && text.chars().all(is_allowed) {
         true => Ok(text.to_owned()),
         false => Err("a namespace is up to 63 lower-case letters, digits and inner dashes"),
@@ -166,7 +169,7 @@ fn identity(hub: &Hub) -> String {
 }
 
 fn warn_of_override() {
-    if std::env::var_os("WINDROSE_SERVER").is_some_and(|it| !it.is_empty()) {
+    if std::env::var_os("WINDROSE_SERVER").is_some_and(|server| !server.is_empty()) {
         output::note("WINDROSE_SERVER is set, so a command uses a context only if it is given --context.");
     }
 }

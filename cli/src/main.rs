@@ -65,14 +65,14 @@ enum Command {
     /// Say why clusters are selected or not
     #[command(subcommand)]
     Explain(explain::Command),
-    /// Follow, steer or undo a rollout
+    /// Follow, pause, approve or undo a rollout
     #[command(subcommand)]
     Rollout(rollout::Command),
     /// Print the manifests that a rollout gives one cluster
     Render(rollout::Render),
     /// Say what applying files would change on which clusters, and write nothing
     Diff(rollout::Diff),
-    /// Invite, accept, label, taint, prune or remove clusters
+    /// Create join tokens, and accept, label, taint, prune or remove clusters
     Cluster(cluster::Cluster),
     /// Set teams up, and say what each may touch on the clusters
     #[command(subcommand)]
@@ -80,7 +80,7 @@ enum Command {
     /// Turn add-ons on and off, and inspect them
     #[command(subcommand)]
     Addon(addon::Command),
-    /// Check the way to a hub, and save it as the current context
+    /// Check the connection to a hub, and save it as the current context
     Login(login::Login),
     /// List, choose or forget saved contexts
     #[command(subcommand)]
@@ -111,7 +111,7 @@ enum Command {
 }
 
 impl Command {
-    /// For every TLS connection of the process.
+    /// Installs the crypto provider that every TLS connection of the process uses.
     fn install_crypto(&self) -> Result<()> {
         #[allow(
             deprecated,
@@ -130,34 +130,34 @@ impl Command {
         self.install_crypto()?;
         match self {
             #[cfg(feature = "sandbox")]
-            Self::Demo(it) => it.run().await,
-            Self::Deploy(it) => it.run().await,
-            Self::Status(it) => it.run().await,
-            Self::Doctor(it) => it.run().await,
-            Self::Apply(it) => it.run().await,
-            Self::Get(it) => it.run().await,
-            Self::Describe(it) => it.run().await,
-            Self::Delete(it) => it.run().await,
-            Self::Explain(it) => it.run().await,
-            Self::Rollout(it) => it.run().await,
-            Self::Render(it) => it.run().await,
-            Self::Diff(it) => it.run().await,
-            Self::Cluster(it) => it.run().await,
-            Self::Team(team) => team.run().await,
-            Self::Addon(it) => it.run().await,
-            Self::Login(it) => it.run().await,
-            Self::Context(it) => it.run().await,
+            Self::Demo(command) => command.run().await,
+            Self::Deploy(command) => command.run().await,
+            Self::Status(command) => command.run().await,
+            Self::Doctor(command) => command.run().await,
+            Self::Apply(command) => command.run().await,
+            Self::Get(command) => command.run().await,
+            Self::Describe(command) => command.run().await,
+            Self::Delete(command) => command.run().await,
+            Self::Explain(command) => command.run().await,
+            Self::Rollout(command) => command.run().await,
+            Self::Render(command) => command.run().await,
+            Self::Diff(command) => command.run().await,
+            Self::Cluster(command) => command.run().await,
+            Self::Team(command) => command.run().await,
+            Self::Addon(command) => command.run().await,
+            Self::Login(command) => command.run().await,
+            Self::Context(command) => command.run().await,
             #[cfg(feature = "sandbox")]
-            Self::Dev(it) => dev::run(it).await,
-            Self::Install(it) => it.run().await,
-            Self::Join(it) => it.run().await,
-            Self::Migrate(it) => it.run().await,
-            Self::Uninstall(it) => it.run().await,
-            Self::Serve(it) => it.run().await,
-            Self::Agent(it) => serve::agent(*it).await,
-            Self::Crds(it) => it.run(),
-            Self::Version(it) => it.run().await,
-            Self::Completion(it) => it.run(),
+            Self::Dev(command) => dev::run(command).await,
+            Self::Install(command) => command.run().await,
+            Self::Join(command) => command.run().await,
+            Self::Migrate(command) => command.run().await,
+            Self::Uninstall(command) => command.run().await,
+            Self::Serve(command) => command.run().await,
+            Self::Agent(command) => serve::agent(*command).await,
+            Self::Crds(command) => command.run(),
+            Self::Version(command) => command.run().await,
+            Self::Completion(command) => command.run(),
         }
     }
 }

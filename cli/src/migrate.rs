@@ -38,8 +38,7 @@ impl Migrate {
     }
 
     async fn steps(&self, target: &Target) -> Result<Vec<Step>> {
-        plan(&survey::take(target, self.side).await?, self.image.as_deref())
-            .map_err(|refusal| anyhow!(refusal))
+        plan(&survey::take(target, self.side).await?, self.image.as_deref()).map_err(|reason| anyhow!(reason))
     }
 
     async fn describe(&self, target: &Target, steps: &[Step]) -> Result<()> {
@@ -63,7 +62,7 @@ impl Migrate {
         ))
     }
 
-    /// Each step is planned from a fresh survey, so a run may begin and end anywhere.
+    /// Plans each step from the cluster's current state, so an interrupted run can be repeated.
     async fn take(&self, target: &Target) -> Result<()> {
         let mut done = Vec::new();
         while let Some(Step { title, actions, .. }) = self.steps(target).await?.into_iter().next() {
@@ -76,7 +75,12 @@ impl Migrate {
                 actions::perform(target, action, self.image.as_deref()).await?;
             }
             let pending = async || {
-                Ok(self.steps(target).await?.into_iter().find(|it| it.title == title).map(|it| it.pending))
+                Ok(self
+                    .steps(target)
+                    .await?
+                    .into_iter()
+                    .find(|step| step.title == title)
+                    .map(|step| step.pending))
             };
             target.wait(pending).await?;
             output::line(format!("Done: {title}"))?;
@@ -87,13 +91,13 @@ impl Migrate {
 }
 
 async fn describe_permissions(target: &Target) -> Result<()> {
-    let unconfined = survey::rollouts_without_executor(target).await?;
-    if !unconfined.is_empty() {
+    let as_admin = survey::rollouts_without_executor(target).await?;
+    if !as_admin.is_empty() {
         output::line(
             "These rollouts keep running as administrator on the clusters. Once an author without execute-as \
              changes one, it runs as the team of its namespace:",
         )?;
-        unconfined.iter().try_for_each(|name| output::line(format!("  {name}")))?;
+        as_admin.iter().try_for_each(|name| output::line(format!("  {name}")))?;
     }
     output::line(
         "Whoever writes ManifestWorks with no executor, such as an add-on's own controller, will need execute-as on them.",

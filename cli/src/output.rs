@@ -1,7 +1,7 @@
 //! What the client commands print.
 //!
-//! Messages come from clusters and from other users, so nothing in them may act on the terminal. All text
-//! passes through [`harmless`] on its way out, and colour is added only after that.
+//! Messages come from clusters and from other users, so nothing in them may act on the terminal. All text passes
+//! through [`escape_controls`] on its way out, and colour is added only after that.
 
 mod bars;
 
@@ -30,7 +30,8 @@ pub(crate) fn text_block(text: &str) -> Result<()> {
 
 /// Prints rows under a header, in aligned columns.
 pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
-    Columns::default().print(std::iter::once(header.iter().map(|&it| it.to_owned()).collect()).chain(rows))
+    Columns::default()
+        .print(std::iter::once(header.iter().map(|&column| column.to_owned()).collect()).chain(rows))
 }
 
 /// Prints one YAML document for each value.
@@ -51,12 +52,12 @@ pub(crate) fn verdict(is_good: bool, text: &str) -> Result<()> {
 }
 
 /// Prints an error, with its causes and what to do next, to standard error.
-pub(crate) fn complain(error: &anyhow::Error, advice: Option<&str>) {
+pub(crate) fn complain(error: &anyhow::Error, hint: Option<&str>) {
     let style = paint(&std::io::stderr(), AnsiColor::Red);
     // There is nowhere to report a failure to report.
     let _ = writeln!(std::io::stderr(), "{style}error:{style:#} {}", harmless(&format!("{error:#}")));
-    if let Some(advice) = advice {
-        note(format!("hint: {advice}"));
+    if let Some(hint) = hint {
+        note(format!("hint: {hint}"));
     }
 }
 
@@ -77,7 +78,7 @@ pub(crate) fn confirm(question: &str) -> Result<()> {
     Ok(())
 }
 
-/// Whether the reader of standard output has left.
+/// Whether the reader of standard output has closed the pipe.
 pub(crate) fn is_closed() -> bool {
     IS_CLOSED.load(Ordering::Relaxed)
 }
@@ -92,7 +93,7 @@ pub(crate) fn cause(cause: Option<&Cause>) -> String {
     match cause {
         None => String::new(),
         Some(Cause { object: None, message }) => message.clone(),
-        Some(Cause { object: Some(it), message }) => format!("{}: {message}", object(it)),
+        Some(Cause { object: Some(name), message }) => format!("{}: {message}", object(name)),
     }
 }
 
@@ -102,7 +103,7 @@ pub(crate) fn counted(count: impl Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
-/// The widths of a table. They only grow, so rows that come later line up with the earlier ones.
+/// The column widths of a table. They only grow, so rows that come later line up with the earlier ones.
 #[derive(Default)]
 pub(crate) struct Columns(Vec<usize>);
 
@@ -113,7 +114,7 @@ impl Columns {
 
     fn layout(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
         let rows: Vec<Vec<_>> =
-            rows.into_iter().map(|row| row.iter().map(|it| one_line(it)).collect()).collect();
+            rows.into_iter().map(|row| row.iter().map(|cell| one_line(cell)).collect()).collect();
         for row in &rows {
             self.0.resize(self.0.len().max(row.len()), 0);
             for (width, cell) in self.0.iter_mut().zip(row) {
@@ -129,34 +130,34 @@ impl Columns {
     }
 }
 
-/// Spells out what a terminal would obey. The spelling is also that of JSON and of quoted YAML, so those
-/// keep their meaning.
+/// Replaces the characters that a terminal would act on with `\uXXXX`. JSON and quoted YAML have the same escape, so
+/// such documents keep their meaning.
 fn harmless(text: &str) -> String {
-    let mut spelt = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match windrose_document::acts_on_terminal(character) {
-            true => spelt += &format!("\\u{:04x}", u32::from(character)),
-            false => spelt.push(character),
+            true => escaped += &format!("\\u{:04x}", u32::from(character)),
+            false => escaped.push(character),
         }
     }
-    spelt
+    escaped
 }
 
 fn one_line(text: &str) -> String {
     harmless(text).replace('\n', "\\n").replace('\t', "\\t")
 }
 
-/// Whether the stream understands more than plain text.
+/// Whether the stream is a terminal that understands escape sequences.
 fn is_screen(stream: &impl IsTerminal) -> bool {
-    stream.is_terminal() && std::env::var_os("TERM").is_some_and(|it| it != "dumb")
+    stream.is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
 }
 
 fn paint(stream: &impl IsTerminal, colour: AnsiColor) -> Style {
-    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     if is_wanted && is_screen(stream) { colour.on_default().bold() } else { Style::new() }
 }
 
-/// A reader that has left, such as `head`, must not stop an apply halfway.
+/// Ignores a broken pipe: a reader that exits early, such as `head`, must not stop an apply halfway.
 fn write(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => {
@@ -181,7 +182,7 @@ mod tests {
     }
 
     #[test]
-    fn documents_are_harmless_and_keep_their_meaning() {
+    fn documents_are_escaped_and_keep_their_meaning() {
         for text in ["\u{1b}]0;x\u{7}", "a\u{9b}2J\u{7f}", "one\n\ttwo\r\n", "a\n\u{202e}b\n", "\\\u{2066}"] {
             let value = json!({"apiVersion": "v1", "kind": "A", "metadata": {"name": "a"}, text: [text]});
             let json = harmless(&serde_json::to_string_pretty(&value).unwrap());

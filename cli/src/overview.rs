@@ -14,7 +14,7 @@ use crate::describe::section;
 use crate::get::{Listed, Query, rollout_state};
 use crate::output::{self, Columns};
 
-/// The most rows of one kind. This is a glance, and `get` has the rest.
+/// The most rows of one kind. `windrose get` lists the rest.
 pub(crate) const SHOWN: usize = 10;
 
 #[derive(Debug, clap::Args)]
@@ -26,13 +26,14 @@ pub(crate) struct Overview {
     pub connection: Connection,
 }
 
-/// Each part stands alone, since a service may be down or the caller may lack a right.
+/// What was read from the hub. Each list has its own result, since a service may be down or the caller may lack a
+/// permission.
 pub(crate) struct Fleet {
     pub clusters: Result<Vec<v1::Cluster>, Status>,
     pub placements: Result<Vec<v1::Placement>, Status>,
     pub rollouts: Result<Vec<v1::Rollout>, Status>,
     pub addons: Result<Vec<v1::Addon>, Status>,
-    /// The most widespread.
+    /// The most widespread failures.
     pub failures: Result<v1::ListFailuresResponse, Status>,
 }
 
@@ -59,26 +60,33 @@ impl Overview {
         Fleet { clusters, placements, rollouts, addons, failures }
     }
 
-    /// It fails only if a part cannot be read for another reason than the caller's rights.
+    /// Fails only if a list cannot be read for another reason than the caller's permissions.
     pub(crate) async fn run(self) -> Result<()> {
         let fleet = self.read(&self.connection.connect().await?).await;
         let lines = [
             (
                 "Clusters:",
-                fleet.clusters.as_ref().map(|all| tally(all.iter().map(|it| format!("{:?}", it.state())))),
+                fleet
+                    .clusters
+                    .as_ref()
+                    .map(|all| tally(all.iter().map(|cluster| format!("{:?}", cluster.state())))),
             ),
             ("Rollouts:", fleet.rollouts.as_ref().map(|all| tally(all.iter().map(rollout_state)))),
             ("Add-ons:", fleet.addons.as_ref().map(|all| tally(all.iter().map(addon_state)))),
-            ("Failures:", fleet.failures.as_ref().map(|it| it.total_size.to_string())),
+            ("Failures:", fleet.failures.as_ref().map(|response| response.total_size.to_string())),
         ];
         let mut errors = lines.iter().filter_map(|(_, line)| line.as_ref().err());
-        let error = errors.find(|it| it.code() != Code::PermissionDenied).map(|&it| refusal(it.clone()));
+        let error = errors
+            .find(|status| status.code() != Code::PermissionDenied)
+            .map(|&status| refusal(status.clone()));
         Columns::default().print(lines.map(|(title, line)| {
             vec![title.to_owned(), line.unwrap_or_else(|status| format!("unknown: {}", status.message()))]
         }))?;
 
-        let clusters = fleet.clusters.iter().flatten().filter(|it| it.state() != ClusterState::Available);
-        let rows = clusters.map(|it| vec![it.metadata().name, format!("{:?}", it.state()), it.detail()]);
+        let clusters =
+            fleet.clusters.iter().flatten().filter(|cluster| cluster.state() != ClusterState::Available);
+        let rows = clusters
+            .map(|cluster| vec![cluster.metadata().name, format!("{:?}", cluster.state()), cluster.detail()]);
         section("Clusters that are not available", &["NAME", "STATE", "DETAIL"], rows.take(SHOWN))?;
         let orphans = fleet.clusters.iter().flatten().flat_map(|cluster| {
             cluster.orphans.iter().map(|orphan| [vec![cluster.metadata().name], orphan_row(orphan)].concat())
@@ -87,14 +95,20 @@ impl Overview {
         let mut rollouts: Vec<_> =
             fleet.rollouts.iter().flatten().filter(|rollout| rollout_state(rollout) != COMPLETE).collect();
         rollouts.sort_by_key(|rollout| rollout_state(rollout) == PROGRESSING);
-        let rows = (rollouts.iter())
-            .map(|it| vec![it.metadata().namespace, it.metadata().name, rollout_state(it), it.detail()]);
+        let rows = (rollouts.iter()).map(|rollout| {
+            vec![
+                rollout.metadata().namespace,
+                rollout.metadata().name,
+                rollout_state(rollout),
+                rollout.detail(),
+            ]
+        });
         section(
             "Rollouts that are not complete",
             &["NAMESPACE", "NAME", "STATE", "DETAIL"],
             rows.take(SHOWN),
         )?;
-        let failures = fleet.failures.iter().flat_map(|it| &it.failures);
+        let failures = fleet.failures.iter().flat_map(|response| &response.failures);
         let rows = failures.map(|failure| {
             let cause = output::cause(failure.cause.as_ref());
             vec![failure.work_count.to_string(), owners_of(failure), where_of(failure), cause]
@@ -112,7 +126,7 @@ pub(crate) fn where_of(failure: &v1::Failure) -> String {
     clusters.into_iter().take(3).collect::<Vec<_>>().join(", ") + if has_more { " and more" } else { "" }
 }
 
-/// The rollouts of the works that the failure lists, like `default/shop`. A work that has none stands for itself.
+/// The rollouts of the works that the failure lists, like `default/shop`. A work with no rollout is named itself.
 pub(crate) fn owners_of(failure: &v1::Failure) -> String {
     let owner = |work: &v1::WorkStatus| match &work.rollout {
         Some(rollout) => format!("{}/{}", rollout.namespace, rollout.name),

@@ -7,16 +7,16 @@ use crate::output::{self, counted};
 
 const NAMED_CLUSTERS: usize = 10;
 const NAMED_OBJECTS: usize = 20;
-/// Only each cluster's agent knows which these are.
+/// Only each cluster's agent knows which objects this note applies to.
 const ADOPTED_NOTE: &str =
     "  an object also stays if another app uses it, or if it was there first and not taken over";
 
-/// For clusters that lose all of `subject`, such as `app default/shop`. It goes to standard error.
+/// Prints to standard error which clusters lose all of `subject`, such as `app default/shop`.
 pub(crate) fn print_departure(subject: &str, removal: &Removal) {
     departure(subject, removal).iter().for_each(output::note);
 }
 
-/// For objects that leave `subject`, on the clusters that keep it.
+/// Prints to standard error which objects are pruned from `subject`, on the clusters that keep it.
 pub(crate) fn print_pruning(subject: &str, removal: &Removal) {
     if let Some(clusters) = spell_clusters(removal.clusters.as_ref()) {
         output::note(format!("objects leave {subject} on {clusters}"));
@@ -86,27 +86,30 @@ pub(crate) fn first_of(names: impl Iterator<Item = String>, limit: usize, total:
     }
 }
 
-/// The removals of an app's parts, as one. Its parts run on the same clusters.
+/// Merges the removals of an app's parts, which all run on the same clusters.
 pub(crate) fn join(parts: impl IntoIterator<Item = Removal>) -> Option<Removal> {
-    parts.into_iter().reduce(|mut whole, part| {
+    parts.into_iter().reduce(|mut merged, part| {
         for group in part.objects {
-            match whole.objects.iter_mut().find(|ours| ours.fate == group.fate && ours.reason == group.reason)
+            match merged
+                .objects
+                .iter_mut()
+                .find(|ours| ours.fate == group.fate && ours.reason == group.reason)
             {
                 Some(ours) => {
                     ours.count += group.count;
                     ours.objects.extend(group.objects);
                 }
-                None => whole.objects.push(group),
+                None => merged.objects.push(group),
             }
         }
         let longer = |ours: Option<ClusterList>, theirs| {
             [ours, theirs].into_iter().flatten().max_by_key(|clusters: &ClusterList| clusters.count)
         };
         Removal {
-            clusters: longer(whole.clusters.take(), part.clusters),
-            unlisted_message: std::mem::take(&mut whole.unlisted_message).max(part.unlisted_message),
-            unprotected: longer(whole.unprotected.take(), part.unprotected),
-            ..whole
+            clusters: longer(merged.clusters.take(), part.clusters),
+            unlisted_message: std::mem::take(&mut merged.unlisted_message).max(part.unlisted_message),
+            unprotected: longer(merged.unprotected.take(), part.unprotected),
+            ..merged
         }
     })
 }
@@ -153,7 +156,7 @@ mod tests {
             objects,
             ..Removal::default()
         };
-        let whole = join([
+        let merged = join([
             part(vec![group(ObjectFate::Deleted, "", "Deployment")]),
             part(vec![
                 group(ObjectFate::Deleted, "", "Secret"),
@@ -161,7 +164,7 @@ mod tests {
             ]),
         ]);
         assert_eq!(
-            departure("app shop", &whole.unwrap()),
+            departure("app shop", &merged.unwrap()),
             [
                 "app shop leaves 5000 clusters: c1, c2, c3, c4, c5, c6, c7, c8, c9, c10 and 4990 more",
                 "  deleted: Deployment a, Secret a",

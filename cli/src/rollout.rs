@@ -37,7 +37,7 @@ pub(crate) enum Command {
     },
     /// List the revisions that a rollout can go back to
     History(Target),
-    /// Put an earlier revision back into the spec, and roll it out at the strategy's pace
+    /// Put an earlier revision back into the spec, and roll it out by the rollout's strategy
     Undo {
         /// Its number in the history. Without it: the latest other one that was rolled out to the end
         #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i64).range(1..))]
@@ -53,7 +53,7 @@ pub(crate) enum Command {
     Abort(Change),
     /// Let a removal that the hub has blocked go ahead, and say what it takes
     Confirm(Change),
-    /// Open a gate, or allow a removal beyond maxRemovals, for one revision
+    /// Approve a rollout gate, or a removal beyond maxRemovals, for one revision
     Approve {
         /// Without it: the one gate that awaits approval
         #[arg(long)]
@@ -66,6 +66,7 @@ pub(crate) enum Command {
     },
 }
 
+/// The arguments that name one rollout or app.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Target {
     /// The rollout, or an app. KIND/NAME works too
@@ -75,6 +76,7 @@ pub(crate) struct Target {
     scope: Scope,
 }
 
+/// The arguments of a command that changes a rollout.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Change {
     /// Say what would be done, and write nothing
@@ -103,12 +105,12 @@ impl Command {
                     to_number: to_revision.unwrap_or(0),
                     validate_only,
                 };
-                let answer = rollouts.undo_rollout(request).await.map_err(refusal)?.into_inner();
-                answer.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
+                let response = rollouts.undo_rollout(request).await.map_err(refusal)?.into_inner();
+                response.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
                 format!(
                     "goes back to revision {}{}",
-                    answer.revision.unwrap_or_default().number,
-                    trace(&answer.trace_id)
+                    response.revision.unwrap_or_default().number,
+                    trace(&response.trace_id)
                 )
             }
             Self::Pause(_) => {
@@ -120,23 +122,27 @@ impl Command {
             }
             Self::Resume(_) => {
                 let request = ResumeRolloutRequest { namespace, name, validate_only };
-                let answer = rollouts.resume_rollout(request).await.map_err(refusal)?.into_inner();
+                let response = rollouts.resume_rollout(request).await.map_err(refusal)?.into_inner();
                 format!(
                     "{}{}",
-                    if answer.retried { "is tried again" } else { "is not paused now" },
-                    trace(&answer.trace_id)
+                    if response.retried { "is tried again" } else { "is not paused now" },
+                    trace(&response.trace_id)
                 )
             }
             Self::Abort(_) => {
                 let request = AbortRolloutRequest { namespace, name, validate_only };
-                let answer = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
-                answer.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
-                format!("is aborted and goes back to {}{}", answer.current_revision, trace(&answer.trace_id))
+                let response = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
+                response.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
+                format!(
+                    "is aborted and goes back to {}{}",
+                    response.current_revision,
+                    trace(&response.trace_id)
+                )
             }
             Self::Confirm(_) => {
                 let request = ConfirmRemovalRequest { namespace, name, validate_only };
-                let answer = rollouts.confirm_removal(request).await.map_err(refusal)?.into_inner();
-                removal::print_departure(&rollout, &removal::join(answer.removals).unwrap_or_default());
+                let response = rollouts.confirm_removal(request).await.map_err(refusal)?.into_inner();
+                removal::print_departure(&rollout, &removal::join(response.removals).unwrap_or_default());
                 "has its removal confirmed".to_owned()
             }
             Self::Approve { gate, revision, .. } => {
@@ -146,7 +152,7 @@ impl Command {
         report(&rollout, &done, validate_only)
     }
 
-    /// And whether nothing is to be written.
+    /// The rollout that the command names, and whether the command must write nothing.
     fn target(&self) -> (&Target, bool) {
         match self {
             Self::Status { target, .. } | Self::History(target) => (target, true),
@@ -172,7 +178,7 @@ fn report(rollout: &str, done: &str, dry_run: bool) -> Result<()> {
     output::line(format!("{rollout} {done}{}", if dry_run { " (dry run)" } else { "" }))
 }
 
-/// The parts of the app that has this name, if it has several. A caller who may not list them has none.
+/// The parts of the app that has this name, if it has several. `None` too for a caller who may not list rollouts.
 async fn split_app(client: &Client, namespace: &str, name: &str) -> Result<Option<Vec<Rollout>>> {
     match app::parts(client, namespace, name, View::Basic).await {
         Err(status) if matches!(status.code(), Code::NotFound | Code::PermissionDenied) => Ok(None),
@@ -181,19 +187,19 @@ async fn split_app(client: &Client, namespace: &str, name: &str) -> Result<Optio
 }
 
 async fn status(client: &Client, namespace: &str, name: &str, timeout: Duration) -> Result<()> {
-    // While fanout is away, the status service still answers for one rollout.
+    // While fanout is down, the status service still answers for one rollout.
     if !matches!(split_app(client, namespace, name).await, Ok(Some(_))) {
         return wait(client, namespace, name, timeout).await.map(drop);
     }
     let app = Kind::App.describe(namespace, name);
-    let follower = Follower { client, namespace, name, timeout };
-    let ending = follower.until_ended(None, Bars::new()).await.with_context(|| app.clone())?;
-    let has_failures = ending.status.as_ref().is_some_and(|status| status.failed_count > 0);
-    ensure!(ending.is_success() && !has_failures, "{app}: {}", ending.message);
+    let watcher = Follower { client, namespace, name, timeout };
+    let report = watcher.until_ended(None, Bars::new()).await.with_context(|| app.clone())?;
+    let has_failures = report.status.as_ref().is_some_and(|status| status.failed_count > 0);
+    ensure!(report.is_success() && !has_failures, "{app}: {}", report.message);
     output::line(format!("{app} is complete"))
 }
 
-/// A revision belongs to one rollout. Without one, every part of an app that is at the gate goes on.
+/// A revision belongs to one rollout. Without `revision`, approves every part of the app that awaits the gate.
 async fn approve(
     client: &Client,
     namespace: &str,
@@ -215,9 +221,9 @@ async fn approve(
             gate: gate.clone().unwrap_or_default(),
             validate_only,
         };
-        let answer = client.rollouts().approve_rollout(request).await.map_err(refusal)?.into_inner();
-        let gate = answer.gate;
-        let approver = answer.approved_by;
+        let response = client.rollouts().approve_rollout(request).await.map_err(refusal)?.into_inner();
+        let gate = response.gate;
+        let approver = response.approved_by;
         report(
             &rollout,
             &format!("has gate {gate} approved by {approver} for revision {revision}"),
@@ -238,29 +244,34 @@ async fn at_gate(
         Some(parts) => parts,
         None => vec![Rollout::get(client, namespace.to_owned(), name.to_owned()).await.map_err(refusal)?],
     };
-    rollouts.retain(|it| it.awaited_approvals.iter().any(|awaited| gate.is_none_or(|gate| gate == awaited)));
+    rollouts.retain(|rollout| {
+        rollout.awaited_approvals.iter().any(|awaited| gate.is_none_or(|gate| gate == awaited))
+    });
     ensure!(gate.is_some() || !rollouts.is_empty(), "no gate awaits approval");
     ensure!(
         !rollouts.is_empty(),
         "that gate does not await approval now; to approve ahead of it, give --revision"
     );
-    Ok(rollouts.into_iter().map(|it| (app::name_of(&it).to_owned(), it.update_revision)).collect())
+    Ok(rollouts
+        .into_iter()
+        .map(|rollout| (app::name_of(&rollout).to_owned(), rollout.update_revision))
+        .collect())
 }
 
 pub(crate) async fn history(client: &Client, namespace: &str, name: &str) -> Result<()> {
     let request = ListRolloutRevisionsRequest { namespace: namespace.to_owned(), name: name.to_owned() };
-    let answer = client.rollouts().list_rollout_revisions(request).await.map_err(refusal)?.into_inner();
-    let row = |it: RolloutRevision| {
-        let state = match it.state() {
+    let response = client.rollouts().list_rollout_revisions(request).await.map_err(refusal)?.into_inner();
+    let row = |revision: RolloutRevision| {
+        let state = match revision.state() {
             RevisionState::RollingOut => "rolling out",
             RevisionState::Aborted => "aborted",
             RevisionState::Current => "current",
             RevisionState::Superseded => "superseded",
             RevisionState::Unfinished | RevisionState::Unspecified => "unfinished",
         };
-        let time = it.create_time.and_then(|time| Timestamp::from_second(time.seconds).ok());
+        let time = revision.create_time.and_then(|time| Timestamp::from_second(time.seconds).ok());
         let time = time.map(|time| time.to_string()).unwrap_or_default();
-        vec![it.number.to_string(), state.to_owned(), time, it.revision, it.trace_id]
+        vec![revision.number.to_string(), state.to_owned(), time, revision.revision, revision.trace_id]
     };
-    output::table(&["NUMBER", "STATE", "BEGAN", "REVISION", "TRACE"], answer.revisions.into_iter().map(row))
+    output::table(&["NUMBER", "STATE", "BEGAN", "REVISION", "TRACE"], response.revisions.into_iter().map(row))
 }

@@ -8,6 +8,7 @@ use crate::client::{Client, Connection};
 use crate::files::{self, Namespaces, Resource};
 use crate::kind::Kind;
 
+/// The connection flags, and `--namespace`.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Scope {
     /// The namespace on the hub, or a work's cluster. Without it: the context's, or default

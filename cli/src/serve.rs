@@ -10,7 +10,7 @@ use windrose_telemetry::{Readiness, Telemetry, admin};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Service {
-    /// The front door: ends TLS and routes each call to its service
+    /// Terminates TLS and routes each call to its service
     Gateway(Process<windrose_gateway::Options>),
     /// Chooses the clusters for each Placement
     Placement(Process<HostOptions>),
@@ -72,27 +72,28 @@ pub(crate) struct Process<O: clap::Args> {
 impl Service {
     pub(crate) async fn run(self) -> Result<()> {
         match self {
-            Self::Gateway(it) => {
-                it.run("gateway", async |options, _, stop| windrose_gateway::start(&options, stop)?.await)
+            Self::Gateway(process) => {
+                process
+                    .run("gateway", async |options, _, stop| windrose_gateway::start(&options, stop)?.await)
                     .await
             }
-            Self::Placement(it) => it.host("placement", windrose_placement::run).await,
+            Self::Placement(process) => process.host("placement", windrose_placement::run).await,
             Self::Fanout { process, options } => {
-                process.host("fanout", async |host| windrose_fanout::run(host, options).await).await
+                process.host("fanout", async |runtime| windrose_fanout::run(runtime, options).await).await
             }
-            Self::Status(it) => it.host("status", windrose_status::run).await,
-            Self::Addon(it) => it.host("addon", windrose_addon::run).await,
+            Self::Status(process) => process.host("status", windrose_status::run).await,
+            Self::Addon(process) => process.host("addon", windrose_addon::run).await,
             Self::Registration { process, options } => {
                 process
-                    .host("registration", async |host| windrose_registration::run(host, options).await)
+                    .host("registration", async |runtime| windrose_registration::run(runtime, options).await)
                     .await
             }
             Self::Operator { process, options } => {
-                process.host("operator", async |host| windrose_operator::run(host, options).await).await
+                process.host("operator", async |runtime| windrose_operator::run(runtime, options).await).await
             }
-            Self::Broker(it) => it.run("broker", windrose_broker::run).await,
+            Self::Broker(process) => process.run("broker", windrose_broker::run).await,
             Self::Webhook { process, options } => {
-                process.host("webhook", async |host| windrose_webhook::run(host, options).await).await
+                process.host("webhook", async |runtime| windrose_webhook::run(runtime, options).await).await
             }
         }
     }
@@ -106,21 +107,21 @@ impl Process<HostOptions> {
     async fn host(self, name: &str, service: impl AsyncFnOnce(Host) -> Result<()>) -> Result<()> {
         self.run(name, async |options, readiness, shutdown| {
             let starting = readiness.gate("connection");
-            let host = Host::new(options, readiness, shutdown).await?;
-            // The service adds its own gates before it first waits, so nobody sees the gap.
+            let runtime = Host::new(options, readiness, shutdown).await?;
+            // The service adds its own readiness checks before it first awaits, so no probe sees it ready too early.
             starting.open();
-            service(host).await
+            service(runtime).await
         })
         .await
     }
 }
 
 impl<O: clap::Args> Process<O> {
-    /// Runs `work` with telemetry and the admin endpoint. SIGINT and SIGTERM ask it to return.
+    /// Runs `serve` with telemetry and the admin endpoint. SIGINT and SIGTERM ask it to return.
     async fn run(
         self,
         name: &str,
-        work: impl AsyncFnOnce(O, Readiness, CancellationToken) -> Result<()>,
+        serve: impl AsyncFnOnce(O, Readiness, CancellationToken) -> Result<()>,
     ) -> Result<()> {
         let telemetry = Telemetry::install(name)?;
         let readiness = Readiness::default();
@@ -128,7 +129,7 @@ impl<O: clap::Args> Process<O> {
         let outcome = tokio::select! {
             biased;
             Err(error) = cancel_on_signal(&shutdown) => Err(error),
-            outcome = work(self.options, readiness.clone(), shutdown.clone()) => outcome,
+            outcome = serve(self.options, readiness.clone(), shutdown.clone()) => outcome,
             Err(error) = serve_admin(self.admin_listen, readiness) => Err(error),
         };
         telemetry.shutdown().await;

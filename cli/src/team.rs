@@ -1,4 +1,4 @@
-//! `windrose team`: a team is a hub namespace, and its set bindings say what it may touch on the clusters.
+//! `windrose team`: a team is a hub namespace, and its ManagedClusterSetBindings say what it may touch on the clusters.
 
 use std::path::PathBuf;
 
@@ -95,7 +95,7 @@ impl Command {
 }
 
 impl Create {
-    /// What exists stays as it is, so running it again only adds.
+    /// Leaves existing objects as they are, so running the command again only adds.
     async fn run(self) -> Result<()> {
         let Self { name, sets, deployers, approvers, .. } = &self;
         let grant = self.grant.read();
@@ -174,7 +174,7 @@ impl Edit {
         Ok(())
     }
 
-    /// Returns the bindings that are meant, and the grant in the flags.
+    /// Returns the team's bindings that `--set` selects, and the grant in the flags.
     async fn open(&self) -> Result<(Client, Vec<ManagedClusterSetBinding>, Grant)> {
         let Self { name, sets, .. } = self;
         let grant = self.grant.read();
@@ -209,13 +209,13 @@ impl Hub {
     }
 }
 
-/// An empty name means every team.
+/// The team's ManagedClusterSetBindings. An empty name means every team.
 async fn bindings(client: &Client, team: &str) -> Result<Vec<ManagedClusterSetBinding>> {
     let all = Objects::of::<ManagedClusterSetBinding>(client).list(team, "").await;
-    all.map_err(plain).context("listing the hub's set bindings")
+    all.map_err(plain).context("listing the hub's ManagedClusterSetBindings")
 }
 
-/// Prints what the team has on the set afterwards.
+/// Edits the binding's grant, retrying on a conflict, and prints what the team then has on that cluster set.
 async fn change(
     client: &Client,
     binding: &ManagedClusterSetBinding,
@@ -238,9 +238,12 @@ async fn change(
                 "team {team} on the set {set}: namespaces {namespaces}; further kinds {kinds}"
             ));
         }
-        // The hub writes a new binding's status at about this time.
-        binding =
-            bindings.get(&key).await.map_err(plain)?.context("the set binding was deleted meanwhile")?;
+        // A conflict is likely: the hub writes a new binding's status at about this time.
+        binding = bindings
+            .get(&key)
+            .await
+            .map_err(plain)?
+            .with_context(|| format!("the ManagedClusterSetBinding {key} was deleted meanwhile"))?;
     }
 }
 

@@ -54,7 +54,10 @@ impl Uninstall {
         output::line(format!("On {}, this deletes:", target.server))?;
         let keeps_crds = |installation: &DynamicObject| {
             always_keeps
-                || installation.annotations().get(SKIP_REMOVE_CRDS_ANNOTATION).is_some_and(|it| it != "false")
+                || installation
+                    .annotations()
+                    .get(SKIP_REMOVE_CRDS_ANNOTATION)
+                    .is_some_and(|value| value != "false")
         };
         let mut used = BTreeSet::new();
         for installation in &installations {
@@ -118,13 +121,14 @@ impl Uninstall {
         Ok(inventory)
     }
 
-    /// The operator must outlive it, since it is what cleans up.
+    /// Deletes a ClusterManager or a Klusterlet, and waits until it is gone. The operator must still run, since it does
+    /// the cleanup.
     async fn remove(&self, target: &Target, installation: &DynamicObject, keeps_crds: bool) -> Result<()> {
         let resource = resource(&self.side.crd());
         let name = installation.name_any();
         let api = Api::<DynamicObject>::all_with(target.client.clone(), &resource);
         if self.side == Side::Hub {
-            // The operator is held to what was printed, whatever becomes of its flags.
+            // The annotation binds the operator to what was printed, even if its flags change.
             let choice = if keeps_crds { SKIP_REMOVE_CRDS_ANNOTATION } else { REMOVE_WORKLOADS_ANNOTATION };
             let patch = Patch::Merge(json!({"metadata": {"annotations": {choice: "true"}}}));
             api.patch(&name, &PatchParams::default(), &patch).await.map_err(plain)?;
@@ -139,8 +143,10 @@ impl Uninstall {
                         .conditions
                         .current(APPLIED, live.metadata.generation.unwrap_or_default())
                         .cloned();
-                    applied
-                        .map_or_else(|| format!("Waiting for the operator to remove {name}"), |it| it.message)
+                    applied.map_or_else(
+                        || format!("Waiting for the operator to remove {name}"),
+                        |condition| condition.message,
+                    )
                 }))
             })
             .await
@@ -152,7 +158,7 @@ fn status(installation: &DynamicObject) -> InstallationStatus {
 }
 
 fn resource(crd: &CustomResourceDefinition) -> ApiResource {
-    let version = crd.spec.versions.first().map(|it| it.name.as_str()).unwrap_or_default();
+    let version = crd.spec.versions.first().map(|version| version.name.as_str()).unwrap_or_default();
     let kind = GroupVersionKind::gvk(&crd.spec.group, version, &crd.spec.names.kind);
     ApiResource::from_gvk_with_plural(&kind, &crd.spec.names.plural)
 }
@@ -164,10 +170,10 @@ async fn count(target: &Target, crd: &CustomResourceDefinition) -> Result<usize>
 
 /// ClusterProperty is a Kubernetes SIG's, and others may rely on it.
 fn agent_crds() -> Vec<CustomResourceDefinition> {
-    crds::agent().into_iter().filter(|it| it.spec.group.ends_with("open-cluster-management.io")).collect()
+    crds::agent().into_iter().filter(|crd| crd.spec.group.ends_with("open-cluster-management.io")).collect()
 }
 
-/// An agent's records own what it has applied, so a CRD goes only if it is empty.
+/// AppliedManifestWorks own what the agent has applied, so a CRD is deleted only if it has no objects.
 async fn remove_unused_crds(target: &Target) -> Result<()> {
     for crd in &agent_crds() {
         let live = target.get::<CustomResourceDefinition>("", &crd.name_any()).await?;
@@ -183,10 +189,10 @@ async fn remove_unused_crds(target: &Target) -> Result<()> {
 }
 
 async fn remove_operator(target: &Target, side: Side, own: &[Object]) -> Result<()> {
-    for object in own.iter().rev().filter(|it| it.resource.kind != "Namespace") {
+    for object in own.iter().rev().filter(|object| object.resource.kind != "Namespace") {
         delete(target, object).await?;
     }
-    // Its pod has lost the right to delete its own.
+    // The operator's pod has lost the permission to delete its own Lease.
     let name = side.name();
     let leases = Objects::of::<Lease>(&target.client);
     for lease in leases.list::<Lease>(&name, REPLICA_LABEL).await.map_err(plain)? {
@@ -207,7 +213,11 @@ async fn delete(target: &Target, object: &Object) -> Result<()> {
 
 async fn terminating(target: &Target, names: &BTreeSet<String>) -> Result<Option<String>> {
     let all = Objects::of::<Namespace>(&target.client).list::<Namespace>("", "").await.map_err(plain)?;
-    let mut going =
-        all.iter().filter(|it| it.metadata.deletion_timestamp.is_some()).map(ResourceExt::name_any);
-    Ok(going.find(|it| names.contains(it)).map(|name| format!("Waiting for the namespace {name} to go")))
+    let mut deleting_names = all
+        .iter()
+        .filter(|namespace| namespace.metadata.deletion_timestamp.is_some())
+        .map(ResourceExt::name_any);
+    Ok(deleting_names
+        .find(|name| names.contains(name))
+        .map(|name| format!("Waiting for the namespace {name} to go")))
 }

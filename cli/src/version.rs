@@ -36,11 +36,12 @@ pub(crate) struct Version {
     connection: Connection,
 }
 
+/// What the gateway reports about one service.
 pub(crate) enum Health {
     /// With the version of the replica that answered.
     Serving(String),
     Down,
-    /// The gateway has no backend for it.
+    /// The gateway has no backend for the service.
     Absent,
 }
 
@@ -66,8 +67,8 @@ pub(crate) async fn probe(channel: &Channel) -> Vec<(&'static str, Health)> {
         let mut client = HealthClient::new(channel.clone());
         let check = client.check(HealthCheckRequest { service: service.to_owned() });
         let health = match tokio::time::timeout(DEADLINE, check).await {
-            Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => {
-                let version = answer.metadata().get(VERSION_HEADER).and_then(|it| it.to_str().ok());
+            Ok(Ok(response)) if response.get_ref().status() == ServingStatus::Serving => {
+                let version = response.metadata().get(VERSION_HEADER).and_then(|header| header.to_str().ok());
                 Health::Serving(version.unwrap_or("unknown").to_owned())
             }
             Ok(Err(status)) if status.code() == Code::NotFound => Health::Absent,

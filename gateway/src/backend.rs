@@ -21,25 +21,29 @@ use crate::dial::Dialer;
 use crate::options::SERVICES;
 use crate::replica::{Health, Replica, Target};
 
-/// How many replicas may work on one read. It bounds what retries add to an outage.
+/// How many replicas one read may reach. This bounds the load that retries add to an outage.
 const MAX_DELIVERIES: usize = 3;
 
 static RETRIES: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("gateway_retries", "Calls that were tried on another replica"));
 
+/// The services that have a `--backend` flag.
 pub(crate) struct Backends(Vec<Arc<Backend>>);
 
+/// One service behind the gateway, and its replicas.
 pub(crate) struct Backend {
     /// The word after `windrose serve`.
     pub name: &'static str,
-    /// From the command line.
+    /// The addresses from `--backend`.
     pub given: Vec<Target>,
+    /// The full name of the gRPC service.
     service: &'static str,
     dialer: Dialer,
-    /// The one that has waited longest for a call comes first.
+    /// The least recently picked replica comes first.
     members: Mutex<Vec<Member>>,
 }
 
+/// A replica, and the task that watches its health.
 struct Member {
     replica: Arc<Replica>,
     _health: AbortOnDropHandle<()>,
@@ -49,12 +53,13 @@ impl Backends {
     pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         ensure!(!options.backends.is_empty(), "give --backend NAME=URL for at least one service");
         let dialer = Dialer::new(options)?;
-        let backend = |(name, service)| {
-            let given = options.backends.iter().filter(|it| it.name == name).map(|it| it.target.clone());
+        let backend = |(name, grpc_service)| {
+            let configured =
+                options.backends.iter().filter(|flag| flag.name == name).map(|flag| flag.target.clone());
             Backend {
                 name,
-                given: given.collect(),
-                service,
+                given: configured.collect(),
+                service: grpc_service,
                 dialer: dialer.clone(),
                 members: Mutex::default(),
             }
@@ -86,27 +91,27 @@ impl Backends {
 }
 
 impl Backend {
-    /// Replicas that stay keep their connection, and calls open on one that goes run to their end.
+    /// Replicas that stay keep their connection. Calls that are open on a removed replica run to their end.
     pub(crate) fn set_replicas(&self, targets: &[Target]) {
         self.enlist(&mut self.members.lock(), targets);
     }
 
-    /// With no replica known, the given address stands in. That of a Service may still lead to one.
+    /// With no replica discovered, falls back to the configured address. A Service's address may still reach a replica.
     fn members(&self) -> MutexGuard<'_, Vec<Member>> {
-        let mut members = self.members.lock();
-        if members.is_empty() {
-            self.enlist(&mut members, &self.given);
+        let mut replicas = self.members.lock();
+        if replicas.is_empty() {
+            self.enlist(&mut replicas, &self.given);
         }
-        members
+        replicas
     }
 
-    fn enlist(&self, members: &mut Vec<Member>, targets: &[Target]) {
-        members.retain(|member| targets.contains(&member.replica.target));
+    fn enlist(&self, replicas: &mut Vec<Member>, targets: &[Target]) {
+        replicas.retain(|monitored| targets.contains(&monitored.replica.target));
         for target in targets {
-            if members.iter().all(|member| member.replica.target != *target) {
+            if replicas.iter().all(|monitored| monitored.replica.target != *target) {
                 let replica = Arc::new(Replica::new(self.name, target.clone(), &self.dialer));
                 let health = AbortOnDropHandle::new(tokio::spawn(replica.clone().follow_health()));
-                members.push(Member { replica, _health: health });
+                replicas.push(Member { replica, _health: health });
             }
         }
     }
@@ -114,30 +119,30 @@ impl Backend {
     pub(crate) fn serving_replicas(&self) -> Vec<Arc<Replica>> {
         self.members()
             .iter()
-            .map(|it| it.replica.clone())
-            .filter(|it| it.health() == Health::Serving)
+            .map(|monitored| monitored.replica.clone())
+            .filter(|replica| replica.health() == Health::Serving)
             .collect()
     }
 
-    /// The first answer that is not worth a retry.
+    /// Sends the call to a replica, and returns the first response that is not worth a retry.
     ///
-    /// A write moves on only when it is certain that the replica did nothing with it. A read moves on
-    /// whenever it is UNAVAILABLE before its answer has begun.
+    /// A write is retried on another replica only when it is certain that the first did nothing with it. A read is
+    /// retried whenever it is UNAVAILABLE before its response has begun.
     pub(crate) async fn forward(&self, call: &Call<'_>) -> Result<Response<Incoming>, Status> {
-        let mut deliveries_left = if call.only_reads() { MAX_DELIVERIES } else { 1 };
+        let mut attempts_left = if call.only_reads() { MAX_DELIVERIES } else { 1 };
         let mut tried = Vec::new();
         let mut failure = None;
-        while deliveries_left > 0
+        while attempts_left > 0
             && let Some(replica) = self.pick(&tried)
         {
             if !tried.is_empty() {
                 RETRIES.get_or_create(&[("service", self.name)]).inc();
             }
             match replica.send(call.to(&replica.target.origin)?).await {
-                Ok(answer) if !is_unavailable(&answer) => return Ok(answer),
-                // It says less about the service than any failure before it.
+                Ok(response) if !is_unavailable(&response) => return Ok(response),
+                // A failure to connect says less about the service than any earlier failure does.
                 Err(error) if was_not_delivered(&error) => failure = failure.or(Some(Err(error))),
-                failed => (failure, deliveries_left) = (Some(failed), deliveries_left - 1),
+                failed => (failure, attempts_left) = (Some(failed), attempts_left - 1),
             }
             tried.push(replica);
         }
@@ -147,32 +152,32 @@ impl Backend {
         }
     }
 
-    /// The healthiest, then the least busy, then the one whose turn it is. An unhealthy one is the
-    /// last resort: it may have just come back, and if not, it says best what is wrong.
+    /// Picks the healthiest replica, then the least busy, then the least recently picked. An unhealthy replica is the
+    /// last resort: it may have just come back, and if not, its error says best what is wrong.
     fn pick(&self, tried: &[Arc<Replica>]) -> Option<Arc<Replica>> {
-        let mut members = self.members();
-        let (index, replica) = (members.iter().map(|member| &member.replica).enumerate())
-            .filter(|(_, replica)| !tried.iter().any(|it| Arc::ptr_eq(it, replica)))
+        let mut replicas = self.members();
+        let (index, replica) = (replicas.iter().map(|monitored| &monitored.replica).enumerate())
+            .filter(|(_, replica)| !tried.iter().any(|earlier| Arc::ptr_eq(earlier, replica)))
             .min_by_key(|(_, replica)| replica.rank())?;
         let replica = replica.clone();
-        members[index..].rotate_left(1);
+        replicas[index..].rotate_left(1);
         Some(replica)
     }
 }
 
-fn is_unavailable(answer: &Response<Incoming>) -> bool {
-    let code = answer.headers().get(Status::GRPC_STATUS);
+fn is_unavailable(response: &Response<Incoming>) -> bool {
+    let code = response.headers().get(Status::GRPC_STATUS);
     code.is_some_and(|code| Code::from_bytes(code.as_bytes()) == Code::Unavailable)
 }
 
-/// There was no connection, or the replica turned the stream away unread (RFC 9113, section 8.7).
+/// There was no connection, or the replica refused the stream unread (RFC 9113, section 8.7).
 fn was_not_delivered(error: &legacy::Error) -> bool {
-    let turned_away = |error: &h2::Error| match error.reason() {
+    let was_refused = |error: &h2::Error| match error.reason() {
         Some(h2::Reason::REFUSED_STREAM) => error.is_remote(),
         Some(h2::Reason::NO_ERROR) => error.is_remote() && error.is_go_away(),
         _ => false,
     };
-    error.is_connect() || root_cause(error).downcast_ref().is_some_and(turned_away)
+    error.is_connect() || root_cause(error).downcast_ref().is_some_and(was_refused)
 }
 
 /// Names the service and the root cause.
@@ -184,16 +189,16 @@ pub(crate) fn unavailable(name: &str, error: &(dyn Error + 'static)) -> Status {
 mod tests {
     use super::*;
     use crate::options::Address;
-    use crate::tests::rig::parse;
+    use crate::tests::fixture::parse;
 
     #[tokio::test]
     async fn the_given_address_is_used_only_while_no_replica_is_known() {
         // Bound, so that the health checks reach nobody else.
         let sockets = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
         let [given, found] =
-            sockets.each_ref().map(|it| format!("status=http://{}", it.local_addr().unwrap()));
+            sockets.each_ref().map(|socket| format!("status=http://{}", socket.local_addr().unwrap()));
         let backends = Backends::new(&parse(&format!("--discover-replicas --backend={given}"))).unwrap();
-        let [given, found] = [given, found].map(|it| it.parse::<Address>().unwrap().target);
+        let [given, found] = [given, found].map(|flag| flag.parse::<Address>().unwrap().target);
         let backend = backends.iter().next().unwrap();
         for (known, used) in [(vec![], &given), (vec![found.clone()], &found), (vec![], &given)] {
             backend.set_replicas(&known);

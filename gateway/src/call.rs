@@ -1,4 +1,4 @@
-//! A request, read whole so that its size is known and it can be sent again.
+//! A request, buffered whole so that its size is known and it can be sent again.
 
 use std::time::Duration;
 
@@ -16,11 +16,11 @@ use windrose_telemetry::TraceParent;
 
 use crate::limits::{Limiter, Room};
 
-/// A client that stalls in the middle of a request must not keep its room for good.
+/// A client that stalls in the middle of a request must not keep its memory reservation for good.
 const ARRIVAL_DEADLINE: Duration = Duration::from_secs(60);
-/// Before each message: a flag, and its length.
+/// gRPC's prefix of each message: a compression flag, and the message's length.
 pub(crate) const PREFIX_BYTES: usize = 5;
-/// Anything else, such as a browser's cookies, stops at the gateway.
+/// Any other header, such as a browser's cookies, stops at the gateway.
 static PASSED_ON: [HeaderName; 7] = [
     CONTENT_TYPE,
     TE,
@@ -31,6 +31,7 @@ static PASSED_ON: [HeaderName; 7] = [
     HeaderName::from_static("tracestate"),
 ];
 
+/// A request that has been received in full, and can be sent to one replica after another.
 pub(crate) struct Call<'a> {
     /// `None` for an RPC that only a newer service knows.
     method: Option<&'static Method>,
@@ -42,7 +43,7 @@ pub(crate) struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// It goes on as a child of the current span.
+    /// Reads the request. The forwarded call will be a child of the current span.
     pub(crate) async fn receive(
         request: Request<Body>,
         token: HeaderValue,
@@ -50,20 +51,20 @@ impl<'a> Call<'a> {
     ) -> Result<Self, Status> {
         let (head, body) = request.into_parts();
         let deadline = Deadline::of(&head.headers);
-        let passed_on =
+        let forwarded =
             PASSED_ON.iter().filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())));
-        let mut headers: HeaderMap = passed_on.chain([(AUTHORIZATION, token)]).collect();
+        let mut headers: HeaderMap = forwarded.chain([(AUTHORIZATION, token)]).collect();
         if let Some(parent) = TraceParent::of(&Span::current()) {
             parent.write_to(&mut headers);
         }
-        let mut room = limiter.room();
+        let mut reservation = limiter.room();
         let message =
-            tokio::time::timeout(ARRIVAL_DEADLINE, read(body, &mut room)).await.map_err(|_| {
+            tokio::time::timeout(ARRIVAL_DEADLINE, read(body, &mut reservation)).await.map_err(|_| {
                 Status::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_DEADLINE:?}"))
             })??;
         let method = Method::at(head.uri.path());
         let path = head.uri.path_and_query().cloned();
-        Ok(Self { method, path, headers, deadline, message, _room: room })
+        Ok(Self { method, path, headers, deadline, message, _room: reservation })
     }
 
     pub(crate) fn only_reads(&self) -> bool {
@@ -74,7 +75,7 @@ impl<'a> Call<'a> {
         self.method.is_some_and(|method| method.streams)
     }
 
-    /// For one attempt, with the time that is left.
+    /// Builds the request for one attempt, with the time that is left of the deadline.
     pub(crate) fn to(&self, origin: &Uri) -> Result<Request<Body>, Status> {
         let mut target = origin.clone().into_parts();
         target.path_and_query = self.path.clone();
@@ -89,17 +90,18 @@ impl<'a> Call<'a> {
     }
 }
 
-async fn read(mut body: Body, room: &mut Room<'_>) -> Result<Bytes, Status> {
+async fn read(mut body: Body, reservation: &mut Room<'_>) -> Result<Bytes, Status> {
     let mut message = Vec::new();
     while let Some(frame) = body.frame().await {
         let Ok(data) = frame?.into_data() else { continue };
         message.extend_from_slice(&data);
-        room.fit(message.len().saturating_sub(PREFIX_BYTES), announced_length(&message).unwrap_or(0))?;
+        reservation
+            .fit(message.len().saturating_sub(PREFIX_BYTES), announced_length(&message).unwrap_or(0))?;
     }
     Ok(message.into())
 }
 
-/// Of the message that `bytes` begin with, once its prefix is whole.
+/// The length of the message that `bytes` begin with, once its whole prefix has arrived.
 pub(crate) fn announced_length(bytes: &[u8]) -> Option<usize> {
     let [_flag, length @ ..] = *bytes.first_chunk::<PREFIX_BYTES>()?;
     u32::from_be_bytes(length).try_into().ok()

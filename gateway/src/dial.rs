@@ -17,27 +17,28 @@ use tonic::body::Body;
 use tower::{BoxError, Service};
 
 use crate::Options;
-use crate::trust::Bundle;
+use crate::ca_bundle::Bundle;
 
 /// For TCP and TLS together.
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 /// A replica that hangs is given up on within twice this time.
 const PING_INTERVAL: Duration = Duration::from_secs(4);
-/// The most that is taken in for a reader who has stalled.
+/// The most that is buffered for a reader that has stalled.
 const STREAM_WINDOW: u32 = 64 << 10;
 /// All callers share one connection. This is more than `--max-streams` stalled readers can use up.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 
-/// Keeps one connection, which it makes when it is first needed and again after each failure.
+/// An HTTP/2 client that keeps one connection. It connects on first use, and again after each failure.
 pub(crate) type Client = hyper_util::client::legacy::Client<Connector, Body>;
 
+/// Creates the clients for replicas, all with the same TLS configuration.
 #[derive(Clone)]
 pub(crate) struct Dialer(ClientConfig);
 
 impl Dialer {
     pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         let bundle = options.backend_ca_file.as_deref().map(Bundle::open).transpose()?;
-        let uses_tls = options.backends.iter().any(|it| it.target.origin.scheme_str() == Some("https"));
+        let uses_tls = options.backends.iter().any(|flag| flag.target.origin.scheme_str() == Some("https"));
         ensure!(!(uses_tls && bundle.is_none()), "an https backend needs a certificate in --backend-ca-file");
         let crypto = CryptoProvider::get_default().context("the process has no TLS provider")?.clone();
         let tls = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
@@ -46,12 +47,12 @@ impl Dialer {
             None => tls.with_root_certificates(RootCertStore::empty()),
         };
         let mut tls = tls.with_no_client_auth();
-        // A resumed session would not be checked against the authorities as they are now.
+        // A resumed session would not be verified against the current CA bundle.
         tls.resumption = rustls::client::Resumption::disabled();
         Ok(Self(tls))
     }
 
-    /// Whatever address it is sent to, the certificate there must be for `name`.
+    /// A client that requires a certificate for `name`, whatever address it connects to.
     pub(crate) fn client(&self, name: ServerName<'static>) -> Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -70,13 +71,13 @@ impl Dialer {
             .http2_keep_alive_timeout(PING_INTERVAL)
             .http2_initial_stream_window_size(STREAM_WINDOW)
             .http2_initial_connection_window_size(CONNECTION_WINDOW)
-            // Late frames of cancelled calls count towards this, and it would end everyone's calls.
+            // Late frames of cancelled calls count towards this limit, and reaching it would end everyone's calls.
             .http2_max_local_error_reset_streams(None)
             .build(Connector(connector))
     }
 }
 
-/// Gives up on a replica that accepts the connection and then hangs in the handshake.
+/// A connector with a timeout, for a replica that accepts the connection and then hangs in the handshake.
 #[derive(Clone)]
 pub(crate) struct Connector(HttpsConnector<HttpConnector>);
 

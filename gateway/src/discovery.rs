@@ -16,9 +16,10 @@ use crate::backend::{Backend, Backends};
 use crate::replica::Target;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
-/// Of a Service with several ports.
+/// The port to use when a Service has several.
 const PORT_NAME: &str = "https";
 
+/// Keeps each backend's replicas in step with the EndpointSlices of its Service.
 pub(crate) struct Discovery {
     kubeconfig: Option<PathBuf>,
     services: Vec<KubeService>,
@@ -33,7 +34,7 @@ struct KubeService {
     backend: Arc<Backend>,
 }
 
-/// The part of an EndpointSlice that counts. The API server sends null for an empty list.
+/// The fields of an EndpointSlice that the gateway reads. The API server sends null for an empty list.
 #[derive(Clone, Debug, Deserialize)]
 struct Slice {
     endpoints: Option<Vec<Endpoint>>,
@@ -46,14 +47,15 @@ impl Discovery {
         Ok(Self { kubeconfig: options.kubeconfig.clone(), services: services.collect::<Result<_, _>>()? })
     }
 
-    /// Returns at once if there is nothing to discover, and otherwise only if it cannot begin.
+    /// Returns at once if there is nothing to discover, and otherwise only if it cannot connect to Kubernetes.
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         if self.services.is_empty() {
             return Ok(());
         }
         let client = windrose_controller::connect(self.kubeconfig.as_deref()).await;
         let client = client.context("--discover-replicas needs to reach Kubernetes")?;
-        let watches = self.services.into_iter().map(|it| it.follow(Watch::of::<EndpointSlice>(&client)));
+        let watches =
+            self.services.into_iter().map(|service| service.follow(Watch::of::<EndpointSlice>(&client)));
         join_all(watches).await;
         Ok(())
     }
@@ -61,13 +63,13 @@ impl Discovery {
 
 impl KubeService {
     fn of(backend: &Arc<Backend>) -> anyhow::Result<Self> {
-        if let [front] = &backend.given[..]
+        if let [service_address] = &backend.given[..]
             && let [name, namespace, "svc", ..] =
-                front.server_name.to_str().split('.').collect::<Vec<_>>()[..]
+                service_address.server_name.to_str().split('.').collect::<Vec<_>>()[..]
         {
             let namespace = namespace.to_owned();
             let name = name.to_owned();
-            return Ok(Self { namespace, name, front: front.clone(), backend: backend.clone() });
+            return Ok(Self { namespace, name, front: service_address.clone(), backend: backend.clone() });
         }
         bail!(
             "--discover-replicas needs exactly one --backend {}=https://SERVICE.NAMESPACE.svc",
@@ -75,11 +77,11 @@ impl KubeService {
         )
     }
 
-    /// While the API server is away, the replicas stay as they were.
+    /// While the API server is unreachable, the replicas stay as they were.
     async fn follow(self, watch: Watch) {
         let watch = watch.namespace(&self.namespace).labels(&format!("{SERVICE_LABEL}={}", self.name));
         let mut slices = BTreeMap::new();
-        // The gateway's readiness does not wait for this: the Service's own address stands in.
+        // The gateway's readiness does not wait for this watch: the Service's own address is used until then.
         let following = watch.feed(&Readiness::default(), move |change: Change<Slice>| {
             match change {
                 Change::Seen(key, slice) => slices.insert(key, slice.targets(&self.front)),
@@ -93,19 +95,22 @@ impl KubeService {
 }
 
 impl Slice {
-    /// Each must show a certificate for the Service, so whoever can write a slice gains no tokens by it.
-    fn targets(&self, front: &Target) -> Vec<Target> {
+    /// The ready endpoints. Each must present a certificate for the Service's name, so permission to write an
+    /// EndpointSlice is not enough to receive callers' tokens.
+    fn targets(&self, service_address: &Target) -> Vec<Target> {
         let port = match self.ports.as_deref().unwrap_or_default() {
             [only] => Some(only),
-            several => several.iter().find(|it| it.name.as_deref() == Some(PORT_NAME)),
+            several => several.iter().find(|port| port.name.as_deref() == Some(PORT_NAME)),
         };
         let target = |endpoint: &Endpoint| {
             let host = endpoint.addresses.first()?;
             let port = port?.port?;
             let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-            Some(Target { origin: format!("https://{host}:{port}").parse().ok()?, ..front.clone() })
+            Some(Target { origin: format!("https://{host}:{port}").parse().ok()?, ..service_address.clone() })
         };
-        let is_ready = |it: &&Endpoint| it.conditions.as_ref().and_then(|it| it.ready).unwrap_or(true);
+        let is_ready = |endpoint: &&Endpoint| {
+            endpoint.conditions.as_ref().and_then(|conditions| conditions.ready).unwrap_or(true)
+        };
         self.endpoints.iter().flatten().filter(is_ready).filter_map(target).collect()
     }
 }
@@ -119,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_slice_gives_its_ready_endpoints_under_the_name_of_the_service() {
-        let front = "status=https://status.hub.svc".parse::<Address>().unwrap().target;
+        let service_address = "status=https://status.hub.svc".parse::<Address>().unwrap().target;
         let endpoints = json!([
             {"addresses": ["192.0.2.1"], "conditions": {"ready": true}},
             {"addresses": ["192.0.2.2"], "conditions": {"ready": false}},
@@ -134,9 +139,9 @@ mod tests {
         ] {
             let slice: Slice =
                 serde_json::from_value(json!({"ports": ports, "endpoints": endpoints})).unwrap();
-            let targets = slice.targets(&front);
-            assert_eq!(targets.iter().map(|it| it.origin.to_string()).collect::<Vec<_>>(), expected);
-            assert!(targets.iter().all(|it| it.server_name == front.server_name));
+            let targets = slice.targets(&service_address);
+            assert_eq!(targets.iter().map(|target| target.origin.to_string()).collect::<Vec<_>>(), expected);
+            assert!(targets.iter().all(|target| target.server_name == service_address.server_name));
         }
     }
 }

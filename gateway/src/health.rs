@@ -12,9 +12,10 @@ use windrose_grpc_server::{Answer, Answers, VERSION_HEADER};
 
 use crate::backend::Backends;
 
-/// How often a watch looks at what the replicas have said.
+/// How often a health watch polls the replicas' last known health.
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The gateway's implementation of `grpc.health.v1.Health`.
 #[derive(Clone)]
 pub(crate) struct Health {
     pub backends: Arc<Backends>,
@@ -35,15 +36,16 @@ impl Health {
 impl health_server::Health for Health {
     async fn check(&self, request: Request<HealthCheckRequest>) -> Answer<HealthCheckResponse> {
         let service = &request.get_ref().service;
-        let mut answer = match self.status(service) {
+        let mut response = match self.status(service) {
             ServingStatus::ServiceUnknown => Err(Status::not_found(format!("there is no service {service}"))),
             status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
         }?;
-        let replicas = self.backends.serving(service).map(|it| it.serving_replicas()).unwrap_or_default();
+        let replicas =
+            self.backends.serving(service).map(|backend| backend.serving_replicas()).unwrap_or_default();
         if let Some(version) = replicas.iter().find_map(|replica| replica.version()) {
-            answer.metadata_mut().insert(VERSION_HEADER, version);
+            response.metadata_mut().insert(VERSION_HEADER, version);
         }
-        Ok(answer)
+        Ok(response)
     }
 
     type WatchStream = Answers<HealthCheckResponse>;

@@ -1,12 +1,13 @@
-//! The one front door to the gRPC API.
+//! The single entry point of the gRPC API.
 //!
-//! It ends TLS and passes each call to a replica of the service that its path names, without decoding
-//! it. It decides nothing about rights: each service checks the caller's token itself.
+//! The gateway terminates TLS and forwards each call, without decoding it, to a replica of the service that its path
+//! names. It authorizes nothing: each service checks the caller's token itself.
 //!
-//! A call goes through `web`, is admitted by `limits`, read whole by `call`, sent to a `replica` that its
-//! `backend` picks, and answered through `relay`.
+//! A call goes through `web`, is admitted by `limits`, buffered by `call`, sent to a `replica` that its `backend`
+//! picks, and answered through `relay`.
 
 mod backend;
+mod ca_bundle;
 mod call;
 mod dial;
 mod discovery;
@@ -18,7 +19,6 @@ mod replica;
 mod router;
 #[cfg(test)]
 mod tests;
-mod trust;
 mod web;
 
 use std::sync::Arc;

@@ -19,13 +19,13 @@ use windrose_telemetry::metrics;
 
 /// gRPC's own hint, which clients with a retry policy obey. A negative one means: do not retry.
 pub(crate) const PUSHBACK_HEADER: &str = "grpc-retry-pushback-ms";
-/// A caller who has been quiet may make this much time's calls at once.
+/// The size of each caller's token bucket, as the time that it takes to fill at the allowed rate.
 const BURST: Duration = Duration::from_secs(1);
-/// The hint where room comes back only when other calls end.
+/// The retry delay to suggest when capacity frees up only as other calls end.
 const WAIT_FOR_OTHERS: Duration = Duration::from_secs(1);
 /// The most callers with no open call that are remembered.
 const MAX_IDLE_CALLERS: usize = 10_000;
-/// For all large requests together.
+/// The memory for all large requests together.
 const REQUEST_MEMORY: usize = 128 << 20;
 /// Requests up to this size take none of that memory, so uploads cannot crowd out reads.
 const SMALL_REQUEST: usize = 16 << 10;
@@ -33,6 +33,7 @@ const SMALL_REQUEST: usize = 16 << 10;
 static REFUSALS: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("gateway_refusals", "Calls that were refused at a limit"));
 
+/// The flags that set the limits.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(crate) struct Limits {
     /// The calls that one token may begin in a second
@@ -51,7 +52,7 @@ pub(crate) struct Limits {
     max_request_bytes: u32,
 }
 
-/// A caller is a token, and is known here only by a keyed hash of it.
+/// Enforces the [`Limits`]. A caller is a token, and is known here only by a keyed hash of the token.
 ///
 /// Anyone can make up tokens. So until a service has accepted one, its calls also count against the
 /// address that they come from, which has the limits of one caller.
@@ -61,19 +62,22 @@ pub(crate) struct Limiter {
     usage: Arc<Mutex<Usage>>,
 }
 
+/// What all callers are using at the moment.
 #[derive(Default)]
 struct Usage {
-    /// Tokens and addresses.
+    /// Keyed by the hash of a token or of an address.
     callers: HashMap<u64, Account>,
     open: u32,
     request_bytes: usize,
 }
 
+/// What one token or one address is using.
 struct Account {
     open: u32,
-    /// When the calls made so far will have been paid for, at the allowed rate.
+    /// When the caller's token bucket is full again, after the calls that it has made so far.
     settled: Instant,
-    /// Without this a token is forgotten with its last open call.
+    /// True for an address, and for a token that a service has accepted. Any other token is forgotten with its last
+    /// open call.
     is_known: bool,
 }
 
@@ -94,33 +98,38 @@ impl Limiter {
         now: Instant,
     ) -> Result<Pass, Status> {
         let Limits { max_calls_per_second: rate, max_streams_per_caller, max_streams, .. } = self.limits;
-        // Without the scheme, each of whose spellings would be a new caller.
-        let token = authorization.map(|it| self.hasher.hash_one(it.as_bytes().get("Bearer ".len()..)));
+        // The scheme is left out of the hash, or each of its spellings would count as a new caller.
+        let token =
+            authorization.map(|header| self.hasher.hash_one(header.as_bytes().get("Bearer ".len()..)));
         let mut usage = self.usage.lock();
         if usage.open >= max_streams {
             let reason = format!("the gateway has {max_streams} calls open");
             return Err(refuse("streams", &reason, Some(WAIT_FOR_OTHERS)));
         }
         usage.forget_idle_callers(now);
-        let is_known = token.and_then(|token| usage.callers.get(&token)).is_some_and(|it| it.is_known);
+        let is_known = token
+            .and_then(|token| usage.callers.get(&token))
+            .is_some_and(|caller_usage| caller_usage.is_known);
         // Calls with no token are counted apart, or health watches that never end would keep new tokens out.
         let address = (!is_known).then(|| self.hasher.hash_one((network_of(peer), token.is_some())));
         let cost = Duration::from_secs(1) / rate;
         for (caller, who) in [(token, "a caller"), (address, "the new tokens from one address")] {
-            let Some(account) = caller.and_then(|it| usage.callers.get(&it)) else { continue };
-            if account.open >= max_streams_per_caller {
+            let Some(caller_usage) = caller.and_then(|key| usage.callers.get(&key)) else { continue };
+            if caller_usage.open >= max_streams_per_caller {
                 let reason = format!("{who} may have {max_streams_per_caller} calls open");
                 return Err(refuse("caller_streams", &reason, Some(WAIT_FOR_OTHERS)));
             }
-            if account.settled + cost > now + BURST {
+            if caller_usage.settled + cost > now + BURST {
                 let reason = format!("{who} may make {rate} calls a second");
-                return Err(refuse("rate", &reason, Some(account.settled + cost - (now + BURST))));
+                return Err(refuse("rate", &reason, Some(caller_usage.settled + cost - (now + BURST))));
             }
         }
         for (caller, is_known) in [(token, false), (address, true)] {
             let Some(caller) = caller else { continue };
-            let account = usage.callers.entry(caller).or_insert(Account { open: 0, settled: now, is_known });
-            (account.open, account.settled) = (account.open + 1, account.settled.max(now) + cost);
+            let caller_usage =
+                usage.callers.entry(caller).or_insert(Account { open: 0, settled: now, is_known });
+            (caller_usage.open, caller_usage.settled) =
+                (caller_usage.open + 1, caller_usage.settled.max(now) + cost);
         }
         usage.open += 1;
         Ok(Pass { token, address, usage: self.usage.clone() })
@@ -131,7 +140,7 @@ impl Limiter {
     }
 }
 
-/// Whoever has one IPv6 address has the 2^64 beside it.
+/// An IPv6 peer counts by its /64, since whoever has one address has the whole prefix.
 fn network_of(peer: IpAddr) -> IpAddr {
     match peer.to_canonical() {
         IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
@@ -141,30 +150,30 @@ fn network_of(peer: IpAddr) -> IpAddr {
 
 impl Usage {
     fn close_call_of(&mut self, caller: Option<u64>) {
-        if let Some(Entry::Occupied(mut account)) = caller.map(|it| self.callers.entry(it)) {
-            account.get_mut().open -= 1;
-            if account.get().open == 0 && !account.get().is_known {
-                account.remove();
+        if let Some(Entry::Occupied(mut caller_usage)) = caller.map(|key| self.callers.entry(key)) {
+            caller_usage.get_mut().open -= 1;
+            if caller_usage.get().open == 0 && !caller_usage.get().is_known {
+                caller_usage.remove();
             }
         }
     }
 
     /// Each sweep frees half the table or more, so a flood of new tokens costs little for each.
     fn forget_idle_callers(&mut self, now: Instant) {
-        // An open call holds up to two accounts.
+        // An open call holds up to two entries: its token's and its address's.
         let idle = |usage: &Self| usage.callers.len().saturating_sub(2 * usage.open as usize);
         if idle(self) < MAX_IDLE_CALLERS {
             return;
         }
-        self.callers.retain(|_, account| account.open > 0 || account.settled > now);
+        self.callers.retain(|_, caller_usage| caller_usage.open > 0 || caller_usage.settled > now);
         if idle(self) > MAX_IDLE_CALLERS / 2 {
-            // Forgiving one burst is better than turning a newcomer away.
-            self.callers.retain(|_, account| account.open > 0);
+            // Resetting some callers' rate limits is better than refusing a new caller.
+            self.callers.retain(|_, caller_usage| caller_usage.open > 0);
         }
     }
 }
 
-/// Counts as one open call until it is dropped.
+/// An admitted call, which counts as open until this is dropped.
 pub(crate) struct Pass {
     token: Option<u64>,
     address: Option<u64>,
@@ -172,18 +181,18 @@ pub(crate) struct Pass {
 }
 
 impl Pass {
-    /// A service has accepted the token, which from now on stands for itself.
+    /// Notes that a service has accepted the token, whose calls no longer count against its address.
     pub(crate) fn vouch(&mut self) {
         if let (Some(token), Some(_)) = (self.token, self.address) {
             let mut usage = self.usage.lock();
-            usage.callers.entry(token).and_modify(|account| account.is_known = true);
+            usage.callers.entry(token).and_modify(|caller_usage| caller_usage.is_known = true);
             usage.close_call_of(self.address.take());
         }
     }
 
-    /// The call stays open for as long as its answer does.
-    pub(crate) fn held_by(self, answer: Response<Body>) -> Response<Body> {
-        answer.map(|body| {
+    /// Keeps the call counted as open until the response's body is dropped.
+    pub(crate) fn held_by(self, response: Response<Body>) -> Response<Body> {
+        response.map(|body| {
             Body::new(body.map_err(move |error| {
                 let _held = &self;
                 error
@@ -201,14 +210,14 @@ impl Drop for Pass {
     }
 }
 
-/// The memory that one request takes, until this is dropped.
+/// The memory that one buffered request takes, which is released when this is dropped.
 pub(crate) struct Room<'a> {
     limiter: &'a Limiter,
     taken: usize,
 }
 
 impl Room<'_> {
-    /// A request is refused by the length that it announces, but pays only for what has arrived.
+    /// Checks the size limit against the length that the request announces, but reserves only what has arrived.
     pub(crate) fn fit(&mut self, arrived: usize, announced: usize) -> Result<(), Status> {
         let limit = self.limiter.limits.max_request_bytes;
         if arrived.max(announced) > limit as usize {
@@ -235,7 +244,7 @@ impl Drop for Room<'_> {
     }
 }
 
-/// With no `wait`, the same call can never succeed.
+/// Counts a refusal, and builds its RESOURCE_EXHAUSTED status. With no `wait`, a retry can never succeed.
 fn refuse(limit: &'static str, reason: &str, wait: Option<Duration>) -> Status {
     REFUSALS.get_or_create(&[("limit", limit)]).inc();
     let millis = wait.and_then(|wait| i32::try_from(wait.as_nanos().div_ceil(1_000_000)).ok());

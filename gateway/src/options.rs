@@ -32,13 +32,13 @@ pub struct Options {
     /// Where a service listens, such as fanout=https://fanout:8443. Give it once for each replica
     #[arg(long = "backend", value_name = "NAME=URL")]
     pub(crate) backends: Vec<Address>,
-    /// The PEM certificates of the authorities that the https backends must be signed by. It may change
+    /// The PEM certificates of the CAs that the https backends must be signed by. The file may change
     #[arg(long, value_name = "FILE")]
     pub(crate) backend_ca_file: Option<PathBuf>,
     /// Find the replicas behind each https://SERVICE.NAMESPACE.svc backend in its EndpointSlices
     #[arg(long)]
     pub(crate) discover_replicas: bool,
-    /// The cluster that has those slices. Without it: the pod's service account, or kubectl's default
+    /// The cluster that has the EndpointSlices. Without it: the pod's service account, or kubectl's default
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
     /// A site whose pages may call by gRPC-Web, such as https://console.example.com. It may be repeated
@@ -48,7 +48,7 @@ pub struct Options {
     pub(crate) limits: Limits,
 }
 
-/// Where one service listens.
+/// One `--backend NAME=URL` flag: where a service listens.
 #[derive(Clone, Debug)]
 pub(crate) struct Address {
     /// The word after `windrose serve`.
@@ -91,14 +91,14 @@ mod tests {
         for text in ["fanout=http://127.0.0.1:1", "status=http://[::1]:1", "placement=https://placement:1/"] {
             assert!(text.parse::<Address>().is_ok(), "{text}");
         }
-        for (text, complaint) in [
+        for (text, expected) in [
             ("fanout", "NAME=URL"),
             ("fanuot=https://fanout", "none of the services placement, fanout, status"),
             ("fanout=http://fanout:1", "plain text"),
             ("fanout=fanout:1", "must begin with https://"),
             ("fanout=https://fanout/v1", "no path"),
         ] {
-            assert!(text.parse::<Address>().unwrap_err().contains(complaint), "{text}");
+            assert!(text.parse::<Address>().unwrap_err().contains(expected), "{text}");
         }
     }
 }

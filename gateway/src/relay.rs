@@ -1,7 +1,6 @@
-//! The body of an answer on its way through.
+//! Relays the body of a response from a replica to the caller.
 //!
-//! An answer that is cut short ends with a status that says why, where the caller would otherwise see a
-//! bare reset.
+//! A response that is cut short ends with a status that says why. The caller would otherwise see only a stream reset.
 
 use std::error::Error;
 use std::time::Duration;
@@ -20,20 +19,20 @@ use windrose_grpc_server::intercept;
 use crate::backend::unavailable;
 use crate::call::{PREFIX_BYTES, announced_length};
 
-/// How long a reader may take nothing while messages wait. The window bounds their bytes, but each
-/// unread frame also keeps alive the buffer that it shared with other callers' traffic.
+/// How long a reader may read nothing while messages wait. The HTTP/2 window bounds their bytes, but each unread frame
+/// also keeps alive the buffer that it shared with other callers' traffic.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 
 type Sender = mpsc::Sender<Result<Frame<Bytes>, Status>>;
 
-/// For an answer of one message, whose frames pass as they come.
+/// Relays a unary response, frame by frame.
 pub(crate) fn single(service: &'static str, body: Incoming) -> Body {
     intercept(body, move |body, context| {
         body.poll_frame(context).map_err(|error| unavailable(service, &error))
     })
 }
 
-/// For a watch. It has no end of its own, so `shutdown` ends it, and its caller moves to another gateway.
+/// Relays a watch. A watch never ends by itself, so `shutdown` ends it, and its caller moves to another gateway.
 pub(crate) fn stream(service: &'static str, body: Incoming, shutdown: CancellationToken) -> Body {
     if body.is_end_stream() {
         return Body::empty();
@@ -53,28 +52,28 @@ pub(crate) fn stream(service: &'static str, body: Incoming, shutdown: Cancellati
     Body::new(StreamBody::new(futures::stream::poll_fn(move |context| receiver.poll_recv(context))))
 }
 
-/// Sends whole messages only, so that a status can follow wherever it stops.
-async fn pump<B>(service: &str, mut body: B, sender: &Sender, stall_limit: Duration) -> Result<(), Status>
+/// Sends whole messages only, so that a status can follow wherever the stream stops.
+async fn pump<B>(service: &str, mut body: B, sender: &Sender, stall_timeout: Duration) -> Result<(), Status>
 where
     B: HttpBody<Data = Bytes, Error: Error + 'static> + Unpin,
 {
     let mut pending = Vec::new();
     loop {
-        let room = tokio::time::timeout(stall_limit, sender.reserve()).await.map_err(|_| {
-            Status::unavailable(format!("nothing of this watch was read for {stall_limit:?}; call again"))
+        let permit = tokio::time::timeout(stall_timeout, sender.reserve()).await.map_err(|_| {
+            Status::unavailable(format!("nothing of this watch was read for {stall_timeout:?}; call again"))
         })?;
-        let Ok(room) = room else { return Ok(()) };
+        let Ok(permit) = permit else { return Ok(()) };
         let Some(frame) = body.frame().await else { return Ok(()) };
         match frame.map_err(|error| unavailable(service, &error))?.into_data() {
             Ok(data) => pending.extend_from_slice(&data),
             Err(trailers) => {
-                room.send(Ok(trailers));
+                permit.send(Ok(trailers));
                 return Ok(());
             }
         }
         if let whole @ 1.. = whole_messages(&pending) {
             let rest = pending.split_off(whole);
-            room.send(Ok(Frame::data(std::mem::replace(&mut pending, rest).into())));
+            permit.send(Ok(Frame::data(std::mem::replace(&mut pending, rest).into())));
         }
     }
 }
@@ -82,7 +81,8 @@ where
 /// How many of the first bytes make up whole messages.
 fn whole_messages(bytes: &[u8]) -> usize {
     let mut rest = bytes;
-    while let Some(after) = announced_length(rest).and_then(|it| rest.get(it.saturating_add(PREFIX_BYTES)..))
+    while let Some(after) =
+        announced_length(rest).and_then(|length| rest.get(length.saturating_add(PREFIX_BYTES)..))
     {
         rest = after;
     }

@@ -1,4 +1,4 @@
-//! One process of a service, and what it last said of its health.
+//! One process of a service, and the health that it last reported.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -33,11 +33,11 @@ static REPLICAS: LazyLock<Family<[(&str, &str); 2], Gauge>> =
 pub(crate) struct Target {
     /// Has a scheme and a host, and no path.
     pub origin: Uri,
-    /// What its certificate must be for.
+    /// The name that the replica's certificate must be for.
     pub server_name: ServerName<'static>,
 }
 
-/// The best first.
+/// A replica's last known health, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Health {
     Serving,
@@ -56,13 +56,14 @@ impl Health {
     }
 }
 
+/// The connection to one process of a service, with its health and load.
 pub(crate) struct Replica {
     pub target: Target,
     service: &'static str,
     client: Client,
     health: Mutex<Health>,
     version: Mutex<Option<AsciiMetadataValue>>,
-    /// Each call whose answer has not begun holds a clone.
+    /// Counts the calls whose response has not begun: each holds a clone.
     waiting: Arc<()>,
 }
 
@@ -97,7 +98,7 @@ impl Replica {
         self.client.request(request).await
     }
 
-    /// Runs until it is dropped. It logs a trouble once, and not at each attempt.
+    /// Tracks the replica's health until the future is dropped. A problem is logged once, and not at each attempt.
     pub(crate) async fn follow_health(self: Arc<Self>) {
         let service = self.service;
         let origin = &self.target.origin;
@@ -115,13 +116,13 @@ impl Replica {
         }
     }
 
-    /// The watch goes over the calls' own connection, so it fails when they would. It is not kept
-    /// open on an unready replica, whose drain it would hold up.
+    /// The health watch uses the same connection as the calls, so it fails when they would. It is not kept open on an
+    /// unready replica, whose drain it would hold up.
     async fn watch_while_serving(&self) -> Result<(), Status> {
         let mut client = HealthClient::with_origin(self.client.clone(), self.target.origin.clone());
-        let answer = client.watch(HealthCheckRequest::default()).await?;
-        *self.version.lock() = answer.metadata().get(VERSION_HEADER).cloned();
-        let mut reports = answer.into_inner();
+        let response = client.watch(HealthCheckRequest::default()).await?;
+        *self.version.lock() = response.metadata().get(VERSION_HEADER).cloned();
+        let mut reports = response.into_inner();
         while reports.message().await?.is_some_and(|report| report.status() == ServingStatus::Serving) {
             if self.set_health(Health::Serving) != Health::Serving {
                 tracing::info!(service = self.service, origin = %self.target.origin, "using a replica");
@@ -130,7 +131,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Returns what it was before.
+    /// Returns the previous health.
     fn set_health(&self, health: Health) -> Health {
         let before = std::mem::replace(&mut *self.health.lock(), health);
         if before != health {

@@ -1,4 +1,4 @@
-//! Takes a call to whoever answers it.
+//! Routes each call to its backend, or to the gateway's own health and reflection services.
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -20,9 +20,9 @@ use crate::health::Health;
 use crate::limits::{Limiter, Limits};
 use crate::relay;
 
-/// It costs nothing, and a load balancer must get its answer however busy the gateway is.
+/// Exempt from the limits: it is cheap, and a load balancer must get a response however busy the gateway is.
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
-/// Such a request holds one name. It needs no token, and takes no room from the limiter.
+/// A health request holds one name. It needs no token, and reserves no memory from the limiter.
 const MAX_HEALTH_BYTES: usize = 4 << 10;
 
 pub(crate) struct Router {
@@ -61,29 +61,29 @@ impl Router {
         let token = bearer_token(request.headers())?;
         let backend = (self.backends.serving(service))
             .ok_or_else(|| Status::unimplemented(format!("the gateway has no backend for {service}")))?;
-        let mut pass = self.limiter.admit(peer_of(&request), Some(&token), Instant::now())?;
+        let mut permit = self.limiter.admit(peer_of(&request), Some(&token), Instant::now())?;
         let call = Call::receive(request, token, &self.limiter).await?;
-        let answer = backend.forward(&call).await?;
-        if vouches_for_token(answer.headers()) {
-            pass.vouch();
+        let response = backend.forward(&call).await?;
+        if vouches_for_token(response.headers()) {
+            permit.vouch();
         }
-        let answer = answer.map(|body| match call.streams() {
+        let response = response.map(|body| match call.streams() {
             true => relay::stream(backend.name, body, self.shutdown.child_token()),
             false => relay::single(backend.name, body),
         });
-        Ok(pass.held_by(answer))
+        Ok(permit.held_by(response))
     }
 
     /// Health and reflection tell nothing about the fleet, so they need no token.
     async fn answer_here(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
-        let pass = match request.uri().path() {
+        let permit = match request.uri().path() {
             HEALTH_CHECK => None,
             _ => Some(self.limiter.admit(peer_of(&request), None, Instant::now())?),
         };
-        let Ok(answer) = self.own.clone().oneshot(request).await;
-        Ok(match pass {
-            Some(pass) => pass.held_by(answer),
-            None => answer,
+        let Ok(response) = self.own.clone().oneshot(request).await;
+        Ok(match permit {
+            Some(permit) => permit.held_by(response),
+            None => response,
         })
     }
 }
@@ -92,8 +92,8 @@ fn peer_of(request: &Request<Body>) -> IpAddr {
     request.extensions().get().map_or(Ipv4Addr::UNSPECIFIED.into(), SocketAddr::ip)
 }
 
-/// A service gives these answers only after it has checked the token. Any other may come before that.
-fn vouches_for_token(answer: &HeaderMap) -> bool {
-    let code = answer.get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+/// A service returns these codes only after it has checked the token. Any other code may come before the check.
+fn vouches_for_token(response: &HeaderMap) -> bool {
+    let code = response.get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
     matches!(code, Code::Ok | Code::NotFound | Code::PermissionDenied)
 }

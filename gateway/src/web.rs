@@ -14,10 +14,10 @@ use tonic_web::GrpcWebLayer;
 use tower::{Layer, ServiceExt, service_fn};
 use windrose_grpc_server::Handler;
 
-/// A refusal has no body, so a page must be able to read it from the headers.
+/// An error response has no body, so a web page must be able to read the status from the headers.
 const EXPOSED: &str = "grpc-status, grpc-message, grpc-status-details-bin, grpc-retry-pushback-ms";
 
-/// As a browser sends it.
+/// An allowed origin, in the form of a browser's `Origin` header.
 #[derive(Clone, Debug)]
 pub(crate) struct Origin(String);
 
@@ -31,7 +31,7 @@ impl FromStr for Origin {
     }
 }
 
-/// Plain gRPC passes unchanged.
+/// Adds gRPC-Web, and CORS for `origins`. Plain gRPC passes unchanged.
 pub(crate) fn for_browsers<S: Handler>(service: S, origins: &[Origin]) -> impl Handler + use<S> {
     let service = GrpcWebLayer::new().layer(service);
     let origins = Arc::<[Origin]>::from(origins);

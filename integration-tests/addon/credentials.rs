@@ -48,8 +48,8 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
     let root = params.self_signed(&key).unwrap().pem();
     let key = key.serialize_pem();
     let data = json!({"tls.crt": root, "tls.key": key});
-    let authority = json!({"metadata": {"name": "custom-ca"}, "stringData": data});
-    addon.hub.create("/api/v1/namespaces/windrose-system/secrets", authority).await;
+    let ca = json!({"metadata": {"name": "custom-ca"}, "stringData": data});
+    addon.hub.create("/api/v1/namespaces/windrose-system/secrets", ca).await;
     let subject = json!({"user": "u", "groups": ["a", "b", "c"], "organizationUnit": ["d"]});
     let signer =
         json!({"signerName": "example.com/custom", "signingCA": {"name": "custom-ca"}, "subject": subject});
@@ -80,11 +80,11 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
     Rest::of(cluster).delete(secret).await;
     eventually(async || entry(cluster, secret, "tls.crt").await).await;
 
-    // With its backdating this one lasts 5 minutes, and is due 60 to 75 s before its end.
+    // With its backdating this certificate lasts 5 minutes, and is due for renewal 60 to 75 s before it expires.
     let request = PrivateKey::generate().unwrap().request(&issued.subject, &[]).unwrap();
     let end = Timestamp::now() + SignedDuration::from_secs(78);
-    let authority = Authority::parse(root.as_bytes(), key.as_bytes()).unwrap();
-    let ageing = authority.issue(request.as_bytes(), "custom", end, SignedDuration::ZERO).unwrap();
+    let ca = Authority::parse(root.as_bytes(), key.as_bytes()).unwrap();
+    let ageing = ca.issue(request.as_bytes(), "custom", end, SignedDuration::ZERO).unwrap();
     Rest::of(cluster).merge(secret, json!({"stringData": {"tls.crt": ageing}})).await;
     eventually(async || {
         let stored = Certificate::parse(&entry(cluster, secret, "tls.crt").await?)?;
@@ -218,7 +218,7 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
     let now = Timestamp::now();
     Rest::of(cluster).create(leases, renewed(now)).await;
     addon.says("cluster3", "Available", "True ManagedClusterAddOnLeaseUpdated").await;
-    // It runs out after this last event, so only the agent's own clock can tell.
+    // The certificate expires after this last event, so only the agent's own timer can notice.
     let nearly_over = renewed(Timestamp::now() - SignedDuration::from_secs(290));
     Rest::of(cluster).merge(&format!("{leases}/leased"), nearly_over).await;
     addon.says("cluster3", "Available", "False ManagedClusterAddOnLeaseUpdateStopped").await;

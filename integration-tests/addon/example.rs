@@ -70,7 +70,7 @@ async fn the_example_is_enabled_upgraded_halted_and_removed() {
     })
     .await;
     assert!(
-        cli.ok("addon list").await.lines().any(|it| it.split_whitespace().take(3).eq(["greeter", "3", "3"]))
+        cli.ok("addon list").await.lines().any(|line| line.split_whitespace().take(3).eq(["greeter", "3", "3"]))
     );
 
     is_removed_through_its_hook(sandbox, &addon).await;
@@ -97,10 +97,10 @@ async fn each_began_after_the_last_had_completed(addon: &Addon) {
         let status = addon.hub.get(&addon.on(cluster)).await.unwrap()["status"].take();
         assert!(describe(&status, "Progressing").starts_with("False Completed"), "{status}");
         let progressing =
-            status["conditions"].as_array().unwrap().iter().find(|it| it["type"] == "Progressing").unwrap();
+            status["conditions"].as_array().unwrap().iter().find(|condition| condition["type"] == "Progressing").unwrap();
         times.extend(
             [&status["turn"]["since"], &progressing["lastTransitionTime"]]
-                .map(|it| it.as_str().unwrap().to_owned()),
+                .map(|field| field.as_str().unwrap().to_owned()),
         );
     }
     assert!(times.is_sorted() && times[1] < times[2] && times[3] < times[4], "{times:?}");
@@ -111,7 +111,7 @@ pub(super) async fn reaches_an_agent(sandbox: &Sandbox, said: &str) {
     eventually(async || {
         let trace = sandbox.jaeger().trace(said.split_whitespace().last().unwrap()).await?.to_string();
         ensure!(
-            ["windrose-gateway", "deliver add-on", "windrose-agent"].iter().all(|it| trace.contains(it)),
+            ["windrose-gateway", "deliver add-on", "windrose-agent"].iter().all(|expected| trace.contains(expected)),
             "{trace}"
         );
         Ok(())
@@ -153,7 +153,7 @@ async fn mistakes_are_named_before_they_reach_a_cluster() {
     );
     for (from, to, expected) in [
         ("name: TAG", "name: TAB", "Deployment greeter: the variable TAG is not defined"),
-        ("value: \"1\"", "value: one", "the value of the variable REPLICAS is no integer"),
+        ("value: \"1\"", "value: one", "the value of the variable REPLICAS is not a valid integer"),
         ("minSuccessTime: 2s", "minSuccessTime: soon", "progressive.minSuccessTime"),
         ("  defaultConfigs:", "  dependsOn: [greeter]\n  defaultConfigs:", "cycle: greeter -> greeter"),
     ] {

@@ -59,7 +59,7 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
     let before = addon.hub.get(&addon.on("placed-2")).await.unwrap();
     addon.hub.delete(&fleet.placement("all")).await;
     addon.rollout_says(0, "False Blocked: the placement placed/all does not exist").await;
-    // Once this later one has been seen, so has the loss of the placement.
+    // Once the service has seen this later change, it has also seen the loss of the placement.
     addon.enable("placed-1").await;
     addon.says("placed-1", "Configured", "False ConfigurationsNotConfigured: the placement placed/all").await;
     assert_eq!(addon.hub.get(&addon.on("placed-2")).await.unwrap(), before);
@@ -96,7 +96,7 @@ pub(super) async fn each_level_of_configs_replaces_or_extends_the_one_below(hub:
 
     let instance = addon.hub.get(&addon.on("levels-2")).await.unwrap();
     let references = instance["status"]["configReferences"].as_array().unwrap();
-    assert_eq!(references.iter().map(|it| &it["name"]).collect::<Vec<_>>(), ["levels-placed", "levels-1"]);
+    assert_eq!(references.iter().map(|reference| &reference["name"]).collect::<Vec<_>>(), ["levels-placed", "levels-1"]);
     let hash = |index: usize| &references[index]["desiredConfig"]["specHash"];
     let hashes = json!({
         "addondeploymentconfigs.addon.open-cluster-management.io/default/levels-placed": hash(0),

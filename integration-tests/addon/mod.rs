@@ -1,4 +1,4 @@
-//! Add-ons: on a hub whose clusters the test plays, and in the sandbox with real agents.
+//! Add-ons: on a hub where the test reports for the clusters, and in the sandbox with real agents.
 
 mod credentials;
 mod example;
@@ -58,14 +58,14 @@ async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Process {
     launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap()
 }
 
-/// As the API server counts them, on the kinds that only the add-on service watches here.
+/// The API server's count of open watches on the kinds that only the add-on service watches here.
 async fn open_watches(hub: &ControlPlane) -> u32 {
     let metrics = hub.kubectl(["get", "--raw", "/metrics"]).await.unwrap();
-    let lines = metrics.lines().filter(|it| it.starts_with("apiserver_longrunning_requests{"));
-    let lines = lines.filter(|it| {
-        [GROUP, "manifestworks", "certificatesigningrequests"].iter().any(|word| it.contains(word))
+    let lines = metrics.lines().filter(|line| line.starts_with("apiserver_longrunning_requests{"));
+    let lines = lines.filter(|line| {
+        [GROUP, "manifestworks", "certificatesigningrequests"].iter().any(|word| line.contains(word))
     });
-    let count = lines.map(|it| it.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum();
+    let count = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum();
     assert!(count >= 6, "the API server shows {count} watches");
     count
 }
@@ -89,7 +89,7 @@ impl Addon {
         self.hub.create(&format!("{ADDONS}/{collection}"), object).await
     }
 
-    /// Returns a reference to it.
+    /// Creates an AddOnTemplate, and returns a reference to it.
     async fn template(&self, version: &str, manifests: &[Value], registration: Value) -> Value {
         let name = format!("{}-{version}", self.name);
         let mut spec = json!({"addonName": self.name, "agentSpec": {"workload": {"manifests": manifests}}});
@@ -103,7 +103,7 @@ impl Addon {
         json!({"group": GROUP, "resource": "addondeploymentconfigs", "namespace": "default", "name": name})
     }
 
-    /// Returns a reference to it.
+    /// Creates an AddOnDeploymentConfig, and returns a reference to it.
     async fn settings(&self, suffix: &str, spec: Value) -> Value {
         let name = format!("{}-{suffix}", self.name);
         self.create("namespaces/default/addondeploymentconfigs", "AddOnDeploymentConfig", &name, spec).await;
@@ -111,9 +111,9 @@ impl Addon {
     }
 
     async fn define(&self, defaults: &[Value], mut spec: Value) {
-        let supported = |it: &Value| {
-            let default = json!({"name": it["name"], "namespace": it["namespace"]});
-            json!({"group": it["group"], "resource": it["resource"], "defaultConfig": default})
+        let supported = |config: &Value| {
+            let default = json!({"name": config["name"], "namespace": config["namespace"]});
+            json!({"group": config["group"], "resource": config["resource"], "defaultConfig": default})
         };
         spec["supportedConfigs"] = defaults.iter().map(supported).collect();
         self.create("clustermanagementaddons", "ClusterManagementAddOn", self.name, spec).await;
@@ -160,7 +160,7 @@ impl Addon {
         .await
     }
 
-    /// Waits until a condition on the cluster holds this text.
+    /// Waits until a condition of the cluster's ManagedClusterAddOn contains this text.
     async fn says(&self, cluster: &str, r#type: &str, expected: &str) {
         eventually(async || {
             let object = self.hub.get(&self.on(cluster)).await?;
@@ -174,7 +174,7 @@ impl Addon {
         .await;
     }
 
-    /// Waits until the rollout of the placement at `position` holds this text, for the current spec.
+    /// Waits until the condition of the placement at `position` contains this text, for the current spec.
     async fn rollout_says(&self, position: usize, expected: &str) -> Value {
         eventually(async || {
             let mut addon = self.hub.get(&self.path()).await?;
@@ -211,8 +211,8 @@ impl Addon {
 
 /// Like `False Failed: the message`, of any generation.
 fn describe(status: &Value, r#type: &str) -> String {
-    let found = status["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == r#type);
-    let text = |field| found.and_then(|it| it[field].as_str()).unwrap_or_default();
+    let found = status["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == r#type);
+    let text = |field| found.and_then(|condition| condition[field].as_str()).unwrap_or_default();
     format!("{} {}: {}", text("status"), text("reason"), text("message"))
 }
 

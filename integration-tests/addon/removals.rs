@@ -48,7 +48,7 @@ pub(super) async fn a_typo_removes_nothing_until_it_is_confirmed(hub: &ControlPl
     addon.shows(&addon.path(), "/status/conditions", Value::Null).await;
 }
 
-/// This hub has no garbage collector. A work that has no owner is one that it would leave.
+/// This hub has no garbage collector, so the test checks owners: a work with no owner would not be collected.
 pub(super) async fn deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(hub: &ControlPlane) {
     let (_, addon) = installed(hub, "kept", 1, true).await;
     let work = addon.work("kept-1", "deploy-0");

@@ -1,4 +1,4 @@
-//! What an add-on may do on the hub, and who may become it.
+//! An add-on's permissions on the hub, and who may get its identity.
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
@@ -127,7 +127,7 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
         .await
         .unwrap();
     }
-    // Requests are looked at in the order in which they came.
+    // Signing requests are reconciled in the order of their creation.
     addon.shows(&format!("{REQUESTS}/addon-right"), "/status/conditions/0/type", "Approved").await;
     let own = format!("{REQUESTS}?labelSelector=open-cluster-management.io/addon-name%3Dsigned");
     let mut decided = addon.hub.list(&own).await.unwrap();

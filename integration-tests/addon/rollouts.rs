@@ -126,7 +126,7 @@ async fn a_hosting_clusters_work_counts_too(addon: &Addon) {
     work["metadata"] = json!({"name": "addon-framed-hosting", "labels": labels,
         "annotations": work["metadata"]["annotations"]});
     addon.hub.create(&format!("{WORKS}/namespaces/framed-1/manifestworks"), work).await;
-    let applied = ["ManifestApplied", "HostingManifestApplied"].map(|it| new_condition(it, "True", "Test"));
+    let applied = ["ManifestApplied", "HostingManifestApplied"].map(|condition_type| new_condition(condition_type, "True", "Test"));
     addon
         .hub
         .merge(&format!("{}/status", addon.on("framed-2")), json!({"status": {"conditions": applied}}))

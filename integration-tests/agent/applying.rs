@@ -34,29 +34,29 @@ async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     );
     assert_eq!(condition(&status, "Progressing"), "", "a ConfigMap has no health");
 
-    let record = &case.records().await[0];
+    let applied_work = &case.records().await[0];
     let name = work.object["metadata"]["name"].as_str().unwrap();
-    let hash = record["spec"]["hubHash"].as_str().unwrap();
+    let hash = applied_work["spec"]["hubHash"].as_str().unwrap();
     let scheme = if driver == Driver::Kube { "https://" } else { "" };
     let half_of_sha256 = windrose_api::digest::of_bytes(format!("{scheme}{}", case.server()));
     assert_eq!((hash.len(), &hash[..32]), (64, &*half_of_sha256));
-    assert_eq!(record["metadata"]["name"], format!("{hash}-{name}"));
-    assert_eq!(record["spec"], json!({"hubHash": hash, "manifestWorkName": name, "agentID": case.name}));
+    assert_eq!(applied_work["metadata"]["name"], format!("{hash}-{name}"));
+    assert_eq!(applied_work["spec"], json!({"hubHash": hash, "manifestWorkName": name, "agentID": case.name}));
     let finalizer = "cluster.open-cluster-management.io/applied-manifest-work-cleanup";
-    assert_eq!(record["metadata"]["finalizers"], json!([finalizer]));
+    assert_eq!(applied_work["metadata"]["finalizers"], json!([finalizer]));
     let listed = [case.cluster.get(&a).await, case.cluster.get(&b).await].map(|live| {
         json!({"version": "v1", "resource": "configmaps", "namespace": case.name,
                "name": live["metadata"]["name"], "uid": uid(&live)})
     });
-    assert_eq!(record["status"]["appliedResources"], json!(listed));
+    assert_eq!(applied_work["status"]["appliedResources"], json!(listed));
 
-    case.cluster.merge(record, json!({"spec": {"agentID": "wrong"}})).await;
-    case.cluster.until(record, |it| it["spec"] == record["spec"]).await;
+    case.cluster.merge(applied_work, json!({"spec": {"agentID": "wrong"}})).await;
+    case.cluster.until(applied_work, |live| live["spec"] == applied_work["spec"]).await;
 
     case.hub.merge(&work.object, json!({"metadata": {"labels": {"later": "1"}}})).await;
     work.apply(&[&case.map("a", "2")]).await;
     assert_eq!([case.value("a").await, case.value("b").await], ["2", ""]);
-    assert_eq!(case.cluster.get(record).await["metadata"]["labels"]["later"], Value::Null);
+    assert_eq!(case.cluster.get(applied_work).await["metadata"]["labels"]["later"], Value::Null);
     work.remove().await;
     assert_eq!((case.value("a").await, case.records().await), (String::new(), Vec::new()));
 }
@@ -74,7 +74,7 @@ async fn a_new_work_of_three_objects_costs_at_most_seven_requests(driver: Driver
         let maps = ["a", "b", "c"].map(|name| case.map(&format!("{name}{round}"), "1"));
         case.applied(&maps.each_ref(), json!({})).await;
     }
-    // The last answer of either reading may still be on its way.
+    // When either count is read, the last response may still be on its way.
     let spent = requests(&agent, &all).await - before;
     // The broker makes the two requests to the hub for an agent that uses it.
     let expected = if driver == Driver::Kube { 70 } else { 50 };
@@ -91,7 +91,7 @@ async fn a_namespace_and_a_definition_come_before_what_needs_them(driver: Driver
     );
     let namespace = global("v1", "Namespace", &home, json!({"metadata": {"namespace": "ignored"}}));
     let work = case.work(&[&widget, &namespace, &widget_definition(&group)], json!({})).await;
-    let first_report = work.until_it(|it| !it["status"].is_null()).await;
+    let first_report = work.until_it(|live| !live["status"].is_null()).await;
     assert!(condition(&first_report, "Applied").starts_with("True"), "{first_report}");
     let meta =
         json!({"ordinal": 1, "version": "v1", "kind": "Namespace", "resource": "namespaces", "name": home});
@@ -161,9 +161,9 @@ async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
 
     let state = async || {
         let live =
-            futures::future::join_all([&job, &app, &service, &class].map(|it| case.cluster.get(it))).await;
+            futures::future::join_all([&job, &app, &service, &class].map(|manifest| case.cluster.get(manifest))).await;
         live.iter()
-            .map(|it| json!([uid(it), it["metadata"]["generation"], it["spec"]["clusterIP"]]))
+            .map(|object| json!([uid(object), object["metadata"]["generation"], object["spec"]["clusterIP"]]))
             .collect::<Vec<_>>()
     };
     let before = state().await;
@@ -219,7 +219,7 @@ async fn create_only_creates_and_then_only_owns(driver: Driver) {
     case.cluster
         .merge(&map, json!({"data": {"value": "edited"}, "metadata": {"ownerReferences": null}}))
         .await;
-    case.cluster.until(&map, |it| owners(it) == 1).await;
+    case.cluster.until(&map, |live| owners(live) == 1).await;
     work.apply(&[&case.map("a", "2")]).await;
     assert_eq!(case.value("a").await, "edited");
     case.cluster.delete(&map).await;
@@ -241,7 +241,7 @@ async fn read_only_reports_and_never_writes(driver: Driver) {
         let work = case.applied(&[&named], configured(&[&named], &settings)).await;
         work.until("Available", "False ResourcesNotAvailable").await;
         let created = case.cluster.create(&case.map("a", "theirs")).await;
-        work.until_it(|it| feedback(it, 0)[0]["fieldValue"]["string"] == "theirs").await;
+        work.until_it(|live| feedback(live, 0)[0]["fieldValue"]["string"] == "theirs").await;
         work.remove().await;
         assert_eq!(case.cluster.get(&named).await, created);
         if name == "read-watched" {

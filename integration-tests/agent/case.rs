@@ -1,4 +1,4 @@
-//! One test's share of the two control planes.
+//! A test case's own namespaces and agent, on the hub and the managed cluster that the agent tests share.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ use super::drivers::{Brokers, Driver};
 use super::objects::{RBAC_API, Server, WORK_API, global, image, job_runs, widget_definition, with};
 use crate::support::{BINARY, Rest, condition, eventually};
 
+/// The hub, the managed cluster and the brokers that all agent tests share.
 pub(crate) struct World {
     pub(crate) lab: Lab,
     pub(crate) hub: ControlPlane,
@@ -40,8 +41,8 @@ async fn world() -> &'static World {
             ControlPlane::start(&lab, "cluster", &cluster_crds, Controllers::Workloads),
         )?;
         let agent = cluster.admit(&Identity::of_restricted_agent_on_cluster("agent")).await?;
-        let own = Driver::ALL.map(|it| {
-            ["ordered", "partly", "containers"].map(|case| format!("{case}-{}.example.com", it.name()))
+        let own = Driver::ALL.map(|driver| {
+            ["ordered", "partly", "containers"].map(|case| format!("{case}-{}.example.com", driver.name()))
         });
         let groups = [own.concat(), vec!["example.com".into(), "storage.k8s.io".into()]].concat();
         let rules = json!([
@@ -73,8 +74,9 @@ pub(crate) fn cluster_grant(name: &str, (namespace, account): (&str, &str), rule
     [role, global(RBAC_API, "ClusterRoleBinding", name, binding)]
 }
 
+/// One test's namespaces on the hub and on the managed cluster, and the driver that its agent uses.
 pub(crate) struct Case {
-    /// Of the cluster, as the hub knows it, and of the namespace on the cluster.
+    /// The name of the ManagedCluster on the hub, and of the test's namespace on the managed cluster.
     pub(crate) name: &'static str,
     pub(crate) driver: Driver,
     pub(crate) world: &'static World,
@@ -89,7 +91,7 @@ impl Case {
         Self::with_hub(&world().await.hub, driver, name).await
     }
 
-    /// Of the shared servers, only the cluster is used.
+    /// Uses `hub` in place of the shared hub. The managed cluster is still the shared one.
     pub(crate) async fn with_hub(hub: &ControlPlane, driver: Driver, name: &str) -> Self {
         let world = world().await;
         let name = &*format!("{name}-{}", driver.name()).leak();
@@ -100,7 +102,7 @@ impl Case {
         Self { name, driver, world, hub, cluster, on_hub, counter: AtomicU32::new(0) }
     }
 
-    /// With a running agent.
+    /// Creates a case and starts its agent.
     pub(crate) async fn start(driver: Driver, name: &str) -> (Self, Process) {
         let case = Self::new(driver, name).await;
         let agent = case.agent(&[]).await;
@@ -111,7 +113,7 @@ impl Case {
         self.alone(&self.route()).args(flags).start().await.unwrap()
     }
 
-    /// An agent that needs no Lease, with this file for its driver.
+    /// An agent without leader election, whose driver reads the given config file.
     pub(crate) fn alone(&self, route: &Path) -> Launch {
         self.launch(route, self.world.agent.kubeconfig()).args(["--disable-leader-election"])
     }
@@ -125,7 +127,7 @@ impl Case {
         }
     }
 
-    /// The driver's file.
+    /// The driver's config file.
     pub(crate) fn route(&self) -> PathBuf {
         match self.driver {
             Driver::Kube => self.on_hub.kubeconfig().to_owned(),
@@ -133,7 +135,7 @@ impl Case {
         }
     }
 
-    /// The same for another broker.
+    /// The driver's config file for the broker at `server`.
     pub(crate) fn route_to(&self, server: SocketAddr) -> PathBuf {
         match self.driver {
             Driver::Mqtt => self.world.brokers.mqtt_config(server, self.name),
@@ -141,7 +143,7 @@ impl Case {
         }
     }
 
-    /// A way to the server that can be cut, and the driver's file for it.
+    /// A proxy to the server that the test can cut, and a driver config file that points at the proxy.
     pub(crate) fn link(&self) -> (Link, PathBuf) {
         let link = Link::to(&self.world.lab, self.server()).unwrap();
         let route = match self.driver {
@@ -171,7 +173,7 @@ impl Case {
         self.labelled_work(manifests, more, json!({"case": self.name})).await
     }
 
-    /// The same with the label of an app.
+    /// Creates a work that has an app's label.
     pub(crate) async fn app(&self, manifests: &[&Value], more: Value) -> Work<'_> {
         self.labelled_work(manifests, more, json!({"case": self.name, "windrose.dev/app": self.name})).await
     }
@@ -222,7 +224,7 @@ impl Case {
     }
 
     pub(crate) async fn until_value(&self, name: &str, value: &str) {
-        self.cluster.until(&self.map(name, ""), |it| it["data"]["value"] == value).await;
+        self.cluster.until(&self.map(name, ""), |live| live["data"]["value"] == value).await;
     }
 
     /// Waits until the Jobs that have started a pod are these, in this order.
@@ -242,14 +244,15 @@ impl Case {
 
     pub(crate) async fn until_no_records(&self) {
         eventually(async || {
-            let records = self.records().await;
-            anyhow::ensure!(records.is_empty(), "{}", json!(records));
+            let applied_works = self.records().await;
+            anyhow::ensure!(applied_works.is_empty(), "{}", json!(applied_works));
             Ok(())
         })
         .await;
     }
 }
 
+/// A ManifestWork that a [`Case`] has created.
 pub(crate) struct Work<'a> {
     case: &'a Case,
     pub(crate) object: Value,
@@ -270,20 +273,20 @@ impl Work<'_> {
         self.until("Applied", "True").await
     }
 
-    /// Starts a generation that asks for nothing new, and waits for its report. Whatever the agent has
-    /// not done by then, it does not mean to do.
+    /// Starts a generation that asks for nothing new, and waits for its status. Whatever the agent has not done by
+    /// then, it does not mean to do.
     pub(crate) async fn revisit(&self) -> Value {
         let ttl = 1_000_000 + self.case.next();
         self.set(json!({"deleteOption": {"ttlSecondsAfterFinished": ttl}})).await;
         self.until_it(|work| !condition(work, "Available").is_empty()).await
     }
 
-    /// Waits for a condition of the current generation whose status, reason and message start so.
+    /// Waits for a condition of the current generation whose `status reason: message` begins with `start`.
     pub(crate) async fn until(&self, name: &str, start: &str) -> Value {
         self.until_it(|work| condition(work, name).starts_with(start)).await
     }
 
-    /// Waits for the report that a Widget's `Ready` is False. A new one is `Progressing` for a while anyway.
+    /// Waits for the report that a Widget's `Ready` is False. A new Widget is `Progressing` for a while anyway.
     pub(crate) async fn until_not_ready(&self) -> Value {
         self.until_it(|work| condition(work, "Progressing").contains("it is not ready")).await
     }
@@ -298,17 +301,17 @@ impl Work<'_> {
         self.until_it(Value::is_null).await;
     }
 
-    /// Takes the work from the hub behind the back of an agent that is not running.
+    /// Removes the work from the hub while its agent is stopped, so that the agent never sees the deletion.
     pub(crate) async fn vanish(&self) {
         self.case.hub.delete(&self.object).await;
         self.case.hub.merge(&self.object, json!({"metadata": {"finalizers": null}})).await;
     }
 }
 
-/// How many requests with one of these methods the agent has had answered.
+/// How many of the agent's requests with one of these methods have been answered.
 pub(crate) async fn requests(agent: &Process, methods: &[&str]) -> u64 {
     let metrics = agent.admin_get("/metrics").await.unwrap();
     let lines = metrics.lines().filter(|line| line.contains("kubernetes_requests_total{"));
-    let wanted = lines.filter(|line| methods.iter().any(|it| line.contains(&format!("method=\"{it}\""))));
+    let wanted = lines.filter(|line| methods.iter().any(|method| line.contains(&format!("method=\"{method}\""))));
     wanted.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }

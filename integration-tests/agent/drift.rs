@@ -16,7 +16,7 @@ under_each_driver!(
     without_the_right_to_watch_the_interval_is_used,
 );
 
-/// Longer than any test waits, so only a watch can bring the news.
+/// Longer than any test waits, so the agent can learn of a change only from a watch.
 const NO_POLLING: &str = "--status-sync-interval=1h";
 
 async fn a_watch_brings_every_kind_of_drift(driver: Driver) {
@@ -29,7 +29,7 @@ async fn a_watch_brings_every_kind_of_drift(driver: Driver) {
     case.cluster.merge(&maps[2], json!({"data": {"value": "2"}, "metadata": {"labels": null}})).await;
     case.cluster.merge(&maps[3], json!({"data": {"value": "2"}})).await;
     for map in &maps {
-        let live = case.cluster.until(map, |it| it["data"]["value"] == "1").await;
+        let live = case.cluster.until(map, |current| current["data"]["value"] == "1").await;
         assert_eq!(live["metadata"]["labels"]["windrose.dev/watched"], "true");
     }
     assert_eq!(case.cluster.get(&maps[0]).await["data"]["undeclared"], "stays");
@@ -46,7 +46,7 @@ async fn a_rival_is_named_and_not_raced(driver: Driver) {
     for size in 2..100 {
         case.cluster.merge(&widget, json!({"spec": {"size": size}})).await;
     }
-    case.cluster.until(&widget, |it| it["spec"]["size"] == 1).await;
+    case.cluster.until(&widget, |live| live["spec"]["size"] == 1).await;
     case.cluster.merge(&widget, json!({"spec": {"size": 0}})).await;
     work.until(
         "Contested",
@@ -56,7 +56,7 @@ async fn a_rival_is_named_and_not_raced(driver: Driver) {
         ),
     )
     .await;
-    case.cluster.until(&widget, |it| it["spec"]["size"] == 1).await;
+    case.cluster.until(&widget, |live| live["spec"]["size"] == 1).await;
     // Each repair doubles the wait, from half a second at least.
     let repairs = agent.log().matches("repaired").count();
     assert!(repairs <= 2 + (2 * started.elapsed().as_secs() + 2).ilog2() as usize, "{repairs} repairs");
@@ -69,7 +69,7 @@ async fn a_mutating_webhook_is_not_fought(driver: Driver) {
     let applied = case.widget("applied");
     let settings = server_side(&applied, &json!({"force": true}));
     let work = case.applied(&[&updated, &applied], settings).await;
-    // A new agent cannot tell the webhook's work from drift, and may write once.
+    // A new agent cannot tell the webhook's mutation from drift, and may write once.
     for (ready, progressing) in [("False", "True"), ("True", "False")] {
         let before = [case.cluster.get(&updated).await, case.cluster.get(&applied).await];
         for widget in &before {

@@ -24,7 +24,7 @@ impl Driver {
     }
 }
 
-/// Makes three tests of each function that takes a [`Driver`]. One that is left out is dead code.
+/// Makes one test for each [`Driver`] from each listed function. A function that is not listed is dead code.
 macro_rules! under_each_driver {
     ($($test:ident),+ $(,)?) => {
         under_each_driver!(@ kube, Kube, $($test)+);
@@ -44,11 +44,11 @@ macro_rules! under_each_driver {
 }
 pub(crate) use under_each_driver;
 
-/// The certificates of brokers of either kind, and the files that lead to them.
+/// Starts gRPC and MQTT brokers, and writes their certificates and their clients' config files.
 pub(crate) struct Brokers {
     lab: Lab,
     pub(crate) serving: Certificate,
-    /// The certificate and key of the authority for agents.
+    /// The certificate and key of the CA that signs agents' certificates.
     pub(crate) signer: [PathBuf; 2],
 }
 
@@ -57,7 +57,7 @@ impl Brokers {
         let key = KeyPair::generate()?;
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let signer = ["crt", "key"].map(|it| lab.scratch().join(format!("grpc-signer.{it}")));
+        let signer = ["crt", "key"].map(|extension| lab.scratch().join(format!("grpc-signer.{extension}")));
         std::fs::write(&signer[0], params.self_signed(&key)?.pem())?;
         std::fs::write(&signer[1], key.serialize_pem())?;
         Ok(Self { lab: lab.clone(), serving: lab.certificate("brokers")?, signer })
@@ -73,18 +73,18 @@ impl Brokers {
             .flag("--client-ca-file", &self.signer[0])
     }
 
-    /// It speaks TLS only, believes any user name, and has the access rules that the manual gives.
+    /// Starts a Mosquitto that speaks TLS only, accepts any user name, and has the manual's access rules.
     pub(crate) async fn mosquitto(&self, address: SocketAddr) -> Result<Process> {
         self.mosquitto_with(address, "allow_anonymous true").await
     }
 
-    /// The same with this setting for whom it lets in.
+    /// Like [`Self::mosquitto`], with `admission` as the setting that decides who may connect.
     pub(crate) async fn mosquitto_with(&self, address: SocketAddr, admission: &str) -> Result<Process> {
         let name = format!("mosquitto-{}", address.port());
         let Certificate { cert_file, key_file, .. } = &self.serving;
         let manual = include_str!("../../docs/delivery.md");
         let rules = self.file(manual[manual.find("pattern read").unwrap()..].split("```").next().unwrap());
-        // Started by root, it would turn into a user who cannot read the key.
+        // Started by root, Mosquitto would switch to a user who cannot read the key.
         let settings = format!(
             "listener {} 127.0.0.1\ncertfile {}\nkeyfile {}\nacl_file {}\n\
              {admission}\nset_tcp_nodelay true\nuser root\n",

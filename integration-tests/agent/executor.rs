@@ -1,4 +1,4 @@
-//! Works that act with no more rights than a service account has.
+//! Works that are applied with the permissions of a service account.
 
 use anyhow::ensure;
 use serde_json::{Value, json};

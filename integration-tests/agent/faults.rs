@@ -27,7 +27,7 @@ async fn nothing_leaks_wherever_the_agent_is_killed(driver: Driver) {
     let maps: Vec<_> = (0..60).map(|index| case.map(&format!("map-{index}"), "1")).collect();
     let path = format!("/api/v1/namespaces/{}/configmaps", case.name);
     let count = async || case.cluster.0.list(&path).await.unwrap().len();
-    // Before and after the point where the record's first list ends.
+    // Before and after the point where the AppliedManifestWork's first list ends.
     for reached in [0, 20, 52] {
         let work = case.work(&maps.iter().collect::<Vec<_>>(), json!({})).await;
         case.cluster.until(&maps[reached], Value::is_object).await;
@@ -54,7 +54,7 @@ async fn nothing_leaks_wherever_the_agent_is_killed(driver: Driver) {
 async fn a_creation_that_lands_after_its_manifest_has_left_is_undone(driver: Driver) {
     let (case, _agent) = Case::start(driver, "overtaken").await;
     let late = case.map("late", "1");
-    // A refused creation leaves what a lost answer does: an entry in the record with no uid.
+    // A refused creation leaves what a lost response does: an entry with no uid in the AppliedManifestWork.
     let work = case.work(&[&with(&late, json!({"data": {"no spaces": ""}}))], json!({})).await;
     work.until("Applied", "False").await;
     work.apply(&[&case.map("other", "1")]).await;
@@ -120,7 +120,7 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(dri
     let returning = case.map("returning", "1");
     let lost = case.map("lost", "1");
     let works = [case.applied(&[&returning], json!({})).await, case.applied(&[&lost], json!({})).await];
-    let records = case.records().await;
+    let applied_works = case.records().await;
     let before = case.cluster.get(&returning).await;
     let spec = json!({"spec": {"hubHash": "h", "manifestWorkName": "w", "agentID": "another"}});
     let foreign = case.cluster.create(&global(WORK_API, "AppliedManifestWork", case.name, spec)).await;
@@ -129,19 +129,19 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(dri
         work.vanish().await;
     }
     agent.restart().await.unwrap();
-    for record in &records {
-        case.cluster.until(record, |it| it["status"]["evictionStartTime"].is_string()).await;
+    for applied_work in &applied_works {
+        case.cluster.until(applied_work, |live| live["status"]["evictionStartTime"].is_string()).await;
     }
     assert_eq!(case.value("lost").await, "1");
     case.hub.create(&works[0].object).await;
-    case.cluster.until(&records[0], |it| it["status"]["evictionStartTime"].is_null()).await;
+    case.cluster.until(&applied_works[0], |live| live["status"]["evictionStartTime"].is_null()).await;
 
     agent.kill();
     let agent = case.agent(&[]).await;
-    case.cluster.until(&records[1], |record| record["status"]["evictionStartTime"].is_null()).await;
+    case.cluster.until(&applied_works[1], |applied_work| applied_work["status"]["evictionStartTime"].is_null()).await;
     agent.kill();
     let _agent = case.agent(&["--appliedmanifestwork-eviction-grace-period=2s"]).await;
-    case.cluster.until(&records[1], Value::is_null).await;
+    case.cluster.until(&applied_works[1], Value::is_null).await;
     assert_eq!(case.value("lost").await, "");
     assert_eq!(uid(&case.cluster.get(&returning).await), uid(&before));
     assert_eq!(case.cluster.get(&foreign).await, foreign);
@@ -159,9 +159,9 @@ async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
 
     let (_link, route) = case.link();
     let agent = case.alone(&route).args(["--status-sync-interval=300ms"]).start().await.unwrap();
-    let lists_one = |record: &Value| record["status"]["appliedResources"].as_array().unwrap().len() == 1;
+    let lists_one = |applied_work: &Value| applied_work["status"]["appliedResources"].as_array().unwrap().len() == 1;
     case.cluster.until(&old_record, lists_one).await;
-    assert_eq!(uid(&case.cluster.until(&kept, |it| owners(it) == 1).await), uid(&before));
+    assert_eq!(uid(&case.cluster.until(&kept, |live| owners(live) == 1).await), uid(&before));
     assert_eq!(case.value("dropped").await, "1");
 
     agent.kill();
@@ -207,7 +207,7 @@ async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
     agent.restart().await.unwrap();
     for before in &before {
         let after =
-            case.cluster.until(before, |it| it["metadata"]["labels"]["windrose.dev/watched"] == "true").await;
+            case.cluster.until(before, |live| live["metadata"]["labels"]["windrose.dev/watched"] == "true").await;
         assert_eq!((uid(&after), &after["spec"], owners(&after)), (uid(before), &before["spec"], 1));
         assert_eq!(after["metadata"]["generation"], before["metadata"]["generation"]);
     }
@@ -230,7 +230,7 @@ async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driv
     let rules = configured(&[&task], &json!({"conditionRules": [rule]}));
     let work = case.applied(&[&case.map("a", "0"), &task], rules).await;
 
-    // A webhook that never answers holds the agent at the ConfigMap.
+    // A webhook that never answers blocks the agent at the ConfigMap.
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let hooks = json!({"webhooks": [{
         "name": "slow.example.com",

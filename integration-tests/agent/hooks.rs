@@ -68,7 +68,7 @@ async fn delete_hooks_run_around_the_removal_and_not_before(driver: Driver) {
         work.until("Deleting", &format!("True WorkDeleting: Job {}/{says} hook is running", case.name)).await;
         assert_eq!(case.value("a").await, value);
         let finished = case.cluster.get(hook).await;
-        // The agent would suspend it again, so it is finished before the agent can look.
+        // The agent would suspend the Job again, so the Job is finished before the agent can look.
         finish(&case, &finished).await;
     }
     work.until_it(Value::is_null).await;
@@ -203,7 +203,7 @@ async fn backing_out_of_a_failed_adoption_runs_no_delete_hook() {
     let work =
         case.app(&[&case.deployment("web"), &migrate], json!({"lifecycle": {"hooks": [uninstall]}})).await;
     work.until("Applied", "False").await;
-    // The hook would hold the work for ever.
+    // The hook would block the work for ever.
     work.remove().await;
     assert_eq!(case.cluster.get(&release).await["metadata"]["generation"], 1);
 }

@@ -8,14 +8,14 @@ use crate::support::{Rest, eventually};
 pub(crate) const WORK_API: &str = "work.open-cluster-management.io/v1";
 pub(crate) const RBAC_API: &str = "rbac.authorization.k8s.io/v1";
 
-/// Of an object, only its API version, kind, namespace and name say where it is.
+/// An API server whose objects are addressed by a manifest's API version, kind, namespace and name.
 pub(crate) struct Server(pub(crate) Rest);
 
 impl Server {
-    /// Null if there is none.
+    /// The live object, or null if there is none.
     pub(crate) async fn get(&self, object: &Value) -> Value {
         match self.0.get(&path(object)).await {
-            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404) => {
+            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => {
                 Value::Null
             }
             found => found.unwrap(),
@@ -26,7 +26,7 @@ impl Server {
         self.0.create(path(object).rsplit_once('/').unwrap().0, object.clone()).await
     }
 
-    /// As the field manager `rival`.
+    /// Applies a merge patch as the field manager `rival`.
     pub(crate) async fn merge(&self, object: &Value, patch: Value) -> Value {
         self.0.merge(&format!("{}?fieldManager=rival", path(object)), patch).await
     }
@@ -54,7 +54,7 @@ fn path(object: &Value) -> String {
     let version = object["apiVersion"].as_str().unwrap();
     let metadata = &object["metadata"];
     let root = if version.contains('/') { "apis" } else { "api" };
-    let scope = metadata["namespace"].as_str().map(|it| format!("/namespaces/{it}")).unwrap_or_default();
+    let scope = metadata["namespace"].as_str().map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
     format!("/{root}/{version}{scope}/{}/{}", plural(object), metadata["name"].as_str().unwrap())
 }
 
@@ -145,10 +145,10 @@ pub(crate) fn owners(object: &Value) -> usize {
 /// A condition of the work's manifest at `position`, like `False Blocked: the message`. Empty if it has none.
 pub(crate) fn manifest_condition(work: &Value, position: usize, name: &str) -> String {
     let all = work["status"]["resourceStatus"]["manifests"][position]["conditions"].as_array();
-    let found = all.into_iter().flatten().find(|it| it["type"] == name);
-    let text = |it: &Value, field| it[field].as_str().unwrap().to_owned();
+    let found = all.into_iter().flatten().find(|condition| condition["type"] == name);
+    let text = |condition: &Value, field| condition[field].as_str().unwrap().to_owned();
     found
-        .map(|it| format!("{} {}: {}", text(it, "status"), text(it, "reason"), text(it, "message")))
+        .map(|condition| format!("{} {}: {}", text(condition, "status"), text(condition, "reason"), text(condition, "message")))
         .unwrap_or_default()
 }
 

@@ -137,10 +137,10 @@ async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
     let map = case.map("a", "1");
     let work = case.applied(&[&map], json!({})).await;
     let before = case.cluster.get(&map).await;
-    let record = case.records().await.remove(0);
-    case.cluster.delete(&record).await;
-    let is_readopted = |it: &Value| {
-        it["metadata"]["ownerReferences"][0]["uid"].as_str().is_some_and(|it| it != uid(&record))
+    let applied_work = case.records().await.remove(0);
+    case.cluster.delete(&applied_work).await;
+    let is_readopted = |live: &Value| {
+        live["metadata"]["ownerReferences"][0]["uid"].as_str().is_some_and(|owner_uid| owner_uid != uid(&applied_work))
     };
     assert_eq!(uid(&case.cluster.until(&map, is_readopted).await), uid(&before));
     work.remove().await;

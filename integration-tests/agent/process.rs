@@ -1,4 +1,4 @@
-//! Starting, stopping and standing by.
+//! The agent's start, shutdown and leader election.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! What the hub is told.
+//! The status that the agent reports to the hub.
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -118,7 +118,7 @@ async fn feedback_and_rules_follow_the_object_by_watch(driver: Driver) {
     work.set(json!({"manifestConfigs": null})).await;
     let status = work.until("Applied", "True").await;
     let types: Vec<_> =
-        status["status"]["conditions"].as_array().unwrap().iter().map(|it| &it["type"]).collect();
+        status["status"]["conditions"].as_array().unwrap().iter().map(|condition| &condition["type"]).collect();
     assert_eq!(types, ["Applied", "Available", "Progressing", "Degraded", "Audited"]);
     assert!(
         manifest_condition(&status, 0, "StatusFeedbackSynced").starts_with("True NoStatusFeedbackSynced")
@@ -141,7 +141,7 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
     let status = work.until("Complete", "True").await;
     assert!(condition(&status, "Applied").contains("/b: the work is Complete"), "{status}");
     assert_eq!([case.value("a").await, case.value("b").await], ["1", ""]);
-    // Each generation gets its verdict, or a rollout would wait for it until its deadline.
+    // Each generation gets its conditions, or a rollout would wait for them until its deadline.
     let grown = with(&case.map("a", "1"), json!({"data": {"more": "1"}}));
     let labelled = with(&case.map("a", "1"), json!({"metadata": {"labels": {"more": "1"}}}));
     let same = case.map("a", "1");
@@ -154,7 +154,7 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
         (&[&job, &same], "True"),
     ] {
         work.set_manifests(manifests).await;
-        let status = work.until_it(|it| !condition(it, "Applied").is_empty()).await;
+        let status = work.until_it(|live| !condition(live, "Applied").is_empty()).await;
         assert!(condition(&status, "Applied").contains(says), "{status}");
         assert!(condition(&status, "Progressing").starts_with("False"), "{status}");
     }
@@ -170,7 +170,7 @@ async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver
     let done = case.job("done");
     let waiting = with(&case.job("waiting"), json!({"spec": {"suspend": true}}));
     let work = case.applied(&[&done, &waiting], until_complete(&[&done, &waiting])).await;
-    work.until_it(|it| manifest_condition(it, 0, "Complete").starts_with("True")).await;
+    work.until_it(|live| manifest_condition(live, 0, "Complete").starts_with("True")).await;
     // The server would refuse this change, had it been sent.
     work.set_manifests(&[&with(&done, image("job:2")), &waiting, &case.map("a", "1")]).await;
     let status = work.until("Applied", "False").await;
@@ -196,20 +196,20 @@ async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
         let spec = json!({"workload": {"manifests": [case.map(name, "1")]}});
         let change = json!({"metadata": {"annotations": {"windrose.dev/traceparent": stamp}}, "spec": spec});
         case.hub.merge(&work.object, change).await;
-        let status = work.until_it(|it| !condition(it, "Applied").is_empty()).await;
+        let status = work.until_it(|live| !condition(live, "Applied").is_empty()).await;
         let spans = eventually(async || {
             let mut spans: Vec<Value> = serde_json::from_value(jaeger.trace(&trace).await?["spans"].take())?;
-            spans.retain(|it| !it["tags"].to_string().contains("http.request.method"));
+            spans.retain(|span| !span["tags"].to_string().contains("http.request.method"));
             ensure!(spans.len() == if sampled == "01" { 3 } else { 1 }, "{}", json!(spans));
             Ok(spans)
         })
         .await;
         let apply = spans
             .iter()
-            .find(|it| it["operationName"] == format!("{}: apply ManifestWork", case.name))
+            .find(|span| span["operationName"] == format!("{}: apply ManifestWork", case.name))
             .unwrap();
         let tag = |key: &str| {
-            &apply["tags"].as_array().unwrap().iter().find(|it| it["key"] == key).unwrap()["value"]
+            &apply["tags"].as_array().unwrap().iter().find(|tag| tag["key"] == key).unwrap()["value"]
         };
         // In a recorded trace, the broker's span comes between.
         let is_direct_child = matches!(driver, Driver::Kube) || sampled == "00";

@@ -1,4 +1,4 @@
-//! Accidents on the hub itself, which therefore is not the shared one.
+//! Data loss on the hub. These tests cannot use the shared hub.
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -55,8 +55,8 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
     hub.install_crds(&crds::hub()).await.unwrap();
     for (case, _) in &works {
         eventually(async || {
-            let records = case.records().await;
-            ensure!(records[0]["metadata"]["labels"]["windrose.dev/orphaned"] == case.name, "{}", records[0]);
+            let applied_works = case.records().await;
+            ensure!(applied_works[0]["metadata"]["labels"]["windrose.dev/orphaned"] == case.name, "{}", applied_works[0]);
             Ok(())
         })
         .await;

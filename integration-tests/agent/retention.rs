@@ -17,7 +17,7 @@ fn is_going(object: &Value) -> bool {
     object.is_null() || object["metadata"]["deletionTimestamp"].is_string()
 }
 
-/// It is there, and the garbage collector has no reason to take it.
+/// Asserts that the object exists, and that the garbage collector has no reason to delete it.
 async fn assert_stays(case: &Case, object: &Value) {
     let live = case.cluster.get(object).await;
     assert!(!is_going(&live) && owners(&live) == 0, "{object} is {live}");

@@ -19,7 +19,7 @@ use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, Usage};
 const EXAMPLE: &str = include_str!("../../examples/addon.yaml");
 const ROLE: &str = include_str!("../../examples/addon-role.yaml");
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";
-/// As many as the service has in flight.
+/// As many requests as the add-on service has in flight.
 const CONCURRENCY: usize = 32;
 const QUIET_PERIOD: Duration = Duration::from_secs(30);
 
@@ -31,7 +31,7 @@ struct Size {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let mut numbers = std::env::args().filter_map(|it| it.parse().ok());
+    let mut numbers = std::env::args().filter_map(|arg| arg.parse().ok());
     let size = Size { addons: numbers.next().unwrap_or(10), clusters: numbers.next().unwrap_or(1000) };
     println!("{} add-ons over {} clusters", size.addons, size.clusters);
     let (ours, sample) = with_the_service(size).await?;
@@ -40,7 +40,7 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// Also returns what it wrote for the first add-on on the first cluster.
+/// Also returns the objects that the service wrote for the first add-on on the first cluster.
 async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
     let lab = Lab::new()?;
     let hub = prepare(&lab, size).await?;
@@ -170,16 +170,16 @@ async fn prepare(lab: &Lab, size: Size) -> Result<ControlPlane> {
     Ok(hub)
 }
 
-/// A part of the shipped example under another name, without its hook, to be installed all at once.
+/// One object of the shipped example under another name, without its hook, to be installed all at once.
 fn definition(addon: usize, kind: &str) -> Result<Value> {
     let text = format!("{EXAMPLE}---\n{ROLE}").replace("greeter", &format!("addon{addon}"));
     let mut object = windrose_document::parse(&text)?
         .into_iter()
-        .map(|it| it.value)
-        .find(|it| it["kind"] == kind)
+        .map(|document| document.value)
+        .find(|candidate| candidate["kind"] == kind)
         .context("no such kind")?;
     if let Some(Value::Array(manifests)) = object.pointer_mut("/spec/agentSpec/workload/manifests") {
-        manifests.retain(|it| it["kind"] != "Job");
+        manifests.retain(|manifest| manifest["kind"] != "Job");
     }
     if kind == "ClusterManagementAddOn" {
         object["spec"]["installStrategy"] =
@@ -210,7 +210,7 @@ async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Result<Proces
         .await
 }
 
-/// Like the service, it asks for no more than metadata in the answer to a write.
+/// Like the service, asks for only metadata in the response to a write.
 async fn send(client: &Client, method: Method, path: &str, body: &Value) -> Result<Value> {
     let content_type =
         if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
@@ -239,9 +239,9 @@ async fn requests(service: &Process, method: &str) -> Result<usize> {
     let metrics = service.admin_get("/metrics").await?;
     let lines = metrics
         .lines()
-        .filter(|it| it.contains("kubernetes_requests") && it.contains(&format!("\"{method}\"")))
-        .filter(|it| !it.contains("\"leases\""));
-    Ok(lines.filter_map(|it| it.rsplit(' ').next()?.parse::<usize>().ok()).sum())
+        .filter(|line| line.contains("kubernetes_requests") && line.contains(&format!("\"{method}\"")))
+        .filter(|line| !line.contains("\"leases\""));
+    Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok()).sum())
 }
 
 async fn until(holds: impl AsyncFn() -> Result<bool>) -> Result<()> {

@@ -16,7 +16,7 @@ use windrose_sandbox::{Options, Process, Sandbox, Usage};
 
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";
 const WORK_API: &str = "work.open-cluster-management.io";
-/// Cycles that run side by side.
+/// How many cycles run concurrently.
 const LANES: usize = 8;
 /// Clusters that each cycle adds to the one that has a real agent.
 const NEW_CLUSTERS: usize = 2;
@@ -25,7 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let length = Duration::from_secs(std::env::args().find_map(|it| it.parse().ok()).unwrap_or(600));
+    let length = Duration::from_secs(std::env::args().find_map(|arg| arg.parse().ok()).unwrap_or(600));
     let options = Options { clusters: 1, ..Options::new(env!("CARGO_BIN_EXE_windrose")) };
     let sandbox = Sandbox::start(&options, |_| {}).await?;
     let trusted =
@@ -35,16 +35,16 @@ async fn main() -> Result<()> {
         Churn { hub: sandbox.hub().client()?, gateway: gateway.tls_config(trusted)?.connect_lazy(), sandbox };
 
     let cycles = Cell::new(0);
-    let lanes = try_join_all((0..LANES).map(async |lane| {
-        for turn in 0_u64.. {
-            churn.cycle(&format!("churn-{lane}-{turn}")).await?;
+    let workers = try_join_all((0..LANES).map(async |worker| {
+        for cycle in 0_u64.. {
+            churn.cycle(&format!("churn-{worker}-{cycle}")).await?;
             cycles.set(cycles.get() + 1);
         }
         anyhow::Ok(())
     }));
     let samples = async {
         println!("anonymous resident memory in KiB");
-        print_row("seconds", "cycles", churn.sandbox.processes().map(|it| it.name().to_owned()));
+        print_row("seconds", "cycles", churn.sandbox.processes().map(|process| process.name().to_owned()));
         let began = tokio::time::Instant::now();
         for sample in 0..=SAMPLES {
             tokio::time::sleep_until(began + length * sample / SAMPLES).await;
@@ -54,11 +54,12 @@ async fn main() -> Result<()> {
         Ok(())
     };
     tokio::select! {
-        failed = lanes => failed.map(drop),
+        failed = workers => failed.map(drop),
         done = samples => done,
     }
 }
 
+/// The sandbox and the clients with which objects are created and deleted.
 struct Churn {
     hub: kube::Client,
     gateway: Channel,
@@ -78,7 +79,7 @@ impl Churn {
         }
         let having = |labels| json!({"requiredClusterSelector": {"labelSelector": labels}});
         let predicates =
-            [json!({"cycle": name}), json!({"env": "prod"})].map(|it| having(json!({"matchLabels": it})));
+            [json!({"cycle": name}), json!({"env": "prod"})].map(|labels| having(json!({"matchLabels": labels})));
         let spec = json!({"predicates": predicates, "tolerations": [{"operator": "Exists"}]});
         let placement = json!({"kind": "Placement", "metadata": {"name": name}, "spec": spec});
         paths.push(self.create("v1beta1", "namespaces/default/placements", placement).await?);
@@ -92,8 +93,8 @@ impl Churn {
         RolloutServiceClient::new(self.gateway.clone()).apply_rollout(self.request(apply)?).await?;
         let set = format!("/apis/{WORK_API}/v1alpha1/namespaces/default/manifestworkreplicasets/{name}");
         self.until(&set, |set| {
-            let counts = set.map(|it| &it["status"]["summary"]);
-            counts.is_some_and(|it| it["total"] == NEW_CLUSTERS + 1 && it["available"] == 1)
+            let counts = set.map(|replica_set| &replica_set["status"]["summary"]);
+            counts.is_some_and(|summary| summary["total"] == NEW_CLUSTERS + 1 && summary["available"] == 1)
         })
         .await?;
         let read =

@@ -14,7 +14,7 @@ use windrose_rbac::Identity;
 use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE};
 
 const SERVICES: [&str; 6] = ["placement", "fanout", "status", "addon", "registration", "operator"];
-/// Enough that each of two replicas has some, but for one time in 30,000.
+/// Enough keys that each of two replicas gets some, except in one run of 30,000.
 const KEYS: u32 = 16;
 const POLL: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -25,19 +25,19 @@ const OPERATOR: &str = "windrose-agent-operator";
 #[tokio::main]
 async fn main() -> Result<()> {
     let rounds: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5);
-    let named: Vec<_> = SERVICES.into_iter().filter(|it| std::env::args().any(|word| word == *it)).collect();
+    let named: Vec<_> = SERVICES.into_iter().filter(|service| std::env::args().any(|word| word == *service)).collect();
     let lab = Lab::new()?;
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
-    for service in SERVICES.into_iter().filter(|it| named.is_empty() || named.contains(it)) {
+    for service in SERVICES.into_iter().filter(|service| named.is_empty() || named.contains(service)) {
         measure(&lab, &hub, service, rounds).await?;
     }
     Ok(())
 }
 
 async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
-    let (credentials, flags) = match Service::ALL.into_iter().find(|it| it.name() == service) {
-        Some(it) => (
-            hub.admit(&Identity::of_service(it, SYSTEM_NAMESPACE)).await?,
+    let (credentials, flags) = match Service::ALL.into_iter().find(|known| known.name() == service) {
+        Some(hub_service) => (
+            hub.admit(&Identity::of_service(hub_service, SYSTEM_NAMESPACE)).await?,
             vec!["--namespace", SYSTEM_NAMESPACE],
         ),
         None => {
@@ -77,7 +77,7 @@ async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> R
         let began = Instant::now();
         times[0].1.push(tokio::try_join!(busier.stop(), takes_over(before, began))?.1);
 
-        // It dies just after it first wrote its Lease, when that takes longest to be noticed.
+        // The replica dies just after it first wrote its Lease, when its death takes longest to notice.
         busier.restart().await?;
         both_share(&pair).await?;
         let began = Instant::now();
@@ -100,7 +100,7 @@ async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> R
     Ok(())
 }
 
-/// One that the service reconciles.
+/// An object of a kind that the service reconciles.
 fn object(service: &str, name: &str) -> Value {
     let map =
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "default"}});
@@ -120,7 +120,7 @@ async fn reconciles(replica: &Process) -> f64 {
     replica.metric("windrose_reconciles_total", &[]).await.unwrap_or_default()
 }
 
-/// Its count of reconciles, once that stands still.
+/// The replica's count of reconciles, once the count has stopped rising.
 async fn settled(replica: &Process) -> f64 {
     loop {
         let before = reconciles(replica).await;

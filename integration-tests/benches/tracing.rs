@@ -44,10 +44,10 @@ enum Meter {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let mut numbers = std::env::args().filter_map(|it| it.parse().ok());
+    let mut numbers = std::env::args().filter_map(|arg| arg.parse().ok());
     let clusters = numbers.next().unwrap_or(1000);
     let rounds = numbers.next().unwrap_or(3).max(2);
-    let meter = if std::env::args().any(|it| it == "time") { Meter::Time } else { Meter::Instructions };
+    let meter = if std::env::args().any(|arg| arg == "time") { Meter::Time } else { Meter::Instructions };
     let lab = Lab::new()?;
     let (hub, jaeger) = tokio::try_join!(WideHub::start(&lab, clusters, clusters), Jaeger::start(&lab))?;
     let _placement = hub.prepare(Service::Placement, &hub.admit(Service::Placement).await?)?.start().await?;
@@ -101,7 +101,7 @@ async fn main() -> Result<()> {
 fn interval(samples: &[f64]) -> (f64, f64) {
     let count = samples.len() as f64;
     let mean = samples.iter().sum::<f64>() / count;
-    let variance = samples.iter().map(|it| (it - mean).powi(2)).sum::<f64>() / (count - 1.0);
+    let variance = samples.iter().map(|sample| (sample - mean).powi(2)).sum::<f64>() / (count - 1.0);
     (mean, STUDENT[(samples.len() - 2).min(STUDENT.len() - 1)] * (variance / count).sqrt())
 }
 
@@ -158,7 +158,7 @@ impl Meter {
         }
     }
 
-    /// Over every thread, the exporter's too.
+    /// The process's total over every thread, including the exporter's.
     async fn read(self, lab: &Lab, pid: u32) -> Result<f64> {
         let mut total = 0.0;
         match self {
@@ -168,7 +168,7 @@ impl Meter {
                 let output = vgdb.args([&format!("--pid={pid}"), "status", "internal"]).output().await?;
                 // A thread has the line `events-1: N`, and each frame on its stack one like `events-1-0: N`.
                 for line in String::from_utf8_lossy(&output.stdout).lines() {
-                    let counted = line.strip_prefix("events-").and_then(|it| it.split_once(": "));
+                    let counted = line.strip_prefix("events-").and_then(|rest| rest.split_once(": "));
                     if let Some((_, count)) = counted.filter(|(thread, _)| !thread.contains('-')) {
                         total += count.trim().parse::<f64>()?;
                     }
@@ -186,7 +186,7 @@ impl Meter {
     }
 }
 
-/// Where valgrind and `vgdb` meet.
+/// The flag that names the pipes between valgrind and `vgdb`.
 fn pipes_flag(lab: &Lab) -> String {
     format!("--vgdb-prefix={}", lab.scratch().join("vgdb").display())
 }

@@ -1,4 +1,4 @@
-//! The wire as a client sees it, and an agent that oversteps.
+//! The protocol as a client sees it, and what an agent is not allowed to do.
 
 use std::time::Duration;
 
@@ -46,7 +46,7 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
     let grpc = client(&own.route());
     let forged = report(&other, &theirs, "Applied").await;
     let subscribe = async |cluster| grpc.subscribe(&agent_of(cluster), DataType::Works).await;
-    let publish = async |event: Event| grpc.publish(event).await.err().map(|it| it.code());
+    let publish = async |event: Event| grpc.publish(event).await.err().map(|error| error.code());
 
     assert_eq!(subscribe(other.name).await.err().unwrap().code(), Code::PermissionDenied);
     assert_eq!(subscribe("").await.err().unwrap().code(), Code::InvalidArgument);
@@ -61,20 +61,20 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
     {
         assert_eq!(publish(event).await, Some(Code::PermissionDenied));
     }
-    // Under its own name, the other's work is simply not there, whatever the metadata says.
+    // Under the agent's own cluster name, the other cluster's work is not found, whatever the metadata says.
     assert_eq!(publish(forged.event(Action::Update, "me", own.name)).await, None);
     assert_eq!(other.hub.get(&theirs.object).await["status"], Value::Null);
     let mut events = subscribe(own.name).await.unwrap();
     assert_eq!(publish(listing.event(DataType::Works, "me", own.name)).await, None);
     let honest = report(&own, &mine, "Applied").await;
-    let mut heard = Vec::new();
-    while heard.len() < 2 {
+    let mut received = Vec::new();
+    while received.len() < 2 {
         let event = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
-        heard.extend(Delivery::of(&event).ok().map(|it| (it.uid, it.presence, it.bundle.is_some())));
+        received.extend(Delivery::of(&event).ok().map(|delivery| (delivery.uid, delivery.presence, delivery.bundle.is_some())));
     }
-    assert_eq!(heard, [(forged.uid, Presence::Vanished, false), (honest.uid.clone(), Presence::Live, true)]);
+    assert_eq!(received, [(forged.uid, Presence::Vanished, false), (honest.uid.clone(), Presence::Live, true)]);
 
-    // It cannot send a spec, or take a live work's finalizer away.
+    // An agent cannot send a spec, or take a live work's finalizer away.
     let spec = Delivery::vanished(&honest.uid, None, 1).event(Action::Update, "me", own.name);
     assert_eq!(publish(spec).await, Some(Code::InvalidArgument));
     assert_eq!(
@@ -103,24 +103,24 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let binding =
         case.object(RBAC_API, "RoleBinding", "bound", json!({"roleRef": role, "subjects": subjects}));
     case.hub.create(&binding).await;
-    // With no Lease, all that it creates is reviews.
+    // With no Lease, the broker creates nothing but reviews.
     let launch =
         || brokers.replica(address, case.world.broker.kubeconfig()).args(["--disable-leader-election"]);
     let replica = launch().start().await.unwrap();
-    let reviews = async |it: &_| requests(it, &["POST"]).await;
+    let reviews = async |process: &_| requests(process, &["POST"]).await;
     let connect = |mut config: Value| {
         (config["url"], config["caFile"]) = (json!(address), json!(brokers.serving.ca_file));
         client(&brokers.file(&config.to_string()))
     };
     let member_of = |group: &str, token: Option<&str>| {
-        let [signer, signer_key] = brokers.signer.each_ref().map(|it| std::fs::read(it).unwrap());
+        let [signer, signer_key] = brokers.signer.each_ref().map(|path| std::fs::read(path).unwrap());
         let key = PrivateKey::generate().unwrap();
         let hour = SignedDuration::from_hours(1);
         let subject = Subject { user: "someone".into(), groups: vec![group.into()], units: Vec::new() };
         let request = key.request(&subject, &[]).unwrap();
         let signer = Authority::parse(&signer, &signer_key);
         let issued = signer.unwrap().issue_for(request.as_bytes(), &[], Timestamp::now(), hour).unwrap();
-        let [certificate, key] = [issued, key.to_pem()].map(|it| brokers.file(&it));
+        let [certificate, key] = [issued, key.to_pem()].map(|pem| brokers.file(&pem));
         connect(json!({"clientCertFile": certificate, "clientKeyFile": key, "token": token}))
     };
     let grpc = member_of("bound", None);
@@ -143,7 +143,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let nobody = case.world.hub.service_account(case.name, "nobody").await.unwrap();
     for (token, code) in [(nobody.token(), Some(Code::PermissionDenied)), ("expired", None)] {
         let outcome = member_of("bound", Some(token)).subscribe(&role, DataType::Works).await;
-        assert_eq!(outcome.err().map(|it| it.code()), code);
+        assert_eq!(outcome.err().map(|error| error.code()), code);
     }
 
     replica.kill();
@@ -211,9 +211,9 @@ async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
         Endpoint::new(format!("https://{address}")).unwrap().tls_config(tls).unwrap().connect().await;
     let cluster_name = case.name.to_owned();
     let data_type = DataType::Works.name().to_owned();
-    let mut raw = CloudEventServiceClient::with_interceptor(channel.unwrap(), |mut it: tonic::Request<()>| {
-        it.metadata_mut().insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
-        Ok(it)
+    let mut raw = CloudEventServiceClient::with_interceptor(channel.unwrap(), |mut outgoing: tonic::Request<()>| {
+        outgoing.metadata_mut().insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
+        Ok(outgoing)
     });
     let no_status = Event::new(DataType::Works.status(Action::Update), "me", case.name);
     for event in [None, Some(Event::heartbeat()), Some(no_status.into())] {

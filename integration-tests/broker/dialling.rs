@@ -1,4 +1,4 @@
-//! The hub as a source behind another's server.
+//! The hub as a CloudEvents source that connects to a third party's server.
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
@@ -41,7 +41,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
         })
         .await;
     };
-    // The agent is there first, and has no work to speak of.
+    // The agent connects first, and has no work to report on.
     let agent = case.alone(&route).start().await.unwrap();
     let first = source(&case, "first", "grpc", &config).start().await.unwrap();
     let widget = case.widget("w");
@@ -53,7 +53,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
 
     // The relay takes what the agent reports now, and has nobody to give it to.
     let is_active = |log: String| log.rfind("publishing works") > log.rfind("leaving the dialling");
-    let active = || [&first, &second].into_iter().find(|it| is_active(it.log()));
+    let active = || [&first, &second].into_iter().find(|replica| is_active(replica.log()));
     eventually(async || active().context("the turn is changing hands")).await.kill();
     case.cluster.set_status(&widget, unready()).await;
     case.hub.delete(&deleted.object).await;
@@ -94,9 +94,9 @@ async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
             "sourceEvents": "sources/mwrsctrl/clusters/+/sourceevents",
             "agentEvents": format!("{share}sources/mwrsctrl/clusters/+/agentevents"),
         });
-        let authority = &brokers.serving.ca_file;
+        let ca = &brokers.serving.ca_file;
         json!({
-            "brokerHost": address, "caFile": authority, "topics": topics,
+            "brokerHost": address, "caFile": ca, "topics": topics,
             "username": user, "password": password,
         })
         .to_string()
@@ -106,7 +106,7 @@ async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
     assert!(!refused.log().contains("guessed"));
     refused.kill();
 
-    // With no broadcast to say that the hub has come, it calls on each cluster that has a work.
+    // With no broadcast to announce the hub, the hub sends a request to each cluster that has a work.
     let _agent = case.alone(&brokers.file(&config(case.name, "sesame", ""))).start().await.unwrap();
     let hub = source(&case, "hub", "mqtt", &config("hub", "sesame", "$share/hubs/"));
     let hub = hub.args(["--disable-leader-election", "--cloudevents-client-id=work-controller-1"]);

@@ -18,7 +18,7 @@ use crate::support::condition;
 const EVICT_AT_ONCE: &str = "--appliedmanifestwork-eviction-grace-period=0s";
 const WRITES: [&str; 4] = ["POST", "PUT", "PATCH", "DELETE"];
 
-/// One address before several replicas, as a Service is. A connection goes to the first that takes it.
+/// One address in front of several replicas, like a Service. A connection goes to the first that accepts it.
 struct Balancer {
     address: SocketAddr,
     replicas: Arc<Mutex<Vec<SocketAddr>>>,
@@ -66,7 +66,7 @@ async fn a_stalled_agent_delays_no_other_and_skips_to_the_latest() {
     link.set(Traffic::Stalled);
     // Several times what HTTP/2 lets the broker send unanswered.
     let padding = json!({"data": {"padding": "x".repeat(400_000)}});
-    for round in (1..=16).map(|it| it.to_string()) {
+    for round in (1..=16).map(|number| number.to_string()) {
         work.set_manifests(&[&with(&stalled.map("a", &round), padding.clone())]).await;
         other.apply(&[&lively.map("a", &round)]).await;
     }
@@ -89,7 +89,7 @@ async fn a_restarted_agent_does_not_run_a_completed_job_again() {
         work.until("Available", "False").await;
         agent.kill();
         case.hub.set_status(&work.object, Value::Null).await;
-        // The broker has seen that once it has seen this.
+        // Once the broker has seen this change, it has also seen the wiped status.
         work.set(json!({"deleteOption": {"propagationPolicy": "Foreground"}})).await;
         agent.restart().await.unwrap();
         work.until("Complete", "True").await;
@@ -125,7 +125,7 @@ async fn a_broker_that_is_starting_or_stale_has_nothing_deleted() {
     grown.apply(&[&a, &b]).await;
     let new = case.applied(&[&c], json!({})).await;
     let state = async || {
-        (futures::future::join_all([&a, &b, &c].map(|it| case.cluster.get(it))).await, case.records().await)
+        (futures::future::join_all([&a, &b, &c].map(|manifest| case.cluster.get(manifest))).await, case.records().await)
     };
     let before = state().await;
 

@@ -15,7 +15,7 @@ use crate::support::PATIENCE;
 
 const SOURCE: &str = "library";
 
-/// It has no name. Without manifests it is a deletion, which carries no data.
+/// A work with no name. Without manifests it is a deletion, which carries no data.
 pub(crate) fn bare_work(uid: &str, manifests: &[Value]) -> Delivery {
     let spec = json!({"workload": {"manifests": manifests}}).to_string();
     let bundle = (!manifests.is_empty()).then(|| Bundle::of_spec(&spec).unwrap().into());
@@ -63,7 +63,7 @@ async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() 
     let generated = with(&case.map("b", "1"), json!({"metadata": {"name": null, "generateName": "b-"}}));
     send(Action::Create, case.name, bare_work("the-id", &[case.map("a", "1"), generated])).await;
     let Report { status, metadata, source, generation, .. } = report(&mut events, "the-id", "Applied").await;
-    let applied = status.resource_status.manifests.iter().map(|it| it.conditions.is_true("Applied"));
+    let applied = status.resource_status.manifests.iter().map(|manifest| manifest.conditions.is_true("Applied"));
     assert_eq!((Vec::from_iter(applied), &*source, generation), (vec![true, false], SOURCE, 0));
     let prefix = "cloudevents.open-cluster-management.io";
     assert_eq!(metadata.labels.unwrap()[&format!("{prefix}/originalsource")], SOURCE);
@@ -87,7 +87,7 @@ async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() 
         let last = report(&mut events, uid, "Deleted").await;
         assert!(last.is_deleted());
         assert_eq!(last.status.conditions.get("Deleted").unwrap().reason, "ManifestsDeleted");
-        // The agent has nothing else to say, so the next one's first report is lost.
+        // The agent has nothing else to report, so the event that is lost is the next work's first report.
         relay.refuse_one();
     }
     assert_eq!([case.value("a").await, case.value("stray").await], ["", ""]);

@@ -27,6 +27,7 @@ const ADDON_API: &str = "addon.open-cluster-management.io/v1alpha1";
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 const CLUSTER_LABEL: &str = "open-cluster-management.io/cluster-name";
 
+/// A cluster that joins through a broker, and the hub that it joins.
 struct Scene<'a> {
     sandbox: &'a Sandbox,
     hub: Server,
@@ -53,7 +54,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let broker = broker.start().await.unwrap();
     let registration =
         plane.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
-    // The sandbox's own replica has no signer, so this one must not share the requests with it.
+    // The sandbox's own replica has no signer, so this replica must not share the signing requests with it.
     let args = ["serve", "registration", "--disable-leader-election"];
     let signing = lab.windrose("signing", BINARY, args).unwrap();
     let _signing =
@@ -69,7 +70,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
             .await
             .unwrap();
 
-    // The agent is given the address of the hub's API only for its add-ons, and that one is dead.
+    // The agent is given the address of the hub's API only for its add-ons, and nothing answers there.
     let dead = Link::to(lab, plane.address()).unwrap();
     dead.set(Traffic::Cut);
     let useless = plane.service_account("default", "nobody").await.unwrap();
@@ -91,7 +92,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .flag("--hub-kubeconfig-dir", &dir)
         .spawn()
         .unwrap();
-    let scene = Scene {
+    let fixture = Scene {
         sandbox,
         hub: Server(Rest::of(plane)),
         cluster: Server(Rest::of(&sandbox.clusters()[0])),
@@ -104,25 +105,25 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         "it names who asked"
     );
     let joined =
-        scene.hub.until(&managed_cluster(NAME), |it| holds(it, "ManagedClusterConditionAvailable")).await;
+        fixture.hub.until(&managed_cluster(NAME), |live| holds(live, "ManagedClusterConditionAvailable")).await;
     assert_eq!(joined["spec"]["managedClusterClientConfigs"][0]["url"], "https://edge.example");
     assert!(joined["status"]["version"]["kubernetes"].is_string());
-    scene.deploy("first").await;
-    scene.traces_it("first").await;
-    scene.keeps_its_lease_and_renews_its_certificate().await;
-    scene.gets_credentials_for_an_add_on().await;
-    scene.speaks_for_no_other_cluster().await;
+    fixture.deploy("first").await;
+    fixture.traces_it("first").await;
+    fixture.keeps_its_lease_and_renews_its_certificate().await;
+    fixture.gets_credentials_for_an_add_on().await;
+    fixture.speaks_for_no_other_cluster().await;
 
-    // Neither side needs the invitation again.
+    // Neither side needs the join token again.
     std::fs::write(&bootstrap, std::fs::read_to_string(brokers.grpc_config(address, "expired")).unwrap())
         .unwrap();
     assert!(agent.exited().await.success());
     broker.restart().await.unwrap();
     agent.restart().await.unwrap();
-    scene.deploy("second").await;
+    fixture.deploy("second").await;
 
-    // A stream that is open ends with the cluster's rights.
-    let grpc = scene.connect_as_agent().await;
+    // An open stream ends when the cluster loses its permissions.
+    let grpc = fixture.connect_as_agent().await;
     let mut works = grpc.subscribe(&agent_of(NAME), DataType::Works).await.unwrap();
     Cli(sandbox).ok("cluster deny edge").await;
     eventually(async || {
@@ -131,7 +132,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         Ok(())
     })
     .await;
-    scene.hub.merge(&work("second"), json!({"metadata": {"labels": {"changed": "yes"}}})).await;
+    fixture.hub.merge(&work("second"), json!({"metadata": {"labels": {"changed": "yes"}}})).await;
     assert!(works.next().await.is_err());
 
     agent.kill();
@@ -173,7 +174,7 @@ fn work(name: &str) -> Value {
 impl Scene<'_> {
     async fn deploy(&self, name: &str) {
         self.hub.create(&work(name)).await;
-        self.hub.until(&work(name), |it| holds(it, "Available")).await;
+        self.hub.until(&work(name), |live| holds(live, "Available")).await;
     }
 
     async fn traces_it(&self, name: &str) {
@@ -184,7 +185,7 @@ impl Scene<'_> {
             let span = |name: &str| {
                 let mut spans = trace["spans"].as_array().into_iter().flatten();
                 spans
-                    .find(|it| it["operationName"] == format!("{NAME}: {name}"))
+                    .find(|span| span["operationName"] == format!("{NAME}: {name}"))
                     .with_context(|| trace.to_string())
             };
             for pair in ["send ManifestWork", "apply ManifestWork", "store status"].windows(2) {
@@ -201,20 +202,20 @@ impl Scene<'_> {
         let lease = at_home("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", json!({}));
         let renewed = self.hub.get(&lease).await["spec"]["renewTime"].take();
         self.hub.merge(&managed_cluster(NAME), json!({"spec": {"leaseDurationSeconds": 59}})).await;
-        self.hub.until(&lease, |it| it["spec"]["renewTime"] != renewed).await;
+        self.hub.until(&lease, |live| live["spec"]["renewTime"] != renewed).await;
         eventually(async || {
             (read().fingerprint != first.fingerprint).then_some(()).context("it is not renewed")
         })
         .await;
         let requests =
             self.hub.0.list(&format!("{REQUESTS}?labelSelector={CLUSTER_LABEL}%3D{NAME}")).await.unwrap();
-        assert!(requests.iter().all(|it| it["spec"]["signerName"] == GRPC_SIGNER));
+        assert!(requests.iter().all(|csr| csr["spec"]["signerName"] == GRPC_SIGNER));
     }
 
     /// A token, and a certificate from a signer of the add-on's own.
     async fn gets_credentials_for_an_add_on(&self) {
-        let [certificate, key] = ["crt", "key"].map(|it| {
-            std::fs::read_to_string(self.sandbox.lab().scratch().join(format!("grpc-signer.{it}"))).unwrap()
+        let [certificate, key] = ["crt", "key"].map(|extension| {
+            std::fs::read_to_string(self.sandbox.lab().scratch().join(format!("grpc-signer.{extension}"))).unwrap()
         });
         let pair = json!({"tls.crt": certificate, "tls.key": key});
         let data = json!({"metadata": {"namespace": SYSTEM_NAMESPACE}, "stringData": pair});
@@ -238,7 +239,7 @@ impl Scene<'_> {
         self.hub.create(&global(ADDON_API, "ClusterManagementAddOn", "probe", configs)).await;
         self.hub.create(&addon).await;
         self.hub
-            .until(&addon, |it| holds(it, "TokenRefreshed") && holds(it, "ClusterCertificateRotated"))
+            .until(&addon, |live| holds(live, "TokenRefreshed") && holds(live, "ClusterCertificateRotated"))
             .await;
         let secret =
             global("v1", "Secret", "probe-hub-kubeconfig", json!({"metadata": {"namespace": "default"}}));
@@ -270,7 +271,7 @@ impl Scene<'_> {
     async fn speaks_for_no_other_cluster(&self) {
         let grpc = self.connect_as_agent().await;
         let send = async |kind, cluster, object: &Value| {
-            grpc.publish(object::event(kind, NAME, cluster, object)).await.err().map(|it| it.code())
+            grpc.publish(object::event(kind, NAME, cluster, object)).await.err().map(|error| error.code())
         };
         let agent_user = "system:open-cluster-management:cluster1:cluster1";
         let groups = vec!["system:open-cluster-management:cluster1".to_owned()];
@@ -298,7 +299,7 @@ impl Scene<'_> {
             assert_eq!(refusal.code(), Code::PermissionDenied, "{kind}");
         }
 
-        // For its own it records events, and chooses no labels.
+        // For its own cluster the agent may record events, but not choose labels.
         eventually(async || {
             let live = self.hub.get(&managed_cluster(NAME)).await;
             let labelled = with(&live, json!({"metadata": {"labels": {"env": "prod"}}}));

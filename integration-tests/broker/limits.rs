@@ -81,7 +81,7 @@ async fn a_silent_peer_is_told_its_limit_of_streams_and_then_dropped() {
     });
     let heard = heard.await.unwrap();
     for part in [SEVEN_STREAMS, PING] {
-        assert!(heard.windows(part.len()).any(|it| it == part), "{part:?} is not in {heard:?}");
+        assert!(heard.windows(part.len()).any(|window| window == part), "{part:?} is not in {heard:?}");
     }
 
     std::fs::write(&settings, "connection_timeout: 1s").unwrap();
@@ -104,7 +104,7 @@ fn tls_client(ca_file: &Path) -> ClientConnection {
     ClientConnection::new(config.with_no_client_auth().into(), "localhost".try_into().unwrap()).unwrap()
 }
 
-/// All that the server says until it hangs up.
+/// Reads until the server closes the connection.
 fn hear_out(mut stream: impl Read) -> Vec<u8> {
     let mut heard = Vec::new();
     let ending = stream.read_to_end(&mut heard).map_err(|error| error.kind());

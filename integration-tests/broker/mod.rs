@@ -1,4 +1,4 @@
-//! The broker: whom it serves, joining through it, and what happens when parts of it fail.
+//! The broker: whom it serves, joining through it, and what happens when replicas or agents fail.
 //!
 //! The agent's own tests run through it too.
 
@@ -34,10 +34,10 @@ fn agent_of(cluster: &str) -> Role {
 
 pub(crate) async fn a_join_token_works_for_its_own_name(sandbox: &Sandbox) {
     let command = Cli(sandbox).ok("cluster token named").await;
-    let invitation: Invitation = command.split_whitespace().last().unwrap().parse().unwrap();
+    let join_token: Invitation = command.split_whitespace().last().unwrap().parse().unwrap();
     let brokers = sandbox.brokers().unwrap();
     let config =
-        json!({"url": brokers.front().address(), "caFile": brokers.ca_file(), "token": invitation.token});
+        json!({"url": brokers.front().address(), "caFile": brokers.ca_file(), "token": join_token.token});
     let file = sandbox.lab().scratch().join("named-token");
     std::fs::write(&file, config.to_string()).unwrap();
     let grpc = client(&file);
@@ -59,7 +59,7 @@ pub(crate) async fn until_logged(process: &Process, texts: &[&str]) -> String {
 
 pub(crate) fn holds(object: &Value, name: &str) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|it| it["type"] == name && it["status"] == "True")
+    conditions.any(|condition| condition["type"] == name && condition["status"] == "True")
 }
 
 pub(crate) fn managed_cluster(name: &str) -> Value {

@@ -22,9 +22,11 @@ pub(crate) struct Relay {
     _task: AbortOnDropHandle<()>,
 }
 
+/// The open subscriptions, which serve the CloudEvents service.
 #[derive(Clone, Default)]
 struct Streams(Arc<Mutex<Vec<Stream>>>, Arc<Faults>);
 
+/// The faults that a test has switched on.
 #[derive(Default)]
 struct Faults {
     refuses_one: AtomicBool,
@@ -95,7 +97,7 @@ impl CloudEventService for Streams {
         let asked = request.into_inner();
         assert_ne!(asked.source.is_empty(), asked.cluster_name.is_empty(), "it names one of the two");
         self.0.lock().push((asked, sender));
-        let events = stream::poll_fn(move |context| receiver.poll_recv(context).map(|it| it.map(Ok)));
+        let events = stream::poll_fn(move |context| receiver.poll_recv(context).map(|event| event.map(Ok)));
         let mut response = Response::new(Box::pin(events) as Self::SubscribeStream);
         if !self.1.does_not_confirm.load(Relaxed) {
             response.metadata_mut().insert(SUBSCRIPTION_HEADER, 1.into());

@@ -1,4 +1,4 @@
-//! The hub's authority is replaced under an agent that joined unasked.
+//! The hub's CA is replaced under an agent whose cluster was accepted automatically.
 
 use std::fs;
 
@@ -28,16 +28,16 @@ pub(super) async fn an_agent_outlives_its_authority(
     let lab = sandbox.lab();
     let hub = Server(Rest::of(sandbox.hub()));
     let [certificate, key, bundle] =
-        ["crt", "key", "ca"].map(|it| lab.scratch().join(format!("{NAME}.{it}")));
-    let serve_by = |authority: &str, authority_key: &str| {
+        ["crt", "key", "ca"].map(|extension| lab.scratch().join(format!("{NAME}.{extension}")));
+    let serve_by = |ca: &str, authority_key: &str| {
         let own = PrivateKey::generate().unwrap();
         let lifetime = SignedDuration::from_hours(1);
         let request = own.request(&Subject { user: "broker".into(), ..Subject::default() }, &[]).unwrap();
-        let authority = Authority::parse(authority.as_bytes(), authority_key.as_bytes()).unwrap();
-        let issued = authority.issue(request.as_bytes(), "127.0.0.1", Timestamp::now(), lifetime).unwrap();
+        let ca = Authority::parse(ca.as_bytes(), authority_key.as_bytes()).unwrap();
+        let issued = ca.issue(request.as_bytes(), "127.0.0.1", Timestamp::now(), lifetime).unwrap();
         fs::write(&key, own.to_pem()).and_then(|()| fs::write(&certificate, issued)).unwrap();
     };
-    let [old, old_key] = brokers.signer.each_ref().map(|it| fs::read_to_string(it).unwrap());
+    let [old, old_key] = brokers.signer.each_ref().map(|path| fs::read_to_string(path).unwrap());
     serve_by(&old, &old_key);
     fs::write(&bundle, &old).unwrap();
     let address = lab.address().unwrap();
@@ -56,9 +56,9 @@ pub(super) async fn an_agent_outlives_its_authority(
         .apply(cluster_grant(TRUSTED, (SYSTEM_NAMESPACE, TRUSTED), &json!(role.rules)))
         .await
         .unwrap();
-    let config = |authority: &str| {
+    let config = |ca: &str| {
         brokers.file(
-            &json!({"url": address, "caFile": brokers.file(authority), "token": trusted.token()}).to_string(),
+            &json!({"url": address, "caFile": brokers.file(ca), "token": trusted.token()}).to_string(),
         )
     };
     let mut identity = Identity::of_agent_on_cluster(NAME);
@@ -104,5 +104,5 @@ pub(super) async fn an_agent_outlives_its_authority(
     let spec = json!({"workload": {"manifests": [config_map(NAME, "1")]}});
     let work = global(WORK_API, "ManifestWork", NAME, json!({"metadata": {"namespace": NAME}, "spec": spec}));
     hub.create(&work).await;
-    hub.until(&work, |it| condition(it, "Applied").starts_with("True")).await;
+    hub.until(&work, |live| condition(live, "Applied").starts_with("True")).await;
 }

@@ -32,7 +32,7 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
     assert!(!said.contains('\u{1b}'));
     assert_has(&cli.run(deploy, &version("web:1")).await.unwrap(), &["app default/cli-web unchanged"]);
 
-    // The canary holds without being given again, also beside other flags of the strategy.
+    // The canary is kept without being given again, also beside other flags of the strategy.
     let mut broken = deployment("cli-web", "web:broken");
     broken["spec"]["progressDeadlineSeconds"] = json!(1);
     let said = cli
@@ -135,7 +135,7 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     cli.run(&format!("{again} --allow-data-loss"), &rest).await.unwrap();
     eventually(async || cluster.lacks(crd).await).await;
 
-    // It is one part now, but its history is not.
+    // The app has one part now, but its history has several.
     assert_has(&cli.run("rollout undo cli-big", "").await.unwrap_err(), &["may be only one part of the app"]);
     cli.ok("delete app cli-big").await;
 }
@@ -205,10 +205,10 @@ async fn a_split_app_is_paused_approved_and_awaited_as_one() {
     for (verb, paused) in [("pause --dry-run", Value::Null), ("pause", json!(true)), ("resume", Value::Null)]
     {
         cli.ok(&format!("rollout {verb} cli-gated")).await;
-        assert_eq!(parts().await.map(|it| it["spec"]["paused"].clone()), [paused.clone(), paused]);
+        assert_eq!(parts().await.map(|part| part["spec"]["paused"].clone()), [paused.clone(), paused]);
     }
     eventually(async || {
-        ensure!(parts().await.iter().all(|it| it["status"]["gates"][0]["awaitsApproval"] == true));
+        ensure!(parts().await.iter().all(|part| part["status"]["gates"][0]["awaitsApproval"] == true));
         Ok(())
     })
     .await;
@@ -233,7 +233,7 @@ async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for
     }
     let has_works = async |cluster: usize, expected: &[&str]| {
         let works = cli.ok(&format!("get works -n {} -o name", fleet.cluster(cluster))).await;
-        ensure!(works.lines().map(|it| &it["work/".len()..][..5]).eq(expected.iter().copied()), "{works}");
+        ensure!(works.lines().map(|line| &line["work/".len()..][..5]).eq(expected.iter().copied()), "{works}");
         anyhow::Ok(())
     };
     for cluster in [1, 2] {

@@ -10,7 +10,7 @@ use crate::support::{BINARY, Cli, sandbox};
 
 /// `PATH`, with the folders of these programs first.
 fn path_with(programs: &[PathBuf]) -> OsString {
-    let first = programs.iter().map(|it| it.parent().unwrap().to_owned());
+    let first = programs.iter().map(|program| program.parent().unwrap().to_owned());
     let rest = std::env::var_os("PATH").unwrap();
     std::env::join_paths(first.chain(std::env::split_paths(&rest))).unwrap()
 }
@@ -49,7 +49,7 @@ async fn grpcurl_deploys_watches_and_deletes() {
 async fn the_tutorial_does_what_it_says() {
     let tutorial = include_str!("../../docs/tutorial.md");
     let blocks =
-        |language| tutorial.split("```").skip(1).step_by(2).filter_map(move |it| it.strip_prefix(language));
+        |language| tutorial.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language));
     let home = tempfile::tempdir().unwrap();
     let script = blocks("sh\n").collect::<String>();
     Sandbox::find_tools().await.unwrap();

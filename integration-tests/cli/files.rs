@@ -59,7 +59,7 @@ async fn a_mistake_is_reported_at_its_line_and_nothing_is_applied() {
     cli.run("deploy cli-first -f - --allow-unknown-fields --dry-run", app).await.unwrap();
     let work = include_str!("../../examples/work.yaml").replace(" data:", " dta:");
     let said = cli.run("apply -f -", &format!("{first}---\n{work}")).await.unwrap_err();
-    let line = 8 + work.lines().position(|it| it.contains("dta:")).unwrap();
+    let line = 8 + work.lines().position(|line| line.contains("dta:")).unwrap();
     assert_has(&said, &[&format!("standard input:{line}: "), "manifests[0].dta: unknown field"]);
     cli.run("apply -f - --allow-unknown-fields --dry-run", &work).await.unwrap();
 
@@ -120,7 +120,7 @@ async fn an_export_from_one_cluster_runs_on_another_with_what_its_author_chose()
 ---
 {apiVersion: batch/v1, kind: Job, metadata: {name: cli-once},
  spec: {template: {spec: {restartPolicy: Never, containers: [{name: a, image: a}]}}}}";
-    // Each way to write an object leaves another record of what was declared.
+    // Each way to write an object stores what was declared differently.
     for (write, shown) in [("apply", "false"), ("create", "true")] {
         source.kubectl_with_input([write, "-f", "-"], clean).await.unwrap();
         let get = ["get", "-f", "-", "-o", "yaml", &format!("--show-managed-fields={shown}")];

@@ -51,7 +51,7 @@ async fn a_fleet_can_be_listed_watched_and_examined_and_its_text_stays_text() {
         eventually(async || {
             let said = outcome(&mut command(args)).await;
             assert_eq!(said.is_err(), args.starts_with("doctor"), "{args}: {said:?}");
-            let said = said.unwrap_or_else(|it| it);
+            let said = said.unwrap_or_else(|stderr| stderr);
             assert!(!said.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{args}: {said:?}");
             ensure!(said.contains("gotcha"), "{args}: {said}");
             Ok(())

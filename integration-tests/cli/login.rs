@@ -63,7 +63,7 @@ async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
     let saved = std::fs::read_to_string(&file).unwrap();
     assert!(saved.contains(r#""version": 1"#) && !saved.contains("token") && !saved.contains("PRIVATE"));
 
-    // The token that it prints works on its own, and from a kubeconfig.
+    // The printed token works on its own, and from a kubeconfig.
     let token = run("context token").await.unwrap().trim().to_owned();
     run(&format!("login {hub} --token {token} --context pasted")).await.unwrap();
     kubeconfig["users"][0]["user"] = json!({"token": token});
@@ -75,7 +75,7 @@ async fn a_kubeconfig_with_only_a_certificate_logs_in_as_a_service_account() {
         run(args).await.unwrap();
     }
 
-    // A context's namespace is for what names none, and outlasts a login.
+    // A context's namespace is the default for whatever names no namespace, and a login keeps it.
     run("context use pasted -n cli-usual").await.unwrap();
     run("login").await.unwrap();
     sandbox.hub().kubectl(["create", "namespace", "cli-usual"]).await.unwrap();

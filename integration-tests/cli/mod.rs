@@ -34,7 +34,7 @@ fn isolated(program: impl AsRef<Path>, home: &Path) -> Command {
 /// Standard output if it succeeds, and else both streams.
 async fn outcome(command: &mut Command) -> Result<String, String> {
     let output = tokio::time::timeout(3 * PATIENCE, command.output()).await.unwrap().unwrap();
-    let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     if output.status.success() { Ok(out) } else { Err(out + &err) }
 }
 
@@ -59,7 +59,7 @@ async fn streams(args: &str, input: &str) -> Streams {
 /// Spaces count as one, so that the width of a column does not matter.
 #[track_caller]
 fn assert_has(text: &str, pieces: &[&str]) {
-    let squeezed = text.split(' ').filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" ");
+    let squeezed = text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
     for piece in pieces {
         assert!(squeezed.contains(piece), "{piece:?} is not in:\n{text}");
     }

@@ -19,7 +19,7 @@ pub(super) async fn a_cluster_leaves_the_selection_and_returns(stage: &Stage) {
     assert!(stage.cli().ok("rollout status tenant --timeout 3m").await.contains("2 of 2 clusters healthy"));
 }
 
-/// It goes on with the set `tenant`.
+/// Continues with the replica set `tenant`.
 pub(super) async fn a_deletion_waits_for_an_agent_that_is_away(stage: &Stage) {
     let set = format!("{SETS}/tenant");
     let agent = stage.sandbox.process("cluster2-agent").unwrap();
@@ -56,7 +56,7 @@ pub(super) async fn a_set_that_is_deleted_with_its_crd_and_restored_deletes_noth
     hub.kubectl(["delete", "crd", "manifestworkreplicasets.work.open-cluster-management.io"]).await.unwrap();
     consistently(is_untouched).await;
 
-    // The clusters are not selected yet when it comes back.
+    // The clusters are not selected yet when the replica set is restored.
     hub.install_crds(&crds::hub()).await.unwrap();
     stage.label("cluster2", "out=yes").await;
     set["metadata"] = json!({"name": "restored", "annotations": set["metadata"]["annotations"]});
@@ -81,7 +81,7 @@ pub(super) async fn a_set_that_is_deleted_with_its_crd_and_restored_deletes_noth
 }
 
 pub(super) async fn a_removed_cluster_keeps_or_loses_its_workloads(stage: &Stage) {
-    // Not even a pause holds a work on a cluster that is removed.
+    // Not even a pause keeps a work on a cluster that is removed.
     let mut set = replica_set("last", &[config_map("last", "1")]);
     stage.roll_out("last", "1").await;
     set["spec"]["paused"] = true.into();

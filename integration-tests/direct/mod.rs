@@ -1,6 +1,6 @@
 //! Direct delivery: replica sets that have no ManifestWorks, from the gateway to two real clusters.
 //!
-//! A sandbox is dear, so each driver tells one long story in its own.
+//! A sandbox is slow to start, so each driver runs all its cases in order in one sandbox.
 
 mod endings;
 mod rendered;
@@ -47,7 +47,7 @@ async fn a_rollout_lives_through_the_servers_that_the_hub_dials() {
     rendered::it_delivers_through_a_grpc_server(&stage).await;
 }
 
-/// The placement `fleet` selects both clusters, with `cluster1` as its canary.
+/// A sandbox with direct delivery. The placement `fleet` selects both clusters, with `cluster1` as its canary.
 struct Stage {
     sandbox: Sandbox,
     hub: Rest,
@@ -59,7 +59,7 @@ impl Stage {
         let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
         let stage = Self { hub: Rest::of(sandbox.hub()), sandbox };
         stage.label("cluster1", "canary=yes").await;
-        let selector = |it: Value| json!({"labelSelector": {"matchExpressions": [it]}});
+        let selector = |expression: Value| json!({"labelSelector": {"matchExpressions": [expression]}});
         let [canary, inside] = [("canary", "Exists"), ("out", "DoesNotExist")]
             .map(|(key, operator)| selector(json!({"key": key, "operator": operator})));
         let canary = json!({"groupName": "canary", "groupClusterSelector": canary});
@@ -91,14 +91,14 @@ impl Stage {
         self.cli().run("apply -f -", &set.to_string()).await.unwrap()
     }
 
-    /// Applies a set of one ConfigMap, and waits until both clusters have it.
+    /// Applies a replica set of one ConfigMap, and waits until both clusters have the ConfigMap.
     async fn roll_out(&self, name: &str, value: &str) {
         self.apply(&replica_set(name, &[config_map(name, value)])).await;
         self.cli().ok(&format!("rollout status {name} --timeout 3m")).await;
         self.hold(name, [value, value]).await;
     }
 
-    /// Waits until the set's `PlacementRolledOut` holds this text.
+    /// Waits until the replica set's `PlacementRolledOut` contains this text.
     async fn says(&self, name: &str, expected: &str) {
         eventually(async || {
             let said = condition(&self.hub.get(&format!("{SETS}/{name}")).await?, "PlacementRolledOut");
@@ -119,7 +119,7 @@ impl Stage {
     }
 
     async fn uids(&self, name: &str) -> Vec<Value> {
-        self.objects(name).await.unwrap().iter().map(|it| it["metadata"]["uid"].clone()).collect()
+        self.objects(name).await.unwrap().iter().map(|object| object["metadata"]["uid"].clone()).collect()
     }
 
     /// Waits until each cluster's ConfigMap has this value, where an empty one means that there is none.
@@ -127,20 +127,20 @@ impl Stage {
         eventually(async || {
             let objects = self.objects(name).await?;
             let values: Vec<_> =
-                objects.iter().map(|it| it["data"]["value"].as_str().unwrap_or_default()).collect();
+                objects.iter().map(|object| object["data"]["value"].as_str().unwrap_or_default()).collect();
             ensure!(values == expected, "{name} is {values:?}, not {expected:?}");
             Ok(())
         })
         .await;
     }
 
-    /// The set's pages of one kind, or with an empty one, of all.
+    /// The replica set's shards of one kind, or of every kind if `kind` is empty.
     async fn pages(&self, set: &str, kind: &str) -> Result<Vec<Value>> {
         let mut pages = self.hub.list(&format!("{CONFIG_MAPS}?labelSelector=windrose.dev%2Fpage")).await?;
         pages.extend(self.hub.list(&format!("{REVISIONS}?labelSelector=windrose.dev%2Fpage")).await?);
-        pages.retain(|it| {
-            it["metadata"]["annotations"]["windrose.dev/replica-set"] == format!("default/{set}")
-                && (kind.is_empty() || it["metadata"]["labels"]["windrose.dev/page"] == kind)
+        pages.retain(|shard| {
+            shard["metadata"]["annotations"]["windrose.dev/replica-set"] == format!("default/{set}")
+                && (kind.is_empty() || shard["metadata"]["labels"]["windrose.dev/page"] == kind)
         });
         Ok(pages)
     }
@@ -166,7 +166,8 @@ fn replica_set(name: &str, manifests: &[Value]) -> Value {
     })
 }
 
-/// Group by group, behind a gate that reads feedback and needs approval, with a value for each cluster.
+/// A replica set that rolls out group by group, with a value for each cluster. Its rollout gate reads feedback and
+/// needs approval.
 fn shop(version: &str, image: &str) -> Value {
     let manifests =
         [config_map("shop", &format!("{version} on {{{{values.cluster}}}}")), deployment("shop", image)];

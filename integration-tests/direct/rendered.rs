@@ -14,7 +14,7 @@ use crate::broker::relay::Relay;
 use crate::broker::until_logged;
 use crate::support::{BINARY, eventually};
 
-/// It takes over from the sandbox's broker, with that one's file in its Secret.
+/// The rendered broker replaces the sandbox's, and gets that broker's config file in its Secret.
 pub(super) async fn it_delivers_through_mosquitto(stage: &Stage) {
     let sandbox = &stage.sandbox;
     sandbox.process("broker").unwrap().stop().await.unwrap();
@@ -27,7 +27,7 @@ pub(super) async fn it_delivers_through_mosquitto(stage: &Stage) {
     assert!(!broker.log().contains("forbidden"), "{}", broker.log());
 }
 
-/// It goes on with the set `kept`, as the whole fleet moves to another's gRPC server.
+/// Continues with the replica set `kept`, as the whole fleet moves to a third party's gRPC server.
 pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
     let sandbox = &stage.sandbox;
     let relay = Relay::start();
@@ -69,7 +69,7 @@ pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
     stage.has_pages("relayed", "", 0).await;
 }
 
-/// With the pod's arguments and mounts. Only its listeners and its way to the API server are the test's.
+/// Starts the broker with the pod's arguments and mounts. Only its listeners and API server access are the test's.
 async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
     let lab = sandbox.lab();
     let name = format!("pod-{driver}");
@@ -87,7 +87,7 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
     });
     for mount in container["volumeMounts"].as_array().unwrap() {
         let volume =
-            pod["volumes"].as_array().unwrap().iter().find(|it| it["name"] == mount["name"]).unwrap();
+            pod["volumes"].as_array().unwrap().iter().find(|volume| volume["name"] == mount["name"]).unwrap();
         let folder = moved(&mount["mountPath"]);
         fs::create_dir_all(&folder).unwrap();
         if volume["configMap"]["optional"] != true {
@@ -97,17 +97,17 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
             }
         }
     }
-    let args = container["args"].as_array().unwrap().iter().map(moved).filter(|it| !it.contains("listen="));
-    let args = args.map(|it| it.replace("$(POD_NAME)", &name));
+    let args = container["args"].as_array().unwrap().iter().map(moved).filter(|arg| !arg.contains("listen="));
+    let args = args.map(|arg| arg.replace("$(POD_NAME)", &name));
     let account = sandbox.hub().admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
     let launch = (lab.windrose(&name, BINARY, args).unwrap())
         .flag("--listen", lab.address().unwrap().to_string())
         .flag("--kubeconfig", account.kubeconfig());
     let variables = container["env"].as_array().unwrap().iter();
-    let launch = variables.fold(launch, |launch, it| {
+    let launch = variables.fold(launch, |launch, variable| {
         let fields = json!({"metadata.name": name, "metadata.namespace": SYSTEM_NAMESPACE});
-        let field = it["valueFrom"]["fieldRef"]["fieldPath"].as_str().unwrap();
-        launch.env(it["name"].as_str().unwrap(), fields[field].as_str().unwrap())
+        let field = variable["valueFrom"]["fieldRef"]["fieldPath"].as_str().unwrap();
+        launch.env(variable["name"].as_str().unwrap(), fields[field].as_str().unwrap())
     });
     launch.start().await.unwrap()
 }
@@ -118,6 +118,6 @@ fn pod(driver: &str) -> Value {
     let objects =
         Hub::new("cluster-manager", &serde_json::from_value(spec).unwrap()).runtime(&Facts::default());
     let found =
-        objects.iter().find(|it| it.resource.kind == "Deployment" && it.name() == Part::Broker.name());
+        objects.iter().find(|object| object.resource.kind == "Deployment" && object.name() == Part::Broker.name());
     found.unwrap().body["spec"]["template"]["spec"].clone()
 }

@@ -37,12 +37,12 @@ pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
     let request =
         v1::GetFeedbackRequest { name: "ReadyReplicas".into(), scope: scope.clone(), ..Default::default() };
     let feedback = grpc.status().get_feedback(grpc.request(request)).await.unwrap().into_inner();
-    assert_eq!(feedback.summary.map(|it| (it.reading_count, it.sum)), Some((2, Some(2))));
+    assert_eq!(feedback.summary.map(|summary| (summary.reading_count, summary.sum)), Some((2, Some(2))));
     let request = v1::GetClusterStatusRequest { cluster: "cluster2".into(), ..Default::default() };
     let works = grpc.status().get_cluster_status(grpc.request(request)).await.unwrap().into_inner().works;
-    assert_eq!(Vec::from_iter(works.iter().map(|it| it.state())), [v1::WorkState::Succeeded]);
+    assert_eq!(Vec::from_iter(works.iter().map(|work| work.state())), [v1::WorkState::Succeeded]);
     let shown = cli.ok(&format!("get work {} -n cluster2 -o yaml", works[0].work)).await;
-    assert!(["v1 on cluster2", "ReadyReplicas", "Available"].iter().all(|it| shown.contains(it)), "{shown}");
+    assert!(["v1 on cluster2", "ReadyReplicas", "Available"].iter().all(|expected| shown.contains(expected)), "{shown}");
 
     roll_out("v2", "v1 on cluster2").await;
     let mut broken = shop("v3", "shop:broken");
@@ -53,7 +53,7 @@ pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
     assert!(complaint.contains("cluster1: Deployment default/shop"), "{complaint}");
     let request = v1::ListFailuresRequest { scope, ..Default::default() };
     let failures = grpc.status().list_failures(grpc.request(request)).await.unwrap().into_inner().failures;
-    assert_eq!(failures[0].cause.as_ref().and_then(|it| it.object.as_ref()).unwrap().kind, "Deployment");
+    assert_eq!(failures[0].cause.as_ref().and_then(|cause| cause.object.as_ref()).unwrap().kind, "Deployment");
     stage.hold("shop", ["v3 on cluster1", "v2 on cluster2"]).await;
     let request = v1::DiffRolloutRequest {
         namespace: "default".into(),

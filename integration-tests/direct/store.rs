@@ -1,4 +1,4 @@
-//! What happens when the driver changes, or the pages come to harm.
+//! What happens when the driver changes, or shards are lost or unreadable.
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Sta
     assert_eq!(stage.hub.list(WORKS).await.unwrap().len(), 2);
     stage.has_pages("stored", "", 0).await;
 
-    // The documented way to move: a second set with the same objects, and then the first one goes.
+    // The documented way to move: create a second replica set with the same objects, then delete the first.
     stage.apply(&replica_set("moved", &[config_map("stored", "2")])).await;
     stage.cli().ok("rollout status moved --timeout 3m").await;
     stage.cli().ok("delete rollout stored").await;
@@ -36,56 +36,56 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Sta
     stage.cli().ok("delete rollout moved").await;
 }
 
-/// It goes on with the set `planned`.
+/// Continues with the replica set `planned`.
 pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &Stage) {
-    let path = |page: &Value| {
-        let collection = if page["metadata"]["labels"]["windrose.dev/page"] == "revision" {
+    let path = |shard: &Value| {
+        let collection = if shard["metadata"]["labels"]["windrose.dev/page"] == "revision" {
             REVISIONS
         } else {
             CONFIG_MAPS
         };
-        format!("{collection}/{}", page["metadata"]["name"].as_str().unwrap())
+        format!("{collection}/{}", shard["metadata"]["name"].as_str().unwrap())
     };
     let before = stage.uids("planned").await;
     for kind in ["revision", "plan", "status"] {
         stage.has_pages("planned", "revision", 1).await;
-        let pages = stage.pages("planned", kind).await.unwrap();
-        for page in &pages {
-            stage.hub.delete(&path(page)).await;
+        let shards = stage.pages("planned", kind).await.unwrap();
+        for shard in &shards {
+            stage.hub.delete(&path(shard)).await;
         }
-        stage.has_pages("planned", kind, pages.len()).await;
+        stage.has_pages("planned", kind, shards.len()).await;
         stage.cli().ok("rollout status planned --timeout 3m").await;
     }
 
     // As after a restore: the agents have later generations than the plan.
     let plan_of =
-        |page: &Value| serde_json::from_str::<Value>(page["data"]["content"].as_str().unwrap()).unwrap();
+        |shard: &Value| serde_json::from_str::<Value>(shard["data"]["content"].as_str().unwrap()).unwrap();
     let broker = stage.sandbox.process("broker").unwrap();
     broker.stop().await.unwrap();
-    for page in stage.pages("planned", "plan").await.unwrap() {
-        let mut plan = plan_of(&page);
+    for shard in stage.pages("planned", "plan").await.unwrap() {
+        let mut plan = plan_of(&shard);
         plan["highest"] = 1.into();
-        plan["works"].as_array_mut().unwrap().iter_mut().for_each(|it| it["shared"]["generation"] = 1.into());
-        stage.hub.merge(&path(&page), json!({"data": {"content": plan.to_string()}})).await;
+        plan["works"].as_array_mut().unwrap().iter_mut().for_each(|group| group["shared"]["generation"] = 1.into());
+        stage.hub.merge(&path(&shard), json!({"data": {"content": plan.to_string()}})).await;
     }
-    for page in stage.pages("planned", "status").await.unwrap() {
-        stage.hub.delete(&path(&page)).await;
+    for shard in stage.pages("planned", "status").await.unwrap() {
+        stage.hub.delete(&path(&shard)).await;
     }
     broker.restart().await.unwrap();
     eventually(async || {
         let plans: Vec<_> = stage.pages("planned", "plan").await?.iter().map(plan_of).collect();
-        let mut groups = plans.iter().flat_map(|it| it["works"].as_array().unwrap());
-        ensure!(groups.all(|it| it["shared"]["generation"] != 1), "{plans:?}");
+        let mut groups = plans.iter().flat_map(|plan| plan["works"].as_array().unwrap());
+        ensure!(groups.all(|group| group["shared"]["generation"] != 1), "{plans:?}");
         Ok(())
     })
     .await;
     stage.cli().ok("rollout status planned --timeout 3m").await;
 
-    // As a later release might leave them. Processes that start now have never known better.
+    // Shards as a later release might leave them. Processes that start now have no readable copy cached.
     let plans = stage.pages("planned", "plan").await.unwrap();
     let set_version = async |version: &str| {
-        for page in &plans {
-            stage.hub.merge(&path(page), json!({"data": {"version": version}})).await;
+        for shard in &plans {
+            stage.hub.merge(&path(shard), json!({"data": {"version": version}})).await;
         }
     };
     set_version("2").await;

@@ -24,28 +24,28 @@ struct Scene<'a> {
     fleet: Fleet,
     rollout: Rollout,
     agents: Vec<Agent>,
-    /// With the number of the cluster.
+    /// Each event, with the number of its agent's cluster.
     deeds: Arc<Mutex<Vec<(usize, Deed)>>>,
 }
 
-/// They leave no rollout behind.
+/// Runs the cases in order. They leave no rollout behind.
 pub(super) async fn scripted_cases(sandbox: &Sandbox) {
     let fleet = Fleet::new(sandbox.hub(), "scene", SIZE).await;
-    let deeds = Arc::<Mutex<Vec<_>>>::default();
-    let noted = deeds.clone();
+    let events = Arc::<Mutex<Vec<_>>>::default();
+    let noted = events.clone();
     let observer: Observer =
-        Arc::new(move |cluster, deed| noted.lock().push((cluster["scene-".len()..].parse().unwrap(), deed)));
+        Arc::new(move |cluster, agent_event| noted.lock().push((cluster["scene-".len()..].parse().unwrap(), agent_event)));
     let agents = fleet.follow_broker(sandbox, SIZE, Duration::ZERO, &observer).await;
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
-    let scene = Scene { sandbox, fleet, rollout, agents, deeds };
-    scene.reports("SSSS").await;
-    scene.changes("1:v1 2:v1 3:v1 4:v1").await;
+    let fixture = Scene { sandbox, fleet, rollout, agents, deeds: events };
+    fixture.reports("SSSS").await;
+    fixture.changes("1:v1 2:v1 3:v1 4:v1").await;
 
-    scene.a_stalled_agent_delays_no_other().await;
-    scene.an_agent_sees_and_reports_for_its_own_cluster_only().await;
-    scene.a_stale_or_starting_broker_has_nothing_deleted().await;
-    scene.the_agents_of_a_killed_replica_move_apart_and_lose_no_status().await;
-    scene.deletions_wait_for_an_agent_that_is_away().await;
+    fixture.a_stalled_agent_delays_no_other().await;
+    fixture.an_agent_sees_and_reports_for_its_own_cluster_only().await;
+    fixture.a_stale_or_starting_broker_has_nothing_deleted().await;
+    fixture.the_agents_of_a_killed_replica_move_apart_and_lose_no_status().await;
+    fixture.deletions_wait_for_an_agent_that_is_away().await;
     a_restarted_agent_does_not_run_a_completed_job_again(sandbox).await;
 }
 
@@ -64,7 +64,7 @@ impl Scene<'_> {
 
     async fn an_agent_sees_and_reports_for_its_own_cluster_only(&self) {
         let brokers = self.sandbox.brokers().unwrap();
-        let [own, other] = [1, 2].map(|it| self.fleet.cluster(it));
+        let [own, other] = [1, 2].map(|number| self.fleet.cluster(number));
         let connect = async |holder: &str, cluster: &str| {
             let role = Role::Agent { cluster: cluster.to_owned(), id: "test".to_owned() };
             credentials(brokers, brokers.front().address(), holder).unwrap().connect(&role).await
@@ -99,7 +99,7 @@ impl Scene<'_> {
             publisher.publish(report.event(Action::Update, "test", &own)).await.unwrap();
         }
         self.reports("FSSS").await;
-        // The newest connection has the last word.
+        // The report from the newest connection wins.
         self.agents[0].restart();
         self.reports("SSSS").await;
     }
@@ -107,7 +107,7 @@ impl Scene<'_> {
     async fn a_stale_or_starting_broker_has_nothing_deleted(&self) {
         self.sandbox.scale(Part::Broker, 2).await.unwrap();
         let [starting, stale] = self.brokers();
-        let link = |it: &Process| self.sandbox.link(it.name()).unwrap();
+        let link = |broker: &Process| self.sandbox.link(broker.name()).unwrap();
         // From here on, one replica knows neither the new version nor the new rollout.
         link(stale).set(Traffic::Cut);
         self.rollout.change(4).await;
@@ -118,13 +118,13 @@ impl Scene<'_> {
 
         link(starting).set(Traffic::Cut);
         starting.kill();
-        // These two no longer know their generations, and would take an older one.
+        // These two agents no longer know their generations, and would take an older one.
         self.agents[..2].iter().for_each(Agent::restart);
         let meanwhile = async {
             eventually(async || {
                 let log = stale.log();
                 let is_held_back =
-                    |cluster| log.lines().any(|it| it.contains("holding back") && it.contains(cluster));
+                    |cluster| log.lines().any(|line| line.contains("holding back") && line.contains(cluster));
                 ensure!(self.agents.iter().map(Agent::cluster).all(is_held_back), "{log}");
                 Ok(())
             })
@@ -147,7 +147,7 @@ impl Scene<'_> {
         self.agents.iter().for_each(|agent| agent.set_stalled(true));
         self.deeds.lock().clear();
         self.rollout.change(5).await;
-        self.each_has(|deed| matches!(deed, Deed::Received)).await;
+        self.each_has(|agent_event| matches!(agent_event, Deed::Received)).await;
         // What they report now is taken by a replica that never stores it.
         doomed.pause().unwrap();
         self.agents.iter().for_each(|agent| agent.set_stalled(false));
@@ -157,7 +157,7 @@ impl Scene<'_> {
         doomed.kill();
         self.reports("SSSS").await;
         let pause =
-            |(_, deed): &(usize, Deed)| if let Deed::Lost(pause) = deed { Some(*pause) } else { None };
+            |(_, agent_event): &(usize, Deed)| if let Deed::Lost(pause) = agent_event { Some(*pause) } else { None };
         let pauses: BTreeSet<_> = self.deeds.lock().iter().filter_map(pause).collect();
         assert!(pauses.len() >= SIZE, "they wait in step: {pauses:?}");
         self.changes("").await;
@@ -177,11 +177,11 @@ impl Scene<'_> {
         eventually(async || self.fleet.hub.lacks(&self.rollout.path).await).await;
         self.agents[1].restart();
         self.changes("2:gone").await;
-        // Its report ends the tombstone.
-        let pages =
+        // The agent's report removes the tombstone.
+        let shards =
             format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/configmaps?labelSelector=windrose.dev/page");
         eventually(async || {
-            let left = self.fleet.hub.list(&pages).await?;
+            let left = self.fleet.hub.list(&shards).await?;
             ensure!(left.is_empty(), "{left:?}");
             Ok(())
         })
@@ -192,9 +192,9 @@ impl Scene<'_> {
         ["broker", "broker-2"].map(|name| self.sandbox.process(name).unwrap())
     }
 
-    /// Waits until these, like `1:v2 3:gone`, are all that agents have done since the last call.
+    /// Waits until the `expected` changes, like `1:v2 3:gone`, are all that agents have done since the last call.
     async fn changes(&self, expected: &str) {
-        let describe = |(number, deed): &(usize, Deed)| match deed {
+        let describe = |(number, agent_event): &(usize, Deed)| match agent_event {
             Deed::Applied(_, bundle) => {
                 let manifest: Value = serde_json::from_str(bundle.manifests()[0].get()).unwrap();
                 Some(format!("{number}:v{}", manifest["data"]["value"].as_str().unwrap()))
@@ -203,12 +203,12 @@ impl Scene<'_> {
             _ => None,
         };
         eventually(async || {
-            let mut deeds = self.deeds.lock();
-            deeds.sort_by_key(|(number, _)| *number);
-            let changes: Vec<_> = deeds.iter().filter_map(describe).collect();
+            let mut events = self.deeds.lock();
+            events.sort_by_key(|(number, _)| *number);
+            let changes: Vec<_> = events.iter().filter_map(describe).collect();
             ensure!(changes.len() >= expected.split_whitespace().count(), "{changes:?} is not {expected:?}");
             assert_eq!(changes.join(" "), expected);
-            deeds.clear();
+            events.clear();
             Ok(())
         })
         .await;
@@ -216,9 +216,9 @@ impl Scene<'_> {
 
     async fn each_has(&self, wanted: impl Fn(&Deed) -> bool) {
         eventually(async || {
-            let deeds = self.deeds.lock();
-            let lacks = |&number: &usize| !deeds.iter().any(|(its, deed)| *its == number && wanted(deed));
-            ensure!(!(1..=SIZE).any(|it| lacks(&it)), "{deeds:?}");
+            let events = self.deeds.lock();
+            let lacks = |&number: &usize| !events.iter().any(|(cluster_number, agent_event)| *cluster_number == number && wanted(agent_event));
+            ensure!(!(1..=SIZE).any(|number| lacks(&number)), "{events:?}");
             Ok(())
         })
         .await;
@@ -242,7 +242,7 @@ impl Scene<'_> {
             let request = grpc.request(GetRolloutStatusRequest { namespace, name, ..Default::default() });
             let clusters = grpc.status().get_rollout_status(request).await?.into_inner().clusters;
             let initial = |state: WorkState| format!("{state:?}").remove(0);
-            let states: String = clusters.iter().map(|it| initial(it.state())).collect();
+            let states: String = clusters.iter().map(|cluster| initial(cluster.state())).collect();
             ensure!(states == expected, "the states are {states}, not {expected}: {clusters:?}");
             Ok(())
         })
@@ -285,14 +285,14 @@ async fn a_restarted_agent_does_not_run_a_completed_job_again(sandbox: &Sandbox)
     fleet.hub.delete(&later.path).await;
     fleet.hub.delete(&rollout.path).await;
     eventually(async || {
-        let records = cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
-        ensure!(records.is_empty(), "{records:?}");
+        let applied_works = cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
+        ensure!(applied_works.is_empty(), "{applied_works:?}");
         Ok(())
     })
     .await;
     let metrics = sandbox.clusters()[0].kubectl(["get", "--raw", "/metrics"]).await.unwrap();
     let creations = metrics
         .lines()
-        .filter(|it| it.starts_with("apiserver_request_total{code=\"201\"") && it.contains("\"jobs\""));
-    assert_eq!(creations.filter_map(|it| it.rsplit(' ').next()).collect::<Vec<_>>(), ["1"]);
+        .filter(|line| line.starts_with("apiserver_request_total{code=\"201\"") && line.contains("\"jobs\""));
+    assert_eq!(creations.filter_map(|line| line.rsplit(' ').next()).collect::<Vec<_>>(), ["1"]);
 }

@@ -1,4 +1,4 @@
-//! What holds when parts die. These cases take turns on a sandbox of their own.
+//! What stays true when components die. These cases run one after another on a sandbox of their own.
 
 use anyhow::ensure;
 use serde_json::json;
@@ -57,7 +57,7 @@ async fn kills_during_a_fan_out_leave_one_work_on_each_cluster(sandbox: &Sandbox
     rollout.change(2).await;
     let mut clusters: Vec<_> = (1..=150).map(|number| number.to_string()).collect();
     clusters.sort();
-    rollout.reaches(&clusters.iter().map(|it| format!("{it}:v2")).collect::<Vec<_>>().join(" ")).await;
+    rollout.reaches(&clusters.iter().map(|cluster| format!("{cluster}:v2")).collect::<Vec<_>>().join(" ")).await;
 }
 
 async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
@@ -71,14 +71,14 @@ async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
     fanout.restart().await.unwrap();
     rollout.reaches("1:v1 2:v1").await;
 
-    // The set is removed by force while nothing can clean up after it.
+    // The replica set is removed by force while nothing can clean up after it.
     fanout.kill();
     fleet.hub.merge(&rollout.path, json!({"metadata": {"finalizers": null}})).await;
     fleet.hub.delete(&rollout.path).await;
     fanout.restart().await.unwrap();
     rollout.stays_at("1:v1 2:v1").await;
 
-    // Its absence asks for no deletion. The next set of its name adopts the works, and deletes them.
+    // A missing replica set deletes nothing. The next one of that name adopts the works, and deletes them.
     let successor = fleet.roll_out("app", json!([{"name": "all"}])).await;
     successor.reaches("1:v1 2:v1 3:v1").await;
     fleet.hub.delete(&successor.path).await;
@@ -91,10 +91,10 @@ async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sand
     sandbox.scale(Service::Fanout, 2).await.unwrap();
     let replicas = ["fanout", "fanout-2"].map(|name| sandbox.process(name).unwrap());
     replicas[1].stop().await.unwrap();
-    // The heir is a new process, and then the only one.
-    let hand_over_to = async |heir: usize| {
-        replicas[heir].restart().await.unwrap();
-        replicas[1 - heir].stop().await.unwrap();
+    // The successor is a new process, and then the only replica.
+    let hand_over_to = async |successor: usize| {
+        replicas[successor].restart().await.unwrap();
+        replicas[1 - successor].stop().await.unwrap();
         eventually(async || cli.run("get rollouts", "").await.map_err(anyhow::Error::msg)).await;
     };
     let by_one = json!({"decisionStrategy": {"groupStrategy": {"clustersPerDecisionGroup": 1}}});
@@ -127,17 +127,17 @@ async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sand
     fleet.join(4).await;
     rollout.reaches("1:v1 2:v1 3:v1 4:v1").await;
     fleet.hub.merge(&rollout.path, json!({"spec": {"failover": {"maxRemovals": 0}}})).await;
-    let holds = async |earlier: &str| {
+    let blocked_removal = async |earlier: &str| {
         let set = fleet.hub.get(&rollout.path).await?;
         let gate = set["status"]["removal"]["gate"].as_str().filter(|&gate| gate != earlier);
         gate.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("no new removal is held"))
     };
     fleet.leave(4).await;
-    let first = eventually(async || holds("").await).await;
+    let first = eventually(async || blocked_removal("").await).await;
 
     hand_over_to(1).await;
     fleet.leave(3).await;
-    eventually(async || holds(&first).await).await;
+    eventually(async || blocked_removal(&first).await).await;
     assert_eq!(rollout.spread().await.unwrap(), "1:v1 2:v1 3:v1 4:v1");
     cli.ok("rollout approve app -n heirs").await;
     rollout.reaches("1:v1 2:v1").await;

@@ -1,4 +1,4 @@
-//! Apps with default settings, under the other faults and their users' `mistakes`. `losses` is the judge.
+//! Apps with default settings, under the other faults and their users' `mistakes`. `losses` checks the deletions.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -48,21 +48,21 @@ async fn no_mistake_costs_data(work_driver: WorkDriver) {
     converge(sandbox, &history, 0).await;
 
     let victims: Vec<_> = sandbox.processes().collect();
-    let subjects = Subjects {
+    let context = Subjects {
         sandbox,
         processes: &victims,
         simulated: &[],
         note: &|text| history.0.lock().note(&text),
         revision: &|| history.0.lock().revision,
     };
-    let targets = schedule::Targets { placements: APPS.map(String::from).into(), ..subjects.targets() };
+    let targets = schedule::Targets { placements: APPS.map(String::from).into(), ..context.targets() };
     let mut rng = Rng::with_seed(seed);
     let mut done = BTreeMap::new();
     for (round, before) in (1..).zip((0..count).step_by(FAULTS_PER_ROUND)) {
         let faults = schedule::round(&mut rng, FAULTS_PER_ROUND.min(count - before), &targets);
         let [during_faults, after_faults, after_restore] = [0, 1, 2].map(|step| 3 * round + step);
         let all_begun = CancellationToken::new();
-        tokio::join!(inject::inject(&subjects, &faults, &all_begun), upgrade(&hub, during_faults));
+        tokio::join!(inject::inject(&context, &faults, &all_begun), upgrade(&hub, during_faults));
         faults.iter().for_each(|fault| *done.entry(fault.harm).or_insert(0) += 1);
         // This version follows every removal that the faults have set off.
         upgrade(&hub, after_faults).await;
@@ -180,6 +180,7 @@ struct History(
     #[expect(dead_code, reason = "dropping it ends the task")] AbortOnDropHandle<()>,
 );
 
+/// What the [`History`] has seen so far.
 struct Record {
     losses: Losses,
     revision: i64,
@@ -191,13 +192,13 @@ impl History {
     async fn record(sandbox: &Sandbox) -> Self {
         let mut writes = sandbox.lab().store().await.unwrap().follow().await.unwrap();
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
-        let record = Arc::new(Mutex::new(Record {
+        let state = Arc::new(Mutex::new(Record {
             losses: Losses::of(&APPS),
             revision: 0,
             violations: Vec::new(),
             log,
         }));
-        let shared = record.clone();
+        let shared = state.clone();
         let recorder = tokio::spawn(async move {
             let error = loop {
                 match writes.next().await {
@@ -207,7 +208,7 @@ impl History {
             };
             shared.lock().violations.push(format!("the history broke: {error:#}"));
         });
-        Self(record, AbortOnDropHandle::new(recorder))
+        Self(state, AbortOnDropHandle::new(recorder))
     }
 }
 

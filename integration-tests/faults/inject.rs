@@ -1,4 +1,4 @@
-//! Does a round's faults to a sandbox, and undoes each when its time is up.
+//! Injects a round's faults into a sandbox, and undoes each when its time is up.
 
 use std::collections::HashMap;
 use std::future::ready;
@@ -20,10 +20,10 @@ use crate::support::Rest;
 const MAX_IN_FORCE: usize = 8;
 /// A start may have to outlast other faults, such as the restart of its API server.
 const START_LIMIT: Duration = Duration::from_secs(300);
-/// Simulated agents are harmed in groups, each named after its first.
+/// A fault hits a group of this many simulated agents. Each group is named after its first agent.
 const GROUP: usize = 5;
 
-/// What the faults are done to.
+/// The sandbox, processes and agents that faults are injected into.
 pub(super) struct Subjects<'a> {
     pub sandbox: &'a Sandbox,
     pub processes: &'a [&'a Process],
@@ -36,7 +36,7 @@ pub(super) struct Subjects<'a> {
 }
 
 impl Subjects<'_> {
-    /// With every link that is in use.
+    /// The possible targets, including every proxy that is in use.
     pub(super) fn targets(&self) -> Targets {
         let processes: Vec<_> = self.processes.iter().map(|process| process.name().to_owned()).collect();
         let names = processes.iter().map(String::as_str).chain(["agents"]);
@@ -51,8 +51,8 @@ impl Subjects<'_> {
 }
 
 /// Cancels `all_begun` at the last fault. Returns once every fault is over, and every process is ready again.
-pub(super) async fn inject(subjects: &Subjects<'_>, faults: &[Fault], all_begun: &CancellationToken) {
-    let turns: HashMap<_, _> = faults.iter().map(|fault| (fault.subject(), Mutex::new(()))).collect();
+pub(super) async fn inject(context: &Subjects<'_>, faults: &[Fault], all_begun: &CancellationToken) {
+    let locks: HashMap<_, _> = faults.iter().map(|fault| (fault.subject(), Mutex::new(()))).collect();
     let due = stream::iter(faults).then(async |fault| {
         sleep(fault.gap).await;
         fault
@@ -60,30 +60,30 @@ pub(super) async fn inject(subjects: &Subjects<'_>, faults: &[Fault], all_begun:
     let due =
         due.map(Some).chain(stream::once(async { all_begun.cancel() }).map(|()| None)).filter_map(ready);
     due.for_each_concurrent(MAX_IN_FORCE, async |fault| {
-        let _turn = turns[&fault.subject()].lock().await;
+        let _lock = locks[&fault.subject()].lock().await;
         let name = format!("{:?} {}", fault.harm, fault.target);
-        (subjects.note)(format!("FAULT {name} for {:.1?}", fault.lasts));
-        suffer(subjects, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
-        (subjects.note)(format!("OVER {name}"));
+        (context.note)(format!("FAULT {name} for {:.1?}", fault.lasts));
+        suffer(context, fault).await.unwrap_or_else(|error| panic!("{name}: {error:#}"));
+        (context.note)(format!("OVER {name}"));
     })
     .await;
-    for process in subjects.processes {
+    for process in context.processes {
         running(process).unwrap();
     }
 }
 
-async fn suffer(subjects: &Subjects<'_>, fault: &Fault) -> Result<()> {
+async fn suffer(context: &Subjects<'_>, fault: &Fault) -> Result<()> {
     let Fault { harm, target, lasts, .. } = fault;
-    let sandbox = subjects.sandbox;
+    let sandbox = context.sandbox;
     let process = || {
-        running(subjects.processes.iter().find(|it| it.name() == target).context("there is no such process")?)
+        running(context.processes.iter().find(|process| process.name() == target).context("there is no such process")?)
     };
     let kill = async |process: &Process| {
         process.kill();
         sleep(*lasts).await;
         revive(process).await
     };
-    let group = || subjects.simulated.chunks(GROUP).filter(|group| group[0].cluster() == target).flatten();
+    let group = || context.simulated.chunks(GROUP).filter(|group| group[0].cluster() == target).flatten();
     match harm {
         Harm::Kill => kill(process()?).await,
         Harm::KillHubApiServer => kill(sandbox.hub().api_server()).await,
@@ -124,7 +124,7 @@ async fn suffer(subjects: &Subjects<'_>, fault: &Fault) -> Result<()> {
             Ok(())
         }
         // No further than the history has got, which is a moment behind at most.
-        Harm::CompactEtcd => sandbox.lab().store().await?.compact((subjects.revision)()).await,
+        Harm::CompactEtcd => sandbox.lab().store().await?.compact((context.revision)()).await,
         _ => {
             mistakes::make(&Rest::of(sandbox.hub()), fault).await;
             Ok(())
@@ -143,7 +143,7 @@ async fn revive(process: &Process) -> Result<()> {
 
 /// No fault is a reason for a process to end by itself.
 fn running(process: &Process) -> Result<&Process> {
-    let last_words = || process.log().lines().last().unwrap_or_default().to_owned();
-    ensure!(process.exit_status().is_none(), "{} ended by itself: {}", process.name(), last_words());
+    let last_log_line = || process.log().lines().last().unwrap_or_default().to_owned();
+    ensure!(process.exit_status().is_none(), "{} ended by itself: {}", process.name(), last_log_line());
     Ok(process)
 }

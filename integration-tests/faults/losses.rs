@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Each app has a ConfigMap of this name, in a namespace that has the app's.
+/// Each app has a ConfigMap of this name, in a namespace named after the app.
 pub(super) const WORKLOAD: &str = "workload";
 
 #[derive(Default)]

@@ -73,18 +73,18 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     let installation = operator::Installation::begin(sandbox).await;
     let victims: Vec<_> = sandbox.processes().chain(&installation.replicas).collect();
 
-    let subjects = inject::Subjects {
+    let context = inject::Subjects {
         sandbox,
         processes: &victims,
         simulated: &trial.followers,
         note: &|text| trial.history.note(text),
         revision: &|| trial.history.revision(),
     };
-    let targets = subjects.targets();
+    let targets = context.targets();
     let mut rng = Rng::with_seed(seed);
     let mut done = BTreeMap::new();
     let mut churn = user::Churn::new(rng.fork());
-    // Works reach the broker's followers at different times, so these fill every turn only if they wait.
+    // Works reach the broker's followers at different times, so they fill every concurrency slot only if they wait.
     trial.followers.iter().for_each(|agent| agent.set_held(true));
     let mut workloads = vec![trial.start(Kind::ReplicaSet).await];
     if !trial.followers.is_empty() {
@@ -109,13 +109,13 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
         let faults = schedule::round(&mut rng, FAULTS_PER_ROUND.min(count - before), &targets);
         let began = Instant::now();
         let stop = CancellationToken::new();
-        let rollouts = workloads.drain(..).map(|it| user::roll_out(&trial, it, rng.fork(), &stop));
+        let rollouts = workloads.drain(..).map(|workload| user::roll_out(&trial, workload, rng.fork(), &stop));
         let rollouts = join_all(rollouts);
         (workloads, ..) = tokio::join!(
             rollouts,
             churn.run(&trial, &stop),
             installation.keep_upgrading(&stop),
-            inject::inject(&subjects, &faults, &stop)
+            inject::inject(&context, &faults, &stop)
         );
         let healed = began.elapsed();
         trial.settle(&workloads).await;

@@ -1,6 +1,6 @@
 //! Two replicas of the operator, which keep upgrading an agent's installation while the faults come.
 //!
-//! It is installed on the hub's API server, where no pod runs.
+//! The agent is installed on the hub's API server, where no pod runs.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -19,10 +19,11 @@ const UPGRADE_EVERY: Duration = Duration::from_secs(5);
 const KLUSTERLETS: &str = "/apis/operator.open-cluster-management.io/v1/klusterlets";
 const DEPLOYMENT: &str =
     "/apis/apps/v1/namespaces/open-cluster-management-agent/deployments/klusterlet-agent";
-/// Were it deleted, every workload of the cluster would go with it.
+/// If this CRD were deleted, every workload of the cluster would go with it.
 const RECORDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/\
                        appliedmanifestworks.work.open-cluster-management.io";
 
+/// A Klusterlet, and the operator replicas that install it.
 pub(super) struct Installation {
     pub replicas: [Process; 2],
     api: Rest,
@@ -63,7 +64,7 @@ impl Installation {
         })
         .await;
         assert_eq!(eventually(async || uids(&self.api).await).await, self.uids);
-        assert!(self.replicas.iter().all(|it| !it.log().contains("panicked at")), "the operator panicked");
+        assert!(self.replicas.iter().all(|replica| !replica.log().contains("panicked at")), "the operator panicked");
     }
 }
 
@@ -72,5 +73,5 @@ fn image(version: u32) -> String {
 }
 
 async fn uids(api: &Rest) -> Result<[Value; 2]> {
-    Ok([api.get(DEPLOYMENT).await?, api.get(RECORDS).await?].map(|mut it| it["metadata"]["uid"].take()))
+    Ok([api.get(DEPLOYMENT).await?, api.get(RECORDS).await?].map(|mut object| object["metadata"]["uid"].take()))
 }

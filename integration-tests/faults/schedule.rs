@@ -34,7 +34,7 @@ pub(super) enum Harm {
     DeleteClusterNamespace,
 }
 
-/// How often each comes, beside the others that have a target.
+/// The relative frequency of each kind of fault, among the kinds that have a target.
 const WEIGHTS: [(Harm, usize); 17] = [
     (Harm::MisspellLabel, 40),
     (Harm::MisspellSelector, 30),
@@ -57,27 +57,27 @@ const WEIGHTS: [(Harm, usize); 17] = [
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Fault {
-    /// Since the fault before it began.
+    /// The time since the previous fault began.
     pub gap: Duration,
     pub harm: Harm,
     pub target: String,
     pub lasts: Duration,
 }
 
-/// The names of what can be harmed.
+/// The names of everything that a fault can hit.
 pub(super) struct Targets {
     pub processes: Vec<String>,
     pub links: Vec<String>,
     pub clusters: Vec<String>,
     /// Groups of the simulated agents that follow a broker.
     pub simulated: Vec<String>,
-    /// With none, users make no mistakes.
+    /// If this is empty, users make no mistakes.
     pub placements: Vec<String>,
 }
 
 impl Targets {
-    fn of(&self, harm: Harm) -> Vec<String> {
-        match harm {
+    fn of(&self, kind: Harm) -> Vec<String> {
+        match kind {
             Harm::Kill | Harm::Terminate | Harm::Pause => self.processes.clone(),
             Harm::CutLink | Harm::StallLink => self.links.clone(),
             Harm::KillClusterApiServer => self.clusters.clone(),
@@ -94,45 +94,45 @@ impl Targets {
 }
 
 impl Fault {
-    /// Faults with the same subject take turns. A replica and its link are different subjects.
+    /// Faults with the same key run one after another. A replica and its proxy have different keys.
     pub(super) fn subject(&self) -> (bool, String) {
         (matches!(self.harm, Harm::CutLink | Harm::StallLink), self.target.clone())
     }
 }
 
-/// `count` faults in the order of time. Every harm is among them, if there is room.
+/// `count` faults in the order of time. Every kind of fault is among them, if there is room.
 pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault> {
-    let possible = WEIGHTS.iter().filter(|(harm, _)| !targets.of(*harm).is_empty());
-    let lots: Vec<_> =
-        possible.clone().flat_map(|&(harm, weight)| std::iter::repeat_n(harm, weight)).collect();
-    let drawn = std::iter::repeat_with(|| lots[rng.usize(..lots.len())]);
-    let mut harms: Vec<_> = possible.map(|&(harm, _)| harm).chain(drawn).take(count).collect();
-    rng.shuffle(&mut harms);
+    let possible = WEIGHTS.iter().filter(|(kind, _)| !targets.of(*kind).is_empty());
+    let weighted: Vec<_> =
+        possible.clone().flat_map(|&(kind, weight)| std::iter::repeat_n(kind, weight)).collect();
+    let drawn = std::iter::repeat_with(|| weighted[rng.usize(..weighted.len())]);
+    let mut kinds: Vec<_> = possible.map(|&(kind, _)| kind).chain(drawn).take(count).collect();
+    rng.shuffle(&mut kinds);
 
     let mut at = Duration::ZERO;
     let mut busy_until = HashMap::new();
-    let plan = |harm| {
+    let plan = |kind| {
         let gap = MEAN_GAP.mul_f64(2.0 * rng.f64());
         at += gap;
-        let is_long = match harm {
+        let is_long = match kind {
             Harm::Pause | Harm::StallLink | Harm::KillCollector | Harm::StallSimulated => true,
             Harm::KillHubApiServer | Harm::KillClusterApiServer | Harm::CompactEtcd => false,
             _ => rng.u8(..4) == 0,
         };
         let lasts = BRIEF.mul_f64(rng.f64()) + if is_long { PAST_THE_LEASE } else { Duration::ZERO };
         let mut choices: Vec<_> =
-            targets.of(harm).into_iter().map(|target| Fault { gap, harm, target, lasts }).collect();
+            targets.of(kind).into_iter().map(|target| Fault { gap, harm: kind, target, lasts }).collect();
         rng.shuffle(&mut choices);
         if rng.u8(..3) == 0 {
-            // They write and delete most works, so even a short run must reach them.
-            choices.sort_by_key(|fault| !["fanout", "broker"].iter().any(|it| fault.target.starts_with(it)));
+            // Fan-out and the broker write and delete most works, so even a short run must reach them.
+            choices.sort_by_key(|fault| !["fanout", "broker"].iter().any(|prefix| fault.target.starts_with(prefix)));
         }
         let free_from = |fault: &Fault| busy_until.get(&fault.subject()).map_or(at, |&until| at.max(until));
         let fault = choices.into_iter().min_by_key(free_from).unwrap();
         busy_until.insert(fault.subject(), at + lasts + RECOVERY);
         fault
     };
-    harms.into_iter().map(plan).collect()
+    kinds.into_iter().map(plan).collect()
 }
 
 #[test]
@@ -148,5 +148,5 @@ fn a_seed_gives_the_same_faults_and_every_harm() {
     let faults = |seed| round(&mut Rng::with_seed(seed), 18, &targets);
     assert_eq!(faults(1), faults(1));
     assert_ne!(faults(1), faults(2));
-    assert!(WEIGHTS.iter().all(|(harm, _)| faults(3).iter().any(|fault| fault.harm == *harm)));
+    assert!(WEIGHTS.iter().all(|(kind, _)| faults(3).iter().any(|fault| fault.harm == *kind)));
 }

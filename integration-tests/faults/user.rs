@@ -11,7 +11,7 @@ use crate::support::trial::{Trial, Workload};
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const MOVE_EVERY: Duration = Duration::from_secs(4);
-/// Longer than any fault holds a write up. One that was decided before a cluster left and arrived after it
+/// Longer than any fault delays a write. A write that was decided before a cluster left and arrived after it
 /// came back could not be told from a mistake.
 const ABSENCE: Duration = Duration::from_secs(60);
 const MAX_ABSENT: usize = 6;

@@ -60,7 +60,7 @@ async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
     let gateway = gateway.start().await.unwrap();
 
     let channel = Channel::from_shared(format!("http://{front}")).unwrap().connect_lazy();
-    // The token has no right to this, and only a replica can tell.
+    // The token has no permission for this call, and only a replica can tell.
     let call = async || {
         let request = Grpc::of(sandbox).request(Default::default());
         let refusal = OperatorServiceClient::new(channel.clone()).list_installations(request).await;

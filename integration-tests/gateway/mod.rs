@@ -1,4 +1,4 @@
-//! The front door: who gets in, and what bad requests are told.
+//! The gateway: authentication, and the errors that bad requests get.
 
 mod discovery;
 mod rights;
@@ -43,7 +43,7 @@ async fn assert_unwritten(name: &str) {
 #[tokio::test]
 async fn a_bad_document_is_refused_by_its_field() {
     let grpc = Grpc::of(sandbox().await);
-    let strategy = |it| json!({"spec": {"placementRefs": [{"name": "a", "rolloutStrategy": it}]}});
+    let strategy = |rollout_strategy| json!({"spec": {"placementRefs": [{"name": "a", "rolloutStrategy": rollout_strategy}]}});
     for (patch, field) in [
         (json!({"kind": "Placement"}), "kind"),
         (json!({"metadata": {"lables": {"a": "b"}}}), "metadata.lables"),
@@ -109,7 +109,7 @@ async fn a_watch_streams_each_change_and_ends_with_the_callers_right() {
 
     assert_eq!(next().await.unwrap(), Change::Synced(true));
     cli.run("apply -n watched -f -", &replica_set("a").to_string()).await.unwrap();
-    assert!(matches!(next().await.unwrap(), Change::Rollout(it) if it.placements == ["nowhere"]));
+    assert!(matches!(next().await.unwrap(), Change::Rollout(changed) if changed.placements == ["nowhere"]));
     cli.ok("delete rollout a -n watched").await;
     while !matches!(next().await.unwrap(), Change::Deleted(_)) {}
     kubectl("delete rolebinding viewer").await;

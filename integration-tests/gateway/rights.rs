@@ -42,9 +42,9 @@ impl Doors {
             ("OperatorService", ("operator", operator)),
         ];
         let tls = lab.certificate("rights").unwrap();
-        let authorities = [sandbox.ca_file(), &tls.ca_file].map(|it| std::fs::read(it).unwrap()).concat();
+        let ca_bundle = [sandbox.ca_file(), &tls.ca_file].map(|path| std::fs::read(path).unwrap()).concat();
         let bundle = lab.scratch().join("rights-authorities.crt");
-        std::fs::write(&bundle, &authorities).unwrap();
+        std::fs::write(&bundle, &ca_bundle).unwrap();
         let serve = |word: &str, address: SocketAddr| {
             (lab.windrose(&format!("rights-{word}"), BINARY, ["serve", word]).unwrap())
                 .flag("--listen", address.to_string())
@@ -57,7 +57,7 @@ impl Doors {
             serve("operator", operator).flag("--kubeconfig", account.kubeconfig()).start().await.unwrap(),
             serve("gateway", front).args(backends).flag("--backend-ca-file", bundle).start().await.unwrap(),
         ];
-        let trust = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authorities));
+        let trust = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca_bundle));
         let dial = |address: SocketAddr| {
             let endpoint = Channel::from_shared(format!("https://{address}")).unwrap();
             endpoint.tls_config(trust.clone()).unwrap().connect_lazy()
@@ -100,7 +100,7 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
         }
     }
     let mut watches = Vec::new();
-    for rpc in rpcs.iter().filter(|rpc| ["Get", "List", "Watch"].iter().any(|it| rpc.name.starts_with(it))) {
+    for rpc in rpcs.iter().filter(|rpc| ["Get", "List", "Watch"].iter().any(|prefix| rpc.name.starts_with(prefix))) {
         for (door, channel) in doors.to(rpc) {
             let found = leaks(rpc, channel, &member, sandbox.token()).await;
             faults.extend(found.into_iter().map(|fault| format!("{door} {fault}")));
@@ -111,14 +111,14 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 
-    // Their change comes first, so a watch that leaked it would do so before it shows ours.
+    // The other team's change comes first, so a watch that leaked it would do so before it shows ours.
     for (fleet, rollout) in &teams {
         for path in [fleet.placement("all"), rollout.path.clone(), rollout.work_path(1).await] {
             fleet.hub.merge(&path, json!({"metadata": {"labels": {"touched": "yes"}}})).await;
         }
     }
     for (door, mut watch) in watches {
-        let seen = timeout(PATIENCE, read(&mut watch, |it| shows(it, "touched"))).await;
+        let seen = timeout(PATIENCE, read(&mut watch, |bytes| shows(bytes, "touched"))).await;
         let seen = seen.unwrap_or_else(|_| panic!("{door} needs an object here to show")).unwrap();
         assert!(shows(&seen, "touched") && !shows(&seen, THEIRS.namespace), "{door}");
     }
@@ -165,7 +165,7 @@ fn is_namespaced(rpc: &Rpc) -> bool {
     rpc.request(OURS) != rpc.request(THEIRS)
 }
 
-/// Aims a read at us, at them, at everyone and at each mix, as a member of our team.
+/// As a member of our team, reads our team's objects, the other team's, everyone's and each mix. Returns the leaks.
 async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) -> Vec<String> {
     let ask = async |token: &str, request| {
         let mut answer = rpc.call(channel, Some(token), request).await?;
@@ -183,14 +183,14 @@ async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) 
         }
     }
     let theirs = ask(member, rpc.request(THEIRS)).await;
-    if !theirs.as_ref().is_err_and(|it| it.code() == Code::PermissionDenied) {
+    if !theirs.as_ref().is_err_and(|error| error.code() == Code::PermissionDenied) {
         faults.push(format!("answers for another team with {theirs:?}"));
     }
     // Finding no leak means something only if there was an answer, and something to leak.
     if is_namespaced(rpc) && (!rpc.takes("name") || rpc.takes("scope")) {
         for (token, team) in [(member, OURS), (administrator, THEIRS)] {
             let listing = async {
-                while !ask(token, rpc.request(team)).await.is_ok_and(|it| shows(&it, team.namespace)) {
+                while !ask(token, rpc.request(team)).await.is_ok_and(|response| shows(&response, team.namespace)) {
                     tokio::time::sleep(Duration::from_millis(200)).await;
                 }
             };
@@ -202,7 +202,7 @@ async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) 
     faults
 }
 
-/// The messages up to the first that `is_last`, run together.
+/// The concatenated messages, up to the first that `is_last`.
 async fn read(answer: &mut Streaming<Bytes>, is_last: impl Fn(&[u8]) -> bool) -> Result<Vec<u8>, Status> {
     let mut all = Vec::new();
     while let Some(message) = answer.message().await? {
@@ -214,7 +214,7 @@ async fn read(answer: &mut Streaming<Bytes>, is_last: impl Fn(&[u8]) -> bool) ->
     Ok(all)
 }
 
-/// Protobuf keeps text as it is.
+/// Whether the encoded response contains `text`. Protobuf stores text as it is.
 fn shows(answer: &[u8], text: &str) -> bool {
     String::from_utf8_lossy(answer).contains(text)
 }

@@ -16,6 +16,7 @@ use crate::support::config_map;
 
 const PACKAGE: &str = "windrose.v1";
 
+/// One method of the gRPC API, as its descriptor gives it.
 pub(super) struct Rpc {
     pub service: String,
     pub name: String,
@@ -23,7 +24,7 @@ pub(super) struct Rpc {
     output: DescriptorProto,
 }
 
-/// Where a request is aimed. Empty means everywhere.
+/// The namespace and the cluster that a request asks about. Empty means all.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Aim<'a> {
     pub namespace: &'a str,
@@ -37,12 +38,12 @@ fn files() -> impl Iterator<Item = &'static FileDescriptorProto> {
     DESCRIPTORS.file.iter().filter(|file| file.package() == PACKAGE)
 }
 
-/// By a name like `.windrose.v1.Outer.Inner`.
+/// Finds a message's descriptor by a name like `.windrose.v1.Outer.Inner`.
 fn message(type_name: &str) -> &'static DescriptorProto {
     let mut path = type_name.strip_prefix(&format!(".{PACKAGE}.")).unwrap().split('.');
     let outer = path.next();
-    let outer = files().flat_map(|file| &file.message_type).find(|it| Some(it.name()) == outer).unwrap();
-    path.fold(outer, |outer, name| outer.nested_type.iter().find(|it| it.name() == name).unwrap())
+    let outer = files().flat_map(|file| &file.message_type).find(|descriptor| Some(descriptor.name()) == outer).unwrap();
+    path.fold(outer, |outer, name| outer.nested_type.iter().find(|nested| nested.name() == name).unwrap())
 }
 
 impl Rpc {
@@ -60,18 +61,18 @@ impl Rpc {
     }
 
     pub(super) fn takes(&self, field: &str) -> bool {
-        self.input.field.iter().any(|it| it.name() == field)
+        self.input.field.iter().any(|descriptor| descriptor.name() == field)
     }
 
     /// The message that ends the first listing, if this is a watch that sends objects one by one.
     pub(super) fn synced(&self) -> Option<Vec<u8>> {
-        let field = self.output.field.iter().find(|it| it.name() == "synced")?;
+        let field = self.output.field.iter().find(|descriptor| descriptor.name() == "synced")?;
         let mut bytes = Vec::new();
         prost::encoding::bool::encode(field.number().cast_unsigned(), &true, &mut bytes);
         Some(bytes)
     }
 
-    /// A request that is well formed, so that only the caller's rights stand in its way.
+    /// A request that is well formed, so that only the caller's permissions can make it fail.
     pub(super) fn request(&self, aim: Aim<'_>) -> Vec<u8> {
         self.fill(&self.input, aim)
     }
@@ -107,7 +108,7 @@ impl Rpc {
             "namespace" => aim.namespace.to_owned(),
             "cluster" | "names" => aim.cluster.to_owned(),
             "name" if self.name.ends_with("Feedback") => "Number".to_owned(),
-            "name" | "remove" | "revision" | "gate" => "app".to_owned(),
+            "id" | "name" | "remove" | "revision" | "gate" => "app".to_owned(),
             "kind" => "ManagedClusterSetBinding".to_owned(),
             "content" => config_map("app", "1").to_string(),
             "document" => self.document().to_string(),
@@ -158,7 +159,7 @@ impl Rpc {
     }
 }
 
-/// Messages as their bytes.
+/// A codec that leaves messages as bytes.
 struct Raw;
 
 impl Codec for Raw {

@@ -1,6 +1,6 @@
-//! Fleets in which some parts are those of Open Cluster Management.
+//! Fleets in which some components are those of Open Cluster Management.
 
-mod scene;
+mod fleet;
 mod their_agents;
 mod their_hub;
 mod their_source;

@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 use windrose_rbac::Identity;
 use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
 
-use super::scene::{GRPC, KUBE, Logs, MQTT, Scene, until_exists};
+use super::fleet::{GRPC, KUBE, Logs, MQTT, Scene, until_exists};
 use crate::agent::objects::{WORK_API, global};
 use crate::broker::{holds, until_logged};
 use crate::support::{BINARY, Cli, config_map, eventually, upstream};
 
-fn work_agent(scene: &Scene, cluster: &str, driver: &str, config: &std::path::Path) -> Launch {
-    (scene.upstream(&format!("{cluster}-work"), "work agent", scene.plane(cluster)))
+fn work_agent(fleet: &Scene, cluster: &str, driver: &str, config: &std::path::Path) -> Launch {
+    (fleet.upstream(&format!("{cluster}-work"), "work agent", fleet.plane(cluster)))
         .args(["--spoke-cluster-name", cluster, "--agent-id", cluster, "--status-sync-interval=1s"])
         .args(["--workload-source-driver", driver, "--cloudevents-client-id", cluster])
         .flag("--workload-source-config", config)
@@ -20,17 +20,17 @@ fn work_agent(scene: &Scene, cluster: &str, driver: &str, config: &std::path::Pa
 async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
     let Some(binaries) = upstream::binaries() else { return };
     let options = Options { clusters: 0, broker: true, ..Options::new(BINARY) };
-    let scene = &Scene::new(Sandbox::start(&options, |_| {}).await.unwrap(), binaries).await;
-    let sandbox = &scene.sandbox;
+    let fleet = &Scene::new(Sandbox::start(&options, |_| {}).await.unwrap(), binaries).await;
+    let sandbox = &fleet.sandbox;
     let mut running = Logs(Vec::new());
     let brokers = sandbox.brokers().unwrap();
-    // The broker shows an agent its own cluster's objects only, so a plain invitation does for that one.
+    // The broker shows an agent its own cluster's objects only, so a plain join token is enough for gRPC.
     for (name, driver, file) in [(GRPC, "grpc", "config.yaml"), (KUBE, "kube", "kubeconfig")] {
         if name == KUBE {
-            scene.widen_invitations().await;
+            fleet.widen_invitations().await;
         }
-        let agent = scene.upstream(&format!("{name}-registration"), "registration agent", scene.plane(name));
-        let agent = scene.joining(agent, name, (brokers.front().address(), brokers.ca_file())).await;
+        let agent = fleet.upstream(&format!("{name}-registration"), "registration agent", fleet.plane(name));
+        let agent = fleet.joining(agent, name, (brokers.front().address(), brokers.ca_file())).await;
         running.0.push(agent.spawn().unwrap());
         eventually(async || {
             let said =
@@ -39,15 +39,15 @@ async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
             Ok(())
         })
         .await;
-        scene.until_available(name).await;
-        until_exists(&scene.credentials(name).join(file)).await;
-        running.0.push(work_agent(scene, name, driver, &scene.credentials(name).join(file)).spawn().unwrap());
+        fleet.until_available(name).await;
+        until_exists(&fleet.credentials(name).join(file)).await;
+        running.0.push(work_agent(fleet, name, driver, &fleet.credentials(name).join(file)).spawn().unwrap());
     }
-    scene.rolls_out("as-works", &[KUBE, GRPC]).await;
-    scene.runs_an_add_on().await;
-    scene.renews_its_lease(GRPC).await;
+    fleet.rolls_out("as-works", &[KUBE, GRPC]).await;
+    fleet.runs_an_add_on().await;
+    fleet.renews_its_lease(GRPC).await;
 
-    let (_mosquitto, config) = scene.mosquitto().await;
+    let (_mosquitto, config) = fleet.mosquitto().await;
     let account = sandbox.hub().admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
     let source = (sandbox.lab().windrose("source", BINARY, ["serve", "broker"]).unwrap())
         .args(["--work-driver=mqtt", "--namespace", SYSTEM_NAMESPACE])
@@ -57,13 +57,13 @@ async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
     let spec = json!({"workload": {"manifests": [config_map("single", "1")]}});
     let work =
         global(WORK_API, "ManifestWork", "single", json!({"metadata": {"namespace": MQTT}, "spec": spec}));
-    scene.hub.create(&work).await;
+    fleet.hub.create(&work).await;
     until_logged(running.0.last().unwrap(), &["publishing works"]).await;
-    running.0.push(work_agent(scene, MQTT, "mqtt", &config).spawn().unwrap());
-    scene.hub.until(&work, |it| holds(it, "Available")).await;
-    scene.hub.delete(&work).await;
-    scene.hub.until(&work, Value::is_null).await;
+    running.0.push(work_agent(fleet, MQTT, "mqtt", &config).spawn().unwrap());
+    fleet.hub.until(&work, |live| holds(live, "Available")).await;
+    fleet.hub.delete(&work).await;
+    fleet.hub.until(&work, Value::is_null).await;
 
     sandbox.set_work_driver(WorkDriver::Broker).await.unwrap();
-    scene.rolls_out("directly", &[GRPC, MQTT]).await;
+    fleet.rolls_out("directly", &[GRPC, MQTT]).await;
 }

@@ -61,9 +61,9 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
         "{printed}"
     );
 
-    let invited = invitation(hub).await;
-    let elsewhere = Invitation { server: "https://127.0.0.1:1".into(), ..invited.parse().unwrap() }.encode();
-    for args in [format!("join --cluster-name other {invited}"), format!("join {elsewhere}")] {
+    let token = invitation(hub).await;
+    let elsewhere = Invitation { server: "https://127.0.0.1:1".into(), ..token.parse().unwrap() }.encode();
+    for args in [format!("join --cluster-name other {token}"), format!("join {elsewhere}")] {
         let (succeeded, printed) = windrose(home, &args).await;
         assert!(!succeeded && printed.contains("windrose uninstall agent"), "{printed}");
     }
@@ -99,12 +99,12 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     put_secret(home, ADDONS, "mine", "key", "value").await;
     at_home.delete(&klusterlet).await;
     goes(&at_home, &klusterlet).await;
-    let records =
+    let applied_works =
         at_home.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await.unwrap();
-    assert_eq!(records.iter().map(|it| &it["metadata"]["finalizers"]).collect::<Vec<_>>(), [&Value::Null]);
+    assert_eq!(applied_works.iter().map(|applied_work| &applied_work["metadata"]["finalizers"]).collect::<Vec<_>>(), [&Value::Null]);
     at_home.get("/api/v1/namespaces/default/configmaps/greeting").await.unwrap();
     at_home.lacks("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:klusterlet:work").await.unwrap();
-    // The one was there before, and the other is in use.
+    // The agent's namespace existed before, and the add-ons' namespace is in use.
     is_left(&at_home, AGENT).await;
     is_left(&at_home, ADDONS).await;
     assert_eq!(home.kubectl(["-n", AGENT, "get", "secrets,leases", "-o", "name"]).await.unwrap(), "");
@@ -148,7 +148,7 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
     put_secret(home, "far", "external-managed-kubeconfig", "kubeconfig", &kubeconfig_of(managed)).await;
     let applied = says(&at_home, &klusterlet, "Applied", "True KlusterletApplied").await;
     assert!(condition(&applied, "ReadyToApply").starts_with("True KlusterletPrepared"));
-    let finalizers = ["cleanup", "hosted-cleanup"].map(|it| format!("{PREFIX}/klusterlet-{it}"));
+    let finalizers = ["cleanup", "hosted-cleanup"].map(|suffix| format!("{PREFIX}/klusterlet-{suffix}"));
     assert_eq!(applied["metadata"]["finalizers"], json!(finalizers));
     let work_agent = deployment("far", "far-work-agent");
     assert_eq!(at_home.get(&work_agent).await.unwrap()["spec"]["replicas"], 0);
@@ -178,7 +178,7 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
             json!({"metadata": {"name": "hub-kubeconfig-secret"}, "stringData": joined}),
         )
         .await;
-    let started = becomes(&at_home, &work_agent, |it| it["spec"]["replicas"] == 1).await;
+    let started = becomes(&at_home, &work_agent, |live| live["spec"]["replicas"] == 1).await;
     assert!(started["spec"].to_string().contains("--spoke-cluster-name=far"));
     says(&at_home, &klusterlet, "HubConnectionDegraded", "True BootstrapSecretMissing,HubKubeConfigError")
         .await;

@@ -63,7 +63,7 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
     let changes = client.apply_installation(apply(&spec, true)).await.unwrap().into_inner().changes;
     let spelt = changes
         .iter()
-        .map(|it| format!("{:?} {} {:?}", it.action(), it.object.as_ref().unwrap().kind, it.fields));
+        .map(|change| format!("{:?} {} {:?}", change.action(), change.object.as_ref().unwrap().kind, change.fields));
     assert_eq!(
         spelt.collect::<Vec<_>>(),
         [r#"Update Deployment ["spec.replicas"]"#, "Create HorizontalPodAutoscaler []"]
@@ -77,8 +77,8 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
         .into_inner();
     assert_eq!(client.apply_installation(apply(&spec, false)).await.unwrap().into_inner().changes, changes);
     let reported = async {
-        while !matches!(watch.message().await.unwrap().unwrap().change, Some(Change::Installation(it))
-            if it.metadata.as_ref().unwrap().generation == 2 && it.progress.contains("admission"))
+        while !matches!(watch.message().await.unwrap().unwrap().change, Some(Change::Installation(watched))
+            if watched.metadata.as_ref().unwrap().generation == 2 && watched.progress.contains("admission"))
         {}
     };
     tokio::time::timeout(crate::support::PATIENCE, reported).await.unwrap();

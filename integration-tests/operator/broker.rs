@@ -1,4 +1,4 @@
-//! The registration driver `grpc`, with the flags, files and rights that the operators give each process.
+//! The registration driver `grpc`, with the flags, files and permissions that the operators give each process.
 
 use std::net::SocketAddr;
 
@@ -36,11 +36,11 @@ impl Broker {
         at_home.create(KLUSTERLETS, installation("Klusterlet", "klusterlet", &spec)).await;
         says(&at_home, &klusterlet, "Applied", "True").await;
         let bundle = at_home.get("/api/v1/namespaces/hosted/configmaps/ca-bundle-configmap").await.unwrap();
-        let authority = lab.scratch().join("broker-ca.crt");
-        let invitation = agents::invitation(hub).await;
-        std::fs::write(&authority, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
+        let ca_file = lab.scratch().join("broker-ca.crt");
+        let token = agents::invitation(hub).await;
+        std::fs::write(&ca_file, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
         let join =
-            |broker| format!("join {invitation} --broker {broker} --broker-ca {}", authority.display());
+            |broker| format!("join {token} --broker {broker} --broker-ca {}", ca_file.display());
         let (succeeded, printed) =
             windrose(home, &format!("{} --cluster-name relay", join(self.address))).await;
         assert!(succeeded && printed.contains("windrose cluster accept relay"), "{printed}");
@@ -60,7 +60,7 @@ impl Broker {
         says(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
         agents::deliver(&on_hub, "relay", "relayed").await;
         for (args, is_taken, text) in [
-            (format!("join {invitation}"), false, "give --broker and --broker-ca"),
+            (format!("join {token}"), false, "give --broker and --broker-ca"),
             (join(lab.address().unwrap()), false, "has not joined through"),
             (join(self.address), true, "the hub accepts it"),
         ] {

@@ -4,8 +4,8 @@ use super::hub::{HUB, MANAGER};
 use super::*;
 
 pub(super) async fn the_broker_stays_while_it_has_plans(plane: &ControlPlane, rest: &Rest) {
-    let [fanout, broker] = ["windrose-fanout", "windrose-broker"].map(|it| deployment(HUB, it));
-    let has = |flag: &'static str| move |it: &Value| it["spec"].to_string().contains(flag);
+    let [fanout, broker] = ["windrose-fanout", "windrose-broker"].map(|name| deployment(HUB, name));
+    let has = |flag: &'static str| move |live: &Value| live["spec"].to_string().contains(flag);
     let drive = async |driver: &str| {
         let gates = json!([{"feature": "CloudEventsDrivers", "mode": "Enable"}]);
         let settings = json!({"workDriver": driver, "featureGates": gates});
@@ -22,7 +22,7 @@ pub(super) async fn the_broker_stays_while_it_has_plans(plane: &ControlPlane, re
     plane.apply([page(HUB, "plan")]).await.unwrap();
     drive("kube").await;
     says(rest, MANAGER, "WorkDriverKept", "True DirectReplicaSetsRemain").await;
-    becomes(rest, &fanout, |it| !has("--work-driver")(it)).await;
+    becomes(rest, &fanout, |live| !has("--work-driver")(live)).await;
     assert!(has("--work-driver=mqtt")(&rest.get(&broker).await.unwrap()));
 
     rest.delete(&format!("/api/v1/namespaces/{HUB}/configmaps/windrose-plan-0")).await;
@@ -45,9 +45,9 @@ pub(super) async fn services_write_only_their_pages(plane: &ControlPlane) {
              --as=system:serviceaccount:{HUB}:windrose-{service}"
         );
         eventually(async || {
-            let refusal = plane.kubectl(line.split(' ')).await.err().map(|it| it.to_string());
+            let refusal = plane.kubectl(line.split(' ')).await.err().map(|error| error.to_string());
             let is_right =
-                refusal.as_ref().map_or(is_allowed, |it| !is_allowed && it.contains("may write only"));
+                refusal.as_ref().map_or(is_allowed, |message| !is_allowed && message.contains("may write only"));
             ensure!(is_right, "{line}: {refusal:?}");
             Ok(())
         })

@@ -1,4 +1,4 @@
-//! Makes each stage of an installation or a removal fail in turn, by withholding a right from its operator.
+//! Makes each stage of an installation or a removal fail in turn, by withholding a permission from its operator.
 
 use super::*;
 
@@ -23,28 +23,28 @@ pub(super) async fn each_stage_has_its_reason(
     last
 }
 
-/// Deletes a Klusterlet, whose agent has one of two records on the cluster.
+/// Deletes a Klusterlet, whose agent has one of two AppliedManifestWorks on the cluster.
 pub(super) async fn an_agent_goes_in_order(rest: &Rest, name: &str, namespace: &str) {
     let path = format!("{KLUSTERLETS}/{name}");
     let uid = rest.get(&path).await.unwrap()["metadata"]["uid"].take();
     for (name, agent) in [("own", uid), ("foreign", json!("another"))] {
         let finalizers = ["cluster.open-cluster-management.io/applied-manifest-work-cleanup"];
-        let record = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
+        let applied_work = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
             "metadata": {"name": name, "finalizers": finalizers},
             "spec": {"agentID": agent, "hubHash": "hub", "manifestWorkName": name}});
-        rest.create(RECORDS, record).await;
+        rest.create(RECORDS, applied_work).await;
     }
     let what_is_left = async || {
-        let is_held = async |name: &str| {
+        let has_finalizer = async |name: &str| {
             rest.get(&format!("{RECORDS}/{name}")).await.unwrap()["metadata"]["finalizers"].is_array()
         };
         let role = format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:{name}:work");
         let agents = rest.list(&format!("/apis/apps/v1/namespaces/{namespace}/deployments")).await.unwrap();
         let parts = [
             ("agent", !agents.is_empty()),
-            ("record", is_held("own").await),
+            ("record", has_finalizer("own").await),
             ("rights", rest.lacks(&role).await.is_err()),
-            ("foreign", is_held("foreign").await),
+            ("foreign", has_finalizer("foreign").await),
         ];
         Vec::from_iter(parts.into_iter().filter_map(|(part, is_left)| is_left.then_some(part))).join(" ")
     };
@@ -61,7 +61,7 @@ pub(super) async fn an_agent_goes_in_order(rest: &Rest, name: &str, namespace: &
     assert_eq!(what_is_left().await, "foreign");
 }
 
-/// The rights that an installation's operator lacks.
+/// Takes write permissions away from an installation's operator.
 struct Withheld<'a> {
     rest: &'a Rest,
     installation: &'a str,
@@ -78,7 +78,7 @@ impl<'a> Withheld<'a> {
 
     async fn only(&self, stages: &[(&str, &str)]) {
         self.rest.merge(&self.role, json!({"rules": without_writes(&self.rules, stages)})).await;
-        // It spares us the wait for the next retry. The installation need not exist.
+        // This annotation saves the wait for the next retry. The installation need not exist.
         let nudge = json!({"metadata": {"annotations": {"withheld": stages.len().to_string()}}});
         let _ = self.rest.send(http::Method::PATCH, self.installation, Some(nudge)).await;
     }
@@ -90,9 +90,9 @@ fn without_writes(rules: &Value, stages: &[(&str, &str)]) -> Vec<Value> {
         rule["resources"]
             .as_array_mut()
             .unwrap()
-            .retain(|it| stages.iter().all(|(resource, _)| it != resource));
+            .retain(|granted| stages.iter().all(|(resource, _)| granted != resource));
     }
-    rules.retain(|it| it["resources"] != json!([]));
+    rules.retain(|rule| rule["resources"] != json!([]));
     let verbs = ["get", "list", "watch"];
     let reads =
         stages.iter().map(|(name, _)| json!({"apiGroups": ["*"], "resources": [name], "verbs": verbs}));

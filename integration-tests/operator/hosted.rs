@@ -48,15 +48,15 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     let at_home = Rest::of(home);
     let on_hub = Rest::of(hub);
     let address = lab.address().unwrap();
-    let invited = "system:serviceaccount:hosted:windrose-bootstrap";
+    let bootstrap_user = "system:serviceaccount:hosted:windrose-bootstrap";
     let webhook = json!({"address": "127.0.0.1", "port": address.port()});
-    let grpc = json!({"authType": "grpc", "grpc": {"autoApprovedIdentities": [invited]}});
+    let grpc = json!({"authType": "grpc", "grpc": {"autoApprovedIdentities": [bootstrap_user]}});
     let spec = json!({
         "deployOption": {"mode": "Hosted", "hosted": {"registrationWebhookConfiguration": webhook}},
         "registrationImagePullSpec": "old",
         "serverConfiguration": {"endpointsExposure": [{"grpc": {"hostname": {"host": "127.0.0.1"}}}]},
         "registrationConfiguration": {
-            "autoApproveUsers": [invited],
+            "autoApproveUsers": [bootstrap_user],
             "registrationDrivers": [{"authType": "csr"}, grpc],
             "featureGates": [
                 {"feature": "ManagedClusterAutoApproval", "mode": "Enable"},
@@ -100,14 +100,14 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     }
     let generations = manager["status"]["generations"].as_array().unwrap();
     assert_eq!(generations.len(), 8);
-    for it in generations {
-        let live = at_home.get(&deployment("hosted", it["name"].as_str().unwrap())).await.unwrap();
-        assert_eq!(it["lastGeneration"], live["metadata"]["generation"]);
+    for generation in generations {
+        let live = at_home.get(&deployment("hosted", generation["name"].as_str().unwrap())).await.unwrap();
+        assert_eq!(generation["lastGeneration"], live["metadata"]["generation"]);
     }
     for path in [WEBHOOKS, &format!("{CRDS}/{SETS}")] {
         let labels = on_hub.get(path).await.unwrap()["metadata"]["labels"].take();
         let keys = ["team", "app", "open-cluster-management.io/created-by-clustermanager"];
-        assert_eq!(keys.map(|it| labels[it].as_str()), [Some("a"), None, Some("hosted")], "{path}");
+        assert_eq!(keys.map(|key| labels[key].as_str()), [Some("a"), None, Some("hosted")], "{path}");
     }
     at_home.lacks(&format!("{CRDS}/{SETS}")).await.unwrap();
     assert_eq!(on_hub.list("/apis/apps/v1/deployments").await.unwrap().len(), 0);
@@ -118,7 +118,7 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     webhook
 }
 
-/// It even has the same name, and so most of the same labels.
+/// The rival ClusterManager even has the same name, and so most of the same labels.
 async fn another_clusters_operator_takes_nothing(lab: &Lab, hub: &ControlPlane) {
     let on_hub = Rest::of(hub);
     let _operator = start_operator(lab, hub, "hub", &[]).await;
@@ -192,12 +192,12 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
 }
 
 async fn a_new_signer_is_trusted_beside_the_old(at_home: &Rest, on_hub: &Rest) {
-    let bundle = |it: &Value| it["webhooks"][0]["clientConfig"]["caBundle"].as_str().unwrap().len();
+    let bundle = |configuration: &Value| configuration["webhooks"][0]["clientConfig"]["caBundle"].as_str().unwrap().len();
     let before = bundle(&on_hub.get(WEBHOOKS).await.unwrap());
     let served = secret("hosted", "windrose-webhook-serving-cert");
     let certificate = secret_entries(at_home, &served).await;
     at_home.delete(&secret("hosted", "signer-secret")).await;
-    becomes(on_hub, WEBHOOKS, |it| bundle(it) > before * 3 / 2).await;
+    becomes(on_hub, WEBHOOKS, |live| bundle(live) > before * 3 / 2).await;
     assert!(secret_entries(at_home, &served).await == certificate);
     let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
                          "metadata": {"name": "x"}});
@@ -212,7 +212,7 @@ async fn an_edit_of_the_bundle_is_undone(at_home: &Rest) {
     let before = at_home.get(path).await.unwrap()["data"].take();
     let edited = format!("{}edited", before["ca-bundle.crt"].as_str().unwrap());
     at_home.merge(path, json!({"data": {"ca-bundle.crt": edited}})).await;
-    becomes(at_home, path, |it| it["data"] == before).await;
+    becomes(at_home, path, |live| live["data"] == before).await;
 }
 
 async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {

@@ -55,7 +55,7 @@ async fn a_hub_is_installed_kept_and_removed() {
     removal::the_flag_keeps_the_crds_whichever_replica_acts(&lab, &plane, &rest).await;
     removal::backing_out_leaves_the_clusters_as_they_were(&lab, &plane, &rest).await;
     another_operator_stops_the_commands(&plane).await;
-    Box::pin(surroundings::an_agents_operator_follows_them(&lab, &plane, &rest)).await;
+    Box::pin(agent_operator::an_agents_operator_follows_them(&lab, &plane, &rest)).await;
 }
 
 async fn another_operator_stops_the_commands(plane: &ControlPlane) {
@@ -71,9 +71,9 @@ async fn another_operator_stops_the_commands(plane: &ControlPlane) {
 async fn every_pod_is_restricted(plane: &ControlPlane, rest: &Rest) {
     let deployments = rest.list("/apis/apps/v1/deployments").await.unwrap();
     assert_eq!(deployments.len(), 10, "eight services, the operator and Jaeger");
-    for it in deployments {
+    for live in deployments {
         let pod =
-            json!({"metadata": {"name": it["metadata"]["name"]}, "spec": it["spec"]["template"]["spec"]});
+            json!({"metadata": {"name": live["metadata"]["name"]}, "spec": live["spec"]["template"]["spec"]});
         rest.create(&format!("/api/v1/namespaces/{OPERATOR}/pods?dryRun=All"), pod).await;
     }
     let unrestricted = plane.kubectl(["-n", OPERATOR, "run", "plain", "--image=x", "--dry-run=server"]).await;
@@ -111,16 +111,16 @@ async fn install_says_what_it_waits_for(plane: &ControlPlane, rest: &Rest) {
 
 async fn a_scale_holds_and_an_edit_does_not(rest: &Rest) {
     let fanout = deployment(HUB, "windrose-fanout");
-    let account = |it: &Value| it["spec"]["template"]["spec"]["serviceAccountName"].clone();
+    let account = |live: &Value| live["spec"]["template"]["spec"]["serviceAccountName"].clone();
     rest.merge(
         &fanout,
         json!({"spec": {"replicas": 3, "template": {"spec": {"serviceAccountName": "edited"}}}}),
     )
     .await;
-    let repaired = becomes(rest, &fanout, |it| account(it) == "windrose-fanout").await;
+    let repaired = becomes(rest, &fanout, |live| account(live) == "windrose-fanout").await;
     assert_eq!(repaired["spec"]["replicas"], 3);
     rest.merge(MANAGER, json!({"spec": {"services": {"fanout": {"replicas": 2}}}})).await;
-    becomes(rest, &fanout, |it| it["spec"]["replicas"] == 2).await;
+    becomes(rest, &fanout, |live| live["spec"]["replicas"] == 2).await;
     rest.merge(MANAGER, json!({"spec": {"services": {"fanout": null}}})).await;
     says(rest, MANAGER, "Applied", "waits for a pod").await;
     assert_eq!(rest.get(&fanout).await.unwrap()["spec"]["replicas"], 2);

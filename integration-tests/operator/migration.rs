@@ -9,9 +9,9 @@ use super::*;
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const CLUSTER: &str = "cluster.open-cluster-management.io";
 
-/// As an earlier hub left it.
+/// The ManagedClusterSet CRD as an earlier hub left it.
 pub(super) fn old_sets() -> CustomResourceDefinition {
-    let mut crd = crds::hub().into_iter().find(|it| it.metadata.name.as_deref() == Some(SETS)).unwrap();
+    let mut crd = crds::hub().into_iter().find(|crd| crd.metadata.name.as_deref() == Some(SETS)).unwrap();
     crd.spec.versions[0].name = "v1beta1".into();
     crd
 }
@@ -53,9 +53,9 @@ pub(super) async fn old_objects_are_rewritten(at_home: &Rest, on_hub: &Rest, bef
 
     on_hub.delete(&format!("/apis/{ADMISSION}/validatingadmissionpolicybindings/old")).await;
     says(at_home, MANAGER, "MigrationSucceeded", "True StorageVersionMigrationSucceed").await;
-    let crd = becomes(on_hub, &crd, |it| it["spec"]["versions"][1].is_null()).await;
+    let crd = becomes(on_hub, &crd, |live| live["spec"]["versions"][1].is_null()).await;
     assert_eq!(crd["status"]["storedVersions"], json!(["v1beta2"]));
-    // Had it not been rewritten, it could no longer be read.
+    // Had the cluster set not been rewritten, it could no longer be read.
     let after = on_hub.get(&format!("/apis/{CLUSTER}/v1beta2/managedclustersets/old")).await.unwrap();
     assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
 }

@@ -1,4 +1,4 @@
-//! The operators, each with no more rights than `k8s/` gives it.
+//! The operators, each with no more permissions than `k8s/` gives it.
 //!
 //! No pod runs here. Where a test needs one, it starts a process from the pod's template.
 
@@ -11,7 +11,7 @@ mod hosted;
 mod hub;
 mod migration;
 mod removal;
-mod surroundings;
+mod agent_operator;
 
 use std::path::Path;
 
@@ -48,7 +48,7 @@ pub(crate) async fn prepare_operator_behind(
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
     let kubeconfig =
-        link.map_or(credentials.kubeconfig().to_owned(), |it| it.kubeconfig(&credentials).unwrap());
+        link.map_or(credentials.kubeconfig().to_owned(), |proxy| proxy.kubeconfig(&credentials).unwrap());
     let label = format!("{name}-{}", address.port());
     let args = ["serve", "operator", "--installs", side];
     lab.windrose(&label, Path::new(BINARY), args)
@@ -69,7 +69,7 @@ async fn refusal(plane: &ControlPlane, resource: &str, spec: Value) -> String {
 async fn is_left(rest: &Rest, name: &str) {
     let metadata = rest.get(&format!("/api/v1/namespaces/{name}")).await.unwrap()["metadata"].take();
     let labels = metadata["labels"].to_string();
-    let is_claimed = ["windrose-operator", "klusterlet", "cluster-name"].iter().any(|it| labels.contains(it));
+    let is_claimed = ["windrose-operator", "klusterlet", "cluster-name"].iter().any(|label| labels.contains(label));
     assert!(metadata["deletionTimestamp"].is_null() && !is_claimed, "{metadata}");
 }
 
@@ -81,7 +81,7 @@ async fn windrose(plane: &ControlPlane, args: &str) -> (bool, String) {
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
-/// Waits until the object's condition holds this text, and returns the object.
+/// Waits until the object's condition contains this text, and returns the object.
 async fn says(rest: &Rest, path: &str, r#type: &str, text: &str) -> Value {
     eventually(async || {
         let object = rest.get(path).await?;
@@ -117,7 +117,7 @@ pub(crate) fn installation(kind: &str, name: &str, spec: &Value) -> Value {
            "metadata": {"name": name}, "spec": spec})
 }
 
-/// One of direct delivery, with no content.
+/// An empty shard of direct delivery.
 fn page(namespace: &str, kind: &str) -> Value {
     let metadata = json!({"namespace": namespace, "name": format!("windrose-{kind}-0"),
                           "labels": {"windrose.dev/page": kind}});
@@ -163,7 +163,7 @@ async fn as_process(lab: &Lab, rest: &Rest, namespace: &str, name: &str) -> Laun
     let moved = |text: &str| {
         ["/var/run/", "/spoke/"]
             .iter()
-            .fold(text.to_owned(), |text, it| text.replace(it, &format!("{}{it}", root.display())))
+            .fold(text.to_owned(), |text, prefix| text.replace(prefix, &format!("{}{prefix}", root.display())))
     };
     for (mount, volume) in
         container["volumeMounts"].as_array().unwrap().iter().zip(pod["volumes"].as_array().unwrap())
@@ -184,8 +184,8 @@ async fn as_process(lab: &Lab, rest: &Rest, namespace: &str, name: &str) -> Laun
             }
         }
     }
-    let args = container["args"].as_array().unwrap().iter().map(|it| moved(it.as_str().unwrap()));
-    let args: Vec<_> = args.filter(|it| !it.contains("listen=")).collect();
+    let args = container["args"].as_array().unwrap().iter().map(|arg| moved(arg.as_str().unwrap()));
+    let args: Vec<_> = args.filter(|arg| !arg.contains("listen=")).collect();
     let launch = lab.windrose(name, Path::new(BINARY), args.iter().map(String::as_str)).unwrap();
     launch.flag("--namespace", namespace)
 }

@@ -19,7 +19,7 @@ async fn create_work(rest: &Rest, metadata: Value) {
     .await;
 }
 
-/// As under direct delivery: it has pages, and no ManifestWorks.
+/// As under direct delivery: the replica set has shards, and no ManifestWorks.
 async fn create_replica_set(plane: &ControlPlane) {
     let set = json!({
         "apiVersion": "work.open-cluster-management.io/v1alpha1",
@@ -30,7 +30,7 @@ async fn create_replica_set(plane: &ControlPlane) {
     plane.apply([set, page(HUB, "plan"), page(HUB, "status")]).await.unwrap();
 }
 
-/// As the registration service leaves them after their clusters have gone.
+/// Creates namespaces as the registration service leaves them after their clusters have gone.
 async fn create_clusters_namespaces(rest: &Rest) {
     for (name, created_as) in
         [("unused", "unused"), ("used", "used"), ("adopted", "the-one-it-was-copied-from")]
@@ -52,14 +52,14 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
     becomes(rest, &profiles, |_| true).await;
     create_replica_set(plane).await;
     create_clusters_namespaces(rest).await;
-    // No pass has been complete, so the status lists nothing.
+    // No reconcile has completed, so the status lists nothing.
     let (succeeded, printed) = windrose(plane, "uninstall hub").await;
     for expected in [
         "open-cluster-management-hub/windrose-gateway",
         "manifestworks.work.open-cluster-management.io",
         "1 manifestworkreplicasets, 1 manifestworks",
         "open-cluster-management-hub/windrose-status-0",
-        "namespaces: adopted, open-cluster-management-hub, unused, used",
+        "namespaces: adopted, open-cluster-management-hub, open-cluster-management-hub-revisions, unused, used",
         "WARNING",
         "give --yes",
     ] {
@@ -95,7 +95,7 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
         "crd,ns,clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding";
     let names = plane.kubectl(["get", kinds, "-o", "name"]).await.unwrap();
     let left: Vec<_> =
-        names.lines().filter(|it| it.contains("windrose") || it.contains("open-cluster")).collect();
+        names.lines().filter(|name| name.contains("windrose") || name.contains("open-cluster")).collect();
     assert_eq!(left, ["namespace/windrose-observability"]);
 }
 
@@ -138,7 +138,7 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
     assert_eq!(secret_entries(rest, &copy).await, [("key".to_owned(), "value".to_owned())]);
     create_work(rest, json!({"name": "kept"})).await;
 
-    let acting: Vec<_> = replicas.iter().filter(|it| it.log().contains("applying")).collect();
+    let acting: Vec<_> = replicas.iter().filter(|replica| replica.log().contains("applying")).collect();
     assert_eq!(acting.len(), 1);
     acting[0].stop().await.unwrap();
     rest.delete(MANAGER).await;
@@ -149,12 +149,12 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
         Value::Null
     );
     is_left(rest, HUB).await;
-    for replica in replicas.iter().filter(|it| it.exit_status().is_none()) {
+    for replica in replicas.iter().filter(|replica| replica.exit_status().is_none()) {
         replica.stop().await.unwrap();
     }
 }
 
-/// It fails before it has taken the CRDs over, so the clusters are not its own.
+/// The installation fails before it has taken the CRDs over, so the clusters are not its own.
 pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     lab: &Lab,
     plane: &ControlPlane,
@@ -165,7 +165,7 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     let labels = json!({"open-cluster-management.io/cluster-name": "adopted"});
     rest.merge("/api/v1/namespaces/adopted", json!({"metadata": {"labels": labels}})).await;
     rest.create(LEASES, json!({"metadata": {"name": "managed-cluster-lease"}})).await;
-    // Its type cannot be changed to that of a certificate.
+    // This Secret's type cannot be changed to that of a certificate.
     put_secret(plane, HUB, "signer-secret", "key", "value").await;
     rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
     let manager =
@@ -181,7 +181,7 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     rest.get(&format!("{WORKS}/kept")).await.unwrap();
 }
 
-/// They come at once, and the winner gets no further than the certificates.
+/// Several ClusterManagers are created at once, and the winner gets no further than the certificates.
 async fn one_of_several_gets_the_hub(operator: &Process, rest: &Rest) {
     let writes = || operator.log().matches(&format!("ServiceAccount {HUB}/windrose-bootstrap")).count();
     let before = writes();

@@ -60,7 +60,7 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
     assert_eq!(applied.action(), ApplyAction::Created);
     let again = apply(&grpc, fleet.name, &canaries(&["2"])).await.unwrap();
     assert_eq!((again.action(), &again.trace_id), (ApplyAction::Unchanged, &applied.trace_id));
-    while !matches!(next().await, Change::Placement(it) if it.groups.len() == 2) {}
+    while !matches!(next().await, Change::Placement(changed) if changed.groups.len() == 2) {}
     let request = v1::GetPlacementRequest { namespace: namespace(), name: name() };
     let placement =
         grpc.placements().get_placement(grpc.request(request)).await.unwrap().into_inner().placement.unwrap();
@@ -69,7 +69,7 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
     let request = v1::ListPlacementsRequest { namespace: namespace(), ..Default::default() };
     let listed =
         grpc.placements().list_placements(grpc.request(request)).await.unwrap().into_inner().placements;
-    assert_eq!(listed.into_iter().map(|it| it.metadata.unwrap().name).collect::<Vec<_>>(), ["all", "app"]);
+    assert_eq!(listed.into_iter().map(|placement| placement.metadata.unwrap().name).collect::<Vec<_>>(), ["all", "app"]);
 
     eventually(async || {
         let trace = sandbox.jaeger().trace(&applied.trace_id).await?;
@@ -86,7 +86,7 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
 
     let request = v1::DeletePlacementRequest { namespace: namespace(), name: name(), validate_only: false };
     grpc.placements().delete_placement(grpc.request(request)).await.unwrap();
-    while !matches!(next().await, Change::Deleted(it) if it.name == "app") {}
+    while !matches!(next().await, Change::Deleted(deleted) if deleted.name == "app") {}
 }
 
 #[tokio::test]
@@ -114,8 +114,8 @@ async fn explanations_stay_within_the_callers_rights() {
     .await;
     let rest = v1::ExplainPlacementRequest { page_token: first.next_page_token, ..saved.clone() };
     let rest = explain(&reader, rest).await.unwrap();
-    let seen: Vec<_> = first.clusters.iter().chain(&rest.clusters).map(|it| it.cluster.clone()).collect();
-    assert_eq!((seen, rest.next_page_token), ([1, 2, 3].map(|it| fleet.cluster(it)).to_vec(), String::new()));
+    let seen: Vec<_> = first.clusters.iter().chain(&rest.clusters).map(|entry| entry.cluster.clone()).collect();
+    assert_eq!((seen, rest.next_page_token), ([1, 2, 3].map(|number| fleet.cluster(number)).to_vec(), String::new()));
     let outsider = v1::ExplainPlacementRequest { cluster: "cluster1".into(), ..saved.clone() };
     assert_eq!(explain(&reader, outsider.clone()).await.unwrap().clusters, []);
     assert_eq!(explain(&admin, outsider).await.unwrap().clusters[0].outcome(), ClusterOutcome::NotCandidate);
@@ -149,13 +149,13 @@ async fn the_command_explains_a_saved_placement_and_a_draft() {
         {"scoreCoordinate": {"builtIn": "Balance"}, "weight": 0},
         {"scoreCoordinate": {"builtIn": "Steady"}, "weight": 2}]});
     let app = Placed::new(&fleet, "app", spec).await;
-    let pages = app.reaches("1").await;
+    let placement_decisions = app.reaches("1").await;
     let prints = async |args: &str, input: &str, lines: &[&str]| {
         eventually(async || {
             let printed = cli.run(&format!("explain placement {args} -n place-cli"), input).await.unwrap();
             let squeezed: Vec<_> =
-                printed.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-            ensure!(lines.iter().all(|line| squeezed.iter().any(|it| it == line)), "{printed}");
+                printed.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+            ensure!(lines.iter().all(|line| squeezed.iter().any(|printed_line| printed_line == line)), "{printed}");
             Ok(())
         })
         .await;
@@ -175,7 +175,7 @@ async fn the_command_explains_a_saved_placement_and_a_draft() {
         "place-cli-2 yes (joins) 0 - passes every test",
     ];
     prints("-f -", &document("app", &draft), &changes).await;
-    assert_eq!(app.pages().await.unwrap(), pages);
+    assert_eq!(app.pages().await.unwrap(), placement_decisions);
 
     let two = format!("{}\n{}", document("a", &json!({"numberOfClusters": -1})), document("b", &json!({})));
     prints("b -f -", &two, &["Selected: 2 (AllDecisionsScheduled)"]).await;

@@ -1,5 +1,5 @@
-//! What holds with a watch that is behind, with two replicas, and through kills. These cases take
-//! turns on a hub of their own.
+//! Placement with a stale watch, with two replicas, and through kills. These cases run one after another on a hub of
+//! their own.
 
 use windrose_api::{Service, crds};
 use windrose_rbac::Identity;
@@ -32,7 +32,7 @@ async fn reconciles(process: &Process) -> u64 {
 
 async fn a_stale_cluster_watch_removes_nothing(lab: &Lab, hub: &ControlPlane) {
     let fleet = Fleet::new(hub, "stale", 2).await;
-    // Without the right to watch clusters, the service knows them as they were when it started.
+    // Without permission to watch clusters, the service knows them as they were when it started.
     let mut identity = Identity::of_service(Service::Placement, "windrose-system");
     let rules = identity.cluster_wide.as_mut().unwrap().0.rules.as_mut().unwrap();
     let mut unwatched = rules[0].clone();
@@ -41,7 +41,7 @@ async fn a_stale_cluster_watch_removes_nothing(lab: &Lab, hub: &ControlPlane) {
     rules.push(unwatched);
     let service = serve(lab, hub, "stale", &identity).await;
     let app = Placed(&fleet, "all");
-    let pages = app.reaches("1 2").await;
+    let placement_decisions = app.reaches("1 2").await;
 
     fleet.hub.merge(&cluster_path(&fleet, 1), json!({"metadata": {"labels": {"tier": "gold"}}})).await;
     app.edit(requiring(&labelled("tier", &["gold"]))).await;
@@ -51,7 +51,7 @@ async fn a_stale_cluster_watch_removes_nothing(lab: &Lab, hub: &ControlPlane) {
         Ok(())
     })
     .await;
-    assert_eq!(app.pages().await.unwrap(), pages);
+    assert_eq!(app.pages().await.unwrap(), placement_decisions);
     hub.admit(&Identity::of_service(Service::Placement, "windrose-system")).await.unwrap();
     app.reaches("1").await;
     service.kill();
@@ -63,8 +63,8 @@ async fn racing_and_killed_replicas_leave_no_gap(lab: &Lab, hub: &ControlPlane) 
     let replicas = [serve(lab, hub, "first", &identity).await, serve(lab, hub, "second", &identity).await];
     let app = Placed(&fleet, "all");
     let holds = async |clusters: usize, in_pages: usize| {
-        app.settled(|pages| {
-            let found = (pages.iter().flat_map(clusters_of).count(), pages.len());
+        app.settled(|placement_decisions| {
+            let found = (placement_decisions.iter().flat_map(clusters_of).count(), placement_decisions.len());
             ensure!(found == (clusters, in_pages), "clusters and pages are {found:?}");
             Ok(())
         })
@@ -72,10 +72,10 @@ async fn racing_and_killed_replicas_leave_no_gap(lab: &Lab, hub: &ControlPlane) 
     };
     holds(120, 2).await;
     let changes = async {
-        // It sorts first, and pushes the last cluster of a full page into the next.
+        // This cluster sorts first, and pushes the last cluster of a full PlacementDecision into the next.
         fleet.join(0).await;
         holds(121, 2).await;
-        // The first page and the second swap clusters.
+        // The first PlacementDecision and the second swap clusters.
         for (replica, canary) in replicas.iter().cycle().zip(["5", "50", "99", "7"]) {
             app.edit(canaries(&[canary])).await;
             replica.restart().await.unwrap();

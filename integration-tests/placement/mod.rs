@@ -44,33 +44,33 @@ impl<'a> Placed<'a> {
         self.0.hub.list(&format!("{}?labelSelector={PLACEMENT_LABEL}%3D{}", decisions(self.0), self.1)).await
     }
 
-    /// Waits until the status answers the spec and its digest matches the pages, and returns them.
+    /// Waits until the status is current and its hash matches the PlacementDecisions, and returns the decisions.
     async fn settled(self, check: impl Fn(&[Value]) -> Result<()>) -> Vec<Value> {
         eventually(async || {
             let placement = self.get().await;
-            let pages = self.pages().await?;
+            let placement_decisions = self.pages().await?;
             let verdict = condition(&placement, "PlacementMisconfigured");
             ensure!(verdict.starts_with("False Succeedconfigured"), "{} says {verdict:?}", self.1);
-            let members = pages.iter().flat_map(|page| {
-                let label = |key| page["metadata"]["labels"][key].as_str().unwrap_or_default();
+            let members = placement_decisions.iter().flat_map(|decision| {
+                let label = |key| decision["metadata"]["labels"][key].as_str().unwrap_or_default();
                 let index = label(GROUP_INDEX_LABEL).parse().unwrap_or(-1);
                 let name = label(GROUP_NAME_LABEL);
-                clusters_of(page).map(move |cluster| (cluster, index, name))
+                clusters_of(decision).map(move |cluster| (cluster, index, name))
             });
             ensure!(
                 placement["status"]["decisionDigest"] == membership_digest(members),
                 "the digest differs"
             );
-            check(&pages)?;
-            Ok(pages)
+            check(&placement_decisions)?;
+            Ok(placement_decisions)
         })
         .await
     }
 
-    /// Like `1 2 | 3`: the numbers of the clusters, page by page.
+    /// Waits for a selection like `1 2 | 3`: the numbers of the clusters in each PlacementDecision.
     async fn reaches(self, expected: &str) -> Vec<Value> {
-        self.settled(|pages| {
-            ensure!(outline(pages) == expected, "{} has {:?}, not {expected:?}", self.1, outline(pages));
+        self.settled(|placement_decisions| {
+            ensure!(outline(placement_decisions) == expected, "{} has {:?}, not {expected:?}", self.1, outline(placement_decisions));
             Ok(())
         })
         .await
@@ -89,34 +89,34 @@ impl<'a> Placed<'a> {
         eventually(async || {
             let events =
                 self.0.hub.list(&format!("/apis/events.k8s.io/v1/namespaces/{}/events", self.0.name)).await?;
-            let is_it = |it: &Value| {
-                it["regarding"]["name"] == self.1
-                    && it["reason"] == reason
-                    && it["note"].as_str().unwrap().contains(note)
+            let is_expected = |event: &Value| {
+                event["regarding"]["name"] == self.1
+                    && event["reason"] == reason
+                    && event["note"].as_str().unwrap().contains(note)
             };
-            ensure!(events.iter().any(is_it), "no {reason} with {note:?}");
+            ensure!(events.iter().any(is_expected), "no {reason} with {note:?}");
             Ok(())
         })
         .await;
     }
 
-    /// Runs `changes`, and fails if the pages are ever without one of `staying`.
+    /// Runs `changes`, and fails if the PlacementDecisions ever lack one of `staying`.
     async fn keeps(self, hub: &ControlPlane, staying: &BTreeSet<String>, changes: impl Future<Output = ()>) {
         let watch = Watch::of::<PlacementDecision>(&hub.client().unwrap()).namespace(self.0.name);
         let mut history = pin!(watch.labels(&format!("{PLACEMENT_LABEL}={}", self.1)).changes::<Value>());
-        let mut pages = BTreeMap::new();
-        while let Some(Change::Seen(key, page)) = history.next().await {
-            pages.insert(key, page);
+        let mut placement_decisions = BTreeMap::new();
+        while let Some(Change::Seen(key, decision)) = history.next().await {
+            placement_decisions.insert(key, decision);
         }
         changes.await;
         let last = self.pages().await.unwrap();
-        while !pages.values().eq(&last) {
+        while !placement_decisions.values().eq(&last) {
             match tokio::time::timeout(PATIENCE, history.next()).await.unwrap().unwrap() {
-                Change::Seen(key, page) => pages.insert(key, page),
-                Change::Gone(key) => pages.remove(&key),
+                Change::Seen(key, decision) => placement_decisions.insert(key, decision),
+                Change::Gone(key) => placement_decisions.remove(&key),
                 other => panic!("the history has a gap: {other:?}"),
             };
-            let present: BTreeSet<_> = pages.values().flat_map(clusters_of).map(str::to_owned).collect();
+            let present: BTreeSet<_> = placement_decisions.values().flat_map(clusters_of).map(str::to_owned).collect();
             assert_eq!(staying.difference(&present).next(), None, "a cluster is in no page");
         }
     }
@@ -131,13 +131,13 @@ fn cluster_path(fleet: &Fleet, number: usize) -> String {
 }
 
 fn clusters_of(page: &Value) -> impl Iterator<Item = &str> {
-    page["status"]["decisions"].as_array().into_iter().flatten().map(|it| it["clusterName"].as_str().unwrap())
+    page["status"]["decisions"].as_array().into_iter().flatten().map(|decision| decision["clusterName"].as_str().unwrap())
 }
 
-fn outline(pages: &[Value]) -> String {
+fn outline(placement_decisions: &[Value]) -> String {
     let numbers =
-        |page| clusters_of(page).filter_map(|it| it.rsplit('-').next()).collect::<Vec<_>>().join(" ");
-    pages.iter().map(numbers).collect::<Vec<_>>().join(" | ")
+        |decision| clusters_of(decision).filter_map(|cluster| cluster.rsplit('-').next()).collect::<Vec<_>>().join(" ");
+    placement_decisions.iter().map(numbers).collect::<Vec<_>>().join(" | ")
 }
 
 fn labelled(key: &str, values: &[&str]) -> Value {

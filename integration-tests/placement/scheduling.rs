@@ -43,14 +43,14 @@ async fn put_page(fleet: &Fleet, name: &str, placement: &str, number: usize) {
 async fn pages_status_and_events_follow_the_fleet() {
     let fleet = fleet("place-basic", 3).await;
     let app = Placed::new(&fleet, "app", canaries(&["2"])).await;
-    let pages = app.reaches("2 | 1 3").await;
+    let placement_decisions = app.reaches("2 | 1 3").await;
     let placement = app.get().await;
     let owner = json!({"apiVersion": V1BETA1, "kind": "Placement", "name": "app",
                        "uid": placement["metadata"]["uid"], "controller": true, "blockOwnerDeletion": true});
-    assert_eq!(pages[1]["metadata"]["ownerReferences"], json!([owner]));
+    assert_eq!(placement_decisions[1]["metadata"]["ownerReferences"], json!([owner]));
     let labels = json!({PLACEMENT_LABEL: "app", GROUP_NAME_LABEL: "", GROUP_INDEX_LABEL: "1"});
-    assert_eq!(pages[1]["metadata"]["labels"], labels);
-    let entry = &pages[0]["status"]["decisions"][0];
+    assert_eq!(placement_decisions[1]["metadata"]["labels"], labels);
+    let entry = &placement_decisions[0]["status"]["decisions"][0];
     assert!(entry["reason"] == "" && entry["score"].is_i64(), "{entry}");
     let groups = json!([
         {"decisionGroupIndex": 0, "decisionGroupName": "canary", "decisions": ["app-decision-1"],
@@ -59,9 +59,9 @@ async fn pages_status_and_events_follow_the_fleet() {
     ]);
     assert_eq!(placement["status"]["decisionGroups"], groups);
     assert_eq!(placement["status"]["numberOfSelectedClusters"], 3);
-    // One etcd numbers all writes, so this shows that the digest came last.
-    let version = |it: &Value| it["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap();
-    assert!(pages.iter().all(|page| version(page) < version(&placement)));
+    // One etcd numbers all writes, so this shows that the hash was written last.
+    let version = |object: &Value| object["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap();
+    assert!(placement_decisions.iter().all(|page| version(page) < version(&placement)));
     app.says("PlacementSatisfied", "True AllDecisionsScheduled").await;
     app.announces("DecisionCreate", "app-decision-1, app-decision-2").await;
     app.announces("ScoreUpdate", "place-basic-1:").await;
@@ -92,7 +92,7 @@ async fn pages_status_and_events_follow_the_fleet() {
 async fn a_typo_changes_no_decision() {
     let fleet = fleet("place-typo", 2).await;
     let app = Placed(&fleet, "all");
-    let pages = app.reaches("1 2").await;
+    let placement_decisions = app.reaches("1 2").await;
     let in_cel = |expression: &str| requiring(&json!({"celSelector": {"celExpressions": [expression]}}));
     app.edit(in_cel("cluster.metadata.name != ''")).await;
     app.says("PlacementMisconfigured", "True Misconfigured: Predicate:spec.predicates[0]").await;
@@ -102,7 +102,7 @@ async fn a_typo_changes_no_decision() {
         .await;
     app.edit(json!({"predicates": null, "numberOfClusters": -1})).await;
     app.says("PlacementMisconfigured", "must not be negative").await;
-    assert_eq!(app.pages().await.unwrap(), pages);
+    assert_eq!(app.pages().await.unwrap(), placement_decisions);
     assert_eq!(app.get().await["status"]["numberOfSelectedClusters"], 2);
     app.edit(json!({"numberOfClusters": null})).await;
     app.reaches("1 2").await;

@@ -19,7 +19,7 @@ async fn main() -> Result<()> {
     let search_path = search_path().await?;
     let script = |name: &str| {
         let mut command = Command::new(Path::new(SCRIPTS).join(name));
-        // No proxy or telemetry setting of the caller's applies in there.
+        // No proxy or telemetry setting of the caller's applies inside the scripts.
         command.env_clear().env("PATH", &search_path);
         command
     };

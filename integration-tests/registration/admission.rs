@@ -97,7 +97,7 @@ async fn each_refusal_names_its_field() {
     }
     let kinds = "validatingadmissionpolicies,validatingwebhookconfigurations,mutatingwebhookconfigurations";
     let policies = sandbox.hub().kubectl(["get", kinds, "-o", "jsonpath={..failurePolicy}"]).await.unwrap();
-    assert!(policies.trim().split(' ').all(|it| it == "Fail"), "{policies}");
+    assert!(policies.trim().split(' ').all(|policy| policy == "Fail"), "{policies}");
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! From an invitation to a certificate, and what that certificate opens.
+//! From a join token to a certificate, and what that certificate permits.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -10,7 +10,7 @@ use windrose_certs::{Certificate, Invitation, PrivateKey, Subject};
 use super::{Member, REQUESTS, said, taints, work};
 use crate::support::{BINARY, Cli, eventually, sandbox};
 
-/// A request, labelled for the cluster `label`, for the identity of an agent of `cluster`.
+/// A CSR, labelled for the cluster `label`, for the identity of an agent of `cluster`.
 pub(super) fn request(name: &str, label: &str, cluster: &str) -> Value {
     let group = format!("system:open-cluster-management:{cluster}");
     let subject = Subject { user: format!("{group}:rival"), groups: vec![group], units: Vec::new() };
@@ -31,9 +31,9 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     assert_eq!(command.lines().count(), 1);
     cluster.kubectl(["create", "namespace", "printed"]).await.unwrap();
     let words: Vec<_> = command.split_whitespace().collect();
-    let ["windrose", "join", "--cluster-name", name, invitation] = words[..] else { panic!("{command}") };
+    let ["windrose", "join", "--cluster-name", name, join_token] = words[..] else { panic!("{command}") };
     let agent = member.sandbox.lab().program("printed-agent", BINARY);
-    let agent = agent.args(["agent", "--cluster-name", name, "--join", invitation]);
+    let agent = agent.args(["agent", "--cluster-name", name, "--join", join_token]);
     let agent = agent
         .env("KUBECONFIG", cluster.kubeconfig())
         .flag("--hub-kubeconfig-dir", "hub-credentials")
@@ -53,7 +53,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     );
     assert!(!agent.log().contains(command.split_whitespace().last().unwrap()));
     let joined =
-        member.becomes(|it| taints(it).is_empty() && !said(it, "ClusterCertificateRotated").is_empty()).await;
+        member.becomes(|live| taints(live).is_empty() && !said(live, "ClusterCertificateRotated").is_empty()).await;
     assert_eq!(said(&joined, "HubAcceptedManagedCluster"), "True HubClusterAdminAccepted");
     assert_eq!(said(&joined, "ClusterCertificateRotated"), "True ClientCertificateUpdated");
     assert_eq!(said(&joined, "ManagedClusterJoined"), "True ManagedClusterJoined");
@@ -70,7 +70,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     assert_eq!(subject.user.rsplit_once('.').unwrap().0, "system:open-cluster-management:printed:x");
     assert_eq!(
         subject.groups,
-        ["managed-clusters", "printed"].map(|it| format!("system:open-cluster-management:{it}"))
+        ["managed-clusters", "printed"].map(|group| format!("system:open-cluster-management:{group}"))
     );
     let request = member.requests().await.remove(0);
     assert!(request["metadata"]["name"].as_str().unwrap().starts_with("printed-"));
@@ -85,10 +85,10 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
 #[tokio::test]
 async fn an_agent_trusts_only_the_authority_in_its_invitation() {
     let member = Member { sandbox: sandbox().await, name: "misled" };
-    let mut invitation: Invitation =
+    let mut join_token: Invitation =
         member.command("token").await.unwrap().split_whitespace().last().unwrap().parse().unwrap();
-    invitation.ca = std::fs::read_to_string(member.sandbox.ca_file()).unwrap();
-    let agent = member.launch().await.env("WINDROSE_JOIN", invitation.encode()).spawn().unwrap();
+    join_token.ca = std::fs::read_to_string(member.sandbox.ca_file()).unwrap();
+    let agent = member.launch().await.env("WINDROSE_JOIN", join_token.encode()).spawn().unwrap();
     eventually(async || {
         ensure!(agent.log().contains("invalid peer certificate"), "{}", agent.log());
         Ok(())
@@ -115,7 +115,7 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
     run_until(&|stored, _| stored["cluster-name"].is_string()).await;
     run_until(&|stored, _| stored["pending.key"].is_string()).await;
     run_until(&|_, requests| !requests.is_empty()).await;
-    // Approved while it is dead, and not accepted yet.
+    // Approved while the agent is dead, and not accepted yet.
     let name = member.requests().await[0]["metadata"]["name"].as_str().unwrap().to_owned();
     member.sandbox.hub().kubectl(["certificate", "approve", &name]).await.unwrap();
     run_until(&|stored, _| stored["tls.crt"].is_string()).await;

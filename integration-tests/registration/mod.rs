@@ -18,7 +18,7 @@ use crate::support::{Cli, Rest, eventually};
 const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
-/// A cluster's name on a sandbox's hub.
+/// A managed cluster on a sandbox's hub, which need not have joined yet.
 #[derive(Clone, Copy)]
 struct Member<'a> {
     sandbox: &'a Sandbox,
@@ -26,7 +26,7 @@ struct Member<'a> {
 }
 
 impl Member<'_> {
-    /// Both halves of an agent, with a new invitation.
+    /// Prepares an agent with both of its components, and a new join token.
     async fn launch(self) -> Launch {
         self.sandbox.agent(self.name, self.sandbox.clusters().last().unwrap(), None).await.unwrap()
     }
@@ -132,12 +132,12 @@ fn work(name: &str, config_map: &str) -> Value {
     })
 }
 
-/// Like `True Reason`, or empty.
+/// A condition's status and reason, like `True Reason`. Empty if the condition is missing.
 fn said(object: &Value, r#type: &str) -> String {
     let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
-    let found = all.find(|it| it["type"] == r#type);
+    let found = all.find(|condition| condition["type"] == r#type);
     found
-        .map(|it| format!("{} {}", it["status"].as_str().unwrap(), it["reason"].as_str().unwrap()))
+        .map(|condition| format!("{} {}", condition["status"].as_str().unwrap(), condition["reason"].as_str().unwrap()))
         .unwrap_or_default()
 }
 

@@ -1,4 +1,4 @@
-//! Time passing and parts failing. These cases take turns on a sandbox whose certificates are short-lived.
+//! Time passing and components failing. These cases run in order on a sandbox with short-lived certificates.
 
 use anyhow::ensure;
 use jiff::{SignedDuration, Timestamp};
@@ -44,11 +44,11 @@ async fn a_renewal_that_cannot_be_copied_to_files_is_not_asked_for_again(member:
             Ok(())
         })
         .await;
-        member.requests().await.iter().filter(|it| it["metadata"]["name"] != "usurper").count()
+        member.requests().await.iter().filter(|csr| csr["metadata"]["name"] != "usurper").count()
     };
     eventually(async || Ok(std::fs::create_dir(&obstacle)?)).await;
     let first = renewals_after(1).await;
-    member.becomes(|it| said(it, "ClusterCertificateRotated") == "False ClientCertificateUpdateFailed").await;
+    member.becomes(|cluster| said(cluster, "ClusterCertificateRotated") == "False ClientCertificateUpdateFailed").await;
     assert_eq!(renewals_after(3).await, first);
     std::fs::remove_dir(obstacle).unwrap();
 }
@@ -62,14 +62,14 @@ async fn works_flow_after_the_first_certificate_has_expired(member: Member<'_>, 
     assert_ne!(certificate(member).fingerprint, first.fingerprint);
     member.deploy().await;
     let is_renewal =
-        |it: &Value| it["status"]["conditions"][0]["reason"] == "AutoApprovedByHubCSRApprovingController";
+        |csr: &Value| csr["status"]["conditions"][0]["reason"] == "AutoApprovedByHubCSRApprovingController";
     assert!(member.requests().await.iter().any(is_renewal));
 }
 
 async fn a_trusted_user_joins_unasked_and_gets_profiles(sandbox: &Sandbox) {
     let credentials =
         sandbox.hub().admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
-    // Its settings differ from the sandbox's own replica's, so it must not share the clusters with that.
+    // This replica's settings differ from those of the sandbox's own, so the two must not share the clusters.
     let args = ["serve", "registration", "--disable-leader-election"];
     let second = sandbox.lab().windrose("second-registration", BINARY, args).unwrap();
     let second = second
@@ -139,7 +139,7 @@ async fn a_cluster_moves_to_another_hub_when_it_is_denied(own: &Sandbox) {
     first.command("deny").await.unwrap();
     second.accept().await;
 
-    // It stays with the hub that it has, even once the first would have it again.
+    // The agent stays with the hub that it has, even once the first would have it again.
     agent.stop().await.unwrap();
     first.hub().merge(&first.path(), json!({"spec": {"hubAcceptsClient": true}})).await;
     let lease = "/apis/coordination.k8s.io/v1/namespaces/mover/leases/managed-cluster-lease";
@@ -190,7 +190,7 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     let long_ago = json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}});
     hub.merge(lease, long_ago).await;
     member
-        .becomes(|it| said(it, "ManagedClusterConditionClockSynced") == "False ManagedClusterClockOutOfSync")
+        .becomes(|live| said(live, "ManagedClusterConditionClockSynced") == "False ManagedClusterClockOutOfSync")
         .await;
 
     let revive = async || {
@@ -206,16 +206,16 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     };
     let is_marked_a_grace_period_after = async |recovery: Timestamp| {
         let marked = member
-            .becomes(|it| {
-                said(it, AVAILABLE) == "Unknown ManagedClusterLeaseUpdateStopped"
-                    && taints(it) == ["unreachable"]
+            .becomes(|live| {
+                said(live, AVAILABLE) == "Unknown ManagedClusterLeaseUpdateStopped"
+                    && taints(live) == ["unreachable"]
             })
             .await;
         let condition = marked["status"]["conditions"]
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["type"] == AVAILABLE)
+            .find(|condition| condition["type"] == AVAILABLE)
             .unwrap();
         let at: Timestamp = condition["lastTransitionTime"].as_str().unwrap().parse().unwrap();
         assert!(at.as_second() >= recovery.as_second() + 5, "marked at {at}, and recovered at {recovery}");
@@ -249,9 +249,9 @@ async fn the_agent_reports_that_its_api_server_is_down(sandbox: &Sandbox) {
     let _agent = member.join(launch.flag("--cluster-healthcheck-period", "1s")).await;
     sandbox.clusters()[0].api_server().kill();
     member
-        .becomes(|it| {
-            said(it, AVAILABLE) == "False ManagedClusterKubeAPIServerUnavailable"
-                && taints(it) == ["unavailable"]
+        .becomes(|cluster| {
+            said(cluster, AVAILABLE) == "False ManagedClusterKubeAPIServerUnavailable"
+                && taints(cluster) == ["unavailable"]
         })
         .await;
 }

@@ -23,7 +23,7 @@ async fn a_denial_cuts_the_agent_off_at_once_and_can_be_undone() {
     let _agent = member.join(member.launch().await).await;
     let workload = member.deploy().await;
     member.command("deny").await.unwrap();
-    member.becomes(|it| said(it, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
+    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
     member.is_refused("get manifestworks -n denied").await;
     member.kubectl("get managedcluster denied", "").await.unwrap();
 
@@ -32,7 +32,7 @@ async fn a_denial_cuts_the_agent_off_at_once_and_can_be_undone() {
         .await;
     member.cluster().get(&workload).await.unwrap();
 
-    // A right that someone deletes comes back.
+    // A RoleBinding that someone deletes comes back.
     let binding = "/apis/rbac.authorization.k8s.io/v1/namespaces/denied/rolebindings/\
         open-cluster-management:managedcluster:denied:work";
     let before = member.hub().get(binding).await.unwrap();
@@ -194,7 +194,7 @@ async fn works_go_in_the_order_of_their_priority_and_the_agent_keeps_its_right_t
 async fn nothing_that_an_agent_writes_keeps_it_from_being_denied() {
     let member = Member { sandbox: sandbox().await, name: "garbled" };
     member.hub().create(CLUSTERS, accepted(member.name, &[])).await;
-    member.becomes(|it| said(it, "HubAcceptedManagedCluster") == "True HubClusterAdminAccepted").await;
+    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster") == "True HubClusterAdminAccepted").await;
     let configs = json!([{"url": "https://garbled.example", "caBundle": "QR=="}]);
     member.hub().merge(&member.path(), json!({"spec": {"managedClusterClientConfigs": configs}})).await;
     let late = json!({"type": "Late", "status": "True", "reason": "Late", "message": "",
@@ -203,7 +203,7 @@ async fn nothing_that_an_agent_writes_keeps_it_from_being_denied() {
 
     assert!(member.command("taint a:NoSelect").await.unwrap().contains("unreachable"));
     member.command("deny").await.unwrap();
-    member.becomes(|it| said(it, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
+    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
     member.command("remove --yes").await.unwrap();
     leaves_no_rights(member).await;
 }
@@ -213,10 +213,10 @@ async fn a_cluster_that_is_restored_without_its_status_is_tainted_only_once_it_i
     let member = Member { sandbox: sandbox().await, name: "restored" };
     let finalizers = ["cluster.open-cluster-management.io/api-resource-cleanup"];
     member.hub().create(CLUSTERS, accepted(member.name, &finalizers)).await;
-    let restored = member.becomes(|it| !said(it, "HubAcceptedManagedCluster").is_empty()).await;
+    let restored = member.becomes(|cluster| !said(cluster, "HubAcceptedManagedCluster").is_empty()).await;
     assert_eq!(taints(&restored), [""; 0]);
     member.hub().merge(&member.path(), json!({"spec": {"leaseDurationSeconds": 1}})).await;
-    member.becomes(|it| taints(it) == ["unreachable"]).await;
+    member.becomes(|cluster| taints(cluster) == ["unreachable"]).await;
 }
 
 fn accepted(name: &str, finalizers: &[&str]) -> serde_json::Value {

@@ -1,4 +1,4 @@
-//! What the agent reports of its cluster, and the hub of its sets.
+//! What the agent reports of its cluster, and the hub of its cluster sets.
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -57,12 +57,12 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
     cluster.create("/apis/about.k8s.io/v1alpha1/clusterproperties", property).await;
 
     let claims = json!([{"name": "region", "value": "claim"}, {"name": "zone", "value": "property"}]);
-    let reported = member.becomes(|it| {
-        let status = &it["status"];
+    let reported = member.becomes(|live| {
+        let status = &live["status"];
         status["capacity"] == json!({"cpu": "3", "memory": "2Gi", "sockets": "2"})
             && status["allocatable"] == amounts
             && status["clusterClaims"] == claims
-            && it["spec"]["managedClusterClientConfigs"][0]["caBundle"].is_string()
+            && live["spec"]["managedClusterClientConfigs"][0]["caBundle"].is_string()
     });
     assert_eq!(
         reported.await["status"]["version"]["kubernetes"],
@@ -71,7 +71,7 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
     for name in ["node-1", "node-2"] {
         cluster.delete(&format!("/api/v1/nodes/{name}")).await;
     }
-    member.becomes(|it| it["status"]["allocatable"].as_object().is_none_or(|it| it.is_empty())).await;
+    member.becomes(|live| live["status"]["allocatable"].as_object().is_none_or(|allocatable| allocatable.is_empty())).await;
 }
 
 #[tokio::test]
@@ -111,7 +111,7 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
     member.command("label cluster.open-cluster-management.io/clusterset=team").await.unwrap();
     says(&hub, &set, "ClusterSetEmpty", "False ClustersSelected").await;
     member
-        .becomes(|it| it["status"]["managedNamespaces"][0]["conditions"][0]["reason"] == "NamespaceApplied")
+        .becomes(|cluster| cluster["status"]["managedNamespaces"][0]["conditions"][0]["reason"] == "NamespaceApplied")
         .await;
     label_is("true").await.unwrap();
     member.command("label cluster.open-cluster-management.io/clusterset-").await.unwrap();
@@ -140,13 +140,13 @@ async fn the_default_sets_come_back() {
 async fn a_taint_gets_its_time_from_the_hub_and_keeps_it() {
     let member = Member { sandbox: sandbox().await, name: "tainted" };
     member.hub().create(CLUSTERS, object("v1", "ManagedCluster", "tainted", json!({}))).await;
-    member.becomes(|it| taints(it) == ["unreachable"]).await;
+    member.becomes(|cluster| taints(cluster) == ["unreachable"]).await;
     member.command("taint drain=now:NoSelectIfNew").await.unwrap();
-    let before = member.becomes(|it| taints(it) == ["unreachable", "drain"]).await;
+    let before = member.becomes(|cluster| taints(cluster) == ["unreachable", "drain"]).await;
     assert!(before["spec"]["taints"][1]["timeAdded"].is_string());
     member.command("taint drain=now:NoSelectIfNew").await.unwrap();
     assert_eq!(member.becomes(|_| true).await["spec"], before["spec"]);
     assert!(member.command("taint drain:Never").await.unwrap_err().contains("set[0].effect"));
     member.command("taint drain-").await.unwrap();
-    member.becomes(|it| taints(it) == ["unreachable"]).await;
+    member.becomes(|cluster| taints(cluster) == ["unreachable"]).await;
 }

@@ -1,4 +1,4 @@
-//! A credential that is withdrawn opens nothing.
+//! A credential that is revoked grants no access.
 
 use std::path::{Path, PathBuf};
 
@@ -82,11 +82,11 @@ async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed
 async fn a_join_token_works_for_its_own_name_until_it_is_revoked() {
     let sandbox = sandbox().await;
     let cli = Cli(sandbox);
-    let invitation: Invitation =
+    let join_token: Invitation =
         cli.ok("cluster token named").await.split_whitespace().last().unwrap().parse().unwrap();
     let ask = async |object: &serde_json::Value| {
         let args =
-            ["create", "--validate=false", "--dry-run=server", "-f", "-", "--token", &invitation.token];
+            ["create", "--validate=false", "--dry-run=server", "-f", "-", "--token", &join_token.token];
         sandbox.hub().kubectl_with_input(args, &object.to_string()).await
     };
     let cluster = |name| json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "metadata": {"name": name}});

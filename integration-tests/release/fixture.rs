@@ -51,7 +51,7 @@ impl Placeholders {
         Self(values)
     }
 
-    /// The form for a fixture. A Secret's data is decoded into `stringData`, so that it can hold placeholders.
+    /// Replaces values with their placeholders. A Secret's data is decoded into `stringData`, so that it can hold placeholders.
     pub(super) fn insert(&self, mut object: Value) -> Value {
         recode_secret(&mut object, "data", "stringData", |encoded| {
             String::from_utf8(BASE64_STANDARD.decode(encoded).unwrap()).unwrap()

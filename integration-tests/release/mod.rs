@@ -20,7 +20,7 @@ use windrose_sandbox::{ControlPlane, Options, Sandbox, WorkDriver};
 
 const VARIABLE: &str = "WINDROSE_RELEASE_BINARY";
 
-/// Without one, this says that the calling test is skipped.
+/// The release's binary. Without one, this prints that the calling test is skipped.
 fn release_binary() -> Option<PathBuf> {
     let Some(binary) = env::var_os(VARIABLE) else {
         // Past the harness, which shows nothing of a test that passes.
@@ -33,8 +33,16 @@ fn release_binary() -> Option<PathBuf> {
 
 /// A hub and two clusters that run the release, with its CRDs.
 async fn start_release(binary: &Path, work_driver: WorkDriver) -> Sandbox {
-    let options = Options { clusters: 2, work_driver, ..Options::new(binary) };
+    let unserved_webhooks = &[windrose_admission::VALIDATE_JOIN];
+    let options = Options { clusters: 2, work_driver, unserved_webhooks, ..Options::new(binary) };
     let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
+    // The sandbox gives today's permissions, and the release stores its history elsewhere.
+    for line in [
+        "create role release --verb=create --resource=controllerrevisions",
+        "create rolebinding release --role=release --serviceaccount=windrose-system:windrose-fanout",
+    ] {
+        sandbox.hub().kubectl(line.split(' ').chain(["--namespace=windrose-system"])).await.unwrap();
+    }
     let clusters = sandbox.clusters().iter().map(|cluster| (cluster, "agent"));
     for (plane, side) in clusters.chain([(sandbox.hub(), "hub")]) {
         let printed = run(Command::new(binary).args(["crds", side])).await;
@@ -49,8 +57,8 @@ async fn start_release(binary: &Path, work_driver: WorkDriver) -> Sandbox {
 async fn run(command: &mut Command) -> String {
     let output = command.kill_on_drop(true).output().await.unwrap();
     let printed = String::from_utf8(output.stdout).unwrap();
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{:?}: {printed}{complaint}", command.as_std().get_args());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{:?}: {printed}{stderr}", command.as_std().get_args());
     printed
 }
 

@@ -22,11 +22,12 @@ const APPS: [(&str, &str); 3] = [
     ("split", include_str!("apps/split.yaml")),
 ];
 
-/// Two of these do not fit in one work.
+/// Text so long that two copies do not fit in one work.
 pub(super) fn filler() -> String {
     "0123456789".repeat(26_000)
 }
 
+/// The steps of the upgrade tests, on one hub and its clusters.
 pub(super) struct Scenario<'a> {
     pub sandbox: &'a Sandbox,
     pub clusters: &'a [ControlPlane],
@@ -74,7 +75,7 @@ impl Scenario<'_> {
         }
     }
 
-    /// For while the agents are stopped.
+    /// Makes each probe ConfigMap drift. Call this while the agents are stopped.
     pub(super) async fn edit_probes(&self) {
         for cluster in self.clusters.iter().map(Rest::of) {
             for probe in cluster.list(&format!("{CONFIG_MAPS}{PROBES}")).await.unwrap() {
@@ -158,7 +159,7 @@ impl Scenario<'_> {
         images
     }
 
-    /// Spaces separate `args`.
+    /// Runs a client command, and returns what it printed. Spaces separate `args`.
     pub(super) async fn cli(&self, binary: &Path, args: &str) -> String {
         run(Command::new(binary).args(args.split(' ')).envs(self.sandbox.env())).await
     }

@@ -27,7 +27,7 @@ const ON_CLUSTERS: [&str; 2] = [
     "secrets --namespace=windrose-system",
 ];
 
-/// By keys like `cluster1 Deployment default/store`.
+/// The fields of each object that an upgrade must not change, by keys like `cluster1 Deployment default/store`.
 pub(super) struct Snapshot(BTreeMap<String, Value>);
 
 impl Snapshot {
@@ -83,7 +83,7 @@ fn key(plane: &ControlPlane, object: &Value) -> String {
     format!("{} {kind} {namespace}/{name}{rollout}", plane.name())
 }
 
-/// The same wherever the revision is stored.
+/// A revision's content, which is the same wherever the revision is stored.
 fn content_of(revision: &Value) -> Value {
     let data = &revision["data"];
     let decode = |key: &str| data[key].as_str().map(|text| BASE64_STANDARD.decode(text).unwrap());

@@ -50,9 +50,9 @@ async fn upgrade(driver: WorkDriver, [first, second]: [Side; 2]) {
     scenario.continue_rollouts(&before).await;
 }
 
-async fn upgrade_side(scenario: &Scenario<'_>, side: Side) {
+async fn upgrade_side(scenario: &Scenario<'_>, target: Side) {
     let sandbox = scenario.sandbox;
-    match side {
+    match target {
         Side::Hub => {
             sandbox.upgrade_hub(Path::new(BINARY)).await.unwrap();
             scenario.wait_for_hub().await;

@@ -158,7 +158,7 @@ async fn an_undo_skips_what_never_finished_and_the_archive_follows_the_history()
             stored.iter().map(|secret| &secret["metadata"]["labels"]["windrose.dev/revision-number"]);
         ensure!(numbers.eq(expected), "{stored:?}");
         ensure!(
-            stored.iter().all(|it| it["metadata"]["namespace"] != "undo"),
+            stored.iter().all(|object| object["metadata"]["namespace"] != "undo"),
             "the author could change them"
         );
         Ok(())

@@ -1,4 +1,4 @@
-//! Gates, dependencies and safe failover.
+//! Rollout gates, dependencies and safe failover.
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{fleet, place_canary};
 use crate::support::{Cli, Fleet, HEALTHY, config_map, eventually, sandbox};
 
-/// The token of an account that may do this to the fleet's replica sets.
+/// The token of an account that may use these verbs on the fleet's replica sets.
 async fn account(fleet: &Fleet, name: &str, verbs: &[&str]) -> String {
     let hub = sandbox().await.hub();
     let rbac = "rbac.authorization.k8s.io";
@@ -111,7 +111,7 @@ async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused(
             "/apis/{group}/v1/manifestworks?labelSelector={group}/manifestworkreplicaset%3Ddepends.top"
         );
         let works = fleet.hub.list(&path).await?;
-        ensure!(works.iter().map(|it| &it["metadata"]["namespace"]).eq(clusters), "{} works", works.len());
+        ensure!(works.iter().map(|work| &work["metadata"]["namespace"]).eq(clusters), "{} works", works.len());
         Ok(())
     };
     eventually(async || top_is("Waiting: depends-1 waits until it runs base successfully", &[]).await).await;

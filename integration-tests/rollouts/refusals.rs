@@ -77,12 +77,17 @@ async fn an_edit_is_checked_like_a_new_object() {
     }
     let as_editor = "manifestwork app --as=editor";
     eventually(async || {
-        let same_executor = setting("/spec/workload/manifests", json!([config_map("a", "2")]));
-        let refusal = refusal(as_editor, &same_executor).await;
+        let refusal = refusal(as_editor, &setting("/metadata/labels/tier", json!("web"))).await;
         ensure!(refusal.is_empty(), "{refusal}");
         Ok(())
     })
     .await;
-    let refusal = refusal(as_editor, &setting(EXECUTOR, json!({"name": "second"}))).await;
-    assert!(refusal.contains("system:serviceaccount:apps:second needs execute-as"), "{refusal}");
+    for (patch, user) in [
+        (setting("/spec/workload/manifests", json!([config_map("a", "2")])), "apps:first"),
+        (setting(EXECUTOR, json!({"name": "second"})), "apps:second"),
+        (setting("/spec/executor", Value::Null), ":klusterlet-work-sa"),
+    ] {
+        let refusal = refusal(as_editor, &patch).await;
+        assert!(refusal.contains(&format!("system:serviceaccount:{user} needs execute-as")), "{refusal}");
+    }
 }

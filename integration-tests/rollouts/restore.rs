@@ -15,7 +15,7 @@ const SETS: &str =
 const REVISIONS: &str = "/api/v1/namespaces/default-revisions/secrets";
 const GOOD: &str = "1:v1 2:v1 3:v1 4:v1";
 
-/// On a hub of its own, since it deletes CRDs. Version 1 is good, and version 2 was aborted by its failure.
+/// Runs on a hub of its own, since it deletes CRDs. Version 1 is good, and version 2 failed and was aborted.
 #[tokio::test]
 async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_aborted_version_out() {
     let lab = Lab::new().unwrap();
@@ -36,7 +36,7 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     rollout.stays_at(GOOD).await;
     plane.install_crds(&crds::hub()).await.unwrap();
 
-    // It comes back from Git, with no annotation.
+    // The replica set comes back from Git, with no annotation.
     let mut from_git = set[0].clone();
     from_git.1["metadata"]["annotations"].take();
     restore(hub, placement.iter().chain([&from_git])).await;

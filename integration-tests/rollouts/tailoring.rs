@@ -60,7 +60,7 @@ async fn runs(rollout: &Rollout, expected: &[i64]) {
     eventually(async || {
         let works = rollout.works().await?;
         let found = Vec::from_iter(
-            works.iter().map(|it| &it["spec"]["workload"]["manifests"][0]["spec"]["replicas"]),
+            works.iter().map(|work| &work["spec"]["workload"]["manifests"][0]["spec"]["replicas"]),
         );
         ensure!(found.iter().copied().eq(expected), "{found:?}");
         Ok(())

@@ -35,20 +35,20 @@ pub(super) async fn every_part_is_scaled_from_outside(machine: &Machine) {
 }
 
 /// The first replica is killed, so only another can answer `call`.
-async fn the_address_leads_to_a_new_replica(machine: &Machine, part: &str, call: &str) {
-    let first = &scale(machine, part, 2).await[0];
+async fn the_address_leads_to_a_new_replica(machine: &Machine, component: &str, call: &str) {
+    let first = &scale(machine, component, 2).await[0];
     shell(machine, &format!("kill -s KILL {}", first.pid)).unwrap();
     eventually(async || shell(machine, call)).await;
-    let rows = scale(machine, part, 2).await;
+    let rows = scale(machine, component, 2).await;
     assert_ne!(rows[0].pid, first.pid);
-    // Bringing it back has begun the count anew.
+    // Restarting the replica has reset its count of calls.
     eventually(async || {
         shell(machine, call)?;
-        ensure!(scale(machine, part, 2).await.iter().any(|it| it.load > 0), "no call is counted");
+        ensure!(scale(machine, component, 2).await.iter().any(|row| row.load > 0), "no call is counted");
         Ok(())
     })
     .await;
-    scale(machine, part, 1).await;
+    scale(machine, component, 1).await;
     eventually(async || shell(machine, call)).await;
 }
 
@@ -57,29 +57,30 @@ async fn an_operator_is_started(machine: &Machine) {
     shell(machine, concat!("kubectl apply -k '", env!("CARGO_MANIFEST_DIR"), "/../k8s/agent'")).unwrap();
     shell(machine, "kubectl wait --timeout=120s --for=condition=Applied klusterlet/klusterlet").unwrap();
     eventually(async || {
-        ensure!(scale(machine, "operator", 2).await.iter().any(|it| it.load > 0), "no reconcile is counted");
+        ensure!(scale(machine, "operator", 2).await.iter().any(|row| row.load > 0), "no reconcile is counted");
         Ok(())
     })
     .await;
     scale(machine, "operator", 0).await;
 }
 
+/// One replica in the table that `windrose dev scale` prints.
 struct Row {
     pid: u32,
     load: u64,
 }
 
 /// Checks that just the first `count` replicas run, and are shown as ready.
-async fn scale(machine: &Machine, part: &str, count: usize) -> Vec<Row> {
-    let command = machine.dev(&format!("scale-{}", fastrand::u64(..)), &["scale", part, &count.to_string()]);
+async fn scale(machine: &Machine, component: &str, count: usize) -> Vec<Row> {
+    let command = machine.dev(&format!("scale-{}", fastrand::u64(..)), &["scale", component, &count.to_string()]);
     assert!(command.exited().await.success(), "{}", command.log());
     let log = command.log();
     let rows = log.lines().filter(|row| row.contains(" yes "));
     let rows: Vec<Vec<_>> = rows.map(|row| row.split_whitespace().collect()).collect();
-    let names = [part.to_owned(), format!("{part}-2"), format!("{part}-3")];
+    let names = [component.to_owned(), format!("{component}-2"), format!("{component}-3")];
     assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), names[..count], "{log}");
     let running = machine.processes();
-    let running = running.iter().filter(|it| it.args[1..].starts_with(&["serve".into(), part.into()]));
+    let running = running.iter().filter(|process| process.args[1..].starts_with(&["serve".into(), component.into()]));
     assert_eq!(running.count(), count);
     rows.iter().map(|row| Row { pid: row[1].parse().unwrap(), load: row[3].parse().unwrap() }).collect()
 }

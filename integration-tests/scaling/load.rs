@@ -10,10 +10,11 @@ use windrose_sandbox::Sandbox;
 use crate::support::trial::{Kind, Setting, Trial, Workload};
 use crate::support::{Fleet, Grpc};
 
-/// Those beside the sandbox's real one. Their agents connect to the broker.
+/// Simulated clusters, beside the sandbox's real one. Their agents connect to the broker.
 const SIMULATED: usize = 2;
 const WORKLOADS: usize = 4;
 
+/// The rollouts and add-ons that keep the services busy.
 pub(super) struct Load<'a> {
     trial: Trial<'a>,
     workloads: Vec<Workload>,

@@ -14,7 +14,7 @@ use windrose_sandbox::{Options, Part, Process, Replica, SCALABLE, Sandbox, Traff
 use self::load::Load;
 use crate::support::{BINARY, eventually};
 
-/// A wave brings each service at least one new key, which passes a given replica by two times in three.
+/// A wave brings each service at least one new key, which misses a given replica two times in three.
 const MAX_WAVES: usize = 40;
 
 #[tokio::test]
@@ -44,8 +44,8 @@ async fn each_service_goes_to_three_replicas_and_back() {
 }
 
 async fn scale_all(sandbox: &Sandbox, count: usize) {
-    let parts = SCALABLE.map(Part::from).into_iter().chain([Part::Broker]);
-    let replicas = try_join_all(parts.map(|part| sandbox.scale(part, count))).await.unwrap();
+    let components = SCALABLE.map(Part::from).into_iter().chain([Part::Broker]);
+    let replicas = try_join_all(components.map(|component| sandbox.scale(component, count))).await.unwrap();
     assert!(replicas.iter().all(|replicas| replicas.len() == count), "{replicas:?}");
     each_sees(sandbox, count).await;
 }
@@ -70,11 +70,11 @@ async fn every_replica_gets_a_share<'a>(sandbox: &'a Sandbox, load: &mut Load<'_
     panic!("some replica got no work: from {first:?} to {:?}", replicas(sandbox).await);
 }
 
-/// The broker shares out connections, and not keys. This is one to which an agent has a stream.
+/// The broker shares out connections, and not keys. Returns a replica to which an agent has a stream.
 async fn broker_in_use(sandbox: &Sandbox) -> &Process {
     eventually(async || {
         let brokers = sandbox.replicas(Part::Broker).await;
-        let used = brokers.iter().find(|it| it.streams > 0).context("no agent has a stream")?;
+        let used = brokers.iter().find(|broker| broker.streams > 0).context("no agent has a stream")?;
         Ok(sandbox.process(&used.name).unwrap())
     })
     .await
@@ -96,8 +96,8 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
     load: &mut Load<'_>,
     victims: &[&Process],
 ) {
-    let set_links = |traffic| victims.iter().for_each(|it| sandbox.link(it.name()).unwrap().set(traffic));
-    let counts = || try_join_all(victims.iter().map(|it| it.metric("windrose_reconciles_total", &[])));
+    let set_links = |traffic| victims.iter().for_each(|victim| sandbox.link(victim.name()).unwrap().set(traffic));
+    let counts = || try_join_all(victims.iter().map(|victim| victim.metric("windrose_reconciles_total", &[])));
     set_links(Traffic::Cut);
     load.wave().await;
     for victim in victims {
@@ -113,7 +113,7 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
     load.wave().await;
     assert_eq!(counts().await.unwrap(), stood_down);
 
-    let reads_before = join_all(victims.iter().map(|it| fleet_reads(it))).await;
+    let reads_before = join_all(victims.iter().map(|victim| fleet_reads(victim))).await;
     set_links(Traffic::Flowing);
     let comes_back = async |(victim, before): (&&Process, f64)| {
         victim.ready().await.unwrap();
@@ -139,14 +139,14 @@ async fn a_broker_that_is_cut_off_is_unready_until_it_has_listed_again(sandbox: 
     assert!(fleet_reads(broker).await > before, "the broker is ready with what it knew before");
 }
 
-/// How often it has read the clusters, or in the case of `status` their works.
+/// How often the replica has read the clusters, or in the case of `status` their works.
 async fn fleet_reads(replica: &Process) -> f64 {
     let resource = if replica.name().starts_with("status") { "manifestworks" } else { "managedclusters" };
     let labels = [("method", "GET"), ("resource", resource), ("code", "200")];
     replica.metric("windrose_kubernetes_requests_total", &labels).await.unwrap()
 }
 
-/// By service.
+/// The replicas, grouped by service.
 async fn replicas(sandbox: &Sandbox) -> Vec<Vec<Replica>> {
     join_all(SCALABLE.map(|service| sandbox.replicas(service))).await
 }

@@ -74,15 +74,15 @@ async fn it_waits_while_it_is_refused(lab: &Lab, plane: &ControlPlane, jaeger: &
         Ok(())
     })
     .await;
-    let [patient, stopped] = launches.map(|it| it.spawn().unwrap());
-    for it in [&patient, &stopped] {
+    let [patient, stopped] = launches.map(|launch| launch.spawn().unwrap());
+    for replica in [&patient, &stopped] {
         eventually(async || {
-            ensure!(it.log().matches("cannot start yet").count() > 1, "{}", it.log());
+            ensure!(replica.log().matches("cannot start yet").count() > 1, "{}", replica.log());
             Ok(())
         })
         .await;
-        it.admin_get("/healthz").await.unwrap();
-        it.admin_get("/readyz").await.unwrap_err();
+        replica.admin_get("/healthz").await.unwrap();
+        replica.admin_get("/readyz").await.unwrap_err();
     }
     assert!(stopped.stop().await.unwrap().success());
     drop(prepare().await);
@@ -99,7 +99,7 @@ async fn it_stands_down_while_it_is_cut_off(replica: &Process, link: &Link, load
         Ok(())
     })
     .await;
-    // A pass that has begun may end during the first wave.
+    // A reconcile that has begun may end during the first wave.
     load.wave().await;
     let reconciles = async || replica.metric("windrose_reconciles_total", &[]).await.unwrap();
     let stood_down = reconciles().await;
@@ -111,10 +111,10 @@ async fn it_stands_down_while_it_is_cut_off(replica: &Process, link: &Link, load
 
 /// Adds installations until each replica has one.
 async fn each_replica_gets_a_share(replicas: &[Process], load: &mut Load<'_>) {
-    join_all(replicas.iter().map(|it| sees(it, replicas.len()))).await;
-    let counts = || join_all(replicas.iter().map(|it| it.metric("windrose_reconciles_total", &[])));
-    let is_at_work = |it: &Process| it.log().contains("Deployment open-cluster-management-scaled");
-    // The first had them all, so what it has now shows only in a further wave.
+    join_all(replicas.iter().map(|replica| sees(replica, replicas.len()))).await;
+    let counts = || join_all(replicas.iter().map(|replica| replica.metric("windrose_reconciles_total", &[])));
+    let is_at_work = |replica: &Process| replica.log().contains("Deployment open-cluster-management-scaled");
+    // The first replica had every installation, so what it has now shows only in a further wave.
     let first = writes(&replicas[0], "scaled");
     while writes(&replicas[0], "scaled") == first || !replicas.iter().all(is_at_work) {
         assert!(load.count < MAX_WAVES, "some replica got no installation");
@@ -123,7 +123,7 @@ async fn each_replica_gets_a_share(replicas: &[Process], load: &mut Load<'_>) {
     }
     let before = counts().await;
     let writers = writers(replicas, load).await;
-    assert!((0..replicas.len()).all(|it| writers.contains(&it)), "{writers:?}");
+    assert!((0..replicas.len()).all(|index| writers.contains(&index)), "{writers:?}");
     eventually(async || {
         for (before, now) in before.iter().zip(counts().await) {
             ensure!(now? > *before.as_ref().unwrap(), "a replica has counted no reconcile");
@@ -135,25 +135,25 @@ async fn each_replica_gets_a_share(replicas: &[Process], load: &mut Load<'_>) {
 
 /// Makes a wave, and returns for each installation the one replica that took it there.
 async fn writers(replicas: &[Process], load: &mut Load<'_>) -> Vec<usize> {
-    join_all(replicas.iter().map(|it| sees(it, replicas.len()))).await;
-    let counts = |number| replicas.iter().map(|it| writes(it, &format!("scaled-{number}/"))).collect();
+    join_all(replicas.iter().map(|replica| sees(replica, replicas.len()))).await;
+    let counts = |number| replicas.iter().map(|replica| writes(replica, &format!("scaled-{number}/"))).collect();
     let before: Vec<Vec<_>> = (0..load.count).map(counts).collect();
     load.wave().await;
     let writer = |(number, before): (usize, &Vec<usize>)| {
         let after: Vec<_> = counts(number);
-        let writers: Vec<_> = (0..replicas.len()).filter(|&it| after[it] > before[it]).collect();
+        let writers: Vec<_> = (0..replicas.len()).filter(|&index| after[index] > before[index]).collect();
         assert_eq!(writers.len(), 1, "the writes of scaled-{number} went from {before:?} to {after:?}");
         writers[0]
     };
     before.iter().enumerate().map(writer).collect()
 }
 
-/// How often it has written a Deployment in the namespaces whose own part of the name begins so.
+/// How often the replica has written a Deployment in a namespace `open-cluster-management-<namespace>…`.
 fn writes(replica: &Process, namespace: &str) -> usize {
     replica.log().matches(&format!("Deployment open-cluster-management-{namespace}")).count()
 }
 
-/// They come at once. The winner is the last to have written what is common, and it goes again.
+/// Several Klusterlets are created at once. The winner writes the shared objects last, and is removed again.
 async fn one_of_several_gets_a_namespace(rest: &Rest) {
     let names = ["a", "b", "c", "d"].map(String::from);
     let namespace = "open-cluster-management-contested";
@@ -174,7 +174,7 @@ async fn one_of_several_gets_a_namespace(rest: &Rest) {
     let accounts = rest.list(&format!("/api/v1/namespaces/{namespace}/serviceaccounts")).await.unwrap();
     assert_eq!((losers.len(), accounts.len()), (names.len() - 1, 1), "{losers:?} lost");
     remove(rest, losers.clone()).await;
-    remove(rest, names.into_iter().filter(|it| !losers.contains(it))).await;
+    remove(rest, names.into_iter().filter(|name| !losers.contains(name))).await;
 }
 
 /// All at once.
@@ -195,29 +195,30 @@ fn records() -> String {
 async fn what_is_common(rest: &Rest) -> Vec<Value> {
     let paths = [ADDONS.to_owned(), format!("{ADDONS}/secrets/{PULL_SECRET}"), records()];
     let read =
-        paths.iter().map(|path| becomes(rest, path, |it| it["metadata"]["deletionTimestamp"].is_null()));
+        paths.iter().map(|path| becomes(rest, path, |live| live["metadata"]["deletionTimestamp"].is_null()));
     let all = join_all(read).await;
     assert!(all[2]["metadata"]["annotations"][STAMP].is_string());
-    all.iter().map(|it| it["metadata"]["uid"].clone()).collect()
+    all.iter().map(|object| object["metadata"]["uid"].clone()).collect()
 }
 
 async fn a_change_is_a_trace(rest: &Rest, jaeger: &Jaeger) {
     let id = id_of_generation(&rest.get(&format!("{KLUSTERLETS}/scaled-0")).await.unwrap());
-    let pass = "operator: reconcile Klusterlet";
+    let reconcile = "operator: reconcile Klusterlet";
     let write = "operator: PATCH deployments";
     eventually(async || {
         let trace = Trace::read(jaeger, &id).await?;
-        assert_eq!(trace.path_to(write)?, [pass, write]);
-        assert_eq!(trace.span(pass)?.tag("windrose.name"), "scaled-0");
+        assert_eq!(trace.path_to(write)?, [reconcile, write]);
+        assert_eq!(trace.span(reconcile)?.tag("windrose.name"), "scaled-0");
         Ok(())
     })
     .await;
 }
 
+/// The Klusterlets that keep the operator busy.
 struct Load<'a> {
     plane: &'a ControlPlane,
     rest: Rest,
-    /// Of installations, from `scaled-0` on.
+    /// The number of installations, from `scaled-0` on.
     count: usize,
     version: usize,
     /// The uid of each Deployment, by its namespace and name.
@@ -231,7 +232,7 @@ impl Load<'_> {
         self.install(0..self.count).await;
     }
 
-    /// Applies these, and waits until each installation has the image, in the one Deployment it began with.
+    /// Applies the numbered Klusterlets, and waits until each has the image, in the one Deployment it began with.
     async fn install(&mut self, numbers: std::ops::Range<usize>) {
         let image = format!("scaled:{}", self.version);
         let klusterlet = |number| {

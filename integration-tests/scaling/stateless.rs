@@ -19,7 +19,7 @@ use windrose_sandbox::{Lab, Launch, Link, SYSTEM_NAMESPACE, Traffic};
 
 use crate::support::{BINARY, Grpc, Rest, config_map, eventually, sandbox};
 
-/// Three places for replicas, and the address that leads to any which runs.
+/// Addresses for three replicas, and a proxy that forwards to whichever of them run.
 struct Row {
     lab: Lab,
     addresses: [SocketAddr; 3],
@@ -46,7 +46,7 @@ impl Row {
             configure(launch).start().await.unwrap()
         };
         let rounds = Cell::new(0);
-        // The first may have begun before what has just happened.
+        // Waits for two rounds, since the first may have begun before the latest change of replicas.
         let goes_on = async || {
             let goal = rounds.get() + 2;
             eventually(async || if rounds.get() >= goal { Ok(()) } else { bail!("no call gets through") })
@@ -59,7 +59,7 @@ impl Row {
                 rounds.set(rounds.get() + 1);
             }
         };
-        let story = async {
+        let scenario = async {
             goes_on().await;
             let (second, third) = tokio::join!(start(1), start(2));
             for replica in [&first, &second, &third] {
@@ -76,7 +76,7 @@ impl Row {
         };
         tokio::select! {
             () = load => {}
-            () = Box::pin(story) => {}
+            () = Box::pin(scenario) => {}
         }
     }
 }
@@ -84,14 +84,14 @@ impl Row {
 #[tokio::test]
 async fn what_one_gateway_writes_any_other_reads() {
     let sandbox = sandbox().await;
-    let row = Row::new(sandbox.lab());
+    let pool = Row::new(sandbox.lab());
     let grpc = Grpc::of(sandbox);
     let asked = Cell::new(0);
     let backend = format!("placement=https://{}", sandbox.service_address(Service::Placement).unwrap());
     let configure =
         |launch: Launch| launch.flag("--backend", &backend).flag("--backend-ca-file", sandbox.ca_file());
     let connect = || {
-        let endpoint = Channel::from_shared(format!("http://{}", row.front.address())).unwrap();
+        let endpoint = Channel::from_shared(format!("http://{}", pool.front.address())).unwrap();
         PlacementServiceClient::new(endpoint.connect_lazy())
     };
     let cut_off = |status: tonic::Status| {
@@ -112,18 +112,18 @@ async fn what_one_gateway_writes_any_other_reads() {
         ensure!(seen == asked.get(), "round {} reads round {seen}", asked.get());
         Ok(())
     };
-    row.goes_to_three_and_back("gateway", configure, "windrose_grpc_calls_total", round).await;
+    pool.goes_to_three_and_back("gateway", configure, "windrose_grpc_calls_total", round).await;
     sandbox.hub().kubectl(["delete", "placement", "gateways"]).await.unwrap();
 }
 
 #[tokio::test]
 async fn every_webhook_gives_the_same_verdicts() {
     let sandbox = sandbox().await;
-    let row = Row::new(sandbox.lab());
+    let pool = Row::new(sandbox.lab());
     let hub = sandbox.hub();
     let tls = sandbox.lab().certificate("scaled-webhook").unwrap();
     let account = hub.admit(&Identity::of_service(Service::Webhook, SYSTEM_NAMESPACE)).await.unwrap();
-    // The sandbox's own webhook would admit both works, so a refusal comes from these.
+    // The sandbox's own webhook would admit both works, so a refusal comes from these replicas.
     let configure = |launch: Launch| {
         (launch.flag("--kubeconfig", account.kubeconfig()).flag("--manifest-limit", "200"))
             .flag("--tls-cert-file", &tls.cert_file)
@@ -133,7 +133,7 @@ async fn every_webhook_gives_the_same_verdicts() {
     let ca = k8s_openapi::ByteString(std::fs::read(&tls.ca_file).unwrap());
     let hook = json!({
         "name": "scaled.windrose.dev", "admissionReviewVersions": ["v1"], "sideEffects": "None",
-        "clientConfig": {"url": format!("https://{}{VALIDATE_WORK}", row.front.address()), "caBundle": ca},
+        "clientConfig": {"url": format!("https://{}{VALIDATE_WORK}", pool.front.address()), "caBundle": ca},
         "objectSelector": {"matchLabels": labels},
         "rules": [{"apiGroups": ["work.open-cluster-management.io"], "apiVersions": ["*"],
                    "resources": ["manifestworks"], "operations": ["CREATE"]}],
@@ -157,13 +157,13 @@ async fn every_webhook_gives_the_same_verdicts() {
     };
     let round = async || {
         // The API server would keep to the connection that it has.
-        [Traffic::Cut, Traffic::Flowing].into_iter().for_each(|traffic| row.front.set(traffic));
+        [Traffic::Cut, Traffic::Flowing].into_iter().for_each(|traffic| pool.front.set(traffic));
         let verdicts = [admits(1).await?, admits(200).await?];
         ensure!(is_enforced.get() || !verdicts[1], "the API server does not ask yet");
         is_enforced.set(true);
         assert_eq!(verdicts, [true, false]);
         Ok(())
     };
-    row.goes_to_three_and_back("webhook", configure, "windrose_webhook_duration_seconds_count", round).await;
+    pool.goes_to_three_and_back("webhook", configure, "windrose_webhook_duration_seconds_count", round).await;
     hub.kubectl(["delete", "validatingwebhookconfiguration", "scaled"]).await.unwrap();
 }

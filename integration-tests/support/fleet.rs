@@ -24,7 +24,7 @@ pub(crate) struct Fleet {
 }
 
 impl Fleet {
-    /// With clusters from 1 to `size`, each labelled with its `number`, and the placement `all`.
+    /// Creates clusters from 1 to `size`, each labelled with its `number`, and the placement `all`.
     pub(crate) async fn new(hub: &ControlPlane, name: &'static str, size: usize) -> Self {
         let fleet = Self { hub: Rest::of(hub), name };
         let metadata = json!({"name": name});
@@ -181,12 +181,12 @@ impl Rollout {
         .await;
     }
 
-    /// Waits until `PlacementRolledOut` holds this text.
+    /// Waits until `PlacementRolledOut` contains this text.
     pub(crate) async fn says(&self, expected: &str) {
         self.has_condition("PlacementRolledOut", expected).await;
     }
 
-    /// Waits until the condition holds this text or, if that is empty, until it is absent.
+    /// Waits until the condition contains `expected` or, if `expected` is empty, until the condition is absent.
     pub(crate) async fn has_condition(&self, r#type: &str, expected: &str) {
         eventually(async || {
             let said = condition(&self.fleet.hub.get(&self.path).await?, r#type);

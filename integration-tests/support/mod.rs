@@ -21,13 +21,13 @@ pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
 /// Generous, because other tests may be starting API servers on the same two cores.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
-/// One sandbox for every test that stops none of its parts. Each test keeps to names of its own.
+/// One sandbox for every test that stops none of its components. Each test keeps to names of its own.
 pub(crate) async fn sandbox() -> &'static Sandbox {
     static SHARED: OnceCell<Sandbox> = OnceCell::const_new();
     SHARED.get_or_init(async || Sandbox::start(&Options::new(BINARY), |_| {}).await.unwrap()).await
 }
 
-/// Repeats `check` until it passes. Giving up, it shows the last failure.
+/// Repeats `check` until it passes. On timeout, panics with the last failure.
 pub(crate) async fn eventually<T>(check: impl AsyncFn() -> Result<T>) -> T {
     let started = Instant::now();
     loop {

@@ -9,7 +9,7 @@ use windrose_sandbox::ControlPlane;
 pub(crate) struct Rest(kube::Client);
 
 impl Rest {
-    /// As the administrator.
+    /// A client with the administrator's credentials.
     pub(crate) fn of(plane: &ControlPlane) -> Self {
         Self(plane.client().unwrap())
     }
@@ -22,11 +22,11 @@ impl Rest {
         Ok(serde_json::from_value(self.get(path).await?["items"].take())?)
     }
 
-    /// An answer other than "not found" is an error.
+    /// Succeeds only if the API server answers "not found".
     pub(crate) async fn lacks(&self, path: &str) -> Result<()> {
         match self.get(path).await {
             Ok(object) => anyhow::bail!("{path} is still there: {}", object["metadata"]),
-            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404) => {
+            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => {
                 Ok(())
             }
             Err(error) => Err(error),
@@ -51,7 +51,7 @@ impl Rest {
         let request = Request::builder().method(method).uri(path).header("content-type", content_type);
         Ok(self
             .0
-            .request(request.body(body.map(|it| it.to_string().into_bytes()).unwrap_or_default())?)
+            .request(request.body(body.map(|json| json.to_string().into_bytes()).unwrap_or_default())?)
             .await?)
     }
 }
@@ -60,9 +60,9 @@ impl Rest {
 pub(crate) fn condition(object: &Value, r#type: &str) -> String {
     let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
     let found =
-        all.find(|it| it["type"] == r#type && it["observedGeneration"] == object["metadata"]["generation"]);
-    let text = |it: &Value, field| it[field].as_str().unwrap().to_owned();
+        all.find(|condition| condition["type"] == r#type && condition["observedGeneration"] == object["metadata"]["generation"]);
+    let text = |condition: &Value, field| condition[field].as_str().unwrap().to_owned();
     found
-        .map(|it| format!("{} {}: {}", text(it, "status"), text(it, "reason"), text(it, "message")))
+        .map(|condition| format!("{} {}: {}", text(condition, "status"), text(condition, "reason"), text(condition, "message")))
         .unwrap_or_default()
 }

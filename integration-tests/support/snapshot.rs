@@ -1,4 +1,4 @@
-//! A copy of a lab's etcd, in which only the hub's API server stores anything.
+//! A copy of a process group's etcd, in which only the hub's API server stores anything.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -14,10 +14,10 @@ const OUTSIDE: &str = "WINDROSE_TEST_OUTER_NETWORK";
 /// A Service's address is on loopback, so a pod's process can listen on it.
 const SET_UP: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && exec "$@""#;
 
-/// The folder that holds them. Without one, this says that the calling test is skipped.
+/// The folder of OCM's programs. If none is set, prints that the calling test is skipped.
 pub(crate) fn binaries() -> Option<PathBuf> {
     let Some(folder) = env::var_os(VARIABLE) else {
-        // Past the harness, which shows nothing of a test that passes.
+        // Bypasses the test harness, which hides the output of a test that passes.
         let test = thread::current().name().unwrap_or("a test").to_owned();
         writeln!(std::io::stderr(), "{test} is skipped: {VARIABLE} names no folder of OCM's programs")
             .unwrap();
@@ -26,11 +26,11 @@ pub(crate) fn binaries() -> Option<PathBuf> {
     Some(fs::canonicalize(folder).unwrap_or_else(|error| panic!("{VARIABLE}: {error}")))
 }
 
-/// Outside, this runs the calling test again in a network with no way out, and returns false once that
-/// has passed. Some of the programs listen on every address, and API servers dial Services.
+/// Returns true inside an isolated network namespace. Outside, runs the calling test again in one, and returns false
+/// once that run has passed. Some of the programs listen on every address, and API servers dial Services.
 pub(crate) async fn is_in_closed_network() -> bool {
     let network = fs::read_link("/proc/self/ns/net").unwrap();
-    if env::var_os(OUTSIDE).is_some_and(|it| it != network) {
+    if env::var_os(OUTSIDE).is_some_and(|outer_network| outer_network != network) {
         return true;
     }
     for tool in

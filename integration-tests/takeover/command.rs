@@ -11,28 +11,33 @@ use super::fleet::{OCM, Site};
 
 const MANUAL: &str = include_str!("../../docs/migrate.md");
 
-fn migrate(site: &Site) -> Command {
+fn migrate(cluster: &Site) -> Command {
     let mut command = Command::new(crate::support::BINARY);
-    command.args(["migrate", site.side.word(), "--image=own:1", "--timeout=3m", "--kubeconfig"]);
-    command.arg(site.plane.kubeconfig()).stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
+    command.args(["migrate", cluster.side.word(), "--image=own:1", "--timeout=3m", "--kubeconfig"]);
+    command.arg(cluster.plane.kubeconfig()).stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
     command
 }
 
-pub(super) async fn a_dry_run_writes_nothing(site: &Site) {
-    let dry = migrate(site).args(["--dry-run", "--yes"]).output().await.unwrap();
+pub(super) async fn a_dry_run_writes_nothing(cluster: &Site) {
+    let dry = migrate(cluster).args(["--dry-run", "--yes"]).output().await.unwrap();
     let printed = String::from_utf8_lossy(&dry.stdout);
     assert!(dry.status.success() && printed.contains("1. Stop OCM's operator"), "{dry:?}");
-    let unconfirmed = migrate(site).output().await.unwrap();
+    let sets = cluster.rest.list("/apis/work.open-cluster-management.io/v1alpha1/manifestworkreplicasets").await;
+    for set in sets.into_iter().flatten() {
+        let [namespace, name] = ["namespace", "name"].map(|field| set["metadata"][field].as_str().unwrap());
+        assert!(printed.contains(&format!("\n  {namespace}/{name}\n")), "{printed}");
+    }
+    let unconfirmed = migrate(cluster).output().await.unwrap();
     assert!(String::from_utf8_lossy(&unconfirmed.stderr).contains("give --yes"), "{unconfirmed:?}");
-    let operators = site.rest.list(&format!("/apis/apps/v1/namespaces/{OCM}/deployments")).await.unwrap();
+    let operators = cluster.rest.list(&format!("/apis/apps/v1/namespaces/{OCM}/deployments")).await.unwrap();
     assert_eq!(operators[0]["metadata"]["generation"], 1);
-    site.rest.lacks(&format!("/api/v1/namespaces/{}", site.side.name())).await.unwrap();
+    cluster.rest.lacks(&format!("/api/v1/namespaces/{}", cluster.side.name())).await.unwrap();
 }
 
 /// Kills the command at the first write, wait or finished step that is not among the `seen`, and returns
 /// that line. `None` once the command has come to its end.
-pub(super) async fn interrupt(site: &Site, seen: &mut BTreeSet<String>) -> Option<String> {
-    let mut child = migrate(site).arg("--yes").spawn().unwrap();
+pub(super) async fn interrupt(cluster: &Site, seen: &mut BTreeSet<String>) -> Option<String> {
+    let mut child = migrate(cluster).arg("--yes").spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let mut is_past_plan = false;
     while let Some(line) = lines.next_line().await.unwrap() {
@@ -46,20 +51,20 @@ pub(super) async fn interrupt(site: &Site, seen: &mut BTreeSet<String>) -> Optio
         }
         is_past_plan |= line.contains("Never delete it");
     }
-    panic!("the command has failed on {} ({:?})", site.plane.name(), child.wait().await);
+    panic!("the command has failed on {} ({:?})", cluster.plane.name(), child.wait().await);
 }
 
-pub(super) async fn run_through(site: &Site) {
-    let output = migrate(site).arg("--yes").output().await.unwrap();
+pub(super) async fn run_through(cluster: &Site) {
+    let output = migrate(cluster).arg("--yes").output().await.unwrap();
     assert!(output.status.success(), "{output:?}");
 }
 
-pub(super) async fn go_back(site: &Site) {
+pub(super) async fn go_back(cluster: &Site) {
     let section = MANUAL.split("## The way back").nth(1).unwrap();
-    let mut scripts = section.split("```sh").skip(1).map(|it| it.split("```").next().unwrap());
-    let script = scripts.find(|it| it.contains(&site.side.name())).unwrap();
+    let mut scripts = section.split("```sh").skip(1).map(|block| block.split("```").next().unwrap());
+    let script = scripts.find(|script| script.contains(&cluster.side.name())).unwrap();
     let kubectl = Tool::Kubectl.find().await.unwrap();
-    let kubeconfig = site.plane.kubeconfig();
+    let kubeconfig = cluster.plane.kubeconfig();
     let mut shell = Command::new("/bin/sh");
     shell.args(["-exc", script]).env_clear().env("PATH", kubectl.parent().unwrap());
     shell.env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", kubeconfig.with_extension("cache"));

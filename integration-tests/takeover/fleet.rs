@@ -16,6 +16,7 @@ use crate::support::{Rest, eventually};
 pub(super) const OCM: &str = "open-cluster-management";
 pub(super) const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
 
+/// The hub or a managed cluster, with the simulated node that runs its pods.
 pub(super) struct Site {
     pub side: Side,
     pub plane: Arc<ControlPlane>,
@@ -34,15 +35,15 @@ impl Fleet {
     pub(super) async fn start(ocm: &Path) -> Self {
         let lab = Lab::new().unwrap();
         let began = Instant::now();
-        let site = async |name, side, controllers| {
+        let start_cluster = async |name, side, controllers| {
             let plane = Arc::new(ControlPlane::start(&lab, name, &[], controllers).await.unwrap());
             install_operator(&plane, side, ocm).await;
             Site { side, rest: Rest::of(&plane), node: Node::start(&lab, &plane, ocm.to_owned()), plane }
         };
         let (hub, first, second) = tokio::join!(
-            site("hub", Side::Hub, Controllers::Hub { certificate_seconds: 86_400 }),
-            site("cluster1", Side::Agent, Controllers::Cleanup),
-            site("cluster2", Side::Agent, Controllers::Cleanup),
+            start_cluster("hub", Side::Hub, Controllers::Hub { certificate_seconds: 86_400 }),
+            start_cluster("cluster1", Side::Agent, Controllers::Cleanup),
+            start_cluster("cluster2", Side::Agent, Controllers::Cleanup),
         );
         Self { hub, clusters: [first, second], began }
     }
@@ -57,9 +58,9 @@ impl Fleet {
             Ok(())
         })
         .await;
-        let invitation = std::fs::read_to_string(hub.plane.kubeconfig()).unwrap();
+        let bootstrap_kubeconfig = std::fs::read_to_string(hub.plane.kubeconfig()).unwrap();
         for (cluster, mode) in [(first, "Singleton"), (second, "Default")] {
-            apply(cluster, &klusterlet(cluster.plane.name(), mode, &invitation)).await;
+            apply(cluster, &klusterlet(cluster.plane.name(), mode, &bootstrap_kubeconfig)).await;
         }
         self.is_available().await;
     }
@@ -76,7 +77,7 @@ impl Fleet {
     pub(super) async fn is_available(&self) {
         eventually(async || {
             let clusters = self.hub.rest.list(CLUSTERS).await?;
-            let available = clusters.iter().filter(|it| holds(it, "ManagedClusterConditionAvailable"));
+            let available = clusters.iter().filter(|cluster| holds(cluster, "ManagedClusterConditionAvailable"));
             ensure!(available.count() == 2, "the clusters are {}", json!(clusters));
             Ok(())
         })
@@ -86,12 +87,12 @@ impl Fleet {
 
 /// OCM does not say which generation each of its conditions is of.
 pub(super) fn holds(object: &Value, r#type: &str) -> bool {
-    items(&object["status"]["conditions"]).iter().any(|it| it["type"] == r#type && it["status"] == "True")
+    items(&object["status"]["conditions"]).iter().any(|condition| condition["type"] == r#type && condition["status"] == "True")
 }
 
 /// Waits for the kinds to be served, and for admission to answer.
-pub(super) async fn apply(site: &Site, objects: &[Value]) {
-    eventually(async || site.plane.apply(objects).await).await;
+pub(super) async fn apply(cluster: &Site, objects: &[Value]) {
+    eventually(async || cluster.plane.apply(objects).await).await;
 }
 
 /// `hub.crd.yaml` and `agent.crd.yaml` beside OCM's programs are its own CRDs. Ours stand in for them.
@@ -171,7 +172,7 @@ fn cluster_manager() -> [Value; 1] {
     })]
 }
 
-fn klusterlet(cluster: &str, mode: &str, invitation: &str) -> [Value; 3] {
+fn klusterlet(cluster: &str, mode: &str, bootstrap_kubeconfig: &str) -> [Value; 3] {
     let namespace = windrose_install::agent::NAMESPACE;
     [
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}),
@@ -179,7 +180,7 @@ fn klusterlet(cluster: &str, mode: &str, invitation: &str) -> [Value; 3] {
             "apiVersion": "v1",
             "kind": "Secret",
             "metadata": {"namespace": namespace, "name": "bootstrap-hub-kubeconfig"},
-            "stringData": {"kubeconfig": invitation},
+            "stringData": {"kubeconfig": bootstrap_kubeconfig},
         }),
         json!({
             "apiVersion": "operator.open-cluster-management.io/v1",

@@ -1,7 +1,7 @@
 //! Taking over a fleet that Open Cluster Management runs, in the middle of a rollout, and giving it back.
 
-mod ailing;
-mod census;
+mod degraded;
+mod snapshot;
 mod command;
 mod fleet;
 mod node;
@@ -16,7 +16,7 @@ use anyhow::ensure;
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use self::census::Census;
+use self::snapshot::Census;
 use self::fleet::{Fleet, Site, holds};
 use self::pod::Product;
 use crate::support::{condition, eventually, upstream};
@@ -40,7 +40,7 @@ async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
         Box::pin(take_over(&fleet)).await;
         Box::pin(give_back(&fleet)).await;
         Box::pin(take_over_again(&fleet)).await;
-        fleet.sites().for_each(|site| assert_eq!(site.node.state.lock().overlaps, [""; 0]));
+        fleet.sites().for_each(|cluster| assert_eq!(cluster.node.state.lock().overlaps, [""; 0]));
     };
     if let Err(panic) = AssertUnwindSafe(run).catch_unwind().await {
         post_mortem::print(&fleet).await;
@@ -56,11 +56,11 @@ async fn take_over(fleet: &Fleet) {
     before.has_all_that_is_to_be_kept();
 
     // One agent goes before the hub and one after it, so each runs under the other product's hub.
-    for site in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
-        command::a_dry_run_writes_nothing(site).await;
+    for fleet_cluster in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
+        command::a_dry_run_writes_nothing(fleet_cluster).await;
         let mut seen = BTreeSet::new();
-        while let Some(line) = command::interrupt(site, &mut seen).await {
-            fleet.say(&format!("{}: interrupted at: {line}", site.plane.name()));
+        while let Some(line) = command::interrupt(fleet_cluster, &mut seen).await {
+            fleet.say(&format!("{}: interrupted at: {line}", fleet_cluster.plane.name()));
             before.still_holds(fleet, |_| false).await;
             the_hub_admits_and_converts(&fleet.hub).await;
         }
@@ -73,7 +73,7 @@ async fn take_over(fleet: &Fleet) {
     before.still_holds(fleet, |_| false).await;
 
     fleet.say("Windrose ends the rollout");
-    fleet.clusters.iter().for_each(|it| it.node.state.lock().held_image = None);
+    fleet.clusters.iter().for_each(|cluster| cluster.node.state.lock().held_image = None);
     shop_runs(fleet, 2).await;
     let is_behind = |name: &str| {
         name == format!("{behind} deployments shop/shop")
@@ -84,11 +84,11 @@ async fn take_over(fleet: &Fleet) {
 
 /// Runs the manual's own commands, and then has OCM carry another rollout.
 async fn give_back(fleet: &Fleet) {
-    ailing::degrade_a_work(fleet).await;
+    degraded::degrade_a_work(fleet).await;
     let before = Census::of(fleet).await;
-    for site in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
-        fleet.say(&format!("{}: the way back", site.plane.name()));
-        command::go_back(site).await;
+    for fleet_cluster in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
+        fleet.say(&format!("{}: the way back", fleet_cluster.plane.name()));
+        command::go_back(fleet_cluster).await;
     }
     runs_alone(fleet, Product::Ocm).await;
     fleet.say("OCM rolls out again");
@@ -96,7 +96,7 @@ async fn give_back(fleet: &Fleet) {
     shop_runs(fleet, 3).await;
     eventually(async || {
         let addons = fleet.hub.rest.list(ADDONS).await?;
-        ensure!(addons.iter().all(|it| holds(it, "Available")), "an add-on is not available");
+        ensure!(addons.iter().all(|addon| holds(addon, "Available")), "an add-on is not available");
         Ok(())
     })
     .await;
@@ -106,7 +106,7 @@ async fn give_back(fleet: &Fleet) {
             || name.starts_with("hub manifestwork") && name.contains("/shop")
     };
     before.still_holds(fleet, is_released).await;
-    ailing::its_next_spec_clears_that(fleet).await;
+    degraded::its_next_spec_clears_that(fleet).await;
 
     fleet.say("OCM removes the rollout, which no finalizer of ours holds up");
     fleet.hub.rest.delete(SET).await;
@@ -114,22 +114,22 @@ async fn give_back(fleet: &Fleet) {
     eventually(async || {
         for cluster in &fleet.clusters {
             cluster.rest.lacks("/api/v1/namespaces/shop").await?;
-            let records = cluster.rest.list(RECORDS).await?;
-            ensure!(!records.iter().any(|it| is_shop(&it["spec"]["manifestWorkName"])), "a record is left");
+            let applied_works = cluster.rest.list(RECORDS).await?;
+            ensure!(!applied_works.iter().any(|applied_work| is_shop(&applied_work["spec"]["manifestWorkName"])), "a record is left");
         }
         let works = fleet.hub.rest.list(WORKS).await?;
-        ensure!(!works.iter().any(|it| is_shop(&it["metadata"]["name"])), "a work is left");
+        ensure!(!works.iter().any(|work| is_shop(&work["metadata"]["name"])), "a work is left");
         fleet.hub.rest.lacks(SET).await
     })
     .await;
 }
 
-/// Over what the way back has left of Windrose.
+/// Takes over on top of what the way back has left of Windrose.
 async fn take_over_again(fleet: &Fleet) {
     fleet.say("Windrose takes over again");
     let before = Census::of(fleet).await;
-    for site in fleet.sites() {
-        command::run_through(site).await;
+    for cluster in fleet.sites() {
+        command::run_through(cluster).await;
     }
     runs_alone(fleet, Product::Windrose).await;
     fleet.is_available().await;
@@ -137,29 +137,29 @@ async fn take_over_again(fleet: &Fleet) {
     before.still_holds(fleet, |_| false).await;
 }
 
-/// So it is this product that admits and converts.
+/// Waits until only this product runs, so that admission and conversion must be its own.
 async fn runs_alone(fleet: &Fleet, product: Product) {
     eventually(async || {
-        for site in fleet.sites() {
-            let running = site.node.products();
-            ensure!(running == [product].into(), "{} runs {running:?}", site.plane.name());
+        for cluster in fleet.sites() {
+            let running = cluster.node.products();
+            ensure!(running == [product].into(), "{} runs {running:?}", cluster.plane.name());
         }
         Ok(())
     })
     .await;
 }
 
-/// Returns the cluster whose turn has not come.
+/// Returns the cluster that the rollout has not reached.
 async fn ocm_rolls_out_to_one_cluster(fleet: &Fleet) -> String {
     release(fleet, 1).await;
     shop_runs(fleet, 1).await;
     eventually(async || {
         let addons = fleet.hub.rest.list(ADDONS).await?;
-        let is_up = |it: &&Value| holds(it, "Available");
+        let is_up = |addon: &&Value| holds(addon, "Available");
         ensure!(
             addons.iter().filter(is_up).count() == 2,
             "{}",
-            json!(addons.iter().map(|it| &it["status"]).collect::<Vec<_>>())
+            json!(addons.iter().map(|addon| &addon["status"]).collect::<Vec<_>>())
         );
         for cluster in &fleet.clusters {
             let secret =
@@ -169,11 +169,11 @@ async fn ocm_rolls_out_to_one_cluster(fleet: &Fleet) -> String {
         Ok(())
     })
     .await;
-    fleet.clusters.iter().for_each(|it| it.node.state.lock().held_image = Some("shop:2"));
+    fleet.clusters.iter().for_each(|cluster| cluster.node.state.lock().held_image = Some("shop:2"));
     release(fleet, 2).await;
     eventually(async || {
         let works = fleet.hub.rest.list(WORKS).await?;
-        ensure!(works.iter().any(|it| holds(it, "Progressing")), "no work is in flight");
+        ensure!(works.iter().any(|work| holds(work, "Progressing")), "no work is in flight");
         match images(fleet).await?.each_ref().map(String::as_str) {
             ["shop:2", "shop:1"] => Ok("cluster2".to_owned()),
             ["shop:1", "shop:2"] => Ok("cluster1".to_owned()),
@@ -191,14 +191,14 @@ async fn release(fleet: &Fleet, version: u8) {
 async fn images(fleet: &Fleet) -> anyhow::Result<[String; 2]> {
     let [first, second] = &fleet.clusters;
     let shops = [first.rest.get(SHOP).await?, second.rest.get(SHOP).await?];
-    Ok(shops.map(|it| text(&it["spec"]["template"]["spec"]["containers"][0]["image"]).to_owned()))
+    Ok(shops.map(|deployment| text(&deployment["spec"]["template"]["spec"]["containers"][0]["image"]).to_owned()))
 }
 
 async fn shop_runs(fleet: &Fleet, version: u8) {
     eventually(async || {
         let images = images(fleet).await?;
         let set = fleet.hub.rest.get(SET).await?;
-        ensure!(images.iter().all(|it| *it == format!("shop:{version}")), "{images:?}: {}", set["status"]);
+        ensure!(images.iter().all(|image| *image == format!("shop:{version}")), "{images:?}: {}", set["status"]);
         ensure!(holds(&set, "PlacementRolledOut"), "{}", set["status"]);
         Ok(())
     })
@@ -223,7 +223,7 @@ async fn the_hub_admits_and_converts(hub: &Site) {
     assert!(refusal.contains("denied the request"), "{refusal}");
 }
 
-/// Else it would be no feat that nothing has changed.
+/// Waits until Windrose has reconciled the fleet. Before that, an unchanged fleet proves nothing.
 async fn windrose_is_at_work(fleet: &Fleet) {
     fleet.is_available().await;
     eventually(async || {

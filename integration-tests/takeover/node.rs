@@ -22,7 +22,7 @@ const SYNC: Duration = Duration::from_millis(400);
 pub(super) struct State {
     /// A workload with this image never becomes available.
     pub held_image: Option<&'static str>,
-    /// Each time that a part of one product began while its counterpart in the other still ran.
+    /// Each time that a component of one product began while its counterpart in the other still ran.
     pub overlaps: Vec<String>,
     /// By the path of its Pod.
     alive: BTreeMap<String, Alive>,
@@ -58,15 +58,15 @@ impl Node {
         Self { state, task }
     }
 
-    /// Those of which any process runs.
+    /// The products that have a running process.
     pub(super) fn products(&self) -> BTreeSet<Product> {
-        self.state.lock().alive.values().map(|it| it.product).collect()
+        self.state.lock().alive.values().map(|pod| pod.product).collect()
     }
 
-    /// Of the pods that run.
+    /// The path and the log of each running pod.
     pub(super) fn logs(&self) -> Vec<(String, String)> {
         let state = self.state.lock();
-        state.alive.iter().filter_map(|(pod, it)| Some((pod.clone(), it.process.upgrade()?.log()))).collect()
+        state.alive.iter().filter_map(|(pod, running)| Some((pod.clone(), running.process.upgrade()?.log()))).collect()
     }
 }
 
@@ -101,7 +101,7 @@ impl Kubelet {
     async fn sync(&mut self) -> Result<()> {
         let deployments = self.rest.list("/apis/apps/v1/deployments").await?;
         let wanted: BTreeSet<_> =
-            deployments.iter().filter(|it| it["spec"]["replicas"] != 0).map(identity).collect();
+            deployments.iter().filter(|deployment| deployment["spec"]["replicas"] != 0).map(identity).collect();
         let must_end = |id: &String, pod: &mut Pod| {
             !wanted.contains(id) || pod.container.process.exit_status().is_some()
         };
@@ -132,7 +132,7 @@ impl Kubelet {
             return Ok(pod.is_ready);
         }
         self.started += 1;
-        let [namespace, name] = ["namespace", "name"].map(|it| text(&deployment["metadata"][it]));
+        let [namespace, name] = ["namespace", "name"].map(|field| text(&deployment["metadata"][field]));
         let pods = format!("/api/v1/namespaces/{namespace}/pods");
         let own = format!("{name}-{}", self.started);
         let mut pod = deployment["spec"]["template"].clone();
@@ -150,7 +150,7 @@ impl Kubelet {
         };
         let mut state = self.state.lock();
         let rivals =
-            state.alive.iter().filter(|(_, it)| it.product != product && it.job == job && job != "webhook");
+            state.alive.iter().filter(|(_, other)| other.product != product && other.job == job && job != "webhook");
         let overlaps: Vec<_> = rivals.map(|(rival, _)| format!("{path} began beside {rival}")).collect();
         state.overlaps.extend(overlaps);
         state.alive.insert(path.clone(), Alive { product, job, process: Arc::downgrade(&container.process) });
@@ -158,7 +158,7 @@ impl Kubelet {
         Ok(false)
     }
 
-    /// Like the real one, it does not count a pod that is ending.
+    /// Writes the Deployment's status. Like the real controller, does not count a pod that is ending.
     async fn report(&self, deployment: &Value, is_ready: bool) -> Result<()> {
         let metadata = &deployment["metadata"];
         let live = &deployment["status"];
@@ -177,7 +177,7 @@ impl Kubelet {
             "availableReplicas": ready,
             "unavailableReplicas": all - ready,
         });
-        let [namespace, name] = ["namespace", "name"].map(|it| text(&metadata[it]));
+        let [namespace, name] = ["namespace", "name"].map(|field| text(&metadata[field]));
         let path = format!("/apis/apps/v1/namespaces/{namespace}/deployments/{name}/status");
         let patch = json!({"metadata": {"uid": metadata["uid"]}, "status": status});
         self.rest.send(Method::PATCH, &path, Some(patch)).await.map(drop)

@@ -26,7 +26,7 @@ pub(super) enum Product {
 }
 
 impl Product {
-    /// `None` for a workload, and for the two of our parts that a takeover makes no use of.
+    /// `None` for a workload, and for the two of our services that a takeover makes no use of.
     pub(super) fn of(deployment: &Value) -> Option<Self> {
         let name = text(&deployment["metadata"]["name"]);
         match deployment["spec"]["template"]["spec"]["containers"][0]["args"][0].as_str()? {
@@ -39,7 +39,7 @@ impl Product {
 
 pub(super) struct Container {
     pub process: Arc<Process>,
-    /// Where one of OCM's listens once it is up.
+    /// Where an OCM process listens once it is up.
     listener: Option<SocketAddr>,
     probe: String,
 }
@@ -53,18 +53,18 @@ impl Container {
         deployment: &Value,
         pod: &str,
     ) -> Result<Self> {
-        let [namespace, name] = ["namespace", "name"].map(|it| text(&deployment["metadata"][it]));
+        let [namespace, name] = ["namespace", "name"].map(|field| text(&deployment["metadata"][field]));
         let spec = &deployment["spec"]["template"]["spec"];
         let root = lab.scratch().join(plane.name()).join(pod);
         let container = &spec["containers"][0];
         let rest = Rest::of(plane);
-        let moved = |path: &str| match MOUNTS.iter().find_map(|it| path.find(it)) {
+        let moved = |path: &str| match MOUNTS.iter().find_map(|mount| path.find(mount)) {
             Some(at) => format!("{}{}{}", &path[..at], root.display(), &path[at..]),
             None => path.to_owned(),
         };
         fs::create_dir_all(root.join("tmp"))?;
-        for mount in items(&container["volumeMounts"]).iter().filter(|it| it["mountPath"] != "/tmp") {
-            let volume = items(&spec["volumes"]).iter().find(|it| it["name"] == mount["name"]);
+        for mount in items(&container["volumeMounts"]).iter().filter(|mount| mount["mountPath"] != "/tmp") {
+            let volume = items(&spec["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
             fill(
                 &rest,
                 namespace,
@@ -76,19 +76,19 @@ impl Container {
         let credentials = plane.service_account(namespace, text(&spec["serviceAccountName"])).await?;
         let cluster = Kubeconfig::read_from(plane.kubeconfig())?.clusters.remove(0).cluster;
         let ca =
-            BASE64_STANDARD.decode(cluster.and_then(|it| it.certificate_authority_data).context("no CA")?)?;
+            BASE64_STANDARD.decode(cluster.and_then(|cluster| cluster.certificate_authority_data).context("no CA")?)?;
         fs::create_dir_all(Path::new(&moved(CA_FILE)).parent().context("no folder")?)?;
         fs::write(moved(CA_FILE), ca)?;
 
-        let args = items(&container["args"]).iter().map(|it| moved(text(it)));
-        let mut args: Vec<_> = args.filter(|it| !it.contains("listen=")).collect();
-        if args.iter().any(|it| it.starts_with("--bootstrap-kubeconfig=")) {
+        let args = items(&container["args"]).iter().map(|arg| moved(text(arg)));
+        let mut args: Vec<_> = args.filter(|arg| !arg.contains("listen=")).collect();
+        if args.iter().any(|arg| arg.starts_with("--bootstrap-kubeconfig=")) {
             args.push(format!("--hub-kubeconfig-dir={}", moved("/spoke/hub-kubeconfig")));
         }
         if args[..2] == ["agent", "work"] {
             args.push(format!("--workload-source-config={}", moved("/spoke/hub-kubeconfig/kubeconfig")));
         }
-        let webhook_port = args.iter().find_map(|it| it.strip_prefix("--port=")?.parse::<u16>().ok());
+        let webhook_port = args.iter().find_map(|arg| arg.strip_prefix("--port=")?.parse::<u16>().ok());
         let log = format!("{}-{name}", plane.name());
         let free = lab.address()?;
         let (launch, listener) = if Product::of(deployment) == Some(Product::Ocm) {
@@ -102,7 +102,7 @@ impl Container {
         } else {
             let service = rest.get(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await;
             let address =
-                service.map_or(free.to_string(), |it| format!("{}:443", text(&it["spec"]["clusterIP"])));
+                service.map_or(free.to_string(), |service| format!("{}:443", text(&service["spec"]["clusterIP"])));
             let listen = (args[0] == "serve").then(|| format!("--listen={address}"));
             (lab.windrose(&log, BINARY, &args)?.args(listen), None)
         };

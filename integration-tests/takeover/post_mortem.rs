@@ -1,4 +1,4 @@
-//! What a failed run prints: each site's conditions, and the end of each running pod's log.
+//! What a failed run prints: each cluster's conditions, and the end of each running pod's log.
 
 use super::fleet::{Fleet, Site};
 use super::{items, text};
@@ -15,34 +15,34 @@ const WITH_CONDITIONS: [&str; 7] = [
 const LOG_LINES: usize = 8;
 
 pub(super) async fn print(fleet: &Fleet) {
-    for site in fleet.sites() {
-        eprintln!("\n== {} ==", site.plane.name());
-        print_conditions(site).await;
-        for (pod, log) in site.node.logs() {
+    for cluster in fleet.sites() {
+        eprintln!("\n== {} ==", cluster.plane.name());
+        print_conditions(cluster).await;
+        for (pod, log) in cluster.node.logs() {
             eprintln!("The log of {pod} ends:");
             let lines: Vec<_> = log.lines().collect();
-            lines[lines.len().saturating_sub(LOG_LINES)..].iter().for_each(|it| eprintln!("    {it:.500}"));
+            lines[lines.len().saturating_sub(LOG_LINES)..].iter().for_each(|line| eprintln!("    {line:.500}"));
         }
     }
     eprintln!("\nTo keep every log, name a folder in WINDROSE_SANDBOX_LOGS.");
 }
 
-async fn print_conditions(site: &Site) {
+async fn print_conditions(cluster: &Site) {
     for collection in WITH_CONDITIONS {
-        // Each site lacks some of the kinds.
-        for object in site.rest.list(collection).await.unwrap_or_default() {
+        // Each cluster lacks some of the kinds.
+        for object in cluster.rest.list(collection).await.unwrap_or_default() {
             let metadata = &object["metadata"];
             let plural = collection.rsplit('/').next().unwrap();
-            let [namespace, name] = ["namespace", "name"].map(|it| text(&metadata[it]));
+            let [namespace, name] = ["namespace", "name"].map(|field| text(&metadata[field]));
             let ready = object["status"]["readyReplicas"].as_i64().unwrap_or(0);
             let pods = object["spec"]["replicas"].as_i64().map(|all| format!(", {ready} of {all} ready"));
             let generation = &metadata["generation"];
             let pods = pods.unwrap_or_default();
             eprintln!("{plural} {namespace}/{name}, generation {generation}{pods}");
-            for it in items(&object["status"]["conditions"]) {
+            for condition in items(&object["status"]["conditions"]) {
                 let [name, status, reason, message] =
-                    ["type", "status", "reason", "message"].map(|field| text(&it[field]));
-                eprintln!("    {name} {status} at {}, {reason}: {message:.300}", it["observedGeneration"]);
+                    ["type", "status", "reason", "message"].map(|field| text(&condition[field]));
+                eprintln!("    {name} {status} at {}, {reason}: {message:.300}", condition["observedGeneration"]);
             }
         }
     }

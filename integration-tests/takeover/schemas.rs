@@ -11,7 +11,7 @@ use super::items;
 use crate::operator::CRDS;
 use crate::support::upstream;
 
-/// What says how a value is stored and merged.
+/// The schema keywords that say how a value is stored and merged.
 const KEYWORDS: [&str; 5] = [
     "type",
     "default",
@@ -29,16 +29,16 @@ async fn our_crds_keep_all_that_theirs_do() {
     let fleet = Box::pin(Fleet::start(&ocm)).await;
     Box::pin(fleet.join()).await;
     let ours = [crds::hub(), crds::converted(&Default::default()), crds::agent()].concat();
-    let ours: BTreeMap<_, _> = ours.iter().map(|it| (it.spec.names.kind.as_str(), json!(it.spec))).collect();
+    let ours: BTreeMap<_, _> = ours.iter().map(|crd| (crd.spec.names.kind.as_str(), json!(crd.spec))).collect();
 
     let mut compared = 0;
     let mut losses = Vec::new();
-    for site in [&fleet.hub, &fleet.clusters[0]] {
-        for theirs in site.rest.list(CRDS).await.unwrap().iter().map(|it| &it["spec"]) {
-            // The operators' own two were not installed by them.
+    for cluster in [&fleet.hub, &fleet.clusters[0]] {
+        for theirs in cluster.rest.list(CRDS).await.unwrap().iter().map(|crd| &crd["spec"]) {
+            // The operators did not install their own two CRDs.
             if theirs["group"] != "operator.open-cluster-management.io" {
                 let kind = theirs["names"]["kind"].as_str().unwrap();
-                losses.extend(losses_of(theirs, &ours[kind]).iter().map(|it| format!("{kind} {it}")));
+                losses.extend(losses_of(theirs, &ours[kind]).iter().map(|loss| format!("{kind} {loss}")));
                 compared += 1;
             }
         }
@@ -75,17 +75,17 @@ fn losses_of(theirs: &Value, ours: &Value) -> Vec<String> {
     let changed =
         changed.map(|(about, value)| format!("{about} is {}, not {value}", json!(our_facts.get(about))));
     // We may demand anything of a field that only we have.
-    let added = demands.iter().filter(|&it| facts.contains_key(&it.0) && !their_demands.contains(it));
+    let added = demands.iter().filter(|&demand| facts.contains_key(&demand.0) && !their_demands.contains(demand));
     changed.chain(added.map(|(path, field)| format!("{path} needs {field}"))).collect()
 }
 
 /// What a CRD says, by what it is about, and each object's fields that a writer must give.
 fn statements(crd: &Value) -> (BTreeMap<String, Value>, Vec<(String, Value)>) {
     let mut facts = BTreeMap::from(
-        ["/group", "/scope", "/names/plural"].map(|it| (it.to_owned(), json!(crd.pointer(it)))),
+        ["/group", "/scope", "/names/plural"].map(|pointer| (pointer.to_owned(), json!(crd.pointer(pointer)))),
     );
     facts.extend(
-        items(&crd["names"]["shortNames"]).iter().map(|it| (format!("short name {it}"), json!(true))),
+        items(&crd["names"]["shortNames"]).iter().map(|short_name| (format!("short name {short_name}"), json!(true))),
     );
     let mut demands = Vec::new();
     let mut pending = Vec::new();
@@ -100,22 +100,22 @@ fn statements(crd: &Value) -> (BTreeMap<String, Value>, Vec<(String, Value)>) {
     }
     while let Some((path, schema)) = pending.pop() {
         facts.insert(path.clone(), json!("present"));
-        let stated = KEYWORDS.iter().filter(|&&it| !schema[it].is_null());
-        facts.extend(stated.map(|&it| (format!("{path} {it}"), schema[it].clone())));
-        facts.extend(items(&schema["enum"]).iter().map(|it| (format!("{path} = {it}"), json!("allowed"))));
+        let stated = KEYWORDS.iter().filter(|&&keyword| !schema[keyword].is_null());
+        facts.extend(stated.map(|&keyword| (format!("{path} {keyword}"), schema[keyword].clone())));
+        facts.extend(items(&schema["enum"]).iter().map(|variant| (format!("{path} = {variant}"), json!("allowed"))));
         let has_no_default =
             |field: &&Value| schema["properties"][field.as_str().unwrap()]["default"].is_null();
         demands.extend(
-            items(&schema["required"]).iter().filter(has_no_default).map(|it| (path.clone(), it.clone())),
+            items(&schema["required"]).iter().filter(has_no_default).map(|field| (path.clone(), field.clone())),
         );
 
         // At the top, the API server has its own schema for these.
         let is_own = |name: &str| path.contains('.') || !["apiVersion", "kind", "metadata"].contains(&name);
         let fields = schema["properties"].as_object().into_iter().flatten().filter(|(name, _)| is_own(name));
-        pending.extend(fields.map(|(name, it)| (format!("{path}.{name}"), it)));
+        pending.extend(fields.map(|(name, property)| (format!("{path}.{name}"), property)));
         let elements =
-            [&schema["items"], &schema["additionalProperties"]].into_iter().filter(|it| it.is_object());
-        pending.extend(elements.map(|it| (format!("{path}[]"), it)));
+            [&schema["items"], &schema["additionalProperties"]].into_iter().filter(|element| element.is_object());
+        pending.extend(elements.map(|element| (format!("{path}[]"), element)));
     }
     (facts, demands)
 }

@@ -32,7 +32,7 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     administer(sandbox, &format!("grant {flags}")).await.unwrap();
     eventually(async || team.deploy("app", &wider).await.map_err(anyhow::Error::msg)).await;
 
-    // A pause holds back no withdrawal, and what is withdrawn is no longer the team's to delete.
+    // A pause does not delay a withdrawal, and what is withdrawn is no longer the team's to delete.
     team.windrose("rollout pause app", &[]).await.unwrap();
     administer(sandbox, &format!("revoke {flags}")).await.unwrap();
     team.until_described("app app", "is not granted to the team granted").await;

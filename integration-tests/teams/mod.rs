@@ -14,6 +14,7 @@ use crate::support::{Cli, Rest, eventually};
 
 const ROLLOUT_API: &str = "work.open-cluster-management.io/v1alpha1";
 
+/// A team, acting through its deployer's ServiceAccount.
 struct Team<'a> {
     sandbox: &'a Sandbox,
     name: &'a str,

@@ -64,10 +64,10 @@ async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
             ("status", false, clusters(&traced[..2])),
             ("status", true, clusters(failed)),
         ] {
-            let spans = trace.0.iter().filter(|it| it.name.starts_with(service));
-            let spans = spans.filter(|it| it.tag("error.type").is_string() == is_failure);
+            let spans = trace.0.iter().filter(|span| span.name.starts_with(service));
+            let spans = spans.filter(|span| span.tag("error.type").is_string() == is_failure);
             let mut found = BTreeSet::new();
-            for (span, cluster) in spans.filter_map(|it| Some((it, it.tag("k8s.cluster.name").as_str()?))) {
+            for (span, cluster) in spans.filter_map(|span| Some((span, span.tag("k8s.cluster.name").as_str()?))) {
                 ensure!(trace.path_to(&span.name)?[0] == "fanout: reconcile ManifestWorkReplicaSet");
                 found.insert(cluster.to_owned());
             }
@@ -76,7 +76,7 @@ async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
         Ok(trace)
     })
     .await;
-    assert!(trace.0.len() < 150, "{:#?}", trace.0.iter().map(|it| &it.name).collect::<Vec<_>>());
+    assert!(trace.0.len() < 150, "{:#?}", trace.0.iter().map(|span| &span.name).collect::<Vec<_>>());
 
     let log: Vec<Value> = fanout.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let complaints = log.iter().filter(|line| line["refusal"].is_string());

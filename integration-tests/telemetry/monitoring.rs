@@ -41,23 +41,23 @@ async fn every_query_names_metrics_and_labels_that_the_services_expose() {
     let dashboard: Value = serde_json::from_str(&read("dashboard.json")).unwrap();
     let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
     let panels =
-        targets.map(|it| (text(&it["expr"]).replace("$__rate_interval", "5m"), text(&it["legendFormat"])));
+        targets.map(|target| (text(&target["expr"]).replace("$__rate_interval", "5m"), text(&target["legendFormat"])));
     let rules = eventually(async || prometheus.ask("rules", &[]).await).await;
     let rules = items(&rules["groups"]).flat_map(|group| items(&group["rules"]));
-    let alerts = rules.map(|it| (text(&it["query"]).to_owned(), text(&it["annotations"]["summary"])));
+    let alerts = rules.map(|rule| (text(&rule["query"]).to_owned(), text(&rule["annotations"]["summary"])));
     let panels: Vec<_> = panels.collect();
     let alerts: Vec<_> = alerts.collect();
     assert!(!panels.is_empty() && !alerts.is_empty());
 
     for (query, caption) in panels.iter().chain(&alerts) {
-        let metrics: Vec<_> = words(query).filter(|it| it.starts_with("windrose_") || *it == "up").collect();
+        let metrics: Vec<_> = words(query).filter(|word| word.starts_with("windrose_") || *word == "up").collect();
         assert!(!metrics.is_empty(), "{query} names no metric");
         for metric in metrics {
             eventually(async || {
                 let series = prometheus.ask("series", &[("match[]", metric)]).await?;
                 ensure!(series[0].is_object(), "nothing exposes {metric}");
                 for label in labels_in(query, caption) {
-                    ensure!(items(&series).any(|it| it[label].is_string()), "{metric} has no label {label}");
+                    ensure!(items(&series).any(|labels| labels[label].is_string()), "{metric} has no label {label}");
                 }
                 Ok(())
             })
@@ -74,19 +74,19 @@ async fn every_query_names_metrics_and_labels_that_the_services_expose() {
     })
     .await;
     for process in sandbox.processes() {
-        let page = process.admin_get("/metrics").await.unwrap();
-        assert!(!page.contains("cluster1") && !page.contains("watched"), "{page}");
+        let exposition = process.admin_get("/metrics").await.unwrap();
+        assert!(!exposition.contains("cluster1") && !exposition.contains("watched"), "{exposition}");
     }
 }
 
-/// Those in `by (…)`, `on (…)` and `{…}` of a query, and in `{{…}}` of its caption.
+/// The labels in `by (…)`, `on (…)` and `{…}` of a query, and in `{{…}}` of its caption.
 fn labels_in<'a>(query: &'a str, caption: &'a str) -> BTreeSet<&'a str> {
     let between = |text: &'a str, open: &'static str, close: char| {
         text.split(open).skip(1).filter_map(move |rest| rest.split(close).next())
     };
     let grouped = ["by (", "by(", "on (", "on("].into_iter().flat_map(|open| between(query, open, ')'));
-    let matched = between(query, "{", '}').flat_map(|it| it.split(',')).filter_map(|it| words(it).next());
-    let shown = between(caption, "{{", '}').filter_map(|it| words(it).last());
+    let matched = between(query, "{", '}').flat_map(|matchers| matchers.split(',')).filter_map(|matcher| words(matcher).next());
+    let shown = between(caption, "{{", '}').filter_map(|placeholder| words(placeholder).last());
     grouped.flat_map(words).chain(matched).chain(shown).collect()
 }
 

@@ -14,7 +14,7 @@ const PLACEMENT_PASS: &str = "placement: reconcile Placement";
 const FANOUT_PASS: &str = "fanout: reconcile ManifestWorkReplicaSet";
 
 fn rpc(service: &str, method: &str) -> Vec<String> {
-    ["gateway", service].map(|it| format!("{it}: windrose.v1.{method}")).into()
+    ["gateway", service].map(|component| format!("{component}: windrose.v1.{method}")).into()
 }
 
 /// Waits until the trace leads from `start`, through fan-out and the agent, to the cluster's outcome.
@@ -72,7 +72,7 @@ async fn an_apply_is_one_trace_and_a_later_edit_is_another() {
     assert!(!format!("{trace:?}").contains(sandbox.token()));
     assert!(Cli(sandbox).ok("apply -f examples/hello.yaml").await.contains("hello unchanged"));
 
-    // The stamp of the apply is still on the object, and must not claim this change.
+    // The `traceparent` of the apply is still on the object, and must not claim this change.
     let patch = r#"[{"op": "add", "path": "/spec/manifestWorkTemplate/workload/manifests/1/spec/replicas", "value": 1}]"#;
     let edit = ["patch", "mwrs", "hello", "--type=json", "-p", patch, "-o", "json"];
     let edited: Value = serde_json::from_str(&sandbox.hub().kubectl(edit).await.unwrap()).unwrap();
@@ -107,7 +107,7 @@ async fn a_label_that_moves_a_workload_is_one_trace() {
         eventually(async || {
             let works = hub.list("/apis/work.open-cluster-management.io/v1/manifestworks").await?;
             let mut ours =
-                works.iter().filter(|it| it["metadata"]["name"].as_str().unwrap().starts_with("moving"));
+                works.iter().filter(|work| work["metadata"]["name"].as_str().unwrap().starts_with("moving"));
             let (Some(work), None) = (ours.next(), ours.next()) else { anyhow::bail!("not one work") };
             let cluster = work["metadata"]["namespace"].as_str().unwrap().to_owned();
             ensure!(cluster != former, "it is still on {former}");
@@ -156,7 +156,7 @@ async fn a_denial_is_traced_from_the_call_to_the_rights_that_go() {
         id_in(&hub.get(&path).await.unwrap()["metadata"]["annotations"]["windrose.dev/traceparent"]).unwrap();
     let revocation = "registration: DELETE rolebindings";
     let found = eventually(async || Trace::read(sandbox.jaeger(), &id).await?.path_to(revocation)).await;
-    let pass = ["registration: traced: deny ManagedCluster", revocation].map(String::from);
-    assert_eq!(found, [rpc("registration", "ClusterService/DenyCluster"), pass.into()].concat());
+    let reconcile = ["registration: traced: deny ManagedCluster", revocation].map(String::from);
+    assert_eq!(found, [rpc("registration", "ClusterService/DenyCluster"), reconcile.into()].concat());
     hub.delete(&path).await;
 }

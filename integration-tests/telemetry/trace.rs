@@ -18,7 +18,7 @@ pub(crate) struct Span {
     pub links: Vec<String>,
     id: Value,
     parent: Option<Value>,
-    /// Its own, and then those of its process.
+    /// The span's own attributes, and then those of its process.
     tags: Vec<Value>,
 }
 
@@ -28,15 +28,15 @@ impl Trace {
         let spans = items(&trace["spans"]).map(|span| {
             let process = &trace["processes"][text(&span["processID"])];
             let service = text(&process["serviceName"]).trim_start_matches("windrose-");
-            let references = |kind| items(&span["references"]).filter(move |it| it["refType"] == kind);
+            let references = |kind| items(&span["references"]).filter(move |reference| reference["refType"] == kind);
             Span {
                 name: format!("{service}: {}", text(&span["operationName"])),
                 // Jaeger may drop an id's leading zeros.
                 links: references("FOLLOWS_FROM")
-                    .map(|it| format!("{:0>32}", text(&it["traceID"])))
+                    .map(|reference| format!("{:0>32}", text(&reference["traceID"])))
                     .collect(),
                 id: span["spanID"].clone(),
-                parent: references("CHILD_OF").next().map(|it| it["spanID"].clone()),
+                parent: references("CHILD_OF").next().map(|reference| reference["spanID"].clone()),
                 tags: items(&span["tags"]).chain(items(&process["tags"])).cloned().collect(),
             }
         });
@@ -44,8 +44,8 @@ impl Trace {
     }
 
     pub(crate) fn span(&self, name: &str) -> Result<&Span> {
-        let names = || self.0.iter().map(|it| &it.name).collect::<Vec<_>>();
-        self.0.iter().find(|it| it.name == name).with_context(|| format!("no {name:?} in {:#?}", names()))
+        let names = || self.0.iter().map(|span| &span.name).collect::<Vec<_>>();
+        self.0.iter().find(|span| span.name == name).with_context(|| format!("no {name:?} in {:#?}", names()))
     }
 
     /// The names of the spans from the root down to this one.
@@ -53,7 +53,7 @@ impl Trace {
         let mut span = self.span(name)?;
         let mut path = vec![name.to_owned()];
         while let Some(parent) = &span.parent {
-            let found = self.0.iter().find(|it| it.id == *parent);
+            let found = self.0.iter().find(|candidate| candidate.id == *parent);
             span = found.with_context(|| format!("the parent of {path:?} is missing"))?;
             path.insert(0, span.name.clone());
         }
@@ -68,9 +68,9 @@ impl Span {
     }
 }
 
-/// The id of the trace in a stamp.
+/// The id of the trace in a `traceparent` value.
 pub(crate) fn id_in(stamp: &Value) -> Result<String> {
-    Ok(stamp.as_str().and_then(|it| it.split('-').nth(1)).context("there is no stamp")?.to_owned())
+    Ok(stamp.as_str().and_then(|traceparent| traceparent.split('-').nth(1)).context("there is no stamp")?.to_owned())
 }
 
 /// The id of the trace of a change that was made with `kubectl`.

@@ -91,7 +91,7 @@ impl WideHub {
     pub(crate) async fn report(&self, works: &[Value], is_healthy: bool) -> Result<()> {
         let report = async |work: &Value| {
             let [cluster, name] =
-                ["namespace", "name"].map(|it| work["metadata"][it].as_str().unwrap_or_default());
+                ["namespace", "name"].map(|field| work["metadata"][field].as_str().unwrap_or_default());
             let conditions = ["Applied", "Available"].map(|r#type| {
                 json!({"type": r#type, "status": if is_healthy { "True" } else { "False" }, "reason": "Test",
                        "message": "", "observedGeneration": work["metadata"]["generation"],

@@ -34,7 +34,8 @@ pub async fn serve(listener: TcpListener, readiness: Readiness) -> Infallible {
     }
 }
 
-/// The next connection. Failures to accept, such as having no file descriptor left, pass with time.
+/// Returns the next connection. A failure to accept, such as having no file descriptor left, is temporary and is
+/// retried.
 pub async fn accept(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {
@@ -52,7 +53,7 @@ fn answer(path: &str, readiness: &Readiness) -> Response<String> {
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
         "/readyz" => match readiness.waiting_for().as_slice() {
             [] => (StatusCode::OK, TEXT, "ok\n".to_owned()),
-            gates => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("waiting for {}\n", gates.join(", "))),
+            checks => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("waiting for {}\n", checks.join(", "))),
         },
         "/metrics" => match render_metrics(readiness) {
             Ok(text) => (StatusCode::OK, OPEN_METRICS, text),

@@ -12,17 +12,18 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::fmt::{FmtContext, format};
 use tracing_subscriber::registry::LookupSpan;
 
+/// How log lines are written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Format {
-    /// One object to a line.
+    /// One JSON object on each line.
     Json,
     Text,
 }
 
 impl Format {
-    /// Unless told otherwise, a person reads a terminal and a program reads anything else.
-    pub(crate) fn choose(asked: Option<&str>, is_terminal: bool) -> anyhow::Result<Self> {
-        Ok(match asked {
+    /// The format that was asked for. By default: text on a terminal, and JSON anywhere else.
+    pub(crate) fn choose(requested: Option<&str>, is_terminal: bool) -> anyhow::Result<Self> {
+        Ok(match requested {
             Some("json") => Self::Json,
             Some("text") => Self::Text,
             Some(other) => bail!("WINDROSE_LOG_FORMAT must be json or text, not {other:?}"),
@@ -56,7 +57,7 @@ fn as_json(event: &Event<'_>) -> Result<Value, fmt::Error> {
     event.record(&mut fields);
     SystemTime.format_time(&mut Writer::new(&mut time))?;
     let Fields(mut line) = fields;
-    // A library that uses the `log` crate has its place of origin in fields.
+    // An event from the `log` crate carries its target and source location in `log.*` fields.
     let target = line.remove("log.target").unwrap_or_else(|| event.metadata().target().into());
     line.retain(|name, _| !name.starts_with("log."));
     let mut set = |name: &str, value| line.insert(name.to_owned(), value);
@@ -78,6 +79,7 @@ fn current_ids() -> Option<(TraceId, SpanId)> {
     })
 }
 
+/// Collects an event's fields as a JSON object.
 #[derive(Default)]
 struct Fields(Map<String, Value>);
 
@@ -132,7 +134,7 @@ mod tests {
         let subscriber = tracing_subscriber::registry()
             .with(tracing_opentelemetry::layer().with_tracer(provider.tracer("test")))
             .with(tracing_subscriber::fmt::layer().event_format(Format::Json).with_writer(Arc::new(log)));
-        let place = tracing::subscriber::with_default(subscriber, || {
+        let parent = tracing::subscriber::with_default(subscriber, || {
             let span = tracing::info_span!("work");
             span.in_scope(|| tracing::warn!(works = 3, refusal = "two\n\"lines\"", "cannot write"));
             tracing::info!("outside");
@@ -143,7 +145,7 @@ mod tests {
         let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         let [inside, outside] = &lines[..] else { panic!("{text}") };
         let field = |name: &str| inside[name].as_str().unwrap();
-        assert_eq!(format!("00-{}-{}-01", field("trace_id"), field("span_id")), place.to_string());
+        assert_eq!(format!("00-{}-{}-01", field("trace_id"), field("span_id")), parent.to_string());
         assert_eq!(["level", "message", "refusal"].map(field), ["WARN", "cannot write", "two\n\"lines\""]);
         assert_eq!((&inside["works"], outside.get("trace_id")), (&Value::from(3), None));
     }

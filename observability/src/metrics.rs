@@ -13,8 +13,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
-/// Every duration has these buckets, in seconds, so any two can be compared. They reach from an
-/// answer out of memory to a rollout over a whole fleet.
+/// Every duration has these buckets, in seconds, so any two can be compared. They range from a response served from a
+/// cache to a rollout over a whole fleet.
 const BUCKETS: [f64; 16] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0];
 

@@ -5,17 +5,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::{broadcast, watch};
 
-/// By number, because two gates may have the same name.
+/// The names of the checks that are not ready. Keyed by id, because two checks may have the same name.
 type Closed = BTreeMap<u64, String>;
 
-/// Ready while every gate is open. Clones share their gates.
+/// The readiness of a process, which is ready while every [`ReadinessCheck`] is. Clones share their checks.
 #[derive(Clone, Debug)]
 pub struct Readiness {
     closed: watch::Sender<Closed>,
     refreshes: broadcast::Sender<Refresh>,
 }
 
-/// One named thing that readiness depends on.
+/// One named thing that readiness depends on, such as a watch's initial list.
 #[derive(Debug)]
 pub struct Gate {
     number: u64,
@@ -23,13 +23,13 @@ pub struct Gate {
     readiness: Readiness,
 }
 
-/// A request to fill a cache anew. Drop it when that is done.
+/// A request that a cache relist. The cache drops the request when it has done so.
 #[derive(Clone, Debug)]
 pub struct Refresh {
     _awaited: watch::Receiver<()>,
 }
 
-/// The requests that one cache gets.
+/// One cache's subscription to [`RefreshRequest`]s.
 #[derive(Debug)]
 pub struct Refreshes(broadcast::Receiver<Refresh>);
 
@@ -40,21 +40,21 @@ impl Default for Readiness {
 }
 
 impl Readiness {
-    /// Adds a closed gate. Add every gate before anything waits, or the wait may end early.
+    /// Adds a check that starts unready. Add every check before anything waits, or the wait may end early.
     pub fn gate(&self, name: impl Into<String>) -> Gate {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        let gate = Gate { number, name: name.into(), readiness: self.clone() };
-        gate.close();
-        gate
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        let check = Gate { number: id, name: name.into(), readiness: self.clone() };
+        check.close();
+        check
     }
 
-    /// One with gates of its own, whose caches are still refreshed with those of this one.
+    /// A `Readiness` that has its own checks, but shares refresh requests with this one.
     pub fn apart(&self) -> Self {
         Self { closed: watch::Sender::default(), refreshes: self.refreshes.clone() }
     }
 
-    /// The names of the closed gates, in order and each once.
+    /// The names of the unready checks, sorted and without duplicates.
     pub fn waiting_for(&self) -> Vec<String> {
         let mut names: Vec<_> = self.closed.borrow().values().cloned().collect();
         names.sort_unstable();
@@ -67,10 +67,11 @@ impl Readiness {
     }
 
     pub async fn unready(&self) {
-        self.wait_for(|closed| !closed.is_empty()).await;
+        self.wait_for(|unready| !unready.is_empty()).await;
     }
 
-    /// Makes a cache one of those that [`Gate::refresh_caches`] waits for, until the result is dropped.
+    /// Subscribes a cache to refresh requests. [`ReadinessCheck::refresh_caches`] waits for that cache until the
+    /// subscription is dropped.
     pub fn refreshes(&self) -> Refreshes {
         Refreshes(self.refreshes.subscribe())
     }
@@ -82,26 +83,26 @@ impl Readiness {
 }
 
 impl Gate {
-    /// Returns once readiness waits for nothing but this gate.
+    /// Returns once every other check is ready.
     pub async fn others_open(&self) {
-        self.readiness.wait_for(|closed| closed.keys().all(|number| *number == self.number)).await;
+        self.readiness.wait_for(|unready| unready.keys().all(|id| *id == self.number)).await;
     }
 
-    /// Returns once each cache has been filled anew. For a process that may have missed changes.
+    /// Asks each subscribed cache to relist, and returns once all have. For a process that may have missed changes.
     pub async fn refresh_caches(&self) {
         let (done, awaited) = watch::channel(());
-        // With no cache to ask, the request comes back.
+        // With no subscriber, `send` returns the request, and dropping it ends the wait.
         drop(self.readiness.refreshes.send(Refresh { _awaited: awaited }));
         done.closed().await;
     }
 
     pub fn open(&self) {
-        self.readiness.closed.send_if_modified(|closed| closed.remove(&self.number).is_some());
+        self.readiness.closed.send_if_modified(|unready| unready.remove(&self.number).is_some());
     }
 
     pub fn close(&self) {
         let name = self.name.clone();
-        self.readiness.closed.send_if_modified(|closed| closed.insert(self.number, name).is_none());
+        self.readiness.closed.send_if_modified(|unready| unready.insert(self.number, name).is_none());
     }
 }
 
@@ -126,11 +127,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn two_gates_of_one_name_must_both_open() {
+    fn two_checks_of_one_name_must_both_be_ready() {
         let readiness = Readiness::default();
-        for gate in [readiness.gate("configmaps"), readiness.gate("configmaps")] {
+        for check in [readiness.gate("configmaps"), readiness.gate("configmaps")] {
             assert_eq!(readiness.waiting_for(), ["configmaps"]);
-            gate.open();
+            check.open();
         }
         assert!(readiness.waiting_for().is_empty());
     }
@@ -138,12 +139,12 @@ mod tests {
     #[tokio::test]
     async fn a_refresh_waits_for_each_cache_that_still_exists() {
         let readiness = Readiness::default();
-        let gate = readiness.gate("lease");
-        gate.refresh_caches().await;
+        let check = readiness.gate("lease");
+        check.refresh_caches().await;
 
         let [mut first, dropped] = [(); 2].map(|()| readiness.refreshes());
         let mut second = readiness.apart().refreshes();
-        let mut refreshing = pin!(gate.refresh_caches());
+        let mut refreshing = pin!(check.refresh_caches());
         let mut is_done = || refreshing.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
         assert!(!is_done());
         drop((first.next().await, dropped));

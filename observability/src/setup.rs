@@ -61,15 +61,16 @@ impl Telemetry {
             .with_tracked_inactivity(false)
             .with_filter(traced.with_max_level_hint(Level::INFO));
         let is_terminal = std::io::stderr().is_terminal();
-        let wanted = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-        // Shown a span, the layer would format its fields whether or not anything is logged in it.
-        let events = filter_fn(|it| it.is_event() && !may_quote_secrets(it));
+        let env_filter =
+            EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+        // Spans are filtered out, or the log layer would format their fields even if nothing is logged in them.
+        let events = filter_fn(|metadata| metadata.is_event() && !may_quote_secrets(metadata));
         let logs = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_ansi(is_terminal)
             .event_format(Format::choose(variable("WINDROSE_LOG_FORMAT").as_deref(), is_terminal)?)
-            // Without a hint of its own it would void that of `wanted`, and every `trace!` would be weighed.
-            .with_filter(wanted.and(events.with_max_level_hint(Level::TRACE)));
+            // A filter with no level hint cancels the hint of `env_filter`, and every `trace!` would be evaluated.
+            .with_filter(env_filter.and(events.with_max_level_hint(Level::TRACE)));
         tracing_subscriber::registry().with(spans).with(logs).try_init().context("setting up logging")?;
 
         let build: Family<[(&str, String); 2], Gauge> = metrics::register("build_info", "What runs here");
@@ -78,7 +79,7 @@ impl Telemetry {
     }
 
     pub async fn shutdown(self) {
-        // The flush blocks, and the exporter needs the runtime to keep turning meanwhile.
+        // The flush blocks its thread, and the exporter needs the runtime to keep running meanwhile.
         let flushed = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(FLUSH_DEADLINE)).await;
         if let Ok(Err(error)) = flushed {
             tracing::warn!(%error, "the last spans were not exported");
@@ -86,7 +87,7 @@ impl Telemetry {
     }
 }
 
-/// `OTEL_RESOURCE_ATTRIBUTES` overrides what we know of ourselves, and `OTEL_SERVICE_NAME` overrides both.
+/// `OTEL_RESOURCE_ATTRIBUTES` overrides the default attributes, and `OTEL_SERVICE_NAME` overrides both.
 fn resource(service: &str) -> Resource {
     let instance =
         variable("POD_NAME").unwrap_or_else(|| RandomIdGenerator::default().new_span_id().to_string());

@@ -1,4 +1,5 @@
-//! Carries one trace across processes: in headers, and across watches in stamps on objects.
+//! Carries one trace across processes: in request headers, and across watches in a stamp, which is an annotation that
+//! holds a `traceparent` and the object's generation.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -14,7 +15,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 const HEADER: &str = "traceparent";
 const GENERATION_SEPARATOR: &str = ";generation=";
 
-/// A place in a trace that further spans can hang from. Displays as a W3C `traceparent`.
+/// A span, possibly of another process, that further spans can have as their parent. Displays as a W3C `traceparent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceParent {
     trace: TraceId,
@@ -45,7 +46,7 @@ impl TraceParent {
         }
     }
 
-    /// The text to store on an object whose `generation` this span is writing.
+    /// The annotation value to store on an object whose `generation` this span is writing.
     pub fn stamp(self, generation: i64) -> String {
         format!("{self}{GENERATION_SEPARATOR}{generation}")
     }
@@ -68,7 +69,7 @@ impl TraceParent {
         })
     }
 
-    /// Makes `span` a child of this place. It must not have been entered yet.
+    /// Makes `span` a child of this parent. `span` must not have been entered yet.
     pub fn adopt(self, span: Span) -> Span {
         let mut context = opentelemetry::Context::new();
         if self.span != SpanId::INVALID {
@@ -88,14 +89,15 @@ impl TraceParent {
         span
     }
 
-    /// Says that `span` also serves this trace. One that has no span yet cannot be linked to.
+    /// Adds a link from `span` to this parent, if that is in another trace. A trace with no span yet cannot be linked
+    /// to.
     pub fn link_from(self, span: &Span) {
         if Self::of(span).is_some_and(|own| own.trace != self.trace) {
             span.add_link(self.context());
         }
     }
 
-    /// The same place, with its descendants recorded or not.
+    /// The same parent, with its descendants recorded or not.
     #[must_use]
     pub fn sampled(self, sampled: bool) -> Self {
         Self { sampled, ..self }
@@ -157,12 +159,12 @@ impl IdGenerator for Ids {
     }
 }
 
-/// The span in which to make one write for all of `spans`: the last, linked to each other trace.
+/// The span for one write that is made on behalf of all of `spans`: the last one, with a link to each other trace.
 pub fn serving_all(spans: &[Span]) -> Span {
     let last = spans.last().cloned().unwrap_or_else(Span::none);
     let mut linked = HashSet::new();
-    for place in spans.iter().filter_map(TraceParent::of).filter(|place| linked.insert(place.trace)) {
-        place.link_from(&last);
+    for parent in spans.iter().filter_map(TraceParent::of).filter(|parent| linked.insert(parent.trace)) {
+        parent.link_from(&last);
     }
     last
 }
@@ -172,7 +174,7 @@ pub fn record_failure(span: &Span, cause: impl fmt::Display) {
     record_failure_of_type(span, "_OTHER", cause);
 }
 
-/// The same for a failure that has a class, such as a status code. That becomes `error.type`.
+/// Like [`record_failure`], for a failure that has a class, such as a status code. The class becomes `error.type`.
 pub fn record_failure_of_type(span: &Span, class: &str, cause: impl fmt::Display) {
     span.set_attribute("error.type", class.to_owned());
     span.set_status(Status::error(cause.to_string()));

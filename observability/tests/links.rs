@@ -12,6 +12,7 @@ use opentelemetry_sdk::trace::{SdkTracerProvider, Span, SpanData, SpanProcessor}
 use tracing_subscriber::prelude::*;
 use windrose_telemetry::{TraceParent, serving_all};
 
+/// Sends each span that ends to the test.
 #[derive(Debug)]
 struct Ended(mpsc::Sender<SpanData>);
 

@@ -10,7 +10,7 @@ pub mod v1 {
     tonic::include_proto!("windrose.v1");
 }
 
-/// What the broker and its agents speak.
+/// The CloudEvents protocol between the broker and its agents.
 #[allow(clippy::all, clippy::pedantic, clippy::restriction, reason = "generated code")]
 pub mod cloudevents {
     tonic::include_proto!("io.cloudevents.v1");
@@ -19,5 +19,5 @@ pub mod cloudevents {
 /// The encoded descriptors of every service and message, with their comments.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 
-/// The largest answer that clients should accept: a full page of resources with their documents.
+/// The largest response that clients should accept: a full page of resources with their documents.
 pub const MAX_ANSWER_BYTES: usize = 256 << 20;

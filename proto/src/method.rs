@@ -1,4 +1,4 @@
-//! What must be known about each RPC to pass it on or to count it.
+//! What the gateway and the metrics need to know about each RPC.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -9,12 +9,13 @@ use prost_types::FileDescriptorSet;
 /// An RPC whose name begins with one of these words changes nothing.
 const READING_VERBS: [&str; 6] = ["Get", "List", "Watch", "Diff", "Explain", "Render"];
 
+/// One RPC of the API, as its descriptor defines it.
 #[derive(Debug)]
 pub struct Method {
     /// As `windrose.v1.Service/Method`.
     pub name: String,
     pub only_reads: bool,
-    /// It answers with any number of messages.
+    /// The response is a stream of messages.
     pub streams: bool,
 }
 
@@ -32,9 +33,11 @@ fn describe() -> HashMap<String, Method> {
         for service in &file.service {
             for rpc in &service.method {
                 let name = format!("{}.{}/{}", file.package(), service.name(), rpc.name());
-                let only_reads = READING_VERBS.iter().any(|verb| rpc.name().starts_with(verb));
-                methods
-                    .insert(format!("/{name}"), Method { name, only_reads, streams: rpc.server_streaming() });
+                let is_read_only = READING_VERBS.iter().any(|verb| rpc.name().starts_with(verb));
+                methods.insert(
+                    format!("/{name}"),
+                    Method { name, only_reads: is_read_only, streams: rpc.server_streaming() },
+                );
             }
         }
     }
@@ -47,24 +50,25 @@ mod tests {
 
     #[test]
     fn only_a_known_read_counts_as_one() {
-        for (path, only_reads, streams) in [
+        for (path, is_read_only, is_server_streaming) in [
             ("StatusService/GetClusterStatus", true, false),
             ("StatusService/WatchWorks", true, true),
             ("RolloutService/ApplyRollout", false, false),
             ("ClusterService/RemoveCluster", false, false),
         ] {
             let method = Method::at(&format!("/windrose.v1.{path}")).unwrap();
-            assert_eq!((method.only_reads, method.streams), (only_reads, streams), "{path}");
+            assert_eq!((method.only_reads, method.streams), (is_read_only, is_server_streaming), "{path}");
         }
         assert!(Method::at("/windrose.v1.StatusService/GetUnheardOf").is_none());
     }
 
-    /// The gateway reads a request whole before it sends it on.
+    /// The gateway buffers a whole request before it forwards the call.
     #[test]
     fn no_rpc_streams_its_request() {
         let files = FileDescriptorSet::decode(crate::DESCRIPTORS).unwrap().file;
-        let services = files.iter().filter(|it| it.package() == "windrose.v1").flat_map(|it| &it.service);
-        for rpc in services.flat_map(|it| &it.method) {
+        let services =
+            files.iter().filter(|file| file.package() == "windrose.v1").flat_map(|file| &file.service);
+        for rpc in services.flat_map(|service| &service.method) {
             assert!(!rpc.client_streaming(), "{}", rpc.name());
         }
     }

@@ -44,17 +44,27 @@ fn page(files: &[FileDescriptorProto]) -> String {
     let mut types = String::new();
     for file in files {
         let at = |kind, index| Place { file, path: vec![kind, index] };
-        services.extend(file.service.iter().zip(0..).map(|(it, index)| service(it, &at(SERVICES, index))));
+        services.extend(
+            file.service.iter().zip(0..).map(|(descriptor, index)| service(descriptor, &at(SERVICES, index))),
+        );
         types += &format!("\n## Types of {}\n", file.name().rsplit('/').next().unwrap_or_default());
         types.extend(
-            file.message_type.iter().zip(0..).map(|(it, index)| message(it, "", &at(MESSAGES, index))),
+            file.message_type
+                .iter()
+                .zip(0..)
+                .map(|(descriptor, index)| message(descriptor, "", &at(MESSAGES, index))),
         );
-        types
-            .extend(file.enum_type.iter().zip(0..).map(|(it, index)| enumeration(it, "", &at(ENUMS, index))));
+        types.extend(
+            file.enum_type
+                .iter()
+                .zip(0..)
+                .map(|(descriptor, index)| enumeration(descriptor, "", &at(ENUMS, index))),
+        );
     }
     format!("{HEAD}{services}{types}")
 }
 
+/// Where a definition is in a proto file, as `SourceCodeInfo` addresses it.
 struct Place<'a> {
     file: &'a FileDescriptorProto,
     path: Vec<i32>,
@@ -65,10 +75,12 @@ impl Place<'_> {
         Self { file: self.file, path: [&self.path[..], &[kind, index]].concat() }
     }
 
-    /// On one line, and safe in a table.
+    /// The definition's leading comment, on one line and escaped for a Markdown table.
     fn comment(&self) -> String {
         let mut locations = self.file.source_code_info.iter().flat_map(|info| &info.location);
-        let comment = locations.find(|it| it.path == self.path).map_or("", |it| it.leading_comments());
+        let comment = locations
+            .find(|location| location.path == self.path)
+            .map_or("", |location| location.leading_comments());
         comment.split_whitespace().collect::<Vec<_>>().join(" ").replace('|', "\\|").replace('<', "&lt;")
     }
 
@@ -81,41 +93,49 @@ impl Place<'_> {
     }
 }
 
-fn service(service: &ServiceDescriptorProto, place: &Place<'_>) -> String {
-    let rows = service.method.iter().zip(0..).map(|(it, index)| {
-        let stream = if it.server_streaming() { "stream of " } else { "" };
-        let answer = format!("{stream}{}", link(it.output_type()));
-        vec![format!("`{}`", it.name()), link(it.input_type()), answer, place.inner(MEMBERS, index).comment()]
+fn service(service: &ServiceDescriptorProto, source: &Place<'_>) -> String {
+    let rows = service.method.iter().zip(0..).map(|(method, index)| {
+        let stream = if method.server_streaming() { "stream of " } else { "" };
+        let response = format!("{stream}{}", link(method.output_type()));
+        vec![
+            format!("`{}`", method.name()),
+            link(method.input_type()),
+            response,
+            source.inner(MEMBERS, index).comment(),
+        ]
     });
-    place.section(&format!("## {}", service.name()), &["Call", "Request", "Answer", "Meaning"], rows)
+    source.section(&format!("## {}", service.name()), &["Call", "Request", "Answer", "Meaning"], rows)
 }
 
-fn message(it: &DescriptorProto, prefix: &str, place: &Place<'_>) -> String {
-    let rows = it.field.iter().zip(0..).map(|(field, index)| {
-        vec![format!("`{}`", field.name()), shape(field, it), place.inner(MEMBERS, index).comment()]
+fn message(descriptor: &DescriptorProto, prefix: &str, source: &Place<'_>) -> String {
+    let rows = descriptor.field.iter().zip(0..).map(|(field, index)| {
+        vec![format!("`{}`", field.name()), shape(field, descriptor), source.inner(MEMBERS, index).comment()]
     });
-    let mut text = place.section(&format!("### {prefix}{}", it.name()), &["Field", "Type", "Meaning"], rows);
-    let prefix = format!("{prefix}{}.", it.name());
-    for (nested, index) in it.nested_type.iter().zip(0..).filter(|(nested, _)| !is_map_entry(nested)) {
-        text += &message(nested, &prefix, &place.inner(NESTED_MESSAGES, index));
+    let mut text =
+        source.section(&format!("### {prefix}{}", descriptor.name()), &["Field", "Type", "Meaning"], rows);
+    let prefix = format!("{prefix}{}.", descriptor.name());
+    for (nested, index) in descriptor.nested_type.iter().zip(0..).filter(|(nested, _)| !is_map_entry(nested))
+    {
+        text += &message(nested, &prefix, &source.inner(NESTED_MESSAGES, index));
     }
-    for (nested, index) in it.enum_type.iter().zip(0..) {
-        text += &enumeration(nested, &prefix, &place.inner(NESTED_ENUMS, index));
+    for (nested, index) in descriptor.enum_type.iter().zip(0..) {
+        text += &enumeration(nested, &prefix, &source.inner(NESTED_ENUMS, index));
     }
     text
 }
 
-fn enumeration(it: &EnumDescriptorProto, prefix: &str, place: &Place<'_>) -> String {
-    let values = it.value.iter().zip(0..);
+fn enumeration(descriptor: &EnumDescriptorProto, prefix: &str, source: &Place<'_>) -> String {
+    let values = descriptor.value.iter().zip(0..);
     let rows = values
-        .map(|(value, index)| vec![format!("`{}`", value.name()), place.inner(MEMBERS, index).comment()]);
-    place.section(&format!("### {prefix}{}", it.name()), &["Value", "Meaning"], rows)
+        .map(|(value, index)| vec![format!("`{}`", value.name()), source.inner(MEMBERS, index).comment()]);
+    source.section(&format!("### {prefix}{}", descriptor.name()), &["Value", "Meaning"], rows)
 }
 
 /// Like `list of string`.
 fn shape(field: &FieldDescriptorProto, owner: &DescriptorProto) -> String {
-    let is_its_entry =
-        |it: &&DescriptorProto| is_map_entry(it) && field.type_name().ends_with(&format!(".{}", it.name()));
+    let is_its_entry = |nested: &&DescriptorProto| {
+        is_map_entry(nested) && field.type_name().ends_with(&format!(".{}", nested.name()))
+    };
     if let Some([key, value]) = owner.nested_type.iter().find(is_its_entry).map(|entry| &entry.field[..]) {
         return format!("map of {} to {}", type_of(key), type_of(value));
     }

@@ -13,8 +13,8 @@ use crate::removal;
 const SHOWN_ROLLOUTS: usize = 20;
 const NAMED_PLACEMENTS: usize = 10;
 
-/// `changed` is the cluster as a dry run has returned it. Editing a cluster needs neither the placement nor the
-/// fanout service, nor permissions on rollouts, so their lack is only a warning.
+/// `changed` is the cluster as a dry run has returned it. Editing a cluster needs neither the placement nor the fanout
+/// service, nor permissions on rollouts, so a failure here is only a warning.
 pub(super) async fn print_removals(client: &Client, changed: &v1::Cluster) {
     if let Err(status) = try_print(client, changed.document.clone()).await {
         output::note(format!("warning: cannot say which workloads this removes: {}", refusal(status)));
@@ -35,12 +35,12 @@ async fn try_print(client: &Client, document: String) -> Result<(), Status> {
     output::note(format!("deselected by {}: {names}", counted(total, "placement")));
 
     let request = v1::ExplainRemovalsRequest { changes };
-    let answer = client.rollouts().explain_removals(request).await?.into_inner();
-    for removal in answer.removals.iter().take(SHOWN_ROLLOUTS) {
+    let response = client.rollouts().explain_removals(request).await?.into_inner();
+    for removal in response.removals.iter().take(SHOWN_ROLLOUTS) {
         removal::print_departure(&format!("{} {}", Kind::Rollout, path(removal.rollout.as_ref())), removal);
     }
-    match answer.removals.len().saturating_sub(SHOWN_ROLLOUTS)
-        + usize::try_from(answer.omitted_count).unwrap_or(0)
+    match response.removals.len().saturating_sub(SHOWN_ROLLOUTS)
+        + usize::try_from(response.omitted_count).unwrap_or(0)
     {
         0 => {}
         more => output::note(format!("and {}", counted(more, "more rollout"))),

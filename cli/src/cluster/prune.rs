@@ -42,7 +42,7 @@ impl Prune {
             return self.target.report("has no orphans");
         }
         output::table(ORPHAN_COLUMNS, orphans.iter().map(orphan_row))?;
-        output::note("Their objects go, but for those that hold data or existed before.");
+        output::note("Their objects are deleted, except those that hold data or existed before.");
         let pruned = counted(orphans.len(), "orphan");
         if !validate_only && !self.yes {
             output::confirm(&format!("Remove {pruned} from {name}?"))?;

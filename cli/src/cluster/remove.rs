@@ -47,13 +47,13 @@ impl Remove {
             true => output::line(format!("cluster {name} has no workloads"))?,
             false => output::table(
                 &["WORK", "ROLLOUT", "FATE", "OBJECTS"],
-                workloads.iter().map(|it| self.row(it)),
+                workloads.iter().map(|workload| self.row(workload)),
             )?,
         }
         if !dry_run {
-            let going = workloads.iter().filter(|workload| !workload.kept).count();
+            let removed_count = workloads.iter().filter(|workload| !workload.kept).count();
             if !self.yes {
-                output::confirm(&format!("Remove {name} and {going} of its workloads?"))?;
+                output::confirm(&format!("Remove {name} and {removed_count} of its workloads?"))?;
             }
             remove(false).await?;
             self.wait(&client).await?;
@@ -67,7 +67,9 @@ impl Remove {
             (false, true) => "goes, if the agent is alive",
             (false, false) => "goes",
         };
-        let rollout = rollout.as_ref().map_or("-".to_owned(), |it| format!("{}/{}", it.namespace, it.name));
+        let rollout = rollout
+            .as_ref()
+            .map_or("-".to_owned(), |rollout| format!("{}/{}", rollout.namespace, rollout.name));
         vec![
             work.clone(),
             rollout,
@@ -83,10 +85,10 @@ impl Remove {
             let cluster = match client.clusters().get_cluster(GetClusterRequest { name: name.clone() }).await
             {
                 Err(status) if status.code() == Code::NotFound => return Ok(()),
-                answer => answer.map_err(refusal)?.into_inner().cluster.unwrap_or_default(),
+                response => response.map_err(refusal)?.into_inner().cluster.unwrap_or_default(),
             };
             if cluster.metadata.is_some_and(|meta| meta.delete_time.is_none()) {
-                // It has gone, and its name has been taken again.
+                // The cluster is gone, and a new one has taken its name.
                 return Ok(());
             }
             if began.elapsed() > self.timeout {

@@ -16,7 +16,7 @@ pub(super) struct Token {
     /// How long the command works, from 10m to 7d
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
     ttl: Duration,
-    /// The URL at which the cluster reaches the hub's API server, if not the hub's own idea of it
+    /// The URL at which the cluster reaches the hub's API server, if not the one that the hub is configured with
     #[arg(long, value_name = "URL", default_value = "", hide_default_value = true)]
     hub_url: String,
     /// List the tokens that still work, and make none
@@ -48,8 +48,8 @@ impl Token {
         let ttl = Some(self.ttl.try_into().map_err(|_| anyhow!("--ttl must be from 10m to 7d"))?);
         let cluster = self.name.clone().unwrap_or_default();
         let request = v1::CreateInvitationRequest { ttl, server: self.hub_url, cluster };
-        let answer = client.clusters().create_invitation(request).await.map_err(refusal)?;
-        let v1::CreateInvitationResponse { invitation, expire_time, id } = answer.into_inner();
+        let response = client.clusters().create_invitation(request).await.map_err(refusal)?;
+        let v1::CreateInvitationResponse { invitation, expire_time, id } = response.into_inner();
         let until = expire_time.unwrap_or_default();
         output::note(format!(
             "Run this before {until}, with kubectl set to the cluster. Then accept it here. The token's id is {id}."
@@ -60,8 +60,9 @@ impl Token {
 }
 
 async fn list(client: &Client) -> Result<()> {
-    let answer = client.clusters().list_invitations(v1::ListInvitationsRequest {}).await.map_err(refusal)?;
-    let tokens = answer.into_inner().invitations;
+    let response =
+        client.clusters().list_invitations(v1::ListInvitationsRequest {}).await.map_err(refusal)?;
+    let tokens = response.into_inner().invitations;
     if tokens.is_empty() {
         output::note("No join tokens found.");
         return Ok(());

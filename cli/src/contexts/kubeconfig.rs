@@ -22,19 +22,21 @@ use tower::{BoxError, Layer, ServiceExt, service_fn};
 const TOKEN_SECONDS: i64 = 8 * 3600;
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
 
-/// Where each command gets its token. It holds no secret.
+/// The kubeconfig from which each command gets its token. This holds no secret.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Source {
     /// Without it: kubectl's default.
     file: Option<PathBuf>,
     pub context: String,
-    /// What the context pointed at when it was saved. Another cluster's token must not reach this gateway.
+    /// The API server that the context pointed at when it was saved. Another cluster's token must not reach this
+    /// gateway.
     api_server: String,
     /// Without it: the kubeconfig's own token.
     pub service_account: Option<Account>,
 }
 
+/// The ServiceAccount on the hub for which to request a token.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Account {
@@ -87,32 +89,32 @@ impl Account {
             json!({"metadata": {}, "spec": {"audiences": [], "expirationSeconds": TOKEN_SECONDS}}),
         )?;
         let accounts = Api::<ServiceAccount>::namespaced(Client::try_from(config)?, namespace);
-        let answer = accounts.create_token_request(name, &PostParams::default(), &request).await;
-        let answer = answer.map_err(|error| match error {
-            kube::Error::Api(refusal) if refusal.code == 404 => anyhow!(
+        let response = accounts.create_token_request(name, &PostParams::default(), &request).await;
+        let response = response.map_err(|error| match error {
+            kube::Error::Api(status) if status.code == 404 => anyhow!(
                 "{}; create it with `kubectl create serviceaccount {name} -n {namespace}`, and bind a role to it",
-                refusal.message
+                status.message
             ),
-            kube::Error::Api(refusal) => anyhow!("{}", refusal.message),
+            kube::Error::Api(status) => anyhow!("{}", status.message),
             other => other.into(),
         })?;
-        let token = serde_json::to_value(answer)?["status"]["token"].as_str().map(String::from);
+        let token = serde_json::to_value(response)?["status"]["token"].as_str().map(String::from);
         token.context("the answer holds no token")
     }
 }
 
-/// What kube would send, whether it is in the file or comes from a credential plugin.
+/// The token that kube would send, whether it is in the file or comes from a credential plugin.
 async fn own_token(config: &Config) -> Result<Option<String>> {
     let Some(authorize) = config.auth_layer().context("cannot get the kubeconfig's token")? else {
         return Ok(None);
     };
     let read_header = service_fn(|request: http::Request<Body>| {
-        let header = request.headers().get(AUTHORIZATION).and_then(|it| it.to_str().ok());
-        let token = header.and_then(|it| it.strip_prefix("Bearer ")).map(String::from);
+        let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let token = header.and_then(|header| header.strip_prefix("Bearer ")).map(String::from);
         std::future::ready(Ok::<_, BoxError>(http::Response::new(token)))
     });
-    let answer = authorize.layer(read_header).oneshot(http::Request::new(Body::empty())).await;
-    Ok(answer.map_err(|error| anyhow!("cannot get the kubeconfig's token: {error}"))?.into_body())
+    let response = authorize.layer(read_header).oneshot(http::Request::new(Body::empty())).await;
+    Ok(response.map_err(|error| anyhow!("cannot get the kubeconfig's token: {error}"))?.into_body())
 }
 
 async fn load(file: Option<&PathBuf>, context: Option<String>) -> Result<(String, Config)> {

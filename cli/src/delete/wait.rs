@@ -15,7 +15,7 @@ use crate::kind::Kind;
 use crate::{output, rollout};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How often the wait says what it waits for.
+/// How often to print what the deletion is waiting for.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) async fn until_gone(client: &Client, targets: &[Target], timeout: Duration) -> Result<()> {
@@ -27,7 +27,7 @@ pub(super) async fn until_gone(client: &Client, targets: &[Target], timeout: Dur
             let obstacle = match existing(obstacle(client, target).await) {
                 Ok(None) => break,
                 Ok(Some(obstacle)) => obstacle,
-                Err(lost) if is_transient(&lost) => refusal(lost).to_string(),
+                Err(error) if is_transient(&error) => refusal(error).to_string(),
                 Err(status) => return Err(refusal(status)).context(format!("{subject} cannot be followed")),
             };
             ensure!(
@@ -46,7 +46,7 @@ pub(super) async fn until_gone(client: &Client, targets: &[Target], timeout: Dur
     Ok(())
 }
 
-/// What the deletion waits for. It is NOT_FOUND once the target is gone.
+/// What the deletion is waiting for. Fails with NOT_FOUND once the target is gone.
 async fn obstacle(client: &Client, Target { kind, namespace, name }: &Target) -> Result<String, Status> {
     match kind {
         Kind::App => {
@@ -65,15 +65,15 @@ async fn obstacle(client: &Client, Target { kind, namespace, name }: &Target) ->
     }
 }
 
-/// One that has a cause, if any has.
+/// Describes a cluster that still has the rollout's work, preferring one that reports a cause.
 async fn slowest_cluster(client: &Client, namespace: &str, name: &str) -> Result<String, Status> {
     let request = v1::GetRolloutStatusRequest {
         namespace: namespace.to_owned(),
         name: name.to_owned(),
         ..Default::default()
     };
-    let answer = existing(client.status().get_rollout_status(request).await)?;
-    let mut clusters = answer.map(|answer| answer.into_inner().clusters).unwrap_or_default();
+    let response = existing(client.status().get_rollout_status(request).await)?;
+    let mut clusters = response.map(|response| response.into_inner().clusters).unwrap_or_default();
     clusters.retain(|cluster| !cluster.work.is_empty());
     let slowest = clusters.iter().min_by_key(|cluster| cluster.cause.is_none());
     Ok(match slowest {

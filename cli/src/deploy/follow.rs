@@ -1,6 +1,6 @@
 //! Follows the parts of an app, and shows them as one.
 
-mod judge;
+mod decide;
 
 use std::time::Duration;
 
@@ -15,22 +15,23 @@ use windrose_proto::v1::{
     WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
-use self::judge::{Judgement, judge, merge, timed_out};
+use self::decide::{Judgement, judge, merge, timed_out};
 use super::report::{Ending, Outcome};
 use crate::app;
 use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
 use crate::output::{Bar, Bars};
 use crate::rollout::describe;
 
-/// A failure that mends itself this soon, as when a CRD is not served yet, ends no wait.
+/// A failure that clears this soon, as when a CRD is not served yet, does not end the wait.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
-/// How often the clock and, while it matters, the placement are looked at.
+/// How often the timeouts are checked and, when the outcome depends on it, the placement is read.
 const TICK: Duration = Duration::from_millis(250);
-/// How often a cluster that is under way is named, with what it waits for.
+/// How often to print a cluster that is still in progress, with what it is waiting for.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 /// The most clusters to follow by name in each part. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
 
+/// Watches the rollouts of one app, and prints their progress until there is an outcome.
 pub(crate) struct Follower<'a> {
     pub client: &'a Client,
     pub namespace: &'a str,
@@ -39,20 +40,21 @@ pub(crate) struct Follower<'a> {
     pub timeout: Duration,
 }
 
+/// The latest known state of one of the app's rollouts.
 #[derive(Default)]
 struct Part {
     name: String,
     generation: i64,
-    /// The revision that is to go out, if it matters which.
+    /// The revision that this command deployed. `None` accepts any revision.
     revision: Option<String>,
-    /// The latest report on that generation or a later one.
+    /// The latest status for `generation` or a later one.
     status: Option<RolloutStatus>,
-    /// The first cluster in that report that is under way, still removing an earlier work, or offline.
+    /// The first cluster in that status that is in progress, still removing an earlier work, or offline.
     slowest: Option<WorkStatus>,
 }
 
 impl Follower<'_> {
-    /// With `deployed`, any other version than that one overtakes it.
+    /// If `deployed` is given, the wait ends as `Overtaken` when the app is at any other revision.
     pub(crate) async fn until_ended(
         &self,
         deployed: Option<&DeployResponse>,
@@ -73,7 +75,7 @@ impl Follower<'_> {
             tokio::select! {
                 Some((index, report)) = reports.next() => match report {
                     Ok(report) => parts[index].update(report, &mut bars)?,
-                    Err(lost) if is_transient(&lost) => bars.say("connection", format!("  {}; trying again", refusal(lost)))?,
+                    Err(error) if is_transient(&error) => bars.say("connection", format!("  {}; trying again", refusal(error)))?,
                     Err(gone) if gone.code() == Code::NotFound => {
                         return Ok(Ending { outcome: Outcome::Deleted, message: gone.message().to_owned(), status: None });
                     }
@@ -81,39 +83,40 @@ impl Follower<'_> {
                 },
                 _ = ticks.tick() => {}
             }
-            let whole = merge(&parts);
-            bars.show(&whole.groups.iter().map(|group| bar(group, &whole.groups)).collect::<Vec<_>>())?;
-            let end = |outcome, message| Ok(Ending { outcome, message, status: Some(whole.clone()) });
+            let merged = merge(&parts);
+            bars.show(&merged.groups.iter().map(|group| bar(group, &merged.groups)).collect::<Vec<_>>())?;
+            let end = |outcome, message| Ok(Ending { outcome, message, status: Some(merged.clone()) });
             let earlier_failure = failing_since.take();
-            match judge(&app, &parts, &whole) {
+            match judge(&app, &parts, &merged) {
                 Judgement::Ended(outcome, message) => return end(outcome, message),
                 Judgement::EndedIfScheduled(outcome, message)
-                    if self.is_scheduled(&whole, &placements).await? =>
+                    if self.is_scheduled(&merged, &placements).await? =>
                 {
                     return end(outcome, message);
                 }
                 Judgement::EndedIfLasting(outcome, message) => {
                     let since = failing_since.insert(earlier_failure.unwrap_or_else(Instant::now));
-                    if since.elapsed() > FAILURE_GRACE && self.is_scheduled(&whole, &placements).await? {
+                    if since.elapsed() > FAILURE_GRACE && self.is_scheduled(&merged, &placements).await? {
                         return end(outcome, message);
                     }
                 }
-                Judgement::Held if self.is_scheduled(&whole, &placements).await? => {
-                    bars.say("state", format!("  {}", whole.message))?;
+                Judgement::Held if self.is_scheduled(&merged, &placements).await? => {
+                    bars.say("state", format!("  {}", merged.message))?;
                 }
                 _ => {}
             }
-            let obstacle = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe);
-            if let Some(obstacle) = obstacle.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL) {
-                bars.say("obstacle", format!("  {obstacle}"))?;
+            let wait_reason = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe);
+            if let Some(wait_reason) = wait_reason.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL)
+            {
+                bars.say("obstacle", format!("  {wait_reason}"))?;
                 reminded = Instant::now();
             }
             if !self.timeout.is_zero() && began.elapsed() > self.timeout {
-                let cause = obstacle.filter(|_| whole.state() == RolloutState::Progressing);
-                let cause = cause.unwrap_or_else(|| whole.message.clone());
+                let cause = wait_reason.filter(|_| merged.state() == RolloutState::Progressing);
+                let cause = cause.unwrap_or_else(|| merged.message.clone());
                 let timeout = humantime::format_duration(self.timeout);
                 return end(
-                    timed_out(&whole),
+                    timed_out(&merged),
                     format!("it is not complete after {timeout}, and goes on: {cause}"),
                 );
             }
@@ -140,14 +143,14 @@ impl Follower<'_> {
         Ok((parts.collect(), placements))
     }
 
-    /// Whether the app's own placement has taken up its latest spec, and `status` is about that selection. It may
-    /// be about one that the placement is about to replace.
+    /// Whether the app's own placement has observed its latest spec, and `status` is about that selection. Until then,
+    /// `status` may be about clusters that the placement is about to replace.
     async fn is_scheduled(&self, status: &RolloutStatus, placements: &[String]) -> Result<bool> {
         let request =
             GetPlacementRequest { namespace: self.namespace.to_owned(), name: self.name.to_owned() };
         let placement = match self.client.placements().get_placement(request).await {
-            Err(lost) if is_transient(&lost) => return Ok(false),
-            answer => answer.map_err(refusal)?.into_inner().placement.unwrap_or_default(),
+            Err(error) if is_transient(&error) => return Ok(false),
+            response => response.map_err(refusal)?.into_inner().placement.unwrap_or_default(),
         };
         let generation = placement.metadata.unwrap_or_default().generation;
         // OCM's scheduler does not say which generation it has seen.
@@ -170,7 +173,7 @@ impl Follower<'_> {
 
 impl Part {
     fn update(&mut self, report: WatchRolloutStatusResponse, bars: &mut Bars) -> Result<()> {
-        self.status = report.status.filter(|it| it.generation >= self.generation);
+        self.status = report.status.filter(|status| status.generation >= self.generation);
         let current = report.clusters.into_iter().filter(|_| self.status.is_some());
         let (failures, others): (Vec<_>, Vec<_>) =
             current.partition(|work| matches!(work.state(), WorkState::Failed | WorkState::Degraded));
@@ -182,7 +185,7 @@ impl Part {
     }
 }
 
-/// It never ends: after a break it begins again.
+/// The status updates of one rollout. The stream never ends: it reconnects after each break.
 fn reports(
     client: Client,
     namespace: String,
@@ -223,6 +226,6 @@ fn bar(group: &GroupProgress, all: &[GroupProgress]) -> Bar {
             text += &format!(", {count} {word}");
         }
     }
-    let [done, total] = [group.succeeded_count, group.cluster_count].map(|it| it.unsigned_abs().into());
+    let [done, total] = [group.succeeded_count, group.cluster_count].map(|count| count.unsigned_abs().into());
     Bar { label, done, total, text }
 }

@@ -7,38 +7,40 @@ use windrose_proto::v1::{DeployResponse, RolloutStatus};
 use crate::output::counted;
 use crate::{apply, removal};
 
+/// How a deploy has ended. It is the `outcome` of `-o json`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Outcome {
-    /// Its version has gone out, within the failures that the strategy tolerates.
+    /// The revision is rolled out, within the failures that the strategy tolerates.
     Complete,
     /// With `--no-wait`.
     Stored,
     DryRun,
-    /// At the time-out, a gate or a dependency holds it.
+    /// At the timeout, the rollout was waiting for a rollout gate or a dependency.
     Waiting,
-    /// At the time-out.
+    /// At the timeout, the rollout was paused.
     Paused,
-    /// Clusters were still under way at the time-out.
+    /// At the timeout, clusters were still in progress.
     TimedOut,
-    /// It selects no cluster, lacks something, or its removal from clusters needs confirming.
+    /// The app selects no cluster, lacks something, or its removal from clusters needs confirming.
     Blocked,
-    /// Another version has replaced it.
+    /// Another revision has replaced the deployed one.
     Overtaken,
     Failed,
     Aborted,
     Deleted,
-    /// The command was refused, or lost sight of the app.
+    /// The request was refused, or the app's status could not be watched.
     #[default]
     Error,
 }
 
+/// A deploy's outcome, with what is printed about it.
 #[derive(Default)]
 pub(crate) struct Ending {
     pub outcome: Outcome,
-    /// It follows the app's name and a colon, unless the outcome is a success.
+    /// Printed after the app's name and a colon, unless the outcome is a success.
     pub message: String,
-    /// Of the app as a whole, if it was followed.
+    /// The merged status of the app's parts, if the app was followed.
     pub status: Option<RolloutStatus>,
 }
 

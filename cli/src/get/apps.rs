@@ -13,6 +13,7 @@ use super::listed::{Change, Changes, DELETION_STUCK, Listed, Query, rollout_stat
 use crate::app;
 use crate::client::Client;
 
+/// An app, as the rollouts that are its parts.
 #[derive(Clone)]
 pub(crate) struct App {
     name: String,
@@ -20,7 +21,7 @@ pub(crate) struct App {
 }
 
 impl App {
-    /// The part that says most about the whole.
+    /// The part whose state most needs attention.
     fn most_urgent(&self) -> Option<&Rollout> {
         self.parts.iter().min_by_key(|part| match rollout_state(part).as_str() {
             FAILED | DEGRADED | DELETION_STUCK | REMOVAL_BLOCKED => 0,
@@ -72,9 +73,13 @@ impl Listed for App {
         let most = |count: fn(RolloutSummary) -> i64| counts().map(count).max().unwrap_or(0);
         vec![
             self.parts.len().to_string(),
-            format!("{}/{}", counts().map(|it| it.available).min().unwrap_or(0), most(|it| it.desired_total)),
-            most(|it| it.progressing).to_string(),
-            most(|it| it.degraded).to_string(),
+            format!(
+                "{}/{}",
+                counts().map(|summary| summary.available).min().unwrap_or(0),
+                most(|summary| summary.desired_total)
+            ),
+            most(|summary| summary.progressing).to_string(),
+            most(|summary| summary.degraded).to_string(),
             self.most_urgent().map(rollout_state).unwrap_or_default(),
         ]
     }
@@ -84,7 +89,7 @@ impl Listed for App {
     }
 }
 
-/// By namespace and name.
+/// Groups rollouts into apps, keyed by the app's namespace and name.
 #[derive(Default)]
 struct Apps(BTreeMap<(String, String), App>);
 
@@ -96,16 +101,18 @@ impl Apps {
             return None;
         }
         let app = self.0.entry((metadata.namespace, name.clone())).or_insert(App { name, parts: Vec::new() });
-        app.parts.retain(|it| app::name_of(it) != metadata.name);
+        app.parts.retain(|known| app::name_of(known) != metadata.name);
         app.parts.push(part);
         Some(app)
     }
 
     fn remove(&mut self, part: &ResourceName) -> Option<Change<App>> {
-        let is_it = |it: &Rollout| app::name_of(it) == part.name;
-        let (key, app) =
-            self.0.iter_mut().find(|(key, app)| key.0 == part.namespace && app.parts.iter().any(is_it))?;
-        app.parts.retain(|it| !is_it(it));
+        let is_removed = |rollout: &Rollout| app::name_of(rollout) == part.name;
+        let (key, app) = self
+            .0
+            .iter_mut()
+            .find(|(key, app)| key.0 == part.namespace && app.parts.iter().any(is_removed))?;
+        app.parts.retain(|rollout| !is_removed(rollout));
         if !app.parts.is_empty() {
             return Some(Change::Exists(app.clone()));
         }

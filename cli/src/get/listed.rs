@@ -17,6 +17,7 @@ const PAGE_SIZE: i32 = 250;
 pub(crate) const DELETION_STUCK: &str = "DeletionStuck";
 const CONTESTED: &str = "Contested";
 
+/// Which resources to list or watch.
 #[derive(Clone, Default)]
 pub(crate) struct Query {
     /// Empty means all.
@@ -25,6 +26,7 @@ pub(crate) struct Query {
     pub view: i32,
 }
 
+/// One event of a watch.
 pub(crate) enum Change<T> {
     Exists(T),
     Deleted(ResourceName),
@@ -33,9 +35,10 @@ pub(crate) enum Change<T> {
 
 pub(crate) type Changes<T> = BoxStream<'static, Result<Change<T>, Status>>;
 
+/// A kind that `windrose get` can fetch, watch and show as a table row.
 pub(crate) trait Listed: Sized + 'static {
     const NAMESPACE: &str = "NAMESPACE";
-    /// Those between the name and the age.
+    /// The columns between the name and the age.
     const COLUMNS: &[&str];
 
     async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status>;
@@ -44,22 +47,22 @@ pub(crate) trait Listed: Sized + 'static {
     fn metadata(&self) -> Metadata;
     fn documents(&self) -> Vec<&str>;
     fn cells(&self) -> Vec<String>;
-    /// Its state, as a sentence.
+    /// The resource's state, as a sentence.
     fn detail(&self) -> String;
 }
 
-/// The methods that differ only in the names that the protos give: the service, the requests' field for the
-/// namespace if they have one, and each RPC with its request and the part of its answer that is wanted.
+/// Implements the methods of [`Listed`] that differ only in names from the protos: the service, the requests' namespace
+/// field if they have one, and each RPC with its request and the field of its response to return.
 macro_rules! served_by {
     (
         $service:ident $(, in $scope:ident)?;
         $get:ident($Get:ident) -> $item:ident;
         $list:ident($List:ident) -> $items:ident;
-        $watch:ident($Watch:ident) -> $answer:ident::$Exists:ident;
+        $watch:ident($Watch:ident) -> $response:ident::$Exists:ident;
     ) => {
         async fn get(client: &Client, _namespace: String, name: String) -> Result<Self, Status> {
-            let answer = client.$service().$get(v1::$Get { $($scope: _namespace,)? name }).await?;
-            Ok(answer.into_inner().$item.unwrap_or_default())
+            let response = client.$service().$get(v1::$Get { $($scope: _namespace,)? name }).await?;
+            Ok(response.into_inner().$item.unwrap_or_default())
         }
 
         async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
@@ -78,14 +81,14 @@ macro_rules! served_by {
         }
 
         async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
-            use v1::$answer::Change as Told;
+            use v1::$response::Change as ProtoChange;
             let Query { label_selector, view, .. } = query;
             let request = v1::$Watch { $($scope: query.namespace,)? label_selector, view };
-            Ok(changes(client.$service().$watch(request).await?, |answer| {
-                Some(match answer.change? {
-                    Told::$Exists(it) => Change::Exists(it),
-                    Told::Deleted(name) => Change::Deleted(name),
-                    Told::Synced(_) => Change::Synced,
+            Ok(changes(client.$service().$watch(request).await?, |response| {
+                Some(match response.change? {
+                    ProtoChange::$Exists(resource) => Change::Exists(resource),
+                    ProtoChange::Deleted(name) => Change::Deleted(name),
+                    ProtoChange::Synced(_) => Change::Synced,
                 })
             }))
         }
@@ -178,33 +181,37 @@ impl Listed for v1::Work {
 
     fn cells(&self) -> Vec<String> {
         let metadata = self.metadata();
-        let word =
-            |r#type| current(&metadata, &self.conditions, r#type).map(|it| format!("{:?}", it.status()));
-        [APPLIED, AVAILABLE, PROGRESSING, DEGRADED].map(|it| or_dash(word(it).unwrap_or_default())).into()
+        let word = |r#type| {
+            current(&metadata, &self.conditions, r#type).map(|condition| format!("{:?}", condition.status()))
+        };
+        [APPLIED, AVAILABLE, PROGRESSING, DEGRADED]
+            .map(|condition_type| or_dash(word(condition_type).unwrap_or_default()))
+            .into()
     }
 
     fn detail(&self) -> String {
         let metadata = self.metadata();
-        let when =
-            |r#type, status| current(&metadata, &self.conditions, r#type).filter(|it| it.status() == status);
-        let holding = |r#type| when(r#type, ConditionStatus::True);
-        let trouble = holding(DELETING).or(when(APPLIED, ConditionStatus::False)).or(holding(DEGRADED));
+        let when = |r#type, status| {
+            current(&metadata, &self.conditions, r#type).filter(|condition| condition.status() == status)
+        };
+        let when_true = |r#type| when(r#type, ConditionStatus::True);
+        let trouble = when_true(DELETING).or(when(APPLIED, ConditionStatus::False)).or(when_true(DEGRADED));
         message(
             trouble
-                .or(holding(PROGRESSING))
+                .or(when_true(PROGRESSING))
                 .or(when(APPLIED, ConditionStatus::Unknown))
-                .or(holding(PRUNE_PENDING))
-                .or(holding(CONTESTED)),
+                .or(when_true(PRUNE_PENDING))
+                .or(when_true(CONTESTED)),
         )
     }
 }
 
 /// A change of a kind that this client does not know is skipped.
 fn changes<A: 'static, T: Send + 'static>(
-    answers: Response<Streaming<A>>,
+    responses: Response<Streaming<A>>,
     read: fn(A) -> Option<Change<T>>,
 ) -> Changes<T> {
-    answers.into_inner().try_filter_map(move |answer| future::ready(Ok(read(answer)))).boxed()
+    responses.into_inner().try_filter_map(move |response| future::ready(Ok(read(response)))).boxed()
 }
 
 /// Like `Complete`.
@@ -218,27 +225,28 @@ pub(crate) fn rollout_state(rollout: &v1::Rollout) -> String {
     }
 }
 
-/// The condition that says more than `PlacementRolledOut` does, if one holds.
+/// The true condition, if any, that matters more than `PlacementRolledOut`.
 fn trouble(rollout: &v1::Rollout) -> Option<&Condition> {
     let metadata = rollout.metadata();
-    let holding = |r#type| {
+    let when_true = |r#type| {
         current(&metadata, &rollout.conditions, r#type)
             .filter(|found| found.status() == ConditionStatus::True)
     };
-    holding(DEGRADED).or(holding(REMOVAL_BLOCKED))
+    when_true(DEGRADED).or(when_true(REMOVAL_BLOCKED))
 }
 
 fn verdict(placement: &v1::Placement) -> Option<&Condition> {
     let current = |r#type| current(&placement.metadata(), &placement.conditions, r#type);
-    let misconfigured = current(PLACEMENT_MISCONFIGURED).filter(|it| it.status() == ConditionStatus::True);
+    let misconfigured =
+        current(PLACEMENT_MISCONFIGURED).filter(|condition| condition.status() == ConditionStatus::True);
     misconfigured.or(current(PLACEMENT_SATISFIED))
 }
 
-/// A condition that speaks of an earlier generation is not shown.
+/// Finds a condition, unless it is about an earlier generation.
 fn current<'a>(metadata: &Metadata, conditions: &'a [Condition], r#type: &str) -> Option<&'a Condition> {
-    conditions
-        .iter()
-        .find(|it| it.r#type == r#type && [0, metadata.generation].contains(&it.observed_generation))
+    conditions.iter().find(|condition| {
+        condition.r#type == r#type && [0, metadata.generation].contains(&condition.observed_generation)
+    })
 }
 
 fn reason(condition: Option<&Condition>) -> String {
@@ -257,7 +265,7 @@ pub(crate) fn labels(metadata: &Metadata) -> String {
     or_dash(metadata.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
 }
 
-/// In the largest unit of which it is at least two.
+/// The age, in the largest unit of which at least two have passed.
 pub(crate) fn age(metadata: &Metadata) -> String {
     let now = jiff::Timestamp::now().as_second();
     let seconds = metadata.create_time.map_or(0, |created| now.saturating_sub(created.seconds));

@@ -14,7 +14,7 @@ use crate::output::{self, Columns};
 /// A namespace and a name.
 type Key = (String, String);
 
-/// Runs until it is interrupted or its reader leaves. It outlasts a restart of any service.
+/// Runs until it is interrupted or standard output is closed. Reconnects after a restart of any service.
 pub(super) async fn run<T: Listed>(
     get: &Get,
     client: &Client,
@@ -23,29 +23,30 @@ pub(super) async fn run<T: Listed>(
 ) -> Result<()> {
     let mut watch = Watch { get, names, shown: BTreeMap::new(), columns: Columns::default(), is_first: true };
     let mut has_begun = false;
-    let mut is_cut_off = false;
+    let mut is_disconnected = false;
     loop {
         let mut is_synced = false;
-        let lost = match watch.follow::<T>(client, query, &mut is_synced).await? {
+        let error = match watch.follow::<T>(client, query, &mut is_synced).await? {
             Ok(()) => return Ok(()),
-            Err(lost) => lost,
+            Err(error) => error,
         };
         has_begun |= is_synced;
-        if !has_begun || !is_transient(&lost) {
-            return Err(refusal(lost));
+        if !has_begun || !is_transient(&error) {
+            return Err(refusal(error));
         }
-        if is_synced || !is_cut_off {
-            output::note(format!("{}; trying again", refusal(lost)));
+        if is_synced || !is_disconnected {
+            output::note(format!("{}; trying again", refusal(error)));
         }
-        is_cut_off = true;
+        is_disconnected = true;
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }
 
+/// Prints the changes of a watch, and remembers what it has printed across reconnects.
 struct Watch<'a> {
     get: &'a Get,
     names: &'a [String],
-    /// A digest of what was last printed about each, so that only news is.
+    /// A hash of what was last printed for each resource, so that only changes are printed.
     shown: BTreeMap<Key, String>,
     columns: Columns,
     is_first: bool,
@@ -69,15 +70,15 @@ impl Watch<'_> {
                 Err(status) => return Ok(Err(status)),
                 Ok(Change::Exists(item)) if *is_synced => self.show(vec![item])?,
                 Ok(Change::Exists(item)) => drop(listing.insert(key(&item), item)),
-                Ok(Change::Deleted(it)) => {
-                    let key = (it.namespace, it.name);
+                Ok(Change::Deleted(deleted)) => {
+                    let key = (deleted.namespace, deleted.name);
                     listing.remove(&key);
                     self.forget(&key);
                 }
                 Ok(Change::Synced) => {
                     *is_synced = true;
                     let gone: BTreeSet<_> =
-                        self.shown.keys().filter(|it| !listing.contains_key(*it)).cloned().collect();
+                        self.shown.keys().filter(|key| !listing.contains_key(*key)).cloned().collect();
                     gone.iter().for_each(|key| self.forget(key));
                     self.show(std::mem::take(&mut listing).into_values().collect())?;
                 }
@@ -96,9 +97,9 @@ impl Watch<'_> {
                 Format::Wide => item.cells().join("\n") + &item.detail() + &super::labels(&item.metadata()),
             };
             let key = key(item);
-            let digest = windrose_api::digest::of_bytes(content);
+            let hash = windrose_api::digest::of_bytes(content);
             (self.names.is_empty() || self.names.contains(&key.1))
-                && self.shown.insert(key, digest.clone()) != Some(digest)
+                && self.shown.insert(key, hash.clone()) != Some(hash)
         });
         if !items.is_empty() {
             self.get.print(&items, &mut self.columns, std::mem::take(&mut self.is_first))?;

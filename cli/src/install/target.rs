@@ -22,6 +22,7 @@ const CONTAINER: &str = "/spec/template/spec/containers/0";
 const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const SKIP_REMOVE_CRDS: &str = "--skip-remove-crds";
 
+/// The flags that choose an [`InstallTarget`].
 #[derive(Debug, clap::Args)]
 pub(crate) struct TargetOptions {
     /// The cluster's kubeconfig. Without it: kubectl's default
@@ -32,6 +33,7 @@ pub(crate) struct TargetOptions {
     timeout: Duration,
 }
 
+/// The cluster that `install`, `join`, `migrate` or `uninstall` acts on, through its own Kubernetes API.
 pub(crate) struct Target {
     pub client: Client,
     pub server: String,
@@ -72,7 +74,7 @@ impl Target {
         let (namespace, name) = side.other_operator();
         let other = self.get::<Deployment>(namespace, name).await?;
         ensure!(
-            other.and_then(|it| it.spec?.replicas).unwrap_or_default() == 0,
+            other.and_then(|deployment| deployment.spec?.replicas).unwrap_or_default() == 0,
             "nothing was changed: Open Cluster Management's operator runs here; take over from it with \
              `windrose migrate`, or scale the Deployment {namespace}/{name} to 0 first"
         );
@@ -104,8 +106,8 @@ impl Target {
         Ok(image)
     }
 
-    /// An operator's objects and its image. One that exists keeps its `--skip-remove-crds`, and its image and
-    /// its collector unless others are given.
+    /// An operator's objects and its image. An existing operator keeps its `--skip-remove-crds`, and keeps its image
+    /// and OTLP endpoint unless others are given.
     pub(crate) async fn operator(
         &self,
         side: Side,
@@ -117,15 +119,15 @@ impl Target {
         let image = image.or_else(|| live.pointer(CONTAINER)?["image"].as_str()).unwrap_or(IMAGE);
         let mut objects = side.objects(image, tracing(otlp_endpoint, tracing_of(&live)));
         if must_keep_crds || keeps_crds(&live) {
-            let containers = objects.iter_mut().filter_map(|it| it.body.pointer_mut(CONTAINER));
+            let containers = objects.iter_mut().filter_map(|object| object.body.pointer_mut(CONTAINER));
             containers
-                .filter_map(|it| it["args"].as_array_mut())
-                .for_each(|it| it.push(SKIP_REMOVE_CRDS.into()));
+                .filter_map(|container| container["args"].as_array_mut())
+                .for_each(|args| args.push(SKIP_REMOVE_CRDS.into()));
         }
         Ok((objects, image.to_owned()))
     }
 
-    /// Prints what `pending` says whenever that changes, until it says nothing. An error counts as
+    /// Polls `pending` until it returns `None`, and prints its message whenever that changes. An error counts as
     /// pending too, since the API server may be back soon.
     pub(crate) async fn wait(&self, pending: impl AsyncFn() -> Result<Option<String>>) -> Result<()> {
         let started = Instant::now();
@@ -149,7 +151,7 @@ pub(crate) fn setting(flag: Option<&str>, stored: Option<String>) -> Option<Stri
     flag.map(String::from).or(stored).filter(|value| !value.is_empty())
 }
 
-/// The [`setting`] of `--otlp-endpoint`.
+/// [`flag_or_stored`] for `--otlp-endpoint`.
 pub(crate) fn tracing(flag: Option<&str>, stored: Option<Tracing>) -> Option<Tracing> {
     setting(flag, stored.map(|tracing| tracing.endpoint)).map(|endpoint| Tracing { endpoint })
 }
@@ -162,14 +164,14 @@ fn tracing_of(deployment: &Value) -> Option<Tracing> {
 
 /// Whether an operator's Deployment has the flag that keeps a hub's CRDs.
 pub(crate) fn keeps_crds(operator: &Value) -> bool {
-    args(operator).any(|it| matches!(it.strip_prefix(SKIP_REMOVE_CRDS), Some("" | "=true")))
+    args(operator).any(|arg| matches!(arg.strip_prefix(SKIP_REMOVE_CRDS), Some("" | "=true")))
 }
 
-/// Of a Deployment's first container.
+/// The arguments of a Deployment's first container.
 pub(crate) fn args(deployment: &Value) -> impl Iterator<Item = &str> {
     deployment
         .pointer(CONTAINER)
-        .and_then(|it| it["args"].as_array())
+        .and_then(|container| container["args"].as_array())
         .into_iter()
         .flatten()
         .filter_map(Value::as_str)

@@ -44,19 +44,22 @@ async fn delete<K: Resource<DynamicType = ()>>(target: &Target, name: &str) -> R
     objects.delete(&key, &live.metadata.uid.unwrap_or_default(), None).await.map(drop).map_err(plain)
 }
 
-/// It inherits what its predecessor passed on to pods, and the flag that guards the hub's CRDs.
+/// The new operator inherits the pull secret and TLS profile of OCM's, and the flag that keeps the hub's CRDs.
 async fn apply_operator(target: &Target, side: Side, image: Option<&str>) -> Result<()> {
-    let (old_home, name) = side.other_operator();
-    let home = side.name();
-    let predecessor = json!(target.get::<Deployment>(old_home, name).await?);
-    let pull_secret = target::args(&predecessor).find_map(|it| it.strip_prefix("--image-pull-secret-name="));
-    let secret = target.get::<Secret>(old_home, pull_secret.unwrap_or(PULL_SECRET)).await?;
-    let secret = secret.map(|it| Object::of(&Secret { metadata: meta(&home, PULL_SECRET), ..it }));
-    let profile = target.get::<ConfigMap>(old_home, TLS_PROFILE).await?;
-    let profile = profile.map(|it| Object::of(&ConfigMap { metadata: meta(&home, TLS_PROFILE), ..it }));
+    let (old_namespace, name) = side.other_operator();
+    let namespace = side.name();
+    let predecessor = json!(target.get::<Deployment>(old_namespace, name).await?);
+    let pull_secret =
+        target::args(&predecessor).find_map(|arg| arg.strip_prefix("--image-pull-secret-name="));
+    let secret = target.get::<Secret>(old_namespace, pull_secret.unwrap_or(PULL_SECRET)).await?;
+    let secret =
+        secret.map(|secret| Object::of(&Secret { metadata: meta(&namespace, PULL_SECRET), ..secret }));
+    let profile = target.get::<ConfigMap>(old_namespace, TLS_PROFILE).await?;
+    let profile =
+        profile.map(|profile| Object::of(&ConfigMap { metadata: meta(&namespace, TLS_PROFILE), ..profile }));
 
     let (mut objects, _) = target.operator(side, image, None, target::keeps_crds(&predecessor)).await?;
-    // The Deployment stays last: the plan takes it for proof of all the rest.
+    // The Deployment is applied last: the plan takes its presence as proof that all the other objects exist.
     let deployment = objects.pop();
     for object in objects.into_iter().chain(secret).chain(profile).chain(deployment) {
         target.apply(&object).await?;

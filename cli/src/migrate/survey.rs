@@ -30,18 +30,18 @@ pub(super) async fn take(target: &Target, side: Side) -> Result<Survey> {
         let mutating = list::<MutatingWebhookConfiguration, PartialObjectMeta>(target).await?;
         let validating = list::<ValidatingWebhookConfiguration, PartialObjectMeta>(target).await?;
         survey.webhooks = mutating.iter().chain(&validating).map(ResourceExt::name_any).collect();
-        let sets = Objects::of::<ManifestWorkReplicaSet>(&target.client);
-        let all = sets.or_unserved(sets.list_metadata("", "").await).await;
+        let replica_sets = Objects::of::<ManifestWorkReplicaSet>(&target.client);
+        let all = replica_sets.or_unserved(replica_sets.list_metadata("", "").await).await;
         survey.has_replica_sets = !all.map_err(plain).context("listing replica sets")?.is_empty();
     }
     Ok(survey)
 }
 
-/// As `<namespace>/<name>`.
+/// The replica sets that have no executor, and so run as administrator on the clusters.
 pub(super) async fn rollouts_without_executor(target: &Target) -> Result<Vec<Key>> {
     let mut all = list::<ManifestWorkReplicaSet, DynamicObject>(target).await?;
-    all.retain(|set| set.data["spec"]["manifestWorkTemplate"]["executor"].is_null());
-    Ok(all.iter().map(|set| Key::of(&set.metadata)).collect())
+    all.retain(|replica_set| replica_set.data["spec"]["manifestWorkTemplate"]["executor"].is_null());
+    Ok(all.iter().map(|replica_set| Key::of(&replica_set.metadata)).collect())
 }
 
 async fn list<K: Resource<DynamicType = ()>, T: DeserializeOwned>(target: &Target) -> Result<Vec<T>> {

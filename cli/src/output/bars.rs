@@ -1,4 +1,4 @@
-//! Progress: bars on a screen, and anywhere else a line for each change.
+//! Progress: bars on a terminal, and anywhere else a line for each change.
 
 use std::collections::HashMap;
 
@@ -7,6 +7,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, 
 
 use super::{is_screen, line, note, one_line};
 
+/// What one progress bar shows.
 pub(crate) struct Bar {
     pub label: String,
     pub done: u64,
@@ -14,6 +15,7 @@ pub(crate) struct Bar {
     pub text: String,
 }
 
+/// The progress bars of one command, and the lines that it prints above them.
 pub(crate) struct Bars {
     screen: Option<MultiProgress>,
     bars: Vec<ProgressBar>,
@@ -24,9 +26,10 @@ pub(crate) struct Bars {
 
 impl Bars {
     pub(crate) fn new() -> Self {
-        let screen = is_screen(&std::io::stdout());
-        let screen = screen.then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
-        Self { screen, bars: Vec::new(), said: HashMap::new(), uses_standard_error: false }
+        let multi_progress = is_screen(&std::io::stdout());
+        let multi_progress =
+            multi_progress.then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
+        Self { screen: multi_progress, bars: Vec::new(), said: HashMap::new(), uses_standard_error: false }
     }
 
     /// Lines only, for a command whose standard output is for a program.
@@ -35,21 +38,22 @@ impl Bars {
     }
 
     pub(crate) fn show(&mut self, bars: &[Bar]) -> Result<()> {
-        let Some(screen) = &self.screen else {
+        let Some(multi_progress) = &self.screen else {
             // Labels may repeat, as for the pieces of one decision group.
-            let say = |(position, bar): (usize, &Bar)| {
+            let print = |(position, bar): (usize, &Bar)| {
                 self.say(&format!("bar {position}"), format!("  {}: {}", bar.label, bar.text))
             };
-            return bars.iter().enumerate().try_for_each(say);
+            return bars.iter().enumerate().try_for_each(print);
         };
         for gone in self.bars.drain(bars.len().min(self.bars.len())..) {
-            screen.remove(&gone);
+            multi_progress.remove(&gone);
         }
         let style = ProgressStyle::with_template("  {prefix} [{bar:24}] {wide_msg}")?.progress_chars("=> ");
         self.bars.resize_with(bars.len(), || {
-            screen.add(ProgressBar::new(1).with_style(style.clone()).with_finish(ProgressFinish::Abandon))
+            multi_progress
+                .add(ProgressBar::new(1).with_style(style.clone()).with_finish(ProgressFinish::Abandon))
         });
-        let width = bars.iter().map(|it| it.label.len()).max().unwrap_or(0);
+        let width = bars.iter().map(|bar| bar.label.len()).max().unwrap_or(0);
         for (drawn, Bar { label, done, total, text }) in self.bars.iter().zip(bars) {
             drawn.set_prefix(one_line(&format!("{label:width$}")));
             drawn.set_message(one_line(text));
@@ -61,13 +65,13 @@ impl Bars {
         Ok(())
     }
 
-    /// Prints a line above the bars, unless it was the last thing said about `subject`.
+    /// Prints a line above the bars, unless it equals the last line that was printed about `subject`.
     pub(crate) fn say(&mut self, subject: &str, text: String) -> Result<()> {
         if self.said.insert(subject.to_owned(), text.clone()).as_ref() == Some(&text) {
             return Ok(());
         }
         match &self.screen {
-            Some(screen) => screen.suspend(|| line(text)),
+            Some(multi_progress) => multi_progress.suspend(|| line(text)),
             None if self.uses_standard_error => {
                 note(text);
                 Ok(())

@@ -40,12 +40,13 @@ impl Render {
         let Target { name, scope } = self.target;
         let namespace = scope.namespace(Kind::Rollout)?;
         let request = RenderRolloutRequest { namespace, name, cluster: cluster.clone() };
-        let answer = scope.connect().await?.rollouts().render_rollout(request).await;
-        let answer = answer.map_err(refusal)?.into_inner();
-        if !answer.selected {
+        let response = scope.connect().await?.rollouts().render_rollout(request).await;
+        let response = response.map_err(refusal)?.into_inner();
+        if !response.selected {
             output::note(format!("{cluster} is not selected; this is what it would get"));
         }
-        let spec: Value = serde_json::from_str(&answer.work_spec).context("reading the answer")?;
+        let spec: Value =
+            serde_json::from_str(&response.work_spec).context("parsing the rendered ManifestWork spec")?;
         let lists = [&spec["workload"]["manifests"], &spec["lifecycle"]["hooks"]];
         output::yaml(&lists.into_iter().filter_map(Value::as_array).flatten().cloned().collect::<Vec<_>>())
     }
@@ -95,9 +96,9 @@ impl Diff {
             let request =
                 DiffRolloutRequest { namespace: namespace.clone(), rollout: Some(rollout), placements };
             let title = format!("rollout {namespace}/{name}");
-            let answer =
+            let response =
                 client.rollouts().diff_rollout(request).await.map_err(refusal).context(title.clone())?;
-            lines(&title, &answer.into_inner(), self.all).iter().try_for_each(output::line)?;
+            lines(&title, &response.into_inner(), self.all).iter().try_for_each(output::line)?;
         }
         Ok(())
     }
@@ -116,18 +117,20 @@ async fn selection_of(client: &Client, placement: &Resource) -> Result<AssumedPl
             ..ExplainPlacementRequest::default()
         };
         let page = client.placements().explain_placement(request).await.map_err(refusal)?.into_inner();
-        let mut faults = page.conditions.iter().filter(|it| it.r#type == PLACEMENT_MISCONFIGURED);
-        if let Some(fault) = faults.find(|it| it.status() == ConditionStatus::True) {
-            bail!("it is misconfigured: {}", fault.message);
+        let mut faults =
+            page.conditions.iter().filter(|condition| condition.r#type == PLACEMENT_MISCONFIGURED);
+        if let Some(fault) = faults.find(|condition| condition.status() == ConditionStatus::True) {
+            bail!("the placement is misconfigured: {}", fault.message);
         }
         let is_ours = page.not_scheduled_reason.is_empty();
         let selected = page.clusters.into_iter();
-        let selected = selected
-            .filter(|it| if is_ours { it.outcome() == ClusterOutcome::Selected } else { it.in_decisions });
-        clusters.extend(selected.map(|it| AssumedCluster {
-            cluster: it.cluster,
-            group_index: it.group_index,
-            group_name: it.group_name,
+        let selected = selected.filter(|cluster| {
+            if is_ours { cluster.outcome() == ClusterOutcome::Selected } else { cluster.in_decisions }
+        });
+        clusters.extend(selected.map(|explained| AssumedCluster {
+            cluster: explained.cluster,
+            group_index: explained.group_index,
+            group_name: explained.group_name,
         }));
         page_token = page.next_page_token;
         if page_token.is_empty() {
@@ -145,20 +148,23 @@ async fn users_of(client: &Client, placement: &Resource) -> Result<Vec<String>> 
         let page = client.rollouts().list_rollouts(request).await?.into_inner();
         Ok((page.rollouts, page.next_page_token))
     });
-    let users =
-        rollouts.await.map_err(refusal)?.into_iter().filter(|it| it.placements.contains(&placement.name));
-    Ok(users.filter_map(|it| Some(it.metadata?.name)).collect())
+    let users = rollouts
+        .await
+        .map_err(refusal)?
+        .into_iter()
+        .filter(|rollout| rollout.placements.contains(&placement.name));
+    Ok(users.filter_map(|rollout| Some(rollout.metadata?.name)).collect())
 }
 
-fn lines(title: &str, answer: &DiffRolloutResponse, shows_all: bool) -> Vec<String> {
+fn lines(title: &str, response: &DiffRolloutResponse, shows_all: bool) -> Vec<String> {
     let [most_clusters, most_waves] = if shows_all { [usize::MAX; 2] } else { [NAMED_CLUSTERS, SHOWN_WAVES] };
     let named = |clusters: &[String]| match clusters.split_at_checked(most_clusters) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
         _ => clusters.join(", "),
     };
-    let unchanged = output::counted(answer.unchanged_cluster_count, "cluster");
-    let mut lines = vec![format!("{title}, revision {}: {unchanged} unchanged", answer.revision)];
-    for diff in &answer.diffs {
+    let unchanged = output::counted(response.unchanged_cluster_count, "cluster");
+    let mut lines = vec![format!("{title}, revision {}: {unchanged} unchanged", response.revision)];
+    for diff in &response.diffs {
         let verb = match diff.action() {
             DiffAction::Add => "gain it",
             DiffAction::Remove => "lose it",
@@ -169,19 +175,19 @@ fn lines(title: &str, answer: &DiffRolloutResponse, shows_all: bool) -> Vec<Stri
         lines.extend([String::new(), format!("{count} would {verb}: {}", named(&diff.clusters))]);
         lines.extend(details(diff));
     }
-    if answer.omitted_cluster_count > 0 {
-        let count = output::counted(answer.omitted_cluster_count, "more cluster");
+    if response.omitted_cluster_count > 0 {
+        let count = output::counted(response.omitted_cluster_count, "more cluster");
         lines.extend([String::new(), format!("{count} would change in other ways; see `windrose render`")]);
     }
-    lines.extend((!answer.waves.is_empty() || !answer.notes.is_empty()).then(String::new));
-    for wave in answer.waves.iter().take(most_waves) {
+    lines.extend((!response.waves.is_empty() || !response.notes.is_empty()).then(String::new));
+    for wave in response.waves.iter().take(most_waves) {
         let gates = wave.gates.iter().map(|gate| format!(", after gate {gate}")).collect::<String>();
         lines.push(format!("wave {} of {}{gates}: {}", wave.number, wave.placement, named(&wave.clusters)));
     }
-    if answer.waves.len() > most_waves {
-        lines.push(format!("and {}", output::counted(answer.waves.len() - most_waves, "more wave")));
+    if response.waves.len() > most_waves {
+        lines.push(format!("and {}", output::counted(response.waves.len() - most_waves, "more wave")));
     }
-    lines.extend(answer.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend(response.notes.iter().map(|note| format!("note: {note}")));
     lines
 }
 

@@ -13,7 +13,7 @@ use windrose_proto::v1::{
 use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal, retold};
 use crate::output;
 
-/// A failure that mends itself this soon, as when a work's CRD is not served yet, ends no wait.
+/// A failure that clears this soon, as when a work's CRD is not served yet, does not end the wait.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
 /// The most clusters to follow by name. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
@@ -36,14 +36,14 @@ pub(crate) async fn wait(client: &Client, namespace: &str, name: &str, timeout: 
     Ok(progress.status.trace_id)
 }
 
-/// Outlasts a restart of the gateway or of the status service, but not their absence from the start.
+/// Reconnects after a restart of the gateway or of the status service, but fails if the first call does.
 async fn follow(client: &Client, request: &WatchRolloutStatusRequest, progress: &mut Progress) -> Result<()> {
     loop {
         match watch(client, request.clone(), progress).await {
             Ok(outcome) => return outcome,
-            Err(lost) if progress.has_begun() && is_transient(&lost) => {
+            Err(error) if progress.has_begun() && is_transient(&error) => {
                 if !std::mem::replace(&mut progress.is_cut_off, true) {
-                    output::note(format!("{}; trying again", refusal(lost)));
+                    output::note(format!("{}; trying again", refusal(error)));
                 }
                 sleep(RECONNECT_PAUSE).await;
             }
@@ -58,12 +58,12 @@ async fn watch(
     request: WatchRolloutStatusRequest,
     progress: &mut Progress,
 ) -> Result<Result<()>, Status> {
-    let mut answers = client.status().watch_rollout_status(request).await?.into_inner();
-    let mut give_up = None;
+    let mut responses = client.status().watch_rollout_status(request).await?.into_inner();
+    let mut fail_at = None;
     loop {
-        let answer = tokio::select! {
-            answer = answers.message() => answer?.ok_or_else(|| Status::unavailable("the stream has ended"))?,
-            () = sleep_until(give_up.unwrap_or_else(Instant::now)), if give_up.is_some() => {
+        let response = tokio::select! {
+            message = responses.message() => message?.ok_or_else(|| Status::unavailable("the stream has ended"))?,
+            () = sleep_until(fail_at.unwrap_or_else(Instant::now)), if fail_at.is_some() => {
                 let verb = match progress.status.state() {
                     RolloutState::Aborted => "was",
                     RolloutState::Degraded => "is degraded:",
@@ -72,22 +72,22 @@ async fn watch(
                 return Ok(Err(anyhow!("{verb} {}", progress.status.message)));
             }
         };
-        if let Err(error) = progress.update(answer).iter().try_for_each(output::line) {
+        if let Err(error) = progress.update(response).iter().try_for_each(output::line) {
             return Ok(Err(error));
         }
-        let is_still = progress.status.progressing_count + progress.status.waiting_count == 0;
-        give_up = match progress.status.state() {
+        let is_settled = progress.status.progressing_count + progress.status.waiting_count == 0;
+        fail_at = match progress.status.state() {
             RolloutState::Complete => return Ok(Ok(())),
             RolloutState::Deleting => return Ok(Err(anyhow!("is being deleted"))),
-            RolloutState::Failed | RolloutState::Degraded => give_up.or(Some(Instant::now() + FAILURE_GRACE)),
-            // The clusters are followed on their way back.
-            RolloutState::Aborted if is_still => give_up.or(Some(Instant::now() + FAILURE_GRACE)),
+            RolloutState::Failed | RolloutState::Degraded => fail_at.or(Some(Instant::now() + FAILURE_GRACE)),
+            // An aborted rollout is followed until its clusters have rolled back.
+            RolloutState::Aborted if is_settled => fail_at.or(Some(Instant::now() + FAILURE_GRACE)),
             _ => None,
         };
     }
 }
 
-/// What has been shown, so that only news is printed.
+/// The latest status and the lines that have been printed, so that only changes are printed.
 #[derive(Default)]
 struct Progress {
     status: RolloutStatus,
@@ -102,16 +102,16 @@ impl Progress {
     }
 
     /// Returns the lines to print.
-    fn update(&mut self, answer: WatchRolloutStatusResponse) -> Vec<String> {
+    fn update(&mut self, response: WatchRolloutStatusResponse) -> Vec<String> {
         (self.status, self.clusters, self.is_cut_off) =
-            (answer.status.unwrap_or_default(), answer.clusters, false);
-        let started = self.clusters.iter().filter(|it| it.state() != WorkState::Waiting);
-        let lines = started.map(|it| (it.cluster.clone(), format!("  {}", describe(it))));
+            (response.status.unwrap_or_default(), response.clusters, false);
+        let started = self.clusters.iter().filter(|work| work.state() != WorkState::Waiting);
+        let lines = started.map(|work| (work.cluster.clone(), format!("  {}", describe(work))));
         let lines = lines.chain([(String::new(), headline(&self.status))]);
-        let is_news = |(subject, line): &(String, String)| {
+        let is_changed = |(subject, line): &(String, String)| {
             self.shown.insert(subject.clone(), line.clone()).as_ref() != Some(line)
         };
-        lines.filter(is_news).map(|(_, line)| line).collect()
+        lines.filter(is_changed).map(|(_, line)| line).collect()
     }
 
     /// What the rollout waits for, as the end of a sentence.
@@ -170,7 +170,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_timeout_gives_the_sets_message_beside_the_cluster_under_way() {
+    fn a_timeout_gives_the_rollouts_message_beside_the_cluster_in_progress() {
         let status = RolloutStatus {
             generation: 1,
             state: RolloutState::Progressing.into(),

@@ -7,16 +7,16 @@ use windrose_operator::inventory::{Holdings, Inventory};
 
 use crate::output;
 
-/// More than an installation has of any kind. Only what each cluster has is ever cut short.
+/// More than an installation has of any kind. Only the lists that grow with the number of clusters are ever cut short.
 const NAMED: usize = 25;
 
 pub(super) fn print(inventory: &Inventory) -> Result<()> {
     print_holdings(&inventory.home, "    ")?;
     match &inventory.served {
         None => Ok(()),
-        Some(Ok((server, held))) => {
+        Some(Ok((server, objects))) => {
             output::line(format!("    and on {server}:"))?;
-            print_holdings(held, "      ")
+            print_holdings(objects, "      ")
         }
         Some(Err(error)) => output::line(format!(
             "    and all that it has on the cluster that it serves, unlisted: {error:#}"

@@ -16,13 +16,13 @@ fn admit_from(limiter: &Limiter, peer: IpAddr, header: &str, now: Instant) -> Re
     limiter.admit(peer, Some(&header.parse().unwrap()), now).map_err(|status| status.message().to_owned())
 }
 
-/// With a token that the services accept, from an address that has not been seen.
+/// Admits a call with a token that the services accept, from an address that has not been seen.
 fn admit(limiter: &Limiter, header: &str, now: Instant) -> Result<Pass, String> {
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    let mut pass =
+    let mut permit =
         admit_from(limiter, NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes().into(), header, now)?;
-    pass.vouch();
-    Ok(pass)
+    permit.vouch();
+    Ok(permit)
 }
 
 #[test]
@@ -111,12 +111,12 @@ fn a_flood_of_tokens_takes_bounded_memory_and_frees_nobodys_streams() {
 fn large_requests_share_a_budget_that_small_ones_do_not_need() {
     let limiter = limiter();
     let half = REQUEST_MEMORY / 2;
-    let mut rooms = [limiter.room(), limiter.room()];
-    for room in &mut rooms {
-        room.fit(half / 2, half).and_then(|()| room.fit(half, half)).unwrap();
+    let mut reservations = [limiter.room(), limiter.room()];
+    for reservation in &mut reservations {
+        reservation.fit(half / 2, half).and_then(|()| reservation.fit(half, half)).unwrap();
     }
     assert!(limiter.room().fit(SMALL_REQUEST + 1, 0).is_err());
     assert!(limiter.room().fit(SMALL_REQUEST, 0).is_ok());
-    drop(rooms);
+    drop(reservations);
     assert!(limiter.room().fit(half, half).is_ok());
 }

@@ -11,53 +11,53 @@ use tonic_types::StatusExt;
 use tower::ServiceExt;
 use windrose_proto::v1;
 
-use super::rig::{MESSAGE, Rig, outcome, soon, until};
+use super::fixture::{MESSAGE, Rig, outcome, soon, until};
 use crate::limits::PUSHBACK_HEADER;
 
-/// How long to wait, on which both kinds of hint must agree.
+/// The retry delay of a refusal. Its pushback header and its `RetryInfo` must agree.
 fn hint(refusal: &Status) -> Option<Duration> {
     assert_eq!(refusal.code(), Code::ResourceExhausted, "{refusal}");
     let pushback: i128 = refusal.metadata().get(PUSHBACK_HEADER).unwrap().to_str().unwrap().parse().unwrap();
     let delay = refusal.get_details_retry_info().and_then(|info| info.retry_delay);
-    assert_eq!(pushback, delay.map_or(-1, |it| it.as_nanos().div_ceil(1_000_000).try_into().unwrap()));
+    assert_eq!(pushback, delay.map_or(-1, |delay| delay.as_nanos().div_ceil(1_000_000).try_into().unwrap()));
     delay
 }
 
 #[tokio::test]
 async fn a_caller_who_is_too_fast_gets_in_after_the_hinted_wait() {
-    let mut rig = Rig::start(1, "--max-calls-per-second=1").await;
-    // Its first call counts against the address, which the other token's first call waits for.
-    rig.ask().await.unwrap();
-    let patient = std::mem::replace(&mut rig.token, "hasty");
-    until(async || rig.ask().await.is_ok()).await;
+    let mut fixture = Rig::start(1, "--max-calls-per-second=1").await;
+    // A token's first call counts against the address, so the second token's first call has to wait.
+    fixture.ask().await.unwrap();
+    let patient = std::mem::replace(&mut fixture.token, "hasty");
+    until(async || fixture.ask().await.is_ok()).await;
     let refused = async {
         loop {
-            if let Err(refusal) = rig.ask().await {
+            if let Err(refusal) = fixture.ask().await {
                 return refusal;
             }
         }
     };
     let wait = hint(&soon(refused).await).unwrap();
-    let hasty = std::mem::replace(&mut rig.token, patient);
-    rig.ask().await.unwrap();
-    rig.token = hasty;
+    let hasty = std::mem::replace(&mut fixture.token, patient);
+    fixture.ask().await.unwrap();
+    fixture.token = hasty;
     tokio::time::sleep(wait).await;
-    rig.ask().await.unwrap();
+    fixture.ask().await.unwrap();
 }
 
 #[tokio::test]
 async fn a_new_token_for_each_call_escapes_no_limit() {
-    let mut rig = Rig::start(1, "--max-calls-per-second=1").await;
-    rig.ask().await.unwrap();
-    let known = rig.token;
-    // Whatever a service may say before it has checked the token leaves that token new.
-    for (token, answer) in [("forged", Code::Unauthenticated), ("misspelt", Code::Unimplemented)] {
-        rig.token = token;
+    let mut fixture = Rig::start(1, "--max-calls-per-second=1").await;
+    fixture.ask().await.unwrap();
+    let known = fixture.token;
+    // A code that a service may return before it has checked the token does not mark the token as accepted.
+    for (token, code) in [("forged", Code::Unauthenticated), ("misspelt", Code::Unimplemented)] {
+        fixture.token = token;
         let mut reached = 0;
         let refusal = loop {
-            let mut call = rig.read();
+            let mut call = fixture.read();
             tokio::select! {
-                arrival = rig.next() => arrival.fail(Status::new(answer, "")),
+                received = fixture.next() => received.fail(Status::new(code, "")),
                 refused = &mut call => match refused.unwrap().unwrap_err() {
                     refusal if reached > 0 => break refusal,
                     refusal => {
@@ -66,50 +66,50 @@ async fn a_new_token_for_each_call_escapes_no_limit() {
                     }
                 },
             }
-            assert_eq!(outcome(call).await.unwrap_err().code(), answer);
+            assert_eq!(outcome(call).await.unwrap_err().code(), code);
             reached += 1;
         };
         assert!(hint(&refusal).is_some() && refusal.message().starts_with("the new tokens"), "{refusal}");
     }
-    rig.token = known;
-    rig.ask().await.unwrap();
+    fixture.token = known;
+    fixture.ask().await.unwrap();
 }
 
 #[tokio::test]
 async fn open_watches_count_until_they_are_dropped() {
-    let mut rig = Rig::start(1, "--max-streams-per-caller=2 --max-streams=3").await;
-    let open = [rig.watch().await, rig.watch().await];
-    let refusal = rig.ask().await.unwrap_err();
+    let mut fixture = Rig::start(1, "--max-streams-per-caller=2 --max-streams=3").await;
+    let open = [fixture.watch().await, fixture.watch().await];
+    let refusal = fixture.ask().await.unwrap_err();
     assert!(hint(&refusal).is_some() && refusal.message().starts_with("a caller may have 2"), "{refusal}");
 
-    rig.token = "another";
-    let _third = rig.watch().await;
-    let refusal = rig.ask().await.unwrap_err();
+    fixture.token = "another";
+    let _third = fixture.watch().await;
+    let refusal = fixture.ask().await.unwrap_err();
     assert!(hint(&refusal).is_some() && refusal.message().starts_with("the gateway has 3"), "{refusal}");
 
     let _replicas_ends = open.map(|(_, frames)| frames);
-    rig.token = "secret";
-    until(async || rig.ask().await.is_ok()).await;
+    fixture.token = "secret";
+    until(async || fixture.ask().await.is_ok()).await;
 }
 
 #[tokio::test]
 async fn a_request_over_the_size_limit_reaches_no_replica() {
-    let mut rig = Rig::start(1, "--max-request-bytes=100000").await;
-    let mut client = rig.client();
+    let mut fixture = Rig::start(1, "--max-request-bytes=100000").await;
+    let mut client = fixture.client();
     // The field's tag and length take four bytes.
     let of_size = |size: usize| v1::ApplyWorkRequest { document: "x".repeat(size - 4), ..Default::default() };
     for size in [100_001, 8 << 20] {
-        let refusal = client.apply_work(rig.request(of_size(size))).await.unwrap_err();
+        let refusal = client.apply_work(fixture.request(of_size(size))).await.unwrap_err();
         assert_eq!((hint(&refusal), refusal.message()), (None, "a request may have at most 100000 bytes"));
     }
-    assert!(rig.arrivals.is_empty());
-    let request = rig.request(of_size(100_000));
-    tokio::join!(client.apply_work(request), async { rig.next().await.succeed() }).0.unwrap();
+    assert!(fixture.arrivals.is_empty());
+    let request = fixture.request(of_size(100_000));
+    tokio::join!(client.apply_work(request), async { fixture.next().await.succeed() }).0.unwrap();
 }
 
 #[tokio::test]
 async fn a_call_that_needs_no_token_cannot_send_a_large_request() {
-    let rig = Rig::start(1, "").await;
+    let fixture = Rig::start(1, "").await;
     for method in [
         "health.v1.Health/Check",
         "health.v1.Health/Watch",
@@ -122,7 +122,8 @@ async fn a_call_that_needs_no_token_cannot_send_a_large_request() {
         let request = http::Request::post(format!("/grpc.{method}"))
             .header("content-type", "application/grpc")
             .body(Body::new(Full::new(bytes::Bytes::from(message))));
-        let (head, body) = soon(rig.channel.clone().oneshot(request.unwrap())).await.unwrap().into_parts();
+        let (head, body) =
+            soon(fixture.channel.clone().oneshot(request.unwrap())).await.unwrap().into_parts();
         let status = match Status::from_header_map(&head.headers) {
             Some(status) => status,
             None => {
@@ -140,17 +141,17 @@ async fn a_call_that_needs_no_token_cannot_send_a_large_request() {
 
 #[tokio::test]
 async fn a_watch_that_is_not_read_holds_back_its_replica_and_no_other_call() {
-    let mut rig = Rig::start(1, "").await;
-    let endpoint = Channel::from_shared(format!("http://{}", rig.gateway.address)).unwrap();
-    rig.channel = endpoint.initial_stream_window_size(1 << 16).connect_lazy();
-    let (_unread, frames) = rig.watch().await;
+    let mut fixture = Rig::start(1, "").await;
+    let endpoint = Channel::from_shared(format!("http://{}", fixture.gateway.address)).unwrap();
+    fixture.channel = endpoint.initial_stream_window_size(1 << 16).connect_lazy();
+    let (_unread, frames) = fixture.watch().await;
     let mut taken = 0;
     // Each round trip lets whatever can still move do so.
     for _ in 0..200 {
         let chunk = MESSAGE.repeat(3200);
         let size = chunk.len();
         taken += frames.try_send(Ok(Frame::data(chunk.into()))).map_or(0, |()| size);
-        soon(rig.ask()).await.unwrap();
+        soon(fixture.ask()).await.unwrap();
     }
     assert!((1 << 16..1 << 19).contains(&taken), "{taken}");
 }

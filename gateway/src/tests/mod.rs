@@ -1,8 +1,8 @@
-//! The gateway over real sockets, in front of replicas whose every answer the test decides.
+//! The gateway over real sockets, in front of replicas whose every response the test decides.
 
 mod balancing;
 mod calls;
+pub(crate) mod fixture;
 mod limits;
-pub(crate) mod rig;
 mod tls;
 mod web;

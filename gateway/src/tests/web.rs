@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 
-use super::rig::{MESSAGE, Rig, soon};
+use super::fixture::{MESSAGE, Rig, soon};
 
 const SITE: &str = "https://console.example.com";
 const TOKEN: (&str, &str) = ("authorization", "Bearer secret");
@@ -16,65 +16,65 @@ const BINARY: (&str, &str) = ("content-type", "application/grpc-web+proto");
 const TEXT: &str = "application/grpc-web-text";
 
 fn send(
-    rig: &Rig,
+    fixture: &Rig,
     verb: &str,
     rpc: &str,
     headers: &[(&str, &str)],
     body: Bytes,
 ) -> impl Future<Output = Response<Incoming>> + use<> {
-    let url = format!("http://{}/windrose.v1.StatusService/{rpc}", rig.gateway.address);
+    let url = format!("http://{}/windrose.v1.StatusService/{rpc}", fixture.gateway.address);
     let request = Request::builder().method(verb).uri(url);
     let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
     let client = Client::builder(TokioExecutor::new()).build_http();
-    let answer = client.request(request.body(Full::new(body)).unwrap());
-    async { soon(answer).await.unwrap() }
+    let response = client.request(request.body(Full::new(body)).unwrap());
+    async { soon(response).await.unwrap() }
 }
 
-async fn whole(answer: Response<Incoming>) -> Bytes {
-    soon(answer.into_body().collect()).await.unwrap().to_bytes()
+async fn whole(response: Response<Incoming>) -> Bytes {
+    soon(response.into_body().collect()).await.unwrap().to_bytes()
 }
 
 #[tokio::test]
 async fn a_call_is_answered_in_binary_and_in_text() {
-    let rig = Rig::start(1, "").await;
-    let answer = send(&rig, "POST", "GetClusterStatus", &[TOKEN, BINARY], MESSAGE).await;
-    assert_eq!(answer.headers()["content-type"], BINARY.1);
-    assert_eq!(whole(answer).await, b"\0\0\0\0\0\x80\0\0\0\x0fgrpc-status:0\r\n"[..]);
+    let fixture = Rig::start(1, "").await;
+    let response = send(&fixture, "POST", "GetClusterStatus", &[TOKEN, BINARY], MESSAGE).await;
+    assert_eq!(response.headers()["content-type"], BINARY.1);
+    assert_eq!(whole(response).await, b"\0\0\0\0\0\x80\0\0\0\x0fgrpc-status:0\r\n"[..]);
 
     let headers = [TOKEN, ("content-type", TEXT), ("accept", TEXT)];
-    let answer = send(&rig, "POST", "GetClusterStatus", &headers, "AAAAAAA=".into()).await;
-    assert_eq!(whole(answer).await, "AAAAAAA=gAAAAA9ncnBjLXN0YXR1czowDQo=");
+    let response = send(&fixture, "POST", "GetClusterStatus", &headers, "AAAAAAA=".into()).await;
+    assert_eq!(whole(response).await, "AAAAAAA=gAAAAA9ncnBjLXN0YXR1czowDQo=");
 }
 
 #[tokio::test]
 async fn a_watch_streams_and_is_cancelled_by_its_reader() {
-    let mut rig = Rig::start(1, "").await;
-    let answer = send(&rig, "POST", "WatchWorks", &[TOKEN, BINARY], MESSAGE);
-    let (mut answer, frames) = tokio::join!(answer, async { rig.next().await.stream() });
+    let mut fixture = Rig::start(1, "").await;
+    let response = send(&fixture, "POST", "WatchWorks", &[TOKEN, BINARY], MESSAGE);
+    let (mut response, frames) = tokio::join!(response, async { fixture.next().await.stream() });
     for _ in 0..2 {
         frames.send(Ok(Frame::data(MESSAGE))).await.unwrap();
-        assert_eq!(soon(answer.frame()).await.unwrap().unwrap().into_data().unwrap(), MESSAGE);
+        assert_eq!(soon(response.frame()).await.unwrap().unwrap().into_data().unwrap(), MESSAGE);
     }
-    drop(answer);
+    drop(response);
     soon(frames.closed()).await;
 }
 
 #[tokio::test]
 async fn only_an_allowed_site_may_read_answers_and_refusals() {
-    let rig = Rig::start(1, &format!("--allow-origin={SITE}/")).await;
+    let fixture = Rig::start(1, &format!("--allow-origin={SITE}/")).await;
     let asking = [("origin", SITE), ("access-control-request-headers", "authorization")];
-    let preflight = send(&rig, "OPTIONS", "GetWork", &asking, Bytes::new()).await;
+    let preflight = send(&fixture, "OPTIONS", "GetWork", &asking, Bytes::new()).await;
     assert_eq!(preflight.status(), StatusCode::NO_CONTENT);
     assert_eq!(preflight.headers()["access-control-allow-origin"], SITE);
     assert_eq!(preflight.headers()["access-control-allow-headers"], "authorization");
 
-    let refusal = send(&rig, "POST", "GetWork", &[("origin", SITE), BINARY], MESSAGE).await;
+    let refusal = send(&fixture, "POST", "GetWork", &[("origin", SITE), BINARY], MESSAGE).await;
     assert_eq!(refusal.headers()["grpc-status"], "16");
     assert!(refusal.headers()["access-control-expose-headers"].to_str().unwrap().contains("grpc-status"));
 
     for verb in ["OPTIONS", "POST"] {
-        let answer =
-            send(&rig, verb, "GetWork", &[("origin", "https://other.example"), BINARY], MESSAGE).await;
-        assert!(!answer.headers().contains_key("access-control-allow-origin"), "{verb}");
+        let response =
+            send(&fixture, verb, "GetWork", &[("origin", "https://other.example"), BINARY], MESSAGE).await;
+        assert!(!response.headers().contains_key("access-control-allow-origin"), "{verb}");
     }
 }

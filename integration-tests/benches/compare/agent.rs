@@ -12,7 +12,7 @@ use windrose_api::work::ManifestWork;
 use windrose_sandbox::Lab;
 
 use crate::product::{Product, Running};
-use crate::site::{Goal, Site, for_each};
+use crate::cluster::{Goal, Site, for_each};
 use crate::table::{Figure, Row};
 use crate::workload::{HOME, application, is_available, object, work};
 
@@ -20,7 +20,7 @@ const CLUSTER: &str = "edge";
 const AFTERMATH: Duration = Duration::from_secs(15);
 const IDLE: Duration = Duration::from_secs(30);
 const DRIFT_LIMIT: Duration = Duration::from_secs(25);
-/// Of status changes, whose median is taken. An agent that polls takes anything up to its period.
+/// How many status changes the median is taken of. An agent that polls takes anything up to its period.
 const SAMPLES: usize = 11;
 
 struct Pair {
@@ -75,7 +75,7 @@ impl Pair {
         self.hub.time::<ManifestWork>(creation, goal).await
     }
 
-    /// An agent's word alone does not count.
+    /// Checks that the objects exist, since the agent's report alone is no proof.
     async fn check_objects(&self, works: usize) -> Result<()> {
         for (api, plural, each) in [("api/v1", "configmaps", 2), ("apis/apps/v1", "deployments", 1)] {
             let found = self.cluster.rest.list(&format!("/{api}/namespaces/{HOME}/{plural}")).await?.len();
@@ -100,8 +100,8 @@ impl Pair {
             let is_reported = Goal {
                 name: "a work reports its ready replicas",
                 count: 1,
-                is_met: &|it| {
-                    it.name_any() == *name && it.data["status"].to_string().contains("ReadyReplicas")
+                is_met: &|work| {
+                    work.name_any() == *name && work.data["status"].to_string().contains("ReadyReplicas")
                 },
             };
             times.push(self.hub.time::<ManifestWork>(ready, is_reported).await?);
@@ -116,13 +116,13 @@ impl Pair {
         let is_repaired = Goal {
             name: "drift is repaired",
             count: 1,
-            is_met: &|it| it.name_any() == name && it.data["data"] == settings["data"],
+            is_met: &|config_map| config_map.name_any() == name && config_map.data["data"] == settings["data"],
         };
         let took = self.cluster.time_within::<ConfigMap>(DRIFT_LIMIT, edit, is_repaired).await?;
         Ok(took.map_or(Figure::NotWithin(DRIFT_LIMIT), Figure::Time))
     }
 
-    /// Less than an agent must do: it keeps no record, and reports nothing.
+    /// The baseline. Unlike an agent, it writes no AppliedManifestWork and no status.
     async fn write_barely(&self, names: &[String]) -> Result<Duration> {
         let began = Instant::now();
         for_each(names, async |name| {

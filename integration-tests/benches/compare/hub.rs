@@ -13,17 +13,17 @@ use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_sandbox::Lab;
 
 use crate::product::{Product, Running};
-use crate::site::{Goal, Site, for_each};
+use crate::cluster::{Goal, Site, for_each};
 use crate::table::{Figure, Row};
 use crate::workload::{HOME, conditions, object, template, work};
 
-/// The cluster set, its binding and the placement.
+/// The name of the cluster set, its binding and the placement.
 const FLEET: &str = "fleet";
 const APPLICATION: &str = "shop";
 const BARE: &str = "bare";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
 
-/// What it takes to write every work once.
+/// The cost of writing every work once.
 struct Wave {
     time: Duration,
     server_cpu: Duration,
@@ -31,7 +31,7 @@ struct Wave {
 
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
     let clusters: Vec<_> = (1..=size).map(|number| format!("cluster-{number}")).collect();
-    let (barely_created, barely_updated) = without_a_product(&clusters).await?;
+    let (bare_created, bare_updated) = without_a_product(&clusters).await?;
     let lab = Lab::new()?;
     let hub = &start_hub(&lab, &clusters).await?;
     let set = replica_set(APPLICATION, FLEET);
@@ -44,7 +44,7 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
         let is_counted = Goal {
             name: "the replica set counts every work as available",
             count: 1,
-            is_met: &|it| it.data["status"]["summary"]["available"] == size,
+            is_met: &|live| live.data["status"]["summary"]["available"] == size,
         };
         hub.time::<ManifestWorkReplicaSet>(report_healthy(hub), is_counted).await?;
         let change = hub.merge(&set, json!({"spec": {"manifestWorkTemplate": template(APPLICATION, "2")}}));
@@ -65,14 +65,14 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
     let times = [
         ("Every work exists", created.time),
         ("The API server's CPU for that", created.server_cpu),
-        ("A bare client creates them on a fresh hub", barely_created.time),
-        ("The API server's CPU for that", barely_created.server_cpu),
+        ("A bare client creates them on a fresh hub", bare_created.time),
+        ("The API server's CPU for that", bare_created.server_cpu),
         ("A bare client creates them on the used hub", afterwards.time),
         ("The API server's CPU for that", afterwards.server_cpu),
         ("Every work is updated", updated.time),
         ("The API server's CPU for that", updated.server_cpu),
-        ("A bare client updates them", barely_updated.time),
-        ("The API server's CPU for that", barely_updated.server_cpu),
+        ("A bare client updates them", bare_updated.time),
+        ("The API server's CPU for that", bare_updated.server_cpu),
     ];
     Ok(times.into_iter().map(|(label, time)| (label, Figure::Time(time))).chain(costs).collect())
 }
@@ -93,7 +93,7 @@ async fn create_barely(hub: &Site, clusters: &[String]) -> Result<Wave> {
     wave(hub, clusters.len(), "1", creations).await
 }
 
-/// Until `count` works have come to this release.
+/// Measures from the start of `cause` until `count` works have this release.
 async fn wave(
     hub: &Site,
     count: usize,
@@ -103,7 +103,7 @@ async fn wave(
     let goal = Goal {
         name: "every work is written",
         count,
-        is_met: &|it| it.data["spec"]["workload"]["manifests"][0]["data"]["release"] == release,
+        is_met: &|work| work.data["spec"]["workload"]["manifests"][0]["data"]["release"] == release,
     };
     // Read when the clock starts, after the observer's list.
     let mut before = Duration::ZERO;
@@ -115,7 +115,7 @@ async fn wave(
     Ok(Wave { time, server_cpu: hub.cpu()? - before })
 }
 
-/// With all that registration would have written, as far as scheduling reads it.
+/// Starts a hub with the objects that registration would have written and that scheduling reads.
 async fn start_hub(lab: &Lab, clusters: &[String]) -> Result<Site> {
     let hub = Site::start(lab, "hub", &crds::hub()).await?;
     let member =
@@ -133,25 +133,25 @@ async fn start_hub(lab: &Lab, clusters: &[String]) -> Result<Site> {
     Ok(hub)
 }
 
-/// No clock starts before the placement has decided and replica sets are answered.
+/// No clock starts before the placement has decided and replica sets get a status.
 async fn warm_up(hub: &Site, size: usize) -> Result<()> {
     let placement = hub.create(object::<Placement>(Some(HOME), FLEET, json!({"spec": {}})));
     let has_decided = Goal {
         name: "the placement has decided",
         count: 1,
-        is_met: &|it| it.data["status"]["numberOfSelectedClusters"] == size,
+        is_met: &|live| live.data["status"]["numberOfSelectedClusters"] == size,
     };
     hub.time::<Placement>(placement, has_decided).await?;
     let is_answered = Goal {
         name: "a replica set has a status",
         count: 1,
-        is_met: &|it| it.data["status"]["conditions"].is_array(),
+        is_met: &|live| live.data["status"]["conditions"].is_array(),
     };
     let stray = hub.create(replica_set("warm-up", "nowhere"));
     hub.time::<ManifestWorkReplicaSet>(stray, is_answered).await.map(drop)
 }
 
-/// In place of the agents.
+/// Reports every work as healthy, in place of the agents.
 async fn report_healthy(hub: &Site) -> Result<()> {
     let healthy = conditions(&[("Applied", "True"), ("Available", "True"), ("Progressing", "False")]);
     for_each(hub.rest.list(WORKS).await?, async |work| hub.merge(&work, healthy.clone()).await).await

@@ -10,7 +10,7 @@ mod product;
 #[path = "../../support/rest.rs"]
 #[allow(dead_code, clippy::unwrap_used, reason = "the tests use the rest of it")]
 mod rest;
-mod site;
+mod cluster;
 mod table;
 mod workload;
 
@@ -26,7 +26,7 @@ struct Arguments {
     part: Part,
     /// How many clusters the hub has, or how many works the agent gets [default: 1000 and 300]
     size: Option<NonZeroUsize>,
-    /// Cargo passes it.
+    /// Cargo passes this flag to every benchmark.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
 }
@@ -39,16 +39,16 @@ enum Part {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Arguments { part, size, .. } = Arguments::parse();
+    let Arguments { part: component, size, .. } = Arguments::parse();
     let ocm = Product::ocm()?;
-    let (default, things) = match part {
+    let (default, things) = match component {
         Part::Hub => (1000, "clusters"),
         Part::Agent => (300, "works"),
     };
     let size = size.map_or(default, NonZeroUsize::get);
     let measure = async |product: &Product| {
         eprintln!("Measuring {} with {size} {things}", product.name());
-        let rows = match part {
+        let rows = match component {
             Part::Hub => hub::measure(product, size).await,
             Part::Agent => agent::measure(product, size).await,
         };

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use windrose_sandbox::{Lab, Launch, Process, Usage};
 
-use crate::site::Site;
+use crate::cluster::Site;
 
 pub(crate) const OCM_VARIABLE: &str = "WINDROSE_OCM_BINARIES";
 const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
@@ -37,11 +37,11 @@ impl Product {
         }
     }
 
-    /// What schedules placements, fans replica sets out and sums up their status.
+    /// Starts the services that schedule placements, fan replica sets out and aggregate their status.
     pub(crate) fn hub(&self, lab: &Lab, hub: &Site) -> Result<Running> {
         let launches = match self {
             Self::Windrose => {
-                let serve = |it| listening(lab, lab.windrose(it, BINARY, ["serve", it])?);
+                let serve = |service| listening(lab, lab.windrose(service, BINARY, ["serve", service])?);
                 ["placement", "fanout", "status"].map(serve).into_iter().collect::<Result<_>>()?
             }
             Self::Ocm(folder) => vec![
@@ -53,7 +53,7 @@ impl Product {
         Running::on(hub, launches)
     }
 
-    /// What applies the works of the cluster `name`.
+    /// Starts the agent that applies the works of the cluster `name`.
     pub(crate) fn agent(&self, lab: &Lab, hub: &Site, cluster: &Site, name: &str) -> Result<Running> {
         let launch = match self {
             Self::Windrose => lab.windrose("agent", BINARY, ["agent", "work"])?,
@@ -69,16 +69,16 @@ impl Product {
     }
 }
 
-fn upstream(lab: &Lab, folder: &Path, program: &str, part: &str) -> Result<Launch> {
+fn upstream(lab: &Lab, folder: &Path, program: &str, subcommand: &str) -> Result<Launch> {
     let launch = lab.program(&format!("ocm-{program}"), folder.join(program)).env("TMPDIR", lab.scratch());
-    listening(lab, launch.args([part, "--kube-api-qps", UNLIMITED, "--kube-api-burst", UNLIMITED]))
+    listening(lab, launch.args([subcommand, "--kube-api-qps", UNLIMITED, "--kube-api-burst", UNLIMITED]))
 }
 
 fn listening(lab: &Lab, launch: Launch) -> Result<Launch> {
     Ok(launch.flag("--listen", lab.address()?.to_string()))
 }
 
-/// Dropping it ends the processes.
+/// A product's running processes. They end when this is dropped.
 pub(crate) struct Running(Vec<Process>);
 
 impl Running {
@@ -93,7 +93,7 @@ impl Running {
 
     /// Fails as soon as a process ends, with its log.
     pub(crate) async fn during<T>(self, work: impl AsyncFnOnce(&Self) -> Result<T>) -> Result<T> {
-        let ended = futures::future::select_all(self.0.iter().map(|it| Box::pin(it.exited())));
+        let ended = futures::future::select_all(self.0.iter().map(|process| Box::pin(process.exited())));
         tokio::select! {
             outcome = work(&self) => outcome,
             (status, index, _) = ended => {
@@ -104,20 +104,20 @@ impl Running {
 
     /// User and system time so far.
     pub(crate) fn cpu(&self) -> Result<Duration> {
-        self.0.iter().map(|it| Ok(Usage::of(it.pid())?.cpu)).sum()
+        self.0.iter().map(|process| Ok(Usage::of(process.pid())?.cpu)).sum()
     }
 
     /// Resident memory that no file backs, in MiB.
     pub(crate) fn heap(&self) -> Result<f64> {
-        self.mebibytes(|it| it.anonymous)
+        self.mebibytes(|usage| usage.anonymous)
     }
 
     /// The most that was ever resident, in MiB.
     pub(crate) fn peak(&self) -> Result<f64> {
-        self.mebibytes(|it| it.peak)
+        self.mebibytes(|usage| usage.peak)
     }
 
     fn mebibytes(&self, bytes: fn(Usage) -> u64) -> Result<f64> {
-        self.0.iter().map(|it| Ok(bytes(Usage::of(it.pid())?) as f64 / 1024.0 / 1024.0)).sum()
+        self.0.iter().map(|process| Ok(bytes(Usage::of(process.pid())?) as f64 / 1024.0 / 1024.0)).sum()
     }
 }

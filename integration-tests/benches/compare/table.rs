@@ -44,7 +44,7 @@ pub(crate) fn print(title: &str, ours: &[Row], theirs: Option<&[Row]>) {
     };
     println!("| {title} | Windrose | OCM | Ratio |\n|---|---|---|---|");
     for ((label, ours), (_, theirs)) in ours.iter().zip(theirs) {
-        let both = ours.value().zip(theirs.value().filter(|it| *it > 0.0));
+        let both = ours.value().zip(theirs.value().filter(|divisor| *divisor > 0.0));
         let ratio = both.map(|(ours, theirs)| format!("{:.3}", ours / theirs));
         println!("| {label} | {ours} | {theirs} | {} |", ratio.unwrap_or_default());
     }

@@ -8,7 +8,7 @@ use windrose_api::work::ManifestWork;
 
 /// Where the workload's objects go, and the placement and the replica sets too.
 pub(crate) const HOME: &str = "default";
-/// In each ConfigMap.
+/// The size of the payload in each ConfigMap.
 const SETTINGS_BYTES: usize = 1000;
 
 /// `namespace` is `None` for a kind that has none.
@@ -62,5 +62,5 @@ pub(crate) fn conditions(all: &[(&str, &str)]) -> Value {
 
 pub(crate) fn is_available(work: &DynamicObject) -> bool {
     let mut conditions = work.data["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|it| it["type"] == "Available" && it["status"] == "True")
+    conditions.any(|condition| condition["type"] == "Available" && condition["status"] == "True")
 }

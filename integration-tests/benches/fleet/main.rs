@@ -1,13 +1,13 @@
 //! What a rollout costs one small hub with thousands of agents.
 //!
 //! `cargo bench -p windrose --bench fleet -- [AGENTS] [broker|kube]`, and `--help` for more. The hub is a
-//! sandbox with one replica of each part. The agents are simulated: each has the real protocol client, its own
-//! TLS connection and its own certificate, and answers with no cluster behind it. `stage` says what else is
+//! sandbox with one replica of each service. The agents are simulated: each has the real protocol client, its own
+//! TLS connection and its own certificate, and answers with no cluster behind it. `setup` says what else is
 //! left out.
 
 mod meter;
 mod rollout;
-mod stage;
+mod setup;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -41,7 +41,7 @@ struct Arguments {
     /// How long the idle fleet is watched
     #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
     idle: Duration,
-    /// Cargo passes it.
+    /// Cargo passes this flag to every benchmark.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
 }
@@ -59,18 +59,18 @@ async fn main() -> Result<()> {
     let sandbox = &Sandbox::start(&options, |_| {}).await?;
     let broker = sandbox.process("broker").context("no broker runs")?;
     let empty = Usage::of(broker.pid())?.resident;
-    let clusters = stage::set(sandbox, size, work_driver, arguments.as_joined).await?;
+    let clusters = setup::set(sandbox, size, work_driver, arguments.as_joined).await?;
     // Straight to the one replica, so that no proxy takes processor time.
     let (brokers, address) =
         sandbox.brokers().zip(sandbox.service_address(Part::Broker)).context("no broker")?;
-    let routes = clusters.iter().map(|it| credentials(brokers, address, it)).collect::<Result<Vec<_>>>()?;
+    let routes = clusters.iter().map(|cluster| credentials(brokers, address, cluster)).collect::<Result<Vec<_>>>()?;
     println!("{size} agents, driver {}: set up in {:.0?}", arguments.driver, began.elapsed());
 
     let tally = Arc::new(Tally::default());
     let meter = Meter { sandbox, tally: tally.clone() };
     let rollout = Rollout::new(sandbox, size)?;
     let counted = tally.clone();
-    let observer: Observer = Arc::new(move |_, deed| counted.add(&deed));
+    let observer: Observer = Arc::new(move |_, event| counted.add(&event));
     let mut agents = Vec::new();
     let start =
         |(cluster, route): (&String, _)| Agent::start(cluster, route, arguments.settling, observer.clone());
@@ -94,7 +94,7 @@ async fn main() -> Result<()> {
         Ok(())
     };
     meter.phase("idle", idle).await?;
-    let held = Usage::of(broker.pid())?;
+    let idle_usage = Usage::of(broker.pid())?;
 
     let restart = async {
         broker.restart().await?;
@@ -119,8 +119,8 @@ async fn main() -> Result<()> {
     }
     println!(
         "broker memory an agent: {:.1} KiB at its peak, {:.1} KiB when idle; {:.1} KiB of each is an empty broker's",
-        each(held.peak),
-        each(held.resident),
+        each(idle_usage.peak),
+        each(idle_usage.resident),
         each(empty),
     );
     let after = restart.agents;

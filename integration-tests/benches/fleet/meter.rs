@@ -21,11 +21,12 @@ pub(crate) struct Meter<'a> {
     pub tally: Arc<Tally>,
 }
 
+/// The cost of one phase of the benchmark.
 pub(crate) struct Phase {
     pub took: Duration,
     /// Requests to change something, refused ones and the replicas' own Leases included.
     pub writes: u64,
-    /// Of tokens and of access. They are not stored.
+    /// TokenReviews and SubjectAccessReviews, which are not stored.
     pub reviews: u64,
     pub agents: Counts,
 }
@@ -37,7 +38,7 @@ enum Kind {
     Read,
 }
 
-/// By kind and resource.
+/// Request counts, by kind of request and resource.
 type Requests = BTreeMap<(Kind, String), u64>;
 
 impl Meter<'_> {
@@ -85,10 +86,10 @@ impl Meter<'_> {
         let hub = self.sandbox.hub();
         let others =
             [hub.api_server(), sandbox.jaeger().process()].into_iter().chain(hub.controller_manager());
-        let running = sandbox.processes().chain(others).filter(|it| it.exit_status().is_none());
+        let running = sandbox.processes().chain(others).filter(|process| process.exit_status().is_none());
         let etcd = sandbox.lab().etcd_pid().map(|pid| ("etcd", pid));
         running
-            .map(|it| (it.name(), it.pid()))
+            .map(|process| (process.name(), process.pid()))
             .chain(etcd)
             .chain([("simulator", std::process::id())])
             .collect()
@@ -113,12 +114,12 @@ impl Meter<'_> {
 
     async fn requests(&self) -> Result<Requests> {
         let request = http::Request::get("/metrics").body(Vec::new())?;
-        let page = self.sandbox.hub().client()?.request_text(request).await?;
+        let metrics = self.sandbox.hub().client()?.request_text(request).await?;
         let mut requests = Requests::new();
-        for line in page.lines().filter_map(|line| line.strip_prefix("apiserver_request_total{")) {
+        for line in metrics.lines().filter_map(|line| line.strip_prefix("apiserver_request_total{")) {
             let (labels, count) = line.rsplit_once("} ").context("a sample has no value")?;
             let label = |name: &str| {
-                let value = labels.split(',').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+                let value = labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
                 value.unwrap_or_default().trim_matches('"')
             };
             let kind = match (label("verb"), label("resource")) {
@@ -158,7 +159,7 @@ impl Meter<'_> {
 pub(crate) fn check_open_files(agents: usize) -> Result<()> {
     let limits = read_to_string("/proc/self/limits")?;
     let row = limits.lines().find_map(|line| line.strip_prefix("Max open files"));
-    let limit = row.and_then(|it| it.split_whitespace().next()?.parse().ok()).unwrap_or(u64::MAX);
+    let limit = row.and_then(|columns| columns.split_whitespace().next()?.parse().ok()).unwrap_or(u64::MAX);
     let needed = agents + SPARE_FILES;
     ensure!(limit >= needed as u64, "a process may open {limit} files here; run `ulimit -n {needed}`");
     Ok(())

@@ -14,7 +14,7 @@ use windrose_proto::v1::{
 };
 use windrose_sandbox::Sandbox;
 
-use crate::stage::{NAMESPACE, PLACEMENT};
+use crate::setup::{NAMESPACE, PLACEMENT};
 use crate::{PATIENCE, POLL, until};
 
 const NAME: &str = "shop";
@@ -45,11 +45,11 @@ impl Rollout {
         let request = ApplyRolloutRequest { document: document(version).to_string(), ..Default::default() };
         let applied = self.rollouts.clone().apply_rollout(self.request(request)).await?.into_inner();
         let generation =
-            applied.rollout.and_then(|it| it.metadata).context("no rollout came back")?.generation;
+            applied.rollout.and_then(|rollout| rollout.metadata).context("no rollout came back")?.generation;
         let succeeded = async {
             loop {
                 match self.follow(generation).await {
-                    // The status service has yet to hear of it.
+                    // The status service has not seen the rollout yet.
                     Err(status) if status.code() == Code::NotFound => sleep(POLL).await,
                     ended => return ended,
                 }
@@ -62,9 +62,9 @@ impl Rollout {
         let namespace = NAMESPACE.to_owned();
         let name = NAME.to_owned();
         let request = WatchRolloutStatusRequest { namespace, name, ..Default::default() };
-        let mut answers = self.status.clone().watch_rollout_status(self.request(request)).await?.into_inner();
-        while let Some(answer) = answers.message().await? {
-            if answer.status.is_some_and(|it| it.generation == generation && self.is_everywhere(&it)) {
+        let mut responses = self.status.clone().watch_rollout_status(self.request(request)).await?.into_inner();
+        while let Some(response) = responses.message().await? {
+            if response.status.is_some_and(|status| status.generation == generation && self.is_everywhere(&status)) {
                 return Ok(());
             }
         }
@@ -75,8 +75,8 @@ impl Rollout {
         let namespace = NAMESPACE.to_owned();
         let name = NAME.to_owned();
         let request = GetRolloutStatusRequest { namespace, name, ..Default::default() };
-        let answer = self.status.clone().get_rollout_status(self.request(request)).await?.into_inner();
-        Ok(answer.status.is_some_and(|it| self.is_everywhere(&it)))
+        let response = self.status.clone().get_rollout_status(self.request(request)).await?.into_inner();
+        Ok(response.status.is_some_and(|status| self.is_everywhere(&status)))
     }
 
     /// Returns when the rollout is gone.
@@ -88,7 +88,7 @@ impl Rollout {
         self.rollouts.clone().delete_rollout(self.request(delete)).await?;
         let is_gone = async || match self.rollouts.clone().get_rollout(self.request(get.clone())).await {
             Err(status) if status.code() == Code::NotFound => Ok(true),
-            answer => Ok(answer.map(|_| false)?),
+            response => Ok(response.map(|_| false)?),
         };
         until("the rollout to go", is_gone).await
     }

@@ -5,20 +5,20 @@
 //! With neither word it does both. With the word `traced`, spans are exported to a Jaeger.
 
 mod reads;
-mod stage;
+mod setup;
 mod watches;
 
 use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::stage::Stage;
+use crate::setup::Stage;
 
 // One thread, so that the load takes no more than its share of the machine.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let says = |word: &str| std::env::args().any(|it| it == word);
-    let mut numbers = std::env::args().filter_map(|it| it.parse::<u32>().ok());
+    let says = |word: &str| std::env::args().any(|arg| arg == word);
+    let mut numbers = std::env::args().filter_map(|arg| arg.parse::<u32>().ok());
     let mut number = |default| numbers.next().unwrap_or(default);
     if says("reads") || !says("watches") {
         let time = Duration::from_secs(number(10).into());

@@ -1,4 +1,4 @@
-//! How many reads the gateway passes, and how long it holds one up.
+//! The gateway's read throughput, and the latency that it adds.
 
 use std::time::{Duration, Instant};
 
@@ -9,13 +9,13 @@ use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{GetClusterStatusRequest, GetRolloutStatusRequest};
 use windrose_sandbox::Usage;
 
-use crate::stage::{CLUSTERS, NAMESPACE, ROLLOUTS, Stage, cluster};
+use crate::setup::{CLUSTERS, NAMESPACE, ROLLOUTS, Stage, cluster};
 
 const CONNECTIONS: usize = 4;
 /// Calls that share a read move in step, so with few of them one core waits for the other.
 const IN_FLIGHT: [usize; 2] = [256, 768];
 const WARM_UP: Duration = Duration::from_secs(1);
-/// Between the calls of the light load.
+/// The pause between the calls of the light load.
 const PAUSE: Duration = Duration::from_millis(2);
 
 type Client = StatusServiceClient<Channel>;
@@ -29,23 +29,23 @@ enum Read {
 }
 
 impl Read {
-    async fn time(self, stage: &Stage, client: &mut Client) -> Result<Duration> {
+    async fn time(self, setup: &Stage, client: &mut Client) -> Result<Duration> {
         let began = Instant::now();
         let (rows, expected) = match self {
             Self::GetClusterStatus => {
-                let ask =
+                let request =
                     GetClusterStatusRequest { cluster: cluster(fastrand::u32(..)), ..Default::default() };
                 (
-                    client.get_cluster_status(stage.request(ask)).await?.get_ref().works.len(),
+                    client.get_cluster_status(setup.request(request)).await?.get_ref().works.len(),
                     ROLLOUTS as usize,
                 )
             }
             Self::GetRolloutStatus => {
                 let namespace = NAMESPACE.to_owned();
                 let name = "app0".to_owned();
-                let ask = GetRolloutStatusRequest { namespace, name, ..Default::default() };
-                let answer = client.get_rollout_status(stage.request(ask)).await?;
-                (answer.get_ref().clusters.len(), CLUSTERS as usize)
+                let request = GetRolloutStatusRequest { namespace, name, ..Default::default() };
+                let response = client.get_rollout_status(setup.request(request)).await?;
+                (response.get_ref().clusters.len(), CLUSTERS as usize)
             }
         };
         ensure!(rows == expected, "{self:?} gave {rows} rows");
@@ -53,26 +53,26 @@ impl Read {
     }
 }
 
-pub(crate) async fn measure(stage: &Stage, time: Duration) -> Result<()> {
+pub(crate) async fn measure(setup: &Stage, time: Duration) -> Result<()> {
     for read in [Read::GetClusterStatus, Read::GetRolloutStatus] {
         println!("{read:?}");
-        light_load(stage, read, time).await?;
+        light_load(setup, read, time).await?;
         for in_flight in IN_FLIGHT {
-            full_load(stage, read, in_flight, time).await?;
+            full_load(setup, read, in_flight, time).await?;
         }
     }
     Ok(())
 }
 
-/// One call at a time, by turns to the service and through the gateway.
-async fn light_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
-    let mut direct = (Client::connect(stage.direct.clone()).await?, Vec::new());
-    let mut through = (Client::connect(stage.through_gateway.clone()).await?, Vec::new());
+/// One call at a time, alternately straight to the service and through the gateway.
+async fn light_load(setup: &Stage, read: Read, time: Duration) -> Result<()> {
+    let mut direct = (Client::connect(setup.direct.clone()).await?, Vec::new());
+    let mut through = (Client::connect(setup.through_gateway.clone()).await?, Vec::new());
     let began = Instant::now();
     while began.elapsed() < time {
         for (client, times) in [&mut direct, &mut through] {
             tokio::time::sleep(PAUSE).await;
-            times.push(read.time(stage, client).await?);
+            times.push(read.time(setup, client).await?);
         }
     }
     let [direct, through] = [direct, through].map(|(_, mut times)| percentile(&mut times, 50));
@@ -83,16 +83,16 @@ async fn light_load(stage: &Stage, read: Read, time: Duration) -> Result<()> {
     Ok(())
 }
 
-async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) -> Result<()> {
+async fn full_load(setup: &Stage, read: Read, in_flight: usize, time: Duration) -> Result<()> {
     let clients =
-        try_join_all([(); CONNECTIONS].map(|()| Client::connect(stage.through_gateway.clone()))).await?;
+        try_join_all([(); CONNECTIONS].map(|()| Client::connect(setup.through_gateway.clone()))).await?;
     let load = async |time| {
         let began = Instant::now();
         let workers = clients.iter().cycle().take(in_flight).map(async |client| {
             let mut client = client.clone();
             let mut times = Vec::new();
             while began.elapsed() < time {
-                times.push(read.time(stage, &mut client).await?);
+                times.push(read.time(setup, &mut client).await?);
             }
             anyhow::Ok(times)
         });
@@ -100,15 +100,15 @@ async fn full_load(stage: &Stage, read: Read, in_flight: usize, time: Duration) 
     };
     load(WARM_UP).await?;
     let processes = [
-        ("gateway", stage.gateway.pid()),
-        ("status", stage.status.pid()),
-        ("API server", stage.hub.api_server().pid()),
+        ("gateway", setup.gateway.pid()),
+        ("status", setup.status.pid()),
+        ("API server", setup.hub.api_server().pid()),
         ("load", std::process::id()),
     ];
     let before = processes.map(|(_, pid)| Usage::of(pid));
     let (mut times, elapsed) = load(time).await?;
     let count = times.len() as f64;
-    let [median, tail] = [50, 99].map(|it| percentile(&mut times, it));
+    let [median, tail] = [50, 99].map(|percent| percentile(&mut times, percent));
     let rate = count / elapsed.as_secs_f64();
     println!("  {in_flight} at a time: {rate:.0} a second, median {median:.1?}, 99th percentile {tail:.1?}");
     for ((name, pid), before) in processes.into_iter().zip(before) {

@@ -17,28 +17,28 @@ use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{WatchClusterStatusRequest, WatchClusterStatusResponse};
 use windrose_sandbox::{Process, Usage};
 
-use crate::stage::{Stage, cluster};
+use crate::setup::{Stage, cluster};
 
-/// Between two changes in the fleet. Each watch sees one in ten.
+/// The time between two changes in the fleet. Each watch sees one in ten.
 const CHANGE_INTERVAL: Duration = Duration::from_millis(50);
 /// Small, so that what a stalled reader leaves piles up in the servers and not here.
 const STALLED_WINDOW: u32 = 4 << 10;
 
 type Watch = Streaming<WatchClusterStatusResponse>;
 
-pub(crate) async fn measure(stage: &Stage, count: u32, time: Duration) -> Result<()> {
+pub(crate) async fn measure(setup: &Stage, count: u32, time: Duration) -> Result<()> {
     let messages = Cell::new(0_u64);
     let report = |when: &str| {
-        let gateway = resident_mib(&stage.gateway)?;
-        let status = resident_mib(&stage.status)?;
+        let gateway = resident_mib(&setup.gateway)?;
+        let status = resident_mib(&setup.status)?;
         println!("{when:>6}: gateway {gateway} MiB, status {status} MiB, {} messages read", messages.take());
         anyhow::Ok(())
     };
     println!("{count} watches, of which {} are never read", count / 4);
     report("before")?;
-    let stalling = stage.through_gateway.clone().initial_stream_window_size(STALLED_WINDOW);
-    let mut unread = open(stage, stalling.initial_connection_window_size(1 << 30), count / 4).await?;
-    let read = open(stage, stage.through_gateway.clone(), count - count / 4).await?;
+    let stalling = setup.through_gateway.clone().initial_stream_window_size(STALLED_WINDOW);
+    let mut unread = open(setup, stalling.initial_connection_window_size(1 << 30), count / 4).await?;
+    let read = open(setup, setup.through_gateway.clone(), count - count / 4).await?;
     let reading = try_join_all(read.into_iter().map(async |mut watch| {
         while watch.message().await?.is_some() {
             messages.set(messages.get() + 1);
@@ -56,7 +56,7 @@ pub(crate) async fn measure(stage: &Stage, count: u32, time: Duration) -> Result
     tokio::select! {
         sampled = sampling => sampled?,
         ended = reading => bail!("the watches ended: {:?}", ended.err()),
-        Err(error) = keep_changing(stage) => return Err(error),
+        Err(error) = keep_changing(setup) => return Err(error),
     }
     let mut backlog = 0;
     let watch = unread.first_mut().context("no watch was left unread")?;
@@ -71,18 +71,18 @@ pub(crate) async fn measure(stage: &Stage, count: u32, time: Duration) -> Result
     Ok(())
 }
 
-async fn open(stage: &Stage, endpoint: Endpoint, count: u32) -> Result<Vec<Watch>> {
+async fn open(setup: &Stage, endpoint: Endpoint, count: u32) -> Result<Vec<Watch>> {
     let client = StatusServiceClient::connect(endpoint).await?;
     let watches = stream::iter(0..count).map(async |number| {
-        let ask = WatchClusterStatusRequest { cluster: cluster(number), ..Default::default() };
-        Ok(client.clone().watch_cluster_status(stage.request(ask)).await?.into_inner())
+        let request = WatchClusterStatusRequest { cluster: cluster(number), ..Default::default() };
+        Ok(client.clone().watch_cluster_status(setup.request(request)).await?.into_inner())
     });
     watches.buffer_unordered(64).try_collect().await
 }
 
 /// Fails the works in turn, each time with a new message.
-async fn keep_changing(stage: &Stage) -> Result<()> {
-    let client = stage.hub.client()?;
+async fn keep_changing(setup: &Stage) -> Result<()> {
+    let client = setup.hub.client()?;
     let kind = ApiResource::erase::<ManifestWork>(&());
     let mut works =
         Api::<DynamicObject>::all_with(client.clone(), &kind).list(&ListParams::default()).await?.items;

@@ -13,11 +13,12 @@ use crate::support::Rest;
 
 const RETRY: Duration = Duration::from_millis(500);
 
+/// Writes a healthy status to the works of the simulated clusters, after a random delay.
 pub(super) struct Agents {
     hub: Rest,
     rng: fastrand::Rng,
     longest_delay: Duration,
-    /// By the path of the work. Its next write ends the attempt.
+    /// The pending reports, by the work's path. The next write to a work cancels its report.
     reporting: HashMap<String, AbortOnDropHandle<()>>,
 }
 
@@ -26,7 +27,7 @@ impl Agents {
         Self { hub, rng: fastrand::Rng::with_seed(seed), longest_delay, reporting: HashMap::new() }
     }
 
-    /// Takes each write to a work, with the work if it is waiting for a report.
+    /// Called for each write to a work. `waiting` is the work, if it needs a report.
     pub(super) fn see(&mut self, cluster: &str, name: &str, revision: i64, waiting: Option<&Value>) {
         let path = format!("{WORKS}/v1/namespaces/{cluster}/manifestworks/{name}/status");
         self.reporting.remove(&path);
@@ -42,7 +43,7 @@ impl Agents {
         let delay = self.longest_delay.mul_f64(self.rng.f64());
         let task = tokio::spawn(async move {
             sleep(delay).await;
-            // Apart, as a request that is dropped takes its connection with it.
+            // In a task of its own, because dropping a request closes its connection.
             let send = || {
                 let hub = hub.clone();
                 let path = path.clone();

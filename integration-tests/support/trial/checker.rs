@@ -1,4 +1,4 @@
-//! Judges a history of progressive rollouts. No I/O, and none of the product's code.
+//! Checks a history of progressive rollouts. No I/O, and none of the product's code.
 
 #[cfg(test)]
 mod tests;
@@ -41,16 +41,19 @@ pub(crate) enum Event {
     },
 }
 
+/// What the checker knows of one work.
 struct Work {
     rollout: String,
     version: u32,
     healthy: bool,
-    /// From the write of a version until it is first healthy, while the cluster is selected.
+    /// Whether the work takes a concurrency slot: from the write of a version until that version is first healthy,
+    /// while the cluster is selected.
     holds_turn: bool,
-    /// At some time in its life it was not wanted. A removal that was decided then may come late.
+    /// The work was unwanted at some time in its life. A removal that was decided then may come late.
     may_go: bool,
 }
 
+/// Replays events, and finds those that exceed the concurrency limit, go back a version or remove a wanted work.
 #[derive(Default)]
 pub(crate) struct Checker {
     max_concurrency: usize,
@@ -69,7 +72,7 @@ impl Checker {
         Self { max_concurrency, ..Self::default() }
     }
 
-    /// Takes the next event, and says which promise it breaks.
+    /// Takes the next event, and fails with the invariant that the event violates.
     pub(crate) fn observe(&mut self, event: Event) -> Result<(), String> {
         match event {
             Event::Selection { cluster, selected: true } => drop(self.selected.insert(cluster)),
@@ -129,15 +132,15 @@ impl Checker {
             None if has_one => return Err(format!("{cluster} has two works of {rollout}")),
             None => !is_wanted,
         };
-        let holds_turn = is_wanted && !healthy;
-        self.works.insert(key, Work { rollout: rollout.to_owned(), version, healthy, holds_turn, may_go });
+        let holds_slot = is_wanted && !healthy;
+        self.works.insert(key, Work { rollout: rollout.to_owned(), version, healthy, holds_turn: holds_slot, may_go });
         self.turns += 1;
 
-        // A new version starts with all its turns free, whatever the one before left unfinished.
+        // A new version starts with all its concurrency slots free, whatever the one before left unfinished.
         let rivals = self
             .works
             .iter()
-            .filter(|(_, it)| it.holds_turn && it.version == version && it.rollout == rollout);
+            .filter(|(_, work)| work.holds_turn && work.version == version && work.rollout == rollout);
         let rivals: Vec<_> = rivals.map(|((cluster, _), _)| cluster.as_str()).collect();
         self.peak_concurrency = self.peak_concurrency.max(rivals.len());
         if rivals.len() > self.max_concurrency {

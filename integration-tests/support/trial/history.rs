@@ -1,6 +1,6 @@
-//! Records every write that the API servers store, and has the checker judge it as it comes.
+//! Records every write that the API servers store, and passes each to the checker as it comes.
 //!
-//! It follows etcd, since a watch on an API server loses events when that restarts.
+//! The recorder watches etcd, since a watch on an API server loses events when the server restarts.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,17 +20,19 @@ use super::agents::Agents;
 use super::checker::{Checker, Event};
 use super::{FLEET, SET_LABEL, sightings};
 
+/// Records and checks events in the background, until it is dropped.
 pub(crate) struct History {
     record: Arc<Mutex<Record>>,
     sightings: mpsc::UnboundedSender<Event>,
     _recorder: AbortOnDropHandle<()>,
 }
 
+/// The state that the recording task shares with the test.
 struct Record {
     checker: Checker,
-    /// That of the last write that was recorded.
+    /// The etcd revision of the last write that was recorded.
     revision: i64,
-    /// Most writes to an object change nothing that matters here.
+    /// The last event of each etcd key, to skip the many writes that change nothing relevant.
     latest: HashMap<String, Event>,
     events: usize,
     violations: Vec<String>,
@@ -43,26 +45,26 @@ impl History {
     pub(super) async fn record(sandbox: &Sandbox, checker: Checker, agents: Option<Agents>) -> Self {
         let store = sandbox.lab().store().await.unwrap();
         let writes = store.follow().await.unwrap();
-        let (sightings, sighted) = mpsc::unbounded_channel();
+        let (sightings, agent_events) = mpsc::unbounded_channel();
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
         let record =
             Record { checker, revision: 0, latest: HashMap::new(), events: 0, violations: Vec::new(), log };
         let record = Arc::new(Mutex::new(record));
         let shared = record.clone();
         let recorder = tokio::spawn(async move {
-            let Err(error) = follow(&shared, (store, writes), sighted, agents).await;
+            let Err(error) = follow(&shared, (store, writes), agent_events, agents).await;
             shared.lock().violations.push(format!("the history broke: {error:#}"));
         });
         Self { record, sightings, _recorder: AbortOnDropHandle::new(recorder) }
     }
 
-    /// For simulated agents that follow the broker.
+    /// Records the actions of simulated agents that are connected to the broker.
     pub(super) fn observer(&self) -> Observer {
         let recorder = self.sightings.clone();
-        Arc::new(move |cluster, deed| drop(sightings::of_deed(cluster, deed).map(|it| recorder.send(it))))
+        Arc::new(move |cluster, deed| drop(sightings::of_deed(cluster, deed).map(|event| recorder.send(event))))
     }
 
-    /// What the history amounts to so far. Panics if it has broken a promise.
+    /// The checker, with every event so far. Panics if an invariant has been violated.
     pub(crate) fn checked(&self) -> MappedMutexGuard<'_, Checker> {
         let record = self.record.lock();
         assert!(record.violations.is_empty(), "{}", record.violations.join("\n"));
@@ -73,12 +75,12 @@ impl History {
         self.record.lock().revision
     }
 
-    /// How many writes have meant something.
+    /// How many events have been checked.
     pub(crate) fn events(&self) -> usize {
         self.record.lock().events
     }
 
-    /// Puts a remark among the events.
+    /// Writes a remark to `history.log`.
     pub(crate) fn note(&self, text: impl Display) {
         self.record.lock().note(text);
     }
@@ -87,16 +89,16 @@ impl History {
 async fn follow(
     record: &Mutex<Record>,
     (store, mut writes): (Store, Writes),
-    mut sighted: mpsc::UnboundedReceiver<Event>,
+    mut agent_events: mpsc::UnboundedReceiver<Event>,
     mut agents: Option<Agents>,
 ) -> anyhow::Result<Infallible> {
     let mut add =
-        |writes: Vec<Write>| writes.into_iter().for_each(|it| record.lock().add(it, agents.as_mut()));
+        |writes: Vec<Write>| writes.into_iter().for_each(|write| record.lock().add(write, agents.as_mut()));
     loop {
         let mut seen = Vec::new();
         tokio::select! {
             next = writes.next() => add(next?),
-            1.. = sighted.recv_many(&mut seen, usize::MAX) => {
+            1.. = agent_events.recv_many(&mut seen, usize::MAX) => {
                 // Whatever an agent has acted on is stored by now, and must come before it.
                 let stored = store.revision().await?;
                 while record.lock().revision < stored {
@@ -149,7 +151,7 @@ fn read(write: &Write, agents: Option<&mut Agents>) -> Option<Event> {
         }
         ["hub", _, _, "managedclusters", cluster] => Event::Selection {
             cluster: cluster.into(),
-            selected: living().is_some_and(|it| it["metadata"]["labels"][SET_LABEL] == FLEET),
+            selected: living().is_some_and(|object| object["metadata"]["labels"][SET_LABEL] == FLEET),
         },
         ["hub", _, _, "manifestworkreplicasets", _, rollout] => match living() {
             Some(set) => wanted(&set["spec"]["manifestWorkTemplate"]),
@@ -189,9 +191,9 @@ pub(super) fn content(spec: &Value) -> (String, u32) {
 
 fn is_healthy(work: &Value) -> bool {
     let conditions = work["status"]["conditions"].as_array().into_iter().flatten();
-    let current = conditions.filter(|it| it["observedGeneration"] == work["metadata"]["generation"]);
+    let current = conditions.filter(|condition| condition["observedGeneration"] == work["metadata"]["generation"]);
     current
-        .filter(|it| it["status"] == "True" && (it["type"] == "Applied" || it["type"] == "Available"))
+        .filter(|condition| condition["status"] == "True" && (condition["type"] == "Applied" || condition["type"] == "Available"))
         .count()
         == 2
 }

@@ -33,20 +33,22 @@ const ADDONS: &str = "/apis/addon.open-cluster-management.io";
 const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io";
 const WORKS: &str = "/apis/work.open-cluster-management.io";
 
+/// The size and timing of a [`Trial`].
 pub(crate) struct Setting {
-    /// The real ones included.
+    /// The number of clusters, real ones included.
     pub clusters: usize,
     pub max_concurrency: usize,
-    /// A simulated cluster reports after a random part of this.
+    /// A simulated cluster reports after a random fraction of this.
     pub longest_delay: Duration,
     pub seed: u64,
 }
 
+/// A fleet on which a test runs rollouts and injects faults, while every write is checked.
 pub(crate) struct Trial<'a> {
     pub sandbox: &'a Sandbox,
     pub fleet: Fleet,
     pub history: History,
-    /// The simulated agents that follow the broker.
+    /// The simulated agents that are connected to the broker.
     pub followers: Vec<Agent>,
     real: Vec<(&'a str, Rest)>,
     max_concurrency: usize,
@@ -61,7 +63,7 @@ impl<'a> Trial<'a> {
         let agents =
             sandbox.brokers().is_none().then(|| Agents::new(Rest::of(sandbox.hub()), seed, longest_delay));
         let history = History::record(sandbox, Checker::new(max_concurrency), agents).await;
-        let real: Vec<_> = sandbox.clusters().iter().map(|it| (it.name(), Rest::of(it))).collect();
+        let real: Vec<_> = sandbox.clusters().iter().map(|cluster| (cluster.name(), Rest::of(cluster))).collect();
         let fleet = Fleet::new(sandbox.hub(), FLEET, clusters - real.len()).await;
         let followers =
             fleet.follow_broker(sandbox, clusters - real.len(), longest_delay, &history.observer()).await;
@@ -78,14 +80,14 @@ impl<'a> Trial<'a> {
         self.insist(Method::PATCH, &format!("{CLUSTERS}/v1/managedclusters/{cluster}"), Some(patch)).await;
     }
 
-    /// Waits until the hub and the real clusters have these workloads complete, and no other. It gives up only
-    /// when the history stands still.
+    /// Waits until the hub and the real clusters have these workloads complete, and no other. Times out only
+    /// when the history gets no new events.
     pub(crate) async fn settle(&self, workloads: &[Workload]) {
         loop {
             let seen = self.history.events();
             let look = async || match self.is_settled(workloads).await {
                 Err(_) if self.history.events() > seen => Ok(false),
-                verdict => verdict.map(|()| true),
+                result => result.map(|()| true),
             };
             if eventually(look).await {
                 return;
@@ -140,9 +142,9 @@ impl<'a> Trial<'a> {
     async fn each_replica_has_one_lease(&self) {
         let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{SYSTEM_NAMESPACE}/leases");
         for service in SCALABLE {
-            let its_own = format!("{leases}?labelSelector=windrose.dev/replica-of={}", service.name());
+            let selected_leases = format!("{leases}?labelSelector=windrose.dev/replica-of={}", service.name());
             eventually(async || {
-                let leases = self.fleet.hub.list(&its_own).await?;
+                let leases = self.fleet.hub.list(&selected_leases).await?;
                 let replicas = self.sandbox.replicas(service).await;
                 ensure!(leases.len() == replicas.len(), "{replicas:?} have the Leases {leases:?}");
                 Ok(())
@@ -155,7 +157,7 @@ impl<'a> Trial<'a> {
     async fn insist(&self, method: Method, path: &str, body: Option<Value>) {
         let done_before = if method == Method::DELETE { "NotFound" } else { "AlreadyExists" };
         eventually(async || match self.fleet.hub.send(method.clone(), path, body.clone()).await {
-            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.reason == done_before) => Ok(()),
+            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.reason == done_before) => Ok(()),
             answer => answer.map(drop),
         })
         .await;

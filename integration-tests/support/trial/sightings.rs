@@ -11,7 +11,7 @@ use windrose_simulator::Deed;
 use super::checker::Event;
 use super::history::content;
 
-/// What a simulated agent's deed means, if anything.
+/// The event for a simulated agent's action, if there is one.
 pub(super) fn of_deed(cluster: &str, deed: Deed) -> Option<Event> {
     let cluster = cluster.to_owned();
     let work = |cluster, name, bundle: &Bundle, healthy| {
@@ -36,7 +36,7 @@ pub(super) fn of_object(cluster: &str, rollout: &str, write: &Write) -> Event {
     Event::Work { cluster, name, rollout: rollout.to_owned(), version, healthy: true }
 }
 
-/// How an API server stores its own kinds.
+/// The protobuf envelope in which an API server stores built-in kinds.
 #[derive(Message)]
 struct Envelope {
     #[prost(bytes = "vec", tag = "2")]

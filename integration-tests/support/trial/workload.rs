@@ -25,7 +25,7 @@ impl Workload {
         json!({"workload": {"manifests": [config_map(&self.name, &self.version.to_string())]}})
     }
 
-    /// Each with its collection. The second holds the template, and the last is the rollout itself.
+    /// The workload's objects, each with its collection. The second has the template, and the last is the rollout.
     fn objects(&self, max_concurrency: usize) -> Vec<(String, Value)> {
         let name = &self.name;
         let object = |version: &str, scope: &str, kind: &str, spec: Value| {
@@ -83,7 +83,7 @@ impl Trial<'_> {
         }
     }
 
-    /// Whether its status says that it is complete, and the real clusters have what they should.
+    /// Checks that the workload's status says that it is complete, and the real clusters have what they should.
     pub(super) async fn confirm(&self, workload: &Workload) -> Result<()> {
         let Workload { kind, name, version } = workload;
         let selected = self.history.checked().selected().clone();

@@ -15,6 +15,6 @@ fn only_if(name: &str, expression: impl Into<String>) -> MatchCondition {
     MatchCondition { name: name.to_owned(), expression: expression.into() }
 }
 
-fn words(words: &[&str]) -> Option<Vec<String>> {
-    Some(words.iter().map(|&word| word.to_owned()).collect())
+fn words(values: &[&str]) -> Option<Vec<String>> {
+    Some(values.iter().map(|&word| word.to_owned()).collect())
 }

@@ -1,7 +1,7 @@
 //! The ValidatingAdmissionPolicies. They run inside the API server, so they hold when we are down.
 
 mod approvals;
-mod pages;
+mod shards;
 mod teams;
 
 use k8s_openapi::api::admissionregistration::v1::{
@@ -37,16 +37,16 @@ pub fn policies(check_nil_executor: bool) -> Vec<Bound> {
         agents_on_clusters(),
         agents_on_works(),
         agents_on_requests(),
-        pages::pages(),
+        shards::pages(),
     ]
 }
 
 fn clusters() -> Bound {
     let set_of = |object| format!("{object}.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('')");
     let may_join = |set: &str| {
-        let right = allowed(CLUSTER, "managedclustersets", "join", set, "create");
+        let permission = allowed(CLUSTER, "managedclustersets", "join", set, "create");
         forbid(
-            format!("variables.set == variables.oldSet || {set} == '' || {right}"),
+            format!("variables.set == variables.oldSet || {set} == '' || {permission}"),
             format!(
                 "'metadata.labels[{CLUSTER_SET_LABEL}]: moving a cluster into or out of the set ' + {set} \
                  + ' needs create on managedclustersets/join'"
@@ -72,7 +72,8 @@ fn clusters() -> Bound {
             ),
             refuse(
                 format!(
-                    "{}.all(it, it.url.startsWith('https://') && isURL(it.url) || oldObject != null && it in {})",
+                    "{}.all(config, config.url.startsWith('https://') && isURL(config.url) \
+                     || oldObject != null && config in {})",
                     configs("object"),
                     configs("oldObject")
                 ),
@@ -114,12 +115,12 @@ fn set_bindings() -> Bound {
 
 /// What an agent may not change afterwards, it may not bring along either.
 fn invited_clusters() -> Bound {
-    let rule = |field: &str, holds: String| {
-        forbid(holds, format!("'{field}: an invitation does not allow setting this'"))
+    let rule = |field: &str, expression: String| {
+        forbid(expression, format!("'{field}: an invitation does not allow setting this'"))
     };
     let keys = |field: &str, is_allowed: String| {
-        let holds = format!("object.metadata.?{field}.orValue({{}}).all(key, {is_allowed})");
-        rule(&format!("metadata.{field}"), holds)
+        let expression = format!("object.metadata.?{field}.orValue({{}}).all(key, {is_allowed})");
+        rule(&format!("metadata.{field}"), expression)
     };
     let absent = |field: &str| rule(field, format!("!has(object.{field})"));
     Policy::on("invited-clusters", CLUSTER, "managedclusters", &["CREATE"])
@@ -151,11 +152,11 @@ fn agents_on_clusters() -> Bound {
         format!("{} && {}", covers("object", "oldObject"), covers("oldObject", "object")),
         format!("'metadata.annotations: an agent may change only those under {AGENT_ANNOTATION_PREFIX}'"),
     );
-    let fixed = ["labels", "finalizers", "ownerReferences"].map(|field| format!("metadata.{field}"));
-    let fixed = fixed.iter().map(String::as_str).chain(["spec.taints", "spec.leaseDurationSeconds"]);
+    let read_only = ["labels", "finalizers", "ownerReferences"].map(|field| format!("metadata.{field}"));
+    let read_only = read_only.iter().map(String::as_str).chain(["spec.taints", "spec.leaseDurationSeconds"]);
     Policy::on("agents-on-clusters", CLUSTER, "managedclusters", &["UPDATE"])
         .only_if(only_if("is-its-agent", is_agent_of("object.metadata.name")))
-        .require(fixed.map(unchanged).chain([annotations]))
+        .require(read_only.map(unchanged).chain([annotations]))
 }
 
 /// An agent needs to write a work's finalizers and its status.
@@ -175,7 +176,7 @@ fn agents_on_requests() -> Bound {
         .only_if(only_if(
             "is-an-agent",
             format!(
-                "request.userInfo.?groups.orValue([]).exists(it, it.matches('^({system}|{plain})[^:]+$'))"
+                "request.userInfo.?groups.orValue([]).exists(name, name.matches('^({system}|{plain})[^:]+$'))"
             ),
         ))
         .variable("cluster", cluster)
@@ -191,7 +192,7 @@ fn agents_on_requests() -> Bound {
 fn is_agent_of(cluster: &str) -> String {
     let [system, plain] = agent_groups("");
     format!(
-        "request.userInfo.?groups.orValue([]).exists(it, it in ['{system}' + {cluster}, '{plain}' + {cluster}])"
+        "request.userInfo.?groups.orValue([]).exists(name, name in ['{system}' + {cluster}, '{plain}' + {cluster}])"
     )
 }
 
@@ -208,14 +209,14 @@ fn allowed(group: &str, resource: &str, subresource: &str, name: &str, verb: &st
 }
 
 /// Unless `holds`, the object is invalid. `message` is an expression too.
-fn refuse(holds: impl Into<String>, message: impl Into<String>) -> Validation {
+fn refuse(expression: impl Into<String>, message: impl Into<String>) -> Validation {
     let reason = Some("Invalid".to_owned());
-    Validation { expression: holds.into(), message_expression: Some(message.into()), reason, message: None }
+    Validation { expression: expression.into(), message_expression: Some(message.into()), reason, message: None }
 }
 
 /// Unless `holds`, the writer lacks a right.
-fn forbid(holds: impl Into<String>, message: impl Into<String>) -> Validation {
-    Validation { reason: Some("Forbidden".to_owned()), ..refuse(holds, message) }
+fn forbid(expression: impl Into<String>, message: impl Into<String>) -> Validation {
+    Validation { reason: Some("Forbidden".to_owned()), ..refuse(expression, message) }
 }
 
 struct Policy {

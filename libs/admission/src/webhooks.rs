@@ -27,12 +27,12 @@ pub const VALIDATE_REPLICA_SET: &str =
 /// For a hub whose services run in `namespace`. `reach` says how the API server gets to a path.
 pub fn webhooks(
     namespace: &str,
-    reach: impl Fn(&str) -> WebhookClientConfig,
+    client_config: impl Fn(&str) -> WebhookClientConfig,
 ) -> (MutatingWebhookConfiguration, ValidatingWebhookConfiguration) {
-    let services = Service::ALL.map(|it| format!("system:serviceaccount:{namespace}:{}", it.account()));
-    let hook = |group: &str, resource: &str, path, matters: &str| ValidatingWebhook {
+    let services = Service::ALL.map(|service| format!("system:serviceaccount:{namespace}:{}", service.account()));
+    let webhook = |group: &str, resource: &str, path, condition: &str| ValidatingWebhook {
         name: format!("{resource}.admission.windrose.dev"),
-        client_config: reach(path),
+        client_config: client_config(path),
         rules: Some(vec![RuleWithOperations {
             api_groups: words(&[group]),
             api_versions: words(&["*"]),
@@ -42,7 +42,7 @@ pub fn webhooks(
         }]),
         match_conditions: Some(vec![
             only_if("is-not-windrose", format!("!(request.userInfo.username in {services:?})")),
-            only_if("matters", matters),
+            only_if("matters", condition),
         ]),
         admission_review_versions: vec!["v1".to_owned()],
         failure_policy: Some("Fail".to_owned()),
@@ -53,20 +53,20 @@ pub fn webhooks(
     let differs = |field: &str| changes(&[field]);
     let accepts =
         format!("object.?spec.?hubAcceptsClient.orValue(false) && ({})", differs("spec.?hubAcceptsClient"));
-    let joins = |group, resource: &str| ValidatingWebhook {
+    let join_webhook = |group, resource: &str| ValidatingWebhook {
         name: format!("{resource}.join.admission.windrose.dev"),
-        ..hook(group, resource, VALIDATE_JOIN, &is_invited())
+        ..webhook(group, resource, VALIDATE_JOIN, &is_invited())
     };
-    let by_no_approver = format!("({}) && !{}", differs("spec"), may_approve("''"));
+    let by_non_approver = format!("({}) && !{}", differs("spec"), may_approve("''"));
     let validating = vec![
-        hook(CLUSTER, "managedclusters", VALIDATE_CLUSTER, &accepts),
-        hook(CLUSTER, "placements", VALIDATE_PLACEMENT, &by_no_approver),
-        hook(WORK, "manifestworks", VALIDATE_WORK, &differs("spec")),
-        hook(WORK, "manifestworkreplicasets", VALIDATE_REPLICA_SET, &differs("spec")),
-        joins(CLUSTER, "managedclusters"),
-        joins(CERTIFICATES, "certificatesigningrequests"),
+        webhook(CLUSTER, "managedclusters", VALIDATE_CLUSTER, &accepts),
+        webhook(CLUSTER, "placements", VALIDATE_PLACEMENT, &by_non_approver),
+        webhook(WORK, "manifestworks", VALIDATE_WORK, &differs("spec")),
+        webhook(WORK, "manifestworkreplicasets", VALIDATE_REPLICA_SET, &differs("spec")),
+        join_webhook(CLUSTER, "managedclusters"),
+        join_webhook(CERTIFICATES, "certificatesigningrequests"),
     ];
-    let has_no_set = format!("object.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('') == ''");
+    let has_no_cluster_set = format!("object.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('') == ''");
     let by_a_team = format!(
         "!{}.hasValue() && ({}) && !{}",
         template_account(),
@@ -74,13 +74,13 @@ pub fn webhooks(
         may_execute_as_agent("''")
     );
     let mutating = [
-        hook(
+        webhook(
             CLUSTER,
             "managedclusters",
             MUTATE_CLUSTER,
-            &format!("{} || {has_no_set}", differs("spec.?taints")),
+            &format!("{} || {has_no_cluster_set}", differs("spec.?taints")),
         ),
-        hook(WORK, "manifestworkreplicasets", MUTATE_REPLICA_SET, &by_a_team),
+        webhook(WORK, "manifestworkreplicasets", MUTATE_REPLICA_SET, &by_a_team),
     ];
     let metadata = ObjectMeta { name: Some("windrose".to_owned()), ..ObjectMeta::default() };
     (
@@ -92,16 +92,16 @@ pub fn webhooks(
     )
 }
 
-fn as_mutating(hook: ValidatingWebhook) -> MutatingWebhook {
+fn as_mutating(webhook: ValidatingWebhook) -> MutatingWebhook {
     MutatingWebhook {
-        name: hook.name,
-        client_config: hook.client_config,
-        rules: hook.rules,
-        match_conditions: hook.match_conditions,
-        admission_review_versions: hook.admission_review_versions,
-        failure_policy: hook.failure_policy,
-        side_effects: hook.side_effects,
-        timeout_seconds: hook.timeout_seconds,
+        name: webhook.name,
+        client_config: webhook.client_config,
+        rules: webhook.rules,
+        match_conditions: webhook.match_conditions,
+        admission_review_versions: webhook.admission_review_versions,
+        failure_policy: webhook.failure_policy,
+        side_effects: webhook.side_effects,
+        timeout_seconds: webhook.timeout_seconds,
         ..MutatingWebhook::default()
     }
 }

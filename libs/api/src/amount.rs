@@ -1,9 +1,10 @@
-//! A number of clusters, given as a count or as a share of them all.
+//! A number of clusters, given as a count or as a percentage.
 
 use std::str::FromStr;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
+/// A parsed `IntOrString` like `3` or `25%`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Amount {
     Count(usize),
@@ -19,7 +20,7 @@ impl Amount {
         }
     }
 
-    /// A percentage is rounded up.
+    /// The count that this stands for among `total`. A percentage is rounded up.
     pub fn of(self, total: usize) -> usize {
         match self {
             Self::Count(count) => count,
@@ -27,7 +28,7 @@ impl Amount {
         }
     }
 
-    /// Exactly, with no rounding.
+    /// Whether `count` of `total` is more than this. A percentage is not rounded.
     pub fn is_exceeded_by(self, count: usize, total: usize) -> bool {
         match self {
             Self::Count(limit) => count > limit,

@@ -97,7 +97,7 @@ impl Conditions {
         self.0.iter().find(|condition| condition.r#type == r#type)
     }
 
-    /// The condition, unless it speaks of another generation.
+    /// The condition, if it was observed at this generation.
     pub fn current(&self, r#type: &str, generation: i64) -> Option<&Condition> {
         self.get(r#type).filter(|condition| condition.observed_generation == Some(generation))
     }

@@ -11,7 +11,7 @@ use crate::{addon, cluster, operator, work};
 /// Where the webhook answers conversion requests.
 pub const CONVERSION_PATH: &str = "/convert";
 
-/// These need no webhook. [`converted`] adds the versions that do.
+/// The hub's CRDs, in the versions that need no conversion webhook. [`with_conversion_webhook`] adds the others.
 pub fn hub() -> Vec<CustomResourceDefinition> {
     vec![
         optional_spec(definition::<cluster::ManagedCluster>()),
@@ -30,7 +30,7 @@ pub fn hub() -> Vec<CustomResourceDefinition> {
     ]
 }
 
-/// Replacements for two of [`hub`], to install once `webhook` answers. They serve `v1beta1` too.
+/// Replacements for two CRDs of [`hub`] that also serve `v1beta1`. Install them once `webhook` is ready.
 pub fn converted(webhook: &WebhookClientConfig) -> Vec<CustomResourceDefinition> {
     let mut crds = vec![
         with_beta::<addon::ClusterManagementAddOn, addon::beta::ClusterManagementAddOn>(),
@@ -48,7 +48,7 @@ pub fn converted(webhook: &WebhookClientConfig) -> Vec<CustomResourceDefinition>
     crds
 }
 
-/// For each managed cluster.
+/// The CRDs for each managed cluster.
 pub fn agent() -> Vec<CustomResourceDefinition> {
     vec![
         optional_spec(definition::<work::AppliedManifestWork>()),
@@ -57,7 +57,7 @@ pub fn agent() -> Vec<CustomResourceDefinition> {
     ]
 }
 
-/// For where an operator runs: that of a hub, and that of an agent.
+/// The CRDs for the operators: ClusterManager for a hub's, and Klusterlet for an agent's.
 pub fn operator() -> [CustomResourceDefinition; 2] {
     [definition::<operator::ClusterManager>(), definition::<operator::Klusterlet>()].map(optional_spec)
 }

@@ -8,7 +8,7 @@ pub fn of_bytes(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(&Sha256::digest(bytes)[..16])
 }
 
-/// A digest of JSON that ignores spacing and the order of keys.
+/// A hash of JSON that ignores spacing and the order of keys.
 pub fn of_json(mut value: Value) -> String {
     value.sort_all_objects();
     of_bytes(value.to_string())
@@ -26,7 +26,7 @@ mod tests {
     }
 
     #[test]
-    fn stored_digests_keep_their_bytes() {
+    fn stored_hashes_keep_their_bytes() {
         assert_eq!(of_bytes("abc"), "ba7816bf8f01cfea414140de5dae2223");
         let spaced = serde_json::from_str(r#"{ "b": [1, {"d": 1, "c": 2}], "a": "x" }"#).unwrap();
         assert_eq!(of_json(spaced), of_bytes(r#"{"a":"x","b":[1,{"c":2,"d":1}]}"#));

@@ -23,11 +23,11 @@ pub use service::Service;
 /// The annotation that carries a trace across a watch. It names the generation it belongs to.
 pub const TRACE_ANNOTATION: &str = "windrose.dev/traceparent";
 
-/// The label on the ConfigMaps of direct delivery. Its value is `plan` or `status`.
+/// The label on the shards of direct delivery, which are ConfigMaps. Its value is `plan` or `status`.
 pub const PAGE_LABEL: &str = "windrose.dev/page";
 
-/// The namespace of the Secrets that hold rollouts' revisions, for a hub whose services run in `home`. The services
-/// that read those must not read the hub's own keys.
-pub fn revisions_namespace(home: &str) -> String {
-    format!("{home}-revisions")
+/// The namespace of the revision Secrets, for a hub whose services run in `hub_namespace`. It is separate because the
+/// services that read revisions must not read the hub's own keys.
+pub fn revisions_namespace(hub_namespace: &str) -> String {
+    format!("{hub_namespace}-revisions")
 }

@@ -1,4 +1,4 @@
-//! An object of any kind, on its way to a cluster or into a file.
+//! A Kubernetes object of any kind, to be applied to a cluster or written to a file.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,9 +9,11 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// On a namespace that Windrose created: its name, which no copy matches. No other is ever deleted.
+/// Marks a namespace that Windrose created; no other namespace is ever deleted. The value is the namespace's own
+/// name, so the annotation has no effect if it is copied to another namespace.
 pub const CREATED_ANNOTATION: &str = "windrose.dev/created-as";
 
+/// An object's JSON, with the API resource that it belongs to.
 #[derive(Clone, PartialEq)]
 pub struct Object {
     pub resource: ApiResource,
@@ -29,13 +31,13 @@ impl Object {
         self.body["metadata"]["name"].as_str().unwrap_or_default()
     }
 
-    /// Empty if the kind has none.
+    /// Empty for a cluster-scoped kind.
     pub fn namespace(&self) -> &str {
         self.body["metadata"]["namespace"].as_str().unwrap_or_default()
     }
 }
 
-/// Names it and shows no more, since it may be a Secret.
+/// Shows only the kind and the name, since the object may be a Secret.
 impl fmt::Display for Object {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let separator = if self.namespace().is_empty() { "" } else { "/" };
@@ -43,7 +45,7 @@ impl fmt::Display for Object {
     }
 }
 
-/// An empty namespace means none.
+/// Metadata with a name. An empty namespace means a cluster-scoped object.
 pub fn meta(namespace: &str, name: &str) -> ObjectMeta {
     ObjectMeta {
         name: Some(name.to_owned()),
@@ -57,7 +59,8 @@ pub fn namespace(name: &str, labels: &[(&str, &str)]) -> Object {
     Object::of(&Namespace { metadata: ObjectMeta { labels, ..meta("", name) }, ..Namespace::default() })
 }
 
-/// For a `create`, never an apply: that would mark a namespace which was there before.
+/// A namespace with [`CREATED_ANNOTATION`]. Only for a `create`: an apply would also mark a namespace that existed
+/// before.
 pub fn new_namespace(name: &str) -> Namespace {
     let annotations = Some(map(&[(CREATED_ANNOTATION, name)]));
     Namespace { metadata: ObjectMeta { annotations, ..meta("", name) }, ..Namespace::default() }

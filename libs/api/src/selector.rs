@@ -35,6 +35,7 @@ pub struct Requirement {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Matcher(Vec<(String, Test)>);
 
+/// The operator and the values of a validated [`Requirement`].
 #[derive(Clone, Debug, PartialEq)]
 enum Test {
     In(Vec<String>),
@@ -52,7 +53,7 @@ pub struct Mismatch<'a> {
 }
 
 impl LabelSelector {
-    /// Fails with a sentence about the first requirement that makes no sense.
+    /// Fails with a message about the first invalid requirement.
     pub fn compile(&self) -> Result<Matcher, String> {
         let exact = self.match_labels.iter().map(|(key, value)| (key.clone(), Test::In(vec![value.clone()])));
         let Matcher(rest) = Matcher::new(&self.match_expressions)?;
@@ -64,7 +65,8 @@ impl LabelSelector {
     }
 }
 
-/// No label can have such a key or value, so the selector is a typo and not a wish for nothing.
+/// Refuses a key or a value that no label can have. Such a selector is a typo, and must not count as selecting
+/// nothing.
 fn check_label_syntax(key: &str, test: &Test) -> Result<(), String> {
     let (prefix, name) = key.rsplit_once('/').unwrap_or(("x", key));
     let in_domain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b"-.".contains(&c);
@@ -87,7 +89,7 @@ pub fn is_label_value(text: &str) -> bool {
 }
 
 impl Matcher {
-    /// Fails with a sentence about the first requirement that makes no sense.
+    /// Fails with a message about the first invalid requirement.
     pub fn new(requirements: &[Requirement]) -> Result<Self, String> {
         let compile = |Requirement { key, operator, values }: &Requirement| {
             let test = match (operator.as_str(), values.is_empty()) {

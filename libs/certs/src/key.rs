@@ -33,14 +33,14 @@ impl PrivateKey {
     /// Reads what [`Self::to_pem`] wrote.
     pub fn parse(pem: &[u8]) -> Result<Self> {
         let key = KeyPair::from_pem_and_sign_algo(&String::from_utf8_lossy(pem), &PKCS_ECDSA_P256_SHA256);
-        key.map(Self).context("it is not a P-256 key in PKCS #8")
+        key.map(Self).context("the private key is not a P-256 key in PKCS #8")
     }
 
     pub fn to_pem(&self) -> String {
         self.0.serialize_pem()
     }
 
-    /// A digest of the public key, in hex.
+    /// A hash of the public key, in hex.
     pub fn fingerprint(&self) -> String {
         digest::of_bytes(self.0.subject_public_key_info())
     }
@@ -64,14 +64,14 @@ impl PrivateKey {
                 request.next().write_bitvec_bytes(&signature, signature.len() * 8);
             });
         });
-        Ok(crate::armour::block("CERTIFICATE REQUEST", &request))
+        Ok(crate::encoding::block("CERTIFICATE REQUEST", &request))
     }
 }
 
 pub(crate) fn write_subject(der: DERWriter<'_>, Subject { user, groups, units }: &Subject) {
     let parts = [(ORGANIZATION, &groups[..]), (UNIT, units), (COMMON_NAME, std::slice::from_ref(user))];
     der.write_sequence(|name| {
-        for (oid, value) in parts.into_iter().flat_map(|(oid, values)| values.iter().map(move |it| (oid, it)))
+        for (oid, value) in parts.into_iter().flat_map(|(oid, values)| values.iter().map(move |value| (oid, value)))
         {
             name.next().write_set(|set| write_entry(set.next(), oid, |der| der.write_utf8_string(value)));
         }
@@ -98,7 +98,7 @@ fn write_attributes(der: DERWriter<'_>, dns_names: &[String]) {
     });
 }
 
-/// A sequence of a type and its value.
+/// Writes a sequence of an object identifier and its value.
 pub(crate) fn write_entry(der: DERWriter<'_>, oid: &[u64], value: impl FnOnce(DERWriter<'_>)) {
     der.write_sequence(|entry| {
         write_oid(entry.next(), oid);

@@ -3,11 +3,11 @@
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use windrose_api::cluster::{BROKER_ACCOUNT, REQUESTER_ANNOTATION};
 
-/// On a signing request that the broker has made: the groups of the user who asked it to, as JSON.
+/// On a signing request that the broker has created: the groups of the broker's caller, as JSON.
 pub const REQUESTER_GROUPS_ANNOTATION: &str = "windrose.dev/csr-groups";
 
-/// Puts the broker's caller in the broker's place. Anyone can write the annotations that name the
-/// caller, so they count only on a request that the broker of the hub in `namespace` has made.
+/// Replaces the broker with the broker's caller as the request's user. Anyone can write the annotations that name the
+/// caller, so they count only on a request that the broker of the hub in `namespace` has created.
 #[must_use]
 pub fn with_true_requester(
     mut request: CertificateSigningRequest,
@@ -17,7 +17,7 @@ pub fn with_true_requester(
     if spec.username == Some(format!("system:serviceaccount:{namespace}:{BROKER_ACCOUNT}")) {
         let annotation = |key: &str| request.metadata.annotations.as_ref()?.get(key);
         spec.username = annotation(REQUESTER_ANNOTATION).cloned();
-        spec.groups = annotation(REQUESTER_GROUPS_ANNOTATION).and_then(|it| serde_json::from_str(it).ok());
+        spec.groups = annotation(REQUESTER_GROUPS_ANNOTATION).and_then(|groups| serde_json::from_str(groups).ok());
         (spec.uid, spec.extra) = (None, None);
     }
     request

@@ -18,13 +18,15 @@ pub struct Subject {
     pub units: Vec<String>,
 }
 
+/// Who a PKCS #10 request is for, and with which key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SigningRequest {
     pub subject: Subject,
-    /// The same as [`PrivateKey::fingerprint`](crate::PrivateKey::fingerprint) of its key.
+    /// The [`PrivateKey::fingerprint`](crate::PrivateKey::fingerprint) of the request's key.
     pub fingerprint: String,
 }
 
+/// Who an X.509 certificate is for, with which key, and for how long.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Certificate {
     pub subject: Subject,
@@ -37,10 +39,10 @@ impl Subject {
     /// A value that we cannot read is an error, since the API server might read a group in it.
     fn of(name: &X509Name<'_>) -> Result<Self> {
         fn texts<'a>(values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Result<Vec<String>> {
-            values.map(|value| Ok(value.as_str().context("its subject is not text")?.to_owned())).collect()
+            values.map(|value| Ok(value.as_str().context("the subject is not text")?.to_owned())).collect()
         }
         let mut users = texts(name.iter_common_name())?;
-        ensure!(users.len() <= 1, "its subject has {} common names", users.len());
+        ensure!(users.len() <= 1, "the subject has {} common names", users.len());
         Ok(Self {
             user: users.pop().unwrap_or_default(),
             groups: texts(name.iter_organization())?,
@@ -50,28 +52,28 @@ impl Subject {
 }
 
 impl SigningRequest {
-    /// Its signature is left to the API server, which checks it before it stores the request.
+    /// Does not verify the signature. The API server does that before it stores the request.
     pub fn parse(pem: &[u8]) -> Result<Self> {
         // PEM readers differ in which malformed blocks they skip, and the signer must read what we did.
         ensure!(
             String::from_utf8_lossy(pem).matches("-----BEGIN").count() <= 1,
-            "it holds several PEM blocks"
+            "the signing request has several PEM blocks"
         );
         let der = first_block(pem)?;
-        let (_, request) = X509CertificationRequest::from_der(&der).context("it is not a signing request")?;
+        let (_, request) = X509CertificationRequest::from_der(&der).context("the PEM block is not a signing request")?;
         let info = &request.certification_request_info;
         Ok(Self { subject: Subject::of(&info.subject)?, fingerprint: digest::of_bytes(info.subject_pki.raw) })
     }
 }
 
 impl Certificate {
-    /// The first of a chain.
+    /// Reads the first certificate of a chain.
     pub fn parse(pem: &[u8]) -> Result<Self> {
         Self::of_der(&first_block(pem)?)
     }
 
     pub fn of_der(der: &[u8]) -> Result<Self> {
-        let (_, certificate) = x509_parser::parse_x509_certificate(der).context("it is not a certificate")?;
+        let (_, certificate) = x509_parser::parse_x509_certificate(der).context("the data is not a certificate")?;
         Ok(Self {
             subject: Subject::of(certificate.subject())?,
             fingerprint: digest::of_bytes(certificate.public_key().raw),
@@ -80,8 +82,8 @@ impl Certificate {
         })
     }
 
-    /// When between 20 and 25% of its life is left. The key picks the point, so a fleet that joined
-    /// together renews apart, and a restart does not draw again.
+    /// The time when between 20 and 25% of the certificate's lifetime is left. The key determines the exact point, so
+    /// clusters that joined together renew at different times, and a restart does not change it.
     pub fn renew_at(&self) -> Timestamp {
         let draw = self.fingerprint.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()).unwrap_or(0);
         let left =
@@ -91,5 +93,5 @@ impl Certificate {
 }
 
 pub(crate) fn first_block(pem: &[u8]) -> Result<Vec<u8>> {
-    Ok(parse_x509_pem(pem).context("it is not PEM")?.1.contents)
+    Ok(parse_x509_pem(pem).context("the data is not PEM")?.1.contents)
 }

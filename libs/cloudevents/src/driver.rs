@@ -1,4 +1,4 @@
-//! The events about works, whichever way they travel.
+//! Sends and receives the events about works, over gRPC or MQTT.
 
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -11,13 +11,14 @@ use windrose_controller::{Backoff, RateLimit};
 use crate::config::{GrpcConfig, MqttConfig};
 use crate::{DataType, Event, Grpc, Subscription, mqtt};
 
-/// Between two connections. Its jitter spreads the agents of a broker that has died.
+/// The backoff before reconnecting. Its jitter keeps the agents of a failed broker from all returning at once.
 pub const RECONNECT: Backoff = Backoff { first: Duration::from_secs(1), limit: Duration::from_secs(30) };
 
 /// An agent sends at most 50 events a second, after a burst.
 const AGENT_PACE: Duration = Duration::from_millis(20);
 const AGENT_BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
 
+/// Which end of the protocol a client is.
 #[derive(Clone, Debug)]
 pub enum Role {
     Agent {
@@ -31,13 +32,14 @@ pub enum Role {
     },
 }
 
+/// A transport with its configuration.
 #[derive(Clone)]
 pub enum Driver {
     Grpc(Arc<GrpcConfig>),
     Mqtt(Arc<MqttConfig>),
 }
 
-/// The sending half of a connection. It fails at once when that is lost, and keeps nothing for later.
+/// The sending side of a connection. Once the connection is lost, publishing fails at once and nothing is buffered.
 pub struct Publisher {
     transport: Sending,
     limit: Option<RateLimit>,
@@ -48,7 +50,7 @@ enum Sending {
     Mqtt(mqtt::Publisher),
 }
 
-/// The receiving half of a connection. Dropping it ends the subscription.
+/// The receiving side of a connection. Dropping it ends the subscription.
 pub struct Inbox(Receiving);
 
 enum Receiving {
@@ -57,7 +59,7 @@ enum Receiving {
 }
 
 impl Driver {
-    /// Says why no driver of this name can be used.
+    /// Fails unless a driver of this name is supported.
     pub fn check_name(name: &str) -> Result<()> {
         match name {
             "grpc" | "mqtt" => Ok(()),
@@ -82,8 +84,8 @@ impl Driver {
         }
     }
 
-    /// Opens a connection of its own, and returns once the subscription stands. The caller then asks
-    /// for a resync, and when the connection is lost, waits for [`RECONNECT`] and calls this again.
+    /// Opens a new connection, and returns once the subscription is confirmed. The caller then asks for a resync. When
+    /// the connection is lost, the caller waits for [`RECONNECT`] and calls this again.
     pub async fn connect(&self, role: &Role) -> Result<(Publisher, Inbox)> {
         let (transport, receiving) = match self {
             Self::Grpc(config) => {
@@ -102,7 +104,7 @@ impl Driver {
 }
 
 impl Publisher {
-    /// Over gRPC it returns once the server has acted on the event, and over MQTT once it is queued.
+    /// Returns once the server has acted on the event (gRPC), or once the event is queued (MQTT).
     pub async fn publish(&self, event: Event) -> Result<()> {
         if let Some(limit) = &self.limit {
             limit.admit().await;
@@ -120,7 +122,7 @@ impl Inbox {
         matches!(&self.0, Receiving::Grpc(subscription) if subscription.marks_ends())
     }
 
-    /// An error ends the connection. Events that cannot be read are skipped. It can be cancelled.
+    /// The next event. An error ends the connection. Events that cannot be read are skipped. Cancel safe.
     pub async fn next(&mut self) -> Result<Event> {
         match &mut self.0 {
             Receiving::Grpc(subscription) => subscription.next().await.map_err(described),

@@ -1,4 +1,4 @@
-//! The envelope, in protobuf and as text properties.
+//! The CloudEvents envelope, and its two encodings: protobuf for gRPC, and text properties for MQTT.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -40,10 +40,10 @@ impl Malformed {
 #[derive(Clone, PartialEq)]
 pub struct Event {
     pub kind: EventType,
-    /// The id of the source or the agent that sent it.
+    /// The id of the source or the agent that sent the event.
     pub source: String,
     id: String,
-    /// By their names on the wire, with the prefix.
+    /// Keyed by their names on the wire, which include the `ce-` prefix.
     attributes: BTreeMap<String, Attr>,
     pub(crate) data: Option<Bytes>,
 }
@@ -56,7 +56,7 @@ impl fmt::Debug for Event {
 }
 
 impl Event {
-    /// An empty `cluster` addresses all of them.
+    /// An empty `cluster` addresses all clusters.
     pub fn new(kind: EventType, source: &str, cluster: &str) -> Self {
         let id = Uuid::new_v4().to_string();
         let attributes = BTreeMap::new();
@@ -66,17 +66,17 @@ impl Event {
             .with_text(ORIGINAL_SOURCE, "")
     }
 
-    /// The cluster that the sender claims it is about.
+    /// The cluster that the event is about, according to its sender.
     pub fn cluster(&self) -> &str {
         self.text(CLUSTER).unwrap_or_default()
     }
 
-    /// The object that it is about, by uid.
+    /// The uid of the object that the event is about.
     pub fn resource_id(&self) -> Result<&str, Malformed> {
-        self.text(RESOURCE_ID).filter(|it| !it.is_empty()).ok_or_else(|| missing(RESOURCE_ID))
+        self.text(RESOURCE_ID).filter(|id| !id.is_empty()).ok_or_else(|| missing(RESOURCE_ID))
     }
 
-    /// This, and not the action, is what means deletion.
+    /// Whether the event has a deletion timestamp. That attribute means deletion, whatever the action is.
     pub fn deletes(&self) -> bool {
         self.has(DELETION)
     }
@@ -91,7 +91,7 @@ impl Event {
 
     #[must_use]
     pub fn with_data(self, data: &impl Serialize) -> Self {
-        // Only a map whose keys are not text fails, and nothing here has one.
+        // Serializing fails only for a map whose keys are not strings, and no event's data has one.
         Self { data: serde_json::to_vec(data).ok().map(Bytes::from), ..self }
     }
 
@@ -117,7 +117,7 @@ impl Event {
         self.with(name, Attr::CeString(text.into()))
     }
 
-    /// As text where it is too large for an integer of CloudEvents.
+    /// A number that is too large for a CloudEvents integer (32 bits) is sent as text.
     pub(crate) fn with_integer(self, name: &str, number: i64) -> Self {
         self.with(
             name,
@@ -139,7 +139,7 @@ impl Event {
         self.attributes.get(&format!("{PREFIX}{name}"))
     }
 
-    /// Shows an agent that its stream is alive.
+    /// An event that shows an agent that its stream is alive.
     pub fn heartbeat() -> CloudEvent {
         let id = Uuid::new_v4().to_string();
         let spec_version = SPEC_VERSION.to_owned();
@@ -162,7 +162,7 @@ impl Event {
             Attr::CeString(text) | Attr::CeUri(text) | Attr::CeUriRef(text) => Some(text.clone()),
             Attr::CeBoolean(flag) => Some(flag.to_string()),
             Attr::CeInteger(number) => Some(number.to_string()),
-            Attr::CeTimestamp(time) => Timestamp::new(time.seconds, time.nanos).ok().map(|it| it.to_string()),
+            Attr::CeTimestamp(time) => Timestamp::new(time.seconds, time.nanos).ok().map(|timestamp| timestamp.to_string()),
             Attr::CeBytes(_) => None,
         };
         let others = self.attributes.iter().filter_map(|(name, value)| Some((name.clone(), as_text(value)?)));
@@ -198,7 +198,7 @@ impl From<Event> for CloudEvent {
             attributes: attributes
                 .into_iter()
                 .chain(content_type)
-                .map(|(name, it)| (name, wrap(it)))
+                .map(|(name, value)| (name, wrap(value)))
                 .collect(),
             binary_data: data,
         }

@@ -1,4 +1,4 @@
-//! The client of the gRPC service.
+//! The client of the CloudEvents gRPC service.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ use crate::{DataType, Event, Role};
 pub const SUBSCRIPTION_HEADER: &str = "subscription-id";
 /// The response header by which a server promises to mark the end of each resync that has a ticket.
 pub const MARKS_ENDS_HEADER: &str = "windrose-resync-end";
-/// On a subscription it asks for the authorities that may sign the server's certificate. The response has them.
+/// As a request header, asks for the CAs that may sign the server's certificate. As a response header, holds them.
 pub const AUTHORITIES_HEADER: &str = "windrose-authorities-bin";
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
@@ -35,16 +35,17 @@ const CALL_DEADLINE: Duration = Duration::from_secs(30);
 pub const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Go's servers hang up on a client that pings more often.
+/// Go's gRPC servers disconnect a client that pings more often.
 const SHORTEST_PING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One connection, made when it is first needed and again after it is lost. Clones share it.
+/// A client with one connection, which is opened on first use and again after it is lost. Clones share it.
 #[derive(Clone)]
 pub struct Grpc {
     client: CloudEventServiceClient<Channel>,
     config: Arc<GrpcConfig>,
 }
 
+/// The stream of events of one data type.
 pub struct Subscription {
     events: Streaming<CloudEvent>,
     patience: Option<Duration>,
@@ -98,7 +99,7 @@ impl Grpc {
         })
     }
 
-    /// The authorities that may sign the server's certificate, as PEM, if it names any.
+    /// Asks the server for the CAs that may sign its certificate, as PEM. `None` if it sends none.
     pub async fn authorities(&self, cluster: &str) -> Result<Option<Vec<u8>>, Status> {
         let cluster_name = cluster.to_owned();
         let data_type = DataType::Clusters.name().to_owned();
@@ -106,7 +107,7 @@ impl Grpc {
             self.request(SubscriptionRequest { source: String::new(), cluster_name, data_type })?;
         request.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(b"?"));
         let response = in_time(self.client.clone().subscribe(request)).await?;
-        Ok(response.metadata().get_bin(AUTHORITIES_HEADER).and_then(|it| it.to_bytes().ok()).map(Vec::from))
+        Ok(response.metadata().get_bin(AUTHORITIES_HEADER).and_then(|header| header.to_bytes().ok()).map(Vec::from))
     }
 
     fn request<T>(&self, message: T) -> Result<Request<T>, Status> {
@@ -168,19 +169,19 @@ async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TcpStream>
     Ok(Either::Left(secured.with_context(|| format!("starting TLS with {}", config.url))?))
 }
 
-/// How a refusal by Kubernetes travels in the message of a gRPC status.
+/// A Kubernetes API error, as it is embedded in the message of a gRPC status.
 #[derive(Serialize, Deserialize)]
 struct Refusal {
     #[serde(rename = "ErrStatus")]
     status: kube::core::Status,
 }
 
-/// Passes on what Kubernetes answered, so that the agent can tell a conflict from the rest.
+/// Wraps a Kubernetes API error in a gRPC status, so that the agent can tell a conflict from other errors.
 pub fn refusal(status: kube::core::Status) -> Status {
     Status::failed_precondition(serde_json::to_string(&Refusal { status }).unwrap_or_default())
 }
 
-/// The reverse of [`refusal`]. Any other failure is given the nearest HTTP code.
+/// The reverse of [`to_grpc_status`]. Any other failure is given the nearest HTTP code.
 pub fn refusal_in(status: &Status) -> kube::core::Status {
     if let Ok(Refusal { status }) = serde_json::from_str(status.message()) {
         return status;
@@ -191,7 +192,7 @@ pub fn refusal_in(status: &Status) -> kube::core::Status {
         Code::InvalidArgument => (400, "BadRequest"),
         _ => (503, "ServiceUnavailable"),
     };
-    let message = match status.source().map(|it| root_cause(it).to_string()) {
+    let message = match status.source().map(|error| root_cause(error).to_string()) {
         Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
         _ => status.message().to_owned(),
     };
@@ -208,7 +209,7 @@ mod tests {
             "message":"m","reason":"Conflict","code":409}}"#;
         let conflict = refusal_in(&Status::failed_precondition(by_go));
         assert!(conflict.is_conflict() && refusal_in(&refusal(conflict.clone())) == conflict);
-        let codes = [Status::permission_denied(""), Status::unknown("{}")].map(|it| refusal_in(&it).code);
+        let codes = [Status::permission_denied(""), Status::unknown("{}")].map(|status| refusal_in(&status).code);
         assert_eq!(codes, [403, 503]);
     }
 }

@@ -32,7 +32,7 @@ macro_rules! named {
 }
 
 named!(
-    /// The kind of object. Each has streams of its own.
+    /// The kind of object that an event is about. Each kind has its own streams.
     DataType, "a known data type" {
         Works = "io.open-cluster-management.works.v1alpha1.manifestbundles",
         Clusters = "cluster.open-cluster-management.io.v1.managedclusters",
@@ -56,10 +56,11 @@ named!(Action, "a known action" {
     Delete = "delete_request",
     Resync = "resync_request",
     ResyncResponse = "resync_response",
-    /// Windrose's own: the answer to a resync is complete. It goes only to a peer that asks for it.
+    /// A Windrose extension: the response to a resync is complete. It is sent only to a peer that asks for it.
     ResyncEnd = "resync_end",
 });
 
+/// The `type` attribute of an event: `<data type>.<spec or status>.<action>`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EventType {
     pub data: DataType,

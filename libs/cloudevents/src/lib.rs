@@ -1,8 +1,8 @@
 //! Works and their status as CloudEvents, over gRPC and MQTT, in Open Cluster Management's format.
 //!
-//! A *source* sends specs and an *agent* sends status. An [`Event`] is the envelope, [`work`] and
-//! [`object`] say what goes in it, and [`resync`] is how the two sides catch up after a break. Those do
-//! no I/O. A [`Driver`], read from a [`config`] file, carries the events of either [`Role`].
+//! A *source* sends specs and an *agent* sends status. An [`Event`] is the envelope, [`work`] and [`object`] define its
+//! content, and [`resync`] is how the two sides catch up after a disconnect. Those modules do no I/O. A [`Driver`],
+//! read from a [`config`] file, carries the events of either [`PeerRole`].
 //!
 //! What Windrose adds to the protocol is in attributes and fields that other peers ignore.
 
@@ -28,5 +28,5 @@ pub use kind::{Action, DataType, EventType, Part};
 
 /// The id of the source that serves the hub's own objects.
 pub const HUB_SOURCE: &str = "kube";
-/// The id of a hub that dials out.
+/// The source id of a hub that connects out to an MQTT broker or a gRPC server.
 pub const OUTBOUND_SOURCE: &str = "mwrsctrl";

@@ -20,7 +20,7 @@ use crate::{Event, Role};
 
 const MAX_PACKET_BYTES: u32 = 16 << 20;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
-/// Events that may wait in either direction.
+/// How many events may be queued in each direction.
 const BACKLOG: usize = 64;
 
 pub(crate) struct Publisher {
@@ -37,13 +37,13 @@ pub(crate) struct Inbox {
 pub(crate) async fn connect(config: &Arc<MqttConfig>, role: &Role) -> Result<(Publisher, Inbox)> {
     let filters = config.topics.filters(role)?;
     let (client, mut connection) = AsyncClient::new(options(config, role)?, BACKLOG);
-    client.subscribe_many(filters.iter().map(|it| Filter::new(it, level(config.subscribe_qos)))).await?;
-    // What comes before the subscription is confirmed, the resync that follows brings again.
+    client.subscribe_many(filters.iter().map(|filter| Filter::new(filter, level(config.subscribe_qos)))).await?;
+    // Events that arrive before the subscription is confirmed are dropped. The resync that follows sends them again.
     let subscribing = async {
         loop {
             if let v5::Event::Incoming(Packet::SubAck(answer)) = connection.poll().await? {
                 let is_granted = |code: &SubscribeReasonCode| matches!(code, SubscribeReasonCode::Success(_));
-                ensure!(answer.return_codes.iter().all(is_granted), "it refuses the topics {filters:?}");
+                ensure!(answer.return_codes.iter().all(is_granted), "the MQTT broker refuses the topics {filters:?}");
                 return Ok(());
             }
         }
@@ -69,7 +69,7 @@ impl Publisher {
     pub(crate) async fn publish(&self, event: Event) -> Result<()> {
         let topic = self.config.topics.destination(&self.role, &event)?;
         let user_properties = event.properties();
-        // A longer one would be written with a wrong length, and cost everyone the connection.
+        // A longer property would be written with a wrong length, and break the connection for all other works too.
         let fits = |(_, value): &(String, String)| value.len() <= usize::from(u16::MAX);
         ensure!(user_properties.iter().all(fits), "the work's metadata is too long for MQTT");
         let content_type = event.data.is_some().then(|| JSON.to_owned());
@@ -87,7 +87,7 @@ impl Inbox {
     }
 }
 
-/// Drives the connection until it fails. It is not made again here, as its owner must then resync.
+/// Drives the connection until it fails. Reconnecting is left to the caller, who must resync afterwards.
 async fn receive(
     mut connection: EventLoop,
     is_source: bool,
@@ -96,12 +96,12 @@ async fn receive(
     loop {
         match connection.poll().await? {
             v5::Event::Incoming(Packet::Publish(packet)) => match read(packet, is_source) {
-                Ok(event) => events.send(Ok(event)).await.ok().context("nobody reads the events")?,
+                Ok(event) => events.send(Ok(event)).await.ok().context("the receiver of the events is closed")?,
                 Err(error) => tracing::warn!(%error, "ignoring an event"),
             },
             v5::Event::Incoming(Packet::PubAck(answer)) => match answer.reason {
                 PubAckReason::Success | PubAckReason::NoMatchingSubscribers => {}
-                // Such as a cluster's topic that the access rules leave out. The others go on.
+                // For example, the access rules leave out one cluster's topic. Other clusters are not affected.
                 PubAckReason::NotAuthorized => {
                     tracing::warn!("the MQTT broker's access rules refuse an event");
                 }
@@ -117,7 +117,7 @@ fn read(Publish { topic, payload, properties, .. }: Publish, is_source: bool) ->
     let topic = String::from_utf8_lossy(&topic);
     ensure!(
         !is_source || Topics::cluster_of(&topic) == event.cluster(),
-        "it is not about the cluster of {topic}"
+        "the event is not about the cluster of the topic {topic}"
     );
     Ok(event)
 }
@@ -135,14 +135,14 @@ fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
         .set_network_options(network)
         // rumqttc panics on less than 5 s.
         .set_keep_alive(Duration::from_secs(
-            config.keep_alive.filter(|&it| it > 0).unwrap_or(60).max(5).into(),
+            config.keep_alive.filter(|&seconds| seconds > 0).unwrap_or(60).max(5).into(),
         ))
         .set_connection_timeout(config.dial_timeout.unwrap_or(DIAL_TIMEOUT).as_secs().max(1))
         .set_max_packet_size(Some(MAX_PACKET_BYTES))
         .set_outgoing_inflight_upper_limit(256);
     if config.username.is_some() || config.password.is_some() {
         let [username, password] =
-            [&config.username, &config.password].map(|it| it.clone().unwrap_or_default());
+            [&config.username, &config.password].map(|credential| credential.clone().unwrap_or_default());
         options.set_credentials(username, password);
     }
     if let Some(tls) = config.certificates.client(host)? {

@@ -1,4 +1,4 @@
-//! Every data type but works: the event carries the whole Kubernetes object.
+//! Events of every data type except works. They carry the whole Kubernetes object.
 
 use jiff::Timestamp;
 use serde_json::Value;
@@ -13,14 +13,14 @@ pub fn event(kind: EventType, source: &str, cluster: &str, object: &Value) -> Ev
         "" => event,
         version => event.with_text(RESOURCE_VERSION, version),
     };
-    // An object that is terminating keeps its data, which tells it from one that is gone.
+    // The event for a terminating object has data, and the event for one that is gone has none.
     match field("deletionTimestamp").parse() {
         Ok(time) => event.with_time(DELETION, time),
         Err(_) => event,
     }
 }
 
-/// Says that the object no longer exists.
+/// An event which says that the object no longer exists.
 pub fn removal(kind: EventType, source: &str, cluster: &str, uid: &str) -> Event {
     Event::new(kind, source, cluster).with_text(RESOURCE_ID, uid).with_time(DELETION, Timestamp::now())
 }

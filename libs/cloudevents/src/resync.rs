@@ -1,4 +1,4 @@
-//! How two peers catch up. Nothing is kept for one that is away, so each asks after it has subscribed.
+//! How two peers catch up. No events are buffered for a disconnected peer, so each asks for a resync after subscribing.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -9,21 +9,22 @@ use crate::{Action, DataType, Event, Malformed};
 const TICKET: &str = "windroseticket";
 const CONFIRM: &str = "windroseconfirm";
 
-/// An agent asks for whatever differs from what it holds.
+/// An agent's request for every object whose version differs from the one that it has.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpecResync {
     pub held: Vec<Held>,
-    /// Asks a Windrose source to end its answer with an event that repeats this.
+    /// An id for this request. A Windrose source repeats it in an event that marks the end of the response.
     pub ticket: Option<String>,
-    /// Asks a Windrose source to check with its store first, as the agent may delete on the answer.
+    /// Asks a Windrose source to check with its store first, as the agent may delete objects based on the response.
     pub confirm: bool,
 }
 
+/// The version of one object that an agent already has.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Held {
     #[serde(rename = "resourceID")]
     pub id: String,
-    /// A work's generation, or another object's resource version. 0 asks for it whatever it is.
+    /// A work's generation, or another object's resource version. With 0 the object is always sent.
     #[serde(rename = "resourceVersion")]
     pub version: i64,
 }
@@ -35,9 +36,9 @@ struct Versions {
 }
 
 impl SpecResync {
-    /// With a new ticket.
-    pub fn new(held: Vec<Held>, confirm: bool) -> Self {
-        Self { held, ticket: Some(Uuid::new_v4().to_string()), confirm }
+    /// A request with a random ticket.
+    pub fn new(known: Vec<Held>, confirm: bool) -> Self {
+        Self { held: known, ticket: Some(Uuid::new_v4().to_string()), confirm }
     }
 
     pub fn event(&self, data: DataType, agent: &str, cluster: &str) -> Event {
@@ -60,7 +61,7 @@ impl SpecResync {
     }
 }
 
-/// Ends the answer to the request with this ticket.
+/// The event that marks the end of the response to the request with this ticket.
 pub fn end(data: DataType, source: &str, cluster: &str, ticket: &str) -> Event {
     Event::new(data.spec(Action::ResyncEnd), source, cluster).with_text(TICKET, ticket)
 }
@@ -70,7 +71,7 @@ pub fn ticket(event: &Event) -> Result<&str, Malformed> {
     event.text(TICKET).ok_or_else(|| missing(TICKET))
 }
 
-/// A source asks for the status of the works whose hash differs. An empty list asks for all.
+/// A source's request for the status of each work whose status hash differs. An empty list asks for all works.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StatusResync {
     #[serde(rename = "statusHashes", default)]
@@ -86,19 +87,19 @@ struct KnownStatus {
 }
 
 impl StatusResync {
-    /// Of the works' uids and their status hashes.
+    /// `known` has pairs of a work's uid and its status hash.
     pub fn new(known: impl IntoIterator<Item = (String, String)>) -> Self {
         Self { hashes: Some(known.into_iter().map(|(id, hash)| KnownStatus { id, hash }).collect()) }
     }
 
-    /// An empty `cluster` addresses all of them.
+    /// An empty `cluster` addresses all clusters.
     pub fn event(&self, source: &str, cluster: &str) -> Event {
         Event::new(DataType::Works.status(Action::Resync), source, cluster).with_data(self)
     }
 
     pub fn asks_for(&self, id: &str, hash: impl Fn() -> String) -> bool {
         let known = self.hashes.as_deref().unwrap_or_default();
-        known.is_empty() || known.iter().any(|it| it.id == id && it.hash != hash())
+        known.is_empty() || known.iter().any(|status| status.id == id && status.hash != hash())
     }
 }
 

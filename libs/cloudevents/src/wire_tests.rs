@@ -111,7 +111,7 @@ async fn mqtt_is_in_binary_mode_with_a_clean_start_and_nothing_retained() {
         let (mut server, packets, (publisher, _inbox)) = Server::meet(&role, settings).await;
         let [Packet::Connect(connect, None, login), Packet::Subscribe(subscribe)] = packets else { panic!() };
         assert_eq!((&*connect.client_id, connect.keep_alive, connect.clean_start), (id, keep_alive, true));
-        assert_eq!(login.map(|it| format!("{} {}", it.username, it.password)).as_deref(), user);
+        assert_eq!(login.map(|login| format!("{} {}", login.username, login.password)).as_deref(), user);
 
         publisher.publish(event()).await.unwrap();
         let Packet::Publish(packet) = server.next().await else { panic!() };
@@ -132,7 +132,7 @@ async fn a_silent_mqtt_broker_is_given_up_at_the_dial_timeout() {
 }
 
 #[tokio::test]
-async fn a_lost_connection_fails_at_once_and_only_an_agent_is_paced() {
+async fn a_lost_connection_fails_at_once_and_only_an_agent_is_rate_limited() {
     for (role, seconds) in [(agent(), 2), (source(), 0)] {
         let (server, _, (publisher, mut inbox)) = Server::meet(&role, "").await;
         drop(server);

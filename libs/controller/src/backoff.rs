@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-/// Waits that double up to a limit, with jitter so that a fleet does not retry in step.
+/// Exponential backoff up to a limit, with jitter so that a fleet does not retry in step.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     pub first: Duration,

@@ -19,7 +19,7 @@ use self::attempt::{Attempt, resource_of};
 use crate::RateLimit;
 use crate::transport::{Transport, is_watch};
 
-/// How long the server may take to begin its answer. It allows itself 60 s, and then says so.
+/// How long the API server may take to begin its response. Its own timeout is 60 s, which it reports as an error.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(65);
 
 /// Connects with a kubeconfig file or, without one, as `kubectl` or a pod would.
@@ -37,8 +37,8 @@ pub async fn load_config(kubeconfig: Option<&Path>) -> anyhow::Result<Config> {
     load.await.with_context(|| format!("reading the kubeconfig {}", path.display()))
 }
 
-/// A client whose requests carry the current trace, are counted, have a deadline, and back off
-/// when the server is overloaded.
+/// Builds a client whose requests carry the current trace, are counted in metrics, time out, and back off when the
+/// server is overloaded.
 pub fn connect_with(config: Config, limit: Option<RateLimit>) -> anyhow::Result<Client> {
     let namespace = config.default_namespace.clone();
     let server = config.cluster_url.clone();
@@ -58,7 +58,7 @@ fn identify(mut request: Request<Body>) -> Request<Body> {
     request
 }
 
-/// Runs in the span of whoever made the request.
+/// Sends one attempt of a request, in the span of whoever made the request.
 async fn send(
     transport: Client,
     server: Uri,
@@ -69,12 +69,12 @@ async fn send(
         limit.admit().await;
     }
     let attempt = Attempt::begin(&server, &mut request);
-    let answer = match tokio::time::timeout(ANSWER_DEADLINE, transport.send(request)).await {
-        Ok(answer) => answer.map_err(BoxError::from),
+    let response = match tokio::time::timeout(ANSWER_DEADLINE, transport.send(request)).await {
+        Ok(response) => response.map_err(BoxError::from),
         Err(_) => Err(format!("the API server did not answer within {ANSWER_DEADLINE:?}").into()),
     };
-    attempt.end(answer.as_ref().ok().map(Response::status));
-    answer
+    attempt.end(response.as_ref().ok().map(Response::status));
+    response
 }
 
 /// A probe or a Lease's renewal that waited behind a burst would make a healthy process look dead. Watches

@@ -1,16 +1,16 @@
-//! Errors in words for people.
+//! Shortens errors for display.
 
 use std::error::Error;
 
-/// A refusal in the API server's own words, without the client's dump of the whole answer.
+/// Reduces an API error to the API server's message, without kube's dump of the whole response.
 pub fn plain(error: kube::Error) -> anyhow::Error {
     match error {
-        kube::Error::Api(refusal) => anyhow::Error::msg(refusal.message),
+        kube::Error::Api(status) => anyhow::Error::msg(status.message),
         other => other.into(),
     }
 }
 
-/// The last of an error's sources. The ones above it mostly repeat it.
+/// The innermost of an error's sources. The outer ones mostly repeat its text.
 pub fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
     anyhow::Chain::new(error).last().unwrap_or(error)
 }

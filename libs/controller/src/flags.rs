@@ -1,4 +1,4 @@
-//! Flags, and values of flags, that several processes have.
+//! Flags and value parsers that several processes share.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub fn rate(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|rate: &f64| *rate >= 0.01).ok_or("expected a number of at least 0.01")
 }
 
-/// Parses a duration that timers can be set to.
+/// Parses a duration that is safe to set a timer to.
 pub fn period(text: &str) -> anyhow::Result<Duration> {
     let period = humantime::parse_duration(text)?;
     ensure!(!period.is_zero() && period <= Duration::from_hours(24), "must be above 0 and at most 24h");

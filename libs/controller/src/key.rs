@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 
-/// Names an object among those of its kind. Cheap to clone.
+/// An object's namespace and name. Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
     /// Empty for a kind that has no namespace.

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{
     Api, ApiResource, DeleteParams, DynamicObject, GetParams, ListParams, ObjectMeta, Patch, PatchParams,
-    PostParams, Preconditions,
+    PostParams,
 };
 use kube::core::{Status, request};
 use kube::{Client, Error, Resource, Result};
@@ -16,7 +16,8 @@ use serde_json::{Value, json};
 
 use crate::Key;
 
-/// Spares the server from encoding, and us from reading, an object that we have just sent.
+/// An `Accept` header that spares the server from encoding, and us from parsing, the object that we have just
+/// written.
 const METADATA_ONLY: HeaderValue =
     HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json");
 
@@ -24,29 +25,30 @@ const LISTED_METADATA_ONLY: HeaderValue = HeaderValue::from_static(
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
 );
 
-/// The objects of one kind, in any namespace.
+/// An API client for one kind, in any namespace. Its writes return a lost race as [`WriteOutcome::Stale`], not as an
+/// error.
 #[derive(Clone)]
 pub struct Objects {
     client: Client,
     resource: ApiResource,
 }
 
-/// The version of an object that a write was decided on.
+/// The version of an object that a write was decided on. The write fails if the object has changed since.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard<'a> {
     pub uid: &'a str,
     pub resource_version: &'a str,
 }
 
-/// How a write ended, short of an error.
+/// The result of a write that did not fail with an error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Outcome {
     Written {
         resource_version: String,
     },
-    /// The object is not as the writer believed, and nothing was written. A watch on it is about to
-    /// say how it is.
+    /// The writer's view of the object was out of date, and nothing was written. A watch on the object is about to
+    /// deliver its current state.
     Stale,
 }
 
@@ -59,7 +61,7 @@ impl Objects {
         Self { client: client.clone(), resource }
     }
 
-    /// Reads past every cache. `T` is any view of the object's JSON.
+    /// Reads the object from the API server, not from a cache. `T` is any view of its JSON.
     pub async fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
         let request = self.collection(&key.namespace).get(&key.name, &GetParams::default());
         match self.client.request(request.map_err(Error::BuildRequest)?).await {
@@ -68,12 +70,12 @@ impl Objects {
         }
     }
 
-    /// Lists past every cache, a page at a time. An empty namespace means all of them.
+    /// Lists from the API server, a page at a time. An empty namespace means all namespaces.
     pub async fn list<T: DeserializeOwned>(&self, namespace: &str, labels: &str) -> Result<Vec<T>> {
         self.pages(namespace, labels, HeaderValue::from_static("application/json")).await
     }
 
-    /// The same, but no Secret's content leaves the API server.
+    /// Like [`Objects::list`], but metadata only, so no Secret's content leaves the API server.
     pub async fn list_metadata(&self, namespace: &str, labels: &str) -> Result<Vec<ObjectMeta>> {
         #[derive(Deserialize)]
         struct Named {
@@ -81,11 +83,11 @@ impl Objects {
         }
 
         let all = self.pages::<Named>(namespace, labels, LISTED_METADATA_ONLY).await?;
-        Ok(all.into_iter().map(|it| it.metadata).collect())
+        Ok(all.into_iter().map(|object| object.metadata).collect())
     }
 
-    /// Takes a listing's 404 for an empty list if discovery confirms that the kind is not served. A proxy
-    /// may answer 404 to anything.
+    /// Turns a list's 404 into an empty list if discovery confirms that the kind is not served. The 404 alone proves
+    /// nothing, as a proxy may answer 404 to anything.
     pub async fn or_unserved<T>(&self, listed: Result<Vec<T>>) -> Result<Vec<T>> {
         match listed {
             Err(Error::Api(status)) if status.code == 404 && !self.is_served().await? => Ok(Vec::new()),
@@ -93,8 +95,8 @@ impl Objects {
         }
     }
 
-    /// Whether the kind's CRD or this namespace is being deleted, or is gone. Kubernetes then deletes every
-    /// object in it, and nobody has asked for the deletion of any one of them.
+    /// Whether the kind's CRD or this namespace is being deleted, or is gone. Kubernetes then deletes all of their
+    /// objects, although nobody has asked for the deletion of any single one.
     pub async fn are_deleted_in_bulk(&self, namespace: &str) -> Result<bool> {
         let namespaces = Api::<Namespace>::all(self.client.clone());
         let is_namespace_deleted = async { namespaces.get_metadata_opt(namespace).await.map(is_deleted) };
@@ -119,12 +121,16 @@ impl Objects {
             self.client.list_core_api_resources(api_version).await?
         } else {
             let groups = self.client.list_api_groups().await?.groups;
-            if !groups.iter().flat_map(|it| &it.versions).any(|it| it.group_version == *api_version) {
+            if !groups
+                .iter()
+                .flat_map(|served_group| &served_group.versions)
+                .any(|version| version.group_version == *api_version)
+            {
                 return Ok(false);
             }
             self.client.list_api_group_resources(api_version).await?
         };
-        Ok(served.resources.iter().any(|it| it.name == *plural))
+        Ok(served.resources.iter().any(|resource| resource.name == *plural))
     }
 
     async fn pages<T: DeserializeOwned>(
@@ -136,7 +142,7 @@ impl Objects {
         #[derive(Deserialize)]
         struct Page<T> {
             metadata: kube::api::ListMeta,
-            /// An empty list of metadata has a null here.
+            /// Null in an empty metadata-only list.
             items: Option<Vec<T>>,
         }
 
@@ -154,15 +160,15 @@ impl Objects {
         }
     }
 
-    /// Stale if an object of that name exists.
+    /// Returns [`WriteOutcome::Stale`] if an object of that name exists.
     pub async fn create(&self, namespace: &str, object: &impl Serialize) -> Result<Outcome> {
         let body = serde_json::to_vec(object).map_err(Error::SerdeError)?;
         self.write(self.collection(namespace).create(&PostParams::default(), body), Status::is_already_exists)
             .await
     }
 
-    /// Creates the object or brings it up to date, by server-side apply as `manager`. For objects
-    /// that are wholly ours: it takes fields from anyone who has changed them.
+    /// Creates or updates the object by server-side apply as `manager`. Only for objects that are wholly ours,
+    /// because it forces conflicts with other field managers.
     pub async fn apply(&self, key: &Key, manager: &str, object: &Value) -> Result<()> {
         let patch = Patch::Apply(object);
         let params = PatchParams::apply(manager).force();
@@ -172,21 +178,25 @@ impl Objects {
     }
 
     /// Sends a JSON merge patch, which leaves the fields that it does not name.
-    pub async fn merge(&self, key: &Key, guard: Guard<'_>, patch: Value) -> Result<Outcome> {
-        let request =
-            self.collection(&key.namespace).patch(&key.name, &PatchParams::default(), &guard.on(patch));
+    pub async fn merge(&self, key: &Key, preconditions: Guard<'_>, patch: Value) -> Result<Outcome> {
+        let request = self.collection(&key.namespace).patch(
+            &key.name,
+            &PatchParams::default(),
+            &preconditions.on(patch),
+        );
         self.write(request, has_moved_on).await
     }
 
     /// Merges fields into the status.
-    pub async fn merge_status(&self, key: &Key, guard: Guard<'_>, status: Value) -> Result<Outcome> {
-        let patch = guard.on(json!({"status": status}));
+    pub async fn merge_status(&self, key: &Key, preconditions: Guard<'_>, status: Value) -> Result<Outcome> {
+        let patch = preconditions.on(json!({"status": status}));
         let params = PatchParams::default();
         let request = self.collection(&key.namespace).patch_subresource("status", &key.name, &params, &patch);
         self.write(request, has_moved_on).await
     }
 
-    /// Sends a JSON patch, which its own `test` operations guard. Stale if one of them fails.
+    /// Sends a JSON patch, whose `test` operations are its preconditions. Returns [`WriteOutcome::Stale`] if one of
+    /// them fails.
     pub async fn patch(&self, key: &Key, operations: &impl Serialize) -> Result<Outcome> {
         let request = self.collection(&key.namespace).patch(
             &key.name,
@@ -205,10 +215,10 @@ impl Objects {
         self.write(request, |status| has_moved_on(status) || does_not_apply(status)).await
     }
 
-    /// Deletes the object if it still has this uid and, where one is given, this resource version.
-    /// Returns whether it did.
+    /// Deletes the object if it still has this uid and, where one is given, this resource version. Returns whether it
+    /// was deleted.
     pub async fn delete(&self, key: &Key, uid: &str, resource_version: Option<&str>) -> Result<bool> {
-        let preconditions = Preconditions {
+        let preconditions = kube::api::Preconditions {
             uid: Some(uid.to_owned()),
             resource_version: resource_version.map(str::to_owned),
         };
@@ -244,7 +254,7 @@ impl Objects {
         let mut request = request.map_err(Error::BuildRequest)?;
         request.headers_mut().insert(ACCEPT, METADATA_ONLY);
         match self.client.request::<Answer>(request).await {
-            Ok(answer) => Ok(Outcome::Written { resource_version: answer.metadata.resource_version }),
+            Ok(response) => Ok(Outcome::Written { resource_version: response.metadata.resource_version }),
             Err(Error::Api(status)) if is_stale(&status) => Ok(Outcome::Stale),
             Err(error) => Err(error),
         }
@@ -254,13 +264,13 @@ impl Objects {
 impl<'a> Guard<'a> {
     pub fn of(meta: &'a ObjectMeta) -> Self {
         let [uid, resource_version] =
-            [&meta.uid, &meta.resource_version].map(|it| it.as_deref().unwrap_or_default());
+            [&meta.uid, &meta.resource_version].map(|field| field.as_deref().unwrap_or_default());
         Self { uid, resource_version }
     }
 
     fn on(self, mut patch: Value) -> Patch<Value> {
-        let guard = json!({"metadata": {"uid": self.uid, "resourceVersion": self.resource_version}});
-        json_patch::merge(&mut patch, &guard);
+        let preconditions = json!({"metadata": {"uid": self.uid, "resourceVersion": self.resource_version}});
+        json_patch::merge(&mut patch, &preconditions);
         Patch::Merge(patch)
     }
 }

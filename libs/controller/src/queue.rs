@@ -1,4 +1,4 @@
-//! Decides when each key is reconciled.
+//! The work queue, which decides when each key is reconciled.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::Display;
@@ -12,36 +12,36 @@ use tokio::time::Instant;
 use tokio_util::time::{DelayQueue, delay_queue};
 
 use crate::Backoff;
-use crate::meter::Meter;
+use crate::queue_metrics::Meter;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(50), limit: Duration::from_secs(15) };
-/// Delays come from users' objects, and the timer wheel panics past two years. Waking early is harmless.
+/// Delays come from users' objects, and the timer wheel panics past two years. An early reconcile is harmless.
 const LONGEST_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// What a key needs after a reconcile that went well.
+/// When to reconcile a key again after a successful reconcile, like kube's `Action`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
-    /// Nothing until it is added again.
+    /// Only when the key is enqueued again.
     Idle,
-    /// Another look after this long, or sooner if it is added.
+    /// After this delay, or sooner if the key is enqueued.
     After(Duration),
 }
 
 impl Next {
-    /// After a sign that the cache is behind. A watch normally wakes the key sooner.
+    /// For a reconcile that found its cache stale. A watch event normally enqueues the key sooner.
     pub const WHEN_CAUGHT_UP: Self = Self::After(Duration::from_secs(1));
 
-    /// Another look at this time, or at once if it has passed.
+    /// At this time, or at once if it has passed.
     pub fn at(time: Timestamp) -> Self {
         Self::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
     }
 }
 
-/// Marks keys for reconciling. Clones share one [`Runner`].
+/// Enqueues keys for reconciling. Clones share one [`Runner`].
 #[derive(Clone, Debug)]
 pub struct Queue<K>(mpsc::UnboundedSender<(K, Duration)>);
 
-/// The other end of a [`Queue`].
+/// The receiving end of a [`Queue`], which calls the reconciler.
 #[derive(Debug)]
 pub struct Runner<K> {
     name: &'static str,
@@ -49,41 +49,42 @@ pub struct Runner<K> {
 }
 
 impl<K> Queue<K> {
-    /// `name` tells this queue from others in logs and metrics.
+    /// `name` identifies the queue in logs and metrics.
     pub fn new(name: &'static str) -> (Self, Runner<K>) {
         let (sender, added) = mpsc::unbounded_channel();
         (Self(sender), Runner { name, added })
     }
 
-    /// A reconcile of the key will begin after this call. Calls that pile up share one.
+    /// Enqueues the key: a reconcile of it will begin after this call. Calls that pile up share one reconcile.
     pub fn add(&self, key: K) {
         self.add_within(key, Duration::ZERO);
     }
 
-    /// Like [`Queue::add`], but lets further changes gather for up to `delay`. The earliest
-    /// deadline holds, so a steady stream of changes cannot starve the key.
+    /// Like [`Queue::add`], but debounced for up to `delay`. The earliest deadline wins, so a steady stream of
+    /// changes cannot starve the key.
     pub fn add_within(&self, key: K, delay: Duration) {
-        // Without a runner the process is stopping.
+        // Sending fails only if the runner is gone, and then the process is stopping.
         let _ = self.0.send((key, delay));
     }
 }
 
-/// Which keys are this replica's.
+/// Tells a [`Runner`] which keys this replica owns.
 pub(crate) trait Split<K> {
-    /// `None` for a key to reconcile here.
-    fn leave_to_another(&self, key: &K) -> Option<Next>;
-    /// Waits until keys change hands, and returns all that may have.
-    async fn moved(&mut self) -> Vec<K>;
+    /// `None` if this replica owns the key. Otherwise the key is not reconciled, and is requeued as returned.
+    fn skip_if_unowned(&self, key: &K) -> Option<Next>;
+    /// Waits until keys are reassigned among the replicas, and returns every key that may have moved.
+    async fn rebalanced(&mut self) -> Vec<K>;
 }
 
+/// The partition of a runner that owns every key.
 struct Unsplit;
 
 impl<K> Split<K> for Unsplit {
-    fn leave_to_another(&self, _: &K) -> Option<Next> {
+    fn skip_if_unowned(&self, _: &K) -> Option<Next> {
         None
     }
 
-    async fn moved(&mut self) -> Vec<K> {
+    async fn rebalanced(&mut self) -> Vec<K> {
         std::future::pending().await
     }
 }
@@ -100,14 +101,14 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
 
     pub(crate) async fn run_split<F>(
         mut self,
-        mut split: impl Split<K>,
+        mut partition: impl Split<K>,
         workers: usize,
         reconcile: impl Fn(K) -> F,
     ) where
         F: Future<Output = anyhow::Result<Next>>,
     {
         let mut schedule = Schedule::default();
-        let meter = Meter::new(self.name);
+        let metrics = Meter::new(self.name);
         let mut running = FuturesUnordered::new();
         loop {
             while let Ok((key, delay)) = self.added.try_recv() {
@@ -116,15 +117,15 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
             while running.len() < workers
                 && let Some((key, due_since)) = schedule.start()
             {
-                if let Some(next) = split.leave_to_another(&key) {
-                    schedule.finish(key, Some(next));
+                if let Some(requeue) = partition.skip_if_unowned(&key) {
+                    schedule.finish(key, Some(requeue));
                     continue;
                 }
-                let began = meter.begin(due_since);
+                let began = metrics.begin(due_since);
                 let reconciling = reconcile(key.clone());
                 running.push(async move { (key, began, reconciling.await) });
             }
-            meter.set_depth(schedule.due.len());
+            metrics.set_depth(schedule.due.len());
             tokio::select! {
                 Some((key, delay)) = self.added.recv() => schedule.add(key, delay),
                 Some(due) = schedule.timers.next() => {
@@ -133,22 +134,23 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
                     schedule.add(key, Duration::ZERO);
                 }
                 Some((key, began, outcome)) = running.next() => {
-                    meter.end(began, outcome.is_ok());
+                    metrics.end(began, outcome.is_ok());
                     if let Err(error) = &outcome {
                         tracing::warn!(queue = self.name, %key, error = format!("{error:#}"), "reconcile failed");
                     }
                     schedule.finish(key, outcome.ok());
                 }
-                keys = split.moved() => keys.into_iter().for_each(|key| schedule.add(key, Duration::ZERO)),
+                keys = partition.rebalanced() => keys.into_iter().for_each(|key| schedule.add(key, Duration::ZERO)),
             }
         }
     }
 }
 
+/// Tracks which keys are due, running or delayed, and their failures.
 struct Schedule<K> {
     /// Keys that need a reconcile which has not begun, and since when.
     due: HashMap<K, Instant>,
-    /// Those of them that are not running, oldest first.
+    /// The due keys that are not running, oldest first.
     line: VecDeque<K>,
     running: HashSet<K>,
     timers: DelayQueue<K>,
@@ -198,14 +200,14 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
         Some((key, due_since))
     }
 
-    /// `next` is `None` after a failure.
-    fn finish(&mut self, key: K, next: Option<Next>) {
+    /// `requeue` is `None` after a failure.
+    fn finish(&mut self, key: K, requeue: Option<Next>) {
         self.running.remove(&key);
         if self.due.contains_key(&key) {
             self.line.push_back(key.clone());
         }
         let failures = self.failures.remove(&key).unwrap_or(0).saturating_add(1);
-        match next {
+        match requeue {
             Some(Next::Idle) => {}
             Some(Next::After(delay)) => self.add(key, delay),
             None => {

@@ -4,12 +4,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A ceiling on one client's requests.
+/// A token bucket for one client's requests.
 #[derive(Debug)]
 pub struct RateLimit {
     interval: Duration,
     burst: Duration,
-    /// When the requests admitted so far will have been paid for at the steady rate.
+    /// When the bucket will be full again, given the requests admitted so far.
     paid_until: Mutex<Instant>,
 }
 
@@ -19,15 +19,16 @@ impl RateLimit {
         Self { interval, burst: interval.saturating_mul(burst.get()), paid_until: Mutex::new(Instant::now()) }
     }
 
+    /// Waits until one more request may be sent.
     pub async fn admit(&self) {
-        let debt = {
+        let backlog = {
             let now = Instant::now();
-            let mut paid_until = self.paid_until.lock();
-            *paid_until = now.max(*paid_until) + self.interval;
-            *paid_until - now
+            let mut full_at = self.paid_until.lock();
+            *full_at = now.max(*full_at) + self.interval;
+            *full_at - now
         };
-        if debt > self.burst {
-            tokio::time::sleep(debt - self.burst).await;
+        if backlog > self.burst {
+            tokio::time::sleep(backlog - self.burst).await;
         }
     }
 }

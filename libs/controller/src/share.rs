@@ -13,6 +13,7 @@ pub struct Shared<'a, K> {
     share: Share<'a, K>,
 }
 
+/// The partition of a runner that shares its keys with other replicas.
 struct Share<'a, K> {
     peers: Peers,
     keys: Box<dyn Fn() -> Vec<K> + 'a>,
@@ -21,8 +22,8 @@ struct Share<'a, K> {
 }
 
 impl<K: Clone + Eq + Hash + Display> Runner<K> {
-    /// Whenever replicas come or go, all of `keys` are added. They are those that a process would
-    /// reconcile if it had just started.
+    /// Restricts the runner to the keys that this replica owns. Whenever replicas come or go, all of `keys` are
+    /// enqueued, so it must return every key that a process would reconcile if it had just started.
     pub fn shared<'a>(self, peers: &Peers, keys: impl Fn() -> Vec<K> + 'a) -> Shared<'a, K> {
         let share = Share {
             peers: peers.clone(),
@@ -35,19 +36,21 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
 }
 
 impl<'a, K: Clone + Eq + Hash + Display> Shared<'a, K> {
-    /// Gives each key to the replica that has the key named by `group_of`, in whichever queue.
+    /// Assigns keys to replicas by the name that `group_of` returns. Keys of one group, even in different queues,
+    /// then have the same owner.
     pub fn grouped_by(mut self, group_of: impl Fn(&K) -> String + 'a) -> Self {
         self.share.group_of = Box::new(group_of);
         self
     }
 
-    /// What to do, in memory, for a key that is due but is another replica's.
-    pub fn otherwise(mut self, otherwise: impl Fn(&K) -> Next + 'a) -> Self {
-        self.share.otherwise = Box::new(otherwise);
+    /// Sets what to do in place of a reconcile when a due key belongs to another replica. The callback must do no
+    /// I/O.
+    pub fn otherwise(mut self, on_unowned: impl Fn(&K) -> Next + 'a) -> Self {
+        self.share.otherwise = Box::new(on_unowned);
         self
     }
 
-    /// As [`Runner::run`]. A reconcile that has begun runs to its end, whoever has its key by then.
+    /// Like [`Runner::run`]. A reconcile that has begun runs to its end, even if its key is reassigned meanwhile.
     pub async fn run<F>(self, workers: usize, reconcile: impl Fn(K) -> F)
     where
         F: Future<Output = anyhow::Result<Next>>,
@@ -57,11 +60,11 @@ impl<'a, K: Clone + Eq + Hash + Display> Shared<'a, K> {
 }
 
 impl<K> Split<K> for Share<'_, K> {
-    fn leave_to_another(&self, key: &K) -> Option<Next> {
+    fn skip_if_unowned(&self, key: &K) -> Option<Next> {
         (!self.peers.owns(&(self.group_of)(key))).then(|| (self.otherwise)(key))
     }
 
-    async fn moved(&mut self) -> Vec<K> {
+    async fn rebalanced(&mut self) -> Vec<K> {
         self.peers.changed().await;
         (self.keys)()
     }

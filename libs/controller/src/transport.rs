@@ -15,16 +15,19 @@ use tower::{BoxError, ServiceBuilder};
 use self::connections::Connections;
 pub(crate) use self::connections::is_watch;
 
-/// The least time between two looks at the certificate's file.
+/// The least time between two reads of the client certificate's file.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The API server checks a connection's certificate on every request, so a renewed one needs a new
-/// connection. Watches that are open stay on the old one until they end.
+/// Reconnects when the client certificate's file changes.
+///
+/// The API server checks a connection's certificate on every request, so a renewed certificate needs a new
+/// connection. Open watches stay on the old connection until they end.
 pub(crate) struct Transport {
     config: Config,
     latest: Mutex<Connection>,
 }
 
+/// A client, and the certificate that it was built with.
 struct Connection {
     client: Client,
     certificate: Option<Vec<u8>>,
@@ -43,7 +46,7 @@ impl Transport {
         if latest.certificate.is_some() && latest.checked.elapsed() >= RECHECK_INTERVAL {
             latest.checked = Instant::now();
             let certificate = certificate_file(&self.config);
-            // This fails while the key is not yet the certificate's, and is then tried again.
+            // Connecting fails while the key file does not match the new certificate. A later check tries again.
             if certificate.is_some()
                 && certificate != latest.certificate
                 && let Ok(client) = connect(self.config.clone())
@@ -59,8 +62,8 @@ fn certificate_file(config: &Config) -> Option<Vec<u8>> {
     std::fs::read(config.auth_info.client_certificate.as_ref()?).ok()
 }
 
-/// kube's own transport is HTTP/1.1, which costs a connection for each watch and each concurrent
-/// write. This one shares a few HTTP/2 connections.
+/// Builds a client that shares a few HTTP/2 connections. kube's own transport is HTTP/1.1, which costs a connection
+/// for each watch and each concurrent write.
 fn connect(mut config: Config) -> anyhow::Result<Client> {
     if config.proxy_url.is_some() {
         config.default_retry = false;

@@ -1,4 +1,4 @@
-//! Follows a collection of objects, through disconnections and past objects that cannot be read.
+//! Watches a collection of objects, surviving disconnections and objects that cannot be parsed.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -24,7 +24,7 @@ const RECOVERED_AFTER: Duration = Duration::from_secs(90);
 /// A page is held in memory twice while it is parsed, and works can be large.
 const PAGE_SIZE: u32 = 250;
 
-/// What a watch has learnt.
+/// One event of a [`Watch`]. Objects that a relist finds missing are reported as gone.
 #[derive(Debug)]
 pub enum Change<T> {
     /// The object exists, with this content. It may be the same content as before.
@@ -33,9 +33,9 @@ pub enum Change<T> {
     Unreadable(Key, String),
     /// The object is gone, or no longer matches the selectors.
     Gone(Key),
-    /// Every object has been reported. Comes again after each new listing.
+    /// Every object of a list has been reported. Comes again after each relist.
     Synced,
-    /// The server could not be asked. The watch keeps trying.
+    /// A request to the API server failed. The watch keeps trying.
     Interrupted(kube::Error),
 }
 
@@ -50,7 +50,7 @@ impl<T> Change<T> {
         }
     }
 
-    /// Logs it if it is trouble.
+    /// Logs the event if it reports an error.
     pub(crate) fn log(&self, resource: &str) {
         match self {
             Self::Unreadable(key, error) => tracing::warn!(resource, %key, error, "cannot read an object"),
@@ -60,7 +60,7 @@ impl<T> Change<T> {
     }
 }
 
-/// Which objects to follow.
+/// A watch that has not started yet: a kind, and the namespace and selectors that narrow it.
 #[must_use]
 pub struct Watch {
     client: Client,
@@ -80,7 +80,7 @@ impl Watch {
         Self { client: client.clone(), resource, namespace: None, config }
     }
 
-    /// Only those in one namespace. An empty name leaves it at all of them.
+    /// Restricts the watch to one namespace. An empty name means all namespaces.
     pub fn namespace(self, namespace: &str) -> Self {
         Self { namespace: (!namespace.is_empty()).then(|| namespace.to_owned()), ..self }
     }
@@ -93,22 +93,22 @@ impl Watch {
         Self { config: self.config.fields(selector), ..self }
     }
 
-    /// The changes, without end. `T` is any view of the object's JSON; what it leaves out is never
-    /// allocated.
+    /// The events, as a stream that never ends. `T` is any view of the object's JSON; the fields that it leaves out
+    /// are never allocated.
     pub fn changes<T>(self) -> impl Stream<Item = Change<T>> + Send + use<T>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
-        stream::unfold((self.events(), Tracker::default(), self), |(mut events, mut tracker, watch)| async {
-            Some((stream::iter(watch.next(&mut events, &mut tracker).await?), (events, tracker, watch)))
+        stream::unfold((self.events(), Tracker::default(), self), |(mut watcher, mut tracker, watch)| async {
+            Some((stream::iter(watch.next(&mut watcher, &mut tracker).await?), (watcher, tracker, watch)))
         })
         .flatten()
     }
 
-    /// Hands each change to `index` and logs trouble, for as long as the future is polled.
+    /// Passes each event to `index` and logs errors, for as long as the future is polled.
     ///
-    /// `readiness` waits from this call until the first listing has been indexed. When it asks for a
-    /// refresh, everything is listed again.
+    /// This call adds a check to `readiness`, which passes once the first list has been indexed. When `readiness`
+    /// asks for a refresh, everything is listed again.
     pub fn feed<T, F>(
         self,
         readiness: &Readiness,
@@ -118,26 +118,26 @@ impl Watch {
         T: DeserializeOwned + Clone + Debug + Send + 'static,
         F: FnMut(Change<T>) + Send,
     {
-        let gate = readiness.gate(&self.resource.plural);
+        let readiness_check = readiness.gate(&self.resource.plural);
         let mut refreshes = readiness.refreshes();
         async move {
-            let mut events = self.events();
+            let mut watcher = self.events();
             let mut tracker = Tracker::default();
             let mut refresh = None;
             loop {
-                let changes = tokio::select! {
-                    Some(changes) = self.next(&mut events, &mut tracker) => changes,
-                    asked = refreshes.next() => {
-                        (events, refresh, tracker.failures) = (self.events(), Some(asked), 0);
+                let events = tokio::select! {
+                    Some(events) = self.next(&mut watcher, &mut tracker) => events,
+                    request = refreshes.next() => {
+                        (watcher, refresh, tracker.failures) = (self.events(), Some(request), 0);
                         continue;
                     }
                 };
-                for change in changes {
-                    let synced = matches!(change, Change::Synced);
-                    change.log(&self.resource.plural);
-                    index(change);
+                for event in events {
+                    let synced = matches!(event, Change::Synced);
+                    event.log(&self.resource.plural);
+                    index(event);
                     if synced {
-                        gate.open();
+                        readiness_check.open();
                         drop(refresh.take());
                     }
                 }
@@ -145,23 +145,24 @@ impl Watch {
         }
     }
 
-    /// A server that was away may come back from an older snapshot. It accepts a watch from a resource version
-    /// that it has yet to reach, and stays silent until it has. So an outage is followed by a new listing.
-    async fn next<T>(&self, events: &mut Events<T>, tracker: &mut Tracker) -> Option<Vec<Change<T>>>
+    /// The next batch of events. An outage is followed by a relist, because the API server may come back from an
+    /// older snapshot. It would accept a watch from a resource version that it has yet to reach, and stay silent
+    /// until then.
+    async fn next<T>(&self, watcher: &mut Events<T>, tracker: &mut Tracker) -> Option<Vec<Change<T>>>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
         if let Some(wait) = tracker.wait.take() {
             tokio::time::sleep(wait).await;
         }
-        let changes = tracker.digest(events.next().await?);
-        if matches!(&changes[..], [Change::Interrupted(error)] if is_outage(error)) {
-            *events = self.events();
+        let events = tracker.digest(watcher.next().await?);
+        if matches!(&events[..], [Change::Interrupted(error)] if is_outage(error)) {
+            *watcher = self.events();
         }
-        Some(changes)
+        Some(events)
     }
 
-    /// They begin with a listing.
+    /// Starts a kube watcher, which begins with a list.
     fn events<T: DeserializeOwned + Clone + Debug + Send + 'static>(&self) -> Events<T> {
         let api = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
@@ -173,10 +174,11 @@ impl Watch {
 
 type Events<T> = BoxStream<'static, watcher::Result<Event<Item<T>>>>;
 
-/// Turns kube's events into changes, and finds the objects that vanished between two listings.
+/// Converts kube's events to [`WatchEvent`]s, finds the objects that vanished between two lists, and tracks the
+/// backoff.
 #[derive(Default)]
 struct Tracker {
-    /// Each known object, with the number of the last listing that it was seen in or after.
+    /// Each known object, with the number of the last list that it was seen in or after.
     known: HashMap<Key, u32>,
     listing: u32,
     failures: u32,
@@ -192,7 +194,7 @@ impl Tracker {
                 Vec::new()
             }
             Ok(Event::InitApply(item) | Event::Apply(item)) => {
-                // The stored key is handed out again, so that indexes share its text.
+                // The stored key is handed out again, so that all indexes share its allocation.
                 let entry = self.known.entry(Key::of(&item.meta)).insert_entry(self.listing);
                 vec![match item.view {
                     Ok(view) => Change::Seen(entry.key().clone(), view),
@@ -223,7 +225,7 @@ impl Tracker {
     }
 }
 
-/// `None` where the server only asks for a new listing, which is routine.
+/// The error to report. `None` where the server only asks for a relist, which is routine.
 fn interruption(error: watcher::Error) -> Option<kube::Error> {
     use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
     match error {
@@ -238,8 +240,8 @@ fn is_outage(error: &kube::Error) -> bool {
     !matches!(error, kube::Error::Api(status) if status.code < 500)
 }
 
-/// An object as the watcher needs it, with the caller's view of it. A view that does not parse
-/// fails this item alone and not the page that it came in.
+/// The metadata that kube's watcher needs, with the caller's view of the object. A view that does not parse fails
+/// this object alone, and not the whole page of the list.
 #[derive(Clone, Debug)]
 struct Item<T> {
     meta: ObjectMeta,
@@ -301,8 +303,6 @@ impl<T> Resource for Item<T> {
 
 #[cfg(test)]
 mod tests {
-    use kube::api::WatchEvent;
-
     use super::*;
 
     #[derive(Clone, Debug, Deserialize)]
@@ -312,15 +312,15 @@ mod tests {
 
     fn item(name: &str, size: &str) -> Item<Sized> {
         let line = format!(r#"{{"type":"ADDED","object":{{"metadata":{{"name":"{name}"}},"size":{size}}}}}"#);
-        let Ok(WatchEvent::Added(item)) = serde_json::from_str(&line) else { panic!("{line}") };
+        let Ok(kube::api::WatchEvent::Added(item)) = serde_json::from_str(&line) else { panic!("{line}") };
         item
     }
 
     fn replay(events: Vec<Event<Item<Sized>>>) -> Vec<String> {
         let mut tracker = Tracker::default();
-        let changes = events.into_iter().flat_map(|event| tracker.digest(Ok(event)));
-        changes
-            .map(|change| match change {
+        let watch_events = events.into_iter().flat_map(|event| tracker.digest(Ok(event)));
+        watch_events
+            .map(|event| match event {
                 Change::Seen(key, view) => format!("{key}={}", view.size),
                 Change::Unreadable(key, _) => format!("{key}?"),
                 Change::Gone(key) => format!("-{key}"),

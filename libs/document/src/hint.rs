@@ -1,4 +1,4 @@
-//! Points at what pasting from a web page or a chat leaves behind, which parsers stumble over only later.
+//! Detects characters left by pasting from a web page or a chat, for which parsers report an error only later.
 
 use crate::{Error, Problem};
 

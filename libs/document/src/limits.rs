@@ -15,7 +15,7 @@ pub(crate) fn check_size(bytes: usize) -> Result<()> {
     if bytes > MAX_BYTES { Err(Problem::TooLarge.into()) } else { Ok(()) }
 }
 
-/// What a node amounts to once its aliases are expanded.
+/// The size of a node once its aliases are expanded.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {
     pub nodes: usize,
@@ -23,7 +23,7 @@ pub(crate) struct Extent {
     pub depth: usize,
 }
 
-/// What a file has used so far, over all its documents.
+/// How much of each limit a file has used so far, over all its documents.
 #[derive(Default)]
 pub(crate) struct Tally {
     nodes: usize,

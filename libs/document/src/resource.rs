@@ -67,7 +67,7 @@ fn collect_object(
 }
 
 /// Argo CD's hooks often have only a `generateName`. A hook is replaced for each run, so one name will do.
-/// Returns whether it gave one.
+/// Returns whether a name was set.
 fn name_hook(object: &mut Value) -> bool {
     let is_unnamed_hook = object["metadata"]["name"].is_null()
         && object["metadata"]["annotations"]["argocd.argoproj.io/hook"].is_string();
@@ -111,7 +111,7 @@ fn wrong_type(node: &Node, field: &'static str, expected: &'static str) -> crate
 }
 
 fn export(metadata: &Value) -> Option<Export> {
-    let is_set = |field: &str| metadata[field].as_str().is_some_and(|it| !it.is_empty());
+    let is_set = |field: &str| metadata[field].as_str().is_some_and(|text| !text.is_empty());
     let applied = metadata["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
     (is_set("uid") || is_set("resourceVersion")).then(|| Export {
         last_applied: serde_json::from_str(applied).unwrap_or_default(),

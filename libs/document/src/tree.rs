@@ -23,20 +23,20 @@ pub(crate) enum Content {
 
 impl Node {
     pub(crate) fn scalar(line: usize, value: Value) -> Self {
-        let extent = Extent { nodes: 1, bytes: value.as_str().map_or(0, str::len), depth: 0 };
-        Self { line, shared: Rc::new((Content::Scalar(value), extent)) }
+        let size = Extent { nodes: 1, bytes: value.as_str().map_or(0, str::len), depth: 0 };
+        Self { line, shared: Rc::new((Content::Scalar(value), size)) }
     }
 
     pub(crate) fn list(line: usize, items: Vec<Node>) -> Self {
-        let extent = enclose(items.iter());
-        Self { line, shared: Rc::new((Content::List(items), extent)) }
+        let size = enclose(items.iter());
+        Self { line, shared: Rc::new((Content::List(items), size)) }
     }
 
     pub(crate) fn map(line: usize, entries: BTreeMap<String, Node>) -> Self {
-        let mut extent = enclose(entries.values());
-        extent.nodes += entries.len();
-        extent.bytes += entries.keys().map(String::len).sum::<usize>();
-        Self { line, shared: Rc::new((Content::Map(entries.into_iter().collect()), extent)) }
+        let mut size = enclose(entries.values());
+        size.nodes += entries.len();
+        size.bytes += entries.keys().map(String::len).sum::<usize>();
+        Self { line, shared: Rc::new((Content::Map(entries.into_iter().collect()), size)) }
     }
 
     pub(crate) fn content(&self) -> &Content {

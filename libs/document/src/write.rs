@@ -32,12 +32,13 @@ fn has_reordering_key(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.iter().any(has_reordering_key),
         Value::Object(fields) => {
-            fields.iter().any(|(key, it)| key.contains(reorders) || has_reordering_key(it))
+            fields.iter().any(|(key, child)| key.contains(reorders) || has_reordering_key(child))
         }
         _ => false,
     }
 }
 
+/// Serializes a value with each of its strings as a [`Text`].
 struct Unambiguous<'a>(&'a Value);
 
 impl Serialize for Unambiguous<'_> {

@@ -148,7 +148,7 @@ fn key_text(key: &Node) -> Result<String> {
 }
 
 /// As in `kubectl`, merged keys replace those above the `<<`, and the first of several maps wins.
-fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, tally: &mut Tally) -> Result<()> {
+fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, usage: &mut Tally) -> Result<()> {
     let sources = match value.content() {
         Content::List(items) => items.as_slice(),
         _ => std::slice::from_ref(value),
@@ -160,7 +160,7 @@ fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, tally: &mut Tally) 
             return Err(Problem::WrongType { field: "the value of <<", expected, found }.at(source.line));
         };
         let key_bytes = merged.iter().map(|(key, _)| key.len()).sum();
-        tally.copy(merged.len(), key_bytes).map_err(|problem| problem.at(source.line))?;
+        usage.copy(merged.len(), key_bytes).map_err(|problem| problem.at(source.line))?;
         entries.extend(merged.iter().cloned());
     }
     Ok(())

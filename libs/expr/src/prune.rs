@@ -5,8 +5,9 @@ use std::ptr;
 
 use serde_json::Value;
 
-/// Parts of one value, told apart by address, so that a search need not carry a path to each thing it visits.
-/// The addresses are only compared. The value must not change between `mark` and `remove_from`.
+/// The parts of one value that are to be removed. They are told apart by address, so that a search need not carry a
+/// path to each thing it visits. The addresses are only compared. The value must not change between `mark` and
+/// `remove_from`.
 #[derive(Default)]
 pub(crate) struct Doomed(HashSet<*const Value>);
 
@@ -25,14 +26,14 @@ impl Doomed {
             _ if self.0.is_empty() => {}
             Value::Array(items) => {
                 items.iter_mut().for_each(|item| self.remove_from(item));
-                let mut doomed = items.iter().map(|item| self.contains(item)).collect::<Vec<_>>().into_iter();
-                items.retain(|_| doomed.next() != Some(true));
+                let mut marked = items.iter().map(|item| self.contains(item)).collect::<Vec<_>>().into_iter();
+                items.retain(|_| marked.next() != Some(true));
             }
             Value::Object(fields) => {
                 fields.values_mut().for_each(|field| self.remove_from(field));
-                let mut doomed =
+                let mut marked =
                     fields.values().map(|field| self.contains(field)).collect::<Vec<_>>().into_iter();
-                fields.retain(|_, _| doomed.next() != Some(true));
+                fields.retain(|_, _| marked.next() != Some(true));
             }
             _ => {}
         }

@@ -13,18 +13,20 @@ use windrose_telemetry::{TraceParent, record_failure};
 use crate::{Caller, Resources, errors, trace_of};
 
 const FIELD_MANAGER: &str = "windrose";
-/// Fanout's copy of a replica set's status. Only a document that creates the set, as in a restore, may bring it.
+/// Fanout's copy of a replica set's status. Only a document that creates the replica set, as in a restore, may set it.
 const CHECKPOINT_ANNOTATION: &str = "windrose.dev/checkpoint";
+/// How often a write with a resource version precondition is tried.
 const GUARDED_ATTEMPTS: usize = 10;
-/// The fields in which a null stays. It means something in users' own JSON, and a selector that lost a
-/// label would select more.
+/// The fields inside which nulls are kept. A null means something in users' own JSON, and a selector that lost a label
+/// would select more.
 const VERBATIM: [&str; 4] = ["manifests", "mergePatch", "jsonPatch", "matchLabels"];
 
-/// Checks what the schema cannot. It gets the object as the API server would store it.
+/// A validation that the CRD's schema cannot express. It gets the object as the API server would store it.
 pub trait Validate: Fn(&Value) -> Result<(), Status> + Sync {}
 
 impl<F: Fn(&Value) -> Result<(), Status> + Sync> Validate for F {}
 
+/// The result of an apply: the resource as a message `M`, what was done to it, and the trace of the change.
 pub struct Applied<M> {
     pub resource: M,
     pub action: ApplyAction,
@@ -45,7 +47,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         self.apply_object(caller, Self::read(document, namespace)?, validate_only, validate).await
     }
 
-    /// The same for an object that has been read. One of a kind with no namespace must name none.
+    /// Like [`Self::apply`], for a parsed object. An object of a cluster-scoped kind must have no namespace.
     pub async fn apply_object(
         &self,
         caller: &Caller,
@@ -56,13 +58,13 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         self.apply_over(caller, desired, None, validate_only, validate).await
     }
 
-    /// The same for an object that was worked out from the stored one. It is ABORTED unless that is
-    /// still at the generation `base`, where 0 stands for none.
+    /// Like [`Self::apply_object`], for an object that was derived from the stored one. Fails with ABORTED unless the
+    /// stored object is still at `base_generation`, where 0 means that it does not exist.
     pub async fn apply_over(
         &self,
         caller: &Caller,
         desired: DynamicObject,
-        base: Option<i64>,
+        base_generation: Option<i64>,
         validate_only: bool,
         validate: impl Validate,
     ) -> Result<Applied<M>, Status> {
@@ -80,9 +82,10 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
             windrose.generation = field::Empty,
         );
         let api = Self::api(caller, &namespace);
-        let written = write(&api, desired, base, validate_only, validate).instrument(span.clone()).await;
+        let written =
+            write(&api, desired, base_generation, validate_only, validate).instrument(span.clone()).await;
         let (stored, action) =
-            written.inspect_err(|refusal| record_failure(&span, format!("{:?}", refusal.code())))?;
+            written.inspect_err(|status| record_failure(&span, format!("{:?}", status.code())))?;
         span.record("windrose.action", format!("{action:?}"));
         span.record("windrose.generation", stored.metadata.generation);
         let trace = if validate_only { TraceParent::of(&span) } else { Some(trace_of(&stored.metadata)) };
@@ -95,7 +98,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         Self::read_value(one_document(document)?, namespace)
     }
 
-    /// The same for a document that has been parsed.
+    /// Like [`Self::read`], for a document that has been parsed.
     pub fn read_value(value: Value, namespace: &str) -> Result<DynamicObject, Status> {
         for (field, expected) in [("kind", K::kind(&())), ("apiVersion", K::api_version(&()))] {
             if value[field] != *expected {
@@ -109,11 +112,11 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
             Some(match (object.namespace().unwrap_or_default().as_str(), namespace) {
                 ("", "") => "default".to_owned(),
                 ("", chosen) | (chosen, "") => chosen.to_owned(),
-                (stated, asked) if stated == asked => asked.to_owned(),
-                (stated, asked) => {
+                (stated, requested) if stated == requested => requested.to_owned(),
+                (stated, requested) => {
                     return Err(errors::invalid(
                         "metadata.namespace",
-                        format!("is {stated}, but the request says {asked}"),
+                        format!("is {stated}, but the request says {requested}"),
                     ));
                 }
             });
@@ -130,7 +133,7 @@ pub fn one_document(text: &str) -> Result<Value, Status> {
     Ok(only.value)
 }
 
-/// Metadata passes through a typed struct, which would drop a misspelt field without a word.
+/// Metadata is parsed into a typed struct, which would silently drop a misspelt field.
 fn check_metadata(metadata: &Value) -> Result<(), Status> {
     for (name, value) in metadata.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         let problem = match serde_json::from_value::<ObjectMeta>(serde_json::json!({name: value})) {
@@ -148,7 +151,7 @@ fn check_metadata(metadata: &Value) -> Result<(), Status> {
 async fn write(
     api: &Api<DynamicObject>,
     mut desired: DynamicObject,
-    base: Option<i64>,
+    base_generation: Option<i64>,
     validate_only: bool,
     validate: impl Validate,
 ) -> Result<(DynamicObject, ApplyAction), Status> {
@@ -160,7 +163,7 @@ async fn write(
             "{name} is being deleted; apply it again once it is gone"
         )));
     }
-    check_base(&name, live.as_ref(), base)?;
+    check_base(&name, live.as_ref(), base_generation)?;
     check_same_app(&desired, live.as_ref())?;
     if let (Some(_), Some(annotations)) = (&live, &mut desired.metadata.annotations) {
         annotations.remove(CHECKPOINT_ANNOTATION);
@@ -191,16 +194,16 @@ async fn write(
     if new_spec {
         set_stamp(&mut desired, TraceParent::of(&Span::current()).map(|parent| parent.stamp(generation)));
     }
-    if base.is_some() {
-        // Only the resource version can be a precondition, and each report of status moves it.
+    if base_generation.is_some() {
+        // Only the resource version can be a precondition, and each status update changes it.
         for _ in 1..GUARDED_ATTEMPTS {
-            desired.metadata.resource_version = version_at(api, &name, base).await?;
+            desired.metadata.resource_version = version_at(api, &name, base_generation).await?;
             match send(&desired, false).await {
                 Err(conflict) if conflict.code() == Code::Aborted => {}
                 outcome => return Ok((outcome?, action)),
             }
         }
-        desired.metadata.resource_version = version_at(api, &name, base).await?;
+        desired.metadata.resource_version = version_at(api, &name, base_generation).await?;
     }
     Ok((send(&desired, false).await?, action))
 }
@@ -253,16 +256,16 @@ fn adopt_stored_manifests(desired: &mut Value, stored: &Value) -> bool {
 async fn version_at(
     api: &Api<DynamicObject>,
     name: &str,
-    base: Option<i64>,
+    base_generation: Option<i64>,
 ) -> Result<Option<String>, Status> {
     let live = api.get_opt(name).await.map_err(errors::from_kubernetes)?;
-    check_base(name, live.as_ref(), base)?;
+    check_base(name, live.as_ref(), base_generation)?;
     Ok(live.and_then(|live| live.metadata.resource_version))
 }
 
-fn check_base(name: &str, live: Option<&DynamicObject>, base: Option<i64>) -> Result<(), Status> {
+fn check_base(name: &str, live: Option<&DynamicObject>, base_generation: Option<i64>) -> Result<(), Status> {
     let generation = live.and_then(|live| live.metadata.generation).unwrap_or(0);
-    match base.is_none_or(|base| base == generation) {
+    match base_generation.is_none_or(|base_generation| base_generation == generation) {
         true => Ok(()),
         false => Err(Status::aborted(format!("someone else has changed {name} meanwhile; try again"))),
     }

@@ -1,4 +1,4 @@
-//! A step between the body of an answer and whoever reads it.
+//! Intercepts the frames of a response body.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,8 +14,7 @@ type Polled = Poll<Option<Result<Frame<Bytes>, Status>>>;
 
 /// Asks `poll` for each frame of `body`.
 ///
-/// A failure drops `body` and becomes the answer's trailers, where the caller would otherwise see a
-/// bare reset.
+/// An error drops `body` and is sent as the response's trailers. The caller would otherwise see only a stream reset.
 pub fn intercept<B, F>(body: B, poll: F) -> Body
 where
     B: HttpBody + Send + Unpin + 'static,

@@ -1,4 +1,4 @@
-//! Who is calling, and a Kubernetes client that acts with their rights and no others.
+//! Who is calling, and a Kubernetes client that acts with only that caller's permissions.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -14,9 +14,9 @@ use tonic::Status;
 use tower::{BoxError, ServiceBuilder};
 use windrose_telemetry::{Readiness, TraceParent};
 
-use crate::access::{Access, Reviews};
+use crate::permission::{Access, Reviews};
 
-/// For the API server to begin its answer to one request made for a caller.
+/// How long the API server may take to begin its response to one request made for a caller.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a call may wait for the caches of a service that is starting.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
@@ -40,10 +40,11 @@ pub fn bearer_token(headers: &HeaderMap) -> Result<HeaderValue, Status> {
     Ok(header)
 }
 
-/// Turns requests into callers. Cheap to clone.
+/// Authenticates requests, and returns a [`Caller`] for each. Cheap to clone.
 #[derive(Clone)]
 pub struct Callers(Arc<Shared>);
 
+/// What all the callers of one service share.
 struct Shared {
     /// Has no credentials. A client certificate on the connection would outrank the caller's token.
     anonymous: Client,
@@ -52,11 +53,11 @@ struct Shared {
     shutdown: CancellationToken,
 }
 
-/// Someone whom the hub's API server knows.
+/// The sender of a request, whose token the hub's API server has accepted.
 #[derive(Clone)]
 pub struct Caller {
     token: HeaderValue,
-    /// Made on first use: a client starts a task, and an answer from memory needs none.
+    /// Created on first use: a client starts a task, and a response from a cache needs no client.
     client: OnceLock<Client>,
     token_hash: [u8; 32],
     shared: Arc<Shared>,
@@ -91,7 +92,7 @@ impl Callers {
             client: OnceLock::new(),
             shared: self.0.clone(),
         };
-        // Any review shows whether the token is good, whatever its verdict.
+        // Any review shows whether the token is valid, whether the review allows or denies.
         caller.is_allowed(&Access::nothing()).await?;
         Ok((caller, message))
     }
@@ -112,30 +113,30 @@ fn with_token(anonymous: Client, token: HeaderValue) -> Client {
 }
 
 impl Caller {
-    /// Whatever is done with this is authorized, admitted and audited as the caller's own act.
+    /// A client whose requests are authorized, admitted and audited as the caller's own.
     pub fn client(&self) -> &Client {
         self.client.get_or_init(|| with_token(self.shared.anonymous.clone(), self.token.clone()))
     }
 
-    /// Whether the caller may do this, by a review that is at most a few seconds old.
-    pub async fn is_allowed(&self, access: &Access) -> Result<bool, Status> {
-        self.shared.reviews.verdict(self, access).await
+    /// Whether the caller has the permission, by a review that is at most a few seconds old.
+    pub async fn is_allowed(&self, permission: &Access) -> Result<bool, Status> {
+        self.shared.reviews.verdict(self, permission).await
     }
 
-    /// Call before answering from memory: it refuses a caller who lacks the access, and waits
-    /// briefly for a memory that is still being filled.
-    pub async fn admit(&self, access: &Access) -> Result<(), Status> {
-        self.require(access).await?;
+    /// Call before responding from a cache. Refuses a caller who lacks the permission, and waits briefly for caches
+    /// that have not synced yet.
+    pub async fn admit(&self, permission: &Access) -> Result<(), Status> {
+        self.require(permission).await?;
         tokio::time::timeout(SYNC_PATIENCE, self.shared.readiness.ready()).await.map_err(|_| {
             let missing = self.shared.readiness.waiting_for().join(", ");
             Status::unavailable(format!("this replica is not ready: it is waiting for {missing}"))
         })
     }
 
-    pub async fn require(&self, access: &Access) -> Result<(), Status> {
-        match self.is_allowed(access).await? {
+    pub async fn require(&self, permission: &Access) -> Result<(), Status> {
+        match self.is_allowed(permission).await? {
             true => Ok(()),
-            false => Err(Status::permission_denied(format!("you may not {access}"))),
+            false => Err(Status::permission_denied(format!("you may not {permission}"))),
         }
     }
 

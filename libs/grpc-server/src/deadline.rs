@@ -1,4 +1,4 @@
-//! The caller's `grpc-timeout`, held over the whole call and not only until its answer begins.
+//! Enforces the caller's `grpc-timeout` over the whole call, and not only until the response begins.
 
 use std::convert::Infallible;
 use std::task::Poll;
@@ -35,7 +35,7 @@ impl Deadline {
         Instant::now().checked_add(parse(headers.get(HEADER)?.to_str().ok()?)?).map(Self)
     }
 
-    /// Passes on what is left of it.
+    /// Sets `grpc-timeout` to the time that is left.
     pub fn write_to(self, headers: &mut HeaderMap) {
         let left = print(self.0.saturating_duration_since(Instant::now()));
         if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
@@ -49,7 +49,7 @@ fn parse(text: &str) -> Option<Duration> {
     Some(unit * count.parse().ok().filter(|&count: &u32| count <= MAX_COUNT)?)
 }
 
-/// In the finest unit that fits, rounded up.
+/// Formats a `grpc-timeout` value in the finest unit that fits, rounded up.
 fn print(time: Duration) -> Option<String> {
     UNITS.iter().find_map(|(letter, unit)| {
         let count = time.as_nanos().div_ceil(unit.as_nanos());
@@ -57,17 +57,17 @@ fn print(time: Duration) -> Option<String> {
     })
 }
 
-/// At the deadline, drops the work on `answer` and ends the call with DEADLINE_EXCEEDED.
+/// At the deadline, drops `handling` or the response body, and ends the call with DEADLINE_EXCEEDED.
 pub(crate) async fn enforce(
     deadline: Option<Deadline>,
-    answer: impl Future<Output = Result<Response<Body>, Infallible>>,
+    handling: impl Future<Output = Result<Response<Body>, Infallible>>,
 ) -> Result<Response<Body>, Infallible> {
-    let Some(Deadline(deadline)) = deadline else { return answer.await };
+    let Some(Deadline(deadline)) = deadline else { return handling.await };
     let mut expiry = Box::pin(tokio::time::sleep_until(deadline));
     let response = tokio::select! {
         biased;
         () = &mut expiry => return Ok(exceeded().into_http()),
-        response = answer => response?,
+        response = handling => response?,
     };
     Ok(response.map(|body| {
         intercept(body, move |body, context| {

@@ -7,8 +7,8 @@ use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, FieldViolation, StatusExt};
 use windrose_controller::root_cause;
 
-/// How server-side apply begins its refusal of a field that the schema lacks or types otherwise.
-/// The API server reports that as an internal error.
+/// How server-side apply's error begins when a field is not in the schema or has the wrong type. The API server reports
+/// that as an internal error.
 const SCHEMA_MISMATCH: &str = "failed to create typed patch object";
 const UNSERVED: &str = "404 page not found";
 
@@ -23,7 +23,10 @@ pub fn require(field: &str, value: &str) -> Result<(), Status> {
 }
 
 fn violations(violations: Vec<FieldViolation>) -> Status {
-    let lines: Vec<_> = violations.iter().map(|it| format!("{}: {}", it.field, it.description)).collect();
+    let lines: Vec<_> = violations
+        .iter()
+        .map(|violation| format!("{}: {}", violation.field, violation.description))
+        .collect();
     Status::with_error_details(
         Code::InvalidArgument,
         lines.join("; "),
@@ -34,7 +37,7 @@ fn violations(violations: Vec<FieldViolation>) -> Status {
 /// What to tell a caller on whose behalf a Kubernetes request failed.
 pub fn from_kubernetes(error: kube::Error) -> Status {
     match error {
-        kube::Error::Api(refusal) => from_refusal(&refusal),
+        kube::Error::Api(status) => from_refusal(&status),
         kube::Error::BuildRequest(error) => Status::invalid_argument(error.to_string()),
         kube::Error::SerdeError(_) => {
             Status::internal("the hub's API server sent an answer that cannot be read")
@@ -43,32 +46,32 @@ pub fn from_kubernetes(error: kube::Error) -> Status {
     }
 }
 
-/// The trailers that end an answer which has already begun.
+/// The trailers frame that ends a response which has already begun.
 pub fn last_frame(status: &Status) -> Result<Frame<Bytes>, Status> {
     let mut trailers = HeaderMap::new();
     status.add_header(&mut trailers)?;
     Ok(Frame::trailers(trailers))
 }
 
-fn from_refusal(refusal: &kube::core::Status) -> Status {
-    let faults = faulty_fields(refusal);
+fn from_refusal(status: &kube::core::Status) -> Status {
+    let faults = faulty_fields(status);
     if !faults.is_empty() {
         return violations(faults);
     }
-    let code = match refusal.code {
+    let code = match status.code {
         401 => {
             return Status::unauthenticated(
                 "the hub's API server does not accept the token; it may have expired",
             );
         }
         // Where a resource is served and only an object is missing, the API server names the object.
-        404 if refusal.message.contains(UNSERVED) => {
+        404 if status.message.contains(UNSERVED) => {
             return Status::not_found(
                 "the hub lacks the CRD of this resource; run `windrose crds hub | kubectl apply --server-side -f -`",
             );
         }
         400 | 410 | 413 | 422 => Code::InvalidArgument,
-        500 if refusal.message.starts_with(SCHEMA_MISMATCH) => Code::InvalidArgument,
+        500 if status.message.starts_with(SCHEMA_MISMATCH) => Code::InvalidArgument,
         403 => Code::PermissionDenied,
         404 => Code::NotFound,
         409 => Code::Aborted,
@@ -76,13 +79,13 @@ fn from_refusal(refusal: &kube::core::Status) -> Status {
         502..=504 => Code::Unavailable,
         _ => Code::Internal,
     };
-    Status::new(code, &refusal.message)
+    Status::new(code, &status.message)
 }
 
-fn faulty_fields(refusal: &kube::core::Status) -> Vec<FieldViolation> {
-    if refusal.message.starts_with(SCHEMA_MISMATCH) {
+fn faulty_fields(status: &kube::core::Status) -> Vec<FieldViolation> {
+    if status.message.starts_with(SCHEMA_MISMATCH) {
         // One fault follows on the same line. Several follow on a line each.
-        let faults = refusal.message.split_once("): ").map_or("", |(_, faults)| faults).lines();
+        let faults = status.message.split_once("): ").map_or("", |(_, faults)| faults).lines();
         let faults = faults.filter_map(|line| line.trim().strip_prefix('.')?.split_once(": "));
         // What follows ", got" is a dump of the value, which may be secret.
         return faults
@@ -91,9 +94,9 @@ fn faulty_fields(refusal: &kube::core::Status) -> Vec<FieldViolation> {
             })
             .collect();
     }
-    let causes = refusal.details.iter().flat_map(|details| &details.causes);
+    let causes = status.details.iter().flat_map(|details| &details.causes);
     causes
-        .filter(|cause| refusal.is_invalid() && !matches!(cause.field.as_str(), "" | "<nil>"))
+        .filter(|cause| status.is_invalid() && !matches!(cause.field.as_str(), "" | "<nil>"))
         .map(|cause| FieldViolation::new(&cause.field, &cause.message))
         .collect()
 }

@@ -1,7 +1,7 @@
 //! Finds the cluster that a join token was made for.
 //!
-//! Every join token is a token of one account. An API server says which by its id, and the registration service keeps a
-//! ConfigMap for each.
+//! All join tokens belong to one ServiceAccount. The API server tells them apart by their credential id, and the
+//! registration service keeps a ConfigMap for each.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,8 @@ pub const CLUSTER_KEY: &str = "cluster";
 
 const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
 
-/// `None` for a user who has no join token, or one for any name. `extra` is the API server's word on the user.
+/// The cluster name that the user's join token is bound to. `None` for a user who has no join token, or one that works
+/// for any name. `extra` is that field of the user's `UserInfo`.
 pub async fn cluster_of(
     client: &Client,
     user: &str,

@@ -1,36 +1,36 @@
-//! gRPC serving with the caller's own Kubernetes rights.
+//! gRPC serving with the caller's own Kubernetes permissions.
 //!
-//! A service gets a [`Host`]. Its handlers turn each request into a [`Caller`], and then either act
-//! on Kubernetes with the caller's token ([`Resources`]) or check an [`Access`] before they answer
-//! from memory. No service trusts the gateway or impersonates anyone.
+//! A service gets a [`ServiceRuntime`]. Its handlers turn each request into a [`Caller`], and then either act on
+//! Kubernetes with the caller's token ([`Resources`]) or check a [`Permission`] before they respond from a cache. No
+//! service trusts the gateway or impersonates anyone.
 
-mod access;
 mod apply;
 mod body;
 mod caller;
 pub mod convert;
 mod deadline;
 pub mod errors;
-mod host;
 pub mod join_token;
 mod listener;
-mod outbox;
 pub mod paging;
+mod permission;
 mod resources;
 mod rpc_span;
+mod runtime;
 mod shared_reads;
 mod streams;
 pub mod tls;
 mod trace;
+mod write_batching;
 
-pub use access::Access;
 pub use apply::{Applied, Validate, one_document};
 pub use body::intercept;
 pub use caller::{Caller, Callers, bearer_token};
 pub use deadline::Deadline;
-pub use host::{Host, HostOptions};
 pub use listener::{Handler, ListenOptions, Listener, VERSION_HEADER, bind, reflection, supervised};
+pub use permission::Access;
 pub use resources::{ResourceChange, Resources, Stored};
+pub use runtime::{Host, HostOptions};
 pub use shared_reads::SharedReads;
 pub use streams::{Answer, Answers};
 pub use trace::trace_of;

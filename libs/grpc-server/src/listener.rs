@@ -22,28 +22,28 @@ use tower::{Service, ServiceExt, service_fn};
 use windrose_telemetry::admin::accept;
 
 use crate::deadline::{self, Deadline};
-use crate::outbox::gather;
 use crate::rpc_span;
 use crate::tls::{Profile, Tls};
+use crate::write_batching::gather;
 
-/// In the answers of `grpc.health.v1`: the version of the process that was asked about.
+/// A header of `grpc.health.v1` responses: the version of the process that was asked about.
 pub const VERSION_HEADER: &str = "windrose-version";
 const VERSION: HeaderValue = HeaderValue::from_static(env!("CARGO_PKG_VERSION"));
 
-/// A whole fleet dials at once when a replica dies. The kernel caps it at its own limit.
+/// A whole fleet reconnects at once when a replica dies. The kernel caps the backlog at its own limit.
 const BACKLOG: u32 = 16_384;
-/// Finds clients that vanished in the middle of a watch.
+/// HTTP/2 pings detect clients that vanished in the middle of a watch.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 /// Longer than the API server keeps an idle connection to a webhook, so the two never close it at once.
 const HTTP1_IDLE_LIMIT: Duration = Duration::from_secs(120);
 /// The gateway's connection carries everyone's calls, and must outlive a wave of cancellations.
 const MAX_EARLY_CANCELLATIONS: usize = 10_000;
-/// For each stream whose reader has stalled.
+/// The most that is buffered for each stream whose reader has stalled.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// A request for reflection holds one name, and anyone may send it.
 const MAX_REFLECTION_BYTES: usize = 4 << 10;
 
-/// Whatever answers requests. Each has its peer's [`SocketAddr`] as an extension.
+/// A service that handles HTTP requests. Each request has its peer's [`SocketAddr`] as an extension.
 pub trait Handler:
     Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + 'static
 {
@@ -57,6 +57,7 @@ impl<S> Handler for S where
 {
 }
 
+/// The flags of a [`Listener`].
 #[derive(Clone, Debug, clap::Args)]
 pub struct ListenOptions {
     /// Where to serve. Any address but loopback needs TLS
@@ -75,7 +76,7 @@ pub struct ListenOptions {
     drain_timeout: Duration,
 }
 
-/// A bound port that does not answer yet.
+/// A port that is bound, but not served yet.
 pub struct Listener {
     socket: TcpListener,
     tls: Option<Tls>,
@@ -100,13 +101,13 @@ impl Listener {
         self.socket.local_addr()
     }
 
-    /// Serves [`supervised`] calls until `shutdown`.
+    /// Serves `service`, wrapped by [`with_middleware`], until `shutdown`.
     pub async fn serve<S: Handler>(self, service: S, shutdown: &CancellationToken) -> anyhow::Result<()> {
         self.serve_bare(supervised(service), shutdown).await
     }
 
-    /// Serves until `shutdown`. Then it closes the port, so that clients turn elsewhere at once, and
-    /// returns when the calls in progress have ended or have had their time.
+    /// Serves until `shutdown`. Then closes the port, so that clients move to another replica at once, and returns when
+    /// the calls in progress have ended or `--drain-timeout` has passed.
     pub async fn serve_bare<S: Handler>(
         self,
         service: S,
@@ -127,14 +128,14 @@ impl Listener {
     }
 }
 
-/// Gives each call a span and a count, holds it to its deadline, and adds the version to health answers.
+/// Gives each call a span and metrics, enforces its deadline, and adds the version to health responses.
 pub fn supervised<S: Handler>(service: S) -> impl Handler {
     service_fn(move |request: Request<Body>| {
         let service = service.clone();
         let deadline = Deadline::of(request.headers());
         let is_health = request.uri().path().starts_with("/grpc.health.v1.Health/");
-        let answer = move |request| deadline::enforce(deadline, service.oneshot(request));
-        rpc_span::observe(request, answer).map_ok(move |mut response| {
+        let handle = move |request| deadline::enforce(deadline, service.oneshot(request));
+        rpc_span::observe(request, handle).map_ok(move |mut response| {
             if is_health {
                 response.headers_mut().entry(VERSION_HEADER).or_insert(VERSION);
             }
@@ -146,9 +147,11 @@ pub fn supervised<S: Handler>(service: S) -> impl Handler {
 async fn welcome<S: Handler>(stream: TcpStream, tls: Option<Tls>, service: S, shutdown: CancellationToken) {
     // These fail only for a connection that is already broken.
     let Ok(peer) = stream.set_nodelay(true).and_then(|()| stream.peer_addr()) else { return };
-    let Some(tls) = tls else { return gather(stream, |it| converse(it, peer, service, shutdown)).await };
+    let Some(tls) = tls else {
+        return gather(stream, |batched| converse(batched, peer, service, shutdown)).await;
+    };
     if let Some(stream) = shutdown.run_until_cancelled(tls.handshake(stream)).await.flatten() {
-        gather(stream, |it| converse(it, peer, service, shutdown)).await;
+        gather(stream, |batched| converse(batched, peer, service, shutdown)).await;
     }
 }
 
@@ -162,7 +165,7 @@ where
     http.http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_INTERVAL)
-        // A client would queue calls silently at this limit. The gateway refuses them by its own.
+        // A client would silently queue calls at an HTTP/2 limit. The gateway has its own limit, and refuses them.
         .max_concurrent_streams(None)
         .max_pending_accept_reset_streams(MAX_EARLY_CANCELLATIONS)
         .max_send_buf_size(SEND_BUFFER_BYTES)

@@ -1,4 +1,4 @@
-//! Pages, the same for every list.
+//! Pagination, the same for every list RPC.
 
 use tonic::Status;
 

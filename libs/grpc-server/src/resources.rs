@@ -17,16 +17,16 @@ use windrose_proto::v1;
 use crate::streams::Sender;
 use crate::{Access, Answers, Caller, convert, errors, paging};
 
-/// How many resources may wait for one reader. Past that, its watch on Kubernetes is not read either.
+/// How many changes may be queued for one reader. Past that, the reader's Kubernetes watch is not polled either.
 const MAX_UNSENT: usize = 64;
 
-/// The resources of the kind `K`, as messages `M`.
+/// Handles the RPCs for the resources of the kind `K`, and converts each resource to the message `M`.
 pub struct Resources<K, M> {
     to_message: fn(Stored) -> M,
     kind: PhantomData<fn() -> K>,
 }
 
-/// A resource on its way into a message.
+/// A resource as the API server returned it, to be converted to a message.
 pub struct Stored {
     pub metadata: Option<v1::Metadata>,
     /// Empty unless the full view was asked for.
@@ -47,8 +47,8 @@ impl Stored {
         }
     }
 
-    /// The part at a JSON pointer. One that is absent or malformed reads as empty, so that a bad
-    /// object can still be listed and deleted.
+    /// The field at a JSON pointer. One that is absent or malformed reads as the default, so that a bad object can
+    /// still be listed and deleted.
     pub fn part<T: DeserializeOwned + Default>(&self, pointer: &str) -> T {
         self.body.pointer(pointer).and_then(|part| T::deserialize(part).ok()).unwrap_or_default()
     }
@@ -109,23 +109,23 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         namespace: &str,
         labels: &str,
         view: v1::View,
-        to_answer: fn(ResourceChange<M>) -> A,
+        to_response: fn(ResourceChange<M>) -> A,
     ) -> Result<Answers<A>, Status> {
-        let access = Access::to::<K>("watch", namespace);
-        caller.require(&access).await?;
+        let permission = Access::to::<K>("watch", namespace);
+        caller.require(&permission).await?;
         let changes =
             Watch::of::<K>(caller.client()).namespace(namespace).labels(labels).changes::<DynamicObject>();
         let to_message = self.to_message;
         let to_message = move |object| to_message(Stored::new(object, view));
-        Ok(caller.stream(access, |sender| pass_on(changes, to_message, to_answer, sender)))
+        Ok(caller.stream(permission, |sender| pass_on(changes, to_message, to_response, sender)))
     }
 
-    /// For an object that the handler has read or written by itself.
+    /// Converts an object that the handler has read or written by itself.
     pub fn message(&self, object: DynamicObject, view: v1::View) -> M {
         (self.to_message)(Stored::new(object, view))
     }
 
-    /// With the caller's rights. An empty namespace means all, or that the kind has none.
+    /// An `Api` with the caller's permissions. An empty namespace means all, or that the kind is cluster-scoped.
     pub fn api(caller: &Caller, namespace: &str) -> Api<DynamicObject> {
         let client = caller.client().clone();
         let resource = ApiResource::erase::<K>(&());
@@ -144,26 +144,26 @@ fn require_name(namespace: &str, name: &str) -> Result<(), Status> {
 async fn pass_on<T, M, A>(
     changes: impl Stream<Item = Change<T>>,
     to_message: impl Fn(T) -> M,
-    to_answer: fn(ResourceChange<M>) -> A,
+    to_response: fn(ResourceChange<M>) -> A,
     sender: Sender<A>,
 ) -> Result<(), Status> {
     let mut changes = pin!(changes);
-    let mut unsent = Unsent::default();
+    let mut pending = Unsent::default();
     loop {
         tokio::select! {
-            Some(change) = changes.next(), if unsent.order.len() < MAX_UNSENT => match change {
-                Change::Seen(key, object) => unsent.put(key, Some(to_message(object))),
-                Change::Gone(key) => unsent.put(key, None),
-                Change::Synced => unsent.mark_synced(),
+            Some(change) = changes.next(), if pending.order.len() < MAX_UNSENT => match change {
+                Change::Seen(key, object) => pending.put(key, Some(to_message(object))),
+                Change::Gone(key) => pending.put(key, None),
+                Change::Synced => pending.mark_synced(),
                 Change::Unreadable(..) => {}
-                Change::Interrupted(kube::Error::Api(refusal)) if refusal.code == 410 => {
+                Change::Interrupted(kube::Error::Api(status)) if status.code == 410 => {
                     return Err(Status::unavailable("the listing expired before it was read; call again"));
                 }
                 Change::Interrupted(error) => return Err(errors::from_kubernetes(error)),
             },
-            Ok(room) = sender.reserve(), if !unsent.order.is_empty() => {
-                if let Some(change) = unsent.take() {
-                    room.send(Ok(to_answer(change)));
+            Ok(permit) = sender.reserve(), if !pending.order.is_empty() => {
+                if let Some(change) = pending.take() {
+                    permit.send(Ok(to_response(change)));
                 }
             }
             else => return Ok(()),
@@ -171,7 +171,7 @@ async fn pass_on<T, M, A>(
     }
 }
 
-/// What a reader has not taken yet: at most one state for each resource, oldest first.
+/// The changes that a reader has not received yet: at most one state for each resource, oldest first.
 struct Unsent<M> {
     /// `None` is the end of the first listing.
     order: VecDeque<Option<Key>>,
@@ -225,8 +225,8 @@ mod tests {
             taken.set(number + 1);
             Change::Seen(Key::new("ns", number.to_string()), number)
         });
-        let mut passing = Box::pin(pass_on(changes, |number| number, |change| change, sender));
-        assert!(futures::poll!(&mut passing).is_pending());
+        let mut forwarding = Box::pin(pass_on(changes, |number| number, |change| change, sender));
+        assert!(futures::poll!(&mut forwarding).is_pending());
         assert_eq!(taken.get(), MAX_UNSENT + 1);
 
         let reading = async {
@@ -234,21 +234,21 @@ mod tests {
                 assert_eq!(receiver.recv().await.unwrap().unwrap(), ResourceChange::Exists(number));
             }
         };
-        tokio::join!(passing, reading).0.unwrap();
+        tokio::join!(forwarding, reading).0.unwrap();
     }
 
     #[test]
     fn a_slow_reader_gets_the_latest_state_of_each_resource_once() {
         let a = Key::new("ns", "a");
         let b = Key::new("ns", "b");
-        let mut unsent = Unsent::default();
-        unsent.put(a.clone(), Some(1));
-        unsent.mark_synced();
-        unsent.put(b.clone(), Some(2));
-        unsent.put(a, Some(3));
-        unsent.put(b.clone(), None);
-        unsent.mark_synced();
-        let sent: Vec<_> = std::iter::from_fn(|| unsent.take()).collect();
+        let mut pending = Unsent::default();
+        pending.put(a.clone(), Some(1));
+        pending.mark_synced();
+        pending.put(b.clone(), Some(2));
+        pending.put(a, Some(3));
+        pending.put(b.clone(), None);
+        pending.mark_synced();
+        let sent: Vec<_> = std::iter::from_fn(|| pending.take()).collect();
         assert_eq!(
             sent,
             [ResourceChange::Exists(3), ResourceChange::Synced, ResourceChange::Deleted(convert::name(&b))]

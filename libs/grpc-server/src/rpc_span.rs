@@ -27,8 +27,8 @@ static DURATIONS: LazyLock<Durations<[(&str, &str); 1]>> = LazyLock::new(|| {
     metrics::register_durations("grpc_call_duration_seconds", "Time until the answer to a gRPC call began")
 });
 
-/// Health checks, reflection and unknown paths pass unobserved: they would only be noise, and a caller
-/// could make up new series.
+/// Runs `handle` in the call's span, and records the call's metrics. Health checks, reflection and unknown paths get
+/// neither: they would only be noise, and a caller could make up new series.
 pub(crate) async fn observe<F>(
     request: Request<Body>,
     handle: impl FnOnce(Request<Body>) -> F,
@@ -59,7 +59,7 @@ where
 
 fn span_of(method: &Method, headers: &HeaderMap) -> Span {
     let parent = TraceParent::from_headers(headers);
-    // A read stamps nothing, so a trace that began here would end here, unseen.
+    // A read stores no trace annotation, so without an exporter a trace that began here would have no use.
     if method.only_reads && parent.is_none() && !exports_spans() {
         return Span::none();
     }
@@ -80,7 +80,8 @@ fn span_of(method: &Method, headers: &HeaderMap) -> Span {
     }
 }
 
-/// Ends when it is dropped. A call dropped before it has a code was cancelled.
+/// The span and metrics of one call, which ends when this is dropped. A call that has no status code by then was
+/// cancelled.
 struct Call {
     method: &'static str,
     span: Span,
@@ -105,17 +106,17 @@ impl Drop for Call {
         let code = name_of(self.code);
         self.span.record("rpc.grpc.status_code", self.code as i32);
         if is_server_fault(self.code) {
-            // Not the message: one that refuses a document may quote from it.
+            // The status message is left out: one that refuses a document may quote from it.
             record_failure_of_type(&self.span, code, code);
         }
-        // A span ends when it was last left, and a stream goes on long after its handler.
+        // A span's end time is when it was last exited, and a stream goes on long after its handler returns.
         self.span.in_scope(|| ());
         OPEN.get_or_create(&[("method", self.method)]).dec();
         CALLS.get_or_create(&[("method", self.method), ("code", code)]).inc();
     }
 }
 
-/// As OpenTelemetry's conventions have it. The other codes tell of the caller's mistakes.
+/// By OpenTelemetry's conventions. The other codes mean a mistake of the caller.
 fn is_server_fault(code: Code) -> bool {
     use Code::{DataLoss, DeadlineExceeded, Internal, Unavailable, Unimplemented, Unknown};
     matches!(code, Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss)

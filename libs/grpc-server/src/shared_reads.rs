@@ -1,4 +1,4 @@
-//! Lets calls that ask the API server the same question share one request.
+//! Lets concurrent calls that need the same read from the API server share one request.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -9,15 +9,16 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tonic::Status;
 
-/// Beyond this many questions, those that nobody is waiting on are forgotten.
+/// Beyond this many keys, the entries that no call is waiting on are evicted.
 const MAX_REMEMBERED: usize = 10_000;
-/// The least time between the starts of two reads while calls queue for them. A read costs the API server
-/// as much as twenty answers cost us, and a crowd would otherwise keep it reading without a break.
+/// The least time between the starts of two reads while calls queue for them. A read costs the API server as much as
+/// twenty responses cost this service, and many callers would otherwise keep it reading without a break.
 const PACE: Duration = Duration::from_millis(10);
 
-/// The latest answer `V` to each question `K`. At most one read for a question is under way.
+/// Caches the latest result `V` of a read for each key `K`. At most one read for a key is in flight.
 pub struct SharedReads<K, V>(Mutex<HashMap<K, Arc<Question<V>>>>);
 
+/// One key's latest result, and the lock that a call holds while it reads for all the others.
 struct Question<V> {
     latest: watch::Sender<Option<Read<V>>>,
     turn: tokio::sync::Mutex<()>,
@@ -36,36 +37,36 @@ impl<K, V> Default for SharedReads<K, V> {
 }
 
 impl<K: Eq + Hash, V: Clone> SharedReads<K, V> {
-    /// The outcome of a read that began at most `max_age` before this call: of another's, or else of `read`.
+    /// The outcome of a read that began at most `max_age` before this call: another call's read, or else `read`.
     ///
-    /// With no age allowed, it is as fresh as a read of one's own, and all who arrive during one read
-    /// share the next. A failure goes only to those who were waiting for it.
+    /// With a `max_age` of zero, the outcome is as fresh as the caller's own read would be, and all calls that arrive
+    /// during one read share the next. An error is returned only to the calls that were waiting for that read.
     pub async fn get<F>(&self, key: K, max_age: Duration, read: impl FnOnce() -> F) -> Result<V, Status>
     where
         F: Future<Output = Result<V, Status>>,
     {
         let arrived = Instant::now();
-        let question = self.question(key);
+        let entry = self.question(key);
         let usable = || {
-            let latest = question.latest.borrow();
+            let latest = entry.latest.borrow();
             let read = latest.as_ref().filter(|read| read.began + max_age >= arrived)?;
             (read.outcome.is_ok() || read.ended >= arrived).then(|| read.outcome.clone())
         };
         match usable() {
             Some(outcome) => outcome,
             // Boxed, so that the many calls which never get here do not carry its size.
-            None => Box::pin(question.ask(usable, read)).await,
+            None => Box::pin(entry.ask(usable, read)).await,
         }
     }
 
     fn question(&self, key: K) -> Arc<Question<V>> {
-        let mut questions = self.0.lock();
-        if questions.len() >= MAX_REMEMBERED && !questions.contains_key(&key) {
-            questions.retain(|_, question| Arc::strong_count(question) > 1);
+        let mut entries = self.0.lock();
+        if entries.len() >= MAX_REMEMBERED && !entries.contains_key(&key) {
+            entries.retain(|_, entry| Arc::strong_count(entry) > 1);
         }
-        let unasked =
+        let new_entry =
             || Arc::new(Question { latest: watch::Sender::new(None), turn: tokio::sync::Mutex::new(()) });
-        questions.entry(key).or_insert_with(unasked).clone()
+        entries.entry(key).or_insert_with(new_entry).clone()
     }
 }
 
@@ -78,7 +79,8 @@ impl<V: Clone> Question<V> {
     where
         F: Future<Output = Result<V, Status>>,
     {
-        // All who share a read wake together, and not each in its turn, so their answers share a write.
+        // All calls that share a read wake together, and not one by one through the lock, so that their responses are
+        // batched into one write.
         let mut reads = self.latest.subscribe();
         let shared = async {
             loop {
@@ -89,10 +91,10 @@ impl<V: Clone> Question<V> {
                 let _ = reads.changed().await;
             }
         };
-        let _turn = tokio::select! {
+        let _guard = tokio::select! {
             biased;
             outcome = shared => return outcome,
-            turn = self.take_turn() => turn,
+            guard = self.take_turn() => guard,
         };
         let began = Instant::now();
         let outcome = Box::pin(read()).await;
@@ -101,15 +103,15 @@ impl<V: Clone> Question<V> {
     }
 
     async fn take_turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
-        if let Ok(turn) = self.turn.try_lock() {
-            return turn;
+        if let Ok(guard) = self.turn.try_lock() {
+            return guard;
         }
-        let turn = self.turn.lock().await;
+        let guard = self.turn.lock().await;
         let last_began = self.latest.borrow().as_ref().map(|read| read.began);
         if let Some(began) = last_began {
             tokio::time::sleep_until((began + PACE).into()).await;
         }
-        turn
+        guard
     }
 }
 
@@ -133,13 +135,13 @@ mod tests {
                 tokio::time::sleep(Duration::from_millis(1)).await;
                 Ok(count.get())
             };
-            let answers = join_all([(); 4].map(|key| reads.get(key, max_age, read))).await;
-            assert_eq!(answers.into_iter().flatten().collect::<Vec<_>>(), expected);
+            let results = join_all([(); 4].map(|key| reads.get(key, max_age, read))).await;
+            assert_eq!(results.into_iter().flatten().collect::<Vec<_>>(), expected);
         }
     }
 
     #[tokio::test]
-    async fn a_crowd_is_paced_and_outlives_whoever_was_reading_for_it() {
+    async fn queued_reads_are_rate_limited_and_survive_the_cancellation_of_the_reading_call() {
         let reads = SharedReads::default();
         let start = Instant::now();
         let read = || async {
@@ -147,12 +149,12 @@ mod tests {
             tokio::task::yield_now().await;
             Ok(began)
         };
-        let mut leaver = Box::pin(reads.get((), Duration::ZERO, read));
-        assert!(futures::poll!(&mut leaver).is_pending());
-        let mut crowd = join_all([(); 3].map(|key| reads.get(key, Duration::ZERO, read)));
-        assert!(futures::poll!(&mut crowd).is_pending());
-        drop(leaver);
-        assert!(crowd.await.iter().all(Result::is_ok));
+        let mut cancelled = Box::pin(reads.get((), Duration::ZERO, read));
+        assert!(futures::poll!(&mut cancelled).is_pending());
+        let mut waiters = join_all([(); 3].map(|key| reads.get(key, Duration::ZERO, read)));
+        assert!(futures::poll!(&mut waiters).is_pending());
+        drop(cancelled);
+        assert!(waiters.await.iter().all(Result::is_ok));
 
         let (_, second) =
             futures::join!(reads.get((), Duration::ZERO, read), reads.get((), Duration::ZERO, read));

@@ -1,4 +1,4 @@
-//! Streams that end when the caller loses the right to them.
+//! Response streams that end when the caller loses the permission for them.
 
 use std::time::Duration;
 
@@ -6,40 +6,40 @@ use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, watch};
 use tonic::{Response, Status};
 
-use crate::access::REVIEW_LIFETIME;
+use crate::permission::REVIEW_LIFETIME;
 use crate::{Access, Caller};
 
-/// The least time between two answers of one stream, which bounds what a watcher can cost.
+/// The least time between two messages of one stream, which bounds what a watcher can cost.
 const PACE: Duration = Duration::from_millis(100);
 
 /// What a handler returns.
 pub type Answer<M> = Result<Response<M>, Status>;
 
-/// The answers of a streaming RPC.
+/// The responses of a streaming RPC.
 pub type Answers<M> = BoxStream<'static, Result<M, Status>>;
 
 pub(crate) type Sender<M> = mpsc::Sender<Result<M, Status>>;
 
 impl Caller {
-    /// Sends `answer()` now, and again whenever it differs after a signal on `changed`.
+    /// Sends `build_response()` now, and again whenever it differs after a signal on `changed`.
     ///
-    /// An answer is worked out only when the reader is ready for one, so a slow reader skips states
-    /// instead of queueing them.
+    /// A response is built only when the reader is ready for one, so a slow reader skips states instead of queueing
+    /// them.
     pub async fn follow<M: Clone + PartialEq + Send + 'static>(
         self,
-        access: Access,
+        permission: Access,
         mut changed: watch::Receiver<()>,
-        mut answer: impl FnMut() -> Result<M, Status> + Send + 'static,
+        mut build_response: impl FnMut() -> Result<M, Status> + Send + 'static,
     ) -> Result<Answers<M>, Status> {
-        self.admit(&access).await?;
-        Ok(self.stream(access, |sender| async move {
+        self.admit(&permission).await?;
+        Ok(self.stream(permission, |sender| async move {
             let mut last = None;
-            while let Ok(room) = sender.reserve().await {
+            while let Ok(permit) = sender.reserve().await {
                 changed.mark_unchanged();
-                let current = answer()?;
+                let current = build_response()?;
                 if last.as_ref() != Some(&current) {
                     last = Some(current.clone());
-                    room.send(Ok(current));
+                    permit.send(Ok(current));
                 }
                 tokio::time::sleep(PACE).await;
                 changed.changed().await.map_err(|_| stopping())?;
@@ -48,8 +48,8 @@ impl Caller {
         }))
     }
 
-    /// Runs `produce` until it ends, the reader leaves, `access` is lost or the service stops.
-    pub(crate) fn stream<M, F>(self, access: Access, produce: impl FnOnce(Sender<M>) -> F) -> Answers<M>
+    /// Runs `produce` until it ends, the reader leaves, `permission` is revoked or the service stops.
+    pub(crate) fn stream<M, F>(self, permission: Access, produce: impl FnOnce(Sender<M>) -> F) -> Answers<M>
     where
         M: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
@@ -59,7 +59,7 @@ impl Caller {
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 outcome = produce => outcome,
-                refusal = self.loses(&access) => Err(refusal),
+                status = self.loses(&permission) => Err(status),
                 () = self.shutdown().cancelled() => Err(stopping()),
                 () = sender.closed() => Ok(()),
             };
@@ -71,11 +71,11 @@ impl Caller {
         stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
     }
 
-    async fn loses(&self, access: &Access) -> Status {
+    async fn loses(&self, permission: &Access) -> Status {
         loop {
             tokio::time::sleep(REVIEW_LIFETIME).await;
-            if let Err(refusal) = self.require(access).await {
-                return refusal;
+            if let Err(status) = self.require(permission).await {
+                return status;
             }
         }
     }

@@ -23,7 +23,8 @@ use tokio_rustls::server::TlsStream;
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Narrows what a listener or a client offers. Nothing before TLS 1.2 is ever offered, and empty text counts as unset.
+/// Restricts the TLS versions and cipher suites that a listener or a client offers. Nothing before TLS 1.2 is ever
+/// offered, and an empty string counts as unset.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Profile {
@@ -41,7 +42,7 @@ impl Profile {
     /// Takes from `other` what is not set here.
     #[must_use]
     pub fn or(&self, other: Self) -> Self {
-        let either = |own: &Option<String>, other| own.clone().filter(|it| !it.is_empty()).or(other);
+        let either = |own: &Option<String>, other| own.clone().filter(|value| !value.is_empty()).or(other);
         Self {
             oldest: either(&self.oldest, other.oldest),
             newest: either(&self.newest, other.newest),
@@ -49,7 +50,7 @@ impl Profile {
         }
     }
 
-    /// The x of TLS 1.x.
+    /// The allowed minor versions: the x of TLS 1.x.
     pub fn versions(&self) -> Result<RangeInclusive<u8>> {
         let versions = minor(self.oldest.as_deref(), 2)?.max(2)..=minor(self.newest.as_deref(), 3)?;
         ensure!(
@@ -59,7 +60,7 @@ impl Profile {
         Ok(versions)
     }
 
-    /// Leaves the suites that the profile allows. rustls offers no version for which it has none.
+    /// Keeps only the cipher suites that the profile allows. rustls offers no version for which it has no suite.
     pub fn narrow(&self, crypto: &mut CryptoProvider) -> Result<()> {
         let names = self.suites.iter().flat_map(|list| list.split(',')).map(str::trim);
         let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
@@ -74,7 +75,7 @@ impl Profile {
         Ok(())
     }
 
-    /// A server that offers what the profile allows. A suite that we lack is left out.
+    /// A server configuration that offers what the profile allows. A suite that the provider lacks is left out.
     pub fn server(&self) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
         let mut crypto =
             CryptoProvider::clone(CryptoProvider::get_default().context("the process has no TLS provider")?);
@@ -88,8 +89,8 @@ impl Profile {
 
 /// The last digit of a name like VersionTLS12 or TLSv1.2.
 fn minor(name: Option<&str>, default: u8) -> Result<u8> {
-    let Some(name) = name.map(str::trim).filter(|it| !it.is_empty()) else { return Ok(default) };
-    match ["VersionTLS1", "TLSv1."].iter().find_map(|it| name.strip_prefix(it)?.parse().ok()) {
+    let Some(name) = name.map(str::trim).filter(|name| !name.is_empty()) else { return Ok(default) };
+    match ["VersionTLS1", "TLSv1."].iter().find_map(|prefix| name.strip_prefix(prefix)?.parse().ok()) {
         Some(minor @ 0..=3) => Ok(minor),
         _ => bail!("{name} is not a version like VersionTLS12"),
     }
@@ -103,11 +104,15 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 /// A certificate chain, and the key that belongs to it.
 pub fn read_pair(certificate: &Path, key: &Path, crypto: &CryptoProvider) -> Result<CertifiedKey> {
     let chain = read_certificates(certificate)?;
-    let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("reading {}", key.display()))?;
-    CertifiedKey::from_der(chain, key, crypto).context("the key is not the certificate's")
+    let private_key =
+        PrivateKeyDer::from_pem_file(key).with_context(|| format!("reading {}", key.display()))?;
+    CertifiedKey::from_der(chain, private_key, crypto).with_context(|| {
+        format!("the key in {} does not match the certificate in {}", key.display(), certificate.display())
+    })
 }
 
-/// What some files held a moment ago. It keeps the last good reading while they are being replaced.
+/// A value that is read from files, and reloaded at most once in `RELOAD_INTERVAL`. The last good value is kept while
+/// the files are being replaced.
 pub struct Reloading<T> {
     read: Box<dyn Fn() -> Result<T> + Send + Sync>,
     latest: Mutex<(Arc<T>, Instant)>,
@@ -145,7 +150,7 @@ impl ResolvesServerCert for Reloading<CertifiedKey> {
     }
 }
 
-/// It asks for no client certificate.
+/// The TLS acceptor of a listener. It asks for no client certificate.
 #[derive(Clone)]
 pub(crate) struct Tls(TlsAcceptor);
 
@@ -161,7 +166,7 @@ impl Tls {
         Ok(Self(Arc::new(config).into()))
     }
 
-    /// `None` if the client fails it, or takes too long.
+    /// `None` if the handshake fails or times out.
     pub(crate) async fn handshake(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
         tokio::time::timeout(HANDSHAKE_DEADLINE, self.0.accept(stream)).await.ok()?.ok()
     }
@@ -196,8 +201,11 @@ mod tests {
             (["TLSv1.3", "", ""], &TLS12, "none"),
             (["", "VersionTLS12", ""], &TLS13, "none"),
         ] {
-            let [oldest, newest, suites] = settings.map(|it| Some(it.to_owned()));
-            let server = Profile { oldest, newest, suites }.server().unwrap().with_no_client_auth();
+            let [min_version, max_version, cipher_suites] = settings.map(|setting| Some(setting.to_owned()));
+            let server = Profile { oldest: min_version, newest: max_version, suites: cipher_suites }
+                .server()
+                .unwrap()
+                .with_no_client_auth();
             let server = server.with_cert_resolver(Arc::new(SingleCertAndKey::from(pair.clone())));
             let client =
                 ClientConfig::builder_with_provider(crypto.clone()).with_protocol_versions(&[offered]);
@@ -207,8 +215,9 @@ mod tests {
                 TlsConnector::from(Arc::new(client)).connect("hub".try_into().unwrap(), near),
                 TlsAcceptor::from(Arc::new(server)).accept(far)
             );
-            let suite =
-                accepted.ok().and_then(|it| it.get_ref().1.negotiated_cipher_suite()?.suite().as_str());
+            let suite = accepted
+                .ok()
+                .and_then(|stream| stream.get_ref().1.negotiated_cipher_suite()?.suite().as_str());
             assert!(suite.unwrap_or("none").starts_with(agreed), "{settings:?}: {suite:?}");
         }
     }

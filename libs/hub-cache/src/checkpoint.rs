@@ -5,11 +5,12 @@ use serde::{Deserialize, Serialize};
 use windrose_api::work::{DeliveryMode, ReplicaSetStatus, RevisionRecord};
 use windrose_controller::Key;
 
-/// It is stored as JSON in the annotation [`Checkpoint::ANNOTATION`] of the replica set.
+/// A copy of the status fields that a rollout cannot do without. It is stored as JSON in the replica set's annotation
+/// [`Checkpoint::ANNOTATION`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
-    /// `<namespace>/<name>`. A copy of the replica set under another name does not share its past.
+    /// `<namespace>/<name>`. A copy of the replica set under another name must not inherit its history.
     replica_set: String,
     delivery: Option<DeliveryMode>,
     current_revision: Option<String>,
@@ -24,13 +25,13 @@ impl Checkpoint {
     pub const ANNOTATION: &str = "windrose.dev/checkpoint";
 
     /// `None` for a status that fan-out has not written yet.
-    pub fn of(set: &Key, uid: &str, status: &ReplicaSetStatus) -> Option<Self> {
+    pub fn of(key: &Key, uid: &str, status: &ReplicaSetStatus) -> Option<Self> {
         let mut history = status.history.clone();
         for record in &mut history {
             record.stored_under.get_or_insert_with(|| uid.to_owned());
         }
         Some(Self {
-            replica_set: set.to_string(),
+            replica_set: key.to_string(),
             delivery: status.delivery,
             current_revision: status.current_revision.clone(),
             update_revision: status.update_revision.clone()?,
@@ -41,9 +42,9 @@ impl Checkpoint {
         })
     }
 
-    /// The status with what it has lost. `None` if it has lost nothing.
-    pub fn restore(&self, set: &Key, status: &ReplicaSetStatus) -> Option<ReplicaSetStatus> {
-        (status.update_revision.is_none() && self.replica_set == set.to_string()).then(|| ReplicaSetStatus {
+    /// Returns `status` with the lost fields filled in, or `None` if nothing was lost.
+    pub fn restore(&self, key: &Key, status: &ReplicaSetStatus) -> Option<ReplicaSetStatus> {
+        (status.update_revision.is_none() && self.replica_set == key.to_string()).then(|| ReplicaSetStatus {
             delivery: self.delivery,
             current_revision: self.current_revision.clone(),
             update_revision: Some(self.update_revision.clone()),

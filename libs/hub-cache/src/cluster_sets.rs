@@ -10,14 +10,14 @@ use windrose_api::selector::Matcher;
 use windrose_api::work::Grant;
 use windrose_controller::{Change, Key};
 
-/// How a set finds its members.
+/// How a ManagedClusterSet selects its members.
 #[derive(Clone, Debug, PartialEq)]
 pub enum SetRule {
     /// By the cluster set label, which must have this value.
     Exclusive(Arc<str>),
     Selector(Matcher),
     Nobody,
-    /// The set cannot be read or makes no sense, so its members are unknown.
+    /// The cluster set cannot be read or its selector is invalid, so its members are unknown.
     Broken(String),
 }
 
@@ -58,7 +58,7 @@ struct Binding {
 }
 
 impl ClusterSets {
-    /// Returns the name of the set if its rule has changed.
+    /// Returns the name of the cluster set if its rule has changed.
     pub fn update_set(&mut self, change: Change<ManagedClusterSet>) -> Option<Arc<str>> {
         let (name, rule) = match change {
             Change::Seen(key, set) => (key.name.clone(), SetRule::of(&key.name, &set)),
@@ -69,13 +69,13 @@ impl ClusterSets {
         (self.rules.insert(name.clone(), rule.clone()) != Some(rule)).then_some(name)
     }
 
-    /// Returns the namespace if what is bound to it has changed.
+    /// Returns the binding's namespace if the binding has changed.
     pub fn update_binding(&mut self, change: Change<ManagedClusterSetBinding>) -> Option<Arc<str>> {
         let (Key { namespace, name }, new) = match change {
             Change::Seen(key, ManagedClusterSetBinding { spec, .. }) => {
                 (key, Some(Binding { set: spec.cluster_set.into(), grant: spec.grant.unwrap_or_default() }))
             }
-            // A binding has the name of its set.
+            // A binding has the name of its cluster set.
             Change::Unreadable(key, _) => {
                 (key.clone(), Some(Binding { set: key.name, grant: Grant::default() }))
             }
@@ -93,12 +93,12 @@ impl ClusterSets {
         (old != new).then_some(namespace)
     }
 
-    /// The sets that exist and are bound to the namespace.
+    /// The cluster sets that exist and are bound to the namespace.
     pub fn bound_to(&self, namespace: &str) -> impl Iterator<Item = (&Arc<str>, &SetRule)> {
         self.bindings_in(namespace).filter_map(|binding| self.rules.get_key_value(&binding.set))
     }
 
-    /// What each binding in the namespace adds to its team's grant, with the members of its set.
+    /// For each binding in the namespace: what it adds to the team's grant, and the rule of its cluster set.
     pub fn grants_to(&self, namespace: &str) -> impl Iterator<Item = (&Grant, &SetRule)> {
         self.bindings_in(namespace)
             .filter_map(|binding| Some((&binding.grant, self.rules.get(&binding.set)?)))
@@ -108,7 +108,7 @@ impl ClusterSets {
         self.bindings.get(namespace).into_iter().flat_map(BTreeMap::values)
     }
 
-    /// The namespaces that have a binding to the set.
+    /// The namespaces that have a binding to the cluster set.
     pub fn namespaces_of<'a>(&'a self, set: &'a str) -> impl Iterator<Item = &'a Arc<str>> {
         let binds = move |bound: &BTreeMap<_, Binding>| bound.values().any(|binding| *binding.set == *set);
         self.bindings.iter().filter(move |(_, bound)| binds(bound)).map(|(namespace, _)| namespace)

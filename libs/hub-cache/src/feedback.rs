@@ -1,4 +1,4 @@
-//! The values that a work's rules read from its objects.
+//! The status feedback of a work: the values that its feedback rules read from its objects.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -6,14 +6,14 @@ use windrose_api::work::{FeedbackValue, FieldValue, FieldValueType, MASK, Manife
 
 use crate::ObjectName;
 
-/// Those of one object. Direct delivery stores it.
+/// The feedback values of one object. Direct delivery stores this type.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Feedback {
     object: ObjectName,
     values: Vec<FeedbackValue>,
 }
 
-/// One feedback value.
+/// One feedback value, with the object that it was read from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {
     pub object: ObjectName,
@@ -21,7 +21,7 @@ pub struct Reading {
 }
 
 impl Feedback {
-    /// For each object that has any. Text from a Secret is masked, since all of this is stored and shown.
+    /// The feedback of each object that has any. Text from a Secret is masked, since feedback is stored and shown.
     pub fn of(status: &ManifestWorkStatus) -> Vec<Self> {
         let manifests = status.resource_status.manifests.iter();
         let feedback = manifests.filter(|manifest| !manifest.status_feedback.is_empty()).map(|manifest| {
@@ -35,14 +35,16 @@ impl Feedback {
     }
 
     pub fn readings(all: &[Self]) -> Box<[Reading]> {
-        let values = all.iter().flat_map(|it| it.values.iter().map(|value| (&it.object, value)));
+        let values =
+            all.iter().flat_map(|feedback| feedback.values.iter().map(|value| (&feedback.object, value)));
         values.map(|(object, value)| Reading { object: object.clone(), value: value.clone() }).collect()
     }
 
-    /// As a JSON list, in the form that gates see.
+    /// The feedback as a JSON list, in the form that rollout gates' checks see. `None` if there is none.
     pub fn text(all: &[Self]) -> Option<Box<str>> {
         let objects = all.iter().map(|Self { object, values }| {
-            let feedback: Value = values.iter().map(|it| (it.name.clone(), plain(&it.field_value))).collect();
+            let feedback: Value =
+                values.iter().map(|value| (value.name.clone(), plain(&value.field_value))).collect();
             json!({"kind": object.kind, "namespace": object.namespace, "name": object.name,
                    "feedback": feedback})
         });
@@ -63,6 +65,6 @@ fn plain(FieldValue { r#type, integer, string, boolean, json_raw }: &FieldValue)
         FieldValueType::Integer => json!(integer),
         FieldValueType::String => json!(string),
         FieldValueType::Boolean => json!(boolean),
-        FieldValueType::JsonRaw => json_raw.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default(),
+        FieldValueType::JsonRaw => json_raw.as_ref().and_then(|raw| raw.parse().ok()).unwrap_or_default(),
     }
 }

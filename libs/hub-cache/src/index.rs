@@ -7,7 +7,8 @@ use windrose_controller::Key;
 
 use crate::Work;
 
-/// A work's namespace is its cluster, so each iterator here goes by cluster and then by name.
+/// Cached works, indexed by cluster and by replica set. A work's namespace is its cluster, so each iterator is sorted
+/// by cluster and then by name.
 #[derive(Debug)]
 pub struct WorkIndex<T> {
     all: BTreeMap<Key, Arc<T>>,
@@ -21,7 +22,7 @@ impl<T> Default for WorkIndex<T> {
 }
 
 impl<T: AsRef<Work>> WorkIndex<T> {
-    /// Stores the work, or with `None` forgets it. Returns what was there.
+    /// Stores the work, or removes it if `work` is `None`. Returns the previous work.
     pub fn set(&mut self, key: &Key, work: Option<Arc<T>>) -> Option<Arc<T>> {
         let owner_of = |work: &Arc<T>| T::as_ref(work).owner.clone();
         let old = match &work {
@@ -54,8 +55,8 @@ impl<T: AsRef<Work>> WorkIndex<T> {
         self.all.range(Key::new(cluster, "")..).take_while(move |(key, _)| *key.namespace == *cluster)
     }
 
-    pub fn of_set(&self, set: &Key) -> impl Iterator<Item = (&Key, &Arc<T>)> + use<'_, T> {
-        self.by_owner.get(set).into_iter().flatten()
+    pub fn of_set(&self, replica_set: &Key) -> impl Iterator<Item = (&Key, &Arc<T>)> + use<'_, T> {
+        self.by_owner.get(replica_set).into_iter().flatten()
     }
 
     /// The replica sets that have works.
@@ -63,7 +64,7 @@ impl<T: AsRef<Work>> WorkIndex<T> {
         self.by_owner.keys()
     }
 
-    pub fn count_of_set(&self, set: &Key) -> usize {
-        self.by_owner.get(set).map_or(0, BTreeMap::len)
+    pub fn count_of_set(&self, replica_set: &Key) -> usize {
+        self.by_owner.get(replica_set).map_or(0, BTreeMap::len)
     }
 }

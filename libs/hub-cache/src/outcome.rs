@@ -15,6 +15,7 @@ const CONTESTED: &str = "Contested";
 /// Bounds the memory that one work's report can take.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
+/// What the status of a work's current generation means for a rollout.
 #[derive(Debug)]
 pub struct Verdict {
     pub flags: Flags,
@@ -31,7 +32,8 @@ pub struct Flags {
     pub available: bool,
     pub progressing: bool,
     pub degraded: bool,
-    /// It was restored from a backup, and its cluster has objects that it lacks. Its next change prunes them.
+    /// The work was restored from a backup, and its cluster has objects that the work lacks. The work's next change
+    /// prunes them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_extra_objects: bool,
 }
@@ -45,16 +47,19 @@ pub struct ObjectName {
     pub name: Box<str>,
 }
 
-/// Why a work has not succeeded or, if it has, which of its objects is contested or is not in it.
+/// Why a work has not succeeded. For a work that has, the object that another controller keeps changing or that is left
+/// over from before a restore.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "StoredCause", into = "StoredCause")]
 pub struct Cause {
     pub object: Option<ObjectName>,
     /// The object, if there is one, and then the message.
     text: Box<str>,
+    /// Where the message starts in `text`.
     message_from: usize,
 }
 
+/// The serialized form of a [`Cause`].
 #[derive(Serialize, Deserialize)]
 struct StoredCause {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,8 +75,9 @@ impl From<Cause> for StoredCause {
 
 impl From<StoredCause> for Cause {
     fn from(StoredCause { object, message }: StoredCause) -> Self {
-        let object = object.map(|it| {
-            let [group, kind, namespace, name] = [it.group, it.kind, it.namespace, it.name].map(String::from);
+        let object = object.map(|stored| {
+            let [group, kind, namespace, name] =
+                [stored.group, stored.kind, stored.namespace, stored.name].map(String::from);
             ResourceMeta { group, kind, namespace, name, ..ResourceMeta::default() }
         });
         Self::new(object.as_ref(), &message)
@@ -142,13 +148,13 @@ struct Report<'a> {
 
 impl Report<'_> {
     fn flags(&self) -> Flags {
-        let holds = |r#type| self.current(r#type).is_some_and(Condition::is_true);
+        let is_true = |r#type| self.current(r#type).is_some_and(Condition::is_true);
         Flags {
             reported: self.current(APPLIED).is_some(),
-            applied: holds(APPLIED),
-            available: holds(AVAILABLE),
-            progressing: holds(PROGRESSING),
-            degraded: holds(DEGRADED),
+            applied: is_true(APPLIED),
+            available: is_true(AVAILABLE),
+            progressing: is_true(PROGRESSING),
+            degraded: is_true(DEGRADED),
             has_extra_objects: self.extra_objects().is_some(),
         }
     }
@@ -168,11 +174,12 @@ impl Report<'_> {
             return (Progress::Failed, Some(self.cause(applied)));
         }
         if !applied.is_true() {
-            // Some manifests wait for a hook or an earlier sync wave, whose health then says why.
-            let holding = |r#type| self.current(r#type).filter(|condition| condition.is_true());
-            return match holding(DEGRADED) {
+            // Some manifests wait for a hook or an earlier sync wave. The health conditions then say what is
+            // unfinished.
+            let if_true = |r#type| self.current(r#type).filter(|condition| condition.is_true());
+            return match if_true(DEGRADED) {
                 Some(degraded) => (Progress::Failed, Some(self.cause(degraded))),
-                None => (running, Some(self.cause(holding(PROGRESSING).unwrap_or(applied)))),
+                None => (running, Some(self.cause(if_true(PROGRESSING).unwrap_or(applied)))),
             };
         }
         let is_outdated =
@@ -183,12 +190,12 @@ impl Report<'_> {
         let progressing = self.current(PROGRESSING);
         let degraded = self.current(DEGRADED);
         let settled = progressing.is_some_and(Condition::is_false);
-        // A rule that says "no longer progressing" has the last word, as in Open Cluster Management.
+        // `Progressing=False` overrides `Degraded=True`, as in Open Cluster Management.
         if let Some(degraded) = degraded.filter(|degraded| degraded.is_true() && !settled) {
             return (Progress::Failed, Some(self.cause(degraded)));
         }
         let unsettled = progressing.filter(|_| !settled);
-        // A Job that has ended well may have removed itself.
+        // A Job that has succeeded may have been deleted since, so `Available` is ignored.
         let has_ended = settled && self.current(COMPLETE).is_some_and(Condition::is_true);
         let available = self.current(AVAILABLE).filter(|_| !has_ended);
         if let Some(reason) = unsettled.or(available.filter(|available| !available.is_true())) {
@@ -208,11 +215,15 @@ impl Report<'_> {
         self.status.conditions.current(r#type, self.generation)
     }
 
-    /// A new generation need not flip any of the work's conditions, but it renews each manifest's
-    /// `Applied`. Without those, a cluster that answered late would skip its soak.
+    /// When the work became healthy. A new generation need not flip any of the work's conditions, but it renews each
+    /// manifest's `Applied`. Without those times, a cluster that reported late would skip its soak time.
     fn healthy_since(&self) -> Timestamp {
-        let manifests =
-            self.status.resource_status.manifests.iter().filter_map(|it| it.conditions.get(APPLIED));
+        let manifests = self
+            .status
+            .resource_status
+            .manifests
+            .iter()
+            .filter_map(|manifest| manifest.conditions.get(APPLIED));
         let work =
             [APPLIED, AVAILABLE, PROGRESSING, DEGRADED].into_iter().filter_map(|r#type| self.current(r#type));
         work.chain(manifests)
@@ -220,15 +231,15 @@ impl Report<'_> {
             .fold(self.started, Timestamp::max)
     }
 
-    /// The first manifest that shares the work's condition, or else the condition's own words.
+    /// The message of the first manifest that has the same condition as the work, or else that of the work's condition.
     fn cause(&self, condition: &Condition) -> Cause {
         let mut manifests = self.status.resource_status.manifests.iter();
-        let culprit = manifests.find_map(|manifest| {
+        let first = manifests.find_map(|manifest| {
             let own =
                 manifest.conditions.get(&condition.r#type).filter(|own| own.status == condition.status)?;
             Some((&manifest.resource_meta, own))
         });
-        let (object, condition) = culprit.map_or((None, condition), |(object, own)| (Some(object), own));
+        let (object, condition) = first.map_or((None, condition), |(object, own)| (Some(object), own));
         let mut message = match (condition.message.as_str(), condition.status) {
             ("", ConditionStatus::True) => format!("{} ({})", condition.r#type, condition.reason),
             ("", _) => format!("not {} ({})", condition.r#type, condition.reason),
@@ -327,17 +338,17 @@ mod tests {
 
     #[test]
     fn a_deletion_and_a_deferred_prune_say_what_they_wait_for() {
-        let said = |conditions: &[(&str, &str, &str)]| {
+        let cause_of = |conditions: &[(&str, &str, &str)]| {
             let conditions =
                 conditions.iter().map(|(r#type, status, message)| condition(r#type, status, 2, 0, message));
             outcome(json!({"conditions": conditions.collect::<Value>()}), false).1.unwrap().text().to_owned()
         };
         assert_eq!(
-            said(&[("Applied", "False", "refused"), ("Deleting", "True", "finalizers")]),
+            cause_of(&[("Applied", "False", "refused"), ("Deleting", "True", "finalizers")]),
             "finalizers"
         );
         assert_eq!(
-            said(&[("Applied", "False", "refused"), ("PrunePending", "True", "one stays")]),
+            cause_of(&[("Applied", "False", "refused"), ("PrunePending", "True", "one stays")]),
             "refused; one stays"
         );
     }
@@ -349,9 +360,9 @@ mod tests {
                 [APPLIED, AVAILABLE, PRUNE_PENDING].map(|r#type| condition(r#type, "True", 2, 0, "a stays"));
             conditions[2]["reason"] = reason.into();
             let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
-            let verdict = Verdict::of(&status, 2, at(0), || false);
-            assert_eq!(verdict.cause.as_ref().map(Cause::text), expected);
-            assert_eq!(verdict.flags.has_extra_objects, expected.is_some());
+            let outcome = Verdict::of(&status, 2, at(0), || false);
+            assert_eq!(outcome.cause.as_ref().map(Cause::text), expected);
+            assert_eq!(outcome.flags.has_extra_objects, expected.is_some());
         }
     }
 

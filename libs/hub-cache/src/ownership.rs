@@ -17,40 +17,41 @@ pub const SET_GENERATION_ANNOTATION: &str = "windrose.dev/replica-set-generation
 /// The revision, the hash of the spec where that differs, and the generation that the work had once it
 /// was written.
 pub const REVISION_ANNOTATION: &str = "windrose.dev/revision";
-/// When the cluster's turn for this revision began.
+/// The cluster's start time: when the rollout of this revision reached it.
 pub const STARTED_ANNOTATION: &str = "windrose.dev/started";
-/// The work leaves its objects to its cluster, which is being removed. No template overwrites it. On a
-/// ManagedCluster, it asks the same for all the cluster's planned works.
+/// The work's cluster is being removed and keeps the work's objects, so no revision may overwrite the work. On a
+/// ManagedCluster, the annotation asks the same for all of the cluster's directly delivered works.
 pub const RELEASED_ANNOTATION: &str = "windrose.dev/released";
-/// On a team's work: the digest of the grant in its spec.
+/// On a team's work: the hash of the grant in its spec.
 pub const GRANT_ANNOTATION: &str = "windrose.dev/grant";
 
 const CONTENT_SEPARATOR: &str = ";content=";
 const GENERATION_SEPARATOR: &str = ";generation=";
 
-/// The name of the set's work on every cluster. Being derived, it cannot be created twice.
+/// The name of the replica set's work on every cluster. As the name is derived, the work cannot be created twice.
 ///
-/// The hash tells apart sets of one name in different namespaces. The whole stays within 63 bytes.
-pub fn work_name(set: &Key) -> String {
-    let readable = set.name[..set.name.floor_char_boundary(46)].trim_end_matches(['.', '-']);
-    format!("{readable}-{}", &digest::of_bytes(set.to_string())[..16])
+/// The hash tells apart replica sets of one name in different namespaces. The name is at most 63 bytes.
+pub fn work_name(replica_set: &Key) -> String {
+    let readable = replica_set.name[..replica_set.name.floor_char_boundary(46)].trim_end_matches(['.', '-']);
+    format!("{readable}-{}", &digest::of_bytes(replica_set.to_string())[..16])
 }
 
-/// The value of the replica set label: `<namespace>.<name>`, or a digest where that is too long.
-pub fn owner_label(set: &Key) -> String {
-    let plain = format!("{}.{}", set.namespace, set.name);
+/// The value of the replica set label: `<namespace>.<name>`, or a hash where that is too long.
+pub fn owner_label(replica_set: &Key) -> String {
+    let plain = format!("{}.{}", replica_set.namespace, replica_set.name);
     if is_label_value(&plain) { plain } else { digest::of_bytes(plain) }
 }
 
-/// All the labels of a work. `inherited` are those of its replica set, which cannot pass it off as an add-on's.
+/// All the labels of a work. `inherited` are its replica set's labels. The add-on label is dropped from them, so that
+/// the work cannot pose as an add-on's.
 pub fn labels(
-    set: &Key,
+    replica_set: &Key,
     inherited: &BTreeMap<String, String>,
     placement: &str,
     revision: &str,
 ) -> BTreeMap<String, String> {
     let own = [
-        (REPLICA_SET_LABEL, &*owner_label(set)),
+        (REPLICA_SET_LABEL, &*owner_label(replica_set)),
         (WORK_PLACEMENT_LABEL, placement),
         (WORK_REVISION_LABEL, revision),
     ]
@@ -58,11 +59,12 @@ pub fn labels(
     inherited.clone().into_iter().filter(|(key, _)| key != ADDON_NAME_LABEL).chain(own).collect()
 }
 
-/// The replica set that a work's label names. A digest is resolved by [`SET_ANNOTATION`].
+/// The replica set that a work's label names. A hashed label is resolved by [`REPLICA_SET_ANNOTATION`].
 pub fn owner(label: &str, annotation: Option<&str>) -> Option<Key> {
-    // A namespace has no dot, and a digest has none either.
+    // A namespace has no dot, and a hash has none either.
     let (namespace, name) = label.split_once('.').or_else(|| annotation?.split_once('/'))?;
-    Some(Key::new(namespace, name)).filter(|set| !namespace.is_empty() && owner_label(set) == label)
+    Some(Key::new(namespace, name))
+        .filter(|replica_set| !namespace.is_empty() && owner_label(replica_set) == label)
 }
 
 /// The hash of a work's spec, which is also the id of a uniform revision that it was made from.
@@ -78,8 +80,8 @@ pub fn revision_stamp(revision: &str, content: &str, work_generation: i64) -> St
     }
 }
 
-/// The stamped revision and content, unless the spec has been edited since. Trusting the stamp spares
-/// hashing each work, and keeps a mutating webhook from making a work look outdated for ever.
+/// The revision and content hash in [`REVISION_ANNOTATION`], unless the spec has been edited since. Trusting the
+/// annotation saves hashing each work, and keeps a mutating webhook from making a work look outdated for ever.
 pub(crate) fn stamped_revision(stamp: &str, work_generation: i64) -> Option<(&str, Option<&str>)> {
     let (hashes, written) = stamp.split_once(GENERATION_SEPARATOR)?;
     let hashes =
@@ -97,19 +99,22 @@ mod tests {
 
     #[test]
     fn stored_names_keep_their_form() {
-        let set = Key::new("shop", "web.v2");
-        assert_eq!(work_name(&set), format!("web.v2-{}", &digest::of_bytes("shop/web.v2")[..16]));
-        assert_eq!(owner_label(&set), "shop.web.v2");
-        assert_eq!(owner("shop.web.v2", None), Some(set));
+        let replica_set = Key::new("shop", "web.v2");
+        assert_eq!(work_name(&replica_set), format!("web.v2-{}", &digest::of_bytes("shop/web.v2")[..16]));
+        assert_eq!(owner_label(&replica_set), "shop.web.v2");
+        assert_eq!(owner("shop.web.v2", None), Some(replica_set));
     }
 
     #[test]
     fn any_valid_name_gives_a_valid_work_name_and_label() {
-        let set = Key::new("n".repeat(63), format!("{}.{}", "a".repeat(45), "b".repeat(207)));
-        assert!(is_label_value(&work_name(&set)) && !work_name(&set).contains(".-"));
-        assert!(is_label_value(&owner_label(&set)));
-        assert_eq!(owner(&owner_label(&set), Some(&set.to_string())), Some(set.clone()));
-        assert_eq!(owner(&owner_label(&set), Some("other/set")), None);
+        let replica_set = Key::new("n".repeat(63), format!("{}.{}", "a".repeat(45), "b".repeat(207)));
+        assert!(is_label_value(&work_name(&replica_set)) && !work_name(&replica_set).contains(".-"));
+        assert!(is_label_value(&owner_label(&replica_set)));
+        assert_eq!(
+            owner(&owner_label(&replica_set), Some(&replica_set.to_string())),
+            Some(replica_set.clone())
+        );
+        assert_eq!(owner(&owner_label(&replica_set), Some("other/set")), None);
     }
 
     #[test]

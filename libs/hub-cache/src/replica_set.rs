@@ -23,6 +23,7 @@ use crate::Checkpoint;
 
 const DEFAULT_HISTORY_LIMIT: usize = 10;
 
+/// What the hub's services keep of a ManifestWorkReplicaSet, with its strategies parsed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Wire")]
 pub struct ReplicaSet {
@@ -33,12 +34,13 @@ pub struct ReplicaSet {
     pub terminating: bool,
     pub finalizers: Vec<String>,
     labels: BTreeMap<String, String>,
+    /// It has the annotation [`CachedReplicaSet::PART_OF_ANNOTATION`].
     is_earlier_part: bool,
     /// The trace of this generation.
     pub trace: TraceParent,
     /// `None` if its template has no manifest.
     pub content: Option<Arc<Revision>>,
-    /// The id of that content.
+    /// The id of `content`.
     pub revision: Arc<str>,
     /// Each placement once, in the order of the spec.
     pub placements: Vec<PlacementUse>,
@@ -56,17 +58,18 @@ pub struct ReplicaSet {
     pub status: ReplicaSetStatus,
 }
 
+/// One entry of `spec.placementRefs`, with its rollout strategy parsed.
 #[derive(Clone, Debug)]
 pub struct PlacementUse {
     pub name: String,
-    /// How labels spell the name.
+    /// The placement's name as a label value.
     pub label: Arc<str>,
     pub strategy: Result<Strategy, InvalidStrategy>,
 }
 
 impl ReplicaSet {
-    /// On every part of a split app but the last: the app's name. Such a set is never aborted, since its
-    /// last good revision lacks the objects that have moved into it, and going back would delete them.
+    /// On every part of a split app but the last: the app's name. Such a replica set is never aborted, since its last
+    /// good revision lacks the objects that have moved into it, and rolling back would delete them.
     pub const PART_OF_ANNOTATION: &str = "windrose.dev/part-of";
 
     pub fn guard(&self) -> Guard<'_> {
@@ -78,7 +81,7 @@ impl ReplicaSet {
         Intent { revision: &self.revision, aborts, retry: self.retry }
     }
 
-    /// The last good revision, if the clusters are kept at it and not at that of the spec.
+    /// The last good revision, if the rollout is aborted and the clusters are kept at that revision.
     pub fn aborted_to(&self) -> Option<&str> {
         self.status.current_revision.as_deref().filter(|_| self.intent().is_aborted(&self.status))
     }
@@ -92,7 +95,7 @@ impl ReplicaSet {
         complete.map(|condition| condition.last_transition_time).or(earlier).filter(|_| is_current)
     }
 
-    /// The labels that its works inherit, with those that tell an app's agents which hooks to run.
+    /// The labels that the replica set's works inherit, and those that tell agents which of an app's hooks to run.
     pub fn work_labels(&self) -> BTreeMap<String, String> {
         let is_rollback =
             self.aborted_to().is_some() || self.rollback_revision.as_deref() == Some(&self.revision);
@@ -106,16 +109,19 @@ impl ReplicaSet {
             .collect()
     }
 
-    /// The clusters that can get no work, unless the status is about an earlier revision.
+    /// The clusters whose work cannot be rendered. Empty if the status is about an earlier revision.
     pub fn unrendered(&self) -> &[work::UnrenderedCluster] {
         let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
         if is_current { &self.status.unrendered } else { &[] }
     }
 
-    /// Who has approved the gate for the spec's revision.
+    /// Who has approved the rollout gate for the spec's revision.
     pub fn approver(&self, gate: &str) -> Option<&str> {
-        let approval = self.approvals.iter().find(|it| it.gate == gate && *it.revision == *self.revision);
-        approval.map(|it| it.approved_by.as_str())
+        let approval = self
+            .approvals
+            .iter()
+            .find(|approval| approval.gate == gate && *approval.revision == *self.revision);
+        approval.map(|approval| approval.approved_by.as_str())
     }
 }
 
@@ -154,18 +160,21 @@ impl From<Wire> for ReplicaSet {
             metadata.annotations.as_ref().is_some_and(|all| all.contains_key(Self::PART_OF_ANNOTATION));
         if is_earlier_part {
             spec.abort_revision = None;
-            spec.placement_refs.iter_mut().for_each(|it| it.rollout_strategy.failure_strategy = None);
+            spec.placement_refs
+                .iter_mut()
+                .for_each(|reference| reference.rollout_strategy.failure_strategy = None);
         }
         let uid = metadata.uid.unwrap_or_default();
         let generation = metadata.generation.unwrap_or_default();
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
         let checkpoint = metadata.annotations.as_ref().and_then(|all| all.get(Checkpoint::ANNOTATION));
-        let content = spec.manifest_work_template.filter(|it| has_manifests(it)).map(|template| Revision {
-            template: template.into(),
-            overrides: spec.overrides,
-            values: spec.cluster_values,
-            split: spec.replica_split,
-        });
+        let content =
+            spec.manifest_work_template.filter(|template| has_manifests(template)).map(|template| Revision {
+                template: template.into(),
+                overrides: spec.overrides,
+                values: spec.cluster_values,
+                split: spec.replica_split,
+            });
         Self {
             trace: TraceParent::of_generation(stamp.map(String::as_str), &uid, generation),
             uid,
@@ -180,7 +189,7 @@ impl From<Wire> for ReplicaSet {
             content: content.map(Arc::new),
             placements: uses(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
-            depends_on: spec.depends_on.into_iter().map(|it| it.name.into()).collect(),
+            depends_on: spec.depends_on.into_iter().map(|dependency| dependency.name.into()).collect(),
             failover: Failover::parse(&spec.failover),
             confirm_removal: spec.confirm_removal,
             history_limit: spec.revision_history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT),
@@ -228,17 +237,17 @@ fn has_manifests(template: &RawValue) -> bool {
         .is_ok_and(|template| !template.workload.manifests.is_empty())
 }
 
-/// The replica sets that can be read.
+/// The cache of all replica sets that can be parsed.
 #[derive(Debug, Default)]
 pub struct ReplicaSets(BTreeMap<Key, Arc<ReplicaSet>>);
 
 impl ReplicaSets {
-    /// Returns the set that the change is about. A set that is missing here may still exist: only
-    /// a live read shows that it does not.
+    /// Returns the replica set that the event is about. One that is missing from the cache may still exist: only a live
+    /// read proves that it is gone.
     pub fn update(&mut self, change: Change<ReplicaSet>) -> Option<Key> {
         match change {
-            Change::Seen(key, set) => {
-                self.0.insert(key.clone(), Arc::new(set));
+            Change::Seen(key, replica_set) => {
+                self.0.insert(key.clone(), Arc::new(replica_set));
                 Some(key)
             }
             Change::Unreadable(key, _) | Change::Gone(key) => {
@@ -264,10 +273,14 @@ impl ReplicaSets {
         self.0.range(Key::new(namespace, "")..).take_while(move |(key, _)| *key.namespace == *namespace)
     }
 
-    /// The sets that use a placement, which is named as [`crate::Selections`] names it.
+    /// The replica sets that use a placement. `placement` is its namespace and its name as a label value.
     pub fn using<'a>(&'a self, placement: &'a Key) -> impl Iterator<Item = &'a Key> {
-        let uses = |set: &ReplicaSet| set.placements.iter().any(|it| it.label == placement.name);
-        self.in_namespace(&placement.namespace).filter(move |(_, set)| uses(set)).map(|(key, _)| key)
+        let uses = |replica_set: &ReplicaSet| {
+            replica_set.placements.iter().any(|reference| reference.label == placement.name)
+        };
+        self.in_namespace(&placement.namespace)
+            .filter(move |(_, replica_set)| uses(replica_set))
+            .map(|(key, _)| key)
     }
 }
 
@@ -281,12 +294,12 @@ mod tests {
     fn an_earlier_part_of_an_app_is_aborted_neither_by_hand_nor_by_failures() {
         for (annotation, aborts) in [("other", true), (ReplicaSet::PART_OF_ANNOTATION, false)] {
             let placement = json!({"name": "a", "rolloutStrategy": {"failureStrategy": "AbortAll"}});
-            // A set with no template has the revision "".
+            // A replica set with no template has the revision "".
             let spec = json!({"abortRevision": "", "placementRefs": [placement]});
-            let set = json!({"metadata": {"annotations": {annotation: "shop"}}, "spec": spec});
-            let set: ReplicaSet = serde_json::from_str(&set.to_string()).unwrap();
-            assert_eq!(set.intent().aborts, aborts);
-            assert_eq!(set.placements[0].strategy.as_ref().unwrap().aborts, aborts);
+            let replica_set = json!({"metadata": {"annotations": {annotation: "shop"}}, "spec": spec});
+            let replica_set: ReplicaSet = serde_json::from_str(&replica_set.to_string()).unwrap();
+            assert_eq!(replica_set.intent().aborts, aborts);
+            assert_eq!(replica_set.placements[0].strategy.as_ref().unwrap().aborts, aborts);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The Secrets that hold rollouts' revisions. A template may have Secrets in it.
+//! The Secrets that store rollouts' revisions. They are Secrets because a template may contain one.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use kube::{Client, Error, Result};
 use serde_json::json;
 use windrose_controller::{Key, Objects};
 
+/// A client for the revision Secrets, which are all in one namespace.
 #[derive(Clone)]
 pub struct RevisionSecrets {
     secrets: Objects,
@@ -16,12 +17,12 @@ pub struct RevisionSecrets {
 }
 
 impl RevisionSecrets {
-    /// `home` is the namespace that Windrose runs in.
-    pub fn new(client: &Client, home: &str) -> Self {
+    /// `hub_namespace` is the namespace that Windrose runs in.
+    pub fn new(client: &Client, hub_namespace: &str) -> Self {
         Self {
             secrets: Objects::of::<Secret>(client),
             namespaces: Objects::of::<Namespace>(client),
-            namespace: windrose_api::revisions_namespace(home).into(),
+            namespace: windrose_api::revisions_namespace(hub_namespace).into(),
         }
     }
 
@@ -29,7 +30,7 @@ impl RevisionSecrets {
         &self.namespace
     }
 
-    /// Leaves one of that name as it is.
+    /// Does nothing if a Secret of that name exists.
     pub async fn create(&self, secret: &Secret) -> Result<()> {
         match self.secrets.create(&self.namespace, secret).await {
             // A hub that runs without the operator has nobody else to create the namespace.

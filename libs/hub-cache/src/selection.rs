@@ -14,43 +14,51 @@ use windrose_rollout::Group;
 
 use crate::ReplicaSet;
 
-/// What a placement's status says that its pages should hold.
+/// What a Placement's status says that its PlacementDecisions should contain.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Placement")]
 pub enum PlacementState {
     Terminating,
-    /// The scheduler has not answered for this generation.
+    /// The scheduler has not reported on this generation.
     Unscheduled,
     Misconfigured(String),
     Digest(String),
     /// Open Cluster Management's scheduler gives no more than a count.
     Count(usize),
-    /// Another scheduler writes the pages, and need not write a status.
+    /// Another scheduler writes the PlacementDecisions, and need not write a status.
     External,
 }
 
 impl From<Placement> for PlacementState {
     fn from(Placement { metadata, status, .. }: Placement) -> Self {
-        let disabled = metadata.annotations.as_ref().and_then(|it| it.get(SCHEDULING_DISABLED_ANNOTATION));
+        let disabled = metadata
+            .annotations
+            .as_ref()
+            .and_then(|annotations| annotations.get(SCHEDULING_DISABLED_ANNOTATION));
         let status = status.unwrap_or_default();
-        let verdict = status.conditions.get(PLACEMENT_MISCONFIGURED);
-        let verdict = verdict
-            .filter(|it| it.observed_generation.is_none() || it.observed_generation == metadata.generation);
-        match (verdict, status.decision_digest) {
+        let misconfigured = status.conditions.get(PLACEMENT_MISCONFIGURED);
+        let misconfigured = misconfigured.filter(|condition| {
+            condition.observed_generation.is_none() || condition.observed_generation == metadata.generation
+        });
+        match (misconfigured, status.decision_digest) {
             _ if metadata.deletion_timestamp.is_some() => Self::Terminating,
             _ if disabled.is_some_and(|value| value == "true") => Self::External,
             (None, _) => Self::Unscheduled,
-            (Some(verdict), _) if verdict.is_true() => Self::Misconfigured(verdict.message.clone()),
-            // With no generation it is not our verdict, and a digest beside it is left over.
-            (Some(verdict), Some(digest)) if verdict.observed_generation.is_some() => Self::Digest(digest),
-            _ => {
-                Self::Count(status.number_of_selected_clusters.and_then(|it| it.try_into().ok()).unwrap_or(0))
+            (Some(misconfigured), _) if misconfigured.is_true() => {
+                Self::Misconfigured(misconfigured.message.clone())
             }
+            // Our scheduler always sets observedGeneration. Without it, `decisionDigest` is left over.
+            (Some(misconfigured), Some(digest)) if misconfigured.observed_generation.is_some() => {
+                Self::Digest(digest)
+            }
+            _ => Self::Count(
+                status.number_of_selected_clusters.and_then(|count| count.try_into().ok()).unwrap_or(0),
+            ),
         }
     }
 }
 
-/// One PlacementDecision.
+/// What is kept of a PlacementDecision.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "PlacementDecision")]
 pub struct Page {
@@ -71,66 +79,69 @@ impl From<PlacementDecision> for Page {
             },
             clusters: status
                 .into_iter()
-                .flat_map(|it| it.decisions)
-                .map(|it| it.cluster_name.into())
+                .flat_map(|status| status.decisions)
+                .map(|decision| decision.cluster_name.into())
                 .collect(),
         }
     }
 }
 
+/// Whether a Placement's PlacementDecisions agree with its status, and so can be acted on.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Soundness {
-    /// The pages hash to the placement's digest.
+    /// The decisions hash to the Placement's `decisionDigest`.
     Verified(String),
-    /// The pages look whole, but there is no digest to prove it.
+    /// The decisions look complete, but there is no `decisionDigest` to prove it.
     Plausible,
-    /// The pages are being written, or the scheduler is behind.
+    /// The decisions are being written, or the scheduler is behind.
     Unsettled,
     Misconfigured(String),
     Missing,
 }
 
+/// The clusters that one Placement selects, merged from all its PlacementDecisions.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selection {
     pub soundness: Soundness,
     pub members: BTreeMap<Arc<str>, Group>,
     pub group_count: usize,
-    /// When the placement or one of its pages last changed, as far as this process has seen.
+    /// When the Placement or one of its decisions last changed, as far as this process has seen.
     pub changed: Timestamp,
 }
 
 impl Selection {
     pub fn new<'a>(
         placement: Option<&PlacementState>,
-        pages: impl IntoIterator<Item = &'a Page>,
+        decisions: impl IntoIterator<Item = &'a Page>,
         changed: Timestamp,
     ) -> Self {
-        let mut pages = pages.into_iter().peekable();
-        let has_pages = pages.peek().is_some();
-        let entries = pages.flat_map(|page| page.clusters.iter().map(|cluster| (cluster, &page.group)));
+        let mut decisions = decisions.into_iter().peekable();
+        let has_decisions = decisions.peek().is_some();
+        let entries =
+            decisions.flat_map(|decision| decision.clusters.iter().map(|cluster| (cluster, &decision.group)));
         let entries: Vec<_> = entries.collect();
         let members: BTreeMap<_, _> =
             entries.iter().map(|&(cluster, group)| (cluster.clone(), group.clone())).collect();
         let digest = || {
             membership_digest(entries.iter().map(|(cluster, group)| (&***cluster, group.index, &*group.name)))
         };
-        let soundness = match placement {
+        let consistency = match placement {
             None | Some(PlacementState::Terminating) => Soundness::Missing,
             Some(PlacementState::Misconfigured(why)) => Soundness::Misconfigured(why.clone()),
             Some(PlacementState::Digest(expected)) if *expected == digest() => {
                 Soundness::Verified(expected.clone())
             }
             Some(PlacementState::Count(count)) if *count == members.len() => Soundness::Plausible,
-            // With no page the scheduler has not answered. To select nothing it writes an empty one.
-            Some(PlacementState::External) if has_pages => Soundness::Plausible,
+            // No decision means that the scheduler has not run. To select nothing it writes an empty decision.
+            Some(PlacementState::External) if has_decisions => Soundness::Plausible,
             Some(_) => Soundness::Unsettled,
         };
-        Self::of(members, soundness, changed)
+        Self::of(members, consistency, changed)
     }
 
-    pub fn of(members: BTreeMap<Arc<str>, Group>, soundness: Soundness, changed: Timestamp) -> Self {
+    pub fn of(members: BTreeMap<Arc<str>, Group>, consistency: Soundness, changed: Timestamp) -> Self {
         let group_count = members.values().map(|group| group.index).collect::<BTreeSet<_>>().len();
-        Self { soundness, members, group_count, changed }
+        Self { soundness: consistency, members, group_count, changed }
     }
 
     pub fn is_sound(&self) -> bool {
@@ -138,7 +149,8 @@ impl Selection {
     }
 }
 
-/// Every placement with its pages. A placement is named by its namespace and its label value.
+/// The cache of Placements and their PlacementDecisions. A key is a Placement's namespace and its name as a label
+/// value.
 #[derive(Debug, Default)]
 pub struct Selections {
     entries: HashMap<Key, Entry>,
@@ -150,7 +162,7 @@ struct Entry {
     placement: Option<PlacementState>,
     pages: BTreeMap<Arc<str>, Page>,
     changed: Timestamp,
-    /// Put together when it is first asked for, not on each of a hundred page writes.
+    /// Built when it is first asked for, and not on each of a hundred writes to PlacementDecisions.
     selection: OnceLock<Arc<Selection>>,
 }
 
@@ -167,20 +179,21 @@ impl Selections {
         self.edit(key, now, |entry| std::mem::replace(&mut entry.placement, state.clone()) != state)
     }
 
-    /// Returns the placements that have changed: two if the page was relabelled. A page that cannot
-    /// be read keeps its last content.
+    /// Returns the placements that have changed: two if the PlacementDecision was relabelled. A decision that cannot be
+    /// read keeps its last content.
     pub fn update_page(&mut self, change: Change<Page>, now: Timestamp) -> Vec<Key> {
-        let (key, page) = match change {
-            Change::Seen(key, page) => (key, Some(page)),
+        let (key, decision) = match change {
+            Change::Seen(key, decision) => (key, Some(decision)),
             Change::Gone(key) => (key, None),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return Vec::new(),
         };
-        let new = page.as_ref().map(|page| Key::new(key.namespace.clone(), page.placement.clone()));
+        let new =
+            decision.as_ref().map(|decision| Key::new(key.namespace.clone(), decision.placement.clone()));
         let old = self.placement_of_page.remove(&key).filter(|old| Some(old) != new.as_ref());
         let left = old.and_then(|old| self.edit(old, now, |entry| entry.pages.remove(&key.name).is_some()));
-        let joined = new.zip(page).and_then(|(new, page)| {
+        let joined = new.zip(decision).and_then(|(new, decision)| {
             self.placement_of_page.insert(key.clone(), new.clone());
-            self.edit(new, now, |entry| entry.pages.insert(key.name, page.clone()) != Some(page))
+            self.edit(new, now, |entry| entry.pages.insert(key.name, decision.clone()) != Some(decision))
         });
         left.into_iter().chain(joined).collect()
     }
@@ -200,10 +213,12 @@ impl Selections {
     }
 
     /// The selections of a replica set's placements.
-    pub fn targets(&self, namespace: &Arc<str>, set: &ReplicaSet) -> Targets {
+    pub fn targets(&self, namespace: &Arc<str>, replica_set: &ReplicaSet) -> Targets {
         let missing = Entry::default();
-        let entries =
-            set.placements.iter().map(|it| self.entries.get(&Key::new(namespace.clone(), it.label.clone())));
+        let entries = replica_set
+            .placements
+            .iter()
+            .map(|placement| self.entries.get(&Key::new(namespace.clone(), placement.label.clone())));
         Targets(entries.map(|entry| entry.unwrap_or(&missing).selection()).collect())
     }
 
@@ -228,17 +243,19 @@ impl Entry {
     }
 }
 
-/// The selections of one replica set, in the order of its placements.
+/// The target clusters of one replica set: a selection for each of its placements, in order. A cluster follows the
+/// rollout strategy of the first placement that selects it.
 #[derive(Clone, Debug)]
 pub struct Targets(pub Vec<Arc<Selection>>);
 
 impl Targets {
-    /// Whether these are the very same selections, which takes no look at their members.
+    /// Whether both point to the same cached selections. Their members are not compared.
     pub fn are(&self, other: &Self) -> bool {
-        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(|(a, b)| Arc::ptr_eq(a, b))
+        self.0.len() == other.0.len()
+            && self.0.iter().zip(&other.0).all(|(own, theirs)| Arc::ptr_eq(own, theirs))
     }
 
-    /// How many clusters the placement at `position` paces. For the first it takes no walk.
+    /// How many clusters follow the placement at `position`. For the first placement this takes constant time.
     pub fn count_paced_by(&self, position: usize) -> usize {
         match self.0.first().filter(|_| position == 0) {
             Some(selection) => selection.members.len(),
@@ -246,12 +263,12 @@ impl Targets {
         }
     }
 
-    /// The position of the placement that paces the cluster: the first that selects it.
+    /// The position of the placement that the cluster follows.
     pub fn pacer_of(&self, cluster: &str) -> Option<usize> {
         self.0.iter().position(|selection| selection.members.contains_key(cluster))
     }
 
-    /// The clusters that the placement at `position` paces, by name.
+    /// The clusters that follow the placement at `position`, sorted by name.
     pub fn paced_by(&self, position: usize) -> impl Iterator<Item = &Arc<str>> {
         let members = self.0.get(position).into_iter().flat_map(|selection| selection.members.keys());
         members.filter(move |cluster| position == 0 || self.pacer_of(cluster) == Some(position))
@@ -269,9 +286,9 @@ mod tests {
         Page { placement: "all".into(), group, clusters: clusters.iter().map(|&name| name.into()).collect() }
     }
 
-    fn soundness(status: &Value, pages: &[Page]) -> Soundness {
+    fn soundness(status: &Value, decisions: &[Page]) -> Soundness {
         let placement = json!({"metadata": {"generation": 2}, "spec": {}, "status": status});
-        Selection::new(Some(&serde_json::from_value(placement).unwrap()), pages, Timestamp::UNIX_EPOCH)
+        Selection::new(Some(&serde_json::from_value(placement).unwrap()), decisions, Timestamp::UNIX_EPOCH)
             .soundness
     }
 
@@ -282,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn pages_count_only_when_they_match_the_digest_of_the_current_generation() {
+    fn decisions_count_only_when_they_match_the_digest_of_the_current_generation() {
         let digest = membership_digest([("a", 0, ""), ("b", 0, "")]);
         let whole = [page(&["a"]), page(&["b"])];
         let current = status("False", Some(2), &digest);
@@ -305,9 +322,10 @@ mod tests {
     }
 
     #[test]
-    fn an_external_scheduler_that_has_written_no_page_has_deselected_nothing() {
-        let of =
-            |pages: &[Page]| Selection::new(Some(&PlacementState::External), pages, Timestamp::UNIX_EPOCH);
+    fn an_external_scheduler_that_has_written_no_decision_has_deselected_nothing() {
+        let of = |decisions: &[Page]| {
+            Selection::new(Some(&PlacementState::External), decisions, Timestamp::UNIX_EPOCH)
+        };
         assert_eq!(of(&[]).soundness, Soundness::Unsettled);
         assert_eq!(of(&[page(&[])]).soundness, Soundness::Plausible);
     }

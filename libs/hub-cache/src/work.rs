@@ -17,6 +17,8 @@ use crate::{Cause, Feedback, Flags, Reading, Verdict, has_health_rule, ownership
 /// Fan-out creates a work within moments of starting its cluster.
 const CREATION_LAG: SignedDuration = SignedDuration::from_mins(5);
 
+/// What the hub's services keep of a ManifestWork, or of a directly delivered work: no manifests, and only a summary of
+/// the status.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Work {
     pub uid: Box<str>,
@@ -31,25 +33,25 @@ pub struct Work {
     pub placement: Arc<str>,
     /// The revision of its spec. Empty for a work of no replica set.
     pub revision: Arc<str>,
-    /// The hash of its spec. It is the revision too, unless that is tailored to each cluster.
+    /// The hash of its spec. This equals `revision`, unless the revision is rendered for each cluster.
     pub content: Arc<str>,
-    /// The digest of its grant, if it is a team's.
+    /// The hash of its grant, if it is a team's work.
     pub grant: Option<Box<str>>,
     /// The uid and generation of the replica set that wrote it, unless it was merely adopted.
     pub written_by: Option<(Box<str>, i64)>,
     /// It was created long after it was written, as when a hub is restored from a backup.
     pub is_copy: bool,
-    /// It must stay as it is until it is deleted.
+    /// It has [`ownership::RELEASED_ANNOTATION`], and must not be changed until it is deleted.
     pub is_released: bool,
-    /// It is an entry in a plan of direct delivery, and no ManifestWork.
+    /// It is an entry in a plan shard of direct delivery, and not a ManifestWork.
     pub is_planned: bool,
     pub has_annotations: bool,
     pub started: Timestamp,
     pub progress: Progress,
     pub cause: Option<Box<Cause>>,
     pub flags: Flags,
-    /// For gates: a JSON list of the objects that have feedback values. Text is its smallest form. `None`
-    /// for a work of no replica set, and in a [`WorkReport`].
+    /// For rollout gates: a JSON list of the objects that have feedback values, kept as text to save memory. `None` for
+    /// a work of no replica set, and in a [`WorkReport`].
     pub feedback: Option<Box<str>>,
 }
 
@@ -67,9 +69,9 @@ impl Work {
         created.duration_since(started) > CREATION_LAG
     }
 
-    /// Whether it was written for the replica set as it was before a restore gave it `set_uid`.
-    pub fn is_restored(&self, set_uid: &str) -> bool {
-        self.written_by.as_ref().is_some_and(|(uid, _)| **uid != *set_uid)
+    /// Whether the work was written for an earlier uid of its replica set, as after a restore from a backup.
+    pub fn is_restored(&self, replica_set_uid: &str) -> bool {
+        self.written_by.as_ref().is_some_and(|(uid, _)| **uid != *replica_set_uid)
     }
 }
 
@@ -87,24 +89,24 @@ impl AsRef<Work> for WorkReport {
 
 impl<'de> Deserialize<'de> for Work {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let wire = Wire::deserialize(deserializer)?;
-        let status = wire.status();
-        let work = wire.work(&status);
-        // Until the agent has answered, the values are those of an earlier generation.
+        let raw = Wire::deserialize(deserializer)?;
+        let status = raw.status();
+        let work = raw.work(&status);
+        // Until the agent has reported on this generation, the feedback values are those of an earlier one.
         let feedback = status
             .ok()
             .filter(|_| work.owner.is_some() && work.flags.reported)
-            .and_then(|it| Feedback::text(&Feedback::of(&it)));
+            .and_then(|status| Feedback::text(&Feedback::of(&status)));
         Ok(Self { feedback, ..work })
     }
 }
 
 impl<'de> Deserialize<'de> for WorkReport {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let wire = Wire::deserialize(deserializer)?;
-        let meta = &wire.metadata;
-        let status = wire.status();
-        let work = wire.work(&status);
+        let raw = Wire::deserialize(deserializer)?;
+        let meta = &raw.metadata;
+        let status = raw.status();
+        let work = raw.work(&status);
         let status = status.unwrap_or_default();
         let applied_in =
             status.traceparent.as_deref().and_then(|stamp| TraceParent::from_stamp(stamp, meta.generation));
@@ -115,7 +117,7 @@ impl<'de> Deserialize<'de> for WorkReport {
     }
 }
 
-/// The spec is parsed only on the rare occasions when it is needed.
+/// A ManifestWork with its spec and status left as JSON text. The spec is rarely needed.
 #[derive(Deserialize)]
 struct Wire<'a> {
     #[serde(borrow)]
@@ -152,7 +154,7 @@ impl Wire<'_> {
             .map_or_else(|| Ok(ManifestWorkStatus::default()), |status| serde_json::from_str(status.get()))
     }
 
-    /// A status that cannot be read leaves a work that can still be updated and deleted.
+    /// A status that cannot be read is no error, so that the work can still be updated and deleted.
     fn work(&self, status: &serde_json::Result<ManifestWorkStatus>) -> Work {
         let meta = &self.metadata;
         let owner = meta.labels.get(REPLICA_SET_LABEL);
@@ -167,11 +169,12 @@ impl Wire<'_> {
             Err(error) => Verdict {
                 flags: Flags::default(),
                 progress: Progress::Running { since: started },
-                cause: Some(Cause::new(None, &format!("its status cannot be read: {error}"))),
+                cause: Some(Cause::new(None, &format!("the work's status cannot be read: {error}"))),
             },
         };
-        let set_generation =
-            meta.annotation(ownership::SET_GENERATION_ANNOTATION).and_then(|it| it.parse().ok());
+        let owner_generation = meta
+            .annotation(ownership::SET_GENERATION_ANNOTATION)
+            .and_then(|generation| generation.parse().ok());
         let (revision, content) = if owner.is_some() { self.hashes() } else { Default::default() };
         Work {
             uid: meta.uid.into(),
@@ -187,7 +190,7 @@ impl Wire<'_> {
                 .annotation(ownership::GRANT_ANNOTATION)
                 .filter(|digest| !digest.is_empty())
                 .map(Box::from),
-            written_by: meta.annotation(ownership::SET_UID_ANNOTATION).map(Box::from).zip(set_generation),
+            written_by: meta.annotation(ownership::SET_UID_ANNOTATION).map(Box::from).zip(owner_generation),
             is_copy: Work::is_copy(meta.creation_timestamp, started),
             is_released: meta.annotations.contains_key(ownership::RELEASED_ANNOTATION),
             is_planned: false,
@@ -200,7 +203,7 @@ impl Wire<'_> {
         }
     }
 
-    /// The revision and the content.
+    /// The revision and the content hash.
     fn hashes(&self) -> (Arc<str>, Arc<str>) {
         let stamp = self.metadata.annotation(ownership::REVISION_ANNOTATION);
         let (revision, content): (Arc<str>, _) =

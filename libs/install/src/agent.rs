@@ -1,6 +1,6 @@
 //! The objects that a Klusterlet stands for.
 
-mod rights;
+mod rbac;
 mod runtime;
 #[cfg(test)]
 mod tests;
@@ -10,7 +10,7 @@ use windrose_api::crds;
 use windrose_api::operator::{AuthType, BootstrapSource, KlusterletSpec, LocalSecrets};
 
 use crate::Surroundings;
-use crate::gates::{Gates, NETWORK_POLICIES};
+use crate::feature_gates::{Gates, NETWORK_POLICIES};
 
 /// The agent's namespace, unless the spec names another.
 pub const NAMESPACE: &str = "open-cluster-management-agent";
@@ -87,13 +87,13 @@ pub struct Agent<'a> {
 
 impl<'a> Agent<'a> {
     pub fn new(name: &'a str, spec: &'a KlusterletSpec) -> Self {
-        let registration = spec.registration_configuration.as_ref().map(|it| &it.feature_gates[..]);
-        let work = spec.work_configuration.as_ref().map(|it| &it.feature_gates[..]);
-        let gates = Gates::default()
+        let registration = spec.registration_configuration.as_ref().map(|config| &config.feature_gates[..]);
+        let work = spec.work_configuration.as_ref().map(|config| &config.feature_gates[..]);
+        let feature_gates = Gates::default()
             .with(&REGISTRATION_GATES, registration.unwrap_or_default())
             .with(&WORK_GATES, work.unwrap_or_default());
-        let mode = spec.deploy_option.as_ref().and_then(|it| it.mode.as_deref()).unwrap_or_default();
-        Self { name, spec, mode, gates }
+        let mode = spec.deploy_option.as_ref().and_then(|option| option.mode.as_deref()).unwrap_or_default();
+        Self { name, spec, mode, gates: feature_gates }
     }
 
     pub fn is_hosted(&self) -> bool {
@@ -121,7 +121,7 @@ impl<'a> Agent<'a> {
         } else if self.uses_broker() && self.gates.is_on("MultipleHubs") {
             Some("the gate MultipleHubs needs the registration driver csr")
         } else if self.gates.is_on("MultipleHubs")
-            && self.hubs().is_none_or(|it| it.kube_config_secrets.len() < 2)
+            && self.hubs().is_none_or(|hubs| hubs.kube_config_secrets.len() < 2)
         {
             Some(
                 "the gate MultipleHubs needs bootstrapKubeConfigs of the type LocalSecrets, with two or more Secrets",
@@ -139,7 +139,7 @@ impl<'a> Agent<'a> {
             ("imagePullSpec", spec.image_pull_spec.is_some()),
             ("registrationImagePullSpec", spec.registration_image_pull_spec.is_some()),
             ("workImagePullSpec", spec.work_image_pull_spec.is_some()),
-            ("clusterLabels", registration.is_some_and(|it| it.cluster_labels.is_some())),
+            ("clusterLabels", registration.is_some_and(|config| config.cluster_labels.is_some())),
         ];
         fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.to_owned()).collect()
     }
@@ -158,19 +158,19 @@ impl<'a> Agent<'a> {
         if self.mode.starts_with("Singleton") { &[Half::Both] } else { &[Half::Registration, Half::Work] }
     }
 
-    pub fn deployment_name(&self, half: Half) -> String {
-        half.word()
-            .map_or_else(|| format!("{}-agent", self.name), |word| format!("{}-{word}-agent", self.name))
+    pub fn deployment_name(&self, component: Half) -> String {
+        component.word()
+            .map_or_else(|| format!("{}-agent", self.name), |short_name| format!("{}-{short_name}-agent", self.name))
     }
 
-    pub fn account(&self, half: Half) -> String {
-        format!("{}-{}-sa", self.name, half.word().unwrap_or("work"))
+    pub fn account(&self, component: Half) -> String {
+        format!("{}-{}-sa", self.name, component.word().unwrap_or("work"))
     }
 
     /// One for each hub that the agent may ask.
     pub fn bootstrap_secrets(&self) -> Vec<&'a str> {
         match self.hubs() {
-            Some(hubs) => hubs.kube_config_secrets.iter().map(|it| it.name.as_str()).collect(),
+            Some(hubs) => hubs.kube_config_secrets.iter().map(|secret| secret.name.as_str()).collect(),
             None => vec![BOOTSTRAP_SECRET],
         }
     }
@@ -183,7 +183,7 @@ impl<'a> Agent<'a> {
 
     fn driver(&self) -> AuthType {
         let registration = self.spec.registration_configuration.as_ref();
-        registration.and_then(|it| it.registration_driver.as_ref()).map_or(AuthType::Csr, |it| it.auth_type)
+        registration.and_then(|config| config.registration_driver.as_ref()).map_or(AuthType::Csr, |driver| driver.auth_type)
     }
 
     fn hubs(&self) -> Option<&'a LocalSecrets> {

@@ -19,7 +19,7 @@ use windrose_api::{Service, crds};
 use windrose_rbac::{Identity, roles};
 
 use crate::Surroundings;
-use crate::gates::{Gates, NETWORK_POLICIES};
+use crate::feature_gates::{Gates, NETWORK_POLICIES};
 
 /// Where the services run, unless they are hosted.
 pub const NAMESPACE: &str = "open-cluster-management-hub";
@@ -100,10 +100,10 @@ pub struct Hub<'a> {
 
 impl<'a> Hub<'a> {
     pub fn new(name: &'a str, spec: &'a ClusterManagerSpec) -> Self {
-        let registration = spec.registration_configuration.as_ref().map(|it| &it.feature_gates[..]);
+        let registration = spec.registration_configuration.as_ref().map(|config| &config.feature_gates[..]);
         let [addon, placement] = [&spec.add_on_manager_configuration, &spec.placement_configuration]
-            .map(|it| it.as_ref().map(|it| &it.feature_gates[..]).unwrap_or_default());
-        let gates = Gates::default()
+            .map(|section| section.as_ref().map(|config| &config.feature_gates[..]).unwrap_or_default());
+        let feature_gates = Gates::default()
             .with(
                 &[REGISTRATION_GATES.as_slice(), &[(NETWORK_POLICIES, false)]].concat(),
                 registration.unwrap_or_default(),
@@ -114,7 +114,7 @@ impl<'a> Hub<'a> {
         Self {
             spec,
             namespace: if spec.deploy_option.mode == HubMode::Hosted { name } else { NAMESPACE },
-            gates,
+            gates: feature_gates,
             kept_driver: None,
         }
     }
@@ -131,7 +131,7 @@ impl<'a> Hub<'a> {
     }
 
     pub fn parts(&self) -> Vec<Part> {
-        let runs = |part: &Part| match part {
+        let runs = |component: &Part| match component {
             Part::Service(Service::Addon) => self.gates.is_on("AddonManagement"),
             Part::Service(Service::Fanout) => {
                 self.gates.is_on("ManifestWorkReplicaSet") || self.gates.is_on("CleanUpCompletedManifestWork")
@@ -172,10 +172,10 @@ impl<'a> Hub<'a> {
             ("workImagePullSpec", spec.work_image_pull_spec.is_some()),
             ("placementImagePullSpec", spec.placement_image_pull_spec.is_some()),
             ("addOnManagerImagePullSpec", spec.add_on_manager_image_pull_spec.is_some()),
-            ("serverConfiguration.imagePullSpec", server.is_some_and(|it| it.image_pull_spec.is_some())),
-            ("serverConfiguration.featureGates", server.is_some_and(|it| it.feature_gates.is_some())),
-            ("endpointsExposure by https", self.exposures().any(|it| it.protocol == Protocol::Https)),
-            ("importerConfiguration", registration.is_some_and(|it| it.importer_configuration.is_some())),
+            ("serverConfiguration.imagePullSpec", server.is_some_and(|config| config.image_pull_spec.is_some())),
+            ("serverConfiguration.featureGates", server.is_some_and(|config| config.feature_gates.is_some())),
+            ("endpointsExposure by https", self.exposures().any(|exposure| exposure.protocol == Protocol::Https)),
+            ("importerConfiguration", registration.is_some_and(|config| config.importer_configuration.is_some())),
             ("the registration driver awsirsa", self.has_driver(AuthType::AwsIrsa)),
             (
                 "workDriver without the gate CloudEventsDrivers",
@@ -183,11 +183,11 @@ impl<'a> Hub<'a> {
             ),
         ];
         let fields = fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.to_owned());
-        let gates = GATES_WITHOUT_EFFECT.into_iter().filter(|it| self.gates.is_on(it));
-        let services = spec.services.keys().filter(|&name| Part::all().all(|it| it.word() != name));
+        let gates = GATES_WITHOUT_EFFECT.into_iter().filter(|gate| self.gates.is_on(gate));
+        let services = spec.services.keys().filter(|&name| Part::all().all(|component| component.word() != name));
         fields
-            .chain(gates.map(|it| format!("the gate {it}")))
-            .chain(services.map(|it| format!("services.{it}")))
+            .chain(gates.map(|gate| format!("the gate {gate}")))
+            .chain(services.map(|name| format!("services.{name}")))
             .collect()
     }
 
@@ -205,7 +205,7 @@ impl<'a> Hub<'a> {
             .filter(|crd| crd.spec.names.kind != "ClusterProfile" || self.gates.is_on("ClusterProfile"));
         wanted
             .map(|crd| {
-                converted.iter().flatten().find(|it| it.metadata == crd.metadata).cloned().unwrap_or(crd)
+                converted.iter().flatten().find(|with_webhook| with_webhook.metadata == crd.metadata).cloned().unwrap_or(crd)
             })
             .collect()
     }
@@ -217,7 +217,7 @@ impl<'a> Hub<'a> {
 
     /// For the hub: each service's account and permissions, and the roles for users.
     pub fn identities(&self) -> Vec<Object> {
-        let identity = |part| match part {
+        let identity = |component| match component {
             Part::Service(service) => Identity::of_service(service, self.namespace).objects(),
             Part::Broker => Identity::of_broker(self.namespace).objects(),
             Part::Gateway | Part::Operator => Vec::new(),
@@ -248,26 +248,26 @@ impl<'a> Hub<'a> {
     }
 
     /// The names and addresses in a part's certificate.
-    pub fn hosts(&self, part: Part, facts: &Facts) -> Vec<String> {
-        let mut hosts = vec![self.host(part)];
-        if part == Part::Gateway {
-            hosts.push(format!("{}.cluster.local", self.host(part)));
+    pub fn hosts(&self, component: Part, facts: &Facts) -> Vec<String> {
+        let mut hosts = vec![self.host(component)];
+        if component == Part::Gateway {
+            hosts.push(format!("{}.cluster.local", self.host(component)));
             // Loopback is for `kubectl port-forward`.
             hosts.extend(["localhost", "127.0.0.1", "::1"].map(String::from));
-            hosts.extend(facts.addresses.get(&part.name()).cloned());
-            hosts.extend(self.spec.gateway.iter().flat_map(|it| it.hosts.clone()));
-        } else if part == Part::WEBHOOK {
-            hosts.extend(self.hosted_webhook().map(|it| it.address.clone()));
-        } else if part == Part::Broker {
-            hosts.push(format!("{}.cluster.local", self.host(part)));
+            hosts.extend(facts.addresses.get(&component.name()).cloned());
+            hosts.extend(self.spec.gateway.iter().flat_map(|gateway| gateway.hosts.clone()));
+        } else if component == Part::WEBHOOK {
+            hosts.extend(self.hosted_webhook().map(|webhook| webhook.address.clone()));
+        } else if component == Part::Broker {
+            hosts.push(format!("{}.cluster.local", self.host(component)));
             hosts.extend(self.broker_hosts());
         }
-        hosts.extend(facts.load_balancers.get(&part.name()).into_iter().flatten().cloned());
+        hosts.extend(facts.load_balancers.get(&component.name()).into_iter().flatten().cloned());
         hosts
     }
 
-    fn host(&self, part: Part) -> String {
-        format!("{}.{}.svc", part.name(), self.namespace)
+    fn host(&self, component: Part) -> String {
+        format!("{}.{}.svc", component.name(), self.namespace)
     }
 
     fn reach(&self, path: &str, ca: &str) -> WebhookClientConfig {
@@ -294,13 +294,13 @@ impl<'a> Hub<'a> {
         if self.is_hosted() {
             return self.hosted_webhook()?.bind_configuration.as_ref();
         }
-        let it = self.spec.deploy_option.default.as_ref()?;
+        let default_mode = self.spec.deploy_option.default.as_ref()?;
         [
-            &it.registration_webhook_configuration,
-            &it.work_webhook_configuration,
-            &it.addon_webhook_configuration,
+            &default_mode.registration_webhook_configuration,
+            &default_mode.work_webhook_configuration,
+            &default_mode.addon_webhook_configuration,
         ]
         .into_iter()
-        .find_map(|it| it.as_ref()?.bind_configuration.as_ref())
+        .find_map(|webhook| webhook.as_ref()?.bind_configuration.as_ref())
     }
 }

@@ -3,13 +3,13 @@
 //! The operator applies them, and `k8s/` is generated from them.
 
 pub mod agent;
-mod companions;
-mod gates;
+mod supporting;
+mod feature_gates;
 pub mod hub;
 #[cfg(test)]
 mod kustomize;
 pub mod operator;
 mod workload;
 
-pub use crate::gates::Gates;
+pub use crate::feature_gates::Gates;
 pub use crate::workload::{NAME_LABEL, PART_OF, PULL_SECRET, Surroundings, TLS_PROFILE};

@@ -74,16 +74,16 @@ impl Side {
             replicas: Some(1),
             ..Workload::default()
         };
-        let home = namespace(&name, &[("pod-security.kubernetes.io/enforce", "restricted")]);
-        [vec![Object::of(&self.crd()), home], self.identity().objects(), vec![workload.deployment()]].concat()
+        let own_namespace = namespace(&name, &[("pod-security.kubernetes.io/enforce", "restricted")]);
+        [vec![Object::of(&self.crd()), own_namespace], self.identity().objects(), vec![workload.deployment()]].concat()
     }
 
     /// It grants rights, so it is an administrator whatever else these say.
     fn rules(self) -> Vec<PolicyRule> {
-        let own = if self == Self::Hub { "clustermanagers" } else { "klusterlets" };
+        let plural = if self == Self::Hub { "clustermanagers" } else { "klusterlets" };
         let mut rules = vec![
-            rule(OPERATOR, &[own], &["get", "list", "watch", "patch"]),
-            rule(OPERATOR, &[&format!("{own}/status")], &["patch"]),
+            rule(OPERATOR, &[plural], &["get", "list", "watch", "patch"]),
+            rule(OPERATOR, &[&format!("{plural}/status")], &["patch"]),
             rule("", &["configmaps", "namespaces", "secrets", "serviceaccounts"], MANAGE),
             rule("", &["nodes", "pods"], &["get", "list"]),
             rule("apps", &["deployments"], MANAGE),

@@ -94,8 +94,8 @@ impl Workload {
             }),
             status: None,
         };
-        let first_replicas = self.replicas.is_none().then_some(self.first_replicas);
-        Object { first_replicas, ..Object::of(&deployment) }
+        let initial_replicas = self.replicas.is_none().then_some(self.first_replicas);
+        Object { first_replicas: initial_replicas, ..Object::of(&deployment) }
     }
 
     fn strategy(&self) -> DeploymentStrategy {
@@ -161,7 +161,7 @@ impl Workload {
             read_only: (!matches!(source, Source::Memory)).then_some(true),
             ..VolumeMount::default()
         });
-        let linger =
+        let pre_stop_sleep =
             LifecycleHandler { sleep: Some(SleepAction { seconds: LINGER_SECONDS }), ..Default::default() };
         Container {
             name: "windrose".to_owned(),
@@ -174,7 +174,7 @@ impl Workload {
             // An agent's /readyz is red until its cluster is accepted, which must not hold up an upgrade.
             readiness_probe: Some(probe(if self.port.is_some() { "/readyz" } else { "/healthz" }, 2, 3)),
             liveness_probe: Some(probe("/healthz", 10, 6)),
-            lifecycle: self.port.map(|_| Lifecycle { pre_stop: Some(linger), ..Lifecycle::default() }),
+            lifecycle: self.port.map(|_| Lifecycle { pre_stop: Some(pre_stop_sleep), ..Lifecycle::default() }),
             security_context: Some(restricted()),
             termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
             ..Container::default()
@@ -182,19 +182,19 @@ impl Workload {
     }
 
     fn env(&self) -> Vec<EnvVar> {
-        let own =
+        let pod_fields =
             [("POD_NAME", "metadata.name"), ("POD_NAMESPACE", "metadata.namespace")].map(|(name, path)| {
                 let field =
                     ObjectFieldSelector { field_path: path.to_owned(), api_version: Some("v1".to_owned()) };
                 let source = EnvVarSource { field_ref: Some(field), ..EnvVarSource::default() };
                 EnvVar { name: name.to_owned(), value: None, value_from: Some(source) }
             });
-        let tracing = self.tracing.iter().map(|it| EnvVar {
+        let tracing = self.tracing.iter().map(|tracing| EnvVar {
             name: OTLP_VARIABLE.to_owned(),
-            value: Some(it.endpoint.clone()),
+            value: Some(tracing.endpoint.clone()),
             value_from: None,
         });
-        own.into_iter().chain(tracing).collect()
+        pod_fields.into_iter().chain(tracing).collect()
     }
 }
 
@@ -259,7 +259,7 @@ pub(crate) fn list_flag(name: &str, values: impl IntoIterator<Item = impl Into<S
 }
 
 pub(crate) fn resources(requirement: Option<&ResourceRequirement>) -> ResourceRequirements {
-    match requirement.map(|it| (it.r#type, &it.resource_requirements)) {
+    match requirement.map(|requirement| (requirement.r#type, &requirement.resource_requirements)) {
         Some((ResourceClass::BestEffort, _)) => ResourceRequirements::default(),
         Some((ResourceClass::ResourceRequirement, Some(given))) => given_resources(given),
         _ => {

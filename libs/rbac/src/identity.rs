@@ -59,12 +59,12 @@ impl Identity {
 
     pub fn objects(&self) -> Vec<Object> {
         let mut objects = vec![Object::of(&self.account)];
-        objects.extend(self.cluster_wide.iter().flat_map(|it| [Object::of(&it.0), Object::of(&it.1)]));
-        objects.extend(self.namespaced.iter().flat_map(|it| [Object::of(&it.0), Object::of(&it.1)]));
+        objects.extend(self.cluster_wide.iter().flat_map(|pair| [Object::of(&pair.0), Object::of(&pair.1)]));
+        objects.extend(self.namespaced.iter().flat_map(|pair| [Object::of(&pair.0), Object::of(&pair.1)]));
         objects
     }
 
-    pub fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, at_home: Vec<PolicyRule>) -> Self {
+    pub fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, own_namespace_rules: Vec<PolicyRule>) -> Self {
         let account = ServiceAccount { metadata: meta(namespace, name), ..ServiceAccount::default() };
         let mut identity = Self { account, cluster_wide: None, namespaced: Vec::new() };
         if !cluster_wide.is_empty() {
@@ -77,7 +77,7 @@ impl Identity {
             };
             identity.cluster_wide = Some((role, binding));
         }
-        identity.within(namespace, at_home)
+        identity.within(namespace, own_namespace_rules)
     }
 
     fn within(mut self, namespace: &str, rules: Vec<PolicyRule>) -> Self {

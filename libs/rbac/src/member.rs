@@ -10,11 +10,11 @@ use crate::rules::{READ, named, rule};
 
 /// Outside the cluster's namespace. RBAC cannot narrow a list by label, so only an agent that cannot
 /// do without it, as Open Cluster Management's cannot, gets to list signing requests.
-pub fn cluster_wide(cluster: &str, lists_requests: bool) -> Vec<PolicyRule> {
-    let request_verbs: &[_] =
-        if lists_requests { &["create", "get", "list", "watch"] } else { &["create", "get"] };
+pub fn cluster_wide(cluster: &str, lists_csrs: bool) -> Vec<PolicyRule> {
+    let csr_verbs: &[_] =
+        if lists_csrs { &["create", "get", "list", "watch"] } else { &["create", "get"] };
     vec![
-        rule(CERTIFICATES, &["certificatesigningrequests"], request_verbs),
+        rule(CERTIFICATES, &["certificatesigningrequests"], csr_verbs),
         rule(REGISTER_GROUP, &["managedclusters/clientcertificates"], &["renew"]),
         named(cluster, rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "update"])),
         named(cluster, rule(CLUSTER, &["managedclusters/status"], &["patch", "update"])),

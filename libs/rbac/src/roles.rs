@@ -64,7 +64,7 @@ impl Team<'_> {
     pub fn objects(&self) -> Vec<Object> {
         let account = ServiceAccount { metadata: meta(self.name, TEAM_ACCOUNT), ..ServiceAccount::default() };
         let mut objects = vec![namespace(self.name, &[])];
-        objects.extend(self.sets.iter().map(|set| self.set_binding(set)));
+        objects.extend(self.sets.iter().map(|cluster_set| self.set_binding(cluster_set)));
         objects.push(Object::of(&account));
         objects.push(self.role_binding(DEPLOYER, DEPLOYER, subject(&account)));
         for (role, groups) in [(DEPLOYER, self.deployers), (APPROVER, self.approvers)] {
@@ -81,10 +81,10 @@ impl Team<'_> {
         objects
     }
 
-    fn set_binding(&self, set: &str) -> Object {
+    fn set_binding(&self, cluster_set: &str) -> Object {
         let grant = (*self.grant != Grant::default()).then(|| self.grant.clone());
-        let spec = ManagedClusterSetBindingSpec { cluster_set: set.to_owned(), grant };
-        Object::of(&ManagedClusterSetBinding { metadata: meta(self.name, set), spec, status: None })
+        let spec = ManagedClusterSetBindingSpec { cluster_set: cluster_set.to_owned(), grant };
+        Object::of(&ManagedClusterSetBinding { metadata: meta(self.name, cluster_set), spec, status: None })
     }
 
     fn role_binding(&self, name: &str, role: &str, subject: Subject) -> Object {

@@ -107,16 +107,16 @@ pub fn of_replicas() -> Vec<PolicyRule> {
 
 /// A template may name any role and any signer, so whoever may write templates is an administrator.
 fn of_addon() -> Vec<PolicyRule> {
-    let keep = &["get", "list", "watch", "create", "patch", "delete"];
+    let manage = &["get", "list", "watch", "create", "patch", "delete"];
     vec![
         rule(ADDON, &["clustermanagementaddons"], &["list", "watch"]),
         rule(ADDON, &["addontemplates", "addondeploymentconfigs"], READ),
-        rule(ADDON, &["managedclusteraddons"], keep),
+        rule(ADDON, &["managedclusteraddons"], manage),
         rule(ADDON, &["clustermanagementaddons/status", "managedclusteraddons/status"], &["patch"]),
         rule(ADDON, &["clustermanagementaddons/finalizers", "managedclusteraddons/finalizers"], &["update"]),
         rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "patch"]),
         rule(CLUSTER, &["placements", "placementdecisions"], READ),
-        rule(WORK, &["manifestworks"], keep),
+        rule(WORK, &["manifestworks"], manage),
         rule(WORK, &["manifestworks"], &["execute-as"]),
         rule(CERTIFICATES, &["certificatesigningrequests"], &["list", "watch", "delete"]),
         rule(
@@ -130,8 +130,8 @@ fn of_addon() -> Vec<PolicyRule> {
         rule("", &["namespaces"], &["get"]),
         // The authority of a custom signer.
         rule("", &["secrets"], &["get"]),
-        rule("", &["serviceaccounts"], keep),
-        rule(RBAC, &["roles", "rolebindings"], keep),
+        rule("", &["serviceaccounts"], manage),
+        rule(RBAC, &["roles", "rolebindings"], manage),
         rule(RBAC, &["clusterroles"], &["list", "watch", "bind"]),
         rule(RBAC, &["roles"], &["bind", "escalate"]),
         rule("events.k8s.io", &["events"], &["create"]),
@@ -140,7 +140,7 @@ fn of_addon() -> Vec<PolicyRule> {
 
 /// It has every right that it gives to agents, and so needs neither `bind` nor `escalate`.
 fn of_registration() -> Vec<PolicyRule> {
-    let keep = &["list", "watch", "create", "patch", "delete"];
+    let manage = &["list", "watch", "create", "patch", "delete"];
     let own = [
         rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "update", "patch"]),
         rule(CLUSTER, &["managedclustersets"], &["list", "watch", "create", "patch"]),
@@ -157,9 +157,9 @@ fn of_registration() -> Vec<PolicyRule> {
         rule(CERTIFICATES, &["certificatesigningrequests/status"], &["patch"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("", &["namespaces"], &["list", "watch", "create", "patch"]),
-        rule("rbac.authorization.k8s.io", &["clusterroles", "clusterrolebindings", "rolebindings"], keep),
+        rule("rbac.authorization.k8s.io", &["clusterroles", "clusterrolebindings", "rolebindings"], manage),
         rule("coordination.k8s.io", &["leases"], &["create"]),
-        rule("multicluster.x-k8s.io", &["clusterprofiles"], keep),
+        rule("multicluster.x-k8s.io", &["clusterprofiles"], manage),
         rule("multicluster.x-k8s.io", &["clusterprofiles/status"], &["patch"]),
         rule(ADDON, &["managedclusteraddons"], &["patch", "delete"]),
         rule(WORK, &["manifestworks"], &["delete"]),
@@ -169,20 +169,20 @@ fn of_registration() -> Vec<PolicyRule> {
 
 /// It acts for agents that cannot reach the API server, after asking whether each may.
 pub(crate) fn of_broker() -> Vec<PolicyRule> {
-    let follow = &["get", "list", "watch", "patch"];
+    let read_and_patch = &["get", "list", "watch", "patch"];
     let rbac = &["clusterroles", "clusterrolebindings", "roles", "rolebindings"];
     let own = [
         rule("", &["namespaces"], &["get"]),
         rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("rbac.authorization.k8s.io", rbac, &["list", "watch"]),
-        rule(WORK, &["manifestworks"], follow),
+        rule(WORK, &["manifestworks"], read_and_patch),
         rule(WORK, &["manifestworks/status"], &["patch"]),
         rule(CLUSTER, &["managedclusters"], &["get", "list", "watch", "create", "patch"]),
         rule(CLUSTER, &["managedclusters/status"], &["update"]),
         rule(CLUSTER, &["managedclustersets/join"], &["create"]),
         rule(CERTIFICATES, &["certificatesigningrequests"], &["get", "list", "watch", "create"]),
-        rule("coordination.k8s.io", &["leases"], follow),
+        rule("coordination.k8s.io", &["leases"], read_and_patch),
         rule(ADDON, &["managedclusteraddons"], READ),
         rule(ADDON, &["managedclusteraddons/status"], &["update"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
@@ -216,9 +216,9 @@ pub fn of_agent_on_cluster(permissions: WorkPermissions) -> Vec<PolicyRule> {
     match permissions {
         WorkPermissions::All => {
             // A role can be created only by someone who has all that it grants, such as `/metrics`.
-            let every = vec!["*".to_owned()];
+            let wildcard = vec!["*".to_owned()];
             let urls =
-                PolicyRule { non_resource_urls: Some(every.clone()), verbs: every, ..PolicyRule::default() };
+                PolicyRule { non_resource_urls: Some(wildcard.clone()), verbs: wildcard, ..PolicyRule::default() };
             vec![rule("*", &["*"], &["*"]), urls]
         }
         WorkPermissions::Restricted => of_restricted_agent(),

@@ -8,18 +8,18 @@ use serde_json::Value;
 use windrose_api::cluster::{Claim, Connectivity, KEEPS_DATA_FEATURE, TEAMS_FEATURE, Taint};
 use windrose_api::condition::Conditions;
 
-/// Read from a ManagedCluster.
+/// The parts of a ManagedCluster that decide what its works contain, and whether it gets any.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
 pub struct Facts {
     labels: Pairs,
     claims: Pairs,
     allocatable: Pairs,
-    /// It is being deleted.
+    /// The cluster is being deleted.
     pub is_leaving: bool,
-    /// It is to keep what runs on it when it is removed.
+    /// The cluster keeps its workloads when it is removed from the hub.
     pub is_released: bool,
-    /// Its deletion is to delete its workloads.
+    /// Deleting the cluster deletes its workloads.
     pub removes_workloads: bool,
     pub connectivity: Connectivity,
     /// Its agent says that it leaves data in place when a work goes.
@@ -28,7 +28,7 @@ pub struct Facts {
     pub supports_teams: bool,
 }
 
-/// There are too few for a map to pay.
+/// Keys and values. There are too few to be worth a map.
 type Pairs = Box<[(Box<str>, Box<str>)]>;
 
 impl Facts {
@@ -100,7 +100,11 @@ impl From<Wire> for Facts {
             keeps_data: status.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
             supports_teams: status.agent_features.iter().any(|feature| feature == TEAMS_FEATURE),
             labels: metadata.labels.into_iter().collect(),
-            claims: status.cluster_claims.into_iter().map(|it| (it.name.into(), it.value.into())).collect(),
+            claims: status
+                .cluster_claims
+                .into_iter()
+                .map(|claim| (claim.name.into(), claim.value.into()))
+                .collect(),
             allocatable: status.allocatable.into_iter().map(|(name, amount)| (name, text(amount))).collect(),
         }
     }

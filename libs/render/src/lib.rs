@@ -1,21 +1,21 @@
 //! Makes one cluster's work from a revision and that cluster's facts. No I/O, no clock and no state.
 //!
-//! A [`Revision`] is compiled into a [`Tailor`]. That picks from a cluster's [`Facts`] the [`Inputs`]
-//! that matter, and renders a work from those alone: first the overrides, then the share of replicas,
-//! then the values. Only the shares depend on other clusters, and [`Tailor::fit`] works them out.
+//! A [`Revision`] is compiled into a [`Renderer`]. The renderer picks from [`ClusterFacts`] the [`RenderInputs`] that
+//! matter, and renders a work from those alone: first the overrides, then the share of replicas, then the values. Only
+//! the shares depend on other clusters, and [`Renderer::render_all`] computes them.
 
-mod choice;
 mod facts;
-mod fitting;
 mod overrides;
+mod rendered;
+mod renderer;
 mod revision;
+mod selector;
 mod split;
-mod tailor;
 #[cfg(test)]
 mod tests;
 mod values;
 
 pub use facts::Facts;
-pub use fitting::{Fit, Fitting, UNBOUND};
+pub use rendered::{Fit, Fitting, UNBOUND};
+pub use renderer::{Inputs, Tailor};
 pub use revision::{Revision, content_hash};
-pub use tailor::{Inputs, Tailor};

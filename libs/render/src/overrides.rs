@@ -4,12 +4,14 @@ use json_patch::PatchOperation;
 use serde_json::{Value, json};
 use windrose_api::work::{Fault, Override};
 
-use crate::choice::{Choice, describe, targeted};
-use crate::tailor::{Allowance, fault};
+use crate::renderer::{Allowance, fault};
+use crate::selector::{Choice, describe, targeted};
 
+/// One entry of `spec.overrides`, validated and with its targets resolved.
 #[derive(Debug)]
 pub(crate) struct Rule {
     pub clusters: Choice,
+    /// The positions of the manifests to patch.
     pub targets: Vec<usize>,
     merge: Option<Value>,
     operations: Vec<PatchOperation>,
@@ -34,22 +36,22 @@ impl Rule {
     }
 
     /// The error names a path and never a value, which may be secret.
-    pub(crate) fn apply(&self, manifests: &mut [Value], allowance: &mut Allowance) -> Result<(), String> {
+    pub(crate) fn apply(&self, manifests: &mut [Value], budget: &mut Allowance) -> Result<(), String> {
         for &target in &self.targets {
             let Some(manifest) = manifests.get_mut(target) else { continue };
             if let Some(patch) = &self.merge {
-                allowance.charge(patch, 0)?;
+                budget.charge(patch, 0)?;
                 json_patch::merge(manifest, patch);
             }
             for operation in &self.operations {
                 let placed = match operation {
-                    PatchOperation::Add(it) => Some(&it.value),
-                    PatchOperation::Replace(it) => Some(&it.value),
-                    PatchOperation::Copy(it) => manifest.pointer(it.from.as_str()),
-                    PatchOperation::Move(it) => manifest.pointer(it.from.as_str()),
+                    PatchOperation::Add(add) => Some(&add.value),
+                    PatchOperation::Replace(replace) => Some(&replace.value),
+                    PatchOperation::Copy(copy) => manifest.pointer(copy.from.as_str()),
+                    PatchOperation::Move(moved) => manifest.pointer(moved.from.as_str()),
                     PatchOperation::Remove(_) | PatchOperation::Test(_) => None,
                 };
-                allowance.charge(placed.unwrap_or(&Value::Null), operation.path().count())?;
+                budget.charge(placed.unwrap_or(&Value::Null), operation.path().count())?;
                 json_patch::patch(manifest, std::slice::from_ref(operation))
                     .map_err(|error| format!("{}: {}: {}", describe(manifest), error.path, error.kind))?;
             }

@@ -10,10 +10,11 @@ use serde_json::value::RawValue;
 use windrose_api::digest;
 use windrose_api::work::{ClusterValue, Executor, Override, ReplicaSplit};
 
-/// As JSON it is those fields of a replica set's spec that it covers.
+/// A version of a replica set's template, with all that is needed to render it. It serializes to the same fields as in
+/// the replica set's spec.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Revision {
-    /// As it is stored, so that fields we do not know reach the works.
+    /// Kept as JSON text, so that fields we do not know reach the works.
     #[serde(rename = "manifestWorkTemplate")]
     pub template: Arc<RawValue>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -33,7 +34,7 @@ impl Revision {
         self.overrides.is_empty() && self.values.is_empty() && self.split.is_none()
     }
 
-    /// Whether it runs as the team of the hub namespace `team`.
+    /// Whether the template's executor is the team of the hub namespace `team`.
     pub fn runs_as(&self, team: &str) -> bool {
         #[derive(Deserialize)]
         struct Template {
@@ -43,8 +44,8 @@ impl Revision {
             .is_ok_and(|template| template.executor.team() == Some(team))
     }
 
-    /// For a uniform revision this is the [`content_hash`] of its works, so one that another controller
-    /// has written is recognized.
+    /// The id of a uniform revision is the [`content_hash`] of its works, so that a work that another controller has
+    /// written is recognized.
     pub fn id(&self) -> String {
         let template = content_hash(serde_json::from_str(self.template.get()).unwrap_or_default());
         match self.is_uniform() {
@@ -56,7 +57,7 @@ impl Revision {
 
 /// The hash of a work's spec.
 pub fn content_hash(mut spec: Value) -> String {
-    // Go clients and older API servers add these to what they store.
+    // Go clients and older API servers add `creationTimestamp` to what they store.
     for manifest in items(spec.pointer_mut("/workload/manifests")) {
         for metadata in ["/metadata", "/spec/template/metadata"] {
             if let Some(Value::Object(metadata)) = manifest.pointer_mut(metadata) {
@@ -64,7 +65,7 @@ pub fn content_hash(mut spec: Value) -> String {
             }
         }
     }
-    // A Go client writes these out where they are unset.
+    // A Go client writes unset messages as empty strings.
     for config in items(spec.get_mut("manifestConfigs")) {
         for rule in items(config.get_mut("conditionRules")).filter_map(Value::as_object_mut) {
             rule.retain(|name, value| {

@@ -9,21 +9,25 @@ use windrose_api::work::{Fault, ReplicaSplit};
 use windrose_expr::cel::Quantity;
 
 use crate::Facts;
-use crate::choice::{Choice, describe, targeted};
-use crate::tailor::fault;
+use crate::renderer::fault;
+use crate::selector::{Choice, describe, targeted};
 
-/// As in the schema. It bounds the time that dividing takes.
+/// The same limit as in the CRD. It bounds the time that [`divide`] takes.
 const MAX_TOTAL: u32 = 100_000;
 
+/// A validated `spec.replicaSplit`.
 #[derive(Debug)]
 pub(crate) struct Split {
     pub total: u32,
+    /// The position of the manifest that gets the cluster's share.
     target: usize,
+    /// The JSON pointer to the object in that manifest that holds `field`.
     parent: String,
     field: String,
     basis: Basis,
 }
 
+/// Where a cluster's weight comes from.
 #[derive(Debug)]
 enum Basis {
     Even,
@@ -42,38 +46,44 @@ impl Split {
         let path = spec.path.as_deref().unwrap_or("/spec/replicas");
         let holds_fields = |parent| manifests[target].pointer(parent).is_some_and(Value::is_object);
         let Some((parent, field)) = path.rsplit_once('/').filter(|(parent, _)| holds_fields(parent)) else {
-            return Err(at("path")(format!("{} has no place for {path}", describe(&manifests[target]))));
+            return Err(at("path")(format!(
+                "{} has no object to hold the field {path}",
+                describe(&manifests[target])
+            )));
         };
-        let weights = spec.weights.iter().enumerate().map(|(index, it)| {
-            let clusters = Choice::compile(it.cluster_selector.as_ref());
+        let weights = spec.weights.iter().enumerate().map(|(index, entry)| {
+            let clusters = Choice::compile(entry.cluster_selector.as_ref());
             let clusters = clusters.map_err(at(&format!("weights[{index}].clusterSelector")))?;
-            Ok((clusters, it.weight.try_into().unwrap_or(0)))
+            Ok((clusters, entry.weight.try_into().unwrap_or(0)))
         });
-        let basis = match (&spec.by_allocatable, spec.weights.is_empty()) {
+        let weight_source = match (&spec.by_allocatable, spec.weights.is_empty()) {
             (None, true) => Basis::Even,
             (None, false) => Basis::Weights(weights.collect::<Result<_, Fault>>()?),
             (Some(resource), true) => Basis::Allocatable(resource.clone()),
             (Some(_), false) => return Err(at("weights")("cannot be used with byAllocatable".to_owned())),
         };
         let field = field.replace("~1", "/").replace("~0", "~");
-        Ok(Self { total, target, parent: parent.to_owned(), field, basis })
+        Ok(Self { total, target, parent: parent.to_owned(), field, basis: weight_source })
     }
 
     pub(crate) fn weight(&self, cluster: &str, facts: &Facts) -> Result<u64, String> {
         match &self.basis {
             Basis::Even => Ok(1),
-            Basis::Weights(all) => Ok(all.iter().find(|it| it.0.covers(cluster, facts)).map_or(0, |it| it.1)),
+            Basis::Weights(all) => {
+                let first = all.iter().find(|(matcher, _)| matcher.covers(cluster, facts));
+                Ok(first.map_or(0, |&(_, weight)| weight))
+            }
             Basis::Allocatable(resource) => {
-                let thousandths = |it: Quantity| u64::try_from(it.nanos().max(0) / 1_000_000);
+                let thousandths = |quantity: Quantity| u64::try_from(quantity.nanos().max(0) / 1_000_000);
                 let amount = facts.allocatable(resource).and_then(Quantity::parse);
-                (amount.map(|it| thousandths(it).unwrap_or(u64::MAX)))
-                    .ok_or_else(|| format!("replicaSplit: it reports no allocatable {resource}"))
+                (amount.map(|quantity| thousandths(quantity).unwrap_or(u64::MAX)))
+                    .ok_or_else(|| format!("replicaSplit: the cluster reports no allocatable {resource}"))
             }
         }
     }
 
     pub(crate) fn assign(&self, manifests: &mut [Value], share: u32) -> Result<(), String> {
-        let parent = manifests.get_mut(self.target).and_then(|it| it.pointer_mut(&self.parent));
+        let parent = manifests.get_mut(self.target).and_then(|manifest| manifest.pointer_mut(&self.parent));
         let fields = parent.and_then(Value::as_object_mut);
         let fields =
             fields.ok_or_else(|| format!("replicaSplit: an override has removed {}", self.parent))?;
@@ -83,29 +93,30 @@ impl Split {
 }
 
 /// The share of each cluster, by Webster's method: each replica goes to the cluster with the highest
-/// `weight / (2 * share + 1)`. No cluster's claims depend on another, so one that joins only takes
-/// replicas, one that leaves only gives them, and none moves between the rest.
+/// `weight / (2 * share + 1)`. No cluster's priority depends on another's, so a cluster that joins only takes replicas,
+/// one that leaves only gives them, and none moves between the rest.
 ///
-/// Ties go by a hash with `salt`, so that small sets do not all crowd the first cluster by name.
+/// A hash with `salt` breaks ties, so that small replica sets do not all land on the first cluster by name.
 pub(crate) fn divide(total: u32, weights: &[(&str, u64)], salt: &str) -> Vec<u32> {
-    let claim = |(position, &(cluster, weight))| Claim {
+    let empty_share = |(position, &(cluster, weight))| Claim {
         weight,
         share: 0,
         lot: digest::of_bytes(format!("{salt}/{cluster}")),
         position,
     };
-    let mut claims: BinaryHeap<_> =
-        weights.iter().enumerate().map(claim).filter(|it| it.weight > 0).collect();
+    let mut heap: BinaryHeap<_> =
+        weights.iter().enumerate().map(empty_share).filter(|share| share.weight > 0).collect();
     for _ in 0..total {
-        if let Some(mut strongest) = claims.peek_mut() {
-            strongest.share += 1;
+        if let Some(mut next) = heap.peek_mut() {
+            next.share += 1;
         }
     }
     let mut shares = vec![0; weights.len()];
-    claims.into_iter().for_each(|claim| shares[claim.position] = claim.share);
+    heap.into_iter().for_each(|cluster| shares[cluster.position] = cluster.share);
     shares
 }
 
+/// A cluster's share so far. The greatest in the order gets the next replica.
 #[derive(PartialEq, Eq)]
 struct Claim {
     weight: u64,
@@ -138,14 +149,14 @@ mod tests {
     }
 
     #[test]
-    fn single_replicas_of_many_sets_spread_out() {
+    fn single_replicas_of_many_replica_sets_spread_out() {
         let on_first = (0..100).filter(|set| divide(1, &[("a", 1), ("b", 1)], &set.to_string())[0] == 1);
         assert!((30..70).contains(&on_first.count()));
     }
 
     #[test]
     fn the_sum_is_kept_and_only_the_replicas_that_must_move_do() {
-        let names: Vec<_> = (0..12).map(|it| it.to_string()).collect();
+        let names: Vec<_> = (0..12).map(|number| number.to_string()).collect();
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
             let total = random.u32(0..200);
@@ -159,9 +170,12 @@ mod tests {
 
             let grown = divide(total + 1, &all, "set");
             assert_eq!(grown.iter().zip(&with).map(|(a, b)| a.abs_diff(*b)).sum::<u32>(), 1, "seed {seed}");
-            let weight: u64 = all.iter().map(|it| it.1).sum();
+            let weight: u64 = all.iter().map(|(_, weight)| weight).sum();
             let exact = divide(u32::try_from(weight).unwrap() * 3, &all, "set");
-            assert!(exact.iter().zip(&all).all(|(&share, it)| u64::from(share) == it.1 * 3), "seed {seed}");
+            assert!(
+                exact.iter().zip(&all).all(|(&share, (_, weight))| u64::from(share) == weight * 3),
+                "seed {seed}"
+            );
         }
     }
 }

@@ -30,8 +30,9 @@ fn values() -> Value {
 }
 
 fn render(data: &Value, more: &Value, labels: &Value, motto: &str) -> Result<Value, String> {
-    let tailor = Tailor::new(&revision(data, more)).map_err(|it| format!("{}: {}", it.field, it.problem))?;
-    tailor.render(&tailor.inputs("edge", &facts(labels, motto, &json!(1)), 0))
+    let renderer =
+        Tailor::new(&revision(data, more)).map_err(|fault| format!("{}: {}", fault.field, fault.problem))?;
+    renderer.render(&renderer.inputs("edge", &facts(labels, motto, &json!(1)), 0))
 }
 
 fn data_of(spec: Result<Value, String>) -> Value {
@@ -98,7 +99,8 @@ fn overrides_apply_in_order_to_their_clusters_and_may_use_values() {
 #[test]
 fn each_mistake_is_named() {
     let patch = |steps: Value| json!({"overrides": [{"target": {"kind": "ConfigMap"}, "jsonPatch": steps}]});
-    let doubling = (0..40).map(|it| json!({"op": "copy", "from": "/data", "path": format!("/data/{it}")}));
+    let doubling =
+        (0..40).map(|index| json!({"op": "copy", "from": "/data", "path": format!("/data/{index}")}));
     let split =
         |target: Value, path: &str| json!({"replicaSplit": {"total": 1, "target": target, "path": path}});
     for (text, more, expected) in [
@@ -123,9 +125,13 @@ fn each_mistake_is_named() {
             "overrides[0]: ConfigMap app: /x: path is invalid",
         ),
         ("", patch(json!([{"op": "remove", "path": "/metadata"}])), "[0].metadata.name: must not be empty"),
-        ("", patch(doubling.collect()), "overrides[0]: more than 1 MiB is added"),
+        ("", patch(doubling.collect()), "overrides[0]: overrides and values add more than 1 MiB to the work"),
         ("", split(json!({"name": "app"}), "/a"), "replicaSplit.target: names several manifests"),
-        ("", split(json!({"kind": "Deployment"}), "/a/b"), "Deployment app has no place for /a/b"),
+        (
+            "",
+            split(json!({"kind": "Deployment"}), "/a/b"),
+            "Deployment app has no object to hold the field /a/b",
+        ),
     ] {
         let error = render(&json!({"a": text}), &more, &json!({"debug": "maybe"}), "x").unwrap_err();
         assert!(error.contains(expected), "{error}");
@@ -136,7 +142,7 @@ fn each_mistake_is_named() {
 fn replicas_go_by_capacity_to_the_clusters_that_can_run_them() {
     let mut more = values();
     more["replicaSplit"] = json!({"total": 10, "target": {"kind": "Deployment"}, "byAllocatable": "cpu"});
-    let tailor = Tailor::new(&revision(&json!({"a": "{{values.size}}"}), &more)).unwrap();
+    let renderer = Tailor::new(&revision(&json!({"a": "{{values.size}}"}), &more)).unwrap();
     let sized = json!({"size": "1"});
     let clusters = [
         ("a".into(), facts(&sized, "x", &json!("2000m"))),
@@ -145,27 +151,28 @@ fn replicas_go_by_capacity_to_the_clusters_that_can_run_them() {
         ("unsized".into(), facts(&json!({}), "x", &json!(50))),
         ("unmeasured".into(), facts(&sized, "x", &json!("lots"))),
     ];
-    let fitting = tailor.fit("set", &clusters, &Fitting::default());
-    let spec_of = |name| tailor.render(&fitting.of(name).unwrap().inputs).unwrap();
+    let works = renderer.fit("set", &clusters, &Fitting::default());
+    let spec_of = |name| renderer.render(&works.of(name).unwrap().inputs).unwrap();
     assert_eq!(
-        ["a", "b", "c"].map(|it| spec_of(it)["workload"]["manifests"][1]["spec"]["replicas"].take()),
+        ["a", "b", "c"]
+            .map(|cluster| spec_of(cluster)["workload"]["manifests"][1]["spec"]["replicas"].take()),
         [2, 3, 5]
     );
-    assert_eq!(*fitting.of("a").unwrap().content, content_hash(spec_of("a")));
-    assert_eq!(fitting.of("unsized"), Err("the value size needs the label size"));
-    assert_eq!(fitting.of("unmeasured"), Err("replicaSplit: it reports no allocatable cpu"));
+    assert_eq!(*works.of("a").unwrap().content, content_hash(spec_of("a")));
+    assert_eq!(works.of("unsized"), Err("the value size needs the label size"));
+    assert_eq!(works.of("unmeasured"), Err("replicaSplit: the cluster reports no allocatable cpu"));
 
-    let again = tailor.fit("set", &clusters, &fitting);
-    assert!(Arc::ptr_eq(again.of("a").unwrap(), fitting.of("a").unwrap()), "it was rendered again");
+    let again = renderer.fit("set", &clusters, &works);
+    assert!(Arc::ptr_eq(again.of("a").unwrap(), works.of("a").unwrap()), "it was rendered again");
 }
 
 #[test]
 fn weights_that_choose_nobody_scale_nothing_down() {
     let weights = json!([{"clusterSelector": {"names": ["typo"]}, "weight": 1}]);
     let more = json!({"replicaSplit": {"total": 4, "target": {"kind": "Deployment"}, "weights": weights}});
-    let tailor = Tailor::new(&revision(&json!({}), &more)).unwrap();
-    let fitting = tailor.fit("set", &[("a".into(), Arc::default())], &Fitting::default());
-    assert_eq!(fitting.of("a"), Err("replicaSplit: no selected cluster has a weight above 0"));
+    let renderer = Tailor::new(&revision(&json!({}), &more)).unwrap();
+    let works = renderer.fit("set", &[("a".into(), Arc::default())], &Fitting::default());
+    assert_eq!(works.of("a"), Err("replicaSplit: no selected cluster has a weight above 0"));
 }
 
 #[test]

@@ -1,14 +1,15 @@
 //! Puts a cluster's name, labels and claims in place of `{{values.NAME}}`.
 //!
-//! It works on the parsed template, inside single strings and never in keys, and does not read what it
-//! has put in again. So no value can change the structure around it.
+//! Substitution works on the parsed template, inside single strings and never in keys, and does not scan the
+//! substituted text again. So no value can change the structure around it.
 
 use serde_json::Value;
 use windrose_api::work::{ClusterValue, Fault, ValueSource, ValueType};
 
 use crate::Facts;
-use crate::tailor::{Allowance, fault};
+use crate::renderer::{Allowance, fault};
 
+/// A validated `spec.clusterValues`.
 #[derive(Debug)]
 pub(crate) struct Declared(Vec<ClusterValue>);
 
@@ -32,7 +33,7 @@ impl Declared {
         }
         let declared = Self(values.to_vec());
         if !values.is_empty() {
-            uses.iter().try_for_each(|it| declared.check_names(it)).map_err(fault("clusterValues"))?;
+            uses.iter().try_for_each(|json| declared.check_names(json)).map_err(fault("clusterValues"))?;
         }
         Ok(declared)
     }
@@ -50,34 +51,41 @@ impl Declared {
     }
 
     /// A value that is missing is an error only where it is used.
-    pub(crate) fn fill(&self, json: &mut Value, found: &Found, room: &mut Allowance) -> Result<(), String> {
+    pub(crate) fn fill(
+        &self,
+        json: &mut Value,
+        values: &Found,
+        budget: &mut Allowance,
+    ) -> Result<(), String> {
         match json {
             _ if self.0.is_empty() => Ok(()),
-            Value::Array(items) => items.iter_mut().try_for_each(|it| self.fill(it, found, room)),
-            Value::Object(fields) => fields.values_mut().try_for_each(|it| self.fill(it, found, room)),
+            Value::Array(items) => items.iter_mut().try_for_each(|item| self.fill(item, values, budget)),
+            Value::Object(fields) => {
+                fields.values_mut().try_for_each(|field| self.fill(field, values, budget))
+            }
             Value::String(text) if text.contains("{{") => {
-                *json = self.expand(text, found, room)?;
+                *json = self.expand(text, values, budget)?;
                 Ok(())
             }
             _ => Ok(()),
         }
     }
 
-    fn expand(&self, text: &str, found: &Found, room: &mut Allowance) -> Result<Value, String> {
+    fn expand(&self, text: &str, values: &Found, budget: &mut Allowance) -> Result<Value, String> {
         let mut done = String::new();
         let mut rest = text;
         while let Some((before, name, after)) = next_placeholder(rest) {
             let (position, value) = self.named(name)?;
-            let Some(Some(its)) = found.get(position) else {
+            let Some(Some(resolved)) = values.get(position) else {
                 let source = if value.from == ValueSource::Claim { "claim" } else { "label" };
                 return Err(format!("the value {name} needs the {source} {}", value.key));
             };
-            room.spend(its.len())?;
-            let whole = typed(value, its).map_err(|problem| format!("the value {name}: {problem}"))?;
+            budget.spend(resolved.len())?;
+            let whole = typed(value, resolved).map_err(|problem| format!("the value {name}: {problem}"))?;
             if rest.len() == text.len() && before.is_empty() && after.is_empty() {
                 return Ok(whole);
             }
-            done.extend([before, its]);
+            done.extend([before, resolved]);
             rest = after;
         }
         Ok(Value::String(done + rest))
@@ -85,10 +93,11 @@ impl Declared {
 
     fn check_names(&self, json: &Value) -> Result<(), String> {
         match json {
-            Value::Array(items) => items.iter().try_for_each(|it| self.check_names(it)),
-            Value::Object(fields) => fields.values().try_for_each(|it| self.check_names(it)),
+            Value::Array(items) => items.iter().try_for_each(|item| self.check_names(item)),
+            Value::Object(fields) => fields.values().try_for_each(|field| self.check_names(field)),
             Value::String(text) => {
-                let mut all = std::iter::successors(next_placeholder(text), |it| next_placeholder(it.2));
+                let mut all =
+                    std::iter::successors(next_placeholder(text), |&(_, _, after)| next_placeholder(after));
                 all.try_for_each(|(_, name, _)| self.named(name).map(drop))
             }
             _ => Ok(()),
@@ -105,8 +114,9 @@ impl Declared {
 fn next_placeholder(text: &str) -> Option<(&str, &str, &str)> {
     text.match_indices('{').find_map(|(at, _)| {
         let inner = text[at..].strip_prefix("{{")?.trim_start_matches(' ').strip_prefix("values.")?;
-        let end =
-            inner.find(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c)).filter(|&it| it > 0)?;
+        let end = inner
+            .find(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c))
+            .filter(|&length| length > 0)?;
         Some((&text[..at], &inner[..end], inner[end..].trim_start_matches(' ').strip_prefix("}}")?))
     })
 }

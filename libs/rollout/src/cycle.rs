@@ -3,7 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-/// A search for a way from a name back to itself. The caller supplies the edges, so it can read them live.
+/// A breadth-first search for a dependency cycle through one name. The caller supplies the edges, so it can read them
+/// from the API server.
 pub struct CycleSearch {
     start: Arc<str>,
     reached_from: HashMap<Arc<str>, Arc<str>>,
@@ -27,7 +28,7 @@ impl CycleSearch {
         search.cycle()
     }
 
-    /// The next whose dependencies are needed.
+    /// The next name to pass to [`CycleSearch::visit`]. `None` when the search has ended.
     pub fn next_name(&mut self) -> Option<Arc<str>> {
         self.unvisited.pop_front().filter(|_| !self.reached_from.contains_key(&self.start))
     }
@@ -41,12 +42,12 @@ impl CycleSearch {
         }
     }
 
-    /// Like `a -> b -> a`.
+    /// The cycle that was found, like `a -> b -> a`.
     pub fn cycle(&self) -> Option<String> {
-        let back = std::iter::successors(self.reached_from.get(&self.start), |&it| {
-            self.reached_from.get(it).filter(|_| *it != self.start)
+        let back = std::iter::successors(self.reached_from.get(&self.start), |&name| {
+            self.reached_from.get(name).filter(|_| *name != self.start)
         });
-        let mut path: Vec<_> = std::iter::once(&self.start).chain(back).map(|it| &**it).collect();
+        let mut path: Vec<_> = std::iter::once(&self.start).chain(back).map(|name| &**name).collect();
         path.reverse();
         (path.len() > 1).then(|| path.join(" -> "))
     }

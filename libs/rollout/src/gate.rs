@@ -1,4 +1,4 @@
-//! What must hold between two stages of a rollout.
+//! Rollout gates: what must be true before a rollout goes from one stage to the next.
 
 use std::collections::HashMap;
 
@@ -11,17 +11,19 @@ use windrose_expr::cel::{Budget, Compiler, Dialect, Input, Program, Variables};
 use crate::strategy::{GroupName, duration};
 use crate::{InvalidStrategy, whole_seconds};
 
+/// A validated entry of `rolloutStrategy.gates`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gate {
     pub name: String,
     pub needs_approval: bool,
+    /// The decision group that the gate follows. With `None` it follows every stage, as `<name>.<group index>`.
     pub(crate) after: Option<GroupName>,
     wait: SignedDuration,
     check: Option<String>,
     timeout: Option<SignedDuration>,
 }
 
-/// Checks the expressions of all the gates of one rollout, within one limit.
+/// Compiles the CEL checks of all the gates of one rollout, under one shared limit.
 pub struct GateCompiler(Compiler);
 
 impl Default for GateCompiler {
@@ -40,14 +42,15 @@ pub struct Evidence<'a> {
     pub clusters: &'a dyn Fn() -> Value,
 }
 
-/// The way through the gates before a stage.
+/// The result of evaluating the gates before a stage.
 #[derive(Debug, Default)]
 pub(crate) struct Passage {
-    /// The gates that open now, and the one that stays shut.
+    /// The gates that open now, and the one that stays closed.
     pub statuses: Vec<GateStatus>,
     pub shut: Option<Shut>,
 }
 
+/// The gate that a rollout waits at.
 #[derive(Debug)]
 pub(crate) struct Shut {
     pub why: String,
@@ -88,15 +91,15 @@ impl Gate {
         }
     }
 
-    fn obstacle(&self, status: &GateStatus, evidence: Evidence<'_>, now: Timestamp) -> Option<Shut> {
+    fn obstacle(&self, status: &GateStatus, inputs: Evidence<'_>, now: Timestamp) -> Option<Shut> {
         let name = &status.name;
         let later = |time: Timestamp, by| time.checked_add(by).unwrap_or(Timestamp::MAX);
         let waited = later(status.reached_time.0, self.wait);
         if now < waited {
-            let why = format!("gate {name} waits until {waited}");
-            return Some(Shut { why, has_timed_out: false, recheck: Some(waited) });
+            let message = format!("gate {name} waits until {waited}");
+            return Some(Shut { why: message, has_timed_out: false, recheck: Some(waited) });
         }
-        let lack = match self.check.as_ref().map(|source| evaluate(source, &(evidence.clusters)())) {
+        let reason = match self.check.as_ref().map(|source| evaluate(source, &(inputs.clusters)())) {
             Some(Ok(false)) => "its check is false".to_owned(),
             Some(Err(error)) => format!("its check cannot be evaluated: {error}"),
             _ if status.awaits_approval => "it needs approval".to_owned(),
@@ -104,8 +107,9 @@ impl Gate {
         };
         let deadline = self.timeout.map(|timeout| later(waited, timeout));
         let has_timed_out = deadline.is_some_and(|deadline| deadline <= now);
-        let why = format!("gate {name} {}: {lack}", if has_timed_out { "has timed out" } else { "is shut" });
-        Some(Shut { why, has_timed_out, recheck: deadline.filter(|_| !has_timed_out) })
+        let message =
+            format!("gate {name} {}: {reason}", if has_timed_out { "has timed out" } else { "is shut" });
+        Some(Shut { why: message, has_timed_out, recheck: deadline.filter(|_| !has_timed_out) })
     }
 }
 
@@ -114,29 +118,30 @@ fn evaluate(source: &str, clusters: &Value) -> windrose_expr::Result<bool> {
     program.eval_bool(&Variables::gate(&Input::new(clusters)), &mut Budget::default())
 }
 
-/// Goes through `gates`, each under the name given, as far as the first that is shut.
-pub(crate) fn pass(gates: Vec<(String, &Gate)>, evidence: Evidence<'_>, now: Timestamp) -> Passage {
-    let recorded: HashMap<_, _> = evidence.recorded.iter().map(|it| (it.name.as_str(), it)).collect();
-    let mut passage = Passage::default();
+/// Evaluates `gates` in order, up to the first that is closed. Each comes with its name in the status.
+pub(crate) fn pass(gates: Vec<(String, &Gate)>, inputs: Evidence<'_>, now: Timestamp) -> Passage {
+    let recorded: HashMap<_, _> =
+        inputs.recorded.iter().map(|status| (status.name.as_str(), status)).collect();
+    let mut evaluation = Passage::default();
     for (name, gate) in gates {
         let earlier = recorded.get(name.as_str());
-        if earlier.is_some_and(|it| it.passed_time.is_some()) {
+        if earlier.is_some_and(|status| status.passed_time.is_some()) {
             continue;
         }
-        let approved_by = gate.needs_approval.then(|| (evidence.approver)(&name)).flatten();
+        let approved_by = gate.needs_approval.then(|| (inputs.approver)(&name)).flatten();
         let mut status = GateStatus {
-            reached_time: Time(earlier.map_or(whole_seconds(now), |it| it.reached_time.0)),
+            reached_time: Time(earlier.map_or(whole_seconds(now), |status| status.reached_time.0)),
             passed_time: None,
             awaits_approval: gate.needs_approval && approved_by.is_none(),
             approved_by,
             name,
         };
-        passage.shut = gate.obstacle(&status, evidence, now);
-        status.passed_time = passage.shut.is_none().then(|| Time(whole_seconds(now)));
-        passage.statuses.push(status);
-        if passage.shut.is_some() {
+        evaluation.shut = gate.obstacle(&status, inputs, now);
+        status.passed_time = evaluation.shut.is_none().then(|| Time(whole_seconds(now)));
+        evaluation.statuses.push(status);
+        if evaluation.shut.is_some() {
             break;
         }
     }
-    passage
+    evaluation
 }

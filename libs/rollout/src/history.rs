@@ -6,10 +6,10 @@ use windrose_api::work::{ReplicaSetStatus, RevisionRecord};
 
 use crate::whole_seconds;
 
-/// A failure that mends itself this soon, as when a work's CRD is not served yet, aborts nothing.
+/// A failure that clears within this time, as when a work's CRD is not served yet, does not abort the rollout.
 const ABORT_GRACE: SignedDuration = SignedDuration::from_secs(5);
 
-/// What the spec asks for.
+/// The revision that a replica set's spec asks for, and whether the spec aborts or retries it.
 #[derive(Clone, Copy, Debug)]
 pub struct Intent<'a> {
     pub revision: &'a str,
@@ -18,24 +18,24 @@ pub struct Intent<'a> {
     pub retry: Option<i64>,
 }
 
-/// What a pass has found of the spec's revision.
+/// How far a reconcile has found the rollout of the spec's revision to be.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Course {
     Open,
-    /// It has been rolled out to the end, within the limits on failures.
+    /// The revision has been rolled out to the end, within the limits on failures.
     Settled,
     /// Failures call for an abort.
     Failing(String),
 }
 
 impl Intent<'_> {
-    /// The last good revision cannot be aborted: there is nothing to go back from.
+    /// The last good revision is never aborted, as an abort would only return to it.
     pub fn is_aborted(self, status: &ReplicaSetStatus) -> bool {
         status.current_revision.as_deref() != Some(self.revision)
             && (self.aborts || (status.abort_cause.is_some() && !self.starts_afresh(status)))
     }
 
-    /// Forgets what the status says of an earlier revision or attempt.
+    /// Points the status at this revision, and clears what it says of an earlier revision or attempt.
     pub fn begin(self, status: &mut ReplicaSetStatus, now: Timestamp) {
         let is_aborted = self.is_aborted(status);
         if self.starts_afresh(status) {
@@ -53,23 +53,24 @@ impl Intent<'_> {
         (status.update_revision, status.observed_retry) = (Some(self.revision.to_owned()), self.retry);
     }
 
-    /// Call after [`Intent::begin`], unless it is aborted. Returns when to look again.
+    /// Marks the revision as the last good one, or aborts it. Call after [`DesiredRevision::begin`], unless the rollout
+    /// is aborted. Returns when to reconcile again.
     pub fn conclude(
         self,
         status: &mut ReplicaSetStatus,
-        course: Course,
+        progress: Course,
         now: Timestamp,
     ) -> Option<Timestamp> {
         let failing_since = status.failing_since.take();
-        match course {
-            // Only what is stored can be gone back to.
+        match progress {
+            // Only a revision that is stored can be rolled back to.
             Course::Settled => {
-                let record = status.history.last_mut().filter(|it| it.revision == self.revision)?;
+                let record = status.history.last_mut().filter(|record| record.revision == self.revision)?;
                 (record.completed, status.current_revision) = (true, Some(record.revision.clone()));
                 None
             }
             Course::Failing(cause)
-                if status.current_revision.as_ref().is_some_and(|it| it != self.revision) =>
+                if status.current_revision.as_ref().is_some_and(|last_good| last_good != self.revision) =>
             {
                 let since = failing_since.unwrap_or(Time(whole_seconds(now)));
                 let due = since.0.checked_add(ABORT_GRACE).ok().filter(|&due| due > now);
@@ -86,7 +87,7 @@ impl Intent<'_> {
         }
     }
 
-    /// The record that the history lacks for this revision. Store the revision before adding it.
+    /// The history entry to add for this revision, unless it is the latest already. Store the revision first.
     pub fn new_record(
         self,
         status: &ReplicaSetStatus,
@@ -94,12 +95,15 @@ impl Intent<'_> {
         now: Timestamp,
     ) -> Option<RevisionRecord> {
         let latest = status.history.last();
-        latest.is_none_or(|it| it.revision != self.revision).then(|| RevisionRecord {
-            number: latest.map_or(1, |it| it.number.saturating_add(1)),
+        latest.is_none_or(|record| record.revision != self.revision).then(|| RevisionRecord {
+            number: latest.map_or(1, |record| record.number.saturating_add(1)),
             revision: self.revision.to_owned(),
             time: Time(whole_seconds(now)),
             trace_id,
-            completed: status.history.iter().any(|it| it.revision == self.revision && it.completed),
+            completed: status
+                .history
+                .iter()
+                .any(|record| record.revision == self.revision && record.completed),
             stored_under: None,
         })
     }
@@ -113,18 +117,18 @@ impl Intent<'_> {
 /// Adds `new`, and keeps `limit` revisions beside the latest and the last good one.
 pub fn remember(status: &mut ReplicaSetStatus, new: Option<&RevisionRecord>, limit: usize) {
     if let Some(new) = new {
-        status.history.retain(|it| it.revision != new.revision);
+        status.history.retain(|record| record.revision != new.revision);
         status.history.push(new.clone());
     }
-    let latest = status.history.last().map(|it| it.number);
-    let is_old = |it: &RevisionRecord| {
-        Some(it.number) != latest && Some(&it.revision) != status.current_revision.as_ref()
+    let latest = status.history.last().map(|record| record.number);
+    let is_old = |record: &RevisionRecord| {
+        Some(record.number) != latest && Some(&record.revision) != status.current_revision.as_ref()
     };
-    let mut excess = status.history.iter().filter(|it| is_old(it)).count().saturating_sub(limit);
-    status.history.retain(|it| {
-        let goes = excess > 0 && is_old(it);
-        excess -= usize::from(goes);
-        !goes
+    let mut excess = status.history.iter().filter(|record| is_old(record)).count().saturating_sub(limit);
+    status.history.retain(|record| {
+        let is_pruned = excess > 0 && is_old(record);
+        excess -= usize::from(is_pruned);
+        !is_pruned
     });
 }
 
@@ -136,16 +140,16 @@ mod tests {
         Intent { revision, aborts: false, retry: None }
     }
 
-    /// One pass. Returns whether the rollout is aborted after it.
-    fn pass(status: &mut ReplicaSetStatus, intent: Intent<'_>, course: Course, second: i64) -> bool {
+    /// One reconcile. Returns whether the rollout is aborted after it.
+    fn pass(status: &mut ReplicaSetStatus, desired: Intent<'_>, progress: Course, second: i64) -> bool {
         let now = Timestamp::constant(second, 0);
-        let record = intent.new_record(status, String::new(), now);
-        intent.begin(status, now);
+        let record = desired.new_record(status, String::new(), now);
+        desired.begin(status, now);
         remember(status, record.as_ref(), 1);
-        if !intent.is_aborted(status) {
-            intent.conclude(status, course, now);
+        if !desired.is_aborted(status) {
+            desired.conclude(status, progress, now);
         }
-        assert_eq!(intent.is_aborted(status), status.aborted_time.is_some());
+        assert_eq!(desired.is_aborted(status), status.aborted_time.is_some());
         status.aborted_time.is_some()
     }
 
@@ -157,7 +161,7 @@ mod tests {
     fn only_a_lasting_failure_of_a_new_revision_aborts_and_only_until_it_is_retried() {
         let status = &mut ReplicaSetStatus::default();
         let retried = Intent { retry: Some(1), ..of("b") };
-        for (intent, course, second, is_aborted) in [
+        for (desired, progress, second, is_aborted) in [
             (of("a"), failing(), 0, false),
             (of("a"), failing(), 10, false),
             (of("a"), Course::Settled, 11, false),
@@ -176,7 +180,7 @@ mod tests {
             (of("c"), Course::Settled, 62, false),
             (Intent { aborts: true, ..of("c") }, Course::Open, 63, false),
         ] {
-            assert_eq!(pass(status, intent, course, second), is_aborted, "at {second}");
+            assert_eq!(pass(status, desired, progress, second), is_aborted, "at {second}");
         }
     }
 
@@ -187,7 +191,11 @@ mod tests {
         for revision in ["b", "c", "d", "c"] {
             pass(status, of(revision), Course::Open, 0);
         }
-        let kept: Vec<_> = status.history.iter().map(|it| (it.number, &*it.revision, it.completed)).collect();
+        let kept: Vec<_> = status
+            .history
+            .iter()
+            .map(|record| (record.number, &*record.revision, record.completed))
+            .collect();
         assert_eq!(kept, [(1, "a", true), (4, "d", false), (5, "c", false)]);
     }
 }

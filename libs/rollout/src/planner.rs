@@ -1,6 +1,6 @@
 //! The plan for the clusters of one placement.
 
-mod fleet;
+mod placement;
 #[cfg(test)]
 mod tests;
 
@@ -8,60 +8,62 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windrose_api::work::{FailedCluster, GateStatus, RolloutStep, StartedCluster};
 
-use self::fleet::Fleet;
+use self::placement::Fleet;
+use crate::cluster::Standing;
 use crate::gate::{self, Passage};
-use crate::standing::Standing;
 use crate::strategy::Pace;
 use crate::{Cluster, Evidence, Role, Strategy, whole_seconds};
 
 /// This keeps the recorded step within etcd's limit when thousands of clusters fail.
 const MAX_CAUSES: usize = 100;
 
+/// What one placement's rollout does next, and the state that it is in.
 #[derive(Debug, PartialEq)]
 pub struct Plan<'a> {
-    /// The clusters to give the revision to, each with the time that its turn began.
+    /// The clusters to give the revision to, each with its start time.
     pub deliver: Vec<(&'a str, Timestamp)>,
-    /// This placement's part of the step to record.
+    /// `in_flight` and `failed` are this placement's share of the step to record.
     pub in_flight: Vec<StartedCluster>,
     pub failed: Vec<FailedCluster>,
-    /// The gates that open now, and the one that stays shut. They are recorded with the step.
+    /// The gates that open now, and the one that stays closed. They are recorded with the step.
     pub gates: Vec<GateStatus>,
     pub verdict: Verdict,
     pub hold: Option<Hold<'a>>,
-    /// The failures that go beyond what the strategy tolerates.
+    /// Describes the failures, if there are more than the strategy tolerates.
     pub breach: Option<String>,
-    /// Every cluster has had its turn, soak included, and there is no breach.
+    /// Every cluster has finished, soak time included, and the failures are within the limit.
     pub is_settled: bool,
     /// When a deadline, a soak or a wait ends, and the plan may change with no new report.
     pub recheck: Option<Timestamp>,
 }
 
+/// The state of one placement's rollout. Each text is a message for a condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Every cluster that is online has succeeded, or there is none and nothing holds the placement up.
+    /// Every cluster that is online has succeeded, or the placement has no cluster and nothing blocks it.
     Complete,
-    /// With a failure that does not stop it or a slow cluster, if there is one.
+    /// The message names a tolerated failure or a slow cluster, if there is one.
     Progressing(Option<String>),
     Blocked(String),
     Failed(String),
 }
 
-/// What keeps a healthy rollout from going on.
+/// Why a healthy rollout starts no further cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Hold<'a> {
     Paused,
     Gate(String),
-    /// Nothing is under way, and this is the first of the clusters that are due but not ready.
+    /// No cluster is in progress, and this is the first of those that could start but are not ready.
     Unready(&'a str),
 }
 
-/// What holds clusters back beside the pace. None of it affects a cluster that has had its turn.
+/// What delays clusters' starts, apart from the strategy. None of it affects a cluster that has started.
 #[derive(Clone, Copy)]
 pub struct Restraints<'a> {
     pub paused: bool,
-    /// A cluster that is not ready takes no turn and has no deadline, but its group waits for it.
+    /// A cluster that is not ready takes no concurrency slot and has no deadline, but its group waits for it.
     pub is_ready: &'a dyn Fn(&str) -> bool,
-    /// `None` sets the gates aside.
+    /// With `None`, rollout gates are ignored.
     pub evidence: Option<Evidence<'a>>,
 }
 
@@ -81,49 +83,61 @@ pub fn plan<'a>(
     plan_within(Restraints::NONE, placement, strategy, clusters, step, now)
 }
 
-/// As [`plan`], with restraints.
+/// As [`plan`], with [`Constraints`].
 pub fn plan_within<'a>(
-    restraints: Restraints<'_>,
+    constraints: Restraints<'_>,
     placement: &str,
     strategy: &Strategy,
     clusters: impl IntoIterator<Item = Cluster<'a>>,
     step: &'a RolloutStep,
     now: Timestamp,
 ) -> Plan<'a> {
-    let fleet = Fleet::assess(strategy, clusters, step, now);
-    let Start { clusters: starting, stop, hold, passage } = Start::decide(&fleet, restraints, now);
+    let rollout = Fleet::assess(strategy, clusters, step, now);
+    let Start { clusters: starting, stop, hold: wait_reason, passage: gates } =
+        Start::decide(&rollout, constraints, now);
     let now = whole_seconds(now);
     let starting = starting.iter().map(|&name| (name, now));
     // A crash or a refused write may have come between recording a start and delivering it.
-    let has_started = |standing| !matches!(standing, Standing::Waiting | Standing::Offline);
-    let undelivered = fleet.own().filter(|own| has_started(own.standing) && own.cluster.report.is_none());
-    let undelivered = undelivered.map(|it| (it.cluster.name, it.admitted.unwrap_or(now)));
+    let has_started = |phase| !matches!(phase, Standing::Waiting | Standing::Offline);
+    let undelivered = rollout.own().filter(|own| has_started(own.standing) && own.cluster.report.is_none());
+    let undelivered = undelivered.map(|own| (own.cluster.name, own.admitted.unwrap_or(now)));
     let deliver: Vec<_> = undelivered.chain(starting.clone()).collect();
 
     let mut in_flight = Vec::new();
     let mut failed = Vec::new();
     if strategy.pace != Pace::All {
-        let holding = fleet.own().filter(|it| it.standing.holds_turn());
-        let holding = holding.filter_map(|it| Some((it.cluster.name, it.admitted?))).chain(starting);
+        let in_slots = rollout.own().filter(|own| own.standing.holds_turn());
+        let in_slots = in_slots.filter_map(|own| Some((own.cluster.name, own.admitted?))).chain(starting);
         in_flight.extend(
-            holding.map(|(name, since)| StartedCluster { cluster: name.to_owned(), since: Time(since) }),
+            in_slots.map(|(name, since)| StartedCluster { cluster: name.to_owned(), since: Time(since) }),
         );
         in_flight.sort_by(|a, b| a.cluster.cmp(&b.cluster));
-        let ours = fleet.failures().filter(|it| !matches!(it.cluster.role, Role::Shared(_)));
-        failed.extend(ours.map(|it| fleet.record(it, placement)));
-        failed.iter_mut().skip(MAX_CAUSES).for_each(|it| it.cause.clear());
+        let ours = rollout.failures().filter(|tracked| !matches!(tracked.cluster.role, Role::Shared(_)));
+        failed.extend(ours.map(|tracked| rollout.record(tracked, placement)));
+        failed.iter_mut().skip(MAX_CAUSES).for_each(|failure| failure.cause.clear());
     }
-    let recheck = fleet.changes_at(now).into_iter().chain(passage.shut.and_then(|it| it.recheck)).min();
-    let verdict = fleet.verdict(stop.clone(), now);
-    let breach = match stop {
-        _ if verdict == Verdict::Complete => None,
+    let recheck = rollout.changes_at(now).into_iter().chain(gates.shut.and_then(|gate| gate.recheck)).min();
+    let state = rollout.verdict(stop.clone(), now);
+    let excess_failures = match stop {
+        _ if state == Verdict::Complete => None,
         Some(Verdict::Failed(why)) => Some(why),
-        // All goes on whatever fails, but has its limit too.
-        _ if strategy.pace == Pace::All => fleet.breach(),
+        // The strategy `All` does not stop for failures, but `maxFailures` still applies to it.
+        _ if strategy.pace == Pace::All => rollout.breach(),
         _ => None,
     };
-    let is_settled = breach.is_none() && !matches!(verdict, Verdict::Blocked(_)) && fleet.has_finished();
-    Plan { deliver, in_flight, failed, gates: passage.statuses, verdict, hold, breach, is_settled, recheck }
+    let is_finished =
+        excess_failures.is_none() && !matches!(state, Verdict::Blocked(_)) && rollout.has_finished();
+    Plan {
+        deliver,
+        in_flight,
+        failed,
+        gates: gates.statuses,
+        verdict: state,
+        hold: wait_reason,
+        breach: excess_failures,
+        is_settled: is_finished,
+        recheck,
+    }
 }
 
 /// The clusters to start now, or why none is.
@@ -136,22 +150,28 @@ struct Start<'a> {
 }
 
 impl<'a> Start<'a> {
-    fn decide(fleet: &Fleet<'a, '_>, restraints: Restraints<'_>, now: Timestamp) -> Self {
-        let due = match fleet.due() {
+    fn decide(rollout: &Fleet<'a, '_>, constraints: Restraints<'_>, now: Timestamp) -> Self {
+        let stage = match rollout.due() {
             Err(stop) => return Self { stop: Some(stop), ..Self::default() },
-            Ok(due) if due.clusters.is_empty() => return Self::default(),
-            Ok(_) if restraints.paused => return Self { hold: Some(Hold::Paused), ..Self::default() },
-            Ok(due) => due,
+            Ok(stage) if stage.clusters.is_empty() => return Self::default(),
+            Ok(_) if constraints.paused => return Self { hold: Some(Hold::Paused), ..Self::default() },
+            Ok(stage) => stage,
         };
-        let passage = restraints.evidence.map(|it| gate::pass(due.gates, it, now)).unwrap_or_default();
-        if let Some(shut) = &passage.shut {
-            let stop = shut.has_timed_out.then(|| Verdict::Failed(shut.why.clone()));
-            return Self { clusters: Vec::new(), stop, hold: Some(Hold::Gate(shut.why.clone())), passage };
+        let gates =
+            constraints.evidence.map(|inputs| gate::pass(stage.gates, inputs, now)).unwrap_or_default();
+        if let Some(closed) = &gates.shut {
+            let stop = closed.has_timed_out.then(|| Verdict::Failed(closed.why.clone()));
+            return Self {
+                clusters: Vec::new(),
+                stop,
+                hold: Some(Hold::Gate(closed.why.clone())),
+                passage: gates,
+            };
         }
-        let ready = due.clusters.iter().copied().filter(|name| (restraints.is_ready)(name));
-        let clusters: Vec<_> = ready.take(due.slots).collect();
-        let is_idle = clusters.is_empty() && fleet.own().all(|it| !it.standing.holds_turn());
-        let hold = due.clusters.first().filter(|_| is_idle).map(|&name| Hold::Unready(name));
-        Self { clusters, stop: None, hold, passage }
+        let ready = stage.clusters.iter().copied().filter(|name| (constraints.is_ready)(name));
+        let clusters: Vec<_> = ready.take(stage.slots).collect();
+        let is_idle = clusters.is_empty() && rollout.own().all(|own| !own.standing.holds_turn());
+        let wait_reason = stage.clusters.first().filter(|_| is_idle).map(|&name| Hold::Unready(name));
+        Self { clusters, stop: None, hold: wait_reason, passage: gates }
     }
 }

@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::strategy::Pace;
 use crate::{Gate, Group, Strategy};
 
-/// No stage begins before the earlier ones have finished.
+/// The stages of one placement's rollout, in order. No stage begins before the earlier ones have finished.
 pub(crate) struct Stages<'a, 's> {
     strategy: &'s Strategy,
     /// The groups that are a stage each. One more stage follows, with all the other clusters.
     pub groups: Vec<&'a Group>,
-    /// For each gate that names a group, the position of that group's last piece.
+    /// For each gate that names a decision group, the last position of that group in `groups`.
     anchors: Vec<Option<usize>>,
 }
 
 impl<'a, 's> Stages<'a, 's> {
-    /// `all` goes by index. Fails on a group that is named and missing, so that a typo opens nothing, and on
-    /// a canary group that the strategy would ignore.
+    /// `all` is sorted by index. Fails on a group that is named and missing, so that a typo skips no stage or gate, and
+    /// on a canary group that the strategy would ignore.
     pub(crate) fn new(strategy: &'s Strategy, all: &[&'a Group]) -> Result<Self, String> {
         let mut groups = Vec::new();
         for name in &strategy.mandatory {
@@ -43,15 +43,15 @@ impl<'a, 's> Stages<'a, 's> {
             let Some(after) = &gate.after else { return Ok(None) };
             groups.iter().rposition(|group| after.covers(group)).map(Some).ok_or_else(|| {
                 let is_selected = all.iter().any(|group| after.covers(group));
-                let lack = if is_selected { "is not mandatory" } else { "has no cluster" };
-                format!("gate {} follows the decision group {after}, which {lack}", gate.name)
+                let problem = if is_selected { "is not mandatory" } else { "has no cluster" };
+                format!("gate {} follows the decision group {after}, which {problem}", gate.name)
             })
         };
-        let anchors = strategy.gates.iter().map(anchor).collect::<Result<_, _>>()?;
-        Ok(Self { strategy, groups, anchors })
+        let gate_positions = strategy.gates.iter().map(anchor).collect::<Result<_, _>>()?;
+        Ok(Self { strategy, groups, anchors: gate_positions })
     }
 
-    /// The gates that must be open for the stage at `position`, in order, each with its name there.
+    /// The gates that must be open for the stage at `position`, in order, each with its name in the status.
     pub(crate) fn gates_before(&self, position: usize) -> Vec<(String, &'s Gate)> {
         let Some(previous) = position.checked_sub(1) else { return Vec::new() };
         let placed =
@@ -73,8 +73,8 @@ pub struct Wave<'a> {
     pub clusters: Vec<&'a str>,
 }
 
-/// The waves in which the clusters for which `changes` holds would start, or what blocks them.
-/// `selected` are all of a placement's clusters, by name.
+/// The waves in which the clusters that `changes` accepts would start, or what blocks them. `selected` are all of a
+/// placement's clusters, sorted by name.
 pub fn waves<'a>(
     strategy: &Strategy,
     selected: &[(&'a str, &'a Group)],

@@ -8,11 +8,13 @@ use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutStrategy, Ro
 
 use crate::{Gate, GateCompiler, Group};
 
+/// A validated `rolloutStrategy`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Strategy {
     pub(crate) pace: Pace,
     pub(crate) mandatory: Vec<GroupName>,
     max_failures: Amount,
+    /// `minSuccessTime`: how long a cluster must stay healthy before it frees its concurrency slot.
     pub(crate) soak: SignedDuration,
     deadline: Option<SignedDuration>,
     pub gates: Vec<Gate>,
@@ -20,6 +22,7 @@ pub struct Strategy {
     pub aborts: bool,
 }
 
+/// `rolloutStrategy.type`, with the setting that only one type has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Pace {
     All,
@@ -27,6 +30,7 @@ pub(crate) enum Pace {
     PerGroup,
 }
 
+/// A reference to a decision group, by name or by index.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum GroupName {
     Name(String),
@@ -47,16 +51,16 @@ impl Strategy {
         let (section, limits, mandatory, max_concurrency) = match spec.r#type {
             RolloutType::All => ("all", spec.all.clone().unwrap_or_default(), Vec::new(), None),
             RolloutType::Progressive => {
-                let it = spec.progressive.clone().unwrap_or_default();
-                ("progressive", it.limits, it.mandatory_decision_groups, it.max_concurrency)
+                let settings = spec.progressive.clone().unwrap_or_default();
+                ("progressive", settings.limits, settings.mandatory_decision_groups, settings.max_concurrency)
             }
             RolloutType::ProgressivePerGroup => {
-                let it = spec.progressive_per_group.clone().unwrap_or_default();
-                ("progressivePerGroup", it.limits, it.mandatory_decision_groups, None)
+                let settings = spec.progressive_per_group.clone().unwrap_or_default();
+                ("progressivePerGroup", settings.limits, settings.mandatory_decision_groups, None)
             }
         };
         let at = |field| move |problem| InvalidStrategy { field: format!("{section}.{field}"), problem };
-        let pace = match spec.r#type {
+        let kind = match spec.r#type {
             RolloutType::All => Pace::All,
             RolloutType::ProgressivePerGroup => Pace::PerGroup,
             RolloutType::Progressive => {
@@ -65,11 +69,11 @@ impl Strategy {
             }
         };
         let soak = duration(&limits.min_success_time).map_err(at("minSuccessTime"))?;
-        if pace == Pace::All && !soak.is_zero() {
+        if kind == Pace::All && !soak.is_zero() {
             return Err(at("minSuccessTime")("needs the type Progressive or ProgressivePerGroup".to_owned()));
         }
         Ok(Self {
-            pace,
+            pace: kind,
             mandatory: mandatory.into_iter().map(GroupName::from).collect(),
             max_failures: Amount::parse(&limits.max_failures).map_err(at("maxFailures"))?,
             soak,
@@ -104,7 +108,8 @@ impl Strategy {
         self.pace == Pace::PerGroup || self.is_mandatory(group)
     }
 
-    /// Whether it tolerates the failures in these groups, each with its size and its number of failures.
+    /// Whether the strategy tolerates the failures in these groups, each given with its size and its number of
+    /// failures.
     pub fn tolerates_in(&self, groups: &[(Group, usize, usize)]) -> bool {
         let (total, failures) = groups
             .iter()
@@ -121,16 +126,18 @@ impl Strategy {
         failures <= share(self.max_failures, total)
     }
 
-    /// How many of the `total` clusters outside the mandatory groups may be under way at once.
+    /// How many of the `total` clusters outside the mandatory groups may be in progress at once.
     pub(crate) fn slots(&self, total: usize) -> usize {
         match self.pace {
-            Pace::Progressive { max_concurrency } => Some(share(max_concurrency, total)).filter(|&it| it > 0),
+            Pace::Progressive { max_concurrency } => {
+                Some(share(max_concurrency, total)).filter(|&slots| slots > 0)
+            }
             Pace::All | Pace::PerGroup => None,
         }
         .unwrap_or(total)
     }
 
-    /// When a cluster that has been under way `since` then counts as failed, if ever.
+    /// When a cluster that has been in progress from `since` counts as failed, if ever.
     pub fn deadline_from(&self, since: Timestamp) -> Option<Timestamp> {
         since.checked_add(self.deadline?).ok()
     }
@@ -140,8 +147,9 @@ impl Strategy {
     }
 }
 
-/// Only the section that `type` names is read. Another may hold the schema's defaults, which an API server
-/// leaves behind when the type changes, unless it would make a rollout to all clusters look paced.
+/// Only the section that `type` names is read, so settings in another are refused. A section with only the schema's
+/// defaults is allowed, as an API server leaves it behind when the type changes. With the type `All` even that is
+/// refused, as the rollout would look progressive and go to every cluster at once.
 fn refuse_ignored_section(spec: &RolloutStrategy) -> Result<(), InvalidStrategy> {
     fn has_settings<T: Default + PartialEq>(section: Option<&T>) -> bool {
         section.is_some_and(|section| *section != T::default())
@@ -183,9 +191,9 @@ pub(crate) fn duration(text: &str) -> Result<SignedDuration, String> {
     }
 }
 
-/// A count above the total acts as 0, as in Open Cluster Management.
+/// A count or a percentage as a number of clusters. A count above the total acts as 0, as in Open Cluster Management.
 fn share(amount: Amount, total: usize) -> usize {
-    Some(amount.of(total)).filter(|&it| it <= total).unwrap_or(0)
+    Some(amount.of(total)).filter(|&count| count <= total).unwrap_or(0)
 }
 
 impl GroupName {
@@ -282,7 +290,7 @@ mod tests {
     #[test]
     fn percentages_round_up_and_a_count_above_the_total_is_zero() {
         assert_eq!(
-            [Amount::Percent(25), Amount::Count(5), Amount::Count(6)].map(|it| share(it, 5)),
+            [Amount::Percent(25), Amount::Count(5), Amount::Count(6)].map(|amount| share(amount, 5)),
             [2, 5, 0]
         );
     }

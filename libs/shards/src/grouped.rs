@@ -1,4 +1,4 @@
-//! A value for each cluster, stored so that what many have in common stands once.
+//! A map from cluster to value, serialized so that a value which many clusters share is stored once.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,10 +7,11 @@ use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-/// By cluster: what it may share with others, and what is its own.
+/// By cluster: the value that it may share with other clusters (`S`), and its own value (`O`).
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Grouped<S, O>(pub BTreeMap<Arc<str>, (Arc<S>, O)>);
 
+/// The serialized form: one shared value, and the clusters that have it.
 #[derive(Serialize, Deserialize)]
 struct Group<S, C> {
     shared: S,
@@ -24,7 +25,7 @@ impl<S, O> Default for Grouped<S, O> {
 }
 
 impl<S: PartialEq, O: PartialEq> Grouped<S, O> {
-    /// The clusters that only one of the two has, or that they have differently.
+    /// The clusters that are in only one of the two maps, or whose values differ.
     pub(crate) fn differences(&self, other: &Self) -> Vec<Arc<str>> {
         let changed = self.0.iter().filter(|(cluster, value)| other.0.get(*cluster) != Some(value));
         let added = other.0.iter().filter(|(cluster, _)| !self.0.contains_key(*cluster));

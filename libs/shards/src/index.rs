@@ -1,4 +1,4 @@
-//! The pages that a watch or a listing has shown, and whom each change to them concerns.
+//! An in-memory index of shards, which also tells which clusters each change affects.
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem::discriminant;
@@ -8,14 +8,15 @@ use windrose_controller::{Change, Key};
 
 use crate::{Damage, Page, Plan, PlannedWork, Reports, Stored, Template, bucket_of, work_name};
 
+/// The shards that a watch or a list has returned, by replica set.
 #[derive(Debug, Default)]
 pub struct Pages {
     sets: BTreeMap<Key, SetPages>,
-    /// A watch names a page that is gone, and says no more.
+    /// By object name, since the watch event for a deletion carries only the name.
     by_name: HashMap<Arc<str>, Page>,
 }
 
-/// Those of one replica set, which itself may be gone.
+/// The shards and revision Secrets of one replica set, which itself may have been deleted.
 #[derive(Clone, Debug)]
 pub struct SetPages {
     set: Key,
@@ -25,21 +26,21 @@ pub struct SetPages {
     pub reports: BTreeMap<u8, Arc<Stored<Reports>>>,
     /// By id.
     pub revisions: BTreeMap<Arc<str>, Arc<Stored<Template>>>,
-    /// By name. These are missing from the others.
+    /// By object name. An unreadable shard is in none of the other maps.
     unreadable: BTreeMap<Arc<str>, Arc<Damage>>,
 }
 
-/// What one change to a page has changed.
+/// The replica set and the clusters that one watch event has affected.
 #[derive(Debug)]
 pub struct News {
     pub set: Key,
     pub clusters: Vec<Arc<str>>,
-    /// That of the page, if it is one of reports.
+    /// The shard's bucket, if it is a status shard.
     reported_in: Option<u8>,
 }
 
 impl News {
-    /// It is what the clusters have said that has changed, and not what they should run.
+    /// Whether the clusters' reports have changed, as opposed to what they should run.
     pub fn is_status(&self) -> bool {
         self.reported_in.is_some()
     }
@@ -48,48 +49,48 @@ impl News {
 impl Pages {
     pub fn update(&mut self, change: Change<Page>) -> Option<News> {
         let (old, new) = match change {
-            Change::Seen(key, page) => (self.by_name.insert(key.name, page.clone()), Some(page)),
+            Change::Seen(key, shard) => (self.by_name.insert(key.name, shard.clone()), Some(shard)),
             Change::Gone(key) => (self.by_name.remove(&key.name), None),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return None,
         };
-        let set = new.as_ref().or(old.as_ref())?.set().clone();
-        let reported_in = old.iter().chain(&new).find_map(|it| match it {
-            Page::Reports(slot, _) => Some(slot.bucket),
+        let replica_set = new.as_ref().or(old.as_ref())?.set().clone();
+        let status_bucket = old.iter().chain(&new).find_map(|shard| match shard {
+            Page::Status(shard_key, _) => Some(shard_key.bucket),
             _ => None,
         });
-        let pages = self.sets.entry(set.clone()).or_insert_with_key(SetPages::new);
+        let shards = self.sets.entry(replica_set.clone()).or_insert_with_key(SetPages::new);
         let replaced =
             old.filter(|old| new.as_ref().is_none_or(|new| discriminant(new) != discriminant(old)));
-        let changes = replaced.map(|it| (it, false)).into_iter().chain(new.map(|it| (it, true)));
-        let clusters = changes.flat_map(|(page, exists)| pages.update(page, exists)).collect();
-        if pages.is_empty() {
-            self.sets.remove(&set);
+        let changes = replaced.map(|shard| (shard, false)).into_iter().chain(new.map(|shard| (shard, true)));
+        let clusters = changes.flat_map(|(shard, exists)| shards.update(shard, exists)).collect();
+        if shards.is_empty() {
+            self.sets.remove(&replica_set);
         }
-        Some(News { set, clusters, reported_in })
+        Some(News { set: replica_set, clusters, reported_in: status_bucket })
     }
 
-    /// The works that the news is about, with `None` for those that are not planned any more.
-    pub fn works<'a>(&'a self, news: &'a News) -> impl Iterator<Item = (Key, Option<PlannedWork>)> + 'a {
-        let pages = self.of(&news.set);
-        let name = pages.map_or_else(|| work_name(&news.set).into(), |it| it.work.clone());
-        let keys = news.clusters.iter().map(move |cluster| Key::new(cluster.clone(), name.clone()));
-        keys.map(move |key| (key.clone(), pages.and_then(|it| it.work(&key.namespace))))
+    /// The works that the change affects, with `None` for a work that is no longer planned.
+    pub fn works<'a>(&'a self, change: &'a News) -> impl Iterator<Item = (Key, Option<PlannedWork>)> + 'a {
+        let shards = self.of(&change.set);
+        let name = shards.map_or_else(|| work_name(&change.set).into(), |shards| shards.work.clone());
+        let keys = change.clusters.iter().map(move |cluster| Key::new(cluster.clone(), name.clone()));
+        keys.map(move |key| (key.clone(), shards.and_then(|shards| shards.work(&key.namespace))))
     }
 
-    /// The clusters that news of a status leaves without a report on the generation that is planned.
-    pub fn unreported<'a>(&'a self, news: &'a News) -> impl Iterator<Item = &'a Arc<str>> {
-        let pages = self.of(&news.set).zip(news.reported_in);
-        let plan = pages.and_then(|(it, bucket)| it.plans.get(&bucket));
-        let reports = pages.and_then(|(it, bucket)| it.reports.get(&bucket));
-        news.clusters.iter().filter(move |&cluster| {
-            let planned = plan.and_then(|it| Some(it.content.works.0.get(cluster)?.0.generation));
-            let reported = reports.and_then(|it| Some(it.content.works.0.get(cluster)?.0.generation));
+    /// The clusters that a change to a status shard leaves without a report on their planned generation.
+    pub fn unreported<'a>(&'a self, change: &'a News) -> impl Iterator<Item = &'a Arc<str>> {
+        let shards = self.of(&change.set).zip(change.reported_in);
+        let plan = shards.and_then(|(shards, bucket)| shards.plans.get(&bucket));
+        let status = shards.and_then(|(shards, bucket)| shards.reports.get(&bucket));
+        change.clusters.iter().filter(move |&cluster| {
+            let planned = plan.and_then(|plan| Some(plan.content.works.0.get(cluster)?.0.generation));
+            let reported = status.and_then(|status| Some(status.content.works.0.get(cluster)?.0.generation));
             planned.is_some() && planned != reported
         })
     }
 
-    pub fn of(&self, set: &Key) -> Option<&SetPages> {
-        self.sets.get(set)
+    pub fn of(&self, replica_set: &Key) -> Option<&SetPages> {
+        self.sets.get(replica_set)
     }
 
     pub fn sets(&self) -> impl Iterator<Item = &Key> {
@@ -98,36 +99,37 @@ impl Pages {
 
     pub fn on_cluster<'a>(&'a self, cluster: &'a str) -> impl Iterator<Item = PlannedWork> + 'a {
         let bucket = bucket_of(cluster);
-        self.sets.values().filter_map(move |pages| pages.work_in(bucket, cluster))
+        self.sets.values().filter_map(move |shards| shards.work_in(bucket, cluster))
     }
 
-    /// The names of the works that the cluster may or may not have, as their plans cannot be read.
+    /// The unreadable plan shards of the cluster's bucket, each with the name of the work that the cluster may or may
+    /// not have.
     pub fn in_doubt_on(&self, cluster: &str) -> impl Iterator<Item = (&Arc<str>, &Damage)> + use<'_> {
         let bucket = Some(bucket_of(cluster));
-        let all = self.sets.values().flat_map(|set| set.unreadable.values().map(|it| (&set.work, &**it)));
-        all.filter(move |(_, damage)| damage.plan == bucket)
+        let all = self.sets.values().flat_map(|shards| shards.unreadable.values().map(|unreadable| (&shards.work, &**unreadable)));
+        all.filter(move |(_, unreadable)| unreadable.plan == bucket)
     }
 }
 
 impl FromIterator<Page> for Pages {
     fn from_iter<I: IntoIterator<Item = Page>>(listed: I) -> Self {
-        let mut pages = Self::default();
-        for page in listed {
-            pages.update(Change::Seen(page.key().clone(), page));
+        let mut shards = Self::default();
+        for shard in listed {
+            shards.update(Change::Seen(shard.key().clone(), shard));
         }
-        pages
+        shards
     }
 }
 
 impl SetPages {
-    fn new(set: &Key) -> Self {
-        let (plans, reports, revisions, unreadable) = Default::default();
-        Self { set: set.clone(), work: work_name(set).into(), plans, reports, revisions, unreadable }
+    fn new(replica_set: &Key) -> Self {
+        let (plans, statuses, revisions, unreadable) = Default::default();
+        Self { set: replica_set.clone(), work: work_name(replica_set).into(), plans, reports: statuses, revisions, unreadable }
     }
 
-    /// Why one of them cannot be read. Then the others are not the whole truth.
+    /// Why one of the shards cannot be read. The readable shards are then an incomplete view of the replica set.
     pub fn damage(&self) -> Option<&str> {
-        self.unreadable.values().next().map(|it| it.why.as_str())
+        self.unreadable.values().next().map(|unreadable| unreadable.why.as_str())
     }
 
     fn is_empty(&self) -> bool {
@@ -138,14 +140,14 @@ impl SetPages {
         self.work_in(bucket_of(cluster), cluster)
     }
 
-    /// Whether some entry names the revision. A tombstone does too, as its spec says what to keep.
+    /// Whether any plan entry names the revision. A tombstone counts, since its spec says which objects to keep.
     pub fn uses(&self, revision: &str) -> bool {
         self.users_of(revision).next().is_some()
     }
 
     fn users_of<'a>(&'a self, revision: &'a str) -> impl Iterator<Item = &'a Arc<str>> {
-        let orders = self.plans.values().flat_map(|plan| plan.content.orders());
-        orders.filter(move |(_, order)| *order.revision == *revision).map(|(cluster, _)| cluster)
+        let assignments = self.plans.values().flat_map(|plan| plan.content.orders());
+        assignments.filter(move |(_, assignment)| *assignment.revision == *revision).map(|(cluster, _)| cluster)
     }
 
     fn work_in(&self, bucket: u8, cluster: &str) -> Option<PlannedWork> {
@@ -161,20 +163,20 @@ impl SetPages {
         })
     }
 
-    /// Returns the clusters that it concerns.
-    fn update(&mut self, page: Page, exists: bool) -> Vec<Arc<str>> {
-        match page {
-            Page::Plan(slot, new) => replace(&mut self.plans, slot.bucket, exists.then_some(&new), |a, b| {
+    /// Inserts or removes the shard, and returns the clusters that this affects.
+    fn update(&mut self, shard: Page, exists: bool) -> Vec<Arc<str>> {
+        match shard {
+            Page::Plan(key, new) => replace(&mut self.plans, key.bucket, exists.then_some(&new), |a, b| {
                 a.works.differences(&b.works)
             }),
-            Page::Reports(slot, new) => {
-                replace(&mut self.reports, slot.bucket, exists.then_some(&new), |a, b| {
+            Page::Status(key, new) => {
+                replace(&mut self.reports, key.bucket, exists.then_some(&new), |a, b| {
                     a.works.differences(&b.works)
                 })
             }
-            Page::Unreadable(_, damage) => {
-                self.unreadable.remove(&damage.key.name);
-                self.unreadable.extend(exists.then(|| (damage.key.name.clone(), damage)));
+            Page::Unreadable(_, unreadable) => {
+                self.unreadable.remove(&unreadable.key.name);
+                self.unreadable.extend(exists.then(|| (unreadable.key.name.clone(), unreadable)));
                 Vec::new()
             }
             Page::Revision(_, id, new) => {
@@ -187,14 +189,14 @@ impl SetPages {
 }
 
 fn replace<T: Default>(
-    pages: &mut BTreeMap<u8, Arc<Stored<T>>>,
+    shards: &mut BTreeMap<u8, Arc<Stored<T>>>,
     bucket: u8,
     new: Option<&Arc<Stored<T>>>,
     differences: fn(&T, &T) -> Vec<Arc<str>>,
 ) -> Vec<Arc<str>> {
-    let old = pages.remove(&bucket);
+    let old = shards.remove(&bucket);
     let empty = T::default();
-    pages.extend(new.map(|new| (bucket, new.clone())));
-    let [old, new] = [old.as_ref(), new].map(|page| page.map_or(&empty, |it| &it.content));
+    shards.extend(new.map(|new| (bucket, new.clone())));
+    let [old, new] = [old.as_ref(), new].map(|shard| shard.map_or(&empty, |stored| &stored.content));
     differences(old, new)
 }

@@ -4,6 +4,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+/// Overrides the `deleteOption` of every work when a replica set is deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OnDelete {
     KeepWorkloads,
@@ -11,13 +12,13 @@ pub enum OnDelete {
 }
 
 impl OnDelete {
-    /// On a replica set. It is no field of the template, since a change to that reaches clusters only at the
-    /// strategy's pace.
+    /// Set on the replica set. This is not a field of the template, since a change to the template reaches clusters
+    /// only as fast as the rollout strategy allows.
     pub const ANNOTATION: &str = "windrose.dev/on-delete";
 
     /// A misspelt value is an error, or it would delete the workloads that it was meant to keep.
-    pub fn of(set: &ObjectMeta) -> Result<Option<Self>, String> {
-        let value = set.annotations.as_ref().and_then(|annotations| annotations.get(Self::ANNOTATION));
+    pub fn of(replica_set: &ObjectMeta) -> Result<Option<Self>, String> {
+        let value = replica_set.annotations.as_ref().and_then(|annotations| annotations.get(Self::ANNOTATION));
         Option::deserialize(json!(value)).map_err(|error| format!("{}: {error}", Self::ANNOTATION))
     }
 

@@ -1,4 +1,4 @@
-//! Reads and writes pages. Every write is a compare-and-swap.
+//! Reads and writes shards. Every write is a compare-and-swap.
 
 use std::sync::Arc;
 
@@ -12,12 +12,13 @@ use windrose_hub_cache::RevisionSecrets;
 use windrose_render::Revision;
 use windrose_telemetry::Readiness;
 
-use crate::page::{self, PART_LABEL, SecretPage, WORK_LABEL};
+use crate::shard::{self, PART_LABEL, SecretPage, WORK_LABEL};
 use crate::{Content, Page, Pages, Plan, PlannedWork, Reports, Slot, Stored, Template, bucket_of, work_name};
 
-/// Each attempt that is lost was won by another writer, and there are only as many as replicas.
+/// Each conflict means that another writer has succeeded, and there are only as many writers as replicas.
 const ATTEMPTS: usize = 8;
 
+/// The API client for plan shards, status shards and revision Secrets.
 #[derive(Clone)]
 pub struct Store {
     client: Client,
@@ -37,7 +38,8 @@ impl Store {
         }
     }
 
-    /// Hands each change to a page of any kind to `index`. A plan may be seen before the revision that it names.
+    /// Watches shards of every kind, and calls `index` with each event. A plan shard may arrive before the revision
+    /// that it names.
     pub fn feed<F>(&self, readiness: &Readiness, index: F) -> impl Future<Output = ((), ())> + Send + use<F>
     where
         F: Fn(Change<Page>) + Clone + Send,
@@ -45,7 +47,7 @@ impl Store {
         let plans = self.watch_without_revisions().feed(readiness, index.clone());
         let revisions =
             Watch::of::<Secret>(&self.client).namespace(self.revisions.namespace()).labels(PAGE_LABEL);
-        let revisions = revisions.feed(readiness, move |change| index(change.map(|SecretPage(page)| page)));
+        let revisions = revisions.feed(readiness, move |change| index(change.map(|SecretPage(shard)| shard)));
         futures::future::join(plans, revisions)
     }
 
@@ -54,109 +56,110 @@ impl Store {
         Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(&kinds)
     }
 
-    /// The set's plans, past every cache.
-    pub async fn plans_of(&self, set: &Key) -> Result<Pages> {
-        self.list(&format!("{PAGE_LABEL}={},{WORK_LABEL}={}", Plan::KIND, work_name(set))).await
+    /// Lists the replica set's plan shards from the API server, with no cache.
+    pub async fn plans_of(&self, replica_set: &Key) -> Result<Pages> {
+        self.list(&format!("{PAGE_LABEL}={},{WORK_LABEL}={}", Plan::KIND, work_name(replica_set))).await
     }
 
-    /// Every set's plan for the bucket, past every cache.
+    /// Lists every replica set's plan shard for the bucket from the API server, with no cache.
     pub async fn plans_in(&self, bucket: u8) -> Result<Pages> {
         self.list(&format!("{PAGE_LABEL}={},{PART_LABEL}={bucket}", Plan::KIND)).await
     }
 
-    /// The cluster's works with their reports, past every cache. They lack their templates.
+    /// Lists the cluster's works and their reports from the API server, with no cache. Their `template` is `None`.
     pub async fn works_on(&self, cluster: &str) -> Result<Vec<PlannedWork>> {
-        let pages = self.list(&format!("{PAGE_LABEL},{PART_LABEL}={}", bucket_of(cluster))).await?;
-        let doubt = pages.in_doubt_on(cluster).next().map(|(_, damage)| refusal(&damage.why));
-        doubt.map_or_else(|| Ok(pages.on_cluster(cluster).collect()), Err)
+        let shards = self.list(&format!("{PAGE_LABEL},{PART_LABEL}={}", bucket_of(cluster))).await?;
+        let error = shards.in_doubt_on(cluster).next().map(|(_, unreadable)| refusal(&unreadable.why));
+        error.map_or_else(|| Ok(shards.on_cluster(cluster).collect()), Err)
     }
 
     pub async fn with_template(&self, work: PlannedWork) -> Result<PlannedWork> {
-        let name = page::name_of(Template::KIND, &work.set, &work.entry.order.revision);
-        let page =
-            self.revisions.get(&name).await?.map(|secret| SecretPage::try_from(secret).map(|page| page.0));
-        Ok(PlannedWork { template: content(page)?, ..work })
+        let name = shard::name_of(Template::KIND, &work.set, &work.entry.order.revision);
+        let shard =
+            self.revisions.get(&name).await?.map(|secret| SecretPage::try_from(secret).map(|shard| shard.0));
+        Ok(PlannedWork { template: content(shard)?, ..work })
     }
 
-    /// Safe to repeat.
-    pub async fn add_revision(&self, set: &Key, id: &str, revision: &Arc<Revision>) -> Result<()> {
-        let object = page::object(set, id, &Template::new(revision.clone())).map_err(Error::SerdeError)?;
-        self.revisions.create(&page::into_secret(object)).await
+    /// Creates the revision Secret. Safe to repeat.
+    pub async fn add_revision(&self, replica_set: &Key, id: &str, revision: &Arc<Revision>) -> Result<()> {
+        let object = shard::object(replica_set, id, &Template::new(revision.clone())).map_err(Error::SerdeError)?;
+        self.revisions.create(&shard::into_secret(object)).await
     }
 
-    pub async fn delete_revision(&self, page: &Stored<Template>) -> Result<()> {
-        self.revisions.delete(&page.key.name, &page.uid).await
+    pub async fn delete_revision(&self, shard: &Stored<Template>) -> Result<()> {
+        self.revisions.delete(&shard.key.name, &shard.uid).await
     }
 
-    /// The revisions that version 0.1.0 has stored in ConfigMaps.
+    /// Watches the revisions that version 0.1.0 has stored in ConfigMaps.
     pub fn watch_unmigrated(&self) -> Watch {
         let kind = format!("{PAGE_LABEL}={}", Template::KIND);
         Watch::of::<ConfigMap>(&self.client).namespace(&self.namespace).labels(&kind)
     }
 
-    /// Moves one of those into its Secret. Safe to repeat.
+    /// Moves a revision from its ConfigMap into a Secret. Safe to repeat.
     pub async fn migrate(&self, key: &Key) -> Result<()> {
         let Some(old) = self.objects.get::<ConfigMap>(key).await? else { return Ok(()) };
         let uid = old.metadata.uid.clone().unwrap_or_default();
-        self.revisions.create(&page::into_secret(old)).await?;
+        self.revisions.create(&shard::into_secret(old)).await?;
         self.objects.delete(key, &uid, None).await.map(drop)
     }
 
-    /// Applies `change` to the page as it really is. `cached` is a first guess at that.
+    /// Applies `change` to the live shard, and retries on conflict. The first attempt starts from `cached`.
     pub async fn edit<T: Content + Clone + Default + PartialEq>(
         &self,
-        slot: &Slot,
+        key: &Slot,
         mut cached: Option<Arc<Stored<T>>>,
         change: impl Fn(&mut T),
     ) -> Result<()> {
         for attempt in 0..ATTEMPTS {
             let empty = T::default();
-            let old = cached.as_ref().map_or(&empty, |it| &it.content);
+            let old = cached.as_ref().map_or(&empty, |stored| &stored.content);
             let mut new = old.clone();
             change(&mut new);
-            new.check_room(old).map_err(|why| refusal(&why))?;
-            // Only a page that has just been read can show that there is nothing to write.
+            new.check_size(old).map_err(|why| refusal(&why))?;
+            // The cached shard may be stale, so only a fresh read can show that there is nothing to write.
             let is_done = match new == *old {
                 true => attempt > 0,
-                false => self.write(slot, cached.as_deref(), &new).await? != Outcome::Stale,
+                false => self.write(key, cached.as_deref(), &new).await? != Outcome::Stale,
             };
             if is_done {
                 return Ok(());
             }
-            cached = self.get(&slot.set, &slot.bucket.to_string()).await?;
+            cached = self.get(&key.set, &key.bucket.to_string()).await?;
         }
-        Err(refusal("the page keeps changing"))
+        let name = shard::name_of(T::KIND, &key.set, &key.bucket.to_string());
+        Err(refusal(&format!("ConfigMap {name}: conflict after {ATTEMPTS} attempts")))
     }
 
-    /// Stale unless the page is as in `old`, where `None` says that there is none.
-    pub async fn write<T: Content>(&self, slot: &Slot, old: Option<&Stored<T>>, new: &T) -> Result<Outcome> {
-        let object = page::object(&slot.set, &slot.bucket.to_string(), new).map_err(Error::SerdeError)?;
+    /// Returns `Stale` unless the live shard is still `old`. `None` means that the shard must not exist.
+    pub async fn write<T: Content>(&self, key: &Slot, old: Option<&Stored<T>>, new: &T) -> Result<Outcome> {
+        let object = shard::object(&key.set, &key.bucket.to_string(), new).map_err(Error::SerdeError)?;
         match old {
             None => self.objects.create(&self.namespace, &object).await,
             Some(old) => self.objects.merge(&old.key, old.guard(), json!({"data": object.data})).await,
         }
     }
 
-    /// Leaves a page that has changed since.
-    pub async fn delete<T>(&self, page: &Stored<T>) -> Result<()> {
-        self.objects.delete(&page.key, &page.uid, Some(&page.resource_version)).await.map(drop)
+    /// Does nothing if the shard has changed since it was read.
+    pub async fn delete<T>(&self, shard: &Stored<T>) -> Result<()> {
+        self.objects.delete(&shard.key, &shard.uid, Some(&shard.resource_version)).await.map(drop)
     }
 
-    async fn get<T: Content>(&self, set: &Key, part: &str) -> Result<Option<Arc<Stored<T>>>> {
-        let key = Key::new(self.namespace.clone(), page::name_of(T::KIND, set, part));
+    async fn get<T: Content>(&self, replica_set: &Key, part: &str) -> Result<Option<Arc<Stored<T>>>> {
+        let key = Key::new(self.namespace.clone(), shard::name_of(T::KIND, replica_set, part));
         content(self.objects.get::<ConfigMap>(&key).await?.map(Page::try_from))
     }
 
     async fn list(&self, selector: &str) -> Result<Pages> {
         let listed = self.objects.list::<ConfigMap>(&self.namespace, selector).await?;
-        Ok(listed.into_iter().filter_map(|it| Page::try_from(it).ok()).collect())
+        Ok(listed.into_iter().filter_map(|config_map| Page::try_from(config_map).ok()).collect())
     }
 }
 
-fn content<T: Content>(page: Option<Result<Page, String>>) -> Result<Option<Arc<Stored<T>>>> {
-    match page.transpose().map_err(|why| refusal(&why))? {
-        Some(Page::Unreadable(_, damage)) => Err(refusal(&damage.why)),
-        page => Ok(page.and_then(T::of)),
+fn content<T: Content>(shard: Option<Result<Page, String>>) -> Result<Option<Arc<Stored<T>>>> {
+    match shard.transpose().map_err(|why| refusal(&why))? {
+        Some(Page::Unreadable(_, unreadable)) => Err(refusal(&unreadable.why)),
+        shard => Ok(shard.and_then(T::from_shard)),
     }
 }
 

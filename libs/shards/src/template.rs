@@ -1,4 +1,4 @@
-//! A revision that a plan names, and the spec that it gives one cluster.
+//! A revision that a plan shard names, and the work spec that it gives each cluster.
 
 use std::sync::{Arc, OnceLock};
 
@@ -10,6 +10,7 @@ use windrose_render::{Revision, Tailor, content_hash};
 
 use crate::{Content, Entry, OnDelete, Page, Stored};
 
+/// The content of a revision Secret. Its renderer is compiled on first use.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Template {
@@ -23,8 +24,8 @@ pub struct Template {
 impl Content for Template {
     const KIND: &'static str = "revision";
 
-    fn of(page: Page) -> Option<Arc<Stored<Self>>> {
-        if let Page::Revision(_, _, stored) = page { Some(stored) } else { None }
+    fn from_shard(shard: Page) -> Option<Arc<Stored<Self>>> {
+        if let Page::Revision(_, _, stored) = shard { Some(stored) } else { None }
     }
 }
 
@@ -37,18 +38,18 @@ impl Template {
         *self.has_health_rule.get_or_init(|| windrose_hub_cache::has_health_rule(&self.revision.template))
     }
 
-    /// The spec of the entry's work. It fails where that would not be what fan-out has planned.
+    /// Renders the spec of the entry's work. Fails if the result differs from what fan-out has planned.
     pub fn spec(&self, entry: &Entry) -> Result<Arc<RawValue>, String> {
         let on_delete = entry.order.released.then_some(OnDelete::KeepWorkloads).or(entry.order.on_delete);
         let mut spec = match &entry.fit {
             None if on_delete.is_none() && entry.order.grant.is_none() => {
                 return Ok(self.revision.template.clone());
             }
-            None => serde_json::from_str(self.revision.template.get()).map_err(|it| it.to_string())?,
-            Some(fit) => self.tailor()?.render(&fit.inputs)?,
+            None => serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?,
+            Some(rendered) => self.tailor()?.render(&rendered.inputs)?,
         };
         if *content_hash(spec.clone()) != **entry.content() {
-            return Err("the revision does not give the spec that was planned".to_owned());
+            return Err(format!("revision {} does not render to the planned spec", entry.order.revision));
         }
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut spec) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
@@ -56,7 +57,7 @@ impl Template {
         if let (Some(grant), Some(Value::Object(executor))) = (&entry.order.grant, spec.get_mut("executor")) {
             executor.insert("grant".to_owned(), json!(grant));
         }
-        to_raw_value(&spec).map(Arc::from).map_err(|it| it.to_string())
+        to_raw_value(&spec).map(Arc::from).map_err(|error| error.to_string())
     }
 
     fn tailor(&self) -> Result<&Tailor, String> {

@@ -39,7 +39,7 @@ fn stored(mut object: Value) -> Result<Page, String> {
 }
 
 fn page<T: Content>(part: impl std::fmt::Display, content: &T) -> Page {
-    stored(json!(page::object(&set(), &part.to_string(), content).unwrap())).unwrap()
+    stored(json!(shard::object(&set(), &part.to_string(), content).unwrap())).unwrap()
 }
 
 /// `conditions` is like `Applied=True Available=False`.
@@ -61,18 +61,18 @@ fn answer(conditions: &str, generation: i64, (epoch, sequence): (i64, i64)) -> A
     Answer::of(&status(conditions, generation, "x"), generation, false, Heard::new(Some(epoch), sequence))
 }
 
-fn work(cluster: &str, plan: &Plan, reports: &Reports) -> PlannedWork {
-    let pages = Pages::from_iter([page(bucket_of(cluster), plan), page(bucket_of(cluster), reports)]);
-    pages.on_cluster(cluster).next().unwrap()
+fn work(cluster: &str, plan: &Plan, status_shard: &Reports) -> PlannedWork {
+    let index = Pages::from_iter([page(bucket_of(cluster), plan), page(bucket_of(cluster), status_shard)]);
+    index.on_cluster(cluster).next().unwrap()
 }
 
 #[test]
-fn pages_of_version_1_open_whole() {
+fn shards_of_version_1_open_whole() {
     let plan = r#"{"highest":9,"works":[{"shared":{"generation":9,"revision":"r1","placement":"all",
         "started":"2027-01-15T08:00:00Z","setUid":"set","setGeneration":2,"labels":{"team":"a"},"trace":"t",
         "released":true,"deleted":"2027-01-15T08:00:01Z"},"clusters":{"a":null,
         "b":{"inputs":{"rules":[1],"values":["eu",null],"share":3},"content":"c1"}}}]}"#;
-    let reports = r#"{"works":[{"shared":{"generation":9,"state":"Failed","flags":{"reported":true,
+    let status_shard = r#"{"works":[{"shared":{"generation":9,"state":"Failed","flags":{"reported":true,
         "applied":false,"available":false,"progressing":false,"degraded":false},"cause":{"object":{"group":"",
         "kind":"Job","namespace":"ns","name":"j"},"message":"no"},"feedback":[{"object":{"group":"",
         "kind":"Job","namespace":"ns","name":"j"},"values":[{"name":"n","fieldValue":{"type":"Integer",
@@ -81,7 +81,7 @@ fn pages_of_version_1_open_whole() {
     let work = "web-v2-4305ac7db21e625f";
     assert_eq!((work_name(&set()).as_str(), bucket_of("a"), bucket_of("cluster1")), (work, 10, 1));
     for (kind, part, content) in
-        [("plan", "10", plan), ("status", "10", reports), ("revision", "r1", revision)]
+        [("plan", "10", plan), ("status", "10", status_shard), ("revision", "r1", revision)]
     {
         let object = json!({
             "apiVersion": "v1", "kind": "ConfigMap",
@@ -93,29 +93,29 @@ fn pages_of_version_1_open_whole() {
             "data": {"version": "1", "content": content.split_whitespace().collect::<String>()},
         });
         let written = match stored(object.clone()).unwrap() {
-            Page::Plan(slot, it) => page::object(&slot.set, part, &it.content),
-            Page::Reports(slot, it) => page::object(&slot.set, part, &it.content),
-            Page::Revision(set, _, it) => page::object(&set, part, &it.content),
-            Page::Unreadable(_, damage) => panic!("{}", damage.why),
+            Page::Plan(key, shard) => shard::object(&key.set, part, &shard.content),
+            Page::Status(key, shard) => shard::object(&key.set, part, &shard.content),
+            Page::Revision(replica_set, _, shard) => shard::object(&replica_set, part, &shard.content),
+            Page::Unreadable(_, unreadable) => panic!("{}", unreadable.why),
         };
         assert_eq!(json!(written.unwrap()), object);
     }
 }
 
 #[test]
-fn a_page_that_cannot_be_trusted_is_refused_with_the_reason() {
-    for (pointer, value, complaint) in [
+fn a_shard_that_cannot_be_trusted_is_refused_with_the_reason() {
+    for (pointer, value, expected) in [
         ("/data/version", "2", r#"version "2""#),
         ("/data/content", r#"{"highest":"hunter2"}"#, "damaged at column"),
-        ("/metadata/name", "a-copy", "a-copy is labelled as a page"),
+        ("/metadata/name", "a-copy", "a-copy is labelled as a shard"),
     ] {
-        let mut object = json!(page::object(&set(), "3", &plan_of(&["a"])).unwrap());
+        let mut object = json!(shard::object(&set(), "3", &plan_of(&["a"])).unwrap());
         *object.pointer_mut(pointer).unwrap() = value.into();
         let error = match stored(object) {
-            Ok(page) => Pages::from_iter([page]).of(&set()).unwrap().damage().unwrap().to_owned(),
+            Ok(shard) => Pages::from_iter([shard]).of(&set()).unwrap().damage().unwrap().to_owned(),
             Err(error) => error,
         };
-        assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
+        assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
     }
 }
 
@@ -126,19 +126,19 @@ fn generations_only_rise_and_move_only_with_the_spec() {
     let mut step = |change: &dyn Fn(&mut Editor<'_>)| {
         // The clock stands still, or is even set back.
         change(&mut plan.edit(0, NOW - SignedDuration::from_hours(1)));
-        plan.get("a").map(|it| it.order.generation - FIRST)
+        plan.get("a").map(|entry| entry.order.generation - FIRST)
     };
-    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(0));
-    assert_eq!(step(&|it| it.relabel(&a, &name("other"), "set")), Some(0));
-    assert_eq!(step(&|it| it.start(&a, order("r2"), None)), Some(1));
-    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(2), "a rollback");
-    assert_eq!(step(&|it| it.forget("a")), Some(2), "only a tombstone is forgotten");
-    assert_eq!(step(&|it| it.set_released(&a, true)), Some(3));
-    assert_eq!(step(&|it| it.delete(&a, None)), Some(4));
-    assert_eq!(step(&|it| it.set_released(&a, false)), Some(4), "a tombstone stays as it is");
-    assert_eq!(step(&|it| it.restamp(&a)), Some(5));
-    assert_eq!(step(&|it| it.forget("a")), None);
-    assert_eq!(step(&|it| it.start(&a, order("r1"), None)), Some(6));
+    assert_eq!(step(&|editor| editor.start(&a, order("r1"), None)), Some(0));
+    assert_eq!(step(&|editor| editor.relabel(&a, &name("other"), "set")), Some(0));
+    assert_eq!(step(&|editor| editor.start(&a, order("r2"), None)), Some(1));
+    assert_eq!(step(&|editor| editor.start(&a, order("r1"), None)), Some(2), "a rollback");
+    assert_eq!(step(&|editor| editor.forget("a")), Some(2), "only a tombstone is forgotten");
+    assert_eq!(step(&|editor| editor.set_released(&a, true)), Some(3));
+    assert_eq!(step(&|editor| editor.delete(&a, None)), Some(4));
+    assert_eq!(step(&|editor| editor.set_released(&a, false)), Some(4), "a tombstone stays as it is");
+    assert_eq!(step(&|editor| editor.restamp(&a)), Some(5));
+    assert_eq!(step(&|editor| editor.forget("a")), None);
+    assert_eq!(step(&|editor| editor.start(&a, order("r1"), None)), Some(6));
 
     let empty = Plan { highest: FIRST, ..Plan::default() };
     assert!(!empty.is_spent(NOW) && empty.is_spent(NOW + SignedDuration::from_secs(1)));
@@ -152,15 +152,15 @@ fn a_planned_work_reads_as_the_manifest_work_with_the_same_status() {
         .chain(["Applied=True Available=True", "Applied=True Available=True Degraded=True"])
     {
         for generation in [FIRST, FIRST - 1] {
-            let mut reports = Reports::default();
-            reports.take(&name("a"), answer(conditions, generation, (1, 1)));
-            let planned = work("a", &plan, &reports);
+            let mut status_shard = Reports::default();
+            status_shard.take(&name("a"), answer(conditions, generation, (1, 1)));
+            let planned = work("a", &plan, &status_shard);
             let object = json!({
                 "metadata": {"uid": "", "resourceVersion": "", "generation": FIRST, "creationTimestamp": NOW,
                              "labels": {windrose_api::work::REPLICA_SET_LABEL: "shop.web.v2"}},
                 "status": status(conditions, generation, "x"),
             });
-            let state = |it: Work| (it.progress, it.flags, it.cause, it.feedback, it.owner);
+            let state = |cached: Work| (cached.progress, cached.flags, cached.cause, cached.feedback, cached.owner);
             assert_eq!(state(planned.to_work()), state(serde_json::from_str(&object.to_string()).unwrap()));
             let report: WorkReport = serde_json::from_str(&object.to_string()).unwrap();
             assert_eq!(planned.to_report().feedback, report.feedback);
@@ -171,45 +171,45 @@ fn a_planned_work_reads_as_the_manifest_work_with_the_same_status() {
 #[test]
 fn the_latest_report_wins_in_whatever_order_they_are_stored() {
     let plan = plan_of(&["a"]);
-    for (generation, heard, wins) in [
+    for (generation, report_order, wins) in [
         (FIRST, (5, 6), true),
         (FIRST, (5, 5), false),
-        // From a connection before, held up in a paused broker.
+        // From an earlier connection, delayed in a paused broker.
         (FIRST, (4, 4), false),
         // The agent's clock was set back, or the new broker's is behind.
         (FIRST, (6, 1), true),
         (FIRST, (4, 6), true),
         (FIRST - 1, (9, 9), false),
     ] {
-        let mut reports = Reports::default();
-        reports.take(&name("a"), answer("Applied=True", FIRST, (5, 5)));
-        reports.take(&name("a"), answer("Applied=False", generation, heard));
-        assert_eq!(work("a", &plan, &reports).to_work().progress == Progress::Failed, wins, "{heard:?}");
+        let mut status_shard = Reports::default();
+        status_shard.take(&name("a"), answer("Applied=True", FIRST, (5, 5)));
+        status_shard.take(&name("a"), answer("Applied=False", generation, report_order));
+        assert_eq!(work("a", &plan, &status_shard).to_work().progress == Progress::Failed, wins, "{report_order:?}");
     }
 }
 
 #[test]
 fn a_stale_plan_drops_no_report_of_a_cluster_that_it_has_yet_to_see() {
-    let mut reports = Reports::default();
+    let mut status_shard = Reports::default();
     for (cluster, generation) in [("stays", FIRST), ("left", FIRST), ("new", FIRST + 1)] {
-        reports.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
+        status_shard.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
     }
-    reports.merge(&Reports::default(), &plan_of(&["stays"]));
-    assert_eq!(Vec::from_iter(reports.works.0.keys().map(|it| &**it)), ["new", "stays"]);
+    status_shard.merge(&Reports::default(), &plan_of(&["stays"]));
+    assert_eq!(Vec::from_iter(status_shard.works.0.keys().map(|cluster| &**cluster)), ["new", "stays"]);
 }
 
 #[test]
-fn feedback_that_overflows_a_page_costs_only_its_own_cluster_its_success() {
+fn feedback_that_overflows_a_shard_costs_only_its_own_cluster_its_success() {
     let plan = plan_of(&["loud", "quiet"]);
     let mut batch = Reports::default();
-    let mut reports = Reports::default();
+    let mut status_shard = Reports::default();
     for (cluster, size) in [("loud", 2 << 20), ("quiet", 1000)] {
         let status = status("Applied=True Available=True", FIRST, &"\"".repeat(size));
         batch.take(&name(cluster), Answer::of(&status, FIRST, false, Heard::default()));
     }
-    reports.merge(&batch, &plan);
-    assert!(serde_json::to_string(&reports).unwrap().len() < 10_000);
-    let [loud, quiet] = ["loud", "quiet"].map(|cluster| work(cluster, &plan, &reports).to_work());
+    status_shard.merge(&batch, &plan);
+    assert!(serde_json::to_string(&status_shard).unwrap().len() < 10_000);
+    let [loud, quiet] = ["loud", "quiet"].map(|cluster| work(cluster, &plan, &status_shard).to_work());
     assert!(
         matches!(loud.progress, Progress::Running { .. }) && loud.cause.unwrap().text().contains("large")
     );
@@ -218,12 +218,12 @@ fn feedback_that_overflows_a_page_costs_only_its_own_cluster_its_success() {
 
 #[test]
 fn a_change_concerns_only_the_clusters_that_it_changes() {
-    let mut pages = Pages::default();
+    let mut index = Pages::default();
     let mut plan = plan_of(&["a", "b"]);
-    let mut see = |page: Page, exists: bool| {
-        let key = page.key().clone();
-        let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) });
-        news.unwrap().clusters.join(" ")
+    let mut see = |shard: Page, exists: bool| {
+        let key = shard.key().clone();
+        let change = index.update(if exists { Change::Seen(key, shard) } else { Change::Gone(key) });
+        change.unwrap().clusters.join(" ")
     };
     assert_eq!(see(page(0, &plan), true), "a b");
     assert_eq!(see(page(0, &plan), true), "");
@@ -235,24 +235,24 @@ fn a_change_concerns_only_the_clusters_that_it_changes() {
         ["b", "", "b"]
     );
     assert_eq!(see(page(0, &plan), false), "a b");
-    assert_eq!(pages.sets().count(), 0);
+    assert_eq!(index.sets().count(), 0);
 }
 
 #[test]
 fn a_change_of_status_names_the_clusters_whose_report_it_loses() {
-    let mut pages = Pages::from_iter([page(3, &plan_of(&["a", "b"]))]);
-    let mut reports = Reports::default();
-    let mut see = |reports: &Reports, exists: bool| {
-        let key = page(3, reports).key().clone();
-        let page = page(3, reports);
-        let news = pages.update(if exists { Change::Seen(key, page) } else { Change::Gone(key) }).unwrap();
-        assert!(news.is_status());
-        Vec::from_iter(pages.unreported(&news).cloned()).join(" ")
+    let mut index = Pages::from_iter([page(3, &plan_of(&["a", "b"]))]);
+    let mut status_shard = Reports::default();
+    let mut see = |status_shard: &Reports, exists: bool| {
+        let key = page(3, status_shard).key().clone();
+        let shard = page(3, status_shard);
+        let change = index.update(if exists { Change::Seen(key, shard) } else { Change::Gone(key) }).unwrap();
+        assert!(change.is_status());
+        Vec::from_iter(index.unreported(&change).cloned()).join(" ")
     };
     for (cluster, generation) in [("a", FIRST), ("b", FIRST - 1), ("unplanned", FIRST)] {
-        reports.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
+        status_shard.take(&name(cluster), answer("Applied=True", generation, (1, 1)));
     }
-    assert_eq!([see(&reports, true), see(&reports, true), see(&reports, false)], ["b", "", "a b"]);
+    assert_eq!([see(&status_shard, true), see(&status_shard, true), see(&status_shard, false)], ["b", "", "a b"]);
 }
 
 #[test]
@@ -262,30 +262,30 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
                           "clusterValues": [{"name": "me", "from": "Name"}]});
     let revision: Revision = serde_json::from_str(&revision.to_string()).unwrap();
     let clusters = [(name("a"), Arc::new(Facts::default()))];
-    let fitting = Tailor::new(&revision).unwrap().fit("shop/web", &clusters, &Fitting::default());
+    let rendered_works = Tailor::new(&revision).unwrap().fit("shop/web", &clusters, &Fitting::default());
     let template = Template::new(revision.into());
-    let fit = fitting.of("a").unwrap().clone();
-    let spec = |released, fit| {
-        let entry = Entry { order: Order { released, ..order("r1") }.into(), fit: Some(fit) };
-        template.spec(&entry).map(|it| serde_json::from_str::<Value>(it.get()).unwrap())
+    let rendered = rendered_works.of("a").unwrap().clone();
+    let spec = |released, rendered| {
+        let entry = Entry { order: Order { released, ..order("r1") }.into(), fit: Some(rendered) };
+        template.spec(&entry).map(|spec| serde_json::from_str::<Value>(spec.get()).unwrap())
     };
-    assert_eq!(spec(false, fit.clone()).unwrap()["workload"]["manifests"][0]["metadata"]["name"], "a");
-    assert_eq!(spec(true, fit.clone()).unwrap()["deleteOption"]["propagationPolicy"], "Orphan");
-    let other = windrose_render::Fit { inputs: fit.inputs.clone(), content: "other".into() };
+    assert_eq!(spec(false, rendered.clone()).unwrap()["workload"]["manifests"][0]["metadata"]["name"], "a");
+    assert_eq!(spec(true, rendered.clone()).unwrap()["deleteOption"]["propagationPolicy"], "Orphan");
+    let other = windrose_render::Fit { inputs: rendered.inputs.clone(), content: "other".into() };
     assert!(spec(false, other.into()).is_err());
 }
 
 #[test]
-fn an_unreadable_plan_puts_only_its_own_work_and_bucket_in_doubt() {
-    let mut object = json!(page::object(&set(), "10", &plan_of(&["a"])).unwrap());
-    let sound = stored(object.clone()).unwrap();
-    let mut pages = Pages::default();
+fn an_unreadable_plan_affects_only_its_own_work_and_bucket() {
+    let mut object = json!(shard::object(&set(), "10", &plan_of(&["a"])).unwrap());
+    let readable = stored(object.clone()).unwrap();
+    let mut index = Pages::default();
     object["data"]["version"] = "2".into();
-    for (page, is_sound) in [(sound.clone(), true), (stored(object).unwrap(), false), (sound, true)] {
-        assert_eq!(pages.update(Change::Seen(page.key().clone(), page)).unwrap().clusters, [name("a")]);
-        assert_eq!(pages.on_cluster("a").count(), usize::from(is_sound));
-        assert_eq!(pages.in_doubt_on("a").count(), usize::from(!is_sound));
-        assert_eq!(pages.in_doubt_on("cluster1").count(), 0);
+    for (shard, is_readable) in [(readable.clone(), true), (stored(object).unwrap(), false), (readable, true)] {
+        assert_eq!(index.update(Change::Seen(shard.key().clone(), shard)).unwrap().clusters, [name("a")]);
+        assert_eq!(index.on_cluster("a").count(), usize::from(is_readable));
+        assert_eq!(index.in_doubt_on("a").count(), usize::from(!is_readable));
+        assert_eq!(index.in_doubt_on("cluster1").count(), 0);
     }
 }
 
@@ -297,14 +297,14 @@ fn a_full_plan_starts_no_more_and_can_still_be_deleted() {
     let refusal = loop {
         let mut next = plan.clone();
         for cluster in rest.next().unwrap() {
-            // Each has its own turn, and so shares nothing.
+            // Each cluster starts in a write of its own, and so shares no assignment.
             next.edit(0, NOW).start(
                 cluster,
                 Order { trace: Some("t".repeat(55)), ..order(&"r".repeat(32)) },
                 None,
             );
         }
-        match next.check_room(&plan) {
+        match next.check_size(&plan) {
             Ok(()) => plan = next,
             Err(refusal) => break refusal,
         }
@@ -313,5 +313,5 @@ fn a_full_plan_starts_no_more_and_can_still_be_deleted() {
     let mut deleted = plan.clone();
     let mut editor = deleted.edit(0, NOW + SignedDuration::from_nanos(123_456_789));
     clusters.iter().for_each(|cluster| editor.delete(cluster, Some("t".repeat(55))));
-    assert!(deleted.check_room(&plan).is_ok() && page::size_of(&deleted) < 1 << 20);
+    assert!(deleted.check_size(&plan).is_ok() && shard::size_of(&deleted) < 1 << 20);
 }

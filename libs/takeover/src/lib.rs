@@ -4,7 +4,7 @@
 //! while a [`Predecessor`] runs. Neither keeps a record: both go by what the cluster has now.
 
 mod plan;
-mod refusals;
+mod preflight;
 #[cfg(test)]
 mod tests;
 
@@ -43,7 +43,7 @@ impl Predecessor {
     /// In the order to stop them: what deletes works goes before what it takes its cues from.
     pub fn hub_controllers(manager: &str, namespace: &str) -> Vec<Self> {
         let names = ["work", "addon-manager", "placement", "registration"];
-        names.map(|it| Self::new(namespace, format!("{manager}-{it}-controller"))).into()
+        names.map(|controller| Self::new(namespace, format!("{manager}-{controller}-controller"))).into()
     }
 
     /// In the order to delete them: while the last runs, the hub takes the cluster for available.
@@ -54,13 +54,13 @@ impl Predecessor {
             ("agent", "klusterlet-agent"),
         ];
         agents
-            .map(|(it, app)| Self { app: Some(app), ..Self::new(namespace, format!("{klusterlet}-{it}")) })
+            .map(|(suffix, app)| Self { app: Some(app), ..Self::new(namespace, format!("{klusterlet}-{suffix}")) })
             .into()
     }
 
     fn hub_webhooks(manager: &str, namespace: &str) -> Vec<Self> {
         ["registration", "work", "addon"]
-            .map(|it| Self::new(namespace, format!("{manager}-{it}-webhook")))
+            .map(|webhook| Self::new(namespace, format!("{manager}-{webhook}-webhook")))
             .into()
     }
 
@@ -78,17 +78,17 @@ pub struct Workloads {
 
 impl Workloads {
     pub fn deployment(&self, namespace: &str, name: &str) -> Option<&Deployment> {
-        self.deployments.iter().find(|it| is_in(&it.metadata, namespace) && it.name_any() == name)
+        self.deployments.iter().find(|deployment| is_in(&deployment.metadata, namespace) && deployment.name_any() == name)
     }
 
     /// Names the first of them that can still act, or that holds a name which ours needs.
-    pub fn in_the_way(&self, predecessors: &[Predecessor]) -> Option<String> {
-        predecessors.iter().find_map(|it| {
-            let must_go = |deployment| it.app.is_some() || replicas(deployment) > 0;
-            if self.of(it).is_some_and(must_go) {
-                return Some(format!("the Deployment {}/{}", it.namespace, it.name));
+    pub fn in_the_way(&self, ocm_deployments: &[Predecessor]) -> Option<String> {
+        ocm_deployments.iter().find_map(|ocm_deployment| {
+            let blocks = |deployment| ocm_deployment.app.is_some() || replicas(deployment) > 0;
+            if self.of(ocm_deployment).is_some_and(blocks) {
+                return Some(format!("the Deployment {}/{}", ocm_deployment.namespace, ocm_deployment.name));
             }
-            self.pod_of(it).map(|pod| format!("the pod {}/{}", it.namespace, pod.name_any()))
+            self.pod_of(ocm_deployment).map(|pod| format!("the pod {}/{}", ocm_deployment.namespace, pod.name_any()))
         })
     }
 
@@ -97,27 +97,27 @@ impl Workloads {
     }
 
     /// An agent of ours has the name of its predecessor.
-    fn of(&self, predecessor: &Predecessor) -> Option<&Deployment> {
-        let found = self.deployment(&predecessor.namespace, &predecessor.name);
-        found.filter(|it| it.labels().get(PART_OF.0).is_none_or(|product| product != PART_OF.1))
+    fn of(&self, ocm_deployment: &Predecessor) -> Option<&Deployment> {
+        let found = self.deployment(&ocm_deployment.namespace, &ocm_deployment.name);
+        found.filter(|deployment| deployment.labels().get(PART_OF.0).is_none_or(|product| product != PART_OF.1))
     }
 
     /// A Deployment's status does not count a pod that is still ending.
-    fn pod_of(&self, predecessor: &Predecessor) -> Option<&Pod> {
-        let selector = self.of(predecessor).and_then(|it| it.spec.as_ref()?.selector.match_labels.as_ref());
-        let is_its = |pod: &Pod| match (predecessor.app, selector) {
-            (Some(app), _) => pod.labels().get("app").is_some_and(|it| it == app),
+    fn pod_of(&self, ocm_deployment: &Predecessor) -> Option<&Pod> {
+        let selector = self.of(ocm_deployment).and_then(|deployment| deployment.spec.as_ref()?.selector.match_labels.as_ref());
+        let is_selected = |pod: &Pod| match (ocm_deployment.app, selector) {
+            (Some(app), _) => pod.labels().get("app").is_some_and(|label| label == app),
             (None, Some(labels)) => labels.iter().all(|(key, value)| pod.labels().get(key) == Some(value)),
             (None, None) => false,
         };
         self.pods
             .iter()
-            .find(|it| is_in(&it.metadata, &predecessor.namespace) && is_its(it) && !has_ended(it))
+            .find(|pod| is_in(&pod.metadata, &ocm_deployment.namespace) && is_selected(pod) && !has_ended(pod))
     }
 }
 
 pub fn has_ended(pod: &Pod) -> bool {
-    matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Failed" | "Succeeded"))
+    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Failed" | "Succeeded"))
 }
 
 fn is_in(object: &ObjectMeta, namespace: &str) -> bool {
@@ -125,5 +125,5 @@ fn is_in(object: &ObjectMeta, namespace: &str) -> bool {
 }
 
 fn replicas(deployment: &Deployment) -> i32 {
-    deployment.spec.as_ref().and_then(|it| it.replicas).unwrap_or(1)
+    deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1)
 }

@@ -16,7 +16,7 @@ use windrose_install::hub::Hub;
 use windrose_install::operator::Side;
 
 use super::{
-    AWAITING_TAKEOVER, INSTALLED, MUTATING_WEBHOOKS, Predecessor, VALIDATING_WEBHOOKS, Workloads, refusals,
+    AWAITING_TAKEOVER, INSTALLED, MUTATING_WEBHOOKS, Predecessor, VALIDATING_WEBHOOKS, Workloads, preflight,
     replicas,
 };
 
@@ -40,10 +40,10 @@ impl Installations {
     pub fn ignored(&self) -> Vec<String> {
         match self {
             Self::Hubs(all) => {
-                all.iter().flat_map(|it| Hub::new(&it.name_any(), &it.spec).ignored()).collect()
+                all.iter().flat_map(|manager| Hub::new(&manager.name_any(), &manager.spec).ignored()).collect()
             }
             Self::Agents(all) => {
-                all.iter().flat_map(|it| Agent::new(&it.name_any(), &it.spec).ignored()).collect()
+                all.iter().flat_map(|klusterlet| Agent::new(&klusterlet.name_any(), &klusterlet.spec).ignored()).collect()
             }
         }
     }
@@ -108,12 +108,12 @@ impl fmt::Display for Action {
             Self::DeleteValidatingWebhooks(name) => {
                 write!(f, "delete the ValidatingWebhookConfiguration {name}")
             }
-            Self::ApplyOperator(side) => {
+            Self::ApplyOperator(install_kind) => {
                 write!(
                     f,
                     "apply the operator {}, with its rights and the CRD {}",
-                    side.name(),
-                    side.crd().name_any()
+                    install_kind.name(),
+                    install_kind.crd().name_any()
                 )
             }
         }
@@ -122,12 +122,12 @@ impl fmt::Display for Action {
 
 /// Only the first step may be taken before the next survey. `image` is the one that the user has named.
 /// The error says why the takeover is refused.
-pub fn plan(survey: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
-    let side = survey.installations.side();
-    let workloads = &survey.workloads;
-    let rest = match &survey.installations {
+pub fn plan(snapshot: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
+    let install_kind = snapshot.installations.side();
+    let workloads = &snapshot.workloads;
+    let rest = match &snapshot.installations {
         Installations::Hubs(all) => match &all[..] {
-            [manager] => of_hub(manager, survey)?,
+            [manager] => of_hub(manager, snapshot)?,
             all => return Err(format!("a hub has one ClusterManager, and this cluster has {}", all.len())),
         },
         Installations::Agents(all) if all.is_empty() => {
@@ -135,35 +135,35 @@ pub fn plan(survey: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
         }
         Installations::Agents(all) => of_agents(all, workloads)?,
     };
-    let (namespace, name) = side.other_operator();
-    let ours = workloads.deployment(&side.name(), &side.name());
-    let theirs = Predecessor::new(namespace, name);
-    if workloads.of(&theirs).is_none() && ours.is_none() {
+    let (namespace, name) = install_kind.other_operator();
+    let our_operator = workloads.deployment(&install_kind.name(), &install_kind.name());
+    let ocm_operator = Predecessor::new(namespace, name);
+    if workloads.of(&ocm_operator).is_none() && our_operator.is_none() {
         return Err(format!(
             "Open Cluster Management's operator is not the Deployment {namespace}/{name}, and one that runs \
              elsewhere would undo the takeover"
         ));
     }
-    let first = [stop("Stop OCM's operator", &[theirs], workloads), start_operator(side, ours, image)];
+    let first = [stop("Stop OCM's operator", &[ocm_operator], workloads), start_operator(install_kind, our_operator, image)];
     Ok(first.into_iter().flatten().chain(rest).collect())
 }
 
-fn of_hub(manager: &ClusterManager, survey: &Survey) -> Result<Vec<Step>, String> {
+fn of_hub(manager: &ClusterManager, snapshot: &Survey) -> Result<Vec<Step>, String> {
     let name = manager.name_any();
-    let workloads = &survey.workloads;
+    let workloads = &snapshot.workloads;
     let controllers = Predecessor::hub_controllers(&name, hub::NAMESPACE);
     let stop_controllers = stop("Stop OCM's controllers", &controllers, workloads);
-    let report = Report::of(&manager.metadata, manager.status.as_ref());
+    let reported = Report::of(&manager.metadata, manager.status.as_ref());
     // Once Windrose has the hub, its spec may ask for anything that Windrose does.
-    if let Some(reason) = refusals::of_hub(manager, survey.has_replica_sets)
+    if let Some(reason) = preflight::of_hub(manager, snapshot.has_replica_sets)
         && (stop_controllers.is_some() || !workloads.runs_windrose())
     {
         return Err(format!("the ClusterManager {name} cannot be taken over: {reason}"));
     }
-    let remove_admission = remove_admission(&survey.webhooks);
-    let prepare = report.unprepared().filter(|_| remove_admission.is_some() || stop_controllers.is_some());
+    let remove_admission = remove_admission(&snapshot.webhooks);
+    let prepare = reported.unprepared().filter(|_| remove_admission.is_some() || stop_controllers.is_some());
     let start =
-        report.uninstalled().or_else(|| report.status.hub_waits_for(report.generation).map(String::from));
+        reported.uninstalled().or_else(|| reported.status.hub_waits_for(reported.generation).map(String::from));
     let steps = [
         wait("Start Windrose's webhook, and point admission and conversion at it", prepare),
         remove_admission,
@@ -181,24 +181,24 @@ fn of_agents(klusterlets: &[Klusterlet], workloads: &Workloads) -> Result<Vec<St
     let mut start = None;
     for klusterlet in klusterlets {
         let name = klusterlet.name_any();
-        if let Some(reason) = refusals::of_agent(klusterlet) {
+        if let Some(reason) = preflight::of_agent(klusterlet) {
             return Err(format!("the Klusterlet {name} cannot be taken over: {reason}"));
         }
-        let own = Predecessor::agents(&name, &agent_namespace(klusterlet));
-        let report = Report::of(&klusterlet.metadata, klusterlet.status.as_ref());
-        prepare = prepare.or_else(|| workloads.in_the_way(&own).and_then(|_| report.unprepared()));
-        start = start.or_else(|| report.uninstalled()).or_else(|| report.unless(AVAILABLE, true));
-        start = start.or_else(|| report.unless(HUB_CONNECTION_DEGRADED, false));
-        agents.extend(own);
+        let ocm_agents = Predecessor::agents(&name, &agent_namespace(klusterlet));
+        let reported = Report::of(&klusterlet.metadata, klusterlet.status.as_ref());
+        prepare = prepare.or_else(|| workloads.in_the_way(&ocm_agents).and_then(|_| reported.unprepared()));
+        start = start.or_else(|| reported.uninstalled()).or_else(|| reported.unless(AVAILABLE, true));
+        start = start.or_else(|| reported.unless(HUB_CONNECTION_DEGRADED, false));
+        agents.extend(ocm_agents);
     }
     // Scaling would leave the cluster with no agent if we were interrupted. After a deletion the operator
     // starts ours without us, well before the hub misses the cluster.
     let delete =
-        |it: &Predecessor| Some(Action::Delete { deployment: it.clone(), uid: workloads.of(it)?.uid()? });
-    let replace = workloads.in_the_way(&agents).map(|what| Step {
+        |agent: &Predecessor| Some(Action::Delete { deployment: agent.clone(), uid: workloads.of(agent)?.uid()? });
+    let replace = workloads.in_the_way(&agents).map(|blocker| Step {
         title: "Stop OCM's agent",
         actions: agents.iter().filter_map(delete).collect(),
-        pending: format!("Waiting for {what} to end"),
+        pending: format!("Waiting for {blocker} to end"),
     });
     let steps = [
         wait("Install the agent's CRDs and rights", prepare),
@@ -216,32 +216,32 @@ fn wait(title: &'static str, pending: Option<String>) -> Option<Step> {
     pending.map(|pending| Step { title, actions: Vec::new(), pending })
 }
 
-fn stop(title: &'static str, predecessors: &[Predecessor], workloads: &Workloads) -> Option<Step> {
-    let pending = format!("Waiting for {} to end", workloads.in_the_way(predecessors)?);
-    let scale = |it: &Predecessor| {
-        let replicas = replicas(workloads.of(it)?);
-        (replicas > 0).then(|| Action::Stop { deployment: it.clone(), replicas })
+fn stop(title: &'static str, ocm_deployments: &[Predecessor], workloads: &Workloads) -> Option<Step> {
+    let pending = format!("Waiting for {} to end", workloads.in_the_way(ocm_deployments)?);
+    let scale = |ocm_deployment: &Predecessor| {
+        let replicas = replicas(workloads.of(ocm_deployment)?);
+        (replicas > 0).then(|| Action::Stop { deployment: ocm_deployment.clone(), replicas })
     };
-    Some(Step { title, actions: predecessors.iter().filter_map(scale).collect(), pending })
+    Some(Step { title, actions: ocm_deployments.iter().filter_map(scale).collect(), pending })
 }
 
 /// Its pod also shows that the image can be pulled, before anything that serves is stopped.
-fn start_operator(side: Side, live: Option<&Deployment>, image: Option<&str>) -> Option<Step> {
-    let has_image = |it: &Deployment| {
-        let mut containers = it.spec.iter().flat_map(|it| &it.template.spec).flat_map(|it| &it.containers);
-        image.is_none() || containers.any(|it| it.image.as_deref() == image)
+fn start_operator(install_kind: Side, live: Option<&Deployment>, image: Option<&str>) -> Option<Step> {
+    let has_image = |deployment: &Deployment| {
+        let mut containers = deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
+        image.is_none() || containers.any(|container| container.image.as_deref() == image)
     };
-    let applied = live.filter(|it| replicas(it) > 0 && has_image(it));
-    let runs = applied.is_some_and(|it| {
-        let status = it.status.clone().unwrap_or_default();
-        status.observed_generation >= it.metadata.generation
+    let applied = live.filter(|deployment| replicas(deployment) > 0 && has_image(deployment));
+    let runs = applied.is_some_and(|deployment| {
+        let status = deployment.status.clone().unwrap_or_default();
+        status.observed_generation >= deployment.metadata.generation
             && [status.replicas, status.updated_replicas, status.available_replicas]
-                == [Some(replicas(it)); 3]
+                == [Some(replicas(deployment)); 3]
     });
     (!runs).then(|| Step {
         title: "Start Windrose's operator",
-        actions: applied.is_none().then_some(Action::ApplyOperator(side)).into_iter().collect(),
-        pending: format!("Waiting for the operator's pod in the namespace {}", side.name()),
+        actions: applied.is_none().then_some(Action::ApplyOperator(install_kind)).into_iter().collect(),
+        pending: format!("Waiting for the operator's pod in the namespace {}", install_kind.name()),
     })
 }
 
@@ -274,19 +274,19 @@ impl Report {
     }
 
     fn unprepared(&self) -> Option<String> {
-        self.uninstalled().filter(|_| self.get(APPLIED).is_none_or(|it| it.reason != AWAITING_TAKEOVER))
+        self.uninstalled().filter(|_| self.get(APPLIED).is_none_or(|applied| applied.reason != AWAITING_TAKEOVER))
     }
 
     fn uninstalled(&self) -> Option<String> {
         match self.get(APPLIED) {
-            Some(it) if it.message == INSTALLED => None,
-            Some(it) if !it.is_true() => Some(it.message.clone()),
+            Some(applied) if applied.message == INSTALLED => None,
+            Some(applied) if !applied.is_true() => Some(applied.message.clone()),
             _ => Some(UNREPORTED.to_owned()),
         }
     }
 
-    fn unless(&self, r#type: &str, holds: bool) -> Option<String> {
+    fn unless(&self, r#type: &str, expected: bool) -> Option<String> {
         self.get(r#type)
-            .map_or(Some(UNREPORTED.to_owned()), |it| (it.is_true() != holds).then(|| it.message.clone()))
+            .map_or(Some(UNREPORTED.to_owned()), |condition| (condition.is_true() != expected).then(|| condition.message.clone()))
     }
 }

@@ -21,14 +21,14 @@ fn pod(namespace: &str, app: &str) -> Pod {
 }
 
 /// As Open Cluster Management leaves it.
-fn installed(side: Side, spec: &Value) -> Survey {
-    let name = side.other_operator().1;
+fn installed(install_kind: Side, spec: &Value) -> Survey {
+    let name = install_kind.other_operator().1;
     let resource = json!([{"metadata": {"name": name, "generation": 1}, "spec": spec}]);
-    let (installations, theirs) = match side {
+    let (installations, ocm_deployments) = match install_kind {
         Side::Hub => (
             Installations::Hubs(serde_json::from_value(resource).unwrap()),
             [Predecessor::hub_controllers, Predecessor::hub_webhooks]
-                .map(|it| it(name, hub::NAMESPACE))
+                .map(|deployments_of| deployments_of(name, hub::NAMESPACE))
                 .concat(),
         ),
         Side::Agent => (
@@ -37,17 +37,17 @@ fn installed(side: Side, spec: &Value) -> Survey {
         ),
     };
     let mut workloads = Workloads::default();
-    for it in theirs.into_iter().chain([Predecessor::new(OCM, name)]) {
-        workloads.deployments.push(deployment(&it.namespace, &it.name));
-        workloads.pods.push(pod(&it.namespace, it.app.unwrap_or(&it.name)));
+    for ocm_deployment in ocm_deployments.into_iter().chain([Predecessor::new(OCM, name)]) {
+        workloads.deployments.push(deployment(&ocm_deployment.namespace, &ocm_deployment.name));
+        workloads.pods.push(pod(&ocm_deployment.namespace, ocm_deployment.app.unwrap_or(&ocm_deployment.name)));
     }
     let webhooks = MUTATING_WEBHOOKS.into_iter().chain(VALIDATING_WEBHOOKS).map(String::from).collect();
-    let mut survey = Survey { installations, workloads, webhooks, has_replica_sets: false };
-    report(&mut survey, "True", "Applied", "Components of cluster manager are applied");
-    survey
+    let mut snapshot = Survey { installations, workloads, webhooks, has_replica_sets: false };
+    report(&mut snapshot, "True", "Applied", "Components of cluster manager are applied");
+    snapshot
 }
 
-fn report(survey: &mut Survey, applied: &str, reason: &str, message: &str) {
+fn report(snapshot: &mut Survey, applied: &str, reason: &str, message: &str) {
     let states = [
         ("Applied", applied),
         ("Available", "True"),
@@ -60,49 +60,49 @@ fn report(survey: &mut Survey, applied: &str, reason: &str, message: &str) {
                "observedGeneration": 1, "lastTransitionTime": at})
     });
     let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
-    match &mut survey.installations {
+    match &mut snapshot.installations {
         Installations::Hubs(all) => all[0].status = status,
         Installations::Agents(all) => all[0].status = status,
     }
 }
 
-fn perform(survey: &mut Survey, action: &Action) {
-    let deployments = &mut survey.workloads.deployments;
+fn perform(snapshot: &mut Survey, action: &Action) {
+    let deployments = &mut snapshot.workloads.deployments;
     match action {
         Action::Stop { deployment, .. } => {
-            let found = deployments.iter_mut().find(|it| it.name_any() == deployment.name);
+            let found = deployments.iter_mut().find(|live| live.name_any() == deployment.name);
             found.unwrap().spec.as_mut().unwrap().replicas = Some(0);
         }
-        Action::Delete { uid, .. } => deployments.retain(|it| it.uid().as_ref() != Some(uid)),
+        Action::Delete { uid, .. } => deployments.retain(|deployment| deployment.uid().as_ref() != Some(uid)),
         Action::DeleteMutatingWebhooks(name) | Action::DeleteValidatingWebhooks(name) => {
-            assert!(survey.webhooks.remove(*name));
+            assert!(snapshot.webhooks.remove(*name));
         }
-        Action::ApplyOperator(side) => deployments.push(deployment(&side.name(), &side.name())),
+        Action::ApplyOperator(install_kind) => deployments.push(deployment(&install_kind.name(), &install_kind.name())),
     }
 }
 
 /// Plans afresh after every single write, as a run that is interrupted there would.
-fn walk(mut survey: Survey) -> Vec<&'static str> {
-    let promised: Vec<_> = plan(&survey, None).unwrap().into_iter().flat_map(|it| it.actions).collect();
+fn walk(mut snapshot: Survey) -> Vec<&'static str> {
+    let planned: Vec<_> = plan(&snapshot, None).unwrap().into_iter().flat_map(|step| step.actions).collect();
     let mut titles = Vec::new();
     let mut done = Vec::new();
-    while let Some(step) = plan(&survey, None).unwrap().into_iter().next() {
+    while let Some(step) = plan(&snapshot, None).unwrap().into_iter().next() {
         if let Some(action) = step.actions.first() {
-            perform(&mut survey, action);
+            perform(&mut snapshot, action);
             done.push(action.clone());
         } else if let Some(index) =
-            survey.workloads.pods.iter().position(|it| step.pending.contains(&format!("/{} ", it.name_any())))
+            snapshot.workloads.pods.iter().position(|pod| step.pending.contains(&format!("/{} ", pod.name_any())))
         {
-            survey.workloads.pods.remove(index);
+            snapshot.workloads.pods.remove(index);
         } else if step.title.ends_with("services") || step.title.ends_with("agent") {
-            report(&mut survey, "True", "Applied", INSTALLED);
+            report(&mut snapshot, "True", "Applied", INSTALLED);
         } else {
-            report(&mut survey, "False", AWAITING_TAKEOVER, "");
+            report(&mut snapshot, "False", AWAITING_TAKEOVER, "");
         }
         titles.push(step.title);
         assert!(titles.len() < 50, "{titles:?}");
     }
-    assert_eq!((done, survey.workloads.pods.len()), (promised, 0));
+    assert_eq!((done, snapshot.workloads.pods.len()), (planned, 0));
     titles.dedup();
     titles
 }
@@ -124,16 +124,16 @@ fn a_takeover_keeps_its_order_and_its_dry_run_wherever_it_is_interrupted() {
 
 #[test]
 fn nothing_that_serves_is_stopped_while_the_operator_is_stuck_or_has_another_image() {
-    for side in [Side::Hub, Side::Agent] {
-        let mut survey = installed(side, &json!({}));
-        for step in &plan(&survey, None).unwrap()[..2] {
-            perform(&mut survey, &step.actions[0]);
+    for install_kind in [Side::Hub, Side::Agent] {
+        let mut snapshot = installed(install_kind, &json!({}));
+        for step in &plan(&snapshot, None).unwrap()[..2] {
+            perform(&mut snapshot, &step.actions[0]);
         }
-        survey.workloads.pods.pop();
-        report(&mut survey, "False", "CRDApplyFailed", "The stage crds failed");
-        let step = plan(&survey, None).unwrap().remove(0);
+        snapshot.workloads.pods.pop();
+        report(&mut snapshot, "False", "CRDApplyFailed", "The stage crds failed");
+        let step = plan(&snapshot, None).unwrap().remove(0);
         assert_eq!((step.actions, step.pending.as_str()), (vec![], "The stage crds failed"));
-        assert_eq!(plan(&survey, Some("other")).unwrap()[0].actions, [Action::ApplyOperator(side)]);
+        assert_eq!(plan(&snapshot, Some("other")).unwrap()[0].actions, [Action::ApplyOperator(install_kind)]);
     }
 }
 
@@ -141,7 +141,7 @@ fn nothing_that_serves_is_stopped_while_the_operator_is_stuck_or_has_another_ima
 fn what_would_come_to_harm_is_refused() {
     let driver = |name| json!({"registrationConfiguration": {"registrationDrivers": [{"authType": name}]}});
     let gates = |name| json!([{"feature": name, "mode": "Enable"}]);
-    for (side, spec, reason) in [
+    for (install_kind, spec, reason) in [
         (Side::Hub, json!({"deployOption": {"mode": "Hosted"}}), "it is hosted"),
         (Side::Hub, driver("grpc"), "another address"),
         (Side::Hub, driver("awsirsa"), "awsirsa"),
@@ -158,24 +158,24 @@ fn what_would_come_to_harm_is_refused() {
             "only csr and grpc",
         ),
     ] {
-        let refusal = plan(&Survey { has_replica_sets: true, ..installed(side, &spec) }, None).unwrap_err();
+        let refusal = plan(&Survey { has_replica_sets: true, ..installed(install_kind, &spec) }, None).unwrap_err();
         assert!(refusal.contains(reason), "{spec}: {refusal}");
     }
     let spec = json!({"workConfiguration": {"featureGates": gates("ManifestWorkReplicaSet")}});
-    let mut survey = Survey { has_replica_sets: true, ..installed(Side::Hub, &spec) };
-    assert_eq!(plan(&survey, None).unwrap().len(), 7);
-    survey.workloads.deployments.pop();
-    assert!(plan(&survey, None).unwrap_err().contains("one that runs elsewhere"));
+    let mut snapshot = Survey { has_replica_sets: true, ..installed(Side::Hub, &spec) };
+    assert_eq!(plan(&snapshot, None).unwrap().len(), 7);
+    snapshot.workloads.deployments.pop();
+    assert!(plan(&snapshot, None).unwrap_err().contains("one that runs elsewhere"));
 }
 
 #[test]
 fn an_agents_pod_is_in_the_way_until_it_has_ended_and_our_own_agent_never_is() {
-    let theirs = Predecessor::agents("klusterlet", "n");
+    let ocm_deployments = Predecessor::agents("klusterlet", "n");
     let mut ours = deployment("n", "klusterlet-agent");
     ours.labels_mut().insert(PART_OF.0.into(), PART_OF.1.into());
     let pods = vec![pod("n", "klusterlet-agent"), pod("other", "klusterlet-agent")];
     let mut workloads = Workloads { deployments: vec![ours], pods };
-    assert_eq!(workloads.in_the_way(&theirs).unwrap(), "the pod n/klusterlet-agent-1");
+    assert_eq!(workloads.in_the_way(&ocm_deployments).unwrap(), "the pod n/klusterlet-agent-1");
     workloads.pods[0].status.get_or_insert_default().phase = Some("Failed".into());
-    assert_eq!(workloads.in_the_way(&theirs), None);
+    assert_eq!(workloads.in_the_way(&ocm_deployments), None);
 }

@@ -1,4 +1,4 @@
-//! What the service knows of the hub, and whom each change concerns.
+//! The service's cache of the hub, and what to enqueue when an object changes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -14,29 +14,31 @@ use windrose_hub_cache::{BlockedRemovals, Selections};
 use crate::configs::Library;
 use crate::fleet::Orders;
 use crate::owned::Owned;
-use crate::rights::{Granted, Purpose};
+use crate::permissions::{Granted, Purpose};
 use crate::signing::Request;
 use crate::view::{Addon, AddonWork, Instance, LabelledCluster};
 
-/// A look at an add-on takes in all its clusters, so reports gather for longer in a larger fleet.
+/// Reconciling an add-on reads all its instances, so their changes are debounced for longer in a larger fleet.
 const GATHER_PER_INSTANCE: Duration = Duration::from_millis(1);
 const GATHER_LIMIT: Duration = Duration::from_secs(1);
 /// Add-ons tend to arrive together, and one write then labels the cluster for all of them.
 const LABEL_GATHER_PER_CLUSTER: Duration = Duration::from_millis(20);
 const LABEL_GATHER_LIMIT: Duration = Duration::from_secs(20);
-/// How long an instance waits for the watches to show its own writes.
+/// How long an instance's reconcile waits for the watches to show its own writes.
 const ECHO_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) type Name = Arc<str>;
 
+/// The work queue of each reconciler.
 pub(crate) struct Queues {
     pub addons: Queue<Name>,
-    /// An instance is named by its cluster and its add-on.
+    /// An instance's key has its cluster as the namespace and its add-on as the name.
     pub instances: Queue<Key>,
     pub requests: Queue<Name>,
     pub clusters: Queue<Name>,
 }
 
+/// The watched objects, and the in-memory state that the reconcilers share.
 pub(crate) struct Cache {
     pub addons: BTreeMap<Name, Arc<Addon>>,
     /// By add-on, and then by cluster.
@@ -44,23 +46,25 @@ pub(crate) struct Cache {
     pub clusters: HashMap<Name, LabelledCluster>,
     pub library: Library,
     pub selections: Selections,
+    /// Each Placement's `clustersPerDecisionGroup`.
     pub group_sizes: HashMap<Key, IntOrString>,
     pub works: Owned<Key, AddonWork>,
     pub grants: Owned<(Purpose, Key), Granted>,
     /// Every Role and ClusterRole.
     pub roles: HashSet<Key>,
-    /// Those that are still to be approved or signed.
+    /// The CSRs that are still to be approved or signed.
     pub requests: HashMap<Name, Arc<Request>>,
+    /// By add-on.
     pub orders: HashMap<Name, Orders>,
     /// Why an instance's works could not be written.
     pub refusals: HashMap<Key, String>,
     /// The instances that wait for a role to appear.
     pub lacking_roles: HashSet<Key>,
-    /// How many of an instance's writes have not come back through a watch, and when the last was sent.
+    /// For each instance: how many of its writes no watch has shown yet, and when the last was sent.
     echoes: HashMap<Key, (u32, Instant)>,
     blocked_removals: BlockedRemovals,
     pub queues: Queues,
-    /// The hub's own, where the broker's account is.
+    /// The namespace that Windrose runs in, which has the broker's ServiceAccount.
     pub namespace: String,
 }
 
@@ -91,7 +95,7 @@ impl Cache {
         self.instances.get(&key.name)?.get(&key.namespace)
     }
 
-    /// Those that exist, and those that have left something behind.
+    /// The instances that exist, and the deleted ones that have left works or RBAC objects behind.
     pub(crate) fn known_instances(&self) -> Vec<Key> {
         let existing = self
             .instances
@@ -100,7 +104,7 @@ impl Cache {
         existing.chain(self.works.instances().chain(self.grants.instances()).cloned()).collect()
     }
 
-    /// For an instance that another replica now looks after.
+    /// Drops the in-memory state of an instance that another replica now reconciles.
     pub(crate) fn forget_attempts(&mut self, instance: &Key) {
         self.refusals.remove(instance);
         self.lacking_roles.remove(instance);
@@ -126,8 +130,8 @@ impl Cache {
             .contains(&Key::new(if role.kind == "ClusterRole" { "" } else { namespace }, role.name.as_str()))
     }
 
-    /// Call before a write that will come back through a watch. Deciding again before it has would
-    /// repeat the write, which is safe but wasteful.
+    /// Call before a write that a watch will show. Reconciling before it does would repeat the write, which is safe but
+    /// wasteful.
     pub(crate) fn expect_echo(&mut self, instance: &Key) {
         let pending = self.echoes.get(instance).map_or(0, |(count, _)| *count);
         self.echoes.insert(instance.clone(), (pending + 1, Instant::now()));
@@ -160,7 +164,7 @@ impl Cache {
         }) {
             return self.wake_addon_soon(&name);
         }
-        // It may have closed or opened a cycle.
+        // The change may have created or broken a dependency cycle.
         self.wake_addons(|addon| !addon.spec.install.depends_on.is_empty());
         self.queues.addons.add(name);
     }
@@ -179,16 +183,17 @@ impl Cache {
         self.queues.instances.add(key.clone());
         self.wake_addon_soon(&key.name);
         self.wake_requests(|request| request.instance == *key);
-        if old.as_ref().map(|it| it.standing.available) != new.as_ref().map(|it| it.standing.available) {
-            let gather = match old {
+        if old.as_ref().map(|instance| instance.standing.available)
+            != new.as_ref().map(|instance| instance.standing.available)
+        {
+            let debounce = match old {
                 None => self.label_gather(),
                 Some(_) => Duration::ZERO,
             };
-            self.queues.clusters.add_within(key.namespace.clone(), gather);
-            let dependents = self
-                .addons
-                .iter()
-                .filter(|(_, it)| it.spec.install.depends_on.iter().any(|it| **it == *key.name));
+            self.queues.clusters.add_within(key.namespace.clone(), debounce);
+            let dependents = self.addons.iter().filter(|(_, addon)| {
+                addon.spec.install.depends_on.iter().any(|dependency| **dependency == *key.name)
+            });
             dependents.for_each(|(name, _)| {
                 self.queues.instances.add(Key::new(key.namespace.clone(), name.clone()));
             });
@@ -202,13 +207,16 @@ impl Cache {
         };
         let old = old.as_ref();
         let new = self.clusters.get(name);
-        if old.map(|it| &it.features) != new.map(|it| &it.features) {
+        if old.map(|known| &known.features) != new.map(|known| &known.features) {
             self.queues.clusters.add_within(name.clone(), self.label_gather());
         }
-        if old.map(|it| &it.cluster) != new.map(|it| &it.cluster) {
-            let ordered =
-                self.orders.iter().filter(|(_, it)| it.by_cluster.contains_key(name)).map(|(addon, _)| addon);
-            let addons = self.instances_on(name).map(|(addon, _)| addon).chain(ordered);
+        if old.map(|known| &known.cluster) != new.map(|known| &known.cluster) {
+            let assigned = self
+                .orders
+                .iter()
+                .filter(|(_, assignments)| assignments.by_cluster.contains_key(name))
+                .map(|(addon, _)| addon);
+            let addons = self.instances_on(name).map(|(addon, _)| addon).chain(assigned);
             for addon in addons {
                 self.queues.instances.add(Key::new(name.clone(), addon.clone()));
                 self.wake_addon_soon(addon);
@@ -217,12 +225,12 @@ impl Cache {
         }
     }
 
-    /// Publishes an add-on's orders, and wakes the instances whose order is new.
+    /// Stores an add-on's assignments, and enqueues the instances whose assignment has changed.
     pub(crate) fn set_orders(&mut self, addon: &Name, new: Option<Orders>) {
         let old =
             self.orders.remove(addon).filter(|old| new.as_ref().is_some_and(|new| old.are_for(&new.addon)));
-        for (cluster, order) in new.iter().flat_map(|it| &it.by_cluster) {
-            if old.as_ref().and_then(|old| old.by_cluster.get(cluster)) != Some(order) {
+        for (cluster, assignment) in new.iter().flat_map(|assignments| &assignments.by_cluster) {
+            if old.as_ref().and_then(|old| old.by_cluster.get(cluster)) != Some(assignment) {
                 self.queues.instances.add(Key::new(cluster.clone(), addon.clone()));
             }
         }
@@ -230,12 +238,13 @@ impl Cache {
         self.wake_requests(|request| request.instance.name == *addon);
     }
 
-    /// For a template or a deployment config that has changed.
+    /// Call when an AddOnTemplate or an AddOnDeploymentConfig has changed.
     pub(crate) fn wake_users_of_config(&self, config: &Key) {
         self.wake_addons(Addon::is_template);
         for (addon, all) in &self.instances {
-            let users =
-                all.iter().filter(|(_, it)| it.configs.iter().any(|it| *it.name.name == *config.name));
+            let users = all
+                .iter()
+                .filter(|(_, instance)| instance.configs.iter().any(|used| *used.name.name == *config.name));
             users
                 .for_each(|(cluster, _)| self.queues.instances.add(Key::new(cluster.clone(), addon.clone())));
         }
@@ -244,8 +253,9 @@ impl Cache {
     pub(crate) fn wake_users_of_placement(&self, placement: &Key) {
         self.wake_addons(|addon| {
             let mut used = addon.placements().iter();
-            used.any(|it| {
-                *it.namespace == *placement.namespace && *placement_label_value(&it.name) == *placement.name
+            used.any(|used| {
+                *used.namespace == *placement.namespace
+                    && *placement_label_value(&used.name) == *placement.name
             })
         });
     }
@@ -253,7 +263,7 @@ impl Cache {
     fn wake_addons(&self, wanted: impl Fn(&Addon) -> bool) {
         self.addons
             .iter()
-            .filter(|(_, it)| wanted(it))
+            .filter(|(_, addon)| wanted(addon))
             .for_each(|(name, _)| self.queues.addons.add(name.clone()));
     }
 
@@ -272,7 +282,7 @@ impl Cache {
     fn wake_requests(&self, wanted: impl Fn(&Request) -> bool) {
         self.requests
             .iter()
-            .filter(|(_, it)| wanted(it))
+            .filter(|(_, request)| wanted(request))
             .for_each(|(name, _)| self.queues.requests.add(name.clone()));
     }
 }

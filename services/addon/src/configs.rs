@@ -20,7 +20,7 @@ use windrose_telemetry::TraceParent;
 
 use crate::view::{Addon, Texts};
 
-/// A config at one content.
+/// A reference to a config, pinned to the hash of its spec.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Pinned {
     pub kind: ConfigKind,
@@ -38,12 +38,13 @@ impl Pinned {
         Key::new(if self.kind.is_template() { "" } else { &name.namespace }, name.name.as_str())
     }
 
-    /// The same object, at any content.
+    /// Whether both refer to the same object, whatever their hashes.
     pub(crate) fn names_same(&self, other: &Self) -> bool {
         self.kind == other.kind && self.version.name == other.version.name
     }
 
-    /// Whether it is of a kind that a template add-on understands.
+    /// Whether the config is an AddOnTemplate or an AddOnDeploymentConfig, the kinds that a template add-on
+    /// understands.
     pub(crate) fn is_built_in(&self) -> bool {
         self.kind.is_template() || self.kind.is_deployment_config()
     }
@@ -60,18 +61,20 @@ impl fmt::Display for Pinned {
     }
 }
 
-/// The configs that a cluster has been given.
+/// The configs that an instance has been given, from `desiredConfig` in its status.
 pub(crate) fn given(status: &ManagedClusterAddOnStatus) -> Vec<Pinned> {
-    let references = status.config_references.iter().map(|it| &it.reference);
-    references.filter_map(|it| Pinned::of(&it.kind, it.desired_config.as_ref())).collect()
+    let references = status.config_references.iter().map(|named| &named.reference);
+    references
+        .filter_map(|reference| Pinned::of(&reference.kind, reference.desired_config.as_ref()))
+        .collect()
 }
 
-/// Changes with the configs' names, order and content.
+/// A hash of the configs' names, order and content.
 pub(crate) fn revision(configs: &[Pinned]) -> String {
-    digest::of_json(configs.iter().map(|it| json!([it.kind, it.version])).collect())
+    digest::of_json(configs.iter().map(|config| json!([config.kind, config.version])).collect())
 }
 
-/// As a work's annotation lists them.
+/// The configs' hashes, as a work's `config-spec-hash` annotation lists them.
 pub(crate) fn hashes(configs: &[Pinned]) -> Texts {
     let entry = |Pinned { kind: ConfigKind { group, resource }, version }: &Pinned| {
         let dot = if group.is_empty() { "" } else { "." };
@@ -83,7 +86,7 @@ pub(crate) fn hashes(configs: &[Pinned]) -> Texts {
     configs.iter().map(entry).collect()
 }
 
-/// A template or a deployment config, as it is now.
+/// The current version of an AddOnTemplate or an AddOnDeploymentConfig.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Box<RawValue>", bound = "S: DeserializeOwned")]
 pub(crate) struct Content<S> {
@@ -119,19 +122,22 @@ impl Library {
     /// The hash, the generation and the trace that the config has now.
     pub(crate) fn current(&self, config: &Pinned) -> Option<(&str, i64, TraceParent)> {
         match &config.kind {
-            kind if kind.is_template() => {
-                self.templates.get(&config.key()).map(|it| (&*it.hash, it.generation, it.trace))
-            }
-            kind if kind.is_deployment_config() => {
-                self.settings.get(&config.key()).map(|it| (&*it.hash, it.generation, it.trace))
-            }
+            kind if kind.is_template() => self
+                .templates
+                .get(&config.key())
+                .map(|cached| (&*cached.hash, cached.generation, cached.trace)),
+            kind if kind.is_deployment_config() => self
+                .settings
+                .get(&config.key())
+                .map(|cached| (&*cached.hash, cached.generation, cached.trace)),
             _ => None,
         }
     }
 
-    /// Lays one level of configs over another: each kind that it names replaces the lower level's.
+    /// Overlays one level of configs (defaults, placement, cluster) on the level below. Each kind that `upper` names
+    /// replaces that kind in `lower`.
     ///
-    /// We hash the configs of a template add-on. Another's manager has `recorded` their hashes.
+    /// We hash the configs of a template add-on. Any other add-on's own manager does, and `recorded` has its hashes.
     pub(crate) fn overlay(
         &self,
         addon: &Addon,
@@ -145,22 +151,25 @@ impl Library {
             let mut config = Pinned { kind: kind.clone(), version };
             let hash = match addon.is_template() && config.is_built_in() {
                 true => self.current(&config).map(|(hash, ..)| hash),
-                false => recorded.iter().find(|it| it.names_same(&config)).map(|it| &*it.version.spec_hash),
+                false => recorded
+                    .iter()
+                    .find(|other| other.names_same(&config))
+                    .map(|other| &*other.version.spec_hash),
             };
             config.version.spec_hash = hash.unwrap_or_default().to_owned();
             config
         };
-        let mut configs: Vec<_> = upper.iter().filter(|it| seen.insert(*it)).map(pin).collect();
-        let heir = configs.iter().find(|it| it.kind.is_deployment_config()).cloned();
-        let heir = heir.filter(|it| {
-            addon.is_template() && self.settings.get(&it.key()).is_some_and(|it| it.spec.inherit)
+        let mut configs: Vec<_> = upper.iter().filter(|config| seen.insert(*config)).map(pin).collect();
+        let inheriting = configs.iter().find(|config| config.kind.is_deployment_config()).cloned();
+        let inheriting = inheriting.filter(|config| {
+            addon.is_template() && self.settings.get(&config.key()).is_some_and(|cached| cached.spec.inherit)
         });
-        if let Some(heir) = &heir {
-            configs.retain(|it| it.kind != heir.kind || it == heir);
+        if let Some(inheriting) = &inheriting {
+            configs.retain(|config| config.kind != inheriting.kind || config == inheriting);
         }
-        let survives = |config: &&Pinned| match &heir {
-            Some(heir) if heir.kind == config.kind => !heir.names_same(config),
-            _ => upper.iter().all(|it| it.kind != config.kind),
+        let survives = |config: &&Pinned| match &inheriting {
+            Some(inheriting) if inheriting.kind == config.kind => !inheriting.names_same(config),
+            _ => upper.iter().all(|other| other.kind != config.kind),
         };
         configs.extend(lower.iter().filter(survives).cloned());
         configs.sort_by(|a, b| a.kind.cmp(&b.kind));
@@ -169,34 +178,35 @@ impl Library {
 
     /// Why a template add-on cannot be rendered from these configs, as they are pinned.
     pub(crate) fn gap(&self, configs: &[Pinned]) -> Option<String> {
-        let gap =
-            configs.iter().filter(|it| it.is_built_in()).find_map(|config| match self.current(config) {
+        let problem = configs.iter().filter(|config| config.is_built_in()).find_map(|config| {
+            match self.current(config) {
                 None => Some(format!("{config} does not exist, or cannot be read")),
                 Some((hash, ..)) if hash != config.version.spec_hash => Some(format!("{config} has changed")),
                 Some(_) => None,
-            });
-        let has_template = configs.iter().any(|it| it.kind.is_template());
-        gap.or_else(|| (!has_template).then(|| "none of its configs is an AddOnTemplate".to_owned()))
+            }
+        });
+        let has_template = configs.iter().any(|config| config.kind.is_template());
+        problem.or_else(|| (!has_template).then(|| "none of its configs is an AddOnTemplate".to_owned()))
     }
 
-    /// Only the first counts.
+    /// The first AddOnTemplate among the configs. Any others are ignored.
     pub(crate) fn template(&self, configs: &[Pinned]) -> Option<&AddOnTemplateSpec> {
-        Some(&self.templates.get(&configs.iter().find(|it| it.kind.is_template())?.key())?.spec)
+        Some(&self.templates.get(&configs.iter().find(|config| config.kind.is_template())?.key())?.spec)
     }
 
-    /// The first deployment config, over those that it inherits from.
+    /// The first AddOnDeploymentConfig among the configs, merged with those that it inherits from.
     pub(crate) fn settings(&self, configs: &[Pinned]) -> Option<AddOnDeploymentConfigSpec> {
-        let all = configs.iter().filter(|it| it.kind.is_deployment_config());
-        let all = all.filter_map(|it| Some(self.settings.get(&it.key())?.spec.clone()));
+        let all = configs.iter().filter(|config| config.kind.is_deployment_config());
+        let all = all.filter_map(|config| Some(self.settings.get(&config.key())?.spec.clone()));
         all.reduce(|upper, lower| if upper.inherit { crate::render::inherit(upper, lower) } else { upper })
     }
 }
 
-/// Whether each config whose hash we are about to change really has its new content. Otherwise a
-/// replica whose watch is behind would roll back what another has rolled out.
+/// Whether the API server confirms each hash that differs between `old` and `new`. Without this check, a replica whose
+/// watch is behind would roll back what another has rolled out.
 pub(crate) async fn are_live(client: &Client, new: &[Pinned], old: &[Pinned]) -> anyhow::Result<bool> {
     let is_changed = |new: &&Pinned| old.iter().any(|old| old.names_same(new) && old != *new);
-    for config in new.iter().filter(|it| it.is_built_in()).filter(is_changed) {
+    for config in new.iter().filter(|config| config.is_built_in()).filter(is_changed) {
         let objects = match config.kind.is_template() {
             true => Objects::of::<AddOnTemplate>(client),
             false => Objects::of::<AddOnDeploymentConfig>(client),

@@ -11,19 +11,19 @@ use windrose_controller::Next;
 use crate::cache::{Cache, Name};
 use crate::view::{FEATURE_LABEL_PREFIX, Texts, difference};
 
-/// What is left for the add-on's name of the 63 characters in a label's.
+/// A label's name has at most 63 characters, including the prefix `addon-`.
 const MAX_NAME_BYTES: usize = 63 - "addon-".len();
 
 pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, cluster: Name) -> anyhow::Result<Next> {
     let changes = {
         let cache = cache.lock();
-        let Some(known) = cache.clusters.get(&cluster).filter(|it| !it.cluster.terminating) else {
+        let Some(known) = cache.clusters.get(&cluster).filter(|known| !known.cluster.terminating) else {
             return Ok(Next::Idle);
         };
         difference(&known.features, &features(&cache, &cluster))
     };
     if !changes.is_empty() {
-        // Only our own labels are named, and a late write wakes this again, so no guard is needed.
+        // The patch names only our own labels, and a stale one enqueues the cluster again, so it needs no precondition.
         let patch = kube::api::Patch::Merge(json!({"metadata": {"labels": changes}}));
         let clusters = kube::Api::<ManagedCluster>::all(client.clone());
         clusters
@@ -35,14 +35,15 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, cluster: Na
 }
 
 fn features(cache: &Cache, cluster: &str) -> Texts {
-    let labels =
-        cache.instances_on(cluster).filter(|(addon, _)| addon.len() <= MAX_NAME_BYTES).map(|(addon, it)| {
-            let health = match it.standing.available {
+    let labels = cache.instances_on(cluster).filter(|(addon, _)| addon.len() <= MAX_NAME_BYTES).map(
+        |(addon, instance)| {
+            let health = match instance.standing.available {
                 ConditionStatus::True => "available",
                 ConditionStatus::False => "unhealthy",
                 ConditionStatus::Unknown => "unreachable",
             };
             (format!("{FEATURE_LABEL_PREFIX}{addon}"), health.to_owned())
-        });
+        },
+    );
     labels.collect()
 }

@@ -1,9 +1,11 @@
 //! Installs, configures, renders and upgrades add-ons.
 //!
-//! One set of `watches` fills the `cache` for all add-ons. `fleet` looks at one add-on as a whole: it
-//! records the step of each rollout, and leaves an order for each cluster. `instance` follows that
-//! order for one add-on on one cluster, and makes every write that concerns only that pair. `signing`
-//! answers the add-ons' signing requests, and `labels` shows their health on the clusters.
+//! An *add-on* is a ClusterManagementAddOn. An *instance* is a ManagedClusterAddOn: one add-on on one cluster.
+//!
+//! The `watches` fill one `cache` for all add-ons. `fleet` reconciles an add-on as a whole: it records the step of each
+//! rollout, and leaves an assignment for each cluster. `instance` carries out that assignment, and makes every write
+//! that concerns only one instance. `signing` approves and signs the add-ons' CertificateSigningRequests, and `labels`
+//! shows the add-ons' health on the ManagedClusters.
 
 mod cache;
 mod configs;
@@ -13,8 +15,8 @@ mod instance;
 mod labels;
 mod lint;
 mod owned;
+mod permissions;
 mod render;
-mod rights;
 mod signing;
 #[cfg(test)]
 mod testing;
@@ -32,25 +34,25 @@ use windrose_proto::v1::addon_service_server::AddonServiceServer;
 use crate::cache::{Cache, Queues};
 pub use crate::lint::{Finding, lint};
 
-/// Each writes one object at a time, so this is also the number of writes in flight.
+/// Each worker writes one object at a time, so this is also the number of writes in flight.
 const INSTANCE_WORKERS: usize = 32;
 const OTHER_WORKERS: usize = 8;
 
-pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
-    Box::pin(serve(host))
+pub fn run(runtime: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(runtime))
 }
 
-async fn serve(mut host: Host) -> anyhow::Result<()> {
+async fn serve(mut runtime: Host) -> anyhow::Result<()> {
     let (addons, addon_runner) = Queue::new("addons");
     let (instances, instance_runner) = Queue::new("addon-instances");
     let (requests, request_runner) = Queue::new("addon-signing-requests");
     let (clusters, cluster_runner) = Queue::new("addon-labels");
     let queues = Queues { addons, instances, requests, clusters };
-    let cache = Arc::new(Mutex::new(Cache::new(queues, host.client.default_namespace())));
-    let client = host.client.clone();
-    let peers = host.join("addon")?;
+    let cache = Arc::new(Mutex::new(Cache::new(queues, runtime.client.default_namespace())));
+    let client = runtime.client.clone();
+    let peers = runtime.join("addon")?;
 
-    // Orders are kept in memory, so all that follows an add-on's goes to the replica that gave them.
+    // Assignments are kept in memory, so an add-on's instances and CSRs go to the replica that reconciles the add-on.
     let addon_runner = addon_runner.shared(&peers, || cache.lock().addons.keys().cloned().collect());
     let instance_runner = instance_runner.shared(&peers, || cache.lock().known_instances());
     let instance_runner = instance_runner.grouped_by(|key| key.name.to_string()).otherwise(|key| {
@@ -62,7 +64,7 @@ async fn serve(mut host: Host) -> anyhow::Result<()> {
         cache.lock().requests.get(name).map(|request| request.instance.name.to_string()).unwrap_or_default()
     });
     let cluster_runner = cluster_runner.shared(&peers, || cache.lock().clusters.keys().cloned().collect());
-    let withdraw_orders = async {
+    let clear_assignments = async {
         let mut peers = peers.clone();
         loop {
             peers.changed().await;
@@ -71,22 +73,23 @@ async fn serve(mut host: Host) -> anyhow::Result<()> {
         }
     };
 
-    let watches = watches::follow(&client, &host.readiness, &cache);
+    let watches = watches::follow(&client, &runtime.readiness, &cache);
     let fleet = fleet::Reconciler::new(&client, &cache);
     let instance = instance::Reconciler::new(&client, &cache);
     let reconciles = async {
         tokio::join!(
             biased;
-            withdraw_orders,
+            clear_assignments,
             addon_runner.run(OTHER_WORKERS, |addon| fleet.reconcile(addon)),
             instance_runner.run(INSTANCE_WORKERS, |key| instance.reconcile(key)),
             request_runner.run(OTHER_WORKERS, |request| signing::reconcile(&client, &cache, request)),
             cluster_runner.run(OTHER_WORKERS, |cluster| labels::reconcile(&client, &cache, cluster)),
         );
     };
-    let api = grpc::Addons { callers: host.callers.clone(), cache: cache.clone() };
-    host.run(AddonServiceServer::new(api), async {
-        tokio::join!(watches, reconciles);
-    })
-    .await
+    let api = grpc::Addons { callers: runtime.callers.clone(), cache: cache.clone() };
+    runtime
+        .run(AddonServiceServer::new(api), async {
+            tokio::join!(watches, reconciles);
+        })
+        .await
 }

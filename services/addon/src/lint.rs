@@ -10,46 +10,49 @@ use windrose_rollout::Strategy;
 
 use crate::configs::{Content, Library, Pinned};
 use crate::fleet::cycle;
+use crate::permissions;
 use crate::render::{Target, render};
-use crate::rights;
 use crate::view::Addon;
 
-/// A mistake in the resource at this position.
+/// A mistake in one of the linted resources.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Finding {
+    /// The resource's position in the input.
     pub resource: usize,
     pub problem: String,
 }
 
 /// Checks each add-on resource, and renders each add-on from the configs among `resources`.
 pub fn lint(resources: &[Value]) -> Vec<Finding> {
-    let mut set = Set::default();
+    let mut input = Set::default();
     let mut findings = Vec::new();
-    let ours = resources
-        .iter()
-        .enumerate()
-        .filter(|(_, it)| it["apiVersion"].as_str().is_some_and(|it| it.starts_with(GROUP)));
+    let ours = resources.iter().enumerate().filter(|(_, resource)| {
+        resource["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP))
+    });
     for (resource, value) in ours {
-        let read = convert(value.clone(), ALPHA).and_then(|it| {
-            check(&it).and_then(|()| set.add(resource, it).map_err(|error| error.to_string()))
+        let read = convert(value.clone(), ALPHA).and_then(|converted| {
+            check(&converted).and_then(|()| input.add(resource, converted).map_err(|error| error.to_string()))
         });
         findings.extend(read.err().map(|problem| Finding { resource, problem }));
     }
-    for (resource, addon) in &set.addons {
+    for (resource, addon) in &input.addons {
         findings.extend(
-            set.problems_of(addon).into_iter().map(|problem| Finding { resource: *resource, problem }),
+            input.problems_of(addon).into_iter().map(|problem| Finding { resource: *resource, problem }),
         );
     }
     findings.dedup();
     findings
 }
 
-/// What can be told from one `v1alpha1` resource alone, beyond its schema.
+/// Checks one `v1alpha1` resource by itself, for mistakes that its schema does not catch.
 pub(crate) fn check(resource: &Value) -> Result<(), String> {
     let spec = &resource["spec"];
     if let Some(placements) = spec["installStrategy"]["placements"].as_array() {
-        for (index, strategy) in
-            placements.iter().map(|it| &it["rolloutStrategy"]).enumerate().filter(|(_, it)| !it.is_null())
+        for (index, strategy) in placements
+            .iter()
+            .map(|placement| &placement["rolloutStrategy"])
+            .enumerate()
+            .filter(|(_, strategy)| !strategy.is_null())
         {
             let field = format!("spec.installStrategy.placements[{index}].rolloutStrategy");
             let strategy = Deserialize::deserialize(strategy).map_err(|error| format!("{field}: {error}"))?;
@@ -58,12 +61,16 @@ pub(crate) fn check(resource: &Value) -> Result<(), String> {
     }
     if spec.get("agentSpec").is_some() {
         let template = AddOnTemplateSpec::deserialize(spec).map_err(|error| format!("spec: {error}"))?;
-        template.registration.iter().try_for_each(|it| rights::signer_of(it).map(drop))?;
-        rights::permissions(&template, "")?;
+        template
+            .registration
+            .iter()
+            .try_for_each(|registration| permissions::signer_of(registration).map(drop))?;
+        permissions::permissions(&template, "")?;
     }
     Ok(())
 }
 
+/// The add-on resources that are linted together.
 #[derive(Default)]
 struct Set {
     library: Library,
@@ -90,8 +97,8 @@ impl Set {
 
     fn problems_of(&self, addon: &Addon) -> Vec<String> {
         let dependencies = |name: &str| {
-            let found = self.addons.iter().find(|(_, it)| it.name == name);
-            found.map_or(&[][..], |(_, it)| &it.spec.install.depends_on)
+            let found = self.addons.iter().find(|(_, other)| other.name == name);
+            found.map_or(&[][..], |(_, other)| &other.spec.install.depends_on)
         };
         let mut problems = Vec::from_iter(cycle(&addon.name, dependencies));
         if addon.is_template() {
@@ -105,19 +112,22 @@ impl Set {
         problems
     }
 
-    /// Each set of configs that a cluster could get.
+    /// Each list of configs that a cluster could get, with a description of where it comes from.
     fn combinations(&self, addon: &Addon) -> Vec<(String, Vec<Pinned>)> {
         let defaults = self.library.overlay(addon, &[], &addon.defaults(), &[]);
-        let placed = addon.placements().iter().map(|it| {
-            let whose = format!("the configs of the placement {}/{}", it.namespace, it.name);
-            (whose, self.library.overlay(addon, &defaults, &it.configs, &[]))
+        let placed = addon.placements().iter().map(|placement| {
+            let whose = format!("the configs of the placement {}/{}", placement.namespace, placement.name);
+            (whose, self.library.overlay(addon, &defaults, &placement.configs, &[]))
         });
         let mut levels: Vec<_> = placed.collect();
         if levels.is_empty() {
             levels.push(("the default configs".to_owned(), defaults));
         }
-        let own = self.instances.iter().filter(|it| it.metadata.name.as_ref() == Some(&addon.name)).flat_map(
-            |instance| {
+        let own = self
+            .instances
+            .iter()
+            .filter(|instance| instance.metadata.name.as_ref() == Some(&addon.name))
+            .flat_map(|instance| {
                 let whose = format!(
                     "the configs of the cluster {}",
                     instance.metadata.namespace.as_deref().unwrap_or_default()
@@ -125,8 +135,7 @@ impl Set {
                 levels.iter().map(move |(_, lower)| {
                     (whose.clone(), self.library.overlay(addon, lower, &instance.spec.configs, &[]))
                 })
-            },
-        );
+            });
         let own: Vec<_> = own.collect();
         [levels, own].concat()
     }

@@ -1,9 +1,10 @@
-//! Objects, by the instance that they belong to.
+//! An index of objects by the instance that they belong to.
 
 use std::collections::HashMap;
 
 use windrose_controller::Key;
 
+/// Objects of type `T` with keys of type `K`, grouped by their instance.
 pub(crate) struct Owned<K, T> {
     owners: HashMap<K, Key>,
     objects: HashMap<Key, Vec<(K, T)>>,
@@ -18,12 +19,12 @@ impl<K: Clone + Ord + std::hash::Hash, T> Owned<K, T> {
         self.objects.get(instance).map_or(&[], Vec::as_slice)
     }
 
-    /// Those that own something.
+    /// The instances that have any object.
     pub(crate) fn instances(&self) -> impl Iterator<Item = &Key> {
         self.objects.keys()
     }
 
-    /// Stores the object, or with `None` forgets it. Returns the instances that this concerns.
+    /// Stores the object under its instance, or removes it if `new` is `None`. Returns the instances that are affected.
     pub(crate) fn set(&mut self, key: K, new: Option<(Key, T)>) -> Vec<Key> {
         let mut concerned = Vec::from_iter(self.owners.remove(&key));
         if let Some(old) = concerned.first()

@@ -1,6 +1,6 @@
 //! Approves the signing requests of template add-ons, and signs those for their own signers.
 //!
-//! A request that does not pass is left undecided, since another approver may know better.
+//! A request that fails the checks is left undecided and not denied, since another approver may accept it.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -24,12 +24,13 @@ use windrose_controller::{Events, Guard, Key, Next, Objects};
 use crate::cache::{Cache, Name};
 use crate::fleet::Directive;
 use crate::instance::order_for;
-use crate::{configs, rights};
+use crate::{configs, permissions};
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
-/// For one add-on on one cluster, each to another signer.
+/// How many undecided CSRs are kept for one instance, each for a different signer.
 const MAX_UNDECIDED: usize = 10;
 
+/// A CertificateSigningRequest of an add-on, with the instance that its labels name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "CertificateSigningRequest")]
 pub(crate) struct Request {
@@ -41,13 +42,13 @@ impl From<CertificateSigningRequest> for Request {
     fn from(mut object: CertificateSigningRequest) -> Self {
         object.metadata.managed_fields = None;
         let [cluster, addon] = [CLUSTER_NAME_LABEL, ADDON_NAME_LABEL]
-            .map(|it| object.labels().get(it).map_or("", String::as_str));
+            .map(|label| object.labels().get(label).map_or("", String::as_str));
         Self { instance: Key::new(cluster, addon), object }
     }
 }
 
 impl Request {
-    /// Whether there may be anything left for us to do.
+    /// Whether the request may still need our approval or signature.
     pub(crate) fn is_open(&self) -> bool {
         self.object.name_any().starts_with("addon")
             && match RequestState::of(&self.object) {
@@ -63,8 +64,8 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
         let cache = cache.lock();
         cache.requests.get(&name).map(|request| (request.clone(), check(&cache, request)))
     };
-    let (request, authority) = match checked {
-        Some((request, Ok(authority))) => (request, authority),
+    let (request, ca) = match checked {
+        Some((request, Ok(ca))) => (request, ca),
         Some((request, Err(why))) => {
             tracing::debug!(request = %name, why, "leaving a signing request undecided");
             let outdated = superseded(&cache.lock(), &request.instance);
@@ -72,43 +73,51 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
                 let Guard { uid, resource_version } = Guard::of(metadata);
                 let requests = Objects::of::<CertificateSigningRequest>(client);
                 let deleted = requests.delete(&Key::of(metadata), uid, Some(resource_version)).await;
-                deleted.context("deleting an earlier request")?;
+                deleted.context("deleting a superseded CertificateSigningRequest")?;
             }
             return Ok(Next::Idle);
         }
         None => return Ok(Next::Idle),
     };
-    let guard = Guard::of(&request.object.metadata);
+    let preconditions = Guard::of(&request.object.metadata);
     if RequestState::of(&request.object) == RequestState::Undecided {
         let message = "the cluster's agent asked for the add-on's own identity";
         let approved = Verdict::Approved.on(&request.object, "AutoApprovedByHubCSRApprover", message);
-        let patch = json!({"metadata": {"uid": guard.uid, "resourceVersion": guard.resource_version},
+        let patch = json!({"metadata": {"uid": preconditions.uid, "resourceVersion": preconditions.resource_version},
             "status": approved.status});
         let requests = Api::<CertificateSigningRequest>::all(client.clone());
         match requests.patch_approval(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {}
-            outcome => drop(outcome.context("approving it")?),
+            outcome => drop(outcome.context("approving the CertificateSigningRequest")?),
         }
-    } else if let Some(authority) = authority {
+    } else if let Some(ca) = ca {
         let key = Key::new("", name);
-        let certificate = sign(client, &authority, &request).await;
+        let certificate = sign(client, &ca, &request).await;
         if let Err(error) = &certificate {
             let events = Events::new(client, "addon");
             events
-                .warning::<CertificateSigningRequest>(&key, guard.uid, "SigningFailed", &format!("{error:#}"))
+                .warning::<CertificateSigningRequest>(
+                    &key,
+                    preconditions.uid,
+                    "SigningFailed",
+                    &format!("{error:#}"),
+                )
                 .await;
             tracing::warn!(request = %key, error = format!("{error:#}"), "cannot sign; trying again");
             return Ok(Next::After(std::time::Duration::from_secs(30)));
         }
         let status = json!({"certificate": ByteString(certificate?.into_bytes())});
         let requests = Objects::of::<CertificateSigningRequest>(client);
-        let _ = requests.merge_status(&key, guard, status).await.context("issuing it")?;
+        let _ = requests
+            .merge_status(&key, preconditions, status)
+            .await
+            .context("writing the certificate to the CertificateSigningRequest")?;
     }
     Ok(Next::Idle)
 }
 
-/// An agent waits for one request to each signer, and may not delete those that it has given up. Should the wrong one
-/// of two in the same second go, the agent makes it again.
+/// The instance's undecided CSRs to delete. An agent waits for one CSR for each signer, and may not delete those that
+/// it has given up on. If the wrong one of two from the same second is deleted, the agent creates it again.
 fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<Request>> {
     let own = cache.requests.values().filter(|request| request.instance == *instance);
     let mut undecided: Vec<_> = own
@@ -123,8 +132,8 @@ fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<Request>> {
     undecided.into_iter().cloned().collect()
 }
 
-/// Passes a request that the cluster's own agent made for the identity that the template gives.
-/// Returns the secret to sign it with, unless Kubernetes does that.
+/// Accepts only a CSR that the cluster's own agent made for the identity that the template gives. Returns the Secret of
+/// the CA to sign it with, or `None` if Kubernetes signs it.
 fn check(
     cache: &Cache,
     Request { instance: key, object }: &Request,
@@ -132,21 +141,24 @@ fn check(
     cache
         .clusters
         .get(&key.namespace)
-        .filter(|it| it.cluster.accepted)
+        .filter(|known| known.cluster.accepted)
         .ok_or("its cluster is not accepted")?;
     let own_groups = agent_groups(&key.namespace);
     let requester = windrose_certs::with_true_requester(object.clone(), &cache.namespace).spec;
     if !requester.groups.iter().flatten().any(|group| own_groups.contains(group)) {
         return Err("the cluster's agent did not make it");
     }
-    let asked = SigningRequest::parse(&object.spec.request.0).map_err(|_| "it cannot be read")?.subject;
+    let asked = SigningRequest::parse(&object.spec.request.0)
+        .map_err(|_| "its certificate request cannot be parsed")?
+        .subject;
     for template in templates_of(cache, key) {
-        let offered = rights::registrations(template, key, None).into_iter();
-        let mut offered = offered.filter(|it| it.signer_name == object.spec.signer_name);
-        if offered.any(|it| is_same(&asked, it.subject.unwrap_or_default(), key)) {
-            let mut signers = template.registration.iter().flat_map(|it| &it.custom_signer);
-            let signer = signers.find(|it| it.signer_name == object.spec.signer_name);
-            return Ok(signer.map(|it| it.signing_ca.clone()));
+        let offered = permissions::registrations(template, key, None).into_iter();
+        let mut offered = offered.filter(|registration| registration.signer_name == object.spec.signer_name);
+        if offered.any(|registration| is_same(&asked, registration.subject.unwrap_or_default(), key)) {
+            let mut signers =
+                template.registration.iter().flat_map(|registration| &registration.custom_signer);
+            let signer = signers.find(|signer| signer.signer_name == object.spec.signer_name);
+            return Ok(signer.map(|signer| signer.signing_ca.clone()));
         }
     }
     Err("no template of the add-on gives that subject for that signer")
@@ -156,15 +168,17 @@ fn check(
 /// while a rollout is halted too.
 fn templates_of<'a>(cache: &'a Cache, key: &Key) -> Vec<&'a AddOnTemplateSpec> {
     let Some(instance) = cache.instance(key) else { return Vec::new() };
-    let desired = order_for(cache, key).and_then(|(addon, order)| match &order.directive {
+    let desired = order_for(cache, key).and_then(|(addon, assignment)| match &assignment.directive {
         Directive::Follow { configs, .. } if addon.is_template() => {
             cache.library.template(&cache.library.overlay(addon, configs, &instance.configs, &[]))
         }
         _ => None,
     });
     // The cluster's agent can write the status, so what it names must be a version of this add-on.
-    let given =
-        cache.library.template(&configs::given(&instance.status())).filter(|it| *it.addon_name == *key.name);
+    let given = cache
+        .library
+        .template(&configs::given(&instance.status()))
+        .filter(|template| *template.addon_name == *key.name);
     desired.into_iter().chain(given).collect()
 }
 
@@ -189,15 +203,10 @@ async fn sign(client: &Client, name: &ConfigName, request: &Request) -> Result<S
     let key = Key::new(namespace, name.name.as_str());
     let secret: Option<Secret> = Objects::of::<Secret>(client).get(&key).await?;
     let data = secret.with_context(|| format!("the secret {key} does not exist"))?.data.unwrap_or_default();
-    let part = |name| data.get(name).map_or(&[][..], |it| &it.0);
-    let authority =
+    let part = |name| data.get(name).map_or(&[][..], |bytes| &bytes.0);
+    let ca =
         Authority::parse(part("tls.crt"), part("tls.key")).with_context(|| format!("the secret {key}"))?;
-    authority.issue(
-        &request.object.spec.request.0,
-        &dns_name(&request.instance.name),
-        Timestamp::now(),
-        LIFETIME,
-    )
+    ca.issue(&request.object.spec.request.0, &dns_name(&request.instance.name), Timestamp::now(), LIFETIME)
 }
 
 #[cfg(test)]

@@ -29,7 +29,7 @@ pub(crate) fn conditions(text: &str) -> Value {
         json!({"type": r#type, "status": status, "reason": reason, "message": "", "observedGeneration": 1,
             "lastTransitionTime": Timestamp::constant(980, 0)})
     };
-    text.split_whitespace().filter_map(|it| it.split_once('=')).map(condition).collect()
+    text.split_whitespace().filter_map(|pair| pair.split_once('=')).map(condition).collect()
 }
 
 pub(crate) fn hub_that_answers(code: u16, reason: &'static str) -> Client {
@@ -41,7 +41,7 @@ pub(crate) fn hub_that_answers(code: u16, reason: &'static str) -> Client {
     Client::new(tower::service_fn(answer), "default")
 }
 
-/// The path and the body of each, in order.
+/// The path and the body of each request, in order.
 type Requests = Arc<Mutex<Vec<(String, Value)>>>;
 
 pub(crate) fn hub_that_records(code: u16) -> (Client, Requests) {
@@ -67,9 +67,9 @@ pub(crate) fn key() -> Key {
 
 /// The spec of an add-on that has these configs by default.
 pub(crate) fn with_defaults(configs: &[Value]) -> Value {
-    let supported = |it: &Value| {
-        let default = json!({"name": it["name"], "namespace": it["namespace"]});
-        json!({"group": it["group"], "resource": it["resource"], "defaultConfig": default})
+    let supported = |config: &Value| {
+        let default = json!({"name": config["name"], "namespace": config["namespace"]});
+        json!({"group": config["group"], "resource": config["resource"], "defaultConfig": default})
     };
     json!({"supportedConfigs": configs.iter().map(supported).collect::<Value>()})
 }
@@ -80,7 +80,7 @@ pub(crate) fn settings(name: &str) -> Value {
 }
 
 impl Cache {
-    /// It has the accepted cluster `c`.
+    /// A cache with the accepted cluster `c`.
     pub(crate) fn for_tests() -> Self {
         let [addons, requests, clusters] = [(); 3].map(|()| Queue::new("").0);
         let mut cache = Self::new(Queues { addons, instances: Queue::new("").0, requests, clusters }, "hub");
@@ -88,13 +88,13 @@ impl Cache {
         cache
     }
 
-    pub(crate) fn put_cluster(&mut self, metadata: &Value, said: &str) {
-        let status = json!({"conditions": conditions(said)});
+    pub(crate) fn put_cluster(&mut self, metadata: &Value, condition_text: &str) {
+        let status = json!({"conditions": conditions(condition_text)});
         let cluster = json!({"metadata": metadata, "spec": {"hubAcceptsClient": true}, "status": status});
         self.set_cluster(&"c".into(), Some(read(&cluster)));
     }
 
-    /// Returns a reference to it.
+    /// Returns a config reference to the template.
     pub(crate) fn put_template(&mut self, name: &str, manifests: &[Value], registration: &Value) -> Value {
         let agent = json!({"workload": {"manifests": manifests}});
         let spec = json!({"addonName": "a", "agentSpec": agent, "registration": registration});
@@ -103,7 +103,7 @@ impl Cache {
         json!({"group": GROUP, "resource": "addontemplates", "namespace": "", "name": name})
     }
 
-    /// Returns a reference to it.
+    /// Returns a config reference to the deployment config.
     pub(crate) fn put_settings(&mut self, name: &str, spec: &Value) -> Value {
         let object = json!({"metadata": {"generation": 4}, "spec": spec});
         self.library.settings.insert(Key::new("n", name), read(&object));
@@ -122,11 +122,11 @@ impl Cache {
         self.set_instance(&Key::new(cluster, "a"), Some(read(&object)));
     }
 
-    /// Orders `c` to take the add-on's default configs.
-    pub(crate) fn give_order(&mut self, install: bool, turn: Turn) {
+    /// Assigns the add-on's default configs to the cluster `c`.
+    pub(crate) fn give_order(&mut self, install: bool, start: Turn) {
         let addon = self.addons["a"].clone();
-        let directive = Directive::Follow { configs: Layout::of(self, &addon).defaults, turn };
-        let by_cluster = [("c".into(), Order { install, traced: false, directive })].into();
+        let action = Directive::Follow { configs: Layout::of(self, &addon).defaults, turn: start };
+        let by_cluster = [("c".into(), Order { install, traced: false, directive: action })].into();
         self.set_orders(&"a".into(), Some(Orders { addon, by_cluster }));
     }
 }

@@ -24,7 +24,7 @@ use windrose_telemetry::Readiness;
 
 use crate::cache::Cache;
 use crate::configs::Content;
-use crate::rights::{Granted, Purpose, TEMPLATE_LABEL, TOKEN_LABEL};
+use crate::permissions::{Granted, Purpose, TEMPLATE_LABEL, TOKEN_LABEL};
 use crate::signing::Request;
 use crate::view::{AddonWork, GroupedPlacement};
 
@@ -34,44 +34,48 @@ pub(crate) fn follow<'a>(
     readiness: &Readiness,
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
-    let feeds = Feeds { readiness, cache };
-    let grants = |watch: Watch, label, purpose| {
-        feeds.objects(watch.labels(label), move |cache, key, it| set_grant(cache, purpose, key, it))
+    let feeder = Feeds { readiness, cache };
+    let rbac_objects = |watch: Watch, label, purpose| {
+        feeder.objects(watch.labels(label), move |cache, key, object| set_grant(cache, purpose, key, object))
     };
     let all = [
-        feeds.objects(Watch::of::<ClusterManagementAddOn>(client), |cache, key, it| {
-            cache.set_addon(key.name, it);
+        feeder.objects(Watch::of::<ClusterManagementAddOn>(client), |cache, key, addon| {
+            cache.set_addon(key.name, addon);
         }),
-        feeds
-            .objects(Watch::of::<ManagedClusterAddOn>(client), |cache, key, it| cache.set_instance(&key, it)),
-        feeds.objects(Watch::of::<ManagedCluster>(client), |cache, key, it| cache.set_cluster(&key.name, it)),
-        feeds.objects(Watch::of::<AddOnTemplate>(client), |cache, key, it| {
-            if set_config(&mut cache.library.templates, &key, it) {
+        feeder.objects(Watch::of::<ManagedClusterAddOn>(client), |cache, key, instance| {
+            cache.set_instance(&key, instance)
+        }),
+        feeder.objects(Watch::of::<ManagedCluster>(client), |cache, key, cluster| {
+            cache.set_cluster(&key.name, cluster)
+        }),
+        feeder.objects(Watch::of::<AddOnTemplate>(client), |cache, key, template| {
+            if set_config(&mut cache.library.templates, &key, template) {
                 cache.wake_users_of_config(&key);
             }
         }),
-        feeds.objects(Watch::of::<AddOnDeploymentConfig>(client), |cache, key, it| {
-            if set_config(&mut cache.library.settings, &key, it) {
+        feeder.objects(Watch::of::<AddOnDeploymentConfig>(client), |cache, key, config| {
+            if set_config(&mut cache.library.settings, &key, config) {
                 cache.wake_users_of_config(&key);
             }
         }),
-        feeds.changes(Watch::of::<Placement>(client), update_placement),
-        feeds.changes(Watch::of::<PlacementDecision>(client), |cache, change| {
+        feeder.changes(Watch::of::<Placement>(client), update_placement),
+        feeder.changes(Watch::of::<PlacementDecision>(client), |cache, change| {
             let changed = cache.selections.update_page(change, Timestamp::now());
             changed.iter().for_each(|placement| cache.wake_users_of_placement(placement));
         }),
-        feeds.objects(Watch::of::<ManifestWork>(client).labels(ADDON_NAME_LABEL), set_work),
-        feeds.objects(Watch::of::<CertificateSigningRequest>(client).labels(ADDON_NAME_LABEL), set_request),
-        feeds.objects(Watch::of::<ClusterRole>(client), set_role),
-        feeds.objects(Watch::of::<Role>(client), set_role),
-        grants(Watch::of::<RoleBinding>(client), TEMPLATE_LABEL, Purpose::Permission),
-        grants(Watch::of::<ServiceAccount>(client), TOKEN_LABEL, Purpose::TokenAccount),
-        grants(Watch::of::<Role>(client), TOKEN_LABEL, Purpose::TokenRole),
-        grants(Watch::of::<RoleBinding>(client), TOKEN_LABEL, Purpose::TokenBinding),
+        feeder.objects(Watch::of::<ManifestWork>(client).labels(ADDON_NAME_LABEL), set_work),
+        feeder.objects(Watch::of::<CertificateSigningRequest>(client).labels(ADDON_NAME_LABEL), set_request),
+        feeder.objects(Watch::of::<ClusterRole>(client), set_role),
+        feeder.objects(Watch::of::<Role>(client), set_role),
+        rbac_objects(Watch::of::<RoleBinding>(client), TEMPLATE_LABEL, Purpose::Permission),
+        rbac_objects(Watch::of::<ServiceAccount>(client), TOKEN_LABEL, Purpose::TokenAccount),
+        rbac_objects(Watch::of::<Role>(client), TOKEN_LABEL, Purpose::TokenRole),
+        rbac_objects(Watch::of::<RoleBinding>(client), TOKEN_LABEL, Purpose::TokenBinding),
     ];
     join_all(all).map(drop)
 }
 
+/// Connects watches to the cache and to the readiness checks.
 struct Feeds<'r, 'a> {
     readiness: &'r Readiness,
     cache: &'a Mutex<Cache>,
@@ -90,7 +94,7 @@ impl<'a> Feeds<'_, 'a> {
         watch.feed(self.readiness, move |change| update(&mut cache.lock(), change)).boxed()
     }
 
-    /// `set` gets `None` for an object that is gone. One that cannot be read stays as it was.
+    /// `set` gets `None` for an object that is gone. An object that cannot be parsed keeps its cached version.
     fn objects<T>(
         &self,
         watch: Watch,
@@ -139,13 +143,14 @@ fn update_placement(cache: &mut Cache, change: Change<GroupedPlacement>) {
 }
 
 fn set_work(cache: &mut Cache, key: Key, work: Option<AddonWork>) {
-    let concerned = cache.works.set(key, work.map(|it| (it.instance.clone(), it)));
+    let concerned = cache.works.set(key, work.map(|work| (work.instance.clone(), work)));
     wake(cache, concerned);
 }
 
-fn set_grant(cache: &mut Cache, purpose: Purpose, key: Key, grant: Option<Granted>) {
-    let concerned =
-        cache.grants.set((purpose, key), grant.and_then(|mut it| Some((it.instance.take()?, it))));
+fn set_grant(cache: &mut Cache, purpose: Purpose, key: Key, object: Option<Granted>) {
+    let concerned = cache
+        .grants
+        .set((purpose, key), object.and_then(|mut object| Some((object.instance.take()?, object))));
     wake(cache, concerned);
 }
 
@@ -170,11 +175,17 @@ fn set_role(cache: &mut Cache, key: Key, role: Option<IgnoredAny>) {
             cache.lacking_roles.iter().for_each(|instance| cache.queues.instances.add(instance.clone()));
         }
     } else if cache.roles.remove(&key) {
-        let names_it = |template| {
-            let permissions = crate::rights::permissions(template, "").unwrap_or_default();
+        let binds_role = |template| {
+            let permissions = crate::permissions::permissions(template, "").unwrap_or_default();
             permissions.iter().any(|(_, role)| *role.name == *key.name)
         };
-        for template in cache.library.templates.values().map(|it| &it.spec).filter(|it| names_it(it)) {
+        for template in cache
+            .library
+            .templates
+            .values()
+            .map(|template| &template.spec)
+            .filter(|template| binds_role(template))
+        {
             for (cluster, _) in cache.instances_of(&template.addon_name) {
                 cache.queues.instances.add(Key::new(cluster.clone(), template.addon_name.as_str()));
             }

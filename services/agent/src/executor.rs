@@ -20,13 +20,14 @@ use self::team::Binding;
 use crate::cluster::{Api, Error, Kind, Mode, Result, Target};
 use crate::json;
 
-/// How long a permission is believed. An authorizer other than RBAC changes its mind unseen.
+/// How long an allowed permission is cached. An authorizer other than RBAC can change with no event to watch.
 pub(crate) const PERMISSION_LIFETIME: Duration = Duration::from_secs(5 * 60);
 
 /// How long the API server's authorizer may take to see a new binding, and how often it is asked.
 const BINDING_TIMEOUT: Duration = Duration::from_secs(5);
 const BINDING_POLL: Duration = Duration::from_millis(50);
 
+/// A user, a verb and an object.
 type Question = (User, &'static str, ResourceIdentifier);
 
 /// What a work does with an object.
@@ -36,15 +37,17 @@ pub(crate) struct Usage {
     pub(crate) deletes: bool,
 }
 
+/// The identity of an executor in access reviews and impersonated requests.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct User {
     name: String,
-    /// Those of any service account in its namespace.
+    /// The groups of every service account in its namespace.
     groups: [String; 3],
-    /// Those that a team's grant adds.
+    /// The groups that a team's grant adds.
     granted_groups: Vec<String>,
 }
 
+/// Authorizes works' executors with SubjectAccessReviews.
 pub(crate) struct Executors {
     api: Api,
     /// When each permission was confirmed, if caching is on. Denials are never cached.
@@ -63,14 +66,14 @@ impl Executors {
         Self { api, granted: caching.then(Mutex::default), epoch: AtomicU64::new(0) }
     }
 
-    /// Changes whenever earlier verdicts may have become wrong.
+    /// Changes whenever earlier decisions may have become wrong.
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch.load(Ordering::Relaxed)
     }
 
     /// With caching on, empties the cache and calls `changed` whenever a role or a binding changes.
     pub(crate) async fn run(&self, changed: impl Fn()) {
-        let Some(granted) = &self.granted else { return };
+        let Some(cache) = &self.granted else { return };
         let client = self.api.client();
         let watches = [
             Watch::of::<Role>(client),
@@ -81,8 +84,8 @@ impl Executors {
         let changes = futures::stream::select_all(watches.map(|watch| watch.changes::<IgnoredAny>().boxed()));
         let mut batches = changes.ready_chunks(1024);
         while let Some(batch) = batches.next().await {
-            let mut granted = granted.lock();
-            granted.clear();
+            let mut cache = cache.lock();
+            cache.clear();
             if !batch.iter().all(|change| matches!(change, Change::Interrupted(_))) {
                 self.epoch.fetch_add(1, Ordering::Relaxed);
                 changed();
@@ -95,7 +98,7 @@ impl Executors {
         &self,
         executor: &Executor,
         target: &Target,
-        usage: Usage,
+        access: Usage,
         body: Option<Value>,
     ) -> Result<Verdict> {
         let Some(account) = executor.account() else {
@@ -116,10 +119,10 @@ impl Executors {
         }
         let is_team = executor.grant.is_some();
         let id = if is_team { team::scoped_id(target) } else { target.id() };
-        let writes =
-            ["create", "update", "patch", "get"].into_iter().chain(usage.deletes.then_some("delete"));
+        let verbs =
+            ["create", "update", "patch", "get"].into_iter().chain(access.deletes.then_some("delete"));
         // Open Cluster Management's agent asks for every verb even where it only reads.
-        for verb in writes.filter(|&verb| verb == "get" || !(is_team && usage.only_reads)) {
+        for verb in verbs.filter(|&verb| verb == "get" || !(is_team && access.only_reads)) {
             if !self.may(&user, verb, &id, &target.kind.version).await? {
                 let advice =
                     if is_team { format!("; {}", request_for(&account.name, target)) } else { String::new() };
@@ -135,7 +138,7 @@ impl Executors {
         }
     }
 
-    /// Only the server knows whether a role grants more than its author has.
+    /// Checks by an impersonated dry run, as only the API server knows whether a role grants more than its author has.
     async fn check_escalation(&self, user: &User, target: &Target, mut body: Value) -> Result<Verdict> {
         for field in ["uid", "resourceVersion", "labels", "annotations"] {
             json::remove(&mut body, &["metadata", field]);
@@ -150,13 +153,13 @@ impl Executors {
         }
     }
 
-    /// Creates the binding unless it is in force, and waits until it is.
+    /// Creates the binding unless it is already effective, and waits until the API server's authorizer sees it.
     async fn bind(&self, user: &User, binding: &Binding) -> Result<()> {
-        let is_in_force = async || self.may(user, "patch", &binding.probe(), "").await;
-        if !is_in_force().await? {
+        let is_effective = async || self.may(user, "patch", &binding.probe(), "").await;
+        if !is_effective().await? {
             binding.create(&self.api).await?;
             let deadline = Instant::now() + BINDING_TIMEOUT;
-            while !is_in_force().await? && Instant::now() < deadline {
+            while !is_effective().await? && Instant::now() < deadline {
                 sleep(BINDING_POLL).await;
             }
         }
@@ -170,10 +173,10 @@ impl Executors {
         id: &ResourceIdentifier,
         version: &str,
     ) -> Result<bool> {
-        let question = (user.clone(), verb, id.clone());
+        let key = (user.clone(), verb, id.clone());
         let epoch = self.epoch();
-        let is_fresh = |at: &Instant| at.elapsed() < PERMISSION_LIFETIME;
-        if self.granted.as_ref().is_some_and(|granted| granted.lock().get(&question).is_some_and(is_fresh)) {
+        let is_fresh = |confirmed_at: &Instant| confirmed_at.elapsed() < PERMISSION_LIFETIME;
+        if self.granted.as_ref().is_some_and(|cache| cache.lock().get(&key).is_some_and(is_fresh)) {
             return Ok(true);
         }
         let review = json!({"spec": {
@@ -189,14 +192,14 @@ impl Executors {
             },
         }});
         let reviews = Target::new(Kind::of::<SubjectAccessReview>(false), "", "");
-        let answer: Value = self.api.create(&reviews, &review, Mode::Write).await?.view()?;
-        let allowed = answer["status"]["allowed"] == true;
-        if let Some(granted) = self.granted.as_ref().filter(|_| allowed && epoch == self.epoch()) {
-            let mut granted = granted.lock();
-            if granted.len() == granted.capacity() {
-                granted.retain(|_, at| is_fresh(at));
+        let response: Value = self.api.create(&reviews, &review, Mode::Write).await?.view()?;
+        let allowed = response["status"]["allowed"] == true;
+        if let Some(cache) = self.granted.as_ref().filter(|_| allowed && epoch == self.epoch()) {
+            let mut cache = cache.lock();
+            if cache.len() == cache.capacity() {
+                cache.retain(|_, confirmed_at| is_fresh(confirmed_at));
             }
-            granted.insert(question, Instant::now());
+            cache.insert(key, Instant::now());
         }
         Ok(allowed)
     }
@@ -219,7 +222,7 @@ impl User {
     }
 }
 
-/// For a kind that the role `admin` does not cover.
+/// Tells a team how to request a kind that the role `admin` does not cover.
 fn request_for(team: &str, target: &Target) -> String {
     let kind = GroupKind { group: target.kind.group.clone(), kind: target.kind.name.clone() };
     Grant { kinds: vec![kind], ..Grant::default() }.request(team)

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// The kubelet swaps a mounted Secret through a symbolic link, which only reading again is sure to see.
+/// The files are polled: the kubelet swaps a mounted Secret through a symbolic link, which a file watch may miss.
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Reads the files now. The future returns the first one to change, appear or vanish.

@@ -1,7 +1,7 @@
-//! Which manifest each object of a work was last given.
+//! Remembers which manifest was last applied to each object of a work.
 //!
-//! What has run to its end is not written again, and may be gone. So only this can tell whether a later
-//! generation asks for something that never happened.
+//! An object that has completed is not written again, and may be gone. So only these hashes can tell whether a later
+//! generation has a manifest that was never applied.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,10 +10,11 @@ use windrose_api::digest;
 
 use crate::work::Manifest;
 
-/// On the AppliedManifestWork of a work that can complete: a [`Given`], as JSON.
+/// On the AppliedManifestWork of a work that can complete: its [`AppliedManifests`], as JSON.
 pub(crate) const GIVEN_ANNOTATION: &str = "windrose.dev/applied-manifests";
 
-/// Digests of manifests, by digests of their names. Short ones let the largest work fit in an annotation.
+/// The hash of each applied manifest, by the hash of its object's name. Both are short, so that the largest work fits
+/// in an annotation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Given(BTreeMap<String, String>);
 
@@ -22,10 +23,10 @@ impl Given {
         self.0.get(&name(manifest)) == Some(&content(manifest))
     }
 
-    /// Whether it knows an object that none of these names.
+    /// Whether an object was applied that is not among `manifests`.
     pub(crate) fn exceeds(&self, manifests: &[Manifest]) -> bool {
         let names: HashSet<_> = manifests.iter().map(name).collect();
-        self.0.keys().any(|it| !names.contains(it))
+        self.0.keys().any(|stored| !names.contains(stored))
     }
 
     pub(crate) fn add(&mut self, manifest: &Manifest) {
@@ -34,13 +35,13 @@ impl Given {
 
     pub(crate) fn keep_only(&mut self, manifests: &[Manifest]) {
         let names: HashSet<_> = manifests.iter().map(name).collect();
-        self.0.retain(|it, _| names.contains(it));
+        self.0.retain(|stored, _| names.contains(stored));
     }
 }
 
-fn name(Manifest { identity: it, .. }: &Manifest) -> String {
-    let whole = digest::of_bytes(format!("{}/{}/{}/{}", it.group, it.kind, it.namespace, it.name));
-    whole.chars().take(12).collect()
+fn name(Manifest { identity: id, .. }: &Manifest) -> String {
+    let hash = digest::of_bytes(format!("{}/{}/{}/{}", id.group, id.kind, id.namespace, id.name));
+    hash.chars().take(12).collect()
 }
 
 fn content(manifest: &Manifest) -> String {
@@ -59,11 +60,11 @@ mod tests {
 
     #[test]
     fn the_stored_form_knows_a_manifest_however_it_is_spelt() {
-        let given: Given = serde_json::from_str(r#"{"62fdf98642be": "9980d9f3"}"#).unwrap();
+        let applied: Given = serde_json::from_str(r#"{"62fdf98642be": "9980d9f3"}"#).unwrap();
         let same = manifest(r#"{"metadata": {"name": "a"}, "kind": "Job", "apiVersion": "batch/v1"}"#);
         let changed = manifest(r#"{"apiVersion":"batch/v1","kind":"Job","metadata":{"name":"a"},"spec":{}}"#);
         let other = manifest(r#"{"apiVersion":"batch/v1","kind":"Job","metadata":{"name":"b"}}"#);
-        assert_eq!([&same, &changed, &other].map(|it| given.has(it)), [true, false, false]);
-        assert_eq!([changed, other].map(|it| given.exceeds(&[it])), [false, true]);
+        assert_eq!([&same, &changed, &other].map(|manifest| applied.has(manifest)), [true, false, false]);
+        assert_eq!([changed, other].map(|manifest| applied.exceeds(&[manifest])), [false, true]);
     }
 }

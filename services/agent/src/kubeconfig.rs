@@ -3,7 +3,7 @@
 use anyhow::Context;
 use kube::config::{Cluster, Kubeconfig};
 
-/// The cluster of the current context, exactly as written.
+/// The cluster of a kubeconfig's current context, exactly as written.
 pub(crate) struct Current<'a> {
     pub name: &'a str,
     pub server: &'a str,
@@ -19,6 +19,6 @@ impl<'a> Current<'a> {
             let cluster = config.clusters.iter().find(|named| named.name == *name)?.cluster.as_ref()?;
             Some(Self { name, server: cluster.server.as_ref()?, cluster })
         };
-        find().context("its current context has no server")
+        find().context("the kubeconfig's current context has no server")
     }
 }

@@ -1,4 +1,4 @@
-//! Lets one replica of the agent work at a time, by a Lease.
+//! Leader election with a Lease, so that only one replica of the agent runs at a time.
 
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ impl Elector {
         }
     }
 
-    /// Returns once this replica leads. Calls `standing_by` whenever another one does.
+    /// Returns once this replica is the leader. Calls `standing_by` each time that it finds another leader.
     pub(crate) async fn acquire(&mut self, standing_by: impl Fn()) {
         loop {
             match self.claim().await {
@@ -71,7 +71,8 @@ impl Elector {
         }
     }
 
-    /// Spares the next leader the wait for expiry. Call it only once all work has stopped.
+    /// Releases the Lease, so that the next leader need not wait for it to expire. Call this only after all work has
+    /// stopped.
     pub(crate) async fn release(&self) {
         let release = async {
             if let Some(lease) = self.leases.get::<Lease>(&self.key).await?

@@ -1,9 +1,9 @@
 //! Joins a cluster to a hub, applies its works and reports on them.
 //!
-//! The first half is `registration`, with `addons` beside it. The rest is the work half.
-//! Watches feed three views: the works (`hub`), the records of what each has applied (`record`), and the
-//! applied objects (`cluster`). A change in any of them wakes one work in `reconcile`, which asks
-//! `lifecycle` what is due, `content` what to write and `status` what to say. Those three do no I/O.
+//! The agent has two components. The registration agent is `registration` and `addons`. The rest is the work agent, in
+//! which watches fill three caches: the works (`hub`), their AppliedManifestWorks (`applied_work`), and the applied
+//! objects (`cluster`). A change in any cache enqueues one work in `reconcile`, which asks `lifecycle` what is due,
+//! `content` what to write and `status` what to report. Those three modules do no I/O.
 
 mod addons;
 mod cluster;
@@ -45,7 +45,7 @@ use crate::registration::{Membership, Registration, RegistrationOptions, store};
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "agent")]
 pub struct Options {
-    /// Run only this half
+    /// Run only this component of the agent
     #[arg(value_enum)]
     half: Option<Half>,
     #[command(flatten)]
@@ -65,7 +65,7 @@ enum Half {
 }
 
 impl Options {
-    /// The driver by which works arrive, and its file.
+    /// The driver by which works arrive, and the path of its configuration file.
     fn work_source(&self) -> anyhow::Result<(&str, PathBuf)> {
         let by_broker = self.registration.uses_broker();
         let has_both = self.half.is_none();
@@ -94,7 +94,7 @@ pub fn run(
 }
 
 async fn serve(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
-    let Options { half, work: shared, registration, addons } = &options;
+    let Options { half: component, work: shared, registration, addons } = &options;
     let synced = readiness.gate("agent");
     shared.validate()?;
     let source = options.work_source()?;
@@ -105,7 +105,7 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let cluster = connect_with(config.clone(), shared.cluster_rate_limit())?;
     let host = host(shared, &cluster).await?;
     let namespace = shared.election.namespace.as_deref().unwrap_or(host.default_namespace());
-    let role = match half {
+    let mode = match component {
         Some(Half::Work) => {
             Role::Work(shared.spoke_cluster_name.as_deref().context("give --spoke-cluster-name")?)
         }
@@ -117,16 +117,16 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
             namespace,
         )?)),
     };
-    let lease = Key::new(namespace, lease_name(*half));
+    let lease = Key::new(namespace, lease_name(*component));
     let mut elector =
         (!shared.election.disable_leader_election).then(|| Elector::new(&host, lease, &shared.election));
 
     let agent = async {
-        let registration = match role {
+        let registration = match mode {
             Role::Work(name) => return work(shared, name, &source, &cluster, &synced).await,
             Role::Join(registration) => registration,
         };
-        let other_half = async |member: &Membership| match half {
+        let work_agent = async |member: &Membership| match component {
             None => work(shared, &member.identity.cluster, &source, &cluster, &synced).await,
             Some(_) => {
                 synced.open();
@@ -134,15 +134,15 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
             }
         };
         let certificate_seconds = options.registration.certificate_seconds();
-        let beside = async |member: &Membership| {
+        let while_joined = async |member: &Membership| {
             let addons =
                 Addons { options: addons, member, cluster: &cluster, host: &host, certificate_seconds };
             tokio::select! {
-                ended = other_half(member) => ended,
+                ended = work_agent(member) => ended,
                 () = addons.run(), if shared.has(Feature::AddonManagement) => Ok(()),
             }
         };
-        registration.run(&readiness.gate("hub-kube-config"), beside).await
+        registration.run(&readiness.gate("hub-kube-config"), while_joined).await
     };
     let leading = async {
         let Some(elector) = &mut elector else { return agent.await };
@@ -164,13 +164,14 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     Ok(())
 }
 
+/// Whether this process joins the hub itself.
 enum Role<'a> {
-    /// For the cluster of this name, with credentials that something else keeps.
+    /// Only the work agent runs, for the cluster of this name. Another process maintains the credentials.
     Work(&'a str),
     Join(Box<Registration<'a>>),
 }
 
-/// The work half, without end.
+/// Runs the work agent. Returns only if it cannot start.
 async fn work(
     options: &WorkOptions,
     name: &str,
@@ -178,12 +179,12 @@ async fn work(
     cluster: &Client,
     synced: &Gate,
 ) -> anyhow::Result<()> {
-    let route = Route::new(options, name, driver, config).await?;
-    reconcile::run(options, name, route, cluster.clone(), || synced.open()).await;
+    let connection = Route::new(options, name, driver, config).await?;
+    reconcile::run(options, name, connection, cluster.clone(), || synced.open()).await;
     Ok(())
 }
 
-/// The cluster that the agent runs on, which need not be the one that it manages.
+/// A client for the cluster that the agent runs on, which need not be the managed cluster.
 async fn host(options: &WorkOptions, cluster: &Client) -> anyhow::Result<Client> {
     match options.kubeconfig.as_deref() {
         None if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() => Ok(cluster.clone()),
@@ -192,8 +193,8 @@ async fn host(options: &WorkOptions, cluster: &Client) -> anyhow::Result<Client>
 }
 
 /// Open Cluster Management's agents use the same Leases, so theirs and ours never work side by side.
-fn lease_name(half: Option<Half>) -> &'static str {
-    match half {
+fn lease_name(component: Option<Half>) -> &'static str {
+    match component {
         Some(Half::Work) => "work-agent-lock",
         Some(Half::Registration) => "registration-agent-lock",
         None => "klusterlet-agent-lock",

@@ -1,4 +1,4 @@
-//! What a record remembers about a work that came as an event, since its source may remember nothing.
+//! What an AppliedManifestWork stores about a work that came as a CloudEvent, since its source may store nothing.
 
 use serde::{Deserialize, Serialize};
 use windrose_api::condition::Conditions;
@@ -8,14 +8,15 @@ use windrose_api::work::{
 
 use crate::work::Work;
 
-/// On an AppliedManifestWork: a [`Memo`], as JSON.
+/// On an AppliedManifestWork: a [`DeliveredWork`], as JSON.
 pub(crate) const MEMO_ANNOTATION: &str = "windrose.dev/delivered-work";
 
+/// What an agent must still know about a work after a restart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Memo {
     pub uid: String,
     pub source: String,
-    /// The part of the status that keeps what has run to its end from running again, and says how it ended.
+    /// The status of the completed manifests. It keeps them from running again, and says how they ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     completed: Option<ManifestWorkStatus>,
 }
@@ -26,26 +27,26 @@ impl Memo {
         let source = work.source.as_deref()?.to_owned();
         let essential = |conditions: &Conditions| {
             let mut conditions = conditions.clone();
-            conditions.retain(|it| [APPLIED, COMPLETE, PROGRESSING, DEGRADED].contains(&&*it.r#type));
+            conditions.retain(|condition| [APPLIED, COMPLETE, PROGRESSING, DEGRADED].contains(&&*condition.r#type));
             conditions
         };
         let mut completed =
             ManifestWorkStatus { conditions: essential(&status.conditions), ..Default::default() };
-        completed.resource_status.manifests.extend(complete(status).map(|it| ManifestStatus {
-            resource_meta: it.resource_meta.clone(),
-            conditions: essential(&it.conditions),
+        completed.resource_status.manifests.extend(complete(status).map(|manifest| ManifestStatus {
+            resource_meta: manifest.resource_meta.clone(),
+            conditions: essential(&manifest.conditions),
             status_feedback: StatusFeedback::default(),
         }));
-        let completed = Some(completed).filter(|it| !it.resource_status.is_empty());
+        let completed = Some(completed).filter(|status| !status.resource_status.is_empty());
         Some(Self { uid: work.uid.clone(), source, completed })
     }
 
-    /// The noted status, if the source has not heard of all that has completed.
+    /// The saved status, if it has more completed manifests than the status that the source has `stored`.
     pub(crate) fn more_complete_than(&self, stored: &ManifestWorkStatus) -> Option<&ManifestWorkStatus> {
-        self.completed.as_ref().filter(|noted| complete(noted).count() > complete(stored).count())
+        self.completed.as_ref().filter(|saved| complete(saved).count() > complete(stored).count())
     }
 }
 
 fn complete(status: &ManifestWorkStatus) -> impl Iterator<Item = &ManifestStatus> {
-    status.resource_status.manifests.iter().filter(|it| it.conditions.is_true(COMPLETE))
+    status.resource_status.manifests.iter().filter(|manifest| manifest.conditions.is_true(COMPLETE))
 }

@@ -1,18 +1,18 @@
-//! A watched collection that also shows its keeper's own writes at once.
+//! A watch cache that also shows its owner's writes at once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// Objects by name. A watch that is still reporting versions that we have since overwritten does not
-/// turn it back, so one write can follow another without a read or a conflict in between.
+/// Objects by name. Watch events for versions that we have since overwritten are ignored, so one write can follow
+/// another without a read or a conflict in between.
 pub(crate) struct Mirror<T>(HashMap<Arc<str>, Entry<T>>);
 
 struct Entry<T> {
     object: Arc<T>,
     version: String,
-    /// Our writes are conditional, so these are all the versions between the watch and `version`.
+    /// The versions that we overwrote. Our writes are conditional, so the watch reports no others before `version`.
     overwritten: Vec<String>,
-    /// The watch has reported the object, and so will report its end.
+    /// The watch has reported the object, and so will report its deletion.
     watched: bool,
 }
 
@@ -46,8 +46,8 @@ impl<T> Mirror<T> {
         self.0.insert(name, Entry { object, version, overwritten: Vec::new(), watched: true });
     }
 
-    /// Notes a write that turned `base` into `version`, or with no base, created the object. If the
-    /// watch has moved on meanwhile, it knows best.
+    /// Records a write that turned `base` into `version`, or with no base, created the object. If the watch has
+    /// reported a later version meanwhile, that version stays.
     pub(crate) fn wrote(&mut self, name: &Arc<str>, base: Option<&str>, version: String, object: Arc<T>) {
         match (self.0.get_mut(name), base) {
             (Some(entry), Some(base)) if entry.version == base => {
@@ -62,8 +62,8 @@ impl<T> Mirror<T> {
         }
     }
 
-    /// After a listing, takes out what we created and the watch has never reported. It may have gone
-    /// while the watch was away. If not, the watch is about to report it.
+    /// After a relist, removes each object that we created and the watch has never reported. Such an object may have
+    /// been deleted while the watch was down. If not, the watch is about to report it.
     pub(crate) fn remove_unwatched(&mut self) -> impl Iterator<Item = Arc<str>> {
         self.0.extract_if(|_, entry| !entry.watched).map(|(name, _)| name)
     }
@@ -78,36 +78,36 @@ mod tests {
     use super::*;
 
     #[test]
-    fn echoes_of_our_writes_are_not_news() {
-        let mut mirror = Mirror::default();
+    fn events_for_our_own_writes_are_not_new_versions() {
+        let mut cache = Mirror::default();
         let name = Arc::from("a");
-        mirror.wrote(&name, None, "1".into(), Arc::new("created"));
-        mirror.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
-        assert_eq!(["1", "2", "3"].map(|version| mirror.is_news("a", version)), [false, false, true]);
-        assert_eq!(**mirror.get("a").unwrap(), "patched");
-        assert!(mirror.is_news("a", "1"), "a server restored from a backup may go back");
+        cache.wrote(&name, None, "1".into(), Arc::new("created"));
+        cache.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
+        assert_eq!(["1", "2", "3"].map(|version| cache.is_news("a", version)), [false, false, true]);
+        assert_eq!(**cache.get("a").unwrap(), "patched");
+        assert!(cache.is_news("a", "1"), "a server restored from a backup may go back");
     }
 
     #[test]
     fn what_came_and_went_unseen_by_the_watch_does_not_outlive_a_listing() {
-        let mut mirror = Mirror::default();
+        let mut cache = Mirror::default();
         for name in ["listed", "gone"] {
-            mirror.wrote(&name.into(), None, "1".into(), Arc::new(name));
+            cache.wrote(&name.into(), None, "1".into(), Arc::new(name));
         }
-        assert!(!mirror.is_news("listed", "1"));
-        assert_eq!(mirror.remove_unwatched().collect::<Vec<_>>(), [Arc::from("gone")]);
-        assert!(mirror.get("listed").is_some() && mirror.get("gone").is_none());
+        assert!(!cache.is_news("listed", "1"));
+        assert_eq!(cache.remove_unwatched().collect::<Vec<_>>(), [Arc::from("gone")]);
+        assert!(cache.get("listed").is_some() && cache.get("gone").is_none());
     }
 
     #[test]
     fn a_late_answer_does_not_undo_what_the_watch_has_seen() {
-        let mut mirror = Mirror::default();
+        let mut cache = Mirror::default();
         let name = Arc::<str>::from("a");
-        mirror.observe(name.clone(), "3".into(), Arc::new("edited"));
-        mirror.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
-        assert_eq!(**mirror.get("a").unwrap(), "edited");
-        mirror.remove("a");
-        mirror.wrote(&name, Some("3"), "4".into(), Arc::new("patched"));
-        assert!(mirror.get("a").is_none());
+        cache.observe(name.clone(), "3".into(), Arc::new("edited"));
+        cache.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
+        assert_eq!(**cache.get("a").unwrap(), "edited");
+        cache.remove("a");
+        cache.wrote(&name, Some("3"), "4".into(), Arc::new("patched"));
+        assert!(cache.get("a").is_none());
     }
 }

@@ -14,7 +14,7 @@ const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 /// The ManifestWork CRD refuses a longer `jsonRaw`, and the whole status with it.
 const LONGEST_RAW_FEEDBACK: usize = 1024;
 
-/// Settings of the work half, and those that both halves share.
+/// Settings of the work agent, and those that it shares with the registration agent.
 #[derive(Args, Clone, Debug)]
 pub(crate) struct WorkOptions {
     /// This cluster's name on the hub [default: for registration, the stored one or else a UUID]
@@ -35,7 +35,7 @@ pub(crate) struct WorkOptions {
     /// The agent's name in its events and to an MQTT broker [default: <cluster>-work-agent]
     #[arg(long, value_name = "ID", value_parser = not_empty)]
     pub(crate) cloudevents_client_id: Option<String>,
-    /// Tells this agent from others [default: random in its certificate, and the hub hash in its records]
+    /// Identifies this agent [default: random in its certificate, and the hub hash in its AppliedManifestWorks]
     #[arg(long, value_name = "ID")]
     pub(crate) agent_id: Option<String>,
     /// How many works are applied at once
@@ -119,7 +119,7 @@ pub(crate) enum Feature {
     V1beta1CSRAPICompatibility,
 }
 
-/// Each gate, with its default.
+/// Each feature gate, with its default.
 const FEATURES: [(Feature, bool); 7] = [
     (Feature::ExecutorValidatingCaches, false),
     (Feature::RawFeedbackJsonString, false),
@@ -133,7 +133,7 @@ const FEATURES: [(Feature, bool); 7] = [
 impl WorkOptions {
     /// Checks what no single flag's parser can.
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
-        if let Some(driver) = self.workload_source_driver.as_deref().filter(|it| *it != "kube") {
+        if let Some(driver) = self.workload_source_driver.as_deref().filter(|driver| *driver != "kube") {
             Driver::check_name(driver).map_err(|why| anyhow!("--workload-source-driver: {why}"))?;
         }
         let ElectionOptions { lease_duration, renew_deadline, retry_period, .. } = self.election;
@@ -179,7 +179,7 @@ fn feature_gate(text: &str) -> Result<(Feature, bool), String> {
     let (name, on) = FeatureGates::setting(text)?;
     let names = FEATURES.map(|(feature, _)| format!("{feature:?}"));
     let position = names.iter().position(|known| *known == name);
-    position.map(|it| (FEATURES[it].0, on)).ok_or_else(|| format!("the gates are {}", names.join(", ")))
+    position.map(|index| (FEATURES[index].0, on)).ok_or_else(|| format!("the feature gates are {}", names.join(", ")))
 }
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
-//! The AppliedManifestWorks: what each work has put on the cluster.
+//! Reads and writes AppliedManifestWorks, each of which has the inventory of what one work has put on the cluster.
 //!
-//! An object is listed, without a uid, before it is first written. So wherever the agent dies, the
-//! record names everything that may need removing. A new record cannot have a status, and carries its
-//! first list in an annotation to spare a request.
+//! An object is listed, without a uid, before it is first written. So wherever the agent dies, the inventory names
+//! everything that may need removing. An AppliedManifestWork cannot be created with a status, so it carries its first
+//! inventory in an annotation to save a request.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -29,46 +29,51 @@ use crate::mirror::Mirror;
 use crate::reconcile::Subject;
 use crate::work::Work;
 
-/// `appliedResources` as JSON. It counts only until the record has a status.
+/// `appliedResources` as JSON. It counts only until the AppliedManifestWork has a status.
 const PLANNED_ANNOTATION: &str = "windrose.dev/planned-resources";
-/// On the record of an earlier part of a split app: the last `lifecycle.part.hash` that was applied and healthy, as JSON.
+/// On the AppliedManifestWork of an earlier part of a split app: the last `lifecycle.part.hash` that was applied and
+/// healthy, as JSON.
 const APPLIED_PART_ANNOTATION: &str = "windrose.dev/applied-part";
-/// On the record of a work that the hub no longer has: the cluster's name, by which the registration half finds it.
+/// On the AppliedManifestWork of a work that the hub no longer has. The value is the cluster's name, by which the
+/// registration agent selects it.
 pub(crate) const ORPHANED_LABEL: &str = "windrose.dev/orphaned";
 pub(crate) const ORPHANED_SINCE_ANNOTATION: &str = "windrose.dev/orphaned-since";
-/// Annotations are limited in size. A longer list waits for the status.
+/// The most objects in [`PLANNED_ANNOTATION`], as annotations are limited in size. The rest go into the status.
 const MAX_PLANNED: usize = 50;
 
-/// The objects of a record.
+/// The objects that an AppliedManifestWork lists.
 pub(crate) type Entries = BTreeMap<ResourceIdentifier, AppliedResource>;
 
-pub(crate) fn entries(listed: impl IntoIterator<Item = AppliedResource>) -> Entries {
+pub(crate) fn entries(resources: impl IntoIterator<Item = AppliedResource>) -> Entries {
     let keyed = |entry: AppliedResource| {
         let AppliedResource { group, resource, namespace, name, .. } = entry.clone();
         (ResourceIdentifier { group, resource, namespace, name }, entry)
     };
-    listed.into_iter().map(keyed).collect()
+    resources.into_iter().map(keyed).collect()
 }
 
+/// A cached AppliedManifestWork, with its annotations parsed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "View")]
 pub(crate) struct Record {
     pub(crate) owner: Owner,
     pub(crate) spec: AppliedManifestWorkSpec,
-    pub(crate) entries: Entries,
+    pub(crate) inventory: Entries,
     pub(crate) eviction_start: Option<Timestamp>,
+    /// The earliest version of the work that may prune. See [`AppliedWork::is_restored`].
     work_version: Option<WorkVersion>,
     pub(crate) deleting: bool,
     pub(crate) is_orphaned: bool,
-    pub(crate) given: Option<Given>,
+    pub(crate) applied_manifests: Option<Given>,
     pub(crate) operation: Option<Operation>,
     pub(crate) finished_runs: FinishedRuns,
     pub(crate) applied_part: Option<String>,
-    memo: Option<Arc<Memo>>,
-    version: String,
+    delivered_work: Option<Arc<Memo>>,
+    resource_version: String,
     finalizers: Vec<String>,
 }
 
+/// The fields of an AppliedManifestWork that are deserialized.
 #[derive(Deserialize)]
 struct View {
     metadata: Metadata,
@@ -102,11 +107,11 @@ impl From<View> for Record {
             AppliedManifestWorkStatus { applied_resources, ..Default::default() }
         });
         Self {
-            given: metadata.annotation(GIVEN_ANNOTATION),
+            applied_manifests: metadata.annotation(GIVEN_ANNOTATION),
             operation: metadata.annotation(OPERATION_ANNOTATION),
             finished_runs: metadata.annotation(FINISHED_RUNS_ANNOTATION).unwrap_or_default(),
             applied_part: metadata.annotation(APPLIED_PART_ANNOTATION),
-            memo: metadata.annotation(MEMO_ANNOTATION),
+            delivered_work: metadata.annotation(MEMO_ANNOTATION),
             is_orphaned: metadata.annotations.contains_key(ORPHANED_SINCE_ANNOTATION),
             owner: Owner {
                 name: metadata.name.into(),
@@ -114,16 +119,18 @@ impl From<View> for Record {
                 created: metadata.creation_timestamp,
             },
             spec,
-            entries: entries(status.applied_resources),
+            inventory: entries(status.applied_resources),
             eviction_start: status.eviction_start_time.map(|time| time.0),
             work_version: status.work_version,
             deleting: metadata.deletion_timestamp.is_some(),
-            version: metadata.resource_version,
+            resource_version: metadata.resource_version,
             finalizers: metadata.finalizers,
         }
     }
 }
 
+/// A watch cache of the cluster's AppliedManifestWorks, and every write to them. Reads see the agent's own writes at
+/// once.
 pub(crate) struct Records {
     api: Api,
     kind: Arc<Kind>,
@@ -144,151 +151,185 @@ impl Records {
         }
     }
 
-    /// Follows the records. `synced` waits from this call for the first listing.
-    pub(crate) fn run(&self, agent: Queue<Subject>, synced: &Readiness) -> impl Future + use<'_> {
-        Watch::of::<AppliedManifestWork>(self.api.client()).feed(synced, move |change: Change<Record>| {
-            let mut mirror = self.mirror.lock();
-            match change {
-                Change::Seen(key, record) if mirror.is_news(&key.name, &record.version) => {
-                    mirror.observe(key.name.clone(), record.version.clone(), Arc::new(record));
-                    agent.add(self.subject(key.name));
+    /// Watches the AppliedManifestWorks, and enqueues the work of each that changes. `synced` is not ready from this
+    /// call until the first list is complete.
+    pub(crate) fn run(&self, queue: Queue<Subject>, synced: &Readiness) -> impl Future + use<'_> {
+        Watch::of::<AppliedManifestWork>(self.api.client()).feed(synced, move |event: Change<Record>| {
+            let mut cache = self.mirror.lock();
+            match event {
+                Change::Seen(key, applied_work)
+                    if cache.is_news(&key.name, &applied_work.resource_version) =>
+                {
+                    cache.observe(
+                        key.name.clone(),
+                        applied_work.resource_version.clone(),
+                        Arc::new(applied_work),
+                    );
+                    queue.add(self.subject(key.name));
                 }
                 Change::Gone(key) => {
-                    mirror.remove(&key.name);
-                    agent.add(self.subject(key.name));
+                    cache.remove(&key.name);
+                    queue.add(self.subject(key.name));
                 }
-                Change::Synced => mirror.remove_unwatched().for_each(|name| agent.add(self.subject(name))),
+                Change::Synced => cache.remove_unwatched().for_each(|name| queue.add(self.subject(name))),
                 _ => {}
             }
         })
     }
 
-    pub(crate) fn get(&self, subject: &Subject) -> Option<Arc<Record>> {
-        self.mirror.lock().get(&self.name(subject)).cloned()
+    pub(crate) fn get(&self, key: &Subject) -> Option<Arc<Record>> {
+        self.mirror.lock().get(&self.name(key)).cloned()
     }
 
-    /// The works of this hub that have a record.
+    /// The works of this hub that have an AppliedManifestWork.
     pub(crate) fn names(&self) -> HashSet<Arc<str>> {
-        self.mirror.lock().values().filter_map(|record| self.work_of(record)).collect()
+        self.mirror.lock().values().filter_map(|applied_work| self.work_of(applied_work)).collect()
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Record>> {
         self.mirror.lock().values().cloned().collect()
     }
 
-    /// The other records that list the object.
+    /// The AppliedManifestWorks, other than `owner`, that list the object.
     pub(crate) fn others_listing(&self, owner: &Owner, id: &ResourceIdentifier) -> Vec<Arc<Record>> {
-        let lists_it =
-            |record: &&Arc<Record>| record.entries.contains_key(id) && record.owner.name != owner.name;
-        self.mirror.lock().values().filter(lists_it).cloned().collect()
+        let lists_object = |applied_work: &&Arc<Record>| {
+            applied_work.inventory.contains_key(id) && applied_work.owner.name != owner.name
+        };
+        self.mirror.lock().values().filter(lists_object).cloned().collect()
     }
 
-    pub(crate) async fn mark_orphaned(&self, record: &Record, cluster: &str, since: Timestamp) -> Result<()> {
-        self.set_orphaned(record, Some((cluster, since))).await.map(drop)
+    pub(crate) async fn mark_orphaned(
+        &self,
+        applied_work: &Record,
+        cluster: &str,
+        since: Timestamp,
+    ) -> Result<()> {
+        self.set_orphaned(applied_work, Some((cluster, since))).await.map(drop)
     }
 
-    async fn set_orphaned(&self, record: &Record, mark: Option<(&str, Timestamp)>) -> Result<Arc<Record>> {
-        let labels = json!({ORPHANED_LABEL: mark.map(|(cluster, _)| cluster)});
-        let annotations = json!({ORPHANED_SINCE_ANNOTATION: mark.map(|(_, since)| Time(since))});
-        self.merge(record, json!({"metadata": {"labels": labels, "annotations": annotations}})).await
+    async fn set_orphaned(
+        &self,
+        applied_work: &Record,
+        orphaned: Option<(&str, Timestamp)>,
+    ) -> Result<Arc<Record>> {
+        let labels = json!({ORPHANED_LABEL: orphaned.map(|(cluster, _)| cluster)});
+        let annotations = json!({ORPHANED_SINCE_ANNOTATION: orphaned.map(|(_, since)| Time(since))});
+        self.merge(applied_work, json!({"metadata": {"labels": labels, "annotations": annotations}})).await
     }
 
     pub(crate) fn memo(&self, work: &str) -> Option<Arc<Memo>> {
-        self.get(&Subject::Work(work.into()))?.memo.clone()
+        self.get(&Subject::Work(work.into()))?.delivered_work.clone()
     }
 
-    /// By the names of their works.
+    /// Each with the name of its work.
     pub(crate) fn memos(&self) -> Vec<(Arc<str>, Arc<Memo>)> {
         self.mirror
             .lock()
             .values()
-            .filter_map(|record| self.work_of(record).zip(record.memo.clone()))
+            .filter_map(|applied_work| self.work_of(applied_work).zip(applied_work.delivered_work.clone()))
             .collect()
     }
 
-    /// Brings the work's memo up to date, if it needs one.
+    /// Updates what the AppliedManifestWork stores about a work that came as a CloudEvent. Other works need nothing.
     pub(crate) async fn note(&self, work: &Work, status: &ManifestWorkStatus) -> Result<()> {
-        let Some(memo) = Memo::new(work, status) else { return Ok(()) };
-        if let Some(record) = self.get(&Subject::Work(work.name.clone()))
-            && record.memo.as_deref() != Some(&memo)
+        let Some(delivered_work) = Memo::new(work, status) else { return Ok(()) };
+        if let Some(applied_work) = self.get(&Subject::Work(work.name.clone()))
+            && applied_work.delivered_work.as_deref() != Some(&delivered_work)
         {
-            self.annotate(&record, MEMO_ANNOTATION, Some(&memo)).await?;
+            self.annotate(&applied_work, MEMO_ANNOTATION, Some(&delivered_work)).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn note_given(&self, record: &mut Arc<Record>, given: Option<Given>) -> Result<()> {
-        if record.given != given {
-            *record = self.annotate(record, GIVEN_ANNOTATION, given.as_ref()).await?;
+    pub(crate) async fn note_given(
+        &self,
+        applied_work: &mut Arc<Record>,
+        applied_manifests: Option<Given>,
+    ) -> Result<()> {
+        if applied_work.applied_manifests != applied_manifests {
+            *applied_work = self.annotate(applied_work, GIVEN_ANNOTATION, applied_manifests.as_ref()).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn note_operation(&self, record: &mut Arc<Record>, operation: &Operation) -> Result<()> {
-        if record.operation.as_ref() != Some(operation) {
-            *record = self.annotate(record, OPERATION_ANNOTATION, Some(operation)).await?;
+    pub(crate) async fn note_operation(
+        &self,
+        applied_work: &mut Arc<Record>,
+        operation: &Operation,
+    ) -> Result<()> {
+        if applied_work.operation.as_ref() != Some(operation) {
+            *applied_work = self.annotate(applied_work, OPERATION_ANNOTATION, Some(operation)).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn note_applied_part(&self, record: &mut Arc<Record>, hash: &String) -> Result<()> {
-        *record = self.annotate(record, APPLIED_PART_ANNOTATION, Some(hash)).await?;
+    pub(crate) async fn note_applied_part(
+        &self,
+        applied_work: &mut Arc<Record>,
+        hash: &String,
+    ) -> Result<()> {
+        *applied_work = self.annotate(applied_work, APPLIED_PART_ANNOTATION, Some(hash)).await?;
         Ok(())
     }
 
     pub(crate) async fn note_finished_runs(
         &self,
-        record: &mut Arc<Record>,
+        applied_work: &mut Arc<Record>,
         runs: &FinishedRuns,
     ) -> Result<()> {
-        if record.finished_runs != *runs {
+        if applied_work.finished_runs != *runs {
             let runs = Some(runs).filter(|runs| !runs.is_empty());
-            *record = self.annotate(record, FINISHED_RUNS_ANNOTATION, runs).await?;
+            *applied_work = self.annotate(applied_work, FINISHED_RUNS_ANNOTATION, runs).await?;
         }
         Ok(())
     }
 
-    /// Asks the cluster itself.
-    pub(crate) async fn fetch(&self, subject: &Subject) -> Result<Option<Arc<Record>>> {
-        self.api.get(&self.target(&self.name(subject))).await?.map(|live| live.view()).transpose()
+    /// Reads from the API server, bypassing the cache.
+    pub(crate) async fn fetch(&self, key: &Subject) -> Result<Option<Arc<Record>>> {
+        self.api.get(&self.target(&self.name(key))).await?.map(|live| live.view()).transpose()
     }
 
-    pub(crate) fn is_ours(&self, record: &Record) -> bool {
-        record.spec.agent_id == self.agent_id
+    pub(crate) fn is_ours(&self, applied_work: &Record) -> bool {
+        applied_work.spec.agent_id == self.agent_id
     }
 
-    /// The work's record, in good order and listing at least `planned`.
+    /// Creates or updates the work's AppliedManifestWork, so that it has our finalizer, is not marked as orphaned, and
+    /// lists at least `planned`.
     pub(crate) async fn open(&self, work: &Work, planned: &[&Target]) -> Result<Arc<Record>> {
-        let subject = Subject::Work(work.name.clone());
+        let key = Subject::Work(work.name.clone());
         let spec = AppliedManifestWorkSpec {
             hub_hash: self.hub_hash.clone(),
             manifest_work_name: work.name.to_string(),
             agent_id: self.agent_id.clone(),
         };
-        let record = match self.get(&subject) {
-            Some(record) => record,
-            None => self.create(&self.name(&subject), work, &spec, planned).await?,
+        let applied_work = match self.get(&key) {
+            Some(applied_work) => applied_work,
+            None => self.create(&self.name(&key), work, &spec, planned).await?,
         };
-        if record.deleting {
+        if applied_work.deleting {
             return Err(Error::Changed);
         }
-        let mut record = self.hold(record, Some(&spec)).await?;
-        if record.is_orphaned {
-            record = self.set_orphaned(&record, None).await?;
+        let mut applied_work = self.hold(applied_work, Some(&spec)).await?;
+        if applied_work.is_orphaned {
+            applied_work = self.set_orphaned(&applied_work, None).await?;
         }
-        let mut listed = entries(planned.iter().map(|target| target.entry("")));
-        listed.extend(record.entries.clone());
-        self.save(record, &listed, None).await
+        let mut inventory = entries(planned.iter().map(|target| target.entry("")));
+        inventory.extend(applied_work.inventory.clone());
+        self.save(applied_work, &inventory, None).await
     }
 
-    /// Makes sure that the record covers the object about to be written: the one with this uid, or with
-    /// none, a new one.
-    pub(crate) async fn announce(&self, record: &mut Arc<Record>, target: &Target, uid: &str) -> Result<()> {
+    /// Makes sure that the inventory lists the object that is about to be written. `uid` is empty for a new object.
+    pub(crate) async fn announce(
+        &self,
+        applied_work: &mut Arc<Record>,
+        target: &Target,
+        uid: &str,
+    ) -> Result<()> {
         let id = target.id();
-        if !record.entries.get(&id).is_some_and(|entry| entry.uid.is_empty() || entry.uid == uid) {
-            let mut listed = record.entries.clone();
-            listed.insert(id, target.entry(""));
-            *record = self.save(record.clone(), &listed, None).await?;
+        if !applied_work.inventory.get(&id).is_some_and(|entry| entry.uid.is_empty() || entry.uid == uid) {
+            let mut inventory = applied_work.inventory.clone();
+            inventory.insert(id, target.entry(""));
+            *applied_work = self.save(applied_work.clone(), &inventory, None).await?;
         }
         Ok(())
     }
@@ -296,71 +337,83 @@ impl Records {
     /// Writes the status, if it differs.
     pub(crate) async fn save(
         &self,
-        record: Arc<Record>,
-        entries: &Entries,
+        applied_work: Arc<Record>,
+        inventory: &Entries,
         eviction_start: Option<Timestamp>,
     ) -> Result<Arc<Record>> {
-        if (entries, eviction_start) == (&record.entries, record.eviction_start) {
-            return Ok(record);
+        if (inventory, eviction_start) == (&applied_work.inventory, applied_work.eviction_start) {
+            return Ok(applied_work);
         }
-        self.merge(&record, status_patch(entries, eviction_start)).await
+        self.merge(&applied_work, status_patch(inventory, eviction_start)).await
     }
 
-    /// The same after applying `work`. Its version is noted only in a write that adds an object, since only
-    /// then could an older version prune something.
+    /// Like [`Self::save_inventory`], after applying `work`. The work's version is stored only in a write that adds an
+    /// object, since only then could an older version prune something.
     pub(crate) async fn save_applied(
         &self,
-        record: Arc<Record>,
-        entries: &Entries,
+        applied_work: Arc<Record>,
+        inventory: &Entries,
         work: &Work,
     ) -> Result<Arc<Record>> {
         let is_new = |(id, entry): (&ResourceIdentifier, &AppliedResource)| {
-            !entry.uid.is_empty() && record.uid_of(id).is_none()
+            !entry.uid.is_empty() && applied_work.uid_of(id).is_none()
         };
-        let earliest = if record.is_restored(work) {
+        let earliest = if applied_work.is_restored(work) {
             Some(WorkVersion {
                 generation: work.version.generation.saturating_add(1),
                 ..work.version.clone()
             })
-            .filter(|next| record.work_version.as_ref() != Some(next))
+            .filter(|next| applied_work.work_version.as_ref() != Some(next))
         } else {
-            entries.iter().any(is_new).then(|| work.version.clone())
+            inventory.iter().any(is_new).then(|| work.version.clone())
         };
-        let Some(earliest) = earliest else { return self.save(record, entries, None).await };
-        let mut patch = status_patch(entries, None);
+        let Some(earliest) = earliest else { return self.save(applied_work, inventory, None).await };
+        let mut patch = status_patch(inventory, None);
         patch["status"]["workVersion"] = json!(earliest);
-        self.merge(&record, patch).await
+        self.merge(&applied_work, patch).await
     }
 
-    /// Marks the record as being deleted. Its finalizer keeps it until [`Records::release`].
-    pub(crate) async fn delete(&self, record: Arc<Record>) -> Result<Arc<Record>> {
-        if record.deleting {
-            return Ok(record);
+    /// Deletes the AppliedManifestWork. Its finalizer keeps it until [`Self::remove_finalizer`].
+    pub(crate) async fn delete(&self, applied_work: Arc<Record>) -> Result<Arc<Record>> {
+        if applied_work.deleting {
+            return Ok(applied_work);
         }
-        // Without the finalizer it would go at once, and the garbage collector would take the orphans.
-        let record = self.hold(record, None).await?;
-        let answer =
-            self.api.delete(&self.target(&record.owner.name), (&record.owner.uid, &record.version)).await?;
-        self.wrote(Some(&record.version), &answer)
+        // Without the finalizer it would disappear at once, and the garbage collector would delete the objects that are
+        // to be orphaned.
+        let applied_work = self.hold(applied_work, None).await?;
+        let response = self
+            .api
+            .delete(
+                &self.target(&applied_work.owner.name),
+                (&applied_work.owner.uid, &applied_work.resource_version),
+            )
+            .await?;
+        self.wrote(Some(&applied_work.resource_version), &response)
     }
 
-    /// Lets a record that is being deleted go, once its objects have.
-    pub(crate) async fn release(&self, record: &Record) -> Result<()> {
-        let finalizers = record.other_finalizers();
-        if finalizers.len() < record.finalizers.len() {
-            self.merge(record, json!({"metadata": {"finalizers": finalizers}})).await?;
+    /// Call this once the objects of a deleted AppliedManifestWork are deleted or orphaned.
+    pub(crate) async fn release(&self, applied_work: &Record) -> Result<()> {
+        let finalizers = applied_work.other_finalizers();
+        if finalizers.len() < applied_work.finalizers.len() {
+            self.merge(applied_work, json!({"metadata": {"finalizers": finalizers}})).await?;
         }
         Ok(())
     }
 
-    /// Makes sure that the record has our finalizer and, if one is given, this spec.
-    async fn hold(&self, record: Arc<Record>, spec: Option<&AppliedManifestWorkSpec>) -> Result<Arc<Record>> {
-        let spec = spec.unwrap_or(&record.spec);
-        if record.spec == *spec && record.finalizers.iter().any(|held| held == APPLIED_WORK_FINALIZER) {
-            return Ok(record);
+    /// Makes sure that the AppliedManifestWork has our finalizer and, if one is given, this spec.
+    async fn hold(
+        &self,
+        applied_work: Arc<Record>,
+        spec: Option<&AppliedManifestWorkSpec>,
+    ) -> Result<Arc<Record>> {
+        let spec = spec.unwrap_or(&applied_work.spec);
+        if applied_work.spec == *spec
+            && applied_work.finalizers.iter().any(|finalizer| finalizer == APPLIED_WORK_FINALIZER)
+        {
+            return Ok(applied_work);
         }
-        let finalizers = [record.other_finalizers(), vec![APPLIED_WORK_FINALIZER]].concat();
-        self.merge(&record, json!({"metadata": {"finalizers": finalizers}, "spec": spec})).await
+        let finalizers = [applied_work.other_finalizers(), vec![APPLIED_WORK_FINALIZER]].concat();
+        self.merge(&applied_work, json!({"metadata": {"finalizers": finalizers}, "spec": spec})).await
     }
 
     async fn create(
@@ -372,8 +425,8 @@ impl Records {
     ) -> Result<Arc<Record>> {
         let planned: Vec<_> = planned.iter().take(MAX_PLANNED).map(|target| target.entry("")).collect();
         let mut annotations = json!({PLANNED_ANNOTATION: json!(planned).to_string()});
-        if let Some(memo) = Memo::new(work, &ManifestWorkStatus::default()) {
-            annotations[MEMO_ANNOTATION] = json!(memo).to_string().into();
+        if let Some(delivered_work) = Memo::new(work, &ManifestWorkStatus::default()) {
+            annotations[MEMO_ANNOTATION] = json!(delivered_work).to_string().into();
         }
         if let Some(predecessor) = self.predecessor(work) {
             annotations[FINISHED_RUNS_ANNOTATION] = json!(predecessor.finished_runs).to_string().into();
@@ -395,44 +448,53 @@ impl Records {
         self.wrote(None, &*self.api.create(&self.target(name), &body, Mode::Write).await?)
     }
 
-    /// The work's record under another address of the hub, or another driver, if it knows of Jobs or hooks.
-    /// They must not run again for that change.
+    /// The work's AppliedManifestWork from another hub address or another driver, if it has a history of Jobs or hooks.
+    /// A change of address or driver must not run them again.
     fn predecessor(&self, work: &Work) -> Option<Arc<Record>> {
-        let knows_of_runs = |record: &Record| record.operation.is_some() || !record.finished_runs.is_empty();
-        let mirror = self.mirror.lock();
-        let mut records = mirror.values().filter(|record| knows_of_runs(record) && !record.deleting);
-        records.find(|record| record.spec.manifest_work_name == *work.name).cloned()
+        let knows_of_runs = |applied_work: &Record| {
+            applied_work.operation.is_some() || !applied_work.finished_runs.is_empty()
+        };
+        let cache = self.mirror.lock();
+        let mut candidates =
+            cache.values().filter(|applied_work| knows_of_runs(applied_work) && !applied_work.deleting);
+        candidates.find(|applied_work| applied_work.spec.manifest_work_name == *work.name).cloned()
     }
 
     /// Sets an annotation to a value's JSON, or removes it.
     async fn annotate(
         &self,
-        record: &Record,
+        applied_work: &Record,
         key: &str,
         value: Option<&impl Serialize>,
     ) -> Result<Arc<Record>> {
         let text = value.and_then(|value| serde_json::to_string(value).ok());
-        self.merge(record, json!({"metadata": {"annotations": {key: text}}})).await
+        self.merge(applied_work, json!({"metadata": {"annotations": {key: text}}})).await
     }
 
-    async fn merge(&self, record: &Record, patch: Value) -> Result<Arc<Record>> {
-        let guard = (&*record.owner.uid, &*record.version);
+    async fn merge(&self, applied_work: &Record, patch: Value) -> Result<Arc<Record>> {
+        let preconditions = (&*applied_work.owner.uid, &*applied_work.resource_version);
         self.wrote(
-            Some(&record.version),
-            &*self.api.merge(&self.target(&record.owner.name), guard, patch).await?,
+            Some(&applied_work.resource_version),
+            &*self.api.merge(&self.target(&applied_work.owner.name), preconditions, patch).await?,
         )
     }
 
-    fn wrote(&self, base: Option<&str>, answer: &Live) -> Result<Arc<Record>> {
-        let record: Arc<Record> = answer.view()?;
-        self.mirror.lock().wrote(&record.owner.name, base, record.version.clone(), record.clone());
-        Ok(record)
+    /// Caches the response to a write. `base` is the resource version that was overwritten, or `None` for a create.
+    fn wrote(&self, base: Option<&str>, response: &Live) -> Result<Arc<Record>> {
+        let applied_work: Arc<Record> = response.view()?;
+        self.mirror.lock().wrote(
+            &applied_work.owner.name,
+            base,
+            applied_work.resource_version.clone(),
+            applied_work.clone(),
+        );
+        Ok(applied_work)
     }
 
-    fn name(&self, subject: &Subject) -> String {
-        match subject {
+    fn name(&self, key: &Subject) -> String {
+        match key {
             Subject::Work(work) => format!("{}-{work}", self.hub_hash),
-            Subject::OtherHub(record) => record.to_string(),
+            Subject::OtherHub(name) => name.to_string(),
         }
     }
 
@@ -443,8 +505,8 @@ impl Records {
         }
     }
 
-    fn work_of(&self, record: &Record) -> Option<Arc<str>> {
-        match self.subject(record.owner.name.clone()) {
+    fn work_of(&self, applied_work: &Record) -> Option<Arc<str>> {
+        match self.subject(applied_work.owner.name.clone()) {
             Subject::Work(name) => Some(name),
             Subject::OtherHub(_) => None,
         }
@@ -455,8 +517,8 @@ impl Records {
     }
 }
 
-fn status_patch(entries: &Entries, eviction_start: Option<Timestamp>) -> Value {
-    let mut listed: Vec<_> = entries.values().collect();
+fn status_patch(inventory: &Entries, eviction_start: Option<Timestamp>) -> Value {
+    let mut listed: Vec<_> = inventory.values().collect();
     listed.sort();
     json!({"status": {"appliedResources": listed, "evictionStartTime": eviction_start.map(Time)}})
 }
@@ -473,11 +535,15 @@ impl Record {
 
     /// `None` for an object that is not listed, or is only about to be written.
     pub(crate) fn uid_of(&self, id: &ResourceIdentifier) -> Option<&str> {
-        self.entries.get(id).map(|entry| entry.uid.as_str()).filter(|uid| !uid.is_empty())
+        self.inventory.get(id).map(|entry| entry.uid.as_str()).filter(|uid| !uid.is_empty())
     }
 
     fn other_finalizers(&self) -> Vec<&str> {
-        self.finalizers.iter().map(String::as_str).filter(|held| *held != APPLIED_WORK_FINALIZER).collect()
+        self.finalizers
+            .iter()
+            .map(String::as_str)
+            .filter(|finalizer| *finalizer != APPLIED_WORK_FINALIZER)
+            .collect()
     }
 }
 

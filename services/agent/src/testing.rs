@@ -1,5 +1,4 @@
-//! A scripted API server, for tests of the form of requests. What a server makes of them is tested
-//! against real ones.
+//! A scripted API server, for tests of the form of requests. Their effect is tested against real API servers.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -16,13 +15,13 @@ pub(crate) type Request = http::Request<Value>;
 pub(crate) struct Requests(Arc<Mutex<Vec<Request>>>);
 
 impl Requests {
-    /// Those since the last call.
+    /// The requests since the last call.
     pub(crate) fn take(&self) -> Vec<Request> {
         std::mem::take(&mut *self.0.lock())
     }
 }
 
-/// An answer that is a [`refusal`] comes with its code.
+/// If `answer` returns a [`refusal`], the response has that status code.
 pub(crate) fn server(answer: impl Fn(&Request) -> Value + Clone + Send + 'static) -> (Client, Requests) {
     let requests = Requests::default();
     let log = requests.clone();
@@ -50,7 +49,7 @@ pub(crate) fn refusal(code: u16, reason: &str) -> Value {
 /// The body of the request, as a server would store it.
 pub(crate) fn echo(request: &Request) -> Value {
     let mut stored = request.body().clone();
-    let version = stored["metadata"]["resourceVersion"].as_str().map_or(0, |it| it.parse::<u32>().unwrap());
+    let version = stored["metadata"]["resourceVersion"].as_str().map_or(0, |version| version.parse::<u32>().unwrap());
     json_patch::merge(
         &mut stored,
         &json!({"metadata": {"uid": "u", "resourceVersion": (version + 1).to_string()}}),

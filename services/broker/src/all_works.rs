@@ -9,21 +9,22 @@ use crate::planned::PlannedWorks;
 use crate::source::{Content, Offer, Source, Stamp, WorkSource};
 use crate::works::ManifestWorks;
 
+/// Lists both kinds of work, and routes each report to the source that has its work.
 pub(crate) struct AllWorks {
     pub stored: Arc<ManifestWorks>,
     pub planned: Arc<PlannedWorks>,
 }
 
 impl Source for AllWorks {
-    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        [self.stored.offers(cluster), self.planned.offers(cluster)].concat()
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
+        [self.stored.list_cached(cluster), self.planned.list_cached(cluster)].concat()
     }
 
-    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         Box::pin(async {
-            let (stored, planned) =
-                tokio::try_join!(self.stored.stored(cluster), self.planned.stored(cluster))?;
-            Ok([stored, planned].concat())
+            let (manifest_works, planned) =
+                tokio::try_join!(self.stored.list_live(cluster), self.planned.list_live(cluster))?;
+            Ok([manifest_works, planned].concat())
         })
     }
 
@@ -31,16 +32,16 @@ impl Source for AllWorks {
         Some(&*self.planned)
     }
 
-    fn claim(&self, cluster: &str, offer: &Offer) {
-        match offer.content {
+    fn prepare(&self, cluster: &str, desired: &Offer) {
+        match desired.content {
             Content::Planned(_) => {
                 tracing::warn!(
                     cluster,
-                    work = &*offer.name,
-                    "holding back a work: its plan or its revision cannot be read"
+                    work = &*desired.name,
+                    "holding back a work: its plan shard or its revision cannot be read"
                 );
             }
-            _ => self.stored.claim(cluster, offer),
+            _ => self.stored.prepare(cluster, desired),
         }
     }
 }
@@ -56,8 +57,8 @@ impl WorkSource for AllWorks {
             return self.stored.report(cluster, report, epoch);
         };
         Box::pin(async move {
-            let kept = self.planned.keep((cluster, &name), report, epoch).await;
-            kept.map_err(|it| kube::Error::Service(it.into()))
+            let stored = self.planned.keep((cluster, &name), report, epoch).await;
+            stored.map_err(|error| kube::Error::Service(error.into()))
         })
     }
 }

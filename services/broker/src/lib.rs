@@ -1,24 +1,25 @@
 //! Serves works and registration to agents that speak CloudEvents, and so need no Kubernetes API on the hub.
 //!
-//! A `source` knows what each cluster should have: `works` for ManifestWorks, `planned` for direct
-//! delivery, `objects` for what registration needs. A `feed` turns that into the events for one agent. It
-//! keeps what it has sent and queues nothing, so an agent that stalls costs no memory and delays nobody.
-//! Feeds are read by the gRPC `service`, which asks `access` first, and by the `outpost`, which dials out.
-//! A replica has no state that its agents could miss.
+//! A `source` lists the objects that each cluster should have: `works` for ManifestWorks, `planned` for direct
+//! delivery, `objects` for what registration needs. A `feed` turns those objects into the events for one agent. It
+//! remembers what it has sent and queues nothing, so an agent that stalls costs no memory and delays nobody. Feeds
+//! are read by the gRPC `service`, which first authorizes the caller through `access`, and by `outbound`, which
+//! publishes to an external server. A replica has no state that its agents could miss, so they may connect to any
+//! other.
 
 mod access;
 mod all_works;
 mod feed;
-mod lines;
+mod handshake_limiter;
 mod listener;
 mod objects;
 mod options;
-mod outpost;
+mod outbound;
 mod planned;
 mod service;
 mod source;
+mod subscriptions;
 mod tls;
-mod turnstile;
 mod works;
 mod writes;
 
@@ -33,15 +34,15 @@ use windrose_telemetry::Readiness;
 
 use crate::access::Access;
 use crate::all_works::AllWorks;
-use crate::lines::Lines;
 use crate::objects::Mirror;
 pub use crate::options::Options;
-use crate::outpost::Outpost;
+use crate::outbound::Outpost;
 use crate::planned::PlannedWorks;
 use crate::service::Broker;
+use crate::subscriptions::Lines;
 use crate::works::ManifestWorks;
 
-/// Runs until `shutdown`. Stopping waits for nothing, as agents repeat whatever was not answered.
+/// Runs until `shutdown`. Stopping waits for nothing, because agents repeat any request that got no response.
 pub fn run(
     options: Options,
     readiness: Readiness,
@@ -60,42 +61,43 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     config.default_namespace = options.namespace.clone().unwrap_or(config.default_namespace);
     let client = windrose_controller::connect_with(config.clone(), None)?;
 
-    let lines = Arc::<Lines>::default();
-    let listed = readiness.apart();
-    // Replicas on one host differ in their port, or else in their process.
+    let subscriptions = Arc::<Lines>::default();
+    let synced = readiness.apart();
+    // The Lease is named after this address. Replicas on one host differ in their port, or else in their process id.
     let address =
         if listens { settings.listen } else { SocketAddr::from((Ipv4Addr::from(std::process::id()), 0)) };
     // On a connection of its own, the Lease's renewal waits behind no other request.
-    let home = windrose_controller::connect_with(config, None)?;
-    // A replica that cannot renew it is unready. Those that dial also take turns by theirs.
+    let lease_client = windrose_controller::connect_with(config, None)?;
+    // A replica that cannot renew its Lease is unready. With an outbound driver, the Leases also decide which replica
+    // dials.
     let service = if driver.is_some() { "broker-source" } else { "broker" };
-    let presence = Presence::new(home, service, address, options.lease.clone(), &readiness);
-    let outpost = driver.map(|driver| Outpost::new(&options.outpost, driver, presence.peers(), &lines));
-    let access = Access::new(client.clone(), options.always_review_access);
-    let (works, claims) = ManifestWorks::new(&client, &lines);
-    let (planned, due_pages) = PlannedWorks::new(&client, &lines);
-    let mirror = |data| Mirror::new(&client, &lines, data);
+    let lease = Presence::new(lease_client, service, address, options.lease.clone(), &readiness);
+    let outbound = driver.map(|driver| Outpost::new(&options.outpost, driver, lease.peers(), &subscriptions));
+    let authorizer = Access::new(client.clone(), options.always_review_access);
+    let (works, finalizer_runner) = ManifestWorks::new(&client, &subscriptions);
+    let (planned, status_runner) = PlannedWorks::new(&client, &subscriptions);
+    let object_source = |data| Mirror::new(&client, &subscriptions, data);
     let broker = Arc::new(Broker {
         works: Arc::new(AllWorks { stored: works.clone(), planned: planned.clone() }),
-        clusters: mirror(DataType::Clusters),
-        requests: mirror(DataType::SigningRequests),
-        leases: mirror(DataType::Leases),
-        addons: mirror(DataType::Addons),
+        clusters: object_source(DataType::Clusters),
+        requests: object_source(DataType::SigningRequests),
+        leases: object_source(DataType::Leases),
+        addons: object_source(DataType::Addons),
         heartbeat: settings.heartbeat,
         client: client.clone(),
-        lines: lines.clone(),
-        access,
+        lines: subscriptions.clone(),
+        access: authorizer,
     });
-    let mirrors = [&broker.clusters, &broker.requests, &broker.leases, &broker.addons];
+    let object_sources = [&broker.clusters, &broker.requests, &broker.leases, &broker.addons];
     let watches = futures::future::join4(
-        works.run(claims, &listed),
-        planned.run(due_pages, &listed),
-        broker.access.follow(&listed),
-        futures::future::join_all(mirrors.map(|it| it.follow(&listed))),
+        works.run(finalizer_runner, &synced),
+        planned.run(status_runner, &synced),
+        broker.access.follow(&synced),
+        futures::future::join_all(object_sources.map(|source| source.follow(&synced))),
     );
     let serving = async {
-        // Until then the port stays closed, which sends agents on to a replica that knows the answers.
-        listed.ready().await;
+        // The port stays closed until the caches have synced, which sends agents on to a replica that is ready.
+        synced.ready().await;
         match tls {
             Some(tls) => listener::serve(&settings, tls, broker.clone(), &listening).await,
             None => {
@@ -104,14 +106,14 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
             }
         }
     };
-    // It begins once the replica is ready.
-    let dialling = OptionFuture::from(outpost.as_ref().map(|it| it.run(broker.works.clone())));
+    // Dialling begins once the replica is ready.
+    let dialling = OptionFuture::from(outbound.as_ref().map(|outbound| outbound.run(broker.works.clone())));
     let ended = tokio::select! {
         ended = serving => ended,
         Some(()) = dialling => Ok(()),
-        _ = futures::future::join(watches, presence.keep()) => Ok(()),
+        _ = futures::future::join(watches, lease.keep()) => Ok(()),
         () = shutdown.cancelled() => Ok(()),
     };
-    presence.leave().await;
+    lease.leave().await;
     ended
 }

@@ -19,24 +19,24 @@ use windrose_telemetry::Gate;
 use windrose_telemetry::admin::accept;
 
 use crate::access::Identity;
+use crate::handshake_limiter::Turnstile;
 use crate::options::Settings;
 use crate::service::{Broker, Service};
 use crate::tls::Credentials;
-use crate::turnstile::Turnstile;
 
-/// What may wait in memory for one stream of an agent that does not read, beside the event in hand.
+/// How much may be buffered for one stream of an agent that does not read, beside the event that is being sent.
 const SEND_BUFFER_BYTES: usize = 32 << 10;
 
-/// The other end of a connection. Each request carries it as an extension.
+/// What is known about an agent's connection. Each request carries it as an extension.
 #[derive(Clone)]
 pub(crate) struct Peer {
-    /// Tells this connection from the others.
+    /// Unique among the connections of this process.
     pub connection: u64,
-    /// When it was accepted, in Unix milliseconds.
+    /// When the connection was accepted, in Unix milliseconds.
     pub epoch: i64,
-    /// Who its certificate says that it is.
+    /// The identity in the client certificate, if there is one.
     pub certified: Option<Arc<Identity>>,
-    /// What it is told if it asks whom to trust.
+    /// The CA bundle to send if the agent asks for it.
     pub authorities: Option<Arc<[u8]>>,
 }
 
@@ -47,7 +47,7 @@ struct Port {
     turnstile: Turnstile,
 }
 
-/// Serves for as long as it is polled. Dropping it closes every connection.
+/// Serves for as long as the future is polled. Dropping the future closes every connection.
 pub(crate) async fn serve(
     settings: &Settings,
     tls: Reloading<Credentials>,
@@ -60,15 +60,15 @@ pub(crate) async fn serve(
     let service = CloudEventServiceServer::new(Service(broker))
         .max_decoding_message_size(settings.max_received_bytes)
         .max_encoding_message_size(settings.max_sent_bytes);
-    let port = Arc::new(Port { settings: settings.clone(), service, turnstile: Turnstile::default() });
+    let state = Arc::new(Port { settings: settings.clone(), service, turnstile: Turnstile::default() });
     let mut connections = JoinSet::new();
-    for number in 0.. {
+    for connection_id in 0.. {
         let tcp = accept(&listener).await;
         let from = tcp.peer_addr().ok();
-        let credentials = tls.get();
-        let port = port.clone();
+        let server_tls = tls.get();
+        let state = state.clone();
         connections.spawn(async move {
-            if let Err(error) = attend(tcp, credentials, number, &port).await {
+            if let Err(error) = attend(tcp, server_tls, connection_id, &state).await {
                 tracing::debug!(?from, error = format!("{error:#}"), "a connection has ended");
             }
         });
@@ -79,37 +79,40 @@ pub(crate) async fn serve(
 
 async fn attend(
     tcp: TcpStream,
-    credentials: Arc<Credentials>,
-    connection: u64,
-    Port { settings, service, turnstile }: &Port,
+    server_tls: Arc<Credentials>,
+    connection_id: u64,
+    Port { settings, service, turnstile: handshake_limiter }: &Port,
 ) -> Result<()> {
     tcp.set_nodelay(true)?;
     let handshake = async {
-        // The work begins when the peer speaks.
+        // A client that has sent nothing yet costs no work, so it does not queue for a handshake.
         tcp.readable().await?;
-        turnstile.pass().await?;
-        anyhow::Ok(credentials.acceptor.accept(tcp).await?)
+        handshake_limiter.pass().await?;
+        anyhow::Ok(server_tls.acceptor.accept(tcp).await?)
     };
     let stream = Box::pin(timeout(settings.handshake_deadline, handshake)).await??;
-    let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    let certificate = shown.map(|der| Certificate::of_der(der)).transpose()?;
-    // A connection does not outlive its certificate. The agent comes back with the one that it has by then.
-    let validity = certificate.as_ref().map(|it| it.not_after.duration_since(Timestamp::now()));
+    let presented = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let certificate = presented.map(|der| Certificate::of_der(der)).transpose()?;
+    // A connection does not outlive its certificate. The agent reconnects with the certificate that it has by then.
+    let validity =
+        certificate.as_ref().map(|certificate| certificate.not_after.duration_since(Timestamp::now()));
     let validity = validity.map(|left| Duration::try_from(left).unwrap_or_default());
     let age = settings.max_connection_age.map(|age| age.mul_f64(0.9 + fastrand::f64() / 5.0));
     let lifetime = validity.into_iter().chain(age).min().unwrap_or(Duration::MAX);
 
-    let peer = Peer {
-        connection,
+    let connection_info = Peer {
+        connection: connection_id,
         epoch: Timestamp::now().as_millisecond(),
-        certified: certificate.map(|it| Identity::new(it.subject.user, it.subject.groups)),
-        authorities: credentials.authorities.clone(),
+        certified: certificate
+            .map(|certificate| Identity::new(certificate.subject.user, certificate.subject.groups)),
+        authorities: server_tls.authorities.clone(),
     };
-    // The files are read every second, and each reading would otherwise last as long as its connections.
-    drop(credentials);
+    // The TLS files are reloaded every second, and each copy would otherwise live as long as the connections that it
+    // accepted.
+    drop(server_tls);
     let service = service.clone();
     let calls = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
-        request.extensions_mut().insert(peer.clone());
+        request.extensions_mut().insert(connection_info.clone());
         service.clone().oneshot(request)
     });
     let serving = http2::Builder::new(TokioExecutor::new())
@@ -119,5 +122,7 @@ async fn attend(
         .max_concurrent_streams(settings.max_streams)
         .max_send_buf_size(SEND_BUFFER_BYTES)
         .serve_connection(TokioIo::new(stream), calls);
-    Ok(timeout(lifetime, serving).await.context("its time is up")??)
+    Ok(timeout(lifetime, serving)
+        .await
+        .context("the connection reached its maximum age, or its certificate expired")??)
 }

@@ -1,4 +1,4 @@
-//! The objects that an agent follows for its registration, as sources.
+//! The sources of the objects that an agent watches for its registration.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,10 +17,10 @@ use windrose_cloudevents::DataType;
 use windrose_controller::{Change, Key, Watch};
 use windrose_telemetry::Readiness;
 
-use crate::lines::Lines;
 use crate::source::{self, Content, Offer, Shelf, Source, Stamp};
+use crate::subscriptions::Lines;
 
-/// The clusters, their signing requests, their leases or their add-ons.
+/// The source for one kind: ManagedClusters, or their signing requests, Leases or ManagedClusterAddOns.
 pub(crate) struct Mirror {
     client: Client,
     data: DataType,
@@ -30,7 +30,7 @@ pub(crate) struct Mirror {
 }
 
 impl Mirror {
-    pub(crate) fn new(client: &Client, lines: &Arc<Lines>, data: DataType) -> Arc<Self> {
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Lines>, data: DataType) -> Arc<Self> {
         let resource = match data {
             DataType::Clusters => ApiResource::erase::<ManagedCluster>(&()),
             DataType::SigningRequests => ApiResource::erase::<CertificateSigningRequest>(&()),
@@ -42,22 +42,23 @@ impl Mirror {
             data,
             resource,
             shelf: Shelf::default(),
-            lines: lines.clone(),
+            lines: subscriptions.clone(),
         })
     }
 
-    /// `listed` waits from this call for the first listing.
-    pub(crate) fn follow(&self, listed: &Readiness) -> impl Future<Output = ()> + use<'_> {
+    /// Runs the watch. `synced` is unready from this call until the initial list is cached.
+    pub(crate) fn follow(&self, synced: &Readiness) -> impl Future<Output = ()> + use<'_> {
         let watch = Watch::of_resource(&self.client, self.resource.clone());
         let watch = match self.data {
             DataType::SigningRequests => watch.labels(CLUSTER_NAME_LABEL),
             DataType::Leases => watch.fields(&format!("metadata.name={CLUSTER_LEASE}")),
             _ => watch,
         };
-        // A request is its cluster's by a label, which can change and is not reported with its end.
-        let mut labelled = HashMap::<Arc<str>, Arc<str>>::new();
-        watch.feed(listed, move |change: Change<Value>| {
-            let (Key { namespace, name }, object) = match change {
+        // A signing request belongs to a cluster by a label. The label can change, and a deletion event lacks it, so
+        // it is remembered here.
+        let mut cluster_by_request = HashMap::<Arc<str>, Arc<str>>::new();
+        watch.feed(synced, move |event: Change<Value>| {
+            let (Key { namespace, name }, object) = match event {
                 Change::Seen(key, object) => (key, Some(object)),
                 Change::Gone(key) => (key, None),
                 Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
@@ -65,13 +66,16 @@ impl Mirror {
             let cluster = match self.data {
                 DataType::Clusters => name.clone(),
                 DataType::SigningRequests => {
-                    let label =
-                        object.as_ref().and_then(|it| it["metadata"]["labels"][CLUSTER_NAME_LABEL].as_str());
-                    if let Some(former) = labelled.remove(&name).filter(|it| Some(&**it) != label) {
+                    let label = object
+                        .as_ref()
+                        .and_then(|object| object["metadata"]["labels"][CLUSTER_NAME_LABEL].as_str());
+                    if let Some(former) =
+                        cluster_by_request.remove(&name).filter(|former| Some(&**former) != label)
+                    {
                         self.set(&former, name.clone(), None);
                     }
                     let Some(label) = label else { return };
-                    labelled.entry(name.clone()).or_insert(label.into()).clone()
+                    cluster_by_request.entry(name.clone()).or_insert(label.into()).clone()
                 }
                 _ => namespace,
             };
@@ -82,8 +86,8 @@ impl Mirror {
     fn set(&self, cluster: &Arc<str>, name: Arc<str>, object: Option<Value>) {
         match object {
             Some(object) => {
-                if let Some(offer) = self.offer(name, object) {
-                    self.shelf.put(cluster, offer);
+                if let Some(desired) = self.offer(name, object) {
+                    self.shelf.put(cluster, desired);
                 }
             }
             None => self.shelf.remove(cluster, &name),
@@ -96,12 +100,12 @@ impl Mirror {
         // The items of a list of a built-in kind come without these.
         object["apiVersion"] = self.resource.api_version.clone().into();
         object["kind"] = self.resource.kind.clone().into();
-        let stamp = stamp(&ObjectMeta::deserialize(&object["metadata"]).ok()?);
+        let version = stamp(&ObjectMeta::deserialize(&object["metadata"]).ok()?);
         let content = Content::Object(to_raw_value(&object).ok()?);
         Some(Offer {
             name,
-            revision: stamp.version.unsigned_abs(),
-            stamp,
+            revision: version.version.unsigned_abs(),
+            stamp: version,
             is_claimed: true,
             lacks_status: false,
             content,
@@ -110,11 +114,11 @@ impl Mirror {
 }
 
 impl Source for Mirror {
-    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
         self.shelf.offers(cluster)
     }
 
-    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         let client = self.client.clone();
         let all = ListParams::default();
         let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
@@ -131,10 +135,10 @@ impl Source for Mirror {
     }
 }
 
-/// The protocol takes resource versions for numbers.
+/// The protocol treats resource versions as numbers.
 fn stamp(metadata: &ObjectMeta) -> Stamp {
     Stamp::new(
         metadata,
-        metadata.resource_version.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default(),
+        metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or_default(),
     )
 }

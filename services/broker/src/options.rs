@@ -11,7 +11,7 @@ use windrose_cloudevents::config::{self, duration, text};
 use windrose_controller::LeaseOptions;
 use windrose_grpc_server::tls::Profile;
 
-use crate::outpost::OutpostOptions;
+use crate::outbound::OutpostOptions;
 use crate::tls::TlsSettings;
 
 const SECRETS: &str = "/var/run/secrets/hub/grpc";
@@ -34,7 +34,7 @@ pub struct Options {
     /// The PEM key of that certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_private_key_file: Option<PathBuf>,
-    /// The PEM authorities of agents' certificates. It is read again when it changes
+    /// The PEM CA bundle that verifies agents' certificates. It is read again when it changes
     #[arg(long, value_name = "FILE")]
     client_ca_file: Option<PathBuf>,
     #[command(flatten)]
@@ -58,6 +58,7 @@ pub struct Options {
     pub(crate) lease: LeaseOptions,
 }
 
+/// The file that `--server-config` names.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct File {
@@ -82,6 +83,7 @@ struct File {
     server_ping_timeout: Option<Duration>,
 }
 
+/// The listener's settings, merged from the flags, the configuration file and the defaults.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub listen: SocketAddr,
@@ -97,7 +99,7 @@ pub(crate) struct Settings {
 }
 
 impl Options {
-    /// Whether anything says that agents are to connect here.
+    /// Whether a flag or a serving certificate shows that agents are meant to connect to this process.
     pub(crate) fn wants_listener(&self, settings: &Settings) -> bool {
         self.listen.is_some() || self.tls_cert_file.is_some() || settings.tls.certificate.exists()
     }
@@ -129,7 +131,7 @@ impl Options {
                 profile,
             },
             heartbeat: (!self.broker_heartbeat_disabled).then_some(interval),
-            max_streams: file.max_concurrent_streams.filter(|&it| it > 0).unwrap_or(200),
+            max_streams: file.max_concurrent_streams.filter(|&streams| streams > 0).unwrap_or(200),
             max_received_bytes: file.max_receive_message_size.unwrap_or(4 << 20),
             max_sent_bytes: file.max_send_message_size.unwrap_or(usize::MAX),
             handshake_deadline: file.connection_timeout.unwrap_or(Duration::from_secs(120)),
@@ -172,14 +174,15 @@ mod tests {
 
     #[test]
     fn each_key_sets_its_limit() {
-        let limits = |it: Settings| {
-            let times = [it.handshake_deadline, it.ping_interval, it.ping_timeout].map(|it| it.as_secs());
+        let limits = |settings: Settings| {
+            let times = [settings.handshake_deadline, settings.ping_interval, settings.ping_timeout]
+                .map(|duration| duration.as_secs());
             (
-                it.max_streams,
-                it.max_received_bytes,
-                it.max_sent_bytes,
+                settings.max_streams,
+                settings.max_received_bytes,
+                settings.max_sent_bytes,
                 times,
-                it.tls.profile.versions().unwrap(),
+                settings.tls.profile.versions().unwrap(),
             )
         };
         let defaults = settings(None, "--tls-min-version=").unwrap();

@@ -23,18 +23,19 @@ use windrose_telemetry::metrics;
 
 use crate::access::{Access, Credentials, Identity, Right};
 use crate::feed::Feed;
-use crate::lines::{Line, Lines, Reader};
 use crate::listener::Peer;
 use crate::objects::Mirror;
 use crate::source::{Source, WorkSource};
+use crate::subscriptions::{Line, Lines, Reader};
 use crate::writes::{Write, unsupported};
 
-/// How often a silent stream is checked where there are no heartbeats.
+/// How often an idle stream is authorized again when heartbeats are disabled.
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 static PUBLISHED: LazyLock<Family<[(&str, String); 2], Counter>> =
     LazyLock::new(|| metrics::register("broker_events", "Events that agents have sent, by their outcome"));
 
+/// The state that all calls share.
 pub(crate) struct Broker {
     pub client: kube::Client,
     pub access: Access,
@@ -47,14 +48,15 @@ pub(crate) struct Broker {
     pub heartbeat: Option<Duration>,
 }
 
+/// The handlers of `CloudEventService`.
 pub(crate) struct Service(pub Arc<Broker>);
 
-/// An open stream.
+/// An open `Subscribe` stream. It keeps the credentials to authorize the agent again.
 struct Subscriber {
     broker: Arc<Broker>,
     credentials: Credentials,
     feed: Feed,
-    /// A client may count nothing but heartbeats, so events do not put the next one off.
+    /// A client may judge liveness by heartbeats alone, so events do not delay the next heartbeat.
     last_beat: Instant,
 }
 
@@ -63,11 +65,11 @@ impl CloudEventService for Service {
     type SubscribeStream = BoxStream<'static, Result<CloudEvent, Status>>;
 
     async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<()>, Status> {
-        let (credentials, connection) = caller(&request);
-        let who = self.0.access.identify(&credentials).await?;
-        let epoch = request.extensions().get::<Peer>().map(|it| it.epoch);
+        let (credentials, connection_id) = caller(&request);
+        let identity = self.0.access.identify(&credentials).await?;
+        let epoch = request.extensions().get::<Peer>().map(|connection_info| connection_info.epoch);
         let event = Event::try_from(request.into_inner().event.unwrap_or_default()).map_err(invalid)?;
-        let outcome = self.0.receive(&who, (connection, epoch), &event).await;
+        let outcome = self.0.receive(&identity, (connection_id, epoch), &event).await;
         let code = format!("{:?}", outcome.as_ref().map_or_else(Status::code, |()| tonic::Code::Ok));
         PUBLISHED.get_or_create(&[("type", event.kind.data.name().to_owned()), ("code", code)]).inc();
         outcome.map(Response::new)
@@ -78,8 +80,8 @@ impl CloudEventService for Service {
         request: Request<SubscriptionRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let broker = &self.0;
-        let (credentials, connection) = caller(&request);
-        let who = broker.access.identify(&credentials).await?;
+        let (credentials, connection_id) = caller(&request);
+        let identity = broker.access.identify(&credentials).await?;
         let SubscriptionRequest { cluster_name: cluster, data_type, .. } = request.get_ref();
         let data: DataType = data_type.parse().map_err(invalid)?;
         check_name(cluster)?;
@@ -92,21 +94,30 @@ impl CloudEventService for Service {
             DataType::Tokens => None,
             DataType::Events => return Err(Status::invalid_argument("events have no stream")),
         };
-        broker.access.require(&who, cluster, &Right::to_follow(data, cluster)).await?;
-        // The line is open before the header goes out, so no answer to a resync can miss it.
-        let plug = broker.lines.open(cluster, data, Some(Reader { user: who.user.clone(), connection }));
-        let subscriber = Subscriber {
+        broker.access.require(&identity, cluster, &Right::to_follow(data, cluster)).await?;
+        // The subscription is registered before the response headers go out, so no resync request can miss it.
+        let guard = broker.lines.open(
+            cluster,
+            data,
+            Some(Reader { user: identity.user.clone(), connection: connection_id }),
+        );
+        let open_stream = Subscriber {
             broker: broker.clone(),
             credentials,
-            feed: Feed::new(source, HUB_SOURCE, plug),
+            feed: Feed::new(source, HUB_SOURCE, guard),
             last_beat: Instant::now(),
         };
-        let events = stream::try_unfold(subscriber, |mut it| async { Ok(Some((it.next().await?, it))) });
+        let events = stream::try_unfold(open_stream, |mut open_stream| async {
+            Ok(Some((open_stream.next().await?, open_stream)))
+        });
         let mut response = Response::new(Box::pin(events) as Self::SubscribeStream);
         response.metadata_mut().insert(SUBSCRIPTION_HEADER, fastrand::u64(..).into());
         response.metadata_mut().insert(MARKS_ENDS_HEADER, 1.into());
-        let authorities = request.extensions().get::<Peer>().and_then(|it| it.authorities.as_deref());
-        if let Some(bundle) = authorities.filter(|_| request.metadata().contains_key(AUTHORITIES_HEADER)) {
+        let ca_bundle = request
+            .extensions()
+            .get::<Peer>()
+            .and_then(|connection_info| connection_info.authorities.as_deref());
+        if let Some(bundle) = ca_bundle.filter(|_| request.metadata().contains_key(AUTHORITIES_HEADER)) {
             response.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(bundle));
         }
         Ok(response)
@@ -114,7 +125,7 @@ impl CloudEventService for Service {
 }
 
 impl Subscriber {
-    /// A permission that is withdrawn ends the stream before its next event or heartbeat.
+    /// The next event or heartbeat. A revoked permission ends the stream before either is sent.
     async fn next(&mut self) -> Result<CloudEvent, Status> {
         loop {
             let interval = self.broker.heartbeat.unwrap_or(IDLE_CHECK_INTERVAL);
@@ -136,16 +147,16 @@ impl Subscriber {
 
     async fn authorize(&mut self) -> Result<(), Status> {
         let Line { cluster, data, .. } = &**self.feed.line();
-        let who = self.broker.access.identify(&self.credentials).await?;
-        self.broker.access.require(&who, cluster, &Right::to_follow(*data, cluster)).await
+        let identity = self.broker.access.identify(&self.credentials).await?;
+        self.broker.access.require(&identity, cluster, &Right::to_follow(*data, cluster)).await
     }
 }
 
 impl Broker {
     async fn receive(
         &self,
-        who: &Identity,
-        (connection, epoch): (u64, Option<i64>),
+        identity: &Identity,
+        (connection_id, epoch): (u64, Option<i64>),
         event: &Event,
     ) -> Result<(), Status> {
         let kind = event.kind;
@@ -153,18 +164,21 @@ impl Broker {
         check_name(cluster)?;
         let is_object = kind.data != DataType::Works && kind.action != Action::Resync;
         let object = if is_object { event.data() } else { Ok(Value::Null) };
-        let name = object.as_ref().ok().and_then(|it| it["metadata"]["name"].as_str()).unwrap_or_default();
-        self.access.require(who, cluster, &Right::to_publish(kind, cluster, name)).await?;
+        let name =
+            object.as_ref().ok().and_then(|object| object["metadata"]["name"].as_str()).unwrap_or_default();
+        self.access.require(identity, cluster, &Right::to_publish(kind, cluster, name)).await?;
 
-        let reader = Reader { user: who.user.clone(), connection };
-        let lines = || match self.lines.of(&reader, cluster, kind.data) {
-            lines if lines.is_empty() => Err(Status::unavailable("subscribe first, on the same connection")),
-            lines => Ok(lines),
+        let subscriber = Reader { user: identity.user.clone(), connection: connection_id };
+        let subscriptions = || match self.lines.of(&subscriber, cluster, kind.data) {
+            subscriptions if subscriptions.is_empty() => {
+                Err(Status::unavailable("subscribe first, on the same connection"))
+            }
+            subscriptions => Ok(subscriptions),
         };
         match (kind.data, kind.part, kind.action) {
             (_, Part::Spec, Action::Resync) => {
                 let request = SpecResync::of(event).map_err(invalid)?;
-                lines()?.iter().for_each(|line| line.resync(request.clone()));
+                subscriptions()?.iter().for_each(|subscription| subscription.resync(request.clone()));
             }
             (DataType::Works, Part::Status, Action::Update | Action::ResyncResponse) => {
                 let report = Report::of(event).map_err(invalid)?;
@@ -172,39 +186,42 @@ impl Broker {
             }
             (DataType::Tokens, Part::Spec, Action::Create) => {
                 let request = object.map_err(invalid)?;
-                let lines = lines()?;
+                let subscriptions = subscriptions()?;
                 let metadata = &request["metadata"];
                 let metadata =
                     json!({"name": metadata["name"], "namespace": cluster, "uid": metadata["uid"]});
-                let issued = self.write(who, event, request).await?;
-                let answer =
+                let issued = self.write(identity, event, request).await?;
+                let response =
                     json!({"metadata": metadata, "spec": issued["spec"], "status": issued["status"]});
-                lines.iter().for_each(|line| line.answer(object::event(kind, HUB_SOURCE, cluster, &answer)));
+                subscriptions.iter().for_each(|subscription| {
+                    subscription.answer(object::event(kind, HUB_SOURCE, cluster, &response))
+                });
             }
-            _ if is_object => drop(self.write(who, event, object.map_err(invalid)?).await?),
+            _ if is_object => drop(self.write(identity, event, object.map_err(invalid)?).await?),
             _ => return Err(unsupported(kind)),
         }
         Ok(())
     }
 
-    async fn write(&self, who: &Identity, event: &Event, object: Value) -> Result<Value, Status> {
-        let write = Write::of(event.kind, event.cluster(), who, object)?;
-        if let Some(set) = write.joined_set() {
-            self.access.require(who, event.cluster(), &[Right::to_join_set(set)]).await?;
+    async fn write(&self, identity: &Identity, event: &Event, object: Value) -> Result<Value, Status> {
+        let write = Write::of(event.kind, event.cluster(), identity, object)?;
+        if let Some(cluster_set) = write.joined_set() {
+            self.access.require(identity, event.cluster(), &[Right::to_join_set(cluster_set)]).await?;
         }
         write.send(&self.client).await.map_err(refused)
     }
 }
 
 fn caller<T>(request: &Request<T>) -> (Credentials, u64) {
-    let header = request.metadata().get("authorization").and_then(|it| it.to_str().ok());
-    let token =
-        header.and_then(|it| it.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let token = token.map(|(_, token)| token.trim().to_owned()).filter(|it| !it.is_empty());
-    let peer = request.extensions().get::<Peer>();
+    let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
+    let token = header
+        .and_then(|header| header.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = token.map(|(_, token)| token.trim().to_owned()).filter(|token| !token.is_empty());
+    let connection_info = request.extensions().get::<Peer>();
     (
-        Credentials { token, certified: peer.and_then(|it| it.certified.clone()) },
-        peer.map_or(0, |it| it.connection),
+        Credentials { token, certified: connection_info.and_then(|info| info.certified.clone()) },
+        connection_info.map_or(0, |info| info.connection),
     )
 }
 
@@ -219,7 +236,7 @@ fn invalid(error: Malformed) -> Status {
 
 fn refused(error: kube::Error) -> Status {
     match error {
-        // That one is about the broker's credentials, and an agent would throw its own away.
+        // A 401 is about the broker's own credentials, but would make the agent discard its own.
         kube::Error::Api(status) if status.code != 401 => refusal(*status),
         error => Status::unavailable(format!("the broker cannot use the hub's API server: {error}")),
     }

@@ -1,4 +1,4 @@
-//! Where a feed learns what its cluster should have.
+//! The objects that each cluster should have, and the trait by which a feed reads them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -10,30 +10,35 @@ use serde_json::value::RawValue;
 use tokio::sync::Semaphore;
 use windrose_cloudevents::work::{Delivery, Report};
 
-/// Live reads at once, in the whole process. After a restart every agent may need one.
+/// Limits concurrent live reads in the whole process. After a restart every agent may need one.
 static READING: Semaphore = Semaphore::const_new(32);
 
-/// It calls [`Lines::wake`](crate::lines::Lines::wake) after each change to a cluster's offers.
+/// Provides the objects of one data type that each cluster should have.
+///
+/// A source calls [`Subscriptions::mark_dirty`](crate::subscriptions::Subscriptions::mark_dirty) after each change to
+/// a cluster's objects.
 pub(crate) trait Source: Send + Sync {
-    /// From memory, which may lag.
-    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>>;
+    /// The cluster's objects from the cache, which may be stale.
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>>;
 
-    /// The same from the store, past every cache. It is asked before an agent is told anything that
-    /// could make it delete.
-    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>>;
+    /// The versions of the cluster's objects, read from the API server. A feed calls this before it sends anything
+    /// that could make an agent delete.
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>>;
 
-    /// The part of it that offers the planned works, if that can be read alone.
+    /// The source of the planned works alone, if they can be read apart from the rest.
     fn planned(&self) -> Option<&dyn Source> {
         None
     }
 
-    /// An agent waits for this offer, which is not claimed yet.
-    fn claim(&self, _cluster: &str, _offer: &Offer) {}
+    /// Asks the source to make the object deliverable, because an agent is waiting for it.
+    fn prepare(&self, _cluster: &str, _desired: &Offer) {}
 }
 
+/// A source of works, which also stores agents' reports on them.
 pub(crate) trait WorkSource: Source {
-    /// Returns once the report is stored, or known to be of no use. `cluster` has been verified.
-    /// `epoch` is when the agent's connection was accepted, in Unix milliseconds, if it came by one.
+    /// Returns once the report is stored, or known to be obsolete. The caller must have authorized the agent for
+    /// `cluster`. `epoch` is when the agent's connection was accepted, in Unix milliseconds, if the report came over
+    /// one.
     fn report<'a>(
         &'a self,
         cluster: &'a str,
@@ -42,27 +47,30 @@ pub(crate) trait WorkSource: Source {
     ) -> BoxFuture<'a, kube::Result<()>>;
 }
 
-/// How far one object has come.
+/// The uid, version and deletion state of an object: enough to tell whether a cache is up to date.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stamp {
     pub uid: Arc<str>,
-    /// It only rises.
+    /// A work's generation, or another object's resource version. It never decreases.
     pub version: i64,
     pub deleting: bool,
 }
 
+/// A work or a registration object that a cluster's agent should have.
 pub(crate) struct Offer {
     pub name: Arc<str>,
     pub stamp: Stamp,
     /// Differs whenever the agent should get the object again.
     pub revision: u64,
-    /// The store will keep it until the agent has cleaned up. Nothing is sent before.
+    /// Whether the object may be sent yet. A ManifestWork needs its finalizer, which keeps it until the agent has
+    /// cleaned up. A planned work needs its revision.
     pub is_claimed: bool,
     /// The source has no status of this version, and may have lost it.
     pub lacks_status: bool,
     pub content: Content,
 }
 
+/// What is sent to the agent for a [`SourceObject`].
 pub(crate) enum Content {
     Work(Box<Delivery>),
     /// A work that is rendered each time it is sent.
@@ -71,7 +79,7 @@ pub(crate) enum Content {
 }
 
 impl Offer {
-    /// `None` unless it is of a ManifestWork.
+    /// `None` unless the object is a ManifestWork.
     pub(crate) fn work_metadata(&self) -> Option<&ObjectMeta> {
         let Content::Work(work) = &self.content else { return None };
         Some(&work.metadata)
@@ -89,17 +97,17 @@ impl Stamp {
     }
 }
 
-/// Reads the metadata of objects from the API server.
+/// Lists the versions of objects from the API server, fetching their metadata only.
 pub(crate) async fn stamps(
     api: Api<DynamicObject>,
     selection: ListParams,
-    stamp: fn(&ObjectMeta) -> Stamp,
+    version_of: fn(&ObjectMeta) -> Stamp,
 ) -> anyhow::Result<Vec<Stamp>> {
-    let _turn = READING.acquire().await;
-    Ok(api.list_metadata(&selection).await?.iter().map(|it| stamp(&it.metadata)).collect())
+    let _permit = READING.acquire().await;
+    Ok(api.list_metadata(&selection).await?.iter().map(|object| version_of(&object.metadata)).collect())
 }
 
-/// The offers of a source that is fed by a watch, by cluster and name.
+/// The cache of a source that is fed by a watch, by cluster and name.
 #[derive(Default)]
 pub(crate) struct Shelf(RwLock<HashMap<Arc<str>, Offers>>);
 
@@ -114,17 +122,21 @@ impl Shelf {
         self.0.read().get(cluster)?.get(name).cloned()
     }
 
-    /// Returns whether that is news to the cluster's feeds.
-    pub(crate) fn put(&self, cluster: &Arc<str>, offer: Offer) -> bool {
-        let state = |it: &Offer| (it.stamp.clone(), it.revision, it.is_claimed);
-        let new = state(&offer);
-        let old = self.0.write().entry(cluster.clone()).or_default().insert(offer.name.clone(), offer.into());
+    /// Returns whether anything changed that the cluster's feeds act on.
+    pub(crate) fn put(&self, cluster: &Arc<str>, desired: Offer) -> bool {
+        let state = |object: &Offer| (object.stamp.clone(), object.revision, object.is_claimed);
+        let new = state(&desired);
+        let old =
+            self.0.write().entry(cluster.clone()).or_default().insert(desired.name.clone(), desired.into());
         old.is_none_or(|old| state(&old) != new)
     }
 
     pub(crate) fn remove(&self, cluster: &str, name: &str) {
         let mut clusters = self.0.write();
-        if clusters.get_mut(cluster).is_some_and(|it| it.remove(name).is_some() && it.is_empty()) {
+        if clusters
+            .get_mut(cluster)
+            .is_some_and(|objects| objects.remove(name).is_some() && objects.is_empty())
+        {
             clusters.remove(cluster);
         }
     }

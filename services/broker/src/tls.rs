@@ -1,4 +1,4 @@
-//! The listener's TLS. A client certificate is welcome, and not required.
+//! The listener's TLS. A client certificate is optional.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 use windrose_certs::to_pem;
 use windrose_grpc_server::tls::{Profile, Reloading, read_certificates, read_pair};
 
-/// It travels in a header, of which a client takes 16 KiB.
+/// The CA bundle is sent in a header, and a client accepts 16 KiB of headers.
 const MAX_BUNDLE_BYTES: usize = 10_000;
 
 #[derive(Clone, Debug)]
@@ -25,11 +25,11 @@ pub(crate) struct TlsSettings {
     pub profile: Profile,
 }
 
-/// What the files held at one time.
+/// The TLS configuration from one read of the files.
 pub(crate) struct Credentials {
     pub acceptor: TlsAcceptor,
-    /// The clients' authorities as PEM, if one of them has signed our certificate too. The next one
-    /// to do so will then be among them first.
+    /// The client CA bundle as PEM, if one of its CAs has also signed the serving certificate. The CA of the next
+    /// serving certificate will then appear in the bundle before it is used.
     pub authorities: Option<Arc<[u8]>>,
 }
 
@@ -43,10 +43,10 @@ impl TlsSettings {
         let crypto = server.crypto_provider().clone();
         let pair = read_pair(&self.certificate, &self.key, &crypto)?;
         let mut roots = RootCertStore::empty();
-        let authorities = read_certificates(&self.client_ca)?;
-        // Written anew, so that nothing else in the file, such as a key, is ever sent.
-        let bundle = to_pem(&authorities);
-        roots.add_parsable_certificates(authorities);
+        let client_cas = read_certificates(&self.client_ca)?;
+        // The bundle is encoded anew, so that nothing else in the file, such as a key, is ever sent.
+        let bundle = to_pem(&client_cas);
+        roots.add_parsable_certificates(client_cas);
         let is_sent = bundle.len() <= MAX_BUNDLE_BYTES && is_signed_by(&pair.cert, &roots, &crypto);
         let clients =
             WebPkiClientVerifier::builder_with_provider(roots.into(), crypto).allow_unauthenticated();
@@ -55,19 +55,19 @@ impl TlsSettings {
             .with_client_cert_verifier(clients)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
         config.alpn_protocols = vec![b"h2".to_vec()];
-        // Each connection shows its certificate anew.
+        // No session resumption, so that each connection presents its certificate.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-        let authorities = is_sent.then(|| bundle.into_bytes().into());
-        Ok(Credentials { acceptor: Arc::new(config).into(), authorities })
+        let ca_bundle = is_sent.then(|| bundle.into_bytes().into());
+        Ok(Credentials { acceptor: Arc::new(config).into(), authorities: ca_bundle })
     }
 }
 
 fn is_signed_by(chain: &[CertificateDer<'_>], roots: &RootCertStore, crypto: &CryptoProvider) -> bool {
-    let [own, between @ ..] = chain else { return false };
+    let [own, intermediates @ ..] = chain else { return false };
     let algorithms = crypto.signature_verification_algorithms.all;
     ParsedCertificate::try_from(own)
         .and_then(|own| {
-            verify_server_cert_signed_by_trust_anchor(&own, roots, between, UnixTime::now(), algorithms)
+            verify_server_cert_signed_by_trust_anchor(&own, roots, intermediates, UnixTime::now(), algorithms)
         })
         .is_ok()
 }

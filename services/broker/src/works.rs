@@ -1,4 +1,5 @@
-//! The hub's ManifestWorks, as a source. It does for an agent what the agent would do with the kube driver.
+//! The source of the hub's ManifestWorks. It manages their finalizers and writes their status, as an agent with the
+//! kube driver does itself.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -22,28 +23,31 @@ use windrose_cloudevents::work::{Bundle, Delivery, Presence, Report, is_agents};
 use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Runner, Watch};
 use windrose_telemetry::{Readiness, TraceParent};
 
-use crate::lines::Lines;
 use crate::source::{self, Content, Offer, Shelf, Source, Stamp, WorkSource};
+use crate::subscriptions::Lines;
 
-/// It repeats the whole spec.
+/// This annotation repeats the whole spec, so it is not sent.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const CLAIMS_AT_ONCE: usize = 32;
 const REPORTS_AT_ONCE: usize = 32;
-/// Writes of one report, before the agent is asked to send it again.
+/// How often a report is written despite conflicts, before the agent is asked to send it again.
 const ATTEMPTS: usize = 4;
 
+/// Caches the hub's ManifestWorks for the feeds, and stores agents' reports in their status.
 pub(crate) struct ManifestWorks {
     client: Client,
     objects: Objects,
     shelf: Shelf,
     lines: Arc<Lines>,
-    /// The works whose finalizer needs a decision.
+    /// The works whose finalizer may have to be added or removed.
     claims: Queue<Key>,
-    /// Deleted works, until it is known that they were not deleted with their namespace or their CRD.
+    /// Terminating works. They are withheld until it is known that they are not being deleted with their namespace or
+    /// their CRD.
     unverified_deletions: Mutex<HashMap<Key, Offer>>,
     reporting: Semaphore,
 }
 
+/// A ManifestWork whose spec and status stay unparsed.
 #[derive(Clone, Debug, Deserialize)]
 struct View {
     metadata: ObjectMeta,
@@ -53,40 +57,53 @@ struct View {
 
 impl ManifestWorks {
     /// Pass the runner to [`ManifestWorks::run`].
-    pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Key>) {
-        let (claims, runner) = Queue::new("claims");
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Lines>) -> (Arc<Self>, Runner<Key>) {
+        let (finalizer_queue, runner) = Queue::new("claims");
         let objects = Objects::of::<ManifestWork>(client);
-        let shelf = Shelf::default();
+        let cache = Shelf::default();
         let client = client.clone();
-        let lines = lines.clone();
-        let reporting = Semaphore::new(REPORTS_AT_ONCE);
+        let subscriptions = subscriptions.clone();
+        let report_slots = Semaphore::new(REPORTS_AT_ONCE);
         let unverified_deletions = Mutex::default();
-        (Arc::new(Self { client, objects, shelf, lines, claims, unverified_deletions, reporting }), runner)
+        (
+            Arc::new(Self {
+                client,
+                objects,
+                shelf: cache,
+                lines: subscriptions,
+                claims: finalizer_queue,
+                unverified_deletions,
+                reporting: report_slots,
+            }),
+            runner,
+        )
     }
 
-    /// `listed` waits from this call for the first listing.
-    pub(crate) fn run(&self, claims: Runner<Key>, listed: &Readiness) -> impl Future + use<'_> {
-        let following = Watch::of::<ManifestWork>(&self.client).feed(listed, |change| self.index(change));
-        futures::future::join(following, claims.run(CLAIMS_AT_ONCE, |key| self.reconcile(key)))
+    /// Runs the watch and the finalizer queue. `synced` is unready from this call until the initial list is cached.
+    pub(crate) fn run(&self, runner: Runner<Key>, synced: &Readiness) -> impl Future + use<'_> {
+        let watching = Watch::of::<ManifestWork>(&self.client).feed(synced, |event| self.index(event));
+        futures::future::join(watching, runner.run(CLAIMS_AT_ONCE, |key| self.reconcile(key)))
     }
 
-    fn index(&self, change: Change<View>) {
-        match change {
+    fn index(&self, event: Change<View>) {
+        match event {
             Change::Seen(key, view) => match offer(key.name.clone(), view) {
-                Ok(offer) => {
+                Ok(desired) => {
                     let mut unverified = self.unverified_deletions.lock();
-                    let offered = self.shelf.get(&key.namespace, &key.name);
+                    let cached = self.shelf.get(&key.namespace, &key.name);
                     let is_verified =
-                        offered.is_some_and(|old| old.stamp.deleting && old.stamp.uid == offer.stamp.uid);
-                    if offer.stamp.deleting && !is_verified {
-                        unverified.insert(key.clone(), offer);
+                        cached.is_some_and(|old| old.stamp.deleting && old.stamp.uid == desired.stamp.uid);
+                    if desired.stamp.deleting && !is_verified {
+                        unverified.insert(key.clone(), desired);
                         self.claims.add(key);
                     } else {
                         unverified.remove(&key);
-                        self.publish(&key, offer);
+                        self.publish(&key, desired);
                     }
                 }
-                Err(error) => tracing::warn!(%key, column = error.column(), "cannot read a work"),
+                Err(error) => {
+                    tracing::warn!(%key, column = error.column(), "cannot parse the spec of a ManifestWork")
+                }
             },
             Change::Gone(key) => {
                 let mut unverified = self.unverified_deletions.lock();
@@ -98,10 +115,10 @@ impl ManifestWorks {
         }
     }
 
-    fn publish(&self, key: &Key, offer: Offer) {
-        let is_waiting = !offer.is_claimed;
-        // A claim that lost a race is made again.
-        if self.shelf.put(&key.namespace, offer) || is_waiting {
+    fn publish(&self, key: &Key, desired: Offer) {
+        let is_waiting = !desired.is_claimed;
+        // If adding the finalizer lost a race, the feed must run again to ask for it anew.
+        if self.shelf.put(&key.namespace, desired) || is_waiting {
             self.lines.wake(&key.namespace, DataType::Works);
         }
     }
@@ -111,22 +128,24 @@ impl ManifestWorks {
         if let Some(metadata) = deleted {
             return self.verify_deletion(&key, &metadata).await.map(|()| Next::Idle);
         }
-        let offer = self.shelf.get(&key.namespace, &key.name);
-        let unclaimed = offer.as_deref().filter(|offer| !offer.is_claimed && !offer.stamp.deleting);
-        if let Some(metadata) = unclaimed.and_then(Offer::work_metadata) {
+        let desired = self.shelf.get(&key.namespace, &key.name);
+        let without_finalizer =
+            desired.as_deref().filter(|desired| !desired.is_claimed && !desired.stamp.deleting);
+        if let Some(metadata) = without_finalizer.and_then(Offer::work_metadata) {
             let _ = self.set_held(&key, metadata, true).await.context("adding the finalizer")?;
         }
         Ok(Next::Idle)
     }
 
-    /// Kubernetes deletes every work when their namespace or their CRD is deleted. That is no request to delete a
-    /// workload, so such a work is let go, and its agent only finds it missing.
+    /// Publishes a work's deletion only if it was asked for. Kubernetes deletes every work when their namespace or
+    /// their CRD is deleted. That is no request to delete a workload, so such a work loses its finalizer, and its
+    /// agent only finds it missing.
     async fn verify_deletion(&self, key: &Key, metadata: &ObjectMeta) -> anyhow::Result<()> {
         let is_in_bulk = self.objects.are_deleted_in_bulk(&key.namespace).await;
         if is_in_bulk.context("finding out why a work is being deleted")? {
             return self.set_held(key, metadata, false).await.map(drop).context("removing the finalizer");
         }
-        // Its namespace may have gone and come back meanwhile.
+        // The work's namespace may have been deleted and created again meanwhile.
         let live = self.objects.get::<View>(key).await.context("reading a deleted work")?;
         let Some(uid) = live.and_then(|live| live.metadata.uid) else { return Ok(()) };
         let mut unverified = self.unverified_deletions.lock();
@@ -139,23 +158,27 @@ impl ManifestWorks {
         Ok(())
     }
 
-    async fn set_held(&self, key: &Key, metadata: &ObjectMeta, held: bool) -> kube::Result<Outcome> {
-        let others =
-            metadata.finalizers.iter().flatten().map(String::as_str).filter(|it| *it != WORK_FINALIZER);
-        let finalizers: Vec<_> = others.chain(held.then_some(WORK_FINALIZER)).collect();
+    async fn set_held(&self, key: &Key, metadata: &ObjectMeta, is_present: bool) -> kube::Result<Outcome> {
+        let others = metadata
+            .finalizers
+            .iter()
+            .flatten()
+            .map(String::as_str)
+            .filter(|finalizer| *finalizer != WORK_FINALIZER);
+        let finalizers: Vec<_> = others.chain(is_present.then_some(WORK_FINALIZER)).collect();
         self.objects.merge(key, Guard::of(metadata), json!({"metadata": {"finalizers": finalizers}})).await
     }
 
     async fn store(&self, cluster: &str, report: &Report) -> kube::Result<()> {
-        let _turn = self.reporting.acquire().await;
-        let is_it = |offer: &Arc<Offer>| *offer.stamp.uid == *report.uid;
+        let _permit = self.reporting.acquire().await;
+        let has_uid = |desired: &Arc<Offer>| *desired.stamp.uid == *report.uid;
         let named = report.metadata.name.as_deref().filter(|name| crate::writes::is_name(name));
-        let cached = named.and_then(|name| self.shelf.get(cluster, name)).filter(is_it);
-        let cached = cached.or_else(|| self.shelf.offers(cluster).into_iter().find(is_it));
+        let cached = named.and_then(|name| self.shelf.get(cluster, name)).filter(has_uid);
+        let cached = cached.or_else(|| self.shelf.offers(cluster).into_iter().find(has_uid));
         // Another replica may have sent a work that this one has yet to see.
-        let Some(name) = cached.as_ref().map(|it| &*it.name).or(named) else { return Ok(()) };
+        let Some(name) = cached.as_ref().map(|desired| &*desired.name).or(named) else { return Ok(()) };
         let key = Key::new(cluster, name);
-        if let Some(Content::Work(work)) = cached.as_ref().map(|it| &it.content)
+        if let Some(Content::Work(work)) = cached.as_ref().map(|desired| &desired.content)
             && work.generation >= report.generation
             && self.write(&key, &work.metadata, work.status.as_deref(), report).await?
         {
@@ -163,18 +186,19 @@ impl ManifestWorks {
         }
         for _ in 1..ATTEMPTS {
             let live = self.objects.get::<View>(&key).await?;
-            let Some(live) = live.filter(|it| it.metadata.uid.as_ref() == Some(&report.uid)) else {
+            let Some(live) = live.filter(|work| work.metadata.uid.as_ref() == Some(&report.uid)) else {
                 return Ok(());
             };
             if self.write(&key, &live.metadata, live.status.as_deref(), report).await? {
                 return Ok(());
             }
         }
-        Err(kube::Error::Api(Status::failure("the work keeps changing", "Conflict").with_code(409).into()))
+        let message = format!("ManifestWork {key}: conflict after {ATTEMPTS} attempts");
+        Err(kube::Error::Api(Status::failure(&message, "Conflict").with_code(409).into()))
     }
 
-    /// Returns false if the work is no longer as given. An equal status is written all the same, as
-    /// only the API server knows that it is equal still.
+    /// Stores the report. Returns false if the work has changed since `metadata` was read. An unchanged status is
+    /// written all the same, because only the API server knows whether it is still unchanged.
     async fn write(
         &self,
         key: &Key,
@@ -188,16 +212,18 @@ impl ManifestWorks {
             return Ok(true);
         } else {
             let old: ManifestWorkStatus =
-                old.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
+                old.and_then(|status| serde_json::from_str(status.get()).ok()).unwrap_or_default();
             let ManifestWorkStatus { conditions, resource_status, traceparent } = &report.status;
-            let others =
-                old.conditions.iter().filter(|it| !is_agents(it) && conditions.get(&it.r#type).is_none());
+            let others = old
+                .conditions
+                .iter()
+                .filter(|condition| !is_agents(condition) && conditions.get(&condition.r#type).is_none());
             let status = json!({
                 "conditions": conditions.iter().chain(others).collect::<Vec<_>>(),
                 "resourceStatus": {"manifests": resource_status.manifests},
                 "traceparent": traceparent,
             });
-            // Later reports on a generation are no part of the change that made it.
+            // Only the first report on a generation belongs to the trace of the change that made it.
             let span = if old.traceparent == *traceparent { Span::none() } else { span(key, report) };
             self.objects.merge_status(key, Guard::of(metadata), status).instrument(span).await?
         };
@@ -206,18 +232,18 @@ impl ManifestWorks {
 }
 
 impl Source for ManifestWorks {
-    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
         self.shelf.offers(cluster)
     }
 
-    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         let api =
             Api::namespaced_with(self.client.clone(), cluster, &ApiResource::erase::<ManifestWork>(&()));
         Box::pin(source::stamps(api, ListParams::default(), stamp))
     }
 
-    fn claim(&self, cluster: &str, offer: &Offer) {
-        self.claims.add(Key::new(cluster, offer.name.clone()));
+    fn prepare(&self, cluster: &str, desired: &Offer) {
+        self.claims.add(Key::new(cluster, desired.name.clone()));
     }
 }
 
@@ -232,19 +258,22 @@ impl WorkSource for ManifestWorks {
     }
 }
 
-/// Hangs from the agent's span.
+/// The span for storing a report, as a child of the agent's span.
 fn span(key: &Key, report: &Report) -> Span {
-    let stamp = report.status.traceparent.as_deref();
-    stamp.and_then(|it| TraceParent::from_stamp(it, report.generation)).map_or_else(Span::none, |parent| {
-        parent.adopt(tracing::info_span!(
-            parent: None,
-            "report",
-            otel.name = format!("{}: store status", key.namespace),
-            k8s.cluster.name = &*key.namespace,
-            windrose.work = &*key.name,
-            windrose.generation = report.generation,
-        ))
-    })
+    let traceparent = report.status.traceparent.as_deref();
+    traceparent.and_then(|traceparent| TraceParent::from_stamp(traceparent, report.generation)).map_or_else(
+        Span::none,
+        |parent| {
+            parent.adopt(tracing::info_span!(
+                parent: None,
+                "report",
+                otel.name = format!("{}: store status", key.namespace),
+                k8s.cluster.name = &*key.namespace,
+                windrose.work = &*key.name,
+                windrose.generation = report.generation,
+            ))
+        },
+    )
 }
 
 fn stamp(metadata: &ObjectMeta) -> Stamp {
@@ -254,23 +283,23 @@ fn stamp(metadata: &ObjectMeta) -> Stamp {
 fn offer(name: Arc<str>, View { mut metadata, spec, status }: View) -> serde_json::Result<Offer> {
     metadata.managed_fields = None;
     metadata.annotations.iter_mut().for_each(|all| drop(all.remove(LAST_APPLIED)));
-    let stamp = stamp(&metadata);
-    let mut revision = DefaultHasher::new();
-    (stamp.version, stamp.deleting, &metadata.labels, &metadata.annotations).hash(&mut revision);
-    let is_claimed = metadata.finalizers.iter().flatten().any(|it| it == WORK_FINALIZER);
+    let version = stamp(&metadata);
+    let mut hasher = DefaultHasher::new();
+    (version.version, version.deleting, &metadata.labels, &metadata.annotations).hash(&mut hasher);
+    let is_deliverable = metadata.finalizers.iter().flatten().any(|finalizer| finalizer == WORK_FINALIZER);
     let work = Delivery {
-        uid: stamp.uid.to_string(),
-        generation: stamp.version,
-        presence: if stamp.deleting { Presence::Terminating } else { Presence::Live },
-        bundle: Some(Bundle::of_spec(spec.as_ref().map_or("{}", |it| it.get()))?.into()),
+        uid: version.uid.to_string(),
+        generation: version.version,
+        presence: if version.deleting { Presence::Terminating } else { Presence::Live },
+        bundle: Some(Bundle::of_spec(spec.as_ref().map_or("{}", |spec| spec.get()))?.into()),
         status: status.map(Arc::from),
         metadata,
     };
     Ok(Offer {
         name,
-        stamp,
-        revision: revision.finish(),
-        is_claimed,
+        stamp: version,
+        revision: hasher.finish(),
+        is_claimed: is_deliverable,
         lacks_status: false,
         content: Content::Work(work.into()),
     })
@@ -282,7 +311,7 @@ mod tests {
 
     #[test]
     fn a_work_is_sent_again_for_its_generation_labels_annotations_or_deletion() {
-        let revision = |more: &str, status: &str| {
+        let change_hash = |more: &str, status: &str| {
             let text = format!(r#"{{"metadata": {{"uid": "u" {more}}}, "status": {status}}}"#);
             offer("w".into(), serde_json::from_str(&text).unwrap()).unwrap().revision
         };
@@ -293,7 +322,7 @@ mod tests {
             (r#", "deletionTimestamp": "2026-01-01T00:00:00Z""#, "null", true),
             (r#", "resourceVersion": "9", "finalizers": ["a"]"#, r#"{"conditions": []}"#, false),
         ] {
-            assert_eq!(revision(more, status) != revision("", "null"), is_sent, "{more}");
+            assert_eq!(change_hash(more, status) != change_hash("", "null"), is_sent, "{more}");
         }
     }
 }

@@ -1,7 +1,8 @@
 //! What an agent may write for its registration.
 //!
-//! The broker writes with its own rights, past the admission policies that bind agents. So each request
-//! is built anew from the few fields that an agent may set, and only for the cluster that was authorized.
+//! The broker writes with its own permissions, so the admission policies that restrict agents do not apply. Each
+//! request is therefore built anew from the few fields that an agent may set, and only for the cluster that was
+//! authorized.
 
 use http::{Method, Request};
 use serde::Deserialize;
@@ -19,7 +20,7 @@ use crate::access::Identity;
 
 const CLUSTERS: &str = "cluster.open-cluster-management.io/v1";
 
-/// One request to the hub's API server.
+/// One write to the hub's API server on an agent's behalf.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Write {
     method: Method,
@@ -31,7 +32,7 @@ impl Write {
     pub(crate) fn of(
         kind: EventType,
         cluster: &str,
-        who: &Identity,
+        identity: &Identity,
         mut object: Value,
     ) -> Result<Self, Status> {
         check_home(kind.data, cluster, &object)?;
@@ -48,7 +49,7 @@ impl Write {
         let annotations = |is_allowed: &dyn Fn(&str) -> bool| {
             let all = metadata["annotations"].as_object().into_iter().flatten();
             all.filter(|(key, _)| is_allowed(key))
-                .map(|(key, it)| (key.clone(), it.clone()))
+                .map(|(key, value)| (key.clone(), value.clone()))
                 .collect::<Map<_, _>>()
         };
         let status = |api_version: &str, kind: &str| {
@@ -63,7 +64,7 @@ impl Write {
                 let kept = annotations(&|key| {
                     key.starts_with(AGENT_ANNOTATION_PREFIX) || key == OWN_AGENT_ANNOTATION
                 });
-                let labels = set_of(&object).map(|set| json!({CLUSTER_SET_LABEL: set}));
+                let labels = set_of(&object).map(|cluster_set| json!({CLUSTER_SET_LABEL: cluster_set}));
                 let metadata = json!({"name": name, "labels": labels, "annotations": kept});
                 let body = json!({
                     "apiVersion": CLUSTERS, "kind": "ManagedCluster", "metadata": metadata, "spec": urls,
@@ -80,8 +81,11 @@ impl Write {
             }
             (DataType::SigningRequests, Part::Spec, Action::Create) => {
                 let mut kept = annotations(&|key| key == OWN_AGENT_ANNOTATION);
-                kept.insert(REQUESTER_ANNOTATION.to_owned(), who.user.clone().into());
-                kept.insert(REQUESTER_GROUPS_ANNOTATION.to_owned(), json!(who.groups).to_string().into());
+                kept.insert(REQUESTER_ANNOTATION.to_owned(), identity.user.clone().into());
+                kept.insert(
+                    REQUESTER_GROUPS_ANNOTATION.to_owned(),
+                    json!(identity.groups).to_string().into(),
+                );
                 let metadata = json!({"name": name, "labels": metadata["labels"], "annotations": kept});
                 let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests".to_owned();
                 (Method::POST, path, json!({"metadata": metadata, "spec": spec}))
@@ -113,7 +117,7 @@ impl Write {
         Ok(Self { method, path, body })
     }
 
-    /// The cluster set that this would put a new cluster in.
+    /// The cluster set that this write would put a new cluster in.
     pub(crate) fn joined_set(&self) -> Option<&str> {
         set_of(&self.body).filter(|_| self.body["kind"] == "ManagedCluster")
     }
@@ -136,11 +140,11 @@ pub(crate) fn unsupported(kind: EventType) -> Status {
     Status::invalid_argument(format!("an agent cannot send {kind}"))
 }
 
-/// Whether it is safe as one step of a path.
+/// Whether the name is safe to use as one segment of a URL path.
 pub(crate) fn is_name(name: &str) -> bool {
     name.len() <= 253
-        && name.starts_with(|it: char| it.is_ascii_alphanumeric())
-        && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._:".contains(&it))
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:".contains(&byte))
 }
 
 fn set_of(cluster: &Value) -> Option<&str> {
@@ -171,7 +175,8 @@ mod tests {
     use super::*;
 
     fn write(kind: EventType, object: Value) -> Result<Write, Code> {
-        Write::of(kind, "a", &Identity::new("me".into(), vec!["g".into()]), object).map_err(|it| it.code())
+        Write::of(kind, "a", &Identity::new("me".into(), vec!["g".into()]), object)
+            .map_err(|status| status.code())
     }
 
     #[test]

@@ -1,6 +1,7 @@
-//! Keeps the content of each revision in a Secret. A set's `status.history` is the index.
+//! Keeps the content of each revision in a Secret. A replica set's `status.history` is the index.
 //!
-//! They do not lie in the set's namespace, where its author could plant a template that admission has not seen.
+//! The Secrets are not in the replica set's namespace, where its author could plant a template that admission has not
+//! seen.
 
 use std::collections::HashSet;
 use std::io::{BufReader, Write};
@@ -27,6 +28,7 @@ const NUMBER_LABEL: &str = "windrose.dev/revision-number";
 /// A Secret holds less than a replica set does, so the content is compressed.
 const CONTENT_KEY: &str = "content.json.gz";
 
+/// Stores and loads the revisions in replica sets' histories.
 pub(crate) struct Archive {
     client: Client,
     home: String,
@@ -34,50 +36,50 @@ pub(crate) struct Archive {
 }
 
 impl Archive {
-    /// `home` is the namespace that Windrose runs in.
-    pub(crate) fn new(client: &Client, home: &str) -> Self {
-        Self { client: client.clone(), home: home.to_owned(), secrets: RevisionSecrets::new(client, home) }
+    /// `namespace` is the one that Windrose runs in.
+    pub(crate) fn new(client: &Client, namespace: &str) -> Self {
+        Self { client: client.clone(), home: namespace.to_owned(), secrets: RevisionSecrets::new(client, namespace) }
     }
 
     /// Safe to repeat.
     pub(crate) async fn store(
         &self,
-        (set, uid): (&Key, &str),
+        (replica_set, uid): (&Key, &str),
         record: &RevisionRecord,
         data: &Revision,
     ) -> kube::Result<()> {
-        self.create(metadata(set, uid, name_of(uid, record)), record.number, data).await
+        self.create(metadata(replica_set, uid, name_of(uid, record)), record.number, data).await
     }
 
-    /// `None` if it is gone, or is not what the record says.
+    /// `None` if the Secret is missing, or holds another revision than `record` names.
     pub(crate) async fn load(
         &self,
-        (set, uid): (&Key, &str),
+        (replica_set, uid): (&Key, &str),
         record: &RevisionRecord,
     ) -> kube::Result<Option<Revision>> {
-        let stored: Option<Revision> = self.get(set, &name_of(uid, record)).await?;
+        let stored: Option<Revision> = self.get(replica_set, &name_of(uid, record)).await?;
         Ok(stored.filter(|data| data.id() == record.revision))
     }
 
-    /// For a set that goes with its CRD, and may come back from Git with no annotation. Its number is 0, so the
-    /// successor's first [`Archive::prune`] deletes it.
+    /// For a replica set that is deleted with its CRD, and may come back from Git with no checkpoint annotation. The
+    /// Secret's revision number is 0, so the recreated replica set's first [`RevisionArchive::prune`] deletes it.
     pub(crate) async fn store_checkpoint(
         &self,
-        (set, uid): (&Key, &str),
+        (replica_set, uid): (&Key, &str),
         checkpoint: &Checkpoint,
     ) -> kube::Result<()> {
-        self.create(metadata(set, uid, checkpoint_name(uid)), 0, checkpoint).await
+        self.create(metadata(replica_set, uid, checkpoint_name(uid)), 0, checkpoint).await
     }
 
-    pub(crate) async fn load_checkpoint(&self, (set, uid): (&Key, &str)) -> kube::Result<Option<Checkpoint>> {
-        if is_label_value(uid) { self.get(set, &checkpoint_name(uid)).await } else { Ok(None) }
+    pub(crate) async fn load_checkpoint(&self, (replica_set, uid): (&Key, &str)) -> kube::Result<Option<Checkpoint>> {
+        if is_label_value(uid) { self.get(replica_set, &checkpoint_name(uid)).await } else { Ok(None) }
     }
 
-    /// Deletes what a recorded history has dropped since it was `earlier`, and everything for an empty one. A
-    /// number is never used again, so this cannot hit what a later history holds.
+    /// Deletes the revisions that are not in `history`, which is all of them if it is empty. `earlier` is the history
+    /// before the change. A revision number is never reused, so this cannot delete a revision of a later history.
     pub(crate) async fn prune(
         &self,
-        (set, uid): (&Key, &str),
+        (replica_set, uid): (&Key, &str),
         earlier: &[RevisionRecord],
         history: &[RevisionRecord],
     ) -> kube::Result<()> {
@@ -87,7 +89,7 @@ impl Archive {
         for uid in uids {
             for stored in self.secrets.list(&format!("{SET_UID_ANNOTATION}={uid}")).await? {
                 let name = Key::of(&stored).name;
-                if number_of(&stored) <= Some(latest) && !kept.contains(&*name) && belongs_to(&stored, set) {
+                if number_of(&stored) <= Some(latest) && !kept.contains(&*name) && belongs_to(&stored, replica_set) {
                     self.secrets.delete(&name, Guard::of(&stored).uid).await?;
                 }
             }
@@ -95,12 +97,12 @@ impl Archive {
         Ok(())
     }
 
-    /// The revisions that version 0.1.0 has stored in ControllerRevisions.
+    /// Watches the revisions that version 0.1.0 has stored in ControllerRevisions.
     pub(crate) fn watch_unmigrated(&self) -> Watch {
         Watch::of::<ControllerRevision>(&self.client).namespace(&self.home).labels(SET_UID_ANNOTATION)
     }
 
-    /// Moves one of those into its Secret. Safe to repeat.
+    /// Moves a revision from its ControllerRevision into a Secret. Safe to repeat.
     pub(crate) async fn migrate(&self, key: &Key) -> kube::Result<()> {
         #[derive(Deserialize)]
         struct Unmigrated {
@@ -128,26 +130,26 @@ impl Archive {
         self.secrets.create(&secret).await
     }
 
-    async fn get<T: DeserializeOwned>(&self, set: &Key, name: &str) -> kube::Result<Option<T>> {
+    async fn get<T: DeserializeOwned>(&self, replica_set: &Key, name: &str) -> kube::Result<Option<T>> {
         let mut stored = self.secrets.get(name).await?;
-        // It may be needed before the migration has come to it.
+        // The revision may be needed before the migration has reached it.
         if stored.is_none() {
             self.migrate(&Key::new(self.home.as_str(), name)).await?;
             stored = self.secrets.get(name).await?;
         }
-        let own = stored.filter(|secret| belongs_to(&secret.metadata, set));
-        // A parser's error could quote the content, so one that is damaged counts as lost.
+        let own = stored.filter(|secret| belongs_to(&secret.metadata, replica_set));
+        // A parser's error could quote the content, so a damaged revision counts as missing.
         Ok(own.and_then(|secret| {
             serde_json::from_reader(BufReader::new(GzDecoder::new(&*secret.data?.get(CONTENT_KEY)?.0))).ok()
         }))
     }
 }
 
-fn metadata(set: &Key, uid: &str, name: String) -> ObjectMeta {
+fn metadata(replica_set: &Key, uid: &str, name: String) -> ObjectMeta {
     ObjectMeta {
         name: Some(name),
         labels: Some([(SET_UID_ANNOTATION.to_owned(), uid.to_owned())].into()),
-        annotations: Some([(SET_ANNOTATION.to_owned(), set.to_string())].into()),
+        annotations: Some([(SET_ANNOTATION.to_owned(), replica_set.to_string())].into()),
         ..ObjectMeta::default()
     }
 }
@@ -162,9 +164,9 @@ fn number_of(revision: &ObjectMeta) -> Option<i64> {
     revision.labels.as_ref()?.get(NUMBER_LABEL)?.parse().ok()
 }
 
-/// A record may come from an annotation that the set's author wrote, and name the revision of another team.
-fn belongs_to(revision: &ObjectMeta, set: &Key) -> bool {
-    revision.annotations.as_ref().and_then(|all| all.get(SET_ANNOTATION)) == Some(&set.to_string())
+/// A history entry may come from an annotation that the replica set's author wrote, and name another team's revision.
+fn belongs_to(revision: &ObjectMeta, replica_set: &Key) -> bool {
+    revision.annotations.as_ref().and_then(|all| all.get(SET_ANNOTATION)) == Some(&replica_set.to_string())
 }
 
 fn stored_under<'a>(uid: &'a str, record: &'a RevisionRecord) -> &'a str {

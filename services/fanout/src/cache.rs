@@ -1,4 +1,4 @@
-//! What fan-out knows of the hub, and which replica sets each change concerns.
+//! Fan-out's cache of the hub, and which replica sets to enqueue for each watch event.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,17 +23,18 @@ use windrose_telemetry::Readiness;
 use crate::clusters::ClusterStates;
 use crate::decide::Action;
 use crate::dependencies::Dependents;
-use crate::ledger::Ledger;
-use crate::serving::{Clusters, Serving};
+use crate::state::Ledger;
+use crate::rendered::{Clusters, Serving};
 use crate::snapshot::{Prerequisite, Snapshot};
 use crate::spans::{Schedulings, WriteSpan};
 use crate::team::{Grantor, Grants};
 
-/// A reconcile looks at every work of its set, so reports gather for longer in a larger set. That
-/// keeps the share of time spent deciding the same at any size.
+/// A reconcile looks at every work of its replica set, so reports are debounced for longer in a larger one. That keeps
+/// the share of time spent deciding the same at any size.
 const GATHER_PER_WORK: Duration = Duration::from_micros(200);
 const GATHER_LIMIT: Duration = Duration::from_secs(2);
 
+/// The watched objects, and the in-memory state of each replica set.
 #[derive(Default)]
 pub(crate) struct Cache {
     pub sets: ReplicaSets,
@@ -41,7 +42,7 @@ pub(crate) struct Cache {
     /// ManifestWorks and planned works alike.
     pub works: WorkIndex<Work>,
     pub pages: Pages,
-    /// For a set that has none yet.
+    /// The delivery mode for a replica set that has none yet.
     pub delivery: DeliveryMode,
     pub ledgers: HashMap<Key, Ledger>,
     pub schedulings: Schedulings,
@@ -54,83 +55,84 @@ pub(crate) struct Cache {
     cluster_states: ClusterStates,
 }
 
-/// A write that is about to be sent.
+/// A write to a work that is about to be sent.
 pub(crate) struct Attempt {
-    /// How many came before it.
+    /// How many times this write has been tried before.
     pub earlier: u32,
     pub traced: WriteSpan,
 }
 
 impl Cache {
-    /// Every set that exists, or that a work or a page names.
+    /// Every replica set that exists, or that a work or a shard names.
     pub(crate) fn keys(&self) -> Vec<Key> {
         self.sets.keys().chain(self.works.owners()).chain(self.pages.sets()).cloned().collect()
     }
 
-    pub(crate) fn ledger(&mut self, set: &Key) -> &mut Ledger {
-        self.ledgers.entry(set.clone()).or_default()
+    pub(crate) fn ledger(&mut self, replica_set: &Key) -> &mut Ledger {
+        self.ledgers.entry(replica_set.clone()).or_default()
     }
 
     pub(crate) fn snapshot(
         &self,
         key: &Key,
-        set: Arc<ReplicaSet>,
+        replica_set: Arc<ReplicaSet>,
         targets: Targets,
-        serving: Result<Arc<Serving>, String>,
+        desired: Result<Arc<Serving>, String>,
     ) -> Snapshot {
         let works = self.works.of_set(key).map(|(key, work)| (key.clone(), work.clone())).collect();
-        let is_proven =
-            serving.as_ref().is_ok_and(|it| set.status.current_revision.as_deref() == Some(&it.id));
-        let prerequisites =
-            set.depends_on.iter().map(|name| self.prerequisite(key, name, is_proven)).collect();
-        let cycle = self.cycle(key, &set);
+        let is_last_good =
+            desired.as_ref().is_ok_and(|desired| replica_set.status.current_revision.as_deref() == Some(&desired.id));
+        let dependencies =
+            replica_set.depends_on.iter().map(|name| self.prerequisite(key, name, is_last_good)).collect();
+        let cycle = self.cycle(key, &replica_set);
         // Works that cannot be read would look as if they were missing.
-        let serving =
-            self.pages.of(key).and_then(SetPages::damage).map_or(serving, |why| Err(why.to_owned()));
-        let delivery = self.delivery_of(key, &set);
+        let desired =
+            self.pages.of(key).and_then(SetPages::damage).map_or(desired, |why| Err(why.to_owned()));
+        let delivery = self.delivery_of(key, &replica_set);
         let key = key.clone();
-        let clusters = self.cluster_states.clone();
+        let availability = self.cluster_states.clone();
         Snapshot {
             key,
-            set,
+            set: replica_set,
             targets,
-            clusters,
+            clusters: availability,
             delivery,
             works,
-            serving,
+            serving: desired,
             last_good: None,
             archived: None,
-            prerequisites,
+            prerequisites: dependencies,
             cycle,
         }
     }
 
-    /// A set keeps the delivery that it began with, or that of the works which it adopts. Moving a work
+    /// A replica set keeps the delivery mode that it began with, or the mode of the works that it adopts. Moving a work
     /// would give it another uid, which an agent may take for a deletion.
-    fn delivery_of(&self, key: &Key, set: &ReplicaSet) -> DeliveryMode {
+    fn delivery_of(&self, key: &Key, replica_set: &ReplicaSet) -> DeliveryMode {
         let of =
             |work: &Work| if work.is_planned { DeliveryMode::Direct } else { DeliveryMode::ManifestWorks };
         let adopted = || self.works.of_set(key).find(|(_, work)| !work.terminating).map(|(_, work)| of(work));
-        set.status.delivery.or_else(adopted).unwrap_or(self.delivery)
+        replica_set.status.delivery.or_else(adopted).unwrap_or(self.delivery)
     }
 
-    /// Enters the actions in the ledger, unless the set or its selection has changed since the snapshot.
+    /// Records an expectation for each action. Returns `None` if the replica set or its selection has changed since the
+    /// snapshot.
     pub(crate) fn begin(&mut self, snapshot: &Snapshot, actions: &[Action]) -> Option<Vec<Attempt>> {
-        let ledger = self.is_current(snapshot).then(|| self.ledger(&snapshot.key))?;
+        let state = self.is_current(snapshot).then(|| self.ledger(&snapshot.key))?;
         let now = Timestamp::now();
-        let begin = |it: &Action| Attempt {
-            traced: ledger.story.open_write(it),
-            earlier: ledger.sending(&it.work, now),
+        let begin = |action: &Action| Attempt {
+            traced: state.story.open_write(action),
+            earlier: state.sending(&action.work, now),
         };
         Some(actions.iter().map(begin).collect())
     }
 
-    /// Whether the set, the revision that it serves and its selections are still those of the snapshot.
-    fn is_current(&self, Snapshot { key, set: then, targets, .. }: &Snapshot) -> bool {
-        self.sets.get(key).is_some_and(|set| {
-            (&set.uid, set.generation, set.terminating) == (&then.uid, then.generation, false)
-                && set.aborted_to() == then.aborted_to()
-                && self.selections.targets(&key.namespace, set).are(targets)
+    /// Whether the replica set, its desired revision and its selections are still as in the snapshot.
+    fn is_current(&self, Snapshot { key, set: seen, targets, .. }: &Snapshot) -> bool {
+        self.sets.get(key).is_some_and(|replica_set| {
+            (&replica_set.uid, replica_set.generation, replica_set.terminating) == (&seen.uid, seen.generation, false)
+                && replica_set.aborted_to() == seen.aborted_to()
+                && self.selections.targets(&key.namespace, replica_set).are(targets)
         })
     }
 
@@ -138,10 +140,10 @@ impl Cache {
         self.clusters.get(name).map(Arc::as_ref)
     }
 
-    /// `None` unless the cluster is in a set that is bound to the namespace.
+    /// `None` unless the cluster is in a cluster set that is bound to the namespace.
     pub(crate) fn facts(&self, namespace: &str, cluster: &str) -> Option<&Arc<Facts>> {
         self.clusters.get(cluster).filter(|facts| {
-            self.cluster_sets.bound_to(namespace).any(|(_, set)| set.contains(|key| facts.label(key)))
+            self.cluster_sets.bound_to(namespace).any(|(_, cluster_set)| cluster_set.contains(|key| facts.label(key)))
         })
     }
 
@@ -153,7 +155,7 @@ impl Cache {
         self.clusters.iter().filter(move |(cluster, _)| self.facts(namespace, cluster).is_some())
     }
 
-    /// Those of the selected clusters that the namespace may use.
+    /// The selected clusters that the namespace may use.
     pub(crate) fn facts_of(&self, namespace: &str, targets: &Targets) -> Clusters {
         let selected = (0..targets.0.len()).flat_map(|position| targets.paced_by(position));
         selected.filter_map(|name| Some((name.clone(), self.facts(namespace, name)?.clone()))).collect()
@@ -163,32 +165,33 @@ impl Cache {
         Grantor::new(team, &self.cluster_sets)
     }
 
-    /// `None` unless the revision runs as the team of the set's namespace.
-    pub(crate) fn grants(&self, set: &Key, revision: &Revision, clusters: &Clusters) -> Option<Grants> {
-        revision.runs_as(&set.namespace).then(|| self.grantor(&set.namespace).on_each(clusters))
+    /// `None` unless the revision runs as the team of the replica set's namespace.
+    pub(crate) fn grants(&self, replica_set: &Key, revision: &Revision, clusters: &Clusters) -> Option<Grants> {
+        revision.runs_as(&replica_set.namespace).then(|| self.grantor(&replica_set.namespace).on_each(clusters))
     }
 
-    /// A new revision may need the dependency's latest. One that `is_proven` goes with any.
-    fn prerequisite(&self, of: &Key, name: &Arc<str>, is_proven: bool) -> Prerequisite {
-        let key = Key::new(of.namespace.clone(), name.clone());
-        let met_on = self.sets.get(&key).filter(|set| !set.terminating).map(|set| {
-            let is_latest = |work: &Work| work.revision == set.revision && set.aborted_to().is_none();
-            let met = self.works.of_set(&key).filter(|(_, work)| {
+    /// Finds the clusters on which the dependency `name` has succeeded. A new revision may need the dependency's latest
+    /// revision, so only that counts. If the dependent's revision `is_last_good`, any revision counts.
+    fn prerequisite(&self, dependent: &Key, name: &Arc<str>, is_last_good: bool) -> Prerequisite {
+        let key = Key::new(dependent.namespace.clone(), name.clone());
+        let succeeded_on = self.sets.get(&key).filter(|replica_set| !replica_set.terminating).map(|replica_set| {
+            let is_latest = |work: &Work| work.revision == replica_set.revision && replica_set.aborted_to().is_none();
+            let succeeded = self.works.of_set(&key).filter(|(_, work)| {
                 matches!(work.progress, Progress::Succeeded { .. })
                     && !work.terminating
-                    && (is_proven || is_latest(work))
+                    && (is_last_good || is_latest(work))
             });
-            met.map(|(work, _)| work.namespace.clone()).collect()
+            succeeded.map(|(work, _)| work.namespace.clone()).collect()
         });
-        Prerequisite { name: name.clone(), met_on }
+        Prerequisite { name: name.clone(), met_on: succeeded_on }
     }
 
-    fn cycle(&self, key: &Key, set: &ReplicaSet) -> Option<String> {
-        set.depends_on.first()?;
+    fn cycle(&self, key: &Key, replica_set: &ReplicaSet) -> Option<String> {
+        replica_set.depends_on.first()?;
         CycleSearch::run(&key.name, |name| {
             let saved = self.sets.get(&Key::new(key.namespace.clone(), name)).map(Arc::as_ref);
-            let its = if name == &*key.name { Some(set) } else { saved };
-            its.map_or(&[], |it| &it.depends_on)
+            let found = if name == &*key.name { Some(replica_set) } else { saved };
+            found.map_or(&[], |found| &found.depends_on)
         })
     }
 
@@ -200,29 +203,29 @@ impl Cache {
         };
         let old = self.works.set(&key, work.clone());
         for owner in old.iter().chain(&work).filter_map(|work| work.owner.as_ref()) {
-            if let Some(ledger) = self.ledgers.get_mut(owner) {
-                ledger.saw(&key);
+            if let Some(state) = self.ledgers.get_mut(owner) {
+                state.saw(&key);
             }
             self.wake_with_dependents(owner, self.gather(owner), queue);
         }
     }
 
     fn update_page(&mut self, change: Change<Page>, queue: &Queue<Key>) {
-        let Some(news) = self.pages.update(change) else { return };
+        let Some(changed) = self.pages.update(change) else { return };
         let works: Vec<_> =
-            self.pages.works(&news).map(|(key, it)| (key, it.map(|it| it.to_work()))).collect();
+            self.pages.works(&changed).map(|(key, planned)| (key, planned.map(|work| work.to_work()))).collect();
         for (key, work) in works {
             self.works.set(&key, work.map(Arc::new));
-            self.ledgers.entry(news.set.clone()).and_modify(|ledger| ledger.saw(&key));
+            self.ledgers.entry(changed.set.clone()).and_modify(|state| state.saw(&key));
         }
-        self.wake_with_dependents(&news.set, self.gather(&news.set), queue);
+        self.wake_with_dependents(&changed.set, self.gather(&changed.set), queue);
     }
 
-    fn wake_with_dependents(&self, set: &Key, delay: Duration, queue: &Queue<Key>) {
-        self.dependents.of(set).chain([set]).for_each(|set| queue.add_within(set.clone(), delay));
+    fn wake_with_dependents(&self, replica_set: &Key, delay: Duration, queue: &Queue<Key>) {
+        self.dependents.of(replica_set).chain([replica_set]).for_each(|replica_set| queue.add_within(replica_set.clone(), delay));
     }
 
-    /// A new summary from the status service changes no decision, so it gathers with the reports.
+    /// A new summary from the status service changes no decision, so it is debounced like the works' reports.
     fn update_set(&mut self, change: Change<ReplicaSet>, queue: &Queue<Key>) {
         let is_summary = matches!(&change, Change::Seen(key, new) if self.sets.get(key).is_some_and(|old| {
             (&old.uid, old.generation, &old.finalizers) == (&new.uid, new.generation, &new.finalizers)
@@ -232,17 +235,17 @@ impl Cache {
         let (Change::Seen(key, _) | Change::Unreadable(key, _) | Change::Gone(key)) = &change else { return };
         let (key, old) = (key.clone(), self.sets.get(key).cloned());
         self.sets.update(change);
-        self.blocked_removals.update(&key, self.sets.get(&key).map(|set| &set.status.conditions));
+        self.blocked_removals.update(&key, self.sets.get(&key).map(|replica_set| &replica_set.status.conditions));
         self.dependents.update(&key, old.as_deref(), self.sets.get(&key).map(Arc::as_ref));
         self.wake_with_dependents(&key, if is_summary { self.gather(&key) } else { Duration::ZERO }, queue);
     }
 
-    fn gather(&self, set: &Key) -> Duration {
-        gather(self.works.count_of_set(set))
+    fn gather(&self, replica_set: &Key) -> Duration {
+        gather(self.works.count_of_set(replica_set))
     }
 
     fn update_cluster(&mut self, change: Change<Facts>, queue: &Queue<Key>) {
-        let standing = |facts: &Facts| (facts.is_leaving, facts.is_released);
+        let removal_state = |facts: &Facts| (facts.is_leaving, facts.is_released);
         let (cluster, old) = match change {
             Change::Seen(key, facts) if self.cluster(&key.name) != Some(&facts) => {
                 (key.name.clone(), self.clusters.insert(key.name, Arc::new(facts)))
@@ -251,38 +254,39 @@ impl Cache {
             _ => return,
         };
         let new = self.clusters.get(&cluster).map(Arc::as_ref);
-        if self.cluster_states.update(&cluster, new) || old.as_deref().map(standing) != new.map(standing) {
+        if self.cluster_states.update(&cluster, new) || old.as_deref().map(removal_state) != new.map(removal_state) {
             let owners = self.works.on_cluster(&cluster).filter_map(|(_, work)| work.owner.as_ref());
             let selecting =
                 self.selections.selecting(&cluster).flat_map(|placement| self.sets.using(placement));
-            for set in owners.chain(selecting) {
-                queue.add_within(set.clone(), self.gather(set));
+            for replica_set in owners.chain(selecting) {
+                queue.add_within(replica_set.clone(), self.gather(replica_set));
             }
         }
-        // Its labels decide its sets, and those its teams' grants.
-        let of_teams = self.works.on_cluster(&cluster).filter(|(_, work)| work.grant.is_some());
-        for set in of_teams.filter_map(|(_, work)| work.owner.as_ref()) {
-            queue.add_within(set.clone(), self.gather(set));
+        // The cluster's labels decide its cluster sets, and the cluster sets decide the teams' grants.
+        let team_works = self.works.on_cluster(&cluster).filter(|(_, work)| work.grant.is_some());
+        for replica_set in team_works.filter_map(|(_, work)| work.owner.as_ref()) {
+            queue.add_within(replica_set.clone(), self.gather(replica_set));
         }
         self.wake_readers_of(Some(&cluster), queue);
     }
 
     fn wake_users_of(&self, placements: impl IntoIterator<Item = Key>, queue: &Queue<Key>) {
         for placement in placements {
-            self.sets.using(&placement).for_each(|set| queue.add(set.clone()));
+            self.sets.using(&placement).for_each(|replica_set| queue.add(replica_set.clone()));
         }
     }
 
-    /// Wakes the sets that a change to this cluster, or to what is bound where, may concern.
+    /// Enqueues the replica sets that a change to `cluster` may affect. `None` stands for a change to the cluster sets
+    /// or their bindings.
     fn wake_readers_of(&mut self, cluster: Option<&str>, queue: &Queue<Key>) {
-        for (key, ledger) in &mut self.ledgers {
+        for (key, state) in &mut self.ledgers {
             let selects = |cluster| {
-                let targets = self.sets.get(key).map(|set| self.selections.targets(&key.namespace, set));
+                let targets = self.sets.get(key).map(|replica_set| self.selections.targets(&key.namespace, replica_set));
                 targets.is_some_and(|targets| targets.pacer_of(cluster).is_some())
             };
-            let has_new_facts = ledger.follows_facts && cluster.is_none_or(selects);
-            ledger.has_new_facts |= has_new_facts;
-            if has_new_facts || ledger.awaits_binding {
+            let has_new_facts = state.follows_facts && cluster.is_none_or(selects);
+            state.has_new_facts |= has_new_facts;
+            if has_new_facts || state.awaits_binding {
                 queue.add_within(key.clone(), gather(self.works.count_of_set(key)));
             }
         }
@@ -301,19 +305,19 @@ pub(crate) fn follow<'a>(
     cache: &'a Mutex<Cache>,
     queue: &'a Queue<Key>,
 ) -> impl Future<Output = ()> + use<'a> {
-    let sets = Watch::of::<ManifestWorkReplicaSet>(client)
+    let replica_sets = Watch::of::<ManifestWorkReplicaSet>(client)
         .feed(readiness, move |change| cache.lock().update_set(change, queue));
     let works = Watch::of::<ManifestWork>(client)
         .labels(REPLICA_SET_LABEL)
         .feed(readiness, move |change| cache.lock().update_work(change, queue));
-    let plans = store.feed(readiness, move |change| cache.lock().update_page(change, queue));
+    let shards = store.feed(readiness, move |change| cache.lock().update_page(change, queue));
     let placements = Watch::of::<Placement>(client).feed(readiness, move |change| {
         let mut cache = cache.lock();
         let change = cache.schedulings.note(change);
         let changed = cache.selections.update_placement(change, Timestamp::now());
         cache.wake_users_of(changed, queue);
     });
-    let pages = Watch::of::<PlacementDecision>(client).feed(readiness, move |change| {
+    let decisions = Watch::of::<PlacementDecision>(client).feed(readiness, move |change| {
         let mut cache = cache.lock();
         let changed = cache.selections.update_page(change, Timestamp::now());
         cache.wake_users_of(changed, queue);
@@ -329,11 +333,12 @@ pub(crate) fn follow<'a>(
         membership(cache, queue, |cache, change| cache.cluster_sets.update_binding(change).is_some()),
     );
     async {
-        tokio::join!(sets, works, plans, placements, pages, clusters, cluster_sets, bindings);
+        tokio::join!(replica_sets, works, shards, placements, decisions, clusters, cluster_sets, bindings);
     }
 }
 
-/// An index for changes that can bring a cluster within a namespace's reach, or change a team's grant.
+/// The watch handler for cluster sets and bindings, whose changes can let a namespace use a cluster, or change a team's
+/// grant.
 fn membership<T>(
     cache: &Mutex<Cache>,
     queue: &Queue<Key>,
@@ -342,8 +347,8 @@ fn membership<T>(
     move |change| {
         let mut cache = cache.lock();
         if update(&mut cache, change) {
-            let is_a_teams = |set: &&Key| cache.works.of_set(set).any(|(_, work)| work.grant.is_some());
-            cache.works.owners().filter(is_a_teams).for_each(|set| queue.add(set.clone()));
+            let has_grant = |replica_set: &&Key| cache.works.of_set(replica_set).any(|(_, work)| work.grant.is_some());
+            cache.works.owners().filter(has_grant).for_each(|replica_set| queue.add(replica_set.clone()));
             cache.wake_readers_of(None, queue);
         }
     }

@@ -6,23 +6,25 @@ use std::sync::Arc;
 use windrose_api::cluster::Connectivity;
 use windrose_render::Facts;
 
-/// A clone is a snapshot that costs nothing until the next change.
+/// The availability of every cluster. It is copy-on-write, so a clone costs nothing until the next change.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ClusterStates(Arc<HashMap<Arc<str>, ClusterState>>);
 
+/// Whether a cluster is online, and whether it is being deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct ClusterState {
     pub connectivity: Connectivity,
     pub presence: Presence,
 }
 
+/// Whether a ManagedCluster exists and, if it is being deleted, what becomes of its works.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Presence {
     #[default]
     Present,
-    /// It is being deleted, and somebody has asked for its workloads to go with it.
+    /// The cluster is being deleted, and a user has asked to delete its workloads too.
     RemovedWithWorkloads,
-    /// It is being deleted with no such request, or does not exist. Its works are left alone.
+    /// The cluster is being deleted with no such request, or does not exist. Its works are left alone.
     Absent,
 }
 

@@ -1,4 +1,4 @@
-//! Live reads that confirm what a removal rests on. Watches do not keep step with each other.
+//! Verifies with live reads what a removal is based on, since each watch can lag behind the others.
 
 use std::collections::HashMap;
 
@@ -22,15 +22,16 @@ struct Cluster {
 }
 
 impl Reconciler {
-    /// Whether the snapshot's selection still holds, and what it says of the `clusters` that are to lose a work.
+    /// Whether the snapshot's selections still hold, and the `clusters` that are to lose a work have not been deleted
+    /// since.
     pub(crate) async fn confirms(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
         Ok(self.is_selection_live(snapshot).await? && self.are_still_present(snapshot, clusters).await?)
     }
 
-    /// The watches of placements and decisions may both be behind, and then agree with each other on a
-    /// selection that no longer holds.
-    async fn is_selection_live(&self, Snapshot { key, set, targets, .. }: &Snapshot) -> anyhow::Result<bool> {
-        for (placement, cached) in set.placements.iter().zip(&targets.0) {
+    /// The watches of Placements and PlacementDecisions may both lag, and then agree with each other on an outdated
+    /// selection.
+    async fn is_selection_live(&self, Snapshot { key, set: replica_set, targets, .. }: &Snapshot) -> anyhow::Result<bool> {
+        for (placement, cached) in replica_set.placements.iter().zip(&targets.0) {
             let name = Key::new(key.namespace.clone(), placement.name.as_str());
             let live: Option<PlacementState> =
                 self.placements.get(&name).await.context("reading the placement")?;
@@ -38,9 +39,9 @@ impl Reconciler {
                 live == Some(PlacementState::Digest(digest.clone()))
             } else {
                 let selector = format!("{PLACEMENT_LABEL}={}", placement.label);
-                let pages: Vec<Page> =
-                    self.decisions.list(&key.namespace, &selector).await.context("listing decisions")?;
-                Selection::new(live.as_ref(), &pages, cached.changed) == **cached
+                let decisions: Vec<Page> =
+                    self.decisions.list(&key.namespace, &selector).await.context("listing the PlacementDecisions")?;
+                Selection::new(live.as_ref(), &decisions, cached.changed) == **cached
             };
             if !agrees {
                 return Ok(false);
@@ -49,7 +50,7 @@ impl Reconciler {
         Ok(true)
     }
 
-    /// A placement drops a cluster that is being deleted, maybe before this process hears of the deletion.
+    /// A placement drops a cluster that is being deleted, maybe before this process has seen the deletion.
     async fn are_still_present(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
         let was_present = |name: &&&str| snapshot.clusters.of(name).presence == Presence::Present;
         let keys: Vec<_> = clusters.iter().filter(was_present).map(|&name| Key::new("", name)).collect();

@@ -16,36 +16,38 @@ use windrose_hub_cache::{PlacementUse, Soundness, Work, ownership};
 use windrose_rollout::{Failover, Strategy, history};
 
 pub(crate) use self::remove::removals;
-use crate::ledger::Ledger;
-use crate::serving::Serving;
+use crate::state::Ledger;
+use crate::rendered::Serving;
 use crate::snapshot::{Site, Snapshot};
-use crate::verdict::{Finding, Findings};
+use crate::conditions::{Finding, Findings};
 
-/// How long decisions must have stood still before we rely on ones that have no digest, or
-/// complain of ones that do not match it.
+/// How long PlacementDecisions must stay unchanged before they are trusted without the placement's hash of them, or
+/// reported for not matching that hash.
 const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 
+/// What one reconcile should write: the replica set's status, and the changes to its works.
 #[derive(Debug)]
 pub(crate) struct Decision {
-    /// To be recorded by compare-and-swap before any action. That fails if a later generation has
-    /// written a work, so a work's own word on this, which its cluster can edit, is not needed.
+    /// Must be written by compare-and-swap before any action. That write fails if a later generation has written a
+    /// work, so there is no need to trust the generation on a work, which its cluster can edit.
     pub status: ReplicaSetStatus,
     pub actions: Vec<Action>,
-    /// What users should be told in an Event, if the status is new.
+    /// The message of a warning Event, which is emitted if the condition has changed.
     pub trouble: Option<String>,
+    /// A cluster cannot start until one of its cluster sets is bound to the namespace.
     pub awaits_binding: bool,
     /// When time alone may change the decision.
     pub recheck: Option<Timestamp>,
 }
 
 impl Decision {
-    /// The clusters on which it deletes a work.
+    /// The clusters on which this decision deletes a work.
     pub(crate) fn removals(&self) -> Vec<&str> {
         let deletions = self.actions.iter().filter(|action| matches!(action.change, Write::Delete { .. }));
         deletions.map(|action| &*action.work.namespace).collect()
     }
 
-    /// Whether it deletes a work, or changes the record of removals that is in `recorded`.
+    /// Whether this decision deletes a work, or changes `status.removal` from what is `recorded`.
     pub(crate) fn concerns_removals(&self, recorded: &ReplicaSetStatus) -> bool {
         self.status.removal != recorded.removal || !self.removals().is_empty()
     }
@@ -62,12 +64,13 @@ pub(crate) struct Action {
     pub change: Write,
 }
 
+/// How a work changes. `old` is the cached work that the decision is based on.
 #[derive(Debug)]
 pub(crate) enum Write {
     Create {
         placement: Arc<str>,
         started: Timestamp,
-        /// It gets the last good revision, and not the one that is being rolled out.
+        /// The work gets the last good revision, and not the one that is being rolled out.
         is_last_good: bool,
     },
     Update {
@@ -75,7 +78,7 @@ pub(crate) enum Write {
         started: Timestamp,
         old: Arc<Work>,
     },
-    /// The work stays as it is, but another placement paces its cluster now, or its replica set has a new uid.
+    /// The spec stays, but the cluster now follows another placement's strategy, or the replica set has a new uid.
     Relabel {
         placement: Arc<str>,
         old: Arc<Work>,
@@ -93,50 +96,53 @@ impl Write {
         }
     }
 
-    /// Whether it goes to the plan. A work is changed wherever it is.
+    /// Whether the change goes to a plan shard and not to a ManifestWork. An existing work stays where it is stored.
     pub(crate) fn is_planned(&self, delivery: DeliveryMode) -> bool {
         self.old().map_or(delivery == DeliveryMode::Direct, |old| old.is_planned)
     }
 }
 
-/// `is_bound` says whether a cluster is in a set bound to the replica set's namespace.
+/// `is_bound` says whether a cluster is in a cluster set that is bound to the replica set's namespace.
 pub(crate) fn decide(
     snapshot: &Snapshot,
-    ledger: &Ledger,
+    state: &Ledger,
     is_bound: impl Fn(&str) -> bool,
     now: Timestamp,
 ) -> Decision {
-    let set = &*snapshot.set;
+    let replica_set = &*snapshot.set;
     let mut decision = Decision {
-        status: set.status.clone(),
+        status: replica_set.status.clone(),
         actions: Vec::new(),
         trouble: None,
         awaits_binding: false,
         recheck: None,
     };
-    let pass = match Pass::new(snapshot, now) {
+    let planner = match Pass::new(snapshot, now) {
         Err(Doubt::Until(time)) => return Decision { recheck: Some(time), ..decision },
-        Err(Doubt::Because(finding)) => Err(finding),
-        Ok(pass) => Ok(pass),
+        Err(Doubt::Because(outcome)) => Err(outcome),
+        Ok(planner) => Ok(planner),
     };
     decision.status.delivery = Some(snapshot.delivery);
-    set.intent().begin(&mut decision.status, now);
-    history::remember(&mut decision.status, snapshot.archived.as_ref(), set.history_limit);
-    let finding = pass.map_or_else(|finding| finding, |pass| pass.run(ledger, &is_bound, &mut decision));
+    replica_set.intent().begin(&mut decision.status, now);
+    history::remember(&mut decision.status, snapshot.archived.as_ref(), replica_set.history_limit);
+    let outcome = planner.map_or_else(|outcome| outcome, |planner| planner.run(state, &is_bound, &mut decision));
     // Once more, since the last good revision may have moved on.
-    history::remember(&mut decision.status, None, set.history_limit);
-    decision.trouble = finding.record(&mut decision.status.conditions, set.generation, now);
+    history::remember(&mut decision.status, None, replica_set.history_limit);
+    decision.trouble = outcome.record(&mut decision.status.conditions, replica_set.generation, now);
     let is_complete = decision.status.conditions.is_true(PLACEMENT_ROLLED_OUT);
-    decision.status.completed_time = set.completed_time().filter(|_| !is_complete).map(Time);
+    decision.status.completed_time = replica_set.completed_time().filter(|_| !is_complete).map(Time);
     decision
 }
 
+/// Why no work may be changed now.
 pub(crate) enum Doubt {
+    /// The PlacementDecisions are being rewritten. Wait until this time before reporting that.
     Until(Timestamp),
+    /// The replica set or a placement has a problem, which the conditions report.
     Because(Finding),
 }
 
-/// A decision whose preconditions hold.
+/// Plans one reconcile of a replica set whose spec and placements are valid.
 pub(crate) struct Pass<'a> {
     pub snapshot: &'a Snapshot,
     pub serving: &'a Serving,
@@ -149,24 +155,24 @@ pub(crate) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// Any doubt about the set or about one of its placements leaves every work as it is.
+    /// Fails on any problem with the replica set or one of its placements, so that every work stays as it is.
     pub(crate) fn new(snapshot: &'a Snapshot, now: Timestamp) -> Result<Self, Doubt> {
-        let set = &*snapshot.set;
+        let replica_set = &*snapshot.set;
         let invalid = |why: String| Doubt::Because(Finding::Invalid(why));
-        let is_aborted = set.intent().is_aborted(&set.status);
-        let serving = &**snapshot.serving.as_ref().map_err(|why| invalid(why.clone()))?;
-        if set.placements.is_empty() {
+        let is_aborted = replica_set.intent().is_aborted(&replica_set.status);
+        let desired = &**snapshot.serving.as_ref().map_err(|why| invalid(why.clone()))?;
+        if replica_set.placements.is_empty() {
             return Err(invalid("placementRefs is empty".to_owned()));
         }
         if let Some(cycle) = snapshot.cycle.as_ref().filter(|_| !is_aborted) {
             return Err(invalid(format!("dependsOn has a cycle: {cycle}")));
         }
-        let failover = set.failover.clone().map_err(|why| invalid(format!("failover.maxRemovals: {why}")))?;
+        let failover = replica_set.failover.clone().map_err(|why| invalid(format!("failover.maxRemovals: {why}")))?;
         let mut strategies = Vec::new();
-        for (PlacementUse { name, strategy, .. }, selection) in set.placements.iter().zip(&snapshot.targets.0)
+        for (PlacementUse { name, strategy, .. }, selection) in replica_set.placements.iter().zip(&snapshot.targets.0)
         {
             let quiet_from = selection.changed + QUIET_PERIOD;
-            let finding = match (strategy, &selection.soundness) {
+            let outcome = match (strategy, &selection.soundness) {
                 (Err(why), _) => Finding::Invalid(format!("the rolloutStrategy for placement {name}: {why}")),
                 (Ok(strategy), Soundness::Verified(_) | Soundness::Plausible) => {
                     strategies.push(strategy);
@@ -179,31 +185,31 @@ impl<'a> Pass<'a> {
                     Finding::PlacementMisconfigured(name.clone(), why.clone())
                 }
             };
-            return Err(Doubt::Because(finding));
+            return Err(Doubt::Because(outcome));
         }
         let work_name = match snapshot.delivery {
             DeliveryMode::ManifestWorks => ownership::work_name(&snapshot.key).into(),
             DeliveryMode::Direct => windrose_shards::work_name(&snapshot.key).into(),
         };
-        let sites = snapshot.sites(serving);
-        Ok(Self { snapshot, serving, strategies, sites, failover, is_aborted, work_name, now })
+        let target_clusters = snapshot.sites(desired);
+        Ok(Self { snapshot, serving: desired, strategies, sites: target_clusters, failover, is_aborted, work_name, now })
     }
 
-    fn run(&self, ledger: &Ledger, is_bound: &dyn Fn(&str) -> bool, decision: &mut Decision) -> Finding {
-        let set = &*self.snapshot.set;
+    fn run(&self, state: &Ledger, is_bound: &dyn Fn(&str) -> bool, decision: &mut Decision) -> Finding {
+        let replica_set = &*self.snapshot.set;
         let mut findings = Findings::default();
-        let (turns, course) = self.plan(&mut findings, decision);
+        let (starts, course) = self.plan(&mut findings, decision);
         if !self.is_aborted {
-            let recheck = set.intent().conclude(&mut decision.status, course, self.now);
+            let recheck = replica_set.intent().conclude(&mut decision.status, course, self.now);
             decision.recheck_by(recheck);
         }
-        // An abort that is new is only recorded. The next pass has the last good revision at hand.
+        // A new abort is only recorded. The next reconcile has the last good revision in its snapshot.
         if self.is_aborted == decision.status.aborted_time.is_some() {
-            self.deliver(&turns, is_bound, &mut findings, decision);
-            self.tidy(&turns, &mut findings, decision);
+            self.deliver(&starts, is_bound, &mut findings, decision);
+            self.tidy(&starts, &mut findings, decision);
         }
         if let Some(refusal) = decision.actions.iter().find_map(|Action { work, .. }| {
-            Some(format!("{}: its work cannot be written: {}", work.namespace, ledger.refusal(work)?))
+            Some(format!("{}: its work cannot be written: {}", work.namespace, state.refusal(work)?))
         }) {
             findings.obstacle = Some(refusal);
         }
@@ -218,8 +224,8 @@ impl<'a> Pass<'a> {
     }
 
     fn note_offline(&self, findings: &mut Findings) {
-        let selected = || self.sites.iter().filter(|site| site.pacer.is_some());
-        let mut offline = selected().filter(|site| site.is_offline());
+        let selected = || self.sites.iter().filter(|target| target.pacer.is_some());
+        let mut offline = selected().filter(|target| target.is_offline());
         let Some(first) = offline.next() else { return };
         if selected().all(Site::is_offline) {
             findings.extend(Some((PROGRESSING, "every selected cluster is offline".to_owned())));

@@ -1,10 +1,10 @@
-//! Direct delivery: the same decisions, written to plan pages in place of ManifestWorks.
+//! Direct delivery: the same decisions, written to plan shards in place of ManifestWorks.
 //!
-//! `write` carries a decision's actions out. `upkeep` does what the API server and the registration service
-//! do for a ManifestWork, and `chores` decides that.
+//! `write` applies a decision's actions. `maintenance` does for planned works what the API server and the registration
+//! service do for ManifestWorks, and `entry_action` decides what each plan entry needs.
 
-mod chores;
-mod upkeep;
+mod entry_action;
+mod maintenance;
 mod write;
 
 use std::collections::BTreeMap;
@@ -15,26 +15,26 @@ use windrose_shards::{Editor, Plan, Slot, bucket_of};
 
 use crate::reconcile::Reconciler;
 
-/// `cluster` names the cluster of an item.
-pub(crate) fn by_slot<T>(set: &Key, items: Vec<T>, cluster: fn(&T) -> &str) -> Vec<(Slot, Vec<T>)> {
+/// Groups the items by the shard of their cluster, which `cluster` returns.
+pub(crate) fn by_slot<T>(replica_set: &Key, items: Vec<T>, cluster: fn(&T) -> &str) -> Vec<(Slot, Vec<T>)> {
     let mut buckets = BTreeMap::<_, Vec<_>>::new();
     for item in items {
         buckets.entry(bucket_of(cluster(&item))).or_default().push(item);
     }
-    buckets.into_iter().map(|(bucket, items)| (Slot { set: set.clone(), bucket }, items)).collect()
+    buckets.into_iter().map(|(bucket, items)| (Slot { set: replica_set.clone(), bucket }, items)).collect()
 }
 
 impl Reconciler {
-    /// `change` may be called again, on a later version of the page.
-    pub(crate) async fn edit_plan(&self, slot: &Slot, change: impl Fn(&mut Editor<'_>)) -> kube::Result<()> {
+    /// Edits one plan shard. After a conflict, `change` is called again on the newer shard.
+    pub(crate) async fn edit_plan(&self, key: &Slot, change: impl Fn(&mut Editor<'_>)) -> kube::Result<()> {
         let (cached, reported) = {
             let cache = self.cache.lock();
-            let pages = cache.pages.of(&slot.set);
-            let reports = pages.and_then(|it| it.reports.get(&slot.bucket));
-            let reported = reports.map_or(0, |it| it.content.highest_generation());
-            (pages.and_then(|it| it.plans.get(&slot.bucket)).cloned(), reported)
+            let shards = cache.pages.of(&key.set);
+            let status = shards.and_then(|shards| shards.reports.get(&key.bucket));
+            let reported = status.map_or(0, |status| status.content.highest_generation());
+            (shards.and_then(|shards| shards.plans.get(&key.bucket)).cloned(), reported)
         };
         let edit = |plan: &mut Plan| change(&mut plan.edit(reported, Timestamp::now()));
-        self.store.edit(slot, cached, edit).await
+        self.store.edit(key, cached, edit).await
     }
 }

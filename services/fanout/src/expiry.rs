@@ -10,6 +10,7 @@ use windrose_api::work::{COMPLETE, ManifestWork, REPLICA_SET_LABEL};
 use windrose_controller::{Change, Key, Next, Objects, Peers, Queue, Watch};
 use windrose_telemetry::Readiness;
 
+/// When a Complete work is to be deleted, with the preconditions of the deletion.
 #[derive(Clone, Debug, PartialEq)]
 struct Expiry {
     at: Timestamp,
@@ -21,7 +22,7 @@ struct Expiry {
 impl Expiry {
     fn of(work: ManifestWork) -> Option<Self> {
         let ttl = work.spec.delete_option?.ttl_seconds_after_finished.filter(|&ttl| ttl >= 0)?;
-        let finished = work.status?.conditions.get(COMPLETE).filter(|it| it.is_true())?.last_transition_time;
+        let finished = work.status?.conditions.get(COMPLETE).filter(|condition| condition.is_true())?.last_transition_time;
         work.metadata.deletion_timestamp.is_none().then_some(Self {
             at: finished.checked_add(SignedDuration::from_secs(ttl)).ok()?,
             uid: work.metadata.uid?,
@@ -30,13 +31,13 @@ impl Expiry {
     }
 }
 
-/// Leaves the works of replica sets, which would only be created, and run, again.
+/// Skips the works of replica sets, which would only be created, and run, again.
 pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + use<> {
     let (queue, runner) = Queue::new("expired-works");
     let due = Arc::new(Mutex::new(HashMap::<Key, Expiry>::new()));
     let index = due.clone();
     let watch = Watch::of::<ManifestWork>(client).labels(&format!("!{REPLICA_SET_LABEL}"));
-    // Each deletion stands on one work alone, so nothing has to wait for the first listing.
+    // Each deletion depends on one work alone, so nothing has to wait for the initial list.
     let watch = watch.feed(&Readiness::default(), move |change| {
         let (key, expiry) = match change {
             Change::Seen(key, work) => (key, Expiry::of(work)),
@@ -58,7 +59,7 @@ pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + 
                 return Ok(Next::After(wait));
             }
             if works.delete(&key, &expiry.uid, Some(&expiry.resource_version)).await? {
-                tracing::info!(work = %key, "deleted a Complete work whose time was up");
+                tracing::info!(work = %key, "deleted a Complete work whose TTL has expired");
             }
             Ok(Next::Idle)
         };

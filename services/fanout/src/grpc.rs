@@ -1,10 +1,10 @@
-//! `RolloutService`.
+//! The gRPC service `RolloutService`.
 
 mod delete;
 mod edit;
 mod preview;
 mod removal;
-mod steer;
+mod control;
 
 use std::sync::Arc;
 
@@ -28,6 +28,7 @@ use crate::validate::{refuse_cycle, validate};
 
 const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_message);
 
+/// Implements `RolloutService`. Previews read the reconciler's cache, and writes use the caller's permissions.
 pub(crate) struct Rollouts {
     pub callers: Callers,
     pub reconciler: Arc<Reconciler>,
@@ -36,27 +37,27 @@ pub(crate) struct Rollouts {
 #[tonic::async_trait]
 impl RolloutService for Rollouts {
     async fn apply_rollout(&self, request: Request<ApplyRolloutRequest>) -> Answer<ApplyRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let set = Resources::<ManifestWorkReplicaSet, Rollout>::read(&it.document, &it.namespace)?;
-        refuse_cycle(&caller, &Key::of(&set.metadata), &set.data["spec"]).await?;
-        let namespace = set.namespace().unwrap_or_default();
-        let check = |set: &Value| validate(set).and_then(|()| self.check_grant(&namespace, &set["spec"]));
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let replica_set = Resources::<ManifestWorkReplicaSet, Rollout>::read(&request.document, &request.namespace)?;
+        refuse_cycle(&caller, &Key::of(&replica_set.metadata), &replica_set.data["spec"]).await?;
+        let namespace = replica_set.namespace().unwrap_or_default();
+        let check = |replica_set: &Value| validate(replica_set).and_then(|()| self.check_grant(&namespace, &replica_set["spec"]));
         let Applied { resource, action, trace_id } =
-            ROLLOUTS.apply_object(&caller, set, it.validate_only, check).await?;
+            ROLLOUTS.apply_object(&caller, replica_set, request.validate_only, check).await?;
         Ok(Response::new(ApplyRolloutResponse { rollout: Some(resource), action: action.into(), trace_id }))
     }
 
     async fn get_rollout(&self, request: Request<GetRolloutRequest>) -> Answer<GetRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         Ok(Response::new(GetRolloutResponse {
-            rollout: Some(ROLLOUTS.get(&caller, &it.namespace, &it.name).await?),
+            rollout: Some(ROLLOUTS.get(&caller, &request.namespace, &request.name).await?),
         }))
     }
 
     async fn list_rollouts(&self, request: Request<ListRolloutsRequest>) -> Answer<ListRolloutsResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let (rollouts, next_page_token) = ROLLOUTS
-            .list(&caller, &it.namespace, &it.label_selector, it.view(), it.page_size, &it.page_token)
+            .list(&caller, &request.namespace, &request.label_selector, request.view(), request.page_size, &request.page_token)
             .await?;
         Ok(Response::new(ListRolloutsResponse { rollouts, next_page_token }))
     }
@@ -67,56 +68,56 @@ impl RolloutService for Rollouts {
     }
 
     async fn deploy(&self, request: Request<v1::DeployRequest>) -> Answer<v1::DeployResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        windrose_deploy::deploy(&caller, self, it, validate).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        windrose_deploy::deploy(&caller, self, request, validate).await.map(Response::new)
     }
 
     async fn list_rollout_revisions(
         &self,
         request: Request<v1::ListRolloutRevisionsRequest>,
     ) -> Answer<v1::ListRolloutRevisionsResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        steer::history(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::history(&caller, request).await.map(Response::new)
     }
 
     async fn undo_rollout(
         &self,
         request: Request<v1::UndoRolloutRequest>,
     ) -> Answer<v1::UndoRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        steer::undo(&caller, &self.reconciler, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::undo(&caller, &self.reconciler, request).await.map(Response::new)
     }
 
     async fn pause_rollout(
         &self,
         request: Request<v1::PauseRolloutRequest>,
     ) -> Answer<v1::PauseRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        steer::pause(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::pause(&caller, request).await.map(Response::new)
     }
 
     async fn resume_rollout(
         &self,
         request: Request<v1::ResumeRolloutRequest>,
     ) -> Answer<v1::ResumeRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        steer::resume(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::resume(&caller, request).await.map(Response::new)
     }
 
     async fn abort_rollout(
         &self,
         request: Request<v1::AbortRolloutRequest>,
     ) -> Answer<v1::AbortRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        steer::abort(&caller, &self.reconciler, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::abort(&caller, &self.reconciler, request).await.map(Response::new)
     }
 
     async fn approve_rollout(
         &self,
         request: Request<v1::ApproveRolloutRequest>,
     ) -> Answer<v1::ApproveRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        steer::approve(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::approve(&caller, request).await.map(Response::new)
     }
 
     async fn confirm_removal(
@@ -139,16 +140,16 @@ impl RolloutService for Rollouts {
         &self,
         request: Request<v1::RenderRolloutRequest>,
     ) -> Answer<v1::RenderRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        self.render(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.render(&caller, request).await.map(Response::new)
     }
 
     async fn diff_rollout(
         &self,
         request: Request<v1::DiffRolloutRequest>,
     ) -> Answer<v1::DiffRolloutResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        self.diff(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.diff(&caller, request).await.map(Response::new)
     }
 
     type WatchRolloutsStream = Answers<WatchRolloutsResponse>;
@@ -157,8 +158,8 @@ impl RolloutService for Rollouts {
         &self,
         request: Request<WatchRolloutsRequest>,
     ) -> Answer<Self::WatchRolloutsStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let to_answer = |change| WatchRolloutsResponse {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let to_response = |change| WatchRolloutsResponse {
             change: Some(match change {
                 ResourceChange::Exists(rollout) => Change::Rollout(rollout),
                 ResourceChange::Deleted(name) => Change::Deleted(name),
@@ -166,7 +167,7 @@ impl RolloutService for Rollouts {
             }),
         };
         ROLLOUTS
-            .watch(caller, &it.namespace, &it.label_selector, it.view(), to_answer)
+            .watch(caller, &request.namespace, &request.label_selector, request.view(), to_response)
             .await
             .map(Response::new)
     }
@@ -182,7 +183,7 @@ fn to_message(stored: Stored) -> Rollout {
         placements: stored
             .part::<Vec<PlacementRef>>("/spec/placementRefs")
             .into_iter()
-            .map(|it| it.name)
+            .map(|reference| reference.name)
             .collect(),
         summary: Some(RolloutSummary {
             desired_total,
@@ -207,7 +208,7 @@ fn to_message(stored: Stored) -> Rollout {
     }
 }
 
-/// The gates, and the held removal, that wait for an approval.
+/// The names of the rollout gates that wait for an approval, including the gate of a blocked removal.
 fn awaited_approvals(status: &ReplicaSetStatus) -> Vec<String> {
     let gates = status.gates.iter().filter(|gate| gate.awaits_approval).map(|gate| gate.name.clone());
     gates.chain(status.removal.as_ref().and_then(|removal| removal.gate.clone())).collect()

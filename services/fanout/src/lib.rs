@@ -1,9 +1,9 @@
 //! Rolls each ManifestWorkReplicaSet out as one work on each selected cluster.
 //!
-//! Watches fill the `cache`, and `prepare` takes one set's `snapshot` from it. `decide` turns that into a
-//! decision, with no I/O, and `reconcile` carries it out. A set that is deleted goes through `teardown`
-//! instead. `preview` reads the same snapshot to say what a change would do. A work is a ManifestWork or,
-//! under `direct` delivery, an entry in a plan.
+//! Watches fill the `cache`, and `prepare` takes one replica set's `snapshot` from it. `decide` turns the snapshot into
+//! a decision, with no I/O, and `reconcile` applies the decision. A replica set that is being deleted goes through
+//! `teardown` instead. `preview` reads the same snapshot to say what a change would do. A work is a ManifestWork or,
+//! under `direct` delivery, an entry in a plan shard.
 
 mod archive;
 mod cache;
@@ -14,7 +14,7 @@ mod dependencies;
 mod direct;
 mod expiry;
 mod grpc;
-mod ledger;
+mod state;
 mod migration;
 mod on_delete;
 mod options;
@@ -22,8 +22,8 @@ mod prepare;
 mod preview;
 mod reconcile;
 mod regrant;
-mod render;
-mod serving;
+mod payload;
+mod rendered;
 #[cfg(test)]
 mod simulation;
 mod snapshot;
@@ -31,7 +31,7 @@ mod spans;
 mod team;
 mod teardown;
 mod validate;
-mod verdict;
+mod conditions;
 mod writer;
 
 use std::sync::Arc;
@@ -47,26 +47,26 @@ use crate::reconcile::Reconciler;
 /// Replica sets reconciled at once. Their writes share one limit.
 const WORKERS: usize = 16;
 
-pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
-    Box::pin(serve(host, options))
+pub fn run(runtime: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve(runtime, options))
 }
 
-async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
+async fn serve(mut runtime: Host, options: Options) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("replica-sets");
     let reconciler =
-        Arc::new(Reconciler::new(&host.client, &host.config.default_namespace, options.delivery()?));
-    let watches = cache::follow(&host.client, &host.readiness, &reconciler.store, &reconciler.cache, &queue);
-    let peers = host.join("fanout")?;
-    let expiry = options.expires_works()?.then(|| expiry::run(&host.client, &peers));
+        Arc::new(Reconciler::new(&runtime.client, &runtime.config.default_namespace, options.delivery()?));
+    let watches = cache::follow(&runtime.client, &runtime.readiness, &reconciler.store, &reconciler.cache, &queue);
+    let peers = runtime.join("fanout")?;
+    let expiry = options.expires_works()?.then(|| expiry::run(&runtime.client, &peers));
     let runner = runner.shared(&peers, || reconciler.cache.lock().keys()).otherwise(|key| {
         reconciler.cache.lock().ledgers.remove(key);
         Next::Idle
     });
     let reconciles = runner.run(WORKERS, |key| reconciler.reconcile(key));
-    let rollouts = grpc::Rollouts { callers: host.callers.clone(), reconciler: reconciler.clone() };
+    let rollouts = grpc::Rollouts { callers: runtime.callers.clone(), reconciler: reconciler.clone() };
     let api =
         RolloutServiceServer::new(rollouts).max_decoding_message_size(windrose_deploy::MAX_REQUEST_BYTES);
-    host.run(api, async {
+    runtime.run(api, async {
         tokio::join!(
             watches,
             reconciles,

@@ -20,11 +20,11 @@ pub(crate) async fn run(Reconciler { archive, store, .. }: &Reconciler) {
 
 async fn migrate_each(name: &'static str, watch: Watch, migrate: impl AsyncFn(&Key) -> kube::Result<()>) {
     let (queue, runner) = Queue::new(name);
-    let following = watch.feed(&Readiness::default(), |change| {
+    let watching = watch.feed(&Readiness::default(), |change| {
         if let Change::Seen(key, IgnoredAny) = change {
             queue.add(key);
         }
     });
     let reconcile = async |key: Key| Ok(migrate(&key).await.map(|()| Next::Idle)?);
-    tokio::join!(following, runner.run(WORKERS, &reconcile));
+    tokio::join!(watching, runner.run(WORKERS, &reconcile));
 }

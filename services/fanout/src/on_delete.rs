@@ -1,4 +1,4 @@
-//! Carries out a deleted replica set's [`OnDelete`]: each work gets its `deleteOption` before it is deleted.
+//! Applies a deleted replica set's [`OnDelete`]: each work gets its `deleteOption` before it is deleted.
 
 use std::sync::Arc;
 
@@ -17,20 +17,20 @@ use crate::reconcile::Reconciler;
 type Works = Vec<(Key, Arc<Work>)>;
 
 impl Reconciler {
-    /// `None` once no work is left to delete in this way, and the teardown may go on.
+    /// Returns `None` once no work is left to delete in this way, and the teardown may go on.
     ///
-    /// A work is deleted only when its agent has reported on the new option. A deletion may reach an agent
-    /// without the spec, and it would then act on the option that it has.
-    pub(crate) async fn honour_on_delete(&self, key: &Key, set: &ReplicaSet) -> Result<Option<Next>> {
+    /// A work is deleted only when its agent has reported on the new option. A deletion may reach an agent without the
+    /// spec, and the agent would then act on the old option.
+    pub(crate) async fn honour_on_delete(&self, key: &Key, replica_set: &ReplicaSet) -> Result<Option<Next>> {
         let live = self.sets.get::<PartialObjectMeta>(key).await.context("reading the replica set")?;
-        let Some(live) = live.filter(|live| live.metadata.uid.as_ref() == Some(&set.uid)) else {
+        let Some(live) = live.filter(|live| live.metadata.uid.as_ref() == Some(&replica_set.uid)) else {
             return Ok(None);
         };
         let Some(on_delete) = OnDelete::of(&live.metadata).map_err(|problem| anyhow!(problem))? else {
             return Ok(None);
         };
         let Some(reported) = self.reported_works(key, on_delete) else {
-            return Ok(self.has_undeleted_works(key, set).await?.then_some(Next::WHEN_CAUGHT_UP));
+            return Ok(self.has_undeleted_works(key, replica_set).await?.then_some(Next::WHEN_CAUGHT_UP));
         };
         let (planned, stored) = reported.into_iter().partition(|(_, work)| work.is_planned);
         self.advance_planned_deletions(key, planned, on_delete).await?;
@@ -44,14 +44,14 @@ impl Reconciler {
         failure.into_inner().map(|()| Some(Next::Idle))
     }
 
-    /// The works whose agent has taken up their present spec. `None` if every work is being deleted.
-    fn reported_works(&self, set: &Key, on_delete: OnDelete) -> Option<Works> {
+    /// The works whose agent has reported on their current spec. `None` if every work is being deleted.
+    fn reported_works(&self, replica_set: &Key, on_delete: OnDelete) -> Option<Works> {
         let cache = self.cache.lock();
-        let mut works = cache.works.of_set(set).filter(|(_, work)| !work.terminating).peekable();
+        let mut works = cache.works.of_set(replica_set).filter(|(_, work)| !work.terminating).peekable();
         works.peek()?;
         let has_reported = |(name, work): &(&Key, &Arc<Work>)| match cache.cluster(&name.namespace) {
             None => true,
-            // Other agents let go of an object only when they have applied it.
+            // Agents other than Windrose's orphan an object only once they have applied it.
             Some(facts) if on_delete == OnDelete::KeepWorkloads && !facts.keeps_data => work.flags.applied,
             Some(_) => work.flags.reported,
         };
@@ -62,8 +62,8 @@ impl Reconciler {
     async fn advance_deletion(&self, name: &Key, work: &Work, on_delete: OnDelete) -> kube::Result<()> {
         let mut option = on_delete.delete_option();
         option["ttlSecondsAfterFinished"] = Value::Null;
-        let guard = Guard { uid: &work.uid, resource_version: &work.resource_version };
-        let outcome = self.writer.works.merge(name, guard, json!({"spec": {"deleteOption": option}})).await?;
+        let preconditions = Guard { uid: &work.uid, resource_version: &work.resource_version };
+        let outcome = self.writer.works.merge(name, preconditions, json!({"spec": {"deleteOption": option}})).await?;
         if matches!(outcome, Outcome::Written { resource_version } if *resource_version == *work.resource_version)
         {
             self.writer.works.delete(name, &work.uid, Some(&work.resource_version)).await?;
@@ -71,9 +71,9 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn advance_planned_deletions(&self, set: &Key, works: Works, on_delete: OnDelete) -> Result<()> {
-        for (slot, works) in by_slot(set, works, |(name, _)| &name.namespace) {
-            let edited = self.edit_plan(&slot, |editor| {
+    async fn advance_planned_deletions(&self, replica_set: &Key, works: Works, on_delete: OnDelete) -> Result<()> {
+        for (key, works) in by_slot(replica_set, works, |(name, _)| &name.namespace) {
+            let edited = self.edit_plan(&key, |editor| {
                 for (Key { namespace: cluster, .. }, work) in &works {
                     match editor.get(cluster).filter(|entry| entry.order.generation == work.generation) {
                         Some(entry) if entry.order.on_delete == Some(on_delete) => {
@@ -90,16 +90,16 @@ impl Reconciler {
     }
 
     /// The cache may lack works that were created a moment ago.
-    async fn has_undeleted_works(&self, key: &Key, set: &ReplicaSet) -> Result<bool> {
+    async fn has_undeleted_works(&self, key: &Key, replica_set: &ReplicaSet) -> Result<bool> {
         let selector = format!("{REPLICA_SET_LABEL}={}", ownership::owner_label(key));
         let works = self.writer.works.list_metadata("", &selector).await.context("listing the works")?;
         if works.iter().any(|work| work.deletion_timestamp.is_none()) {
             return Ok(true);
         }
-        if set.status.delivery != Some(DeliveryMode::Direct) {
+        if replica_set.status.delivery != Some(DeliveryMode::Direct) {
             return Ok(false);
         }
-        let plans = self.store.plans_of(key).await.context("listing the plan")?;
+        let plans = self.store.plans_of(key).await.context("listing the plan shards")?;
         let shards = plans.of(key).into_iter().flat_map(|pages| pages.plans.values());
         Ok(shards.flat_map(|shard| shard.content.orders()).any(|(_, order)| order.deleted.is_none()))
     }

@@ -61,7 +61,7 @@ mod tests {
     }
 
     #[test]
-    fn only_expiry_needs_a_gate() {
+    fn only_expiry_needs_a_feature_gate() {
         for (flags, expected) in [
             ("", Some(false)),
             ("--feature-gates CleanUpCompletedManifestWork=true", Some(true)),

@@ -1,5 +1,5 @@
-//! Gathers a snapshot. Beyond the cache that takes the archive and the rendering of works, and the
-//! ledger remembers both.
+//! Builds a snapshot: reads the cache, loads revisions from the archive and renders the works. The replica set's
+//! `ReconcileState` caches the results of the last two.
 
 use std::sync::Arc;
 
@@ -11,35 +11,35 @@ use windrose_hub_cache::{ReplicaSet, Targets};
 use windrose_render::Revision;
 
 use crate::reconcile::Reconciler;
-use crate::serving::Serving;
+use crate::rendered::Serving;
 use crate::snapshot::Snapshot;
 
 type Source = (Arc<str>, Arc<Revision>);
 
 impl Reconciler {
-    pub(crate) async fn prepare(&self, key: &Key, set: Arc<ReplicaSet>) -> anyhow::Result<Snapshot> {
+    pub(crate) async fn prepare(&self, key: &Key, replica_set: Arc<ReplicaSet>) -> anyhow::Result<Snapshot> {
         let targets = {
             let mut cache = self.cache.lock();
-            cache.ledger(key).open(&set);
+            cache.ledger(key).open(&replica_set);
             cache.ledger(key).lacks_last_good = false;
-            cache.selections.targets(&key.namespace, &set)
+            cache.selections.targets(&key.namespace, &replica_set)
         };
-        let serving = match self.source(key, &set).await? {
+        let rendered = match self.source(key, &replica_set).await? {
             Ok(source) => self.serve(key, source, &targets).await,
             Err(why) => Err(why),
         };
-        let is_sound = serving.is_ok() && targets.0.iter().all(|selection| selection.is_sound());
-        let archived = if is_sound { self.archive(key, &set).await } else { None };
-        let snapshot = self.cache.lock().snapshot(key, set, targets, serving);
+        let is_valid = rendered.is_ok() && targets.0.iter().all(|selection| selection.is_sound());
+        let archived = if is_valid { self.archive(key, &replica_set).await } else { None };
+        let snapshot = self.cache.lock().snapshot(key, replica_set, targets, rendered);
         Ok(Snapshot { archived, last_good: self.last_good(&snapshot).await?, ..snapshot })
     }
 
-    /// The last good revision, made ready for the selected clusters, if one of them may need it.
+    /// The last good revision, rendered for the selected clusters, if one of them may need it.
     async fn last_good(&self, snapshot: &Snapshot) -> anyhow::Result<Option<Arc<Serving>>> {
-        let Snapshot { key, set, targets, works, .. } = snapshot;
+        let Snapshot { key, set: replica_set, targets, works, .. } = snapshot;
         let earlier = self.cache.lock().ledger(key).last_good.take();
-        let Some(good) = good_record(set)
-            .filter(|good| snapshot.serving.as_ref().is_ok_and(|served| *served.id != *good.revision))
+        let Some(good) = good_record(replica_set)
+            .filter(|good| snapshot.serving.as_ref().is_ok_and(|desired| *desired.id != *good.revision))
         else {
             return Ok(None);
         };
@@ -48,65 +48,65 @@ impl Reconciler {
         if targets.0.iter().all(|selection| selection.members.keys().all(has_work)) {
             return Ok(None);
         }
-        let Some(source) = self.load(key, set, good, earlier.as_deref()).await? else { return Ok(None) };
-        let serving = self.fit(key, source, targets, earlier).await.ok();
-        self.cache.lock().ledger(key).last_good.clone_from(&serving);
-        Ok(serving)
+        let Some(source) = self.load(key, replica_set, good, earlier.as_deref()).await? else { return Ok(None) };
+        let rendered = self.fit(key, source, targets, earlier).await.ok();
+        self.cache.lock().ledger(key).last_good.clone_from(&rendered);
+        Ok(rendered)
     }
 
-    /// Reads a revision from the archive, unless it is the one that is `known`.
+    /// Reads a revision from the archive, unless `known` is that revision already.
     async fn load(
         &self,
         key: &Key,
-        set: &ReplicaSet,
+        replica_set: &ReplicaSet,
         record: &RevisionRecord,
         known: Option<&Serving>,
     ) -> anyhow::Result<Option<Source>> {
-        if let Some(serving) = known.filter(|serving| *serving.id == *record.revision) {
-            return Ok(Some((serving.id.clone(), serving.revision.clone())));
+        if let Some(rendered) = known.filter(|rendered| *rendered.id == *record.revision) {
+            return Ok(Some((rendered.id.clone(), rendered.revision.clone())));
         }
         let stored =
-            self.archive.load((key, &set.uid), record).await.context("reading the last good revision")?;
+            self.archive.load((key, &replica_set.uid), record).await.context("reading the last good revision")?;
         self.cache.lock().ledger(key).lacks_last_good = stored.is_none();
         Ok(stored.map(|revision| (record.revision.as_str().into(), Arc::new(revision))))
     }
 
     /// The spec's revision or, after an abort, the last good one.
-    async fn source(&self, key: &Key, set: &ReplicaSet) -> anyhow::Result<Result<Source, String>> {
-        if !set.intent().is_aborted(&set.status) {
-            let source = set.content.clone().map(|content| (set.revision.clone(), content));
+    async fn source(&self, key: &Key, replica_set: &ReplicaSet) -> anyhow::Result<Result<Source, String>> {
+        if !replica_set.intent().is_aborted(&replica_set.status) {
+            let source = replica_set.content.clone().map(|content| (replica_set.revision.clone(), content));
             return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
         }
-        let Some(good) = good_record(set) else {
+        let Some(good) = good_record(replica_set) else {
             return Ok(Err("the rollout is aborted, and there is no good revision to go back to".to_owned()));
         };
-        let known = self.cache.lock().ledger(key).serving.clone().map(|(serving, _)| serving);
-        let source = self.load(key, set, good, known.as_deref()).await?;
+        let known = self.cache.lock().ledger(key).serving.clone().map(|(rendered, _)| rendered);
+        let source = self.load(key, replica_set, good, known.as_deref()).await?;
         Ok(source.ok_or_else(|| format!("the rollout is aborted, and revision {} is lost", good.number)))
     }
 
-    /// Fits the revision to the clusters again only if they or their facts have changed.
+    /// Renders the revision again only if it, the selected clusters or their facts have changed.
     async fn serve(&self, key: &Key, source: Source, targets: &Targets) -> Result<Arc<Serving>, String> {
         let earlier = {
             let mut cache = self.cache.lock();
-            let ledger = cache.ledger(key);
-            let earlier = ledger.serving.take().filter(|(serving, _)| serving.id == source.0);
-            let has_new_facts = std::mem::take(&mut ledger.has_new_facts);
-            ledger.follows_facts = earlier.as_ref().is_none_or(|(serving, _)| serving.follows_facts());
-            if let Some((serving, made_for)) = &earlier
-                && (!ledger.follows_facts || (made_for.are(targets) && !has_new_facts))
+            let state = cache.ledger(key);
+            let earlier = state.serving.take().filter(|(rendered, _)| rendered.id == source.0);
+            let has_new_facts = std::mem::take(&mut state.has_new_facts);
+            state.follows_facts = earlier.as_ref().is_none_or(|(rendered, _)| rendered.follows_facts());
+            if let Some((rendered, rendered_for)) = &earlier
+                && (!state.follows_facts || (rendered_for.are(targets) && !has_new_facts))
             {
-                ledger.serving = Some((serving.clone(), targets.clone()));
-                return Ok(serving.clone());
+                state.serving = Some((rendered.clone(), targets.clone()));
+                return Ok(rendered.clone());
             }
-            earlier.map(|(serving, _)| serving)
+            earlier.map(|(rendered, _)| rendered)
         };
-        let serving = self.fit(key, source, targets, earlier).await?;
+        let rendered = self.fit(key, source, targets, earlier).await?;
         let mut cache = self.cache.lock();
-        let ledger = cache.ledger(key);
-        ledger.follows_facts = serving.follows_facts();
-        ledger.serving = Some((serving.clone(), targets.clone()));
-        Ok(serving)
+        let state = cache.ledger(key);
+        state.follows_facts = rendered.follows_facts();
+        state.serving = Some((rendered.clone(), targets.clone()));
+        Ok(rendered)
     }
 
     async fn fit(
@@ -123,18 +123,18 @@ impl Reconciler {
         Serving::prepare(key, source, clusters, grants, earlier).await
     }
 
-    /// Stores the spec's revision if the history lacks it. The rollout goes on without, should that fail.
-    async fn archive(&self, key: &Key, set: &ReplicaSet) -> Option<RevisionRecord> {
-        let new = set.intent().new_record(&set.status, set.trace.trace_id(), Timestamp::now());
+    /// Stores the spec's revision if the history lacks it. The rollout goes on even if storing fails.
+    async fn archive(&self, key: &Key, replica_set: &ReplicaSet) -> Option<RevisionRecord> {
+        let new = replica_set.intent().new_record(&replica_set.status, replica_set.trace.trace_id(), Timestamp::now());
         // A replica set may have been restored without its revisions.
-        let restored = set
+        let restored = replica_set
             .status
             .history
             .last()
-            .filter(|last| last.stored_under.as_ref().is_some_and(|uid| *uid != set.uid));
-        let record = RevisionRecord { stored_under: Some(set.uid.clone()), ..new.or(restored.cloned())? };
+            .filter(|last| last.stored_under.as_ref().is_some_and(|uid| *uid != replica_set.uid));
+        let record = RevisionRecord { stored_under: Some(replica_set.uid.clone()), ..new.or(restored.cloned())? };
         if self.cache.lock().ledger(key).archived != Some(record.number) {
-            let stored = self.archive.store((key, &set.uid), &record, set.content.as_deref()?).await;
+            let stored = self.archive.store((key, &replica_set.uid), &record, replica_set.content.as_deref()?).await;
             let mut cache = self.cache.lock();
             cache.ledger(key).lacks_archive = stored.is_err();
             stored.inspect_err(|error| tracing::warn!(set = %key, %error, "cannot store a revision")).ok()?;
@@ -144,6 +144,6 @@ impl Reconciler {
     }
 }
 
-fn good_record(set: &ReplicaSet) -> Option<&RevisionRecord> {
-    set.status.history.iter().find(|record| Some(&record.revision) == set.status.current_revision.as_ref())
+fn good_record(replica_set: &ReplicaSet) -> Option<&RevisionRecord> {
+    replica_set.status.history.iter().find(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref())
 }

@@ -12,79 +12,80 @@ use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterDiff, DiffAction, DiffRolloutResponse, Wave};
 
 use crate::decide::{Doubt, Pass, removals};
-use crate::serving::Serving;
+use crate::rendered::Serving;
 use crate::snapshot::{Site, Snapshot, locate};
 
 const MAX_GROUPS: usize = 100;
 const MAX_BYTES: usize = 2_000_000;
 
+/// A preview without its field-by-field diffs, which need the old works to be read.
 pub(crate) struct Outline {
-    /// The largest first.
+    /// Sorted by the number of clusters, the largest first.
     pub changes: Vec<Change>,
-    /// All but the diffs.
+    /// The response, without its diffs.
     pub answer: DiffRolloutResponse,
 }
 
 /// Clusters that have the same work now, and would have the same work.
 pub(crate) struct Change {
     diff: ClusterDiff,
-    /// One of the works that they have, if it is needed.
+    /// One of the clusters' current works, if the diff needs one.
     pub sample: Option<Key>,
 }
 
-/// Fails with what would keep the rollout from doing anything.
+/// Fails with the reason if the rollout could change no work.
 pub(crate) fn outline(snapshot: &Snapshot, now: Timestamp) -> Result<Outline, String> {
-    let pass = Pass::new(snapshot, now).map_err(|doubt| match doubt {
+    let planner = Pass::new(snapshot, now).map_err(|error| match error {
         Doubt::Until(_) => "a placement is being scheduled; try again".to_owned(),
-        Doubt::Because(finding) => finding.into_message(),
+        Doubt::Because(outcome) => outcome.into_message(),
     })?;
-    let mut answer = DiffRolloutResponse { revision: pass.serving.id.to_string(), ..Default::default() };
+    let mut response = DiffRolloutResponse { revision: planner.serving.id.to_string(), ..Default::default() };
     let mut changes = BTreeMap::new();
-    for site in pass.sites.iter().filter(|site| site.pacer.is_some() || site.kept.is_some()) {
-        let Some(action) = action_of(site) else {
-            answer.unchanged_cluster_count += 1;
+    for target in planner.sites.iter().filter(|target| target.pacer.is_some() || target.kept.is_some()) {
+        let Some(action) = action_of(target) else {
+            response.unchanged_cluster_count += 1;
             continue;
         };
-        let old = site.kept.filter(|_| action != DiffAction::Fail);
-        let wanted = site.pacer.map(|_| site.wanted);
-        let change = changes.entry((old.map(|(_, work)| &work.content), wanted)).or_insert_with(|| {
-            let failure = wanted.and_then(Result::err).unwrap_or_default().to_owned();
+        let old = target.kept.filter(|_| action != DiffAction::Fail);
+        let desired_hash = target.pacer.map(|_| target.wanted);
+        let change = changes.entry((old.map(|(_, work)| &work.content), desired_hash)).or_insert_with(|| {
+            let failure = desired_hash.and_then(Result::err).unwrap_or_default().to_owned();
             let diff = ClusterDiff { action: action.into(), failure, ..ClusterDiff::default() };
             Change { diff, sample: old.map(|(key, _)| key.clone()) }
         });
-        change.diff.clusters.push(site.name.to_owned());
+        change.diff.clusters.push(target.name.to_owned());
     }
     let mut changes: Vec<_> = changes.into_values().collect();
     changes.sort_by_key(|change| std::cmp::Reverse(change.diff.clusters.len()));
-    add_waves(&pass, &mut answer);
-    answer.notes.extend(notes(&pass));
-    Ok(Outline { changes, answer })
+    add_waves(&planner, &mut response);
+    response.notes.extend(notes(&planner));
+    Ok(Outline { changes, answer: response })
 }
 
-fn action_of(site: &Site<'_>) -> Option<DiffAction> {
-    match (site.pacer, site.wanted, site.kept) {
+fn action_of(target: &Site<'_>) -> Option<DiffAction> {
+    match (target.pacer, target.wanted, target.kept) {
         (None, ..) => Some(DiffAction::Remove),
         (_, Err(_), _) => Some(DiffAction::Fail),
         (_, _, None) => Some(DiffAction::Add),
-        (_, Ok(wanted), Some((_, work))) => (*wanted != *work.content).then_some(DiffAction::Change),
+        (_, Ok(desired_hash), Some((_, work))) => (*desired_hash != *work.content).then_some(DiffAction::Change),
     }
 }
 
-fn add_waves(pass: &Pass<'_>, answer: &mut DiffRolloutResponse) {
-    let Snapshot { set, targets, .. } = pass.snapshot;
-    let site = |cluster: &str| locate(&pass.sites, cluster).map(|at| &pass.sites[at]);
-    for (position, (placement, strategy)) in set.placements.iter().zip(&pass.strategies).enumerate() {
+fn add_waves(planner: &Pass<'_>, response: &mut DiffRolloutResponse) {
+    let Snapshot { set: replica_set, targets, .. } = planner.snapshot;
+    let find_target = |cluster: &str| locate(&planner.sites, cluster).map(|index| &planner.sites[index]);
+    for (position, (placement, strategy)) in replica_set.placements.iter().zip(&planner.strategies).enumerate() {
         let members = targets.0[position].members.iter().map(|(name, group)| (&**name, group));
         let selected: Vec<_> = members.collect();
-        // A new revision takes its turn also on a cluster whose manifests stay the same.
-        let takes_turn = |cluster: &str| {
-            site(cluster).is_some_and(|it| {
-                it.pacer.is_some_and(|it| it.0 == position) && it.current.is_none() && it.wanted.is_ok()
+        // A new revision takes a concurrency slot even on a cluster whose manifests stay the same.
+        let needs_slot = |cluster: &str| {
+            find_target(cluster).is_some_and(|target| {
+                target.pacer.is_some_and(|(selected_by, _)| selected_by == position) && target.current.is_none() && target.wanted.is_ok()
             })
         };
-        match windrose_rollout::waves(strategy, &selected, takes_turn) {
-            Err(why) => answer.notes.push(format!("placement {} is blocked: {why}", placement.name)),
-            Ok(waves) => answer.waves.extend(waves.into_iter().zip(1..).map(|(wave, number)| Wave {
+        match windrose_rollout::waves(strategy, &selected, needs_slot) {
+            Err(why) => response.notes.push(format!("placement {} is blocked: {why}", placement.name)),
+            Ok(waves) => response.waves.extend(waves.into_iter().zip(1..).map(|(wave, number)| Wave {
                 placement: placement.name.clone(),
                 number,
                 gates: wave.gates,
@@ -94,31 +95,31 @@ fn add_waves(pass: &Pass<'_>, answer: &mut DiffRolloutResponse) {
     }
 }
 
-fn notes(pass: &Pass<'_>) -> impl Iterator<Item = String> {
-    let set = &pass.snapshot.set;
-    let dependencies = format!("each cluster must first run {}", set.depends_on.join(" and "));
+fn notes(planner: &Pass<'_>) -> impl Iterator<Item = String> {
+    let replica_set = &planner.snapshot.set;
+    let dependencies = format!("each cluster must first run {}", replica_set.depends_on.join(" and "));
     [
-        set.paused.then(|| "the rollout is paused".to_owned()),
-        set.intent()
-            .is_aborted(&set.status)
+        replica_set.paused.then(|| "the rollout is paused".to_owned()),
+        replica_set.intent()
+            .is_aborted(&replica_set.status)
             .then(|| "this revision is aborted until it is resumed".to_owned()),
-        (!set.depends_on.is_empty()).then_some(dependencies),
-        removals(pass).block.map(|block| block.message),
+        (!replica_set.depends_on.is_empty()).then_some(dependencies),
+        removals(planner).block.map(|block| block.message),
     ]
     .into_iter()
     .flatten()
 }
 
-pub(crate) fn spec_of(serving: &Serving, cluster: &str) -> Result<Value, String> {
-    serde_json::from_str(serving.spec(cluster)?.get()).map_err(|error| error.to_string())
+pub(crate) fn spec_of(rendered: &Serving, cluster: &str) -> Result<Value, String> {
+    serde_json::from_str(rendered.spec(cluster)?.get()).map_err(|error| error.to_string())
 }
 
 impl Change {
     /// `old` is the spec of the sample.
-    pub(crate) fn describe(self, serving: &Serving, old: &Value) -> ClusterDiff {
+    pub(crate) fn describe(self, rendered: &Serving, old: &Value) -> ClusterDiff {
         let new = match (self.diff.action(), self.diff.clusters.first()) {
             (DiffAction::Add | DiffAction::Change, Some(cluster)) => {
-                spec_of(serving, cluster).unwrap_or_default()
+                spec_of(rendered, cluster).unwrap_or_default()
             }
             _ => Value::Null,
         };
@@ -126,7 +127,7 @@ impl Change {
     }
 }
 
-/// Joins the changes whose diffs are the same, within the limits of an answer.
+/// Groups the clusters whose diffs are the same, within the size limits of a response.
 #[derive(Default)]
 pub(crate) struct Groups {
     by_diff: HashMap<Vec<u8>, ClusterDiff>,
@@ -149,12 +150,12 @@ impl Groups {
         self
     }
 
-    pub(crate) fn complete(self, answer: DiffRolloutResponse) -> DiffRolloutResponse {
+    pub(crate) fn complete(self, response: DiffRolloutResponse) -> DiffRolloutResponse {
         let mut diffs: Vec<_> = self.by_diff.into_values().collect();
         diffs.iter_mut().for_each(|diff| diff.clusters.sort());
         diffs.sort_by(|a, b| {
             b.clusters.len().cmp(&a.clusters.len()).then_with(|| a.clusters.cmp(&b.clusters))
         });
-        DiffRolloutResponse { diffs, omitted_cluster_count: count(self.omitted), ..answer }
+        DiffRolloutResponse { diffs, omitted_cluster_count: count(self.omitted), ..response }
     }
 }

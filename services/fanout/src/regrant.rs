@@ -1,5 +1,5 @@
-//! Keeps the grant in a team's works up to date. No pause, gate or broken placement may hold back a withdrawal, so
-//! this is no part of the rollout.
+//! Keeps the grant in a team's works up to date. This is separate from the rollout, since no pause, rollout gate or
+//! broken placement may delay revoking a grant.
 
 use std::sync::Arc;
 
@@ -11,8 +11,9 @@ use windrose_hub_cache::Work;
 
 use crate::direct::by_slot;
 use crate::reconcile::Reconciler;
-use crate::render;
+use crate::payload;
 
+/// A work whose grant is out of date, with the grant that it should have.
 struct Outdated {
     key: Key,
     work: Arc<Work>,
@@ -20,12 +21,12 @@ struct Outdated {
 }
 
 impl Reconciler {
-    /// A write that finds the work changed is left to the reconcile which that change brings.
-    pub(crate) async fn regrant(&self, set: &Key) -> Result<()> {
+    /// A conflict needs no retry, since the change to the work triggers another reconcile.
+    pub(crate) async fn regrant(&self, replica_set: &Key) -> Result<()> {
         let (planned, stored) =
-            self.outdated_grants(set).into_iter().partition(|found| found.work.is_planned);
-        for (slot, works) in by_slot(set, planned, |found: &Outdated| &found.key.namespace) {
-            let edited = self.edit_plan(&slot, |editor| {
+            self.outdated_grants(replica_set).into_iter().partition(|found| found.work.is_planned);
+        for (shard_key, works) in by_slot(replica_set, planned, |found: &Outdated| &found.key.namespace) {
+            let edited = self.edit_plan(&shard_key, |editor| {
                 for Outdated { key, work, grant } in &works {
                     if editor
                         .get(&key.namespace)
@@ -35,11 +36,11 @@ impl Reconciler {
                     }
                 }
             });
-            edited.await.context("changing a team's grant in the plan")?;
+            edited.await.context("changing a team's grant in a plan shard")?;
         }
         let failure = Mutex::new(Ok(()));
         let patch = async |Outdated { key, work, grant }| {
-            if let Err(error) = self.writer.works.patch(&key, &render::regrant(&work, &grant)).await {
+            if let Err(error) = self.writer.works.patch(&key, &payload::regrant(&work, &grant)).await {
                 *failure.lock() = Err(error).with_context(|| format!("changing the grant in the work {key}"));
             }
         };
@@ -48,15 +49,15 @@ impl Reconciler {
     }
 
     /// A work on a cluster that is no longer bound to the team keeps its grant, which it needs to remove its objects.
-    fn outdated_grants(&self, set: &Key) -> Vec<Outdated> {
+    fn outdated_grants(&self, replica_set: &Key) -> Vec<Outdated> {
         let cache = self.cache.lock();
-        let mut grantor = cache.grantor(&set.namespace);
+        let mut resolver = cache.grantor(&replica_set.namespace);
         let outdated = |(key, work): (&Key, &Arc<Work>)| {
             let digest = work.grant.as_deref().filter(|_| !work.terminating)?;
             let grant =
-                grantor.on(cache.cluster(&key.namespace)?).filter(|grant| grant.digest() != digest)?;
+                resolver.on(cache.cluster(&key.namespace)?).filter(|grant| grant.digest() != digest)?;
             Some(Outdated { key: key.clone(), work: work.clone(), grant })
         };
-        cache.works.of_set(set).filter_map(outdated).collect()
+        cache.works.of_set(replica_set).filter_map(outdated).collect()
     }
 }

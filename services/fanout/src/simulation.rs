@@ -23,6 +23,7 @@ use crate::snapshot::Snapshot;
 
 const DEADLINE: SignedDuration = SignedDuration::from_secs(40);
 
+/// The rollout strategy and the faults of one seeded run.
 #[derive(Clone, Copy, Debug)]
 struct Settings {
     /// `None` goes group by group.
@@ -39,6 +40,7 @@ struct Replica {
     unsent: Vec<(Snapshot, Action)>,
 }
 
+/// One seeded run, which checks the strategy's limits after every step.
 struct Run {
     random: Rng,
     settings: Settings,
@@ -48,7 +50,8 @@ struct Run {
     reports: BTreeMap<&'static str, bool>,
     /// The clusters that have at some time reported the current template healthy.
     passed: BTreeSet<&'static str>,
-    /// A cluster that leaves gives up its turn, and may bring its work back with it.
+    /// The clusters that have left or joined the selection. One that leaves gives up its concurrency slot, and may come
+    /// back with its work.
     wanderers: BTreeSet<&'static str>,
 }
 
@@ -73,8 +76,8 @@ impl Run {
             None => json!({"type": "ProgressivePerGroup", "progressivePerGroup": limits}),
         });
         hub.edit(&json!({"failover": {"maxRemovals": "100%", "keepUntilReplaced": false}}));
-        let (replicas, reports, passed, wanderers) = Default::default();
-        Self { random, settings, hub, replicas, reports, passed, wanderers }
+        let (replicas, reports, passed, churned) = Default::default();
+        Self { random, settings, hub, replicas, reports, passed, wanderers: churned }
     }
 
     fn step(&mut self) {
@@ -124,34 +127,34 @@ impl Run {
         if decision.status.conditions.is_true(PLACEMENT_ROLLED_OUT) {
             check_completion(&snapshot);
         }
-        let step = snapshot.set.status.rollout.clone().filter(|it| *it.revision == *snapshot.set.revision);
+        let step = snapshot.set.status.rollout.clone().filter(|step| *step.revision == *snapshot.set.revision);
         let step = step.unwrap_or_default();
         self.check_memory(&snapshot, &step, decision.status.rollout.as_ref().unwrap());
-        let had_turn = |cluster: &str| {
-            step.in_flight.iter().any(|it| it.cluster == cluster)
-                || step.failed.iter().any(|it| it.cluster == cluster)
+        let had_slot = |cluster: &str| {
+            step.in_flight.iter().any(|started| started.cluster == cluster)
+                || step.failed.iter().any(|failure| failure.cluster == cluster)
         };
-        let mut turns = decision.status.rollout.iter().flat_map(|step| &step.in_flight);
+        let mut in_flight = decision.status.rollout.iter().flat_map(|step| &step.in_flight);
         let has_work = |cluster: &str| {
             snapshot
                 .works
                 .iter()
                 .any(|(key, work)| *key.namespace == *cluster && work.revision == snapshot.set.revision)
         };
-        if turns.any(|it| !had_turn(&it.cluster) && !has_work(&it.cluster))
+        if in_flight.any(|started| !had_slot(&started.cluster) && !has_work(&started.cluster))
             && self.settings.max_concurrency.is_some()
         {
             let seen_failing = snapshot.works.iter().filter(|(_, work)| {
                 work.progress == Progress::Failed && work.revision == snapshot.set.revision
             });
             let known =
-                seen_failing.map(|(key, _)| &*key.namespace).chain(step.failed.iter().map(|it| &*it.cluster));
-            let standing: BTreeSet<_> = known
+                seen_failing.map(|(key, _)| &*key.namespace).chain(step.failed.iter().map(|failure| &*failure.cluster));
+            let still_failing: BTreeSet<_> = known
                 .filter(|cluster| {
                     self.reports.get(cluster) == Some(&false) && !self.hub.has_recovered(cluster)
                 })
                 .collect();
-            assert!(standing.len() <= self.settings.max_failures, "a cluster started past {standing:?}");
+            assert!(still_failing.len() <= self.settings.max_failures, "a cluster started past {still_failing:?}");
         }
         self.replicas[replica].unsent =
             decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
@@ -170,16 +173,16 @@ impl Run {
         }
     }
 
-    /// However stale the works look, only a report, a deadline or leaving ends a turn, and only a
-    /// success ends a failure.
+    /// However stale the cached works are, only a report, a deadline or leaving frees a concurrency slot, and only a
+    /// success clears a failure.
     fn check_memory(&self, snapshot: &Snapshot, before: &RolloutStep, after: &RolloutStep) {
-        for turn in &before.in_flight {
-            let may_end = self.reports.contains_key(&*turn.cluster)
-                || turn.since.0 + DEADLINE <= self.hub.now
-                || snapshot.targets.pacer_of(&turn.cluster).is_none();
-            assert!(may_end || after.in_flight.contains(turn), "{turn:?} is forgotten");
+        for started_cluster in &before.in_flight {
+            let may_end = self.reports.contains_key(&*started_cluster.cluster)
+                || started_cluster.since.0 + DEADLINE <= self.hub.now
+                || snapshot.targets.pacer_of(&started_cluster.cluster).is_none();
+            assert!(may_end || after.in_flight.contains(started_cluster), "{started_cluster:?} is forgotten");
         }
-        for failure in before.failed.iter().filter(|it| !self.passed.contains(&*it.cluster)) {
+        for failure in before.failed.iter().filter(|failure| !self.passed.contains(&*failure.cluster)) {
             assert!(after.failed.contains(failure), "{failure:?} is forgotten");
         }
     }
@@ -191,26 +194,26 @@ impl Run {
         if self.settings.has_canary && !self.passed.contains(CLUSTERS[0]) {
             assert!(started.iter().all(|(cluster, _)| *cluster == CLUSTERS[0]), "the canary was overtaken");
         }
-        let holds_turn = |since: Timestamp| self.hub.now < since + DEADLINE;
+        let holds_slot = |since: Timestamp| self.hub.now < since + DEADLINE;
         let running = started.iter().filter(|(cluster, work)| {
             !self.wanderers.contains(cluster)
-                && matches!(work.progress, Progress::Running { since } if holds_turn(since))
+                && matches!(work.progress, Progress::Running { since } if holds_slot(since))
         });
         let running: Vec<_> = running.map(|(cluster, _)| *cluster).collect();
         match self.settings.max_concurrency {
             Some(slots) => assert!(running.len() <= slots, "{running:?} run at once"),
             None if self.settings.has_churn => {}
             None => assert!(
-                running.windows(2).all(|it| hub::group_of(it[0]) == hub::group_of(it[1])),
+                running.windows(2).all(|pair| hub::group_of(pair[0]) == hub::group_of(pair[1])),
                 "{running:?}"
             ),
         }
     }
 
-    /// With no further trouble the rollout completes. A failure of a cluster that has left stands
-    /// until the template changes.
+    /// With no further faults the rollout completes. A failure of a cluster that has left counts until the template
+    /// changes.
     fn converge(&mut self) {
-        (0..CLUSTERS.len() * 2).for_each(|it| self.send(it % 2));
+        (0..CLUSTERS.len() * 2).for_each(|index| self.send(index % 2));
         if self.settings.has_churn {
             self.change_template();
         }
@@ -222,17 +225,17 @@ impl Run {
             CLUSTERS.into_iter().for_each(|cluster| self.report(cluster, true));
             self.hub.now += SignedDuration::from_secs(5);
         }
-        let Snapshot { set, targets, works, .. } = self.hub.snapshot(self.hub.latest());
-        assert!(set.status.conditions.is_true(PLACEMENT_ROLLED_OUT), "{:?}", set.status);
+        let Snapshot { set: replica_set, targets, works, .. } = self.hub.snapshot(self.hub.latest());
+        assert!(replica_set.status.conditions.is_true(PLACEMENT_ROLLED_OUT), "{:?}", replica_set.status);
         assert!(works.iter().map(|(key, _)| &key.namespace).eq(targets.0[0].members.keys()));
-        assert!(works.iter().all(|(_, work)| work.revision == set.revision));
+        assert!(works.iter().all(|(_, work)| work.revision == replica_set.revision));
     }
 }
 
-fn check_completion(Snapshot { set, targets, works, .. }: &Snapshot) {
+fn check_completion(Snapshot { set: replica_set, targets, works, .. }: &Snapshot) {
     for cluster in targets.0[0].members.keys() {
         let current =
-            works.iter().find(|(key, work)| key.namespace == *cluster && work.revision == set.revision);
+            works.iter().find(|(key, work)| key.namespace == *cluster && work.revision == replica_set.revision);
         let progress = current.map(|(_, work)| work.progress);
         assert!(matches!(progress, Some(Progress::Succeeded { .. })), "complete with {cluster} {progress:?}");
     }

@@ -1,4 +1,4 @@
-//! All that the decision for one replica set rests on.
+//! The input of the decision for one replica set.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,8 +10,9 @@ use windrose_rollout::{Group, Progress};
 
 use crate::clusters::{ClusterState, ClusterStates};
 use crate::decide::Write;
-use crate::serving::Serving;
+use crate::rendered::Serving;
 
+/// A copy of what the cache holds about one replica set, with its rendered revisions.
 #[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub key: Key,
@@ -20,24 +21,24 @@ pub(crate) struct Snapshot {
     pub clusters: ClusterStates,
     /// Where new works go.
     pub delivery: DeliveryMode,
-    /// By cluster and then by name.
+    /// Sorted by cluster and then by name.
     pub works: Vec<(Key, Arc<Work>)>,
-    /// What the clusters should run, or why that cannot be said.
+    /// The revision that the clusters should run, or why it cannot be determined.
     pub serving: Result<Arc<Serving>, String>,
-    /// The last good revision, if that is another and a selected cluster has no work.
+    /// The last good revision, if it is not the desired one and a selected cluster has no work.
     pub last_good: Option<Arc<Serving>>,
     /// The spec's revision, if it is in the archive and not yet in the history.
     pub archived: Option<RevisionRecord>,
     pub prerequisites: Vec<Prerequisite>,
-    /// Like `a -> b -> a`, if the set depends on itself.
+    /// Like `a -> b -> a`, if the replica set depends on itself.
     pub cycle: Option<String>,
 }
 
-/// A replica set that this one depends on.
+/// The state of one replica set in `dependsOn`.
 #[derive(Clone, Debug)]
 pub(crate) struct Prerequisite {
     pub name: Arc<str>,
-    /// The clusters that run it successfully. `None` if it does not exist.
+    /// The clusters that run the dependency successfully. `None` if the dependency does not exist.
     pub met_on: Option<HashSet<Arc<str>>>,
 }
 
@@ -45,15 +46,16 @@ pub(crate) struct Prerequisite {
 pub(crate) struct Site<'a> {
     pub name: &'a str,
     pub state: ClusterState,
-    /// The position of the placement that paces it, and its group there.
+    /// The position of the first placement that selects the cluster, whose strategy applies, and the cluster's decision
+    /// group in that placement.
     pub pacer: Option<(usize, &'a Group)>,
     pub works: &'a [(Key, Arc<Work>)],
-    /// The work that counts: the first by name that is not being deleted. The choice rests on nothing
-    /// that changes, so two replicas cannot delete one duplicate each.
+    /// The work to keep if there are duplicates: the first by name that is not being deleted. The choice depends on
+    /// nothing that changes, so two replicas cannot delete one duplicate each.
     pub kept: Option<&'a (Key, Arc<Work>)>,
-    /// The hash of the spec that its work should have, or why it can have none.
+    /// The hash of the spec that the cluster's work should have, or why no work can be rendered.
     pub wanted: Result<&'a str, &'a str>,
-    /// The kept work, if it is as it should be.
+    /// The kept work, if it has the desired revision and spec.
     pub current: Option<&'a Work>,
 }
 
@@ -70,8 +72,9 @@ impl Site<'_> {
 }
 
 impl Snapshot {
-    /// By name. Selections and works are sorted already, so this is one walk with no look-up in them.
-    pub(crate) fn sites<'a>(&'a self, serving: &'a Serving) -> Vec<Site<'a>> {
+    /// The target clusters, sorted by name. Selections and works are sorted already, so this merges them with no
+    /// lookups.
+    pub(crate) fn sites<'a>(&'a self, desired: &'a Serving) -> Vec<Site<'a>> {
         let members = self.targets.0.iter().enumerate().flat_map(|(position, selection)| {
             selection.members.iter().map(move |(name, group)| (&**name, (position, group)))
         });
@@ -80,23 +83,23 @@ impl Snapshot {
             members.sort_by_key(|&(name, _)| name);
             members.dedup_by_key(|&mut (name, _)| name);
         }
-        let mut sites = Vec::with_capacity(members.len());
+        let mut target_clusters = Vec::with_capacity(members.len());
         let mut members = members.into_iter().peekable();
-        let holdings = self.works.chunk_by(|(a, _), (b, _)| a.namespace == b.namespace);
-        let mut holdings = holdings.map(|works| (&*works[0].0.namespace, works)).peekable();
+        let works_by_cluster = self.works.chunk_by(|(a, _), (b, _)| a.namespace == b.namespace);
+        let mut works_by_cluster = works_by_cluster.map(|works| (&*works[0].0.namespace, works)).peekable();
         while let Some(name) =
-            members.peek().map(|it| it.0).into_iter().chain(holdings.peek().map(|it| it.0)).min()
+            members.peek().map(|member| member.0).into_iter().chain(works_by_cluster.peek().map(|cluster| cluster.0)).min()
         {
-            let pacer = members.next_if(|it| it.0 == name).map(|it| it.1);
-            let works = holdings.next_if(|it| it.0 == name).map_or(&[][..], |it| it.1);
+            let selected_by = members.next_if(|member| member.0 == name).map(|member| member.1);
+            let works = works_by_cluster.next_if(|cluster| cluster.0 == name).map_or(&[][..], |cluster| cluster.1);
             let kept = works.iter().find(|(_, work)| !work.terminating);
-            let wanted = serving.content(name);
-            let current = kept.map(|(_, work)| &**work).filter(|work| {
-                work.revision == serving.id && (pacer.is_none() || wanted == Ok(&*work.content))
+            let desired_hash = desired.content(name);
+            let up_to_date = kept.map(|(_, work)| &**work).filter(|work| {
+                work.revision == desired.id && (selected_by.is_none() || desired_hash == Ok(&*work.content))
             });
-            sites.push(Site { name, state: self.clusters.of(name), pacer, works, kept, wanted, current });
+            target_clusters.push(Site { name, state: self.clusters.of(name), pacer: selected_by, works, kept, wanted: desired_hash, current: up_to_date });
         }
-        sites
+        target_clusters
     }
 
     /// The revision that a write delivers.
@@ -109,11 +112,11 @@ impl Snapshot {
 
     /// The first dependency that the cluster does not run successfully.
     pub(crate) fn unmet_on(&self, cluster: &str) -> Option<&Prerequisite> {
-        self.prerequisites.iter().find(|it| it.met_on.as_ref().is_none_or(|met| !met.contains(cluster)))
+        self.prerequisites.iter().find(|dependency| dependency.met_on.as_ref().is_none_or(|met| !met.contains(cluster)))
     }
 }
 
-/// The position of a cluster among [`Snapshot::sites`].
-pub(crate) fn locate(sites: &[Site<'_>], cluster: &str) -> Option<usize> {
-    sites.binary_search_by_key(&cluster, |site| site.name).ok()
+/// The position of a cluster in [`Snapshot::target_clusters`].
+pub(crate) fn locate(target_clusters: &[Site<'_>], cluster: &str) -> Option<usize> {
+    target_clusters.binary_search_by_key(&cluster, |target| target.name).ok()
 }

@@ -36,17 +36,17 @@ impl From<Placement> for Scheduled {
     fn from(placement: Placement) -> Self {
         let stamp = placement.status.as_ref().and_then(|status| status.traceparent.as_deref());
         let trace =
-            stamp.zip(placement.metadata.generation).and_then(|(it, of)| TraceParent::from_stamp(it, of));
+            stamp.zip(placement.metadata.generation).and_then(|(stamp, of)| TraceParent::from_stamp(stamp, of));
         Self(placement.into(), trace)
     }
 }
 
-/// Where each placement's selection was made.
+/// By placement, the span in which its selection last changed.
 #[derive(Default)]
 pub(crate) struct Schedulings(HashMap<Key, TraceParent>);
 
 impl Schedulings {
-    /// Keeps the trace, and passes the rest of the change on.
+    /// Stores the placement's trace context, and returns the event without it.
     pub(crate) fn note(&mut self, change: Change<Scheduled>) -> Change<PlacementState> {
         match change {
             Change::Seen(key, Scheduled(state, trace)) => {
@@ -63,16 +63,16 @@ impl Schedulings {
         }
     }
 
-    fn of(&self, Snapshot { key, set, .. }: &Snapshot) -> Vec<TraceParent> {
-        let keys = set.placements.iter().map(|it| Key::new(key.namespace.clone(), it.name.as_str()));
+    fn of(&self, Snapshot { key, set: replica_set, .. }: &Snapshot) -> Vec<TraceParent> {
+        let keys = replica_set.placements.iter().map(|placement| Key::new(key.namespace.clone(), placement.name.as_str()));
         keys.filter_map(|key| self.0.get(&key).copied()).collect()
     }
 }
 
-/// One generation of a replica set, as traces tell it.
+/// The tracing state of one generation of a replica set.
 ///
-/// Until its rollout has ended, every write belongs to the trace of the generation. From then on, each
-/// new selection begins a chapter in the trace of the scheduling that made it.
+/// Until the rollout has ended, every write belongs to the generation's trace. From then on, each new selection begins
+/// a [`TraceSegment`] in the trace of the scheduling that made it.
 #[derive(Debug, Default)]
 pub(crate) struct Story {
     schedulings: Vec<TraceParent>,
@@ -80,25 +80,26 @@ pub(crate) struct Story {
     chapter: Chapter,
 }
 
+/// The writes that have one cause: the change to the spec, or a later rescheduling.
 #[derive(Debug, Default)]
 struct Chapter {
     rescheduling: Option<TraceParent>,
-    /// Past the cap a pass has no span, and failures hang from the last one that had.
+    /// Past [`TRACED_CLUSTERS`] a reconcile has no recorded span, so failures become children of the last one that had.
     last_pass: Option<TraceParent>,
     clusters: u32,
     began: Option<Instant>,
 }
 
 impl Story {
-    fn follow(&mut self, schedulings: Vec<TraceParent>) {
-        let new = schedulings.iter().find(|it| !self.schedulings.contains(it));
+    fn follow(&mut self, scheduling_traces: Vec<TraceParent>) {
+        let new = scheduling_traces.iter().find(|trace| !self.schedulings.contains(trace));
         if self.has_ended && new.is_some() {
             self.chapter = Chapter { rescheduling: new.copied(), ..Chapter::default() };
         }
-        self.schedulings = schedulings;
+        self.schedulings = scheduling_traces;
     }
 
-    /// Notes a pass that has nothing to write.
+    /// Records a reconcile that has nothing to write.
     fn rest(&mut self, reason: &str) {
         self.has_ended |=
             [rollout_reason::COMPLETE, rollout_reason::FAILED, rollout_reason::ABORTED].contains(&reason);
@@ -109,71 +110,71 @@ impl Story {
     }
 
     fn open_pass(&mut self, snapshot: &Snapshot, actions: &[Action]) -> Span {
-        let chapter = &mut self.chapter;
+        let segment = &mut self.chapter;
         let generation = snapshot.set.trace;
-        let cause = chapter.rescheduling.unwrap_or(generation);
-        if chapter.clusters >= TRACED_CLUSTERS {
+        let cause = segment.rescheduling.unwrap_or(generation);
+        if segment.clusters >= TRACED_CLUSTERS {
             return cause.sampled(false).adopt(tracing::info_span!("reconcile"));
         }
         let span = cause.adopt(pass_span(snapshot, actions));
         self.schedulings.iter().chain([&generation]).for_each(|other| other.link_from(&span));
-        if chapter.clusters == 0 {
-            chapter.began.get_or_insert_with(Instant::now);
+        if segment.clusters == 0 {
+            segment.began.get_or_insert_with(Instant::now);
         }
-        chapter.last_pass = TraceParent::of(&span);
+        segment.last_pass = TraceParent::of(&span);
         span
     }
 
     pub(crate) fn open_write(&mut self, action: &Action) -> WriteSpan {
-        let Chapter { last_pass: pass, clusters, .. } = &mut self.chapter;
+        let Chapter { last_pass: reconcile, clusters, .. } = &mut self.chapter;
         *clusters = clusters.saturating_add(1);
-        let (span, stamp) = match pass.map(|it| it.sampled(it.is_sampled() && *clusters <= TRACED_CLUSTERS)) {
+        let (span, stamp) = match reconcile.map(|parent| parent.sampled(parent.is_sampled() && *clusters <= TRACED_CLUSTERS)) {
             None => (Span::none(), None),
-            Some(pass) if pass.is_sampled() => {
-                let span = pass.adopt(write_span(action));
+            Some(reconcile) if reconcile.is_sampled() => {
+                let span = reconcile.adopt(write_span(action));
                 (span.clone(), TraceParent::of(&span))
             }
-            Some(pass) => (pass.adopt(tracing::info_span!("write")), Some(pass)),
+            Some(reconcile) => (reconcile.adopt(tracing::info_span!("write")), Some(reconcile)),
         };
         WriteSpan { span, stamp }
     }
 }
 
-/// The place of one write in its trace.
+/// The span of one write to a work.
 pub(crate) struct WriteSpan {
     pub span: Span,
-    /// For the work to carry.
+    /// The trace context to store on the work, for its agent to continue.
     pub stamp: Option<TraceParent>,
 }
 
 impl WriteSpan {
-    /// Records the failure even past the cap, and returns the span that shows it.
+    /// Records the failure even past [`TRACED_CLUSTERS`], and returns the span that shows it.
     pub(crate) fn fail(self, action: &Action, refusal: &str) -> Span {
-        let unrecorded = self.stamp.filter(|it| !it.is_sampled());
-        let span = unrecorded.map_or(self.span, |pass| pass.sampled(true).adopt(write_span(action)));
+        let unrecorded = self.stamp.filter(|parent| !parent.is_sampled());
+        let span = unrecorded.map_or(self.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
         record_failure(&span, refusal);
         span
     }
 }
 
-/// To be called with every decision. Only one that writes works is worth a span.
+/// Must be called with every decision. Only a decision that writes works gets a span.
 pub(crate) fn of_pass(cache: &mut Cache, snapshot: &Snapshot, decision: &Decision) -> Span {
-    let story = &mut cache.ledgers.entry(snapshot.key.clone()).or_default().story;
-    story.follow(cache.schedulings.of(snapshot));
+    let trace = &mut cache.ledgers.entry(snapshot.key.clone()).or_default().story;
+    trace.follow(cache.schedulings.of(snapshot));
     if decision.actions.is_empty() {
-        let verdict = decision.status.conditions.current(PLACEMENT_ROLLED_OUT, snapshot.set.generation);
-        story.rest(verdict.map_or("", |it| &it.reason));
+        let rolled_out = decision.status.conditions.current(PLACEMENT_ROLLED_OUT, snapshot.set.generation);
+        trace.rest(rolled_out.map_or("", |condition| &condition.reason));
         return Span::none();
     }
-    story.open_pass(snapshot, &decision.actions)
+    trace.open_pass(snapshot, &decision.actions)
 }
 
-/// To be held and not entered, or each of the deletions would get a span.
-pub(crate) fn of_teardown(key: &Key, set: &ReplicaSet, works: usize) -> Span {
+/// Keep the span alive but do not enter it, or each of the deletions would get a span.
+pub(crate) fn of_teardown(key: &Key, replica_set: &ReplicaSet, works: usize) -> Span {
     if works == 0 {
         return Span::none();
     }
-    set.trace.adopt(tracing::info_span!(
+    replica_set.trace.adopt(tracing::info_span!(
         "teardown",
         otel.name = "tear down ManifestWorkReplicaSet",
         k8s.namespace.name = %key.namespace,
@@ -182,21 +183,21 @@ pub(crate) fn of_teardown(key: &Key, set: &ReplicaSet, works: usize) -> Span {
     ))
 }
 
-fn pass_span(Snapshot { key, set, targets, .. }: &Snapshot, actions: &[Action]) -> Span {
+fn pass_span(Snapshot { key, set: replica_set, targets, .. }: &Snapshot, actions: &[Action]) -> Span {
     let count =
         |wanted: fn(&Write) -> bool| actions.iter().filter(|action| wanted(&action.change)).count() as i64;
-    let selected: usize = (0..targets.0.len()).map(|it| targets.count_paced_by(it)).sum();
-    let verb = if set.aborted_to().is_some() { "roll back" } else { "reconcile" };
+    let selected: usize = (0..targets.0.len()).map(|position| targets.count_paced_by(position)).sum();
+    let verb = if replica_set.aborted_to().is_some() { "roll back" } else { "reconcile" };
     tracing::info_span!(
         "reconcile",
         otel.name = format!("{verb} ManifestWorkReplicaSet"),
         k8s.namespace.name = %key.namespace,
         windrose.name = %key.name,
-        windrose.generation = set.generation,
-        windrose.abort_cause = set.aborted_to().and(set.status.abort_cause.as_deref()),
+        windrose.generation = replica_set.generation,
+        windrose.abort_cause = replica_set.aborted_to().and(replica_set.status.abort_cause.as_deref()),
         windrose.clusters.selected = selected as i64,
-        windrose.clusters.started = count(|it| matches!(it, Write::Create { .. } | Write::Update { .. })),
-        windrose.clusters.removed = count(|it| matches!(it, Write::Delete { .. })),
+        windrose.clusters.started = count(|change| matches!(change, Write::Create { .. } | Write::Update { .. })),
+        windrose.clusters.removed = count(|change| matches!(change, Write::Delete { .. })),
     )
 }
 

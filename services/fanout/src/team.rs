@@ -1,4 +1,4 @@
-//! What a team has on each cluster, and refusing at once what no cluster would let it touch. No I/O.
+//! Works out a team's grant on each cluster, and refuses up front the objects that no cluster grants it. No I/O.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,13 +9,13 @@ use windrose_api::work::{Executor, Grant, ObjectReference, is_plain_namespace};
 use windrose_hub_cache::ClusterSets;
 use windrose_render::Facts;
 
-/// Another agent would report on objects that the executor may not read.
+/// Why a cluster with another agent gets no work: that agent would report on objects that the executor may not read.
 const UNSUPPORTED: &str = "its agent cannot keep a team within its namespaces; upgrade it to Windrose's";
 
 /// By cluster: a team's grant, or why it can have no work there.
 pub(crate) type Grants = HashMap<Arc<str>, Result<Arc<Grant>, &'static str>>;
 
-/// Clusters that are in the same sets share one grant.
+/// Works out one team's grant on each cluster. Clusters that are in the same cluster sets share one grant.
 pub(crate) struct Grantor<'a> {
     team: &'a str,
     sets: &'a ClusterSets,
@@ -23,13 +23,13 @@ pub(crate) struct Grantor<'a> {
 }
 
 impl<'a> Grantor<'a> {
-    pub(crate) fn new(team: &'a str, sets: &'a ClusterSets) -> Self {
-        Self { team, sets, by_bindings: HashMap::new() }
+    pub(crate) fn new(team: &'a str, cluster_sets: &'a ClusterSets) -> Self {
+        Self { team, sets: cluster_sets, by_bindings: HashMap::new() }
     }
 
-    /// `None` for a cluster in no set that is bound to the team.
+    /// `None` for a cluster in no cluster set that is bound to the team.
     pub(crate) fn on(&mut self, cluster: &Facts) -> Option<Arc<Grant>> {
-        let bound = self.sets.grants_to(self.team).filter(|(_, set)| set.contains(|key| cluster.label(key)));
+        let bound = self.sets.grants_to(self.team).filter(|(_, cluster_set)| cluster_set.contains(|key| cluster.label(key)));
         let added: Vec<_> = bound.map(|(grant, _)| grant).collect();
         added.first()?;
         let whole = |added: &Vec<&Grant>| Arc::new(Grant::of_team(self.team, added.iter().copied()));
@@ -47,7 +47,7 @@ impl<'a> Grantor<'a> {
 
 /// Names the objects in a team's replica set that none of its bindings grants. This only reads the manifests, to save
 /// the author a failed rollout. Each cluster's agent enforces the grant.
-pub(crate) fn refuse_ungranted(team: &str, spec: &Value, sets: &ClusterSets) -> Result<(), String> {
+pub(crate) fn refuse_ungranted(team: &str, spec: &Value, cluster_sets: &ClusterSets) -> Result<(), String> {
     let template = &spec["manifestWorkTemplate"];
     let runs_as_team =
         Executor::deserialize(&template["executor"]).is_ok_and(|executor| executor.team() == Some(team));
@@ -55,7 +55,7 @@ pub(crate) fn refuse_ungranted(team: &str, spec: &Value, sets: &ClusterSets) -> 
     if !runs_as_team || !spec["overrides"].is_null() {
         return Ok(());
     }
-    let grant = Grant::of_team(team, sets.grants_to(team).map(|(grant, _)| grant));
+    let grant = Grant::of_team(team, cluster_sets.grants_to(team).map(|(grant, _)| grant));
     let lists = [&template["workload"]["manifests"], &template["lifecycle"]["hooks"]];
     let manifests = lists.into_iter().filter_map(Value::as_array).flatten();
     let objects = manifests.map(|manifest| (ObjectReference::of(manifest), is_plain_namespace(manifest)));

@@ -1,4 +1,4 @@
-//! Deletes the works of a replica set that is going, or has gone.
+//! Deletes the works of a replica set that is being deleted, or has been.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use crate::spans;
 /// For this long after a teardown, another replica may still create a work that it had decided on.
 const STRAY_TIME: SignedDuration = SignedDuration::from_mins(1);
 
-/// Just enough of an object to delete it. Ten thousand of these may be held at once.
+/// Just enough of an object to delete it. Ten thousand of these may be in memory at once.
 #[derive(Deserialize)]
 struct Named {
     metadata: Identity,
@@ -38,93 +38,93 @@ struct Identity {
 }
 
 impl Reconciler {
-    pub(crate) async fn tear_down(&self, key: &Key, set: &ReplicaSet) -> anyhow::Result<Next> {
-        if !set.finalizers.iter().any(|it| it == REPLICA_SET_FINALIZER) {
+    pub(crate) async fn tear_down(&self, key: &Key, replica_set: &ReplicaSet) -> anyhow::Result<Next> {
+        if !replica_set.finalizers.iter().any(|finalizer| finalizer == REPLICA_SET_FINALIZER) {
             return Ok(Next::Idle);
         }
         if self.is_crd_deleted().await? {
             tracing::warn!(set = %key, "the CRD of replica sets is being deleted; the works and revisions stay");
-            if let Some(checkpoint) = Checkpoint::of(key, &set.uid, &set.status) {
+            if let Some(checkpoint) = Checkpoint::of(key, &replica_set.uid, &replica_set.status) {
                 self.archive
-                    .store_checkpoint((key, &set.uid), &checkpoint)
+                    .store_checkpoint((key, &replica_set.uid), &checkpoint)
                     .await
                     .context("storing the checkpoint")?;
             }
-            return self.let_go(key, set).await;
+            return self.let_go(key, replica_set).await;
         }
-        let waits = set.cascade == CascadeDeletionPolicy::Foreground;
+        let waits = replica_set.cascade == CascadeDeletionPolicy::Foreground;
         let cached = self.cached_works(key);
         if waits && !cached.is_empty() && cached.iter().all(|(_, work)| work.terminating) {
             return Ok(Next::Idle);
         }
-        if let Some(next) = self.honour_on_delete(key, set).await? {
-            return Ok(next);
+        if let Some(requeue) = self.honour_on_delete(key, replica_set).await? {
+            return Ok(requeue);
         }
         // The cache may lack works that were created a moment ago.
         let selector = format!("{REPLICA_SET_LABEL}={}", ownership::owner_label(key));
         let works: Vec<Named> = self.writer.works.list("", &selector).await.context("listing the works")?;
         let has_plan =
-            set.status.delivery == Some(DeliveryMode::Direct) || self.cache.lock().pages.of(key).is_some();
+            replica_set.status.delivery == Some(DeliveryMode::Direct) || self.cache.lock().pages.of(key).is_some();
         let plans = if has_plan {
-            self.store.plans_of(key).await.context("listing the plan")?
+            self.store.plans_of(key).await.context("listing the plan shards")?
         } else {
             Pages::default()
         };
         if let Some(why) = plans.of(key).and_then(SetPages::damage) {
             anyhow::bail!("{why}");
         }
-        // Read second: if the set is still this one, none of those works is a successor's.
+        // Read after the works: if the uid is unchanged, none of them belongs to a recreated replica set.
         let live: Option<Named> = self.sets.get(key).await.context("reading the replica set")?;
-        if live.is_none_or(|live| live.metadata.uid != set.uid) {
+        if live.is_none_or(|live| live.metadata.uid != replica_set.uid) {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
         let planned =
-            || plans.of(key).into_iter().flat_map(|it| it.plans.values()).flat_map(|it| it.content.orders());
+            || plans.of(key).into_iter().flat_map(|shards| shards.plans.values()).flat_map(|plan| plan.content.orders());
         let mut must_wait = waits && (!works.is_empty() || planned().next().is_some());
         let works = undeleted(works);
         let span = spans::of_teardown(
             key,
-            set,
-            works.len() + planned().filter(|(_, it)| it.deleted.is_none()).count(),
+            replica_set,
+            works.len() + planned().filter(|(_, assignment)| assignment.deleted.is_none()).count(),
         );
-        self.delete(key, Some(&set.uid), works).await?;
-        if let Some(pages) = plans.of(key) {
-            let trace = TraceParent::of(&span).map(|it| it.sampled(false));
-            must_wait |= !self.delete_planned(key, pages, |_| true, trace).await?;
+        self.delete(key, Some(&replica_set.uid), works).await?;
+        if let Some(shards) = plans.of(key) {
+            let trace = TraceParent::of(&span).map(|trace| trace.sampled(false));
+            must_wait |= !self.delete_planned(key, shards, |_| true, trace).await?;
         }
         if must_wait {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        self.forget_revisions((key, &set.uid), &set.status.history, !set.status.history.is_empty()).await?;
-        self.note_teardown(key, set);
-        self.let_go(key, set).await
+        self.forget_revisions((key, &replica_set.uid), &replica_set.status.history, !replica_set.status.history.is_empty()).await?;
+        self.note_teardown(key, replica_set);
+        self.let_go(key, replica_set).await
     }
 
-    /// Kubernetes then deletes every replica set, though nobody has asked to delete any one workload.
+    /// When the CRD is deleted, Kubernetes deletes every replica set, though nobody has asked to delete any workload.
     async fn is_crd_deleted(&self) -> anyhow::Result<bool> {
         self.sets.is_crd_deleted().await.context("reading the CRD of replica sets")
     }
 
-    fn note_teardown(&self, key: &Key, set: &ReplicaSet) {
+    fn note_teardown(&self, key: &Key, replica_set: &ReplicaSet) {
         let now = Timestamp::now();
         let torn_down = &mut self.cache.lock().torn_down;
         torn_down.retain(|_, (_, time)| now.duration_since(*time) < STRAY_TIME);
-        torn_down.insert(key.clone(), (set.uid.clone(), now));
+        torn_down.insert(key.clone(), (replica_set.uid.clone(), now));
     }
 
-    async fn let_go(&self, key: &Key, set: &ReplicaSet) -> anyhow::Result<Next> {
+    async fn let_go(&self, key: &Key, replica_set: &ReplicaSet) -> anyhow::Result<Next> {
         self.cache.lock().ledgers.remove(key);
-        let others = set.finalizers.iter().map(String::as_str).filter(|it| *it != REPLICA_SET_FINALIZER);
-        self.set_finalizers(key, set, others.collect()).await
+        let others = replica_set.finalizers.iter().map(String::as_str).filter(|finalizer| *finalizer != REPLICA_SET_FINALIZER);
+        self.set_finalizers(key, replica_set, others.collect()).await
     }
 
-    /// Deletes the works that were created while their set was torn down.
+    /// For a replica set that no longer exists: deletes its revisions, and the works that were created during its
+    /// teardown.
     ///
-    /// Any other work of a set that does not exist is left: a restore from a backup may bring the works back
-    /// before their set.
+    /// Any other work is left, since a restore from a backup may bring the works back before their replica set.
     pub(crate) async fn sweep(&self, key: &Key) -> anyhow::Result<Next> {
-        // A set whose finalizer was taken off by hand has had no teardown.
-        let known = self.cache.lock().ledgers.get(key).map(|it| (it.set_uid().to_owned(), it.lacks_archive));
+        // A replica set whose finalizer was removed by hand has had no teardown.
+        let known = self.cache.lock().ledgers.get(key).map(|state| (state.set_uid().to_owned(), state.lacks_archive));
         if let Some((uid, lacks_archive)) = known
             && !self.is_crd_deleted().await?
             && self.sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
@@ -138,20 +138,20 @@ impl Reconciler {
         else {
             return Ok(Next::Idle);
         };
-        let ours = |work: &Work| {
+        let is_ours = |work: &Work| {
             work.written_by.is_some() && !work.is_restored(&uid) && !work.is_copy && !work.terminating
         };
-        let pages = self.cache.lock().pages.of(key).cloned();
-        let mut strays = self.cached_works(key);
-        strays.retain(|(_, work)| ours(work));
-        if !strays.is_empty()
+        let shards = self.cache.lock().pages.of(key).cloned();
+        let mut late_works = self.cached_works(key);
+        late_works.retain(|(_, work)| is_ours(work));
+        if !late_works.is_empty()
             && self.sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
         {
-            let works = strays.into_iter().filter(|(_, work)| !work.is_planned);
+            let works = late_works.into_iter().filter(|(_, work)| !work.is_planned);
             self.delete(key, None, works.map(|(key, work)| (key, work.uid.to_string())).collect()).await?;
-            if let Some(pages) = pages {
-                // A page that has changed brings the set back here.
-                self.delete_planned(key, &pages, ours, None).await?;
+            if let Some(shards) = shards {
+                // A conflict needs no retry, since the change to the shard triggers another reconcile.
+                self.delete_planned(key, &shards, is_ours, None).await?;
             }
         }
         Ok(Next::Idle)
@@ -159,31 +159,31 @@ impl Reconciler {
 
     async fn forget_revisions(
         &self,
-        set: (&Key, &str),
+        replica_set: (&Key, &str),
         history: &[RevisionRecord],
         has_any: bool,
     ) -> anyhow::Result<()> {
-        excuse(self.archive.prune(set, history, &[]).await, has_any).context("deleting the revisions")
+        excuse(self.archive.prune(replica_set, history, &[]).await, has_any).context("deleting the revisions")
     }
 
-    fn cached_works(&self, set: &Key) -> Vec<(Key, Arc<Work>)> {
-        self.cache.lock().works.of_set(set).map(|(key, work)| (key.clone(), work.clone())).collect()
+    fn cached_works(&self, replica_set: &Key) -> Vec<(Key, Arc<Work>)> {
+        self.cache.lock().works.of_set(replica_set).map(|(key, work)| (key.clone(), work.clone())).collect()
     }
 
-    /// Stops if a set with another uid than `set_uid` appears, since that one adopts the works.
+    /// Stops if a replica set with another uid than `set_uid` appears, since that one adopts the works.
     async fn delete(
         &self,
-        set: &Key,
+        replica_set: &Key,
         set_uid: Option<&str>,
         works: Vec<(Key, String)>,
     ) -> anyhow::Result<()> {
         if !works.is_empty() {
-            tracing::info!(%set, works = works.len(), "deleting the works of a deleted replica set");
+            tracing::info!(set = %replica_set, works = works.len(), "deleting the works of a deleted replica set");
         }
         let failure = Mutex::new(Ok(()));
         let delete = async |(work, uid): (Key, String)| {
             let has_successor =
-                self.cache.lock().sets.get(set).is_some_and(|now| Some(now.uid.as_str()) != set_uid);
+                self.cache.lock().sets.get(replica_set).is_some_and(|now| Some(now.uid.as_str()) != set_uid);
             if !has_successor && let Err(error) = self.writer.works.delete(&work, &uid, None).await {
                 *failure.lock() = Err(error).with_context(|| format!("deleting the work {work}"));
             }
@@ -193,8 +193,8 @@ impl Reconciler {
     }
 }
 
-/// Having no right to revisions must not keep a set that has none from going. One that has some waits, since
-/// they may hold Secrets, and an API server that is starting refuses everyone for a moment.
+/// A missing permission on revisions must not block the deletion of a replica set that has none. One that has revisions
+/// waits, since they may hold Secrets, and an API server that is starting refuses everyone for a moment.
 fn excuse(pruned: kube::Result<()>, has_revisions: bool) -> kube::Result<()> {
     match pruned {
         Err(kube::Error::Api(refusal)) if refusal.code == 403 && !has_revisions => Ok(()),
@@ -202,7 +202,7 @@ fn excuse(pruned: kube::Result<()>, has_revisions: bool) -> kube::Result<()> {
     }
 }
 
-/// The name and uid of each work that has not been told to go.
+/// The key and uid of each work that has no deletion timestamp.
 fn undeleted(works: Vec<Named>) -> Vec<(Key, String)> {
     let works = works.into_iter().map(|work| work.metadata).filter(|meta| meta.deletion_timestamp.is_none());
     works.map(|meta| (Key::new(meta.namespace, meta.name), meta.uid)).collect()

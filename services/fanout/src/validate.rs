@@ -1,4 +1,4 @@
-//! Refuses at once what would otherwise be stored and then block.
+//! Refuses up front a replica set that the API server would accept, and whose rollout would then be blocked.
 
 use std::sync::Arc;
 
@@ -12,43 +12,43 @@ use windrose_hub_cache::ReplicaSet;
 use windrose_render::Tailor;
 use windrose_rollout::CycleSearch;
 
-/// The most sets to read in search of a cycle. The controller finds one that is longer.
+/// The most replica sets to read in search of a cycle. The controller finds a longer cycle.
 const MAX_READS: usize = 200;
 
-pub(crate) fn validate(set: &Value) -> Result<(), Status> {
-    let spec = &set["spec"];
+pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
+    let spec = &replica_set["spec"];
     check_manifests(&spec["manifestWorkTemplate"]).map_err(|fault| {
         errors::invalid(&format!("spec.manifestWorkTemplate.{}", fault.field), fault.problem)
     })?;
-    let set = serde_json::from_str::<ReplicaSet>(&json!({"metadata": {}, "spec": spec}).to_string());
-    let set = set.map_err(|error| errors::invalid("spec", error.to_string()))?;
-    for placement in &set.placements {
+    let replica_set = serde_json::from_str::<ReplicaSet>(&json!({"metadata": {}, "spec": spec}).to_string());
+    let replica_set = replica_set.map_err(|error| errors::invalid("spec", error.to_string()))?;
+    for placement in &replica_set.placements {
         if let Err(invalid) = &placement.strategy {
             let mut all = spec["placementRefs"].as_array().into_iter().flatten();
-            let index = all.position(|it| it["name"] == placement.name).unwrap_or_default();
+            let index = all.position(|reference| reference["name"] == placement.name).unwrap_or_default();
             let field = format!("spec.placementRefs[{index}].rolloutStrategy.{}", invalid.field);
             return Err(errors::invalid(&field, &invalid.problem));
         }
     }
-    set.failover.map_err(|problem| errors::invalid("spec.failover.maxRemovals", problem))?;
-    let tailor = set.content.filter(|it| !it.is_uniform()).map(|it| Tailor::new(&it)).transpose();
-    tailor.map(drop).map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
+    replica_set.failover.map_err(|problem| errors::invalid("spec.failover.maxRemovals", problem))?;
+    let renderer = replica_set.content.filter(|revision| !revision.is_uniform()).map(|revision| Tailor::new(&revision)).transpose();
+    renderer.map(drop).map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
 }
 
-/// Follows `dependsOn` from a new spec through the saved sets that the caller may read.
+/// Follows `dependsOn` from a new spec through the stored replica sets that the caller may read.
 pub(crate) async fn refuse_cycle(caller: &Caller, key: &Key, spec: &Value) -> Result<(), Status> {
     let named = Vec::<Dependency>::deserialize(&spec["dependsOn"]).unwrap_or_default();
-    let sets = Objects::of::<ManifestWorkReplicaSet>(caller.client());
+    let replica_sets = Objects::of::<ManifestWorkReplicaSet>(caller.client());
     let mut search = CycleSearch::new(key.name.clone());
     for _ in 0..MAX_READS {
         let Some(name) = search.next_name() else { break };
         let dependencies = if name == key.name {
-            named.iter().map(|it| Arc::from(it.name.as_str())).collect()
+            named.iter().map(|dependency| Arc::from(dependency.name.as_str())).collect()
         } else {
-            let saved = sets.get::<ReplicaSet>(&Key::new(key.namespace.clone(), name.clone())).await;
+            let saved = replica_sets.get::<ReplicaSet>(&Key::new(key.namespace.clone(), name.clone())).await;
             match saved.map_err(errors::from_kubernetes) {
                 Err(refusal) if refusal.code() == Code::Unavailable => return Err(refusal),
-                saved => saved.ok().flatten().map(|it| it.depends_on).unwrap_or_default(),
+                saved => saved.ok().flatten().map(|replica_set| replica_set.depends_on).unwrap_or_default(),
             }
         };
         search.visit(&name, &dependencies);

@@ -12,13 +12,14 @@ use windrose_telemetry::TraceParent;
 
 use crate::cache::{Attempt, Cache};
 use crate::decide::{Action, Write};
-use crate::render::{self, Delivery};
+use crate::payload::{self, Delivery};
 use crate::snapshot::Snapshot;
 
 /// Writes in flight for the whole process: enough to keep an API server busy, and few enough to
 /// stay within one priority level's share of it.
 const MAX_WRITES: usize = 32;
 
+/// Writes ManifestWorks, under one concurrency limit for the whole process.
 pub(crate) struct Writer {
     pub works: Objects,
     permits: Semaphore,
@@ -29,8 +30,8 @@ impl Writer {
         Self { works: Objects::of::<ManifestWork>(client), permits: Semaphore::new(MAX_WRITES) }
     }
 
-    /// Calls `write` for each item under the process's limit. Permits go in turn, so a large
-    /// rollout does not hold up a small one.
+    /// Calls `write` for each item under the process's limit. The semaphore is fair, so a large rollout does not starve
+    /// a small one.
     pub(crate) async fn for_each<T, F>(&self, items: Vec<T>, write: impl Fn(T) -> F)
     where
         F: Future<Output = ()>,
@@ -42,15 +43,15 @@ impl Writer {
         stream::iter(items).for_each_concurrent(MAX_WRITES, limited).await;
     }
 
-    /// Stops as soon as the set or its selection changes. One refused write holds up no other: it
-    /// goes into the ledger, and from there into the next decision.
+    /// Stops as soon as the replica set or its selection changes. One refused write blocks no other: it is recorded in
+    /// the expectations, and the next decision reports it.
     pub(crate) async fn carry_out(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<Action>) {
         self.for_each(actions, async |action| {
             let begun = cache.lock().begin(snapshot, std::slice::from_ref(&action));
-            let Some(Attempt { earlier, traced }) = begun.and_then(|mut all| all.pop()) else { return };
+            let Some(Attempt { earlier: earlier_attempts, traced: trace }) = begun.and_then(|mut all| all.pop()) else { return };
             let refusal =
-                match self.send(snapshot, &action, traced.stamp).instrument(traced.span.clone()).await {
-                    Ok(Outcome::Stale) if earlier > 0 && matches!(action.change, Write::Create { .. }) => {
+                match self.send(snapshot, &action, trace.stamp).instrument(trace.span.clone()).await {
+                    Ok(Outcome::Stale) if earlier_attempts > 0 && matches!(action.change, Write::Create { .. }) => {
                         format!(
                             "the name {} is taken by a work that lacks this replica set's label",
                             action.work.name
@@ -59,10 +60,10 @@ impl Writer {
                     Ok(_) => return,
                     Err(refusal) => refusal,
                 };
-            if earlier == 0 {
+            if earlier_attempts == 0 {
                 let warn =
                     || tracing::warn!(work = %action.work, refusal, "cannot write a work; trying again");
-                traced.fail(&action, &refusal).in_scope(warn);
+                trace.fail(&action, &refusal).in_scope(warn);
             }
             cache.lock().ledger(&snapshot.key).refused(&action.work, refusal, Timestamp::now());
         })
@@ -75,22 +76,22 @@ impl Writer {
         Action { work: key, change }: &Action,
         trace: Option<TraceParent>,
     ) -> Result<Outcome, String> {
-        let serving = snapshot.serving_of(change)?;
+        let rendered = snapshot.serving_of(change)?;
         let outcome = match change {
             Write::Create { placement, started, .. } => {
-                let delivery =
-                    Delivery::new(snapshot, serving, &key.namespace, (placement, *started), trace)?;
-                self.works.create(&key.namespace, &delivery.new_work(&key.name)).await
+                let desired =
+                    Delivery::new(snapshot, rendered, &key.namespace, (placement, *started), trace)?;
+                self.works.create(&key.namespace, &desired.new_work(&key.name)).await
             }
             Write::Update { placement, started, old } => {
-                let delivery =
-                    Delivery::new(snapshot, serving, &key.namespace, (placement, *started), trace)?;
-                self.works.patch(key, &delivery.update(old)).await
+                let desired =
+                    Delivery::new(snapshot, rendered, &key.namespace, (placement, *started), trace)?;
+                self.works.patch(key, &desired.update(old)).await
             }
             Write::Relabel { placement, old } => {
-                self.works.patch(key, &render::relabel(old, placement, &snapshot.set.uid)).await
+                self.works.patch(key, &payload::relabel(old, placement, &snapshot.set.uid)).await
             }
-            // Whether or not it was still there, the watch has the last word.
+            // Whether or not the work still existed, only the watch event confirms the deletion.
             Write::Delete { old } => self.works.delete(key, &old.uid, None).await.map(|_| Outcome::Stale),
         };
         outcome.map_err(refusal_of)

@@ -1,9 +1,9 @@
 //! One pass over a Klusterlet.
 
 mod cleanup;
-pub(crate) mod common;
+pub(crate) mod shared;
 mod connection;
-mod report;
+mod conditions;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,12 +19,12 @@ use windrose_install::operator::Side;
 use windrose_takeover::Predecessor;
 
 use crate::crds::Crds;
-use crate::delegation::delegate;
+use crate::hosted_kubeconfig::delegate;
 use crate::kubeconfig::{entry, open_remote};
 use crate::operator::{Operator, Supplies, read};
-use crate::predecessors::{check_no_other_operator, workloads};
-use crate::record::{Halt, Record, Stage, Step};
-use crate::site::{Site, Sites};
+use crate::ocm::{check_no_other_operator, workloads};
+use crate::installation::{Halt, Record, Stage, Step};
+use crate::target::{Site, Sites};
 use crate::spans;
 
 /// On the agent's namespace. Its value is the Klusterlet's name.
@@ -57,43 +57,43 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
     let Some(klusterlet) = read::<Klusterlet>(&operator.client, "", name).await? else {
         return Ok(Next::Idle);
     };
-    let mut record = Record::new(&operator.client, &klusterlet, klusterlet.status.clone(), PREPARE);
-    if record.is_deleted() && !record.has_finalizer(FINALIZER) {
+    let mut installation = Record::new(&operator.client, &klusterlet, klusterlet.status.clone(), PREPARE);
+    if installation.is_deleted() && !installation.has_finalizer(FINALIZER) {
         return Ok(Next::Idle);
     }
     let outcome = async {
         let owner = operator.owner(Side::Agent, &klusterlet.metadata);
-        let sites = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
+        let targets = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
         let spec = &klusterlet.spec;
         let agent = Agent::new(name, &klusterlet.spec);
-        let mut pass = Pass { operator, name, spec, agent, record: &mut record, sites, external: None };
-        if pass.record.is_deleted() {
-            return pass.clean_up().await.map(|()| None);
+        let mut reconciler = Pass { operator, name, spec, agent, record: &mut installation, sites: targets, external: None };
+        if reconciler.record.is_deleted() {
+            return reconciler.clean_up().await.map(|()| None);
         }
-        let credentials = read::<Secret>(&operator.client, pass.agent.namespace(), HUB_SECRET).await?;
-        let outcome = pass.install(credentials.as_ref()).await;
-        pass.report();
-        pass.check_connection(credentials.as_ref()).await?;
-        let is_disconnected = pass.record.status.conditions.is_true(HUB_CONNECTION_DEGRADED);
+        let credentials = read::<Secret>(&operator.client, reconciler.agent.namespace(), HUB_SECRET).await?;
+        let outcome = reconciler.install(credentials.as_ref()).await;
+        reconciler.report();
+        reconciler.check_connection(credentials.as_ref()).await?;
+        let is_disconnected = reconciler.record.status.conditions.is_true(HUB_CONNECTION_DEGRADED);
         outcome.map(|()| is_disconnected.then_some(WHILE_DISCONNECTED))
     };
     let outcome = spans::traced(&klusterlet, klusterlet.status.as_ref(), outcome).await;
-    record.finish(outcome).await
+    installation.finish(outcome).await
 }
 
 impl Pass<'_> {
     async fn install(&mut self, credentials: Option<&Secret>) -> Step {
-        let supplies = self.operator.supplies().await?;
-        self.prepare(&supplies).await?;
+        let propagated = self.operator.supplies().await?;
+        self.prepare(&propagated).await?;
 
         // Several Klusterlets may share the CRDs, so those carry no label of this one.
         self.record.stage = CRDS;
-        let site = self.sites.served();
+        let target = self.sites.served();
         let crds = self.agent.crds();
-        Crds::read(&site.client, &crds).await?.install(site, &crds, &BTreeMap::new()).await?;
+        Crds::read(&target.client, &crds).await?.install(target, &crds, &BTreeMap::new()).await?;
 
         self.record.stage = MANAGED_RIGHTS;
-        site.apply(self.agent.managed_rights()).await?;
+        target.apply(self.agent.managed_rights()).await?;
 
         self.record.stage = MANAGEMENT_RIGHTS;
         self.sites.home.apply(self.agent.management_rights()).await?;
@@ -103,25 +103,25 @@ impl Pass<'_> {
 
         self.record.stage = RUNTIME;
         let running = workloads(&self.operator.client, [self.agent.namespace()]).await?;
-        if let Some(predecessor) = running.in_the_way(&Predecessor::agents(self.name, self.agent.namespace()))
+        if let Some(blocker) = running.in_the_way(&Predecessor::agents(self.name, self.agent.namespace()))
         {
-            return Err(Halt::Yields(predecessor));
+            return Err(Halt::Yields(blocker));
         }
         let facts = Facts {
-            surroundings: self.operator.surroundings(&supplies, self.agent.is_hosted()).await,
+            surroundings: self.operator.surroundings(&propagated, self.agent.is_hosted()).await,
             agent_id: self.record.meta.uid.clone().unwrap_or_default(),
             joined_as: credentials
-                .filter(|it| entry(it, self.agent.connection_entry()).is_some())
-                .and_then(|it| self.cluster_name(it)),
+                .filter(|secret| entry(secret, self.agent.connection_entry()).is_some())
+                .and_then(|secret| self.cluster_name(secret)),
         };
         // The two forms hold different Leases, so the old one is told to stop before the new one starts.
         let runtime = self.agent.runtime(&facts);
-        let is_wanted = |namespace: &str, name: &str| {
-            runtime.iter().any(|it| (it.namespace(), it.name()) == (namespace, name))
+        let is_desired = |namespace: &str, name: &str| {
+            runtime.iter().any(|object| (object.namespace(), object.name()) == (namespace, name))
         };
         self.sites
             .home
-            .remove(|id| id.resource == "deployments" && !is_wanted(&id.namespace, &id.name))
+            .remove(|id| id.resource == "deployments" && !is_desired(&id.namespace, &id.name))
             .await?;
         self.sites.home.apply(runtime).await?;
 
@@ -132,11 +132,11 @@ impl Pass<'_> {
     }
 
     /// Reaches the managed cluster, and makes the namespaces.
-    async fn prepare(&mut self, supplies: &Supplies) -> Step {
+    async fn prepare(&mut self, propagated: &Supplies) -> Step {
         self.record.hold(FINALIZER).await?;
         self.record.review(&self.agent.gates, &self.agent.ignored());
-        if let Some(fault) = self.agent.fault() {
-            return Err(anyhow!(fault).into());
+        if let Some(problem) = self.agent.fault() {
+            return Err(anyhow!(problem).into());
         }
         check_no_other_operator(&self.operator.client, Side::Agent).await?;
         if self.agent.is_hosted() {
@@ -159,35 +159,35 @@ impl Pass<'_> {
         } else {
             self.record.unsay("ReadyToApply");
         }
-        let site = self.sites.served();
+        let target = self.sites.served();
         let managed = self.agent.managed_namespace();
         let own = self.agent.namespace();
         let claim = namespace(managed, &[(NAMESPACE_LABEL, self.name)]);
-        let what = format!("the namespace {managed}");
-        let is_new = site.claim::<Klusterlet>(&self.operator.client, claim, &what).await?;
-        self.sites.home.apply(supplies.pull_secret_for(own)).await?;
-        self.supply_addons(supplies, is_new).await
+        let description = format!("the namespace {managed}");
+        let is_new = target.claim::<Klusterlet>(&self.operator.client, claim, &description).await?;
+        self.sites.home.apply(propagated.pull_secret_for(own)).await?;
+        self.supply_addons(propagated, is_new).await
     }
 
     async fn connect(&mut self) -> anyhow::Result<()> {
         let Site { client, owner, .. } = &self.sites.home;
-        let (site, config) = open_remote(client, self.agent.namespace(), MANAGED_SECRET, owner).await?;
-        (self.sites.remote, self.external) = (Some(site), Some(config));
+        let (target, config) = open_remote(client, self.agent.namespace(), MANAGED_SECRET, owner).await?;
+        (self.sites.remote, self.external) = (Some(target), Some(config));
         Ok(())
     }
 
     async fn keep_tokens(&mut self) -> Step {
         let Some(config) = &self.external else { return Ok(()) };
-        for &half in self.agent.halves() {
-            let account = Key::new(self.agent.managed_namespace(), self.agent.account(half));
-            let secret = Key::new(self.agent.namespace(), half.kubeconfig_secret());
+        for &component in self.agent.halves() {
+            let account = Key::new(self.agent.managed_namespace(), self.agent.account(component));
+            let secret = Key::new(self.agent.namespace(), component.kubeconfig_secret());
             delegate(&mut self.sites, config, &account, &secret, KUBECONFIG_DIR).await?;
         }
         Ok(())
     }
 
     fn cluster_name(&self, credentials: &Secret) -> Option<String> {
-        let stored = || entry(credentials, "cluster-name").map(|it| String::from_utf8_lossy(it).into_owned());
+        let stored = || entry(credentials, "cluster-name").map(|name| String::from_utf8_lossy(name).into_owned());
         self.spec.cluster_name.clone().or_else(stored)
     }
 }

@@ -51,7 +51,7 @@ struct Summary {
 impl Summary {
     fn of(der: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
-        let mut summary = Self {
+        let mut info = Self {
             not_before: Timestamp::from_second(certificate.validity().not_before.timestamp()).ok()?,
             not_after: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
             is_authority: certificate.is_ca(),
@@ -61,17 +61,17 @@ impl Summary {
         };
         for extension in certificate.iter_extensions() {
             match extension.parsed_extension() {
-                ParsedExtension::SubjectKeyIdentifier(id) => summary.subject.1 = Some(id.0.to_vec()),
+                ParsedExtension::SubjectKeyIdentifier(id) => info.subject.1 = Some(id.0.to_vec()),
                 ParsedExtension::AuthorityKeyIdentifier(id) => {
-                    summary.issuer.1 = id.key_identifier.as_ref().map(|it| it.0.to_vec());
+                    info.issuer.1 = id.key_identifier.as_ref().map(|key_id| key_id.0.to_vec());
                 }
                 ParsedExtension::SubjectAlternativeName(names) => {
-                    summary.hosts = names.general_names.iter().filter_map(host).collect();
+                    info.hosts = names.general_names.iter().filter_map(host).collect();
                 }
                 _ => {}
             }
         }
-        Some(summary)
+        Some(info)
     }
 
     /// `None` unless the key is the certificate's.
@@ -90,7 +90,7 @@ fn host(name: &GeneralName<'_>) -> Option<String> {
         GeneralName::DNSName(name) => Some(name.to_owned()),
         GeneralName::IPAddress(bytes) => {
             let four = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            four.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|it| it.to_string())
+            four.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|address| address.to_string())
         }
         _ => None,
     }
@@ -100,15 +100,15 @@ fn host(name: &GeneralName<'_>) -> Option<String> {
 pub(crate) fn is_unexpired(certificate: &[u8], now: Timestamp) -> bool {
     pem::parse(certificate)
         .ok()
-        .and_then(|it| Summary::of(it.contents()))
-        .is_some_and(|it| now < it.not_after)
+        .and_then(|block| Summary::of(block.contents()))
+        .is_some_and(|info| now < info.not_after)
 }
 
 /// The stored signer, or a new one if that is missing, unreadable or old.
 pub(crate) fn signer(stored: Option<Pair>, now: Timestamp) -> Result<Pair> {
-    let is_good =
-        |it: &Pair| Summary::of_pair(it).is_some_and(|it| it.is_authority && !it.is_in_last_fifth(now));
-    if let Some(stored) = stored.filter(is_good) {
+    let is_reusable =
+        |pair: &Pair| Summary::of_pair(pair).is_some_and(|info| info.is_authority && !info.is_in_last_fifth(now));
+    if let Some(stored) = stored.filter(is_reusable) {
         return Ok(stored);
     }
     let key = KeyPair::from(PrivateKey::generate()?);
@@ -127,10 +127,10 @@ pub(crate) fn signer(stored: Option<Pair>, now: Timestamp) -> Result<Pair> {
 
 /// The certificates that lead from each earlier signer to the present one, newest first. The gateway sends them, so a
 /// client that was given the bundle once goes on trusting it. A signer that was deleted, as after a leak, ends the chain.
-pub(crate) fn chain(earlier: Option<&Pair>, signer: &Pair, stored: &[u8], now: Timestamp) -> Result<Vec<u8>> {
-    let link = match earlier.map(|pair| Authority::parse(&pair.certificate, &pair.key)) {
-        _ if earlier == Some(signer) => return Ok(stored.to_vec()),
-        Some(Ok(authority)) => authority.cross_sign(&signer.certificate, now, CHAIN_LIFETIME)?,
+pub(crate) fn chain(previous: Option<&Pair>, signer: &Pair, stored: &[u8], now: Timestamp) -> Result<Vec<u8>> {
+    let link = match previous.map(|pair| Authority::parse(&pair.certificate, &pair.key)) {
+        _ if previous == Some(signer) => return Ok(stored.to_vec()),
+        Some(Ok(ca)) => ca.cross_sign(&signer.certificate, now, CHAIN_LIFETIME)?,
         _ => return Ok(Vec::new()),
     };
     let older = pem::parse_many(stored).unwrap_or_default().into_iter().take(MAX_CHAIN - 1);
@@ -142,12 +142,12 @@ pub(crate) fn bundle(signer: &Pair, stored: &str, now: Timestamp) -> String {
     let mut blocks = Vec::new();
     for block in [&signer.certificate[..], stored.as_bytes()].into_iter().flat_map(pem::parse_many).flatten()
     {
-        if Summary::of(block.contents()).is_some_and(|it| now < it.not_after) && !blocks.contains(&block) {
+        if Summary::of(block.contents()).is_some_and(|info| now < info.not_after) && !blocks.contains(&block) {
             blocks.push(block);
         }
     }
     let layout = EncodeConfig::new().set_line_ending(LineEnding::LF);
-    blocks.iter().map(|it| pem::encode_config(it, layout)).collect()
+    blocks.iter().map(|block| pem::encode_config(block, layout)).collect()
 }
 
 /// The stored certificate for `hosts`, or a new one if it will not do.
@@ -158,22 +158,22 @@ pub(crate) fn serving(
     bundle: &str,
     now: Timestamp,
 ) -> Result<Pair> {
-    let spelt = |it: &String| it.parse::<IpAddr>().map_or_else(|_| it.clone(), |ip| ip.to_string());
-    let hosts: BTreeSet<_> = hosts.iter().map(spelt).collect();
+    let normalize = |host: &String| host.parse::<IpAddr>().map_or_else(|_| host.clone(), |ip| ip.to_string());
+    let hosts: BTreeSet<_> = hosts.iter().map(normalize).collect();
     let trusted = pem::parse_many(bundle).unwrap_or_default();
-    let signer_age = Summary::of_pair(signer).map(|it| now.duration_since(it.not_before) - BACKDATING);
-    let is_good = |it: Summary| {
-        let left = it.not_after.duration_since(now);
+    let signer_age = Summary::of_pair(signer).map(|info| now.duration_since(info.not_before) - BACKDATING);
+    let is_reusable = |info: Summary| {
+        let left = info.not_after.duration_since(now);
         let can_wait =
             signer_age.is_some_and(|age| age < SPREADING && left > SPREADING || age < FETCHING && left > DAY);
-        it.hosts == hosts
+        info.hosts == hosts
             && trusted
                 .iter()
                 .filter_map(|block| Summary::of(block.contents()))
-                .any(|ca| ca.subject == it.issuer)
-            && (can_wait || !it.is_in_last_fifth(now))
+                .any(|ca| ca.subject == info.issuer)
+            && (can_wait || !info.is_in_last_fifth(now))
     };
-    if let Some(stored) = stored.filter(|it| Summary::of_pair(it).is_some_and(is_good)) {
+    if let Some(stored) = stored.filter(|pair| Summary::of_pair(pair).is_some_and(is_reusable)) {
         return Ok(stored);
     }
     let key = PrivateKey::generate()?;

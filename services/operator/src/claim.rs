@@ -10,23 +10,23 @@ use windrose_api::object::{Object, meta};
 use windrose_controller::{Objects, plain};
 
 use crate::namespaces;
-use crate::record::{Halt, Step};
-use crate::site::Site;
+use crate::installation::{Halt, Step};
+use crate::target::Site;
 use crate::untyped::key;
 
 impl Site {
     /// Applies `claim`, unless another `K` of `home` holds it. Returns whether it was not ours before.
     pub(crate) async fn claim<K: Resource<DynamicType = ()>>(
         &mut self,
-        home: &Client,
+        local: &Client,
         claim: Object,
-        what: &str,
+        description: &str,
     ) -> Step<bool> {
         let live = match self.read(&claim.resource, &key(&claim.body)).await? {
             Some(live) => live,
             None => self.create_blank(&claim).await?,
         };
-        self.owner.check_claim::<K>(home, &claim.resource.kind, &live, what).await?;
+        self.owner.check_claim::<K>(local, &claim.resource.kind, &live, description).await?;
         self.put(claim, Some(&live)).await?;
         Ok(!self.owner.owns(&live))
     }
@@ -37,8 +37,8 @@ impl Site {
             namespaces::create(&self.client, claim.name()).await?;
         } else {
             let objects = Objects::of_resource(&self.client, claim.resource.clone());
-            let blank = json!({"metadata": meta(claim.namespace(), claim.name())});
-            let created = objects.create(claim.namespace(), &blank).await;
+            let empty = json!({"metadata": meta(claim.namespace(), claim.name())});
+            let created = objects.create(claim.namespace(), &empty).await;
             created.map(drop).map_err(plain).with_context(|| format!("creating the {claim}"))?;
         }
         self.read(&claim.resource, &key(&claim.body)).await?.ok_or(Halt::Raced)

@@ -20,21 +20,21 @@ pub(crate) fn marked(mut body: Value, labels: &BTreeMap<String, String>) -> Valu
 }
 
 /// Whether `live` has every value that `wanted` states. The items of a listing have no kind.
-pub(crate) fn is_current(live: &Value, wanted: &Value) -> bool {
-    let mut fields = wanted.as_object().into_iter().flatten();
+pub(crate) fn is_current(live: &Value, desired: &Value) -> bool {
+    let mut fields = desired.as_object().into_iter().flatten();
     fields.all(|(key, value)| key == "kind" || key == "apiVersion" || covers(&live[key], value))
 }
 
 /// The server adds defaults, and leaves out what is empty.
-fn covers(live: &Value, wanted: &Value) -> bool {
-    match (live, wanted) {
+fn covers(live: &Value, desired: &Value) -> bool {
+    match (live, desired) {
         (_, Value::Object(fields)) => fields.iter().all(|(key, value)| covers(&live[key], value)),
-        (Value::Array(live), Value::Array(wanted)) => {
-            live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| covers(live, wanted))
+        (Value::Array(live), Value::Array(desired)) => {
+            live.len() == desired.len() && live.iter().zip(desired).all(|(live, desired)| covers(live, desired))
         }
-        (Value::Null, Value::Array(wanted)) => wanted.is_empty(),
-        (Value::Number(live), Value::Number(wanted)) => live.as_f64() == wanted.as_f64(),
-        _ => live == wanted,
+        (Value::Null, Value::Array(desired)) => desired.is_empty(),
+        (Value::Number(live), Value::Number(desired)) => live.as_f64() == desired.as_f64(),
+        _ => live == desired,
     }
 }
 
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn defaults_need_no_write_and_edits_do() {
-        let wanted = json!({"kind": "K", "spec": {"n": 1.0, "none": [], "list": [{"a": "x"}]}});
+        let desired = json!({"kind": "K", "spec": {"n": 1.0, "none": [], "list": [{"a": "x"}]}});
         for (live, current) in [
             (json!({"n": 1, "list": [{"a": "x", "default": 1}], "other": 1}), true),
             (json!({"n": 2, "list": [{"a": "x"}]}), false),
@@ -68,7 +68,7 @@ mod tests {
             (json!({"n": 1, "list": [{"a": "x"}], "none": [1]}), false),
             (json!({"n": 1}), false),
         ] {
-            assert_eq!(is_current(&json!({"spec": live}), &wanted), current, "{live}");
+            assert_eq!(is_current(&json!({"spec": live}), &desired), current, "{live}");
         }
     }
 

@@ -12,8 +12,8 @@ use windrose_api::object::Object;
 use windrose_controller::{Key, Objects};
 
 use crate::compare::{DIGEST_ANNOTATION, is_current, marked};
-use crate::record::{Halt, Step};
-use crate::site::Site;
+use crate::installation::{Halt, Step};
+use crate::target::Site;
 use crate::untyped::{self, is_terminating, key, kind};
 
 const VERSION_ANNOTATION: &str = "operator.open-cluster-management.io/version";
@@ -31,7 +31,7 @@ impl Crds {
         let objects = Objects::of::<CustomResourceDefinition>(client);
         let get = async |name: String| {
             let found = objects.get::<Value>(&Key::new("", name.as_str())).await;
-            anyhow::Ok(found.with_context(|| format!("reading the CRD {name}"))?.map(|it| (name, it)))
+            anyhow::Ok(found.with_context(|| format!("reading the CRD {name}"))?.map(|crd| (name, crd)))
         };
         let live = try_join_all(crds.iter().map(ResourceExt::name_any).map(get)).await?;
         Ok(Self { client: client.clone(), live: live.into_iter().flatten().collect() })
@@ -42,20 +42,20 @@ impl Crds {
     }
 
     pub(crate) fn is_converted_by_another(&self, name: &str) -> bool {
-        let is_another = |crd: &Value| crd["metadata"]["annotations"][DIGEST_ANNOTATION].is_null();
-        self.live.get(name).is_some_and(|crd| uses_a_webhook(crd) && is_another(crd))
+        let is_foreign = |crd: &Value| crd["metadata"]["annotations"][DIGEST_ANNOTATION].is_null();
+        self.live.get(name).is_some_and(|crd| uses_a_webhook(crd) && is_foreign(crd))
     }
 
     /// Returns whether it wrote any.
     pub(crate) async fn install(
         &mut self,
-        site: &mut Site,
+        target: &mut Site,
         crds: &[CustomResourceDefinition],
         labels: &BTreeMap<String, String>,
     ) -> Step<bool> {
         let mut wrote = false;
         for mut object in crds.iter().map(Object::of) {
-            site.wanted.insert(untyped::id(&object.resource, &object.body));
+            target.wanted.insert(untyped::id(&object.resource, &object.body));
             let live = self.live.get(object.name());
             if live.is_some_and(is_terminating) {
                 return Err(Halt::Waits(format!("the old {object} to be deleted")));
@@ -70,7 +70,7 @@ impl Crds {
 
     /// Takes our own stamp off, so that any version may install over them, and these labels too.
     pub(crate) async fn disown(&self, labels: &[&str]) -> Result<()> {
-        let labels: BTreeMap<_, _> = labels.iter().map(|&it| (it, Value::Null)).collect();
+        let labels: BTreeMap<_, _> = labels.iter().map(|&label| (label, Value::Null)).collect();
         let patch = json!({"metadata": {"annotations": {VERSION_ANNOTATION: null}, "labels": labels}});
         for (name, _) in self.live.iter().filter(|(_, crd)| is_ours(crd)) {
             let api = kube::Api::<CustomResourceDefinition>::all(self.client.clone());
@@ -82,9 +82,9 @@ impl Crds {
     }
 
     /// Deletes those that `doomed` picks, with all their objects, and goes on once they are gone.
-    pub(crate) async fn remove(&self, doomed: impl Fn(&Value) -> bool) -> Step {
+    pub(crate) async fn remove(&self, should_delete: impl Fn(&Value) -> bool) -> Step {
         let mut remaining = Vec::new();
-        for crd in self.live.values().filter(|crd| doomed(crd)) {
+        for crd in self.live.values().filter(|crd| should_delete(crd)) {
             untyped::delete(&self.client, &kind::<CustomResourceDefinition>(), crd).await?;
             remaining.push(key(crd).to_string());
         }
@@ -112,10 +112,10 @@ pub(crate) fn is_ours(crd: &Value) -> bool {
 /// Its objects, in the version that they are stored in.
 pub(crate) fn resource(crd: &Value) -> ApiResource {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let stored = items(&crd["spec"]["versions"]).iter().find(|it| it["storage"] == true);
+    let stored = items(&crd["spec"]["versions"]).iter().find(|version| version["storage"] == true);
     let group = text(&crd["spec"]["group"]);
-    let version = stored.map(|it| text(&it["name"])).unwrap_or_default();
-    let [kind, plural] = ["kind", "plural"].map(|it| text(&crd["spec"]["names"][it]));
+    let version = stored.map(|version| text(&version["name"])).unwrap_or_default();
+    let [kind, plural] = ["kind", "plural"].map(|field| text(&crd["spec"]["names"][field]));
     ApiResource { api_version: format!("{group}/{version}"), group, version, kind, plural }
 }
 
@@ -124,36 +124,36 @@ pub(crate) fn items(list: &Value) -> &[Value] {
 }
 
 /// What to write in place of `live`, if anything.
-fn update(mut wanted: Value, live: Option<&Value>, labels: &BTreeMap<String, String>) -> Option<Value> {
-    wanted["metadata"]["annotations"][VERSION_ANNOTATION] = STAMP.into();
-    let Some(live) = live else { return Some(marked(wanted, labels)) };
-    let marks = &live["metadata"]["annotations"];
+fn update(mut desired: Value, live: Option<&Value>, labels: &BTreeMap<String, String>) -> Option<Value> {
+    desired["metadata"]["annotations"][VERSION_ANNOTATION] = STAMP.into();
+    let Some(live) = live else { return Some(marked(desired, labels)) };
+    let annotations = &live["metadata"]["annotations"];
     // A Kubernetes SIG's CRD may have come with another product, and then it is that product's.
-    let is_foreign = live["spec"]["group"].as_str().is_some_and(|it| it.ends_with("k8s.io"))
-        && marks[VERSION_ANNOTATION].is_null()
-        && marks[DIGEST_ANNOTATION].is_null();
-    if is_foreign || marks[VERSION_ANNOTATION].as_str().and_then(release) > release(STAMP) {
+    let is_foreign = live["spec"]["group"].as_str().is_some_and(|group| group.ends_with("k8s.io"))
+        && annotations[VERSION_ANNOTATION].is_null()
+        && annotations[DIGEST_ANNOTATION].is_null();
+    if is_foreign || annotations[VERSION_ANNOTATION].as_str().and_then(release) > release(STAMP) {
         return None;
     }
     // A version must stay for as long as objects may be stored in it.
-    let versions = wanted["spec"]["versions"].as_array_mut()?;
+    let versions = desired["spec"]["versions"].as_array_mut()?;
     for old in items(&live["spec"]["versions"]) {
         let is_stored = items(&live["status"]["storedVersions"]).contains(&old["name"]);
-        if is_stored && versions.iter().all(|it| it["name"] != old["name"]) {
+        if is_stored && versions.iter().all(|version| version["name"] != old["name"]) {
             let mut old = old.clone();
             old["storage"] = false.into();
             versions.push(old);
         }
     }
-    let mut wanted = Some(marked(wanted, labels)).filter(|wanted| !is_current(live, wanted))?;
+    let mut desired = Some(marked(desired, labels)).filter(|desired| !is_current(live, desired))?;
     // A newer operator may write between our read and our write.
-    wanted["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
-    Some(wanted)
+    desired["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
+    Some(desired)
 }
 
 /// The numbers in one of our stamps.
-fn release(stamp: &str) -> Option<Vec<u64>> {
-    stamp.strip_suffix("+windrose")?.split('-').next()?.split('.').map(|it| it.parse().ok()).collect()
+fn release(version: &str) -> Option<Vec<u64>> {
+    version.strip_suffix("+windrose")?.split('-').next()?.split('.').map(|number| number.parse().ok()).collect()
 }
 
 #[cfg(test)]

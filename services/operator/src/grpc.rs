@@ -31,9 +31,9 @@ impl OperatorService for Installations {
         &self,
         request: Request<v1::GetInstallationRequest>,
     ) -> Answer<v1::GetInstallationResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        errors::require("name", &it.name)?;
-        let object = Managers::api(&caller, "").get(&it.name).await.map_err(errors::from_kubernetes)?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        errors::require("name", &request.name)?;
+        let object = Managers::api(&caller, "").get(&request.name).await.map_err(errors::from_kubernetes)?;
         Ok(Response::new(v1::GetInstallationResponse {
             installation: Some(MANAGERS.message(object, View::Full)),
         }))
@@ -43,9 +43,9 @@ impl OperatorService for Installations {
         &self,
         request: Request<v1::ListInstallationsRequest>,
     ) -> Answer<v1::ListInstallationsResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let (installations, next_page_token) =
-            MANAGERS.list(&caller, "", "", it.view(), it.page_size, &it.page_token).await?;
+            MANAGERS.list(&caller, "", "", request.view(), request.page_size, &request.page_token).await?;
         Ok(Response::new(v1::ListInstallationsResponse { installations, next_page_token }))
     }
 
@@ -53,13 +53,13 @@ impl OperatorService for Installations {
         &self,
         request: Request<v1::ApplyInstallationRequest>,
     ) -> Answer<v1::ApplyInstallationResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let mut desired = Managers::read(&it.document, "")?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let mut desired = Managers::read(&request.document, "")?;
         desired.metadata.namespace = None;
         let name = desired.name_any();
         let before = live_spec(&caller, &name).await?;
         let Applied { resource, action, .. } =
-            MANAGERS.apply_object(&caller, desired, it.validate_only, validate).await?;
+            MANAGERS.apply_object(&caller, desired, request.validate_only, validate).await?;
         let after = spec_of(&serde_json::from_str(&resource.document).unwrap_or_default())?;
         let changes = changes(&name, before.as_ref(), &after);
         Ok(Response::new(v1::ApplyInstallationResponse {
@@ -75,15 +75,15 @@ impl OperatorService for Installations {
         &self,
         request: Request<v1::WatchInstallationsRequest>,
     ) -> Answer<Self::WatchInstallationsStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let to_answer = |change| v1::WatchInstallationsResponse {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let to_response = |change| v1::WatchInstallationsResponse {
             change: Some(match change {
                 ResourceChange::Exists(installation) => Change::Installation(installation),
                 ResourceChange::Deleted(name) => Change::Deleted(name),
                 ResourceChange::Synced => Change::Synced(true),
             }),
         };
-        MANAGERS.watch(caller, "", "", it.view(), to_answer).await.map(Response::new)
+        MANAGERS.watch(caller, "", "", request.view(), to_response).await.map(Response::new)
     }
 }
 
@@ -101,7 +101,7 @@ fn to_message(stored: Stored) -> Installation {
 
 async fn live_spec(caller: &Caller, name: &str) -> Result<Option<ClusterManagerSpec>, Status> {
     let live = Managers::api(caller, "").get_opt(name).await.map_err(errors::from_kubernetes)?;
-    Ok(live.and_then(|it: DynamicObject| spec_of(&it.data).ok()))
+    Ok(live.and_then(|manager: DynamicObject| spec_of(&manager.data).ok()))
 }
 
 fn spec_of(manager: &Value) -> Result<ClusterManagerSpec, Status> {
@@ -112,12 +112,12 @@ fn spec_of(manager: &Value) -> Result<ClusterManagerSpec, Status> {
 fn validate(manager: &Value) -> Result<(), Status> {
     Hub::new("", &spec_of(manager)?)
         .fault()
-        .map_or(Ok(()), |fault| Err(errors::invalid("spec.deployOption", fault)))
+        .map_or(Ok(()), |problem| Err(errors::invalid("spec.deployOption", problem)))
 }
 
 /// What the operator does to get from one spec to the other.
 fn changes(name: &str, before: Option<&ClusterManagerSpec>, after: &ClusterManagerSpec) -> Vec<ObjectChange> {
-    let before = before.map(|it| objects(name, it)).unwrap_or_default();
+    let before = before.map(|spec| objects(name, spec)).unwrap_or_default();
     let after = objects(name, after);
     let change = |object: &Object, action: ObjectAction, fields| ObjectChange {
         object: Some(ObjectName {
@@ -153,5 +153,5 @@ fn objects(name: &str, spec: &ClusterManagerSpec) -> BTreeMap<String, Object> {
         hub.policies(),
         hub.webhooks(""),
     ];
-    all.into_iter().flatten().map(|it| (it.to_string(), it)).collect()
+    all.into_iter().flatten().map(|object| (object.to_string(), object)).collect()
 }

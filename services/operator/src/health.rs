@@ -3,7 +3,7 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
 
-use crate::site::Site;
+use crate::target::Site;
 
 /// The replicas of one Deployment.
 #[derive(Clone, Copy, Debug)]
@@ -16,19 +16,19 @@ pub(crate) struct Replicas {
 
 impl Replicas {
     pub(crate) fn of(deployment: &Deployment) -> Self {
-        let desired = deployment.spec.as_ref().and_then(|it| it.replicas).unwrap_or(1);
+        let desired = deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
         let status = deployment.status.clone().unwrap_or_default();
         let counts = [status.replicas, status.updated_replicas, status.ready_replicas];
         Self {
             desired,
             available: status.available_replicas.unwrap_or(0),
             are_settled: status.observed_generation >= deployment.metadata.generation
-                && counts.iter().all(|it| it.unwrap_or(0) == desired),
+                && counts.iter().all(|count| count.unwrap_or(0) == desired),
         }
     }
 
-    pub(crate) fn on(site: &Site, name: &str) -> Option<Self> {
-        site.all::<Deployment>().find(|it| it.name_any() == name).as_ref().map(Self::of)
+    pub(crate) fn on(target: &Site, name: &str) -> Option<Self> {
+        target.all::<Deployment>().find(|deployment| deployment.name_any() == name).as_ref().map(Self::of)
     }
 }
 
@@ -38,8 +38,8 @@ pub(crate) enum Trouble {
 }
 
 /// What keeps the first of these Deployments from having all its replicas available.
-pub(crate) fn trouble(site: &Site, names: &[String]) -> Option<Trouble> {
-    names.iter().find_map(|name| match Replicas::on(site, name) {
+pub(crate) fn trouble(target: &Site, names: &[String]) -> Option<Trouble> {
+    names.iter().find_map(|name| match Replicas::on(target, name) {
         None => Some(Trouble::Missing(format!("The Deployment {name} does not exist"))),
         Some(Replicas { desired, available, .. }) => (available < desired).then(|| {
             Trouble::Unavailable(format!("The Deployment {name} has {available} of {desired} pods available"))

@@ -3,7 +3,7 @@
 mod admission;
 mod cleanup;
 mod delivery;
-mod report;
+mod conditions;
 mod secrets;
 
 use std::time::Duration;
@@ -20,13 +20,13 @@ use windrose_install::operator::Side;
 use windrose_takeover::Predecessor;
 
 use crate::crds::Crds;
-use crate::delegation::delegate;
+use crate::hosted_kubeconfig::delegate;
 use crate::kubeconfig::{KUBECONFIG, open_remote};
-use crate::migration::migrate;
+use crate::storage_migration::migrate;
 use crate::operator::{Operator, read};
-use crate::predecessors::{check_no_other_operator, workloads};
-use crate::record::{Halt, Record, Stage, Step};
-use crate::site::{Site, Sites};
+use crate::ocm::{check_no_other_operator, workloads};
+use crate::installation::{Halt, Record, Stage, Step};
+use crate::target::{Site, Sites};
 use crate::{leftovers, spans};
 
 /// In a hosted hub's namespace: an administrator's kubeconfig for that hub.
@@ -57,33 +57,33 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
     let Some(manager) = read::<ClusterManager>(&operator.client, "", name).await? else {
         return Ok(Next::Idle);
     };
-    let mut record = Record::new(&operator.client, &manager, manager.status.clone(), PREPARE);
-    if record.is_deleted() && !record.has_finalizer(FINALIZER) {
+    let mut installation = Record::new(&operator.client, &manager, manager.status.clone(), PREPARE);
+    if installation.is_deleted() && !installation.has_finalizer(FINALIZER) {
         return Ok(Next::Idle);
     }
     let outcome = async {
         let owner = operator.owner(Side::Hub, &manager.metadata);
-        let sites = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
+        let targets = Sites { home: Site::open(&operator.client, &owner).await?, remote: None };
         let hub = Hub::new(name, &manager.spec);
-        let mut pass = Pass { operator, hub, record: &mut record, sites, external: None };
-        if pass.record.is_deleted() {
-            return pass.clean_up().await.map(|()| None);
+        let mut reconciler = Pass { operator, hub, record: &mut installation, sites: targets, external: None };
+        if reconciler.record.is_deleted() {
+            return reconciler.clean_up().await.map(|()| None);
         }
-        let outcome = pass.install().await;
-        pass.report();
+        let outcome = reconciler.install().await;
+        reconciler.report();
         outcome
     };
     let outcome = spans::traced(&manager, manager.status.as_ref(), outcome).await;
-    record.finish(outcome).await
+    installation.finish(outcome).await
 }
 
 impl Pass<'_> {
     /// Returns when the next pass is due, if that is soon.
     async fn install(&mut self) -> Step<Option<Duration>> {
-        let supplies = self.operator.supplies().await?;
+        let propagated = self.operator.supplies().await?;
         self.prepare().await?;
         let facts = Facts {
-            surroundings: self.operator.surroundings(&supplies, self.hub.is_hosted()).await,
+            surroundings: self.operator.surroundings(&propagated, self.hub.is_hosted()).await,
             hub_url: published_url(&self.sites.served().client).await?,
             addresses: self.sites.home.all::<Service>().filter_map(cluster_ip).collect(),
             load_balancers: self.sites.home.all::<Service>().filter_map(load_balancer).collect(),
@@ -93,17 +93,17 @@ impl Pass<'_> {
         let ca = self.keep_certificates(&facts).await?;
 
         self.record.stage = CRDS;
-        let site = self.sites.served();
+        let target = self.sites.served();
         let converted = self.hub.crds(Some(&ca));
-        let labels = site.owner.labels.clone();
-        let mut crds = Crds::read(&site.client, &converted).await?;
-        let mut first = if crds.use_a_webhook() { converted.clone() } else { self.hub.crds(None) };
+        let labels = target.owner.labels.clone();
+        let mut crds = Crds::read(&target.client, &converted).await?;
+        let mut initial = if crds.use_a_webhook() { converted.clone() } else { self.hub.crds(None) };
         // Our predecessor's webhook goes on converting until ours answers.
-        first.retain(|it| !crds.is_converted_by_another(&it.name_any()));
-        let mut changed = crds.install(site, &first, &labels).await?;
+        initial.retain(|crd| !crds.is_converted_by_another(&crd.name_any()));
+        let mut changed = crds.install(target, &initial, &labels).await?;
 
         self.record.stage = SECRETS;
-        self.sites.home.apply(supplies.pull_secret_for(self.hub.namespace)).await?;
+        self.sites.home.apply(propagated.pull_secret_for(self.hub.namespace)).await?;
         self.copy_work_driver_secret().await?;
 
         self.record.stage = RIGHTS;
@@ -114,18 +114,18 @@ impl Pass<'_> {
 
         self.record.stage = RUNTIME;
         let name = self.record.meta.name.clone().unwrap_or_default();
-        let home = self.hub.namespace;
-        let running = workloads(&self.operator.client, [home]).await?;
-        let predecessor = running.in_the_way(&Predecessor::hub_controllers(&name, home));
+        let hub_namespace = self.hub.namespace;
+        let running = workloads(&self.operator.client, [hub_namespace]).await?;
+        let blocker = running.in_the_way(&Predecessor::hub_controllers(&name, hub_namespace));
         let mut runtime = self.hub.runtime(&facts);
-        runtime.retain(|it| predecessor.is_none() || it.name() == Part::WEBHOOK.name());
+        runtime.retain(|object| blocker.is_none() || object.name() == Part::WEBHOOK.name());
         self.sites.home.apply(runtime).await?;
 
         self.record.stage = ADMISSION;
         self.enforce_admission(&ca).await?;
         changed |= crds.install(self.sites.served(), &converted, &labels).await?;
-        if let Some(predecessor) = predecessor {
-            return Err(Halt::Yields(predecessor));
+        if let Some(blocker) = blocker {
+            return Err(Halt::Yields(blocker));
         }
 
         self.record.stage = PRUNE;
@@ -143,8 +143,8 @@ impl Pass<'_> {
     async fn prepare(&mut self) -> Step {
         self.record.hold(FINALIZER).await?;
         self.record.review(&self.hub.gates, &self.hub.ignored());
-        if let Some(fault) = self.hub.fault() {
-            return Err(anyhow!(fault).into());
+        if let Some(problem) = self.hub.fault() {
+            return Err(anyhow!(problem).into());
         }
         self.connect().await?;
         check_no_other_operator(&self.sites.served().client, Side::Hub).await?;
@@ -154,25 +154,25 @@ impl Pass<'_> {
             self.sites.home.apply(self.hub.services()).await?;
         }
         self.claim().await?;
-        let home = namespace(self.hub.namespace, &[]);
-        self.sites.served().apply([home.clone()].into_iter().chain(self.hub.bootstrap())).await?;
+        let hub_namespace = namespace(self.hub.namespace, &[]);
+        self.sites.served().apply([hub_namespace.clone()].into_iter().chain(self.hub.bootstrap())).await?;
         // A hosted hub's namespace is the user's, who made it for the kubeconfig.
-        let home = (!self.hub.is_hosted()).then_some(home);
-        self.sites.home.apply(home.into_iter().chain(self.hub.services())).await.map(drop)
+        let hub_namespace = (!self.hub.is_hosted()).then_some(hub_namespace);
+        self.sites.home.apply(hub_namespace.into_iter().chain(self.hub.services())).await.map(drop)
     }
 
     async fn connect(&mut self) -> anyhow::Result<()> {
         if self.hub.is_hosted() {
             let Site { client, owner, .. } = &self.sites.home;
-            let (site, config) = open_remote(client, self.hub.namespace, EXTERNAL_SECRET, owner).await?;
-            (self.sites.remote, self.external) = (Some(site), Some(config));
+            let (target, config) = open_remote(client, self.hub.namespace, EXTERNAL_SECRET, owner).await?;
+            (self.sites.remote, self.external) = (Some(target), Some(config));
         }
         Ok(())
     }
 
     /// A cluster is one hub. It belongs to whichever ClusterManager has the bootstrap role.
     async fn claim(&mut self) -> Step {
-        for role in self.hub.bootstrap().into_iter().filter(|it| it.resource.kind == "ClusterRole") {
+        for role in self.hub.bootstrap().into_iter().filter(|object| object.resource.kind == "ClusterRole") {
             self.sites.served().claim::<ClusterManager>(&self.operator.client, role, "the hub").await?;
         }
         Ok(())
@@ -180,9 +180,9 @@ impl Pass<'_> {
 
     async fn keep_tokens(&mut self) -> Step {
         let Some(config) = &self.external else { return Ok(()) };
-        for part in self.hub.parts().into_iter().filter(|&it| it != Part::Gateway) {
+        for part in self.hub.parts().into_iter().filter(|&component| component != Part::Gateway) {
             let [account, secret] =
-                [part.name(), part.kubeconfig_secret()].map(|it| Key::new(self.hub.namespace, it));
+                [part.name(), part.kubeconfig_secret()].map(|name| Key::new(self.hub.namespace, name));
             delegate(&mut self.sites, config, &account, &secret, KUBECONFIG_DIR).await?;
         }
         Ok(())
@@ -195,15 +195,15 @@ fn cluster_ip(service: Service) -> Option<(String, String)> {
 
 fn load_balancer(service: Service) -> Option<(String, Vec<String>)> {
     let name = service.name_any();
-    let points = service.status?.load_balancer?.ingress?;
-    Some((name, points.into_iter().flat_map(|it| [it.hostname, it.ip]).flatten().collect()))
+    let addresses = service.status?.load_balancer?.ingress?;
+    Some((name, addresses.into_iter().flat_map(|ingress| [ingress.hostname, ingress.ip]).flatten().collect()))
 }
 
 /// The address that kubeadm and its like publish for new nodes.
 async fn published_url(hub: &Client) -> anyhow::Result<Option<String>> {
     let published = read::<ConfigMap>(hub, "kube-public", "cluster-info").await?;
-    let config = published.and_then(|it| Kubeconfig::from_yaml(it.data?.get(KUBECONFIG)?).ok());
+    let config = published.and_then(|config_map| Kubeconfig::from_yaml(config_map.data?.get(KUBECONFIG)?).ok());
     Ok(config
-        .and_then(|it| it.clusters.into_iter().next()?.cluster?.server)
-        .filter(|it| it.starts_with("https://")))
+        .and_then(|kubeconfig| kubeconfig.clusters.into_iter().next()?.cluster?.server)
+        .filter(|url| url.starts_with("https://")))
 }

@@ -21,7 +21,7 @@ use crate::kubeconfig::open_remote;
 use crate::leftovers::{self, Leftover};
 use crate::operator::read;
 use crate::owner::{Owner, cluster_id};
-use crate::site::Site;
+use crate::target::Site;
 
 /// Of one installation.
 pub struct Inventory {
@@ -47,8 +47,8 @@ impl Inventory {
         let manager: ClusterManager = read(client, "", name).await?.context("the ClusterManager is gone")?;
         let hub = Hub::new(name, &manager.spec);
         let secret = hub.is_hosted().then(|| Key::new(hub.namespace, EXTERNAL_SECRET));
-        let site = open(client, Side::Hub, name).await?;
-        Self::take(&site, secret, async |site, held| held.add_hub(site, hub.namespace, keeps_crds).await)
+        let target = open(client, Side::Hub, name).await?;
+        Self::take(&target, secret, async |target, contents| contents.add_hub(target, hub.namespace, keeps_crds).await)
             .await
     }
 
@@ -56,13 +56,13 @@ impl Inventory {
         let klusterlet: Klusterlet = read(client, "", name).await?.context("the Klusterlet is gone")?;
         let agent = Agent::new(name, &klusterlet.spec);
         let secret = agent.is_hosted().then(|| Key::new(agent.namespace(), MANAGED_SECRET));
-        let site = open(client, Side::Agent, name).await?;
-        let add_shared = async |_: &Site, held: &mut Holdings| {
-            held.namespaces.insert(ADDON_NAMESPACE.to_owned());
+        let target = open(client, Side::Agent, name).await?;
+        let add_shared = async |_: &Site, contents: &mut Holdings| {
+            contents.namespaces.insert(ADDON_NAMESPACE.to_owned());
             Ok(())
         };
-        let mut inventory = Self::take(&site, secret, add_shared).await?;
-        if !site.is_empty() {
+        let mut inventory = Self::take(&target, secret, add_shared).await?;
+        if !target.is_empty() {
             inventory.home.add_existing(client, leftovers::of_agent(&agent)).await?;
         }
         Ok(inventory)
@@ -70,38 +70,38 @@ impl Inventory {
 
     /// `complete` adds what is on the served cluster without the labels. `secret` leads to that cluster.
     async fn take(
-        home: &Site,
+        local: &Site,
         secret: Option<Key>,
-        complete: impl AsyncFn(&Site, &mut Holdings) -> Result<()>,
+        add_unlabelled: impl AsyncFn(&Site, &mut Holdings) -> Result<()>,
     ) -> Result<Self> {
-        let of_served = async |site: &Site| {
-            let mut held = Holdings::of(site);
-            if !site.is_empty() {
-                complete(site, &mut held).await?;
+        let of_served = async |target: &Site| {
+            let mut inventory = Holdings::of(target);
+            if !target.is_empty() {
+                add_unlabelled(target, &mut inventory).await?;
             }
-            anyhow::Ok(held)
+            anyhow::Ok(inventory)
         };
-        let Some(secret) = secret else { return Ok(Self { home: of_served(home).await?, served: None }) };
+        let Some(secret) = secret else { return Ok(Self { home: of_served(local).await?, served: None }) };
         let served = async {
-            let (site, config) =
-                open_remote(&home.client, &secret.namespace, &secret.name, &home.owner).await?;
-            Ok((config.cluster_url.to_string().trim_end_matches('/').to_owned(), of_served(&site).await?))
+            let (target, config) =
+                open_remote(&local.client, &secret.namespace, &secret.name, &local.owner).await?;
+            Ok((config.cluster_url.to_string().trim_end_matches('/').to_owned(), of_served(&target).await?))
         };
-        Ok(Self { home: Holdings::of(home), served: Some(served.await) })
+        Ok(Self { home: Holdings::of(local), served: Some(served.await) })
     }
 }
 
 impl Holdings {
-    fn of(site: &Site) -> Self {
-        let mut held = Self::default();
-        for id in site.ids() {
+    fn of(target: &Site) -> Self {
+        let mut inventory = Self::default();
+        for id in target.ids() {
             if id.resource == "namespaces" {
-                held.namespaces.insert(id.name);
+                inventory.namespaces.insert(id.name);
             } else {
-                held.add(&id.resource, &Key::new(id.namespace, id.name));
+                inventory.add(&id.resource, &Key::new(id.namespace, id.name));
             }
         }
-        held
+        inventory
     }
 
     fn add(&mut self, plural: &str, key: &Key) {
@@ -118,31 +118,31 @@ impl Holdings {
         Ok(())
     }
 
-    async fn add_hub(&mut self, site: &Site, namespace: &str, keeps_crds: bool) -> Result<()> {
+    async fn add_hub(&mut self, target: &Site, namespace: &str, keeps_crds: bool) -> Result<()> {
         if keeps_crds {
             return Ok(());
         }
-        let crds = Crds::read(&site.client, &windrose_api::crds::hub()).await?;
-        for (name, crd) in crds.live.iter().filter(|(_, crd)| site.owner.owns(crd)) {
+        let crds = Crds::read(&target.client, &windrose_api::crds::hub()).await?;
+        for (name, crd) in crds.live.iter().filter(|(_, crd)| target.owner.owns(crd)) {
             self.add("customresourcedefinitions", &Key::new("", name.as_str()));
             let resource = crds::resource(crd);
             let all =
-                Objects::of_resource(&site.client, resource.clone()).list::<PartialObjectMeta>("", "").await;
+                Objects::of_resource(&target.client, resource.clone()).list::<PartialObjectMeta>("", "").await;
             let count = all.map_err(plain).with_context(|| format!("counting {}", resource.plural))?.len();
             self.contents.extend((count > 0).then_some((resource.plural, count)));
         }
-        if leftovers::clusters_crd(&site.client).await?.is_some_and(|crd| !site.owner.owns(&crd)) {
+        if leftovers::clusters_crd(&target.client).await?.is_some_and(|crd| !target.owner.owns(&crd)) {
             return Ok(());
         }
-        self.add_existing(&site.client, leftovers::of_hub()).await?;
-        let (namespaces, mut leftovers) = leftovers::of_clusters(&site.client).await?;
-        leftovers.extend(leftovers::of_services(&site.client, namespace).await?);
+        self.add_existing(&target.client, leftovers::of_hub()).await?;
+        let (namespaces, mut leftovers) = leftovers::of_clusters(&target.client).await?;
+        leftovers.extend(leftovers::of_services(&target.client, namespace).await?);
         self.namespaces.extend(namespaces);
         leftovers.iter().for_each(|(kind, key)| self.add(&kind.plural, key));
         Ok(())
     }
 }
 
-async fn open(client: &Client, side: Side, name: &str) -> Result<Site> {
-    Site::open(client, &Owner::new(side, name, &cluster_id(client).await?, BTreeMap::new())).await
+async fn open(client: &Client, install_kind: Side, name: &str) -> Result<Site> {
+    Site::open(client, &Owner::new(install_kind, name, &cluster_id(client).await?, BTreeMap::new())).await
 }

@@ -13,27 +13,27 @@ use windrose_controller::connect_with;
 
 use crate::operator::read;
 use crate::owner::Owner;
-use crate::site::Site;
+use crate::target::Site;
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 
 /// The cluster that hosted pods serve, and how it is reached.
 pub(crate) async fn open_remote(
-    home: &Client,
+    local: &Client,
     namespace: &str,
     name: &str,
     owner: &Owner,
 ) -> Result<(Site, Config)> {
-    let about = format!("the Secret {namespace}/{name}");
-    let secret = read(home, namespace, name).await?.with_context(|| format!("{about} is missing"))?;
-    let config = config_in(&secret).await.context(about)?;
-    let site = Site::open(&connect_with(config.clone(), None)?, owner).await;
-    Ok((site.with_context(|| format!("reaching {}", config.cluster_url))?, config))
+    let description = format!("the Secret {namespace}/{name}");
+    let secret = read(local, namespace, name).await?.with_context(|| format!("{description} is missing"))?;
+    let config = config_in(&secret).await.context(description)?;
+    let target = Site::open(&connect_with(config.clone(), None)?, owner).await;
+    Ok((target.with_context(|| format!("reaching {}", config.cluster_url))?, config))
 }
 
 pub(crate) fn entry<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
-    secret.data.as_ref()?.get(key).map(|it| &it.0[..]).filter(|it| !it.is_empty())
+    secret.data.as_ref()?.get(key).map(|value| &value.0[..]).filter(|bytes| !bytes.is_empty())
 }
 
 pub(crate) async fn config_in(secret: &Secret) -> Result<Config> {
@@ -53,8 +53,8 @@ fn self_contained(secret: &Secret) -> Result<Kubeconfig> {
     let mut config = json!(Kubeconfig::from_yaml(&text).map_err(|_| unreadable())?);
     for (list, part) in [("clusters", "cluster"), ("users", "user")] {
         let parts = config[list].as_array_mut().into_iter().flatten();
-        for fields in parts.filter_map(|it| it.get_mut(part)?.as_object_mut()) {
-            let is_set = |key: &str| fields.get(key).is_some_and(|it| !it.is_null());
+        for fields in parts.filter_map(|named| named.get_mut(part)?.as_object_mut()) {
+            let is_set = |key: &str| fields.get(key).is_some_and(|value| !value.is_null());
             ensure!(
                 !is_set("exec") && !is_set("auth-provider"),
                 "its kubeconfig may not use a credential plugin"

@@ -61,8 +61,8 @@ pub(crate) fn of_agent(agent: &Agent<'_>) -> Vec<Leftover> {
 pub(crate) async fn of_clusters(hub: &Client) -> Result<(Vec<String>, Vec<Leftover>)> {
     let namespaces = named_for_clusters::<Namespace>(hub).await?;
     let requests = named_for_clusters::<CertificateSigningRequest>(hub).await?;
-    let leases = namespaces.iter().map(|it| (kind::<Lease>(), Key::new(it.as_str(), CLUSTER_LEASE)));
-    let requests = requests.into_iter().map(|it| (kind::<CertificateSigningRequest>(), Key::new("", it)));
+    let leases = namespaces.iter().map(|namespace| (kind::<Lease>(), Key::new(namespace.as_str(), CLUSTER_LEASE)));
+    let requests = requests.into_iter().map(|name| (kind::<CertificateSigningRequest>(), Key::new("", name)));
     let objects = leases.chain(requests).collect();
     Ok((namespaces, objects))
 }

@@ -12,21 +12,21 @@ mod certificates;
 mod claim;
 mod compare;
 mod crds;
-mod delegation;
+mod hosted_kubeconfig;
 mod grpc;
 mod health;
 mod hub;
 pub mod inventory;
 mod kubeconfig;
 mod leftovers;
-mod migration;
+mod storage_migration;
 pub mod namespaces;
 mod operator;
 mod options;
 mod owner;
-mod predecessors;
-mod record;
-mod site;
+mod ocm;
+mod installation;
+mod target;
 mod spans;
 mod untyped;
 mod watches;
@@ -40,7 +40,7 @@ use windrose_proto::v1::operator_service_server::OperatorServiceServer;
 pub use crate::crds::is_abandoned;
 use crate::operator::{Image, Operator};
 pub use crate::options::Options;
-pub use crate::predecessors::workloads;
+pub use crate::ocm::workloads;
 
 /// Installations worked on at once. A hosted one may spend its pass waiting for a cluster that is down.
 const WORKERS: usize = 8;
@@ -51,20 +51,20 @@ pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Resu
 
 async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let api = OperatorServiceServer::new(grpc::Installations { callers: host.callers.clone() });
-    let Some(side) = options.installs else { return host.run(api, async {}).await };
+    let Some(install_kind) = options.installs else { return host.run(api, async {}).await };
     let starting = host.readiness.gate("operator");
     let readiness = host.readiness.clone();
     let client = connect_with(host.config.clone(), Some(host.rate.limit_or_default()))?;
     let image = Image::of(&options)?;
-    let peers = host.join(if side == Side::Hub { "hub-operator" } else { "agent-operator" })?;
+    let peers = host.join(if install_kind == Side::Hub { "hub-operator" } else { "agent-operator" })?;
     host.run(api, async {
         let operator = Operator::start(client, &image, options).await;
         let (queue, runner) = Queue::new("installations");
         let known = watches::Known::default();
-        let watches = watches::follow(&operator, side, &readiness, &known, &queue);
+        let watches = watches::follow(&operator, install_kind, &readiness, &known, &queue);
         let runner = runner.shared(&peers, || known.lock().keys().cloned().collect());
         starting.open();
-        let reconciles = runner.run(WORKERS, async |name: String| match side {
+        let reconciles = runner.run(WORKERS, async |name: String| match install_kind {
             Side::Hub => Box::pin(hub::reconcile(&operator, &name)).await,
             Side::Agent => Box::pin(agent::reconcile(&operator, &name)).await,
         });

@@ -60,18 +60,18 @@ pub(crate) async fn find(client: &Client, names: impl IntoIterator<Item = &str>)
     let names: BTreeSet<_> = names.into_iter().collect();
     let all = Objects::of::<Namespace>(client).list::<Namespace>("", "").await;
     let mut all = all.map_err(plain).context("listing namespaces")?;
-    all.retain(|it| names.contains(it.name_any().as_str()) && it.metadata.deletion_timestamp.is_none());
+    all.retain(|namespace| names.contains(namespace.name_any().as_str()) && namespace.metadata.deletion_timestamp.is_none());
     Ok(all)
 }
 
 async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
     let mut reasons = Reasons::new();
     let mut ours = BTreeSet::new();
-    for it in namespaces {
-        if it.annotations().get(CREATED_ANNOTATION) == it.metadata.name.as_ref() {
-            ours.insert(it.name_any());
+    for namespace in namespaces {
+        if namespace.annotations().get(CREATED_ANNOTATION) == namespace.metadata.name.as_ref() {
+            ours.insert(namespace.name_any());
         } else {
-            reasons.insert(it.name_any(), "Windrose did not create it".to_owned());
+            reasons.insert(namespace.name_any(), "Windrose did not create it".to_owned());
         }
     }
     match occupied_once_settled(client, &ours).await {
@@ -110,7 +110,7 @@ async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Rea
     for resource in namespaced_kinds(client).await? {
         let objects = Objects::of_resource(client, resource.clone());
         for meta in objects.or_unserved(objects.list_metadata(scope, "").await).await? {
-            let [namespace, name] = [&meta.namespace, &meta.name].map(|it| it.clone().unwrap_or_default());
+            let [namespace, name] = [&meta.namespace, &meta.name].map(|field| field.clone().unwrap_or_default());
             if names.contains(&namespace) && !is_incidental(&resource, &meta) {
                 reasons.entry(namespace).or_insert_with(|| format!("it holds the {} {name}", resource.kind));
             }

@@ -52,8 +52,8 @@ impl Image {
             Self::OfPod(name) => name,
         };
         let pod: Option<Pod> = read(client, client.default_namespace(), name).await?;
-        let containers = pod.and_then(|it| it.spec).map(|it| it.containers).unwrap_or_default();
-        let image = containers.into_iter().find(|it| it.name == "windrose").and_then(|it| it.image);
+        let containers = pod.and_then(|pod| pod.spec).map(|spec| spec.containers).unwrap_or_default();
+        let image = containers.into_iter().find(|container| container.name == "windrose").and_then(|container| container.image);
         image.with_context(|| format!("the pod {name} has no container named windrose; give --image"))
     }
 }
@@ -83,8 +83,8 @@ impl Operator {
         })
     }
 
-    pub(crate) async fn surroundings(&self, supplies: &Supplies, is_hosted: bool) -> Surroundings {
-        let profile = supplies.tls_profile.as_ref().and_then(|it| it.data.as_ref());
+    pub(crate) async fn surroundings(&self, propagated: &Supplies, is_hosted: bool) -> Surroundings {
+        let profile = propagated.tls_profile.as_ref().and_then(|config_map| config_map.data.as_ref());
         let flag = |(key, flag)| {
             let value: String = profile?.get(key)?.split_whitespace().collect();
             (!value.is_empty()).then(|| format!("--{flag}={value}"))
@@ -93,7 +93,7 @@ impl Operator {
         Surroundings {
             image: self.image.clone(),
             replicas: self.replicas(is_hosted).await,
-            has_pull_secret: supplies.pull_secret.is_some(),
+            has_pull_secret: propagated.pull_secret.is_some(),
             tls_flags: flags.into_iter().filter_map(flag).collect(),
         }
     }
@@ -102,21 +102,21 @@ impl Operator {
         let nodes = async {
             let params = ListParams::default().labels(&self.options.control_plane_node_label_selector);
             let nodes = Api::<Node>::all(self.client.clone()).list_metadata(&params.limit(2)).await;
-            nodes.ok().map(|it| it.items.len())
+            nodes.ok().map(|list| list.items.len())
         };
         first_replicas(self.options.deployment_replicas, is_hosted, nodes).await
     }
 
     /// For a ClusterManager or a Klusterlet, with those of its labels that are passed on.
-    pub(crate) fn owner(&self, side: Side, meta: &ObjectMeta) -> Owner {
+    pub(crate) fn owner(&self, install_kind: Side, meta: &ObjectMeta) -> Owner {
         let labels = passed_on(meta.labels.as_ref(), &self.options);
-        Owner::new(side, meta.name.as_deref().unwrap_or_default(), &self.cluster_id, labels)
+        Owner::new(install_kind, meta.name.as_deref().unwrap_or_default(), &self.cluster_id, labels)
     }
 }
 
 impl Supplies {
     pub(crate) fn pull_secret_for(&self, namespace: &str) -> Option<Object> {
-        self.pull_secret.as_ref().map(|it| copy(it, namespace, PULL_SECRET))
+        self.pull_secret.as_ref().map(|secret| copy(secret, namespace, PULL_SECRET))
     }
 
     pub(crate) fn tls_profile_for(&self, namespace: &str) -> Option<Object> {

@@ -24,8 +24,8 @@ pub(crate) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", FIE
 pub(crate) const HOME_LABEL: &str = "windrose.dev/operator-cluster";
 
 /// Its value is the name of the ClusterManager or the Klusterlet.
-pub(crate) fn owner_label(side: Side) -> &'static str {
-    match side {
+pub(crate) fn owner_label(install_kind: Side) -> &'static str {
+    match install_kind {
         Side::Hub => "open-cluster-management.io/created-by-clustermanager",
         Side::Agent => "open-cluster-management.io/created-by-klusterlet",
     }
@@ -34,7 +34,7 @@ pub(crate) fn owner_label(side: Side) -> &'static str {
 /// The uid of `kube-system`. Unlike the resource's own, it outlasts deleting and restoring that.
 pub(crate) async fn cluster_id(client: &Client) -> Result<String> {
     let system = read::<Namespace>(client, "", "kube-system").await?;
-    system.and_then(|it| it.uid()).context("the cluster has no namespace kube-system")
+    system.and_then(|namespace| namespace.uid()).context("the cluster has no namespace kube-system")
 }
 
 #[derive(Clone)]
@@ -48,10 +48,10 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub(crate) fn new(side: Side, name: &str, home: &str, labels: BTreeMap<String, String>) -> Self {
-        let mut owner = Self { side, name: name.to_owned(), home: home.to_owned(), labels };
-        let marks = owner.marks().map(|(key, value)| (key.to_owned(), value.to_owned()));
-        owner.labels.extend(marks);
+    pub(crate) fn new(install_kind: Side, name: &str, cluster_id: &str, labels: BTreeMap<String, String>) -> Self {
+        let mut owner = Self { side: install_kind, name: name.to_owned(), home: cluster_id.to_owned(), labels };
+        let identifying = owner.marks().map(|(key, value)| (key.to_owned(), value.to_owned()));
+        owner.labels.extend(identifying);
         owner
     }
 
@@ -70,15 +70,15 @@ impl Owner {
     /// Fails if `claim`, a `kind`, belongs to another `K`: one that `home` still has, or one elsewhere.
     pub(crate) async fn check_claim<K: Resource<DynamicType = ()>>(
         &self,
-        home: &Client,
+        local: &Client,
         kind: &str,
         claim: &Value,
-        what: &str,
+        description: &str,
     ) -> Result<()> {
         let label = |name: &str| claim["metadata"]["labels"][name].as_str();
         let Some(holder) = label(owner_label(self.side)) else { return Ok(()) };
-        let taken = format!("{what} belongs to the {} {holder}", K::kind(&()));
-        if label(HOME_LABEL).is_some_and(|it| it != self.home) {
+        let taken = format!("{description} belongs to the {} {holder}", K::kind(&()));
+        if label(HOME_LABEL).is_some_and(|cluster_id| cluster_id != self.home) {
             bail!(
                 "{taken} of an operator on another cluster; if that is gone for good, take the label \
                  {HOME_LABEL} off the {kind} {}",
@@ -86,7 +86,7 @@ impl Owner {
             );
         }
         if holder != self.name
-            && Objects::of::<K>(home).get::<IgnoredAny>(&Key::new("", holder)).await?.is_some()
+            && Objects::of::<K>(local).get::<IgnoredAny>(&Key::new("", holder)).await?.is_some()
         {
             bail!(taken);
         }

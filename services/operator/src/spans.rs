@@ -6,18 +6,18 @@ use windrose_api::operator::{APPLIED, InstallationStatus};
 use windrose_grpc_server::trace_of;
 use windrose_telemetry::record_failure;
 
-use crate::record::{Halt, Step};
+use crate::installation::{Halt, Step};
 
 /// The first pass of a generation joins the trace of that change. Further attempts may go on for days, so
 /// each has a trace of its own that links to it. Once the generation is applied, passes have no span.
 pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
     resource: &K,
     status: Option<&InstallationStatus>,
-    pass: impl Future<Output = Step<T>>,
+    reconcile: impl Future<Output = Step<T>>,
 ) -> Step<T> {
     let generation = resource.meta().generation.unwrap_or_default();
     let change = trace_of(resource.meta());
-    let open = || {
+    let new_span = || {
         tracing::info_span!(
             "reconcile",
             otel.name = format!("reconcile {}", K::kind(&())),
@@ -26,12 +26,12 @@ pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
         )
     };
     let span = match status.and_then(|status| status.conditions.current(APPLIED, generation)) {
-        None => change.adopt(open()),
+        None => change.adopt(new_span()),
         Some(applied) if applied.is_true() => Span::none(),
-        Some(_) => open(),
+        Some(_) => new_span(),
     };
     change.link_from(&span);
-    let outcome = pass.instrument(span.clone()).await;
+    let outcome = reconcile.instrument(span.clone()).await;
     if let Err(Halt::Failed(error)) = &outcome {
         record_failure(&span, format!("{error:#}"));
     }

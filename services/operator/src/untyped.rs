@@ -9,7 +9,7 @@ use windrose_api::operator::RelatedResource;
 use windrose_controller::{Key, Objects, plain};
 
 use crate::owner::FIELD_MANAGER;
-use crate::record::{Halt, Step};
+use crate::installation::{Halt, Step};
 
 pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
     ApiResource::erase::<K>(&())
@@ -17,7 +17,7 @@ pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
 
 pub(crate) fn id(kind: &ApiResource, object: &Value) -> RelatedResource {
     let [namespace, name] =
-        ["namespace", "name"].map(|it| object["metadata"][it].as_str().unwrap_or_default().into());
+        ["namespace", "name"].map(|field| object["metadata"][field].as_str().unwrap_or_default().into());
     let group = kind.group.clone();
     let version = kind.version.clone();
     let resource = kind.plural.clone();
@@ -26,7 +26,7 @@ pub(crate) fn id(kind: &ApiResource, object: &Value) -> RelatedResource {
 
 pub(crate) fn key(object: &Value) -> Key {
     let [namespace, name] =
-        ["namespace", "name"].map(|it| object["metadata"][it].as_str().unwrap_or_default());
+        ["namespace", "name"].map(|field| object["metadata"][field].as_str().unwrap_or_default());
     Key::new(namespace, name)
 }
 

@@ -16,7 +16,7 @@ use windrose_install::agent::{BOOTSTRAP_SECRET, HUB_SECRET, MANAGED_SECRET};
 use windrose_install::operator::Side;
 use windrose_telemetry::Readiness;
 
-use crate::agent::common::ADDON_NAMESPACE_LABEL;
+use crate::agent::shared::ADDON_NAMESPACE_LABEL;
 use crate::hub::EXTERNAL_SECRET;
 use crate::operator::Operator;
 use crate::owner::owner_label;
@@ -29,20 +29,20 @@ pub(crate) type Known = Arc<Mutex<BTreeMap<String, ObjectMeta>>>;
 
 pub(crate) fn follow(
     operator: &Operator,
-    side: Side,
+    install_kind: Side,
     readiness: &Readiness,
     known: &Known,
     queue: &Queue<String>,
 ) -> impl Future<Output = ()> + use<> {
     let client = &operator.client;
-    let label = owner_label(side);
+    let label = owner_label(install_kind);
     let named = |name: &str| Watch::of::<Secret>(client).fields(&format!("metadata.name={name}"));
     let mut owned = vec![Watch::of::<Deployment>(client)];
     let mut inputs = vec![
         Watch::of::<Secret>(client).namespace(operator.namespace()),
         Watch::of::<ConfigMap>(client).namespace(operator.namespace()),
     ];
-    let installations = match side {
+    let installations = match install_kind {
         Side::Hub => {
             owned.extend([
                 Watch::of::<Secret>(client),
@@ -59,8 +59,8 @@ pub(crate) fn follow(
         }
     };
     let mut all = vec![wake_itself(installations, readiness, known.clone(), queue.clone())];
-    all.extend(owned.into_iter().map(|it| wake_owner(it.labels(label), label, readiness, queue.clone())));
-    all.extend(inputs.into_iter().map(|it| wake_readers(it, readiness, known.clone(), queue.clone())));
+    all.extend(owned.into_iter().map(|watch| wake_owner(watch.labels(label), label, readiness, queue.clone())));
+    all.extend(inputs.into_iter().map(|watch| wake_readers(watch, readiness, known.clone(), queue.clone())));
     join_all(all).map(drop)
 }
 
@@ -70,7 +70,7 @@ fn wake_itself(
     known: Known,
     queue: Queue<String>,
 ) -> BoxFuture<'static, ()> {
-    let index = move |change| match change {
+    let handler = move |event| match event {
         Change::<PartialObjectMeta>::Seen(key, seen) => {
             let meta = ObjectMeta { resource_version: None, managed_fields: None, ..seen.metadata };
             if known.lock().insert(key.name.to_string(), meta.clone()) != Some(meta) {
@@ -85,7 +85,7 @@ fn wake_itself(
         }
         _ => {}
     };
-    watch.feed(readiness, index).boxed()
+    watch.feed(readiness, handler).boxed()
 }
 
 fn wake_owner(
@@ -95,8 +95,8 @@ fn wake_owner(
     queue: Queue<String>,
 ) -> BoxFuture<'static, ()> {
     let mut owners = BTreeMap::<Key, String>::new();
-    let index = move |change| {
-        let owner = match change {
+    let handler = move |event| {
+        let owner = match event {
             Change::<PartialObjectMeta>::Seen(key, seen) => {
                 let owner = seen.metadata.labels.and_then(|mut labels| labels.remove(label));
                 owner.inspect(|owner| drop(owners.insert(key, owner.clone())))
@@ -108,7 +108,7 @@ fn wake_owner(
             queue.add_within(owner, GATHERING);
         }
     };
-    watch.feed(readiness, index).boxed()
+    watch.feed(readiness, handler).boxed()
 }
 
 /// What lies in a hosted installation's namespace concerns it alone, and anything else may concern all.
@@ -118,8 +118,8 @@ fn wake_readers(
     known: Known,
     queue: Queue<String>,
 ) -> BoxFuture<'static, ()> {
-    let index = move |change| {
-        if let Change::<PartialObjectMeta>::Seen(key, _) | Change::Gone(key) = change {
+    let handler = move |event| {
+        if let Change::<PartialObjectMeta>::Seen(key, _) | Change::Gone(key) = event {
             let known = known.lock();
             let is_private = known.contains_key(&*key.namespace);
             for name in known.keys().filter(|&name| !is_private || **name == *key.namespace) {
@@ -127,5 +127,5 @@ fn wake_readers(
             }
         }
     };
-    watch.feed(readiness, index).boxed()
+    watch.feed(readiness, handler).boxed()
 }

@@ -1,4 +1,4 @@
-//! What a pass costs, from the cache to the list of writes. Run with `cargo bench -p windrose-placement`.
+//! What a reconcile costs, from the cache to the list of writes. Run with `cargo bench -p windrose-placement`.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot be set up should stop")]
 
@@ -49,7 +49,7 @@ fn one_placement(criterion: &mut Criterion) {
         ("all by label", with_label("env", "prod")),
         ("best 100 by CPU", json!({"numberOfClusters": 100, "prioritizerPolicy": by_cpu})),
         ("100 spread over zones", json!({"numberOfClusters": 100, "spreadPolicy": over_zones})),
-        ("all by CEL, verdicts remembered", json!({"predicates": [{"requiredClusterSelector": cel}]})),
+        ("all by CEL, results cached", json!({"predicates": [{"requiredClusterSelector": cel}]})),
     ] {
         let mut model = fleet();
         model.put_placement("app", spec).unwrap();
@@ -61,7 +61,7 @@ fn one_placement(criterion: &mut Criterion) {
         model.put_placement("app", with_label("env", "prod")).unwrap();
         model
     };
-    group.sample_size(10).bench_function("all by label, first pass", |bencher| {
+    group.sample_size(10).bench_function("all by label, first reconcile", |bencher| {
         let plan = |model: &mut Model| assert_eq!(model.plan("app").unwrap(), CLUSTERS / 100);
         bencher.iter_batched_ref(unscheduled, plan, BatchSize::PerIteration);
     });
@@ -79,9 +79,9 @@ fn one_label_change(criterion: &mut Criterion) {
     criterion.bench_function("one label change among 1,000 placements", |bencher| {
         bencher.iter(|| {
             team = 1 - team;
-            let woken = model.put_cluster(cluster(0, team)).unwrap();
-            assert_eq!(woken.len(), 2);
-            for placement in woken {
+            let enqueued = model.put_cluster(cluster(0, team)).unwrap();
+            assert_eq!(enqueued.len(), 2);
+            for placement in enqueued {
                 assert_eq!(model.schedule(&placement.name).unwrap(), 1);
             }
         });

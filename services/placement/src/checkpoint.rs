@@ -14,7 +14,7 @@ const MAX_CLUSTERS: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
-    /// That of the placement that chose them.
+    /// The uid of the placement that chose the clusters.
     uid: String,
     /// By name.
     pub clusters: Vec<ClusterName>,
@@ -31,7 +31,7 @@ impl Checkpoint {
         serde_json::from_str(metadata.annotations.as_ref()?.get(Self::ANNOTATION)?).ok()
     }
 
-    /// Whether the placement with this uid and creation time has just been restored with it.
+    /// Whether the placement with this uid and creation time has just been restored with this checkpoint.
     pub(crate) fn is_restoring(&self, uid: &str, created: Timestamp, now: Timestamp) -> bool {
         self.uid != uid && now.duration_since(created) < RESTORE_TIME
     }

@@ -17,10 +17,11 @@ use windrose_telemetry::TraceParent;
 
 use crate::pairs::Pairs;
 
-/// A pass copies, hashes and compares every cluster's name several times, and would otherwise spend most
+/// A reconcile copies, hashes and compares every cluster's name several times, and would otherwise spend most
 /// of its time following pointers to them. Up to 23 bytes are held in place.
 pub(crate) type ClusterName = SmolStr;
 
+/// The fields of a ManagedCluster that scheduling reads.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]
 pub(crate) struct Cluster {
@@ -33,11 +34,11 @@ pub(crate) struct Cluster {
     /// Allocatable bytes, if the cluster reports its capacity too.
     pub memory: Option<f64>,
     pub terminating: bool,
-    /// It has asked to join, and the hub has never accepted it.
+    /// The cluster has asked to join, and the hub has never accepted it.
     pub is_applicant: bool,
-    /// The works that it still runs, and that the hub no longer has.
+    /// The works that the cluster still runs, and that the hub no longer has.
     pub orphans: Vec<String>,
-    /// The last RPC that changed it.
+    /// The trace of the last RPC that changed the cluster.
     pub stamp: Option<TraceParent>,
     /// CEL may read any field. Text is the smallest form of them all, and is parsed only for CEL.
     /// `None` for a cluster that cannot be read.
@@ -48,7 +49,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// Whether a placement that has its set may consider it.
+    /// Whether a placement that uses the cluster's cluster set may consider the cluster.
     pub(crate) fn is_candidate(&self) -> bool {
         !self.terminating && !self.is_applicant
     }
@@ -65,7 +66,7 @@ pub(crate) struct ScoreSheet {
     pub valid_until: Option<Timestamp>,
 }
 
-/// Every cluster, side by side in the order of their names. Reading them is what a pass mostly waits for.
+/// Every cluster, contiguous in memory and sorted by name. Reading them takes most of a reconcile's time.
 ///
 /// A clone is a snapshot that costs nothing until the next change.
 #[derive(Clone, Debug, Default)]

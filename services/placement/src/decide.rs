@@ -1,4 +1,4 @@
-//! Turns a ranking into the writes that record it. No I/O.
+//! Works out the writes that store a ranking. No I/O.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -12,52 +12,53 @@ use windrose_grpc_server::convert::count;
 use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
 use crate::cluster::ClusterName;
-use crate::pages::{Entry, Group, Pages, Step, lay_out, plan};
+use crate::conditions;
+use crate::decisions::{Entry, Group, Pages, Step, lay_out, plan};
+use crate::filter::{Screening, Snapshot};
 use crate::policy::{Invalid, Policy};
 use crate::rank::{Contender, Ranking};
-use crate::screen::{Screening, Snapshot};
-use crate::verdict;
 
 /// Of the note of a ScoreUpdate event.
 const MAX_NOTE_BYTES: usize = 1000;
-/// A placement is not woken by the decisions of others, which could chase each other for ever.
+/// A placement is not enqueued when the decisions of others change, since placements could trigger each other for ever.
 /// Balance catches up with them this often. It takes no request unless something changes.
 const RESYNC: SignedDuration = SignedDuration::from_mins(10);
 
+/// The result of scheduling one placement: the writes to make, and when to reconcile again.
 #[derive(Debug)]
 pub(crate) struct Decision {
     pub waves: Vec<Vec<Step>>,
-    /// To be written after the pages, since its digest vouches for them.
+    /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,
     pub checkpoint: Option<Checkpoint>,
     /// The best clusters with their scores, if recorded scores change.
     pub new_scores: Option<String>,
-    /// When time alone calls for another pass.
+    /// When time alone calls for another reconcile.
     pub recheck: Timestamp,
 }
 
 pub(crate) fn decide(
     cache: &Mutex<Cache>,
     snapshot: &Snapshot,
-    screening: &Result<Screening, Invalid>,
-    pages: &Pages,
+    filtered: &Result<Screening, Invalid>,
+    decisions: &Pages,
 ) -> Decision {
-    match (&snapshot.subject.spec.policy, screening) {
-        (Ok(policy), Ok(screening)) => {
-            let ranking = cache.lock().choose(policy, snapshot, screening);
-            Decision::new(policy, snapshot, &ranking, pages)
+    match (&snapshot.subject.spec.policy, filtered) {
+        (Ok(policy), Ok(filtered)) => {
+            let ranking = cache.lock().choose(policy, snapshot, filtered);
+            Decision::new(policy, snapshot, &ranking, decisions)
         }
         (Err(invalid), _) | (_, Err(invalid)) => Decision::misconfigured(snapshot, invalid),
     }
 }
 
 impl Decision {
-    /// When to look again if nothing that the placement reads changes.
+    /// When to reconcile again if nothing that the placement reads changes.
     pub(crate) fn next_pass(&self, now: Timestamp) -> Timestamp {
         self.recheck.min(now.checked_add(RESYNC).unwrap_or(Timestamp::MAX))
     }
 
-    /// Leaves the pages, and what the status says of them, as they are.
+    /// Leaves the PlacementDecisions, and what the status says of them, as they are.
     fn misconfigured(snapshot: &Snapshot, invalid: &Invalid) -> Self {
         let mut status = status_after(snapshot, Err(invalid));
         status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.clusters().len()));
@@ -66,19 +67,22 @@ impl Decision {
     }
 
     fn new(policy: &Policy, snapshot: &Snapshot, ranking: &Ranking<'_>, stored: &Pages) -> Self {
-        let Snapshot { subject, now, .. } = snapshot;
+        let Snapshot { subject: placement, now, .. } = snapshot;
         let selected: Vec<_> = ranking.selected().collect();
         let mut status = status_after(snapshot, Ok(selected.len()));
         status.number_of_selected_clusters = Some(count(selected.len()));
-        let members = policy.grouping.divide(selected, |contender| contender.cluster);
+        let members = policy.grouping.divide(selected, |ranked_cluster| ranked_cluster.cluster);
         status.decision_digest =
             Some(membership_digest(members.iter().zip(0..).flat_map(|((name, members), index)| {
                 members.iter().map(move |member| (&*member.cluster.name, index, *name))
             })));
 
-        let present = |it: &Contender<'_>| (!policy.prioritizers.is_empty()).then_some(it.settled_total);
-        let recorded = |it: &Contender<'_>| it.held.and_then(|held| held.score);
-        let scores_differ = ranking.selected().any(|it| present(it) != recorded(it));
+        let present = |ranked_cluster: &Contender<'_>| {
+            (!policy.prioritizers.is_empty()).then_some(ranked_cluster.settled_total)
+        };
+        let recorded = |ranked_cluster: &Contender<'_>| ranked_cluster.held.and_then(|decided| decided.score);
+        let scores_differ =
+            ranking.selected().any(|ranked_cluster| present(ranked_cluster) != recorded(ranked_cluster));
         let scores_due = scores_due(policy, snapshot, &status);
         let defers_scores = scores_differ && *now < scores_due;
         let rescores = scores_differ && !defers_scores;
@@ -87,9 +91,9 @@ impl Decision {
         }
 
         let groups = members.into_iter().map(|(name, members)| {
-            let entry = |it: &Contender<'_>| Entry {
-                cluster_name: it.cluster.name.clone(),
-                score: if defers_scores { recorded(it) } else { present(it) },
+            let entry = |ranked_cluster: &Contender<'_>| Entry {
+                cluster_name: ranked_cluster.cluster.name.clone(),
+                score: if defers_scores { recorded(ranked_cluster) } else { present(ranked_cluster) },
             };
             let mut entries: Vec<_> = members.into_iter().map(entry).collect();
             if policy.sort_by == SortBy::Score {
@@ -98,17 +102,17 @@ impl Decision {
             Group { name, entries }
         });
         let groups: Vec<_> = groups.collect();
-        let pages = lay_out(subject, &groups, &snapshot.decided);
-        status.decision_groups = (groups.iter().zip(&pages).zip(0..))
-            .map(|((group, pages), index)| DecisionGroupStatus {
+        let decisions = lay_out(placement, &groups, &snapshot.decided);
+        status.decision_groups = (groups.iter().zip(&decisions).zip(0..))
+            .map(|((group, decisions), index)| DecisionGroupStatus {
                 decision_group_index: Some(index),
                 decision_group_name: Some(group.name.to_owned()),
-                decisions: pages.iter().map(|(name, _)| name.to_string()).collect(),
+                decisions: decisions.iter().map(|(name, _)| name.to_string()).collect(),
                 cluster_count: count(group.entries.len()),
             })
             .collect();
         Self {
-            waves: plan(&subject.key.name, stored, &pages.into_iter().flatten().collect()),
+            waves: plan(&placement.key.name, stored, &decisions.into_iter().flatten().collect()),
             status,
             checkpoint: policy.wanted.and_then(|wanted| checkpoint(snapshot, ranking, wanted)),
             new_scores: rescores.then(|| best_scores(ranking)),
@@ -117,34 +121,40 @@ impl Decision {
     }
 }
 
-/// A cluster stays in it until another takes its place. A restored one stands until all its clusters are selected again.
+/// A cluster stays in the checkpoint until another takes its place. A restored checkpoint is kept until all its
+/// clusters are selected again.
 fn checkpoint(snapshot: &Snapshot, ranking: &Ranking<'_>, wanted: usize) -> Option<Checkpoint> {
-    let Snapshot { subject, decided, now, .. } = snapshot;
-    let mut clusters: Vec<_> = ranking.selected().map(|contender| contender.cluster.name.clone()).collect();
+    let Snapshot { subject: placement, decided, now, .. } = snapshot;
+    let mut clusters: Vec<_> =
+        ranking.selected().map(|ranked_cluster| ranked_cluster.cluster.name.clone()).collect();
     let is_unselected = |name: &ClusterName| clusters.binary_search(name).is_err();
     if let Some(restored) =
-        subject.restoring(*now).filter(|restored| restored.clusters.iter().any(is_unselected))
+        placement.restoring(*now).filter(|restored| restored.clusters.iter().any(is_unselected))
     {
         return Some(restored.clone());
     }
     let left: BTreeSet<_> = decided.clusters().filter(|name| is_unselected(name)).cloned().collect();
     clusters.extend(left.into_iter().take(wanted.saturating_sub(clusters.len())));
     clusters.sort_unstable();
-    Checkpoint::new(&subject.uid, clusters)
+    Checkpoint::new(&placement.uid, clusters)
 }
 
 fn status_after(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> PlacementStatus {
     let mut status = snapshot.subject.status.clone();
-    for condition in verdict::conditions(snapshot, outcome) {
+    for condition in conditions::for_outcome(snapshot, outcome) {
         status.conditions.set(condition, snapshot.now);
     }
     status
 }
 
 /// From when new scores may be recorded: at once if the spec or the selection has changed as well.
-fn scores_due(policy: &Policy, Snapshot { subject, .. }: &Snapshot, new: &PlacementStatus) -> Timestamp {
-    match &subject.status.last_score_update_time {
-        Some(last) if !subject.is_new() && new.decision_digest == subject.status.decision_digest => {
+fn scores_due(
+    policy: &Policy,
+    Snapshot { subject: placement, .. }: &Snapshot,
+    new: &PlacementStatus,
+) -> Timestamp {
+    match &placement.status.last_score_update_time {
+        Some(last) if !placement.is_new() && new.decision_digest == placement.status.decision_digest => {
             last.0.checked_add(policy.score_interval).unwrap_or(Timestamp::MAX)
         }
         _ => Timestamp::MIN,
@@ -152,8 +162,9 @@ fn scores_due(policy: &Policy, Snapshot { subject, .. }: &Snapshot, new: &Placem
 }
 
 fn best_scores(ranking: &Ranking<'_>) -> String {
-    let mut best: Vec<_> = ranking.contenders.iter().filter(|it| it.rank < MAX_NOTE_BYTES / 4).collect();
-    best.sort_unstable_by_key(|contender| contender.rank);
+    let mut best: Vec<_> =
+        ranking.contenders.iter().filter(|ranked_cluster| ranked_cluster.rank < MAX_NOTE_BYTES / 4).collect();
+    best.sort_unstable_by_key(|ranked_cluster| ranked_cluster.rank);
     let mut note = String::new();
     for Contender { cluster, total, settled_total, selected, .. } in best {
         let pair = format!("{}:{} ", cluster.name, if *selected { settled_total } else { total });

@@ -15,14 +15,14 @@ use windrose_proto::v1::{self, ClusterExplanation, ClusterOutcome, ExplainPlacem
 
 pub(crate) use self::cluster_change::selection_change;
 use crate::cache::Cache;
+use crate::cached_placement::{RawPlacement, Subject, file_key};
 use crate::cluster::Cluster;
+use crate::conditions;
+use crate::filter::{Rejection, Screening, Snapshot};
 use crate::policy::{CelMemo, Invalid, Policy};
 use crate::rank::Ranking;
-use crate::screen::{Rejection, Screening, Snapshot};
-use crate::subject::{RawPlacement, Subject, file_key};
-use crate::verdict;
 
-/// The clusters to give an account of.
+/// The clusters to explain.
 pub(crate) struct Query {
     /// Empty means all.
     pub cluster: String,
@@ -35,27 +35,27 @@ pub(crate) struct Query {
 /// With CEL this can take seconds.
 pub(crate) fn explain(
     cache: &Mutex<Cache>,
-    placement: RawPlacement,
+    raw: RawPlacement,
     query: &Query,
     now: Timestamp,
 ) -> Result<ExplainPlacementResponse, Status> {
-    let subject = Arc::new(Subject::new(placement, None));
-    let pages = cache.lock().pages(&file_key(&subject.key));
-    let snapshot = cache.lock().snapshot(subject, &pages, now);
+    let placement = Arc::new(Subject::new(raw, None));
+    let decisions = cache.lock().pages(&file_key(&placement.key));
+    let snapshot = cache.lock().snapshot(placement, &decisions, now);
     match (&snapshot.subject.spec.policy, &snapshot.screen(&mut CelMemo::default())) {
-        (Ok(policy), Ok(screening)) => {
+        (Ok(policy), Ok(filtered)) => {
             let loads = cache.lock().loads().besides(&file_key(&snapshot.subject.key));
-            let ranking = Ranking::new(policy, &snapshot, screening, &loads);
-            account(policy, &snapshot, screening, &ranking, query)
+            let ranking = Ranking::new(policy, &snapshot, filtered, &loads);
+            account(policy, &snapshot, filtered, &ranking, query)
         }
         (Err(invalid), _) | (_, Err(invalid)) => Ok(summary(&snapshot, Err(invalid))),
     }
 }
 
-/// An answer with no clusters.
+/// A response with no clusters.
 fn summary(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> ExplainPlacementResponse {
     let mut conditions = Conditions::default();
-    for condition in verdict::conditions(snapshot, outcome) {
+    for condition in conditions::for_outcome(snapshot, outcome) {
         conditions.set(condition, snapshot.now);
     }
     let mut conditions = convert::conditions(&conditions);
@@ -72,7 +72,7 @@ fn summary(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> ExplainPlac
 fn account(
     policy: &Policy,
     snapshot: &Snapshot,
-    screening: &Screening,
+    filtered: &Screening,
     ranking: &Ranking<'_>,
     query: &Query,
 ) -> Result<ExplainPlacementResponse, Status> {
@@ -81,24 +81,27 @@ fn account(
         (query.cluster.is_empty() || query.cluster == *cluster.name)
             && (query.sees_all || !is_outside || snapshot.decided.contains(&cluster.name))
     };
-    let verdicts = snapshot.clusters.iter().zip(screening.rejections.iter().copied());
+    let rejections = snapshot.clusters.iter().zip(filtered.rejections.iter().copied());
     let name = |(cluster, _): &(&Cluster, _)| cluster.name.to_string();
     let (page, next_page_token) =
-        paging::page(verdicts.filter(is_shown), name, query.page_size, &query.page_token)?;
+        paging::page(rejections.filter(is_shown), name, query.page_size, &query.page_token)?;
 
-    let standings = Standings::new(policy, ranking);
+    let explainer = Standings::new(policy, ranking);
     let clusters = page.into_iter().map(|(cluster, rejection)| ClusterExplanation {
         cluster: cluster.name.to_string(),
         in_decisions: snapshot.decided.contains(&cluster.name),
         ..match rejection {
             Some(rejection) => rejected(policy, cluster, rejection),
-            None => standings.of(cluster).unwrap_or_default(),
+            None => explainer.of(cluster).unwrap_or_default(),
         }
     });
     let prioritizers = policy.prioritizers.iter();
     Ok(ExplainPlacementResponse {
         prioritizers: prioritizers
-            .map(|it| v1::Prioritizer { name: it.source.to_string(), weight: it.weight })
+            .map(|prioritizer| v1::Prioritizer {
+                name: prioritizer.source.to_string(),
+                weight: prioritizer.weight,
+            })
             .collect(),
         clusters: clusters.collect(),
         next_page_token,
@@ -122,7 +125,7 @@ fn rejected(policy: &Policy, cluster: &Cluster, rejection: Rejection) -> Cluster
     ClusterExplanation { outcome: outcome.into(), reason, ..ClusterExplanation::default() }
 }
 
-/// Where each cluster that passed the screening ended up.
+/// Explains the rank and the outcome of each cluster that passed the filters.
 struct Standings<'a> {
     policy: &'a Policy,
     ranking: &'a Ranking<'a>,
@@ -133,24 +136,29 @@ struct Standings<'a> {
 
 impl<'a> Standings<'a> {
     fn new(policy: &'a Policy, ranking: &'a Ranking<'a>) -> Self {
-        let groups = policy.grouping.divide(ranking.selected().collect(), |contender| contender.cluster);
+        let groups =
+            policy.grouping.divide(ranking.selected().collect(), |ranked_cluster| ranked_cluster.cluster);
         let groups = groups.into_iter().zip(0..).flat_map(|((name, members), index)| {
             members.into_iter().map(move |member| (&*member.cluster.name, (index, name)))
         });
         let mut ranked: Vec<_> = ranking.contenders.iter().collect();
-        ranked.sort_unstable_by_key(|contender| contender.rank);
-        let (clusters, taken): (Vec<_>, Vec<_>) = ranked.iter().map(|it| (it.cluster, it.selected)).unzip();
-        let spread_objections = policy.spread.objections(&clusters, &taken);
-        Self { policy, ranking, groups: groups.collect(), spread_objections }
+        ranked.sort_unstable_by_key(|ranked_cluster| ranked_cluster.rank);
+        let (clusters, taken): (Vec<_>, Vec<_>) =
+            ranked.iter().map(|ranked_cluster| (ranked_cluster.cluster, ranked_cluster.selected)).unzip();
+        let spread_reasons = policy.spread.objections(&clusters, &taken);
+        Self { policy, ranking, groups: groups.collect(), spread_objections: spread_reasons }
     }
 
     fn of(&self, cluster: &Cluster) -> Option<ClusterExplanation> {
-        let Ranking { contenders, scores, .. } = self.ranking;
-        let position = contenders.binary_search_by(|it| it.cluster.name.cmp(&cluster.name)).ok()?;
-        let contender = &contenders[position];
-        let place = format!("ranks {} of {}", contender.rank + 1, contenders.len());
+        let Ranking { contenders: ranked_clusters, scores, .. } = self.ranking;
+        let position = ranked_clusters
+            .binary_search_by(|ranked_cluster| ranked_cluster.cluster.name.cmp(&cluster.name))
+            .ok()?;
+        let ranked_cluster = &ranked_clusters[position];
+        let place = format!("ranks {} of {}", ranked_cluster.rank + 1, ranked_clusters.len());
         let (outcome, reason) =
-            match (contender.selected, &self.spread_objections[contender.rank], self.policy.wanted) {
+            match (ranked_cluster.selected, &self.spread_objections[ranked_cluster.rank], self.policy.wanted)
+            {
                 (true, ..) if cluster.document.is_none() => {
                     (ClusterOutcome::Selected, "kept, since its ManagedCluster cannot be read".to_owned())
                 }
@@ -166,8 +174,8 @@ impl<'a> Standings<'a> {
         Some(ClusterExplanation {
             outcome: outcome.into(),
             reason,
-            rank: count(contender.rank + 1),
-            total_score: contender.total,
+            rank: count(ranked_cluster.rank + 1),
+            total_score: ranked_cluster.total,
             scores: scores.iter().map(|scores| scores[position]).collect(),
             group_index,
             group_name: group_name.to_owned(),

@@ -13,7 +13,7 @@ use windrose_grpc_server::{
     Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
     paging,
 };
-use windrose_proto::v1::explain_placement_request::Placement as Asked;
+use windrose_proto::v1::explain_placement_request::Placement as RequestedPlacement;
 use windrose_proto::v1::placement_service_server::PlacementService;
 use windrose_proto::v1::watch_placements_response::Change;
 use windrose_proto::v1::{
@@ -25,13 +25,13 @@ use windrose_proto::v1::{
 };
 
 use crate::cache::Cache;
+use crate::cached_placement::RawPlacement;
 use crate::cluster::Cluster;
 use crate::explain::{Query, explain, selection_change};
 use crate::policy::Policy;
-use crate::subject::RawPlacement;
 
 const PLACEMENTS: Resources<api::Placement, Placement> = Resources::new(to_message);
-/// An explanation can keep a thread busy for seconds. Further ones wait their turn.
+/// An explanation can keep a thread busy for seconds. Further ones wait for a permit.
 const MAX_EXPLAINING: usize = 2;
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 
@@ -47,9 +47,10 @@ impl PlacementService for Placements {
         &self,
         request: Request<ApplyPlacementRequest>,
     ) -> Answer<ApplyPlacementResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let Applied { resource, action, trace_id } =
-            PLACEMENTS.apply(&caller, &it.document, &it.namespace, it.validate_only, validate).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let Applied { resource, action, trace_id } = PLACEMENTS
+            .apply(&caller, &request.document, &request.namespace, request.validate_only, validate)
+            .await?;
         Ok(Response::new(ApplyPlacementResponse {
             placement: Some(resource),
             action: action.into(),
@@ -58,8 +59,8 @@ impl PlacementService for Placements {
     }
 
     async fn get_placement(&self, request: Request<GetPlacementRequest>) -> Answer<GetPlacementResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let placement = PLACEMENTS.get(&caller, &it.namespace, &it.name).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let placement = PLACEMENTS.get(&caller, &request.namespace, &request.name).await?;
         Ok(Response::new(GetPlacementResponse { placement: Some(placement) }))
     }
 
@@ -67,9 +68,16 @@ impl PlacementService for Placements {
         &self,
         request: Request<ListPlacementsRequest>,
     ) -> Answer<ListPlacementsResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let (placements, next_page_token) = PLACEMENTS
-            .list(&caller, &it.namespace, &it.label_selector, it.view(), it.page_size, &it.page_token)
+            .list(
+                &caller,
+                &request.namespace,
+                &request.label_selector,
+                request.view(),
+                request.page_size,
+                &request.page_token,
+            )
             .await?;
         Ok(Response::new(ListPlacementsResponse { placements, next_page_token }))
     }
@@ -78,8 +86,8 @@ impl PlacementService for Placements {
         &self,
         request: Request<DeletePlacementRequest>,
     ) -> Answer<DeletePlacementResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        PLACEMENTS.delete(&caller, &it.namespace, &it.name, it.validate_only).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        PLACEMENTS.delete(&caller, &request.namespace, &request.name, request.validate_only).await?;
         Ok(Response::new(DeletePlacementResponse {}))
     }
 
@@ -89,8 +97,8 @@ impl PlacementService for Placements {
         &self,
         request: Request<WatchPlacementsRequest>,
     ) -> Answer<Self::WatchPlacementsStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let to_answer = |change| WatchPlacementsResponse {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let to_response = |change| WatchPlacementsResponse {
             change: Some(match change {
                 ResourceChange::Exists(placement) => Change::Placement(placement),
                 ResourceChange::Deleted(name) => Change::Deleted(name),
@@ -98,7 +106,7 @@ impl PlacementService for Placements {
             }),
         };
         PLACEMENTS
-            .watch(caller, &it.namespace, &it.label_selector, it.view(), to_answer)
+            .watch(caller, &request.namespace, &request.label_selector, request.view(), to_response)
             .await
             .map(Response::new)
     }
@@ -107,14 +115,18 @@ impl PlacementService for Placements {
         &self,
         request: Request<ExplainPlacementRequest>,
     ) -> Answer<ExplainPlacementResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        paging::size("page_size", it.page_size)?;
-        let placement = look_up(&caller, &it.namespace, it.placement).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        paging::size("page_size", request.page_size)?;
+        let placement = look_up(&caller, &request.namespace, request.placement).await?;
         let key = Key::of(&placement.metadata);
         caller.admit(&Access::to::<api::Placement>("get", &key.namespace).named(&key.name)).await?;
         let sees_all = caller.is_allowed(&Access::to::<ManagedCluster>("list", "")).await?;
-        let query =
-            Query { cluster: it.cluster, sees_all, page_size: it.page_size, page_token: it.page_token };
+        let query = Query {
+            cluster: request.cluster,
+            sees_all,
+            page_size: request.page_size,
+            page_token: request.page_token,
+        };
 
         self.explain(move |cache| explain(cache, placement, &query, Timestamp::now()))
             .await?
@@ -169,10 +181,14 @@ fn check_size(document: &str) -> Result<(), Status> {
 }
 
 /// The placement as it is stored or, for a document, as applying that would store it.
-async fn look_up(caller: &Caller, namespace: &str, asked: Option<Asked>) -> Result<RawPlacement, Status> {
-    let placement = match asked {
-        Some(Asked::Name(name)) => PLACEMENTS.get(caller, namespace, &name).await?,
-        Some(Asked::Document(document)) => {
+async fn look_up(
+    caller: &Caller,
+    namespace: &str,
+    requested: Option<RequestedPlacement>,
+) -> Result<RawPlacement, Status> {
+    let placement = match requested {
+        Some(RequestedPlacement::Name(name)) => PLACEMENTS.get(caller, namespace, &name).await?,
+        Some(RequestedPlacement::Document(document)) => {
             check_size(&document)?;
             PLACEMENTS.apply(caller, &document, namespace, true, |_| Ok(())).await?.resource
         }
@@ -198,5 +214,7 @@ fn to_message(stored: Stored) -> Placement {
 
 /// Refuses at once what would otherwise be stored and then reported as misconfigured.
 fn validate(placement: &Value) -> Result<(), Status> {
-    Policy::compile(&placement["spec"]).map(drop).map_err(|it| errors::invalid(&it.field, it.problem))
+    Policy::compile(&placement["spec"])
+        .map(drop)
+        .map_err(|invalid| errors::invalid(&invalid.field, invalid.problem))
 }

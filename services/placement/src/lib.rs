@@ -1,33 +1,33 @@
 //! Chooses the clusters for each Placement, and writes them into PlacementDecisions.
 //!
-//! `watches` fill the `cache`, which works out whom each change concerns. A pass over one placement
-//! goes through `screen` (who may be chosen), `rank` (who is) and `decide` (which writes say so), none
+//! `watches` fill the `cache`, which works out which placements each change concerns. A reconcile of one placement
+//! goes through `filter` (feasible clusters), `rank` (the selected ones) and `decide` (the writes), none
 //! of which does I/O, and `reconcile` carries the result out. `explain` runs the first two for a caller.
 
-mod announce;
 mod cache;
+mod cached_placement;
 mod checkpoint;
 mod cluster;
+mod conditions;
 mod decide;
+mod decisions;
 mod deselected;
+mod events;
 mod explain;
+mod filter;
 mod grpc;
-mod last_pass;
+mod last_reconcile;
 mod live;
 mod loads;
 #[doc(hidden)]
 pub mod model;
-mod pages;
 mod pairs;
 mod policy;
 mod rank;
 mod reconcile;
-mod screen;
 mod spans;
-mod subject;
 #[cfg(test)]
 mod tests;
-mod verdict;
 mod watches;
 mod writer;
 

@@ -1,4 +1,4 @@
-//! Reads past the cache, where acting on stale facts would do harm.
+//! Reads from the API server, where acting on a stale cache would do harm.
 
 use std::sync::Arc;
 
@@ -15,14 +15,15 @@ use windrose_api::cluster::{
 use windrose_controller::{Change, Key, Objects};
 use windrose_hub_cache::ClusterSets;
 
+use crate::cached_placement::{RawPlacement, Subject};
 use crate::cluster::Cluster;
-use crate::pages::{Pages, StoredPage};
-use crate::screen::{Scope, Snapshot};
-use crate::subject::{RawPlacement, Subject};
+use crate::decisions::{Pages, StoredPage};
+use crate::filter::{Scope, Snapshot};
 
 /// For more clusters than this, one list is cheaper than reading each.
 const MAX_SINGLE_READS: usize = 32;
 
+/// Uncached reads of the objects that scheduling depends on.
 pub(crate) struct Live {
     placements: Objects,
     pages: Objects,
@@ -42,25 +43,25 @@ impl Live {
         }
     }
 
-    pub(crate) async fn is_current(&self, subject: &Subject) -> anyhow::Result<bool> {
+    pub(crate) async fn is_current(&self, placement: &Subject) -> anyhow::Result<bool> {
         let live: Option<RawPlacement> =
-            self.placements.get(&subject.key).await.context("reading the placement")?;
-        Ok(live.is_some_and(|live| live.metadata.resource_version.as_ref() == Some(&subject.version)))
+            self.placements.get(&placement.key).await.context("reading the placement")?;
+        Ok(live.is_some_and(|live| live.metadata.resource_version.as_ref() == Some(&placement.version)))
     }
 
-    /// The pages that carry the placement's label, and those of `cached` that have lost it.
-    pub(crate) async fn pages(&self, file: &Key, cached: &Pages) -> anyhow::Result<Pages> {
-        let selector = format!("{PLACEMENT_LABEL}={}", file.name);
-        let mut pages: Vec<StoredPage> =
-            self.pages.list(&file.namespace, &selector).await.context("listing the decisions")?;
+    /// The PlacementDecisions that carry the placement's label, and those of `cached` that have lost it.
+    pub(crate) async fn pages(&self, placement_key: &Key, cached: &Pages) -> anyhow::Result<Pages> {
+        let selector = format!("{PLACEMENT_LABEL}={}", placement_key.name);
+        let mut decisions: Vec<StoredPage> =
+            self.pages.list(&placement_key.namespace, &selector).await.context("listing the decisions")?;
         for name in cached.keys() {
-            if !pages.iter().any(|page| page.name == *name) {
-                let key = Key::new(file.namespace.clone(), name.clone());
-                pages.extend(self.pages.get(&key).await.context("reading a decision")?);
+            if !decisions.iter().any(|decision| decision.name == *name) {
+                let key = Key::new(placement_key.namespace.clone(), name.clone());
+                decisions.extend(self.pages.get(&key).await.context("reading a decision")?);
             }
         }
-        pages.retain(|page| page.placement == file.name);
-        Ok(pages.into_iter().map(|page| (page.name.clone(), Arc::new(page))).collect())
+        decisions.retain(|decision| decision.placement == placement_key.name);
+        Ok(decisions.into_iter().map(|decision| (decision.name.clone(), Arc::new(decision))).collect())
     }
 
     /// Whether all of `rejected` are rejected by the hub's present clusters, sets and bindings too.
@@ -78,7 +79,7 @@ impl Live {
         let (scope, mut clusters) = tokio::try_join!(self.scope(&cached.subject), self.clusters(rejected))?;
         for cluster in &mut clusters {
             cluster.scores =
-                cached.clusters.named(&cluster.name).map(|it| it.scores.clone()).unwrap_or_default();
+                cached.clusters.named(&cluster.name).map(|known| known.scores.clone()).unwrap_or_default();
         }
         let live = Snapshot {
             subject: cached.subject.clone(),
@@ -88,29 +89,29 @@ impl Live {
             deselected: cached.deselected.clone(),
             now: cached.now,
         };
-        let screening = Arc::new(live).screen_aside(Snapshot::screen_each, Arc::default()).await?;
-        Ok(screening.is_ok_and(|screening| screening.rejections.iter().all(Option::is_some)))
+        let filtered = Arc::new(live).screen_aside(Snapshot::screen_each, Arc::default()).await?;
+        Ok(filtered.is_ok_and(|filtered| filtered.rejections.iter().all(Option::is_some)))
     }
 
-    async fn scope(&self, subject: &Subject) -> anyhow::Result<Scope> {
+    async fn scope(&self, placement: &Subject) -> anyhow::Result<Scope> {
         let mut sets = ClusterSets::default();
-        let bindings = self.bindings.list::<ManagedClusterSetBinding>(&subject.key.namespace, "").await;
+        let bindings = self.bindings.list::<ManagedClusterSetBinding>(&placement.key.namespace, "").await;
         let mut bindings = bindings.context("listing the bindings")?;
-        bindings.retain(|binding| subject.spec.allows_set(&binding.spec.cluster_set));
+        bindings.retain(|binding| placement.spec.allows_set(&binding.spec.cluster_set));
         for binding in bindings {
             let key = Key::new("", binding.spec.cluster_set.as_str());
             if let Some(set) = self.sets.get(&key).await.context("reading a cluster set")? {
                 sets.update_set(Change::Seen(key, set));
             }
             sets.update_binding(Change::Seen(
-                Key::new(subject.key.namespace.clone(), binding.name_any()),
+                Key::new(placement.key.namespace.clone(), binding.name_any()),
                 binding,
             ));
         }
-        Ok(Scope::new(&sets, subject))
+        Ok(Scope::new(&sets, placement))
     }
 
-    /// Leaves out those that cannot be read: the cache has the last that was known of them.
+    /// Leaves out the clusters that cannot be read: the cache has their last known state.
     async fn clusters(&self, names: &HashSet<&str>) -> anyhow::Result<Vec<Cluster>> {
         #[derive(Deserialize)]
         #[serde(from = "Value")]
@@ -129,6 +130,10 @@ impl Live {
             let found = try_join_all(keys.iter().map(|key| self.clusters.get(key))).await;
             found.context("reading a cluster")?.into_iter().flatten().collect()
         };
-        Ok(read.into_iter().filter_map(|it| it.0).filter(|cluster| names.contains(&*cluster.name)).collect())
+        Ok(read
+            .into_iter()
+            .filter_map(|readable| readable.0)
+            .filter(|cluster| names.contains(&*cluster.name))
+            .collect())
     }
 }

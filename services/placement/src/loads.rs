@@ -5,7 +5,7 @@ use windrose_controller::Key;
 
 use crate::cluster::ClusterName;
 
-/// Everything is kept in the order of names, so that a pass walks through it once and looks nothing up.
+/// Everything is kept in the order of names, so that a reconcile walks through it once and looks nothing up.
 #[derive(Debug, Default)]
 pub(crate) struct Loads {
     totals: Vec<(ClusterName, u32)>,
@@ -71,7 +71,7 @@ impl OtherLoads {
         self.0.iter().map(|(_, load)| *load).max()
     }
 
-    /// The load of each cluster that it is asked for. They must come in order.
+    /// Returns a function that looks up a cluster's load. It must be called in the order of the clusters' names.
     pub(crate) fn reader(&self) -> impl FnMut(&ClusterName) -> Option<u32> {
         let mut rest = self.0.iter().peekable();
         move |cluster| {
@@ -81,7 +81,7 @@ impl OtherLoads {
     }
 }
 
-/// A test for clusters that come in order.
+/// Returns a filter for the clusters that are not in `sorted`. It must be called in the order of their names.
 fn absent_from(sorted: &[ClusterName]) -> impl FnMut(&&ClusterName) -> bool {
     let mut rest = sorted.iter().peekable();
     move |&cluster| {
@@ -100,13 +100,15 @@ mod tests {
         let mut loads = Loads::default();
         let names = ["a", "b", "c", "d", "e"].map(ClusterName::from);
         let keys = ["x", "y", "z"];
-        let mut held = keys.map(|_| Vec::new());
+        let mut selections = keys.map(|_| Vec::new());
         for _ in 0..500 {
             let at = random.usize(..keys.len());
-            held[at] = names.iter().filter(|_| random.bool()).cloned().collect();
-            loads.set(&Key::new("", keys[at]), held[at].clone());
-            let others = |name| held[1..].iter().map(|it| u32::from(it.contains(name))).sum::<u32>();
-            let recount = names.iter().map(|name| (name.clone(), others(name))).filter(|it| it.1 > 0);
+            selections[at] = names.iter().filter(|_| random.bool()).cloned().collect();
+            loads.set(&Key::new("", keys[at]), selections[at].clone());
+            let others = |name| {
+                selections[1..].iter().map(|selection| u32::from(selection.contains(name))).sum::<u32>()
+            };
+            let recount = names.iter().map(|name| (name.clone(), others(name))).filter(|load| load.1 > 0);
             assert_eq!(loads.besides(&Key::new("", keys[0])).0, recount.collect::<Vec<_>>());
         }
     }

@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 use windrose_controller::{Change, Key};
 
 use crate::cache::Cache;
+use crate::cached_placement::file_key;
 use crate::checkpoint::Checkpoint;
 use crate::decide::{Decision, decide};
-use crate::pages::{Step, StoredPage};
-use crate::subject::file_key;
+use crate::decisions::{Step, StoredPage};
 
 pub(crate) const NAMESPACE: &str = "default";
 
-/// Methods that change the hub return the placements that the change would wake.
+/// Methods that change the hub return the placements that the change would enqueue.
 #[derive(Default)]
 pub struct Model {
     pub(crate) cache: Mutex<Cache>,
@@ -35,26 +35,28 @@ impl Model {
     /// Creates a set and binds it.
     pub fn bind(&mut self, set: &str, spec: &Value) -> Result<Vec<Key>> {
         let cache = self.cache.get_mut();
-        let mut woken = cache.update_set(seen(json!({"metadata": {"name": set}, "spec": spec}))?);
+        let mut enqueued = cache.update_set(seen(json!({"metadata": {"name": set}, "spec": spec}))?);
         let metadata = json!({"name": set, "namespace": NAMESPACE});
-        woken.extend(cache.update_binding(seen(json!({"metadata": metadata, "spec": {"clusterSet": set}}))?));
-        Ok(woken)
+        enqueued
+            .extend(cache.update_binding(seen(json!({"metadata": metadata, "spec": {"clusterSet": set}}))?));
+        Ok(enqueued)
     }
 
     pub fn put_placement(&mut self, name: &str, spec: Value) -> Result<()> {
-        let generation = self.placements.get(name).and_then(|it| it["metadata"]["generation"].as_i64());
+        let generation =
+            self.placements.get(name).and_then(|placement| placement["metadata"]["generation"].as_i64());
         self.edit_placement(name, |placement| {
             placement["metadata"]["generation"] = (generation.unwrap_or(0) + 1).into();
             placement["spec"] = spec;
         })
     }
 
-    /// Works out one pass, and returns how many pages it would write.
+    /// Works out one reconcile, and returns how many PlacementDecisions it would write.
     pub fn plan(&self, name: &str) -> Result<usize> {
         Ok(self.decide(name)?.waves.iter().map(Vec::len).sum())
     }
 
-    /// Carries out one pass, and returns how many pages it wrote.
+    /// Carries out one reconcile, and returns how many PlacementDecisions it wrote.
     pub fn schedule(&mut self, name: &str) -> Result<usize> {
         let Decision { waves, status, checkpoint, .. } = self.decide(name)?;
         let steps: Vec<_> = waves.into_iter().flatten().collect();
@@ -71,34 +73,39 @@ impl Model {
 
     pub(crate) fn decide(&self, name: &str) -> Result<Decision> {
         let key = file_key(&Key::new(NAMESPACE, name));
-        let pages = self.cache.lock().pages(&key);
-        let snapshot =
-            self.cache.lock().begin(&key, &pages, self.now).context("it is not to be scheduled")?;
-        let screening = snapshot.screen(&mut snapshot.subject.spec.memo.lock());
-        Ok(decide(&self.cache, &snapshot, &screening, &pages))
+        let decisions = self.cache.lock().pages(&key);
+        let snapshot = self
+            .cache
+            .lock()
+            .begin(&key, &decisions, self.now)
+            .context("the placement is missing or is not scheduled")?;
+        let filtered = snapshot.screen(&mut snapshot.subject.spec.memo.lock());
+        Ok(decide(&self.cache, &snapshot, &filtered, &decisions))
     }
 
     pub(crate) fn take(&mut self, placement: &str, step: &Step) {
         let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = step;
         let key = Key::new(NAMESPACE, name.clone());
-        let file = file_key(&Key::new(NAMESPACE, placement));
-        let page = match step {
-            Step::Put(_, page) => Some(page.clone()),
-            Step::Confirm(_) => self.cache.get_mut().pages(&file).get(name).map(|stored| stored.page.clone()),
+        let placement_key = file_key(&Key::new(NAMESPACE, placement));
+        let content = match step {
+            Step::Put(_, content) => Some(content.clone()),
+            Step::Confirm(_) => {
+                self.cache.get_mut().pages(&placement_key).get(name).map(|stored| stored.page.clone())
+            }
             Step::Delete(_) => None,
         };
         let name = Arc::clone(name);
         let version = self.next_version();
-        let stored = |page| StoredPage {
+        let stored = |content| StoredPage {
             name,
             uid: String::new(),
             version,
             terminating: false,
-            placement: file.name,
-            page,
+            placement: placement_key.name,
+            page: content,
         };
-        let change = match page {
-            Some(page) => Change::Seen(key, stored(page)),
+        let change = match content {
+            Some(content) => Change::Seen(key, stored(content)),
             None => Change::Gone(key),
         };
         self.cache.get_mut().update_page(change, self.now);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// Keys and values in turn, each after its length. A string apiece would cost a cache miss apiece, for
-/// every cluster in every pass.
+/// every cluster in every reconcile.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Pairs(Arc<[u8]>);
 

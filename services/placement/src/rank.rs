@@ -1,4 +1,4 @@
-//! The second half of scheduling: scores the clusters that passed, and takes the best.
+//! The second stage of scheduling: scores the clusters that passed the filters, and selects the best.
 
 use std::cmp::Reverse;
 
@@ -6,33 +6,34 @@ use jiff::Timestamp;
 use windrose_api::cluster::{AddOnScore, Taint};
 
 use crate::cluster::Cluster;
+use crate::decisions::Holding;
+use crate::filter::{Screening, Snapshot};
 use crate::loads::OtherLoads;
-use crate::pages::Holding;
 use crate::policy::{Policy, Prioritizer, Source};
-use crate::screen::{Screening, Snapshot};
 
 const MAX_SCORE: i32 = 100;
 
-/// A cluster that passed the screening.
+/// A cluster that passed the filters, with its score and rank.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Contender<'a> {
     pub cluster: &'a Cluster,
-    /// Where the decisions have it already, if they do.
+    /// The cluster's current entry in the PlacementDecisions, if it has one.
     pub held: Option<Holding>,
     pub total: i64,
-    /// The total once it is in the decisions, where Steady favours it. Recording this spares every
-    /// page a second write.
+    /// The total once the cluster is in the decisions, where Steady favours it. Recording this spares every
+    /// PlacementDecision a second write.
     pub settled_total: i64,
     /// From 0.
     pub rank: usize,
     pub selected: bool,
 }
 
+/// The feasible clusters of one placement, scored, ranked and marked as selected or not.
 #[derive(Debug)]
 pub(crate) struct Ranking<'a> {
     /// In the order of their names.
     pub contenders: Vec<Contender<'a>>,
-    /// For each of the policy's prioritizers, the unweighted score of each contender.
+    /// For each of the policy's prioritizers, the unweighted score of each cluster.
     pub scores: Vec<Vec<i32>>,
     /// When the first toleration or score runs out.
     pub recheck: Timestamp,
@@ -41,7 +42,7 @@ pub(crate) struct Ranking<'a> {
 /// What clusters are ranked by, in this order. The greatest comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Precedence {
-    /// It is selected and offline. Its scores run out, and that must not displace it.
+    /// The cluster is selected and offline. Its scores expire, and that must not displace it.
     is_pinned: bool,
     /// The total, with the best score that Balance gives if the cluster is selected. So Balance chooses among new
     /// clusters, and moves no workload.
@@ -54,21 +55,21 @@ impl<'a> Ranking<'a> {
     pub(crate) fn new(
         policy: &Policy,
         snapshot: &'a Snapshot,
-        screening: &Screening,
+        filtered: &Screening,
         loads: &OtherLoads,
     ) -> Self {
-        let mut contenders = Vec::with_capacity(snapshot.clusters.len());
-        contenders.extend(snapshot.feasible(screening).map(|cluster| {
-            let held = snapshot.decided.of(&cluster.name);
-            Contender { cluster, held, total: 0, settled_total: 0, rank: 0, selected: false }
+        let mut ranked_clusters = Vec::with_capacity(snapshot.clusters.len());
+        ranked_clusters.extend(snapshot.feasible(filtered).map(|cluster| {
+            let decided = snapshot.decided.of(&cluster.name);
+            Contender { cluster, held: decided, total: 0, settled_total: 0, rank: 0, selected: false }
         }));
-        let mut ranking = Self { contenders, scores: Vec::new(), recheck: screening.recheck };
+        let mut ranking = Self { contenders: ranked_clusters, scores: Vec::new(), recheck: filtered.recheck };
         for prioritizer in &policy.prioritizers {
             let scores = ranking.scores_from(&prioritizer.source, snapshot, loads);
-            for (contender, &score) in ranking.contenders.iter_mut().zip(&scores) {
+            for (ranked_cluster, &score) in ranking.contenders.iter_mut().zip(&scores) {
                 let settled = if prioritizer.source == Source::Steady { MAX_SCORE } else { score };
-                contender.total += i64::from(prioritizer.weight) * i64::from(score);
-                contender.settled_total += i64::from(prioritizer.weight) * i64::from(settled);
+                ranked_cluster.total += i64::from(prioritizer.weight) * i64::from(score);
+                ranked_cluster.settled_total += i64::from(prioritizer.weight) * i64::from(settled);
             }
             ranking.scores.push(scores);
         }
@@ -77,15 +78,17 @@ impl<'a> Ranking<'a> {
     }
 
     pub(crate) fn selected(&self) -> impl Iterator<Item = &Contender<'a>> {
-        self.contenders.iter().filter(|contender| contender.selected)
+        self.contenders.iter().filter(|ranked_cluster| ranked_cluster.selected)
     }
 
     fn scores_from(&mut self, source: &Source, snapshot: &Snapshot, loads: &OtherLoads) -> Vec<i32> {
-        let clusters = self.contenders.iter().map(|contender| contender.cluster);
+        let clusters = self.contenders.iter().map(|ranked_cluster| ranked_cluster.cluster);
         match source {
-            Source::Steady => {
-                self.contenders.iter().map(|it| if it.held.is_some() { MAX_SCORE } else { 0 }).collect()
-            }
+            Source::Steady => self
+                .contenders
+                .iter()
+                .map(|ranked_cluster| if ranked_cluster.held.is_some() { MAX_SCORE } else { 0 })
+                .collect(),
             Source::Balance => {
                 let heaviest = f64::from(loads.heaviest().unwrap_or(1));
                 let mut load_of = loads.reader();
@@ -96,11 +99,11 @@ impl<'a> Ranking<'a> {
             Source::Memory => normalize(clusters.map(|cluster| cluster.memory)),
             Source::AddOn(AddOnScore { resource_name, score_name }) => {
                 let mut score = |cluster: &Cluster| {
-                    let sheet = cluster.scores.get(resource_name.as_str())?;
+                    let scores = cluster.scores.get(resource_name.as_str())?;
                     let expiry =
-                        Some(sheet.valid_until.unwrap_or(Timestamp::MAX)).filter(|&at| at > snapshot.now)?;
+                        Some(scores.valid_until.unwrap_or(Timestamp::MAX)).filter(|&at| at > snapshot.now)?;
                     self.recheck = self.recheck.min(expiry);
-                    let (_, value) = sheet.items.iter().find(|(name, _)| name == score_name)?;
+                    let (_, value) = scores.items.iter().find(|(name, _)| name == score_name)?;
                     i32::try_from(*value).ok()
                 };
                 clusters.map(|cluster| score(cluster).unwrap_or(0)).collect()
@@ -111,18 +114,18 @@ impl<'a> Ranking<'a> {
     fn precedences(&self, policy: &Policy) -> impl Iterator<Item = Precedence> {
         let mut prioritizers = policy.prioritizers.iter().zip(&self.scores);
         let balance = prioritizers.find(|(prioritizer, _)| prioritizer.source == Source::Balance);
-        self.contenders.iter().enumerate().map(move |(position, contender)| {
-            let may_be_displaced = contender.held.is_some() && policy.wanted.is_some();
+        self.contenders.iter().enumerate().map(move |(position, ranked_cluster)| {
+            let may_be_displaced = ranked_cluster.held.is_some() && policy.wanted.is_some();
             let shortfall =
                 balance.filter(|_| may_be_displaced).map(|(Prioritizer { weight, .. }, scores)| {
                     let weight = i64::from(*weight);
                     weight.abs() * i64::from(MAX_SCORE) - weight * i64::from(scores[position])
                 });
             Precedence {
-                is_pinned: may_be_displaced && contender.cluster.taints.iter().any(Taint::marks_offline),
-                at_best_balance: contender.total + shortfall.unwrap_or(0),
+                is_pinned: may_be_displaced && ranked_cluster.cluster.taints.iter().any(Taint::marks_offline),
+                at_best_balance: ranked_cluster.total + shortfall.unwrap_or(0),
                 wins_tie: shortfall.is_some(),
-                total: contender.total,
+                total: ranked_cluster.total,
             }
         })
     }
@@ -136,8 +139,8 @@ impl<'a> Ranking<'a> {
         let decided = |rank: usize| self.contenders[order[rank]].held.is_some();
         let taken = policy.spread.take(&ranked, policy.wanted.unwrap_or(usize::MAX), decided);
         for (rank, (position, selected)) in order.into_iter().zip(taken).enumerate() {
-            let contender = &mut self.contenders[position];
-            (contender.rank, contender.selected) = (rank, selected);
+            let ranked_cluster = &mut self.contenders[position];
+            (ranked_cluster.rank, ranked_cluster.selected) = (rank, selected);
         }
     }
 }

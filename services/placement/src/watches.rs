@@ -16,7 +16,7 @@ use windrose_telemetry::Readiness;
 
 use crate::cache::Cache;
 
-/// Clusters change in bursts. Waiting this long lets one pass serve many changes.
+/// Clusters change in bursts. Waiting this long lets one reconcile serve many changes.
 const GATHER: Duration = Duration::from_millis(100);
 
 /// Keeps the cache up to date for as long as the future is polled.
@@ -26,22 +26,23 @@ pub(crate) fn follow<'a>(
     cache: &'a Mutex<Cache>,
     queue: &'a Queue<Key>,
 ) -> impl Future<Output = ()> + use<'a> {
-    let feeder = Feeder { cache, queue, readiness: readiness.clone() };
-    let placements = feeder.feed(Watch::of::<Placement>(client), Duration::ZERO, |cache, change| {
+    let updater = Feeder { cache, queue, readiness: readiness.clone() };
+    let placements = updater.feed(Watch::of::<Placement>(client), Duration::ZERO, |cache, change| {
         cache.update_placement(change, Timestamp::now())
     });
-    let pages = feeder.feed(Watch::of::<PlacementDecision>(client), GATHER, |cache, change| {
+    let decisions = updater.feed(Watch::of::<PlacementDecision>(client), GATHER, |cache, change| {
         cache.update_page(change, Timestamp::now())
     });
-    let clusters = feeder.feed(Watch::of::<ManagedCluster>(client), GATHER, Cache::update_cluster);
-    let scores = feeder.feed(Watch::of::<AddOnPlacementScore>(client), GATHER, Cache::update_score);
-    let sets = feeder.feed(Watch::of::<ManagedClusterSet>(client), GATHER, Cache::update_set);
-    let bindings = feeder.feed(Watch::of::<ManagedClusterSetBinding>(client), GATHER, Cache::update_binding);
+    let clusters = updater.feed(Watch::of::<ManagedCluster>(client), GATHER, Cache::update_cluster);
+    let scores = updater.feed(Watch::of::<AddOnPlacementScore>(client), GATHER, Cache::update_score);
+    let sets = updater.feed(Watch::of::<ManagedClusterSet>(client), GATHER, Cache::update_set);
+    let bindings = updater.feed(Watch::of::<ManagedClusterSetBinding>(client), GATHER, Cache::update_binding);
     async {
-        tokio::join!(placements, pages, clusters, scores, sets, bindings);
+        tokio::join!(placements, decisions, clusters, scores, sets, bindings);
     }
 }
 
+/// Applies watch events to the cache, and enqueues the placements that they concern.
 struct Feeder<'a> {
     cache: &'a Mutex<Cache>,
     queue: &'a Queue<Key>,

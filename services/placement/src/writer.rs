@@ -1,4 +1,4 @@
-//! Carries out a plan for a placement's pages.
+//! Carries out a plan for a placement's PlacementDecisions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,14 +12,15 @@ use tokio::sync::Semaphore;
 use windrose_api::cluster::{Placement, PlacementDecision};
 use windrose_controller::{Guard, Key, Objects, Outcome, plain};
 
-use crate::pages::{Entry, Page, Pages, Step, StoredPage};
-use crate::subject::{Subject, file_key};
+use crate::cached_placement::{Subject, file_key};
+use crate::decisions::{Entry, Page, Pages, Step, StoredPage};
 
-/// Pages being written at once, for the whole process.
+/// PlacementDecisions being written at once, for the whole process.
 const MAX_WRITES: usize = 16;
-/// Changing it gives a page a new version. Nothing reads it.
+/// Changing this annotation gives a PlacementDecision a new resourceVersion. Nothing reads it.
 const CONFIRMED_ANNOTATION: &str = "windrose.dev/confirmed-version";
 
+/// Writes PlacementDecisions, each on condition that it is unchanged since it was read.
 pub(crate) struct Writer {
     client: Client,
     pages: Objects,
@@ -35,37 +36,37 @@ enum Done {
 
 impl Writer {
     pub(crate) fn new(client: &Client) -> Self {
-        let pages = Objects::of::<PlacementDecision>(client);
-        Self { client: client.clone(), pages, permits: Semaphore::new(MAX_WRITES) }
+        let decisions = Objects::of::<PlacementDecision>(client);
+        Self { client: client.clone(), pages: decisions, permits: Semaphore::new(MAX_WRITES) }
     }
 
-    /// Returns the pages as they are afterwards, or `None` if one of them was not as believed.
+    /// Returns the PlacementDecisions as they are afterwards, or `None` after a conflict on one of them.
     pub(crate) async fn carry_out(
         &self,
-        subject: &Subject,
-        mut pages: Pages,
+        placement: &Subject,
+        mut decisions: Pages,
         waves: &[Vec<Step>],
     ) -> anyhow::Result<Option<Pages>> {
         for wave in waves {
-            let results = join_all(wave.iter().map(|step| self.take(subject, &pages, step))).await;
+            let results = join_all(wave.iter().map(|step| self.take(placement, &decisions, step))).await;
             for done in results.into_iter().collect::<anyhow::Result<Vec<_>>>()? {
                 match done {
-                    Done::Stored(page) => pages.insert(page.name.clone(), page),
-                    Done::Deleted(name) => pages.remove(&name),
+                    Done::Stored(stored) => decisions.insert(stored.name.clone(), stored),
+                    Done::Deleted(name) => decisions.remove(&name),
                     Done::Stale => return Ok(None),
                 };
             }
         }
-        Ok(Some(pages))
+        Ok(Some(decisions))
     }
 
-    async fn take(&self, subject: &Subject, pages: &Pages, step: &Step) -> anyhow::Result<Done> {
+    async fn take(&self, placement: &Subject, decisions: &Pages, step: &Step) -> anyhow::Result<Done> {
         let _permit = self.permits.acquire().await;
         let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = step;
-        let key = Key::new(subject.key.namespace.clone(), name.clone());
-        let done = match (step, pages.get(name)) {
-            (Step::Put(_, page), None) => self.create(subject, &key, page).await,
-            (Step::Put(_, page), Some(old)) => self.update(subject, &key, old, page).await,
+        let key = Key::new(placement.key.namespace.clone(), name.clone());
+        let done = match (step, decisions.get(name)) {
+            (Step::Put(_, content), None) => self.create(placement, &key, content).await,
+            (Step::Put(_, content), Some(old)) => self.update(placement, &key, old, content).await,
             (Step::Confirm(_), Some(old)) => self.confirm(&key, old).await,
             (Step::Delete(_), Some(old)) => self.delete(&key, old).await,
             (Step::Confirm(_) | Step::Delete(_), None) => Ok(Done::Stale),
@@ -73,15 +74,16 @@ impl Writer {
         done.with_context(|| format!("cannot write the PlacementDecision {name}"))
     }
 
-    async fn create(&self, subject: &Subject, key: &Key, page: &Page) -> anyhow::Result<Done> {
-        let metadata = json!({"name": key.name, "labels": page.labels, "ownerReferences": [owner(subject)]});
+    async fn create(&self, placement: &Subject, key: &Key, content: &Page) -> anyhow::Result<Done> {
+        let metadata =
+            json!({"name": key.name, "labels": content.labels, "ownerReferences": [owner(placement)]});
         let object: PlacementDecision = serde_json::from_value(json!({"metadata": metadata}))?;
-        let placement = file_key(&subject.key).name;
+        let placement_label = file_key(&placement.key).name;
         let api = Api::namespaced(self.client.clone(), &key.namespace);
         let created = match api.create(&PostParams::default(), &object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => {
                 match self.pages.get::<StoredPage>(key).await.map_err(plain)? {
-                    Some(other) if other.placement != placement => {
+                    Some(other) if other.placement != placement_label => {
                         bail!("its name is taken by a decision of the placement {}", other.placement)
                     }
                     _ => return Ok(Done::Stale),
@@ -94,49 +96,49 @@ impl Writer {
             uid: created.uid.unwrap_or_default(),
             version: created.resource_version.unwrap_or_default(),
             terminating: false,
-            placement,
-            page: page.clone(),
+            placement: placement_label,
+            page: content.clone(),
         };
         self.fill(key, empty).await
     }
 
     async fn update(
         &self,
-        subject: &Subject,
+        placement: &Subject,
         key: &Key,
         old: &StoredPage,
-        page: &Page,
+        content: &Page,
     ) -> anyhow::Result<Done> {
-        let mut new = StoredPage { page: page.clone(), ..old.clone() };
-        if (&old.page.labels, &old.page.owner) != (&page.labels, &page.owner) {
+        let mut new = StoredPage { page: content.clone(), ..old.clone() };
+        if (&old.page.labels, &old.page.owner) != (&content.labels, &content.owner) {
             let mut labels: BTreeMap<_, _> = old.page.labels.keys().map(|name| (name, None)).collect();
-            labels.extend(page.labels.iter().map(|(name, value)| (name, Some(value))));
+            labels.extend(content.labels.iter().map(|(name, value)| (name, Some(value))));
             let mut metadata = json!({"labels": labels});
-            if old.page.owner != page.owner {
-                metadata["ownerReferences"] = json!([owner(subject)]);
+            if old.page.owner != content.owner {
+                metadata["ownerReferences"] = json!([owner(placement)]);
             }
             match self.pages.merge(key, guard(old), json!({"metadata": metadata})).await.map_err(plain)? {
                 Outcome::Written { resource_version } => new.version = resource_version,
                 Outcome::Stale => return Ok(Done::Stale),
             }
         }
-        if old.page.entries == page.entries {
+        if old.page.entries == content.entries {
             Ok(Done::Stored(Arc::new(new)))
         } else {
             self.fill(key, new).await
         }
     }
 
-    /// Writes the entries of `page`.
-    async fn fill(&self, key: &Key, page: StoredPage) -> anyhow::Result<Done> {
+    /// Writes `status.decisions`.
+    async fn fill(&self, key: &Key, stored: StoredPage) -> anyhow::Result<Done> {
         let decision = |entry: &Entry| {
             let mut decision = json!(entry);
             decision["reason"] = "".into();
             decision
         };
-        let status = json!({"decisions": page.page.entries.iter().map(decision).collect::<Value>()});
-        let outcome = self.pages.merge_status(key, guard(&page), status).await.map_err(plain)?;
-        Ok(done(outcome, page))
+        let status = json!({"decisions": stored.page.entries.iter().map(decision).collect::<Value>()});
+        let outcome = self.pages.merge_status(key, guard(&stored), status).await.map_err(plain)?;
+        Ok(done(outcome, stored))
     }
 
     async fn confirm(&self, key: &Key, old: &StoredPage) -> anyhow::Result<Done> {
@@ -150,25 +152,25 @@ impl Writer {
     }
 }
 
-fn guard(page: &StoredPage) -> Guard<'_> {
-    Guard { uid: &page.uid, resource_version: &page.version }
+fn guard(stored: &StoredPage) -> Guard<'_> {
+    Guard { uid: &stored.uid, resource_version: &stored.version }
 }
 
-fn done(outcome: Outcome, page: StoredPage) -> Done {
+fn done(outcome: Outcome, stored: StoredPage) -> Done {
     match outcome {
         Outcome::Written { resource_version: version } => {
-            Done::Stored(Arc::new(StoredPage { version, ..page }))
+            Done::Stored(Arc::new(StoredPage { version, ..stored }))
         }
         Outcome::Stale => Done::Stale,
     }
 }
 
-fn owner(subject: &Subject) -> Value {
+fn owner(placement: &Subject) -> Value {
     json!({
         "apiVersion": Placement::api_version(&()),
         "kind": Placement::kind(&()),
-        "name": subject.key.name,
-        "uid": subject.uid,
+        "name": placement.key.name,
+        "uid": placement.uid,
         "controller": true,
         "blockOwnerDeletion": true,
     })

@@ -19,8 +19,8 @@ use windrose_controller::{Guard, Key, Next, Objects};
 
 use crate::cache::Cache;
 use crate::options::Settings;
-use crate::request::Request;
-use crate::{marks, status};
+use crate::csr::Request;
+use crate::{metadata, status};
 
 const REASON: &str = "AutoApprovedByHubCSRApprovingController";
 /// A right that was just granted takes a moment to reach every API server, and sends no event.
@@ -36,26 +36,26 @@ enum Step {
     Approve,
 }
 
-fn decide(request: &Request, cluster: &ManagedCluster, trusted_users: &[String], now: Timestamp) -> Step {
+fn decide(csr: &Request, cluster: &ManagedCluster, trusted_users: &[String], now: Timestamp) -> Step {
     let annotations = cluster.annotations();
     let is_accepted = cluster.spec.hub_accepts_client;
     if cluster.metadata.deletion_timestamp.is_some() {
         return Step::Leave;
     }
-    if request.is_renewal() {
+    if csr.is_renewal() {
         return if is_accepted { Step::Renew } else { Step::Leave };
     }
     let was_denied = !is_accepted
         && (status::condition(cluster, CLUSTER_ACCEPTED).is_some()
-            || [marks::AUTO_ACCEPTED, marks::DENIED].iter().any(|mark| annotations.contains_key(*mark)));
-    if was_denied || !trusted_users.iter().any(|user| user == request.requester()) {
+            || [metadata::AUTO_ACCEPTED, metadata::DENIED].iter().any(|key| annotations.contains_key(*key)));
+    if was_denied || !trusted_users.iter().any(|user| user == csr.requester()) {
         return Step::Leave;
     }
-    match annotations.get(marks::APPROVED_REQUEST) {
-        Some(uid) if is_accepted && Some(uid) == request.object.metadata.uid.as_ref() => Step::Approve,
+    match annotations.get(metadata::APPROVED_REQUEST) {
+        Some(uid) if is_accepted && Some(uid) == csr.object.metadata.uid.as_ref() => Step::Approve,
         None if !status::holds(cluster, CLUSTER_JOINED) => {
-            let mut patch = acceptance(Some(request), now);
-            patch["metadata"]["annotations"][marks::AUTO_ACCEPTED] = format!("{now:.0}").into();
+            let mut patch = acceptance(Some(csr), now);
+            patch["metadata"]["annotations"][metadata::AUTO_ACCEPTED] = format!("{now:.0}").into();
             Step::Claim(patch)
         }
         _ => Step::Leave,
@@ -63,13 +63,13 @@ fn decide(request: &Request, cluster: &ManagedCluster, trusted_users: &[String],
 }
 
 /// The merge patch that accepts a cluster, along with the request that is about to be approved.
-pub(crate) fn acceptance(request: Option<&Request>, now: Timestamp) -> Value {
-    let mut annotations = json!({marks::DENIED: null});
-    if let Some(request) = request {
-        annotations[marks::APPROVED_REQUEST] = json!(request.object.uid());
-        let identity = AgentIdentity { agent: Some(request.agent.clone()), since: now };
+pub(crate) fn acceptance(csr: Option<&Request>, now: Timestamp) -> Value {
+    let mut annotations = json!({metadata::DENIED: null});
+    if let Some(csr) = csr {
+        annotations[metadata::APPROVED_REQUEST] = json!(csr.object.uid());
+        let identity = AgentIdentity { agent: Some(csr.agent.clone()), since: now };
         annotations[AGENT_IDENTITY_ANNOTATION] = identity.annotation().into();
-        annotations[OWN_AGENT_ANNOTATION] = json!(request.agent_mark());
+        annotations[OWN_AGENT_ANNOTATION] = json!(csr.agent_mark());
     }
     json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": true}})
 }
@@ -80,12 +80,12 @@ pub(crate) async fn reconcile(
     settings: &Settings,
     name: Arc<str>,
 ) -> anyhow::Result<Next> {
-    let request = cache.lock().requests.get(&name).cloned();
-    let cluster = request.as_ref().and_then(|request| cache.lock().clusters.get(&*request.cluster).cloned());
-    let Some((request, cluster)) = request.zip(cluster) else { return Ok(Next::Idle) };
-    let is_for_broker = request.object.spec.signer_name == GRPC_SIGNER;
+    let csr = cache.lock().requests.get(&name).cloned();
+    let cluster = csr.as_ref().and_then(|csr| cache.lock().clusters.get(&*csr.cluster).cloned());
+    let Some((csr, cluster)) = csr.zip(cluster) else { return Ok(Next::Idle) };
+    let is_for_broker = csr.object.spec.signer_name == GRPC_SIGNER;
     let trusted_users = if is_for_broker { &settings.trusted_grpc_users } else { &settings.trusted_users };
-    match decide(&request, &cluster, trusted_users, Timestamp::now()) {
+    match decide(&csr, &cluster, trusted_users, Timestamp::now()) {
         Step::Leave => {}
         Step::Claim(patch) => {
             let key = Key::of(&cluster.metadata);
@@ -95,11 +95,11 @@ pub(crate) async fn reconcile(
                 .await
                 .context("accepting the cluster")?;
         }
-        Step::Renew if !may_renew(client, &request).await.context("reviewing the requester")? => {
+        Step::Renew if !may_renew(client, &csr).await.context("reviewing the requester")? => {
             return Ok(Next::After(REVIEW_AGAIN));
         }
-        Step::Renew | Step::Approve => match request.decide(client, Verdict::Approved, REASON, false).await {
-            Ok(()) => tracing::info!(request = %name, requester = request.requester(), "approved"),
+        Step::Renew | Step::Approve => match csr.decide(client, Verdict::Approved, REASON, false).await {
+            Ok(()) => tracing::info!(csr = %name, requester = csr.requester(), "approved"),
             Err(kube::Error::Api(refusal)) if refusal.is_conflict() || refusal.is_not_found() => {}
             Err(error) => return Err(error).context("approving the request"),
         },
@@ -107,13 +107,13 @@ pub(crate) async fn reconcile(
     Ok(Next::Idle)
 }
 
-async fn may_renew(client: &Client, request: &Request) -> kube::Result<bool> {
-    let asked = &request.object.spec;
+async fn may_renew(client: &Client, csr: &Request) -> kube::Result<bool> {
+    let csr_spec = &csr.object.spec;
     let spec = SubjectAccessReviewSpec {
-        user: asked.username.clone(),
-        uid: asked.uid.clone(),
-        groups: asked.groups.clone(),
-        extra: asked.extra.clone(),
+        user: csr_spec.username.clone(),
+        uid: csr_spec.uid.clone(),
+        groups: csr_spec.groups.clone(),
+        extra: csr_spec.extra.clone(),
         resource_attributes: Some(ResourceAttributes {
             group: Some(REGISTER_GROUP.to_owned()),
             resource: Some("managedclusters".to_owned()),
@@ -128,18 +128,18 @@ async fn may_renew(client: &Client, request: &Request) -> kube::Result<bool> {
         .create(&PostParams::default(), &review)
         .await?
         .status
-        .is_some_and(|it| it.allowed))
+        .is_some_and(|status| status.allowed))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::request::tests::asking;
+    use crate::csr::tests::asking;
     use crate::testing::{Hub, cache_of, cluster};
 
     fn step(requester: &str, cluster: &ManagedCluster) -> &'static str {
-        let request = Request::open(asking(requester, "~a:x", &["~a"]), "hub").unwrap();
-        match decide(&request, cluster, &["trusted".into()], Timestamp::UNIX_EPOCH) {
+        let csr = Request::open(asking(requester, "~a:x", &["~a"]), "hub").unwrap();
+        match decide(&csr, cluster, &["trusted".into()], Timestamp::UNIX_EPOCH) {
             Step::Leave => "leave",
             Step::Renew => "renew",
             Step::Claim(_) => "claim",
@@ -157,13 +157,13 @@ mod tests {
             ("stranger", false, "", None, "leave"),
             ("trusted", false, "", None, "claim"),
             ("trusted", true, "HubAcceptedManagedCluster=True", None, "claim"),
-            ("trusted", true, "", Some((marks::APPROVED_REQUEST, "request")), "approve"),
-            ("trusted", false, "", Some((marks::APPROVED_REQUEST, "request")), "leave"),
-            ("trusted", true, "", Some((marks::APPROVED_REQUEST, "another")), "leave"),
+            ("trusted", true, "", Some((metadata::APPROVED_REQUEST, "request")), "approve"),
+            ("trusted", false, "", Some((metadata::APPROVED_REQUEST, "request")), "leave"),
+            ("trusted", true, "", Some((metadata::APPROVED_REQUEST, "another")), "leave"),
             ("trusted", true, "ManagedClusterJoined=True", None, "leave"),
             ("trusted", false, "HubAcceptedManagedCluster=False", None, "leave"),
-            ("trusted", false, "", Some((marks::AUTO_ACCEPTED, "then")), "leave"),
-            ("trusted", false, "", Some((marks::DENIED, "then")), "leave"),
+            ("trusted", false, "", Some((metadata::AUTO_ACCEPTED, "then")), "leave"),
+            ("trusted", false, "", Some((metadata::DENIED, "then")), "leave"),
         ] {
             let mut cluster = cluster(accepted, conditions);
             cluster
@@ -179,10 +179,10 @@ mod tests {
 
     #[test]
     fn an_automatic_acceptance_says_when_it_was_given() {
-        let request = Request::open(asking("trusted", "~a:x", &["~a"]), "hub").unwrap();
-        let step = decide(&request, &cluster(false, ""), &["trusted".into()], Timestamp::constant(1, 5));
-        let Step::Claim(patch) = step else { panic!("{step:?}") };
-        assert_eq!(patch["metadata"]["annotations"][marks::AUTO_ACCEPTED], "1970-01-01T00:00:01Z");
+        let csr = Request::open(asking("trusted", "~a:x", &["~a"]), "hub").unwrap();
+        let action = decide(&csr, &cluster(false, ""), &["trusted".into()], Timestamp::constant(1, 5));
+        let Step::Claim(patch) = action else { panic!("{action:?}") };
+        assert_eq!(patch["metadata"]["annotations"][metadata::AUTO_ACCEPTED], "1970-01-01T00:00:01Z");
         assert_eq!(patch["spec"], json!({"hubAcceptsClient": true}));
     }
 
@@ -192,17 +192,17 @@ mod tests {
             let mut object = asking("~a:x", "~a:x", &["~a"]);
             object.metadata.name = Some("r".into());
             let cache = cache_of(cluster(true, ""));
-            let request = Request::open(object, "hub").unwrap();
-            cache.lock().requests.insert("r".into(), request.into());
+            let csr = Request::open(object, "hub").unwrap();
+            cache.lock().requests.insert("r".into(), csr.into());
             let hub = Hub::new(move |_, _| json!({"spec": {}, "status": {"allowed": allowed}}));
             reconcile(&hub.client, &cache, &Settings::default(), "r".into()).await.unwrap();
             let writes = hub.writes();
-            let right = json!({"group": "register.open-cluster-management.io", "verb": "renew",
+            let permission = json!({"group": "register.open-cluster-management.io", "verb": "renew",
                 "resource": "managedclusters", "subresource": "clientcertificates"});
-            let review = json!({"user": "system:open-cluster-management:a:x", "resourceAttributes": right});
+            let review = json!({"user": "system:open-cluster-management:a:x", "resourceAttributes": permission});
             assert_eq!(writes[0].body["spec"], review);
-            let verdicts: Vec<_> = writes[1..].iter().map(|it| it.said()).collect();
-            assert_eq!(verdicts, Vec::from_iter(allowed.then(|| format!("Approved True {REASON}"))));
+            let decisions: Vec<_> = writes[1..].iter().map(|write| write.said()).collect();
+            assert_eq!(decisions, Vec::from_iter(allowed.then(|| format!("Approved True {REASON}"))));
         }
     }
 }

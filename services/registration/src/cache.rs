@@ -19,9 +19,9 @@ use windrose_telemetry::Readiness;
 
 use crate::heartbeat::{Heartbeat, Outage, Renewal, is_unreachable};
 use crate::membership::{Held, Kind, SHARED};
-use crate::request::Request;
-use crate::salvage::Salvaged;
-use crate::sets::{DEFAULT_SETS, Set};
+use crate::csr::Request;
+use crate::lenient::Salvaged;
+use crate::cluster_sets::{DEFAULT_SETS, Set};
 
 /// Lets the events of one reconcile's writes arrive together.
 const GATHER_WRITES: Duration = Duration::from_millis(200);
@@ -63,18 +63,18 @@ pub(crate) fn slim<K: Resource>(mut object: K) -> Arc<K> {
 
 impl Cache {
     pub(crate) fn new(queues: Queues) -> Self {
-        let (clusters, departed, heartbeats, held, requests, admitted, sets, bindings, profiles) =
+        let (clusters, deleted_clusters, heartbeats, access_objects, open_csrs, approved_agents, cluster_sets, bindings, profiles) =
             Default::default();
         let outage = Outage::until(Instant::now());
         Self {
             clusters,
-            departed,
+            departed: deleted_clusters,
             heartbeats,
             outage,
-            held,
-            requests,
-            admitted,
-            sets,
+            held: access_objects,
+            requests: open_csrs,
+            admitted: approved_agents,
+            sets: cluster_sets,
             bindings,
             profiles,
             queues,
@@ -121,12 +121,12 @@ impl Cache {
         &'a self,
         cluster: &'a str,
     ) -> impl Iterator<Item = (&'a Arc<str>, &'a Arc<Request>)> {
-        self.requests.iter().filter(move |(_, request)| request.cluster == cluster)
+        self.requests.iter().filter(move |(_, csr)| csr.cluster == cluster)
     }
 
     /// A cluster that cannot be read keeps its last content.
-    fn update_cluster(&mut self, change: Change<Salvaged>) {
-        let (Key { name, .. }, new) = match change {
+    fn update_cluster(&mut self, event: Change<Salvaged>) {
+        let (Key { name, .. }, new) = match event {
             Change::Seen(key, Salvaged(cluster)) => (key, Some(Arc::new(cluster))),
             Change::Gone(key) => (key, None),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
@@ -140,10 +140,10 @@ impl Cache {
             let heartbeat =
                 self.heartbeats.entry(name.clone()).or_insert_with(|| Heartbeat::new(Instant::now()));
             // The agent gets a full grace period when it is accepted, and when it reports again.
-            let standing = |it: &ManagedCluster| {
-                (it.spec.hub_accepts_client, it.spec.lease_duration_seconds, is_unreachable(it))
+            let heartbeat_inputs = |cluster: &ManagedCluster| {
+                (cluster.spec.hub_accepts_client, cluster.spec.lease_duration_seconds, is_unreachable(cluster))
             };
-            if !is_unreachable(new) && old.as_deref().map(standing) != Some(standing(new)) {
+            if !is_unreachable(new) && old.as_deref().map(heartbeat_inputs) != Some(heartbeat_inputs(new)) {
                 heartbeat.heard = Instant::now();
             }
         } else {
@@ -151,22 +151,22 @@ impl Cache {
             self.heartbeats.retain(|cluster, heartbeat| *cluster != name || heartbeat.lease.is_some());
         }
         if old.as_deref().map(ResourceExt::labels) != new.as_deref().map(ResourceExt::labels) {
-            let concerned =
-                self.sets.iter().filter(|(_, set)| old.iter().chain(&new).any(|it| set.contains(it)));
-            concerned.for_each(|(set, _)| self.queues.sets.add_within(set.clone(), GATHER_MEMBERS));
+            let affected =
+                self.sets.iter().filter(|(_, set)| old.iter().chain(&new).any(|cluster| set.contains(cluster)));
+            affected.for_each(|(set, _)| self.queues.sets.add_within(set.clone(), GATHER_MEMBERS));
         }
         if old.is_none() || new.is_none() {
             self.queues.clusters.add(SHARED.into());
         }
-        self.requests_of(&name).for_each(|(request, _)| self.queues.requests.add(request.clone()));
+        self.requests_of(&name).for_each(|(csr, _)| self.queues.requests.add(csr.clone()));
         self.wake_profiles_of(&name);
         self.queues.heartbeats.add(name.clone());
         self.queues.clusters.add(name);
     }
 
-    fn update_lease(&mut self, change: Change<Renewal>) {
+    fn update_lease(&mut self, event: Change<Renewal>) {
         let now = Instant::now();
-        let (cluster, lease) = match change {
+        let (cluster, lease) = match event {
             Change::Seen(key, lease) => (key.namespace, lease),
             Change::Unreadable(key, _) => (key.namespace, Renewal::default()),
             Change::Gone(Key { namespace: cluster, .. }) => {
@@ -186,37 +186,37 @@ impl Cache {
         self.queues.heartbeats.add(cluster);
     }
 
-    fn update_held(&mut self, kind: Kind, change: Change<Held>) {
-        let changed = match change {
-            Change::Seen(key, held) => self.held.entry((kind, key)).insert_entry(held).get().cluster(),
-            Change::Gone(key) => self.held.remove(&(kind, key)).and_then(|held| held.cluster()),
+    fn update_held(&mut self, kind: Kind, event: Change<Held>) {
+        let changed = match event {
+            Change::Seen(key, object) => self.held.entry((kind, key)).insert_entry(object).get().cluster(),
+            Change::Gone(key) => self.held.remove(&(kind, key)).and_then(|object| object.cluster()),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => None,
         };
         changed.into_iter().for_each(|cluster| self.queues.clusters.add_within(cluster, GATHER_WRITES));
     }
 
-    fn update_request(&mut self, change: Change<CertificateSigningRequest>, namespace: &str) {
-        let (Key { name, .. }, request) = match change {
+    fn update_request(&mut self, event: Change<CertificateSigningRequest>, namespace: &str) {
+        let (Key { name, .. }, csr) = match event {
             Change::Seen(key, object) => (key, Request::new(object, namespace)),
             Change::Gone(key) | Change::Unreadable(key, _) => {
-                self.admitted.retain(|request, _| request.name != key.name);
+                self.admitted.retain(|csr, _| csr.name != key.name);
                 (key, None)
             }
             Change::Synced | Change::Interrupted(_) => return,
         };
         self.requests.remove(&name);
-        let Some(request) = request else { return };
-        if let Some(identity) = request.admitted() {
-            self.admitted.insert(Key::new(request.cluster.as_str(), name), identity);
-            self.queues.clusters.add(request.cluster.into());
-        } else if request.is_open() {
-            self.requests.insert(name.clone(), Arc::new(request));
+        let Some(csr) = csr else { return };
+        if let Some(identity) = csr.admitted() {
+            self.admitted.insert(Key::new(csr.cluster.as_str(), name), identity);
+            self.queues.clusters.add(csr.cluster.into());
+        } else if csr.is_open() {
+            self.requests.insert(name.clone(), Arc::new(csr));
             self.queues.requests.add(name);
         }
     }
 
-    fn update_set(&mut self, change: Change<ManagedClusterSet>) {
-        let (Key { name, .. }, new) = match change {
+    fn update_set(&mut self, event: Change<ManagedClusterSet>) {
+        let (Key { name, .. }, new) = match event {
             Change::Seen(key, set) => {
                 (key.clone(), Some(Set { rule: SetRule::of(&key.name, &set), object: slim(set) }))
             }
@@ -227,7 +227,7 @@ impl Cache {
             Some(new) => self.sets.insert(name.clone(), new),
             None => self.sets.remove(&name),
         };
-        if old.as_ref().map(|it| &it.object.spec) != new.as_ref().map(|it| &it.object.spec) {
+        if old.as_ref().map(|set| &set.object.spec) != new.as_ref().map(|set| &set.object.spec) {
             if old.iter().chain(&new).any(|set| !set.object.spec.managed_namespaces.is_empty()) {
                 self.clusters.keys().for_each(|cluster| self.queues.clusters.add(cluster.clone()));
             }
@@ -239,8 +239,8 @@ impl Cache {
         self.queues.sets.add(name);
     }
 
-    fn update_binding(&mut self, change: Change<ManagedClusterSetBinding>) {
-        let key = match change {
+    fn update_binding(&mut self, event: Change<ManagedClusterSetBinding>) {
+        let key = match event {
             Change::Seen(key, binding) => self.bindings.entry(key).insert_entry(slim(binding)).key().clone(),
             Change::Gone(key) => {
                 self.bindings.remove(&key);
@@ -272,20 +272,20 @@ pub(crate) fn follow<'a>(
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
     let not_of_addons = format!("{CLUSTER_NAME_LABEL},!{ADDON_NAME_LABEL}");
-    let clusters = Watch::of::<ManagedCluster>(client).feed(readiness, |it| cache.lock().update_cluster(it));
+    let clusters = Watch::of::<ManagedCluster>(client).feed(readiness, |event| cache.lock().update_cluster(event));
     let leases = Watch::of::<Lease>(client).fields(&format!("metadata.name={CLUSTER_LEASE}"));
-    let leases = leases.feed(readiness, |it| cache.lock().update_lease(it));
-    let requests = Watch::of::<CertificateSigningRequest>(client).labels(&not_of_addons);
+    let leases = leases.feed(readiness, |event| cache.lock().update_lease(event));
+    let csrs = Watch::of::<CertificateSigningRequest>(client).labels(&not_of_addons);
     let namespace = client.default_namespace().to_owned();
-    let requests = requests.feed(readiness, move |it| cache.lock().update_request(it, &namespace));
-    let sets = Watch::of::<ManagedClusterSet>(client).feed(readiness, |it| cache.lock().update_set(it));
+    let csrs = csrs.feed(readiness, move |event| cache.lock().update_request(event, &namespace));
+    let cluster_sets = Watch::of::<ManagedClusterSet>(client).feed(readiness, |event| cache.lock().update_set(event));
     let bindings =
-        Watch::of::<ManagedClusterSetBinding>(client).feed(readiness, |it| cache.lock().update_binding(it));
-    let held = Kind::ALL.map(|kind| {
+        Watch::of::<ManagedClusterSetBinding>(client).feed(readiness, |event| cache.lock().update_binding(event));
+    let access_objects = Kind::ALL.map(|kind| {
         let watch = Watch::of_resource(client, kind.resource()).labels(&not_of_addons);
         watch.feed(readiness, move |change| cache.lock().update_held(kind, change))
     });
     async {
-        tokio::join!(clusters, leases, requests, sets, bindings, futures::future::join_all(held));
+        tokio::join!(clusters, leases, csrs, cluster_sets, bindings, futures::future::join_all(access_objects));
     }
 }

@@ -19,7 +19,7 @@ use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_controller::{Key, Next, Objects};
 
 use crate::cache::Cache;
-use crate::{marks, status};
+use crate::{metadata, status};
 
 /// Lease durations that a cluster may be silent for, or that its clock may be off by.
 const GRACE_PERIODS: u32 = 5;
@@ -104,7 +104,7 @@ impl Heartbeat {
     }
 
     fn clock_condition(&self, cluster: &ManagedCluster) -> Option<Condition> {
-        let is_synced = marks::is_on(cluster, marks::SKIP_CLOCK_CHECK) || self.skew? < grace(cluster);
+        let is_synced = metadata::is_on(cluster, metadata::SKIP_CLOCK_CHECK) || self.skew? < grace(cluster);
         let (reason, message) = match is_synced {
             true => ("ManagedClusterClockSynced", "the agent's clock agrees with the hub's"),
             false => {
@@ -120,7 +120,7 @@ fn grace(cluster: &ManagedCluster) -> Duration {
 }
 
 pub(crate) fn is_unreachable(cluster: &ManagedCluster) -> bool {
-    status::condition(cluster, CLUSTER_AVAILABLE).is_some_and(|it| it.status == ConditionStatus::Unknown)
+    status::condition(cluster, CLUSTER_AVAILABLE).is_some_and(|available| available.status == ConditionStatus::Unknown)
 }
 
 pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Arc<str>) -> anyhow::Result<Next> {
@@ -142,19 +142,19 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Arc<s
     }
 
     // The watch may be behind without knowing it.
-    let asked = Instant::now();
+    let read_started = Instant::now();
     let live = Objects::of::<Lease>(client).get::<Renewal>(&Key::new(name, CLUSTER_LEASE)).await;
-    if live.is_err() || asked.elapsed() > SLOW_READ {
+    if live.is_err() || read_started.elapsed() > SLOW_READ {
         cache.lock().outage = Outage::now();
     } else if live.as_ref().is_ok_and(|live| *live == heartbeat.lease) {
         let message = "the agent has stopped renewing its lease";
-        let silent = Condition::new(
+        let unknown = Condition::new(
             CLUSTER_AVAILABLE,
             ConditionStatus::Unknown,
             "ManagedClusterLeaseUpdateStopped",
             message,
         );
-        let written = status::set_on_cluster(client, &cluster, [silent]).await;
+        let written = status::set_on_cluster(client, &cluster, [unknown]).await;
         // A hub that still answers reads may take no write, and so no renewal either.
         if written.as_ref().is_err_and(|error| !is_about_the_object(error)) {
             cache.lock().outage = Outage::now();
@@ -166,7 +166,7 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Arc<s
 }
 
 fn is_about_the_object(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if [400, 403, 413, 422].contains(&it.code))
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if [400, 403, 413, 422].contains(&status.code))
 }
 
 #[cfg(test)]
@@ -189,14 +189,14 @@ mod tests {
         let start = Instant::now();
         let cluster = cluster(true, "");
         let mut heartbeat = Heartbeat::new(start);
-        let calm = Outage::until(start);
+        let no_outage = Outage::until(start);
         // A lease that is a day old when the service starts says nothing about the agent.
-        heartbeat.observe(renewed(-1440), calm, start, CLOCK);
-        assert_eq!(heartbeat.deadline(&cluster, calm), start + 5 * MINUTE);
-        heartbeat.observe(renewed(-1440), calm, start + MINUTE, CLOCK);
-        assert_eq!(heartbeat.deadline(&cluster, calm), start + 5 * MINUTE);
-        heartbeat.observe(Renewal::default(), calm, start + MINUTE, CLOCK);
-        assert_eq!(heartbeat.deadline(&cluster, calm), start + 6 * MINUTE);
+        heartbeat.observe(renewed(-1440), no_outage, start, CLOCK);
+        assert_eq!(heartbeat.deadline(&cluster, no_outage), start + 5 * MINUTE);
+        heartbeat.observe(renewed(-1440), no_outage, start + MINUTE, CLOCK);
+        assert_eq!(heartbeat.deadline(&cluster, no_outage), start + 5 * MINUTE);
+        heartbeat.observe(Renewal::default(), no_outage, start + MINUTE, CLOCK);
+        assert_eq!(heartbeat.deadline(&cluster, no_outage), start + 6 * MINUTE);
         assert_eq!(heartbeat.deadline(&cluster, Outage::until(start + 30 * MINUTE)), start + 35 * MINUTE);
     }
 
@@ -234,7 +234,7 @@ mod tests {
             (5, now, Some(false)),
         ] {
             heartbeat.observe(renewed(minutes), Outage::until(outage), now, CLOCK);
-            assert_eq!(heartbeat.clock_condition(&cluster).map(|it| it.is_true()), expected, "{minutes}");
+            assert_eq!(heartbeat.clock_condition(&cluster).map(|condition| condition.is_true()), expected, "{minutes}");
         }
         let skip = "registration.open-cluster-management.io/skip-clock-sync-check";
         cluster.annotations_mut().insert(skip.into(), "true".into());
@@ -262,7 +262,7 @@ mod tests {
             cache.lock().outage = Outage::until(long_ago);
             let hub = Hub::willing();
             reconcile(&hub.client, &cache, "a".into()).await.unwrap();
-            assert_eq!(hub.writes().iter().map(|it| it.said()).collect::<Vec<_>>(), expected, "{conditions}");
+            assert_eq!(hub.writes().iter().map(|write| write.said()).collect::<Vec<_>>(), expected, "{conditions}");
         }
     }
 }

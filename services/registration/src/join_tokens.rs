@@ -47,7 +47,7 @@ impl JoinTokens {
         let post = PostParams::default();
         let labels = Some([(REGISTRATION_LABEL.to_owned(), KIND.to_owned())].into());
         let expires = Timestamp::now() + SignedDuration::from_secs(seconds);
-        let map = ConfigMap {
+        let config_map = ConfigMap {
             metadata: ObjectMeta {
                 generate_name: Some(NAME_PREFIX.to_owned()),
                 labels: labels.clone(),
@@ -58,12 +58,12 @@ impl JoinTokens {
             ),
             ..ConfigMap::default()
         };
-        let map = self.records.create(&post, &map).await.context("recording the token")?;
+        let config_map = self.records.create(&post, &config_map).await.context("recording the token")?;
 
         // A token whose record is deleted must stop working, or it would work for any name.
-        let owner_references = Some(Vec::from_iter(map.owner_ref(&())));
+        let owner_references = Some(Vec::from_iter(config_map.owner_ref(&())));
         let metadata =
-            ObjectMeta { name: Some(map.name_any()), labels, owner_references, ..ObjectMeta::default() };
+            ObjectMeta { name: Some(config_map.name_any()), labels, owner_references, ..ObjectMeta::default() };
         let secret = Secret { metadata, ..Secret::default() };
         let secret = self.secrets.create(&post, &secret).await.context("creating the token's Secret")?;
 
@@ -77,19 +77,19 @@ impl JoinTokens {
 
         let id = id_of(&issued.token).context("the API server's tokens have no id")?;
         let patch = json!({"metadata": {"labels": {ID_LABEL: id}}, "data": {EXPIRES_KEY: issued.expiration_timestamp}});
-        let map = self.records.patch(&map.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await;
-        Ok((Record::of(map.context("recording the token's id")?), issued.token))
+        let config_map = self.records.patch(&config_map.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await;
+        Ok((Record::of(config_map.context("recording the token's id")?), issued.token))
     }
 
     /// Deletes the records of the others. The one that expires first comes first.
     pub(crate) async fn unexpired(&self) -> Result<Vec<Record>> {
-        let own = ListParams::default().labels(&format!("{REGISTRATION_LABEL}={KIND}"));
-        let all = self.records.list(&own).await.context("listing the tokens")?;
-        let mut records: Vec<_> = all.into_iter().map(Record::of).collect();
-        records.sort_by_key(|record| record.expires);
+        let params = ListParams::default().labels(&format!("{REGISTRATION_LABEL}={KIND}"));
+        let all = self.records.list(&params).await.context("listing the tokens")?;
+        let mut tokens: Vec<_> = all.into_iter().map(Record::of).collect();
+        tokens.sort_by_key(|token| token.expires);
         let unexpired =
-            records.split_off(records.partition_point(|record| record.expires < Timestamp::now()));
-        for expired in records {
+            tokens.split_off(tokens.partition_point(|token| token.expires < Timestamp::now()));
+        for expired in tokens {
             self.revoke(&expired.id).await?;
         }
         Ok(unexpired)
@@ -105,9 +105,9 @@ impl JoinTokens {
 }
 
 impl Record {
-    fn of(map: ConfigMap) -> Self {
-        let id = map.name_any().trim_start_matches(NAME_PREFIX).to_owned();
-        let mut data = map.data.unwrap_or_default();
+    fn of(config_map: ConfigMap) -> Self {
+        let id = config_map.name_any().trim_start_matches(NAME_PREFIX).to_owned();
+        let mut data = config_map.data.unwrap_or_default();
         let expires = data.get(EXPIRES_KEY).and_then(|time| time.parse().ok()).unwrap_or_default();
         Self { id, cluster: data.remove(CLUSTER_KEY).unwrap_or_default(), expires }
     }

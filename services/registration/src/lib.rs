@@ -9,13 +9,13 @@ mod cache;
 mod grpc;
 mod heartbeat;
 mod join_tokens;
-mod marks;
+mod metadata;
 mod membership;
 mod options;
 mod profiles;
-mod request;
-mod salvage;
-mod sets;
+mod csr;
+mod lenient;
+mod cluster_sets;
 mod signer;
 mod spans;
 mod status;
@@ -42,14 +42,14 @@ pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Resu
 
 async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let settings = options.settings()?;
-    let (clusters, due_clusters) = Queue::new("clusters");
-    let (heartbeats, due_heartbeats) = Queue::new("heartbeats");
-    let (requests, due_requests) = Queue::new("signing-requests");
-    let (sets, due_sets) = Queue::new("cluster-sets");
-    let (bindings, due_bindings) = Queue::new("set-bindings");
-    let (profiles, due_profiles) = Queue::new("cluster-profiles");
+    let (clusters, cluster_runner) = Queue::new("clusters");
+    let (heartbeats, heartbeat_runner) = Queue::new("heartbeats");
+    let (csrs, csr_runner) = Queue::new("signing-requests");
+    let (cluster_sets, cluster_set_runner) = Queue::new("cluster-sets");
+    let (bindings, binding_runner) = Queue::new("set-bindings");
+    let (profiles, profile_runner) = Queue::new("cluster-profiles");
     let profiles = settings.profiles.then_some(profiles);
-    let cache = Cache::new(Queues { clusters, heartbeats, requests, sets, bindings, profiles });
+    let cache = Cache::new(Queues { clusters, heartbeats, requests: csrs, sets: cluster_sets, bindings, profiles });
     let cache = Arc::new(Mutex::new(cache));
     let client = host.client.clone();
     let readiness = host.readiness.clone();
@@ -58,29 +58,29 @@ async fn serve(mut host: Host, options: Options) -> anyhow::Result<()> {
     let profile_watch = settings.profiles.then(|| profiles::follow(&client, &readiness, &cache));
     let membership = membership::Reconciler::new(&client, &cache, &settings);
     let peers = host.join("registration")?;
-    let due_clusters = due_clusters.shared(&peers, || cache.lock().known_clusters()).otherwise(|name| {
+    let cluster_runner = cluster_runner.shared(&peers, || cache.lock().known_clusters()).otherwise(|name| {
         cache.lock().leave_cluster_to_another(name);
         Next::Idle
     });
-    let due_heartbeats = due_heartbeats.shared(&peers, || cache.lock().clusters.keys().cloned().collect());
-    let due_requests = due_requests.shared(&peers, || cache.lock().requests.keys().cloned().collect());
-    let due_sets = due_sets.shared(&peers, || cache.lock().known_sets());
-    let due_bindings = due_bindings.shared(&peers, || cache.lock().bindings.keys().cloned().collect());
-    let due_profiles = due_profiles.shared(&peers, || cache.lock().known_profiles());
+    let heartbeat_runner = heartbeat_runner.shared(&peers, || cache.lock().clusters.keys().cloned().collect());
+    let csr_runner = csr_runner.shared(&peers, || cache.lock().requests.keys().cloned().collect());
+    let cluster_set_runner = cluster_set_runner.shared(&peers, || cache.lock().known_sets());
+    let binding_runner = binding_runner.shared(&peers, || cache.lock().bindings.keys().cloned().collect());
+    let profile_runner = profile_runner.shared(&peers, || cache.lock().known_profiles());
     let controllers = async {
         tokio::join!(
-            due_clusters.run(WORKERS, |name| membership.reconcile(name)),
-            due_heartbeats.run(WORKERS, |name| heartbeat::reconcile(&client, &cache, name)),
-            due_requests.run(WORKERS, |name| approval::reconcile(&client, &cache, &settings, name)),
+            cluster_runner.run(WORKERS, |name| membership.reconcile(name)),
+            heartbeat_runner.run(WORKERS, |name| heartbeat::reconcile(&client, &cache, name)),
+            csr_runner.run(WORKERS, |name| approval::reconcile(&client, &cache, &settings, name)),
             OptionFuture::from(settings.signer.as_ref().map(|signer| signer.run(&client))),
-            due_sets.run(WORKERS, |name| sets::reconcile_set(&client, &cache, &settings, name)),
-            due_bindings.run(WORKERS, |key| sets::reconcile_binding(&client, &cache, key)),
-            due_profiles.run(WORKERS, |key| profiles::reconcile(&client, &cache, key)),
+            cluster_set_runner.run(WORKERS, |name| cluster_sets::reconcile_set(&client, &cache, &settings, name)),
+            binding_runner.run(WORKERS, |key| cluster_sets::reconcile_binding(&client, &cache, key)),
+            profile_runner.run(WORKERS, |key| profiles::reconcile(&client, &cache, key)),
         );
     };
-    let inviter = grpc::Inviter::new(&client, &host.config, &options);
-    let plans = windrose_shards::Store::new(&client, client.default_namespace());
-    let api = grpc::Clusters { callers: host.callers.clone(), cache: cache.clone(), inviter, plans };
+    let join_tokens = grpc::Inviter::new(&client, &host.config, &options);
+    let shards = windrose_shards::Store::new(&client, client.default_namespace());
+    let api = grpc::Clusters { callers: host.callers.clone(), cache: cache.clone(), inviter: join_tokens, plans: shards };
     host.run(ClusterServiceServer::new(api), async {
         tokio::join!(watches, OptionFuture::from(profile_watch), controllers);
     })

@@ -82,16 +82,16 @@ impl Options {
                 other => bail!("the registration driver {other} is not supported; use csr or grpc"),
             }
         }
-        let [default_sets, cleanup, auto_approval, profiles, importer, _] =
+        let [default_cluster_sets, cleanup, auto_approval, profiles, importer, _] =
             self.gates.read(REGISTRATION_GATES)?;
         ensure!(!importer, "the gate ClusterImporter is not supported; join each cluster with an invitation");
         let users = [&self.auto_approved_csr_users, &self.cluster_auto_approval_users];
         Ok(Settings {
-            default_sets,
+            default_sets: default_cluster_sets,
             profiles,
             trusted_users: users
                 .into_iter()
-                .find(|it| auto_approval && !it.is_empty())
+                .find(|list| auto_approval && !list.is_empty())
                 .cloned()
                 .unwrap_or_default(),
             trusted_grpc_users: if auto_approval {
@@ -157,25 +157,25 @@ mod tests {
 
     #[test]
     fn what_is_not_supported_is_named() {
-        for (line, complaint) in [
+        for (line, message) in [
             ("--enabled-registration-drivers=csr,awsirsa", "awsirsa (AWS IAM) is not supported"),
             ("--enabled-registration-drivers=grpc", "needs --grpc-ca-file"),
             ("--feature-gates=ClusterImporter=true", "ClusterImporter is not supported"),
             ("--gc-resource-list=manifestworks", "GROUP/VERSION/PLURAL"),
         ] {
-            assert!(settings(line).unwrap_err().to_string().contains(complaint), "{line}");
+            assert!(settings(line).unwrap_err().to_string().contains(message), "{line}");
         }
     }
 
     #[test]
     fn the_gates_and_lists_default_as_in_open_cluster_management() {
-        let cleaned = |line| Vec::from_iter(settings(line).unwrap().cleaned.into_iter().map(|it| it.plural));
+        let gc_resources = |line| Vec::from_iter(settings(line).unwrap().cleaned.into_iter().map(|resource| resource.plural));
         let plain = settings("").unwrap();
         assert!(plain.default_sets && !plain.profiles && plain.signer.is_none());
         assert_eq!(options("").unwrap().grpc_signing_duration, SignedDuration::from_hours(720));
-        assert_eq!(cleaned(""), ["managedclusteraddons", "manifestworks"]);
-        assert_eq!(cleaned("--gc-resource-list=/v1/secrets,a.io/v1/things"), ["secrets", "things"]);
-        assert_eq!(cleaned("--feature-gates=ResourceCleanup=false,V1beta1CSRAPICompatibility=true"), [""; 0]);
+        assert_eq!(gc_resources(""), ["managedclusteraddons", "manifestworks"]);
+        assert_eq!(gc_resources("--gc-resource-list=/v1/secrets,a.io/v1/things"), ["secrets", "things"]);
+        assert_eq!(gc_resources("--feature-gates=ResourceCleanup=false,V1beta1CSRAPICompatibility=true"), [""; 0]);
         assert!(!settings("--feature-gates=DefaultClusterSet=false").unwrap().default_sets);
     }
 }

@@ -23,9 +23,9 @@ pub(crate) fn follow<'a>(
     readiness: &Readiness,
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
-    Watch::of::<ClusterProfile>(client).feed(readiness, |change| {
+    Watch::of::<ClusterProfile>(client).feed(readiness, |event| {
         let mut cache = cache.lock();
-        let key = match change {
+        let key = match event {
             Change::Seen(key, profile) => cache.profiles.entry(key).insert_entry(slim(profile)).key().clone(),
             Change::Gone(key) | Change::Unreadable(key, _) => {
                 cache.profiles.remove(&key);
@@ -38,19 +38,19 @@ pub(crate) fn follow<'a>(
 }
 
 pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, key: Key) -> anyhow::Result<Next> {
-    let (member, profile, is_in_doubt) = {
+    let (member, profile, is_membership_unknown) = {
         let cache = cache.lock();
         let bindings = cache.bindings.range(Key::new(key.namespace.clone(), "")..);
         let bindings = bindings.take_while(|(binding, _)| binding.namespace == key.namespace);
         let mut sets = bindings.filter_map(|(_, binding)| cache.sets.get(binding.spec.cluster_set.as_str()));
-        let cluster = cache.clusters.get(&key.name).filter(|it| it.metadata.deletion_timestamp.is_none());
+        let cluster = cache.clusters.get(&key.name).filter(|cluster| cluster.metadata.deletion_timestamp.is_none());
         let member = cluster.filter(|cluster| sets.clone().any(|set| set.contains(cluster))).cloned();
         (member, cache.profiles.get(&key).cloned(), cluster.is_some() && sets.any(|set| set.is_broken()))
     };
     let profiles = Objects::of::<ClusterProfile>(client);
     let written = match (member, profile) {
         (_, Some(profile)) if profile.spec.cluster_manager.name != MANAGER => Ok(()),
-        (None, Some(profile)) if !is_in_doubt => {
+        (None, Some(profile)) if !is_membership_unknown => {
             profiles.delete(&key, Guard::of(&profile.metadata).uid, None).await.map(drop)
         }
         (None, _) => Ok(()),
@@ -75,18 +75,18 @@ async fn update(
     cluster: &ManagedCluster,
     profile: &ClusterProfile,
 ) -> kube::Result<()> {
-    let guard = Guard::of(&profile.metadata);
+    let preconditions = Guard::of(&profile.metadata);
     let labels = labels(cluster);
     if labels.as_object().into_iter().flatten().any(|(key, value)| json!(profile.labels().get(key)) != *value)
     {
-        return profiles.merge(key, guard, json!({"metadata": {"labels": labels}})).await.map(drop);
+        return profiles.merge(key, preconditions, json!({"metadata": {"labels": labels}})).await.map(drop);
     }
     let old = profile.status.clone().unwrap_or_default();
     let new = mirrored(cluster, old.clone());
     if new != old {
         let fields =
             json!({"conditions": new.conditions, "version": new.version, "properties": new.properties});
-        let _ = profiles.merge_status(key, guard, fields).await?;
+        let _ = profiles.merge_status(key, preconditions, fields).await?;
     }
     Ok(())
 }
@@ -113,7 +113,7 @@ fn mirrored(cluster: &ManagedCluster, mut status: ClusterProfileStatus) -> Clust
     let claims =
         reported.cluster_claims.into_iter().filter(|claim| !claim.name.is_empty() && !claim.value.is_empty());
     let properties =
-        claims.map(|it| ProfileProperty { name: it.name, value: it.value, last_observed_time: None });
+        claims.map(|claim| ProfileProperty { name: claim.name, value: claim.value, last_observed_time: None });
     let version = reported.version.filter(|version| !version.kubernetes.is_empty());
     ClusterProfileStatus { version, properties: properties.collect(), ..status }
 }
@@ -146,7 +146,7 @@ mod tests {
                 cache.bindings.insert(Key::new(namespace, set), Arc::new(binding.unwrap()));
             }
             let profile = manager.map(|_| Arc::new(serde_json::from_value(profile).unwrap()));
-            cache.profiles.extend(profile.map(|it| (key.clone(), it)));
+            cache.profiles.extend(profile.map(|profile| (key.clone(), profile)));
         }
         reconcile(&hub.client, &cache, key).await.unwrap();
         hub.writes()
@@ -162,7 +162,7 @@ mod tests {
             ("own", Some("another"), &[]),
         ] {
             let writes = writes(bound, manager).await;
-            assert!(writes.iter().map(|it| &it.what).eq(expected), "{bound} {manager:?}: {writes:?}");
+            assert!(writes.iter().map(|write| &write.what).eq(expected), "{bound} {manager:?}: {writes:?}");
         }
     }
 
@@ -176,7 +176,7 @@ mod tests {
         let status = writes("own", Some(MANAGER)).await.remove(0).body["status"].take();
         assert_eq!(status["version"], json!({"kubernetes": "v1.2.3"}));
         assert_eq!(status["properties"], json!([{"name": "zone", "value": "north"}]));
-        let said = [0, 1].map(|index| ["type", "status"].map(|field| &status["conditions"][index][field]));
-        assert_eq!(said, [["ControlPlaneHealthy", "False"], ["Joined", "True"]]);
+        let conditions = [0, 1].map(|index| ["type", "status"].map(|field| &status["conditions"][index][field]));
+        assert_eq!(conditions, [["ControlPlaneHealthy", "False"], ["Joined", "True"]]);
     }
 }

@@ -34,28 +34,28 @@ impl Signer {
         let (queue, runner) = Queue::new("broker-certificates");
         let watch =
             Watch::of::<CertificateSigningRequest>(client).fields(&format!("spec.signerName={GRPC_SIGNER}"));
-        let following = watch.feed(&Readiness::default(), |change| match change {
-            Change::Seen(key, request) if is_due(&request) => queue.add(key.name),
+        let watching = watch.feed(&Readiness::default(), |event| match event {
+            Change::Seen(key, csr) if is_due(&csr) => queue.add(key.name),
             _ => {}
         });
-        tokio::join!(following, runner.run(crate::WORKERS, |name| self.sign(client, name)));
+        tokio::join!(watching, runner.run(crate::WORKERS, |name| self.sign(client, name)));
     }
 
     async fn sign(&self, client: &Client, name: Arc<str>) -> Result<Next> {
-        let requests = Objects::of::<CertificateSigningRequest>(client);
+        let csrs = Objects::of::<CertificateSigningRequest>(client);
         let key = Key::new("", name);
-        let Some(request) = requests.get(&key).await?.filter(is_due) else { return Ok(Next::Idle) };
-        let asked = request.spec.expiration_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
-        let lifetime = asked.unwrap_or(SignedDuration::MAX).min(self.longest_lifetime);
+        let Some(csr) = csrs.get(&key).await?.filter(is_due) else { return Ok(Next::Idle) };
+        let requested = csr.spec.expiration_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
+        let lifetime = requested.unwrap_or(SignedDuration::MAX).min(self.longest_lifetime);
         let certificate =
-            self.authority()?.issue_for(&request.spec.request.0, &[], Timestamp::now(), lifetime)?;
+            self.authority()?.issue_for(&csr.spec.request.0, &[], Timestamp::now(), lifetime)?;
         let status = json!({"certificate": ByteString(certificate.into_bytes())});
         let _ =
-            requests.merge_status(&key, Guard::of(&request.metadata), status).await.context("issuing it")?;
+            csrs.merge_status(&key, Guard::of(&csr.metadata), status).await.context("issuing it")?;
         Ok(Next::Idle)
     }
 }
 
-fn is_due(request: &CertificateSigningRequest) -> bool {
-    request.spec.signer_name == GRPC_SIGNER && RequestState::of(request) == RequestState::Approved
+fn is_due(csr: &CertificateSigningRequest) -> bool {
+    csr.spec.signer_name == GRPC_SIGNER && RequestState::of(csr) == RequestState::Approved
 }

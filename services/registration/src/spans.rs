@@ -60,7 +60,7 @@ mod tests {
             (json!({"spec": {"hubAcceptsClient": false}}), Some(5)),
         ] {
             stamp(&mut patch, &cluster, trace);
-            let expected = json!(generation.map(|it| trace.stamp(it)));
+            let expected = json!(generation.map(|generation| trace.stamp(generation)));
             assert_eq!(patch["metadata"]["annotations"][TRACE_ANNOTATION], expected, "{patch}");
         }
     }

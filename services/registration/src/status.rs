@@ -19,9 +19,9 @@ pub(crate) fn holds(cluster: &ManagedCluster, r#type: &str) -> bool {
 pub(crate) async fn set_on_cluster(
     client: &Client,
     cluster: &ManagedCluster,
-    news: impl IntoIterator<Item = Condition>,
+    updates: impl IntoIterator<Item = Condition>,
 ) -> anyhow::Result<()> {
-    set(client, cluster, cluster.status.as_ref().map(|status| &status.conditions), news).await
+    set(client, cluster, cluster.status.as_ref().map(|status| &status.conditions), updates).await
 }
 
 /// Writes only if something differs from `old`. If the object has moved on, its watch brings the
@@ -30,10 +30,10 @@ pub(crate) async fn set<K: Resource<DynamicType = ()>>(
     client: &Client,
     object: &K,
     old: Option<&Conditions>,
-    news: impl IntoIterator<Item = Condition>,
+    updates: impl IntoIterator<Item = Condition>,
 ) -> anyhow::Result<()> {
     let mut conditions = old.cloned().unwrap_or_default();
-    news.into_iter().for_each(|condition| conditions.set(condition, Timestamp::now()));
+    updates.into_iter().for_each(|condition| conditions.set(condition, Timestamp::now()));
     if old.map_or(!conditions.is_empty(), |old| *old != conditions) {
         let key = Key::of(object.meta());
         let status = json!({"conditions": conditions});

@@ -13,7 +13,7 @@ use windrose_controller::Queue;
 use windrose_hub_cache::SetRule;
 
 use crate::cache::{Cache, Queues};
-use crate::sets::Set;
+use crate::cluster_sets::Set;
 
 /// The cluster `a`, with conditions like `ManagedClusterJoined=True`.
 pub(crate) fn cluster(accepted: bool, conditions: &str) -> ManagedCluster {
@@ -34,9 +34,9 @@ pub(crate) fn set(name: &str, spec: &Value) -> (Arc<str>, Set) {
 }
 
 pub(crate) fn cache_of(cluster: ManagedCluster) -> Mutex<Cache> {
-    let [clusters, heartbeats, requests, sets] = [(); 4].map(|()| Queue::new("").0);
+    let [clusters, heartbeats, csrs, cluster_sets] = [(); 4].map(|()| Queue::new("").0);
     let bindings = Queue::new("").0;
-    let mut cache = Cache::new(Queues { clusters, heartbeats, requests, sets, bindings, profiles: None });
+    let mut cache = Cache::new(Queues { clusters, heartbeats, requests: csrs, sets: cluster_sets, bindings, profiles: None });
     cache.clusters.insert(cluster.name_any().into(), Arc::new(cluster));
     Mutex::new(cache)
 }
@@ -64,21 +64,21 @@ pub(crate) struct Hub {
 impl Hub {
     /// `answer` gets the method and the path. Null means that there is no such object, and a text
     /// that the hub fails so.
-    pub(crate) fn new(answer: impl Fn(&Method, &str) -> Value + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(respond: impl Fn(&Method, &str) -> Value + Send + Sync + 'static) -> Self {
         let writes = Arc::new(Mutex::new(Vec::new()));
-        let answer = Arc::new(answer);
+        let respond = Arc::new(respond);
         let log = writes.clone();
         let service = tower::service_fn(move |request: Request<Body>| {
             let log = log.clone();
-            let answer = answer.clone();
+            let respond = respond.clone();
             async move {
                 let (head, body) = request.into_parts();
                 let parts: Vec<_> = head.uri.path().split('/').collect();
                 if let Ok(body) = serde_json::from_slice(&body.collect_bytes().await.unwrap()) {
-                    let what = format!("{} {}", head.method, parts[parts.len() - 2..].join("/"));
-                    log.lock().push(Write { what, body });
+                    let summary = format!("{} {}", head.method, parts[parts.len() - 2..].join("/"));
+                    log.lock().push(Write { what: summary, body });
                 }
-                let (code, body) = match answer(&head.method, head.uri.path()) {
+                let (code, body) = match respond(&head.method, head.uri.path()) {
                     Value::Null => {
                         (404, json!({"code": 404, "reason": "NotFound", "details": {"name": "it"}}))
                     }

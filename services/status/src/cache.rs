@@ -1,4 +1,5 @@
-//! What the status service knows of the hub, and whom each change concerns.
+//! The status service's cache of the hub. Each change enqueues the replica sets and notifies the watch RPCs that it
+//! affects.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,15 +17,16 @@ use windrose_rollout::Progress;
 use windrose_shards::{Page, Pages, Store};
 use windrose_telemetry::Readiness;
 
-use crate::signals::{Signals, Topic};
+use crate::counts::Tally;
+use crate::notifier::{Signals, Topic};
 use crate::spans;
-use crate::tally::Tally;
 
-/// Reports gather for longer in a larger set, so a burst costs a few writes at any size.
+/// A larger replica set is debounced for longer, so a burst of reports costs a few writes at any size.
 const GATHER_PER_CLUSTER: Duration = Duration::from_micros(500);
 const GATHER_AT_LEAST: Duration = Duration::from_millis(25);
 const GATHER_AT_MOST: Duration = Duration::from_secs(1);
 
+/// Everything that the summaries and the RPCs are computed from.
 pub(crate) struct Cache {
     pub sets: ReplicaSets,
     pub selections: Selections,
@@ -32,28 +34,31 @@ pub(crate) struct Cache {
     pub works: WorkIndex<Entry>,
     pub pages: Pages,
     connectivity: HashMap<Arc<str>, Connectivity>,
-    /// For each replica set that has works, whether or not the set itself is known.
+    /// One for each replica set that has works, whether or not the replica set itself is cached.
     pub aggregates: HashMap<Key, Aggregate>,
     pub signals: Signals,
+    /// The replica sets whose status may need a write.
     unpublished: Queue<Key>,
     /// `None` if there can be no other replica.
     peers: Option<Peers>,
-    /// What a first listing shows happened before this process was there to trace it.
+    /// An outcome in an initial list happened before this process started, so it is not traced.
     listed: Listed,
 }
 
+/// Which watches have finished their initial list.
 #[derive(Default)]
 struct Listed {
     works: bool,
     pages: bool,
 }
 
+/// A cached work, with the best outcome of its generation so far.
 pub(crate) struct Entry {
     pub report: WorkReport,
     reached: Reached,
 }
 
-/// The best outcome that a generation has had. Each step up gets one span.
+/// The best outcome that a generation has had. Each improvement gets one span.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Reached {
     Nothing,
@@ -61,10 +66,11 @@ enum Reached {
     Success,
 }
 
+/// What is accumulated from one replica set's works.
 #[derive(Default)]
 pub(crate) struct Aggregate {
     pub tally: Tally,
-    /// One for each outcome that the set's status does not show yet. They end when it does.
+    /// One for each outcome that the replica set's status does not show yet. They end when that status is written.
     pub spans: Vec<Span>,
     /// When time alone will next change a work's state.
     pub deadline: Option<Timestamp>,
@@ -77,7 +83,7 @@ impl AsRef<Work> for Entry {
 }
 
 impl Cache {
-    pub(crate) fn new(unpublished: Queue<Key>, peers: Option<Peers>) -> Self {
+    pub(crate) fn new(publish_queue: Queue<Key>, peers: Option<Peers>) -> Self {
         Self {
             sets: ReplicaSets::default(),
             selections: Selections::default(),
@@ -86,29 +92,30 @@ impl Cache {
             connectivity: HashMap::new(),
             aggregates: HashMap::new(),
             signals: Signals::default(),
-            unpublished,
+            unpublished: publish_queue,
             peers,
             listed: Listed::default(),
         }
     }
 
-    /// Every set that exists, or that a work names.
+    /// Every replica set that exists, or that a work names as its owner.
     pub(crate) fn keys(&self) -> Vec<Key> {
         self.sets.keys().chain(self.aggregates.keys()).cloned().collect()
     }
 
-    /// Every replica sees every work, and one of them tells of its outcome.
+    /// Whether this replica records the work's outcome in traces and metrics. Every replica sees every work, and only
+    /// one may record it.
     fn speaks_for(&self, key: &Key, work: &Work) -> bool {
         self.peers.as_ref().is_none_or(|peers| peers.owns(work.owner.as_ref().unwrap_or(key)))
     }
 
-    pub(crate) fn update_set(&mut self, change: Change<ReplicaSet>) {
+    pub(crate) fn update_set(&mut self, event: Change<ReplicaSet>) {
         let count = self.sets.keys().len();
-        if let Some(set) = self.sets.update(change) {
+        if let Some(key) = self.sets.update(event) {
             if self.sets.keys().len() != count {
                 self.signals.wake(&Topic::Failures);
             }
-            self.touch(&set);
+            self.touch(&key);
         }
     }
 
@@ -116,8 +123,8 @@ impl Cache {
         self.connectivity.get(cluster).copied().unwrap_or_default()
     }
 
-    pub(crate) fn update_cluster(&mut self, change: Change<Connectivity>) {
-        let (cluster, old) = match change {
+    pub(crate) fn update_cluster(&mut self, event: Change<Connectivity>) {
+        let (cluster, old) = match event {
             Change::Seen(key, new) => (key.name.clone(), self.connectivity.insert(key.name, new)),
             Change::Gone(key) => (key.name.clone(), self.connectivity.remove(&key.name)),
             Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
@@ -129,8 +136,8 @@ impl Cache {
         }
     }
 
-    pub(crate) fn update_work(&mut self, change: Change<WorkReport>) {
-        match change {
+    pub(crate) fn update_work(&mut self, event: Change<WorkReport>) {
+        match event {
             Change::Seen(key, report) => self.put(key, Some(report)),
             Change::Gone(key) | Change::Unreadable(key, _) => self.put(key, None),
             Change::Synced => self.listed.works = true,
@@ -138,11 +145,14 @@ impl Cache {
         }
     }
 
-    fn update_page(&mut self, change: Change<Page>) {
-        self.listed.pages |= matches!(change, Change::Synced);
-        let Some(news) = self.pages.update(change) else { return };
-        let works: Vec<_> =
-            self.pages.works(&news).map(|(key, it)| (key, it.map(|it| it.to_report()))).collect();
+    fn update_page(&mut self, event: Change<Page>) {
+        self.listed.pages |= matches!(event, Change::Synced);
+        let Some(change) = self.pages.update(event) else { return };
+        let works: Vec<_> = self
+            .pages
+            .works(&change)
+            .map(|(key, planned)| (key, planned.map(|planned| planned.to_report())))
+            .collect();
         works.into_iter().for_each(|(key, report)| self.put(key, report));
     }
 
@@ -155,60 +165,67 @@ impl Cache {
 
         self.signals.wake(&Topic::Cluster(key.namespace));
         let mut versions = old.into_iter().chain(new);
-        // A work that is under way may be past its deadline.
+        // A work that is still progressing may be past its deadline.
         if versions.clone().any(|report| {
             report.work.cause.is_some() || !matches!(report.work.progress, Progress::Succeeded { .. })
         }) {
             self.signals.wake(&Topic::Failures);
         }
-        if versions.any(|it| !it.feedback.is_empty()) {
+        if versions.any(|report| !report.feedback.is_empty()) {
             self.signals.wake(&Topic::Feedback);
         }
     }
 
-    /// Joins the work's trace if this is the first outcome of its generation, or its first success.
+    /// Builds the cache entry. Adds a span to the work's trace if this is the first outcome of its generation, or its
+    /// first success.
     fn enter(&mut self, key: &Key, report: WorkReport) -> Entry {
         let work = &report.work;
         let is_same = |old: &Work| (&old.uid, old.generation) == (&work.uid, work.generation);
         let old = self.works.get(key).filter(|old| is_same(&old.report.work));
         let before = old.map_or(Reached::Nothing, |old| old.reached);
-        let reached = match work.progress {
+        let best_outcome = match work.progress {
             Progress::Running { .. } => Reached::Nothing,
             Progress::Failed => Reached::Failure,
             Progress::Succeeded { .. } => Reached::Success,
         };
-        if reached > before
+        if best_outcome > before
             && if work.is_planned { self.listed.pages } else { self.listed.works }
             && self.speaks_for(key, work)
             && let Some(span) = spans::of_outcome(key, &report)
-            && let Some(set) = &work.owner
+            && let Some(owner) = &work.owner
         {
-            self.aggregates.entry(set.clone()).or_default().spans.push(span);
+            self.aggregates.entry(owner.clone()).or_default().spans.push(span);
         }
-        Entry { reached: reached.max(before), report }
+        Entry { reached: best_outcome.max(before), report }
     }
 
     fn recount(&mut self, report: Option<&WorkReport>, count: fn(&mut Tally, &Work)) {
-        let Some(work @ Work { owner: Some(set), .. }) = report.map(|it| &it.work) else { return };
-        count(&mut self.aggregates.entry(set.clone()).or_default().tally, work);
-        if self.works.count_of_set(set) == 0 {
-            self.aggregates.remove(set);
+        let Some(work @ Work { owner: Some(owner), .. }) = report.map(|report| &report.work) else { return };
+        count(&mut self.aggregates.entry(owner.clone()).or_default().tally, work);
+        if self.works.count_of_set(owner) == 0 {
+            self.aggregates.remove(owner);
         }
-        self.touch(set);
+        self.touch(owner);
     }
 
     fn touch_users_of(&self, placements: impl IntoIterator<Item = Key>) {
         for placement in placements {
-            self.sets.using(&placement).for_each(|set| self.touch(set));
+            self.sets.using(&placement).for_each(|key| self.touch(key));
         }
     }
 
-    fn touch(&self, set: &Key) {
-        self.signals.wake(&Topic::Rollout(set.clone()));
-        let desired = self.sets.get(set).and_then(|set| set.status.summary).map(|it| it.desired_total);
-        let size = self.works.count_of_set(set).max(desired.and_then(|it| it.try_into().ok()).unwrap_or(0));
-        let gather = GATHER_PER_CLUSTER.saturating_mul(size.try_into().unwrap_or(u32::MAX));
-        self.unpublished.add_within(set.clone(), gather.clamp(GATHER_AT_LEAST, GATHER_AT_MOST));
+    /// Enqueues the replica set for a status write, and notifies the watch RPCs that follow it.
+    fn touch(&self, key: &Key) {
+        self.signals.wake(&Topic::Rollout(key.clone()));
+        let desired = self
+            .sets
+            .get(key)
+            .and_then(|replica_set| replica_set.status.summary)
+            .map(|summary| summary.desired_total);
+        let size =
+            self.works.count_of_set(key).max(desired.and_then(|total| total.try_into().ok()).unwrap_or(0));
+        let debounce = GATHER_PER_CLUSTER.saturating_mul(size.try_into().unwrap_or(u32::MAX));
+        self.unpublished.add_within(key.clone(), debounce.clamp(GATHER_AT_LEAST, GATHER_AT_MOST));
     }
 }
 
@@ -219,22 +236,23 @@ pub(crate) fn follow<'a>(
     store: &Store,
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
-    let sets = Watch::of::<ManifestWorkReplicaSet>(client).feed(readiness, |it| cache.lock().update_set(it));
-    let works = Watch::of::<ManifestWork>(client).feed(readiness, |it| cache.lock().update_work(it));
-    let plans = store.watch_without_revisions().feed(readiness, |it| cache.lock().update_page(it));
-    let placements = Watch::of::<Placement>(client).feed(readiness, |change| {
+    let replica_sets =
+        Watch::of::<ManifestWorkReplicaSet>(client).feed(readiness, |event| cache.lock().update_set(event));
+    let works = Watch::of::<ManifestWork>(client).feed(readiness, |event| cache.lock().update_work(event));
+    let shards = store.watch_without_revisions().feed(readiness, |event| cache.lock().update_page(event));
+    let placements = Watch::of::<Placement>(client).feed(readiness, |event| {
         let mut cache = cache.lock();
-        let changed = cache.selections.update_placement(change, Timestamp::now());
+        let changed = cache.selections.update_placement(event, Timestamp::now());
         cache.touch_users_of(changed);
     });
-    let pages = Watch::of::<PlacementDecision>(client).feed(readiness, |change| {
+    let decisions = Watch::of::<PlacementDecision>(client).feed(readiness, |event| {
         let mut cache = cache.lock();
-        let changed = cache.selections.update_page(change, Timestamp::now());
+        let changed = cache.selections.update_page(event, Timestamp::now());
         cache.touch_users_of(changed);
     });
     let clusters =
-        Watch::of::<ManagedCluster>(client).feed(readiness, |change| cache.lock().update_cluster(change));
+        Watch::of::<ManagedCluster>(client).feed(readiness, |event| cache.lock().update_cluster(event));
     async {
-        tokio::join!(clusters, sets, works, plans, placements, pages);
+        tokio::join!(clusters, replica_sets, works, shards, placements, decisions);
     }
 }

@@ -1,4 +1,4 @@
-//! `StatusService`: checks the request and the caller's rights, and then asks `query`.
+//! `StatusService`: checks the request and the caller's permissions, and then answers from `query`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,27 +18,28 @@ use windrose_proto::v1::{self, RolloutStatus, Scope};
 use windrose_shards::Store;
 
 use crate::cache::Cache;
+use crate::notifier::Topic;
 use crate::planned;
 use crate::query::{self, Feedback, Row};
-use crate::signals::Topic;
 use crate::works::{self, WORKS};
 
 /// How long a call may wait for the watch to bring a rollout that the API server already has.
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
 
+/// The handlers of `StatusService`.
 pub(crate) struct Reports {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
-    /// With the service's own rights, for a caller who has been admitted.
+    /// Has the service's own permissions, so it is used only for a caller who has been authorized.
     pub client: kube::Client,
     pub store: Store,
-    /// The uid and generation of each replica set. Calls that come together share one read.
+    /// Live reads of the uid and generation of replica sets. Concurrent calls share one read.
     pub live: SharedReads<Key, (Option<String>, Option<i64>)>,
 }
 
 impl Reports {
-    /// Waits until memory is as new as the API server, so that whoever has just applied a rollout
-    /// is never told of the generation before.
+    /// Authorizes the caller, and waits until the cache is as new as the API server, so that whoever has just applied
+    /// a rollout never gets the status of the previous generation.
     async fn find_rollout(
         &self,
         caller: &Caller,
@@ -47,8 +48,8 @@ impl Reports {
     ) -> Result<(Key, Access), Status> {
         errors::require("namespace", namespace)?;
         errors::require("name", name)?;
-        let access = Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name);
-        caller.admit(&access).await?;
+        let permission = Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name);
+        caller.admit(&permission).await?;
         let key = Key::new(namespace, name);
         let mut changed = self.cache.lock().signals.subscribe(Topic::Rollout(key.clone()));
         let read = || async {
@@ -59,10 +60,14 @@ impl Reports {
         let catch_up = async {
             loop {
                 let (live_uid, live_generation) = self.live.get(key.clone(), Duration::ZERO, read).await?;
-                let known =
-                    self.cache.lock().sets.get(&key).map(|set| (Some(set.uid.clone()), Some(set.generation)));
+                let known = self
+                    .cache
+                    .lock()
+                    .sets
+                    .get(&key)
+                    .map(|replica_set| (Some(replica_set.uid.clone()), Some(replica_set.generation)));
                 if known.is_some_and(|(uid, generation)| uid == live_uid && generation >= live_generation) {
-                    return Ok((key.clone(), access));
+                    return Ok((key.clone(), permission));
                 }
                 // The sender lives as long as this receiver does.
                 let _ = changed.changed().await;
@@ -74,23 +79,25 @@ impl Reports {
     }
 
     async fn planned_work(&self, cluster: &str, name: &str) -> Result<Option<v1::Work>, Status> {
-        let found = self.cache.lock().pages.on_cluster(cluster).find(|it| *it.key.name == *name);
+        let found = self.cache.lock().pages.on_cluster(cluster).find(|work| *work.key.name == *name);
         let Some(work) = found else { return Ok(None) };
-        let work = self.store.with_template(work).await.map_err(|it| Status::unavailable(it.to_string()))?;
+        let work =
+            self.store.with_template(work).await.map_err(|error| Status::unavailable(error.to_string()))?;
         let object = planned::as_manifest_work(&work).map_err(Status::failed_precondition)?;
         Ok(Some(WORKS.message(object, v1::View::Full)))
     }
 
+    /// Streams the response that `respond` builds from the cache, and builds it again whenever the topic changes.
     async fn follow<M: Clone + PartialEq + Send + 'static>(
         &self,
         caller: Caller,
-        access: Access,
+        permission: Access,
         topic: Topic,
-        answer: impl Fn(&Cache) -> Result<M, Status> + Send + 'static,
+        respond: impl Fn(&Cache) -> Result<M, Status> + Send + 'static,
     ) -> Answer<Answers<M>> {
         let cache = self.cache.clone();
         let changed = self.cache.lock().signals.subscribe(topic);
-        caller.follow(access, changed, move || answer(&cache.lock())).await.map(Response::new)
+        caller.follow(permission, changed, move || respond(&cache.lock())).await.map(Response::new)
     }
 }
 
@@ -98,13 +105,16 @@ fn with_rollout<M>(
     cache: &Cache,
     key: &Key,
     states: &[i32],
-    answer: impl FnOnce(RolloutStatus, Vec<Row<'_>>) -> Result<M, Status>,
+    respond: impl FnOnce(RolloutStatus, Vec<Row<'_>>) -> Result<M, Status>,
 ) -> Result<M, Status> {
-    let set = cache.sets.get(key).ok_or_else(|| Status::not_found(format!("the rollout {key} is gone")))?;
-    let targets = cache.selections.targets(&key.namespace, set);
-    let (status, mut rows) = query::rollout(cache, key, set, &targets, Timestamp::now());
+    let replica_set = cache
+        .sets
+        .get(key)
+        .ok_or_else(|| Status::not_found(format!("the rollout {key} has been deleted")))?;
+    let targets = cache.selections.targets(&key.namespace, replica_set);
+    let (status, mut rows) = query::rollout(cache, key, replica_set, &targets, Timestamp::now());
     rows.retain(|row| row.is_in(states));
-    answer(status, rows)
+    respond(status, rows)
 }
 
 fn cluster_rows<'a>(cache: &'a Cache, cluster: &'a str, states: &[i32]) -> Vec<Row<'a>> {
@@ -131,7 +141,7 @@ fn failure_access(scope: &Scope) -> Access {
     }
 }
 
-/// Feedback can copy any field of an object, so the right to a rollout is not enough.
+/// Feedback can copy any field of an object, so permission to read a rollout is not enough.
 fn feedback_access(name: &str, scope: &Scope) -> Result<Access, Status> {
     errors::require("name", name).map(|()| Access::to::<ManifestWork>("list", &scope.cluster))
 }
@@ -142,11 +152,11 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::GetRolloutStatusRequest>,
     ) -> Answer<v1::GetRolloutStatusResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let (key, _) = self.find_rollout(&caller, &it.namespace, &it.name).await?;
-        with_rollout(&self.cache.lock(), &key, &it.states, |status, rows| {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let (key, _) = self.find_rollout(&caller, &request.namespace, &request.name).await?;
+        with_rollout(&self.cache.lock(), &key, &request.states, |status, rows| {
             let (rows, next_page_token) =
-                paging::page(rows, |row| row.cluster.to_owned(), it.page_size, &it.page_token)?;
+                paging::page(rows, |row| row.cluster.to_owned(), request.page_size, &request.page_token)?;
             let clusters = rows.into_iter().map(Row::to_message).collect();
             Ok(Response::new(v1::GetRolloutStatusResponse {
                 status: Some(status),
@@ -162,11 +172,11 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::WatchRolloutStatusRequest>,
     ) -> Answer<Self::WatchRolloutStatusStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let limit = paging::size("limit", it.limit)?;
-        let (key, access) = self.find_rollout(&caller, &it.namespace, &it.name).await?;
-        self.follow(caller, access, Topic::Rollout(key.clone()), move |cache| {
-            with_rollout(cache, &key, &it.states, |status, rows| {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let limit = paging::size("limit", request.limit)?;
+        let (key, permission) = self.find_rollout(&caller, &request.namespace, &request.name).await?;
+        self.follow(caller, permission, Topic::Rollout(key.clone()), move |cache| {
+            with_rollout(cache, &key, &request.states, |status, rows| {
                 Ok(v1::WatchRolloutStatusResponse {
                     status: Some(status),
                     clusters: query::most_urgent(rows, limit),
@@ -180,13 +190,13 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::GetClusterStatusRequest>,
     ) -> Answer<v1::GetClusterStatusResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        caller.admit(&cluster_access(&it.cluster)?).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        caller.admit(&cluster_access(&request.cluster)?).await?;
         let cache = self.cache.lock();
-        let rows = cluster_rows(&cache, &it.cluster, &it.states);
+        let rows = cluster_rows(&cache, &request.cluster, &request.states);
         let total_size = convert::count(rows.len());
         let (rows, next_page_token) =
-            paging::page(rows, |row| row.work.to_owned(), it.page_size, &it.page_token)?;
+            paging::page(rows, |row| row.work.to_owned(), request.page_size, &request.page_token)?;
         let works = rows.into_iter().map(Row::to_message).collect();
         Ok(Response::new(v1::GetClusterStatusResponse { works, total_size, next_page_token }))
     }
@@ -197,11 +207,11 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::WatchClusterStatusRequest>,
     ) -> Answer<Self::WatchClusterStatusStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let access = cluster_access(&it.cluster)?;
-        let limit = paging::size("limit", it.limit)?;
-        self.follow(caller, access, Topic::Cluster(it.cluster.as_str().into()), move |cache| {
-            let rows = cluster_rows(cache, &it.cluster, &it.states);
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let permission = cluster_access(&request.cluster)?;
+        let limit = paging::size("limit", request.limit)?;
+        self.follow(caller, permission, Topic::Cluster(request.cluster.as_str().into()), move |cache| {
+            let rows = cluster_rows(cache, &request.cluster, &request.states);
             let total_size = convert::count(rows.len());
             Ok(v1::WatchClusterStatusResponse { works: query::most_urgent(rows, limit), total_size })
         })
@@ -212,13 +222,13 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::ListFailuresRequest>,
     ) -> Answer<v1::ListFailuresResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let scope = checked(it.scope)?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let scope = checked(request.scope)?;
         caller.admit(&failure_access(&scope)).await?;
         let all = query::failures(&self.cache.lock(), &scope, Timestamp::now());
         let total_size = convert::count(all.len());
         let (failures, next_page_token) =
-            paging::page(all, query::failure_order, it.page_size, &it.page_token)?;
+            paging::page(all, query::failure_order, request.page_size, &request.page_token)?;
         Ok(Response::new(v1::ListFailuresResponse { failures, total_size, next_page_token }))
     }
 
@@ -228,9 +238,9 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::WatchFailuresRequest>,
     ) -> Answer<Self::WatchFailuresStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let scope = checked(it.scope)?;
-        let limit = paging::size("limit", it.limit)?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let scope = checked(request.scope)?;
+        let limit = paging::size("limit", request.limit)?;
         self.follow(caller, failure_access(&scope), Topic::Failures, move |cache| {
             let mut failures = query::failures(cache, &scope, Timestamp::now());
             let total_size = convert::count(failures.len());
@@ -244,12 +254,13 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::GetFeedbackRequest>,
     ) -> Answer<v1::GetFeedbackResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let scope = checked(it.scope)?;
-        caller.admit(&feedback_access(&it.name, &scope)?).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let scope = checked(request.scope)?;
+        caller.admit(&feedback_access(&request.name, &scope)?).await?;
         let cache = self.cache.lock();
-        let (summary, all) = query::feedback(&cache, &scope, &it.name);
-        let (page, next_page_token) = paging::page(all, Feedback::position, it.page_size, &it.page_token)?;
+        let (summary, all) = query::feedback(&cache, &scope, &request.name);
+        let (page, next_page_token) =
+            paging::page(all, Feedback::position, request.page_size, &request.page_token)?;
         let readings = page.iter().map(Feedback::to_message).collect();
         Ok(Response::new(v1::GetFeedbackResponse { summary: Some(summary), readings, next_page_token }))
     }
@@ -260,11 +271,11 @@ impl StatusService for Reports {
         &self,
         request: Request<v1::WatchFeedbackRequest>,
     ) -> Answer<Self::WatchFeedbackStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let scope = checked(it.scope)?;
-        let limit = paging::size("limit", it.limit)?;
-        self.follow(caller, feedback_access(&it.name, &scope)?, Topic::Feedback, move |cache| {
-            let (summary, all) = query::feedback(cache, &scope, &it.name);
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let scope = checked(request.scope)?;
+        let limit = paging::size("limit", request.limit)?;
+        self.follow(caller, feedback_access(&request.name, &scope)?, Topic::Feedback, move |cache| {
+            let (summary, all) = query::feedback(cache, &scope, &request.name);
             let readings = all.iter().take(limit.into()).map(Feedback::to_message).collect();
             Ok(v1::WatchFeedbackResponse { summary: Some(summary), readings })
         })
@@ -272,20 +283,21 @@ impl StatusService for Reports {
     }
 
     async fn apply_work(&self, request: Request<v1::ApplyWorkRequest>) -> Answer<v1::ApplyWorkResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        works::require_cluster(&it.document, &it.cluster)?;
-        let Applied { resource, action, trace_id } =
-            WORKS.apply(&caller, &it.document, &it.cluster, it.validate_only, works::validate).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        works::require_cluster(&request.document, &request.cluster)?;
+        let Applied { resource, action, trace_id } = WORKS
+            .apply(&caller, &request.document, &request.cluster, request.validate_only, works::validate)
+            .await?;
         Ok(Response::new(v1::ApplyWorkResponse { work: Some(resource), action: action.into(), trace_id }))
     }
 
     async fn get_work(&self, request: Request<v1::GetWorkRequest>) -> Answer<v1::GetWorkResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        errors::require("cluster", &it.cluster)?;
-        let work = match WORKS.get(&caller, &it.cluster, &it.name).await {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        errors::require("cluster", &request.cluster)?;
+        let work = match WORKS.get(&caller, &request.cluster, &request.name).await {
             // Only a caller who may read the work is told that it is not there.
             Err(absent) if absent.code() == Code::NotFound => {
-                self.planned_work(&it.cluster, &it.name).await?.ok_or(absent)
+                self.planned_work(&request.cluster, &request.name).await?.ok_or(absent)
             }
             outcome => outcome,
         };
@@ -293,31 +305,41 @@ impl StatusService for Reports {
     }
 
     async fn list_works(&self, request: Request<v1::ListWorksRequest>) -> Answer<v1::ListWorksResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let (works, next_page_token) = WORKS
-            .list(&caller, &it.cluster, &it.label_selector, it.view(), it.page_size, &it.page_token)
+            .list(
+                &caller,
+                &request.cluster,
+                &request.label_selector,
+                request.view(),
+                request.page_size,
+                &request.page_token,
+            )
             .await?;
         Ok(Response::new(v1::ListWorksResponse { works, next_page_token }))
     }
 
     async fn delete_work(&self, request: Request<v1::DeleteWorkRequest>) -> Answer<v1::DeleteWorkResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        errors::require("cluster", &it.cluster)?;
-        WORKS.delete(&caller, &it.cluster, &it.name, it.validate_only).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        errors::require("cluster", &request.cluster)?;
+        WORKS.delete(&caller, &request.cluster, &request.name, request.validate_only).await?;
         Ok(Response::new(v1::DeleteWorkResponse {}))
     }
 
     type WatchWorksStream = Answers<v1::WatchWorksResponse>;
 
     async fn watch_works(&self, request: Request<v1::WatchWorksRequest>) -> Answer<Self::WatchWorksStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let to_answer = |change| v1::WatchWorksResponse {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let to_response = |change| v1::WatchWorksResponse {
             change: Some(match change {
                 ResourceChange::Exists(work) => Change::Work(work),
                 ResourceChange::Deleted(name) => Change::Deleted(name),
                 ResourceChange::Synced => Change::Synced(true),
             }),
         };
-        WORKS.watch(caller, &it.cluster, &it.label_selector, it.view(), to_answer).await.map(Response::new)
+        WORKS
+            .watch(caller, &request.cluster, &request.label_selector, request.view(), to_response)
+            .await
+            .map(Response::new)
     }
 }

@@ -1,17 +1,17 @@
 //! Aggregates what the agents report, and answers questions about the fleet from memory.
 //!
-//! Watches fill the `cache`, which keeps a running `tally` for each replica set. `publish` writes
-//! its `summary` to the set's status. The RPCs in `grpc` are answered by the pure functions in `query`.
+//! Watches fill the `cache`, which keeps running `counts` for each replica set. `publish` writes their `summary` to
+//! the replica set's status. The RPCs in `grpc` are answered by the pure functions in `query`.
 
 mod cache;
+mod counts;
 mod grpc;
+mod notifier;
 mod planned;
 mod publish;
 mod query;
-mod signals;
 mod spans;
 mod summary;
-mod tally;
 #[cfg(test)]
 mod testing;
 mod works;
@@ -28,7 +28,7 @@ use windrose_shards::Store;
 use crate::cache::Cache;
 use crate::publish::Publisher;
 
-/// Summaries written at once.
+/// How many summaries are written at once.
 const WORKERS: usize = 8;
 
 pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
@@ -42,8 +42,8 @@ async fn serve(mut host: Host) -> anyhow::Result<()> {
     let store = Store::new(&host.client, &host.config.default_namespace);
     let watches = cache::follow(&host.client, &host.readiness, &store, &cache);
     let publisher = Publisher::new(&host.client, &cache);
-    let runner = runner.shared(&peers, || cache.lock().keys()).otherwise(|set| publisher.stand_by(set));
-    let publishing = runner.run(WORKERS, |set| publisher.publish(set));
+    let runner = runner.shared(&peers, || cache.lock().keys()).otherwise(|key| publisher.stand_by(key));
+    let publishing = runner.run(WORKERS, |key| publisher.publish(key));
     let api = StatusServiceServer::new(grpc::Reports {
         callers: host.callers.clone(),
         cache: cache.clone(),

@@ -1,4 +1,4 @@
-//! A planned work, shown as the ManifestWork that it stands in for.
+//! Presents a work of direct delivery, which has no object on the hub, as a ManifestWork.
 
 use kube::api::{ApiResource, DynamicObject};
 use serde_json::{Value, json};
@@ -8,7 +8,7 @@ use windrose_hub_cache::{Cause, Flags, WorkReport};
 use windrose_rollout::Progress;
 use windrose_shards::PlannedWork;
 
-/// The status is what its page keeps: the work's conditions, their cause, and the feedback.
+/// The status has only what the status shard stores: the work's conditions, their cause, and the feedback.
 pub(crate) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, String> {
     let WorkReport { work, feedback, .. } = planned.to_report();
     let Flags { reported, applied, available, progressing, degraded, .. } = work.flags;
@@ -28,7 +28,7 @@ pub(crate) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, S
     let manifests = feedback.chunk_by(|a, b| a.object == b.object).enumerate().map(|(ordinal, readings)| {
         let mut meta = json!(readings[0].object);
         meta["ordinal"] = ordinal.into();
-        let values: Vec<_> = readings.iter().map(|it| &it.value).collect();
+        let values: Vec<_> = readings.iter().map(|reading| &reading.value).collect();
         json!({"resourceMeta": meta, "statusFeedback": {"values": values}})
     });
     let status =

@@ -16,6 +16,7 @@ use crate::cache::{Aggregate, Cache};
 use crate::query::{degradation, next_change};
 use crate::summary::summarize;
 
+/// The reconciler that writes the counts and conditions in each replica set's status.
 pub(crate) struct Publisher<'a> {
     cache: &'a Mutex<Cache>,
     sets: Objects,
@@ -27,19 +28,20 @@ impl<'a> Publisher<'a> {
     }
 
     pub(crate) async fn publish(&self, key: Key) -> anyhow::Result<Next> {
-        let Some(set) = self.cache.lock().sets.get(&key).cloned() else {
+        let Some(replica_set) = self.cache.lock().sets.get(&key).cloned() else {
             self.cache.lock().aggregates.entry(key).and_modify(|aggregate| aggregate.spans.clear());
             return Ok(Next::Idle);
         };
-        let (status, spans, deadline) = self.prepare(&key, &set, Timestamp::now());
-        if status != set.status {
-            // The conditions are one list, shared with fanout. The guard keeps its entries intact.
+        let (status, spans, deadline) = self.prepare(&key, &replica_set, Timestamp::now());
+        if status != replica_set.status {
+            // The conditions are one list, shared with fanout. The preconditions keep fanout's entries from being
+            // overwritten.
             let fields = json!({
                 "conditions": status.conditions,
                 "summary": status.summary,
                 "placementSummary": status.placement_summary,
             });
-            let write = self.sets.merge_status(&key, set.guard(), fields);
+            let write = self.sets.merge_status(&key, replica_set.guard(), fields);
             let outcome = write.instrument(windrose_telemetry::serving_all(&spans)).await;
             if outcome.context("writing the summary")? == Outcome::Stale {
                 self.cache.lock().aggregates.entry(key).and_modify(|aggregate| aggregate.spans.extend(spans));
@@ -56,32 +58,35 @@ impl<'a> Publisher<'a> {
         Ok(deadline.map_or(Next::Idle, Next::at))
     }
 
-    /// For a set that another replica publishes. This one's streams still follow its deadlines.
+    /// Runs in place of [`StatusPublisher::publish`] for a replica set that another replica owns. This replica's
+    /// watch RPCs must still be notified of its deadlines.
     pub(crate) fn stand_by(&self, key: &Key) -> Next {
         let cache = &mut *self.cache.lock();
         cache.aggregates.entry(key.clone()).and_modify(|aggregate| aggregate.spans.clear());
-        let set = cache.sets.get(key).cloned();
-        set.and_then(|set| next_deadline(cache, key, &set, Timestamp::now())).map_or(Next::Idle, Next::at)
+        let replica_set = cache.sets.get(key).cloned();
+        replica_set
+            .and_then(|replica_set| next_deadline(cache, key, &replica_set, Timestamp::now()))
+            .map_or(Next::Idle, Next::at)
     }
 
-    /// The new status, the spans that end with it, and when the next work runs out of time.
+    /// Returns the new status, the spans that end once it is written, and the next deadline of any work.
     fn prepare(
         &self,
         key: &Key,
-        set: &ReplicaSet,
+        replica_set: &ReplicaSet,
         now: Timestamp,
     ) -> (ReplicaSetStatus, Vec<Span>, Option<Timestamp>) {
         let cache = &mut *self.cache.lock();
-        let deadline = next_deadline(cache, key, set, now);
-        let targets = cache.selections.targets(&key.namespace, set);
-        let degradation = degradation(cache, key, set, &targets, now);
+        let deadline = next_deadline(cache, key, replica_set, now);
+        let targets = cache.selections.targets(&key.namespace, replica_set);
+        let degradation = degradation(cache, key, replica_set, &targets, now);
         let mut empty = Aggregate::default();
         let aggregate = cache.aggregates.get_mut(key).unwrap_or(&mut empty);
-        let mut status = summarize(set, &targets, &aggregate.tally, cache.works.of_set(key), now);
+        let mut status = summarize(replica_set, &targets, &aggregate.tally, cache.works.of_set(key), now);
         match degradation {
             Some(found) => {
                 let condition = Condition::new(DEGRADED, true, found.reason, found.message);
-                status.conditions.set(condition.observed(set.generation), now);
+                status.conditions.set(condition.observed(replica_set.generation), now);
             }
             None => status.conditions.retain(|condition| condition.r#type != DEGRADED),
         }
@@ -89,13 +94,19 @@ impl<'a> Publisher<'a> {
     }
 }
 
-/// A work that runs out of time changes its state with no event, so this also wakes the streams if one has.
-fn next_deadline(cache: &mut Cache, key: &Key, set: &ReplicaSet, now: Timestamp) -> Option<Timestamp> {
+/// Returns the next deadline of the replica set's works. A work that passes its deadline changes state with no watch
+/// event, so this also notifies the watch RPCs if the previous deadline has passed.
+fn next_deadline(
+    cache: &mut Cache,
+    key: &Key,
+    replica_set: &ReplicaSet,
+    now: Timestamp,
+) -> Option<Timestamp> {
     let works = cache.works.of_set(key).map(|(name, entry)| (name, &entry.report.work));
     let unsettled =
         works.filter(|(_, work)| work.terminating || matches!(work.progress, Progress::Running { .. }));
     let deadline = unsettled
-        .filter_map(|(name, work)| next_change(work, set, cache.connectivity(&name.namespace), now))
+        .filter_map(|(name, work)| next_change(work, replica_set, cache.connectivity(&name.namespace), now))
         .min();
     let aggregate = cache.aggregates.get_mut(key)?;
     if std::mem::replace(&mut aggregate.deadline, deadline).is_some_and(|at| at <= now) {

@@ -14,7 +14,8 @@ static DURATIONS: LazyLock<Durations<[(&str, &str); 1]>> = LazyLock::new(|| {
     metrics::register_durations("delivery_duration_seconds", "From a cluster's start until its first outcome")
 });
 
-/// Counts the outcome. It gets a span if its cluster is under the cap, or has failed.
+/// Records the outcome in the metrics. Returns a span for it if the work's trace is sampled, or if the work has
+/// failed.
 pub(crate) fn of_outcome(key: &Key, WorkReport { work, trace, .. }: &WorkReport) -> Option<Span> {
     let failed = work.progress == Progress::Failed;
     // Only a replica set's works say when their generation was started.

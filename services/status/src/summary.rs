@@ -10,24 +10,24 @@ use windrose_controller::Key;
 use windrose_hub_cache::{ReplicaSet, Targets, Work};
 
 use crate::cache::Entry;
-use crate::tally::Tally;
+use crate::counts::Tally;
 
-/// The set's status with the counts and `ManifestworkApplied` brought up to date.
+/// The replica set's status with the counts and `ManifestworkApplied` brought up to date.
 ///
-/// The tally also counts duplicates and the works of clusters that have left, so before it is taken
-/// for success, `works` must show an available one on each selected cluster.
+/// `work_counts` includes duplicates and the works of clusters that are no longer selected. So success also needs
+/// `works` to have an available work on each selected cluster.
 pub(crate) fn summarize<'a>(
-    set: &ReplicaSet,
+    replica_set: &ReplicaSet,
     targets: &Targets,
-    tally: &Tally,
+    work_counts: &Tally,
     works: impl Iterator<Item = (&'a Key, &'a Arc<Entry>)>,
     now: Timestamp,
 ) -> ReplicaSetStatus {
-    let mut status = ReplicaSetStatus { placement_summary: Vec::new(), ..set.status.clone() };
+    let mut status = ReplicaSetStatus { placement_summary: Vec::new(), ..replica_set.status.clone() };
     let mut overall = Summary::default();
-    for (position, (placement, selection)) in set.placements.iter().zip(&targets.0).enumerate() {
+    for (position, (placement, selection)) in replica_set.placements.iter().zip(&targets.0).enumerate() {
         let desired_total = targets.count_paced_by(position).try_into().unwrap_or(i64::MAX);
-        let summary = Summary { desired_total, ..tally.of(&set.revision, &placement.label) };
+        let summary = Summary { desired_total, ..work_counts.of(&replica_set.revision, &placement.label) };
         let groups = selection.group_count;
         status.placement_summary.push(PlacementSummary {
             name: placement.name.clone(),
@@ -42,20 +42,24 @@ pub(crate) fn summarize<'a>(
     status.summary = Some(overall);
     let covers_selection = || {
         let is_available =
-            |work: &Work| work.revision == set.revision && work.flags.available && !work.terminating;
+            |work: &Work| work.revision == replica_set.revision && work.flags.available && !work.terminating;
         let served: HashSet<_> = works
             .filter(|(_, entry)| is_available(&entry.report.work))
             .map(|(key, _)| &key.namespace)
             .collect();
-        targets.0.iter().flat_map(|selection| selection.members.keys()).all(|it| served.contains(it))
+        targets
+            .0
+            .iter()
+            .flat_map(|selection| selection.members.keys())
+            .all(|cluster| served.contains(cluster))
     };
     let unexpected = |why| Condition::new(MANIFESTWORK_APPLIED, false, "NotAsExpected", why);
-    let condition = match set.unrendered() {
-        _ if set.aborted_to().is_some() => unexpected("the rollout is aborted"),
+    let condition = match replica_set.unrendered() {
+        _ if replica_set.aborted_to().is_some() => unexpected("the rollout is aborted"),
         [_, ..] => unexpected("some clusters can get no work"),
         [] => applied(overall, covers_selection),
     };
-    status.conditions.set(condition.observed(set.generation), now);
+    status.conditions.set(condition.observed(replica_set.generation), now);
     status
 }
 
@@ -78,11 +82,11 @@ fn applied(counts: Summary, covers_selection: impl FnOnce() -> bool) -> Conditio
     } else if degraded > 0 || applied < updated {
         ("NotAsExpected", "some works are degraded or could not be applied")
     } else if progressing > 0 || updated < total || total < desired_total {
-        ("Processing", "some works are on their way")
+        ("Processing", "some works are still progressing")
     } else if available < total {
         ("NotAsExpected", "some works are not available")
     } else if !covers_selection() {
-        ("Processing", "some works are on their way")
+        ("Processing", "some works are still progressing")
     } else {
         ("AsExpected", "every work is available")
     };
@@ -146,11 +150,11 @@ mod tests {
         assert_eq!(serde_json::json!(status.summary), expected);
         assert_eq!(status.placement_summary[0].name, "all");
 
-        let mut tally = super::Tally::default();
+        let mut work_counts = super::Tally::default();
         for (_, entry) in hub.cache.works.of_set(&hub.key) {
-            tally.add(&super::Work { terminating: true, ..entry.report.work.clone() });
+            work_counts.add(&super::Work { terminating: true, ..entry.report.work.clone() });
         }
-        assert_eq!(tally, super::Tally::default());
+        assert_eq!(work_counts, super::Tally::default());
     }
 
     #[test]

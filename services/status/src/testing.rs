@@ -8,8 +8,8 @@ use windrose_api::work::{REPLICA_SET_LABEL, ReplicaSetStatus, WORK_PLACEMENT_LAB
 use windrose_controller::{Change, Key, Queue};
 
 use crate::cache::Cache;
+use crate::counts::Tally;
 use crate::summary::summarize;
-use crate::tally::Tally;
 
 pub(crate) const SILENT: &str = "";
 pub(crate) const REFUSED: &str = "Applied=False";
@@ -20,6 +20,7 @@ pub(crate) const AVAILABLE: &str = "Applied=True Available=True Progressing=Fals
 /// When every work was created and every condition set.
 pub(crate) const START: Timestamp = Timestamp::UNIX_EPOCH;
 
+/// A cache with one replica set, and methods that simulate watch events.
 pub(crate) struct Hub {
     pub cache: Cache,
     pub key: Key,
@@ -37,10 +38,10 @@ impl Hub {
             json!({"metadata": {"annotations": {SCHEDULING_DISABLED_ANNOTATION: "true"}}, "spec": {}});
         let decisions: Vec<_> =
             clusters.iter().map(|name| json!({"clusterName": name, "reason": ""})).collect();
-        let page =
+        let decision =
             json!({"metadata": {"labels": {PLACEMENT_LABEL: "all"}}, "status": {"decisions": decisions}});
         cache.selections.update_placement(seen(Key::new("shop", "all"), &placement), START);
-        cache.selections.update_page(seen(Key::new("shop", "all-1"), &page), START);
+        cache.selections.update_page(seen(Key::new("shop", "all-1"), &decision), START);
         let mut hub = Self { cache, key: Key::new("shop", "web"), generation: 0 };
         hub.change_template();
         hub
@@ -52,22 +53,22 @@ impl Hub {
     }
 
     pub(crate) fn delete_set(&mut self) {
-        let set = json!({
+        let replica_set = json!({
             "metadata": {"uid": "set", "generation": self.generation, "deletionTimestamp": START},
             "spec": {"manifestWorkTemplate": self.template(), "placementRefs": [{"name": "all"}]},
         });
-        self.cache.update_set(seen(self.key.clone(), &set));
+        self.cache.update_set(seen(self.key.clone(), &replica_set));
     }
 
-    /// The set has a progressDeadline of one minute.
+    /// The replica set has a progressDeadline of one minute.
     pub(crate) fn set_status(&mut self, status: &Value) {
         let placements = json!([{"name": "all", "rolloutStrategy": {"all": {"progressDeadline": "1m"}}}]);
-        let set = json!({
+        let replica_set = json!({
             "metadata": {"uid": "set", "generation": self.generation},
             "spec": {"manifestWorkTemplate": self.template(), "placementRefs": placements},
             "status": status,
         });
-        self.cache.update_set(seen(self.key.clone(), &set));
+        self.cache.update_set(seen(self.key.clone(), &replica_set));
     }
 
     /// The cluster's work has the current template, and conditions like `Applied=True Degraded=False`.
@@ -111,11 +112,11 @@ impl Hub {
     }
 
     pub(crate) fn summary(&self) -> ReplicaSetStatus {
-        let set = self.cache.sets.get(&self.key).unwrap();
+        let replica_set = self.cache.sets.get(&self.key).unwrap();
         let empty = Tally::default();
-        let tally = self.cache.aggregates.get(&self.key).map_or(&empty, |aggregate| &aggregate.tally);
-        let targets = self.cache.selections.targets(&self.key.namespace, set);
-        summarize(set, &targets, tally, self.cache.works.of_set(&self.key), START)
+        let work_counts = self.cache.aggregates.get(&self.key).map_or(&empty, |aggregate| &aggregate.tally);
+        let targets = self.cache.selections.targets(&self.key.namespace, replica_set);
+        summarize(replica_set, &targets, work_counts, self.cache.works.of_set(&self.key), START)
     }
 
     fn template(&self) -> Value {

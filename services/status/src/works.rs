@@ -1,4 +1,4 @@
-//! ManifestWorks as API messages.
+//! Validates ManifestWorks, and converts them to gRPC messages.
 
 use serde_json::Value;
 use tonic::Status;
@@ -11,16 +11,16 @@ pub(crate) const WORKS: Resources<ManifestWork, v1::Work> = Resources::new(to_me
 
 pub(crate) fn validate(work: &Value) -> Result<(), Status> {
     check_manifests(&work["spec"])
-        .map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
+        .map_err(|error| errors::invalid(&format!("spec.{}", error.field), error.problem))
 }
 
 /// A work that names no cluster would go to the namespace `default`, which no agent reads.
 pub(crate) fn require_cluster(document: &str, cluster: &str) -> Result<(), Status> {
-    let is_homeless = |it: &windrose_document::Document| {
-        it.value["metadata"]["namespace"].as_str().is_none_or(str::is_empty)
+    let lacks_namespace = |parsed: &windrose_document::Document| {
+        parsed.value["metadata"]["namespace"].as_str().is_none_or(str::is_empty)
     };
     match cluster.is_empty()
-        && windrose_document::parse(document).is_ok_and(|all| all.iter().any(is_homeless))
+        && windrose_document::parse(document).is_ok_and(|all| all.iter().any(lacks_namespace))
     {
         true => Err(errors::invalid("metadata.namespace", "must name the work's cluster")),
         false => Ok(()),

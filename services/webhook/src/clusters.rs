@@ -8,12 +8,12 @@ use windrose_api::work::Fault;
 use crate::review::Verdict;
 
 /// Gives new and changed taints their time and, with `default_set`, a cluster of no set that one.
-pub(crate) fn complete(cluster: &Value, old: &Value, default_set: bool, now: Timestamp) -> Verdict {
-    let mut completed = cluster.clone();
-    if default_set && cluster["metadata"]["labels"][CLUSTER_SET_LABEL].as_str().is_none_or(str::is_empty) {
-        json_patch::merge(&mut completed, &json!({"metadata": {"labels": {CLUSTER_SET_LABEL: "default"}}}));
+pub(crate) fn complete(cluster: &Value, old: &Value, default_cluster_set: bool, now: Timestamp) -> Verdict {
+    let mut defaulted = cluster.clone();
+    if default_cluster_set && cluster["metadata"]["labels"][CLUSTER_SET_LABEL].as_str().is_none_or(str::is_empty) {
+        json_patch::merge(&mut defaulted, &json!({"metadata": {"labels": {CLUSTER_SET_LABEL: "default"}}}));
     }
-    let taints = completed.pointer_mut("/spec/taints").and_then(Value::as_array_mut);
+    let taints = defaulted.pointer_mut("/spec/taints").and_then(Value::as_array_mut);
     for (index, taint) in taints.into_iter().flatten().enumerate() {
         let time = time_added(taint, old).map_err(|problem| Fault {
             field: format!("spec.taints[{index}].timeAdded"),
@@ -21,23 +21,23 @@ pub(crate) fn complete(cluster: &Value, old: &Value, default_set: bool, now: Tim
         })?;
         json_patch::merge(taint, &json!({"timeAdded": time.unwrap_or_else(|| format!("{now:.0}").into())}));
     }
-    Ok((completed != *cluster).then_some(completed))
+    Ok((defaulted != *cluster).then_some(defaulted))
 }
 
 /// The time that the taint keeps, or `None` if it starts now. Timed tolerations count from it.
 fn time_added(taint: &Value, old_cluster: &Value) -> Result<Option<Value>, &'static str> {
-    let meaning = |it: &Value| {
-        ["key", "value", "effect"].map(|field| it[field].as_str().unwrap_or_default().to_owned())
+    let identity = |taint: &Value| {
+        ["key", "value", "effect"].map(|field| taint[field].as_str().unwrap_or_default().to_owned())
     };
     let mut earlier = old_cluster["spec"]["taints"].as_array().into_iter().flatten();
-    let same = earlier.find(|old| meaning(old) == meaning(taint));
+    let same = earlier.find(|old| identity(old) == identity(taint));
     let given = &taint["timeAdded"];
     match same.map(|old| &old["timeAdded"]) {
         _ if old_cluster.is_null() => Ok(None),
         None if given.is_null() => Ok(None),
         None => Err("must be left out of a new or changed taint; the hub sets it"),
         // A file that is applied again has no time, and that is no attempt to change it.
-        Some(kept) if given.is_null() || given == kept => Ok(Some(kept.clone()).filter(|it| !it.is_null())),
+        Some(kept) if given.is_null() || given == kept => Ok(Some(kept.clone()).filter(|time| !time.is_null())),
         Some(_) => Err("cannot be changed"),
     }
 }
@@ -67,9 +67,9 @@ mod tests {
             (tainted("b", Some("then")), &old, None),
         ] {
             let stored =
-                complete(&new, old, false, Timestamp::UNIX_EPOCH).map(|it| it.unwrap_or(new.clone())).ok();
+                complete(&new, old, false, Timestamp::UNIX_EPOCH).map(|mutated| mutated.unwrap_or(new.clone())).ok();
             assert_eq!(
-                stored.as_ref().and_then(|it| it["spec"]["taints"][0]["timeAdded"].as_str()),
+                stored.as_ref().and_then(|cluster| cluster["spec"]["taints"][0]["timeAdded"].as_str()),
                 expected,
                 "{new} {old}"
             );
@@ -79,11 +79,11 @@ mod tests {
     #[test]
     fn a_cluster_of_no_set_joins_the_default_one() {
         let in_set = |set: &str| json!({"metadata": {"labels": {CLUSTER_SET_LABEL: set}}});
-        let completed =
+        let defaulted =
             |cluster: Value, gate| complete(&cluster, &Value::Null, gate, Timestamp::UNIX_EPOCH).unwrap();
-        assert_eq!(completed(json!({}), true), Some(in_set("default")));
-        assert_eq!(completed(in_set(""), true), Some(in_set("default")));
-        assert_eq!(completed(in_set("mine"), true), None);
-        assert_eq!(completed(json!({}), false), None);
+        assert_eq!(defaulted(json!({}), true), Some(in_set("default")));
+        assert_eq!(defaulted(in_set(""), true), Some(in_set("default")));
+        assert_eq!(defaulted(in_set("mine"), true), None);
+        assert_eq!(defaulted(json!({}), false), None);
     }
 }

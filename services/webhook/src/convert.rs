@@ -18,7 +18,7 @@ pub(crate) fn answer(body: &[u8]) -> serde_json::Result<Value> {
     }
 
     let Request { uid, version, objects } = serde_json::from_slice::<Envelope>(body)?.request;
-    let response = match objects.into_iter().map(|it| convert(it, &version)).collect::<Result<Vec<_>, _>>() {
+    let response = match objects.into_iter().map(|object| convert(object, &version)).collect::<Result<Vec<_>, _>>() {
         Ok(objects) => json!({"uid": uid, "result": {"status": "Success"}, "convertedObjects": objects}),
         Err(why) => json!({"uid": uid, "result": {"status": "Failure", "message": why}}),
     };

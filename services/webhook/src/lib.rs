@@ -4,8 +4,8 @@
 
 mod clusters;
 mod convert;
-mod joining;
-mod observe;
+mod join_tokens;
+mod telemetry;
 mod placements;
 mod review;
 mod teams;
@@ -57,16 +57,16 @@ pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Resu
 }
 
 async fn serve(host: Host, options: Options) -> anyhow::Result<()> {
-    let [default_set] = options.gates.read([("DefaultClusterSet", true)])?;
+    let [default_cluster_set] = options.gates.read([("DefaultClusterSet", true)])?;
     let webhook = Arc::new(Webhook {
         client: host.client.clone(),
         manifest_limit: options.manifest_limit,
-        default_set,
+        default_set: default_cluster_set,
     });
     host.serve_http(tower::service_fn(move |request| {
         let webhook = webhook.clone();
-        let answer = move |request| async move { respond(webhook.answer(request).await) };
-        async move { Ok::<_, Infallible>(observe::review(request, answer).await) }
+        let result = move |request| async move { respond(webhook.answer(request).await) };
+        async move { Ok::<_, Infallible>(telemetry::review(request, result).await) }
     }))
     .await
 }
@@ -79,19 +79,19 @@ impl Webhook {
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(bad_request)?.to_bytes();
         let review = || Review::parse(&body).map_err(bad_request);
         match head.uri.path() {
-            VALIDATE_WORK => review().map(|it| it.answer(self.check_work("spec", &it.object["spec"]))),
-            VALIDATE_REPLICA_SET => review().map(|it| {
-                it.answer(
-                    self.check_work("spec.manifestWorkTemplate", &it.object["spec"]["manifestWorkTemplate"]),
+            VALIDATE_WORK => review().map(|review| review.answer(self.check_work("spec", &review.object["spec"]))),
+            VALIDATE_REPLICA_SET => review().map(|review| {
+                review.answer(
+                    self.check_work("spec.manifestWorkTemplate", &review.object["spec"]["manifestWorkTemplate"]),
                 )
             }),
-            MUTATE_CLUSTER => review().map(|it| {
-                it.answer(clusters::complete(&it.object, &it.old_object, self.default_set, Timestamp::now()))
+            MUTATE_CLUSTER => review().map(|review| {
+                review.answer(clusters::complete(&review.object, &review.old_object, self.default_set, Timestamp::now()))
             }),
             MUTATE_REPLICA_SET => review()
                 .map(|review| review.answer(Ok(teams::run_as_team(&review.object, &review.namespace)))),
             VALIDATE_CLUSTER => self.ask(&review()?, check_namespace).await,
-            VALIDATE_JOIN => self.ask(&review()?, joining::check).await,
+            VALIDATE_JOIN => self.ask(&review()?, join_tokens::check).await,
             VALIDATE_PLACEMENT => self.ask(&review()?, placements::check).await,
             CONVERSION_PATH => convert::answer(&body).map_err(bad_request),
             path => Err((StatusCode::NOT_FOUND, format!("there is no webhook at {path}"))),
@@ -131,8 +131,8 @@ fn bad_request(error: impl std::fmt::Display) -> Refusal {
     (StatusCode::BAD_REQUEST, format!("the request cannot be read: {error}"))
 }
 
-fn respond(answer: Result<Value, Refusal>) -> Response<Body> {
-    let (status, content_type, text) = match answer {
+fn respond(result: Result<Value, Refusal>) -> Response<Body> {
+    let (status, content_type, text) = match result {
         Ok(review) => (StatusCode::OK, "application/json", review.to_string()),
         Err((status, text)) => (status, "text/plain; charset=utf-8", text),
     };

@@ -81,7 +81,7 @@ async fn may_approve(client: &Client, review: &Review, rollout: &str) -> kube::R
         resource_attributes: Some(attributes),
         non_resource_attributes: None,
     };
-    let question = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
-    let answer = Api::all(client.clone()).create(&PostParams::default(), &question).await?;
-    Ok(answer.status.is_some_and(|status| status.allowed))
+    let access_review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+    let response = Api::all(client.clone()).create(&PostParams::default(), &access_review).await?;
+    Ok(response.status.is_some_and(|status| status.allowed))
 }

@@ -35,9 +35,9 @@ impl Review {
     }
 
     /// A refusal has the form of the API server's own, so clients can tell which field it is about.
-    pub(crate) fn answer(&self, verdict: Verdict) -> Value {
-        let mut response = json!({"uid": self.uid, "allowed": verdict.is_ok()});
-        match verdict {
+    pub(crate) fn answer(&self, result: Verdict) -> Value {
+        let mut response = json!({"uid": self.uid, "allowed": result.is_ok()});
+        match result {
             Ok(None) => {}
             Ok(Some(changed)) => {
                 response["patchType"] = "JSONPatch".into();

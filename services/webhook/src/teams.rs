@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use windrose_api::work::Executor;
 
 /// The API server asks only about a replica set that names no account, by an author who may not act as the agent.
-pub(crate) fn run_as_team(set: &Value, team: &str) -> Option<Value> {
-    let mut set = set.clone();
-    let template = set.pointer_mut("/spec/manifestWorkTemplate")?.as_object_mut()?;
+pub(crate) fn run_as_team(replica_set: &Value, team: &str) -> Option<Value> {
+    let mut replica_set = replica_set.clone();
+    let template = replica_set.pointer_mut("/spec/manifestWorkTemplate")?.as_object_mut()?;
     template.insert("executor".to_owned(), json!(Executor::of_team(team)));
-    Some(set)
+    Some(replica_set)
 }

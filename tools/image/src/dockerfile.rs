@@ -25,8 +25,8 @@ fn it_builds_this_workspaces_binary_and_runs_it_as_the_packed_image_does() {
     let workspace = workspace();
     let dockerfile = read("Dockerfile");
     let package =
-        workspace["packages"].as_array().unwrap().iter().find(|it| it["name"] == "windrose").unwrap();
-    let binary = package["targets"].as_array().unwrap().iter().find(|it| it["kind"][0] == "bin").unwrap();
+        workspace["packages"].as_array().unwrap().iter().find(|package| package["name"] == "windrose").unwrap();
+    let binary = package["targets"].as_array().unwrap().iter().find(|target| target["kind"][0] == "bin").unwrap();
     let binary = binary["name"].as_str().unwrap();
     for expected in [
         format!("/rust:{}-", env!("CARGO_PKG_RUST_VERSION")),
@@ -47,12 +47,12 @@ fn its_context_has_every_file_that_cargo_looks_for() {
     let ignored = read(".dockerignore");
     let root = Path::new(ROOT).canonicalize().unwrap();
     let targets =
-        workspace["packages"].as_array().unwrap().iter().flat_map(|it| it["targets"].as_array().unwrap());
-    let sources = targets.map(|it| Path::new(it["src_path"].as_str().unwrap()).canonicalize().unwrap());
-    for path in sources.chain(["Cargo.toml", "Cargo.lock"].map(|it| root.join(it))) {
+        workspace["packages"].as_array().unwrap().iter().flat_map(|package| package["targets"].as_array().unwrap());
+    let sources = targets.map(|target| Path::new(target["src_path"].as_str().unwrap()).canonicalize().unwrap());
+    for path in sources.chain(["Cargo.toml", "Cargo.lock"].map(|name| root.join(name))) {
         let top = path.strip_prefix(&root).unwrap().iter().next().unwrap().to_str().unwrap();
         assert!(
-            ignored.lines().any(|it| it.strip_prefix('!') == Some(top)),
+            ignored.lines().any(|line| line.strip_prefix('!') == Some(top)),
             ".dockerignore leaves out {top}"
         );
     }

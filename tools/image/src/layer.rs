@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-/// Sorted by path, which puts each folder before what it holds.
+/// The files of one tar stream. They are sorted by path, which puts each folder before what it holds.
 #[derive(Default)]
 pub(crate) struct Layer(BTreeMap<PathBuf, Entry>);
 

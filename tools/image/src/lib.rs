@@ -32,7 +32,7 @@ pub struct Image {
     pub command: String,
     /// Its arguments, unless a container gives its own.
     pub args: Vec<String>,
-    /// The PEM certificates that the image trusts where no authority is configured.
+    /// The PEM certificates that the image trusts where no CA is configured.
     pub ca_bundle: Option<PathBuf>,
 }
 

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use windrose_image::{Image, Reference};
 
-/// What the manifests in `k8s/` ask for.
+/// The image that the manifests in `k8s/` ask for.
 const DEFAULT_TAG: &str = concat!("localhost/windrose:", env!("CARGO_PKG_VERSION"));
-/// Where Debian and Alpine, and then Fedora, keep theirs.
+/// Where Debian and Alpine, and then Fedora, keep their CA bundle.
 const SYSTEM_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
 
 /// Packs a windrose binary, and the libraries that it loads, into an OCI tarball.
@@ -30,7 +30,7 @@ struct Options {
 
 fn main() -> ExitCode {
     let Options { binary, tag, output, ca_bundle } = Options::parse();
-    let system = || SYSTEM_BUNDLES.into_iter().map(Path::new).find(|it| it.is_file()).map(Path::to_owned);
+    let system = || SYSTEM_BUNDLES.into_iter().map(Path::new).find(|path| path.is_file()).map(Path::to_owned);
     let image = Image {
         reference: tag,
         program: binary,

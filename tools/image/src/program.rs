@@ -15,7 +15,7 @@ pub(crate) struct Program {
     pub bytes: Vec<u8>,
     /// As OCI spells it.
     pub architecture: &'static str,
-    /// With the loader. Empty for a static program.
+    /// The shared libraries, including the loader. Empty for a static program.
     pub libraries: BTreeSet<PathBuf>,
 }
 
@@ -53,7 +53,7 @@ fn libraries_of(program: &Path) -> Result<BTreeSet<PathBuf>> {
     ensure!(output.status.success(), "ldd says: {}", String::from_utf8_lossy(&output.stderr).trim());
     let mut libraries = parse_ldd(&String::from_utf8_lossy(&output.stdout))?;
     if let Some(libc) = libraries.iter().find(|library| library.ends_with("libc.so.6")).cloned() {
-        libraries.extend(RESOLVERS.iter().map(|name| libc.with_file_name(name)).filter(|it| it.exists()));
+        libraries.extend(RESOLVERS.iter().map(|name| libc.with_file_name(name)).filter(|path| path.exists()));
     }
     Ok(libraries)
 }
@@ -66,7 +66,7 @@ pub(crate) fn parse_ldd(listing: &str) -> Result<BTreeSet<PathBuf>> {
         let (name, path) = line.split_once(" => ").unwrap_or((line, line));
         ensure!(path != "not found", "{name} is missing");
         // The loader must be where the program names it, even if that is a link.
-        libraries.extend([name, path].into_iter().find(|it| it.starts_with('/')).map(PathBuf::from));
+        libraries.extend([name, path].into_iter().find(|candidate| candidate.starts_with('/')).map(PathBuf::from));
     }
     Ok(libraries)
 }

@@ -64,9 +64,9 @@ fn what_is_no_program_is_refused_and_the_old_image_stays() {
     let [script, missing, output] = ["script", "missing", "image.tar"].map(|name| dir.path().join(name));
     fs::write(&script, "#!/bin/sh\n").unwrap();
     fs::write(&output, "old").unwrap();
-    for (program, complaint) in [(script, "script is not a Linux executable"), (missing, "cannot read")] {
+    for (program, expected) in [(script, "script is not a Linux executable"), (missing, "cannot read")] {
         let error = image(program).write(&output).unwrap_err().to_string();
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected), "{error}");
     }
     assert_eq!(fs::read(output).unwrap(), b"old");
     assert!(image("/bin/sh").write(dir.path()).unwrap_err().to_string().ends_with("is not a file"));

@@ -1,4 +1,4 @@
-//! Runs the parts that live inside this process on a thread of their own.
+//! Runs in-process tasks, such as proxies and simulated controllers, each on a thread of its own.
 //!
 //! Tests share one sandbox, and each has its own runtime. A task spawned on the caller's runtime would end
 //! with the test that happened to start it.
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tokio::runtime;
 use tokio::sync::oneshot;
 
-/// Dropping this cancels the work.
+/// A future that runs on its own thread and runtime. Dropping this cancels the future.
 pub(crate) struct Background {
     _stop: oneshot::Sender<()>,
 }

@@ -33,11 +33,11 @@ pub enum Controllers {
     None,
     /// Garbage collection, namespace deletion and role aggregation.
     Cleanup,
-    /// Those, and the signing of client certificates that last at most this long.
+    /// The controllers of `Cleanup`, and the signing of client certificates that last at most this long.
     Hub { certificate_seconds: u32 },
-    /// The first three, the workload and volume controllers, and a simulated node with storage.
+    /// The controllers of `Cleanup`, the workload and volume controllers, and a simulated node with storage.
     Workloads,
-    /// The same, and no admission webhook is called. A chart's own would never answer, since its pods are
+    /// Like `Workloads`, but no admission webhook is called. A chart's webhook would never answer, since its pods are
     /// simulated.
     WorkloadsWithoutWebhooks,
 }
@@ -59,8 +59,8 @@ impl Controllers {
     }
 
     fn disabled_admission_plugins(self) -> &'static str {
-        // No controller creates the `default` ServiceAccounts that the first demands of pods, or takes off
-        // the taint that the second gives a new node.
+        // No controller creates the `default` ServiceAccounts that the plugin ServiceAccount demands of pods, or
+        // removes the taint that TaintNodesByCondition gives a new node.
         match self {
             Self::WorkloadsWithoutWebhooks => {
                 "ServiceAccount,TaintNodesByCondition,MutatingAdmissionWebhook,ValidatingAdmissionWebhook"
@@ -81,15 +81,15 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Starts a control plane, whose `name` must be unique in the lab. On return `crds` are served, and the
+    /// Starts a control plane, whose `name` must be unique in the process group. On return `crds` are served, and the
     /// garbage collector knows them.
     pub async fn start(
-        lab: &Lab,
+        group: &Lab,
         name: &str,
         crds: &[CustomResourceDefinition],
         controllers: Controllers,
     ) -> Result<Self> {
-        let mut plane = Self::start_api_server(lab, name, controllers).await?;
+        let mut plane = Self::start_api_server(group, name, controllers).await?;
         plane.api_server.supervise(plane.install_crds(crds)).await?;
         if let Some(names) = controllers.flag() {
             plane.controller_manager = Some(plane.start_controller_manager(&names, controllers).await?);
@@ -102,20 +102,20 @@ impl ControlPlane {
         Ok(plane)
     }
 
-    async fn start_api_server(lab: &Lab, name: &str, controllers: Controllers) -> Result<Self> {
-        let (program, etcd) = tokio::try_join!(Tool::ApiServer.find(), lab.etcd())?;
+    async fn start_api_server(group: &Lab, name: &str, controllers: Controllers) -> Result<Self> {
+        let (program, etcd) = tokio::try_join!(Tool::ApiServer.find(), group.etcd())?;
         let process_name = format!("{name}-apiserver");
-        let tls = lab.certificate(&process_name)?;
+        let tls = group.certificate(&process_name)?;
         let server = Server {
             name: name.to_owned(),
-            address: lab.address()?,
+            address: group.address()?,
             ca_pem: fs::read_to_string(tls.ca_file)?,
         };
-        let kubeconfig = lab.home().file(&format!("{name}.kubeconfig"))?;
+        let kubeconfig = group.home().file(&format!("{name}.kubeconfig"))?;
         let admin = Credentials::write(&server, &format!("{name}-admin"), random_token()?, kubeconfig)?;
 
         let private_file = |suffix: &str, content: String| {
-            let path = lab.scratch().join(format!("{name}-{suffix}"));
+            let path = group.scratch().join(format!("{name}-{suffix}"));
             write_private(&path, content).map(|()| path)
         };
         let tokens = private_file("tokens.csv", format!("{},admin,admin,system:masters\n", admin.token()))?;
@@ -124,7 +124,7 @@ impl ControlPlane {
         private_file("clients.key", client_ca_key)?;
 
         let api_server = etcd
-            .serve(lab.program(&process_name, program), name)
+            .serve(group.program(&process_name, program), name)
             .flag("--bind-address", "127.0.0.1")
             .flag("--secure-port", server.address.port().to_string())
             .flag("--tls-cert-file", tls.cert_file)
@@ -141,7 +141,7 @@ impl ControlPlane {
             // On loopback, so a webhook that names a Service cannot reach another host.
             .flag("--service-cluster-ip-range", "127.96.0.0/16")
             // Go dials loopback directly, and all else through this proxy, where nothing listens.
-            .env("HTTPS_PROXY", format!("http://{}", lab.address()?))
+            .env("HTTPS_PROXY", format!("http://{}", group.address()?))
             .env("NO_PROXY", if controllers == Controllers::WorkloadsWithoutWebhooks { "" } else { ".svc" })
             .flag("--disable-admission-plugins", controllers.disabled_admission_plugins())
             .args(["--allow-privileged=true"])
@@ -150,11 +150,11 @@ impl ControlPlane {
             .ready_when(Probe::ApiServer(Box::new(admin.clone())))
             .start()
             .await?;
-        Ok(Self { server, admin, _simulation: None, controller_manager: None, api_server, lab: lab.clone() })
+        Ok(Self { server, admin, _simulation: None, controller_manager: None, api_server, lab: group.clone() })
     }
 
     async fn start_controller_manager(&self, names: &str, controllers: Controllers) -> Result<Process> {
-        let mut launch = self
+        let mut spec = self
             .lab
             .program(&format!("{}-controller-manager", self.name()), Tool::ControllerManager.find().await?)
             .flag("--kubeconfig", self.kubeconfig())
@@ -164,17 +164,17 @@ impl ControlPlane {
             .args(["--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"]);
         if let Controllers::Hub { certificate_seconds } = controllers {
             let file = |suffix| self.lab.scratch().join(format!("{}-{suffix}", self.name()));
-            launch = launch
+            spec = spec
                 .flag("--cluster-signing-cert-file", file("clients.crt"))
                 .flag("--cluster-signing-key-file", file("clients.key"))
                 .flag("--cluster-signing-duration", format!("{certificate_seconds}s"));
         }
-        let process = launch.spawn()?;
-        // It serves no health check, but the built-in `admin` role has no rules until it is at work.
+        let process = spec.spawn()?;
+        // The controller manager serves no health check, but the `admin` role has no rules until it runs.
         let roles = Api::<ClusterRole>::all(self.client()?);
         let aggregated = until("the controller manager", || async {
             let rules = roles.get("admin").await?.rules.unwrap_or_default();
-            ensure!(!rules.is_empty(), "it has not aggregated the built-in roles");
+            ensure!(!rules.is_empty(), "the ClusterRole admin has no aggregated rules");
             Ok(())
         });
         process.supervise(aggregated).await?;
@@ -200,7 +200,7 @@ impl ControlPlane {
         self.admin.kubeconfig()
     }
 
-    /// A new client with the administrator's rights. See [`Credentials::client`].
+    /// A new client with the administrator's permissions. See [`Credentials::client`].
     pub fn client(&self) -> Result<Client> {
         self.admin.client()
     }
@@ -240,7 +240,7 @@ impl ControlPlane {
         Ok(())
     }
 
-    /// Installs the account and the rights of a part of Windrose, and returns its credentials.
+    /// Installs the ServiceAccount and the RBAC of a component of Windrose, and returns its credentials.
     pub async fn admit(&self, identity: &Identity) -> Result<Credentials> {
         let Identity { account, cluster_wide, namespaced } = identity;
         let namespace = account.namespace().context("the account has no namespace")?;
@@ -259,7 +259,7 @@ impl ControlPlane {
     }
 
     /// Credentials of a ServiceAccount, which is created, with its namespace, if it is missing. A new one
-    /// has no rights.
+    /// has no permissions.
     pub async fn service_account(&self, namespace: &str, name: &str) -> Result<Credentials> {
         let client = self.client()?;
         let account = json!({"name": name, "namespace": namespace});

@@ -35,10 +35,10 @@ pub(crate) fn new_key() -> Result<KeyPair> {
     PrivateKey::generate().map(KeyPair::from)
 }
 
-/// PEM files for one server on loopback, signed by an authority that signs nothing else.
+/// PEM files for one server on loopback, signed by a CA that signs nothing else.
 #[derive(Clone, Debug)]
 pub struct Certificate {
-    /// The authority, for clients to trust. Its key is not kept.
+    /// The CA, for clients to trust. Its key is not kept.
     pub ca_file: PathBuf,
     /// Valid for `127.0.0.1` and `localhost`.
     pub cert_file: PathBuf,
@@ -47,7 +47,7 @@ pub struct Certificate {
 
 impl Certificate {
     pub(crate) fn issue(dir: &Path, name: &str) -> Result<Self> {
-        let authority = CertifiedIssuer::self_signed(authority(name), new_key()?)?;
+        let ca = CertifiedIssuer::self_signed(authority(name), new_key()?)?;
         let mut server = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
         server.distinguished_name.push(DnType::CommonName, name);
         server.use_authority_key_identifier_extension = true;
@@ -60,22 +60,22 @@ impl Certificate {
             cert_file: dir.join(format!("{name}.crt")),
             key_file: dir.join(format!("{name}.key")),
         };
-        write_private(&files.ca_file, authority.pem())?;
-        write_private(&files.cert_file, server.signed_by(&key, &authority)?.pem())?;
+        write_private(&files.ca_file, ca.pem())?;
+        write_private(&files.cert_file, server.signed_by(&key, &ca)?.pem())?;
         write_private(&files.key_file, key.serialize_pem())?;
         Ok(files)
     }
 }
 
 fn authority(name: &str) -> CertificateParams {
-    let mut authority = CertificateParams::default();
-    authority.distinguished_name.push(DnType::CommonName, format!("windrose sandbox CA for {name}"));
-    authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    authority
+    let mut ca = CertificateParams::default();
+    ca.distinguished_name.push(DnType::CommonName, format!("windrose sandbox CA for {name}"));
+    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    ca
 }
 
-/// A new authority for client certificates, and its key, as PEM.
+/// A new CA for client certificates, and its key, as PEM.
 pub(crate) fn client_authority(name: &str) -> Result<(String, String)> {
     let key = new_key()?;
     Ok((authority(&format!("the clients of {name}")).self_signed(&key)?.pem(), key.serialize_pem()))
@@ -129,7 +129,7 @@ impl Credentials {
     }
 }
 
-/// Where an API server is, and how to recognise it.
+/// An API server's name, address and CA.
 pub(crate) struct Server {
     pub(crate) name: String,
     pub(crate) address: SocketAddr,

@@ -29,13 +29,13 @@ impl Report {
     }
 }
 
-/// Runs `owner`, a command that calls [`own`], and returns its summary once the sandbox is ready.
+/// Runs `owner`, a command that calls [`run_owner`], and returns its summary once the sandbox is ready.
 pub async fn start(mut owner: Command, report: impl Fn(&str)) -> Result<String> {
     // Here, where a download can show its progress.
     Sandbox::find_tools().await?;
     owner.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut owner = owner.spawn().context("cannot start the sandbox in the background")?;
-    let mut lines = BufReader::new(owner.stdout.take().context("the owner has no output")?).lines();
+    let mut lines = BufReader::new(owner.stdout.take().context("the sandbox's background process has no standard output")?).lines();
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line) {
             Ok(Report::Step(step)) => report(&step),

@@ -1,4 +1,4 @@
-//! The store behind a lab's API servers.
+//! The etcd behind a process group's API servers.
 
 use std::path::PathBuf;
 
@@ -12,11 +12,11 @@ use crate::{Lab, Launch, Tool};
 pub(crate) const ETCD_ON_ARM: Option<(&str, &str)> =
     if cfg!(target_arch = "aarch64") { Some(("ETCD_UNSUPPORTED_ARCH", "arm64")) } else { None };
 
-// Sockets in the scratch folder, where every process of the lab runs. etcd insists on the form `host:port`.
+// Sockets in the scratch folder, where every process of the process group runs. etcd insists on the form `host:port`.
 pub(crate) const CLIENT_SOCKET: &str = "etcd-clients:0";
 const PEER_SOCKET: &str = "etcd-peers:0";
 
-/// One etcd, reachable only through the lab's private folder.
+/// One etcd, reachable only through the process group's private folder.
 ///
 /// A plain port would be open to every user of the machine, and TLS is slow here: an API server opens more
 /// than a hundred connections as it starts.
@@ -25,20 +25,20 @@ pub(crate) struct Etcd {
 }
 
 impl Etcd {
-    pub(crate) async fn start(lab: &Lab) -> Result<Self> {
-        Ok(Self { child: Mutex::new(Self::run(lab).await?) })
+    pub(crate) async fn start(group: &Lab) -> Result<Self> {
+        Ok(Self { child: Mutex::new(Self::run(group).await?) })
     }
 
-    pub(crate) fn data_dir(lab: &Lab) -> PathBuf {
-        lab.scratch().join("etcd")
+    pub(crate) fn data_dir(group: &Lab) -> PathBuf {
+        group.scratch().join("etcd")
     }
 
-    pub(crate) async fn run(lab: &Lab) -> Result<Owned> {
+    pub(crate) async fn run(group: &Lab) -> Result<Owned> {
         let clients = format!("unix://{CLIENT_SOCKET}");
         let peers = format!("unix://{PEER_SOCKET}");
-        let mut launch = lab
+        let mut spec = group
             .program("etcd", Tool::Etcd.find().await?)
-            .flag("--data-dir", Self::data_dir(lab))
+            .flag("--data-dir", Self::data_dir(group))
             .flag("--listen-client-urls", &clients)
             .flag("--advertise-client-urls", &clients)
             .flag("--listen-peer-urls", &peers)
@@ -47,13 +47,13 @@ impl Etcd {
             // Its JSON gateway is of no use here, and would have to dial the socket.
             .args(["--enable-grpc-gateway=false"]);
         if let Some((name, value)) = ETCD_ON_ARM {
-            launch = launch.env(name, value);
+            spec = spec.env(name, value);
         }
-        let process = launch.ready_when(Probe::Creates(lab.scratch().join(CLIENT_SOCKET))).start().await?;
+        let process = spec.ready_when(Probe::Creates(group.scratch().join(CLIENT_SOCKET))).start().await?;
         Ok(process.into_child())
     }
 
-    /// Points an API server at its own part of this store.
+    /// Points an API server at its own key prefix in this etcd.
     pub(crate) fn serve(&self, api_server: Launch, prefix: &str) -> Launch {
         api_server
             .flag("--etcd-servers", format!("unix://{CLIENT_SOCKET}"))

@@ -18,6 +18,7 @@ use anyhow::{Context, Result};
 const LEADER: &str = "trap '' HUP INT TERM; read -r line; kill -s KILL 0";
 const SWEEPER: &str = r#"trap '' HUP INT TERM; read -r line; rm -rf -- "$1""#;
 
+/// Kills the adopted processes and removes their folder when it is dropped, or when this process dies.
 pub(crate) struct Guard {
     // Fields drop in order: the group is killed, the sweeper's pipe closes, the sweeper is awaited.
     leader: Shell,

@@ -1,7 +1,7 @@
 //! The folder that a sandbox shows its user: kubeconfigs, `env` and logs.
 //!
-//! One file there does two jobs. Its lock says that a sandbox is running, which a pid could not say
-//! reliably. Its lines name what the sandbox created, so that nothing else is ever removed.
+//! The lock file there does two jobs. Its lock says that a sandbox is running, which a pid could not say
+//! reliably. Its lines are the inventory of what the sandbox created, so that nothing else is ever removed.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
@@ -18,9 +18,10 @@ const LEDGER: &str = "windrose-sandbox.lock";
 /// Created by [`down`] to ask the owner to stop.
 const STOP: &str = "stop";
 const LOGS: &str = "logs";
-/// In the ledger if the folder itself is ours.
+/// Listed in the lock file if the sandbox created the folder itself.
 const FOLDER: &str = ".";
 
+/// A sandbox's folder, locked for as long as this lives.
 pub(crate) struct Home {
     dir: PathBuf,
     ledger: File,
@@ -36,17 +37,17 @@ impl Home {
         if !dir.join(LEDGER).exists() {
             refuse_foreign_files(&dir)?;
         }
-        let ledger = open_ledger(&dir, true).with_context(|| format!("cannot write in {shown}"))?;
+        let lock_file = open_ledger(&dir, true).with_context(|| format!("cannot write in {shown}"))?;
         ensure!(
-            try_lock(&ledger)?,
+            try_lock(&lock_file)?,
             "a sandbox is already running in {shown}; stop it with `windrose dev down --dir {shown}`"
         );
         refuse_foreign_files(&dir)?;
         let folder_is_ours = created || recorded(&dir)?.contains(FOLDER);
         remove_ours(&dir, |_| true)?;
-        ledger.set_len(0)?;
+        lock_file.set_len(0)?;
 
-        let home = Self { dir, ledger };
+        let home = Self { dir, ledger: lock_file };
         if folder_is_ours {
             home.file(FOLDER)?;
         }
@@ -85,7 +86,7 @@ impl Drop for Home {
     /// The credentials are worthless now. The logs stay, to explain what happened.
     fn drop(&mut self) {
         // If the folder was deleted, what stands at its path now belongs to someone else.
-        if self.ledger.metadata().is_ok_and(|ledger| ledger.nlink() > 0) {
+        if self.ledger.metadata().is_ok_and(|lock_file| lock_file.nlink() > 0) {
             let _ = remove_ours(&self.dir, |name| !name.starts_with(LOGS));
         }
     }
@@ -104,17 +105,17 @@ pub enum Down {
 
 /// Stops the sandbox in `dir`, whichever process owns it, and removes the files that it created.
 pub async fn down(dir: &Path) -> Result<Down> {
-    let ledger = match open_ledger(dir, false) {
+    let lock_file = match open_ledger(dir, false) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Down::Absent),
         opened => opened.with_context(|| format!("cannot open {}", dir.join(LEDGER).display()))?,
     };
-    let running = !try_lock(&ledger)?;
+    let running = !try_lock(&lock_file)?;
     until("the sandbox to stop", || async {
-        if try_lock(&ledger)? {
+        if try_lock(&lock_file)? {
             return Ok(());
         }
         File::create(dir.join(STOP))?;
-        bail!("its owner still holds {}", dir.join(LEDGER).display())
+        bail!("the sandbox's process still holds the lock on {}", dir.join(LEDGER).display())
     })
     .await?;
 
@@ -148,8 +149,8 @@ fn open_ledger(dir: &Path, create: bool) -> io::Result<File> {
     OpenOptions::new().append(true).create(create).mode(0o600).custom_flags(no_links).open(dir.join(LEDGER))
 }
 
-fn try_lock(ledger: &File) -> Result<bool> {
-    match ledger.try_lock() {
+fn try_lock(lock_file: &File) -> Result<bool> {
+    match lock_file.try_lock() {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),
         Err(TryLockError::Error(error)) => Err(error).context("cannot lock the sandbox's folder"),
@@ -167,7 +168,7 @@ fn recorded(dir: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
-/// What the folder holds besides the ledger, logs before their folder. Links are not followed.
+/// What the folder holds besides the lock file, logs before their folder. Links are not followed.
 fn present(dir: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(dir).with_context(|| format!("cannot read {}", dir.display()))? {

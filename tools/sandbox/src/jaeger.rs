@@ -27,17 +27,17 @@ pub struct Jaeger {
 
 impl Jaeger {
     /// Starts Jaeger, behind a relay if it is too old to take OTLP itself.
-    pub async fn start(lab: &Lab) -> Result<Self> {
+    pub async fn start(group: &Lab) -> Result<Self> {
         let program = Tool::Jaeger.find().await?;
-        let mut command = lab.command(&program)?;
+        let mut command = group.command(&program)?;
         let help = unblock(move || command.arg("--help").output().context("cannot run Jaeger")).await?;
         let help = String::from_utf8_lossy(&help.stdout);
 
-        let admin = lab.address()?;
-        let query = lab.address()?;
-        let collector = lab.address()?;
-        let otlp = lab.address()?;
-        let mut launch = lab
+        let admin = group.address()?;
+        let query = group.address()?;
+        let collector = group.address()?;
+        let otlp = group.address()?;
+        let mut spec = group
             .program("jaeger", program)
             .flag("--memory.max-traces", MAX_TRACES)
             // Otherwise it traces its own queries, and sends those spans to a port that is not ours.
@@ -51,17 +51,17 @@ impl Jaeger {
                 OTLP_FLAG => otlp,
                 // Listeners that are of no use here but cannot be turned off.
                 udp if udp.starts_with("--processor.") => SocketAddr::new(admin.ip(), 0),
-                _ => lab.address()?,
+                _ => group.address()?,
             };
-            launch = launch.flag(flag, address.to_string());
+            spec = spec.flag(flag, address.to_string());
         }
         let relay = if help.contains(OTLP_FLAG) {
-            launch = launch.args(["--collector.otlp.enabled=true"]);
+            spec = spec.args(["--collector.otlp.enabled=true"]);
             None
         } else {
             Some(relay::start(otlp, collector)?)
         };
-        let process = launch.ready_when(Probe::Http(admin, "/")).start().await?;
+        let process = spec.ready_when(Probe::Http(admin, "/")).start().await?;
         Ok(Self { query, otlp, _relay: relay, process })
     }
 
@@ -76,8 +76,8 @@ impl Jaeger {
     }
 
     /// Makes a process send its spans here, promptly.
-    pub fn collect_from(&self, launch: Launch) -> Launch {
-        launch.env("OTEL_EXPORTER_OTLP_ENDPOINT", self.otlp_endpoint()).env("OTEL_BSP_SCHEDULE_DELAY", "200")
+    pub fn collect_from(&self, spec: Launch) -> Launch {
+        spec.env("OTEL_EXPORTER_OTLP_ENDPOINT", self.otlp_endpoint()).env("OTEL_BSP_SCHEDULE_DELAY", "200")
     }
 
     /// The `data` that the query API answers for a path such as `/api/services`.

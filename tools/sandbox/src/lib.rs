@@ -1,6 +1,6 @@
 //! A whole fleet on loopback, for the demo and the tests.
 //!
-//! A [`Lab`] owns processes, ports and files, and leaves none behind. In it, tests start the parts they
+//! A [`ProcessGroup`] owns processes, ports and files, and leaves none behind. In it, tests start what they
 //! need: a [`ControlPlane`], a [`Jaeger`], any [`Process`]. A [`Sandbox`] is all of them put together.
 //!
 //! Nothing here is tied to the runtime that started it, so tests may share one in a static.
@@ -14,11 +14,11 @@ mod guard;
 mod home;
 mod http;
 mod jaeger;
-mod lab;
-mod link;
 mod metrics;
 mod port;
 mod process;
+mod process_group;
+mod proxy;
 mod sandbox;
 mod signal;
 mod simulation;
@@ -31,9 +31,9 @@ pub use control_plane::{ControlPlane, Controllers};
 pub use credentials::{Certificate, Credentials};
 pub use home::{Down, down};
 pub use jaeger::Jaeger;
-pub use lab::Lab;
-pub use link::{Link, Traffic};
 pub use process::{Launch, Process};
+pub use process_group::Lab;
+pub use proxy::{Link, Traffic};
 pub use sandbox::{
     Brokers, MAX_CLUSTERS, MAX_REPLICAS, Options, Part, Replica, SCALABLE, SYSTEM_NAMESPACE, Sandbox, Step,
     WorkDriver, scale, shell_word,

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::wait::{POLL_INTERVAL, until};
 use crate::{Credentials, Lab, http, metrics};
 
-/// What Kubernetes grants a pod by default.
+/// The default of a pod's `terminationGracePeriodSeconds`.
 const STOP_LIMIT: Duration = Duration::from_secs(30);
 const TAIL_LINES: usize = 15;
 const TAIL_WIDTH: usize = 400;
@@ -34,7 +34,7 @@ impl Probe {
     async fn passes(&self) -> Result<()> {
         match self {
             Self::Started => {}
-            Self::Creates(path) => ensure!(path.exists(), "it has not created {}", path.display()),
+            Self::Creates(path) => ensure!(path.exists(), "{} does not exist", path.display()),
             Self::Listens(address) => drop(tokio::net::TcpStream::connect(address).await?),
             Self::Http(address, path) => drop(http::get(*address, path).await?),
             Self::ApiServer(admin) => {
@@ -61,10 +61,10 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub(crate) fn new(lab: Lab, name: &str, program: &Path) -> Self {
+    pub(crate) fn new(group: Lab, name: &str, program: &Path) -> Self {
         let name = name.to_owned();
         let program = Mutex::new(program.to_owned());
-        Self { name, program, args: Mutex::default(), env: Vec::new(), probe: Probe::Started, lab }
+        Self { name, program, args: Mutex::default(), env: Vec::new(), probe: Probe::Started, lab: group }
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -82,7 +82,7 @@ impl Launch {
         self
     }
 
-    /// Makes the process count as ready once it takes connections there.
+    /// Makes the process count as ready once it accepts connections at `address`.
     pub fn listening_on(self, address: SocketAddr) -> Self {
         self.ready_when(Probe::Listens(address))
     }
@@ -136,7 +136,7 @@ impl Drop for Owned {
     }
 }
 
-/// A process of a [`Lab`]. Dropping it kills the process.
+/// A process of a [`ProcessGroup`]. Dropping it kills the process.
 pub struct Process {
     child: Mutex<Owned>,
     log_file: PathBuf,
@@ -163,12 +163,12 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.log_file).unwrap_or_default()).into_owned()
     }
 
-    /// Where it serves probes and metrics, if it does.
+    /// Where the process serves probes and metrics, if it does.
     pub fn admin_address(&self) -> Option<SocketAddr> {
         if let Probe::Http(address, _) = self.launch.probe { Some(address) } else { None }
     }
 
-    /// Gets a page such as `/metrics` from the admin port. An answer other than 2xx is an error.
+    /// Gets a path such as `/metrics` from the admin port. An answer other than 2xx is an error.
     pub async fn admin_get(&self, path: &str) -> Result<String> {
         let address = self.admin_address().with_context(|| format!("{} has no admin port", self.name()))?;
         http::get(address, path).await
@@ -189,7 +189,7 @@ impl Process {
         self.child.lock().kill();
     }
 
-    /// Sends SIGTERM and waits. A process that outstays 30 s is killed, and that is an error.
+    /// Sends SIGTERM and waits. A process that still runs after 30 s is killed, and that is an error.
     pub async fn stop(&self) -> Result<ExitStatus> {
         self.signal(Signal::TERM)?;
         timeout(STOP_LIMIT, self.exited()).await.map_err(|_| {
@@ -260,7 +260,7 @@ impl Process {
         result.map_err(|error| self.with_log(&error))
     }
 
-    /// Gives up the hold on the lab, for a process that the lab itself keeps.
+    /// Drops the reference to the process group, so that the group can own this child without a cycle.
     pub(crate) fn into_child(self) -> Owned {
         self.child.into_inner()
     }

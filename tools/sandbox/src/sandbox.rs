@@ -1,4 +1,4 @@
-//! A hub, its clusters, Jaeger and every part of Windrose, each in its own process.
+//! A hub, its clusters, Jaeger and every component of Windrose, each in its own process.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ mod control;
 mod env_file;
 mod fleet;
 mod joining;
-mod launch;
+mod process_specs;
 mod replicas;
 mod upgrade;
 
@@ -31,7 +31,7 @@ pub use replicas::{MAX_REPLICAS, Part, Replica, SCALABLE};
 
 /// Each cluster costs about 400 MiB and several seconds of processor time to start.
 pub const MAX_CLUSTERS: usize = 20;
-/// Where the accounts of Windrose's own parts live, on the hub and on each cluster.
+/// Where the accounts of Windrose's own components live, on the hub and on each cluster.
 pub const SYSTEM_NAMESPACE: &str = "windrose-system";
 
 /// What to start.
@@ -45,16 +45,18 @@ pub struct Options {
     pub dir: Option<PathBuf>,
     /// The longest life of a certificate that the hub signs.
     pub certificate_seconds: u32,
-    /// Whether the services and the agents reach the hub over links, which [`Sandbox::link`] hands out.
+    /// Whether the services and the agents reach the hub through proxies, which [`Sandbox::proxy`] returns.
     pub links: bool,
-    /// That of `fanout`, until [`Sandbox::set_work_driver`]. Any but `Kube` implies `broker`.
+    /// The work driver of `fanout`, until [`Sandbox::set_work_driver`]. Any but `Kube` implies `broker`.
     pub work_driver: WorkDriver,
     /// Whether the broker runs. The agents then join through it, and never reach the hub's API.
     pub broker: bool,
+    /// The paths of the webhooks that `binary` is too old to serve. They are configured by [`Sandbox::upgrade_hub`].
+    pub unserved_webhooks: &'static [&'static str],
 }
 
 impl Options {
-    /// Three clusters, no folder, no links, no broker, and certificates for a year.
+    /// Three clusters, no folder, no proxies, no broker, and certificates for a year.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         Self {
             binary: binary.into(),
@@ -64,14 +66,15 @@ impl Options {
             links: false,
             work_driver: WorkDriver::Kube,
             broker: false,
+            unserved_webhooks: &[],
         }
     }
 }
 
-/// A part of the start that has finished. Parts start side by side, so their order varies.
+/// A step of the startup that has finished. Steps run concurrently, so their order varies.
 #[derive(Clone, Copy, Debug)]
 pub enum Step<'a> {
-    /// Every program is at hand. Until then a download may be drawing its own progress bar.
+    /// Every program is installed. Until then a download may be drawing its own progress bar.
     Tools,
     Jaeger,
     ControlPlane(&'a str),
@@ -99,10 +102,10 @@ pub struct Sandbox {
     work_driver: Mutex<WorkDriver>,
     control: Option<Control>,
     binary: PathBuf,
-    /// Like Services, these two lead to any replica that runs.
+    /// Like Services, `gateway` and `webhook` lead to any replica that runs.
     gateway: Link,
     webhook: Link,
-    /// The gateway's and every service's.
+    /// The serving certificate of the gateway and of every service.
     tls: Certificate,
     ca_file: PathBuf,
     user: Credentials,
@@ -117,22 +120,22 @@ impl Sandbox {
     pub async fn start(options: &Options, report: impl Fn(Step<'_>) + Sync) -> Result<Self> {
         let clusters = options.clusters;
         ensure!(clusters <= MAX_CLUSTERS, "a sandbox has at most {MAX_CLUSTERS} clusters, not {clusters}");
-        let lab = Lab::with_home(options.dir.as_deref())?;
+        let group = Lab::with_home(options.dir.as_deref())?;
         let start = async {
             Self::find_tools().await?;
             if options.work_driver == WorkDriver::Mqtt {
                 Tool::Mosquitto.find().await?;
             }
             report(Step::Tools);
-            let mut sandbox = Self::start_infrastructure(&lab, options, &report).await?;
-            sandbox.start_windrose(&report).await?;
-            write_private(&lab.home().file("env")?, env_file::render(&sandbox.env()))?;
-            sandbox.control = options.dir.as_ref().map(|_| Control::open(&lab)).transpose()?;
+            let mut sandbox = Self::start_infrastructure(&group, options, &report).await?;
+            sandbox.start_windrose(options, &report).await?;
+            write_private(&group.home().file("env")?, env_file::render(&sandbox.env()))?;
+            sandbox.control = options.dir.as_ref().map(|_| Control::open(&group)).transpose()?;
             Ok(sandbox)
         };
         tokio::select! {
             started = Box::pin(start) => started,
-            () = lab.home().stop_requested() => bail!("the sandbox was told to stop while it was starting"),
+            () = group.home().stop_requested() => bail!("the sandbox was told to stop while it was starting"),
         }
     }
 
@@ -143,7 +146,7 @@ impl Sandbox {
     }
 
     async fn start_infrastructure(
-        lab: &Lab,
+        group: &Lab,
         options: &Options,
         report: &(impl Fn(Step<'_>) + Sync),
     ) -> Result<Self> {
@@ -152,7 +155,7 @@ impl Sandbox {
         let agent_crds = crds::agent();
         let hub = async {
             let controllers = Controllers::Hub { certificate_seconds: options.certificate_seconds };
-            let hub = ControlPlane::start(lab, "hub", &hub_crds, controllers).await?;
+            let hub = ControlPlane::start(group, "hub", &hub_crds, controllers).await?;
             hub.apply(fleet::objects()).await?;
             hub.admit(&Identity::of_bootstrap(SYSTEM_NAMESPACE)).await?;
             report(Step::ControlPlane("hub"));
@@ -160,56 +163,56 @@ impl Sandbox {
         };
         let clusters = try_join_all(names.iter().map(|name| async {
             let cluster =
-                ControlPlane::start(lab, name, &agent_crds, Controllers::WorkloadsWithoutWebhooks).await?;
+                ControlPlane::start(group, name, &agent_crds, Controllers::WorkloadsWithoutWebhooks).await?;
             report(Step::ControlPlane(name));
             anyhow::Ok(cluster)
         }));
-        let jaeger = async { Jaeger::start(lab).await.inspect(|_| report(Step::Jaeger)) };
+        let jaeger = async { Jaeger::start(group).await.inspect(|_| report(Step::Jaeger)) };
         let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
 
         let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
-        let parts = Part::all().filter(|&part| has_broker || part != Part::Broker);
-        let slots = Slot::all(lab, &hub, parts.collect(), options.links).await?;
-        let addresses = |part: Part| slots.iter().filter(|it| it.part == part).map(|it| it.address).collect();
+        let components = Part::all().filter(|&component| has_broker || component != Part::Broker);
+        let slots = Slot::all(group, &hub, components.collect(), options.links).await?;
+        let addresses = |component: Part| slots.iter().filter(|slot| slot.part == component).map(|slot| slot.address).collect();
         let brokers = if has_broker {
-            Some(Brokers::start(lab, addresses(Part::Broker), options.work_driver).await?)
+            Some(Brokers::start(group, addresses(Part::Broker), options.work_driver).await?)
         } else {
             None
         };
         Ok(Self {
             agents: Vec::new(),
-            gateway: Link::across(lab, addresses(Part::Gateway))?,
-            webhook: Link::across(lab, addresses(Service::Webhook.into()))?,
+            gateway: Link::across(group, addresses(Part::Gateway))?,
+            webhook: Link::across(group, addresses(Service::Webhook.into()))?,
             slots,
             brokers,
             work_driver: Mutex::new(options.work_driver),
-            agents_link: options.links.then(|| Link::to(lab, hub.address())).transpose()?,
+            agents_link: options.links.then(|| Link::to(group, hub.address())).transpose()?,
             control: None,
             binary: options.binary.clone(),
-            tls: lab.certificate("windrose")?,
-            ca_file: lab.home().file("ca.crt")?,
+            tls: group.certificate("windrose")?,
+            ca_file: group.home().file("ca.crt")?,
             user: hub.service_account(SYSTEM_NAMESPACE, fleet::USER).await?,
             clusters,
             hub,
             jaeger,
-            lab: lab.clone(),
+            lab: group.clone(),
         })
     }
 
-    async fn start_windrose(&mut self, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
+    async fn start_windrose(&mut self, options: &Options, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
         let announce = |process: &Process| report(Step::Process(process.name()));
         write_private(&self.ca_file, fs::read(&self.tls.ca_file)?)?;
-        let parts = Part::all().filter(|&part| part != Part::Operator);
-        try_join_all(parts.filter_map(|part| self.slots_of(part).next()).map(async |slot| {
+        let components = Part::all().filter(|&component| component != Part::Operator);
+        try_join_all(components.filter_map(|component| self.slots_of(component).next()).map(async |slot| {
             let process = self.prepare_replica(slot).await?.start().await?;
             announce(slot.process.get_or_init(|| process));
             anyhow::Ok(())
         }))
         .await?;
 
-        self.enforce_admission(self.webhook.address(), &self.tls.ca_file).await?;
+        self.enforce_admission(options.unserved_webhooks).await?;
         let agents =
-            (1..).zip(&self.clusters).map(async |(number, it)| self.join(number, it).await.inspect(announce));
+            (1..).zip(&self.clusters).map(async |(number, cluster)| self.join(number, cluster).await.inspect(announce));
         self.agents = try_join_all(agents).await?;
         Ok(())
     }
@@ -234,7 +237,7 @@ impl Sandbox {
         self.gateway.address()
     }
 
-    /// The PEM file of the authority that signed the gateway's certificate.
+    /// The PEM file of the CA that signed the gateway's certificate.
     pub fn ca_file(&self) -> &Path {
         &self.ca_file
     }
@@ -244,9 +247,9 @@ impl Sandbox {
         self.user.token()
     }
 
-    /// Where the first replica of a part listens. A service has the certificate of [`Self::ca_file`] there.
-    pub fn service_address(&self, part: impl Into<Part>) -> Option<SocketAddr> {
-        self.slots_of(part.into()).next().map(|slot| slot.address)
+    /// Where the first replica of a component listens. A service has the certificate of [`Self::ca_file`] there.
+    pub fn service_address(&self, component: impl Into<Part>) -> Option<SocketAddr> {
+        self.slots_of(component.into()).next().map(|slot| slot.address)
     }
 
     /// A replica such as `gateway` or `fanout-2`, or an agent such as `cluster1-agent`.
@@ -264,7 +267,7 @@ impl Sandbox {
         &self.agents
     }
 
-    /// The link to the hub of a replica, or the one that all `agents` share. See [`Options::links`].
+    /// The proxy between a replica and the hub, or the one that all `agents` share. See [`Options::proxies`].
     pub fn link(&self, name: &str) -> Option<&Link> {
         match name {
             "agents" => self.brokers().map(Brokers::front).or(self.agents_link.as_ref()),
@@ -294,7 +297,7 @@ impl Sandbox {
     ///
     /// Until then it carries out what [`scale`] asks for.
     pub async fn stop_requested(&self) {
-        let obey = async {
+        let serve_control = async {
             if let Some(control) = &self.control
                 && let Err(error) = control.serve(self).await
             {
@@ -304,11 +307,11 @@ impl Sandbox {
         };
         tokio::select! {
             () = self.lab.home().stop_requested() => {}
-            () = obey => {}
+            () = serve_control => {}
         }
     }
 }
 
-fn with_tls(launch: Launch, tls: &Certificate) -> Launch {
-    launch.flag("--tls-cert-file", &tls.cert_file).flag("--tls-private-key-file", &tls.key_file)
+fn with_tls(spec: Launch, tls: &Certificate) -> Launch {
+    spec.flag("--tls-cert-file", &tls.cert_file).flag("--tls-private-key-file", &tls.key_file)
 }

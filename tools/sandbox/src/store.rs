@@ -1,4 +1,4 @@
-//! A client of the lab's etcd, for what no API server offers: compaction, restoring, and a history with no gaps.
+//! A client of the shared etcd, for what no API server offers: compaction, restoring, and a history with no gaps.
 
 use std::path::Path;
 
@@ -15,14 +15,14 @@ mod model;
 /// How many objects are read at once.
 const PAGE: i64 = 2000;
 
-/// It works only as long as the current runtime.
+/// A gRPC client of the shared etcd. It works only as long as the current runtime.
 #[derive(Clone)]
 pub struct Store(Channel);
 
 /// A write to one object of one control plane.
 #[derive(Debug)]
 pub struct Write {
-    /// What API servers show as `resourceVersion`. It orders the writes of all the lab's control planes.
+    /// What API servers show as `resourceVersion`. It orders the writes of all the process group's control planes.
     pub revision: i64,
     /// `/<control plane>/registry/[<group>/]<plural>/[<namespace>/]<name>`.
     pub key: String,
@@ -30,10 +30,10 @@ pub struct Write {
     pub value: Option<Vec<u8>>,
 }
 
-/// The key of each object, as in a [`Write`], and its size in bytes.
+/// The key of each object, as in an [`EtcdWrite`], and its size in bytes.
 pub type Contents = Vec<(String, usize)>;
 
-/// Every write from some moment on.
+/// A watch on all of etcd, which yields every write since it began.
 pub struct Writes {
     answers: Streaming<model::WatchResponse>,
     revision: i64,
@@ -54,12 +54,12 @@ impl Store {
         let path = model::WATCH;
         let mut etcd = self.ready().await?;
         let call = etcd.streaming(request, PathAndQuery::from_static(path), ProstCodec::default());
-        let mut answers: Streaming<model::WatchResponse> = call.await?.into_inner();
-        let header = answers.message().await?.and_then(|answer| answer.header);
-        Ok(Writes { answers, revision: header.context("etcd did not start the watch")?.revision })
+        let mut responses: Streaming<model::WatchResponse> = call.await?.into_inner();
+        let header = responses.message().await?.and_then(|response| response.header);
+        Ok(Writes { answers: responses, revision: header.context("etcd did not start the watch")?.revision })
     }
 
-    /// What is stored now, without the older revisions.
+    /// The size of each object that is stored now, without the older revisions.
     pub async fn contents(&self) -> Result<Contents> {
         let mut contents = Contents::new();
         let mut from = vec![0];
@@ -68,17 +68,17 @@ impl Store {
             let Some(last) = page.kvs.last() else { return Ok(contents) };
             from = [&last.key[..], &[0]].concat();
             let sizes =
-                page.kvs.iter().map(|it| (String::from_utf8_lossy(&it.key).into_owned(), it.value.len()));
+                page.kvs.iter().map(|entry| (String::from_utf8_lossy(&entry.key).into_owned(), entry.value.len()));
             contents.extend(sizes);
         }
     }
 
-    /// That of the latest write.
+    /// The revision of the latest write.
     pub async fn revision(&self) -> Result<i64> {
         Ok(self.range(vec![0], Vec::new()).await?.header.context("etcd sent no revision")?.revision)
     }
 
-    /// Stores an object as it is, uid and all, under a key like that of a [`Write`]. JSON does for any kind.
+    /// Stores an object as it is, uid and all, under a key like that of an [`EtcdWrite`]. JSON does for any kind.
     pub async fn put(&self, key: &str, value: Vec<u8>) -> Result<()> {
         let request = Request::new(model::PutRequest { key: key.into(), value });
         let path = PathAndQuery::from_static(model::PUT);
@@ -116,9 +116,9 @@ impl Store {
 impl Writes {
     /// The next writes, in order. Each revision has a write, so one that is missed is noticed, and an error.
     pub async fn next(&mut self) -> Result<Vec<Write>> {
-        let answer = self.answers.message().await?.filter(|answer| !answer.canceled);
+        let response = self.answers.message().await?.filter(|response| !response.canceled);
         let mut writes = Vec::new();
-        for event in answer.context("etcd ended the watch")?.events {
+        for event in response.context("etcd ended the watch")?.events {
             let model::KeyValue { key, mod_revision: revision, value } = event.kv.unwrap_or_default();
             let last = std::mem::replace(&mut self.revision, revision);
             ensure!((last..=last + 1).contains(&revision), "etcd went from revision {last} to {revision}");

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
-/// Memory is in bytes.
+/// A process's CPU time, and its memory in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
     /// User and system time so far.
@@ -21,7 +21,7 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(pid: u32) -> Result<Self> {
-        let read = |page| read_to_string(format!("/proc/{pid}/{page}")).ok();
+        let read = |file| read_to_string(format!("/proc/{pid}/{file}")).ok();
         let usage = read("stat").zip(read("status")).and_then(|(stat, status)| Self::parse(&stat, &status));
         usage.with_context(|| format!("the process {pid} has ended"))
     }
@@ -29,7 +29,7 @@ impl Usage {
     fn parse(stat: &str, status: &str) -> Option<Self> {
         let (_, after_name) = stat.rsplit_once(") ")?;
         let ticks: Option<u32> =
-            after_name.split(' ').skip(11).take(2).map(|it| it.parse::<u32>().ok()).sum();
+            after_name.split(' ').skip(11).take(2).map(|field| field.parse::<u32>().ok()).sum();
         let bytes = |row| {
             let kib = status.lines().find_map(|line| line.strip_prefix(row))?.split_whitespace().next()?;
             Some(kib.parse::<u64>().ok()? << 10)

@@ -1,4 +1,4 @@
-//! Waiting for something that announces nothing.
+//! Polls for a condition that cannot be watched.
 
 use std::time::Duration;
 

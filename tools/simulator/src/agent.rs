@@ -1,4 +1,4 @@
-//! One agent's conversation with its source.
+//! A simulated agent: it receives works from its source, and reports their status.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -16,21 +16,21 @@ use windrose_cloudevents::work::{Delivery, status_hash};
 use windrose_cloudevents::{Action, DataType, Driver, Event, Inbox, Part, Publisher, RECONNECT, Role};
 
 use crate::Deed;
-use crate::ledger::Ledger;
+use crate::inventory::Ledger;
 
 /// As in the real agent, a connection that has lasted this long starts the backoff afresh.
 const STEADY: Duration = Duration::from_secs(5);
 
-/// Is told the cluster and the deed, before the source can know of it.
+/// Called with the cluster's name and each event, before the source can learn of the event.
 pub type Observer = Arc<dyn Fn(&str, Deed) + Send + Sync>;
 
-/// It runs on the runtime that started it, until it is dropped.
+/// A simulated work agent. It runs on the runtime that started it, until it is dropped.
 pub struct Agent {
     cluster: Arc<Cluster>,
     task: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
-/// What outlasts a restart.
+/// The state that outlasts a restart of the agent.
 struct Cluster {
     name: String,
     client_id: String,
@@ -46,23 +46,23 @@ struct Cluster {
 }
 
 impl Agent {
-    /// Each generation is reported as progressing, and as healthy after a half to the whole of `settling`.
+    /// Each generation is reported as progressing, and as healthy after a half to the whole of `time_to_healthy`.
     /// If that is zero, there is only the second report.
-    pub fn start(cluster: &str, driver: Driver, settling: Duration, observer: Observer) -> Self {
+    pub fn start(cluster: &str, driver: Driver, time_to_healthy: Duration, observer: Observer) -> Self {
         let name = cluster.to_owned();
         let client_id = format!("{cluster}-work-agent");
-        let (ledger, is_stalled, is_synced, is_held, has_news, resync_is_due) = Default::default();
+        let (inventory, is_stalled, is_synced, is_health_blocked, status_changed, resync_is_due) = Default::default();
         let cluster = Cluster {
             name,
             client_id,
             driver,
-            settling,
+            settling: time_to_healthy,
             observer,
-            ledger,
+            ledger: inventory,
             is_stalled,
             is_synced,
-            is_held,
-            has_news,
+            is_held: is_health_blocked,
+            has_news: status_changed,
             resync_is_due,
         };
         let agent = Self { cluster: cluster.into(), task: Mutex::default() };
@@ -74,7 +74,7 @@ impl Agent {
         &self.cluster.name
     }
 
-    /// Whether it is connected, and has had the whole answer to its request for a resync.
+    /// Whether the agent is connected, and has had the whole answer to its request for a resync.
     pub fn is_synced(&self) -> bool {
         self.cluster.is_synced.load(Ordering::Relaxed)
     }
@@ -85,16 +85,16 @@ impl Agent {
         self.cluster.is_synced.store(false, Ordering::Relaxed);
     }
 
-    /// Starts it again, knowing only which works its cluster has.
+    /// Starts the agent again, knowing only which works its cluster has.
     pub fn restart(&self) {
         self.kill();
         let cluster = self.cluster.clone();
         *self.task.lock() = Some(AbortOnDropHandle::new(tokio::spawn(async move { cluster.run().await })));
     }
 
-    /// While it is held, what it applies stays progressing.
-    pub fn set_held(&self, is_held: bool) {
-        self.cluster.is_held.store(is_held, Ordering::Relaxed);
+    /// While health is blocked, the works that the agent applies stay progressing.
+    pub fn set_held(&self, is_health_blocked: bool) {
+        self.cluster.is_held.store(is_health_blocked, Ordering::Relaxed);
         self.cluster.has_news.notify_one();
     }
 
@@ -154,7 +154,7 @@ impl Cluster {
     fn receive(&self, event: &Event) -> Result<()> {
         if (event.kind.part, event.kind.action) == (Part::Status, Action::Resync) {
             let request: StatusResync = event.data()?;
-            self.ledger.lock().repeat(|it| request.asks_for(&it.uid, || status_hash(&it.status)));
+            self.ledger.lock().repeat(|report| request.asks_for(&report.uid, || status_hash(&report.status)));
             self.resync_is_due.notify_one();
             return Ok(());
         }
@@ -166,8 +166,8 @@ impl Cluster {
         }
         let now = Timestamp::now();
         let healthy_at = now.checked_add(self.settling.mul_f64(0.5 + fastrand::f64() / 2.0))?;
-        let deed = self.ledger.lock().take(Delivery::of(event)?, &event.source, now, healthy_at);
-        deed.into_iter().for_each(|deed| self.tell(deed));
+        let agent_event = self.ledger.lock().take(Delivery::of(event)?, &event.source, now, healthy_at);
+        agent_event.into_iter().for_each(|agent_event| self.tell(agent_event));
         Ok(())
     }
 
@@ -175,9 +175,9 @@ impl Cluster {
     async fn report(&self, publisher: &Publisher) {
         let mut failures = 0;
         loop {
-            let is_held = self.is_held.load(Ordering::Relaxed);
-            let settled = if is_held { Vec::new() } else { self.ledger.lock().settle(Timestamp::now()) };
-            settled.into_iter().for_each(|deed| self.tell(deed));
+            let is_health_blocked = self.is_held.load(Ordering::Relaxed);
+            let settled = if is_health_blocked { Vec::new() } else { self.ledger.lock().settle(Timestamp::now()) };
+            settled.into_iter().for_each(|agent_event| self.tell(agent_event));
             let unsent = self.ledger.lock().unsent();
             let mut has_failed = false;
             for (report, stage) in unsent {
@@ -190,7 +190,7 @@ impl Cluster {
                 }
             }
             failures = if has_failed { failures + 1 } else { 0 };
-            let change = self.ledger.lock().next_change().filter(|_| !is_held);
+            let change = self.ledger.lock().next_change().filter(|_| !is_health_blocked);
             let change = change.map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default());
             let retry = has_failed.then(|| RECONNECT.after(failures));
             let pause = change.into_iter().chain(retry).min().unwrap_or(Duration::MAX);
@@ -198,7 +198,7 @@ impl Cluster {
         }
     }
 
-    fn tell(&self, deed: Deed) {
-        (self.observer)(&self.name, deed);
+    fn tell(&self, agent_event: Deed) {
+        (self.observer)(&self.name, agent_event);
     }
 }

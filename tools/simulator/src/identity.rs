@@ -1,4 +1,4 @@
-//! What joining would have given an agent.
+//! The credentials and permissions that an agent would get by joining.
 
 use std::net::SocketAddr;
 
@@ -13,7 +13,7 @@ use windrose_cloudevents::config::{Certificates, GrpcConfig};
 use windrose_rbac::member;
 use windrose_sandbox::Brokers;
 
-/// The way to the broker at `address`, with a new key and a certificate for the agent of `cluster`.
+/// A driver that connects to the broker at `address`, with a new key and a certificate for the agent of `cluster`.
 pub fn credentials(brokers: &Brokers, address: SocketAddr, cluster: &str) -> Result<Driver> {
     let (certificate, key) = brokers.certify(&Subject {
         user: agent_user(cluster, "simulated"),

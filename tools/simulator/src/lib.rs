@@ -1,14 +1,14 @@
 //! Agents with no cluster behind them, for the benchmarks and the fault suite.
 //!
 //! An [`Agent`] has the real agent's protocol client, its own connection and its own certificate. It follows
-//! works only: it does not register, and renews no Lease. Its `ledger` stands in for the cluster, and each
-//! [`Deed`] goes to an observer, such as a [`Tally`].
+//! works only: it does not register, and renews no Lease. Its `inventory` stands in for the cluster, and each
+//! [`AgentEvent`] goes to an observer, such as an [`EventCounter`].
 
 mod agent;
+mod counter;
 mod identity;
-mod ledger;
+mod inventory;
 mod status;
-mod tally;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,21 +16,21 @@ use std::time::Duration;
 use windrose_cloudevents::work::Bundle;
 
 pub use crate::agent::{Agent, Observer};
+pub use crate::counter::{Counts, Tally};
 pub use crate::identity::{credentials, shared_rights};
-pub use crate::tally::{Counts, Tally};
 
-/// What an agent has done, or has had done to it. A text is the name of a work.
+/// Something that a simulated agent did or received. Each `String` is the name of a work.
 #[derive(Clone, Debug)]
 pub enum Deed {
-    /// The answer to its request for a resync has ended.
+    /// The source has finished answering the agent's resync request.
     Synced,
-    /// Its connection has failed, and it tries again after this long.
+    /// The connection has failed, and the agent tries again after this long.
     Lost(Duration),
-    /// It was sent a work or a deletion, whether or not that changed anything.
+    /// The agent was sent a work or a deletion, whether or not that changed anything.
     Received,
-    /// A generation that it did not have.
+    /// The agent has applied a generation that it did not have.
     Applied(String, Arc<Bundle>),
-    /// It is about to report the work healthy.
+    /// The agent is about to report the work healthy.
     Settled(String, Arc<Bundle>),
     /// The source has acknowledged a status.
     Reported,

@@ -31,7 +31,7 @@ struct Names {
     namespace: String,
 }
 
-/// `since` is when the work came to this stage.
+/// `since` is when the work entered this phase.
 pub(crate) fn of(bundle: &Bundle, generation: i64, stage: Stage, since: Timestamp) -> ManifestWorkStatus {
     let progress = match stage {
         Stage::Progressing => Condition::new(PROGRESSING, true, "ResourceProgressing", "it is starting"),

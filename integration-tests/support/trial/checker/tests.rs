@@ -5,7 +5,7 @@ fn event(word: &str) -> Event {
     let rollout = "app".to_owned();
     let cluster = word.trim_start_matches(['+', '-'])[..1].to_owned();
     let name = if word.ends_with('\'') { "twin" } else { "work" }.to_owned();
-    let version = word.chars().find_map(|it| it.to_digit(10)).unwrap_or_default();
+    let version = word.chars().find_map(|character| character.to_digit(10)).unwrap_or_default();
     match word.as_bytes() {
         b"withdrawn" => Event::Withdrawn { rollout },
         [b'v', _] => Event::Wanted { rollout, version },

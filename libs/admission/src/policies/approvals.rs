@@ -10,17 +10,17 @@ const APPROVAL_GATES: &str =
     "ref.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false))";
 
 pub(super) fn edits() -> Bound {
-    let given = |object| format!("{object}.?spec.?approvals.orValue([])");
+    let approvals = |object| format!("{object}.?spec.?approvals.orValue([])");
     // Another placement in front, or another order of the groups, would lead round a gate.
-    let same_route = [
+    let same_path_to_gates = [
         "ref.name",
         "ref.?rolloutStrategy.?type.orValue('All')",
         "ref.?rolloutStrategy.?progressive.?mandatoryDecisionGroups.orValue([])",
         "ref.?rolloutStrategy.?progressivePerGroup.?mandatoryDecisionGroups.orValue([])",
         APPROVAL_GATES,
     ]
-    .map(|part| {
-        let of = |object| format!("{object}.?spec.?placementRefs.orValue([]).map(ref, {part})");
+    .map(|field| {
+        let of = |object| format!("{object}.?spec.?placementRefs.orValue([]).map(ref, {field})");
         format!("{} == {}", of("object"), of("oldObject"))
     })
     .join(" && ");
@@ -29,7 +29,7 @@ pub(super) fn edits() -> Bound {
     let restores =
         "oldObject == null && authorizer.group('').resource('users').check('impersonate').allowed()";
     let added =
-        format!("{}.filter(new, oldObject == null || !(new in {}))", given("object"), given("oldObject"));
+        format!("{}.filter(new, oldObject == null || !(new in {}))", approvals("object"), approvals("oldObject"));
     Policy::on("approvals", WORK, "manifestworkreplicasets", WRITES)
         .variable("added", added)
         .variable("mayApprove", may_approve("object.metadata.name"))
@@ -44,7 +44,7 @@ pub(super) fn edits() -> Bound {
                 "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
             ),
             forbid(
-                format!("!variables.isGated || {same_route} || variables.mayApprove"),
+                format!("!variables.isGated || {same_path_to_gates} || variables.mayApprove"),
                 "'spec.placementRefs: changing a gate that asks for approval, or the way to it, needs approve on manifestworkreplicasets'",
             ),
             // The garbage collector would delete it with an owner.

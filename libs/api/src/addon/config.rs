@@ -64,6 +64,7 @@ pub struct AddOnConfig {
     pub name: ConfigName,
 }
 
+/// A config, and the hash of its content.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ConfigVersion {
@@ -91,7 +92,8 @@ pub fn spec_hash(object: &RawValue) -> serde_json::Result<String> {
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 fn object_like_go(fields: Fields<'_>) -> serde_json::Result<String> {
-    let fields = fields.into_iter().map(|(name, it)| Ok(format!("{}:{}", Value::String(name), like_go(it)?)));
+    let fields =
+        fields.into_iter().map(|(name, value)| Ok(format!("{}:{}", Value::String(name), like_go(value)?)));
     Ok(format!("{{{}}}", fields.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
 }
 

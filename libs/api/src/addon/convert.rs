@@ -1,7 +1,8 @@
 //! Conversion between `v1alpha1` and `v1beta1`, on JSON so that unknown fields survive.
 //!
-//! Each version can say a few things that the other cannot. Those travel in an annotation, which
-//! clients keep even where their types drop fields, and come back unless they were changed meanwhile.
+//! Each version has a few fields that the other cannot represent. Their values are saved in an annotation, which
+//! clients keep even where their types drop fields, and are restored on the way back unless they were changed
+//! meanwhile.
 
 #[cfg(test)]
 mod tests;
@@ -11,11 +12,12 @@ use serde_json::{Map, Value, json};
 use super::{ALPHA, BETA, NO_DEFAULT_CONFIG};
 use crate::cluster::CLIENT_SIGNER;
 
-/// A JSON object from each place in [`LOSSY`] to what the other version held there.
+/// The annotation with the saved values: a JSON object from each path in [`LOSSY_FIELDS`] to its value in the other
+/// version.
 const REMAINDER: &str = "windrose.dev/conversion-remainder";
 const INSTALL_NAMESPACE: &str = "addon.open-cluster-management.io/v1alpha1-install-namespace";
 
-/// The places whose content may not survive a plain round trip, as a parent and a field.
+/// The fields that may not survive a plain round trip, each as the pointer to its parent and its name.
 const LOSSY: [(&str, &str); 8] = [
     ("/metadata/annotations", INSTALL_NAMESPACE),
     ("/spec", "addOnConfiguration"),
@@ -33,7 +35,7 @@ type Step = fn(&mut Value);
 /// The object in another version of the add-on group. Converting back gives the original.
 pub fn convert(mut object: Value, api_version: &str) -> Result<Value, String> {
     let from = object["apiVersion"].as_str().unwrap_or_default();
-    if let Some(unknown) = [from, api_version].into_iter().find(|it| ![ALPHA, BETA].contains(it)) {
+    if let Some(unknown) = [from, api_version].into_iter().find(|version| ![ALPHA, BETA].contains(version)) {
         return Err(format!("{unknown:?} is neither {ALPHA} nor {BETA}"));
     }
     let steps: Option<(Step, Step)> = match object["kind"].as_str().unwrap_or_default() {
@@ -59,7 +61,7 @@ fn losslessly(mut source: Value, there: Step, back: Step) -> Value {
     };
     let remainder = take(&mut source, "/metadata/annotations", REMAINDER);
     let remainder: Fields =
-        remainder.and_then(|it| serde_json::from_str(it.as_str()?).ok()).unwrap_or_default();
+        remainder.and_then(|annotation| serde_json::from_str(annotation.as_str()?).ok()).unwrap_or_default();
     let mut target = after(&source, there);
     for (parent, field) in LOSSY {
         let Some(earlier) = remainder.get(&format!("{parent}/{field}")) else { continue };
@@ -166,7 +168,9 @@ fn take(object: &mut Value, parent: &str, field: &str) -> Option<Value> {
 
 /// Creates the parents that it needs. `None` and null remove the field.
 fn put(object: &mut Value, parent: &str, field: &str, value: Option<Value>) {
-    let Some(value) = value.filter(|it| !it.is_null()) else { return drop(take(object, parent, field)) };
+    let Some(value) = value.filter(|value| !value.is_null()) else {
+        return drop(take(object, parent, field));
+    };
     let parent = parent.split('/').skip(1).try_fold(object, |object, step| {
         Some(object.as_object_mut()?.entry(step).or_insert_with(|| json!({})))
     });

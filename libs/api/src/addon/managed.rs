@@ -82,7 +82,7 @@ pub struct AddOnState {
     pub supported_configs: Vec<ConfigKind>,
     /// Who sets the condition Available.
     pub health_check: Option<HealthCheck>,
-    /// Words for people.
+    /// The add-on's display name and description.
     pub add_on_meta: Option<AddOnMeta>,
     /// Objects that help to understand the add-on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -91,12 +91,13 @@ pub struct AddOnState {
     pub turn: Option<Turn>,
 }
 
+/// When a rollout gave a cluster its configs, and from which version of the ClusterManagementAddOn.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Turn {
-    /// When its turn began. progressDeadline counts from here.
+    /// The cluster's start time. progressDeadline counts from here.
     pub since: Time,
-    /// The uid of the ClusterManagementAddOn that gave it.
+    /// The uid of the ClusterManagementAddOn that the configs came from.
     pub add_on_uid: String,
     /// The generation of that object. Configs from an earlier one never replace these.
     pub add_on_generation: i64,

@@ -43,7 +43,7 @@ pub struct ClusterManagementAddOnSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Installation {
-    /// Words for people.
+    /// The add-on's display name and description.
     pub add_on_meta: Option<AddOnMeta>,
     /// Which clusters get the add-on.
     #[serde(default)]
@@ -125,7 +125,7 @@ pub struct InstallPlacement {
     /// Configs for its clusters. They replace the defaults of their kinds.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub configs: Vec<AddOnConfig>,
-    /// The pace at which its clusters get new configs.
+    /// The strategy by which the placement's clusters get new configs.
     #[serde(default)]
     pub rollout_strategy: RolloutStrategy,
 }

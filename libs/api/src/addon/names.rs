@@ -17,11 +17,11 @@ pub const KEEP_WORKS_FINALIZER: &str = "windrose.dev/keep-works";
 pub const AVAILABLE: &str = "Available";
 /// Condition: the cluster has been given the configs that it should have.
 pub const CONFIGURED: &str = "Configured";
-/// Condition: those configs are on their way to the cluster.
+/// Condition: the cluster is being updated to its configs.
 pub const PROGRESSING: &str = "Progressing";
 /// Condition: the add-on's works are applied.
 pub const MANIFEST_APPLIED: &str = "ManifestApplied";
-/// Condition: the add-on has its rights on the hub.
+/// Condition: the add-on has its permissions on the hub.
 pub const REGISTRATION_APPLIED: &str = "RegistrationApplied";
 /// Condition: the add-on's service account exists. Agents read its uid from the message.
 pub const TOKEN_INFRASTRUCTURE_READY: &str = "TokenInfrastructureReady";

@@ -30,7 +30,7 @@ pub struct AddOnTemplateSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TemplateRegistration {
-    /// KubeClient gives a kubeconfig for the hub. CustomSigner gives a certificate from your own authority.
+    /// KubeClient gives a kubeconfig for the hub. CustomSigner gives a certificate from your own CA.
     pub r#type: RegistrationType,
     /// Settings for KubeClient.
     pub kube_client: Option<KubeClient>,
@@ -56,11 +56,11 @@ pub struct KubeClient {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HubPermission {
-    /// Where the rights hold.
+    /// Where the permissions apply.
     pub r#type: PermissionType,
-    /// Rights in the namespace of the add-on's own cluster.
+    /// Permissions in the namespace of the add-on's own cluster.
     pub current_cluster: Option<CurrentCluster>,
-    /// Rights in one namespace that all clusters share.
+    /// Permissions in one namespace that all clusters share.
     pub single_namespace: Option<SingleNamespace>,
 }
 
@@ -104,7 +104,7 @@ pub struct CustomSigner {
     /// The signer, such as example.com/metrics.
     #[schemars(length(min = 5, max = 571), pattern(SIGNER_PATTERN))]
     pub signer_name: String,
-    /// The TLS secret on the hub that holds the authority. With no namespace: the add-on service's.
+    /// The TLS secret on the hub that holds the CA. With no namespace: the add-on service's.
     #[serde(rename = "signingCA")]
     pub signing_ca: ConfigName,
     /// Whom the certificate names. Without it: the add-on on its cluster.

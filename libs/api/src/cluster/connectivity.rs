@@ -4,14 +4,14 @@ use serde::Deserialize;
 use super::{CLUSTER_AVAILABLE, Taint, UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
 use crate::condition::Conditions;
 
-/// Whether a cluster can act on its works. It can be read from a ManagedCluster.
+/// Whether a cluster can act on its works. It deserializes from a ManagedCluster's JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(from = "Wire")]
 pub enum Connectivity {
     Online {
         since: Timestamp,
     },
-    /// The hub has tainted it as unreachable or unavailable.
+    /// The hub has tainted the cluster as unreachable or unavailable.
     Offline,
 }
 
@@ -49,6 +49,7 @@ impl Taint {
     }
 }
 
+/// The fields of a ManagedCluster that [`Connectivity`] is derived from.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Wire {

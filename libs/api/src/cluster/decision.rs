@@ -14,15 +14,15 @@ pub const GROUP_NAME_LABEL: &str = "cluster.open-cluster-management.io/decision-
 /// On a decision: the position of its group, from 0.
 pub const GROUP_INDEX_LABEL: &str = "cluster.open-cluster-management.io/decision-group-index";
 
-/// The value of [`PLACEMENT_LABEL`]: the name, or its digest where a label cannot hold the name.
+/// The value of [`PLACEMENT_LABEL`]: the name, or its hash where a label cannot hold the name.
 pub fn placement_label_value(placement: &str) -> String {
     if placement.len() <= 63 { placement.to_owned() } else { digest::of_bytes(placement) }
 }
 
-/// The digest in a placement's status, from each selected cluster's `(name, group index, group name)`.
+/// The hash in a placement's status, from each selected cluster's `(name, group index, group name)`.
 ///
-/// Pages are written one at a time. A reader that gets the same digest from the pages it sees
-/// knows that it has the whole selection.
+/// PlacementDecisions are written one at a time. A reader that computes the same hash from those that it sees knows
+/// that it has the whole selection.
 pub fn membership_digest<'a>(members: impl IntoIterator<Item = (&'a str, i32, &'a str)>) -> String {
     let mut members: Vec<_> = members.into_iter().collect();
     members.sort_unstable();
@@ -41,14 +41,14 @@ pub fn membership_digest<'a>(members: impl IntoIterator<Item = (&'a str, i32, &'
     group = "cluster.open-cluster-management.io",
     version = "v1beta1",
     kind = "PlacementDecision",
-    doc = "One page of the clusters that a Placement has selected, all from one decision group.",
+    doc = "Some of the clusters that a Placement has selected, all from one decision group.",
     namespaced,
     no_spec,
     status = "PlacementDecisionStatus"
 )]
 pub struct PlacementDecisionSpec {}
 
-/// The contents of the page.
+/// The clusters in this PlacementDecision.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PlacementDecisionStatus {
     /// The selected clusters.
@@ -108,7 +108,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_membership_digest_ignores_order_and_repeats_but_not_groups() {
+    fn the_membership_hash_ignores_order_and_repeats_but_not_groups() {
         let expected = digest::of_bytes("a 0 canary\nb 1 \n");
         assert_eq!(membership_digest([("b", 1, ""), ("a", 0, "canary"), ("b", 1, "")]), expected);
         assert_ne!(membership_digest([("a", 1, ""), ("b", 1, "")]), expected);

@@ -125,7 +125,7 @@ pub struct ManagedClusterStatus {
     /// Facts that the cluster states about itself.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cluster_claims: Vec<Claim>,
-    /// Namespaces that the cluster's sets ask it to have.
+    /// Namespaces that its cluster sets ask the cluster to have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["clusterSet", "name"]))]
     pub managed_namespaces: Vec<ManagedNamespaceStatus>,
@@ -137,6 +137,7 @@ pub struct ManagedClusterStatus {
     pub agent_features: Vec<String>,
 }
 
+/// A work that still runs on the cluster although the hub no longer has it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct OrphanedWork {
@@ -182,7 +183,7 @@ pub struct ManagedNamespaceStatus {
     /// The namespace.
     #[schemars(length(max = 63), pattern(NAMESPACE_PATTERN))]
     pub name: String,
-    /// The set that asks for it.
+    /// The cluster set that asks for it.
     pub cluster_set: String,
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,

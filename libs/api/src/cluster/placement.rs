@@ -24,7 +24,7 @@ pub const PLACEMENT_MISCONFIGURED: &str = "PlacementMisconfigured";
     group = "cluster.open-cluster-management.io",
     version = "v1beta1",
     kind = "Placement",
-    doc = "Selects clusters from the sets bound to its namespace. PlacementDecisions hold the result.",
+    doc = "Selects clusters from the cluster sets bound to its namespace. PlacementDecisions hold the result.",
     namespaced,
     status = "PlacementStatus",
     printcolumn(
@@ -45,7 +45,7 @@ pub const PLACEMENT_MISCONFIGURED: &str = "PlacementMisconfigured";
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PlacementSpec {
-    /// The bound sets to choose from. Empty means all of them.
+    /// The bound cluster sets to choose from. Empty means all of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cluster_sets: Vec<String>,
     /// How many of the best-ranked clusters to take. Absent means all that pass.

@@ -86,12 +86,12 @@ pub struct AccessProvider {
 pub struct KubeconfigCluster {
     /// Its URL.
     pub server: String,
-    /// A file with the authority to trust.
+    /// A file with the CA to trust.
     pub certificate_authority: Option<String>,
-    /// The authority to trust, as PEM.
+    /// The CA to trust, as PEM.
     #[schemars(extend("format" = "byte"))]
     pub certificate_authority_data: Option<String>,
-    /// Asks for answers that are not compressed.
+    /// Asks for responses that are not compressed.
     pub disable_compression: Option<bool>,
     /// Accepts any certificate.
     pub insecure_skip_tls_verify: Option<bool>,

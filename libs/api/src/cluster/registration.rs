@@ -22,12 +22,13 @@ pub const KEEPS_DATA_FEATURE: &str = "KeepsData";
 pub const TEAMS_FEATURE: &str = "Teams";
 /// On a ManagedCluster: its [`AgentIdentity`], as JSON.
 pub const AGENT_IDENTITY_ANNOTATION: &str = "windrose.dev/agent-identity";
-/// On the ConfigMaps and Secrets that the registration service keeps in the hub's namespace: what each is about.
+/// On the ConfigMaps and Secrets that the registration service keeps in the hub's namespace. The value says what each
+/// is for.
 pub const REGISTRATION_LABEL: &str = "windrose.dev/registration";
-/// The account whose tokens join tokens carry, in the hub's namespace.
+/// The ServiceAccount, in the hub's namespace, whose tokens are embedded in join tokens.
 pub const BOOTSTRAP_ACCOUNT: &str = "windrose-bootstrap";
 
-/// The API group of the rights to accept a cluster and to renew its certificate.
+/// The API group of the permissions to accept a cluster and to renew its certificate.
 pub const REGISTER_GROUP: &str = "register.open-cluster-management.io";
 pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
 /// The signer of the certificates that the broker accepts.
@@ -40,7 +41,7 @@ pub const BROKER_ACCOUNT: &str = "windrose-broker";
 pub const ALL_AGENTS_GROUP: &str = "system:open-cluster-management:managed-clusters";
 /// A cluster of one of these names would share its group, or its role, with every other.
 pub const RESERVED_CLUSTER_NAMES: [&str; 3] = ["managed-clusters", "registration", "work"];
-/// The heartbeat, in the cluster's namespace.
+/// The Lease that serves as the agent's heartbeat, in the cluster's namespace.
 pub const CLUSTER_LEASE: &str = "managed-cluster-lease";
 
 /// Condition, set by the hub.
@@ -79,7 +80,7 @@ pub fn agent_group(cluster: &str) -> String {
     format!("system:open-cluster-management:{cluster}")
 }
 
-/// Both groups that get the cluster's rights. The second is for identities that cannot be `system:`.
+/// Both groups that get the cluster's permissions. The second is for identities that cannot be `system:`.
 pub fn agent_groups(cluster: &str) -> [String; 2] {
     [agent_group(cluster), format!("open-cluster-management:{cluster}")]
 }
@@ -100,7 +101,7 @@ pub fn agent_user(cluster: &str, agent: &str) -> String {
     format!("{}:{agent}", agent_group(cluster))
 }
 
-/// Says why no cluster can have this name.
+/// Checks that a cluster may have this name. The error is the reason, to follow "the cluster's name".
 pub fn check_cluster_name(name: &str) -> Result<(), &'static str> {
     let is_label = name.len() <= 63
         && name.trim_matches('-') == name
@@ -116,9 +117,9 @@ pub fn check_cluster_name(name: &str) -> Result<(), &'static str> {
     }
 }
 
-/// A lease that is zero or negative counts as the default.
+/// The duration for `leaseDurationSeconds`. Zero or less means the default.
 pub fn lease_duration(seconds: i32) -> std::time::Duration {
-    std::time::Duration::from_secs(u64::try_from(seconds).ok().filter(|&it| it > 0).unwrap_or(60))
+    std::time::Duration::from_secs(u64::try_from(seconds).ok().filter(|&seconds| seconds > 0).unwrap_or(60))
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use crate::condition::Conditions;
 use crate::selector::LabelSelector;
 use crate::work::Grant;
 
-/// On a cluster: the one exclusive set that it belongs to.
+/// On a cluster: the one exclusive cluster set that it belongs to.
 pub const CLUSTER_SET_LABEL: &str = "cluster.open-cluster-management.io/clusterset";
 
 /// Which clusters belong, and what they should have.
@@ -66,13 +66,13 @@ pub struct ManagedNamespace {
     pub name: String,
 }
 
-/// The set to grant.
+/// The cluster set to grant.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(
     group = "cluster.open-cluster-management.io",
     version = "v1beta2",
     kind = "ManagedClusterSetBinding",
-    doc = "Lets the placements and replica sets of its namespace use the clusters of one set.",
+    doc = "Lets the placements and replica sets of its namespace use the clusters of one cluster set.",
     namespaced,
     status = "ConditionsStatus",
     shortname = "mclsetbinding",
@@ -85,8 +85,8 @@ pub struct ManagedClusterSetBindingSpec {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(min = 1))]
     pub cluster_set: String,
-    /// What this namespace's team has on the set's clusters, beside the namespace of its own name. Changing it
-    /// needs execute-as for the agent's account.
+    /// What this namespace's team may use on the clusters of the cluster set, beside the namespace of its own name.
+    /// Changing it needs execute-as for the agent's account.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grant: Option<Grant>,
 }

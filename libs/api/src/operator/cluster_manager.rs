@@ -107,7 +107,7 @@ pub enum ServiceType {
     {"rule": "!(has(self.replicas) && has(self.autoscaling))", "message": "give replicas or autoscaling, not both"}
 ]))]
 pub struct ServiceSettings {
-    /// Holds the Deployment at this many replicas. Without it, kubectl scale and autoscalers decide.
+    /// Keeps the Deployment at this many replicas. Without it, kubectl scale and autoscalers decide.
     #[schemars(range(min = 0))]
     pub replicas: Option<i32>,
     /// Installs a HorizontalPodAutoscaler.
@@ -235,7 +235,7 @@ pub struct HubWork {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
     /// How replica sets reach the clusters: as ManifestWorks (kube), through the hub's own broker (broker), or
-    /// through the one in the Secret work-driver-config (mqtt, grpc, with the gate CloudEventsDrivers).
+    /// through the one in the Secret work-driver-config (mqtt, grpc, with the feature gate CloudEventsDrivers).
     #[serde(default)]
     pub work_driver: WorkDriver,
 }
@@ -251,7 +251,7 @@ pub enum WorkDriver {
 }
 
 impl WorkDriver {
-    /// As in the spec, and after `--work-driver`.
+    /// The driver's name in the spec and in `--work-driver`.
     pub fn word(self) -> &'static str {
         match self {
             Self::Kube => "kube",
@@ -269,7 +269,7 @@ pub struct HubRegistration {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
-    /// With the gate ManagedClusterAutoApproval, these users' new clusters are accepted unasked.
+    /// With the feature gate ManagedClusterAutoApproval, these users' new clusters are accepted automatically.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub auto_approve_users: Vec<String>,
     /// How agents may prove who they are. The driver grpc installs the broker, and awsirsa is ignored.
@@ -307,7 +307,7 @@ pub struct Approval {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AwsApproval {
-    /// Patterns of the ARNs that are accepted unasked.
+    /// Patterns of the ARNs that are accepted automatically.
     pub auto_approved_identities: Option<Vec<String>>,
     /// The hub's ARN.
     pub hub_cluster_arn: Option<String>,

@@ -74,9 +74,9 @@ pub struct KlusterletSpec {
     pub priority_class_name: Option<String>,
     /// The resources of each of the agent's containers.
     pub resource_requirement: Option<ResourceRequirement>,
-    /// Settings of the half that joins the hub.
+    /// Settings of the component that joins the hub.
     pub registration_configuration: Option<AgentRegistration>,
-    /// Settings of the half that applies works.
+    /// Settings of the component that applies works.
     pub work_configuration: Option<AgentWork>,
     /// Ignored: see image.
     pub image_pull_spec: Option<String>,
@@ -89,7 +89,7 @@ pub struct KlusterletSpec {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AgentDeployOption {
-    /// Default, Singleton (both halves in one pod), Hosted (for another cluster) or SingletonHosted.
+    /// Default, Singleton (both components in one pod), Hosted (for another cluster) or SingletonHosted.
     pub mode: Option<String>,
 }
 
@@ -99,7 +99,7 @@ pub struct AgentDeployOption {
 pub struct ServerUrl {
     /// An https URL.
     pub url: String,
-    /// Ignored: the agent reports the authorities that it trusts itself.
+    /// Ignored: the agent reports the CAs that it trusts itself.
     #[schemars(with = "Option<String>", extend("format" = "byte"))]
     pub ca_bundle: Option<ByteString>,
 }
@@ -134,7 +134,7 @@ pub struct AgentRegistration {
     /// Requests at once to the managed cluster.
     #[serde(rename = "kubeAPIBurst", default = "number::<100>")]
     pub kube_api_burst: i32,
-    /// With the gate MultipleHubs, the hubs to choose from.
+    /// With the feature gate MultipleHubs, the hubs to choose from.
     pub bootstrap_kube_configs: Option<BootstrapConfigs>,
     /// How the agent reaches the hub: csr through its API server, or grpc through its broker.
     pub registration_driver: Option<AgentDriver>,

@@ -1,14 +1,14 @@
 //! The group `operator.open-cluster-management.io`: an installation of a hub or of an agent.
 
 mod cluster_manager;
-mod gates;
+mod feature_gates;
 mod klusterlet;
 mod server;
 mod settings;
 mod status;
 
 pub use cluster_manager::*;
-pub use gates::*;
+pub use feature_gates::*;
 pub use klusterlet::*;
 pub use server::*;
 pub use settings::*;

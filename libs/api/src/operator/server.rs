@@ -24,7 +24,7 @@ pub struct ServerConfiguration {
 pub struct EndpointExposure {
     /// What the endpoint is for.
     pub usage: Option<String>,
-    /// Which of the two endpoints holds.
+    /// Which of the two endpoints is used.
     #[serde(default)]
     pub protocol: Protocol,
     /// For gRPC.
@@ -45,7 +45,7 @@ pub enum Protocol {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Endpoint {
-    /// Which of the three addresses holds.
+    /// Which of the three addresses is used.
     #[serde(default)]
     pub r#type: EndpointType,
     /// A fixed name.

@@ -8,7 +8,7 @@ use crate::addon::Resources;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FeatureGate {
-    /// The gate's name.
+    /// The feature gate's name.
     pub feature: String,
     /// Whether it is on.
     #[serde(default)]

@@ -3,14 +3,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::condition::Conditions;
 
-/// True once every stage is done. Until then it names the stage, and what that waits for.
+/// Condition: true once every stage of the installation is done. Until then it names the stage, and what that waits
+/// for.
 pub const APPLIED: &str = "Applied";
-/// Of a hub: some Deployment is rolling.
+/// Condition of a hub: some Deployment is rolling out.
 pub const PROGRESSING: &str = "Progressing";
-/// Of an agent: each half has a pod up.
+/// Condition of an agent: each of its components has a pod up.
 pub const AVAILABLE: &str = "Available";
 pub const HUB_CONNECTION_DEGRADED: &str = "HubConnectionDegraded";
-/// On a ClusterManager, any value but `false` does for it alone what the operator's `--skip-remove-crds` does.
+/// On a ClusterManager, any value but `false` acts like the operator's `--skip-remove-crds`, for that hub alone.
 pub const SKIP_REMOVE_CRDS_ANNOTATION: &str = "windrose.dev/skip-remove-crds";
 /// `true` on a ClusterManager lets its removal delete the hub's works, and so what they have deployed.
 pub const REMOVE_WORKLOADS_ANNOTATION: &str = "windrose.dev/remove-workloads";
@@ -25,10 +26,10 @@ pub struct InstallationStatus {
     /// What is known about the installation.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
-    /// The generation of each Deployment after the last complete pass.
+    /// The generation of each Deployment after the last complete reconcile.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub generations: Vec<Generation>,
-    /// What the last complete pass installed.
+    /// What the last complete reconcile installed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub related_resources: Vec<RelatedResource>,
 }
@@ -40,7 +41,8 @@ fn is_zero(number: &i64) -> bool {
 impl InstallationStatus {
     /// What a hub of this generation still waits for, if anything.
     pub fn hub_waits_for(&self, generation: i64) -> Option<&str> {
-        match [APPLIED, PROGRESSING].map(|it| self.conditions.current(it, generation)) {
+        match [APPLIED, PROGRESSING].map(|condition_type| self.conditions.current(condition_type, generation))
+        {
             [Some(applied), _] if !applied.is_true() => Some(&applied.message),
             [Some(_), Some(progressing)] => progressing.is_true().then_some(progressing.message.as_str()),
             _ => Some("The operator has not reported on this generation yet"),

@@ -9,10 +9,10 @@ use super::{Directives, MASK, masked_field};
 /// The most JSON that the manifests of one work may come to, unless the hub is set otherwise.
 pub const MAX_MANIFEST_BYTES: usize = 512_000;
 
-/// A field that cannot be accepted.
+/// A validation error: which field is invalid, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
-    /// Its path inside the work's spec.
+    /// The field's path, which for a work starts inside its spec.
     pub field: String,
     pub problem: String,
 }
@@ -70,7 +70,7 @@ pub fn check_manifests(spec: &Value) -> Result<(), Fault> {
     }
 }
 
-/// The problem with a manifest that has a [`masked_field`].
+/// The error message for a manifest that has a [`masked_field`].
 pub fn masked_value() -> String {
     format!("has the mask {MASK} in place of a value; deploy the original, or `windrose get --show-secrets`")
 }
@@ -98,8 +98,8 @@ mod tests {
             ),
         ] {
             let spec = json!({"workload": {"manifests": manifests}});
-            let fault = check_size(&spec, MAX_MANIFEST_BYTES).and(check_manifests(&spec)).err();
-            assert_eq!(fault.map(|fault| format!("{}: {}", fault.field, fault.problem)).as_deref(), expected);
+            let error = check_size(&spec, MAX_MANIFEST_BYTES).and(check_manifests(&spec)).err();
+            assert_eq!(error.map(|error| format!("{}: {}", error.field, error.problem)).as_deref(), expected);
         }
     }
 }

@@ -4,16 +4,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-/// Held by the agent on its record of a work until the recorded objects are gone.
+/// The agent's finalizer on an AppliedManifestWork. It stays until the applied objects are gone.
 pub const APPLIED_WORK_FINALIZER: &str = "cluster.open-cluster-management.io/applied-manifest-work-cleanup";
 
-/// Which work this records.
+/// Identifies the ManifestWork that was applied.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(
     group = "work.open-cluster-management.io",
     version = "v1",
     kind = "AppliedManifestWork",
-    doc = "The agent's record, on the managed cluster, of one ManifestWork. It owns the applied objects.",
+    doc = "The inventory, on the managed cluster, of one ManifestWork. It owns the applied objects.",
     status = "AppliedManifestWorkStatus"
 )]
 #[serde(rename_all = "camelCase")]
@@ -22,7 +22,7 @@ pub struct AppliedManifestWorkSpec {
     pub hub_hash: String,
     /// The work's name on that hub.
     pub manifest_work_name: String,
-    /// The agent that looks after this record.
+    /// The agent that manages this AppliedManifestWork.
     #[serde(rename = "agentID", default, skip_serializing_if = "String::is_empty")]
     pub agent_id: String,
 }
@@ -42,6 +42,7 @@ pub struct AppliedManifestWorkStatus {
     pub work_version: Option<WorkVersion>,
 }
 
+/// One generation of a work.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkVersion {
     /// The work's uid on the hub.

@@ -1,15 +1,15 @@
-//! The annotations by which a manifest steers how it is applied: Helm's, Argo CD's and our own.
+//! The annotations that control how a manifest is applied: Helm's, Argo CD's and our own.
 
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Set to `true`, it lets an agent delete and create the object where a change cannot be made in place.
+/// Set to `true`, this lets an agent delete and recreate the object where a change cannot be made in place.
 pub const ALLOW_REPLACE_ANNOTATION: &str = "windrose.dev/allow-replace";
 
 const HELM_HOOK: &str = "helm.sh/hook";
 const ARGO_HOOK: &str = "argocd.argoproj.io/hook";
 
-/// The annotations that are read, as they are written.
+/// The raw values of the annotations that [`Directives`] are parsed from.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct DirectiveAnnotations {
@@ -33,7 +33,7 @@ pub struct DirectiveAnnotations {
     allow_replace: Option<String>,
 }
 
-/// What those annotations ask for.
+/// How a manifest's annotations ask for it to be applied and pruned.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Directives {
     pub hook: Option<Hook>,
@@ -44,6 +44,7 @@ pub struct Directives {
     pub allow_replace: bool,
 }
 
+/// When a hook runs, and when its object is deleted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hook {
     pub style: HookStyle,
@@ -54,13 +55,14 @@ pub struct Hook {
     pub delete_on_failure: bool,
 }
 
-/// Whose annotation made the object a hook. As in Argo CD, its own wins.
+/// The tool whose annotation made the object a hook. With both, Argo CD's wins, as it does in Argo CD.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HookStyle {
     Helm,
     Argo,
 }
 
+/// A point in a work's lifecycle at which hooks run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HookEvent {
     PreInstall,
@@ -71,7 +73,7 @@ pub enum HookEvent {
     PostRollback,
     PreDelete,
     PostDelete,
-    /// It runs beside the objects of its wave.
+    /// The hook runs together with the objects of its sync wave.
     Sync,
     SyncFail,
 }
@@ -98,7 +100,7 @@ impl Directives {
 }
 
 impl Hook {
-    /// Whether it runs on an install or an upgrade.
+    /// Whether the hook runs on an install or an upgrade.
     pub fn runs_on_deploy(&self) -> bool {
         use HookEvent::{PostInstall, PostUpgrade, PreInstall, PreUpgrade, Sync};
         self.events
@@ -108,7 +110,7 @@ impl Hook {
 }
 
 impl HookEvent {
-    /// What messages call it, in the words of the hook's own annotation.
+    /// The event's name for messages, as the hook's own annotation spells it.
     pub fn name(self, style: HookStyle) -> &'static str {
         let name_in = |(name, events): &(&'static str, &[Self])| events.contains(&self).then_some(*name);
         style.events().iter().find_map(name_in).unwrap_or_default()
@@ -116,7 +118,7 @@ impl HookEvent {
 }
 
 impl HookStyle {
-    /// The events that its annotation can name.
+    /// The events that this tool's hook annotation can name.
     pub fn event_names(self) -> impl Iterator<Item = &'static str> {
         self.events().iter().filter(|(_, events)| !events.is_empty()).map(|(name, _)| *name)
     }
@@ -243,7 +245,7 @@ fn has_effect(key: &str, word: &str, style: Option<HookStyle>) -> bool {
     }
 }
 
-/// The entries of a list with commas, in lower case.
+/// The entries of a comma-separated list, in lower case.
 fn words(list: &Option<String>) -> impl Iterator<Item = String> {
     list.iter().flat_map(|list| list.split(',')).map(|word| word.trim().to_lowercase())
 }

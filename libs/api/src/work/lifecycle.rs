@@ -47,9 +47,10 @@ pub struct Lifecycle {
     pub part: Option<AppPart>,
 }
 
+/// Ties together the works of an app that is split into parts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct AppPart {
-    /// Of this part's manifests or, in the last part, of the whole app's.
+    /// The hash of this part's manifests or, in the last part, of the whole app's.
     pub hash: String,
     /// In the last part, the hashes of the others. Each of those creates its missing namespaces and CRDs at once, and
     /// applies the rest only after the pre hooks of a last part that lists it.

@@ -6,7 +6,7 @@ use serde_with::skip_serializing_none;
 
 use super::{Grant, Lifecycle, ManifestConfig, ManifestWorkStatus};
 
-/// Held by the agent on a work until the work's objects are gone.
+/// The agent's finalizer on a work. It stays until the work's objects are gone.
 pub const WORK_FINALIZER: &str = "cluster.open-cluster-management.io/manifest-work-cleanup";
 
 const SUBDOMAIN_PATTERN: &str = r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$";
@@ -112,12 +112,14 @@ pub struct ResourceIdentifier {
     pub name: String,
 }
 
+/// The identity whose permissions limit what a work may do on its cluster.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Executor {
     /// The identity.
     pub subject: Option<ExecutorSubject>,
-    /// What a team has on this cluster. The hub sets it in the works of the team's rollouts.
+    /// The namespaces and kinds that a team may use on this cluster. The hub sets it in the works of the team's
+    /// rollouts.
     pub grant: Option<Grant>,
 }
 

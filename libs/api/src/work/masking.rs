@@ -1,16 +1,16 @@
-//! Keeps the values of Secrets out of what is shown, and what is shown out of Secrets.
+//! Masks the values of Secrets in output, and detects masked output that is deployed again.
 
 use serde_json::Value;
 
-/// It is not base64, so an API server refuses it as a Secret's `data`.
+/// Replaces a secret value. It is not base64, so an API server refuses it as a Secret's `data`.
 pub const MASK: &str = "(secret)";
 
 /// kubectl keeps a copy of the whole object here, and exported manifests bring it along.
 const LAST_APPLIED: &str = "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration";
 const DATA_FIELDS: [&str; 2] = ["data", "stringData"];
 
-/// Masks the data of every Secret in `value` however deep, the overrides that may patch one, and the feedback from
-/// one. Returns whether there was any.
+/// Masks the data of every Secret in `value` at any depth, the overrides that may patch a Secret, and the feedback
+/// from a Secret. Returns whether anything was masked.
 pub fn mask_secrets(value: &mut Value) -> bool {
     let mut is_masked = match value {
         Value::Array(items) => mask_each(items.iter_mut()),
@@ -38,8 +38,8 @@ pub fn mask_secrets(value: &mut Value) -> bool {
     is_masked
 }
 
-/// Like [`mask_secrets`], for manifests that somebody may try to deploy. A mask is valid as `stringData`, so a Secret
-/// with no other gets one in its `data` too.
+/// Like [`mask_secrets`], for manifests that somebody may try to deploy. An API server accepts a mask as
+/// `stringData`, so a Secret that is masked only there gets a mask in its `data` too.
 pub fn mask_for_export(value: &mut Value) -> bool {
     fn spoil(value: &mut Value) {
         if masked_field(value) == Some("stringData") {
@@ -90,7 +90,7 @@ fn mask_each<'a>(values: impl Iterator<Item = &'a mut Value>) -> bool {
     values.map(mask_secrets).filter(|&is_masked| is_masked).count() > 0
 }
 
-/// A map keeps its keys.
+/// Masks a value, or each value of a map. The keys stay.
 fn mask(value: &mut Value) -> bool {
     match value {
         Value::Object(entries) => entries.values_mut().for_each(|entry| *entry = MASK.into()),

@@ -1,4 +1,4 @@
-//! Removing a workload from clusters that are no longer selected: its limits, its confirmation and its record.
+//! Removing a workload from clusters that are no longer selected: its limits, its confirmation and its status.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -23,6 +23,7 @@ pub mod removal_reason {
     pub const RESTORED: &str = "Restored";
 }
 
+/// Limits the removal of a workload from clusters that are no longer selected.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -37,6 +38,7 @@ pub struct Failover {
     pub max_removals: Option<IntOrString>,
 }
 
+/// Allows a removal that would otherwise be blocked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RemovalConfirmation {
     /// The clusters that may lose the workload, once each, when they are no longer selected.
@@ -45,13 +47,14 @@ pub struct RemovalConfirmation {
     pub expires: Time,
 }
 
+/// The recent and the blocked removals of a workload from clusters.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RemovalStatus {
     /// How many clusters had the workload when the first of these removals came.
     pub cluster_count: i64,
-    /// When that was, or when a removal was last allowed.
+    /// When the first of these removals came, or when a removal was last allowed.
     pub since: Time,
     /// The clusters whose removal is allowed, and counts against the limit.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -59,7 +62,7 @@ pub struct RemovalStatus {
     /// The clusters whose removal is blocked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blocked: Vec<String>,
-    /// The gate to approve, if maxRemovals blocks them. Its name covers exactly those clusters.
+    /// The rollout gate to approve, if maxRemovals blocks the removal. Its name covers exactly the blocked clusters.
     pub gate: Option<String>,
     /// The clusters whose copy is being removed, or lately was.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -74,6 +77,7 @@ pub struct RemovalStatus {
     pub used_confirmation: Option<RemovalConfirmation>,
 }
 
+/// A cluster that was selected again after the removal of its copy began.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReselectedCluster {
     /// The cluster's name.

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::condition::Conditions;
 
-/// Held on a replica set until its works have been deleted.
+/// The finalizer on a replica set. It stays until its works have been deleted.
 pub const REPLICA_SET_FINALIZER: &str = "work.open-cluster-management.io/manifest-work-cleanup";
 /// On a work: the replica set that it belongs to.
 pub const REPLICA_SET_LABEL: &str = "work.open-cluster-management.io/manifestworkreplicaset";
@@ -30,13 +30,13 @@ pub const MANIFESTWORK_APPLIED: &str = "ManifestworkApplied";
 pub mod rollout_reason {
     pub const COMPLETE: &str = "Complete";
     pub const PROGRESSING: &str = "Progressing";
-    /// It cannot go on until the replica set or a placement is corrected.
+    /// The rollout cannot go on until the replica set or a placement is corrected.
     pub const BLOCKED: &str = "Blocked";
-    /// Failed clusters keep it from going on, or from being complete.
+    /// Failed clusters keep the rollout from going on, or from being complete.
     pub const FAILED: &str = "Failed";
-    /// `spec.paused` holds it.
+    /// The rollout is paused by `spec.paused`.
     pub const PAUSED: &str = "Paused";
-    /// A gate, an approval or another replica set holds it.
+    /// The rollout waits for a rollout gate, an approval or another replica set.
     pub const WAITING: &str = "Waiting";
     /// The clusters are kept at the last good revision, and not at that of the spec.
     pub const ABORTED: &str = "Aborted";
@@ -99,8 +99,8 @@ pub struct ManifestWorkReplicaSetSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000))]
     pub overrides: Vec<Override>,
-    /// Facts of each cluster that replace {{values.NAME}} in the strings of the template, after the
-    /// overrides. With none declared, all text stays as it is.
+    /// Values from each cluster that replace {{values.NAME}} in the strings of the template, after the overrides.
+    /// With none declared, all text stays as it is.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
     pub cluster_values: Vec<ClusterValue>,
@@ -131,11 +131,11 @@ pub struct ManifestWorkReplicaSetSpec {
     /// those of an upgrade. An undo sets it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rollback_revision: Option<String>,
-    /// Raise it to try the revision again: that forgets failures and gates, and lifts an automatic abort.
+    /// Raise this to retry the revision. That resets its failures and rollout gates, and lifts an automatic abort.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub retry: Option<i64>,
-    /// Each opens one gate for one revision. Adding one needs the verb approve on the replica set.
+    /// Each entry approves one rollout gate for one revision. Adding one needs the verb approve on the replica set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["revision", "gate"]))]
@@ -148,7 +148,7 @@ pub struct PlacementRef {
     /// The name of the Placement.
     #[schemars(length(min = 1))]
     pub name: String,
-    /// The pace at which its clusters get a new template.
+    /// The strategy by which the placement's clusters get a new template.
     #[serde(default)]
     #[schemars(extend("default" = {"type": "All", "all": {"progressDeadline": "None"}}))]
     pub rollout_strategy: ReplicaSetStrategy,
@@ -194,27 +194,28 @@ pub struct ReplicaSetStatus {
     /// The revisions that can be gone back to, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<RevisionRecord>,
-    /// Since when failures have called for an automatic abort.
+    /// When the failures began that will lead to an automatic abort.
     pub failing_since: Option<Time>,
     /// When the rollout of updateRevision was aborted.
     pub aborted_time: Option<Time>,
-    /// The failure that aborted it. Absent if spec.abortRevision did.
+    /// The failure that aborted the rollout. Absent if spec.abortRevision did.
     pub abort_cause: Option<String>,
     /// The value of spec.retry that has been acted on.
     pub observed_retry: Option<i64>,
-    /// The gates that updateRevision has passed, and those that it stands at.
+    /// The rollout gates that updateRevision has passed, and those that it waits at.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gates: Vec<GateStatus>,
     /// The recent and the blocked removals.
     pub removal: Option<RemovalStatus>,
-    /// The clusters whose copy was lately given up, under failover.keepUntilReplaced.
+    /// The clusters whose old copy was recently released for removal, under failover.keepUntilReplaced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub replaced: Vec<ReplacedCluster>,
-    /// The first 100 clusters for which no work can be made. They keep what they have.
+    /// The first 100 clusters for which no work can be rendered. They keep the work that they have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unrendered: Vec<UnrenderedCluster>,
 }
 
+/// Counts of a replica set's works.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Summary {
@@ -222,15 +223,15 @@ pub struct Summary {
     pub desired_total: i64,
     /// Works that carry the current template.
     pub total: i64,
-    /// Of those, the ones whose cluster has reported on that template.
+    /// Of total, the works whose cluster has reported on that template.
     pub updated: i64,
-    /// Of those, the ones that are Applied.
+    /// Of total, the works that are Applied.
     pub applied: i64,
-    /// Of those, the ones that are Available.
+    /// Of total, the works that are Available.
     pub available: i64,
-    /// Of those, the ones that are Progressing.
+    /// Of total, the works that are Progressing.
     pub progressing: i64,
-    /// Of those, the ones that are Degraded.
+    /// Of total, the works that are Degraded.
     pub degraded: i64,
 }
 
@@ -243,38 +244,41 @@ pub struct PlacementSummary {
     /// The number of decision groups and of clusters that have the template, as text.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub available_decision_groups: String,
-    /// Counts over its clusters.
+    /// Counts over the placement's clusters.
     #[serde(default)]
     pub summary: Summary,
 }
 
+/// The clusters that the rollout of one revision has started, and those on which it has failed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStep {
     /// A hash of the template that is being rolled out.
     pub revision: String,
-    /// The clusters that a paced strategy has started and that still hold their turn.
+    /// The clusters that a progressive strategy has started and that still occupy a concurrency slot.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub in_flight: Vec<StartedCluster>,
-    /// The clusters on which this revision failed under a paced strategy. One stays here when it
-    /// goes silent or leaves its placement, until it recovers or the template changes.
+    /// The clusters on which this revision failed under a progressive strategy. A cluster stays here when it stops
+    /// reporting or leaves its placement, until it recovers or the template changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failed: Vec<FailedCluster>,
 }
 
+/// A cluster that occupies a concurrency slot of the rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StartedCluster {
     /// The cluster's name.
     pub cluster: String,
-    /// When its turn began.
+    /// The cluster's start time.
     pub since: Time,
 }
 
+/// A cluster whose old copy was released for removal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReplacedCluster {
     /// The cluster's name.
     pub cluster: String,
-    /// When its copy was given up.
+    /// When its copy was released.
     pub since: Time,
 }
 

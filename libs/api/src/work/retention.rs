@@ -4,13 +4,13 @@ use serde_json::Value;
 
 use super::{DeleteOption, Directives, PropagationPolicy};
 
-/// What an agent does by default with an object of its own that has left its work.
+/// What an agent does by default with an object that it owns, once the object is no longer in its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retention {
     Delete,
-    /// A Namespace or a CRD. Deleting it deletes every object in it, so it goes only if there is none.
+    /// A Namespace or a CRD. Deleting it deletes every object in it, so it is deleted only once it has none.
     KeepWhileInUse,
-    /// It holds data, or an annotation says to keep it.
+    /// The object holds data, or an annotation says to keep it.
     Keep,
 }
 
@@ -36,8 +36,8 @@ impl Retention {
 }
 
 impl DeleteOption {
-    /// Whether it asks for every object to be deleted, whatever its [`Retention`]. Beside a time to live,
-    /// `Foreground` may be no more than the CRD's default.
+    /// Whether the option asks for every object to be deleted, whatever its [`Retention`]. With
+    /// `ttlSecondsAfterFinished` set, `Foreground` may be no more than the CRD's default, so it does not count.
     pub fn deletes_data(&self) -> bool {
         self.propagation_policy == PropagationPolicy::Foreground && self.ttl_seconds_after_finished.is_none()
     }

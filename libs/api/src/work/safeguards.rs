@@ -1,4 +1,4 @@
-//! What holds a replica set's rollout back or turns it round, and the record of that.
+//! What makes a replica set's rollout wait or abort: rollout gates, approvals, dependencies and the revision history.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
@@ -10,7 +10,7 @@ use super::{MandatoryGroup, RolloutStrategy};
 /// The RBAC verb on a replica set that adding an approval needs.
 pub const APPROVE_VERB: &str = "approve";
 
-/// The strategy that add-ons have too, and what only replica sets have.
+/// The rollout strategy that add-ons also use, with the settings that only replica sets have.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -20,7 +20,7 @@ pub struct ReplicaSetStrategy {
     /// With AbortAll, more failures than maxFailures return every cluster to status.currentRevision.
     /// Without it they only stop the rollout.
     pub failure_strategy: Option<FailureStrategy>,
-    /// What must hold between decision groups before the rollout goes on.
+    /// Rollout gates, which must pass between decision groups before the rollout goes on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20))]
     pub gates: Vec<Gate>,
@@ -31,6 +31,7 @@ pub enum FailureStrategy {
     AbortAll,
 }
 
+/// A rollout gate: a wait, a check or an approval between two decision groups.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -38,8 +39,8 @@ pub struct Gate {
     /// Unique in the replica set.
     #[schemars(pattern("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"), length(max = 63))]
     pub name: String,
-    /// The decision group that it follows. Absent means each one, and then the gates are named
-    /// NAME.INDEX after the index of that group.
+    /// The decision group that the gate follows. Absent means every group, and then the gates are named NAME.INDEX
+    /// after the index of that group.
     pub after: Option<MandatoryGroup>,
     /// How long to wait, such as 10m.
     pub wait: Option<String>,
@@ -49,10 +50,11 @@ pub struct Gate {
     /// Whether spec.approvals must name this gate and the revision.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub approval: bool,
-    /// How long after the wait it may stay shut before the rollout has failed. Absent waits for ever.
+    /// How long after the wait the gate may take to pass before the rollout has failed. Absent waits for ever.
     pub timeout: Option<String>,
 }
 
+/// A user's approval of one rollout gate for one revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Approval {
@@ -67,6 +69,7 @@ pub struct Approval {
     pub approved_by: String,
 }
 
+/// Another replica set that must have succeeded on a cluster first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Dependency {
     /// The name of a replica set in this namespace.
@@ -74,6 +77,7 @@ pub struct Dependency {
     pub name: String,
 }
 
+/// One entry of a replica set's revision history.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -93,23 +97,25 @@ pub struct RevisionRecord {
     pub stored_under: Option<String>,
 }
 
+/// The state of a rollout gate that the rollout has reached.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GateStatus {
     /// The gate's name.
     pub name: String,
-    /// When the rollout came to it.
+    /// When the rollout reached the gate.
     pub reached_time: Time,
-    /// When it opened. It stays open for this revision.
+    /// When the gate passed. It is not checked again for this revision.
     pub passed_time: Option<Time>,
-    /// Whether it needs an approval that it does not have.
+    /// Whether the gate waits for an approval.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_approval: bool,
     /// Who approved it.
     pub approved_by: Option<String>,
 }
 
+/// A cluster for which no work can be rendered from the template.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UnrenderedCluster {
     /// The cluster's name.

@@ -5,6 +5,7 @@ use serde_with::skip_serializing_none;
 
 pub(crate) const AMOUNT_PATTERN: &str = "^((100|[0-9]{1,2})%|[0-9]+)$";
 
+/// The order in which clusters get a change, and how many get it at once.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -29,6 +30,7 @@ pub enum RolloutType {
     ProgressivePerGroup,
 }
 
+/// The settings that every type of rollout strategy has.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutLimits {
@@ -72,7 +74,7 @@ pub struct Progressive {
     /// Groups that go first, one after another, and in which no cluster may fail.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mandatory_decision_groups: Vec<MandatoryGroup>,
-    /// How many clusters may be under way at once, as a count or a percentage. Absent or 0 means all.
+    /// How many clusters may be progressing at once, as a count or a percentage. Absent or 0 means all.
     #[schemars(extend("pattern" = AMOUNT_PATTERN))]
     pub max_concurrency: Option<IntOrString>,
 }
@@ -87,6 +89,7 @@ pub struct ProgressivePerGroup {
     pub mandatory_decision_groups: Vec<MandatoryGroup>,
 }
 
+/// Refers to a decision group by its name or its position.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

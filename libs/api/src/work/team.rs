@@ -1,4 +1,4 @@
-//! What a team may touch on a cluster. A team is a hub namespace.
+//! What a team may deploy on a cluster. A team is a hub namespace.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,7 +12,7 @@ use crate::digest;
 
 /// The namespace in a team's executor. Neither it nor the account needs to exist on a cluster.
 pub const TEAMS_NAMESPACE: &str = "windrose-teams";
-/// The name on which `execute-as` lets an author deploy with the agent's own permissions.
+/// The resource name on which the RBAC verb `execute-as` lets an author deploy with the agent's own permissions.
 pub const AGENT_EXECUTOR: &str = "system:serviceaccount::klusterlet-work-sa";
 
 /// A team with such a name does not get the cluster namespace of that name by default.
@@ -20,6 +20,7 @@ const SYSTEM_PREFIXES: [&str; 3] = ["kube-", "open-cluster-management", "windros
 const CORE_KINDS: [&str; 7] =
     ["Endpoints", "LimitRange", "Namespace", "Node", "PersistentVolume", "PodTemplate", "ResourceQuota"];
 
+/// The namespaces and kinds that a team may use on a cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Grant {
     /// The namespaces in which the team has the cluster's role admin.
@@ -45,14 +46,14 @@ pub struct GroupKind {
 }
 
 impl Grant {
-    /// All that a team has on a cluster: the namespace of its own name, and what its bindings add.
+    /// A team's whole grant on a cluster: the namespace of its own name, and what its cluster set bindings add.
     pub fn of_team<'a>(team: &str, added: impl IntoIterator<Item = &'a Self>) -> Self {
-        let mut whole = Self::default();
+        let mut total = Self::default();
         if !SYSTEM_PREFIXES.iter().any(|prefix| team.starts_with(prefix)) {
-            whole.namespaces.push(team.to_owned());
+            total.namespaces.push(team.to_owned());
         }
-        added.into_iter().for_each(|grant| whole.add(grant));
-        whole
+        added.into_iter().for_each(|grant| total.add(grant));
+        total
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -72,25 +73,25 @@ impl Grant {
         self.kinds.iter().any(|granted| granted.group == group && granted.kind == kind)
     }
 
-    /// Within the grant, the cluster's RBAC decides.
+    /// Checks that the grant covers the object. Within the grant, the cluster's RBAC still decides.
     pub fn check(&self, object: &ObjectReference, only_reads: bool) -> Result<(), Box<Ungranted>> {
         let ObjectReference { group, kind, namespace, name } = object;
         let is_namespace = group.is_empty() && kind == "Namespace";
-        let home = if is_namespace { name } else { namespace };
-        let lacks_namespace = !home.is_empty() && !self.namespaces.contains(home);
+        let target_namespace = if is_namespace { name } else { namespace };
+        let lacks_namespace = !target_namespace.is_empty() && !self.namespaces.contains(target_namespace);
         let needs_kind = if is_namespace { !only_reads } else { namespace.is_empty() };
         let lacks_kind = needs_kind && !self.has_kind(group, kind);
         if !lacks_namespace && !lacks_kind {
             return Ok(());
         }
         let missing = Self {
-            namespaces: Vec::from_iter(lacks_namespace.then(|| home.clone())),
+            namespaces: Vec::from_iter(lacks_namespace.then(|| target_namespace.clone())),
             kinds: Vec::from_iter(lacks_kind.then(|| GroupKind { group: group.clone(), kind: kind.clone() })),
         };
         Err(Box::new(Ungranted { object: object.clone(), missing }))
     }
 
-    /// Names the command that adds this to what a team has.
+    /// A hint for error messages, with the command that adds this grant to the team's.
     pub fn request(&self, team: &str) -> String {
         let namespaces = self.namespaces.iter().map(|name| format!(" --target-namespace {name}"));
         let kinds = self.kinds.iter().map(|kind| format!(" --kind {kind}"));
@@ -99,7 +100,7 @@ impl Grant {
     }
 }
 
-/// An object that is out of a team's reach.
+/// An object that a team's grant does not cover.
 #[derive(Debug)]
 pub struct Ungranted {
     object: ObjectReference,
@@ -107,7 +108,7 @@ pub struct Ungranted {
 }
 
 impl Ungranted {
-    /// `others` is how many more objects `missing` speaks for.
+    /// The error message. `others` is how many more objects need the `missing` grant.
     pub fn describe(&self, team: &str, others: usize) -> String {
         let ObjectReference { kind, namespace, name, .. } = &self.object;
         let subject = match namespace.as_str() {

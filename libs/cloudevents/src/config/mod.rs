@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 pub use self::tls::Certificates;
 pub use self::topics::Topics;
 
+/// The configuration file of the `grpc` driver.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct GrpcConfig {
@@ -22,7 +23,7 @@ pub struct GrpcConfig {
     #[serde(flatten)]
     pub certificates: Certificates,
     pub token: Option<String>,
-    /// It is read for each call.
+    /// The file is read again for each call.
     pub token_file: Option<PathBuf>,
     /// How long a stream may go without an event or a heartbeat.
     #[serde(deserialize_with = "duration")]
@@ -30,6 +31,7 @@ pub struct GrpcConfig {
     pub keep_alive_config: KeepAlive,
 }
 
+/// The HTTP/2 pings of a gRPC connection.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct KeepAlive {
@@ -41,6 +43,7 @@ pub struct KeepAlive {
     pub permit_without_stream: bool,
 }
 
+/// The configuration file of the `mqtt` driver.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MqttConfig {
@@ -79,19 +82,19 @@ impl GrpcConfig {
 
     pub(crate) fn address(&self) -> Result<(&str, u16)> {
         // The schemes by which Go's gRPC is told how to resolve a name.
-        let url = ["dns:///", "passthrough:///"].iter().find_map(|it| self.url.strip_prefix(it));
+        let url = ["dns:///", "passthrough:///"].iter().find_map(|scheme| self.url.strip_prefix(scheme));
         host_and_port(url.unwrap_or(&self.url), 443).context("url")
     }
 
-    /// Whether a file is for the same server, and trusts the same authority.
+    /// Whether the configuration in `file` names the same server and trusts the same CA.
     pub fn has_server_of(&self, file: &[u8]) -> bool {
         let server = |config: &Self| Some((config.url.clone(), config.certificates.authority_data().ok()?));
         parse(file).ok().as_ref().and_then(server).is_some_and(|other| Some(other) == server(self))
     }
 
-    /// The file for the same server, with a client certificate in place of these credentials.
+    /// Renders a configuration file for the same server, with a client certificate in place of the current credentials.
     pub fn with_certificate(&self, certificate: &Path, key: &Path) -> Result<Vec<u8>> {
-        let text = |time: Option<Duration>| time.map(|it| format!("{}ms", it.as_millis()));
+        let text = |time: Option<Duration>| time.map(|duration| format!("{}ms", duration.as_millis()));
         let KeepAlive { time, timeout, enable, permit_without_stream } = self.keep_alive_config;
         let mut file = json!({
             "url": self.url,
@@ -141,10 +144,10 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     // The parser's own message quotes the lines around, and they may hold a password.
     let mut value: Value = serde_saphyr::from_str(&text).map_err(|error| match error.location() {
         Some(place) => anyhow!("line {} is not valid YAML", place.line()),
-        None => anyhow!("it is not valid YAML"),
+        None => anyhow!("the file is not valid YAML"),
     })?;
     drop_unset(&mut value);
-    ensure!(value.is_null() || value.is_object(), "it must be a mapping of settings");
+    ensure!(value.is_null() || value.is_object(), "the file must be a mapping of settings");
     Ok(serde_json::from_value(if value.is_null() { json!({}) } else { value })?)
 }
 
@@ -155,17 +158,17 @@ fn drop_unset(value: &mut Value) {
     }
 }
 
-/// Like `30s`, or a number of nanoseconds. Zero counts as unset.
+/// Deserializes a duration like `30s`, or a number of nanoseconds. Zero counts as unset.
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     let value = Value::deserialize(deserializer)?;
     let parsed =
         value.as_u64().map(Duration::from_nanos).or_else(|| humantime::parse_duration(value.as_str()?).ok());
     let parsed = parsed.ok_or_else(|| D::Error::custom(format!("{value} is not a duration like 30s")))?;
-    // Timers overflow on times that no process lives to see.
-    Ok(Some(parsed.min(Duration::from_secs(u32::MAX.into()))).filter(|it| !it.is_zero()))
+    // A longer duration would overflow a timer.
+    Ok(Some(parsed.min(Duration::from_secs(u32::MAX.into()))).filter(|duration| !duration.is_zero()))
 }
 
-/// Text that YAML may have taken for a number.
+/// Deserializes a string that YAML may have taken for a number.
 pub fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     Ok(Some(match Value::deserialize(deserializer)? {
         Value::String(text) => text,
@@ -174,7 +177,7 @@ pub fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>
 }
 
 fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16)> {
-    ensure!(!address.is_empty(), "it is required");
+    ensure!(!address.is_empty(), "an address is required");
     let wrong = || format!("{address} must be written as HOST:PORT");
     ensure!(!address.contains(['/', '@']), wrong());
     let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {

@@ -25,7 +25,7 @@ fn a_file_is_read_as_go_writes_it_and_as_windows_saves_it() {
             assert_eq!((config.address().unwrap(), config.token.as_deref()), (("hub", 8090), None));
             let times = [config.server_healthiness_timeout, config.keep_alive_config.time];
             assert_eq!(times, [2, 90].map(|seconds| Some(Duration::from_secs(seconds))));
-            assert!(config.certificates.is_used_with("localhost"), "an authority alone means TLS");
+            assert!(config.certificates.is_used_with("localhost"), "a CA alone means TLS");
         }
     }
 }
@@ -34,7 +34,7 @@ fn a_file_is_read_as_go_writes_it_and_as_windows_saves_it() {
 fn a_mistake_is_named_and_no_secret_is_repeated() {
     let mqtt = |more: &str| format!("brokerHost: h\n{TOPICS}{more}");
     for (driver, text, complaint) in [
-        ("grpc", String::new(), "url: it is required"),
+        ("grpc", String::new(), "url: an address is required"),
         ("grpc", "url: https://hub".into(), "HOST:PORT"),
         ("grpc", "url: h\ntoken: hunter2\ninsecure: true".into(), "a token needs TLS"),
         ("grpc", "url: h\ncaData: Y2E=\ninsecure: true".into(), "contradicts a CA"),

@@ -1,4 +1,4 @@
-//! A client's TLS.
+//! The TLS settings that both drivers share.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -11,13 +11,13 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 use serde::Deserialize;
 
-/// Each is PEM, in a file or in base64. The latter wins.
+/// The CA and the client certificate of a connection. Each is PEM, given as a file or as base64 data. Data wins.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Certificates {
     pub ca_file: Option<PathBuf>,
     pub ca_data: Option<String>,
-    /// Windrose's own: more authorities, from whenever this file exists.
+    /// A Windrose extension: a file of further CAs to trust. It need not exist yet.
     #[serde(rename = "windroseFetchedCAFile")]
     pub fetched_ca_file: Option<PathBuf>,
     pub client_cert_file: Option<PathBuf>,
@@ -53,7 +53,7 @@ impl Certificates {
         self.authority().map(drop)
     }
 
-    /// The authority in base64, wherever it is kept.
+    /// The CA as base64, whether it was given as a file or as data.
     pub fn authority_data(&self) -> Result<Option<String>> {
         Ok(self.authority()?.map(|pem| BASE64_STANDARD.encode(pem)))
     }
@@ -62,7 +62,7 @@ impl Certificates {
         read(self.ca_data.as_deref(), self.ca_file.as_ref()).context("the CA")
     }
 
-    /// From the files as they are now, so each connection has the latest. `None` means plain text.
+    /// Reads the files again, so each connection uses the latest certificates. `None` means plain text.
     pub(crate) fn client(&self, host: &str) -> Result<Option<ClientConfig>> {
         if !self.is_used_with(host) {
             return Ok(None);
@@ -75,7 +75,7 @@ impl Certificates {
         });
         let fetched = self.fetched_ca_file.iter().flat_map(CertificateDer::pem_file_iter).flatten();
         roots.add_parsable_certificates(fetched.flatten());
-        ensure!(!roots.is_empty(), "there is no certificate authority to trust");
+        ensure!(!roots.is_empty(), "there is no CA to trust; give caFile or caData");
         #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
         let provider = rustls::crypto::ring::default_provider();
         let builder = ClientConfig::builder_with_provider(provider.into())
@@ -96,7 +96,7 @@ fn read(data: Option<&str>, file: Option<&PathBuf>) -> Result<Option<Vec<u8>>> {
     match (data, file) {
         (Some(data), _) => {
             let word: String = data.split_whitespace().collect();
-            BASE64_STANDARD.decode(word).map(Some).map_err(|_| anyhow!("its data is not base64"))
+            BASE64_STANDARD.decode(word).map(Some).map_err(|_| anyhow!("the data is not base64"))
         }
         (None, Some(file)) => {
             std::fs::read(file).map(Some).with_context(|| format!("reading {}", file.display()))

@@ -8,7 +8,7 @@ use crate::{Action, Event, Role};
 
 const ANY: &str = "+";
 
-/// Each may begin with `$share/<group>/`, and have `+` for a source or a cluster.
+/// The MQTT topics of a configuration. Each may begin with `$share/<group>/`, and have `+` for a source or a cluster.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Topics {
@@ -26,13 +26,13 @@ struct Topic<'a> {
 
 impl<'a> Topic<'a> {
     fn new(text: &'a str) -> Self {
-        let rest = text.strip_prefix("$share/").and_then(|it| it.split_once('/')).map_or(text, |it| it.1);
+        let rest = text.strip_prefix("$share/").and_then(|shared| shared.split_once('/')).map_or(text, |group_and_topic| group_and_topic.1);
         Self { share: &text[..text.len() - rest.len()], levels: rest.split('/').collect() }
     }
 
-    /// Puts `name` at this level, if the topic leaves it open.
+    /// Puts `name` at this level, if the topic has a wildcard there.
     fn fill(mut self, level: usize, name: &'a str) -> Self {
-        if let Some(open) = self.levels.get_mut(level).filter(|it| **it == ANY) {
+        if let Some(open) = self.levels.get_mut(level).filter(|current| **current == ANY) {
             *open = name;
         }
         self
@@ -48,7 +48,7 @@ impl<'a> Topic<'a> {
 
     fn name(&self) -> Result<String> {
         let name = self.levels.join("/");
-        ensure!(self.levels.iter().all(|it| is_id(it)), "{name} is no topic to publish to");
+        ensure!(self.levels.iter().all(|level| is_id(level)), "{name} is no topic to publish to");
         Ok(name)
     }
 }
@@ -67,10 +67,10 @@ impl Topics {
             ("sourceBroadcast", self.source_broadcast.as_ref(), "<word>/<source>"),
             ("agentBroadcast", self.agent_broadcast.as_ref(), "<word>/<cluster>"),
         ] {
-            let Some(Topic { levels, .. }) = text.map(|it| Topic::new(it)) else { continue };
+            let Some(Topic { levels, .. }) = text.map(|topic| Topic::new(topic)) else { continue };
             let shape = format!("{shape}/{}", key.to_lowercase());
             let fits = |(wanted, level): (&str, &&str)| match wanted {
-                "<word>" => !level.is_empty() && level.bytes().all(|it| it.is_ascii_lowercase()),
+                "<word>" => !level.is_empty() && level.bytes().all(|byte| byte.is_ascii_lowercase()),
                 "<source>" | "<cluster>" => *level == ANY || is_id(level),
                 last => last == *level,
             };
@@ -80,9 +80,9 @@ impl Topics {
         Ok(())
     }
 
-    /// The source that these topics are for, unless they are for any.
+    /// The source that these topics name. `None` if they have a wildcard in its place.
     pub fn source(&self) -> Option<&str> {
-        Some(Topic::new(&self.agent_events).level(SOURCE)).filter(|it| *it != ANY)
+        Some(Topic::new(&self.agent_events).level(SOURCE)).filter(|source| *source != ANY)
     }
 
     pub(crate) fn filters(&self, role: &Role) -> Result<Vec<String>> {
@@ -118,8 +118,8 @@ impl Topics {
         .name()
     }
 
-    /// The cluster in a topic that an agent has published to. The MQTT broker's access rules can vouch
-    /// for that, and for nothing inside the event.
+    /// The cluster in a topic that an agent has published to. The MQTT broker's access rules authenticate the topic,
+    /// and nothing inside the event.
     pub(crate) fn cluster_of(topic: &str) -> &str {
         let topic = Topic::new(topic);
         topic.level(if topic.levels.len() > CLUSTER { CLUSTER } else { SENDER })
@@ -127,5 +127,5 @@ impl Topics {
 }
 
 fn is_id(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-')
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
 }

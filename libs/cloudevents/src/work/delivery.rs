@@ -1,4 +1,4 @@
-//! A work on its way to an agent.
+//! The events that carry a work's spec to an agent.
 
 use std::sync::Arc;
 
@@ -14,25 +14,27 @@ use crate::{Action, DataType, Event, Malformed};
 
 const VANISHED: &str = "windrosevanished";
 
+/// One version of a work, as a source sends it to an agent.
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub uid: String,
     pub generation: i64,
-    /// It may lack even the name.
+    /// Any field may be missing, even the name.
     pub metadata: ObjectMeta,
     pub presence: Presence,
-    /// Other sources send none with a deletion.
+    /// Sources other than Windrose send no bundle with a deletion.
     pub bundle: Option<Arc<Bundle>>,
     /// The work's status as the source has it, for an agent that has lost its own. Only Windrose sends it.
     pub status: Option<Arc<RawValue>>,
 }
 
+/// Whether the source still has a work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
     Live,
-    /// Someone has deleted it, and the source waits for the agent.
+    /// Someone has deleted the work, and the source waits for the agent to remove its objects.
     Terminating,
-    /// The source does not have it, and cannot say why. It may have lost its store.
+    /// The source does not have the work, and cannot say why. The source may have lost its store.
     Vanished,
 }
 
@@ -51,7 +53,7 @@ pub struct Bundle {
     lifecycle: Option<Box<RawValue>>,
 }
 
-/// The same in a ManifestWork.
+/// The fields of a [`ManifestBundle`], under the names that a ManifestWork's spec gives them.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
@@ -71,7 +73,7 @@ struct Workload {
 }
 
 impl Bundle {
-    /// Of the JSON of a ManifestWork's spec.
+    /// Parses the JSON of a ManifestWork's spec.
     pub fn of_spec(json: &str) -> serde_json::Result<Self> {
         let Spec { workload, delete_option, manifest_configs, executor, lifecycle } =
             serde_json::from_str(json)?;
@@ -96,7 +98,7 @@ impl Bundle {
 }
 
 impl Delivery {
-    /// Says that the source has no work of this uid.
+    /// A delivery which says that the source has no work with this uid.
     pub fn vanished(uid: &str, name: Option<&str>, generation: i64) -> Self {
         let metadata = ObjectMeta { name: name.map(str::to_owned), ..ObjectMeta::default() };
         let presence = Presence::Vanished;
@@ -135,7 +137,7 @@ impl Delivery {
             windrose_status: Option<Box<RawValue>>,
         }
 
-        // Other sources answer so for an id that they do not know.
+        // This is how other sources respond to a resync that lists an id which they do not know.
         let is_bare = event.kind.action == Action::ResyncResponse && !event.has(METADATA);
         let presence = match event.deletes() {
             false => Presence::Live,

@@ -1,4 +1,4 @@
-//! What a source says about a work, and what its agent answers.
+//! The events about works: specs from a source, and status from an agent.
 
 mod delivery;
 mod report;
@@ -18,15 +18,15 @@ const LOGGING_PREFIX: &str = "logging.open-cluster-management.io/";
 /// A property of an MQTT packet holds less than 64 KiB, where annotations may hold 256.
 const MAX_METADATA_BYTES: usize = 60_000;
 
-/// The uid of a work that is no Kubernetes object, the same from every replica of its source.
+/// The uid of a work that is not stored as a Kubernetes object. Every replica of its source derives the same one.
 pub fn derived_uid(source: &str, cluster: &str, name: &str) -> String {
     let identity = format!("{source}-manifestworks.work.open-cluster-management.io-{cluster}-{name}");
     Uuid::new_v5(&Uuid::NAMESPACE_OID, identity.as_bytes()).to_string()
 }
 
-/// Whether it is a [`derived_uid`], and so the same for a work that comes back. Kubernetes gives random ones.
+/// Whether `uid` is a [`derived_uid`], and so stays the same when a work is recreated. Kubernetes assigns random uids.
 pub fn is_derived(uid: &str) -> bool {
-    Uuid::try_parse(uid).is_ok_and(|it| it.get_version_num() == 5)
+    Uuid::try_parse(uid).is_ok_and(|uuid| uuid.get_version_num() == 5)
 }
 
 fn with_metadata(event: Event, metadata: &ObjectMeta) -> Event {
@@ -34,7 +34,7 @@ fn with_metadata(event: Event, metadata: &ObjectMeta) -> Event {
     let mut json = text(metadata);
     let mut annotations = metadata.annotations.clone().unwrap_or_default();
     if json.len() > MAX_METADATA_BYTES {
-        // The short ones are those that steer something.
+        // The annotations that affect behaviour are all short.
         annotations.retain(|_, value| value.len() <= 256);
         json = text(&ObjectMeta { annotations: Some(annotations.clone()), ..metadata.clone() });
     }
@@ -44,12 +44,12 @@ fn with_metadata(event: Event, metadata: &ObjectMeta) -> Event {
         .with_text(LOG_TRACING, serde_json::to_string(&annotations).unwrap_or_default())
 }
 
-/// Empty if the event has none.
+/// The work's metadata. Empty if the event has none.
 fn metadata(event: &Event) -> Result<ObjectMeta, Malformed> {
     let mut metadata: ObjectMeta = serde_json::from_str(event.text(METADATA).unwrap_or("{}"))
         .map_err(|error| Malformed::new(format_args!("the event's metadata cannot be read: {error}")))?;
     let logging =
-        event.text(LOG_TRACING).and_then(|it| serde_json::from_str::<BTreeMap<String, String>>(it).ok());
+        event.text(LOG_TRACING).and_then(|json| serde_json::from_str::<BTreeMap<String, String>>(json).ok());
     for (key, value) in logging.into_iter().flatten().filter(|(key, _)| key.starts_with(LOGGING_PREFIX)) {
         metadata.annotations.get_or_insert_default().insert(key, value);
     }

@@ -1,4 +1,4 @@
-//! A work's status on its way to the source.
+//! The events that carry a work's status to its source.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -25,10 +25,11 @@ const STATUS_HASH: &str = "statushash";
 /// The start of Snowflake ids, in milliseconds since 1970.
 const SNOWFLAKE_EPOCH: i64 = 1_288_834_974_657;
 
+/// A work's status, as an agent sends it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub uid: String,
-    /// Of the spec that the agent holds.
+    /// The generation of the spec that the agent has.
     pub generation: i64,
     pub metadata: ObjectMeta,
     /// The source that the work came from.
@@ -43,7 +44,7 @@ pub struct Report {
 struct Data {
     conditions: Option<Conditions>,
     resource_status: Option<Vec<ManifestStatus>>,
-    /// Windrose's own.
+    /// A Windrose extension.
     #[serde(skip_serializing_if = "Option::is_none")]
     traceparent: Option<String>,
 }
@@ -104,7 +105,7 @@ impl Report {
     }
 }
 
-/// Whether an agent writes this condition of a work. A report replaces those, and leaves the others.
+/// Whether an agent owns this condition of a work. A report replaces such conditions, and leaves the others.
 pub fn is_agents(condition: &Condition) -> bool {
     condition.reason.starts_with("ConditionRule")
         || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, PRUNE_PENDING, "Contested"]
@@ -114,9 +115,9 @@ pub fn is_agents(condition: &Condition) -> bool {
 /// The SHA-256 of the status as Go would write it: keys sorted, some empty fields kept, HTML escaped.
 pub fn status_hash(status: &ManifestWorkStatus) -> String {
     let conditions = |conditions: &Conditions| {
-        let unobserved = |it: &Condition| Condition {
-            observed_generation: it.observed_generation.filter(|&generation| generation != 0),
-            ..it.clone()
+        let unobserved = |condition: &Condition| Condition {
+            observed_generation: condition.observed_generation.filter(|&generation| generation != 0),
+            ..condition.clone()
         };
         (!conditions.is_empty()).then(|| conditions.iter().map(unobserved).collect::<Vec<_>>())
     };

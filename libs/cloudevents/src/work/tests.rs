@@ -51,7 +51,7 @@ fn long_annotations_give_way_to_the_limit_of_mqtt() {
 
 #[test]
 fn a_deletion_is_told_from_a_work_that_the_source_merely_lacks() {
-    let presence = |event: Event| Delivery::of(&event).map(|it| it.presence).ok();
+    let presence = |event: Event| Delivery::of(&event).map(|delivery| delivery.presence).ok();
     let bare = |action| {
         Event::new(DataType::Works.spec(action), "source", "c")
             .with_text(RESOURCE_ID, "u")
@@ -93,7 +93,7 @@ fn a_status_is_read_as_go_writes_it_and_hashed_likewise() {
     let sent = Report { source: "kube".into(), ..report.clone() }.event(Action::Update, "agent", "c");
     assert_eq!(sent.text("statushash"), Some(&*status_hash(&report.status)));
     assert_eq!(
-        ["sequenceid", "originalsource"].map(|it| sent.text(it)),
+        ["sequenceid", "originalsource"].map(|name| sent.text(name)),
         ["1744192291015626752", "kube"].map(Some)
     );
     let mut data: Value = sent.data().unwrap();

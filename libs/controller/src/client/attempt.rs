@@ -10,9 +10,10 @@ use tracing::{Span, field};
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure_of_type};
 
-/// A span of this name was opened for one write, and needs no second one below it.
+/// A span with this name already stands for one write, so the request gets no child span.
 const OWN_SPAN: &str = "write";
-/// An agent applies whatever kinds its works name, so only these are told apart in metrics.
+/// An agent applies any kind that its works name. To bound the label values, metrics count other resources as
+/// `other`.
 const COUNTED_RESOURCES: [&str; 12] = [
     "appliedmanifestworks",
     "certificatesigningrequests",
@@ -34,7 +35,7 @@ static DURATIONS: LazyLock<Durations<[(&str, String); 1]>> = LazyLock::new(|| {
     metrics::register_durations("kubernetes_request_duration_seconds", "Time until an API server answered")
 });
 
-/// One attempt, until its answer begins.
+/// The span and the timer of one attempt of a request, until its response begins.
 pub(super) struct Attempt {
     method: Method,
     resource: &'static str,
@@ -43,16 +44,16 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    /// Puts the current trace into the request. A write gets a span, if that trace is recorded.
+    /// Adds the current trace to the request. A write also gets a span if the trace is sampled.
     pub(super) fn begin<B>(server: &Uri, request: &mut Request<B>) -> Self {
         let method = request.method().clone();
         let current = Span::current();
         let resource = resource_of(request.uri().path());
-        let mut place = TraceParent::of(&current);
+        let mut parent = TraceParent::of(&current);
         let mut span = Span::none();
         if method != Method::GET
-            && place.is_some_and(TraceParent::is_sampled)
-            && current.metadata().is_some_and(|it| it.name() != OWN_SPAN)
+            && parent.is_some_and(TraceParent::is_sampled)
+            && current.metadata().is_some_and(|metadata| metadata.name() != OWN_SPAN)
         {
             span = tracing::info_span!(
                 "request",
@@ -64,23 +65,23 @@ impl Attempt {
                 url.path = request.uri().path(),
                 http.response.status_code = field::Empty,
             );
-            place = TraceParent::of(&span);
+            parent = TraceParent::of(&span);
         }
         let resource = COUNTED_RESOURCES.into_iter().find(|known| *known == resource).unwrap_or("other");
-        if let Some(place) = place {
-            place.write_to(request.headers_mut());
+        if let Some(parent) = parent {
+            parent.write_to(request.headers_mut());
         }
         Self { method, resource, began: Instant::now(), span }
     }
 
-    /// `None` if no answer came.
+    /// Records the result. `status` is `None` if no response came.
     pub(super) fn end(self, status: Option<StatusCode>) {
         let code = status.as_ref().map_or("none", StatusCode::as_str);
-        self.span.record("http.response.status_code", status.map(|it| i64::from(it.as_u16())));
-        // Finding an object gone or changed is how writes are meant to lose a race.
-        let is_fine = |it: StatusCode| it.is_success() || matches!(it.as_u16(), 404 | 409);
-        if !status.is_some_and(is_fine) {
-            let reason = status.and_then(|it| it.canonical_reason()).unwrap_or("no answer");
+        self.span.record("http.response.status_code", status.map(|status| i64::from(status.as_u16())));
+        // A write that loses a race is meant to get 404 or 409, so those are no failures.
+        let is_expected = |status: StatusCode| status.is_success() || matches!(status.as_u16(), 404 | 409);
+        if !status.is_some_and(is_expected) {
+            let reason = status.and_then(|status| status.canonical_reason()).unwrap_or("no answer");
             record_failure_of_type(&self.span, code, reason);
         }
         let method = ("method", self.method.to_string());
@@ -91,7 +92,7 @@ impl Attempt {
     }
 }
 
-/// The plural in a path, as RBAC spells it. Empty for discovery.
+/// The resource in a URL path, as RBAC spells it. Empty for discovery.
 pub(super) fn resource_of(path: &str) -> &str {
     let prefix = if path.starts_with("/apis/") { 4 } else { 3 };
     let mut segments = path.split('/').skip(prefix);

@@ -7,10 +7,10 @@ use kube::client::Body;
 use super::*;
 
 /// Lists Deployments from a server that answers 404 to all but these paths.
-async fn list_from(answers: Vec<(&'static str, Value)>) -> Option<usize> {
+async fn list_from(responses: Vec<(&'static str, Value)>) -> Option<usize> {
     let server = tower::service_fn(move |request: Request<Body>| {
-        let answer = answers.iter().find(|(path, _)| *path == request.uri().path());
-        let (code, body) = answer.map_or((404, "not found".to_owned()), |(_, it)| (200, it.to_string()));
+        let found = responses.iter().find(|(path, _)| *path == request.uri().path());
+        let (code, body) = found.map_or((404, "not found".to_owned()), |(_, body)| (200, body.to_string()));
         let response = Response::builder().status(code).body(Body::from(body.into_bytes())).unwrap();
         std::future::ready(Ok::<_, Infallible>(response))
     });
@@ -29,7 +29,7 @@ async fn a_404_means_no_objects_only_where_discovery_lacks_the_kind() {
         ("/apis/apps/v1", json!({"groupVersion": "apps/v1", "resources": [kind]}))
     };
     let listing = |items| ("/apis/apps/v1/deployments", json!({"metadata": {}, "items": items}));
-    for (case, answers, expected) in [
+    for (case, responses, expected) in [
         ("a proxy answers 404 to everything", vec![], None),
         ("the group's own server does", vec![groups("apps")], None),
         ("the kind is served", vec![groups("apps"), kinds("deployments")], None),
@@ -38,6 +38,6 @@ async fn a_404_means_no_objects_only_where_discovery_lacks_the_kind() {
         ("there are none", vec![listing(Value::Null)], Some(0)),
         ("there is one", vec![listing(json!([{"metadata": {"name": "a"}}]))], Some(1)),
     ] {
-        assert_eq!(list_from(answers).await, expected, "{case}");
+        assert_eq!(list_from(responses).await, expected, "{case}");
     }
 }

@@ -1,11 +1,11 @@
-//! Shares keys out among the replicas of a service.
+//! Divides keys among the replicas of a service.
 //!
-//! Each replica keeps a Lease, and watches those of the others. A key belongs to the replica that
-//! scores highest for it, so a replica that comes or goes moves only its own share. Replicas may
-//! disagree for a moment: the split saves work, and safety comes from the guards on every write.
+//! Each replica renews a Lease, and watches those of the others. A key belongs to the replica with the highest
+//! rendezvous hash for it, so a replica that comes or goes moves only its own keys. Replicas may disagree for a
+//! moment: the division only saves work, and safety comes from the preconditions on every write.
 
-mod presence;
-mod roster;
+mod lease;
+mod tracker;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -14,33 +14,35 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub use self::presence::{LeaseOptions, Presence};
+pub use self::lease::{LeaseOptions, Presence};
 
-/// On a replica's Lease. Its value names the service.
+/// The label on a replica's Lease. Its value names the service.
 pub const REPLICA_LABEL: &str = "windrose.dev/replica-of";
 
-/// One replica's view of who reconciles what. Clones share it.
+/// One replica's view of which replica owns which key. Clones share the view.
 #[derive(Clone, Debug)]
 pub struct Peers(watch::Receiver<Split>);
 
+/// Whether this replica takes part in reconciling, and with which other replicas.
 #[derive(Clone, Debug, Default, PartialEq)]
 enum Split {
-    /// This replica has no Lease in force, so the others have shared its keys out.
+    /// This replica has no valid Lease, so the others have taken over its keys.
     #[default]
     Out,
-    /// It takes every key without asking.
+    /// Leader election is disabled, and this replica owns every key.
     Alone,
     Among {
         me: Arc<str>,
         others: Vec<Arc<str>>,
-        /// A process that was paused must see that this has passed before any of its timers has run.
+        /// When this replica must stop unless it has renewed its Lease. It is checked on every lookup, because a
+        /// process that was suspended may run before any of its timers fires.
         until: Instant,
     },
 }
 
 impl Split {
-    /// Whether keys must be looked at again. Once `until` has passed they have been turned away, even if
-    /// a renewal is heard of before the timer that would have said so.
+    /// Whether all keys must be enqueued again. Once the old `until` has passed, keys have been skipped as unowned,
+    /// even if a renewal arrives before the timer that would have reported the lapse.
     fn moves_keys_from(&self, old: &Self) -> bool {
         match (old, self) {
             (Self::Among { others: old, until, .. }, Self::Among { others: new, .. }) => {
@@ -63,7 +65,7 @@ impl Peers {
         }
     }
 
-    /// Returns when keys may have changed hands since the last call on this clone.
+    /// Returns when keys may have been reassigned since the last call on this clone.
     pub async fn changed(&mut self) {
         if self.0.changed().await.is_err() {
             std::future::pending::<()>().await;
@@ -71,7 +73,8 @@ impl Peers {
     }
 }
 
-/// Replicas of two releases run side by side during an upgrade, so the score must never change.
+/// Whether `me` has the highest rendezvous hash for the key. Replicas of two releases run side by side during an
+/// upgrade, so the score must never change.
 fn wins(me: &str, others: &[Arc<str>], key: &str) -> bool {
     let score =
         |replica: &str| Sha256::new_with_prefix(replica).chain_update("/").chain_update(key).finalize();
@@ -85,12 +88,12 @@ pub(crate) mod tests {
 
     use super::*;
 
-    /// The replica `a`, and a way to say which others it sees for the next hour.
+    /// The replica `a`, and a function that sets which other replicas it sees for the next hour.
     pub(crate) fn replica() -> (Peers, impl Fn(&[&str])) {
-        let (split, view) = watch::channel(Split::Out);
+        let (peer_set, view) = watch::channel(Split::Out);
         let join = move |others: &[&str]| {
             let others = others.iter().map(|&name| name.into()).collect();
-            split.send_replace(Split::Among { me: "a".into(), others, until: Instant::now() + HOUR });
+            peer_set.send_replace(Split::Among { me: "a".into(), others, until: Instant::now() + HOUR });
         };
         (Peers(view), join)
     }
@@ -98,7 +101,13 @@ pub(crate) mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
 
     fn owner(replicas: &[&'static str], key: usize) -> &'static str {
-        let others = |me| replicas.iter().filter(|&&it| it != me).map(|&it| it.into()).collect::<Vec<_>>();
+        let others = |me| {
+            replicas
+                .iter()
+                .filter(|&&replica| replica != me)
+                .map(|&replica| replica.into())
+                .collect::<Vec<_>>()
+        };
         let winners: Vec<_> =
             replicas.iter().filter(|&&me| wins(me, &others(me), &key.to_string())).collect();
         assert_eq!(winners.len(), 1);

@@ -1,4 +1,4 @@
-//! Which connection carries which request.
+//! Spreads requests and watches over HTTP/2 connections.
 //!
 //! An API server allows 100 streams on a connection, and further requests wait without an error. A watch
 //! keeps its stream for minutes, so watches get connections of their own, as many as they need.
@@ -27,12 +27,13 @@ type Connector = HttpsConnector<HttpConnector>;
 /// Dials on first use, and again after a failure.
 type Connection = Client<Connector, Body>;
 
+/// One connection for ordinary requests, and as many as the open watches need.
 pub(super) struct Connections {
     connector: Connector,
     for_requests: Arc<Connection>,
     /// Each open watch holds a clone, so the reference count says how full a connection is.
     for_watches: Mutex<Vec<Arc<Connection>>>,
-    /// The last answer came by HTTP/2. Watches that start together can then wait for one handshake, where
+    /// Whether the last response came by HTTP/2. Watches that start together can then wait for one handshake, where
     /// each would otherwise dial in case the server has only HTTP/1.1.
     speaks_http2: AtomicBool,
 }
@@ -61,7 +62,8 @@ impl Connections {
         Ok(response.map(|body| body.map_frame(hold_connection).boxed_unsync()))
     }
 
-    /// The first that has room. Watches are renewed every few minutes, so spare connections empty and close.
+    /// The first connection with room for a watch. Watches restart every few minutes, so spare connections drain and
+    /// close.
     fn for_watch(&self) -> Arc<Connection> {
         let watches = |connection: &Arc<Connection>| Arc::strong_count(connection) - 1;
         let mut open = self.for_watches.lock();

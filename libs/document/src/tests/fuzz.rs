@@ -54,7 +54,7 @@ fn check(bytes: &[u8]) -> bool {
     });
     for (index, document) in documents.iter().enumerate() {
         assert!(lines.contains(&locate(&text, index, "metadata.name").unwrap()), "{text:?}");
-        let again = parse(&to_yaml(&document.value).unwrap()).map(|mut it| it.remove(0).value);
+        let again = parse(&to_yaml(&document.value).unwrap()).map(|mut documents| documents.remove(0).value);
         assert_eq!(again.as_ref(), Ok(&document.value), "{text:?}");
     }
     !documents.is_empty()

@@ -1,4 +1,4 @@
-//! A compiled expression: names are resolved, and macros have forms of their own.
+//! A compiled expression: names are resolved, and macros have node kinds of their own.
 
 use super::library::Function;
 use super::value::Value;
@@ -6,7 +6,7 @@ use super::value::Value;
 #[derive(Debug)]
 pub(super) struct Expr {
     pub form: Box<Form>,
-    /// The longest way down from here, which is how deep evaluating it recurses.
+    /// The height of this subtree, which is how deep its evaluation recurses.
     pub height: usize,
 }
 
@@ -158,8 +158,8 @@ impl Operator {
 }
 
 impl Expr {
-    pub(super) fn new(form: Form) -> Self {
-        let below = match &form {
+    pub(super) fn new(kind: Form) -> Self {
+        let below = match &kind {
             Form::Literal(_) | Form::Subject | Form::Outcome | Form::Local(_) => 0,
             Form::Not(operand) | Form::Negate(operand) => operand.height,
             Form::Access { operand: a, key: b, .. }
@@ -172,7 +172,7 @@ impl Expr {
             Form::Conditional { condition, then, otherwise } => tallest([condition, then, otherwise]),
             Form::Macro { range, filter, body, .. } => tallest([range, body].into_iter().chain(filter)),
         };
-        Self { form: Box::new(form), height: below + 1 }
+        Self { form: Box::new(kind), height: below + 1 }
     }
 
     pub(super) fn literal(value: impl Into<Value>) -> Self {

@@ -5,9 +5,9 @@
 
 use super::ast::{Expr, Form, Macro, Operator};
 
-/// What is wrong with `form`, given that its parts are sound.
-pub(super) fn type_error(form: &Form) -> Option<String> {
-    match form {
+/// What is wrong with `kind`, given that its parts are sound.
+pub(super) fn type_error(kind: &Form) -> Option<String> {
+    match kind {
         Form::Not(operand) | Form::Conditional { condition: operand, .. } => not_bool(operand),
         Form::Logic { terms, .. } => terms.iter().find_map(not_bool),
         Form::Macro { kind: Macro::All | Macro::Exists | Macro::ExistsOne | Macro::Filter, body, .. } => {

@@ -33,7 +33,7 @@ pub enum Dialect {
     Manifest,
     /// Cluster selectors: `managedCluster`, `managedCluster.scores()` and `parseJSON()`.
     Cluster,
-    /// A rollout's gates: `clusters`.
+    /// Rollout gates: `clusters`.
     Gate,
 }
 

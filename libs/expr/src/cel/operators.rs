@@ -16,9 +16,9 @@ pub(super) fn access(operand: &Value, key: &Value, optional: bool) -> Result<Val
         Value::Optional(Some(inner)) => return access(inner, key, true),
         Value::Map(map) => map.find(key),
         Value::List(list) => {
-            let unfit =
+            let type_error =
                 || Error::Runtime(format!("a list has no fields, and no index of type {}", key.type_name()));
-            usize::try_from(key.whole_number().ok_or_else(unfit)?).ok().and_then(|index| list.get(index))
+            usize::try_from(key.whole_number().ok_or_else(type_error)?).ok().and_then(|index| list.get(index))
         }
         _ => None,
     };

@@ -198,8 +198,8 @@ impl<'a> Parser<'a> {
             let arguments = self.separated(")", Self::expression)?;
             return self.call(at, name, Style::Function, arguments);
         }
-        if let Some(form) = self.variable(name) {
-            return Ok(Expr::new(form));
+        if let Some(kind) = self.variable(name) {
+            return Ok(Expr::new(kind));
         }
         if let (true, Token::Word(member), true) = (self.is(0, "."), self.peek(1), self.is(2, "("))
             && library::is_namespace(name)
@@ -252,7 +252,7 @@ impl<'a> Parser<'a> {
     }
 
     fn call(&mut self, at: usize, name: &str, style: Style, mut arguments: Vec<Expr>) -> Result<Expr> {
-        let form = match (style, name) {
+        let kind = match (style, name) {
             (Style::Function, "has") => match <[Expr; 1]>::try_from(arguments).map(|[field]| *field.form) {
                 Ok(Form::Access { operand, key, optional: false, dotted: true }) => {
                     Form::Has { operand, key }
@@ -273,7 +273,7 @@ impl<'a> Parser<'a> {
                 Form::Call(function, arguments)
             }
         };
-        self.build(at, form)
+        self.build(at, kind)
     }
 
     fn precompile(&mut self, pattern: &mut Expr) -> Result<()> {
@@ -287,11 +287,11 @@ impl<'a> Parser<'a> {
 
 /// Tokens and errors. `at` is the index of a token.
 impl<'a> Parser<'a> {
-    fn build(&self, at: usize, form: Form) -> Result<Expr> {
-        if let Some(message) = check::type_error(&form) {
+    fn build(&self, at: usize, kind: Form) -> Result<Expr> {
+        if let Some(message) = check::type_error(&kind) {
             return Err(self.error(at, message));
         }
-        let expr = Expr::new(form);
+        let expr = Expr::new(kind);
         if expr.height > MAX_NESTING { Err(self.error(at, limits::too_nested())) } else { Ok(expr) }
     }
 

@@ -145,7 +145,7 @@ fn has(input: &Value, key: &[Item<'_>], meter: &mut Meter) -> Result<Value> {
     }
 }
 
-/// `wanted` must have been weighed: the recursion is as deep as it is.
+/// `wanted` must have passed `charge_size`, which bounds its depth and so this recursion.
 fn contains(value: &Value, wanted: &Value, meter: &mut Meter) -> Result<bool> {
     meter.charge(1)?;
     match (value, wanted) {

@@ -1,6 +1,6 @@
 //! Runs a filter, charging for each step and each output.
 //!
-//! Outputs are gathered eagerly. To keep jq's meaning, those made before an error still go downstream, and
+//! Outputs are collected eagerly. To keep jq's meaning, those made before an error still go downstream, and
 //! the error is raised after them.
 
 use serde_json::{Map, Value};

@@ -37,21 +37,21 @@ impl Deletion {
 
     /// Deletes every part that the expression names; a missing one is fine. An error changes nothing.
     pub fn remove(&self, object: &mut Value) -> Result<()> {
-        let mut doomed = Doomed::default();
+        let mut removals = Doomed::default();
         for item in eval::evaluate(&self.paths, object, &mut Meter::new())? {
             match item {
                 Item::Part(part) if std::ptr::eq(part, object) => {
                     return Err(Error::WrongType { expected: "object", found: "null" });
                 }
-                Item::Part(part) => doomed.mark(part),
-                Item::Slice(parts, _) => parts.iter().for_each(|part| doomed.mark(part)),
+                Item::Part(part) => removals.mark(part),
+                Item::Slice(parts, _) => parts.iter().for_each(|part| removals.mark(part)),
                 Item::Absent => {}
                 Item::Computed(value) => {
                     return Err(Error::WrongType { expected: "path", found: crate::json::type_name(&value) });
                 }
             }
         }
-        doomed.remove_from(object);
+        removals.remove_from(object);
         Ok(())
     }
 }

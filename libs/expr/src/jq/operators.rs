@@ -19,7 +19,7 @@ pub(super) fn compare(operator: Cmp, left: &Value, right: &Value, meter: &mut Me
     Ok(operator.run(&order(left, right), &Ordering::Equal))
 }
 
-/// Both values must have been weighed.
+/// Both values must have passed `charge_size`.
 pub(super) fn order(left: &Value, right: &Value) -> Ordering {
     fn pairwise<'v>(a: impl Iterator<Item = &'v Value>, b: impl Iterator<Item = &'v Value>) -> Ordering {
         a.zip(b).map(|(a, b)| order(a, b)).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)

@@ -67,11 +67,11 @@ impl Removal {
 
     /// Removes the fields. After an error, `object` is unchanged.
     pub fn remove(&self, object: &mut Value) -> Result<()> {
-        let mut doomed = Doomed::default();
+        let mut removals = Doomed::default();
         eval::follow(&self.path.steps, vec![object], &mut Meter::new())?
             .into_iter()
-            .for_each(|field| doomed.mark(field));
-        doomed.remove_from(object);
+            .for_each(|field| removals.mark(field));
+        removals.remove_from(object);
         Ok(())
     }
 }

@@ -6,8 +6,8 @@ use windrose_api::object::Object;
 use windrose_api::operator::{AddonAuthType, AgentRegistration, AgentWork};
 
 use super::{Agent, BOOTSTRAP_SECRET, Facts, HUB_SECRET, Half, KUBECONFIG_DIR, PARKED_ANNOTATION};
-use crate::companions::{self, Callers};
-use crate::gates::NETWORK_POLICIES;
+use crate::supporting::{self, Callers};
+use crate::feature_gates::NETWORK_POLICIES;
 use crate::workload::{Source, Workload, list_flag, resources};
 
 const BOOTSTRAP_DIR: &str = "/spoke/bootstrap";
@@ -23,66 +23,66 @@ impl Agent<'_> {
     /// Each half's Deployment, with what goes with it.
     pub fn runtime(&self, facts: &Facts) -> Vec<Object> {
         let mut objects = Vec::new();
-        for &half in self.halves() {
+        for &component in self.halves() {
             let namespace = self.namespace();
-            let name = self.deployment_name(half);
+            let name = self.deployment_name(component);
             if self.gates.is_on(NETWORK_POLICIES) {
-                objects.push(companions::network_policy(namespace, &name, Callers::Nobody));
+                objects.push(supporting::network_policy(namespace, &name, Callers::Nobody));
             }
             // By itself, the work half cannot start before the other has its credentials.
-            let is_parked = half == Half::Work && facts.joined_as.is_none();
-            let workload = Workload { replicas: is_parked.then_some(0), ..self.workload(half, facts) };
+            let is_parked = component == Half::Work && facts.joined_as.is_none();
+            let workload = Workload { replicas: is_parked.then_some(0), ..self.workload(component, facts) };
             let mut deployment = workload.deployment();
             if is_parked {
                 deployment.body["metadata"]["annotations"] = json!({PARKED_ANNOTATION: "true"});
             }
-            objects.extend([deployment, companions::disruption_budget(namespace, &name)]);
+            objects.extend([deployment, supporting::disruption_budget(namespace, &name)]);
         }
         objects
     }
 
-    fn workload(&self, half: Half, facts: &Facts) -> Workload {
+    fn workload(&self, component: Half, facts: &Facts) -> Workload {
         let spec = self.spec;
-        let around = &facts.surroundings;
+        let environment = &facts.surroundings;
         let alias = spec.hub_api_server_host_alias.clone();
-        let alias = alias.map(|it| HostAlias { ip: it.ip, hostnames: Some(vec![it.hostname]) });
+        let alias = alias.map(|alias| HostAlias { ip: alias.ip, hostnames: Some(vec![alias.hostname]) });
         let mut workload = Workload {
             namespace: self.namespace().to_owned(),
-            name: self.deployment_name(half),
-            account: self.account(half),
-            image: spec.image.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| around.image.clone()),
-            has_pull_secret: around.has_pull_secret,
-            args: ["agent"].into_iter().chain(half.word()).chain(ELECTION).map(String::from).collect(),
+            name: self.deployment_name(component),
+            account: self.account(component),
+            image: spec.image.clone().filter(|image| !image.is_empty()).unwrap_or_else(|| environment.image.clone()),
+            has_pull_secret: environment.has_pull_secret,
+            args: ["agent"].into_iter().chain(component.word()).chain(ELECTION).map(String::from).collect(),
             host_aliases: alias.into_iter().collect(),
-            priority_class: spec.priority_class_name.clone().filter(|it| !it.is_empty()),
+            priority_class: spec.priority_class_name.clone().filter(|class| !class.is_empty()),
             nodes: spec.node_placement.clone(),
             resources: resources(spec.resource_requirement.as_ref()),
             tracing: spec.tracing.clone(),
-            first_replicas: around.replicas,
+            first_replicas: environment.replicas,
             ..Workload::default()
         };
         // The half that registers remembers the name by itself.
-        let name = spec.cluster_name.as_ref().or(facts.joined_as.as_ref().filter(|_| half == Half::Work));
+        let name = spec.cluster_name.as_ref().or(facts.joined_as.as_ref().filter(|_| component == Half::Work));
         workload.args.extend(list_flag("spoke-cluster-name", name));
         // By itself, the half that registers keeps the name in its certificate, which an id would replace.
-        workload.args.extend(half.works().then(|| format!("--agent-id={}", facts.agent_id)));
-        workload.args.extend(self.rate_flags(half));
+        workload.args.extend(component.works().then(|| format!("--agent-id={}", facts.agent_id)));
+        workload.args.extend(self.rate_flags(component));
         if self.is_hosted() {
             workload.args.push(format!("--spoke-kubeconfig={KUBECONFIG_DIR}/kubeconfig"));
             workload.args.push(format!("--terminate-on-files={KUBECONFIG_DIR}/kubeconfig"));
-            workload.mounts.push((KUBECONFIG_DIR.to_owned(), Source::Secret(half.kubeconfig_secret())));
+            workload.mounts.push((KUBECONFIG_DIR.to_owned(), Source::Secret(component.kubeconfig_secret())));
         }
-        if half.registers() {
+        if component.registers() {
             self.as_registration(&mut workload);
         } else {
             workload.args.push(format!("--terminate-on-files={HUB_DIR}/{}", self.connection_entry()));
             workload.mounts.push((HUB_DIR.to_owned(), Source::Secret(HUB_SECRET.to_owned())));
         }
         if self.uses_broker() {
-            workload.args.extend(broker_flags(half, name.unwrap_or(&facts.agent_id)));
+            workload.args.extend(broker_flags(component, name.unwrap_or(&facts.agent_id)));
         }
-        if half.works() {
-            workload.args.extend(work_flags(spec.work_configuration.as_ref(), around.replicas));
+        if component.works() {
+            workload.args.extend(work_flags(spec.work_configuration.as_ref(), environment.replicas));
             workload.args.extend(self.gates.flag(&["ExecutorValidatingCaches", "RawFeedbackJsonString"]));
         }
         workload
@@ -104,7 +104,7 @@ impl Agent<'_> {
             workload.args.push(format!("--bootstrap-kubeconfig={BOOTSTRAP_DIR}/kubeconfig"));
             workload.mounts.push((BOOTSTRAP_DIR.to_owned(), Source::Secret(BOOTSTRAP_SECRET.to_owned())));
         }
-        let urls = self.spec.external_server_urls.iter().map(|it| &it.url);
+        let urls = self.spec.external_server_urls.iter().map(|server| &server.url);
         workload.args.extend(list_flag("spoke-external-server-urls", urls));
         workload.args.extend(self.spec.registration_configuration.iter().flat_map(registration_flags));
         workload.args.extend(self.gates.flag(&[
@@ -116,29 +116,29 @@ impl Agent<'_> {
     }
 
     /// Halves that share a process share the larger limit.
-    fn rate_flags(&self, half: Half) -> impl Iterator<Item = String> {
-        let registration = self.spec.registration_configuration.as_ref().filter(|_| half.registers());
-        let work = self.spec.work_configuration.as_ref().filter(|_| half.works());
-        let qps = registration.map(|it| it.kube_api_qps).max(work.map(|it| it.kube_api_qps));
-        let burst = registration.map(|it| it.kube_api_burst).max(work.map(|it| it.kube_api_burst));
+    fn rate_flags(&self, component: Half) -> impl Iterator<Item = String> {
+        let registration = self.spec.registration_configuration.as_ref().filter(|_| component.registers());
+        let work = self.spec.work_configuration.as_ref().filter(|_| component.works());
+        let qps = registration.map(|config| config.kube_api_qps).max(work.map(|config| config.kube_api_qps));
+        let burst = registration.map(|config| config.kube_api_burst).max(work.map(|config| config.kube_api_burst));
         [positive("kube-api-qps", qps), positive("kube-api-burst", burst)].into_iter().flatten()
     }
 }
 
-fn broker_flags(half: Half, client: &str) -> Vec<String> {
+fn broker_flags(component: Half, client_id: &str) -> Vec<String> {
     let mut flags = Vec::new();
-    if half.registers() {
+    if component.registers() {
         flags.extend([
             "--registration-auth=grpc".to_owned(),
             format!("--grpc-bootstrap-config={BOOTSTRAP_DIR}/config.yaml"),
             format!("--grpc-config={HUB_DIR}/config.yaml"),
         ]);
     }
-    if half.works() {
+    if component.works() {
         flags.extend([
             "--workload-source-driver=grpc".to_owned(),
             format!("--workload-source-config={HUB_DIR}/config.yaml"),
-            format!("--cloudevents-client-id={client}-{}-agent", half.word().unwrap_or("klusterlet")),
+            format!("--cloudevents-client-id={client_id}-{}-agent", component.word().unwrap_or("klusterlet")),
         ]);
     }
     flags
@@ -148,28 +148,28 @@ fn registration_flags(settings: &AgentRegistration) -> impl Iterator<Item = Stri
     let annotations = settings.cluster_annotations.iter().map(|(key, value)| format!("{key}={value}"));
     let claims = settings.cluster_claim_configuration.as_ref();
     let addons = settings.add_on_kube_client_registration_driver.as_ref();
-    let by_token = addons.is_some_and(|it| it.auth_type == Some(AddonAuthType::Token));
+    let by_token = addons.is_some_and(|driver| driver.auth_type == Some(AddonAuthType::Token));
     let flags = [
         positive("client-cert-expiration-seconds", settings.client_cert_expiration_seconds),
         list_flag("cluster-annotations", annotations),
-        claims.map(|it| format!("--max-custom-cluster-claims={}", it.max_custom_cluster_claims.max(0))),
+        claims.map(|config| format!("--max-custom-cluster-claims={}", config.max_custom_cluster_claims.max(0))),
         claims
-            .and_then(|it| list_flag("reserved-cluster-claim-suffixes", &it.reserved_cluster_claim_suffixes)),
+            .and_then(|config| list_flag("reserved-cluster-claim-suffixes", &config.reserved_cluster_claim_suffixes)),
         by_token.then(|| "--addon-kubeclient-registration-auth=token".to_owned()),
         positive(
             "addon-token-expiration-seconds",
-            addons.and_then(|it| it.token.as_ref()?.expiration_seconds),
+            addons.and_then(|driver| driver.token.as_ref()?.expiration_seconds),
         ),
     ];
     flags.into_iter().flatten()
 }
 
 fn work_flags(settings: Option<&AgentWork>, replicas: i32) -> impl Iterator<Item = String> {
-    let interval = settings.and_then(|it| it.status_sync_interval.as_deref());
-    let grace = settings.and_then(|it| it.applied_manifest_work_eviction_grace_period.as_deref());
+    let interval = settings.and_then(|work| work.status_sync_interval.as_deref());
+    let grace = settings.and_then(|work| work.applied_manifest_work_eviction_grace_period.as_deref());
     let flags = [
-        positive("hub-kube-api-qps", settings.map(|it| it.hub_kube_api_qps)),
-        positive("hub-kube-api-burst", settings.map(|it| it.hub_kube_api_burst)),
+        positive("hub-kube-api-qps", settings.map(|work| work.hub_kube_api_qps)),
+        positive("hub-kube-api-burst", settings.map(|work| work.hub_kube_api_burst)),
         list_flag("appliedmanifestwork-eviction-grace-period", grace),
         // One replica means a small cluster, which is asked less often.
         list_flag("status-sync-interval", interval.or((replicas == 1).then_some("60s"))),

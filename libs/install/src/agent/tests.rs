@@ -43,12 +43,12 @@ fn the_mode_and_the_settings_decide_the_pods() {
         let spec = spec(mode, &registration);
         let agent = Agent::new("n", &spec);
         let mut pods = agent.runtime(&Facts::default());
-        pods.retain(|it| it.resource.kind == "Deployment");
+        pods.retain(|object| object.resource.kind == "Deployment");
         assert_eq!(
-            (agent.fault(), pods.iter().map(|it| it.name()).collect::<Vec<_>>().join(" ")),
+            (agent.fault(), pods.iter().map(|deployment| deployment.name()).collect::<Vec<_>>().join(" ")),
             (None, names.into())
         );
-        let text: String = pods.iter().map(|it| it.body.to_string()).collect();
+        let text: String = pods.iter().map(|deployment| deployment.body.to_string()).collect();
         assert_eq!((text.contains(has), text.contains(lacks)), (true, false), "{mode} {registration}");
     }
 }
@@ -56,18 +56,18 @@ fn the_mode_and_the_settings_decide_the_pods() {
 #[test]
 fn only_what_applies_works_is_given_the_agents_id() {
     let mut pods = Agent::new("n", &KlusterletSpec::default()).runtime(&Facts::default());
-    pods.retain(|it| it.body.to_string().contains("--agent-id"));
-    assert_eq!(pods.iter().map(|it| it.name()).collect::<Vec<_>>(), ["n-work-agent"]);
+    pods.retain(|object| object.body.to_string().contains("--agent-id"));
+    assert_eq!(pods.iter().map(|object| object.name()).collect::<Vec<_>>(), ["n-work-agent"]);
 }
 
 #[test]
 fn what_cannot_work_is_refused() {
-    for (mode, registration, complaint) in [
+    for (mode, registration, message) in [
         ("Detached", json!({}), "mode must be"),
         ("", json!({"registrationDriver": {"authType": "awsirsa"}}), "only csr"),
         ("", json!({"featureGates": [{"feature": "MultipleHubs", "mode": "Enable"}]}), "LocalSecrets"),
     ] {
-        assert!(Agent::new("n", &spec(mode, &registration)).fault().unwrap().contains(complaint));
+        assert!(Agent::new("n", &spec(mode, &registration)).fault().unwrap().contains(message));
     }
     let among_addons =
         KlusterletSpec { namespace: Some(ADDON_NAMESPACE.into()), ..KlusterletSpec::default() };
@@ -93,8 +93,8 @@ fn each_setting_reaches_the_pod() {
     });
     let spec = serde_json::from_value(spec).unwrap();
     let agent = Agent::new("n", &spec);
-    let surroundings = Surroundings { replicas: 1, ..Surroundings::default() };
-    let pod = agent.runtime(&Facts { surroundings, ..Facts::default() })[0].body.to_string();
+    let environment = Surroundings { replicas: 1, ..Surroundings::default() };
+    let pod = agent.runtime(&Facts { surroundings: environment, ..Facts::default() })[0].body.to_string();
     for expected in [
         r#""priorityClassName":"urgent""#,
         r#""hostnames":["hub"]"#,
@@ -120,23 +120,23 @@ fn the_gates_have_their_defaults_and_the_operators_own_reaches_no_pod() {
     let plain = Agent::new("n", &plain);
     let all = REGISTRATION_GATES.iter().chain(&WORK_GATES).map(|(name, _)| *name);
     assert_eq!(
-        all.filter(|it| plain.gates.is_on(it)).collect::<Vec<_>>(),
+        all.filter(|name| plain.gates.is_on(name)).collect::<Vec<_>>(),
         ["ClusterClaim", "AddonManagement"]
     );
 
-    let guarded =
+    let with_policies =
         spec("Singleton", &json!({"featureGates": [{"feature": "NetworkPolicies", "mode": "Enable"}]}));
-    for (agent, has_policy) in [(plain, false), (Agent::new("n", &guarded), true)] {
+    for (agent, has_policy) in [(plain, false), (Agent::new("n", &with_policies), true)] {
         let objects = agent.runtime(&Facts::default());
-        assert_eq!(objects.iter().any(|it| it.resource.kind == "NetworkPolicy"), has_policy);
-        assert!(objects.iter().all(|it| !it.body.to_string().contains("--feature-gates")));
+        assert_eq!(objects.iter().any(|object| object.resource.kind == "NetworkPolicy"), has_policy);
+        assert!(objects.iter().all(|object| !object.body.to_string().contains("--feature-gates")));
     }
 }
 
 #[test]
 fn a_given_interval_holds_with_one_replica_too() {
     let spec = serde_json::from_value(json!({"workConfiguration": {"statusSyncInterval": "5s"}})).unwrap();
-    let surroundings = Surroundings { replicas: 1, ..Surroundings::default() };
-    let objects = Agent::new("n", &spec).runtime(&Facts { surroundings, ..Facts::default() });
-    assert!(objects.iter().any(|it| it.body.to_string().contains("--status-sync-interval=5s")));
+    let environment = Surroundings { replicas: 1, ..Surroundings::default() };
+    let objects = Agent::new("n", &spec).runtime(&Facts { surroundings: environment, ..Facts::default() });
+    assert!(objects.iter().any(|object| object.body.to_string().contains("--status-sync-interval=5s")));
 }

@@ -17,28 +17,28 @@ const WORK_DRIVER_DIR: &str = "/var/run/secrets/work";
 
 impl Hub<'_> {
     pub fn has_driver(&self, kind: AuthType) -> bool {
-        self.drivers().any(|it| it.auth_type == kind)
+        self.drivers().any(|driver| driver.auth_type == kind)
     }
 
     pub(super) fn exposures(&self) -> impl Iterator<Item = &EndpointExposure> {
-        self.spec.server_configuration.iter().flat_map(|it| it.endpoints_exposure.iter().flatten())
+        self.spec.server_configuration.iter().flat_map(|config| config.endpoints_exposure.iter().flatten())
     }
 
     /// Those that the spec gives for agents to dial.
     pub(super) fn broker_hosts(&self) -> impl Iterator<Item = String> {
-        let hosts = self.endpoints().filter_map(|it| {
-            let address = match it.r#type {
-                EndpointType::Hostname => &it.hostname,
-                EndpointType::LoadBalancer => &it.load_balancer,
-                EndpointType::Route => &it.route,
+        let hosts = self.endpoints().filter_map(|endpoint| {
+            let address = match endpoint.r#type {
+                EndpointType::Hostname => &endpoint.hostname,
+                EndpointType::LoadBalancer => &endpoint.load_balancer,
+                EndpointType::Route => &endpoint.route,
             };
             Some(address.as_ref()?.host.as_ref()?.trim().to_owned())
         });
-        hosts.filter(|it| !it.is_empty())
+        hosts.filter(|host| !host.is_empty())
     }
 
     pub(super) fn broker_service_type(&self) -> ServiceType {
-        match self.endpoints().any(|it| it.r#type == EndpointType::LoadBalancer) {
+        match self.endpoints().any(|endpoint| endpoint.r#type == EndpointType::LoadBalancer) {
             true => ServiceType::LoadBalancer,
             false => ServiceType::ClusterIP,
         }
@@ -52,8 +52,8 @@ impl Hub<'_> {
         }
         let only_grpc = self.has_driver(AuthType::Grpc) && !self.has_driver(AuthType::Csr);
         let enabled = if only_grpc { "grpc" } else { "csr,grpc" };
-        let trusted = self.drivers().filter_map(|it| it.grpc.as_ref());
-        let trusted = trusted.flat_map(|it| &it.auto_approved_identities);
+        let trusted = self.drivers().filter_map(|driver| driver.grpc.as_ref());
+        let trusted = trusted.flat_map(|grpc| &grpc.auto_approved_identities);
         workload.args.extend([
             format!("--enabled-registration-drivers={enabled}"),
             format!("--grpc-ca-file={SIGNER_DIR}/tls.crt"),
@@ -85,10 +85,10 @@ impl Hub<'_> {
     }
 
     fn drivers(&self) -> impl Iterator<Item = &HubDriver> {
-        self.spec.registration_configuration.iter().flat_map(|it| &it.registration_drivers)
+        self.spec.registration_configuration.iter().flat_map(|config| &config.registration_drivers)
     }
 
     fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.exposures().filter(|it| it.protocol == Protocol::Grpc).filter_map(|it| it.grpc.as_ref())
+        self.exposures().filter(|exposure| exposure.protocol == Protocol::Grpc).filter_map(|exposure| exposure.grpc.as_ref())
     }
 }

@@ -12,7 +12,7 @@ fn rendered(spec: &Value) -> String {
         ..Facts::default()
     };
     let objects = [hub.identities(), hub.services(), hub.runtime(&facts), hub.webhooks("")].concat();
-    objects.iter().map(|it| it.body.to_string()).collect()
+    objects.iter().map(|object| object.body.to_string()).collect()
 }
 
 #[test]
@@ -96,17 +96,17 @@ fn the_spec_decides_the_objects() {
 
 #[test]
 fn the_work_driver_decides_the_flags_of_fanout_the_broker_and_registration() {
-    let flags = |driver: &str, gate: &str, part: &str| {
+    let flags = |driver: &str, gate: &str, component: &str| {
         let gates = json!([{"feature": "CloudEventsDrivers", "mode": gate}]);
         let spec = json!({"workConfiguration": {"workDriver": driver, "featureGates": gates}});
         let spec = serde_json::from_value(spec).unwrap();
         let objects = Hub::new("n", &spec).runtime(&Facts::default());
         let found =
-            objects.iter().find(|it| it.resource.kind == "Deployment" && it.name().ends_with(part))?;
+            objects.iter().find(|object| object.resource.kind == "Deployment" && object.name().ends_with(component))?;
         let pod = &found.body["spec"]["template"]["spec"];
         let args = pod["containers"][0]["args"].as_array()?.iter().filter_map(Value::as_str);
-        let args: Vec<_> = args.filter(|it| it.contains("driver") || it.contains("cloudevents")).collect();
-        assert_eq!(pod["volumes"].to_string().contains(WORK_DRIVER_SECRET), args.len() > 1, "{part}");
+        let args: Vec<_> = args.filter(|arg| arg.contains("driver") || arg.contains("cloudevents")).collect();
+        assert_eq!(pod["volumes"].to_string().contains(WORK_DRIVER_SECRET), args.len() > 1, "{component}");
         Some(args.join(" "))
     };
     let dials = |driver| {
@@ -129,7 +129,7 @@ fn the_work_driver_decides_the_flags_of_fanout_the_broker_and_registration() {
         ),
     ] {
         assert_eq!(
-            ["fanout", "broker", "registration"].map(|part| flags(driver, gate, part)),
+            ["fanout", "broker", "registration"].map(|component| flags(driver, gate, component)),
             [Some(fanout.to_owned()), broker, Some(registration.to_owned())],
             "{driver}"
         );
@@ -162,7 +162,7 @@ fn the_crd_of_cluster_profiles_comes_with_its_gate() {
     let gates = json!([{"feature": "ClusterProfile", "mode": "Enable"}]);
     let spec = json!({"registrationConfiguration": {"featureGates": gates}});
     let spec = serde_json::from_value(spec).unwrap();
-    assert!(Hub::new("n", &spec).crds(None).iter().any(|it| it.spec.names.kind == "ClusterProfile"));
+    assert!(Hub::new("n", &spec).crds(None).iter().any(|crd| crd.spec.names.kind == "ClusterProfile"));
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn each_gate_is_known_in_its_own_section_and_has_its_default() {
         for gate in on.split_whitespace().chain(off.split_whitespace()) {
             let specs =
                 [json!({}), json!({section: {"featureGates": [{"feature": gate, "mode": "Enable"}]}})];
-            let [plain, set] = specs.map(|it| Hub::new("n", &serde_json::from_value(it).unwrap()).gates);
+            let [plain, set] = specs.map(|spec| Hub::new("n", &serde_json::from_value(spec).unwrap()).gates);
             assert_eq!((plain.is_on(gate), set.is_on(gate)), (on.contains(gate), true), "{gate}");
         }
     }
@@ -198,7 +198,7 @@ fn conversion_goes_through_the_service_wherever_the_webhook_listens() {
     let hub = Hub::new("n", &spec);
     let crds = hub.crds(Some("ca")).into_iter();
     let reached: Vec<_> =
-        crds.filter_map(|it| Some(json!(it.spec.conversion?.webhook?.client_config))).collect();
+        crds.filter_map(|crd| Some(json!(crd.spec.conversion?.webhook?.client_config))).collect();
     let service =
         json!({"namespace": NAMESPACE, "name": "windrose-webhook", "path": "/convert", "port": 443});
     assert_eq!(reached, vec![json!({"caBundle": "Y2E=", "service": service}); 2]);

@@ -10,8 +10,8 @@
 //!
 //! A capital letter is a cluster that is offline.
 
+mod constraints;
 mod offline;
-mod restraints;
 
 use jiff::SignedDuration;
 use serde_json::{Value, json};
@@ -58,7 +58,7 @@ fn report(mark: &str, version: &'static str) -> Option<Report<'static>> {
 }
 
 struct Outcome {
-    /// Like `b c: Progressing`: the clusters that get the revision, and the kind of verdict.
+    /// Like `b c: Progressing`: the clusters that get the revision, and the rollout's state.
     brief: String,
     verdict: Verdict,
     step: RolloutStep,
@@ -75,7 +75,7 @@ fn resume(strategy: &Strategy, fleet: &str, step: &RolloutStep, version: &'stati
 }
 
 fn restrained(
-    restraints: Restraints<'_>,
+    constraints: Restraints<'_>,
     strategy: &Strategy,
     fleet: &str,
     step: &RolloutStep,
@@ -96,13 +96,31 @@ fn restrained(
             Cluster { name, role, connectivity, report: report(mark, version) }
         })
     });
-    let Plan { deliver, in_flight, failed, verdict, recheck, gates, hold, breach, is_settled } =
-        plan_within(restraints, "all", strategy, clusters, step, NOW);
+    let Plan {
+        deliver,
+        in_flight,
+        failed,
+        verdict: state,
+        recheck,
+        gates,
+        hold: wait_reason,
+        breach: excess_failures,
+        is_settled: is_finished,
+    } = plan_within(constraints, "all", strategy, clusters, step, NOW);
     let names: Vec<_> = deliver.iter().map(|(name, _)| *name).collect();
-    let brief = format!("{}: {}", names.join(" "), format!("{verdict:?}").split('(').next().unwrap());
+    let brief = format!("{}: {}", names.join(" "), format!("{state:?}").split('(').next().unwrap());
     let step = RolloutStep { revision: String::new(), in_flight, failed };
-    let hold = format!("{hold:?}");
-    Outcome { brief, verdict, step, recheck, gates, hold, breach, is_settled }
+    let wait_reason = format!("{wait_reason:?}");
+    Outcome {
+        brief,
+        verdict: state,
+        step,
+        recheck,
+        gates,
+        hold: wait_reason,
+        breach: excess_failures,
+        is_settled: is_finished,
+    }
 }
 
 fn begin(strategy: &Strategy, fleet: &str) -> Outcome {
@@ -129,13 +147,13 @@ fn all_goes_everywhere_at_once() {
 
 #[test]
 #[rustfmt::skip]
-fn progressive_fills_its_turns() {
+fn progressive_fills_its_concurrency_slots() {
     let slots = |amount: Value| json!({"maxConcurrency": amount});
     check(progressive, [
         ("by name, whatever the group", slots(json!(2)), "c d | b | a", "a b: Progressing"),
         ("a started cluster comes first", slots(json!(2)), "a b c~", "a: Progressing"),
-        ("no turn is free", slots(json!(2)), "a~ b~ c", ": Progressing"),
-        ("a success frees its turn", slots(json!(1)), "a* b c", "b: Progressing"),
+        ("no slot is free", slots(json!(2)), "a~ b~ c", ": Progressing"),
+        ("a success frees its slot", slots(json!(1)), "a* b c", "b: Progressing"),
         ("a percentage rounds up", slots(json!("25%")), "a b c d e", "a b: Progressing"),
         ("unset means all", json!({}), "a b c", "a b c: Progressing"),
         ("0 means all", slots(json!(0)), "a b c", "a b c: Progressing"),
@@ -150,12 +168,12 @@ fn time_ends_soaks_and_deadlines() {
     let soak = || json!({"maxConcurrency": 1, "minSuccessTime": "1m"});
     let deadline = |most: u8| json!({"maxConcurrency": 1, "progressDeadline": "1m", "maxFailures": most});
     check(progressive, [
-        ("a soak keeps the turn", soak(), "a* b", ": Progressing"),
-        ("its end frees the turn", soak(), "a+ b", "b: Progressing"),
+        ("a soak keeps the slot", soak(), "a* b", ": Progressing"),
+        ("its end frees the slot", soak(), "a+ b", "b: Progressing"),
         ("there is no deadline by default", json!({"maxConcurrency": 1}), "a? b", ": Progressing"),
         ("before the deadline", deadline(0), "a~ b", ": Progressing"),
         ("past the deadline", deadline(0), "a? b", ": Failed"),
-        ("a tolerated timeout frees its turn", deadline(1), "a? b c", "b: Progressing"),
+        ("a tolerated timeout frees its slot", deadline(1), "a? b c", "b: Progressing"),
     ]);
     let both = progressive(json!({"minSuccessTime": "30s", "progressDeadline": "45s"}));
     let rechecks = ["a* b~", "a+ b~", "a+ b+"].map(|fleet| begin(&both, fleet).recheck);
@@ -168,7 +186,7 @@ fn failures_beyond_the_limit_stop_new_starts() {
     let limit = |amount: Value| json!({"maxConcurrency": 1, "maxFailures": amount});
     check(progressive, [
         ("none is tolerated by default", json!({}), "a! b", ": Failed"),
-        ("a tolerated one frees its turn", limit(json!(1)), "a! b c", "b: Progressing"),
+        ("a tolerated one frees its slot", limit(json!(1)), "a! b c", "b: Progressing"),
         ("one limit holds across groups", limit(json!(1)), "a! | b! c", ": Failed"),
         ("a percentage rounds up", limit(json!("25%")), "a! b! c d e", "c: Progressing"),
         ("past a percentage", limit(json!("25%")), "a! b! c! d e", ": Failed"),
@@ -206,7 +224,7 @@ fn mandatory_groups_go_first() {
         ("by index", first(json!([{"groupIndex": 1}])), "a | z", "z: Progressing"),
         ("in the order given", first(json!([{"groupIndex": 1}, {"groupIndex": 0}])),
          "a | z | b", "z: Progressing"),
-        ("a name covers every piece, in turn", canary(),
+        ("a name covers every piece, in order", canary(),
          "canary: x+ | canary: y | canary: z | a", "y: Progressing"),
         ("the rest wait", canary(), "canary: y+ z~ | a b", ": Progressing"),
         ("a percentage is of the rest", canary(), "canary: y+ z+ | a b", "a: Progressing"),
@@ -221,7 +239,7 @@ fn mandatory_groups_go_first() {
 }
 
 #[test]
-fn a_recorded_turn_is_kept_and_delivered_before_any_report() {
+fn a_recorded_start_is_kept_and_delivered_before_any_report() {
     let strategy = progressive(json!({"maxConcurrency": 1}));
     let step = begin(&strategy, "b c").step;
     let again = resume(&strategy, "a b c", &step, "9");
@@ -244,9 +262,9 @@ fn a_failure_stands_until_a_later_report_of_success() {
 
 #[test]
 fn a_slow_cluster_is_named_after_a_minute() {
-    let verdicts = ["a~", "a~ b?"].map(|fleet| begin(&all(json!({})), fleet).verdict);
+    let states = ["a~", "a~ b?"].map(|fleet| begin(&all(json!({})), fleet).verdict);
     let named = Some("waiting for b: it has not reported".to_owned());
-    assert_eq!(verdicts, [Verdict::Progressing(None), Verdict::Progressing(named)]);
+    assert_eq!(states, [Verdict::Progressing(None), Verdict::Progressing(named)]);
 }
 
 #[test]

@@ -5,32 +5,32 @@ use windrose_api::digest;
 use windrose_api::work::removal_reason::{LAST_COPY, MAX_REMOVALS, RESTORED, TOO_MANY_CLUSTERS};
 
 use super::RemovalInput;
-use super::record::Record;
+use super::state::Record;
 
-/// A removal that waits for its clusters to return, or for a person.
+/// A removal that is blocked until its clusters are selected again, or a person confirms or approves it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
     /// One of [`removal_reason`](windrose_api::work::removal_reason).
     pub reason: &'static str,
-    /// By name.
+    /// Sorted by name.
     pub clusters: Vec<String>,
     pub message: String,
-    /// The gate to approve, where a confirmation does not lift it.
+    /// The gate to approve, if a confirmation cannot unblock the removal.
     pub gate: Option<String>,
 }
 
 /// The size of a removal, in clusters.
 #[derive(Clone, Copy, Debug)]
 pub struct Loss {
-    /// Those that had a copy.
+    /// The clusters that had a copy.
     pub total: usize,
-    /// Those that lose it, and have no replacement.
+    /// The clusters that lose their copy and have no replacement.
     pub lost: usize,
-    /// Those that are selected afterwards.
+    /// The clusters that are selected afterwards.
     pub remaining: usize,
 }
 
-/// Why a removal is blocked where no `maxRemovals` is set, if it is.
+/// The reason for which a removal is blocked when `maxRemovals` is not set, if it is blocked.
 pub fn default_block(Loss { total, lost, remaining }: Loss) -> Option<&'static str> {
     if lost > 0 && remaining == 0 {
         Some(LAST_COPY)
@@ -39,18 +39,18 @@ pub fn default_block(Loss { total, lost, remaining }: Loss) -> Option<&'static s
     }
 }
 
-/// Counts `clusters`, which go by name, together with the removals that the record has allowed.
+/// Checks `clusters`, which are sorted by name, against the limit. The removals that `state` has allowed count too.
 pub(super) fn check(
     max_removals: Option<Amount>,
     input: &RemovalInput<'_, '_>,
-    record: &Record,
+    state: &Record,
     clusters: &[&str],
 ) -> Result<(), Block> {
-    let new: Vec<_> = clusters.iter().copied().filter(|name| !record.allowed.contains(*name)).collect();
+    let new: Vec<_> = clusters.iter().copied().filter(|name| !state.allowed.contains(*name)).collect();
     let clusters = if max_removals.is_some() { &new } else { clusters };
     let Some(first) = clusters.first() else { return Ok(()) };
-    let lost = record.allowed.len() + new.len();
-    let total = record.cluster_count.max(lost);
+    let lost = state.allowed.len() + new.len();
+    let total = state.cluster_count.max(lost);
     let removal = format!("removing the workload from {lost} of {total} clusters, such as {first},");
     let reason = match max_removals {
         Some(limit) => limit.is_exceeded_by(lost, total).then_some(MAX_REMOVALS),
@@ -60,7 +60,7 @@ pub(super) fn check(
     let clusters = clusters.iter().map(|&name| name.to_owned()).collect();
     if let (MAX_REMOVALS, Some(is_approved)) = (reason, input.is_approved) {
         let gate =
-            format!("removal-{}", &digest::of_bytes(format!("{} {}", record.since, new.join(" ")))[..10]);
+            format!("removal-{}", &digest::of_bytes(format!("{} {}", state.since, new.join(" ")))[..10]);
         let message = format!("gate {gate} is shut: {removal} needs approval");
         return if is_approved(&gate) {
             Ok(())

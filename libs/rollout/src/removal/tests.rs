@@ -8,7 +8,7 @@ use super::*;
 
 const ALL: &str = "abcdefghijklmnop";
 
-/// Each reconcile starts from the record alone, as another replica's would.
+/// The clusters of one workload. Each reconcile starts from the stored status alone, as another replica's would.
 struct Fleet {
     failover: Failover,
     copies: BTreeMap<&'static str, WorkloadCopy>,

@@ -1,4 +1,4 @@
-//! The decision for one add-on: its status, an order for each cluster, and where to remove it.
+//! The decision for one add-on: its status, an assignment for each cluster, and where to remove it. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,54 +16,63 @@ use windrose_controller::Key;
 use windrose_hub_cache::{Selection, Soundness};
 use windrose_rollout::{Cluster, Plan, Progress, Removals, Report, Role, Strategy, Verdict, plan};
 
-use super::layout::{Layout, Placed, cycle};
+use super::placements::{Layout, Placed, cycle};
 use super::{Directive, Order, Orders, Turn, remove};
 use crate::cache::{Cache, Name};
 use crate::configs::{self, Pinned};
 use crate::instance::{COMPLETED, FAILED};
 use crate::view::{Addon, Instance};
 
-/// How long decisions must have stood still before we remove by ones that have no digest, or
-/// complain of ones that do not match it.
+/// How long PlacementDecisions must be unchanged before we remove the add-on on the strength of unverified ones, or
+/// report ones that do not match their Placement.
 const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 /// How many clusters get spans in the trace of one change.
 const TRACED_CLUSTERS: usize = 100;
 
+/// What one reconcile of an add-on should do.
 pub(super) struct Decision {
     pub status: ClusterManagementAddOnStatus,
     pub orders: Orders,
     pub removals: Vec<(Name, Arc<Instance>)>,
-    /// What the removals rest on.
+    /// The selections that the removals are based on.
     pub selections: Vec<(Key, Arc<Selection>)>,
     pub recheck: Option<Timestamp>,
 }
 
-/// An error asks for another look at that time, because a placement's pages are being written.
+/// An error is the time to requeue at, because a placement's PlacementDecisions are being written.
 pub(super) fn decide(cache: &Cache, addon: &Arc<Addon>, now: Timestamp) -> Result<Decision, Timestamp> {
-    let layout = Layout::of(cache, addon);
-    let quiet_from = |soundness: Soundness| {
-        let selections =
-            layout.placements.iter().map(|it| &it.selection).filter(|it| it.soundness == soundness);
-        selections.map(|it| it.changed + QUIET_PERIOD).max().filter(|&at| at > now)
+    let configs = Layout::of(cache, addon);
+    let quiet_from = |consistency: Soundness| {
+        let selections = configs
+            .placements
+            .iter()
+            .map(|placement| &placement.selection)
+            .filter(|selection| selection.soundness == consistency);
+        selections.map(|selection| selection.changed + QUIET_PERIOD).max().filter(|&at| at > now)
     };
     quiet_from(Soundness::Unsettled).map_or(Ok(()), Err)?;
 
-    let dependencies = |name: &str| cache.addons.get(name).map_or(&[][..], |it| &it.spec.install.depends_on);
-    let fleet = Fleet { cache, addon, layout: &layout, cycle: cycle(&addon.name, dependencies), now };
-    let rollouts: Vec<_> =
-        layout.placements.iter().enumerate().map(|(position, it)| fleet.roll_out(position, it)).collect();
-    let selected = layout.placements.iter().filter(|it| it.selection.is_sound());
-    let selected: BTreeSet<_> = selected.flat_map(|it| it.selection.members.keys()).collect();
+    let dependencies =
+        |name: &str| cache.addons.get(name).map_or(&[][..], |other| &other.spec.install.depends_on);
+    let planner = Fleet { cache, addon, layout: &configs, cycle: cycle(&addon.name, dependencies), now };
+    let rollouts: Vec<_> = configs
+        .placements
+        .iter()
+        .enumerate()
+        .map(|(position, placement)| planner.roll_out(position, placement))
+        .collect();
+    let selected = configs.placements.iter().filter(|placement| placement.selection.is_sound());
+    let selected: BTreeSet<_> = selected.flat_map(|placement| placement.selection.members.keys()).collect();
     let clusters: BTreeSet<_> =
         cache.instances_of(&addon.name).map(|(name, _)| name).chain(selected.iter().copied()).collect();
-    let orders = clusters.into_iter().enumerate().map(|(index, cluster)| {
-        let directive = fleet.directive(cluster, &rollouts);
+    let assignments = clusters.into_iter().enumerate().map(|(index, cluster)| {
+        let action = planner.directive(cluster, &rollouts);
         (
             cluster.clone(),
-            Order { install: selected.contains(cluster), traced: index < TRACED_CLUSTERS, directive },
+            Order { install: selected.contains(cluster), traced: index < TRACED_CLUSTERS, directive: action },
         )
     });
-    let orders = Orders { addon: addon.clone(), by_cluster: orders.collect() };
+    let assignments = Orders { addon: addon.clone(), by_cluster: assignments.collect() };
 
     let mut status = addon.status.clone();
     let mut removals = Vec::new();
@@ -71,47 +80,53 @@ pub(super) fn decide(cache: &Cache, addon: &Arc<Addon>, now: Timestamp) -> Resul
     if !addon.follows_placements() {
         status.removal = None;
         Removals::default().record_condition(&mut status.conditions, addon.generation, now);
-    } else if layout.placements.iter().all(|placed| placed.selection.is_sound()) {
+    } else if configs.placements.iter().all(|placement| placement.selection.is_sound()) {
         let unselected = remove::unselected(cache, addon, &selected);
         let trusted_from = quiet_from(Soundness::Plausible).filter(|_| !unselected.is_empty());
         let plan = remove::plan(cache, addon, &selected, trusted_from.is_some(), now);
-        let goes = |name: &str| plan.now.contains(name) || plan.limited.now.contains(name);
-        let going = unselected.into_iter().filter(|(name, _)| goes(name));
-        removals.extend(going.map(|(name, instance)| (name.clone(), instance.clone())));
+        let is_removed = |name: &str| plan.now.contains(name) || plan.limited.now.contains(name);
+        let removed = unselected.into_iter().filter(|(name, _)| is_removed(name));
+        removals.extend(removed.map(|(name, instance)| (name.clone(), instance.clone())));
         removal_recheck = trusted_from.into_iter().chain(plan.limited.recheck).min();
         plan.limited.record_condition(&mut status.conditions, addon.generation, now);
         status.removal = plan.limited.record;
     }
 
-    let default = |it: &Pinned| DefaultConfigReference {
-        kind: it.kind.clone(),
-        desired_config: Some(it.version.clone()),
+    let default = |config: &Pinned| DefaultConfigReference {
+        kind: config.kind.clone(),
+        desired_config: Some(config.version.clone()),
     };
     Ok(Decision {
-        recheck: rollouts.iter().filter_map(|it| it.recheck).chain(removal_recheck).min(),
+        recheck: rollouts.iter().filter_map(|rollout| rollout.recheck).chain(removal_recheck).min(),
         status: ClusterManagementAddOnStatus {
-            default_config_references: layout.defaults.iter().map(default).collect(),
-            install_progressions: rollouts.into_iter().map(|it| it.progression).collect(),
+            default_config_references: configs.defaults.iter().map(default).collect(),
+            install_progressions: rollouts.into_iter().map(|rollout| rollout.progression).collect(),
             ..status
         },
-        selections: layout.placements.iter().map(|it| (it.key.clone(), it.selection.clone())).collect(),
-        orders,
+        selections: configs
+            .placements
+            .iter()
+            .map(|placement| (placement.key.clone(), placement.selection.clone()))
+            .collect(),
+        orders: assignments,
         removals,
     })
 }
 
+/// Plans the rollout of each of one add-on's placements.
 struct Fleet<'a> {
     cache: &'a Cache,
     addon: &'a Addon,
     layout: &'a Layout<'a>,
+    /// The dependency cycle that the add-on is in, as a message.
     cycle: Option<String>,
     now: Timestamp,
 }
 
-/// The rollout of one placement.
+/// The planned rollout of one placement.
 struct Rollout {
     progression: InstallProgression,
-    /// The turn of each cluster in `turns`, and that of the others.
+    /// The start time of each cluster that has started. The others have `default_start`.
     turns: BTreeMap<String, Timestamp>,
     otherwise: Turn,
     recheck: Option<Timestamp>,
@@ -119,34 +134,37 @@ struct Rollout {
 
 impl Fleet<'_> {
     fn directive(&self, cluster: &str, rollouts: &[Rollout]) -> Directive {
-        let hold = |reason, why: &str| Directive::Hold { reason, why: why.into() };
+        let keep = |reason, why: &str| Directive::Hold { reason, why: why.into() };
         let position = match (&self.cycle, self.layout.position_of(cluster)) {
-            (Some(cycle), _) => return hold("DependencyCycle", cycle),
-            (_, Err(doubt)) => return hold("ConfigurationsNotConfigured", &doubt),
-            // It is about to be removed, and must not fall back to the defaults first.
+            (Some(cycle), _) => return keep("DependencyCycle", cycle),
+            (_, Err(inconsistency)) => return keep("ConfigurationsNotConfigured", &inconsistency),
+            // The instance is about to be deleted, and must not fall back to the default configs first.
             (_, Ok(None)) if self.addon.follows_placements() => {
-                return hold(
+                return keep(
                     "ConfigurationsNotConfigured",
                     "no placement of the add-on selects this cluster",
                 );
             }
             (_, Ok(position)) => position,
         };
-        let turn = position.and_then(|it| rollouts.get(it)).map_or(Turn::Now, |rollout| {
+        let start = position.and_then(|position| rollouts.get(position)).map_or(Turn::Now, |rollout| {
             rollout.turns.get(cluster).map_or(rollout.otherwise, |&since| Turn::Since(since))
         });
-        Directive::Follow { configs: self.layout.configs_at(position).clone(), turn }
+        Directive::Follow { configs: self.layout.configs_at(position).clone(), turn: start }
     }
 
-    fn roll_out(&self, position: usize, placed: &Placed<'_>) -> Rollout {
-        let revision = configs::revision(&placed.configs);
-        let recorded = placed.recorded.and_then(|it| it.rollout.clone()).filter(|it| it.revision == revision);
+    fn roll_out(&self, position: usize, placement: &Placed<'_>) -> Rollout {
+        let revision = configs::revision(&placement.configs);
+        let recorded = placement
+            .recorded
+            .and_then(|progression| progression.rollout.clone())
+            .filter(|step| step.revision == revision);
         let step = recorded.unwrap_or(RolloutStep { revision, ..RolloutStep::default() });
-        let strategy = match self.strategy(placed) {
+        let strategy = match self.strategy(placement) {
             Ok(strategy) => strategy,
             Err(why) => {
                 let condition = Condition::new(PROGRESSING, false, "Blocked", why);
-                let progression = self.progression(placed, step, condition);
+                let progression = self.progression(placement, step, condition);
                 return Rollout {
                     progression,
                     turns: BTreeMap::new(),
@@ -155,39 +173,46 @@ impl Fleet<'_> {
                 };
             }
         };
-        let clusters = self.clusters(position, placed, &step);
-        let plan = plan(&placed.key.to_string(), &strategy, clusters.iter().copied(), &step, self.now);
+        let clusters = self.clusters(position, placement, &step);
+        let plan = plan(&placement.key.to_string(), &strategy, clusters.iter().copied(), &step, self.now);
         let condition = summarize(&clusters, &plan);
-        let is_paced = placed.spec.rollout_strategy.r#type != RolloutType::All;
-        let started = plan.in_flight.iter().map(|it| (it.cluster.clone(), it.since.0));
-        let turns = plan
+        let is_progressive = placement.spec.rollout_strategy.r#type != RolloutType::All;
+        let started = plan.in_flight.iter().map(|started| (started.cluster.clone(), started.since.0));
+        let start_times = plan
             .deliver
             .iter()
-            .filter(|_| is_paced)
+            .filter(|_| is_progressive)
             .map(|&(name, since)| (name.to_owned(), since))
             .chain(started)
             .collect();
         let Plan { in_flight, failed, recheck, .. } = plan;
         let progression = self.progression(
-            placed,
+            placement,
             RolloutStep { revision: step.revision.clone(), in_flight, failed },
             condition,
         );
-        Rollout { progression, turns, otherwise: if is_paced { Turn::Later } else { Turn::Now }, recheck }
+        Rollout {
+            progression,
+            turns: start_times,
+            otherwise: if is_progressive { Turn::Later } else { Turn::Now },
+            recheck,
+        }
     }
 
     /// An error says why no cluster may start.
-    fn strategy(&self, placed: &Placed<'_>) -> Result<Strategy, String> {
+    fn strategy(&self, placement: &Placed<'_>) -> Result<Strategy, String> {
         // A placement may leave the template to each cluster's own configs.
-        let named = placed.configs.iter().filter(|it| self.addon.is_template() && it.is_built_in());
-        let missing =
-            named.filter(|it| it.version.spec_hash.is_empty()).map(|it| format!("{it} does not exist"));
-        self.cycle.clone().into_iter().chain(placed.doubt()).chain(missing).next().map_or(Ok(()), Err)?;
-        let mut spec = placed.spec.rollout_strategy.clone();
+        let named =
+            placement.configs.iter().filter(|config| self.addon.is_template() && config.is_built_in());
+        let missing = named
+            .filter(|config| config.version.spec_hash.is_empty())
+            .map(|config| format!("{config} does not exist"));
+        self.cycle.clone().into_iter().chain(placement.doubt()).chain(missing).next().map_or(Ok(()), Err)?;
+        let mut spec = placement.spec.rollout_strategy.clone();
         if spec.r#type == RolloutType::Progressive {
             let concurrency = &mut spec.progressive.get_or_insert_default().max_concurrency;
             if concurrency.as_ref().is_none_or(|amount| *amount == IntOrString::Int(0)) {
-                *concurrency = self.cache.group_sizes.get(&placed.key).cloned();
+                *concurrency = self.cache.group_sizes.get(&placement.key).cloned();
             }
         }
         Strategy::parse(&spec).map_err(|invalid| format!("rolloutStrategy.{invalid}"))
@@ -196,12 +221,12 @@ impl Fleet<'_> {
     fn clusters<'a>(
         &'a self,
         position: usize,
-        placed: &'a Placed<'_>,
+        placement: &'a Placed<'_>,
         step: &'a RolloutStep,
     ) -> Vec<Cluster<'a>> {
         let revisions: Vec<_> =
-            self.layout.placements.iter().map(|it| configs::revision(&it.configs)).collect();
-        let members = &placed.selection.members;
+            self.layout.placements.iter().map(|other| configs::revision(&other.configs)).collect();
+        let members = &placement.selection.members;
         let selected = members.iter().map(|(name, group)| {
             let follows = self.layout.position_of(name).ok().flatten().unwrap_or(position);
             let role = if follows == position { Role::Own(group) } else { Role::Shared(group) };
@@ -212,8 +237,11 @@ impl Fleet<'_> {
                 report: self.report(name, follows, &revisions),
             }
         });
-        let left =
-            step.failed.iter().map(|it| it.cluster.as_str()).filter(|name| !members.contains_key(*name));
+        let left = step
+            .failed
+            .iter()
+            .map(|failure| failure.cluster.as_str())
+            .filter(|name| !members.contains_key(*name));
         let left = left.map(|name| Cluster {
             name,
             role: Role::Left,
@@ -230,44 +258,47 @@ impl Fleet<'_> {
     /// `None` unless the cluster has been given the configs of the placement at `position`.
     fn report(&self, cluster: &str, position: usize, revisions: &[String]) -> Option<Report<'_>> {
         let instance = self.cache.instances.get(&*self.addon.name)?.get(cluster)?;
-        let standing = &instance.standing;
-        let placed = self.layout.configs_at(Some(position));
+        let summary = &instance.standing;
+        let placement_configs = self.layout.configs_at(Some(position));
         let is_current = if instance.configs.is_empty() {
-            *standing.revision == **revisions.get(position)?
+            *summary.revision == **revisions.get(position)?
         } else {
             let given = configs::given(&instance.status());
-            given == self.cache.library.overlay(self.addon, placed, &instance.configs, &given)
+            given == self.cache.library.overlay(self.addon, placement_configs, &instance.configs, &given)
         };
         let has_nothing_to_roll_out =
-            placed.is_empty() && instance.configs.is_empty() && !self.addon.is_template();
+            placement_configs.is_empty() && instance.configs.is_empty() && !self.addon.is_template();
         is_current.then(|| Report {
             progress: if has_nothing_to_roll_out {
-                Progress::Succeeded { since: standing.started }
+                Progress::Succeeded { since: summary.started }
             } else {
-                standing.progress
+                summary.progress
             },
-            started: standing.started,
+            started: summary.started,
             version: &instance.resource_version,
-            cause: &standing.cause,
+            cause: &summary.cause,
         })
     }
 
     fn progression(
         &self,
-        placed: &Placed<'_>,
+        placement: &Placed<'_>,
         step: RolloutStep,
         condition: Condition,
     ) -> InstallProgression {
-        let earlier = placed.recorded.map_or(&[][..], |it| &it.config_references);
+        let earlier = placement.recorded.map_or(&[][..], |progression| &progression.config_references);
         let reference = |config: &Pinned| {
             let desired = Some(config.version.clone());
-            let same = earlier.iter().find(|it| {
-                Pinned::of(&it.kind, it.desired_config.as_ref()).is_some_and(|it| it.names_same(config))
+            let same = earlier.iter().find(|reference| {
+                Pinned::of(&reference.kind, reference.desired_config.as_ref())
+                    .is_some_and(|other| other.names_same(config))
             });
             let (last_applied_config, last_known_good_config) =
-                match same.or(earlier.iter().find(|it| it.kind == config.kind)) {
+                match same.or(earlier.iter().find(|reference| reference.kind == config.kind)) {
                     _ if condition.reason == COMPLETED => (desired.clone(), desired.clone()),
-                    Some(it) => (it.last_applied_config.clone(), it.last_known_good_config.clone()),
+                    Some(reference) => {
+                        (reference.last_applied_config.clone(), reference.last_known_good_config.clone())
+                    }
                     None => (None, None),
                 };
             InstallConfigReference {
@@ -277,22 +308,23 @@ impl Fleet<'_> {
                 last_known_good_config,
             }
         };
-        let config_references = placed.configs.iter().map(reference).collect();
-        let mut conditions = placed.recorded.map(|it| it.conditions.clone()).unwrap_or_default();
+        let config_references = placement.configs.iter().map(reference).collect();
+        let mut conditions =
+            placement.recorded.map(|progression| progression.conditions.clone()).unwrap_or_default();
         conditions.set(condition.observed(self.addon.generation), self.now);
-        let namespace = placed.spec.namespace.clone();
-        let name = placed.spec.name.clone();
+        let namespace = placement.spec.namespace.clone();
+        let name = placement.spec.name.clone();
         InstallProgression { namespace, name, config_references, conditions, rollout: Some(step) }
     }
 }
 
 fn summarize(clusters: &[Cluster<'_>], plan: &Plan<'_>) -> Condition {
-    let own = clusters.iter().filter(|it| matches!(it.role, Role::Own(_)));
+    let own = clusters.iter().filter(|cluster| matches!(cluster.role, Role::Own(_)));
     let total = own.clone().count();
     let offline = own.clone().filter(|cluster| cluster.connectivity.is_offline()).count();
     let done = own
         .filter(|cluster| !cluster.connectivity.is_offline())
-        .filter(|it| matches!(it.report, Some(Report { progress: Progress::Succeeded { .. }, .. })))
+        .filter(|cluster| matches!(cluster.report, Some(Report { progress: Progress::Succeeded { .. }, .. })))
         .count();
     let counts = match offline {
         0 => format!("{done} of {total} clusters have completed"),
@@ -309,6 +341,6 @@ fn summarize(clusters: &[Cluster<'_>], plan: &Plan<'_>) -> Condition {
         PROGRESSING,
         is_progressing,
         reason,
-        cause.map_or(counts.clone(), |it| format!("{counts}; {it}")),
+        cause.map_or(counts.clone(), |cause| format!("{counts}; {cause}")),
     )
 }

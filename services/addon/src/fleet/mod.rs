@@ -1,7 +1,8 @@
-//! One add-on across all clusters: record the step, then give the orders, then remove.
+//! Reconciles one add-on across all clusters: records the rollout step, gives each cluster its assignment, and then
+//! removes the add-on from deselected clusters.
 
 mod decide;
-mod layout;
+mod placements;
 mod remove;
 #[cfg(test)]
 mod tests;
@@ -21,14 +22,14 @@ use windrose_controller::{Key, Next, Objects, Outcome};
 use windrose_hub_cache::{Page, PlacementState, Selection, merge_patch};
 
 use self::decide::{Decision, decide};
-pub(crate) use self::layout::{Layout, cycle};
+pub(crate) use self::placements::{Layout, cycle};
 use crate::cache::{Cache, Name};
 use crate::configs::{self, Pinned};
 use crate::view::Addon;
 
 const CONCURRENT_REMOVALS: usize = 16;
 
-/// What each cluster should do, by a step that the add-on's status has recorded.
+/// What each cluster should do for one add-on, according to a rollout step that the add-on's status has recorded.
 pub(crate) struct Orders {
     pub addon: Arc<Addon>,
     pub by_cluster: BTreeMap<Name, Order>,
@@ -40,30 +41,37 @@ impl Orders {
     }
 }
 
+/// What the instance reconciler should do for one add-on on one cluster.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Order {
-    /// A placement selects it, so it should have a ManagedClusterAddOn.
+    /// A placement selects the cluster, so it should have a ManagedClusterAddOn.
     pub install: bool,
+    /// The cluster gets spans in the trace of the change.
     pub traced: bool,
     pub directive: Directive,
 }
 
+/// What an instance should do about its configs.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Directive {
-    /// Take these configs, under the cluster's own, when it is its turn.
+    /// Apply these configs, overlaid with the instance's own, once the cluster may start.
     Follow { configs: Arc<[Pinned]>, turn: Turn },
-    /// Keep what runs, since its configs are not known.
+    /// Keep the current configs, since the desired ones are not known.
     Hold { reason: &'static str, why: Box<str> },
 }
 
+/// When a cluster may start to apply new configs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Turn {
-    /// Nothing paces it.
+    /// No progressive rollout applies to the cluster.
     Now,
+    /// The rollout started the cluster at this time.
     Since(Timestamp),
+    /// The rollout has not reached the cluster yet.
     Later,
 }
 
+/// Reconciles ClusterManagementAddOns.
 pub(crate) struct Reconciler<'a> {
     client: &'a Client,
     cache: &'a Mutex<Cache>,
@@ -75,7 +83,7 @@ impl<'a> Reconciler<'a> {
     }
 
     pub(crate) async fn reconcile(&self, name: Name) -> Result<Next> {
-        let addon = self.cache.lock().addons.get(&name).filter(|it| it.is_managed).cloned();
+        let addon = self.cache.lock().addons.get(&name).filter(|addon| addon.is_managed).cloned();
         let Some(addon) = addon else {
             self.cache.lock().set_orders(&name, None);
             return Ok(Next::Idle);
@@ -83,20 +91,20 @@ impl<'a> Reconciler<'a> {
         let decision = decide(&self.cache.lock(), &addon, Timestamp::now());
         let decision = match decision {
             Ok(decision) => decision,
-            Err(settled) => return Ok(Next::at(settled)),
+            Err(retry_at) => return Ok(Next::at(retry_at)),
         };
         let removes = !decision.removals.is_empty() || decision.status.removal != addon.status.removal;
         if removes && !self.are_live(&decision.selections).await? {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        // Even an unchanged status is sent before a removal, and before this replica's first orders, as
-        // another may have gone further. Being accepted proves that this is the latest spec and step.
+        // Even an unchanged status is written before a removal and before this replica's first assignments, as another
+        // replica may have gone further. An accepted write proves that this is the latest spec and step.
         let needs_proof = !decision.removals.is_empty() || !self.cache.lock().orders.contains_key(&name);
         if (needs_proof || decision.status != addon.status) && !self.record(&addon, &decision).await? {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        let Decision { orders, removals, selections, recheck, .. } = decision;
-        self.cache.lock().set_orders(&name, Some(orders));
+        let Decision { orders: assignments, removals, selections, recheck, .. } = decision;
+        self.cache.lock().set_orders(&name, Some(assignments));
         let instances = Objects::of::<ManagedClusterAddOn>(self.client);
         let removing = stream::iter(removals).map(async |(cluster, instance)| {
             let key = Key::new(cluster, name.clone());
@@ -104,52 +112,57 @@ impl<'a> Reconciler<'a> {
                 instances
                     .delete(&key, &instance.uid, None)
                     .await
-                    .with_context(|| format!("removing {key}"))?;
+                    .with_context(|| format!("deleting ManagedClusterAddOn {key}"))?;
             }
             anyhow::Ok(())
         });
-        // One that is refused holds up no other.
+        // A deletion that fails does not stop the others.
         removing.buffer_unordered(CONCURRENT_REMOVALS).fold(Ok(()), async |all, one| all.and(one)).await?;
         Ok(recheck.map_or(Next::Idle, Next::at))
     }
 
-    /// Returns false if the decision turned out to rest on stale facts.
+    /// Returns false if the decision turned out to be based on a stale cache.
     async fn record(&self, addon: &Addon, decision: &Decision) -> Result<bool> {
-        let new = layout::recorded(&Addon { status: decision.status.clone(), ..addon.clone() });
-        if addon.is_template() && !configs::are_live(self.client, &new, &layout::recorded(addon)).await? {
+        let new = placements::recorded(&Addon { status: decision.status.clone(), ..addon.clone() });
+        if addon.is_template() && !configs::are_live(self.client, &new, &placements::recorded(addon)).await? {
             return Ok(false);
         }
         let status = merge_patch::between(&json!(addon.status), &json!(decision.status));
         let addons = Objects::of::<ClusterManagementAddOn>(self.client);
         let key = Key::new("", addon.name.as_str());
-        Ok(addons.merge_status(&key, addon.guard(), status).await.context("recording the step")?
+        Ok(addons
+            .merge_status(&key, addon.guard(), status)
+            .await
+            .context("writing the ClusterManagementAddOn's status")?
             != Outcome::Stale)
     }
 
-    /// The watches of placements and pages may both be behind, and agree on what no longer holds.
+    /// Whether the API server confirms the cached selections. The watches of Placements and PlacementDecisions may both
+    /// be behind, and so agree with each other.
     async fn are_live(&self, selections: &[(Key, Arc<Selection>)]) -> Result<bool> {
         for (key, cached) in selections {
             let selector = format!("{PLACEMENT_LABEL}={}", placement_label_value(&key.name));
-            let placement: Option<PlacementState> =
-                Objects::of::<Placement>(self.client).get(key).await.context("reading a placement")?;
-            let pages: Vec<Page> = Objects::of::<PlacementDecision>(self.client)
+            let placement: Option<PlacementState> = Objects::of::<Placement>(self.client)
+                .get(key)
+                .await
+                .with_context(|| format!("reading Placement {key}"))?;
+            let decisions: Vec<Page> = Objects::of::<PlacementDecision>(self.client)
                 .list(&key.namespace, &selector)
                 .await
-                .context("listing decisions")?;
-            if Selection::new(placement.as_ref(), &pages, cached.changed) != **cached {
+                .with_context(|| format!("listing the PlacementDecisions of {key}"))?;
+            if Selection::new(placement.as_ref(), &decisions, cached.changed) != **cached {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Whoever corrects a mistake while its removals are under way saves the remaining clusters.
+    /// Whether the cached add-on and selections are unchanged. It is checked before each deletion, so that correcting a
+    /// mistake saves the remaining clusters.
     fn still_holds(&self, addon: &Addon, selections: &[(Key, Arc<Selection>)]) -> bool {
         let cache = self.cache.lock();
-        cache
-            .addons
-            .get(&*addon.name)
-            .is_some_and(|it| it.is_managed && (&it.uid, it.generation) == (&addon.uid, addon.generation))
-            && selections.iter().all(|(key, then)| Arc::ptr_eq(&cache.selections.of(key), then))
+        cache.addons.get(&*addon.name).is_some_and(|cached| {
+            cached.is_managed && (&cached.uid, cached.generation) == (&addon.uid, addon.generation)
+        }) && selections.iter().all(|(key, then)| Arc::ptr_eq(&cache.selections.of(key), then))
     }
 }

@@ -12,9 +12,9 @@ use windrose_rollout::{Failover, Health, Member, Progress, RemovalInput, Removal
 use crate::cache::{Cache, Name};
 use crate::view::{Addon, Instance};
 
-/// The instances to delete are `now` and those in `limited.now`.
+/// The instances to delete: those in `unlimited` and those in `limited.remove_now`.
 pub(super) struct RemovalPlan<'a> {
-    /// Nothing runs there, or the cluster is being removed with its workloads.
+    /// The clusters that no limit applies to: nothing runs there, or the cluster is being deleted with its workloads.
     pub now: BTreeSet<&'a str>,
     pub limited: Removals<'a>,
 }
@@ -39,7 +39,7 @@ pub(super) fn plan<'a>(
                 members.push(Member { name, is_selected: false, copy });
             }
             (_, Some(cluster)) if cluster.terminating && !cluster.removes_workloads => {}
-            // A restore may bring the cluster later.
+            // The ManagedCluster may still be restored from a backup.
             (Some(_), None) => {}
             _ => unlimited.extend((!is_suspended).then_some(&**name)),
         }
@@ -61,7 +61,7 @@ pub(super) fn plan<'a>(
         awaits_shares: false,
         is_suspended,
     };
-    // The schema lets only a negative count through, and the default limit is the safe reading of that.
+    // The only invalid value that the CRD accepts is a negative count, and the default limit is the safe fallback.
     RemovalPlan { now: unlimited, limited: Failover::parse(&failover).unwrap_or_default().plan(&input, now) }
 }
 
@@ -78,21 +78,21 @@ pub(super) fn unselected<'a>(
 
 /// `None` for an instance that has never been given anything to run.
 fn copy_of(cache: &Cache, addon: &Addon, key: &Key, instance: &Instance) -> Option<WorkloadCopy> {
-    let standing = &instance.standing;
+    let summary = &instance.standing;
     let has_works = !cache.works.of(key).is_empty();
     let is_restored = instance.is_restored(&addon.uid);
     let is_online =
         cache.clusters.get(&key.namespace).is_some_and(|known| !known.cluster.connectivity.is_offline());
-    let is_working = standing.available == ConditionStatus::True
-        || matches!(standing.progress, Progress::Succeeded { .. });
+    let is_working =
+        summary.available == ConditionStatus::True || matches!(summary.progress, Progress::Succeeded { .. });
     let health = match (is_working && is_online, has_works) {
         (true, _) => Health::Healthy,
         (false, true) => Health::Unhealthy,
         (false, false) => Health::NeverRan,
     };
-    (has_works || is_restored || is_working || standing.is_configured).then_some(WorkloadCopy {
+    (has_works || is_restored || is_working || summary.is_configured).then_some(WorkloadCopy {
         health,
-        started: standing.started,
+        started: summary.started,
         is_restored,
     })
 }

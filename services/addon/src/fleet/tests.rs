@@ -7,20 +7,21 @@ use windrose_controller::Change;
 use super::*;
 use crate::testing::{NOW, conditions, hub_that_answers, read, settings, with_defaults};
 
-/// With placements in the namespace `n`, which are named after their clusters: one letter for each.
+/// A cache with placements in the namespace `n`, which are named after their clusters: one letter for each.
 fn placed(placements: &[(&str, Value)], defaults: &[Value]) -> Cache {
     let mut cache = Cache::for_tests();
     let mut listed = Vec::new();
     let long_ago = Timestamp::UNIX_EPOCH;
     for (clusters, entry) in placements {
         let name = format!("p{clusters}");
-        let decisions: Value = clusters.chars().map(|it| json!({"clusterName": it, "reason": ""})).collect();
-        let page =
+        let decisions: Value =
+            clusters.chars().map(|cluster| json!({"clusterName": cluster, "reason": ""})).collect();
+        let decision =
             json!({"metadata": {"labels": {PLACEMENT_LABEL: name}}, "status": {"decisions": decisions}});
         let key = Key::new("n", &*name);
         let state = PlacementState::Count(clusters.len());
         cache.selections.update_placement(Change::Seen(key.clone(), state), long_ago);
-        cache.selections.update_page(Change::Seen(key, read(&page)), long_ago);
+        cache.selections.update_page(Change::Seen(key, read(&decision)), long_ago);
         let mut entry = entry.clone();
         (entry["namespace"], entry["name"]) = ("n".into(), name.into());
         listed.push(entry);
@@ -35,27 +36,33 @@ fn decided(cache: &Cache) -> Decision {
     decide(cache, &cache.addons["a"], NOW).unwrap()
 }
 
-fn clusters_with(decision: &Decision, holds: impl Fn(&Order) -> bool) -> String {
-    decision.orders.by_cluster.iter().filter(|(_, order)| holds(order)).map(|(name, _)| &**name).collect()
+fn clusters_with(decision: &Decision, predicate: impl Fn(&Order) -> bool) -> String {
+    decision
+        .orders
+        .by_cluster
+        .iter()
+        .filter(|(_, assignment)| predicate(assignment))
+        .map(|(name, _)| &**name)
+        .collect()
 }
 
-fn may_go(order: &Order) -> bool {
-    matches!(order.directive, Directive::Follow { turn: Turn::Now | Turn::Since(_), .. })
+fn may_go(assignment: &Order) -> bool {
+    matches!(assignment.directive, Directive::Follow { turn: Turn::Now | Turn::Since(_), .. })
 }
 
 /// An instance that has been given the deployment config `s`.
-fn configured(said: &str, is_applied: bool) -> Value {
+fn configured(condition_text: &str, is_applied: bool) -> Value {
     let mut reference = settings("s");
     let version = json!({"namespace": "n", "name": "s", "specHash": ""});
     reference["lastAppliedConfig"] = json!(is_applied.then_some(&version));
     reference["desiredConfig"] = version;
-    json!({"status": {"configReferences": [reference], "conditions": conditions(said)}})
+    json!({"status": {"configReferences": [reference], "conditions": conditions(condition_text)}})
 }
 
 #[test]
 fn an_add_on_is_managed_unless_its_lifecycle_says_otherwise() {
     for (lifecycle, expected) in [(None, true), (Some("addon-manager"), true), (Some("self"), false)] {
-        let annotations = lifecycle.map(|it| json!({"addon.open-cluster-management.io/lifecycle": it}));
+        let annotations = lifecycle.map(|value| json!({"addon.open-cluster-management.io/lifecycle": value}));
         let addon: Addon = read(&json!({"metadata": {"annotations": annotations}, "spec": {}}));
         assert_eq!(addon.is_managed, expected, "{lifecycle:?}");
     }
@@ -66,10 +73,12 @@ fn placements_install_on_the_union_and_remove_the_rest_without_changing_it_first
     let mut cache = placed(&[("bc", json!({})), ("cd", json!({}))], &[]);
     cache.put_instance("e", json!({}));
     let decision = decided(&cache);
-    assert_eq!(clusters_with(&decision, |it| it.install), "bcd");
+    assert_eq!(clusters_with(&decision, |assignment| assignment.install), "bcd");
     assert_eq!(clusters_with(&decision, may_go), "bcd");
     assert!(decision.removals.iter().map(|(name, _)| &**name).eq(["e"]));
-    assert!(decision.status.install_progressions.iter().map(|it| &it.name).eq(["pbc", "pcd"]));
+    assert!(
+        decision.status.install_progressions.iter().map(|progression| &progression.name).eq(["pbc", "pcd"])
+    );
 }
 
 #[test]
@@ -103,13 +112,16 @@ fn a_large_removal_is_blocked_until_it_is_confirmed_and_a_restored_add_on_stays(
 }
 
 #[test]
-fn a_manual_add_on_is_neither_installed_nor_removed_nor_paced() {
+fn a_manual_add_on_is_neither_installed_nor_removed_nor_rolled_out() {
     let mut cache = placed(&[("bc", json!({}))], &[]);
     cache.put_addon(&json!({"installStrategy": {"placements": [{"namespace": "n", "name": "pbc"}]}}));
     cache.put_instance("d", json!({}));
     cache.put_instance("e", json!({}));
     let decision = decided(&cache);
-    assert_eq!([clusters_with(&decision, |it| it.install), clusters_with(&decision, may_go)], ["", "de"]);
+    assert_eq!(
+        [clusters_with(&decision, |assignment| assignment.install), clusters_with(&decision, may_go)],
+        ["", "de"]
+    );
     assert!(decision.removals.is_empty() && decision.status.install_progressions.is_empty());
 }
 
@@ -120,8 +132,10 @@ fn the_status_lists_the_defaults_with_the_hashes_of_those_that_exist() {
     let defaults = [cache.put_template("t", &[], &json!([])), settings("missing"), none];
     cache.put_addon(&with_defaults(&defaults));
     let references = decided(&cache).status.default_config_references;
-    let listed = references.iter().flat_map(|it| &it.desired_config);
-    assert!(listed.map(|it| (&*it.name.name, it.spec_hash.len())).eq([("missing", 0), ("t", 64)]));
+    let listed = references.iter().flat_map(|reference| &reference.desired_config);
+    assert!(
+        listed.map(|version| (&*version.name.name, version.spec_hash.len())).eq([("missing", 0), ("t", 64)])
+    );
 }
 
 #[test]
@@ -133,14 +147,14 @@ fn a_level_replaces_the_whole_list_of_a_kind_and_no_other_kind() {
     let decision = decided(&placed(&placements, &[settings("default"), other]));
     for (cluster, expected) in [("b", ["kept", "1", "2"]), ("c", ["kept", "4", "3"])] {
         let Directive::Follow { configs, .. } = &decision.orders.by_cluster[cluster].directive else {
-            panic!("{cluster} is held")
+            panic!("{cluster} keeps its configs")
         };
-        assert!(configs.iter().map(|it| &it.version.name.name).eq(expected), "{configs:?}");
+        assert!(configs.iter().map(|config| &config.version.name.name).eq(expected), "{configs:?}");
     }
 }
 
 #[test]
-fn the_pace_defaults_to_the_placements_group_size() {
+fn max_concurrency_defaults_to_the_placements_group_size() {
     let progressive = |settings| json!({"rolloutStrategy": {"type": "Progressive", "progressive": settings}});
     for (entry, group_size, expected) in [
         (json!({}), Some(2), "bcd"),
@@ -149,31 +163,31 @@ fn the_pace_defaults_to_the_placements_group_size() {
         (progressive(json!({"maxConcurrency": 1})), Some(2), "b"),
     ] {
         let mut cache = placed(&[("bcd", entry.clone())], &[settings("s")]);
-        cache.group_sizes.extend(group_size.map(|it| (Key::new("n", "pbcd"), IntOrString::Int(it))));
+        cache.group_sizes.extend(group_size.map(|size| (Key::new("n", "pbcd"), IntOrString::Int(size))));
         assert_eq!(clusters_with(&decided(&cache), may_go), expected, "{entry}");
     }
 }
 
 #[test]
 fn a_clusters_condition_decides_the_rollout_and_starts_its_timers() {
-    let pace = json!({"maxConcurrency": 1, "progressDeadline": "45s", "minSuccessTime": "30s"});
-    let entry = json!({"rolloutStrategy": {"type": "Progressive", "progressive": pace}});
-    for (said, is_applied, reason, recheck) in [
+    let strategy = json!({"maxConcurrency": 1, "progressDeadline": "45s", "minSuccessTime": "30s"});
+    let entry = json!({"rolloutStrategy": {"type": "Progressive", "progressive": strategy}});
+    for (condition_text, is_applied, reason, recheck) in [
         ("Progressing=True/Progressing", false, "Progressing", Some(1025)),
         ("Progressing=False/Completed", false, "Progressing", Some(1025)),
         ("Progressing=False/Completed", true, "Progressing", Some(1010)),
         ("Progressing=False/Failed", false, "Failed", None),
     ] {
         let mut cache = placed(&[("bc", entry.clone())], &[settings("s")]);
-        cache.put_instance("b", configured(said, is_applied));
+        cache.put_instance("b", configured(condition_text, is_applied));
         let decision = decided(&cache);
         let condition = decision.status.install_progressions[0].conditions.get(PROGRESSING).unwrap();
         assert_eq!(
-            (&*condition.reason, decision.recheck.map(|it| it.as_second())),
+            (&*condition.reason, decision.recheck.map(|time| time.as_second())),
             (reason, recheck),
-            "{said}"
+            "{condition_text}"
         );
-        assert!(!clusters_with(&decision, may_go).contains('c'), "{said}");
+        assert!(!clusters_with(&decision, may_go).contains('c'), "{condition_text}");
     }
 }
 
@@ -187,21 +201,20 @@ fn a_rollout_completes_with_its_last_cluster_and_never_with_none() {
         let mut cache = placed(&[(clusters, json!({}))], &[settings("s")]);
         cache.put_instance("b", configured("Progressing=False/Completed", true));
         let progression = decided(&cache).status.install_progressions.remove(0);
-        let said = progression.conditions.get(PROGRESSING).unwrap();
+        let condition = progression.conditions.get(PROGRESSING).unwrap();
         let config = &progression.config_references[0];
-        assert_eq!(format!("{} {}: {}", said.is_true(), said.reason, said.message), expected);
-        let reached = config.desired_config.clone().filter(|_| !said.is_true());
+        assert_eq!(format!("{} {}: {}", condition.is_true(), condition.reason, condition.message), expected);
+        let reached = config.desired_config.clone().filter(|_| !condition.is_true());
         assert_eq!([&config.last_applied_config, &config.last_known_good_config], [&reached; 2]);
     }
 }
 
 #[tokio::test]
-async fn a_replica_that_takes_over_gives_no_orders_from_a_stale_cache() {
+async fn a_replica_that_takes_over_assigns_nothing_from_a_stale_cache() {
     let cache = Mutex::new(Cache::for_tests());
     cache.lock().put_addon(&json!({}));
-    for (hub, gives_orders) in [(hub_that_answers(409, "Conflict"), false), (hub_that_answers(200, ""), true)]
-    {
+    for (hub, assigns) in [(hub_that_answers(409, "Conflict"), false), (hub_that_answers(200, ""), true)] {
         Reconciler::new(&hub, &cache).reconcile("a".into()).await.unwrap();
-        assert_eq!(cache.lock().orders.contains_key("a"), gives_orders);
+        assert_eq!(cache.lock().orders.contains_key("a"), assigns);
     }
 }

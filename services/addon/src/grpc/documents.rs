@@ -1,4 +1,4 @@
-//! Applies and deletes resources of the four add-on kinds, with the caller's rights.
+//! Applies and deletes resources of the four add-on kinds, with the caller's permissions.
 
 use kube::Resource;
 use kube::api::DeleteParams;
@@ -16,7 +16,7 @@ use crate::cache::Cache;
 use crate::fleet::cycle;
 use crate::lint;
 
-/// Either version is written as `v1alpha1`, which is served with or without the webhook.
+/// Both API versions are written as `v1alpha1`, which is served with or without the conversion webhook.
 pub(super) async fn apply(
     caller: &Caller,
     cache: &Mutex<Cache>,
@@ -56,18 +56,18 @@ pub(super) async fn write<K: Resource<DynamicType = ()> + 'static>(
     desired.metadata.namespace.take_if(|_| namespace.is_none());
     let validate =
         |stored: &Value| lint::check(stored).map_err(|problem| errors::invalid("document", problem));
-    Resources::<K, Stored>::new(|it| it).apply_object(caller, desired, validate_only, validate).await
+    Resources::<K, Stored>::new(|stored| stored).apply_object(caller, desired, validate_only, validate).await
 }
 
 async fn refuse_cycle(caller: &Caller, cache: &Mutex<Cache>, addon: &Value) -> Result<(), Status> {
     let Ok(own) = Vec::<String>::deserialize(&addon["spec"]["dependsOn"]) else { return Ok(()) };
-    // The answer may name other add-ons.
+    // The error may name other add-ons.
     caller.admit(&Access::to::<ClusterManagementAddOn>("list", "")).await?;
     let name = addon["metadata"]["name"].as_str().unwrap_or_default();
     let cache = cache.lock();
     let dependencies = |other: &str| match cache.addons.get(other) {
         _ if other == name => &own[..],
-        known => known.map_or(&[][..], |it| &it.spec.install.depends_on),
+        known => known.map_or(&[][..], |cached| &cached.spec.install.depends_on),
     };
     cycle(name, dependencies).map_or(Ok(()), |cycle| Err(errors::invalid("spec", cycle)))
 }

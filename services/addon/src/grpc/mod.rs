@@ -1,8 +1,8 @@
 //! `AddonService`.
 
 mod documents;
+mod enable;
 mod reads;
-mod switch;
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use windrose_proto::v1::addon_service_server::AddonService;
 
 use crate::cache::Cache;
 
+/// The implementation of `AddonService`.
 pub(crate) struct Addons {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
@@ -26,16 +27,16 @@ impl AddonService for Addons {
         &self,
         request: Request<v1::ApplyAddonResourceRequest>,
     ) -> Answer<v1::ApplyAddonResourceResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        documents::apply(&caller, &self.cache, &it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        documents::apply(&caller, &self.cache, &request).await.map(Response::new)
     }
 
     async fn delete_addon_resource(
         &self,
         request: Request<v1::DeleteAddonResourceRequest>,
     ) -> Answer<v1::DeleteAddonResourceResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        documents::delete(&caller, &it).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        documents::delete(&caller, &request).await?;
         Ok(Response::new(v1::DeleteAddonResourceResponse {}))
     }
 
@@ -43,8 +44,9 @@ impl AddonService for Addons {
         &self,
         request: Request<v1::EnableAddonRequest>,
     ) -> Answer<v1::EnableAddonResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let (changed, trace_id) = switch::enable(&caller, &it.name, it.target, it.validate_only).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let (changed, trace_id) =
+            enable::enable(&caller, &request.name, request.target, request.validate_only).await?;
         Ok(Response::new(v1::EnableAddonResponse { changed, trace_id }))
     }
 
@@ -52,34 +54,36 @@ impl AddonService for Addons {
         &self,
         request: Request<v1::DisableAddonRequest>,
     ) -> Answer<v1::DisableAddonResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let changed = switch::disable(&caller, &self.cache, &it.name, it.target, it.validate_only).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let changed =
+            enable::disable(&caller, &self.cache, &request.name, request.target, request.validate_only)
+                .await?;
         Ok(Response::new(v1::DisableAddonResponse { changed }))
     }
 
     async fn list_addons(&self, request: Request<v1::ListAddonsRequest>) -> Answer<v1::ListAddonsResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         caller.admit(&Access::to::<ClusterManagementAddOn>("list", "")).await?;
         caller.admit(&Access::to::<ManagedClusterAddOn>("list", "")).await?;
-        reads::list(&self.cache.lock(), &it).map(Response::new)
+        reads::list(&self.cache.lock(), &request).map(Response::new)
     }
 
     async fn get_addon_status(
         &self,
         request: Request<v1::GetAddonStatusRequest>,
     ) -> Answer<v1::GetAddonStatusResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        errors::require("name", &it.name)?;
-        caller.admit(&Access::to::<ClusterManagementAddOn>("get", "").named(&it.name)).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        errors::require("name", &request.name)?;
+        caller.admit(&Access::to::<ClusterManagementAddOn>("get", "").named(&request.name)).await?;
         caller.admit(&Access::to::<ManagedClusterAddOn>("list", "")).await?;
-        reads::status(&self.cache.lock(), &it).map(Response::new)
+        reads::status(&self.cache.lock(), &request).map(Response::new)
     }
 
     async fn render_addon(
         &self,
         request: Request<v1::RenderAddonRequest>,
     ) -> Answer<v1::RenderAddonResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        reads::render(&caller, &self.cache, &it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        reads::render(&caller, &self.cache, &request).await.map(Response::new)
     }
 }

@@ -1,4 +1,4 @@
-//! Answers from memory.
+//! The RPCs that only read. They answer from the cache.
 
 use parking_lot::Mutex;
 use serde_json::json;
@@ -22,10 +22,14 @@ use crate::render::{Rendering, Target, hook_work};
 use crate::view::{Addon, Instance};
 
 pub(super) fn list(cache: &Cache, request: &v1::ListAddonsRequest) -> Result<v1::ListAddonsResponse, Status> {
-    let (page, next_page_token) =
-        paging::page(cache.addons.values(), |it| it.name.clone(), request.page_size, &request.page_token)?;
+    let (page, next_page_token) = paging::page(
+        cache.addons.values(),
+        |addon| addon.name.clone(),
+        request.page_size,
+        &request.page_token,
+    )?;
     Ok(v1::ListAddonsResponse {
-        addons: page.into_iter().map(|it| summary(cache, it)).collect(),
+        addons: page.into_iter().map(|addon| summary(cache, addon)).collect(),
         next_page_token,
     })
 }
@@ -46,17 +50,20 @@ fn find<'a>(cache: &'a Cache, name: &str) -> Result<&'a Addon, Status> {
     cache
         .addons
         .get(name)
-        .map(|it| &**it)
+        .map(|addon| &**addon)
         .ok_or_else(|| Status::not_found(format!("there is no add-on {name}")))
 }
 
 fn summary(cache: &Cache, addon: &Addon) -> v1::Addon {
-    let count = |holds: fn(&Instance) -> bool| {
-        convert::count(cache.instances_of(&addon.name).filter(|(_, it)| holds(it)).count())
+    let count = |predicate: fn(&Instance) -> bool| {
+        convert::count(cache.instances_of(&addon.name).filter(|(_, instance)| predicate(instance)).count())
     };
-    let placements = addon.status.install_progressions.iter().map(|it| v1::AddonPlacement {
-        placement: Some(v1::ResourceName { namespace: it.namespace.clone(), name: it.name.clone() }),
-        conditions: convert::conditions(&it.conditions),
+    let placements = addon.status.install_progressions.iter().map(|progression| v1::AddonPlacement {
+        placement: Some(v1::ResourceName {
+            namespace: progression.namespace.clone(),
+            name: progression.name.clone(),
+        }),
+        conditions: convert::conditions(&progression.conditions),
     });
     v1::Addon {
         name: addon.name.clone(),
@@ -65,7 +72,7 @@ fn summary(cache: &Cache, addon: &Addon) -> v1::Addon {
             .install
             .add_on_meta
             .as_ref()
-            .and_then(|it| it.display_name.clone())
+            .and_then(|meta| meta.display_name.clone())
             .unwrap_or_default(),
         generation: addon.generation,
         from_template: addon.is_template(),
@@ -73,9 +80,9 @@ fn summary(cache: &Cache, addon: &Addon) -> v1::Addon {
         placements: placements.collect(),
         conditions: convert::conditions(&addon.status.conditions),
         cluster_count: count(|_| true),
-        available_count: count(|it| it.standing.available == ConditionStatus::True),
-        completed_count: count(|it| phase(it) == AddonPhase::Completed),
-        failed_count: count(|it| phase(it) == AddonPhase::Failed),
+        available_count: count(|instance| instance.standing.available == ConditionStatus::True),
+        completed_count: count(|instance| phase(instance) == AddonPhase::Completed),
+        failed_count: count(|instance| phase(instance) == AddonPhase::Failed),
     }
 }
 
@@ -96,7 +103,7 @@ fn row(cluster: &Name, instance: &Instance) -> v1::ClusterAddon {
     v1::ClusterAddon {
         cluster: cluster.to_string(),
         phase: phase(instance).into(),
-        cause: hook.map_or(&*instance.standing.cause, |it| &it.message).to_owned(),
+        cause: hook.map_or(&*instance.standing.cause, |condition| &condition.message).to_owned(),
         configs: configs::given(&status).iter().map(config).collect(),
         conditions: convert::conditions(conditions),
     }
@@ -112,7 +119,7 @@ fn config(Pinned { kind, version }: &Pinned) -> v1::AddonConfig {
     }
 }
 
-/// By the code that writes the works, from the configs that the cluster has or is next to get.
+/// Renders with the same code that writes the works, from the configs that the cluster has or will get next.
 pub(super) async fn render(
     caller: &Caller,
     cache: &Mutex<Cache>,
@@ -126,12 +133,12 @@ pub(super) async fn render(
     caller.admit(&Access::to::<ManagedClusterAddOn>("get", cluster).named(name)).await?;
     let key = Key::new(cluster.as_str(), name.as_str());
     let (configs, rendering) = rendering_for(&cache.lock(), &key)?;
-    for config in configs.iter().filter(|it| it.is_built_in()) {
-        let access = match config.kind.is_template() {
+    for config in configs.iter().filter(|config| config.is_built_in()) {
+        let permission = match config.kind.is_template() {
             true => Access::to::<AddOnTemplate>("get", ""),
             false => Access::to::<AddOnDeploymentConfig>("get", &config.version.name.namespace),
         };
-        caller.admit(&access.named(&config.version.name.name)).await?;
+        caller.admit(&permission.named(&config.version.name.name)).await?;
     }
     let rendering = rendering.map_err(Status::failed_precondition)?;
     let existing = live_works(&Objects::of::<ManifestWork>(caller.client()), &key)
@@ -152,7 +159,7 @@ pub(super) async fn render(
     })
 }
 
-/// The inner error tells of the configs' content, so it is only for those who may read them.
+/// The inner error reveals the configs' content, so only a caller who may read the configs may see it.
 fn rendering_for(cache: &Cache, key: &Key) -> Result<(Vec<Pinned>, Result<Rendering, String>), Status> {
     let addon = find(cache, &key.name)?;
     let cluster = cache
@@ -165,10 +172,15 @@ fn rendering_for(cache: &Cache, key: &Key) -> Result<(Vec<Pinned>, Result<Render
             key.name
         )));
     }
-    let layout = Layout::of(cache, addon);
-    let placed = layout.configs_at(layout.position_of(&key.namespace).map_err(Status::failed_precondition)?);
-    let configs =
-        cache.library.overlay(addon, placed, cache.instance(key).map_or(&[], |it| &it.configs), &[]);
+    let placement_configs = Layout::of(cache, addon);
+    let placed = placement_configs
+        .configs_at(placement_configs.position_of(&key.namespace).map_err(Status::failed_precondition)?);
+    let configs = cache.library.overlay(
+        addon,
+        placed,
+        cache.instance(key).map_or(&[], |instance| &instance.configs),
+        &[],
+    );
     let target = Target {
         addon: &key.name,
         cluster: &key.namespace,

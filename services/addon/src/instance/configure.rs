@@ -1,4 +1,4 @@
-//! Gives an instance its configs when its turn has come.
+//! Writes an instance's desired configs to its status once the rollout has reached its cluster.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -15,6 +15,7 @@ use crate::view::{Addon, Instance};
 
 const NOT_CONFIGURED: &str = "ConfigurationsNotConfigured";
 
+/// The instance that is being reconciled, and what deciding about it needs.
 pub(super) struct Subject<'a> {
     pub cache: &'a Cache,
     pub key: &'a Key,
@@ -24,30 +25,32 @@ pub(super) struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    /// Returns the configs in `status`, if they are the ones that the cluster should have. No others
-    /// may be acted on: the cluster's agent can write them.
+    /// Updates the configs in `status`, and returns them if they are the ones that the cluster should have. No others
+    /// may be acted on, since the cluster's agent can write the status.
     pub(super) fn configure(
         &self,
-        directive: &Directive,
+        action: &Directive,
         status: &mut ManagedClusterAddOnStatus,
     ) -> Option<Vec<Pinned>> {
         let given = configs::given(status);
         let is_new = given.is_empty() && !status.state.conditions.is_true(CONFIGURED);
-        let turn = status.state.turn.as_ref().filter(|it| it.add_on_uid == self.addon.uid);
-        let outcome = match directive {
+        let recorded = status.state.turn.as_ref().filter(|start| start.add_on_uid == self.addon.uid);
+        let outcome = match action {
             // Another replica has seen a later spec than we have.
-            _ if turn.is_some_and(|it| it.add_on_generation > self.addon.generation) => return None,
+            _ if recorded.is_some_and(|start| start.add_on_generation > self.addon.generation) => {
+                return None;
+            }
             Directive::Hold { reason, why } if is_new => Err((*reason, why.to_string())),
             Directive::Hold { .. } => return None,
-            Directive::Follow { configs, turn } => {
+            Directive::Follow { configs, turn: start } => {
                 let desired = self.cache.library.overlay(self.addon, configs, &self.instance.configs, &given);
-                self.obstacle(&desired, is_new, desired == given || *turn != Turn::Later)
-                    .map_or(Ok((desired, *turn)), Err)
+                self.obstacle(&desired, is_new, desired == given || *start != Turn::Later)
+                    .map_or(Ok((desired, *start)), Err)
             }
         };
         let (condition, in_force) = match outcome {
-            Ok((desired, turn)) => {
-                self.take_turn(status, &desired, turn, is_new || desired != given);
+            Ok((desired, start)) => {
+                self.take_turn(status, &desired, start, is_new || desired != given);
                 (
                     Condition::new(
                         CONFIGURED,
@@ -64,21 +67,24 @@ impl Subject<'_> {
         in_force
     }
 
-    fn obstacle(&self, desired: &[Pinned], is_new: bool, may_go: bool) -> Option<(&'static str, String)> {
+    fn obstacle(&self, desired: &[Pinned], is_new: bool, may_start: bool) -> Option<(&'static str, String)> {
         let is_available = |name: &str| {
             let other = self.cache.instance(&Key::new(self.key.namespace.clone(), name));
-            other.is_some_and(|it| !it.terminating && it.standing.available == ConditionStatus::True)
+            other.is_some_and(|instance| {
+                !instance.terminating && instance.standing.available == ConditionStatus::True
+            })
         };
-        let awaited = self.addon.spec.install.depends_on.iter().find(|it| is_new && !is_available(it));
-        if let Some(gap) = self.cache.library.gap(desired).filter(|_| self.addon.is_template()) {
-            Some((NOT_CONFIGURED, gap))
+        let awaited =
+            self.addon.spec.install.depends_on.iter().find(|dependency| is_new && !is_available(dependency));
+        if let Some(problem) = self.cache.library.gap(desired).filter(|_| self.addon.is_template()) {
+            Some((NOT_CONFIGURED, problem))
         } else if let Some(other) = awaited {
             Some((
                 "WaitingForDependency",
                 format!("waiting for the add-on {other} to be available on this cluster"),
             ))
         } else {
-            (!may_go).then(|| (NOT_CONFIGURED, "waiting for its turn in the rollout".to_owned()))
+            (!may_start).then(|| (NOT_CONFIGURED, "waiting for the rollout to reach this cluster".to_owned()))
         }
     }
 
@@ -86,36 +92,42 @@ impl Subject<'_> {
         &self,
         status: &mut ManagedClusterAddOnStatus,
         desired: &[Pinned],
-        turn: Turn,
+        start: Turn,
         is_change: bool,
     ) {
         let started = self.instance.standing.started;
-        // The planner does not believe a report from before the turn that it gave.
-        let is_admitted_anew = matches!(turn, Turn::Since(since) if since > started);
-        if is_change || is_admitted_anew {
+        // The planner ignores a report from before the start time that it gave.
+        let is_restarted = matches!(start, Turn::Since(since) if since > started);
+        if is_change || is_restarted {
             let now = Timestamp::from_second(self.now.as_second()).unwrap_or(self.now);
             status.state.turn = Some(addon::Turn {
-                since: Time(if let Turn::Since(since) = turn { since.max(now) } else { now }),
+                since: Time(if let Turn::Since(since) = start { since.max(now) } else { now }),
                 add_on_uid: self.addon.uid.clone(),
                 add_on_generation: self.addon.generation,
             });
         }
         if is_change {
-            // What it says is about the configs that are being replaced.
-            status.state.conditions.retain(|it| it.r#type != PROGRESSING);
+            // The condition is about the configs that are being replaced.
+            status.state.conditions.retain(|condition| condition.r#type != PROGRESSING);
         }
-        let earlier: Vec<_> = status.config_references.drain(..).map(|it| it.reference).collect();
+        let earlier: Vec<_> = status.config_references.drain(..).map(|named| named.reference).collect();
         status.config_references.extend(desired.iter().map(|config| {
-            let same = earlier.iter().find(|it| {
-                Pinned::of(&it.kind, it.desired_config.as_ref()).is_some_and(|it| it.names_same(config))
+            let same = earlier.iter().find(|reference| {
+                Pinned::of(&reference.kind, reference.desired_config.as_ref())
+                    .is_some_and(|other| other.names_same(config))
             });
-            let generation =
-                self.cache.library.current(config).filter(|_| self.addon.is_template()).map(|it| it.1);
+            let generation = self
+                .cache
+                .library
+                .current(config)
+                .filter(|_| self.addon.is_template())
+                .map(|(_, generation, _)| generation);
             let reference = ConfigReference {
                 kind: config.kind.clone(),
                 desired_config: Some(config.version.clone()),
-                last_applied_config: same.and_then(|it| it.last_applied_config.clone()),
-                last_observed_generation: generation.or(same.and_then(|it| it.last_observed_generation)),
+                last_applied_config: same.and_then(|reference| reference.last_applied_config.clone()),
+                last_observed_generation: generation
+                    .or(same.and_then(|reference| reference.last_observed_generation)),
             };
             NamedConfigReference { reference, name: config.version.name.clone() }
         }));

@@ -12,41 +12,43 @@ use windrose_controller::Key;
 use windrose_telemetry::TraceParent;
 
 use super::configure::Subject;
-use super::grants::Wanted;
 use super::observe::{Delivery, Observation};
+use super::rbac::Wanted;
 use crate::cache::Cache;
 use crate::configs::{self, Pinned};
 use crate::fleet::Order;
+use crate::permissions;
 use crate::render::{PRE_DELETE, Rendering, Target, deploy_work_index, render};
-use crate::rights;
 use crate::view::{Addon, AddonWork, Instance};
 
+/// What one reconcile of an instance should write.
 #[derive(Default)]
 pub(super) struct Decision {
-    /// The ClusterManagementAddOn that should own it, and does not.
+    /// The owner reference to the ClusterManagementAddOn, if the instance lacks it.
     pub owner: Option<Value>,
-    /// It is managed here, and lacks the finalizer [`KEEP_WORKS_FINALIZER`].
+    /// The instance is managed by this service, and lacks the finalizer [`KEEP_WORKS_FINALIZER`].
     pub lacks_finalizer: bool,
-    /// Its works are current, and it does not own them, as after a restore.
+    /// The instance's works are current but it does not own them, as after a restore from a backup.
     pub lacks_works: bool,
-    /// A merge patch of its metadata.
+    /// A merge patch of the instance's metadata.
     pub metadata: Map<String, Value>,
-    /// Lacks what `wanted` and `observation` have still to add.
+    /// The new status, without the conditions that `rbac` and `observation` add later.
     pub status: ManagedClusterAddOnStatus,
     /// The new configs of a template add-on, when they replace others.
     pub change: Vec<Pinned>,
     pub wanted: Vec<Wanted>,
+    /// A role that the template binds does not exist.
     pub lacks_role: bool,
     pub observation: Option<Observation>,
-    /// To be written to the works, in this trace.
+    /// The rendered add-on to write to the works, and the trace to write it in.
     pub delivery: Option<(Rendering, TraceParent)>,
 }
 
-/// The add-on and its order for the cluster, unless the order is for an earlier spec.
+/// The add-on and its assignment for the cluster, unless the assignment is for an earlier spec.
 pub(crate) fn order_for<'a>(cache: &'a Cache, key: &Key) -> Option<(&'a Addon, &'a Order)> {
-    let addon = cache.addons.get(&key.name).filter(|it| it.is_managed)?;
-    let orders = cache.orders.get(&key.name).filter(|it| it.are_for(addon))?;
-    Some((addon, orders.by_cluster.get(&key.namespace)?))
+    let addon = cache.addons.get(&key.name).filter(|addon| addon.is_managed)?;
+    let assignments = cache.orders.get(&key.name).filter(|assignments| assignments.are_for(addon))?;
+    Some((addon, assignments.by_cluster.get(&key.namespace)?))
 }
 
 pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timestamp) -> Decision {
@@ -59,53 +61,54 @@ pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timesta
 
 fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timestamp) -> Decision {
     let mut decision = Decision { status: instance.status(), ..Decision::default() };
-    let cluster = cache.clusters.get(&key.namespace).map(|it| &it.cluster);
-    let silence = cluster.and_then(|it| it.silence.as_ref());
-    if let Some((reason, message)) = silence {
+    let cluster = cache.clusters.get(&key.namespace).map(|known| &known.cluster);
+    let unknown_availability = cluster.and_then(|cluster| cluster.silence.as_ref());
+    if let Some((reason, message)) = unknown_availability {
         let condition = Condition::new(AVAILABLE, ConditionStatus::Unknown, reason, message);
         decision.status.state.conditions.set(condition.observed(instance.generation), now);
     }
     let asks_for_tokens = decision.status.kube_client_driver == Some(KubeClientDriver::Token)
-        && decision.status.registrations.iter().any(|it| it.signer_name == CLIENT_SIGNER);
+        && decision.status.registrations.iter().any(|registration| registration.signer_name == CLIENT_SIGNER);
     let agent = cluster.and_then(|cluster| cluster.agent.as_ref());
-    let tokens = asks_for_tokens
-        .then(|| rights::token_infrastructure(key, agent, &instance.as_owner(&key.name), &cache.namespace));
+    let tokens = asks_for_tokens.then(|| {
+        permissions::token_infrastructure(key, agent, &instance.as_owner(&key.name), &cache.namespace)
+    });
     decision.wanted.push(Wanted::Tokens(tokens.unwrap_or_default()));
 
     // The rest is for add-ons that we manage.
-    let Some((addon, order)) = order_for(cache, key) else { return decision };
-    // An owner would hide that it has not been selected since it was restored.
-    if addon.follows_placements() && !order.install && instance.is_restored(&addon.uid) {
+    let Some((addon, assignment)) = order_for(cache, key) else { return decision };
+    // Setting the owner would hide that the instance was restored and has not been selected since.
+    if addon.follows_placements() && !assignment.install && instance.is_restored(&addon.uid) {
         return decision;
     }
     decision.lacks_finalizer = !instance.has_finalizer(KEEP_WORKS_FINALIZER);
     decision.owner = (instance.owner.as_deref() != Some(&addon.uid)).then(|| addon.as_owner());
-    if let Some(cluster) = cluster.filter(|_| order.install) {
+    if let Some(cluster) = cluster.filter(|_| assignment.install) {
         let annotations = instance.annotations_from(cluster);
         decision
             .metadata
             .extend((!annotations.is_empty()).then(|| ("annotations".to_owned(), annotations.into())));
     }
 
-    let subject = Subject { cache, key, instance, addon, now };
+    let context = Subject { cache, key, instance, addon, now };
     let earlier = decision.status.clone();
-    let in_force = subject.configure(&order.directive, &mut decision.status);
+    let in_force = context.configure(&assignment.directive, &mut decision.status);
     let host = instance.annotations.get(HOSTING_CLUSTER_ANNOTATION);
-    let host = host.filter(|it| !addon.is_template() && !it.is_empty());
+    let host = host.filter(|host| !addon.is_template() && !host.is_empty());
     // Labels alone prove nothing: any cluster's agent can put them on its own works.
     let counts = |work: &Key| match work.namespace == key.namespace {
         true => !addon.is_template() || deploy_work_index(&key.name, &work.name).is_some(),
-        false => host.is_some_and(|it| **it == *work.namespace),
+        false => host.is_some_and(|host| **host == *work.namespace),
     };
-    let works = cache.works.of(key).iter().filter(|(name, it)| !it.is_hook && counts(name));
-    let works: Vec<_> = works.map(|(_, it)| it.clone()).collect();
+    let works = cache.works.of(key).iter().filter(|(name, work)| !work.is_hook && counts(name));
+    let works: Vec<_> = works.map(|(_, work)| work.clone()).collect();
     let mut delivery = Delivery::Unknown;
     if addon.is_template() {
         let state = &mut decision.status.state;
         state.supported_configs =
             [ConfigKind::DEPLOYMENT_CONFIGS, ConfigKind::TEMPLATES].map(ConfigKind::own).into();
         state.health_check = Some(HealthCheck { mode: HealthMode::Customized });
-        if let Some((configs, cluster)) = in_force.zip(cluster.filter(|it| !it.terminating)) {
+        if let Some((configs, cluster)) = in_force.zip(cluster.filter(|cluster| !cluster.terminating)) {
             let target = Target {
                 addon: &key.name,
                 cluster: &key.namespace,
@@ -113,9 +116,9 @@ fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timest
             };
             delivery = match render(&cache.library, &configs, &target) {
                 Ok(rendering) => {
-                    decision.register(&subject, &configs);
-                    let trace = trace_of(&subject, &earlier, &configs, order.traced);
-                    decision.deliver(&subject, &works, rendering, trace)
+                    decision.register(&context, &configs);
+                    let trace = trace_of(&context, &earlier, &configs, assignment.traced);
+                    decision.deliver(&context, &works, rendering, trace)
                 }
                 Err(why) => Delivery::Failed(why),
             };
@@ -127,7 +130,7 @@ fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timest
         works,
         is_template: addon.is_template(),
         is_hosted: host.is_some(),
-        is_cluster_silent: silence.is_some(),
+        is_cluster_silent: unknown_availability.is_some(),
         own_configs: instance.configs.clone(),
         delivery,
     });
@@ -138,14 +141,14 @@ impl Decision {
     fn register(&mut self, Subject { cache, key, instance, .. }: &Subject<'_>, configs: &[Pinned]) {
         let Some(template) = cache.library.template(configs) else { return };
         let driver = self.status.kube_client_driver;
-        self.status.registrations = rights::registrations(template, key, driver);
-        self.wanted.push(match rights::permissions(template, &key.namespace) {
+        self.status.registrations = permissions::registrations(template, key, driver);
+        self.wanted.push(match permissions::permissions(template, &key.namespace) {
             Err(why) => Wanted::Invalid(why),
             Ok(permissions) => {
                 let missing = permissions.iter().find(|(namespace, role)| !cache.has_role(namespace, role));
                 self.lacks_role = missing.is_some();
                 Wanted::Permissions {
-                    bindings: rights::bindings(&permissions, key, driver, &instance.as_owner(&key.name)),
+                    bindings: permissions::bindings(&permissions, key, driver, &instance.as_owner(&key.name)),
                     missing_role: missing
                         .map(|(_, role)| format!("the {} {} does not exist", role.kind, role.name)),
                 }
@@ -155,25 +158,25 @@ impl Decision {
 
     fn deliver(
         &mut self,
-        subject: &Subject<'_>,
+        context: &Subject<'_>,
         works: &[AddonWork],
         rendering: Rendering,
         trace: TraceParent,
     ) -> Delivery {
-        let Subject { cache, key, instance, .. } = subject;
+        let Subject { cache, key, instance, .. } = context;
         let is_part = |work: &AddonWork| {
             !work.terminating
                 && work
                     .stamp
                     .as_ref()
-                    .is_some_and(|it| *it.digest == rendering.digest && it.works == works.len())
+                    .is_some_and(|stamp| *stamp.digest == rendering.digest && stamp.works == works.len())
         };
         let is_current = !works.is_empty() && works.iter().all(is_part);
-        // The finalizer comes before the first work with a hook, and goes after the last.
+        // The finalizer is added before the first work with a hook is written, and removed after the last has gone.
         let has_hook = rendering.hook.is_some();
-        let is_held = instance.has_finalizer(PRE_DELETE);
-        if has_hook != is_held && (has_hook || is_current) {
-            let others = instance.finalizers.iter().map(String::as_str).filter(|it| *it != PRE_DELETE);
+        let has_finalizer = instance.has_finalizer(PRE_DELETE);
+        if has_hook != has_finalizer && (has_hook || is_current) {
+            let others = instance.finalizers.iter().map(String::as_str).filter(|name| *name != PRE_DELETE);
             let finalizers: Vec<_> = others.chain(has_hook.then_some(PRE_DELETE)).collect();
             self.metadata.insert("finalizers".to_owned(), json!(finalizers));
         }
@@ -189,17 +192,18 @@ impl Decision {
 
 /// The trace of the change that the cluster is about to get.
 fn trace_of(
-    subject: &Subject<'_>,
+    context: &Subject<'_>,
     earlier: &ManagedClusterAddOnStatus,
     configs: &[Pinned],
     traced: bool,
 ) -> TraceParent {
-    let Subject { cache, instance, addon, .. } = subject;
+    let Subject { cache, instance, addon, .. } = context;
     let given = configs::given(earlier);
     let is_own_change =
         given.is_empty() || earlier.state.conditions.current(CONFIGURED, instance.generation).is_none();
     let edited = configs.iter().find(|new| given.iter().any(|old| old.names_same(new) && old != *new));
-    let shared = edited.and_then(|it| cache.library.current(it)).map_or(addon.trace, |(.., trace)| trace);
+    let shared =
+        edited.and_then(|config| cache.library.current(config)).map_or(addon.trace, |(.., trace)| trace);
     let trace = instance.trace.filter(|_| is_own_change).unwrap_or(shared);
     trace.sampled(trace.is_sampled() && traced)
 }

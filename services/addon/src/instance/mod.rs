@@ -1,13 +1,13 @@
-//! One add-on on one cluster: its ManagedClusterAddOn, its rights and its works.
+//! Reconciles one add-on on one cluster: its ManagedClusterAddOn, its RBAC objects and its works.
 //!
-//! A pass writes the metadata if that is wrong, and otherwise the rights, the status and the works,
-//! in that order. The status is guarded by the resource version, so a stale pass stops before the works.
+//! A reconcile writes the metadata if that is wrong, and otherwise the RBAC objects, the status and the works, in that
+//! order. The status write carries the resource version, so a stale reconcile stops before the works.
 
 mod configure;
 mod decide;
-mod grants;
 mod observe;
 mod ownership;
+mod rbac;
 mod teardown;
 #[cfg(test)]
 mod tests;
@@ -35,6 +35,7 @@ use crate::cache::Cache;
 use crate::configs;
 use crate::view::Instance;
 
+/// Reconciles ManagedClusterAddOns.
 pub(crate) struct Reconciler<'a> {
     client: &'a Client,
     cache: &'a Mutex<Cache>,
@@ -70,10 +71,13 @@ impl<'a> Reconciler<'a> {
         let object = {
             let mut cache = self.cache.lock();
             cache.refusals.remove(key);
-            let cluster =
-                cache.clusters.get(&key.namespace).map(|it| &it.cluster).filter(|it| !it.terminating);
+            let cluster = cache
+                .clusters
+                .get(&key.namespace)
+                .map(|known| &known.cluster)
+                .filter(|cluster| !cluster.terminating);
             let Some(((addon, _), cluster)) =
-                order_for(&cache, key).filter(|(_, it)| it.install).zip(cluster)
+                order_for(&cache, key).filter(|(_, assignment)| assignment.install).zip(cluster)
             else {
                 return Ok(Next::Idle);
             };
@@ -81,8 +85,10 @@ impl<'a> Reconciler<'a> {
                 "ownerReferences": [addon.as_owner()], "finalizers": [KEEP_WORKS_FINALIZER]});
             json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}})
         };
-        let _ =
-            self.write(key, self.instances.create(&key.namespace, &object)).await.context("creating it")?;
+        let _ = self
+            .write(key, self.instances.create(&key.namespace, &object))
+            .await
+            .context("creating the ManagedClusterAddOn")?;
         Ok(Next::Idle)
     }
 
@@ -90,10 +96,10 @@ impl<'a> Reconciler<'a> {
         let Decision {
             owner,
             lacks_finalizer,
-            lacks_works,
+            lacks_works: needs_adoption,
             mut metadata,
             mut status,
-            change,
+            change: new_configs,
             wanted,
             lacks_role,
             observation,
@@ -115,20 +121,20 @@ impl<'a> Reconciler<'a> {
             return self.write_metadata(key, instance, metadata, owner).await.map(|()| Next::Idle);
         }
         let old = instance.status();
-        if !configs::are_live(self.client, &change, &configs::given(&old)).await? {
+        if !configs::are_live(self.client, &new_configs, &configs::given(&old)).await? {
             return Ok(Next::WHEN_CAUGHT_UP);
         }
-        let mut granted = Ok(());
+        let mut rbac_result = Ok(());
         for wanted in wanted {
-            granted =
-                granted.and(self.grant(key, instance.generation, wanted, &mut status.state.conditions).await);
+            rbac_result = rbac_result
+                .and(self.grant(key, instance.generation, wanted, &mut status.state.conditions).await);
         }
         if let Some(observation) = observation {
             observation.report(&mut status, instance.generation, Timestamp::now());
         }
         let is_latest = match &delivery {
             _ if status != old => self.write_status(key, instance, &old, &status).await?,
-            None if !lacks_works => true,
+            None if !needs_adoption => true,
             _ => self.is_latest(key, instance).await?,
         };
         if !is_latest {
@@ -136,25 +142,28 @@ impl<'a> Reconciler<'a> {
         }
         if let Some((rendering, trace)) = delivery {
             self.deliver(key, instance, &rendering, trace).await?;
-        } else if lacks_works {
+        } else if needs_adoption {
             self.adopt_works(key, instance).await?;
         }
-        granted.map(|()| Next::Idle)
+        rbac_result.map(|()| Next::Idle)
     }
 
-    /// The garbage collector deletes an instance whose owner has gone. A cache that is behind must not
-    /// hand it back to an add-on that is being deleted with `--cascade=orphan`, or has been replaced.
+    /// Whether the add-on with this uid exists and is not being deleted. The garbage collector deletes an instance
+    /// whose owner has gone, so a stale cache must not set as the owner an add-on that is being deleted with
+    /// `--cascade=orphan`, or has been replaced.
     async fn can_own(&self, key: &Key, owner_uid: Option<&str>) -> Result<bool> {
         let named = ListParams::default().fields(&format!("metadata.name={}", key.name));
         let addons = Api::<ClusterManagementAddOn>::all(self.client.clone());
-        let live = addons.list_metadata(&named).await.context("reading its add-on")?;
-        let mut live = live.items.iter().map(|it| &it.metadata);
+        let live = addons.list_metadata(&named).await.context("reading the ClusterManagementAddOn")?;
+        let mut live = live.items.iter().map(|addon| &addon.metadata);
         Ok(live.any(|addon| addon.uid.as_deref() == owner_uid && addon.deletion_timestamp.is_none()))
     }
 
     async fn is_latest(&self, key: &Key, instance: &Instance) -> Result<bool> {
-        let live: Option<PartialObjectMeta> = self.instances.get(key).await.context("reading it")?;
-        Ok(live.and_then(|it| it.metadata.resource_version).as_deref() == Some(&instance.resource_version))
+        let live: Option<PartialObjectMeta> =
+            self.instances.get(key).await.context("reading the ManagedClusterAddOn")?;
+        Ok(live.and_then(|live| live.metadata.resource_version).as_deref()
+            == Some(&instance.resource_version))
     }
 
     async fn write_metadata(
@@ -166,21 +175,21 @@ impl<'a> Reconciler<'a> {
     ) -> Result<()> {
         if let Some(mut owner) = owner {
             let live: Option<PartialObjectMeta> =
-                self.instances.get(key).await.context("reading its owners")?;
-            let mut others = live.and_then(|it| it.metadata.owner_references).unwrap_or_default();
-            others.retain(|it| it.kind != "ClusterManagementAddOn");
+                self.instances.get(key).await.context("reading the ManagedClusterAddOn's owners")?;
+            let mut others = live.and_then(|live| live.metadata.owner_references).unwrap_or_default();
+            others.retain(|other| other.kind != "ClusterManagementAddOn");
             // An object can have only one controller.
-            owner["controller"] = others.iter().all(|it| it.controller != Some(true)).into();
+            owner["controller"] = others.iter().all(|other| other.controller != Some(true)).into();
             patch.insert(
                 "ownerReferences".to_owned(),
-                others.iter().map(|it| json!(it)).chain([owner]).collect(),
+                others.iter().map(|other| json!(other)).chain([owner]).collect(),
             );
         }
         let patch = json!({"metadata": patch});
         self.write(key, self.instances.merge(key, instance.guard(), patch))
             .await
             .map(drop)
-            .context("writing its metadata")
+            .context("writing the ManagedClusterAddOn's metadata")
     }
 
     /// Sends the fields that differ. Returns false if the instance has changed meanwhile.
@@ -198,10 +207,10 @@ impl<'a> Reconciler<'a> {
             fields.filter(|&field| old[field] != new[field]).map(|field| (field.clone(), new[field].clone()));
         let written =
             self.write(key, self.instances.merge_status(key, instance.guard(), patch.collect())).await;
-        Ok(written.context("writing its status")? != Outcome::Stale)
+        Ok(written.context("writing the ManagedClusterAddOn's status")? != Outcome::Stale)
     }
 
-    /// Every write goes through here, so that the next pass waits to see it.
+    /// Every write goes through here, so that the next reconcile waits until a watch has shown it.
     async fn write(
         &self,
         key: &Key,
@@ -224,7 +233,7 @@ impl<'a> Reconciler<'a> {
     }
 }
 
-/// An error in words for a condition: the step, and what the API server said.
+/// Formats an error for a condition: the step that failed, and the API server's message.
 fn explain(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
         Some(kube::Error::Api(refusal)) if error.chain().count() > 2 => {

@@ -1,4 +1,4 @@
-//! What an instance's works say about it.
+//! Derives an instance's conditions from its works.
 
 use jiff::Timestamp;
 use serde_json::json;
@@ -18,11 +18,13 @@ pub(crate) const FAILED: &str = "Failed";
 /// The reason of `ManifestApplied` when the fault is on the hub.
 const NOT_WRITTEN: &str = "ManifestWorkApplyFailed";
 
+/// An instance's works, and what else its conditions depend on.
 pub(super) struct Observation {
-    /// Without the hook's.
+    /// The works that deploy the add-on, without that of the pre-delete hook.
     pub works: Vec<AddonWork>,
     pub is_template: bool,
     pub is_hosted: bool,
+    /// The cluster's own availability is Unknown.
     pub is_cluster_silent: bool,
     pub own_configs: Vec<AddOnConfig>,
     pub delivery: Delivery,
@@ -31,10 +33,10 @@ pub(super) struct Observation {
 /// How the works compare with what we have rendered.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Delivery {
-    /// Nothing was rendered, because its turn has not come or the add-on has a manager of its own.
+    /// Nothing was rendered, because the rollout has not reached the cluster or the add-on has a manager of its own.
     Unknown,
     Current,
-    /// They are about to be written.
+    /// The works are about to be written.
     Due,
     Failed(String),
 }
@@ -46,7 +48,7 @@ impl Observation {
             match self.manifest_applied() {
                 Some(condition) => conditions.set(condition.observed(generation), now),
                 None if self.delivery == Delivery::Unknown => {}
-                None => conditions.retain(|it| it.reason != NOT_WRITTEN),
+                None => conditions.retain(|condition| condition.reason != NOT_WRITTEN),
             }
             if !self.is_cluster_silent {
                 conditions.set(self.available().observed(generation), now);
@@ -54,43 +56,45 @@ impl Observation {
         }
         let progressing = self.progressing(status).observed(generation);
         if progressing.reason == COMPLETED {
-            for reference in status.config_references.iter_mut().map(|it| &mut it.reference) {
+            for reference in status.config_references.iter_mut().map(|named| &mut named.reference) {
                 reference.last_applied_config = reference.desired_config.clone();
             }
         }
-        // A soak counts from the transition, and Failed and Completed have the same status.
+        // Soak time counts from `lastTransitionTime`, which must move although Failed and Completed have one status.
         let conditions = &mut status.state.conditions;
-        conditions.retain(|it| {
-            it.r#type != PROGRESSING || it.reason == progressing.reason || progressing.reason != COMPLETED
+        conditions.retain(|condition| {
+            condition.r#type != PROGRESSING
+                || condition.reason == progressing.reason
+                || progressing.reason != COMPLETED
         });
         conditions.set(progressing, now);
     }
 
-    /// `None` while the agent has not answered.
+    /// `None` while the agent has not reported.
     fn manifest_applied(&self) -> Option<Condition> {
-        let (holds, reason, message) = match (&self.delivery, self.works.iter().find(|it| it.refused)) {
+        let (is_true, reason, message) = match (&self.delivery, self.works.iter().find(|work| work.refused)) {
             (Delivery::Failed(why), _) => (false, NOT_WRITTEN, why.as_str()),
             (Delivery::Current, Some(work)) => (false, "AddonManifestAppliedFailed", &*work.cause),
-            (Delivery::Current, None) if self.works.iter().all(|it| it.flags.applied) => {
+            (Delivery::Current, None) if self.works.iter().all(|work| work.flags.applied) => {
                 (true, "AddonManifestApplied", "the manifests are applied")
             }
             _ => return None,
         };
-        Some(Condition::new(MANIFEST_APPLIED, holds, reason, message))
+        Some(Condition::new(MANIFEST_APPLIED, is_true, reason, message))
     }
 
     fn probe(&self) -> &Probe {
-        self.works.iter().map(|it| &it.probe).max().unwrap_or(&Probe::NoWorkload)
+        self.works.iter().map(|work| &work.probe).max().unwrap_or(&Probe::NoWorkload)
     }
 
     fn available(&self) -> Condition {
         use ConditionStatus::{False, True, Unknown};
-        let is_unanswered = self.works.is_empty() || self.works.iter().any(|it| it.present.is_none());
+        let is_unanswered = self.works.is_empty() || self.works.iter().any(|work| work.present.is_none());
         let (status, reason, message) = match self.probe() {
             _ if self.works.is_empty() && self.delivery != Delivery::Due => {
                 (Unknown, "WorkNotFound", "the add-on has no work")
             }
-            _ if self.works.iter().any(|it| it.present == Some(false)) => {
+            _ if self.works.iter().any(|work| work.present == Some(false)) => {
                 (False, "WorkNotApplied", "some objects are missing on the cluster")
             }
             _ if is_unanswered => (Unknown, "WorkNotApplied", "the cluster has not reported on the works"),
@@ -102,30 +106,31 @@ impl Observation {
     }
 
     fn progressing(&self, status: &ManagedClusterAddOnStatus) -> Condition {
-        let halted = |reason, message: &str| Condition::new(PROGRESSING, false, reason, message);
+        let not_progressing = |reason, message: &str| Condition::new(PROGRESSING, false, reason, message);
         let conditions = &status.state.conditions;
         let given = configs::given(status);
         let kinds = self
             .own_configs
             .iter()
-            .map(|it| &it.kind)
-            .chain(given.iter().filter(|_| self.is_template).map(|it| &it.kind));
+            .map(|config| &config.kind)
+            .chain(given.iter().filter(|_| self.is_template).map(|config| &config.kind));
         if let Some(kind) = { kinds }.find(|kind| !status.state.supported_configs.contains(kind)) {
-            return halted(
+            return not_progressing(
                 "ConfigurationUnsupported",
                 &format!("the add-on takes no configs of the kind {}", kind.resource),
             );
         }
-        if let Some(fault) =
-            conditions.get(MANIFEST_APPLIED).filter(|it| self.is_template && it.reason == NOT_WRITTEN)
+        if let Some(fault) = conditions
+            .get(MANIFEST_APPLIED)
+            .filter(|condition| self.is_template && condition.reason == NOT_WRITTEN)
         {
-            return halted(FAILED, &fault.message);
+            return not_progressing(FAILED, &fault.message);
         }
         if conditions.get(MANIFEST_APPLIED).is_none() {
-            return halted("WaitingForManifestApplied", "waiting for the works to be applied");
+            return not_progressing("WaitingForManifestApplied", "waiting for the works to be applied");
         }
         if self.is_hosted && conditions.get("HostingManifestApplied").is_none() {
-            return halted(
+            return not_progressing(
                 "WaitingForHostingManifestApplied",
                 "waiting for the hosting cluster's works to be applied",
             );
@@ -133,8 +138,8 @@ impl Observation {
         let hashes = digest::of_json(json!(configs::hashes(&given)));
         let is_current = !self.works.is_empty()
             && self.delivery != Delivery::Due
-            && given.iter().all(|it| !it.version.spec_hash.is_empty())
-            && self.works.iter().all(|it| *it.hashes == hashes && !it.terminating);
+            && given.iter().all(|config| !config.version.spec_hash.is_empty())
+            && self.works.iter().all(|work| *work.hashes == hashes && !work.terminating);
         if !is_current {
             return Condition::new(
                 PROGRESSING,
@@ -143,21 +148,21 @@ impl Observation {
                 "waiting for works with the current configs",
             );
         }
-        if let Some(work) = self.works.iter().find(|it| it.progress == Progress::Failed) {
-            return halted(FAILED, &work.cause);
+        if let Some(work) = self.works.iter().find(|work| work.progress == Progress::Failed) {
+            return not_progressing(FAILED, &work.cause);
         }
         match self.unfinished(status) {
             Some(why) => Condition::new(PROGRESSING, true, PROGRESSING, why),
-            None => halted(COMPLETED, "the add-on runs with the current configs"),
+            None => not_progressing(COMPLETED, "the add-on runs with the current configs"),
         }
     }
 
     /// What keeps current works from being complete.
     fn unfinished<'a>(&'a self, status: &'a ManagedClusterAddOnStatus) -> Option<&'a str> {
-        let is_done = |it: &&AddonWork| {
-            it.flags.applied && it.flags.available && matches!(it.progress, Progress::Succeeded { .. })
+        let is_done = |work: &&AddonWork| {
+            work.flags.applied && work.flags.available && matches!(work.progress, Progress::Succeeded { .. })
         };
-        if let Some(work) = self.works.iter().find(|it| !is_done(it)) {
+        if let Some(work) = self.works.iter().find(|work| !is_done(work)) {
             return Some(if work.cause.is_empty() {
                 "the cluster has not reported on the works"
             } else {
@@ -165,7 +170,12 @@ impl Observation {
             });
         }
         let fault = |r#type| {
-            status.state.conditions.get(r#type).filter(|it| it.is_false()).map(|it| it.message.as_str())
+            status
+                .state
+                .conditions
+                .get(r#type)
+                .filter(|condition| condition.is_false())
+                .map(|condition| condition.message.as_str())
         };
         match self.probe() {
             _ if !self.is_template => fault(AVAILABLE),

@@ -1,5 +1,5 @@
-//! The garbage collector deletes an instance's works with the instance. This keeps it from doing so where nobody
-//! has asked for the add-on to go, and ties the works to their instance again afterwards.
+//! The garbage collector deletes an instance's works with the instance. This module orphans the works where nobody has
+//! asked for the add-on to be removed, and has a recreated instance adopt them.
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
@@ -16,11 +16,11 @@ use windrose_controller::{Guard, Key, Objects, Outcome};
 use super::{Reconciler, live_works};
 use crate::view::{Instance, LabelledCluster};
 
-/// The garbage collector has found the dependents of a kind that has come back within this time.
+/// How long after a CRD is recreated the garbage collector may still delete the dependents of its old objects.
 const COLLECTION_TIME: SignedDuration = SignedDuration::from_mins(5);
 
 impl Reconciler<'_> {
-    /// Whether the instance is deleted only because a CRD, its namespace or its cluster is.
+    /// Whether the instance is being deleted only because a CRD, its namespace or its cluster is.
     pub(super) async fn is_deleted_unasked(&self, key: &Key, instance: &Instance) -> Result<bool> {
         let addons = Objects::of::<ClusterManagementAddOn>(self.client);
         let clusters = Objects::of::<ManagedCluster>(self.client);
@@ -30,7 +30,7 @@ impl Reconciler<'_> {
             addons.are_deleted_in_bulk(&key.namespace),
             clusters.get::<LabelledCluster>(&cluster),
         )
-        .context("finding out why it is deleted")?;
+        .context("finding out why the ManagedClusterAddOn is being deleted")?;
         let with_cluster =
             cluster.is_some_and(|live| live.cluster.terminating && !live.cluster.removes_workloads);
         Ok(with_instances
@@ -39,13 +39,14 @@ impl Reconciler<'_> {
             || self.lost_its_owner_with_the_crd(key, instance).await?)
     }
 
-    /// The garbage collector may get to an instance only when the CRD that took its add-on along is back.
+    /// Whether the instance's add-on was deleted with its CRD. The garbage collector may reach the instance only after
+    /// that CRD has been recreated.
     async fn lost_its_owner_with_the_crd(&self, key: &Key, instance: &Instance) -> Result<bool> {
         let Some(owner) = &instance.owner else { return Ok(false) };
         let crds = Objects::of::<CustomResourceDefinition>(self.client);
         let crd = Key::new("", ClusterManagementAddOn::crd_name());
-        let (crd, live) =
-            tokio::try_join!(crds.get(&crd), self.instances.get(key)).context("reading its age")?;
+        let (crd, live) = tokio::try_join!(crds.get(&crd), self.instances.get(key))
+            .context("reading the creation times of the ManagedClusterAddOn and its owner's CRD")?;
         let created = |object: Option<PartialObjectMeta>| Some(object?.metadata.creation_timestamp?.0);
         let is_crd_new = created(crd).zip(created(live)).is_some_and(|(crd, instance)| {
             crd > instance && Timestamp::now().duration_since(crd) < COLLECTION_TIME
@@ -56,7 +57,7 @@ impl Reconciler<'_> {
     pub(super) async fn orphan_works(&self, key: &Key, instance: &Instance) -> Result<()> {
         let selector = format!("{ADDON_NAME_LABEL}={}", key.name);
         let works = self.works.list_metadata(&key.namespace, &selector).await;
-        for work in self.works.or_unserved(works).await.context("listing its works")? {
+        for work in self.works.or_unserved(works).await.context("listing the add-on's works")? {
             if work.owner_references.iter().flatten().any(|owner| *owner.uid == *instance.uid) {
                 self.set_owner(key, &work, None).await?;
             }
@@ -65,7 +66,7 @@ impl Reconciler<'_> {
     }
 
     pub(super) async fn adopt_works(&self, key: &Key, instance: &Instance) -> Result<()> {
-        for work in live_works(&self.works, key).await.context("listing its works")? {
+        for work in live_works(&self.works, key).await.context("listing the add-on's works")? {
             if work.metadata.owner_references.iter().flatten().all(|owner| *owner.uid != *instance.uid) {
                 self.set_owner(key, &work.metadata, Some(instance.as_owner(&key.name))).await?;
             }

@@ -20,7 +20,7 @@ use crate::view::Instance;
 pub(crate) const HOOK_COMPLETED: &str = "HookManifestCompleted";
 /// Set by the API server while the garbage collector deletes an object's dependents first.
 const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
-/// A hook that cannot be started is not told when the cause has gone.
+/// A hook that cannot be started is retried on a timer, as no watch event says when the cause has gone.
 const RETRY: Next = Next::After(std::time::Duration::from_secs(15));
 
 impl Reconciler<'_> {
@@ -45,8 +45,8 @@ impl Reconciler<'_> {
             return Ok(next);
         }
         let name = Key::new(key.namespace.clone(), hook_work_name(&key.name));
-        let hook = self.cache.lock().works.of(key).iter().find(|(it, _)| *it == name).cloned();
-        let waiting = match hook.map(|(_, it)| it) {
+        let hook = self.cache.lock().works.of(key).iter().find(|(work_key, _)| *work_key == name).cloned();
+        let waiting = match hook.map(|(_, work)| work) {
             Some(hook) if hook.has_run && !hook.terminating => None,
             Some(hook) if hook.cause.is_empty() => Some("waiting for the hook to finish".to_owned()),
             Some(hook) => Some(format!("waiting for the hook to finish: {}", hook.cause)),
@@ -80,21 +80,21 @@ impl Reconciler<'_> {
         self.write(key, self.instances.merge(key, instance.guard(), patch))
             .await
             .map(drop)
-            .context("releasing it")
+            .context("removing the ManagedClusterAddOn's finalizers")
     }
 
     fn is_rendered_here(&self, key: &Key, status: &ManagedClusterAddOnStatus) -> bool {
         let cache = self.cache.lock();
-        configs::given(status).iter().any(|it| it.kind.is_template())
-            || cache.addons.get(&key.name).is_some_and(|it| it.is_template())
+        configs::given(status).iter().any(|config| config.kind.is_template())
+            || cache.addons.get(&key.name).is_some_and(|addon| addon.is_template())
             || cache
                 .works
                 .of(key)
                 .iter()
-                .any(|(name, it)| name.namespace == key.namespace && it.stamp.is_some())
+                .any(|(name, work)| name.namespace == key.namespace && work.stamp.is_some())
     }
 
-    /// Returns false if there is none to start.
+    /// Creates the work of the pre-delete hook. Returns false if the add-on has no hook.
     async fn start_hook(
         &self,
         key: &Key,
@@ -102,14 +102,15 @@ impl Reconciler<'_> {
         status: &ManagedClusterAddOnStatus,
     ) -> Result<bool> {
         let works = live_works(&self.works, key).await?;
-        let kept = works.iter().find_map(|it| it.annotations().get(HOOK_ANNOTATION));
+        let kept = works.iter().find_map(|work| work.annotations().get(HOOK_ANNOTATION));
         let is_foreground = instance.has_finalizer(FOREGROUND_FINALIZER);
         let spec: Option<ManifestWorkSpec> = match kept {
-            Some(spec) => serde_json::from_str(spec).context("its copy on the work cannot be read")?,
-            None if works.iter().any(|it| it.annotations().contains_key(STAMP_ANNOTATION)) => None,
+            Some(spec) => serde_json::from_str(spec)
+                .context("the hook's spec in the work's annotation cannot be read")?,
+            None if works.iter().any(|work| work.annotations().contains_key(STAMP_ANNOTATION)) => None,
             // Nothing was ever deployed, or everything has been removed.
             None if works.is_empty() && !is_foreground => None,
-            // Another manager wrote the works, or the garbage collector has taken them first.
+            // Another manager wrote the works, or the garbage collector has deleted them already.
             None => self.render_hook(key, status)?,
         };
         let Some(spec) = spec else { return Ok(false) };
@@ -127,23 +128,29 @@ impl Reconciler<'_> {
         let cache = self.cache.lock();
         let given = configs::given(status);
         // The cluster's agent can write the status, and must not get another add-on's manifests by it.
-        if cache.library.template(&given).is_some_and(|it| *it.addon_name != *key.name) {
-            anyhow::bail!("its template is of another add-on");
+        if cache.library.template(&given).is_some_and(|template| *template.addon_name != *key.name) {
+            anyhow::bail!("the AddOnTemplate in the status belongs to another add-on");
         }
-        let registries = cache.clusters.get(&key.namespace).and_then(|it| it.cluster.registries.as_deref());
+        let registries =
+            cache.clusters.get(&key.namespace).and_then(|known| known.cluster.registries.as_deref());
         let target = Target { addon: &key.name, cluster: &key.namespace, registries };
         Ok(render(&cache.library, &given, &target).map_err(anyhow::Error::msg)?.hook)
     }
 
-    /// Rights in other namespaces have no owner to take them along, and none should linger. The works
-    /// that deploy the add-on are left to the garbage collector, which knows if they were orphaned.
+    /// Deletes the RBAC objects and the finished hook's work of an instance that is gone. RoleBindings in other
+    /// namespaces have no owner, so the garbage collector would leave them. The works that deploy the add-on are left
+    /// to the garbage collector, which knows whether they were orphaned.
     pub(super) async fn sweep(&self, key: &Key) -> Result<()> {
-        let (has_grants, hook) = {
+        let (has_rbac_objects, hook) = {
             let cache = self.cache.lock();
-            let hook = cache.works.of(key).iter().find(|(_, it)| it.is_hook && it.has_run && !it.terminating);
-            (cache.grants.of(key).iter().any(|(_, it)| it.is_exclusive), hook.cloned())
+            let hook = cache
+                .works
+                .of(key)
+                .iter()
+                .find(|(_, work)| work.is_hook && work.has_run && !work.terminating);
+            (cache.grants.of(key).iter().any(|(_, object)| object.is_exclusive), hook.cloned())
         };
-        if (!has_grants && hook.is_none()) || self.instances.get::<IgnoredAny>(key).await?.is_some() {
+        if (!has_rbac_objects && hook.is_none()) || self.instances.get::<IgnoredAny>(key).await?.is_some() {
             return Ok(());
         }
         if let Some((name, work)) = hook {

@@ -3,11 +3,11 @@ mod reports;
 use windrose_api::addon::{CONFIGURED, REGISTRATION_APPLIED, TOKEN_INFRASTRUCTURE_READY};
 use windrose_api::condition::Conditions;
 
-use super::grants::Wanted;
+use super::rbac::Wanted;
 use super::*;
 use crate::fleet::Turn;
+use crate::permissions::{self, Purpose};
 use crate::render::PRE_DELETE;
-use crate::rights::{self, Purpose};
 use crate::testing::{NOW, conditions, hub_that_answers, hub_that_records, key, read, with_defaults};
 
 const NOTE: &str = "addon.open-cluster-management.io/note";
@@ -18,7 +18,7 @@ fn deployment(name: &str) -> Value {
         "spec": {"template": {"spec": pod}}})
 }
 
-/// A template add-on whose turn has come.
+/// A template add-on whose cluster may start.
 fn ordered(manifests: &[Value], instance: Value) -> Cache {
     let mut cache = Cache::for_tests();
     let template = cache.put_template("t", manifests, &json!([{"type": "KubeClient"}]));
@@ -38,7 +38,10 @@ fn first_manifest(cache: &Cache) -> Option<Value> {
 
 /// Like `True Reason`, or empty.
 fn said(conditions: &Conditions, r#type: &str) -> String {
-    conditions.get(r#type).map(|it| format!("{:?} {}", it.status, it.reason)).unwrap_or_default()
+    conditions
+        .get(r#type)
+        .map(|condition| format!("{:?} {}", condition.status, condition.reason))
+        .unwrap_or_default()
 }
 
 #[test]
@@ -66,18 +69,23 @@ fn a_clusters_own_configs_are_hashed_and_the_first_of_each_kind_counts() {
     }
     cache.put_instance("c", json!({"spec": {"configs": configs}}));
     assert_eq!(first_manifest(&cache).unwrap()["metadata"], json!({"name": "z", "namespace": "z"}));
-    assert!(configs::given(&decided(&cache).status).iter().map(|it| it.version.spec_hash.len()).eq([64; 4]));
+    assert!(
+        configs::given(&decided(&cache).status)
+            .iter()
+            .map(|config| config.version.spec_hash.len())
+            .eq([64; 4])
+    );
 }
 
 #[test]
-fn nothing_is_deployed_out_of_turn_from_other_content_or_to_a_cluster_that_is_going() {
+fn nothing_is_deployed_before_its_start_from_other_content_or_to_a_cluster_that_is_going() {
     let changes: [fn(&mut Cache); 4] = [
-        |it| it.give_order(true, Turn::Later),
-        |it| drop(it.put_template("t", &[deployment("edited")], &json!([]))),
-        |it| it.put_cluster(&json!({"deletionTimestamp": NOW}), ""),
-        |it| {
-            it.put_addon(&json!({}));
-            it.give_order(true, Turn::Now);
+        |cache| cache.give_order(true, Turn::Later),
+        |cache| drop(cache.put_template("t", &[deployment("edited")], &json!([]))),
+        |cache| cache.put_cluster(&json!({"deletionTimestamp": NOW}), ""),
+        |cache| {
+            cache.put_addon(&json!({}));
+            cache.give_order(true, Turn::Now);
         },
     ];
     for (index, change) in changes.into_iter().enumerate() {
@@ -117,7 +125,9 @@ async fn no_work_is_written_before_the_status_says_configured_and_registered() {
         );
         let conditions = read(&requests[0].1["status"]["conditions"]);
         assert!(
-            [CONFIGURED, REGISTRATION_APPLIED].iter().all(|it| said(&conditions, it).starts_with("True"))
+            [CONFIGURED, REGISTRATION_APPLIED]
+                .iter()
+                .all(|condition| said(&conditions, condition).starts_with("True"))
         );
     }
 }
@@ -136,15 +146,18 @@ fn a_clusters_annotations_reach_its_works_and_the_add_ons_that_placements_instal
 }
 
 #[test]
-fn a_pod_that_is_annotated_as_a_hook_is_held_back_by_a_finalizer() {
+fn a_pod_that_is_annotated_as_a_hook_is_awaited_by_a_finalizer() {
     let metadata = json!({"name": "bye", "annotations": {PRE_DELETE: ""}});
     let [pod, other] =
-        ["Pod", "Secret"].map(|it| json!({"apiVersion": "v1", "kind": it, "metadata": metadata}));
+        ["Pod", "Secret"].map(|kind| json!({"apiVersion": "v1", "kind": kind, "metadata": metadata}));
     let decision = decided(&ordered(&[pod.clone(), other.clone()], json!({})));
     let finalizers = json!(["addon.open-cluster-management.io/addon-pre-delete"]);
     assert_eq!(decision.metadata["finalizers"], finalizers);
     let (rendering, _) = decision.delivery.unwrap();
-    assert_eq!([rendering.deploy, rendering.hook.unwrap()].map(|it| it.workload.manifests), [[other], [pod]]);
+    assert_eq!(
+        [rendering.deploy, rendering.hook.unwrap()].map(|spec| spec.workload.manifests),
+        [[other], [pod]]
+    );
 }
 
 #[test]
@@ -157,21 +170,21 @@ fn a_template_add_on_has_no_hosting_works() {
 #[tokio::test]
 async fn the_conditions_of_the_token_driver_follow_its_account() {
     let cache = Mutex::new(Cache::for_tests());
-    let grants = rights::token_infrastructure(&key(), None, &json!({}), "hub");
+    let objects = permissions::token_infrastructure(&key(), None, &json!({}), "hub");
     let report = async |code| {
         let hub = hub_that_answers(code, "");
         let mut conditions = Conditions::default();
         let permissions = Wanted::Permissions { bindings: Vec::new(), missing_role: None };
-        for wanted in [Wanted::Tokens(grants.clone()), permissions] {
+        for wanted in [Wanted::Tokens(objects.clone()), permissions] {
             let _ = Reconciler::new(&hub, &cache).grant(&key(), 1, wanted, &mut conditions).await;
         }
         conditions
     };
     let appears = |purpose| {
-        let grant = grants.iter().find(|it| it.purpose == purpose).unwrap();
-        let mut object = grant.object.clone();
+        let desired = objects.iter().find(|object| object.purpose == purpose).unwrap();
+        let mut object = desired.object.clone();
         object["metadata"]["uid"] = "1234".into();
-        cache.lock().grants.set((purpose, grant.key.clone()), Some((key(), read(&object))));
+        cache.lock().grants.set((purpose, desired.key.clone()), Some((key(), read(&object))));
     };
     assert_eq!(said(&report(403).await, TOKEN_INFRASTRUCTURE_READY), "False TokenInfrastructureApplyFailed");
     appears(Purpose::TokenRole);
@@ -194,7 +207,7 @@ fn only_the_token_driver_wants_an_account() {
 }
 
 #[test]
-fn a_silent_cluster_has_the_last_word_on_availability() {
+fn a_cluster_of_unknown_availability_makes_its_add_ons_unknown() {
     let mut cache =
         ordered(&[deployment("web")], json!({"status": {"conditions": conditions("Available=True")}}));
     cache.put_cluster(&json!({}), "ManagedClusterConditionAvailable=Unknown/Silent");

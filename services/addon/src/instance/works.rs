@@ -1,4 +1,4 @@
-//! Writes a rendering to an instance's works.
+//! Writes a rendered add-on to an instance's works.
 
 use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
@@ -14,16 +14,16 @@ use super::{Reconciler, explain};
 use crate::render::{HOOK_ANNOTATION, Rendering, deploy_work_index};
 use crate::view::Instance;
 
-/// The works that deploy the add-on, read past the cache.
+/// The works that deploy the add-on, read from the API server.
 pub(crate) async fn live_works(works: &Objects, key: &Key) -> kube::Result<Vec<ManifestWork>> {
     let mut all: Vec<ManifestWork> =
         works.list(&key.namespace, &format!("{ADDON_NAME_LABEL}={}", key.name)).await?;
-    all.retain(|it| deploy_work_index(&key.name, &it.name_any()).is_some());
+    all.retain(|work| deploy_work_index(&key.name, &work.name_any()).is_some());
     Ok(all)
 }
 
 impl Reconciler<'_> {
-    /// A refusal is kept for the next decision, which reports it.
+    /// If the API server rejects a write, the error is cached, and the next reconcile reports it in a condition.
     pub(super) async fn deliver(
         &self,
         key: &Key,
@@ -41,7 +41,10 @@ impl Reconciler<'_> {
                 let span = if trace.is_sampled() { span } else { trace.sampled(true).adopt(span_of(key)) };
                 record_failure(&span, explain(error));
                 // Trouble in reaching the API server is not the cluster's failure.
-                if error.downcast_ref().is_none_or(|it| matches!(it, kube::Error::Api(it) if it.code < 429)) {
+                if error
+                    .downcast_ref()
+                    .is_none_or(|error| matches!(error, kube::Error::Api(status) if status.code < 429))
+                {
                     cache.refusals.insert(key.clone(), explain(error));
                 }
             }
@@ -54,19 +57,19 @@ impl Reconciler<'_> {
         let existing = if is_first {
             Vec::new()
         } else {
-            live_works(&self.works, key).await.context("listing its works")?
+            live_works(&self.works, key).await.context("listing the add-on's works")?
         };
-        if existing.iter().any(|it| it.metadata.deletion_timestamp.is_some()) {
-            // Its objects are being removed. The watch will say when it can be created again.
+        if existing.iter().any(|work| work.metadata.deletion_timestamp.is_some()) {
+            // A work is being deleted. Its watch event enqueues the instance when it can be created again.
             return Ok(());
         }
         let wanted = rendering.works(key, &existing);
         for mut work in wanted.iter().cloned() {
             let name = Key::of(&work.metadata);
-            let old = existing.iter().find(|it| it.metadata.name == work.metadata.name);
+            let old = existing.iter().find(|old| old.metadata.name == work.metadata.name);
             let generation = work.metadata.generation.take().unwrap_or_default();
             let stamp = TraceParent::of(&Span::current())
-                .map(|it| (TRACE_ANNOTATION.to_owned(), it.stamp(generation)));
+                .map(|trace| (TRACE_ANNOTATION.to_owned(), trace.stamp(generation)));
             work.annotations_mut().extend(stamp);
             work.metadata.owner_references =
                 serde_json::from_value(json!([instance.as_owner(&key.name)])).ok();
@@ -78,7 +81,8 @@ impl Reconciler<'_> {
                 return self.after_a_race(key, &name).await;
             }
         }
-        for old in existing.iter().filter(|old| wanted.iter().all(|it| it.metadata.name != old.metadata.name))
+        for old in
+            existing.iter().filter(|old| wanted.iter().all(|work| work.metadata.name != old.metadata.name))
         {
             let uid = old.uid().unwrap_or_default();
             self.delete(key, &self.works, &Key::of(&old.metadata), &uid)
@@ -88,17 +92,20 @@ impl Reconciler<'_> {
         Ok(())
     }
 
-    /// Whoever won has woken the instance again, unless the watch cannot see the work.
+    /// Call after a write conflict. The other writer's change enqueues the instance again, unless the work lacks the
+    /// label that the watch selects on, which is an error.
     async fn after_a_race(&self, key: &Key, work: &Key) -> Result<()> {
-        let live: Option<ManifestWork> = self.works.get(work).await.context("reading a work")?;
-        if live.is_some_and(|it| it.labels().get(ADDON_NAME_LABEL).map(String::as_str) != Some(&key.name)) {
+        let live: Option<ManifestWork> =
+            self.works.get(work).await.with_context(|| format!("reading the work {}", work.name))?;
+        if live.is_some_and(|live| live.labels().get(ADDON_NAME_LABEL).map(String::as_str) != Some(&key.name))
+        {
             bail!("the name {} is taken by a work that lacks the add-on's label", work.name);
         }
         Ok(())
     }
 }
 
-/// A JSON patch that holds only if the spec is still the one that was read.
+/// A JSON patch that applies only if the work is still the one that was read.
 fn update(old: &ManifestWork, new: ManifestWork) -> serde_json::Value {
     let mut annotations = old.annotations().clone();
     annotations.remove(HOOK_ANNOTATION);

@@ -30,26 +30,29 @@ pub(crate) const PRE_DELETE: &str = "addon.open-cluster-management.io/addon-pre-
 /// The hook is kept in an annotation, and an object's annotations may come to 256 KiB.
 const MAX_HOOK_BYTES: usize = 200 << 10;
 
-/// Everything that one cluster gets.
+/// An add-on as it is rendered for one cluster.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rendering {
     /// Where the add-on runs.
     pub namespace: String,
-    /// With all manifests but the hooks, before they are packed into works.
+    /// The spec with all manifests but the hooks, before they are packed into works.
     pub deploy: ManifestWorkSpec,
+    /// The spec of the pre-delete hook's work.
     pub hook: Option<ManifestWorkSpec>,
     pub hashes: Texts,
-    /// Changes whenever the rest does.
+    /// The hash of the specs and of `config_hashes`.
     pub digest: String,
 }
 
+/// The add-on and the cluster to render for.
 pub(crate) struct Target<'a> {
     pub addon: &'a str,
     pub cluster: &'a str,
-    /// The cluster's annotation.
+    /// The cluster's `image-registries` annotation.
     pub registries: Option<&'a str>,
 }
 
+/// The kinds whose status decides whether an add-on is healthy or its hook has run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Workload {
     Deployment,
@@ -79,25 +82,25 @@ impl Workload {
     }
 }
 
-/// Fails unless each config has the content that it is pinned at.
+/// Fails unless each cached config still has the hash that it is pinned to.
 pub(crate) fn render(
-    library: &Library,
+    config_cache: &Library,
     configs: &[Pinned],
     target: &Target<'_>,
 ) -> Result<Rendering, String> {
-    match (library.gap(configs), library.template(configs)) {
+    match (config_cache.gap(configs), config_cache.template(configs)) {
         (None, Some(template)) => {
-            let settings = library.settings(configs).unwrap_or_default();
+            let settings = config_cache.settings(configs).unwrap_or_default();
             from_parts(template, &settings, configs::hashes(configs), target)
         }
-        (gap, _) => Err(gap.unwrap_or_default()),
+        (problem, _) => Err(problem.unwrap_or_default()),
     }
 }
 
 fn from_parts(
     template: &AddOnTemplateSpec,
     settings: &AddOnDeploymentConfigSpec,
-    hashes: Texts,
+    config_hashes: Texts,
     target: &Target<'_>,
 ) -> Result<Rendering, String> {
     let variables = variables_of(template, settings, target.cluster);
@@ -112,7 +115,7 @@ fn from_parts(
     let namespace = namespace_of(&spec.workload.manifests, settings);
 
     let mirrors = mirrors_of(settings, target)?;
-    let mut additions = Additions::new(settings, &mirrors);
+    let mut overrides = Additions::new(settings, &mirrors);
     let named = [
         ("HUB_KUBECONFIG", !template.registration.is_empty()),
         ("CLUSTER_NAME", true),
@@ -121,15 +124,15 @@ fn from_parts(
     for (name, value) in
         named.iter().filter(|(_, is_set)| *is_set).filter_map(|(name, _)| variables.get_key_value(*name))
     {
-        additions.set_env(name, value);
+        overrides.set_env(name, value);
     }
     for registration in &template.registration {
-        additions.mount_credentials(target.addon, crate::rights::signer_of(registration)?);
+        overrides.mount_credentials(target.addon, crate::permissions::signer_of(registration)?);
     }
-    let authority =
-        settings.proxy_config.as_ref().and_then(|it| additions.use_proxy(target.addon, &namespace, it));
-    spec.workload.manifests.iter_mut().for_each(|manifest| additions.apply(manifest));
-    spec.workload.manifests.extend(authority);
+    let proxy_ca =
+        settings.proxy_config.as_ref().and_then(|proxy| overrides.use_proxy(target.addon, &namespace, proxy));
+    spec.workload.manifests.iter_mut().for_each(|manifest| overrides.apply(manifest));
+    spec.workload.manifests.extend(proxy_ca);
     check(&spec.workload.manifests)?;
 
     let (hooks, others): (Vec<_>, Vec<_>) =
@@ -142,18 +145,19 @@ fn from_parts(
         return Err(format!("the pre-delete hooks come to more than {MAX_HOOK_BYTES} bytes"));
     }
     let deploy = with_rules(&spec, others, [Workload::Deployment, Workload::DaemonSet]);
-    let digest = digest::of_json(json!([deploy, hook, hashes]));
-    Ok(Rendering { namespace, deploy, hook, hashes, digest })
+    let hash = digest::of_json(json!([deploy, hook, config_hashes]));
+    Ok(Rendering { namespace, deploy, hook, hashes: config_hashes, digest: hash })
 }
 
 fn variables_of(template: &AddOnTemplateSpec, settings: &AddOnDeploymentConfigSpec, cluster: &str) -> Texts {
     let kubeconfig = (!template.registration.is_empty())
         .then_some(("HUB_KUBECONFIG", "/managed/hub-kubeconfig/kubeconfig"));
-    let custom = settings.customized_variables.iter().map(|it| (&*it.name, &*it.value));
-    let namespace =
-        Some(("INSTALL_NAMESPACE", &*settings.agent_install_namespace)).filter(|it| !it.1.is_empty());
-    let rising = kubeconfig.into_iter().chain(custom).chain([("CLUSTER_NAME", cluster)]).chain(namespace);
-    rising.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    let custom = settings.customized_variables.iter().map(|variable| (&*variable.name, &*variable.value));
+    let namespace = Some(("INSTALL_NAMESPACE", &*settings.agent_install_namespace))
+        .filter(|(_, value)| !value.is_empty());
+    let by_precedence =
+        kubeconfig.into_iter().chain(custom).chain([("CLUSTER_NAME", cluster)]).chain(namespace);
+    by_precedence.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
 fn mirrors_of(settings: &AddOnDeploymentConfigSpec, target: &Target<'_>) -> Result<Vec<ImageMirror>, String> {
@@ -163,7 +167,7 @@ fn mirrors_of(settings: &AddOnDeploymentConfigSpec, target: &Target<'_>) -> Resu
     }
     match (&settings.registries, target.registries) {
         (None, Some(annotation)) => match serde_json::from_str::<Annotation>(annotation) {
-            Ok(it) => Ok(it.registries.unwrap_or_default()),
+            Ok(parsed) => Ok(parsed.registries.unwrap_or_default()),
             Err(error) => {
                 Err(format!("the cluster's annotation {REGISTRIES_ANNOTATION} cannot be read: {error}"))
             }
@@ -172,7 +176,8 @@ fn mirrors_of(settings: &AddOnDeploymentConfigSpec, target: &Target<'_>) -> Resu
     }
 }
 
-/// The rules move with their objects. One that missed its object would let it be deleted.
+/// Moves the manifests to `namespace`, and the orphaning rules and manifest configs with them. An orphaning rule that
+/// no longer matched its object would let it be deleted.
 fn relocate(spec: &mut ManifestWorkSpec, namespace: &str) {
     for manifest in &mut spec.workload.manifests {
         let place = match text(manifest, "/kind") {
@@ -187,13 +192,13 @@ fn relocate(spec: &mut ManifestWorkSpec, namespace: &str) {
             }
             _ => "/metadata/namespace",
         };
-        if let Some(name) = manifest.pointer_mut(place).filter(|it| *it != "") {
+        if let Some(name) = manifest.pointer_mut(place).filter(|name| *name != "") {
             *name = namespace.into();
         }
     }
-    let orphans = spec.delete_option.iter_mut().flat_map(|it| &mut it.selectively_orphans);
-    let configured = spec.manifest_configs.iter_mut().map(|it| &mut it.resource_identifier);
-    for object in orphans.flat_map(|it| &mut it.orphaning_rules).chain(configured) {
+    let orphans = spec.delete_option.iter_mut().flat_map(|option| &mut option.selectively_orphans);
+    let configured = spec.manifest_configs.iter_mut().map(|config| &mut config.resource_identifier);
+    for object in orphans.flat_map(|orphans| &mut orphans.orphaning_rules).chain(configured) {
         let name = if object.resource == "namespaces" { &mut object.name } else { &mut object.namespace };
         if !name.is_empty() {
             namespace.clone_into(name);
@@ -205,12 +210,16 @@ fn namespace_of(manifests: &[Value], settings: &AddOnDeploymentConfigSpec) -> St
     let first = |kind| {
         manifests
             .iter()
-            .find(|it| Workload::of(it) == Some(kind))
-            .map_or("", |it| text(it, "/metadata/namespace"))
+            .find(|manifest| Workload::of(manifest) == Some(kind))
+            .map_or("", |manifest| text(manifest, "/metadata/namespace"))
     };
     let choices =
         [&settings.agent_install_namespace, first(Workload::Deployment), first(Workload::DaemonSet)];
-    choices.into_iter().find(|it| !it.is_empty()).unwrap_or(DEFAULT_INSTALL_NAMESPACE).to_owned()
+    choices
+        .into_iter()
+        .find(|namespace| !namespace.is_empty())
+        .unwrap_or(DEFAULT_INSTALL_NAMESPACE)
+        .to_owned()
 }
 
 fn check(manifests: &[Value]) -> Result<(), String> {
@@ -219,7 +228,7 @@ fn check(manifests: &[Value]) -> Result<(), String> {
         let problem = if text(manifest, "/metadata/name").is_empty() {
             "has no name".to_owned()
         } else if !seen.insert(identify(manifest)) {
-            "is there twice".to_owned()
+            "is in the template twice".to_owned()
         } else if manifest.to_string().len() > MAX_MANIFEST_BYTES {
             format!("is larger than the {MAX_MANIFEST_BYTES} bytes that a work holds")
         } else {
@@ -231,21 +240,21 @@ fn check(manifests: &[Value]) -> Result<(), String> {
 
 fn is_hook(manifest: &Value) -> bool {
     matches!(Workload::of(manifest), Some(Workload::Job | Workload::Pod))
-        && ["labels", "annotations"].iter().any(|it| manifest["metadata"][it].get(PRE_DELETE).is_some())
+        && ["labels", "annotations"].iter().any(|field| manifest["metadata"][field].get(PRE_DELETE).is_some())
 }
 
-/// Lays a config that inherits over the one below it.
+/// Merges a config that has `inherit: true` over the one below it.
 pub(crate) fn inherit(
     upper: AddOnDeploymentConfigSpec,
     lower: AddOnDeploymentConfigSpec,
 ) -> AddOnDeploymentConfigSpec {
     AddOnDeploymentConfigSpec {
-        // The API server fills the default in, so it is all that "not set" can look like.
+        // The API server fills the default in, so the default value is taken to mean "not set".
         agent_install_namespace: match upper.agent_install_namespace.as_str() {
             DEFAULT_INSTALL_NAMESPACE => lower.agent_install_namespace,
             _ => upper.agent_install_namespace,
         },
-        // In these three the last entry wins.
+        // In these three lists the last entry wins.
         customized_variables: [lower.customized_variables, upper.customized_variables].concat(),
         resource_requirements: [lower.resource_requirements, upper.resource_requirements].concat(),
         registries: lower.registries.into_iter().chain(upper.registries).reduce(|a, b| [a, b].concat()),

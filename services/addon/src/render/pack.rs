@@ -1,4 +1,4 @@
-//! Packs a rendering into works.
+//! Packs a rendered add-on into works.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,7 +12,7 @@ use super::{Rendering, identify};
 use crate::view::Stamp;
 
 pub(crate) const HASHES_ANNOTATION: &str = "open-cluster-management.io/config-spec-hash";
-/// A [`Stamp`].
+/// Holds a [`RenderingStamp`].
 pub(crate) const STAMP_ANNOTATION: &str = "windrose.dev/addon-rendering";
 /// On the first work: the spec of the hook's work. So the hook that runs is that of the installed
 /// version, and it runs even if the template has been deleted.
@@ -44,21 +44,22 @@ fn work(instance: &Key, name: &str, spec: ManifestWorkSpec) -> ManifestWork {
 impl Rendering {
     /// The works that should replace `existing`, each with the generation that it will have.
     ///
-    /// A manifest stays in its work unless that overflows: in moving, it might be deleted by the one
-    /// before the other has taken it.
+    /// A manifest stays in its work unless that work overflows. If it moved, the old work might delete the object
+    /// before the new work has taken it over.
     pub(crate) fn works(&self, instance: &Key, existing: &[ManifestWork]) -> Vec<ManifestWork> {
         let prefix = format!("addon-{}-deploy-", instance.name);
-        let existing =
-            existing.iter().filter_map(|it| Some((deploy_work_index(&instance.name, &it.name_any())?, it)));
-        let existing: BTreeMap<usize, _> = existing.collect();
-        let homes = existing
+        let existing = existing
             .iter()
-            .flat_map(|(&index, it)| it.spec.workload.manifests.iter().map(move |it| (identify(it), index)));
-        let homes: HashMap<_, _> = homes.collect();
+            .filter_map(|work| Some((deploy_work_index(&instance.name, &work.name_any())?, work)));
+        let existing: BTreeMap<usize, _> = existing.collect();
+        let current_index = existing.iter().flat_map(|(&index, work)| {
+            work.spec.workload.manifests.iter().map(move |manifest| (identify(manifest), index))
+        });
+        let current_index: HashMap<_, _> = current_index.collect();
         let manifests = &self.deploy.workload.manifests;
 
         let mut filled = HashMap::<usize, usize>::new();
-        let mut fit = |index, size, limit| {
+        let mut reserve = |index, size, limit| {
             let bytes = filled.entry(index).or_default();
             let fits = *bytes == 0 || *bytes + size <= limit;
             *bytes += if fits { size } else { 0 };
@@ -67,13 +68,16 @@ impl Rendering {
         let staying = manifests.iter().map(|manifest| {
             let size = manifest.to_string().len();
             (
-                homes.get(&identify(manifest)).copied().filter(|&home| fit(home, size, MAX_MANIFEST_BYTES)),
+                current_index
+                    .get(&identify(manifest))
+                    .copied()
+                    .filter(|&index_before| reserve(index_before, size, MAX_MANIFEST_BYTES)),
                 size,
             )
         });
         let mut packed = BTreeMap::<_, Vec<_>>::new();
-        for (manifest, (home, size)) in manifests.iter().zip(staying.collect::<Vec<_>>()) {
-            let index = home.or_else(|| (0..).find(|&index| fit(index, size, FILL_BYTES)));
+        for (manifest, (index_before, size)) in manifests.iter().zip(staying.collect::<Vec<_>>()) {
+            let index = index_before.or_else(|| (0..).find(|&index| reserve(index, size, FILL_BYTES)));
             packed.entry(index.unwrap_or_default()).or_default().push(manifest.clone());
         }
 
@@ -90,8 +94,9 @@ impl Rendering {
             let stamp = Stamp { digest: self.digest.as_str().into(), works, generation };
             let annotations =
                 [(HASHES_ANNOTATION, json!(self.hashes).to_string()), (STAMP_ANNOTATION, stamp.to_string())];
-            let annotations =
-                annotations.into_iter().chain(hook.take().map(|it| (HOOK_ANNOTATION, json!(it).to_string())));
+            let annotations = annotations
+                .into_iter()
+                .chain(hook.take().map(|hook| (HOOK_ANNOTATION, json!(hook).to_string())));
             work.annotations_mut().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
             work.metadata.generation = Some(generation);
             work
@@ -99,10 +104,10 @@ impl Rendering {
         packed.collect()
     }
 
-    /// Whether another manager has rendered the same from the same configs. Open Cluster Management's
-    /// has its own order and writes empty fields, and rewriting that would touch every cluster.
+    /// Whether another manager has rendered an equivalent spec from the same configs. Open Cluster Management's manager
+    /// orders manifests differently and writes empty fields, and rewriting its works would touch every cluster.
     fn can_adopt(&self, old: &ManifestWork, spec: &ManifestWorkSpec) -> bool {
-        let hashes = old.annotations().get(HASHES_ANNOTATION).and_then(|it| it.parse::<Value>().ok());
+        let hashes = old.annotations().get(HASHES_ANNOTATION).and_then(|text| text.parse::<Value>().ok());
         !old.annotations().contains_key(STAMP_ANNOTATION)
             && hashes == Some(json!(self.hashes))
             && meaning(&old.spec) == meaning(spec)
@@ -111,7 +116,7 @@ impl Rendering {
 
 fn meaning(spec: &ManifestWorkSpec) -> Value {
     let mut spec = spec.clone();
-    spec.workload.manifests.sort_by_cached_key(|it| json!(identify(it)).to_string());
+    spec.workload.manifests.sort_by_cached_key(|manifest| json!(identify(manifest)).to_string());
     let mut spec = json!(spec);
     drop_empty_fields(&mut spec);
     spec
@@ -122,7 +127,7 @@ fn drop_empty_fields(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(drop_empty_fields),
         Value::Object(fields) => fields.retain(|_, field| {
             drop_empty_fields(field);
-            !field.is_null() && field.as_object().is_none_or(|it| !it.is_empty())
+            !field.is_null() && field.as_object().is_none_or(|object| !object.is_empty())
         }),
         _ => {}
     }

@@ -1,4 +1,4 @@
-//! What the pods of an add-on's Deployments and DaemonSets are given.
+//! The changes to the pods of an add-on's Deployments and DaemonSets.
 
 use serde_json::{Value, json};
 use windrose_api::addon::{AddOnDeploymentConfigSpec, ImageMirror, ProxyConfig, secret_name};
@@ -9,6 +9,7 @@ use super::{Workload, text};
 const PROXY_CA_FILE: &str = "ca-bundle.crt";
 const PROXY_CA_FOLDER: &str = "/managed/proxy-ca";
 
+/// The variables, volumes, image mirrors, node placement and resources to set in each pod template.
 pub(super) struct Additions<'a> {
     env: Vec<Value>,
     volumes: Vec<Value>,
@@ -35,7 +36,7 @@ impl<'a> Additions<'a> {
         self.volumes.push(json!({"name": name, "secret": {"secretName": secret_name(addon, signer)}}));
     }
 
-    /// Returns the ConfigMap that holds the proxy's authority, if it has one.
+    /// Returns the ConfigMap that holds the proxy's CA bundle, if there is one.
     pub(super) fn use_proxy(&mut self, addon: &str, namespace: &str, proxy: &ProxyConfig) -> Option<Value> {
         let addresses = [
             ("HTTP_PROXY", &proxy.http_proxy),
@@ -44,12 +45,12 @@ impl<'a> Additions<'a> {
         ];
         let before = self.env.len();
         for (name, address) in addresses {
-            if let Some(address) = address.as_deref().filter(|it| !it.is_empty()) {
+            if let Some(address) = address.as_deref().filter(|address| !address.is_empty()) {
                 self.set_env(name, address);
                 self.set_env(&name.to_lowercase(), address);
             }
         }
-        let bundle = proxy.ca_bundle.as_ref().filter(|it| !it.0.is_empty())?;
+        let bundle = proxy.ca_bundle.as_ref().filter(|bundle| !bundle.0.is_empty())?;
         let name = format!("{addon}-proxy-ca");
         if self.env.len() > before {
             self.set_env("CA_BUNDLE_FILE_PATH", &format!("{PROXY_CA_FOLDER}/{PROXY_CA_FILE}"));
@@ -69,7 +70,9 @@ impl<'a> Additions<'a> {
         let name = text(manifest, "/metadata/name").to_owned();
         let Some(Value::Object(pod)) = manifest.pointer_mut("/spec/template/spec") else { return };
         append(pod, "volumes", &self.volumes);
-        if let Some(Value::Object(placement)) = self.settings.node_placement.as_ref().map(|it| json!(it)) {
+        if let Some(Value::Object(placement)) =
+            self.settings.node_placement.as_ref().map(|placement| json!(placement))
+        {
             // A selector replaces the tolerations even where it comes with none.
             if placement.contains_key("nodeSelector") {
                 pod.remove("tolerations");
@@ -85,7 +88,7 @@ impl<'a> Additions<'a> {
             );
             append(container, "volumeMounts", &self.mounts);
             if let Some(Value::String(image)) = container.get_mut("image")
-                && let Some(mirrored) = self.mirrors.iter().rev().find_map(|it| mirrored(image, it))
+                && let Some(mirrored) = self.mirrors.iter().rev().find_map(|mirror| mirrored(image, mirror))
             {
                 *image = mirrored;
             }
@@ -98,21 +101,21 @@ impl<'a> Additions<'a> {
             let matches = |pattern: &str| {
                 pattern.splitn(3, ':').zip(id).all(|(wanted, part)| wanted == "*" || wanted == part)
             };
-            if let Some(it) = requirements.rfind(|it| matches(&it.container_id)) {
-                container.insert("resources".to_owned(), json!(it.resources));
+            if let Some(requirement) = requirements.rfind(|requirement| matches(&requirement.container_id)) {
+                container.insert("resources".to_owned(), json!(requirement.resources));
             }
         }
     }
 }
 
-/// An entry replaces the template's of the same name, since Kubernetes refuses twins.
+/// An addition replaces the template's entry of the same name or mount path, since Kubernetes rejects duplicates.
 fn append(fields: &mut serde_json::Map<String, Value>, list: &str, additions: &[Value]) {
     if additions.is_empty() {
         return;
     }
     let mut entries = fields.get(list).and_then(Value::as_array).cloned().unwrap_or_default();
     for addition in additions {
-        entries.retain(|it| ["name", "mountPath"].iter().any(|key| it[key] != addition[key]));
+        entries.retain(|entry| ["name", "mountPath"].iter().any(|key| entry[key] != addition[key]));
         entries.push(addition.clone());
     }
     fields.insert(list.to_owned(), entries.into());

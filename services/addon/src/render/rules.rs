@@ -9,7 +9,7 @@ use super::{Workload, identify};
 
 pub(super) const ORPHAN_ANNOTATION: &str = "addon.open-cluster-management.io/deletion-orphan";
 
-/// The template's settings around these manifests, with feedback on the `watched` kinds.
+/// The template's work spec with these manifests, their orphaning rules, and feedback rules for the `watched` kinds.
 pub(super) fn with_rules(
     base: &ManifestWorkSpec,
     manifests: Vec<Value>,
@@ -26,7 +26,7 @@ pub(super) fn with_rules(
             }
             option.selectively_orphans.get_or_insert_default().orphaning_rules.push(object.clone());
         }
-        if Workload::of(manifest).is_some_and(|it| watched.contains(&it)) {
+        if Workload::of(manifest).is_some_and(|kind| watched.contains(&kind)) {
             ask_for_feedback(&mut spec.manifest_configs, &object);
         }
     }
@@ -39,11 +39,11 @@ pub(super) fn with_rules(
 }
 
 fn ask_for_feedback(configs: &mut Vec<ManifestConfig>, object: &ResourceIdentifier) {
-    if configs.iter().all(|it| it.resource_identifier != *object) {
+    if configs.iter().all(|config| config.resource_identifier != *object) {
         configs.push(ManifestConfig { resource_identifier: object.clone(), ..ManifestConfig::default() });
     }
-    for config in configs.iter_mut().filter(|it| it.resource_identifier == *object) {
-        if config.feedback_rules.iter().all(|it| it.r#type != FeedbackType::WellKnownStatus) {
+    for config in configs.iter_mut().filter(|config| config.resource_identifier == *object) {
+        if config.feedback_rules.iter().all(|rule| rule.r#type != FeedbackType::WellKnownStatus) {
             config
                 .feedback_rules
                 .push(FeedbackRule { r#type: FeedbackType::WellKnownStatus, json_paths: Vec::new() });

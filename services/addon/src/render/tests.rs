@@ -43,7 +43,7 @@ fn pod(settings: &Value, registries: Option<&str>) -> Value {
 }
 
 fn names(list: &Value) -> Vec<&str> {
-    list.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap()).collect()
+    list.as_array().unwrap().iter().map(|item| item["name"].as_str().unwrap()).collect()
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn pods_get_their_names_credentials_and_proxy() {
 }
 
 #[test]
-fn a_pod_keeps_its_own_variables_and_gets_no_authority_without_a_proxy() {
+fn a_pod_keeps_its_own_variables_and_gets_no_ca_without_a_proxy() {
     let mut workload = deployment();
     workload["spec"]["template"]["spec"]["containers"][0]["env"] = json!([{"name": "CLUSTER_NAME",
         "value": "{{CLUSTER_NAME}}"}, {"name": "URL", "value": "$(CLUSTER_NAME).x"}]);
@@ -95,7 +95,8 @@ fn a_pod_keeps_its_own_variables_and_gets_no_authority_without_a_proxy() {
 
 #[test]
 fn the_last_mirror_and_the_last_resources_that_match_win() {
-    let images = |pod: Value| [0, 1].map(|it| pod["containers"][it]["image"].as_str().unwrap().to_owned());
+    let images =
+        |pod: Value| [0, 1].map(|index| pod["containers"][index]["image"].as_str().unwrap().to_owned());
     let annotation =
         Some(r#"{"registries": [{"source": "", "mirror": "all"}, {"source": "quay.io/", "mirror": "m/"}]}"#);
     assert_eq!(images(pod(&json!({}), annotation)), ["m/a/main:1", "all/side"]);
@@ -110,7 +111,7 @@ fn the_last_mirror_and_the_last_resources_that_match_win() {
         limit("*:we:*", "4"),
     ];
     let pod = pod(&json!({"resourceRequirements": requirements}), None);
-    assert_eq!([0, 1].map(|it| &pod["containers"][it]["resources"]["limits"]["cpu"]), ["1", "2"]);
+    assert_eq!([0, 1].map(|index| &pod["containers"][index]["resources"]["limits"]["cpu"]), ["1", "2"]);
     assert_eq!(pod["containers"][0]["resources"], json!({"limits": {"cpu": "1"}}));
 }
 
@@ -149,16 +150,19 @@ fn the_install_namespace_moves_everything_unless_it_is_empty() {
 }
 
 #[test]
-fn hooks_are_held_back_and_orphans_get_a_rule() {
+fn hooks_get_their_own_work_and_orphans_get_a_rule() {
     let hook = object("Job", json!({"name": "h", "labels": {PRE_DELETE: ""}}));
     let kept = object("NetworkPolicy", json!({"name": "k", "annotations": {ORPHAN_ANNOTATION: ""}}));
-    let Rendering { deploy, hook: held, .. } =
+    let Rendering { deploy, hook: hook_spec, .. } =
         rendered(&[hook.clone(), kept.clone()], &json!([]), &json!(null), None).unwrap();
     assert_eq!(
-        (&deploy.workload.manifests, &held.as_ref().unwrap().workload.manifests),
+        (&deploy.workload.manifests, &hook_spec.as_ref().unwrap().workload.manifests),
         (&vec![kept], &vec![hook])
     );
-    assert_eq!(held.unwrap().manifest_configs[0].feedback_rules[0].r#type, FeedbackType::WellKnownStatus);
+    assert_eq!(
+        hook_spec.unwrap().manifest_configs[0].feedback_rules[0].r#type,
+        FeedbackType::WellKnownStatus
+    );
     let rules = json!({"orphaningRules": [{"resource": "networkpolicies", "name": "k"}]});
     assert_eq!(
         json!(deploy.delete_option),
@@ -171,7 +175,7 @@ fn what_cannot_be_rendered_says_why() {
     let undefined = object("ConfigMap", json!({"name": "m", "labels": {"a": "{{A}}"}}));
     for (manifests, registries, expected) in [
         (vec![undefined], None, "ConfigMap m: the variable A is not defined"),
-        (vec![deployment(), deployment()], None, "Deployment web is there twice"),
+        (vec![deployment(), deployment()], None, "Deployment web is in the template twice"),
         (vec![], None, "the template has no manifest to deploy"),
         (vec![deployment()], Some("{"), "image-registries cannot be read"),
     ] {
@@ -191,8 +195,13 @@ fn a_manifest_stays_in_its_work_until_that_overflows() {
             .unwrap()
             .works(&Key::new("c", "a"), existing);
         let content = works.iter().map(|work| {
-            let names: String =
-                work.spec.workload.manifests.iter().map(|it| text(it, "/metadata/name")).collect();
+            let names: String = work
+                .spec
+                .workload
+                .manifests
+                .iter()
+                .map(|manifest| text(manifest, "/metadata/name"))
+                .collect();
             format!(
                 "{}={names}",
                 work.metadata.name.as_ref().unwrap().strip_prefix("addon-a-deploy-").unwrap()
@@ -208,8 +217,8 @@ fn a_manifest_stays_in_its_work_until_that_overflows() {
 }
 
 #[test]
-fn an_heir_keeps_what_it_does_not_set() {
-    let read = |it: Value| AddOnDeploymentConfigSpec::deserialize(it).unwrap();
+fn an_inheriting_config_keeps_what_it_does_not_set() {
+    let read = |spec: Value| AddOnDeploymentConfigSpec::deserialize(spec).unwrap();
     let variable = |name, value| json!({"name": name, "value": value});
     let lower = json!({"agentInstallNamespace": "n", "proxyConfig": {"noProxy": "x"},
         "customizedVariables": [variable("A", "1"), variable("B", "1")]});
@@ -261,7 +270,7 @@ fn a_config_may_override_the_kubeconfig_and_not_the_namespace() {
 }
 
 #[test]
-fn each_proxy_setting_has_a_twin_in_lower_case() {
+fn each_proxy_setting_is_also_set_in_lower_case() {
     let proxy = json!({"httpProxy": "1", "httpsProxy": "2", "noProxy": "3", "caBundle": "Y2E="});
     let container = pod(
         &json!({"agentInstallNamespace": "",
@@ -270,7 +279,8 @@ fn each_proxy_setting_has_a_twin_in_lower_case() {
     )["containers"][0]
         .take();
     let env = container["env"].as_array().unwrap().iter();
-    let env: Vec<_> = env.map(|it| format!("{}={}", text(it, "/name"), text(it, "/value"))).collect();
+    let env: Vec<_> =
+        env.map(|variable| format!("{}={}", text(variable, "/name"), text(variable, "/value"))).collect();
     let expected = "CLUSTER_NAME=c HTTP_PROXY=1 http_proxy=1 HTTPS_PROXY=2 https_proxy=2 NO_PROXY=3 no_proxy=3 \
         CA_BUNDLE_FILE_PATH=/managed/proxy-ca/ca-bundle.crt";
     assert_eq!(env.join(" "), expected);

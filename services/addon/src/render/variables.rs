@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::view::Texts;
 
-/// What variables may add to one rendering. A template can name a long value many thousands of times.
+/// How much variables may add to one rendered add-on. A template can name a long value many thousands of times.
 const MAX_ADDED_BYTES: usize = 1 << 20;
 
 /// Replaces the variables in the manifests of one rendering.
@@ -63,6 +63,7 @@ impl<'a> Substitution<'a> {
     }
 }
 
+/// A `{{NAME}}` or a `{{NAME:type}}`.
 struct Reference<'a> {
     name: &'a str,
     r#type: Option<&'a str>,
@@ -74,7 +75,8 @@ fn reference(text: &str) -> Option<(Reference<'_>, &str)> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let inside = text.strip_prefix("{{")?;
     let (inside, rest) = inside.split_at(inside.find(|c| !is_word(c) && c != ' ' && c != ':')?);
-    let (name, r#type) = inside.split_once(':').map_or((inside, None), |(name, it)| (name, Some(it)));
+    let (name, r#type) =
+        inside.split_once(':').map_or((inside, None), |(name, type_name)| (name, Some(type_name)));
     let word = name.trim();
     let is_name = word.starts_with(|c: char| !c.is_ascii_digit()) && word.chars().all(is_word);
     Some((Reference { name, r#type }, rest.strip_prefix("}}")?)).filter(|_| is_name)
@@ -99,7 +101,7 @@ fn typed(name: &str, r#type: &str, variables: &Texts) -> Result<Value, String> {
         }
     };
     // The value is left out: a config may hold what the readers of a condition should not see.
-    value.ok_or_else(|| format!("the value of the variable {name} is no {type}"))
+    value.ok_or_else(|| format!("the value of the variable {name} is not a valid {type}"))
 }
 
 #[cfg(test)]
@@ -121,7 +123,7 @@ mod tests {
             (json!(vec!["{{Q}}"; 40_000]), Err("the variables add more than 1 MiB to the template")),
             (json!("{{X}}"), Err("the variable X is not defined")),
             (json!("{{ N }}"), Err("{{ N }} must be written without spaces")),
-            (json!("{{Q:integer}}"), Err("the value of the variable Q is no integer")),
+            (json!("{{Q:integer}}"), Err("the value of the variable Q is not a valid integer")),
             (json!("{{N:integer}}s"), Err("{{N:integer}} has a type, so it must be the whole value")),
         ] {
             assert_eq!(Substitution::new(&variables).apply(&manifest), expected.map_err(str::to_owned));

@@ -19,6 +19,7 @@ use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, Cluster, Texts, difference, un
 use crate::configs;
 use crate::instance::{COMPLETED, FAILED};
 
+/// What is kept of a ManagedClusterAddOn: one add-on on one cluster.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Wire")]
 pub(crate) struct Instance {
@@ -29,27 +30,27 @@ pub(crate) struct Instance {
     pub finalizers: Vec<String>,
     /// The uid of the ClusterManagementAddOn that owns it.
     pub owner: Option<Box<str>>,
-    /// Those that pass from a cluster to its add-ons.
+    /// The annotations with the prefix that is copied from a cluster to its add-ons.
     pub annotations: Texts,
     /// The value of [`COPIED_ANNOTATION`].
     copied: String,
-    /// The call that wrote this generation, if one did.
+    /// The trace of the RPC that wrote this generation, if one did.
     pub trace: Option<TraceParent>,
     pub configs: Vec<AddOnConfig>,
     pub standing: Standing,
-    /// As text, which takes half the memory. Only work on this one instance parses it.
+    /// Kept as JSON text, which takes half the memory. It is parsed only for work on this one instance.
     status: Option<Box<RawValue>>,
 }
 
-/// What the rest of the fleet needs to know of an instance.
+/// The parts of an instance's status that the rollout, the labels and other instances need.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Standing {
-    /// Of the configs that it has been given.
+    /// The hash of the configs that the instance has been given.
     pub revision: Box<str>,
     pub is_configured: bool,
     pub started: Timestamp,
     pub progress: Progress,
-    /// Why it has not succeeded.
+    /// Why the instance has not succeeded.
     pub cause: Box<str>,
     pub available: ConditionStatus,
 }
@@ -69,30 +70,32 @@ impl TryFrom<Wire> for Instance {
         let generation = meta.generation.unwrap_or_default();
         let annotations = meta.annotations.unwrap_or_default();
         let owner =
-            meta.owner_references.into_iter().flatten().find(|it| it.kind == "ClusterManagementAddOn");
+            meta.owner_references.into_iter().flatten().find(|owner| owner.kind == "ClusterManagementAddOn");
         Ok(Self {
             uid: meta.uid.unwrap_or_default().into(),
             resource_version: meta.resource_version.unwrap_or_default().into(),
             generation,
             terminating: meta.deletion_timestamp.is_some(),
             finalizers: meta.finalizers.unwrap_or_default(),
-            owner: owner.map(|it| it.uid.into()),
-            trace: annotations.get(TRACE_ANNOTATION).and_then(|it| TraceParent::from_stamp(it, generation)),
+            owner: owner.map(|owner| owner.uid.into()),
+            trace: annotations
+                .get(TRACE_ANNOTATION)
+                .and_then(|stamp| TraceParent::from_stamp(stamp, generation)),
             copied: annotations.get(COPIED_ANNOTATION).cloned().unwrap_or_default(),
             annotations: under(ANNOTATION_PREFIX, &annotations),
             configs: spec.configs,
-            standing: Standing::of(&parsed, meta.creation_timestamp.map(|it| it.0).unwrap_or_default()),
+            standing: Standing::of(&parsed, meta.creation_timestamp.map(|time| time.0).unwrap_or_default()),
             status,
         })
     }
 }
 
 impl Instance {
-    /// The merge patch that brings the copies of the cluster's annotations up to date. Its own stay.
+    /// The merge patch that updates the annotations copied from the cluster. The instance's own annotations stay.
     pub(crate) fn annotations_from(&self, cluster: &Cluster) -> serde_json::Map<String, serde_json::Value> {
         let mut copies = self.annotations.clone();
         copies.retain(|key, _| {
-            cluster.annotations.contains_key(key) || self.copied.split(',').any(|it| it == key)
+            cluster.annotations.contains_key(key) || self.copied.split(',').any(|copied| copied == key)
         });
         copies.extend((!self.copied.is_empty()).then(|| (COPIED_ANNOTATION.to_owned(), self.copied.clone())));
         difference(&copies, &cluster.copies())
@@ -103,14 +106,15 @@ impl Instance {
     }
 
     pub(crate) fn status(&self) -> ManagedClusterAddOnStatus {
-        self.status.as_ref().and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default()
+        self.status.as_ref().and_then(|status| serde_json::from_str(status.get()).ok()).unwrap_or_default()
     }
 
     pub(crate) fn has_finalizer(&self, name: &str) -> bool {
-        self.finalizers.iter().any(|it| it == name)
+        self.finalizers.iter().any(|finalizer| finalizer == name)
     }
 
-    /// The finalizer is written with the owner, and a restore from a backup brings back only the finalizer.
+    /// Whether the instance was restored from a backup. The finalizer is written together with the owner reference, and
+    /// a restore brings back only the finalizer.
     pub(crate) fn is_restored(&self, addon_uid: &str) -> bool {
         self.has_finalizer(KEEP_WORKS_FINALIZER) && self.owner.as_deref() != Some(addon_uid)
     }
@@ -126,25 +130,27 @@ impl Standing {
         let conditions = &status.state.conditions;
         let started = status.state.turn.as_ref().map_or(created, |turn| turn.since.0);
         let progressing = conditions.get(PROGRESSING);
-        let since = progressing.map_or(started, |it| it.last_transition_time.max(started));
+        let since = progressing.map_or(started, |condition| condition.last_transition_time.max(started));
         let is_applied = status
             .config_references
             .iter()
-            .all(|it| it.reference.last_applied_config == it.reference.desired_config);
-        let progress = match progressing.map(|it| it.reason.as_str()) {
+            .all(|named| named.reference.last_applied_config == named.reference.desired_config);
+        let progress = match progressing.map(|condition| condition.reason.as_str()) {
             Some(COMPLETED) if is_applied => Progress::Succeeded { since },
             Some(FAILED) => Progress::Failed,
             _ => Progress::Running { since },
         };
-        let cause = conditions.get(CONFIGURED).filter(|it| it.is_false());
-        let cause = cause.or(progressing.filter(|it| it.reason != COMPLETED));
+        let cause = conditions.get(CONFIGURED).filter(|condition| condition.is_false());
+        let cause = cause.or(progressing.filter(|condition| condition.reason != COMPLETED));
         Self {
             revision: configs::revision(&configs::given(status)).into(),
             is_configured: conditions.is_true(CONFIGURED),
             started,
             progress,
-            cause: cause.map(|it| it.message.as_str().into()).unwrap_or_default(),
-            available: conditions.get(AVAILABLE).map_or(ConditionStatus::Unknown, |it| it.status),
+            cause: cause.map(|condition| condition.message.as_str().into()).unwrap_or_default(),
+            available: conditions
+                .get(AVAILABLE)
+                .map_or(ConditionStatus::Unknown, |condition| condition.status),
         }
     }
 }

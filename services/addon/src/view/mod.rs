@@ -24,18 +24,18 @@ use windrose_hub_cache::PlacementState;
 use windrose_telemetry::TraceParent;
 pub(crate) use work::{AddonWork, Probe, Stamp};
 
-/// The annotations that pass from a cluster to its add-ons.
+/// Annotations with this prefix are copied from a cluster to its add-ons.
 const ANNOTATION_PREFIX: &str = "addon.open-cluster-management.io/";
-/// On a ManagedClusterAddOn: the keys of those that it has from its cluster, with commas between them.
+/// On a ManagedClusterAddOn: the comma-separated keys of the annotations that were copied from its cluster.
 const COPIED_ANNOTATION: &str = "windrose.dev/copied-annotations";
 const LIFECYCLE_ANNOTATION: &str = "addon.open-cluster-management.io/lifecycle";
 pub(crate) const REGISTRIES_ANNOTATION: &str = "open-cluster-management.io/image-registries";
-/// On a cluster, followed by an add-on's name.
+/// The prefix of a ManagedCluster's label that shows an add-on's health. The add-on's name follows.
 pub(crate) const FEATURE_LABEL_PREFIX: &str = "feature.open-cluster-management.io/addon-";
 
 pub(crate) type Texts = BTreeMap<String, String>;
 
-/// A ClusterManagementAddOn.
+/// What is kept of a ClusterManagementAddOn.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "ClusterManagementAddOn")]
 pub(crate) struct Addon {
@@ -43,7 +43,7 @@ pub(crate) struct Addon {
     pub uid: String,
     pub resource_version: String,
     pub generation: i64,
-    /// Neither being deleted nor left to a manager of its own.
+    /// The add-on is neither being deleted nor left to a manager of its own.
     pub is_managed: bool,
     pub trace: TraceParent,
     pub spec: ClusterManagementAddOnSpec,
@@ -59,7 +59,7 @@ impl From<ClusterManagementAddOn> for Addon {
             resource_version: addon.resource_version().unwrap_or_default(),
             generation: addon.metadata.generation.unwrap_or_default(),
             is_managed: addon.metadata.deletion_timestamp.is_none()
-                && lifecycle.is_none_or(|it| it == "addon-manager"),
+                && lifecycle.is_none_or(|lifecycle| lifecycle == "addon-manager"),
             trace: trace_of(&addon.metadata),
             spec: addon.spec,
             status: addon.status.unwrap_or_default(),
@@ -72,10 +72,11 @@ impl Addon {
         Guard { uid: &self.uid, resource_version: &self.resource_version }
     }
 
-    /// Whether we render it, in place of a manager of its own.
+    /// Whether this service renders the add-on from an AddOnTemplate, in place of a manager of its own.
     pub(crate) fn is_template(&self) -> bool {
-        let supported = self.spec.supported_configs.iter().map(|it| &it.kind);
-        let placed = self.placements().iter().flat_map(|it| &it.configs).map(|it| &it.kind);
+        let supported = self.spec.supported_configs.iter().map(|config| &config.kind);
+        let placed =
+            self.placements().iter().flat_map(|placement| &placement.configs).map(|config| &config.kind);
         supported.chain(placed).any(ConfigKind::is_template)
     }
 
@@ -88,9 +89,10 @@ impl Addon {
     }
 
     pub(crate) fn defaults(&self) -> Vec<AddOnConfig> {
-        let named = self.spec.supported_configs.iter().filter_map(|it| {
-            let name = it.default_config.clone().filter(|it| it.name != NO_DEFAULT_CONFIG)?;
-            Some(AddOnConfig { kind: it.kind.clone(), name })
+        let named = self.spec.supported_configs.iter().filter_map(|supported| {
+            let name =
+                supported.default_config.clone().filter(|default| default.name != NO_DEFAULT_CONFIG)?;
+            Some(AddOnConfig { kind: supported.kind.clone(), name })
         });
         named.collect()
     }
@@ -101,21 +103,22 @@ impl Addon {
     }
 }
 
-/// A ManagedCluster. A change to it concerns each of its add-ons.
+/// What is kept of a ManagedCluster. A change to any field enqueues each of the cluster's instances.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Cluster {
     pub terminating: bool,
-    /// Its deletion is to delete its workloads.
+    /// Deleting the cluster deletes its workloads.
     pub removes_workloads: bool,
     pub accepted: bool,
     pub agent: Option<AgentIdentity>,
     pub connectivity: Connectivity,
     pub annotations: Texts,
     pub registries: Option<String>,
-    /// The reason and the message, while its availability is Unknown.
+    /// The reason and the message of the cluster's availability condition, while that is Unknown.
     pub silence: Option<(String, String)>,
 }
 
+/// A cluster with its add-on health labels. They are kept apart, so that a change to them enqueues no instance.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "ManagedCluster")]
 pub(crate) struct LabelledCluster {
@@ -128,7 +131,7 @@ impl From<ManagedCluster> for LabelledCluster {
     fn from(object: ManagedCluster) -> Self {
         let conditions = object.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
         let available = conditions.get(CLUSTER_AVAILABLE);
-        let silence = available.filter(|it| it.status == ConditionStatus::Unknown);
+        let unknown_availability = available.filter(|condition| condition.status == ConditionStatus::Unknown);
         let cluster = Cluster {
             terminating: object.metadata.deletion_timestamp.is_some(),
             removes_workloads: object
@@ -139,8 +142,13 @@ impl From<ManagedCluster> for LabelledCluster {
             accepted: object.spec.hub_accepts_client,
             agent: AgentIdentity::of(&object.metadata),
             annotations: under(ANNOTATION_PREFIX, object.annotations()),
-            registries: object.annotations().get(REGISTRIES_ANNOTATION).filter(|it| !it.is_empty()).cloned(),
-            silence: silence.map(|it| (it.reason.clone(), it.message.clone())),
+            registries: object
+                .annotations()
+                .get(REGISTRIES_ANNOTATION)
+                .filter(|registries| !registries.is_empty())
+                .cloned(),
+            silence: unknown_availability
+                .map(|condition| (condition.reason.clone(), condition.message.clone())),
         };
         Self { cluster, features: under(FEATURE_LABEL_PREFIX, object.labels()) }
     }
@@ -154,13 +162,13 @@ fn under(prefix: &str, all: &Texts) -> Texts {
 }
 
 impl Cluster {
-    /// The annotations that its add-ons get.
+    /// The annotations that the cluster's ManagedClusterAddOns get.
     pub(crate) fn copies(&self) -> Texts {
         let keys = self.annotations.keys().cloned().reduce(|all, next| format!("{all},{next}"));
         self.annotations
             .clone()
             .into_iter()
-            .chain(keys.map(|it| (COPIED_ANNOTATION.to_owned(), it)))
+            .chain(keys.map(|keys| (COPIED_ANNOTATION.to_owned(), keys)))
             .collect()
     }
 }
@@ -171,6 +179,7 @@ pub(crate) fn difference(old: &Texts, new: &Texts) -> serde_json::Map<String, Va
     changed.map(|key| (key.clone(), json!(new.get(key)))).collect()
 }
 
+/// What is kept of a Placement.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Placement")]
 pub(crate) struct GroupedPlacement {
@@ -181,7 +190,11 @@ pub(crate) struct GroupedPlacement {
 
 impl From<Placement> for GroupedPlacement {
     fn from(placement: Placement) -> Self {
-        let groups = placement.spec.decision_strategy.as_ref().and_then(|it| it.group_strategy.as_ref());
-        Self { group_size: groups.map(|it| it.clusters_per_decision_group.clone()), state: placement.into() }
+        let groups =
+            placement.spec.decision_strategy.as_ref().and_then(|strategy| strategy.group_strategy.as_ref());
+        Self {
+            group_size: groups.map(|strategy| strategy.clusters_per_decision_group.clone()),
+            state: placement.into(),
+        }
     }
 }

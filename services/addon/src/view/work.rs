@@ -20,6 +20,7 @@ use crate::render::{HASHES_ANNOTATION, STAMP_ANNOTATION, Workload, hook_work_nam
 /// On a work in a hosting cluster: the cluster that it serves.
 const SERVED_CLUSTER_LABEL: &str = "open-cluster-management.io/addon-namespace";
 
+/// What is kept of an add-on's ManifestWork.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Box<RawValue>")]
 pub(crate) struct AddonWork {
@@ -32,12 +33,12 @@ pub(crate) struct AddonWork {
     pub is_hook: bool,
     /// `None` if we did not write it, or if someone has changed its spec since.
     pub stamp: Option<Stamp>,
-    /// A digest of the config hashes that it was rendered from.
+    /// A hash of the config hashes that the work was rendered from.
     pub hashes: Box<str>,
     pub flags: Flags,
     /// The agent has said that it could not apply this generation.
     pub refused: bool,
-    /// The last word on `Available`, of any generation.
+    /// Whether the `Available` condition is True, whichever generation it is about.
     pub present: Option<bool>,
     pub progress: Progress,
     pub cause: Box<str>,
@@ -46,11 +47,11 @@ pub(crate) struct AddonWork {
     pub has_run: bool,
 }
 
-/// Says which rendering a work is part of.
+/// The annotation that says which rendered add-on a work belongs to.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stamp {
     pub digest: Box<str>,
-    /// How many works the rendering was packed into.
+    /// How many works the rendered add-on was packed into.
     pub works: usize,
     /// The generation that the work had once it was written, or one more.
     pub generation: i64,
@@ -69,7 +70,7 @@ impl fmt::Display for Stamp {
     }
 }
 
-/// What feedback says of workloads, from the best case to the worst.
+/// The readiness of a work's Deployments and DaemonSets according to its feedback, ordered from best to worst.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Probe {
     NoWorkload,
@@ -95,11 +96,12 @@ impl TryFrom<Box<RawValue>> for AddonWork {
         let addon = labels.get(ADDON_NAME_LABEL).map_or("", String::as_str);
         let cluster =
             labels.get(SERVED_CLUSTER_LABEL).cloned().or_else(|| work.namespace()).unwrap_or_default();
-        let hashes = annotations.get(HASHES_ANNOTATION).and_then(|it| serde_json::from_str::<Texts>(it).ok());
+        let hashes =
+            annotations.get(HASHES_ANNOTATION).and_then(|text| serde_json::from_str::<Texts>(text).ok());
         let manifests = work.spec.workload.manifests.iter().enumerate();
         let reports = manifests.map(|(index, manifest)| {
             let mut all = status.resource_status.manifests.iter();
-            (manifest, all.find(|it| it.resource_meta.ordinal.try_into() == Ok(index)))
+            (manifest, all.find(|report| report.resource_meta.ordinal.try_into() == Ok(index)))
         });
         Ok(Self {
             instance: Key::new(cluster, addon),
@@ -109,14 +111,14 @@ impl TryFrom<Box<RawValue>> for AddonWork {
                 .find(|owner| owner.kind == "ManagedClusterAddOn")
                 .map(|owner| owner.uid.as_str().into()),
             is_hook: work.name_any().starts_with(&hook_work_name(addon)),
-            stamp: (annotations.get(STAMP_ANNOTATION).and_then(|it| Stamp::parse(it)))
+            stamp: (annotations.get(STAMP_ANNOTATION).and_then(|text| Stamp::parse(text)))
                 .filter(|stamp| stamp.generation >= generation),
             hashes: digest::of_json(serde_json::json!(hashes.unwrap_or_default())).into(),
             flags,
             refused: status.conditions.current(APPLIED, generation).is_some_and(Condition::is_false),
             present: status.conditions.get(AVAILABLE).map(Condition::is_true),
             progress,
-            cause: cause.map(|it| it.text().into()).unwrap_or_default(),
+            cause: cause.map(|cause| cause.text().into()).unwrap_or_default(),
             probe: reports
                 .clone()
                 .map(|(manifest, report)| probe(manifest, report))
@@ -128,18 +130,18 @@ impl TryFrom<Box<RawValue>> for AddonWork {
 }
 
 fn reading<'a>(report: Option<&'a ManifestStatus>, name: &str) -> Option<&'a FieldValue> {
-    report?.status_feedback.values.iter().find(|it| it.name == name).map(|it| &it.field_value)
+    report?.status_feedback.values.iter().find(|value| value.name == name).map(|value| &value.field_value)
 }
 
 fn probe(manifest: &Value, report: Option<&ManifestStatus>) -> Probe {
     let (workload, ready, wanted) = match Workload::of(manifest) {
         Some(Workload::Deployment) if manifest["spec"]["replicas"] == 0 => return Probe::NoWorkload,
-        Some(it @ Workload::Deployment) => (it, "ReadyReplicas", "Replicas"),
-        Some(it @ Workload::DaemonSet) => (it, "NumberReady", "DesiredNumberScheduled"),
+        Some(kind @ Workload::Deployment) => (kind, "ReadyReplicas", "Replicas"),
+        Some(kind @ Workload::DaemonSet) => (kind, "NumberReady", "DesiredNumberScheduled"),
         _ => return Probe::NoWorkload,
     };
     let name = || format!("{workload:?} {}", manifest["metadata"]["name"].as_str().unwrap_or_default());
-    let [ready, wanted] = [ready, wanted].map(|name| reading(report, name).and_then(|it| it.integer));
+    let [ready, wanted] = [ready, wanted].map(|name| reading(report, name).and_then(|value| value.integer));
     if ready.or(wanted).is_none() {
         return Probe::Unreported(format!("{} has not reported its pods", name()).into());
     }
@@ -156,7 +158,8 @@ fn probe(manifest: &Value, report: Option<&ManifestStatus>) -> Probe {
 }
 
 fn has_run(manifest: &Value, report: Option<&ManifestStatus>) -> bool {
-    let says = |name, expected| reading(report, name).and_then(|it| it.string.as_deref()) == Some(expected);
+    let says =
+        |name, expected| reading(report, name).and_then(|value| value.string.as_deref()) == Some(expected);
     match Workload::of(manifest) {
         Some(Workload::Job) => says("JobComplete", "True"),
         Some(Workload::Pod) => says("PodPhase", "Succeeded"),

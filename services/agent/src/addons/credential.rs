@@ -21,6 +21,7 @@ use super::{Home, RETRY, Tender, token};
 use crate::registration::certificate::{AFTER_DENIAL, Petition, Refused, sleep_until};
 use crate::registration::store::{CERTIFICATE, Entries, KEY, KUBECONFIG, Store};
 
+/// One entry of an add-on's `status.registrations`, with the defaults filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Credential {
     pub home: Home,
@@ -29,12 +30,13 @@ pub(super) struct Credential {
     proof: Proof,
 }
 
+/// How an add-on authenticates.
 #[derive(Clone, Debug, PartialEq)]
 enum Proof {
     Certificate(Subject),
-    /// For the service account with this uid.
+    /// A token for the ServiceAccount with this uid.
     Token(String),
-    /// The hub has yet to answer the choice of driver. A secret that is there stays.
+    /// The hub has not yet acted on the agent's choice of driver. An existing Secret is kept.
     Pending,
 }
 
@@ -47,7 +49,7 @@ impl Credential {
             let addon::Subject { identity, organization_unit: units } = subject.clone().unwrap_or_default();
             let is_client = signer_name == CLIENT_SIGNER;
             let group = cluster_group(&cluster, &name);
-            let proof = match driver {
+            let auth = match driver {
                 KubeClientDriver::Token if is_client => {
                     token::account_uid(&status.state.conditions).map_or(Proof::Pending, Proof::Token)
                 }
@@ -66,12 +68,12 @@ impl Credential {
                     units,
                 }),
             };
-            Self { home: Home::of(addon), addon: name.clone(), signer: signer_name.clone(), proof }
+            Self { home: Home::of(addon), addon: name.clone(), signer: signer_name.clone(), proof: auth }
         };
         let mut all: Vec<Self> = Vec::new();
-        // Two that shared a secret would replace each other for ever.
+        // Two credentials that shared a Secret would overwrite each other for ever.
         for credential in status.registrations.iter().map(credential) {
-            if all.iter().all(|it| it.secret() != credential.secret()) {
+            if all.iter().all(|other| other.secret() != credential.secret()) {
                 all.push(credential);
             }
         }
@@ -84,7 +86,7 @@ impl Credential {
 }
 
 impl Tender<'_> {
-    /// Looks again when the credential is due, and whenever its secret changes.
+    /// Keeps the credential valid. Checks it when it is due for renewal, and whenever its Secret changes.
     pub(super) async fn keep(&self, credential: &Credential) {
         let client = self.addons.client_for(credential.home.is_hosted);
         let secret = credential.secret();
@@ -105,7 +107,7 @@ impl Tender<'_> {
                 Ok(due) => {
                     failures = 0;
                     self.say(Condition::new(r#type, true, updated, "the add-on has valid credentials")).await;
-                    // An issuer that is about to expire gives credentials that are due at once.
+                    // An issuer that is about to expire issues credentials that are due for renewal at once.
                     let due = due.max(Timestamp::now() + RETRY.limit);
                     tokio::select! {
                         () = sleep_until(due) => {}
@@ -114,7 +116,7 @@ impl Tender<'_> {
                 }
                 Err(error) => {
                     failures += 1;
-                    // At first the add-on's namespace is usually still on its way.
+                    // The first failures are expected: the add-on's namespace usually does not exist yet.
                     if failures > 3 || error.is::<Refused>() {
                         tracing::warn!(addon = %self.key.name, "cannot obtain credentials: {error:#}");
                         self.say(Condition::new(r#type, false, failed, format!("{error:#}"))).await;
@@ -125,7 +127,7 @@ impl Tender<'_> {
         }
     }
 
-    /// Returns when the credential in the secret is due.
+    /// Makes the Secret hold a valid credential, and returns the time to renew it.
     async fn ensure(&self, credential: &Credential, store: &Store) -> Result<Timestamp> {
         self.addons.mark_secret(credential.home.is_hosted, &credential.secret()).await?;
         match &credential.proof {
@@ -145,9 +147,9 @@ impl Tender<'_> {
         };
         let mut stored = store.read().await?;
         let is_client = signer == CLIENT_SIGNER;
-        let is_for_this_hub = !is_client || stored.get(KUBECONFIG).is_some_and(|it| member.hub.is_in(it));
+        let is_for_this_hub = !is_client || stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.is_in(kubeconfig));
         if !is_for_this_hub || due(&stored).is_none_or(|due| due <= Timestamp::now()) {
-            let petition = Petition {
+            let csr_params = Petition {
                 name_prefix: format!("addon-{cluster}-{name}-"),
                 labels: [(CLUSTER_NAME_LABEL, cluster.to_string()), (ADDON_NAME_LABEL, name.to_string())]
                     .into(),
@@ -158,21 +160,21 @@ impl Tender<'_> {
             };
             let kubeconfig = is_client.then(|| member.hub.kubeconfig()).transpose()?;
             let kubeconfig = kubeconfig.map(|file| (KUBECONFIG.to_owned(), file));
-            stored = petition.obtain(&member.client, store, kubeconfig.into_iter().collect()).await?;
+            stored = csr_params.obtain(&member.client, store, kubeconfig.into_iter().collect()).await?;
         }
         if stored.contains_key(token::TOKEN) {
             store.update(|entries| drop(entries.remove(token::TOKEN))).await?;
         }
-        // Asking again for what a signer has changed would only get the same, without end.
+        // If the signer changed the subject, asking again would get the same certificate for ever.
         let issued = stored
             .get(CERTIFICATE)
-            .and_then(|it| Certificate::parse(it).ok())
-            .context("the certificate is gone")?;
+            .and_then(|pem| Certificate::parse(pem).ok())
+            .context("the add-on's Secret has no readable certificate")?;
         match due(&stored) {
             Some(due) => Ok(due),
             None => Err(Refused {
                 request: format!("to {signer}"),
-                why: format!("it named {:?} instead", issued.subject),
+                why: format!("the certificate was issued for {:?} instead", issued.subject),
             }
             .into()),
         }
@@ -199,7 +201,7 @@ mod tests {
         let addon = json!({"metadata": {"name": "a", "namespace": "c"}, "spec": {"installNamespace": "n"},
             "status": {"registrations": [{"signerName": CLIENT_SIGNER}, {"signerName": "b.io/d"}, {"signerName": "b.io/d"}]}});
         let all = Credential::all(&serde_json::from_value(addon).unwrap(), KubeClientDriver::Csr);
-        let secrets: Vec<_> = all.iter().map(|it| it.secret().to_string()).collect();
+        let secrets: Vec<_> = all.iter().map(|credential| credential.secret().to_string()).collect();
         assert_eq!(secrets, ["n/a-hub-kubeconfig", "n/a-b.io-d-client-cert"]);
         let group = "system:open-cluster-management:cluster:c:addon:a";
         let subject = |groups| {

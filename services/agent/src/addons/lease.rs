@@ -1,4 +1,4 @@
-//! The health of an add-on that keeps a Lease with its own name.
+//! Reports the health of an add-on that renews a Lease named after itself.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -16,19 +16,19 @@ const GRACE: SignedDuration = SignedDuration::from_secs(300);
 /// Besides noticing an expiry, this restores a condition that the hub has set to Unknown.
 const RECHECK: Duration = Duration::from_secs(30);
 
-/// Where its lease is, and whether it has a status yet. `None` where its manager reports on its health.
+/// Where the add-on's Lease is, and whether the add-on has a status yet. `None` if its manager reports its health.
 pub(super) fn home_of(addon: &ManagedClusterAddOn) -> Option<(Home, bool)> {
-    let mode = addon.status.as_ref().and_then(|it| it.state.health_check).unwrap_or_default().mode;
+    let mode = addon.status.as_ref().and_then(|status| status.state.health_check).unwrap_or_default().mode;
     (mode == HealthMode::Lease).then(|| (Home::of(addon), addon.status.is_some()))
 }
 
 impl Tender<'_> {
-    pub(super) async fn report_on_lease(&self, (home, has_status): &(Home, bool)) {
-        // Its manager is probably about to say how health is checked.
+    pub(super) async fn report_on_lease(&self, (location, has_status): &(Home, bool)) {
+        // The add-on's manager is probably about to set the health check mode.
         if !has_status {
             tokio::time::sleep(RECHECK).await;
         }
-        let watch = Watch::of::<Lease>(self.addons.client_for(home.is_hosted)).namespace(&home.namespace);
+        let watch = Watch::of::<Lease>(self.addons.client_for(location.is_hosted)).namespace(&location.namespace);
         let mut changes = pin!(watch.fields(&format!("metadata.name={}", self.key.name)).changes::<Lease>());
         let mut lease = None;
         let mut is_synced = false;
@@ -47,7 +47,7 @@ impl Tender<'_> {
 }
 
 fn availability(lease: Option<&Lease>, now: Timestamp) -> Condition {
-    let renewed = lease.map(|it| it.spec.as_ref().and_then(|it| it.renew_time.as_ref()));
+    let renewed = lease.map(|lease| lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref()));
     let (status, reason, message) = match renewed {
         None => (ConditionStatus::Unknown, "ManagedClusterAddOnLeaseNotFound", "the add-on has no lease"),
         Some(Some(renewed)) if now.duration_since(renewed.0) < GRACE => {

@@ -1,4 +1,4 @@
-//! Obtains credentials for the add-ons of this cluster, and reports on the leases that they keep.
+//! Obtains hub credentials for this cluster's add-ons, and reports their health from their Leases.
 
 mod credential;
 mod lease;
@@ -56,6 +56,7 @@ fn token_seconds(text: &str) -> Result<u32, &'static str> {
     }
 }
 
+/// Watches this cluster's ManagedClusterAddOns, and runs an [`AddonTask`] for each.
 pub(crate) struct Addons<'a> {
     pub options: &'a AddonOptions,
     pub member: &'a Membership,
@@ -75,15 +76,15 @@ struct Home {
 
 impl Home {
     fn of(addon: &ManagedClusterAddOn) -> Self {
-        let stated = addon.status.as_ref().map(|it| &it.state.namespace).filter(|it| !it.is_empty());
+        let stated = addon.status.as_ref().map(|status| &status.state.namespace).filter(|namespace| !namespace.is_empty());
         Self {
-            is_hosted: addon.annotations().get(HOSTING_CLUSTER_ANNOTATION).is_some_and(|it| !it.is_empty()),
+            is_hosted: addon.annotations().get(HOSTING_CLUSTER_ANNOTATION).is_some_and(|cluster| !cluster.is_empty()),
             namespace: stated.unwrap_or(&addon.spec.install_namespace).clone(),
         }
     }
 }
 
-/// The work on one add-on. It ends when the add-on does.
+/// Maintains the credentials and the health condition of one add-on, until the add-on is deleted.
 struct Tender<'a> {
     addons: &'a Addons<'a>,
     key: Key,
@@ -98,17 +99,17 @@ impl Addons<'_> {
             Watch::of::<ManagedClusterAddOn>(&self.member.client).namespace(&self.member.identity.cluster);
         let mut changes = pin!(watch.changes::<Arc<ManagedClusterAddOn>>());
         let mut senders = HashMap::<Key, watch::Sender<_>>::new();
-        let mut tenders = FuturesUnordered::new();
+        let mut tasks = FuturesUnordered::new();
         // The secrets that should exist. `None` until every add-on has been listed.
-        let (wanted, sweeping) = watch::channel(None);
-        let mut sweeper = pin!(self.sweep_secrets(sweeping));
+        let (desired, desired_changes) = watch::channel(None);
+        let mut garbage_collector = pin!(self.sweep_secrets(desired_changes));
         let mut is_synced = false;
         let mut unreadable = std::collections::HashSet::new();
         loop {
             let change = tokio::select! {
                 Some(change) = changes.next() => change,
-                Some(()) = tenders.next() => continue,
-                () = &mut sweeper => return,
+                Some(()) = tasks.next() => continue,
+                () = &mut garbage_collector => return,
             };
             match change {
                 Change::Seen(key, addon) => {
@@ -118,7 +119,7 @@ impl Addons<'_> {
                     } else {
                         let (sender, seen) = watch::channel(addon);
                         senders.insert(key.clone(), sender);
-                        tenders.push(Tender { addons: self, key, seen }.run());
+                        tasks.push(Tender { addons: self, key, seen }.run());
                     }
                 }
                 Change::Gone(key) => drop((senders.remove(&key), unreadable.remove(&key))),
@@ -131,23 +132,23 @@ impl Addons<'_> {
             }
             let new = (is_synced && unreadable.is_empty())
                 .then(|| self.wanted(senders.values().map(|sender| sender.borrow().clone())));
-            wanted.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
+            desired.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
         }
     }
 
     fn wanted(&self, addons: impl Iterator<Item = Arc<ManagedClusterAddOn>>) -> Wanted {
-        let mut wanted = Wanted::default();
+        let mut desired = Wanted::default();
         for addon in addons {
             let credentials = Credential::all(&addon, self.options.driver);
-            wanted.secrets.extend(
+            desired.secrets.extend(
                 credentials.iter().map(|credential| (credential.home.is_hosted, credential.secret())),
             );
             let is_registered = |status: &ManagedClusterAddOnStatus| {
                 !credentials.is_empty() || status.state.conditions.get(REGISTRATION_APPLIED).is_some()
             };
-            wanted.addons.extend(addon.status.as_ref().is_some_and(is_registered).then(|| addon.name_any()));
+            desired.addons.extend(addon.status.as_ref().is_some_and(is_registered).then(|| addon.name_any()));
         }
-        wanted
+        desired
     }
 
     fn client_for(&self, is_hosted: bool) -> &Client {
@@ -159,29 +160,29 @@ impl Tender<'_> {
     async fn run(self) {
         let driver = self.addons.options.driver;
         let credentials = self.follow(
-            |it| Credential::all(it, driver),
+            |addon| Credential::all(addon, driver),
             async |all| {
-                join_all(all.iter().map(|it| self.keep(it))).await;
+                join_all(all.iter().map(|credential| self.keep(credential))).await;
             },
         );
-        let claim = self.follow(
-            |it| token::claim(it, driver).is_some(),
+        let announce_driver = self.follow(
+            |addon| token::claim(addon, driver).is_some(),
             async |&is_due| {
                 if is_due {
-                    self.write_status(|it| token::claim(it, driver)).await;
+                    self.write_status(|addon| token::claim(addon, driver)).await;
                 }
             },
         );
-        let lease = self.follow(lease::home_of, async |home| {
-            if let Some(home) = home {
-                self.report_on_lease(home).await;
+        let lease = self.follow(lease::home_of, async |location| {
+            if let Some(location) = location {
+                self.report_on_lease(location).await;
             }
         });
-        tokio::join!(credentials, claim, lease);
+        tokio::join!(credentials, announce_driver, lease);
     }
 
-    /// Does `work` for one aspect of the add-on, and starts it afresh whenever that changes. Returns
-    /// when the add-on is gone.
+    /// Runs `work` with the value that `aspect` extracts from the add-on, and restarts it whenever that value changes.
+    /// Returns when the add-on is deleted.
     async fn follow<T: PartialEq>(&self, aspect: impl Fn(&ManagedClusterAddOn) -> T, work: impl AsyncFn(&T)) {
         let mut seen = self.seen.clone();
         loop {
@@ -192,7 +193,7 @@ impl Tender<'_> {
             };
             tokio::select! {
                 biased;
-                is_gone = async { seen.wait_for(|it| aspect(it) != current).await.is_err() } => if is_gone { return },
+                is_gone = async { seen.wait_for(|addon| aspect(addon) != current).await.is_err() } => if is_gone { return },
                 () = working => {}
             }
         }
@@ -208,7 +209,7 @@ impl Tender<'_> {
         .await;
     }
 
-    /// Sends `patch` of the latest add-on until it is accepted, or there is nothing left to send.
+    /// Computes `patch` from the latest add-on and sends it, until the write succeeds or `patch` returns `None`.
     async fn write_status(&self, patch: impl Fn(&ManagedClusterAddOn) -> Option<Value>) {
         let addons = Objects::of::<ManagedClusterAddOn>(&self.addons.member.client);
         for failures in 1.. {

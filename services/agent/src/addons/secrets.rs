@@ -1,7 +1,7 @@
-//! Marks the secrets that hold add-ons' credentials, and deletes those that no add-on needs any more.
+//! Labels the Secrets that hold add-ons' credentials, and deletes those that no add-on needs any more.
 //!
-//! The mark is all that is remembered, so an add-on that went while the agent was down is cleaned up too. An add-on
-//! that the hub has merely lost, as in a restore, still runs, and keeps its secrets.
+//! The label is the only state, so an add-on that was deleted while the agent was down is cleaned up too. An add-on
+//! that the hub has merely lost, as in a restore, still runs, and keeps its Secrets.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,35 +19,35 @@ use windrose_controller::{Backoff, Key, Objects};
 
 use super::{Addons, RETRY};
 
-/// Its value tells this agent's secrets from those of agents for other hubs or clusters.
+/// The label's value distinguishes this agent's Secrets from those of agents for other hubs or clusters.
 const LABEL: &str = "windrose.dev/addon-credentials";
 
-/// Between looks at whether an add-on that the hub lacks still runs.
+/// The backoff between checks of whether an add-on that the hub lacks still runs.
 const RECHECK: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(5 * 60) };
 
-/// What the hub says.
+/// The Secrets that the hub's ManagedClusterAddOns need.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Wanted {
-    /// Each with whether it is on the cluster that the agent runs on.
+    /// Pairs of whether the Secret is on the hosting cluster, and its key.
     pub secrets: BTreeSet<(bool, Key)>,
     /// The add-ons whose status says which credentials they need.
     pub addons: BTreeSet<String>,
 }
 
 impl Addons<'_> {
-    /// Hosted secrets are marked apart, because the two clusters may be one.
+    /// Hosted Secrets get a different value, because the hosting cluster may be the managed cluster.
     fn mark(&self, is_hosted: bool) -> String {
         digest::of_json(json!([self.member.hub.server(), self.member.identity.cluster, is_hosted]))
     }
 
-    /// Creates the secret, empty, if need be.
+    /// Adds the label, and creates an empty Secret if there is none.
     pub(super) async fn mark_secret(&self, is_hosted: bool, key: &Key) -> Result<()> {
         let secrets = Objects::of::<Secret>(self.client_for(is_hosted));
-        let mark = self.mark(is_hosted);
+        let label_value = self.mark(is_hosted);
         let live: Option<PartialObjectMeta> =
             secrets.get(key).await.with_context(|| format!("reading the Secret {key}"))?;
-        if live.is_none_or(|it| it.labels().get(LABEL) != Some(&mark)) {
-            let marked = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": key.name, "labels": {LABEL: mark}}});
+        if live.is_none_or(|secret| secret.labels().get(LABEL) != Some(&label_value)) {
+            let marked = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": key.name, "labels": {LABEL: label_value}}});
             secrets
                 .apply(key, "windrose-agent-addons", &marked)
                 .await
@@ -57,19 +57,19 @@ impl Addons<'_> {
     }
 
     /// Runs for as long as it is polled.
-    pub(super) async fn sweep_secrets(&self, mut wanted: watch::Receiver<Option<Wanted>>) {
+    pub(super) async fn sweep_secrets(&self, mut desired: watch::Receiver<Option<Wanted>>) {
         let mut failures = 0;
         let mut rechecks = 0;
         loop {
-            wanted.mark_unchanged();
-            let on_cluster = self.sweep(false, &wanted).await;
-            let on_host = self.sweep(true, &wanted).await;
+            desired.mark_unchanged();
+            let on_cluster = self.sweep(false, &desired).await;
+            let on_host = self.sweep(true, &desired).await;
             match on_cluster.and_then(|is_done| Ok(on_host? && is_done)) {
                 Ok(is_done) => {
                     failures = 0;
                     rechecks += 1;
                     tokio::select! {
-                        changed = wanted.changed() => match changed {
+                        changed = desired.changed() => match changed {
                             Ok(()) => rechecks = 0,
                             Err(_) => return,
                         },
@@ -85,26 +85,26 @@ impl Addons<'_> {
         }
     }
 
-    /// Returns false if it has spared the secret of an add-on that still runs.
-    async fn sweep(&self, is_hosted: bool, wanted: &watch::Receiver<Option<Wanted>>) -> Result<bool> {
-        if wanted.borrow().is_none() {
+    /// Returns false if it kept an unwanted Secret because the add-on still runs.
+    async fn sweep(&self, is_hosted: bool, desired: &watch::Receiver<Option<Wanted>>) -> Result<bool> {
+        if desired.borrow().is_none() {
             return Ok(true);
         }
         let secrets = Objects::of::<Secret>(self.client_for(is_hosted));
         let marked: Vec<PartialObjectMeta> =
             match secrets.list("", &format!("{LABEL}={}", self.mark(is_hosted))).await {
-                // An agent that has no hosted add-on needs no rights where it runs.
+                // An agent that has no hosted add-on needs no permissions on the hosting cluster.
                 Err(kube::Error::Api(status)) if is_hosted && status.code == 403 => return Ok(true),
                 listed => listed?,
             };
         let is_unwanted = |key: &Key| {
-            wanted.borrow().as_ref().is_some_and(|wanted| !wanted.secrets.contains(&(is_hosted, key.clone())))
+            desired.borrow().as_ref().is_some_and(|desired| !desired.secrets.contains(&(is_hosted, key.clone())))
         };
         if !marked.iter().any(|secret| is_unwanted(&Key::of(&secret.metadata))) {
             return Ok(true);
         }
         let mut lost = self.running_addons().await?;
-        lost.retain(|addon| wanted.borrow().as_ref().is_none_or(|wanted| !wanted.addons.contains(addon)));
+        lost.retain(|addon| desired.borrow().as_ref().is_none_or(|desired| !desired.addons.contains(addon)));
         let mut is_done = true;
         for secret in marked {
             let key = Key::of(&secret.metadata);
@@ -117,7 +117,7 @@ impl Addons<'_> {
         Ok(is_done)
     }
 
-    /// Those that have an AppliedManifestWork on the cluster, which is named `<hub hash>-addon-<name>-deploy-<n>`.
+    /// The add-ons that have an AppliedManifestWork on the cluster, named `<hub hash>-addon-<name>-deploy-<n>`.
     async fn running_addons(&self) -> Result<Vec<String>> {
         let applied_works = Objects::of::<AppliedManifestWork>(self.cluster);
         let all = applied_works.or_unserved(applied_works.list_metadata("", "").await).await?;

@@ -17,7 +17,7 @@ fn a_lease_is_looked_for_where_the_add_on_runs_unless_its_manager_reports() {
         (&asked, json!({"namespace": "stated"}), Some("stated")),
         (&asked, json!({"healthCheck": {"mode": "Customized"}}), None),
     ] {
-        let namespace = lease::home_of(&addon(spec, &status)).map(|(home, _)| home.namespace);
+        let namespace = lease::home_of(&addon(spec, &status)).map(|(location, _)| location.namespace);
         assert_eq!(namespace.as_deref(), expected, "{spec} {status}");
     }
 }

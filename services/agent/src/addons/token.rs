@@ -21,13 +21,13 @@ use crate::registration::store::{Entries, KUBECONFIG, Store};
 
 pub(super) const TOKEN: &str = "token";
 
-/// The change to the status that tells the hub which driver this agent uses, unless it knows.
+/// The status patch that tells the hub which driver this agent uses. `None` if the status already says so.
 pub(super) fn claim(addon: &ManagedClusterAddOn, driver: KubeClientDriver) -> Option<Value> {
     let status = addon.status.as_ref()?;
     let mut registrations = status.registrations.clone();
-    let client = registrations.iter_mut().find(|it| it.signer_name == CLIENT_SIGNER)?;
+    let client = registrations.iter_mut().find(|registration| registration.signer_name == CLIENT_SIGNER)?;
     let user = token_user(&addon.namespace()?, &addon.name_any());
-    if driver == KubeClientDriver::Token && client.subject.as_ref().is_none_or(|it| it.identity.user != user)
+    if driver == KubeClientDriver::Token && client.subject.as_ref().is_none_or(|subject| subject.identity.user != user)
     {
         client.subject =
             Some(Subject { identity: Identity { user, groups: Vec::new() }, ..Subject::default() });
@@ -38,19 +38,19 @@ pub(super) fn claim(addon: &ManagedClusterAddOn, driver: KubeClientDriver) -> Op
 
 /// The uid of the add-on's service account, once the hub has created it.
 pub(super) fn account_uid(conditions: &Conditions) -> Option<String> {
-    let ready = conditions.get(TOKEN_INFRASTRUCTURE_READY).filter(|it| it.is_true())?;
+    let ready = conditions.get(TOKEN_INFRASTRUCTURE_READY).filter(|condition| condition.is_true())?;
     Some(ready.message.split_once("(UID: ")?.1.split_once(')')?.0.to_owned())
 }
 
 impl Tender<'_> {
-    /// Returns when the token in the secret is due.
+    /// Makes the Secret hold a valid token, and returns the time to renew it.
     pub(super) async fn ensure_token(&self, account: &str, store: &Store) -> Result<Timestamp> {
         let member = self.addons.member;
         let stored = store.read().await?;
-        let is_for_this_hub = stored.get(KUBECONFIG).is_some_and(|it| member.hub.is_in(it));
+        let is_for_this_hub = stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.is_in(kubeconfig));
         if let Some(due) = stored
             .get(TOKEN)
-            .and_then(|it| due(it, account))
+            .and_then(|token| due(token, account))
             .filter(|&due| is_for_this_hub && due > Timestamp::now())
         {
             return Ok(due);
@@ -79,7 +79,7 @@ impl Tender<'_> {
     }
 }
 
-/// When a fifth of its life is left. `None` for a token of another account, such as a deleted one.
+/// The time when a fifth of the token's lifetime is left. `None` for a token of another account, such as a deleted one.
 fn due(token: &[u8], account: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').nth(1)?).ok()?;
     let claims: Value = serde_json::from_slice(&claims).ok()?;

@@ -13,12 +13,13 @@ use windrose_api::work::ServerSideApply;
 use super::{Error, Live, Result, Target};
 use crate::json;
 
-/// Who `managedFields` credits with every write but a server-side apply.
+/// The field manager of every write except a server-side apply.
 pub(crate) const FIELD_MANAGER: &str = "windrose-agent";
 
 const JSON: &str = "application/json";
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
+/// A client for the managed cluster's objects of any kind.
 #[derive(Clone)]
 pub(crate) struct Api(Client);
 
@@ -50,7 +51,7 @@ impl Api {
         self.send(request, Some(body), Some(target)).await
     }
 
-    /// A dry run of creating the object in another user's name.
+    /// A dry run of creating the object while impersonating `user`.
     pub(crate) async fn try_create_as(
         &self,
         user: &str,
@@ -65,7 +66,7 @@ impl Api {
         self.send(request, Some(body), Some(target)).await
     }
 
-    /// The uid and resource version in `body` guard the write.
+    /// The uid and resource version in `body` are the write's preconditions.
     pub(crate) async fn replace(&self, target: &Target, body: &Value, mode: Mode) -> Result<Arc<Live>> {
         self.send(write(Method::PUT, &object(target), JSON, mode), Some(body), Some(target)).await
     }
@@ -99,8 +100,8 @@ impl Api {
         self.send(request, Some(&patch), Some(target)).await
     }
 
-    /// Deletes the object if it is still at this uid and version, so that one which another work has
-    /// just adopted stays. The answer is the object only if a finalizer holds it.
+    /// Deletes the object if it is still at this uid and version, so that an object which another work has just adopted
+    /// stays. The response is the object only if a finalizer blocks the deletion.
     pub(crate) async fn delete(&self, target: &Target, (uid, version): (&str, &str)) -> Result<Arc<Live>> {
         let preconditions = json!({"uid": uid, "resourceVersion": version});
         let options = json!({"propagationPolicy": "Background", "preconditions": preconditions});

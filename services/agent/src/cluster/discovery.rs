@@ -14,11 +14,13 @@ use super::{Api, Error, Kind, Result};
 /// Locked during a fetch, so that works which need the same version share one request.
 type Shared = Arc<tokio::sync::Mutex<Option<Listing>>>;
 
+/// A cache of the cluster's discovery documents.
 pub(crate) struct Discovery {
     api: Api,
     versions: Mutex<HashMap<(String, String), Shared>>,
 }
 
+/// The kinds of one API group version, or why they could not be fetched.
 struct Listing {
     kinds: Result<Vec<Arc<Kind>>>,
     asked: Instant,
@@ -29,33 +31,33 @@ impl Discovery {
         Self { api, versions: Mutex::default() }
     }
 
-    /// A kind is remembered until it is forgotten, and its absence for `patience`.
+    /// A kind stays cached until [`Self::invalidate_on`] drops it. That a kind is missing is cached for `negative_ttl`.
     pub(crate) async fn kind(
         &self,
         (group, version, name): (&str, &str, &str),
-        patience: Duration,
+        negative_ttl: Duration,
     ) -> Result<Option<Arc<Kind>>> {
-        self.find(group, version, patience, |kind| kind.name == name).await
+        self.find(group, version, negative_ttl, |kind| kind.name == name).await
     }
 
-    /// The kind of a recorded object, in any version that is still served. `None` only if the cluster
-    /// says now that there is none, in which case the object is gone as well.
+    /// The kind of an inventory entry, in any version that is still served. `None` only if the cluster says now that
+    /// there is no such kind, in which case the object is gone as well.
     pub(crate) async fn kind_of(&self, entry: &AppliedResource) -> Result<Option<Arc<Kind>>> {
-        let is_it = |kind: &Kind| kind.plural == entry.resource;
-        let recorded = self.find(&entry.group, &entry.version, Duration::ZERO, is_it).await?;
-        if recorded.is_some() || entry.group.is_empty() {
-            return Ok(recorded);
+        let is_entry_kind = |kind: &Kind| kind.plural == entry.resource;
+        let found = self.find(&entry.group, &entry.version, Duration::ZERO, is_entry_kind).await?;
+        if found.is_some() || entry.group.is_empty() {
+            return Ok(found);
         }
         let group = self.api.discover::<APIGroup>(&entry.group, "").await?;
         for served in group.iter().flat_map(|group| &group.versions) {
-            if let Some(kind) = self.find(&entry.group, &served.version, Duration::ZERO, is_it).await? {
+            if let Some(kind) = self.find(&entry.group, &served.version, Duration::ZERO, is_entry_kind).await? {
                 return Ok(Some(kind));
             }
         }
         Ok(None)
     }
 
-    /// Forgets a kind that turns out not to be served any more.
+    /// Drops the kind's group version from the cache, if `error` shows that the kind is no longer served.
     pub(crate) fn learn_from(&self, error: &Error, kind: &Kind) {
         if *error == Error::Unserved {
             self.versions.lock().remove(&(kind.group.clone(), kind.version.clone()));
@@ -66,7 +68,7 @@ impl Discovery {
         &self,
         group: &str,
         version: &str,
-        patience: Duration,
+        negative_ttl: Duration,
         wanted: impl Fn(&Kind) -> bool,
     ) -> Result<Option<Arc<Kind>>> {
         let search = |listing: &Listing| {
@@ -76,15 +78,15 @@ impl Discovery {
         let mut listing = shared.lock().await;
         if let Some(listing) = &*listing {
             let found = search(listing);
-            if matches!(found, Ok(Some(_))) || listing.asked.elapsed() < patience {
+            if matches!(found, Ok(Some(_))) || listing.asked.elapsed() < negative_ttl {
                 return found;
             }
         }
-        let asked = Instant::now();
+        let fetched_at = Instant::now();
         match (self.fetch(group, version).await, &*listing) {
             // The kinds that are known stay usable.
             (Err(error), Some(Listing { kinds: Ok(_), .. })) => Err(error),
-            (kinds, _) => search(listing.insert(Listing { kinds, asked })),
+            (kinds, _) => search(listing.insert(Listing { kinds, asked: fetched_at })),
         }
     }
 

@@ -1,6 +1,6 @@
 use windrose_controller::root_cause;
 
-use super::{Target, refusal};
+use super::{Target, error_message};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -11,7 +11,7 @@ pub(crate) enum Error {
     Absent,
     #[error("the object exists")]
     Exists,
-    #[error("the object keeps changing")]
+    #[error("conflict: another writer has changed the object")]
     Changed,
     /// A 404 that does not name the object, and so is no evidence that it is gone.
     #[error("the cluster does not serve this kind")]
@@ -20,7 +20,7 @@ pub(crate) enum Error {
     Refused {
         code: u16,
         message: String,
-        /// A field that only a new object could have as it was sent.
+        /// An immutable field that the request tried to change.
         immutable: Option<String>,
     },
     /// The server could not be asked or could not answer. A write may have happened.
@@ -47,9 +47,9 @@ impl Error {
             409 if status.is_already_exists() => Self::Exists,
             409 if !causes.iter().any(|cause| cause.reason == "FieldManagerConflict") => Self::Changed,
             code => {
-                let immutable = refusal::immutable_field(&status);
+                let immutable = error_message::immutable_field(&status);
                 let message =
-                    refusal::describe(&status, target.is_some_and(|target| target.kind.is_secret()));
+                    error_message::describe(&status, target.is_some_and(|target| target.kind.is_secret()));
                 match code {
                     401 | 408 | 429 | 500.. => Self::Unavailable(message),
                     _ => Self::Refused { code, message, immutable },
@@ -62,7 +62,7 @@ impl Error {
         Self::Unavailable(format!("the cluster's answer cannot be read, at byte {}", error.column()))
     }
 
-    /// The object is not as the writer believed, and a new look at it may succeed.
+    /// Whether the write was based on an outdated read, so that it may succeed after a new one.
     pub(crate) fn is_stale(&self) -> bool {
         matches!(self, Self::Absent | Self::Exists | Self::Changed)
     }

@@ -1,4 +1,4 @@
-//! Caches of objects that no work declares, such as a workload's pods. Each is watched only while it is held.
+//! Caches of objects that no work declares, such as a workload's pods. Each watch runs only while its cache is in use.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Debug;
@@ -18,10 +18,10 @@ use crate::reconcile::Subject;
 
 /// The pods of a large workload change many times a second.
 const DEBOUNCE: Duration = Duration::from_millis(500);
-/// A slower first listing is not waited for. It wakes the work when it comes.
+/// How long to wait for the initial list. A slower one enqueues the work when it arrives.
 const FIRST_LISTING: Duration = Duration::from_secs(2);
 
-/// Which objects of a kind. What is empty selects all.
+/// Selects objects of a kind. An empty field selects all.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Query {
     pub(crate) namespace: String,
@@ -37,6 +37,7 @@ pub(crate) struct Informers<T> {
     running: Mutex<HashMap<Query, Weak<Informer<T>>>>,
 }
 
+/// One watch and its cache. Dropping this stops the watch.
 pub(crate) struct Informer<T> {
     cache: Arc<Cache<T>>,
     _task: AbortOnDropHandle<()>,
@@ -45,25 +46,25 @@ pub(crate) struct Informer<T> {
 struct Cache<T> {
     objects: Mutex<BTreeMap<Key, T>>,
     followers: Mutex<HashSet<Subject>>,
-    /// The first listing has ended, or failed.
+    /// The initial list has completed or failed.
     answered: watch::Sender<bool>,
 }
 
 impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Informers<T> {
-    pub(crate) fn of<K: Resource<DynamicType = ()>>(client: &Client, agent: &Queue<Subject>) -> Self {
+    pub(crate) fn of<K: Resource<DynamicType = ()>>(client: &Client, work_queue: &Queue<Subject>) -> Self {
         let resource = ApiResource::erase::<K>(&());
-        Self { client: client.clone(), resource, agent: agent.clone(), running: Mutex::default() }
+        Self { client: client.clone(), resource, agent: work_queue.clone(), running: Mutex::default() }
     }
 
-    /// Changes wake `work` for as long as the informer lives.
+    /// Returns the informer for `query`. Its changes enqueue `work` for as long as the informer lives.
     pub(crate) async fn follow(&self, query: &Query, work: &Subject) -> Arc<Informer<T>> {
         let existing = self.running.lock().get(query).and_then(Weak::upgrade);
         let is_new = existing.is_none();
         let informer = existing.unwrap_or_else(|| self.start(query));
         informer.cache.followers.lock().insert(work.clone());
         if is_new {
-            let mut answered = informer.cache.answered.subscribe();
-            let _ = tokio::time::timeout(FIRST_LISTING, answered.wait_for(|answered| *answered)).await;
+            let mut is_listed = informer.cache.answered.subscribe();
+            let _ = tokio::time::timeout(FIRST_LISTING, is_listed.wait_for(|is_listed| *is_listed)).await;
         }
         informer
     }
@@ -92,7 +93,7 @@ impl<T> Informer<T> {
 }
 
 impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Cache<T> {
-    async fn fill(self: Arc<Self>, watch: Watch, agent: Queue<Subject>) {
+    async fn fill(self: Arc<Self>, watch: Watch, work_queue: Queue<Subject>) {
         let mut changes = watch.changes::<T>().boxed();
         while let Some(change) = changes.next().await {
             match change {
@@ -106,7 +107,7 @@ impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Cache<T> {
                     continue;
                 }
             }
-            self.followers.lock().iter().for_each(|work| agent.add_within(work.clone(), DEBOUNCE));
+            self.followers.lock().iter().for_each(|work| work_queue.add_within(work.clone(), DEBOUNCE));
         }
     }
 }

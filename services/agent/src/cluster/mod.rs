@@ -1,13 +1,13 @@
-//! The managed cluster: its kinds, its objects, and what is known about them.
+//! Access to the managed cluster: discovery, requests for objects of any kind, and caches of those objects.
 
 mod api;
+mod cached_object;
+mod contents;
 mod discovery;
 mod error;
+mod error_message;
 mod informer;
 mod object;
-mod occupants;
-mod refusal;
-mod sightings;
 mod tracker;
 
 pub(crate) use api::{Api, FIELD_MANAGER, Mode};

@@ -1,3 +1,5 @@
+//! The kind, the address and the content of an object on the managed cluster.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -19,7 +21,7 @@ pub(crate) struct Kind {
     pub(crate) name: String,
     pub(crate) plural: String,
     pub(crate) namespaced: bool,
-    /// It has a status subresource, so some controller is expected to report on it.
+    /// The kind has a status subresource, so some controller is expected to report on its objects.
     pub(crate) has_status: bool,
 }
 
@@ -96,7 +98,7 @@ impl Target {
         }
     }
 
-    /// Its entry in a record.
+    /// The object's entry in an AppliedManifestWork's inventory.
     pub(crate) fn entry(&self, uid: &str) -> AppliedResource {
         let ResourceIdentifier { group, resource, namespace, name } = self.id();
         AppliedResource {
@@ -117,13 +119,13 @@ impl fmt::Display for Target {
     }
 }
 
-/// One version of an object on the cluster. It is kept as text, a fraction of the size of its tree.
+/// One version of an object on the cluster. It is kept as JSON text, which is a fraction of the size of a `Value`.
 #[derive(Deserialize)]
 #[serde(try_from = "Box<RawValue>")]
 pub(crate) struct Live {
     pub(crate) uid: String,
     pub(crate) version: String,
-    /// It has the label that the agent's watches select.
+    /// The object has the label that the agent's watches select.
     pub(super) labelled: bool,
     json: Box<RawValue>,
 }
@@ -131,13 +133,13 @@ pub(crate) struct Live {
 impl Live {
     pub(crate) fn parse(&self, kind: &Kind) -> Result<Value> {
         let mut object = self.view()?;
-        // The items of a list do not say what they are.
+        // The items of a list have no apiVersion and kind.
         json::set(&mut object, &["apiVersion"], kind.api_version().into());
         json::set(&mut object, &["kind"], kind.name.as_str().into());
         Ok(object)
     }
 
-    /// Makes a write conditional on this version.
+    /// The uid and resource version that make a write conditional on this version.
     pub(crate) fn guard(&self) -> (&str, &str) {
         (&self.uid, &self.version)
     }
@@ -146,7 +148,8 @@ impl Live {
         serde_json::from_str(self.json.get()).map_err(|error| Error::unreadable(&error))
     }
 
-    /// Versions are numbers on every server that stores in etcd. Others are taken to arrive in order.
+    /// Resource versions are numbers on every server that stores in etcd. Other versions are assumed to arrive in
+    /// order.
     pub(super) fn is_older_than(&self, other: &Self) -> bool {
         matches!((self.version.parse::<u128>(), other.version.parse()), (Ok(ours), Ok(theirs)) if ours < theirs)
     }
@@ -188,7 +191,7 @@ impl fmt::Debug for Live {
 
 #[cfg(test)]
 impl Kind {
-    /// From words such as "apps/v1 Deployment".
+    /// Parses text such as "apps/v1 Deployment".
     pub(crate) fn named(words: &str) -> Arc<Self> {
         let (api_version, name) = words.split_once(' ').unwrap();
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));

@@ -1,8 +1,8 @@
-//! Keeps the objects of the works current, and wakes a work when one of them changes.
+//! Caches the works' objects, and enqueues a work when one of its objects changes.
 //!
-//! Written objects carry a label, and one watch for each kind selects it, so other objects cost
-//! nothing. An object that the agent may not write gets a watch by name. Whatever no watch covers is
-//! trusted for one sync interval.
+//! Written objects carry a label, and one watch for each kind selects that label, so other objects cost nothing. An
+//! object that the agent may not write gets a watch by name. An object that no watch covers is cached for one sync
+//! interval.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -15,22 +15,23 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use windrose_controller::{Backoff, Change, Key, Queue, Watch};
 
-use super::sightings::{Sighting, Trust};
+use super::cached_object::{Sighting, Trust};
 use super::{Api, Kind, Live, Result, Target};
 use crate::content::WATCH_LABEL;
 use crate::reconcile::Subject;
 
 const RECONNECT: Backoff = Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(15) };
-/// Rights are seldom granted, and polling covers the wait.
+/// Missing permissions are seldom granted soon, and the objects are polled meanwhile.
 const RETRY_FORBIDDEN: Duration = Duration::from_secs(60);
-/// An API server that is starting refuses everyone for a moment.
+/// An API server that is starting answers 403 for a moment, so this many in a row are retried with the usual backoff.
 const DOUBTED_REFUSALS: u32 = 5;
-/// The first listing only spares requests, so a slow one is not waited for.
+/// How long to wait for the initial list. It only saves requests, so a reconcile can go ahead without it.
 const FIRST_LISTING: Duration = Duration::from_secs(5);
 
-/// A kind, and the one object of a watch by name.
+/// What a watch covers: the labelled objects of a kind or, with a key, that one object.
 type Scope = (Arc<Kind>, Option<Key>);
 
+/// Starts the watches that the works' objects need, and shares them among the works.
 pub(crate) struct Tracker {
     api: Api,
     agent: Queue<Subject>,
@@ -39,13 +40,14 @@ pub(crate) struct Tracker {
     feeds: Mutex<HashMap<Scope, Weak<Feed>>>,
 }
 
-/// A watch, for as long as some work needs it.
+/// Keeps one watch running. It is dropped when no work needs the watch.
 struct Feed {
     state: Arc<State>,
     _task: Option<AbortOnDropHandle<()>>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
+/// The objects of one watch, shared between the watch's task and the works.
 struct State {
     api: Api,
     agent: Queue<Subject>,
@@ -63,13 +65,14 @@ enum Link {
     Down,
 }
 
+/// One object, and the works to enqueue when it changes.
 #[derive(Default)]
 struct Entry {
     sighting: Sighting,
     followers: Vec<Subject>,
 }
 
-/// One work's interest in one object. It ends when this is dropped.
+/// One work's cached access to one object. Until this is dropped, changes to the object enqueue the work.
 pub(crate) struct Tracked {
     pub(crate) target: Target,
     feed: Arc<Feed>,
@@ -77,33 +80,33 @@ pub(crate) struct Tracked {
 }
 
 impl Tracker {
-    pub(crate) fn new(api: Api, agent: Queue<Subject>, interval: Duration, watches_by_name: u16) -> Self {
+    pub(crate) fn new(api: Api, work_queue: Queue<Subject>, interval: Duration, watches_by_name: u16) -> Self {
         let watches_by_name = Arc::new(Semaphore::new(watches_by_name.into()));
-        Self { api, agent, interval, watches_by_name, feeds: Mutex::default() }
+        Self { api, agent: work_queue, interval, watches_by_name, feeds: Mutex::default() }
     }
 
     /// `by_name` is for an object that will not get the label.
     pub(crate) async fn track(&self, target: &Target, by_name: bool, work: &Subject) -> Tracked {
-        let feed = self.feed((target.kind.clone(), by_name.then(|| target.key.clone())));
-        feed.state.entries.lock().entry(target.key.clone()).or_default().followers.push(work.clone());
-        let tracked = Tracked { target: target.clone(), feed, work: work.clone() };
-        let link = &tracked.feed.state.link;
-        if *link.borrow() == Link::Starting {
-            let mut link = link.subscribe();
+        let handle = self.feed((target.kind.clone(), by_name.then(|| target.key.clone())));
+        handle.state.entries.lock().entry(target.key.clone()).or_default().followers.push(work.clone());
+        let tracked = Tracked { target: target.clone(), feed: handle, work: work.clone() };
+        let status = &tracked.feed.state.link;
+        if *status.borrow() == Link::Starting {
+            let mut status = status.subscribe();
             let deadline = tracked.feed.state.started + FIRST_LISTING;
-            let _ = tokio::time::timeout_at(deadline, link.wait_for(|link| *link != Link::Starting)).await;
+            let _ = tokio::time::timeout_at(deadline, status.wait_for(|status| *status != Link::Starting)).await;
         }
         tracked
     }
 
     fn feed(&self, scope: Scope) -> Arc<Feed> {
-        let mut feeds = self.feeds.lock();
-        if let Some(feed) = feeds.get(&scope).and_then(Weak::upgrade) {
-            return feed;
+        let mut watches = self.feeds.lock();
+        if let Some(handle) = watches.get(&scope).and_then(Weak::upgrade) {
+            return handle;
         }
         let permit = scope.1.as_ref().and_then(|_| self.watches_by_name.clone().try_acquire_owned().ok());
         let watched = scope.1.is_none() || permit.is_some();
-        let state = Arc::new(State {
+        let cache = Arc::new(State {
             api: self.api.clone(),
             agent: self.agent.clone(),
             interval: self.interval,
@@ -112,21 +115,22 @@ impl Tracker {
             link: watch::Sender::new(if watched { Link::Starting } else { Link::Down }),
             entries: Mutex::default(),
         });
-        let task = watched.then(|| AbortOnDropHandle::new(tokio::spawn(state.clone().follow())));
-        let feed = Arc::new(Feed { state, _task: task, _permit: permit });
-        if feeds.len() == feeds.capacity() {
-            feeds.retain(|_, feed| feed.strong_count() > 0);
+        let task = watched.then(|| AbortOnDropHandle::new(tokio::spawn(cache.clone().follow())));
+        let handle = Arc::new(Feed { state: cache, _task: task, _permit: permit });
+        if watches.len() == watches.capacity() {
+            watches.retain(|_, handle| handle.strong_count() > 0);
         }
-        feeds.insert(scope, Arc::downgrade(&feed));
-        feed
+        watches.insert(scope, Arc::downgrade(&handle));
+        handle
     }
 }
 
 impl State {
-    /// Starts over with a listing after each interruption. A resumed watch would not say that it works.
+    /// Runs the watch, and relists after each interruption. A resumed watch would give no sign that it is working
+    /// again.
     async fn follow(self: Arc<Self>) {
         let mut failures = 0;
-        let mut refusals = 0;
+        let mut forbidden_count = 0;
         loop {
             let started = Instant::now();
             let error = self.follow_until_interrupted().await;
@@ -138,8 +142,8 @@ impl State {
             }
             self.lose_link();
             let forbidden = matches!(error, Some(kube::Error::Api(status)) if status.is_forbidden());
-            refusals = if forbidden { refusals + 1 } else { 0 };
-            tokio::time::sleep(pause(failures, refusals)).await;
+            forbidden_count = if forbidden { forbidden_count + 1 } else { 0 };
+            tokio::time::sleep(pause(failures, forbidden_count)).await;
         }
     }
 
@@ -170,7 +174,7 @@ impl State {
                     }
                 }
                 Change::Synced => {
-                    // What the listing lacks may have gone before the watch ever knew of it.
+                    // An object that the list lacks may have been deleted before the watch ever reported it.
                     self.entries.lock().retain(|_, entry| {
                         let unlisted = matches!(entry.sighting.trust, Trust::Fetched(_))
                             && entry.sighting.object.as_deref().is_some_and(|object| self.selects(object));
@@ -183,7 +187,7 @@ impl State {
         }
     }
 
-    /// What was watched until now is good for one interval, so a short break costs no reads.
+    /// Objects that were watched until now stay valid for one interval, so a short interruption costs no reads.
     fn lose_link(&self) {
         let mut entries = self.entries.lock();
         let now = Instant::now();
@@ -196,7 +200,7 @@ impl State {
         }
     }
 
-    /// Returns whether any work follows the entry.
+    /// Marks the entry as stale and enqueues its works. Returns whether it has any.
     fn doubt(&self, entry: &mut Entry) -> bool {
         entry.sighting.doubt();
         self.wake(entry, Duration::ZERO);
@@ -211,9 +215,9 @@ impl State {
         self.scope.1.is_some() || object.labelled
     }
 
-    fn covers(&self, sighting: &Sighting) -> bool {
+    fn covers(&self, cached: &Sighting) -> bool {
         *self.link.borrow() == Link::Up
-            && sighting.object.as_deref().is_none_or(|object| self.selects(object))
+            && cached.object.as_deref().is_none_or(|object| self.selects(object))
     }
 }
 
@@ -226,12 +230,12 @@ impl Tracked {
         self.feed.state.scope.1.is_some()
     }
 
-    /// Whether nobody has looked for the object yet, and no watch has reported it.
+    /// Whether the object has been neither fetched nor reported by a watch yet.
     pub(crate) fn is_unknown(&self) -> bool {
         self.with(|entry| entry.sighting.trust == Trust::Unknown)
     }
 
-    /// Whether a change to the object will wake the work. If not, the work must poll.
+    /// Whether a change to the object will enqueue the work. If not, the work must poll.
     pub(crate) fn is_watched(&self) -> bool {
         self.with(|entry| entry.sighting.trust != Trust::Doubted && self.feed.state.covers(&entry.sighting))
     }
@@ -241,34 +245,34 @@ impl Tracked {
         self.with(|entry| entry.sighting.object.clone())
     }
 
-    /// The object, or that there is none, from memory where that can be trusted.
+    /// The object, or `None` if it does not exist. It comes from the cache if that is fresh.
     pub(crate) async fn read(&self) -> Result<Option<Arc<Live>>> {
-        let state = &self.feed.state;
-        let (known, revision) = self.with(|Entry { sighting, .. }| {
-            let trusted = match sighting.trust {
+        let cache = &self.feed.state;
+        let (known, revision) = self.with(|Entry { sighting: cached, .. }| {
+            let is_fresh = match cached.trust {
                 Trust::Unknown | Trust::Doubted => false,
                 Trust::Watched => true,
-                Trust::Fetched(at) => state.covers(sighting) || at.elapsed() < state.interval,
+                Trust::Fetched(at) => cache.covers(cached) || at.elapsed() < cache.interval,
             };
-            (trusted.then(|| sighting.object.clone()), sighting.revision)
+            (is_fresh.then(|| cached.object.clone()), cached.revision)
         });
         if let Some(known) = known {
             return Ok(known);
         }
-        let answer = state.api.get(&self.target).await?;
-        self.store(revision, answer.clone());
-        Ok(answer)
+        let response = cache.api.get(&self.target).await?;
+        self.store(revision, response.clone());
+        Ok(response)
     }
 
-    /// Runs a write to the object and remembers the result. After a failure the next read asks the server.
+    /// Runs a write to the object and caches the result. After a failure the next read asks the server.
     pub(crate) async fn write(&self, write: impl Future<Output = Result<Arc<Live>>>) -> Result<Arc<Live>> {
         let revision = self.with(|entry| entry.sighting.revision);
-        let answer = write.await;
-        match &answer {
+        let response = write.await;
+        match &response {
             Ok(object) => self.store(revision, Some(object.clone())),
             Err(_) => self.doubt(),
         }
-        answer
+        response
     }
 
     /// Makes the next read ask the server.
@@ -276,10 +280,10 @@ impl Tracked {
         self.with(|entry| entry.sighting.doubt());
     }
 
-    fn store(&self, revision: u64, answer: Option<Arc<Live>>) {
+    fn store(&self, revision: u64, response: Option<Arc<Live>>) {
         self.with(|entry| {
-            // The watch's report of this version will not count as news, so other works hear of it here.
-            if entry.sighting.answered(revision, answer, Instant::now()) {
+            // The watch event for this version will be ignored as a duplicate, so the other works are enqueued here.
+            if entry.sighting.answered(revision, response, Instant::now()) {
                 let others = entry.followers.iter().filter(|work| **work != self.work);
                 others.for_each(|work| self.feed.state.agent.add(work.clone()));
             }
@@ -298,16 +302,16 @@ impl Drop for Tracked {
         if let Some(position) = entry.followers.iter().position(|work| *work == self.work) {
             entry.followers.swap_remove(position);
         }
-        // The watch removes the entries that it made, when their objects go.
+        // The watch removes the entries that it made, when their objects are deleted.
         if entry.followers.is_empty() && entry.sighting.trust != Trust::Watched {
             entries.remove(&self.target.key);
         }
     }
 }
 
-/// Before the next try at a watch that has failed, and been forbidden, so many times in a row.
-fn pause(failures: u32, refusals: u32) -> Duration {
-    if refusals > DOUBTED_REFUSALS { RETRY_FORBIDDEN } else { RECONNECT.after(failures) }
+/// The delay before restarting a watch, from how many times in a row it has failed and has been forbidden.
+fn pause(failures: u32, forbidden_count: u32) -> Duration {
+    if forbidden_count > DOUBTED_REFUSALS { RETRY_FORBIDDEN } else { RECONNECT.after(failures) }
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::json;
 
-/// A digest of the values that an object has in the declared fields. It lives only in memory.
+/// A hash of the values that an object has in the declared fields. It is never stored.
 ///
 /// The server and its webhooks rewrite values ("0.5" becomes "500m"), so an object is compared with
 /// the fingerprint of our last write, not with the manifest.
@@ -14,10 +14,10 @@ use crate::json;
 pub(crate) struct Fingerprint(u64);
 
 impl Fingerprint {
-    pub(super) fn new(declared: &Value, live: &Value, more: impl Hash) -> Self {
+    pub(super) fn new(declared: &Value, live: &Value, extra: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
         project(declared, live, &mut hasher);
-        more.hash(&mut hasher);
+        extra.hash(&mut hasher);
         Self(hasher.finish())
     }
 }
@@ -40,7 +40,7 @@ fn project(declared: &Value, live: &Value, hasher: &mut DefaultHasher) {
 pub(super) fn difference<'a>(declared: &'a Value, live: &Value) -> Option<Vec<&'a str>> {
     let same = match declared {
         Value::Null => true,
-        // Being there is all that `emptyDir: {}` has to say.
+        // An empty map, such as `emptyDir: {}`, only has to exist.
         Value::Object(fields) if fields.is_empty() => live.is_object(),
         Value::Object(fields) => {
             return fields.iter().find_map(|(key, field)| {

@@ -16,12 +16,13 @@ use crate::cluster::{FIELD_MANAGER, Kind};
 use crate::json;
 use crate::lifecycle::{add_result_finalizer, has_result_finalizer};
 
-/// A digest of the last manifest written, less its metadata. It tells a new manifest from drift, even after
-/// a restart.
+/// A hash of the last manifest written, without its metadata. It distinguishes a new manifest from drift, even after a
+/// restart.
 const BODY_DIGEST: &[&str] = &["metadata", "annotations", "windrose.dev/manifest-digest"];
 /// The [`FieldSet`] of the last manifest written, as JSON.
 const APPLIED_FIELDS: &[&str] = &["metadata", "annotations", "windrose.dev/applied-fields"];
-/// An object's annotations may come to 256 KiB. Past this size, its `managedFields` serve in place of ours.
+/// An object's annotations are limited to 256 KiB. Past this size, its `managedFields` are used in place of
+/// [`APPLIED_FIELDS`].
 const MAX_APPLIED_FIELDS_BYTES: usize = 100_000;
 const SPEC_HASH: &[&str] = &["metadata", "annotations", "open-cluster-management.io/config-spec-hash"];
 
@@ -34,9 +35,10 @@ pub(crate) enum Unusable {
     IgnoreFields(String),
 }
 
+/// The desired state of one object. It detects drift, and builds the body of each kind of write.
 pub(crate) struct Desired {
     kind: Arc<Kind>,
-    /// What creating the object sends, but for the marks.
+    /// The body of a create, without the [`OwnershipMarks`].
     body: Value,
     /// The fields whose change is drift.
     declared: Value,
@@ -46,7 +48,7 @@ pub(crate) struct Desired {
     keeps_result: bool,
 }
 
-/// What about a manifest an object has yet to get.
+/// The part of a manifest that has changed since it was last written to its object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Novelty {
     Body,
@@ -54,13 +56,14 @@ pub(crate) enum Novelty {
     Metadata,
 }
 
+/// How an object is written, by its update strategy and its kind.
 enum Method {
-    /// With no update strategy.
+    /// A three-way merge, which is the default.
     Merge,
     CreateOnly,
     Update,
     Apply(ServerSideApply),
-    /// With the body less its ignored fields.
+    /// A server-side apply with `ignoreFields`. The value is the body without those fields.
     ApplyIgnoring(ServerSideApply, Value),
 }
 
@@ -115,7 +118,7 @@ impl Desired {
         }
     }
 
-    /// `None` if `live` has got this manifest. `applied` says that it is known to have.
+    /// `None` if this manifest has been written to `live`. `applied` says that this is already known.
     pub(crate) fn novelty(&self, live: &Value, applied: bool) -> Option<Novelty> {
         let differs = |path| json::get(live, path) != json::get(&self.body, path);
         let lacks = |path| json::get(live, path).is_null();
@@ -136,11 +139,11 @@ impl Desired {
         }
     }
 
-    /// Whether some agent has written this very manifest to `live`, as far as the object shows.
+    /// Whether some agent has written exactly this manifest to `live`, as far as the object shows.
     pub(crate) fn was_written_to(&self, live: &Value) -> bool {
         match json::get(live, BODY_DIGEST) {
             Value::Null => self.difference(live).is_none(),
-            digest => digest == json::get(&self.body, BODY_DIGEST),
+            hash => hash == json::get(&self.body, BODY_DIGEST),
         }
     }
 
@@ -150,10 +153,10 @@ impl Desired {
         Fingerprint::new(&declared, &self.compared_part(live, &declared), unwanted)
     }
 
-    /// The first declared field that `live` does not have as written, as its keys.
+    /// The path of the first declared field in which `live` differs from the manifest.
     pub(crate) fn difference(&self, live: &Value) -> Option<Vec<String>> {
         let declared = self.declared_for(live);
-        let unwanted = self.unwanted_on(live).next().map(|(place, key)| vec!["metadata", place, key]);
+        let unwanted = self.unwanted_on(live).next().map(|(field, key)| vec!["metadata", field, key]);
         let path =
             unwanted.or_else(|| compare::difference(&declared, &self.compared_part(live, &declared)))?;
         Some(path.into_iter().map(str::to_owned).collect())
@@ -177,10 +180,10 @@ impl Desired {
         if field == "spec" && !changed.is_empty() { changed.join(", ") } else { field.to_owned() }
     }
 
-    /// The field manager that wrote a field in our place.
+    /// The field manager, other than ours, that last wrote a field.
     pub(crate) fn rival<'a>(&self, live: &'a Value, field: &[String]) -> Option<&'a str> {
-        let ours = self.server_side().map_or(FIELD_MANAGER, |settings| &settings.field_manager);
-        compare::manager_of(live, &field.iter().map(String::as_str).collect::<Vec<_>>(), ours)
+        let our_manager = self.server_side().map_or(FIELD_MANAGER, |settings| &settings.field_manager);
+        compare::manager_of(live, &field.iter().map(String::as_str).collect::<Vec<_>>(), our_manager)
     }
 
     /// Makes a Job that would remove itself wait until the agent has seen how it ended.
@@ -197,7 +200,7 @@ impl Desired {
         body
     }
 
-    /// `live` with the declared fields put right and all else as it is.
+    /// `live` with the declared fields restored, and all others unchanged.
     pub(crate) fn repair(&self, live: &Value, marks: Marks<'_>) -> Value {
         let mut next = live.clone();
         let declared = self.declared_for(live);
@@ -208,18 +211,18 @@ impl Desired {
         self.finish(next, live, marks)
     }
 
-    /// `live` with a new manifest.
-    pub(crate) fn update(&self, live: &Value, novelty: Novelty, marks: Marks<'_>) -> Value {
-        self.update_with(live, novelty, marks, Lists::of(&self.kind))
+    /// `live`, updated to a new manifest.
+    pub(crate) fn update(&self, live: &Value, change: Novelty, marks: Marks<'_>) -> Value {
+        self.update_with(live, change, marks, Lists::of(&self.kind))
     }
 
-    /// The same without what others have added to the declared lists, for when the server finds that the two
-    /// do not go together: a probe with two handlers, or two ports of one name.
+    /// Like [`Self::update_body`], but it drops what others have added to the declared lists. It is for a merge that
+    /// the server rejects, such as a probe with two handlers, or two ports of one name.
     pub(crate) fn overwrite(&self, live: &Value, marks: Marks<'_>) -> Value {
         self.update_with(live, Novelty::Body, marks, Lists::Replaced)
     }
 
-    /// A new object to stand in for `live`, with what others have written to it.
+    /// A new object to replace `live`, which keeps what others have written to it.
     pub(crate) fn recreation(&self, live: &Value, marks: Marks<'_>) -> Value {
         let mut next = self.update(live, Novelty::Body, marks);
         for field in SERVER_METADATA.into_iter().chain(["uid"]) {
@@ -246,15 +249,15 @@ impl Desired {
         if has_result_finalizer(live) {
             add_result_finalizer(&mut next);
         }
-        for guard in ["uid", "resourceVersion"] {
-            json::set(&mut next, &["metadata", guard], live["metadata"][guard].clone());
+        for precondition in ["uid", "resourceVersion"] {
+            json::set(&mut next, &["metadata", precondition], live["metadata"][precondition].clone());
         }
         next
     }
 
     fn finish(&self, mut next: Value, live: &Value, marks: Marks<'_>) -> Value {
-        for (place, key) in &self.unwanted {
-            json::remove(&mut next, &["metadata", place, key]);
+        for (field, key) in &self.unwanted {
+            json::remove(&mut next, &["metadata", field, key]);
         }
         json::remove(&mut next, &["metadata", "managedFields"]);
         kinds::carry_over(&self.kind, &mut next, live);
@@ -262,8 +265,8 @@ impl Desired {
         next
     }
 
-    fn update_with(&self, live: &Value, novelty: Novelty, marks: Marks<'_>, lists: Lists) -> Value {
-        let mut next = match (&self.method, novelty) {
+    fn update_with(&self, live: &Value, change: Novelty, marks: Marks<'_>, lists: Lists) -> Value {
+        let mut next = match (&self.method, change) {
             (Method::Update, Novelty::Body) => {
                 let kept = ["apiVersion", "kind", "metadata", "status"].into_iter();
                 kept.filter_map(|field| Some((field, live.get(field)?.clone()))).collect()
@@ -271,28 +274,28 @@ impl Desired {
             _ => live.clone(),
         };
         json::remove(&mut next, APPLIED_FIELDS);
-        merge::merge(&mut next, &self.for_cluster(&self.body, live), &self.previous(live, novelty), lists);
+        merge::merge(&mut next, &self.for_cluster(&self.body, live), &self.previous(live, change), lists);
         self.finish(next, live, marks)
     }
 
     /// The fields that the last manifest of `live` declared.
-    fn previous(&self, live: &Value, novelty: Novelty) -> FieldSet {
+    fn previous(&self, live: &Value, change: Novelty) -> FieldSet {
         serde_json::from_str(json::text(json::get(live, APPLIED_FIELDS))).unwrap_or_else(|_| {
             let written = FieldSet::written_by_predecessor(live, Lists::of(&self.kind));
             // With the same body as before, nothing in it is left over, and no pod may restart.
-            if novelty == Novelty::Metadata { written.only_metadata() } else { written }
+            if change == Novelty::Metadata { written.only_metadata() } else { written }
         })
     }
 
     /// Whether an earlier agent has written a label or an annotation that the manifest no longer has.
     fn has_lost_metadata(&self, live: &Value) -> bool {
         let previous = self.previous(live, Novelty::Metadata);
-        ["labels", "annotations"].into_iter().any(|place| {
+        ["labels", "annotations"].into_iter().any(|field| {
             previous
                 .child("metadata")
-                .child(place)
+                .child(field)
                 .keys()
-                .any(|key| self.body["metadata"][place][key].is_null())
+                .any(|key| self.body["metadata"][field][key].is_null())
         })
     }
 
@@ -332,7 +335,7 @@ impl Desired {
         declared
     }
 
-    /// `fields` without those on which the cluster has the last word.
+    /// `fields` without those that the cluster's controllers manage.
     fn for_cluster<'a>(&self, fields: &'a Value, live: &Value) -> Cow<'a, Value> {
         let mut fields = Cow::Borrowed(fields);
         if matches!(self.method, Method::Merge | Method::Update) && self.kind.group.ends_with(".k8s.io") {
@@ -344,7 +347,8 @@ impl Desired {
         fields
     }
 
-    /// Under a merge, an item that someone else adds to a list is no drift.
+    /// The part of `live` that is checked for drift. Under a merge, an item that someone else adds to a list is not
+    /// drift.
     fn compared_part<'a>(&self, live: &'a Value, declared: &Value) -> Cow<'a, Value> {
         match (&self.method, Lists::of(&self.kind)) {
             (Method::Merge, lists) if lists != Lists::Replaced => {
@@ -355,8 +359,8 @@ impl Desired {
     }
 
     fn unwanted_on<'a>(&'a self, live: &Value) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let unwanted = self.unwanted.iter().map(|(place, key)| (*place, key.as_str()));
-        unwanted.filter(|(place, key)| live["metadata"][place].get(key).is_some())
+        let unwanted = self.unwanted.iter().map(|(field, key)| (*field, key.as_str()));
+        unwanted.filter(|(field, key)| live["metadata"][field].get(key).is_some())
     }
 }
 

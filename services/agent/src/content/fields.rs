@@ -30,6 +30,7 @@ pub(super) struct FieldSet {
 
 /// The parts of an object's `managedFields` that describe one of its values.
 struct Managers<'a> {
+    /// The entries of earlier agents and of Helm.
     predecessors: Vec<&'a Value>,
     others: Vec<&'a Value>,
 }
@@ -44,8 +45,8 @@ impl FieldSet {
         fields
     }
 
-    /// What an earlier agent or a Helm release wrote, by the object's `managedFields`. That includes defaults,
-    /// which the server fills in again.
+    /// The fields that an earlier agent or a Helm release wrote, by the object's `managedFields`. They include
+    /// defaults, which the server fills in again.
     pub(super) fn written_by_predecessor(live: &Value, lists: Lists) -> Self {
         let mut managers = Managers { predecessors: Vec::new(), others: Vec::new() };
         for entry in json::items(&live["metadata"]["managedFields"]) {
@@ -59,12 +60,15 @@ impl FieldSet {
         fields.children.remove("status");
         if let Some(metadata) = fields.children.get_mut("metadata") {
             metadata.children.retain(|key, _| key == "labels" || key == "annotations");
-            // Helm's marks keep the way back to it open.
-            let is_a_mark = |key: &str| {
+            // Helm's labels and annotations stay, so that Helm can take the object back.
+            let is_ownership_key = |key: &str| {
                 key.starts_with("meta.helm.sh/")
                     || ["app.kubernetes.io/managed-by", WATCH_LABEL, OWNED_LABEL].contains(&key)
             };
-            metadata.children.values_mut().for_each(|keys| keys.children.retain(|key, _| !is_a_mark(key)));
+            metadata
+                .children
+                .values_mut()
+                .for_each(|keys| keys.children.retain(|key, _| !is_ownership_key(key)));
         }
         fields
     }
@@ -88,7 +92,7 @@ impl FieldSet {
         self.children.keys().map(String::as_str)
     }
 
-    /// `map` is the value of the field `name`, or an item of that list.
+    /// The fields of `map`, which is the value of the field `name`, or an item of that list.
     fn below(name: &str, map: &Value, lists: Lists) -> Self {
         let child = |(key, value): (&String, &Value)| {
             let fields = match (value, lists.merge_key(name, key)) {
@@ -103,7 +107,7 @@ impl FieldSet {
         json::entries(map).filter(|(_, value)| !value.is_null()).map(child).collect()
     }
 
-    /// The same, as far as the predecessors own it.
+    /// Like [`Self::below`], but only the fields that the predecessors own.
     fn managed(name: &str, map: &Value, managers: &Managers<'_>, lists: Lists) -> Self {
         let child = |(key, value): (&String, &Value)| {
             let managers = managers.below(|fields| fields.get(format!("f:{key}")))?;
@@ -113,7 +117,7 @@ impl FieldSet {
                 (Value::Object(_), _) if lists_no_keys && ATOMIC_MAPS.contains(&key.as_str()) => {
                     Self::below(key, value, lists)
                 }
-                // It was created empty, and others have filled it.
+                // The map was created empty, and others have filled it.
                 (Value::Object(entries), _) if lists_no_keys && !entries.is_empty() => return None,
                 (Value::Array(items), Some(merge_key)) => {
                     let owned = |(item_key, item)| {
@@ -137,7 +141,7 @@ impl FromIterator<(String, FieldSet)> for FieldSet {
 }
 
 impl<'a> Managers<'a> {
-    /// For a part of the value. `None` if no predecessor owns anything of that.
+    /// Narrows to a part of the value. `None` if no predecessor owns anything in that part.
     fn below(&self, part: impl Fn(&'a Value) -> Option<&'a Value>) -> Option<Self> {
         let narrow = |all: &[&'a Value]| all.iter().copied().filter_map(&part).collect::<Vec<_>>();
         let predecessors = narrow(&self.predecessors);

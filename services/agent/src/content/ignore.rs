@@ -9,7 +9,7 @@ use windrose_expr::{jq, jsonpath, pointer};
 
 use crate::json;
 
-/// Each has a limit of its own on its cost, so this bounds what one manifest can cost.
+/// Each expression has its own cost limit, so this bounds what one manifest can cost.
 const MAX_EXPRESSIONS: usize = 64;
 
 /// The manifest without the fields that are sent only at creation.
@@ -70,7 +70,7 @@ fn print(value: &Value, text: &mut String) {
     }
 }
 
-/// Puts back, with their live values, the ignored fields that our own manager still holds.
+/// Puts back, with their live values, the ignored fields that our field manager still owns.
 ///
 /// The server removes a field that its only manager stops sending. Without this, an ignored replica
 /// count that no autoscaler has touched yet would fall to 1 at the second apply.
@@ -83,16 +83,16 @@ pub(super) fn keep_held(stripped: &mut Value, full: &Value, live: &Value, manage
     }
 }
 
-/// `held` is the part of our manager's field set that describes `live`.
-fn restore(stripped: &mut Value, full: &Value, live: &Value, held: &Value) {
-    // An empty set stands for a value that is held as a whole.
-    let whole = json::entries(held).next().is_none();
+/// `owned` is the part of our manager's field set that describes `live`.
+fn restore(stripped: &mut Value, full: &Value, live: &Value, owned: &Value) {
+    // An empty set stands for a value that is owned as a whole.
+    let whole = json::entries(owned).next().is_none();
     match stripped {
         Value::Object(fields) => {
             for (key, declared) in json::entries(full) {
-                let held = if whole { Some(held) } else { held.get(format!("f:{key}")) };
-                match (fields.get_mut(key), live.get(key), held) {
-                    (Some(field), Some(live), Some(held)) => restore(field, declared, live, held),
+                let owned = if whole { Some(owned) } else { owned.get(format!("f:{key}")) };
+                match (fields.get_mut(key), live.get(key), owned) {
+                    (Some(field), Some(live), Some(owned)) => restore(field, declared, live, owned),
                     (None, Some(live), Some(_)) => drop(fields.insert(key.clone(), live.clone())),
                     _ => {}
                 }
@@ -106,11 +106,11 @@ fn restore(stripped: &mut Value, full: &Value, live: &Value, held: &Value) {
                     .iter_mut()
                     .zip(full)
                     .zip(live)
-                    .for_each(|((item, full), live)| restore(item, full, live, held));
+                    .for_each(|((item, full), live)| restore(item, full, live, owned));
             }
         }
         Value::Array(items) => {
-            for (key, held) in json::entries(held) {
+            for (key, owned) in json::entries(owned) {
                 let Some(key) = key.strip_prefix("k:").and_then(|key| serde_json::from_str(key).ok()) else {
                     continue;
                 };
@@ -120,7 +120,7 @@ fn restore(stripped: &mut Value, full: &Value, live: &Value, held: &Value) {
                 let [declared, live] =
                     [full, live].map(|list| json::items(list).iter().find(|item| has_key(item)));
                 match (items.iter_mut().find(|item| has_key(item)), declared, live) {
-                    (Some(item), Some(declared), Some(live)) => restore(item, declared, live, held),
+                    (Some(item), Some(declared), Some(live)) => restore(item, declared, live, owned),
                     (None, Some(_), Some(live)) => items.push(live.clone()),
                     _ => {}
                 }

@@ -12,12 +12,12 @@ const DEFAULT_CLASS: &[&str] = &["metadata", "annotations", "storageclass.kubern
 const JOB_LABELS: [&str; 4] =
     ["controller-uid", "job-name", "batch.kubernetes.io/controller-uid", "batch.kubernetes.io/job-name"];
 
-/// The cluster fills in much of these, so even the Update strategy merges them.
+/// The cluster fills in many fields of these kinds, so even the Update strategy merges them.
 pub(super) fn is_never_replaced(kind: &Kind) -> bool {
     matches!(kind.pair(), ("", "Namespace" | "ServiceAccount" | "Pod"))
 }
 
-/// Nothing is lost when one of these is deleted and created again with the same content.
+/// Whether an object of the kind can be deleted and created again, with the same content, at no loss.
 pub(crate) fn is_recreatable(kind: &Kind) -> bool {
     matches!(
         kind.pair(),
@@ -30,12 +30,12 @@ pub(crate) fn is_recreatable(kind: &Kind) -> bool {
     )
 }
 
-/// Deleting one of these deletes data, or other objects.
+/// Whether deleting an object of the kind deletes data, or other objects.
 pub(crate) fn holds_data(kind: &Kind) -> bool {
     Retention::of_kind(&kind.group, &kind.name) != Retention::Delete
 }
 
-/// The exceptions in a spec of which the server refuses a change as a whole.
+/// Whether a field of `spec` may change, for the kinds whose validation error names only `spec` as a whole.
 pub(super) fn is_mutable(kind: &Kind, field: &str) -> bool {
     match kind.pair() {
         ("apps", "StatefulSet") => {
@@ -61,7 +61,8 @@ pub(super) fn fold_string_data(secret: &mut Value) -> Option<String> {
     clash
 }
 
-/// The server gives these their pods' labels if they have none, which our own label would prevent.
+/// The server gives a Job or a ReplicationController with no labels those of its pods, which our own label would
+/// prevent.
 pub(super) fn default_labels(kind: &Kind, body: &mut Value) {
     let inherited = &body["spec"]["template"]["metadata"]["labels"];
     if matches!(kind.pair(), ("batch", "Job") | ("", "ReplicationController"))
@@ -73,7 +74,7 @@ pub(super) fn default_labels(kind: &Kind, body: &mut Value) {
     }
 }
 
-/// Takes out of `declared` what the cluster has the last word on.
+/// Removes from `declared` the fields that the cluster's controllers manage.
 pub(super) fn yield_to_cluster(kind: &Kind, declared: &mut Value, live: &Value) {
     match kind.pair() {
         ("rbac.authorization.k8s.io", "ClusterRole") if declared["aggregationRule"].is_object() => {
@@ -109,7 +110,7 @@ pub(super) fn keep_enforced_webhooks(declared: &mut Value, live: &Value) {
 
 /// Copies into `next` what the cluster has added to `live` and must not lose, unless `next` sets it.
 pub(super) fn carry_over(kind: &Kind, next: &mut Value, live: &Value) {
-    let is_on = |place: &str, key: &str| next["metadata"][place][key] == "true";
+    let is_on = |field: &str, key: &str| next["metadata"][field][key] == "true";
     let paths: Vec<Vec<&str>> = match kind.pair() {
         ("", "ConfigMap") => {
             let injected = [
@@ -124,7 +125,7 @@ pub(super) fn carry_over(kind: &Kind, next: &mut Value, live: &Value) {
         ("", "Service") if next["spec"]["type"] == "LoadBalancer" => vec![vec!["spec", "loadBalancerClass"]],
         ("", "PersistentVolume") => vec![vec!["spec", "claimRef"]],
         ("", "PersistentVolumeClaim") => vec![vec!["spec", "volumeName"], vec!["spec", "storageClassName"]],
-        // Left out, the count belongs to an autoscaler. The server would set it to 1.
+        // If the manifest leaves `replicas` out, an autoscaler manages it. The server would set it to 1.
         ("apps", "Deployment" | "StatefulSet" | "ReplicaSet") | ("", "ReplicationController") => {
             vec![vec!["spec", "replicas"]]
         }

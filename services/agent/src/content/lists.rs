@@ -14,6 +14,7 @@ pub(super) enum Lists {
     OfOtherBuiltIn,
 }
 
+/// What identifies an item of a merged list, like Kubernetes' `patchMergeKey`.
 #[derive(Clone, Copy)]
 pub(super) enum MergeKey {
     Field(&'static str),
@@ -32,7 +33,8 @@ impl Lists {
         }
     }
 
-    /// For the list `field`, inside the field `parent` or one of its items. `None` if it is replaced whole.
+    /// The merge key of the list `field`, which is inside the field `parent` or one of its items. `None` if the list is
+    /// replaced whole.
     pub(super) fn merge_key(self, parent: &str, field: &str) -> Option<MergeKey> {
         Some(match (parent, field) {
             ("metadata", "finalizers") => MergeKey::Value,

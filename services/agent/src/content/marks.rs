@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::fields::AGENT_MANAGERS;
 use crate::json;
 
-/// The agent's watches select it.
+/// The label that the agent's watches select.
 pub(crate) const WATCH_LABEL: &str = "windrose.dev/watched";
 /// An agent has created the object, or was told to take ownership of it. It is never removed, so an object that
 /// one work has left behind is still ours for the next.
@@ -26,19 +26,21 @@ pub(crate) struct Owner {
     pub(crate) created: String,
 }
 
-/// The marks that one work wants on an object.
+/// The owner reference and labels that one work wants on an object.
 #[derive(Clone, Copy)]
 pub(crate) struct Marks<'a> {
     pub(crate) owner: &'a Owner,
     pub(crate) state: MarkState,
 }
 
+/// Which of the agent's owner reference and two labels an object has, or should have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct MarkState {
-    /// It has this work's owner reference, so the garbage collector would delete it with the work.
+    /// The object has this work's owner reference, so the garbage collector would delete it with the work.
     pub(crate) referenced: bool,
+    /// The object has [`WATCH_LABEL`].
     pub(crate) watched: bool,
-    /// It is Windrose's to delete. One that existed before it was first applied is not.
+    /// Windrose may delete the object. That is not so for one that existed before it was first applied.
     pub(crate) owned: bool,
 }
 
@@ -64,18 +66,18 @@ impl Owner {
         self.peers(object).next().is_some()
     }
 
-    /// The references to other works' records.
+    /// The owner references to other works' AppliedManifestWorks.
     pub(super) fn peers<'a>(&self, object: &'a Value) -> impl Iterator<Item = &'a Value> {
         owners(object).filter(|owner| is_record(owner) && !self.is(owner))
     }
 
-    /// An earlier record of the same name counts, so that a dead reference does not linger.
+    /// An earlier AppliedManifestWork of the same name matches too, so that a dangling reference is removed.
     fn is(&self, owner: &Value) -> bool {
         is_record(owner) && owner["name"] == *self.name
     }
 
-    /// Whether someone else created an object to which an earlier agent has added this owner. Those agents
-    /// added it to every object and kept no note, so this goes by the times in `managedFields`.
+    /// Whether someone else created an object to which an earlier agent has added this owner. Earlier agents added it
+    /// to every object without recording who created it, so this goes by the times in `managedFields`.
     fn has_adopted(&self, object: &Value) -> bool {
         let created = json::text(&object["metadata"]["creationTimestamp"]);
         let mut by_agents = Vec::new();

@@ -21,7 +21,7 @@ pub(super) fn merge(live: &mut Value, declared: &Value, previous: &FieldSet, lis
     merge_map("", live, declared, previous, lists);
 }
 
-/// `live` as far as `declared` speaks of it: without the list items that others have added.
+/// The fields of `live` that `declared` has, without the list items that others have added.
 pub(super) fn declared_part(live: &Value, declared: &Value, lists: Lists) -> Value {
     part_of_map("", live, declared, lists)
 }
@@ -70,8 +70,8 @@ fn remove_field(parent: &str, fields: &mut Map<String, Value>, key: &str, previo
     }
 }
 
-/// The declared items come in their declared order. Another's item stays in front, or before the item that
-/// it preceded.
+/// The declared items come in their declared order. An item that someone else has added stays in front, or before the
+/// item that it preceded.
 fn merge_list(
     name: &str,
     live: &mut Vec<Value>,

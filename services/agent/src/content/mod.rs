@@ -1,4 +1,4 @@
-//! What an object should hold, and whether it does. Nothing here does I/O.
+//! Computes the desired content of an object, and compares the live object with it. Nothing here does I/O.
 
 mod compare;
 mod desired;

@@ -17,7 +17,7 @@ pub(super) const SERVER_METADATA: [&str; 7] = [
     "selfLink",
 ];
 
-/// Go writes them into every template, and applying one counts as a change each time.
+/// Go clients write `creationTimestamp: null` into every template, and each apply of it counts as a change.
 pub(super) fn drop_null_creation_times(value: &mut Value) {
     if value["metadata"].get("creationTimestamp").is_some_and(Value::is_null) {
         json::remove(value, &["metadata", "creationTimestamp"]);
@@ -38,15 +38,16 @@ pub(super) fn clean(body: &mut Value, kind: &Kind) {
     }
 }
 
-/// A key that ends in a dash asks for the removal of the key without it.
+/// Takes out the label and annotation keys that end in a dash. As with `kubectl label`, `tier-` asks for the removal of
+/// `tier`.
 pub(super) fn take_unwanted(body: &mut Value) -> Vec<(&'static str, String)> {
     let mut unwanted = Vec::new();
-    for place in ["labels", "annotations"] {
-        let map = body.get_mut("metadata").and_then(|metadata| metadata.get_mut(place)?.as_object_mut());
+    for field in ["labels", "annotations"] {
+        let map = body.get_mut("metadata").and_then(|metadata| metadata.get_mut(field)?.as_object_mut());
         let Some(map) = map else { continue };
         let keys: Vec<_> = map.keys().filter_map(|key| Some(key.strip_suffix('-')?.to_owned())).collect();
         map.retain(|key, _| !key.ends_with('-') && !keys.contains(key));
-        unwanted.extend(keys.into_iter().map(|key| (place, key)));
+        unwanted.extend(keys.into_iter().map(|key| (field, key)));
     }
     unwanted
 }

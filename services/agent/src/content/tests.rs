@@ -17,7 +17,7 @@ fn merge(kind: &str, manifest: Value) -> Desired {
     try_desired(kind, manifest, Value::Null).unwrap()
 }
 
-/// Without the agent's own.
+/// The object's annotations, without the agent's own.
 fn annotations(object: &Value) -> Value {
     let all = crate::json::entries(&object["metadata"]["annotations"]);
     all.filter(|(key, _)| !key.starts_with("windrose.dev/"))
@@ -31,7 +31,7 @@ fn ignoring(manifest: Value, fields: &Value) -> Result<Desired, Unusable> {
 }
 
 fn marked<T>(write: impl FnOnce(Marks<'_>) -> T) -> T {
-    let owner = Owner { name: "record".into(), uid: "ours".to_owned(), ..Owner::default() };
+    let owner = Owner { name: "applied-work".into(), uid: "ours".to_owned(), ..Owner::default() };
     write(Marks { owner: &owner, state: MarkState { referenced: true, watched: true, owned: true } })
 }
 
@@ -44,7 +44,7 @@ fn creation_drops_what_belongs_to_another_cluster_and_adds_a_plain_owner() {
     let body = marked(|marks| update("v1 Namespace", json!({"metadata": metadata})).creation(marks));
     let owner = json!({
         "apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
-        "name": "record", "uid": "ours",
+        "name": "applied-work", "uid": "ours",
     });
     let mut metadata = body["metadata"].clone();
     crate::json::remove(&mut metadata, &["annotations"]);
@@ -63,7 +63,7 @@ fn only_a_server_side_apply_keeps_the_manifests_owners_and_it_carries_ours_too()
         let desired = try_desired("v1 ConfigMap", manifest.clone(), json!({"type": name})).unwrap();
         for body in marked(|marks| [desired.creation(marks), desired.application(&json!({}), marks)]) {
             let owners = crate::json::items(&body["metadata"]["ownerReferences"]);
-            assert!(owners.iter().map(|it| &it["uid"]).eq(expected), "{name}: {body}");
+            assert!(owners.iter().map(|owner| &owner["uid"]).eq(expected), "{name}: {body}");
         }
     }
 }
@@ -120,8 +120,7 @@ fn an_update_replaces_the_body_and_merges_the_metadata() {
 fn what_the_cluster_has_added_survives_an_update() {
     let hooks = |config: Value| json!({"webhooks": [{"name": "a", "clientConfig": config}]});
     let conversion = |config: Value| json!({"spec": {"conversion": {"webhook": {"clientConfig": config}}}});
-    let class =
-        |is| json!({"metadata": {"annotations": {"storageclass.kubernetes.io/is-default-class": is}}});
+    let class = |is_default| json!({"metadata": {"annotations": {"storageclass.kubernetes.io/is-default-class": is_default}}});
     let injected = json!({"metadata": {"labels": {"config.openshift.io/inject-trusted-cabundle": "true"}}});
     let bundle = json!({"caBundle": "live"});
     let no_bundle = json!({"caBundle": ""});
@@ -326,7 +325,10 @@ fn null_creation_times_are_not_applied() {
         marked(|marks| desired.creation(marks))["spec"],
         json!({"claims": [{"metadata": {"name": "a"}}]})
     );
-    assert_eq!(desired.server_side().map(|it| (&*it.field_manager, it.force)), Some(("work-agent", false)));
+    assert_eq!(
+        desired.server_side().map(|settings| (&*settings.field_manager, settings.force)),
+        Some(("work-agent", false))
+    );
 }
 
 #[test]

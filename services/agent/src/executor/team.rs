@@ -13,7 +13,7 @@ use crate::cluster::{Api, Error, Kind, Mode, Result, Target};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
-/// One role that a grant gives.
+/// A RoleBinding or ClusterRoleBinding for one role that a team's grant gives.
 pub(super) struct Binding {
     /// Empty for the whole cluster.
     namespace: String,
@@ -22,7 +22,7 @@ pub(super) struct Binding {
 }
 
 impl Binding {
-    /// Those that bear on an object within the grant.
+    /// The bindings that a team needs for `target`, which must be within the grant.
     pub(super) fn all(grant: &Grant, target: &Target) -> Vec<Self> {
         let id = scoped_id(target);
         let admin =
@@ -33,7 +33,7 @@ impl Binding {
         admin.into_iter().chain(kind).collect()
     }
 
-    /// It is the binding's name too.
+    /// The group that the role is bound to, which is also the binding's name.
     pub(super) fn group(&self) -> String {
         match &self.resource {
             None => format!("windrose:team:{}", self.namespace),
@@ -41,7 +41,7 @@ impl Binding {
         }
     }
 
-    /// An object that the group may patch once the binding is in force.
+    /// An object that the group may patch once the binding is effective.
     pub(super) fn probe(&self) -> ResourceIdentifier {
         self.resource.clone().unwrap_or_else(|| ResourceIdentifier {
             group: RBAC.to_owned(),
@@ -51,7 +51,7 @@ impl Binding {
         })
     }
 
-    /// Creates the namespace too. One that exists keeps its own Pod Security level.
+    /// Creates the namespace too. An existing namespace keeps its own Pod Security level.
     pub(super) async fn create(&self, api: &Api) -> Result<()> {
         if !self.namespace.is_empty() {
             let labels = json!({"pod-security.kubernetes.io/enforce": "baseline"});

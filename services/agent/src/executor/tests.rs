@@ -4,29 +4,29 @@ use crate::testing::{Request, echo, refusal, server};
 const USER: &str = "system:serviceaccount:shop:deployer";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
-/// The server allows every verb but `lacking`, and gives `rehearsal` in answer to a dry run.
+/// The server allows every verb but `denied_verb`, and answers a dry run with `dry_run_response`.
 async fn check(
     kind: &str,
     (deletes, body): (bool, Option<Value>),
-    lacking: &'static str,
-    rehearsal: Option<Value>,
+    denied_verb: &'static str,
+    dry_run_response: Option<Value>,
 ) -> (Verdict, Vec<Request>) {
     let (client, requests) = server(move |request| {
         match request.body().pointer("/spec/resourceAttributes") {
             Some(asked) => {
-                json!({"metadata": echo(request)["metadata"], "status": {"allowed": asked["verb"] != lacking}})
+                json!({"metadata": echo(request)["metadata"], "status": {"allowed": asked["verb"] != denied_verb}})
             }
-            None => rehearsal.clone().unwrap_or_else(|| echo(request)),
+            None => dry_run_response.clone().unwrap_or_else(|| echo(request)),
         }
     });
     let account = json!({"namespace": "shop", "name": "deployer"});
     let executor = json!({"subject": {"type": "ServiceAccount", "serviceAccount": account}});
     let executor = serde_json::from_value(executor).unwrap();
     let target = Target::new(Kind::named(kind), "web", "a");
-    let verdict = Executors::new(Api::new(client), false)
+    let decision = Executors::new(Api::new(client), false)
         .check(&executor, &target, Usage { only_reads: false, deletes }, body)
         .await;
-    (verdict.unwrap(), requests.take())
+    (decision.unwrap(), requests.take())
 }
 
 #[tokio::test]
@@ -41,27 +41,28 @@ async fn every_verb_is_reviewed_for_the_account_and_its_groups() {
         })
     };
     for (deletes, needed) in [(true, &verbs[..]), (false, &verbs[..4])] {
-        let (verdict, requests) = check("apps/v1 Deployment", (deletes, Some(json!({}))), "", None).await;
-        let asked: Vec<_> = requests.iter().map(|it| it.body()["spec"].clone()).collect();
-        assert_eq!((verdict, asked), (Verdict::Allowed, needed.iter().copied().map(review).collect()));
+        let (decision, requests) = check("apps/v1 Deployment", (deletes, Some(json!({}))), "", None).await;
+        let asked: Vec<_> = requests.iter().map(|request| request.body()["spec"].clone()).collect();
+        assert_eq!((decision, asked), (Verdict::Allowed, needed.iter().copied().map(review).collect()));
     }
     for verb in verbs {
-        let (verdict, _) = check("apps/v1 Deployment", (true, None), verb, None).await;
-        assert_eq!(verdict, Verdict::Denied(format!("{USER} is not allowed to {verb} Deployment web/a")));
+        let (decision, _) = check("apps/v1 Deployment", (true, None), verb, None).await;
+        assert_eq!(decision, Verdict::Denied(format!("{USER} is not allowed to {verb} Deployment web/a")));
     }
 }
 
 #[tokio::test]
-async fn what_grants_rights_is_rehearsed_in_the_executors_name() {
-    for kind in ["Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"].map(|it| format!("{RBAC} {it}"))
+async fn what_grants_permissions_gets_a_dry_run_as_the_executor() {
+    for kind in
+        ["Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"].map(|name| format!("{RBAC} {name}"))
     {
-        for (rehearsal, is_allowed) in [
+        for (dry_run_response, is_allowed) in [
             (None, true),
             (Some(refusal(409, "AlreadyExists")), true),
             (Some(refusal(403, "Forbidden")), false),
         ] {
-            let (verdict, requests) = check(&kind, (true, Some(json!({}))), "", rehearsal).await;
-            assert_eq!(verdict == Verdict::Allowed, is_allowed, "{kind}: {verdict:?}");
+            let (decision, requests) = check(&kind, (true, Some(json!({}))), "", dry_run_response).await;
+            assert_eq!(decision == Verdict::Allowed, is_allowed, "{kind}: {decision:?}");
             let last = requests.last().unwrap();
             assert!(last.method() == "POST" && last.uri().query().unwrap().contains("dryRun=All"));
             assert_eq!(last.headers()["impersonate-user"], USER);
@@ -70,8 +71,8 @@ async fn what_grants_rights_is_rehearsed_in_the_executors_name() {
 }
 
 #[tokio::test]
-async fn a_role_that_is_only_read_grants_nothing_and_is_not_rehearsed() {
-    let (verdict, _) =
+async fn a_role_that_is_only_read_grants_nothing_and_gets_no_dry_run() {
+    let (decision, _) =
         check(&format!("{RBAC} Role"), (true, None), "", Some(refusal(403, "Forbidden"))).await;
-    assert_eq!(verdict, Verdict::Allowed);
+    assert_eq!(decision, Verdict::Allowed);
 }

@@ -31,6 +31,7 @@ pub(super) fn server(kubeconfig: &Path) -> anyhow::Result<String> {
     Ok(Current::of(&config).with_context(reading)?.server.to_owned())
 }
 
+/// The hub client of the `kube` driver.
 pub(crate) struct ApiHub {
     client: Client,
     objects: Objects,
@@ -56,14 +57,16 @@ struct Stored {
     status: Arc<ManifestWorkStatus>,
 }
 
-/// What the agent has to say about a work.
+/// The latest status that the agent wants a work to have.
 #[derive(Clone)]
 struct Report {
     uid: String,
     status: Arc<ManifestWorkStatus>,
+    /// The work's objects are gone, so its finalizer may be removed.
     released: bool,
 }
 
+/// A ManifestWork whose spec and status are not parsed yet.
 #[derive(Clone, Debug, Deserialize)]
 struct View {
     metadata: Metadata,
@@ -87,11 +90,11 @@ impl ApiHub {
     pub(super) fn new(
         client: Client,
         cluster: &str,
-        outgoing: Queue<Arc<str>>,
-        agent: Queue<Subject>,
+        report_queue: Queue<Arc<str>>,
+        work_queue: Queue<Subject>,
     ) -> Self {
         let objects = Objects::of::<ManifestWork>(&client);
-        Self { client, objects, namespace: cluster.into(), state: Mutex::default(), outgoing, agent }
+        Self { client, objects, namespace: cluster.into(), state: Mutex::default(), outgoing: report_queue, agent: work_queue }
     }
 
     pub(super) fn run(
@@ -101,8 +104,8 @@ impl ApiHub {
         synced: &Readiness,
     ) -> impl Future<Output = ((), ())> + use<'_> {
         let watch = Watch::of::<ManifestWork>(&self.client).namespace(&self.namespace);
-        let following = watch.feed(synced, |change| self.index(change));
-        futures::future::join(following, runner.run(workers, |name| self.send(name)))
+        let watching = watch.feed(synced, |change| self.index(change));
+        futures::future::join(watching, runner.run(workers, |name| self.send(name)))
     }
 
     pub(super) fn work(&self, name: &str) -> Lookup {
@@ -127,12 +130,12 @@ impl ApiHub {
     pub(super) async fn is_deleted_in_bulk(&self, work: &Work) -> anyhow::Result<bool> {
         let answer = async {
             let is_in_bulk = match self.objects.are_deleted_in_bulk(&self.namespace).await {
-                // Earlier hubs, and Open Cluster Management's, do not let an agent look.
+                // Earlier hubs, and Open Cluster Management's, do not give an agent the permission to check.
                 Err(kube::Error::Api(status)) if status.is_forbidden() => false,
                 answer => answer?,
             };
-            // That answer is about this work only if it is still there: its namespace may have gone and come
-            // back meanwhile. A refusal that came of losing all access fails here too.
+            // The result applies to this work only if the work still exists: its namespace may have been deleted and
+            // recreated meanwhile. If the 403 above came from losing all access, this read fails too.
             let key = Key::new(self.namespace.clone(), work.name.clone());
             kube::Result::<_>::Ok(
                 is_in_bulk
@@ -205,18 +208,18 @@ impl ApiHub {
             let report = state.reports.get(&name).filter(|report| report.uid == stored.work.uid).cloned();
             (stored, report)
         };
-        let Work { held, deleting, .. } = *stored.work;
+        let Work { held: has_finalizer, deleting, .. } = *stored.work;
         match report {
-            _ if !held && !deleting => self.set_held(&stored, true).await.context("adding the finalizer")?,
+            _ if !has_finalizer && !deleting => self.set_held(&stored, true).await.context("adding the finalizer")?,
             Some(report) if !stored.shows(&report.status) => {
                 let written = self.write_status(&stored, report.status).await;
                 // A status that the hub refuses must not keep a deleted work there for ever.
-                if written.is_err() && report.released && held {
+                if written.is_err() && report.released && has_finalizer {
                     self.set_held(&stored, false).await.context("removing the finalizer")?;
                 }
                 written.context("writing the status")?;
             }
-            Some(report) if report.released && held => {
+            Some(report) if report.released && has_finalizer => {
                 self.set_held(&stored, false).await.context("removing the finalizer")?;
             }
             _ => {}
@@ -224,14 +227,14 @@ impl ApiHub {
         Ok(Next::Idle)
     }
 
-    async fn set_held(&self, stored: &Stored, held: bool) -> kube::Result<()> {
+    async fn set_held(&self, stored: &Stored, has_finalizer: bool) -> kube::Result<()> {
         let mut finalizers = stored.finalizers.clone();
         finalizers.retain(|finalizer| finalizer != WORK_FINALIZER);
-        finalizers.extend(held.then(|| WORK_FINALIZER.to_owned()));
+        finalizers.extend(has_finalizer.then(|| WORK_FINALIZER.to_owned()));
         let patch = json!({"metadata": {"finalizers": finalizers}});
         let outcome = self.objects.merge(&self.key(stored), stored.guard(), patch).await?;
-        let work = Arc::new(Work { held, ..(*stored.work).clone() });
-        if self.wrote(outcome, Stored { work, finalizers, ..stored.clone() }) && held {
+        let work = Arc::new(Work { held: has_finalizer, ..(*stored.work).clone() });
+        if self.wrote(outcome, Stored { work, finalizers, ..stored.clone() }) && has_finalizer {
             self.agent.add(Subject::Work(stored.work.name.clone()));
         }
         Ok(())
@@ -253,8 +256,8 @@ impl ApiHub {
         Ok(())
     }
 
-    /// `after` still has the version that the write was based on. A stale write is tried again when the
-    /// watch reports what overtook it.
+    /// Caches the result of a write, and returns whether the write happened. `after` still has the version that the
+    /// write was based on. After a conflict, the watch event for the newer version causes a retry.
     fn wrote(&self, outcome: Outcome, mut after: Stored) -> bool {
         let Outcome::Written { resource_version } = outcome else { return false };
         let name = after.work.name.clone();
@@ -299,7 +302,8 @@ impl Stored {
         }
     }
 
-    /// The trace is left out: Open Cluster Management's CRD drops it, and writing again would not help.
+    /// Whether the hub already has this status. The trace is not compared: Open Cluster Management's CRD drops it, and
+    /// writing again would not help.
     fn shows(&self, report: &ManifestWorkStatus) -> bool {
         self.status.resource_status == report.resource_status
             && self

@@ -1,7 +1,7 @@
 //! The grpc and mqtt drivers: works arrive as events, and live in memory only.
 //!
-//! Silence proves nothing here. A work counts as missing only once its source has said that it lacks it,
-//! or has marked the end of a listing.
+//! Receiving no event does not prove that a work is gone. A work counts as missing only once its source has said that
+//! it lacks the work, or has marked the end of a resync.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use windrose_api::work::ManifestWorkStatus;
-use windrose_cloudevents::resync::{self, Held as Listed, SpecResync, StatusResync};
+use windrose_cloudevents::resync::{self, Held, SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, Presence, status_hash};
 use windrose_cloudevents::{
     Action, DataType, Driver, Event, HUB_SOURCE, Malformed, Part, Publisher, RECONNECT, Role,
@@ -21,41 +21,42 @@ use windrose_cloudevents::{
 use windrose_controller::{Next, Queue, Runner};
 use windrose_telemetry::{Gate, Readiness};
 
-use super::inventory::{Inventory, Standing, name_of};
+use super::work_cache::{Inventory, Standing, name_of};
 use super::{Lookup, READ_DEADLINE};
 use crate::reconcile::Subject;
 use crate::record::Records;
 use crate::work::Work;
 
-/// A connection that has lasted this long starts the backoff afresh.
+/// A connection that has lasted this long resets the backoff.
 const STEADY: Duration = Duration::from_secs(5);
 
+/// The hub client of the `grpc` and `mqtt` drivers.
 pub(crate) struct EventHub {
     driver: Driver,
     cluster: String,
     client_id: String,
-    /// Begins each of our tickets. Another agent of the cluster may hear the same answers.
+    /// The prefix of our resync tickets. Another agent of the cluster may receive the same responses.
     nonce: String,
     records: Arc<Records>,
     state: Mutex<State>,
-    /// Marks each event that has been taken in.
+    /// Notifies after each event has been handled.
     heard: watch::Sender<()>,
     resync_is_due: Notify,
     outgoing: Queue<Arc<str>>,
     agent: Queue<Subject>,
 }
 
-/// Requests for a resync are numbered from 1.
+/// The works, and the progress of resyncs. Resync requests are numbered from 1.
 #[derive(Default)]
 struct State {
     works: Inventory,
     publisher: Option<Arc<Publisher>>,
-    /// The works that their source lacks, each with the latest request when it said so.
+    /// The works that their source lacks, each with the number of the latest request at the time that it said so.
     vanished: HashMap<Arc<str>, u64>,
     asked: u64,
-    /// From this request on, the source is asked to check with its store, until it has answered one.
+    /// From this request on, the source is asked to check with its store, until it has answered such a request.
     doubted: u64,
-    /// The latest request whose answer has ended.
+    /// The latest request whose response is complete.
     answered: u64,
 }
 
@@ -63,14 +64,14 @@ impl EventHub {
     pub(super) fn new(
         driver: Driver,
         (cluster, client_id): (&str, String),
-        records: Arc<Records>,
-        outgoing: Queue<Arc<str>>,
-        agent: Queue<Subject>,
+        applied_works: Arc<Records>,
+        report_queue: Queue<Arc<str>>,
+        work_queue: Queue<Subject>,
     ) -> Self {
         let cluster = cluster.to_owned();
         let nonce = format!("{}/", uuid::Uuid::new_v4());
-        let (state, heard, resync_is_due) = Default::default();
-        Self { driver, cluster, client_id, nonce, records, state, heard, resync_is_due, outgoing, agent }
+        let (state, event_handled, resync_is_due) = Default::default();
+        Self { driver, cluster, client_id, nonce, records: applied_works, state, heard: event_handled, resync_is_due, outgoing: report_queue, agent: work_queue }
     }
 
     pub(super) async fn run(
@@ -78,95 +79,96 @@ impl EventHub {
         runner: Runner<Arc<str>>,
         workers: usize,
         synced: Gate,
-        recorded: &Readiness,
+        applied_works_synced: &Readiness,
     ) -> ((), ()) {
-        let following = async {
-            recorded.ready().await;
+        let receiving = async {
+            applied_works_synced.ready().await;
             let mut failures = 0;
             loop {
                 let began = Instant::now();
                 let Err(error) = self.converse(&synced).await;
                 let was_steady = self.state.lock().publisher.take().is_some() && began.elapsed() > STEADY;
                 failures = if was_steady { 1 } else { failures + 1 };
-                let pause = RECONNECT.after(failures);
+                let delay = RECONNECT.after(failures);
                 tracing::warn!(
-                    "cannot follow {}: {error:#}; trying again in {pause:.2?}",
+                    "cannot receive works from {}: {error:#}; trying again in {delay:.2?}",
                     self.driver.address()
                 );
-                sleep(pause).await;
+                sleep(delay).await;
             }
         };
-        tokio::join!(following, runner.run(workers, |name| self.send(name)))
+        tokio::join!(receiving, runner.run(workers, |name| self.send(name)))
     }
 
     pub(super) fn work(&self, name: &str) -> Lookup {
         let state = self.state.lock();
         match state.works.0.get(name) {
-            Some(held) => Lookup::Found(held.work.clone()),
+            Some(received) => Lookup::Found(received.work.clone()),
             None if state.answered > 0 || state.vanished.contains_key(name) => Lookup::Missing,
             None => Lookup::Unknown,
         }
     }
 
     pub(super) fn works(&self) -> Vec<Arc<Work>> {
-        self.state.lock().works.0.values().map(|held| held.work.clone()).collect()
+        self.state.lock().works.0.values().map(|received| received.work.clone()).collect()
     }
 
     pub(super) async fn has(&self, name: &str) -> Result<bool> {
-        let mut heard = self.heard.subscribe();
+        let mut event_handled = self.heard.subscribe();
         let request = {
             let mut state = self.state.lock();
             state.doubted = state.asked + 1;
             state.doubted
         };
         self.resync_is_due.notify_one();
-        // Several sources may share the topics, so one that we can name must be denied by name.
+        // Several sources may share the topics, so the end of one response proves nothing about a work whose uid we
+        // listed. Its own source must say that the work has vanished.
         let is_listed = self.records.memo(name).is_some();
         let answer = async {
             loop {
                 {
                     let state = self.state.lock();
-                    let is_denied = state.vanished.get(name).is_some_and(|&since| since >= request);
+                    let has_vanished = state.vanished.get(name).is_some_and(|&since| since >= request);
                     if state.works.0.contains_key(name)
-                        || is_denied
+                        || has_vanished
                         || (!is_listed && state.answered >= request)
                     {
                         return state.works.0.contains_key(name);
                     }
                 }
-                let _ = heard.changed().await;
+                let _ = event_handled.changed().await;
             }
         };
         timeout(READ_DEADLINE, answer).await.context("the hub does not say whether it has the work")
     }
 
     pub(super) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
-        self.state.lock().works.of(work).map(|held| held.status.clone()).unwrap_or_default()
+        self.state.lock().works.of(work).map(|received| received.status.clone()).unwrap_or_default()
     }
 
     pub(super) fn report(&self, work: &Work, status: Arc<ManifestWorkStatus>) {
-        if let Some(held) = self.state.lock().works.of(work)
-            && (held.standing == Standing::Recalled || held.status != status)
+        if let Some(received) = self.state.lock().works.of(work)
+            && (received.standing == Standing::Recalled || received.status != status)
         {
-            (held.status, held.standing) = (status, Standing::Unsent);
+            (received.status, received.standing) = (status, Standing::Unsent);
             self.outgoing.add(work.name.clone());
         }
     }
 
     pub(super) fn release(&self, work: &Work) {
-        if let Some(held) = self.state.lock().works.of(work) {
-            (held.is_released, held.standing) = (true, Standing::Unsent);
+        if let Some(received) = self.state.lock().works.of(work) {
+            (received.is_released, received.standing) = (true, Standing::Unsent);
             self.outgoing.add(work.name.clone());
         }
     }
 
-    /// One connection, from its beginning to its failure.
+    /// Connects, and handles events until the connection fails.
     async fn converse(&self, synced: &Gate) -> Result<Infallible> {
         let role = Role::Agent { cluster: self.cluster.clone(), id: self.client_id.clone() };
         let (publisher, mut inbox) = self.driver.connect(&role).await?;
         let publisher = Arc::new(publisher);
         self.state.lock().publisher = Some(publisher.clone());
-        // A server between us and the source takes a report and promises nothing.
+        // A third-party server acknowledges a report without storing it, so reports that were sent are sent again.
         self.repeat_reports(|_, _| !inbox.is_direct());
         self.resync_is_due.notify_one();
         let asking = async {
@@ -192,16 +194,17 @@ impl EventHub {
         }
     }
 
-    /// A work that only its record recalls is listed at version 0, to be sent again or denied.
+    /// A work that is known only from its AppliedManifestWork is listed at version 0, so that the source sends it again
+    /// or says that it has vanished.
     fn request(&self) -> SpecResync {
-        let recorded = self.records.memos();
+        let applied = self.records.memos();
         let mut state = self.state.lock();
         state.asked += 1;
-        let held =
-            state.works.0.values().map(|it| Listed { id: it.work.uid.clone(), version: it.work.generation });
-        let recorded = recorded.into_iter().filter(|(name, _)| !state.works.0.contains_key(name));
+        let known =
+            state.works.0.values().map(|received| Held { id: received.work.uid.clone(), version: received.work.generation });
+        let applied = applied.into_iter().filter(|(name, _)| !state.works.0.contains_key(name));
         SpecResync {
-            held: held.chain(recorded.map(|(_, memo)| Listed { id: memo.uid.clone(), version: 0 })).collect(),
+            held: known.chain(applied.map(|(_, delivered)| Held { id: delivered.uid.clone(), version: 0 })).collect(),
             ticket: Some(format!("{}{}", self.nonce, state.asked)),
             confirm: state.answered < state.doubted,
         }
@@ -215,72 +218,72 @@ impl EventHub {
                     work.source.as_deref() == Some(&event.source)
                         && request.asks_for(&work.uid, || status_hash(status))
                 });
-                // The source has been away, and may not know of us.
+                // The source has reconnected, and may not know of this agent.
                 self.resync_is_due.notify_one();
             }
-            _ if event.cluster() != self.cluster => return Err(Malformed::new("it is for another cluster")),
+            _ if event.cluster() != self.cluster => return Err(Malformed::new("the event is for another cluster")),
             (DataType::Works, Part::Spec, Action::ResyncEnd) => self.note_end(resync::ticket(event)?),
             (DataType::Works, Part::Spec, _) => match Delivery::of(event)? {
                 Delivery { presence: Presence::Vanished, uid, .. } => self.note_vanished(&uid, &event.source),
                 delivery => {
                     let name = name_of(&delivery);
-                    let memo = self.records.memo(&name);
+                    let delivered = self.records.memo(&name);
                     let mut state = self.state.lock();
-                    if state.works.take(delivery, &event.source, memo.as_deref()) {
+                    if state.works.take(delivery, &event.source, delivered.as_deref()) {
                         state.vanished.remove(&name);
                         self.agent.add(Subject::Work(name));
                     }
                 }
             },
-            _ => return Err(Malformed::new("it is not the spec of a work")),
+            _ => return Err(Malformed::new("the event is not the spec of a work")),
         }
         Ok(())
     }
 
     fn note_end(&self, ticket: &str) {
-        let Some(request) = ticket.strip_prefix(&self.nonce).and_then(|it| it.parse().ok()) else { return };
-        let recorded = self.records.names();
+        let Some(request) = ticket.strip_prefix(&self.nonce).and_then(|number| number.parse().ok()) else { return };
+        let applied = self.records.names();
         let mut state = self.state.lock();
         if state.answered == 0 {
-            recorded.iter().for_each(|name| self.agent.add(Subject::Work(name.clone())));
+            applied.iter().for_each(|name| self.agent.add(Subject::Work(name.clone())));
         }
         state.answered = state.answered.max(request);
-        state.vanished.retain(|name, _| recorded.contains(name));
+        state.vanished.retain(|name, _| applied.contains(name));
     }
 
     fn note_vanished(&self, uid: &str, sender: &str) {
-        // Each source hears the whole list, and denies the works of the others too. A hub's own server
-        // is the only source, but Open Cluster Management's does not sign its denials with its id.
-        let is_its = |source: Option<&str>| {
+        // Each source receives the whole list, and reports other sources' works as vanished too. A hub's own server is
+        // the only source, but Open Cluster Management's sends these events as "source" and not under its id.
+        let is_from_its_source = |source: Option<&str>| {
             source == Some(sender) || (source == Some(HUB_SOURCE) && sender == "source")
         };
-        let recorded = self.records.memos();
+        let applied = self.records.memos();
         let mut state = self.state.lock();
-        let held = state.works.0.values().map(|it| &it.work).find(|it| it.uid == uid);
-        let name = match held {
-            // A deletion that has begun is finished.
-            Some(work) => (!work.deleting && is_its(work.source.as_deref())).then(|| work.name.clone()),
-            None => (recorded.into_iter().find(|(_, memo)| memo.uid == uid && is_its(Some(&memo.source))))
+        let cached = state.works.0.values().map(|received| &received.work).find(|work| work.uid == uid);
+        let name = match cached {
+            // A deletion that has begun must run to its end.
+            Some(work) => (!work.deleting && is_from_its_source(work.source.as_deref())).then(|| work.name.clone()),
+            None => (applied.into_iter().find(|(_, delivered)| delivered.uid == uid && is_from_its_source(Some(&delivered.source))))
                 .map(|(name, _)| name)
                 .filter(|name| !state.works.0.contains_key(name)),
         };
         if let Some(name) = name {
             let request = state.asked;
             state.works.0.remove(&name);
-            // Only the first time, as looking at the work asks again.
+            // Enqueue only the first time, as the reconcile asks for another resync.
             if state.vanished.insert(name.clone(), request).is_none() {
                 self.agent.add(Subject::Work(name));
             }
         }
     }
 
-    /// Sends what is unsent, and again what has been sent and is `wanted`.
+    /// Enqueues the unsent reports, and the sent ones that are `wanted` again.
     fn repeat_reports(&self, wanted: impl Fn(&Work, &ManifestWorkStatus) -> bool) {
-        for (name, held) in &mut self.state.lock().works.0 {
-            if held.standing == Standing::Sent && wanted(&held.work, &held.status) {
-                held.standing = Standing::Unsent;
+        for (name, received) in &mut self.state.lock().works.0 {
+            if received.standing == Standing::Sent && wanted(&received.work, &received.status) {
+                received.standing = Standing::Unsent;
             }
-            if held.standing == Standing::Unsent {
+            if received.standing == Standing::Unsent {
                 self.outgoing.add(name.clone());
             }
         }
@@ -290,18 +293,18 @@ impl EventHub {
         let (publisher, work, report) = {
             let mut state = self.state.lock();
             let publisher = state.publisher.clone();
-            let held = state.works.0.get_mut(&name).filter(|held| held.standing == Standing::Unsent);
-            // The next connection sends it.
-            let Some((publisher, held)) = publisher.zip(held) else { return Ok(Next::Idle) };
-            // Marked now, so that whatever happens to it meanwhile is not overwritten afterwards.
-            held.standing = Standing::Sent;
-            (publisher, held.work.clone(), held.report())
+            let received = state.works.0.get_mut(&name).filter(|received| received.standing == Standing::Unsent);
+            // With no connection now, the next one sends the report.
+            let Some((publisher, received)) = publisher.zip(received) else { return Ok(Next::Idle) };
+            // Marked before publishing, so that a status which changes meanwhile stays `Unsent`.
+            received.standing = Standing::Sent;
+            (publisher, received.work.clone(), received.report())
         };
         let outcome = publisher.publish(report.event(Action::Update, &self.client_id, &self.cluster)).await;
         let mut state = self.state.lock();
         match state.works.of(&work) {
-            Some(held) if outcome.is_err() => held.standing = Standing::Unsent,
-            Some(held) if held.is_released && report.is_deleted() => drop(state.works.0.remove(&name)),
+            Some(received) if outcome.is_err() => received.standing = Standing::Unsent,
+            Some(received) if received.is_released && report.is_deleted() => drop(state.works.0.remove(&name)),
             _ => {}
         }
         outcome.context("sending the status").map(|()| Next::Idle)

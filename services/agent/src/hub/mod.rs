@@ -1,11 +1,11 @@
-//! The only part of the work half that talks to the hub: to its Kubernetes API, or in CloudEvents.
+//! All of the work agent's traffic with the hub, through the hub's Kubernetes API or in CloudEvents.
 //!
-//! Reports go out from a queue of their own. Applying never waits for them, so a hub that is slow or
-//! gone delays no repair, and it gets the latest status when it is back.
+//! Status reports have their own queue. Applying never waits for them, so a slow or unreachable hub delays no repair,
+//! and the hub gets the latest status when it is back.
 
 mod api;
 mod events;
-mod inventory;
+mod work_cache;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,12 +26,12 @@ use crate::reconcile::Subject;
 use crate::record::Records;
 use crate::work::Work;
 
-/// Reading from the hub occupies a worker that repairs may need.
+/// Short, because a read from the hub occupies a worker that repairs may need.
 const READ_DEADLINE: Duration = Duration::from_secs(5);
 
-/// The way to a hub's works.
+/// How to reach a hub's works. [`HubClient::new`] consumes it.
 pub(crate) struct Route {
-    /// Names the hub in the records on the cluster. It is of the address, exactly as written.
+    /// Identifies the hub in AppliedManifestWorks: the SHA-256 of its address, exactly as written.
     pub hash: String,
     way: Way,
 }
@@ -48,7 +48,7 @@ impl Route {
         driver: &str,
         config: &Path,
     ) -> anyhow::Result<Self> {
-        let (address, way) = if driver == "kube" {
+        let (address, transport) = if driver == "kube" {
             let client = connect_with(load_config(Some(config)).await?, options.hub_rate_limit())?;
             (api::server(config)?, Way::Api(client))
         } else {
@@ -56,18 +56,20 @@ impl Route {
             let client_id = options.cloudevents_client_id.clone().unwrap_or(format!("{cluster}-work-agent"));
             (driver.address().to_owned(), Way::Events { driver, client_id })
         };
-        Ok(Self { hash: hex::encode(Sha256::digest(address)), way })
+        Ok(Self { hash: hex::encode(Sha256::digest(address)), way: transport })
     }
 }
 
+/// Caches the hub's works for this cluster and sends their status, whichever driver is used.
 pub(crate) enum Hub {
     Api(Box<ApiHub>),
     Events(Box<EventHub>),
 }
 
+/// The result of looking a work up in the cache.
 pub(crate) enum Lookup {
     Found(Arc<Work>),
-    /// It cannot be read, or the hub has yet to say whether it has it.
+    /// The work cannot be parsed, or the hub has not yet said whether it has the work.
     Unknown,
     Missing,
 }
@@ -83,35 +85,35 @@ macro_rules! either {
 }
 
 impl Hub {
-    /// Works that need a look are added to `agent`. Pass the runner to [`Hub::run`].
+    /// Works that need a reconcile are added to `work_queue`. Pass the runner to [`Self::run`].
     pub(crate) fn new(
-        route: Route,
+        connection: Route,
         cluster: &str,
-        records: &Arc<Records>,
-        agent: Queue<Subject>,
+        applied_works: &Arc<Records>,
+        work_queue: Queue<Subject>,
     ) -> (Self, Runner<Arc<str>>) {
-        let (outgoing, runner) = Queue::new("reports");
-        let hub = match route.way {
-            Way::Api(client) => Self::Api(ApiHub::new(client, cluster, outgoing, agent).into()),
+        let (report_queue, runner) = Queue::new("reports");
+        let hub = match connection.way {
+            Way::Api(client) => Self::Api(ApiHub::new(client, cluster, report_queue, work_queue).into()),
             Way::Events { driver, client_id } => Self::Events(
-                EventHub::new(driver, (cluster, client_id), records.clone(), outgoing, agent).into(),
+                EventHub::new(driver, (cluster, client_id), applied_works.clone(), report_queue, work_queue).into(),
             ),
         };
         (hub, runner)
     }
 
-    /// Follows the works and sends the reports. `synced` waits from this call until lookups can be
-    /// believed, and `recorded` says when the records can.
+    /// Watches the works and sends the reports. `synced` is unready from this call until lookups are reliable.
+    /// `applied_works_synced` says when the AppliedManifestWorks have been listed.
     pub(crate) fn run<'a>(
         &'a self,
         runner: Runner<Arc<str>>,
         workers: usize,
         synced: &Readiness,
-        recorded: &'a Readiness,
+        applied_works_synced: &'a Readiness,
     ) -> impl Future<Output = ((), ())> + use<'a> {
         match self {
             Self::Api(hub) => Either::Left(hub.run(runner, workers, synced)),
-            Self::Events(hub) => Either::Right(hub.run(runner, workers, synced.gate("works"), recorded)),
+            Self::Events(hub) => Either::Right(hub.run(runner, workers, synced.gate("works"), applied_works_synced)),
         }
     }
 
@@ -123,7 +125,7 @@ impl Hub {
         either!(self, hub => hub.works())
     }
 
-    /// Asks the hub itself.
+    /// Asks the hub whether it has the work, bypassing the cache.
     pub(crate) async fn has(&self, name: &str) -> anyhow::Result<bool> {
         either!(self, hub => hub.has(name).await)
     }
@@ -132,7 +134,7 @@ impl Hub {
     pub(crate) async fn is_deleted_in_bulk(&self, work: &Work) -> anyhow::Result<bool> {
         match self {
             Self::Api(hub) => hub.is_deleted_in_bulk(work).await,
-            // The broker passes no such deletion on.
+            // The broker does not forward such a deletion.
             Self::Events(_) => Ok(false),
         }
     }

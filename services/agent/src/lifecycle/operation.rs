@@ -7,16 +7,17 @@ pub(crate) const OPERATION_ANNOTATION: &str = "windrose.dev/operation";
 
 const HISTORY_LIMIT: usize = 100;
 
+/// One install, upgrade, rollback or deletion, and how far it has got.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Operation {
-    /// Random. It tells this operation's hooks from those that an earlier one has left on the cluster.
+    /// Random. It distinguishes this operation's hooks from those that an earlier one has left on the cluster.
     pub(crate) id: String,
     pub(crate) kind: OperationKind,
-    /// The digest of the manifests that it applies.
+    /// The hash of the manifests that the operation applies.
     pub(crate) version: String,
-    /// Every earlier stage has ended.
+    /// The current stage. Every earlier one has ended.
     pub(crate) stage: Stage,
-    /// An install was overtaken before its post hooks began, so they take the place of this operation's.
+    /// An install was superseded before its post hooks began, so they run in place of this operation's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) finishes_install: bool,
     /// The versions that have run on this cluster before, oldest first.
@@ -32,7 +33,7 @@ pub(crate) enum OperationKind {
     Delete,
 }
 
-/// In the order in which they happen.
+/// The stages of an operation, in the order in which they happen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Stage {
     PreHooks,
@@ -50,7 +51,7 @@ pub(crate) enum Existing {
     Nothing,
     /// Another version, or a Helm release.
     OtherVersion,
-    /// An agent that stores no operations has applied these very manifests.
+    /// An agent that stores no operations has applied exactly these manifests.
     SameVersion,
 }
 

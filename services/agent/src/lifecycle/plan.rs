@@ -7,19 +7,19 @@ use windrose_api::work::HookEvent;
 use super::{Operation, OperationKind, Stage, is_runnable};
 use crate::work::{Manifest, Spec, rank};
 
-/// The stages in their order, without `Done`.
+/// The steps of an operation in order. `Stage::Done` has none.
 pub(crate) struct Plan {
     pub(crate) steps: Vec<Step>,
     /// The hooks that run when the operation fails.
     pub(crate) on_failure: Step,
 }
 
-/// Manifests are given by their positions in the spec.
+/// The manifests of one stage, by their positions in the spec.
 pub(crate) struct Step {
     pub(crate) stage: Stage,
-    /// The objects that are no hooks. They are applied together.
+    /// The objects that are not hooks. They are applied together.
     pub(crate) objects: Vec<usize>,
-    /// They run one after the other.
+    /// The hooks run one after the other.
     pub(crate) hooks: Vec<usize>,
     pub(crate) event: HookEvent,
 }
@@ -76,7 +76,7 @@ impl Plan {
     }
 }
 
-/// By weight, then by name. Of one weight, what a Job may need comes before the Jobs.
+/// The hooks of an event, by weight and then by name. Within one weight, what a Job may need comes before the Jobs.
 fn hooks(spec: &Spec, event: HookEvent) -> Vec<usize> {
     let runs = |manifest: &Manifest| manifest.hook().is_some_and(|hook| hook.events.contains(&event));
     let mut positions: Vec<_> = (0..spec.manifests.len()).filter(|&at| runs(&spec.manifests[at])).collect();
@@ -116,8 +116,11 @@ mod tests {
         let spec = json!({"workload": {"manifests": manifests}, "lifecycle": lifecycle});
         let spec = Spec::parse(&spec.to_string()).unwrap();
         let names = |step: &Step| {
-            let names =
-                step.objects.iter().chain(&step.hooks).map(|&at| spec.manifests[at].identity.name.as_str());
+            let names = step
+                .objects
+                .iter()
+                .chain(&step.hooks)
+                .map(|&position| spec.manifests[position].identity.name.as_str());
             names.collect::<Vec<_>>().join(" ")
         };
         let mut operation = Operation::deletion(String::new());

@@ -25,6 +25,7 @@ const RETRY_ANNOTATION: &[&str] = &["metadata", "annotations", "windrose.dev/ret
 const MAX_CAUSES: usize = 100;
 const MAX_CAUSE_BYTES: usize = 500;
 
+/// One execution of a Job or a hook. Its id is annotated on the object, so that it is not executed twice.
 #[derive(Clone, Debug)]
 pub(crate) struct Run {
     pub(crate) id: String,
@@ -37,9 +38,10 @@ pub(crate) struct Run {
     retries_pending: bool,
 }
 
-/// By the ids of the runs. It holds only those that the work's spec still asks for.
+/// Results by run id, for only the runs that the work's spec still asks for.
 pub(crate) type FinishedRuns = BTreeMap<String, FinishedRun>;
 
+/// The result of a run, which outlives its object.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FinishedRun {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,14 +51,15 @@ pub(crate) struct FinishedRun {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Failure {
     cause: String,
-    /// The start of the object's uid, which tells it from that of a retry.
+    /// A prefix of the object's uid, which distinguishes it from the object of a retry.
     uid: String,
     retry: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RunState {
-    /// No pod of it is ready or has succeeded, so deleting it interrupts nothing. Kinds that do not run are always so.
+    /// No pod is ready or has succeeded, so deleting the object interrupts nothing. Kinds that do not run are always
+    /// pending.
     Pending,
     Running,
     Succeeded,
@@ -74,7 +77,7 @@ pub(crate) enum RunAction {
     Recreate,
 }
 
-/// Whether objects of the kind run to an end.
+/// Whether objects of the kind run to completion.
 pub(crate) fn is_runnable(group: &str, kind: &str) -> bool {
     matches!((group, kind), ("batch", "Job") | ("", "Pod") | ("argoproj.io", "Workflow"))
 }
@@ -90,7 +93,7 @@ pub(crate) fn has_result_finalizer(object: &Value) -> bool {
 }
 
 impl Run {
-    /// A Job that is no hook runs once for each version of its manifest.
+    /// A Job that is not a hook runs once for each version of its manifest.
     pub(crate) fn of_job(manifest: &Manifest, retry: i64) -> Self {
         Self {
             id: short_digest(manifest.digest()),
@@ -107,12 +110,12 @@ impl Run {
         let id = short_digest(&format!("{}/{event:?}/{group}/{kind}/{namespace}/{name}", operation.id));
         let recreates =
             is_runnable(group, kind) || manifest.hook().is_some_and(|hook| hook.delete_before_creation);
-        // A deletion retries by the clock, which says nothing about a pod that is slow to start.
+        // A deletion retries on a timer, which is no reason to replace a pod that is slow to start.
         let retries_pending = is_runnable(group, kind) && operation.kind != OperationKind::Delete;
         Self { id, retry, is_hook: true, recreates, retries_pending }
     }
 
-    /// Marks a manifest as this run's.
+    /// Annotates a manifest as belonging to this run.
     pub(crate) fn label(&self, manifest: &mut Value) {
         json::set(manifest, RUN_ANNOTATION, self.id.as_str().into());
         if self.retries_pending && self.retry != 0 {
@@ -125,22 +128,22 @@ impl Run {
         json::get(object, RUN_ANNOTATION).as_str()
     }
 
-    /// How it ended, unless it has yet to or is due for a retry.
+    /// The run's result. `None` if the run has not finished, or is due for a retry.
     pub(crate) fn result<'a>(&self, finished: &'a FinishedRuns) -> Option<&'a FinishedRun> {
-        let stands =
+        let is_current =
             |run: &&FinishedRun| run.failure.as_ref().is_none_or(|failure| failure.retry == self.retry);
-        finished.get(&self.id).filter(stands)
+        finished.get(&self.id).filter(is_current)
     }
 
-    /// Whether the end of this very object is recorded.
+    /// Whether the result of this object, and not of an earlier attempt, is recorded.
     pub(crate) fn has_recorded(&self, object: &Value, finished: &FinishedRuns) -> bool {
         let uid = json::text(&object["metadata"]["uid"]);
-        let is_its =
+        let is_of_object =
             |run: &FinishedRun| run.failure.as_ref().is_none_or(|failure| uid.starts_with(&failure.uid));
-        finished.get(&self.id).is_some_and(is_its)
+        finished.get(&self.id).is_some_and(is_of_object)
     }
 
-    /// Adds the end of `object`, with the cause if it has failed.
+    /// Records the result of `object`, with the cause if it has failed.
     pub(crate) fn record(&self, finished: &mut FinishedRuns, object: &Value, cause: Option<String>) {
         let has_room = finished.values().filter(|run| run.failure.is_some()).count() < MAX_CAUSES;
         let failure = cause.map(|mut cause| {
@@ -151,8 +154,8 @@ impl Run {
         finished.insert(self.id.clone(), FinishedRun { failure });
     }
 
-    /// The end of `live` must have been recorded, if it is this run's. `may_delete` is false for an object
-    /// that holds data or that is not the app's.
+    /// If `live` belongs to this run and has ended, its result must have been recorded. `may_delete` is false for an
+    /// object that holds data or that is not the app's.
     pub(crate) fn action(
         &self,
         live: Option<(&Value, RunState)>,
@@ -169,7 +172,7 @@ impl Run {
             }
             Some(id) if id == self.id => state == RunState::Failed,
             Some(_) => self.recreates || state.has_ended(),
-            // A Job from before the agent marked them may be this very run.
+            // A Job from an agent that did not annotate runs may belong to this run.
             None => self.recreates,
         };
         if is_outdated && may_delete { RunAction::Recreate } else { RunAction::Apply }
@@ -177,7 +180,7 @@ impl Run {
 }
 
 impl FinishedRun {
-    /// `None` if it has succeeded.
+    /// The cause of the failure. `None` if the run has succeeded.
     pub(crate) fn failure(&self) -> Option<&str> {
         self.failure
             .as_ref()
@@ -227,7 +230,7 @@ mod tests {
     #[test]
     fn a_run_with_no_result_replaces_only_what_is_outdated() {
         let hook = Run { is_hook: true, recreates: true, ..job(0) };
-        for (run, of, state, may_delete, expected) in [
+        for (run, run_id, state, may_delete, expected) in [
             (job(0), Some("ours"), Running, true, Apply),
             (job(1), Some("ours"), Running, true, Apply),
             (job(1), Some("ours"), Pending, true, Recreate),
@@ -238,8 +241,8 @@ mod tests {
             (hook.clone(), None, Succeeded, true, Recreate),
             (hook, Some("earlier"), Pending, false, Apply),
         ] {
-            let action = run.action(Some((&object(of, "u"), state)), &FinishedRuns::new(), may_delete);
-            assert_eq!(action, expected, "{run:?} {of:?} {state:?}");
+            let action = run.action(Some((&object(run_id, "u"), state)), &FinishedRuns::new(), may_delete);
+            assert_eq!(action, expected, "{run:?} {run_id:?} {state:?}");
         }
     }
 

@@ -19,7 +19,7 @@ fn the_defaults_are_those_of_open_cluster_management_but_for_rate_limits() {
     let options = parse("").unwrap();
     let ElectionOptions { lease_duration, renew_deadline, retry_period, .. } = options.election;
     let durations = [options.status_sync_interval, lease_duration, renew_deadline, retry_period];
-    assert_eq!(durations.map(|it| it.as_secs()), [10, 137, 107, 26]);
+    assert_eq!(durations.map(|duration| duration.as_secs()), [10, 137, 107, 26]);
     assert_eq!(options.eviction_grace(), None);
     assert_eq!((options.max_feedback_watch, options.workload_agent_workers.get()), (50, 10));
     assert!(!options.has(Feature::ExecutorValidatingCaches) && options.raw_feedback_limit().is_none());
@@ -58,7 +58,7 @@ fn a_bad_flag_is_named() {
         ("--workload-agent-workers=0", "--workload-agent-workers"),
         ("--status-sync-interval=0s", "above 0"),
         ("--kube-api-qps=-1", "at least 0.01"),
-        ("--feature-gates=Other=true", "the gates are"),
+        ("--feature-gates=Other=true", "the feature gates are"),
         ("--workload-source-driver=pubsub", "pubsub (Google Pub/Sub) is not supported"),
         ("--leader-election-renew-deadline=1h", "below its lease duration"),
     ] {

@@ -1,4 +1,4 @@
-//! Keeps the garbage collector from deleting claims along with an object that owns them.
+//! Keeps the garbage collector from deleting PersistentVolumeClaims along with an object that owns them.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde_json::{Value, json};
@@ -10,16 +10,18 @@ use crate::cluster::{Error, Live, Result, Tracked};
 const WHEN_DELETED: &str = "/spec/persistentVolumeClaimRetentionPolicy/whenDeleted";
 
 impl Agent {
-    /// A StatefulSet can own its claims, and an operator may make a custom resource the owner of those that it
-    /// creates. After a write for a StatefulSet this fails as stale, so that the next look sees what its
-    /// controller has done. An operator would put its references back, so it is given no time to.
+    /// Removes the object's owner reference from claims. A StatefulSet can own its claims, and an operator may make a
+    /// custom resource the owner of those that it creates.
+    ///
+    /// After a write for a StatefulSet this fails as stale, so that the next attempt sees what its controller has done.
+    /// For a custom resource it succeeds, so that the deletion follows before the operator restores its references.
     pub(super) async fn detach_claims(&self, tracked: &Tracked, live: &Live, object: &Value) -> Result<()> {
         let target = &tracked.target;
         let is_stateful_set = target.kind.pair() == ("apps", "StatefulSet");
         if !target.kind.namespaced || (target.kind.is_built_in() && !is_stateful_set) {
             return Ok(());
         }
-        // Its controller would put the owner references back for as long as it sees this policy.
+        // The StatefulSet controller would restore the owner references for as long as it sees this policy.
         if is_stateful_set && object.pointer(WHEN_DELETED).is_some_and(|policy| policy == "Delete") {
             let patch = json!({"spec": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}}});
             tracked.write(self.api.merge(target, live.guard(), patch)).await?;
@@ -32,7 +34,7 @@ impl Agent {
             let owners = claim.owner_references.as_deref().unwrap_or_default();
             let others: Vec<_> = owners.iter().filter(|owner| owner.uid != live.uid).collect();
             if others.len() < owners.len() {
-                tracing::info!(object = %target, claim = claim.name, "keeping a claim that it owns");
+                tracing::info!(object = %target, claim = claim.name, "keeping a PersistentVolumeClaim that the object owns");
                 let patch = json!({"metadata": {"ownerReferences": others}});
                 let _ = claims.merge(&Key::of(&claim), Guard::of(&claim), patch).await.map_err(failed)?;
                 outcome = if is_stateful_set { Err(Error::Changed) } else { Ok(()) };

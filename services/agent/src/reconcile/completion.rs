@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::apply::Pass;
-use super::order::Order;
+use super::task::Order;
 use crate::given::Given;
 use crate::status::{Applied, Finding};
 
@@ -12,11 +12,12 @@ const WITHHELD: &str =
 const FINISHED: &str = "it has finished, so this change is not applied; give it a new name to run it again";
 const NOT_REMOVED: &str = "it has finished, so nothing leaves the work until it is replaced";
 
+/// Which of a work's manifests are `Complete` by their condition rules.
 #[derive(Default)]
 pub(super) struct Completion {
-    /// The positions of the manifests that had run to their end when the reconcile began.
+    /// The positions of the manifests that had finished when the reconcile began.
     pub(super) finished: HashSet<usize>,
-    /// The whole work has.
+    /// The whole work has finished.
     pub(super) is_complete: bool,
 }
 
@@ -35,58 +36,60 @@ impl Pass<'_> {
         Completion { finished, is_complete }
     }
 
-    /// Whether the manifest has run to its end. `None` if no rule says.
+    /// Whether the manifest is `Complete`. `None` if no condition rule says.
     pub(super) async fn has_finished(&mut self, position: usize) -> Option<bool> {
         let target = self.placed[position].target.as_ref().ok().filter(|_| self.can_complete)?;
-        let order = self.order(position, target);
+        let task = self.order(position, target);
         let id = target.id();
-        let slot = self.memory.slots.get_mut(&id).filter(|_| order.can_complete())?;
-        let recorded = self.record.entries.get(&id).map(|entry| &entry.uid).filter(|uid| !uid.is_empty());
+        let object_state = self.memory.slots.get_mut(&id).filter(|_| task.can_complete())?;
+        let recorded = self.record.inventory.get(&id).map(|entry| &entry.uid).filter(|uid| !uid.is_empty());
         // An object that this work has never applied has not completed for it.
-        if recorded.is_none() && slot.observation.is_complete() != Some(true) {
+        if recorded.is_none() && object_state.observation.is_complete() != Some(true) {
             return None;
         }
-        slot.observe(self.agent, &order).await;
-        slot.observation.is_complete()
+        object_state.observe(self.agent, &task).await;
+        object_state.observation.is_complete()
     }
 
-    /// Whether a manifest that is no longer written is the one that its object was given.
-    pub(super) fn frozen_verdict(&self, order: &Order<'_>, is_settled: bool, has_finished: bool) -> Applied {
-        let given = self.record.given.as_ref();
-        let was_given = order.reported
-            || is_settled
-            || given.map_or(!self.completion.is_complete, |given| given.has(order.manifest));
-        match (was_given, has_finished) {
+    /// For an object that is no longer written: applied if this is the manifest that it last got, and failed otherwise.
+    pub(super) fn frozen_verdict(&self, task: &Order<'_>, is_synced: bool, has_finished: bool) -> Applied {
+        let applied_manifests = self.record.applied_manifests.as_ref();
+        let was_applied = task.reported
+            || is_synced
+            || applied_manifests.map_or(!self.completion.is_complete, |applied_manifests| {
+                applied_manifests.has(task.manifest)
+            });
+        match (was_applied, has_finished) {
             (false, false) => Applied::Failed(WITHHELD.to_owned()),
             (false, true) => Applied::Failed(FINISHED.to_owned()),
             (true, _) => Applied::Yes,
         }
     }
 
-    /// What the objects have been given after this reconcile. A complete work lets go of none, and a manifest
-    /// that has left it has no status of its own, so those that keep it fail in its place.
+    /// The manifest that each object has last got, after this reconcile. A complete work prunes nothing, and a manifest
+    /// that has left it has no status of its own, so the finished manifests report that failure.
     pub(super) fn settle_given(&mut self) -> Given {
-        let mut given = self.record.given.clone().unwrap_or_default();
+        let mut applied_manifests = self.record.applied_manifests.clone().unwrap_or_default();
         if !self.completion.is_complete {
-            given.keep_only(&self.spec.manifests);
+            applied_manifests.keep_only(&self.spec.manifests);
         }
-        for (position, _) in self.findings.iter().filter(|(_, finding)| is_applied(finding)) {
-            given.add(&self.spec.manifests[*position]);
+        for (position, _) in self.findings.iter().filter(|(_, result)| is_applied(result)) {
+            applied_manifests.add(&self.spec.manifests[*position]);
         }
-        if given.exceeds(&self.spec.manifests)
+        if applied_manifests.exceeds(&self.spec.manifests)
             && !self.previous.is_applied(self.work.generation)
             && self.findings.values().all(is_applied)
         {
             for position in &self.completion.finished {
-                if let Some(Some(finding)) = self.findings.get_mut(position) {
-                    finding.applied = Applied::Failed(NOT_REMOVED.to_owned());
+                if let Some(Some(result)) = self.findings.get_mut(position) {
+                    result.applied = Applied::Failed(NOT_REMOVED.to_owned());
                 }
             }
         }
-        given
+        applied_manifests
     }
 }
 
-fn is_applied(finding: &Option<Finding>) -> bool {
-    finding.as_ref().is_some_and(|finding| finding.applied == Applied::Yes)
+fn is_applied(result: &Option<Finding>) -> bool {
+    result.as_ref().is_some_and(|result| result.applied == Applied::Yes)
 }

@@ -1,4 +1,4 @@
-//! Watches the pods and events below an object for as long as it is not healthy, and no longer.
+//! Watches an object's pods and events for as long as it is not healthy, and no longer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +11,8 @@ use kube::Client;
 use tokio::time::Instant;
 use windrose_controller::Queue;
 
-use super::pace::Alarm;
-use super::slot::Slot;
+use super::backoff::Alarm;
+use super::object_state::Slot;
 use super::{Agent, Subject};
 use crate::cluster::{Informer, Informers};
 use crate::status::{
@@ -22,6 +22,7 @@ use crate::status::{
 /// A workload that is ready this soon after a write costs no watch.
 const DIAGNOSIS_DELAY: Duration = Duration::from_secs(2);
 
+/// The informers, shared by all works, for the kinds that can explain why an object is not healthy.
 pub(super) struct RelatedInformers {
     pods: Informers<PodView>,
     replica_sets: Informers<ReplicaSetView>,
@@ -29,7 +30,7 @@ pub(super) struct RelatedInformers {
     storage_classes: Informers<StorageClassView>,
 }
 
-/// The informers that one object holds.
+/// The informers that one object keeps running.
 #[derive(Default)]
 pub(super) struct RelatedWatches {
     pods: Option<Arc<Informer<PodView>>>,
@@ -39,12 +40,12 @@ pub(super) struct RelatedWatches {
 }
 
 impl RelatedInformers {
-    pub(super) fn new(client: &Client, agent: &Queue<Subject>) -> Self {
+    pub(super) fn new(client: &Client, queue: &Queue<Subject>) -> Self {
         Self {
-            pods: Informers::of::<Pod>(client, agent),
-            replica_sets: Informers::of::<ReplicaSet>(client, agent),
-            events: Informers::of::<Event>(client, agent),
-            storage_classes: Informers::of::<StorageClass>(client, agent),
+            pods: Informers::of::<Pod>(client, queue),
+            replica_sets: Informers::of::<ReplicaSet>(client, queue),
+            events: Informers::of::<Event>(client, queue),
+            storage_classes: Informers::of::<StorageClass>(client, queue),
         }
     }
 }
@@ -53,40 +54,40 @@ impl Slot {
     /// The object's health, with its root cause where one is found.
     pub(super) async fn diagnose(
         &mut self,
-        agent: &Agent,
+        reconciler: &Agent,
         assessment: Assessment,
-        alarm: &mut Alarm,
+        requeue: &mut Alarm,
     ) -> Health {
-        let Assessment { health, expires, evidence } = assessment;
-        alarm.at_timestamp(expires);
-        let Some(evidence) = evidence else {
+        let Assessment { health, expires, evidence: related_query } = assessment;
+        requeue.at_timestamp(expires);
+        let Some(related_query) = related_query else {
             self.end_diagnosis();
             return health;
         };
-        let informers = &agent.informers;
+        let informers = &reconciler.informers;
         let work = self.tracked.work();
         let mut watches = RelatedWatches::default();
-        if let Some(query) = evidence.storage_class() {
+        if let Some(query) = related_query.storage_class() {
             watches.storage_class = Some(informers.storage_classes.follow(&query, work).await);
         }
-        let is_settled = watches.explain(&evidence, &health).health == Health::Healthy;
+        let is_healthy = watches.explain(&related_query, &health).health == Health::Healthy;
         let due = self.written.map(|written| written + DIAGNOSIS_DELAY).filter(|due| *due > Instant::now());
         match due.filter(|_| matches!(health, Health::Progressing(_))) {
-            _ if is_settled => {}
-            Some(due) => alarm.at(due),
+            _ if is_healthy => {}
+            Some(due) => requeue.at(due),
             None => {
-                if let Some(query) = evidence.pods() {
+                if let Some(query) = related_query.pods() {
                     watches.pods = Some(informers.pods.follow(query, work).await);
                 }
-                if let Some(query) = evidence.replica_sets() {
+                if let Some(query) = related_query.replica_sets() {
                     watches.replica_sets = Some(informers.replica_sets.follow(query, work).await);
                 }
-                watches.warnings = Some(informers.events.follow(&evidence.warnings(), work).await);
+                watches.warnings = Some(informers.events.follow(&related_query.warnings(), work).await);
             }
         }
-        let explained = watches.explain(&evidence, &health);
+        let explained = watches.explain(&related_query, &health);
         self.related = Some(Box::new(watches));
-        alarm.at_timestamp(explained.expires);
+        requeue.at_timestamp(explained.expires);
         explained.health
     }
 
@@ -96,7 +97,7 @@ impl Slot {
 }
 
 impl RelatedWatches {
-    fn explain(&self, evidence: &Evidence, health: &Health) -> Assessment {
+    fn explain(&self, related_query: &Evidence, health: &Health) -> Assessment {
         let pods = self.pods.as_ref().map(|informer| informer.objects());
         let replica_sets = self.replica_sets.as_ref().map(|informer| informer.objects());
         let warnings = self.warnings.as_ref().map(|informer| informer.objects());
@@ -107,6 +108,6 @@ impl RelatedWatches {
             warnings: warnings.iter().flat_map(|events| events.values()).collect(),
             storage_class: classes.as_ref().and_then(|classes| classes.values().next()),
         };
-        evidence.explain(health, &related, Timestamp::now())
+        related_query.explain(health, &related, Timestamp::now())
     }
 }

@@ -1,12 +1,12 @@
-//! Takes a whole work off the cluster: its objects first, and its record last.
+//! Removes a deleted work from the cluster: its objects first, and its AppliedManifestWork last.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::disposal::Fate;
-use super::pace::Alarm;
+use super::backoff::Alarm;
+use super::removal_policy::Fate;
 use super::remove::{Leaving, Removal};
 use super::{Agent, Memory, Subject};
 use crate::cluster::{Result, Target};
@@ -15,15 +15,18 @@ use crate::status;
 use crate::work::{Spec, Work};
 
 impl Agent {
-    /// Kubernetes deletes every work when their namespace or their CRD is deleted. That is no request to delete
-    /// a workload, so such a work is let go with its objects untouched. Returns whether it was.
+    /// Kubernetes deletes every work when their namespace or their CRD is deleted. That is not a request to delete a
+    /// workload, so such a work is released with its objects untouched. Returns whether it was released.
     pub(super) async fn release_if_deleted_in_bulk(
         &self,
         work: &Work,
-        memory: &Memory,
+        work_state: &Memory,
     ) -> anyhow::Result<bool> {
-        let has_begun = memory.deleting_since.is_some()
-            || self.records.get(&Subject::Work(work.name.clone())).is_some_and(|record| record.deleting);
+        let has_begun = work_state.deleting_since.is_some()
+            || self
+                .records
+                .get(&Subject::Work(work.name.clone()))
+                .is_some_and(|applied_work| applied_work.deleting);
         if has_begun || !self.hub.is_deleted_in_bulk(work).await? {
             return Ok(false);
         }
@@ -36,88 +39,95 @@ impl Agent {
         Ok(true)
     }
 
-    /// Removes a deleted work's objects, then its record, and then lets the hub drop it.
+    /// Removes a deleted work's objects, then its AppliedManifestWork, and then releases the work on the hub.
     pub(super) async fn finalize(
         &self,
         work: &Work,
         spec: &Spec,
-        memory: &mut Memory,
-        alarm: &mut Alarm,
+        work_state: &mut Memory,
+        requeue: &mut Alarm,
     ) -> Result<()> {
-        let report = |obstacle: Option<&str>| {
+        let report = |wait_reason: Option<&str>| {
             let status =
-                status::deleting(&self.hub.last_report(work), work.generation, obstacle, Timestamp::now());
+                status::deleting(&self.hub.last_report(work), work.generation, wait_reason, Timestamp::now());
             self.hub.report(work, Arc::new(status));
         };
-        let subject = Subject::Work(work.name.clone());
-        let record = match self.records.get(&subject) {
-            Some(record) => Some(record),
-            None => self.records.fetch(&subject).await?,
+        let key = Subject::Work(work.name.clone());
+        let applied_work = match self.records.get(&key) {
+            Some(applied_work) => Some(applied_work),
+            None => self.records.fetch(&key).await?,
         };
-        let Some(mut record) = record else {
-            *memory = Memory::default();
+        let Some(mut applied_work) = applied_work else {
+            *work_state = Memory::default();
             report(None);
             self.hub.release(work);
             return Ok(());
         };
-        let since = *memory.deleting_since.get_or_insert_with(Instant::now);
-        let obstacle = async {
-            if let Some(wait) = self.await_last_part(work, since, alarm) {
+        let since = *work_state.deleting_since.get_or_insert_with(Instant::now);
+        let wait_reason = async {
+            if let Some(wait) = self.await_last_part(work, since, requeue) {
                 return Ok(Some(wait));
             }
-            if let Some(wait) = self.run_delete_hooks(work, spec, &mut record, memory, alarm).await? {
+            if let Some(wait) =
+                self.run_delete_hooks(work, spec, &mut applied_work, work_state, requeue).await?
+            {
                 return Ok(Some(wait));
             }
-            let fate = |target: &Target, _: &str| Fate::under(spec, target);
-            self.dissolve(&subject, record, (fate, work.runs_hooks(spec)), memory, alarm).await
+            let policy = |target: &Target, _: &str| Fate::under(spec, target);
+            self.dissolve(&key, applied_work, (policy, work.runs_hooks(spec)), work_state, requeue).await
         };
-        let obstacle = obstacle.await;
+        let wait_reason = wait_reason.await;
         report(
-            obstacle
+            wait_reason
                 .clone()
                 .unwrap_or_else(|error| (!error.is_stale()).then(|| error.to_string()))
                 .as_deref(),
         );
-        obstacle.map(drop)
+        wait_reason.map(drop)
     }
 
-    /// Frees the objects of a record that is being deleted under its work, for a new record to adopt.
+    /// For an AppliedManifestWork that is deleted while its work exists: orphans the objects that the work still
+    /// declares, for a new AppliedManifestWork to adopt.
     pub(super) async fn hand_over(
         &self,
-        record: Arc<Record>,
+        applied_work: Arc<Record>,
         spec: &Spec,
-        memory: &mut Memory,
-        alarm: &mut Alarm,
+        work_state: &mut Memory,
+        requeue: &mut Alarm,
     ) -> Result<()> {
-        let subject = self.records.subject(record.owner.name.clone());
-        let fate = |target: &Target, _: &str| match spec.may_mean(&target.id(), &target.kind.name) {
+        let key = self.records.subject(applied_work.owner.name.clone());
+        let policy = |target: &Target, _: &str| match spec.may_mean(&target.id(), &target.kind.name) {
             true => Fate::Orphan,
             false => Fate::under(spec, target),
         };
-        self.dissolve(&subject, record, (fate, false), memory, alarm).await.map(drop)
+        self.dissolve(&key, applied_work, (policy, false), work_state, requeue).await.map(drop)
     }
 
-    /// Removes the objects of a record, and then the record. Returns what that waits for.
+    /// Removes the objects of an AppliedManifestWork, and then the AppliedManifestWork. Returns what the removal waits
+    /// for.
     pub(super) async fn dissolve(
         &self,
-        subject: &Subject,
-        record: Arc<Record>,
-        (fate, by_waves): (impl Fn(&Target, &str) -> Fate, bool),
-        memory: &mut Memory,
-        alarm: &mut Alarm,
+        key: &Subject,
+        applied_work: Arc<Record>,
+        (policy, by_waves): (impl Fn(&Target, &str) -> Fate, bool),
+        work_state: &mut Memory,
+        requeue: &mut Alarm,
     ) -> Result<Option<String>> {
-        memory.leaving.extend(memory.slots.drain().map(|(id, slot)| (id, Leaving::new(slot.tracked))));
-        memory.unplaced = None;
-        let record = self.records.delete(record).await?;
-        let mut entries = record.entries.clone();
-        let all = record.entries.keys().cloned().collect();
-        let removal = Removal { subject, owner: &record.owner, fate, is_last: true, by_waves };
-        let progress = self.remove(&removal, all, &mut entries, memory, alarm).await;
-        if entries.is_empty() {
-            self.records.release(&record).await?;
+        work_state.leaving.extend(
+            work_state.slots.drain().map(|(id, object_state)| (id, Leaving::new(object_state.tracked))),
+        );
+        work_state.unplaced = None;
+        let applied_work = self.records.delete(applied_work).await?;
+        let mut inventory = applied_work.inventory.clone();
+        let all = applied_work.inventory.keys().cloned().collect();
+        let removal =
+            Removal { subject: key, owner: &applied_work.owner, fate: policy, is_last: true, by_waves };
+        let progress = self.remove(&removal, all, &mut inventory, work_state, requeue).await;
+        if inventory.is_empty() {
+            self.records.release(&applied_work).await?;
         } else if progress.obstacle.is_some() {
-            let eviction_start = record.eviction_start;
-            self.records.save(record, &entries, eviction_start).await?;
+            let eviction_start = applied_work.eviction_start;
+            self.records.save(applied_work, &inventory, eviction_start).await?;
         }
         Ok(progress.obstacle)
     }

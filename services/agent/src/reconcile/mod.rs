@@ -1,27 +1,27 @@
-//! Brings the cluster in line with one work at a time.
+//! The work controller: each reconcile applies, prunes or deletes the objects of one work.
 
+mod action;
 mod apply;
+mod backoff;
 mod claims;
 mod completion;
 mod diagnose;
-mod disposal;
 mod evict;
+mod failure;
 mod finalize;
 mod hooks;
-mod keep;
-mod order;
-mod pace;
+mod object_state;
 mod parts;
-mod place;
 mod prune;
+mod removal_policy;
 mod remove;
+mod resolve;
 mod runs;
-mod setback;
 mod sharing;
-mod slot;
 mod span;
 mod stages;
-mod step;
+mod sync;
+mod task;
 mod uninstall;
 mod write;
 
@@ -38,10 +38,10 @@ use windrose_api::work::ResourceIdentifier;
 use windrose_controller::{Next, Queue};
 use windrose_telemetry::Readiness;
 
+use self::backoff::Alarm;
 use self::diagnose::RelatedInformers;
-use self::pace::Alarm;
+use self::object_state::Slot;
 use self::remove::Leaving;
-use self::slot::Slot;
 use crate::cluster::{Api, Discovery, Error, Tracker};
 use crate::executor::Executors;
 use crate::hub::{Hub, Lookup, Route};
@@ -50,18 +50,19 @@ use crate::record::Records;
 use crate::status;
 use crate::work::Work;
 
-/// Gathers a burst of changes to roles, and lets the server's authorizer see them too.
+/// Debounces changes to roles and bindings, and gives the API server's authorizer time to see them.
 const RBAC_SETTLING: Duration = Duration::from_millis(500);
 
-/// What a reconcile is about.
+/// The key of the work queue.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
-    /// A work and its record, either of which may be missing.
+    /// The name of a work. The work or its AppliedManifestWork may be missing.
     Work(Arc<str>),
-    /// The record, by its own name, of a work from another hub.
+    /// The name of an AppliedManifestWork whose work came from another hub.
     OtherHub(Arc<str>),
 }
 
+/// The settings, clients and caches that the reconciles of all works share.
 struct Agent {
     cluster_name: String,
     sync_interval: Duration,
@@ -78,25 +79,26 @@ struct Agent {
     memories: Mutex<HashMap<Subject, Memory>>,
 }
 
-/// What one reconcile of a subject leaves for the next. Losing it costs requests and nothing else.
+/// The in-memory state of one work between reconciles. Losing it only costs requests.
 #[derive(Default)]
 struct Memory {
-    /// The uid of the work. Another of the same name starts afresh.
+    /// Another work of the same name starts with a new state.
     work: String,
-    /// So does one that comes back under the same uid.
+    /// When the deletion was first seen. A work that comes back under the same uid starts with a new state too.
     deleting_since: Option<Instant>,
     /// Since when the hub has lacked the work.
     missing_since: Option<Instant>,
     slots: HashMap<ResourceIdentifier, Slot>,
-    /// Objects that have left the work and are not gone yet.
+    /// Objects that have left the work and are not removed yet.
     leaving: HashMap<ResourceIdentifier, Leaving>,
-    /// The generation that has a kind which the cluster lacks, and since when.
+    /// The generation that has a kind which the cluster does not serve, and since when.
     unplaced: Option<(i64, Instant)>,
     /// Since when the present operation has waited for nothing but the health of its last sync wave.
     last_wave_applied: Option<Instant>,
 }
 
-/// Works for as long as it is polled. Calls `synced` once it knows every work and every record.
+/// Runs the controller until the future is dropped. Calls `synced` once the works and the AppliedManifestWorks are
+/// listed.
 pub(crate) async fn run(
     options: &WorkOptions,
     cluster_name: &str,
@@ -107,16 +109,16 @@ pub(crate) async fn run(
     let api = Api::new(cluster);
     let workers = options.workload_agent_workers.get();
     let (queue, runner) = Queue::new("works");
-    let records = Arc::new(Records::new(api.clone(), route.hash.clone(), options.agent_id.as_deref()));
-    let (hub, reports) = Hub::new(route, cluster_name, &records, queue.clone());
-    let agent = Agent {
+    let applied_works = Arc::new(Records::new(api.clone(), route.hash.clone(), options.agent_id.as_deref()));
+    let (hub, reports) = Hub::new(route, cluster_name, &applied_works, queue.clone());
+    let reconciler = Agent {
         cluster_name: cluster_name.to_owned(),
         sync_interval: options.status_sync_interval,
         eviction_grace: options.eviction_grace(),
         raw_feedback_limit: options.raw_feedback_limit(),
         queue: queue.clone(),
         hub,
-        records,
+        records: applied_works,
         discovery: Discovery::new(api.clone()),
         tracker: Tracker::new(
             api.clone(),
@@ -129,71 +131,83 @@ pub(crate) async fn run(
         api,
         memories: Mutex::default(),
     };
-    let listed = Readiness::default();
-    let recorded = Readiness::default();
-    let records = agent.records.run(queue.clone(), &recorded);
-    let works = agent.hub.run(reports, workers, &listed, &recorded);
-    let rights = agent.executors.run(|| {
-        for work in
-            agent.hub.works().iter().filter(|it| it.spec.as_ref().is_ok_and(|it| it.executor.is_some()))
+    let works_synced = Readiness::default();
+    let applied_works_synced = Readiness::default();
+    let applied_works = reconciler.records.run(queue.clone(), &applied_works_synced);
+    let works = reconciler.hub.run(reports, workers, &works_synced, &applied_works_synced);
+    let permissions = reconciler.executors.run(|| {
+        for work in reconciler
+            .hub
+            .works()
+            .iter()
+            .filter(|work| work.spec.as_ref().is_ok_and(|spec| spec.executor.is_some()))
         {
             queue.add_within(Subject::Work(work.name.clone()), RBAC_SETTLING);
         }
     });
     let reconciling = async {
-        // Until then, a work that is not listed yet would look as if it had vanished.
-        tokio::join!(listed.ready(), recorded.ready());
-        tracing::info!(cluster = agent.cluster_name, works = agent.hub.works().len(), "following the hub");
+        // Before both are synced, a work that is not listed yet would look as if it had vanished.
+        tokio::join!(works_synced.ready(), applied_works_synced.ready());
+        tracing::info!(
+            cluster = reconciler.cluster_name,
+            works = reconciler.hub.works().len(),
+            "following the hub"
+        );
         synced();
-        runner.run(workers, |subject| agent.reconcile(subject)).await;
+        runner.run(workers, |key| reconciler.reconcile(key)).await;
     };
-    tokio::join!(works, records, rights, reconciling);
+    tokio::join!(works, applied_works, permissions, reconciling);
 }
 
 impl Agent {
-    async fn reconcile(&self, subject: Subject) -> anyhow::Result<Next> {
-        let mut memory = self.memories.lock().remove(&subject).unwrap_or_default();
-        let mut alarm = Alarm::default();
-        let outcome = self.advance(&subject, &mut memory, &mut alarm).await;
-        if !memory.is_empty() {
-            self.memories.lock().insert(subject, memory);
+    async fn reconcile(&self, key: Subject) -> anyhow::Result<Next> {
+        let mut work_state = self.memories.lock().remove(&key).unwrap_or_default();
+        let mut requeue = Alarm::default();
+        let outcome = self.advance(&key, &mut work_state, &mut requeue).await;
+        if !work_state.is_empty() {
+            self.memories.lock().insert(key, work_state);
         }
         match outcome {
-            // Our view of the record lags, which its watch is about to put right.
+            // The cached AppliedManifestWork is stale, and its watch is about to update it.
             Err(error) if error.downcast_ref().is_some_and(Error::is_stale) => {
-                alarm.within(self.sync_interval);
+                requeue.within(self.sync_interval);
             }
             outcome => outcome?,
         }
-        Ok(alarm.next())
+        Ok(requeue.next())
     }
 
-    async fn advance(&self, subject: &Subject, memory: &mut Memory, alarm: &mut Alarm) -> anyhow::Result<()> {
-        let lookup = match subject {
+    async fn advance(
+        &self,
+        key: &Subject,
+        work_state: &mut Memory,
+        requeue: &mut Alarm,
+    ) -> anyhow::Result<()> {
+        let lookup = match key {
             Subject::Work(name) => self.hub.work(name),
             Subject::OtherHub(_) => Lookup::Missing,
         };
         let work = match lookup {
             Lookup::Found(work) => work,
             Lookup::Unknown => return Ok(()),
-            Lookup::Missing => return self.evict(subject, memory, alarm).await,
+            Lookup::Missing => return self.evict(key, work_state, requeue).await,
         };
-        if memory.work != work.uid || (memory.deleting_since.is_some() && !work.deleting) {
-            *memory = Memory { work: work.uid.clone(), ..Memory::default() };
+        if work_state.work != work.uid || (work_state.deleting_since.is_some() && !work.deleting) {
+            *work_state = Memory { work: work.uid.clone(), ..Memory::default() };
         }
-        memory.missing_since = None;
-        if work.deleting && self.release_if_deleted_in_bulk(&work, memory).await? {
+        work_state.missing_since = None;
+        if work.deleting && self.release_if_deleted_in_bulk(&work, work_state).await? {
             return Ok(());
         }
-        match (&work.spec, self.records.get(subject)) {
+        match (&work.spec, self.records.get(key)) {
             // Not even deletion goes ahead, as the spec may ask to keep the objects.
             (Err(cause), _) => self.report_failure(&work, cause),
-            (Ok(spec), _) if work.deleting => self.finalize(&work, spec, memory, alarm).await?,
+            (Ok(spec), _) if work.deleting => self.finalize(&work, spec, work_state, requeue).await?,
             _ if !work.held => {}
-            (Ok(spec), Some(record)) if record.deleting => {
-                self.hand_over(record, spec, memory, alarm).await?;
+            (Ok(spec), Some(applied_work)) if applied_work.deleting => {
+                self.hand_over(applied_work, spec, work_state, requeue).await?;
             }
-            (Ok(spec), _) => self.apply(&work, spec, memory, alarm).await?,
+            (Ok(spec), _) => self.apply(&work, spec, work_state, requeue).await?,
         }
         Ok(())
     }
@@ -227,14 +241,17 @@ impl fmt::Display for Subject {
     }
 }
 
-/// Users' expressions are bounded, but may still take long enough to hold up the watches.
+/// Runs `evaluation`, on a blocking thread if it has users' expressions. Their cost is bounded, but they could still
+/// delay the watches.
 async fn evaluate<T: Send + 'static>(
     has_expressions: bool,
-    work: impl FnOnce() -> T + Send + 'static,
+    evaluation: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
     if !has_expressions {
-        return Ok(work());
+        return Ok(evaluation());
     }
-    let ended = tokio::task::spawn_blocking(work).await;
-    ended.map_err(|_| Error::Unavailable("evaluating an expression was cut short".to_owned()))
+    let joined = tokio::task::spawn_blocking(evaluation).await;
+    joined.map_err(|_| {
+        Error::Unavailable("the evaluation of an expression panicked or was cancelled".to_owned())
+    })
 }

@@ -20,8 +20,8 @@ impl<'a> Pass<'a> {
     pub(super) fn awaits_last_part(&self) -> bool {
         let Some(hash) = self.unapplied_part() else { return false };
         let has_run_pre_hooks = |work: &Work, spec: &Spec| {
-            let record = self.record_of(work);
-            let operation = record.as_ref().and_then(|record| record.operation.as_ref());
+            let applied_work = self.record_of(work);
+            let operation = applied_work.as_ref().and_then(|applied_work| applied_work.operation.as_ref());
             operation.is_some_and(|operation| {
                 operation.version == spec.version() && operation.stage > Stage::PreHooks
             })
@@ -31,19 +31,19 @@ impl<'a> Pass<'a> {
             .any(|(work, spec)| spec.earlier_parts().contains(hash) && has_run_pre_hooks(&work, &spec))
     }
 
-    /// Like [`Pass::converge`], but it writes nothing of this version except a missing namespace or CRD.
+    /// Like [`ApplyContext::apply_manifest`], but it writes nothing of this version except a missing namespace or CRD.
     pub(super) async fn converge_or_defer(&mut self, position: usize) -> Option<Finding> {
-        let placed = &self.placed[position];
-        let deferred = |presence| Some(Finding::new(&placed.meta, Applied::Deferred, presence));
-        let Ok(target) = &placed.target else {
-            // Its kind may come with a CRD that is deferred too.
+        let resolved = &self.placed[position];
+        let deferred = |presence| Some(Finding::new(&resolved.meta, Applied::Deferred, presence));
+        let Ok(target) = &resolved.target else {
+            // The manifest's kind may come with a CRD that is deferred too.
             self.memory.unplaced = None;
             return deferred(Presence::Deferred);
         };
-        let content = self.order(position, target).content();
-        let slot = self.memory.slots.get_mut(&target.id())?;
-        if slot.settled.as_ref().is_none_or(|settled| settled.content != content) {
-            match slot.presence().await {
+        let content_hash = self.order(position, target).content();
+        let object_state = self.memory.slots.get_mut(&target.id())?;
+        if object_state.settled.as_ref().is_none_or(|last_sync| last_sync.content != content_hash) {
+            match object_state.presence().await {
                 Presence::Absent if is_prerequisite(&target.kind) => {}
                 Presence::Absent => return deferred(Presence::Deferred),
                 Presence::Present => return deferred(Presence::Present),
@@ -56,7 +56,7 @@ impl<'a> Pass<'a> {
         self.converge(position, self.job_run(position)).await
     }
 
-    /// Tells the last part once this earlier one is applied and healthy.
+    /// Enqueues the last part once this earlier part is applied and healthy.
     pub(super) async fn finish_part(&mut self) -> Result<()> {
         if let Some(hash) = self.unapplied_part().filter(|_| self.all_findings(Finding::is_ready)) {
             self.agent.records.note_applied_part(&mut self.record, hash).await?;
@@ -66,14 +66,14 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Has the earlier parts update their objects. Returns the name of one that has not finished. A part that has
-    /// been replaced by a later version is not waited for.
+    /// Enqueues the earlier parts that have yet to update their objects, and returns the name of one of them. A part
+    /// that has been replaced by a later version is not waited for.
     pub(super) fn update_earlier_parts(&self) -> Option<Arc<str>> {
         let mut unfinished = None;
         for (work, spec) in self.other_parts() {
             let hash = spec.part.as_ref().map(|part| &part.hash);
             if hash.is_some_and(|hash| self.spec.earlier_parts().contains(hash))
-                && self.record_of(&work).is_none_or(|record| record.applied_part.as_ref() != hash)
+                && self.record_of(&work).is_none_or(|applied_work| applied_work.applied_part.as_ref() != hash)
             {
                 self.agent.queue.add(Subject::Work(work.name.clone()));
                 unfinished = unfinished.max(Some(work.name.clone()));

@@ -7,7 +7,7 @@ use windrose_api::work::{PRUNE_PENDING, WORK_RESTORED};
 
 use super::Subject;
 use super::apply::Pass;
-use super::disposal::Fate;
+use super::removal_policy::Fate;
 use super::remove::Removal;
 use crate::cluster::Target;
 use crate::record::Entries;
@@ -19,37 +19,38 @@ const MAX_NAMED: usize = 5;
 
 impl Pass<'_> {
     /// Returns the condition that says what is left to prune, and what that waits for.
-    pub(super) async fn prune(&mut self, entries: &mut Entries) -> Option<Condition> {
-        let left: Vec<_> = entries.keys().filter(|id| !self.memory.slots.contains_key(id)).cloned().collect();
+    pub(super) async fn prune(&mut self, inventory: &mut Entries) -> Option<Condition> {
+        let removed_ids: Vec<_> =
+            inventory.keys().filter(|id| !self.memory.slots.contains_key(id)).cloned().collect();
         let spec = self.spec;
         let is_rollback = self.work.is_rollback();
-        let deferral = self.deferral();
+        let wait_reason = self.deferral();
         let current: HashSet<_> = self.found.iter().filter_map(|(_, uid)| uid.as_deref()).collect();
-        let unplaced: Vec<_> =
-            spec.manifests.iter().zip(self.placed).filter(|(_, placed)| placed.target.is_err()).collect();
-        let fate = |target: &Target, uid: &str| {
+        let unresolved: Vec<_> =
+            spec.manifests.iter().zip(self.placed).filter(|(_, resolved)| resolved.target.is_err()).collect();
+        let policy = |target: &Target, uid: &str| {
             let id = target.id();
             let may_be_meant =
-                unplaced.iter().any(|(manifest, _)| manifest.identity.may_mean(&id, &target.kind.name));
+                unresolved.iter().any(|(manifest, _)| manifest.identity.may_mean(&id, &target.kind.name));
             match Fate::under(spec, target) {
                 // Some kinds are served in two groups, and this is one object under its other name.
                 _ if current.contains(uid) => Fate::Forget,
                 _ if may_be_meant => Fate::Keep,
-                fate if fate.deletes() && deferral.is_some() => Fate::Keep,
-                // Going back restores an old spec, and with it an agreement that was about another change.
+                policy if policy.deletes() && wait_reason.is_some() => Fate::Keep,
+                // A rollback restores an old spec, whose `allowDataLoss` was about another change.
                 Fate::Delete if !is_rollback && spec.allows_loss_of(&id, &target.kind.name) => {
                     Fate::DeleteWithData
                 }
-                fate => fate,
+                policy => policy,
             }
         };
-        let subject = Subject::Work(self.work.name.clone());
+        let key = Subject::Work(self.work.name.clone());
         let by_waves = self.work.runs_hooks(spec);
         let removal =
-            Removal { subject: &subject, owner: &self.record.owner, fate, is_last: false, by_waves };
-        let progress = self.agent.remove(&removal, left, entries, self.memory, self.alarm).await;
+            Removal { subject: &key, owner: &self.record.owner, fate: policy, is_last: false, by_waves };
+        let progress = self.agent.remove(&removal, removed_ids, inventory, self.memory, self.alarm).await;
         self.tally.removed = progress.removed;
-        let (reason, message) = match deferral.filter(|_| !progress.kept.is_empty()) {
+        let (reason, message) = match wait_reason.filter(|_| !progress.kept.is_empty()) {
             Some(until) => {
                 let reason = if self.record.is_restored(self.work) { WORK_RESTORED } else { NOT_PRUNED };
                 (reason, format!("{} not pruned until {until}", subject_of(&progress.kept)))
@@ -68,7 +69,7 @@ impl Pass<'_> {
         } else if self.work.app().is_some() {
             (!self.all_findings(Finding::is_ready)).then_some("the app is healthy")
         } else {
-            (!self.all_findings(|finding| finding.applied == Applied::Yes))
+            (!self.all_findings(|result| result.applied == Applied::Yes))
                 .then_some("every manifest is applied")
         }
     }

@@ -7,8 +7,8 @@ use serde_json::Value;
 use tokio::time::Instant;
 use windrose_api::work::{Directives, ResourceIdentifier};
 
-use super::disposal::{Departed, Disposal, Fate};
-use super::pace::{Alarm, retry_after};
+use super::backoff::{Alarm, retry_after};
+use super::removal_policy::{Departed, Disposal, Fate};
 use super::runs::release_result;
 use super::span::traced;
 use super::{Agent, Memory, Subject};
@@ -20,17 +20,19 @@ use crate::work::rank;
 /// How long the server may go on with a request whose sender has died or given up.
 const REQUEST_LIFETIME: Duration = Duration::from_secs(60);
 
+/// Which work's objects are removed, and how.
 pub(super) struct Removal<'a, F> {
     pub(super) subject: &'a Subject,
     pub(super) owner: &'a Owner,
-    /// Given the object and its recorded uid.
+    /// Chooses the policy for an object, given its uid in the inventory.
     pub(super) fate: F,
-    /// The record goes next, and the garbage collector will take whatever turns up after that.
+    /// The AppliedManifestWork is deleted next, and the garbage collector will delete any object that appears later.
     pub(super) is_last: bool,
-    /// The objects' sync waves count, the last one first.
+    /// Delete in the reverse order of the objects' sync waves.
     pub(super) by_waves: bool,
 }
 
+/// An object that is still tracked because its removal has not finished.
 pub(super) struct Leaving {
     tracked: Tracked,
     since: Instant,
@@ -42,17 +44,18 @@ impl Leaving {
     }
 }
 
+/// The outcome of one attempt to remove objects.
 #[derive(Default)]
 pub(super) struct Progress {
-    /// How many objects were deleted or let go just now.
+    /// How many objects this attempt has deleted or orphaned.
     pub(super) removed: i64,
-    /// Why the first of those that linger does.
+    /// Why the first of the remaining objects is not removed yet.
     pub(super) obstacle: Option<String>,
-    /// The objects whose fate was to be kept.
+    /// The objects whose policy is [`RemovalPolicy::Keep`].
     pub(super) kept: Vec<Target>,
 }
 
-/// An object that is to be deleted or let go.
+/// An object that is to be deleted or orphaned.
 struct Departure {
     id: ResourceIdentifier,
     uid: String,
@@ -63,8 +66,8 @@ struct Departure {
     step: Option<DeletionStep>,
 }
 
-/// The reverse of applying, so that an operator outlives its custom resources. Namespaces and CRDs come last
-/// whatever their wave.
+/// The order of deletion. It is the reverse of applying, so that an operator outlives its custom resources. Namespaces
+/// and CRDs come last whatever their wave.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct DeletionStep {
     is_container: bool,
@@ -72,117 +75,118 @@ struct DeletionStep {
     rank: Reverse<u8>,
 }
 
+/// How far the removal of one object has got.
 enum Stage {
     Absent,
     Done,
-    /// It is being deleted, and waits for this.
+    /// The object is terminating, and the text says what it waits for.
     Waiting(String),
 }
 
 impl Agent {
-    /// Works on the objects in `left`, and takes those that are dealt with out of `entries`.
+    /// Deletes or orphans the objects in `ids`, and takes those that are done out of `inventory`.
     pub(super) async fn remove(
         &self,
         removal: &Removal<'_, impl Fn(&Target, &str) -> Fate>,
-        left: Vec<ResourceIdentifier>,
-        entries: &mut Entries,
-        memory: &mut Memory,
-        alarm: &mut Alarm,
+        ids: Vec<ResourceIdentifier>,
+        inventory: &mut Entries,
+        work_state: &mut Memory,
+        requeue: &mut Alarm,
     ) -> Progress {
         let mut progress = Progress::default();
         let mut unfinished_step = None;
-        for Departure { id, uid, fate, leaving, step } in
-            self.departures(removal, left, entries, memory, &mut progress, alarm).await
+        for Departure { id, uid, fate: policy, leaving: pending, step } in
+            self.departures(removal, ids, inventory, work_state, &mut progress, requeue).await
         {
             if unfinished_step.is_some() && step > unfinished_step {
-                memory.leaving.insert(id, leaving);
+                work_state.leaving.insert(id, pending);
                 continue;
             }
-            let Leaving { tracked, since } = leaving;
+            let Leaving { tracked, since } = pending;
             let target = &tracked.target;
             let may_yet_appear = uid.is_empty() && !removal.is_last && since.elapsed() < REQUEST_LIFETIME;
-            let obstacle = match self.dispose(&tracked, removal.owner, &uid, fate, &mut progress).await {
+            let wait_reason = match self.dispose(&tracked, removal.owner, &uid, policy, &mut progress).await {
                 Ok(Stage::Absent) if may_yet_appear => {
-                    alarm.at(since + REQUEST_LIFETIME);
-                    memory.leaving.insert(id, Leaving { tracked, since });
+                    requeue.at(since + REQUEST_LIFETIME);
+                    work_state.leaving.insert(id, Leaving { tracked, since });
                     continue;
                 }
                 Ok(Stage::Absent | Stage::Done) => {
-                    entries.remove(&id);
+                    inventory.remove(&id);
                     continue;
                 }
                 Ok(Stage::Waiting(cause)) => Some(format!("{target} {cause}")),
                 Err(error) if error.is_stale() => {
-                    alarm.within(retry_after(since.elapsed()));
+                    requeue.within(retry_after(since.elapsed()));
                     None
                 }
                 Err(error) => {
-                    tracing::warn!(object = %target, %error, "cannot remove");
+                    tracing::warn!(object = %target, %error, "cannot remove the object");
                     self.discovery.learn_from(&error, &target.kind);
-                    alarm.within(self.sync_interval);
+                    requeue.within(self.sync_interval);
                     Some(format!("cannot remove {target}: {error}"))
                 }
             };
-            progress.obstacle = progress.obstacle.or(obstacle);
+            progress.obstacle = progress.obstacle.or(wait_reason);
             unfinished_step = unfinished_step.or(step);
             if !tracked.is_watched() {
-                alarm.within(self.sync_interval);
+                requeue.within(self.sync_interval);
             }
-            memory.leaving.insert(id, Leaving { tracked, since });
+            work_state.leaving.insert(id, Leaving { tracked, since });
         }
         progress
     }
 
-    /// The objects in `left` that need a request, in the order of their steps.
+    /// The objects in `ids` that need a request, in the order of their steps.
     async fn departures(
         &self,
         removal: &Removal<'_, impl Fn(&Target, &str) -> Fate>,
-        left: Vec<ResourceIdentifier>,
-        entries: &mut Entries,
-        memory: &mut Memory,
+        ids: Vec<ResourceIdentifier>,
+        inventory: &mut Entries,
+        work_state: &mut Memory,
         progress: &mut Progress,
-        alarm: &mut Alarm,
+        requeue: &mut Alarm,
     ) -> Vec<Departure> {
-        let mut departures = Vec::new();
-        let mut watched = std::mem::take(&mut memory.leaving);
-        for id in left {
-            let Some(entry) = entries.get(&id) else { continue };
+        let mut tasks = Vec::new();
+        let mut watched = std::mem::take(&mut work_state.leaving);
+        for id in ids {
+            let Some(entry) = inventory.get(&id) else { continue };
             let uid = entry.uid.clone();
             let target = match self.discovery.kind_of(entry).await {
                 Ok(Some(kind)) => Target::new(kind, &id.namespace, &id.name),
                 Ok(None) => {
-                    entries.remove(&id);
+                    inventory.remove(&id);
                     continue;
                 }
                 Err(error) => {
                     progress.obstacle.get_or_insert(format!("cannot look up {}: {error}", id.resource));
-                    alarm.within(self.sync_interval);
+                    requeue.within(self.sync_interval);
                     continue;
                 }
             };
-            let fate = (removal.fate)(&target, &uid);
-            match fate {
-                Fate::Forget => drop(entries.remove(&id)),
+            let policy = (removal.fate)(&target, &uid);
+            match policy {
+                Fate::Forget => drop(inventory.remove(&id)),
                 Fate::Keep => progress.kept.extend((!uid.is_empty()).then_some(target)),
                 Fate::Delete | Fate::DeleteWithData | Fate::Orphan => {
-                    let leaving = match watched.remove(&id).filter(|leaving| leaving.tracked.target == target)
+                    let pending = match watched.remove(&id).filter(|pending| pending.tracked.target == target)
                     {
-                        Some(leaving) => leaving,
+                        Some(pending) => pending,
                         None => Leaving::new(self.tracker.track(&target, false, removal.subject).await),
                     };
-                    let step = DeletionStep::of(&leaving.tracked, removal.by_waves).await;
-                    departures.push(Departure {
+                    let step = DeletionStep::of(&pending.tracked, removal.by_waves).await;
+                    tasks.push(Departure {
                         id,
                         uid,
-                        fate,
-                        leaving,
-                        step: fate.deletes().then_some(step),
+                        fate: policy,
+                        leaving: pending,
+                        step: policy.deletes().then_some(step),
                     });
                 }
             }
         }
-        departures.sort_by_key(|departure| departure.step);
-        departures
+        tasks.sort_by_key(|task| task.step);
+        tasks
     }
 
     async fn dispose(
@@ -190,22 +194,22 @@ impl Agent {
         tracked: &Tracked,
         owner: &Owner,
         uid: &str,
-        fate: Fate,
+        policy: Fate,
         progress: &mut Progress,
     ) -> Result<Stage> {
         let target = &tracked.target;
         let live = match release_result(self, tracked).await {
             Ok(Some(live)) => live,
             Ok(None) => return Ok(Stage::Absent),
-            // It was announced, but an agent that may not read it did not get to write it either.
+            // The object is in the inventory without a uid, and an agent that may not read it never wrote it either.
             Err(error) if error.has_code(403) && uid.is_empty() => return Ok(Stage::Done),
             Err(error) => return Err(error),
         };
         let object = live.parse(&target.kind)?;
         let other_works = self.other_works(owner, target, &live.uid);
-        let departed =
+        let candidate =
             Departed { kind: &target.kind, object: &object, owner, recorded_uid: uid, other_works };
-        let marks_to_leave = match departed.disposal(fate) {
+        let marks_to_leave = match candidate.disposal(policy) {
             Disposal::Wait => return Ok(waiting(&object)),
             Disposal::Release(marks) => Some(marks),
             Disposal::DeleteIfUnused(marks) => self.is_in_use(target, &object).await.then_some(marks),
@@ -219,7 +223,7 @@ impl Agent {
             }
             return Ok(Stage::Done);
         }
-        if fate != Fate::DeleteWithData {
+        if policy != Fate::DeleteWithData {
             self.detach_claims(tracked, &live, &object).await?;
         }
         let deleted = traced("delete", target, self.api.delete(target, live.guard())).await;
@@ -231,13 +235,15 @@ impl Agent {
         Ok(waiting(&live.parse(&target.kind)?))
     }
 
-    /// A Namespace or a CRD whose objects cannot all be listed counts as in use. Waiting for the listing would
-    /// hold up the deletion for as long as some unrelated API is down.
+    /// A Namespace or a CRD whose objects cannot all be listed counts as in use. Waiting for the list would block the
+    /// deletion for as long as some unrelated API is down.
     async fn is_in_use(&self, target: &Target, object: &Value) -> bool {
         match self.api.occupant(target, object).await {
             Ok(None) => return false,
-            Ok(Some(occupant)) => tracing::info!(object = %target, occupant, "keeping it, as it is in use"),
-            Err(error) => tracing::warn!(object = %target, %error, "keeping it, as it may be in use"),
+            Ok(Some(occupant)) => {
+                tracing::info!(object = %target, occupant, "keeping the object, as it is in use")
+            }
+            Err(error) => tracing::warn!(object = %target, %error, "keeping the object, as it may be in use"),
         }
         true
     }
@@ -250,7 +256,7 @@ impl DeletionStep {
         let live = if by_waves && rank > 0 { tracked.read().await.ok().flatten() } else { None };
         let directives =
             live.and_then(|live| live.parse(kind).ok()).map(|object| Directives::of_manifest(&object));
-        // A hook's number is its weight.
+        // For a hook, `wave` is its weight.
         let wave =
             directives.filter(|directives| directives.hook.is_none()).map_or(0, |directives| directives.wave);
         Self { is_container: rank == 0, wave: Reverse(wave), rank: Reverse(rank) }

@@ -1,4 +1,4 @@
-//! Runs a Job or a hook once, and records how it ended before its object can go.
+//! Runs a Job or a hook once, and records its result before its object can be deleted.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use tokio::time::Instant;
 use windrose_api::work::{Directives, Hook, UpdateStrategyType};
 
 use super::Agent;
-use super::order::Order;
-use super::pace::Alarm;
-use super::setback::Trouble;
-use super::slot::{Effect, Slot};
+use super::backoff::Alarm;
+use super::failure::Trouble;
+use super::object_state::{Effect, Slot};
 use super::span::traced;
+use super::task::Order;
 use crate::cluster::{Live, Result, Tracked};
 use crate::content::{Owner, holds_data};
 use crate::json;
@@ -23,34 +23,34 @@ use crate::status::{self, Health};
 impl Slot {
     pub(super) async fn keep_run(
         &mut self,
-        agent: &Agent,
-        order: &Order<'_>,
+        reconciler: &Agent,
+        task: &Order<'_>,
         run: &Run,
-        record: &mut Arc<Record>,
-        alarm: &mut Alarm,
+        applied_work: &mut Arc<Record>,
+        requeue: &mut Alarm,
         started: Instant,
     ) -> std::result::Result<Effect, Trouble> {
         let kind = self.tracked.target.kind.clone();
-        let object = self.conclude(agent, run, |id| id == Some(&run.id), record).await?;
-        let is_the_apps = |object: &Value| {
-            order.marks(record.owner.marks_on(object).owned).owned
+        let object = self.conclude(reconciler, run, |id| id == Some(&run.id), applied_work).await?;
+        let belongs_to_app = |object: &Value| {
+            task.marks(applied_work.owner.marks_on(object).owned).owned
                 || Directives::of_manifest(object).hook.is_some()
         };
-        let may_delete = object.as_ref().is_some_and(is_the_apps) && !holds_data(&kind);
+        let may_delete = object.as_ref().is_some_and(belongs_to_app) && !holds_data(&kind);
         let live = object.as_ref().map(|object| (object, RunState::of(&kind, object)));
-        let creates_only = order.settings.strategy() == UpdateStrategyType::CreateOnly;
-        let action = match run.action(live, &record.finished_runs, may_delete) {
+        let creates_only = task.settings.strategy() == UpdateStrategyType::CreateOnly;
+        let action = match run.action(live, &applied_work.finished_runs, may_delete) {
             RunAction::Recreate if creates_only && !run.is_hook => RunAction::Keep,
             action => action,
         };
         if action == RunAction::Keep {
-            self.keep_marks(agent, order, record).await?;
+            self.keep_marks(reconciler, task, applied_work).await?;
             return Ok(Effect::None);
         }
         let recreate = action == RunAction::Recreate;
-        let effect = self.keep_content(agent, order, recreate, record, alarm, started).await?;
+        let effect = self.keep_content(reconciler, task, recreate, applied_work, requeue, started).await?;
         // An adopted Job may have ended long ago, and under some strategies it never gets the run's id.
-        self.conclude(agent, run, |id| id.is_none_or(|id| id == run.id), record).await?;
+        self.conclude(reconciler, run, |id| id.is_none_or(|id| id == run.id), applied_work).await?;
         Ok(effect)
     }
 
@@ -58,52 +58,53 @@ impl Slot {
     /// Returns the object's uid if it stays.
     pub(super) async fn clean_up_hook(
         &mut self,
-        agent: &Agent,
+        reconciler: &Agent,
         owner: &Owner,
         hook: &Hook,
         may_be_in_use: bool,
     ) -> Result<Option<String>> {
         self.end_diagnosis();
-        let Some(live) = release_result(agent, &self.tracked).await? else { return Ok(None) };
+        let Some(live) = release_result(reconciler, &self.tracked).await? else { return Ok(None) };
         let target = &self.tracked.target;
         let object = live.parse(&target.kind)?;
-        let is_spent = match RunState::of(&target.kind, &object) {
+        let should_delete = match RunState::of(&target.kind, &object) {
             _ if Run::id_of(&object).is_none() || !object["metadata"]["deletionTimestamp"].is_null() => false,
-            // It was there before the hook of its name.
+            // The object existed before the hook of the same name.
             _ if !owner.marks_on(&object).owned => false,
-            // A later operation has overtaken it.
+            // A later operation has superseded the hook.
             RunState::Pending if is_runnable(&target.kind.group, &target.kind.name) => true,
             RunState::Pending => hook.delete_on_success && !may_be_in_use && !holds_data(&target.kind),
             RunState::Running => false,
             RunState::Succeeded => hook.delete_on_success && !may_be_in_use,
             RunState::Failed => hook.delete_on_failure,
         };
-        if !is_spent {
+        if !should_delete {
             return Ok(Some(live.uid.clone()));
         }
-        let deleted = traced("delete", target, agent.api.delete(target, live.guard())).await;
+        let deleted = traced("delete", target, reconciler.api.delete(target, live.guard())).await;
         self.tracked.doubt();
         deleted?;
         Ok(self.tracked.read().await?.map(|live| live.uid.clone()))
     }
 
-    /// Whether a pod of its object was running when it was last seen.
+    /// Whether a pod of the object was running when the object was last seen.
     pub(super) fn is_running(&self) -> bool {
         let kind = &self.tracked.target.kind;
         let object = self.tracked.last_seen().and_then(|live| live.parse(kind).ok());
         object.is_some_and(|object| RunState::of(kind, &object) == RunState::Running)
     }
 
-    /// Records the run's result, if its object has ended, and then lets that go. Returns the object as it is now.
+    /// If the run's object has ended, records the result and then removes the result finalizer. Returns the object as
+    /// it is now.
     async fn conclude(
         &mut self,
-        agent: &Agent,
+        reconciler: &Agent,
         run: &Run,
-        is_its_id: impl Fn(Option<&str>) -> bool,
-        record: &mut Arc<Record>,
+        matches_run_id: impl Fn(Option<&str>) -> bool,
+        applied_work: &mut Arc<Record>,
     ) -> Result<Option<Value>> {
         let kind = self.tracked.target.kind.clone();
-        // Someone may have deleted it as it finished.
+        // Someone may have deleted the object as it finished.
         let last_seen = self.tracked.last_seen();
         let live = self.tracked.read().await?;
         let exists = live.is_some();
@@ -112,28 +113,28 @@ impl Slot {
         };
         let state = RunState::of(&kind, &object);
         if state.has_ended()
-            && is_its_id(Run::id_of(&object))
-            && !run.has_recorded(&object, &record.finished_runs)
+            && matches_run_id(Run::id_of(&object))
+            && !run.has_recorded(&object, &applied_work.finished_runs)
         {
             let cause =
-                if state == RunState::Failed { Some(self.failure(agent, &object).await) } else { None };
-            let mut finished = record.finished_runs.clone();
+                if state == RunState::Failed { Some(self.failure(reconciler, &object).await) } else { None };
+            let mut finished = applied_work.finished_runs.clone();
             run.record(&mut finished, &object, cause);
-            agent.records.note_finished_runs(record, &finished).await?;
+            reconciler.records.note_finished_runs(applied_work, &finished).await?;
         }
         let is_over = state.has_ended() || !object["metadata"]["deletionTimestamp"].is_null();
         if exists && is_over && has_result_finalizer(&object) {
-            remove_result_finalizer(agent, &self.tracked, &object).await?;
+            remove_result_finalizer(reconciler, &self.tracked, &object).await?;
             return self.tracked.read().await?.map(|live| live.parse(&kind)).transpose();
         }
         Ok(exists.then_some(object))
     }
 
-    /// Why the object has failed, while its pods can still say.
-    async fn failure(&mut self, agent: &Agent, object: &Value) -> String {
+    /// Why the object has failed. Call it while its pods still exist.
+    async fn failure(&mut self, reconciler: &Agent, object: &Value) -> String {
         let assessment = status::assess(&self.tracked.target.kind, object, true, Timestamp::now());
         let health = match assessment {
-            Some(assessment) => self.diagnose(agent, assessment, &mut Alarm::default()).await,
+            Some(assessment) => self.diagnose(reconciler, assessment, &mut Alarm::default()).await,
             None => Health::Healthy,
         };
         match health {
@@ -145,27 +146,30 @@ impl Slot {
     }
 }
 
-/// Stops waiting for the result of a Job. Returns the object as it is afterwards.
-pub(super) async fn release_result(agent: &Agent, tracked: &Tracked) -> Result<Option<Arc<Live>>> {
+/// Removes a Job's result finalizer without recording a result. Returns the object as it is afterwards.
+pub(super) async fn release_result(reconciler: &Agent, tracked: &Tracked) -> Result<Option<Arc<Live>>> {
     let live = tracked.read().await?;
     if let Some(live) = live.as_ref().filter(|_| tracked.target.kind.pair() == ("batch", "Job")) {
         let object = live.parse(&tracked.target.kind)?;
         if has_result_finalizer(&object) {
-            remove_result_finalizer(agent, tracked, &object).await?;
+            remove_result_finalizer(reconciler, tracked, &object).await?;
             return tracked.read().await;
         }
     }
     Ok(live)
 }
 
-/// The write is conditional on the version of `object`, so no result slips past.
-async fn remove_result_finalizer(agent: &Agent, tracked: &Tracked, object: &Value) -> Result<()> {
+/// The write is conditional on the resource version of `object`, so no result is missed.
+async fn remove_result_finalizer(reconciler: &Agent, tracked: &Tracked, object: &Value) -> Result<()> {
     let metadata = &object["metadata"];
     let others: Vec<_> =
         json::items(&metadata["finalizers"]).iter().filter(|name| *name != RESULT_FINALIZER).collect();
-    let guard = (json::text(&metadata["uid"]), json::text(&metadata["resourceVersion"]));
-    let written = agent.api.merge(&tracked.target, guard, json!({"metadata": {"finalizers": others}})).await;
-    // The answer shows the object even if this has let it go.
+    let preconditions = (json::text(&metadata["uid"]), json::text(&metadata["resourceVersion"]));
+    let written = reconciler
+        .api
+        .merge(&tracked.target, preconditions, json!({"metadata": {"finalizers": others}}))
+        .await;
+    // The response has the object even if removing the finalizer has completed its deletion.
     tracked.doubt();
     written.map(drop)
 }

@@ -1,4 +1,4 @@
-//! What a trace shows of the agent.
+//! The spans of applying a work.
 
 use std::fmt::Display;
 
@@ -10,7 +10,7 @@ use windrose_telemetry::{TraceParent, record_failure};
 use crate::cluster::{Result, Target};
 use crate::work::{Spec, Work};
 
-/// How many objects a pass has changed.
+/// How many objects a reconcile has changed.
 #[derive(Default)]
 pub(super) struct Tally {
     pub(super) created: i64,
@@ -18,7 +18,7 @@ pub(super) struct Tally {
     pub(super) removed: i64,
 }
 
-/// The span of a pass that brings a new generation. Later passes are no part of that change, and have none.
+/// The span of a reconcile that applies a new generation. Later reconciles are not part of that change, and have none.
 pub(super) struct ApplySpan<'a> {
     cluster: &'a str,
     work: &'a Work,
@@ -32,7 +32,8 @@ impl<'a> ApplySpan<'a> {
         spec: &Spec,
         previous: &ManifestWorkStatus,
     ) -> Self {
-        let stamp = previous.traceparent.as_ref().and_then(|it| TraceParent::from_stamp(it, work.generation));
+        let stamp =
+            previous.traceparent.as_ref().and_then(|stamp| TraceParent::from_stamp(stamp, work.generation));
         let is_new = stamp.is_none() && previous.conditions.current(APPLIED, work.generation).is_none();
         let open = is_new.then(|| {
             let parent = TraceParent::of_generation(work.trace.as_deref(), &work.uid, work.generation);
@@ -51,16 +52,16 @@ impl<'a> ApplySpan<'a> {
         record_failure(&self.inner(), cause);
     }
 
-    /// Describes the outcome, and stamps the status so that the hub's spans hang from this one.
+    /// Records the outcome, and puts the trace context in the status so that the hub's spans are children of this one.
     pub(super) fn finish(
         self,
         mut status: Option<ManifestWorkStatus>,
-        tally: &Tally,
+        counts: &Tally,
     ) -> Option<ManifestWorkStatus> {
         let Some((parent, mut open)) = self.open else { return status };
         let condition = |name| status.as_ref().and_then(|status| status.conditions.get(name));
         let outcome = match (condition(APPLIED), condition(PROGRESSING)) {
-            (None, _) => "the cluster is not ready for it yet; another attempt follows".to_owned(),
+            (None, _) => "the cluster is not ready for the work yet; another attempt follows".to_owned(),
             (Some(failed), _) if failed.is_false() => {
                 // A large rollout samples few of its clusters, but a failure is always worth its span.
                 if !parent.is_sampled() {
@@ -75,14 +76,14 @@ impl<'a> ApplySpan<'a> {
             _ => "applied".to_owned(),
         };
         open.record("windrose.outcome", outcome)
-            .record("windrose.objects.created", tally.created)
-            .record("windrose.objects.updated", tally.updated)
-            .record("windrose.objects.removed", tally.removed);
+            .record("windrose.objects.created", counts.created)
+            .record("windrose.objects.updated", counts.updated)
+            .record("windrose.objects.removed", counts.removed);
         if let Some(status) = &mut status {
-            // Past the cap this span is not recorded, and a later failure must hang from one that is.
+            // Past the sampling cap this span is not recorded, and a later failure needs a parent that is.
             let own =
-                TraceParent::of(&open).map(|it| if it.is_sampled() { it } else { parent.sampled(false) });
-            status.traceparent = own.map(|it| it.stamp(self.work.generation));
+                TraceParent::of(&open).map(|own| if own.is_sampled() { own } else { parent.sampled(false) });
+            status.traceparent = own.map(|own| own.stamp(self.work.generation));
         }
         status
     }

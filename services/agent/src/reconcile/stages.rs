@@ -21,9 +21,9 @@ const HELM_HEALTH_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 /// Where a reconcile has left an operation.
 enum Progress<'p> {
     Done,
-    /// At this step, for the manifest at this position.
+    /// This step waits for the manifest at this position.
     Waiting(&'p Step, usize),
-    /// At this step, for the earlier part that has this name.
+    /// This step waits for the earlier part that has this name.
     WaitingForPart(&'p Step, Arc<str>),
     /// The manifest at this position comes next, and an earlier step may just have installed its kind.
     NeedsDiscovery(usize),
@@ -47,7 +47,7 @@ impl Pass<'_> {
         Ok(Some(operation))
     }
 
-    /// Gives each manifest its finding. Returns the ids of the hooks' runs.
+    /// Gives each manifest its result. Returns the ids of the hooks' runs.
     pub(super) async fn run_stages(&mut self, mut operation: Operation) -> Result<Vec<String>> {
         let plan = Plan::new(self.spec, &operation);
         self.create_prerequisites(&plan, operation.stage).await;
@@ -81,19 +81,19 @@ impl Pass<'_> {
             }
         }
         self.clean_up_hooks(&due, operation.stage, has_failed).await;
-        for (position, placed) in self.placed.iter().enumerate() {
-            let idle = || Some(Finding::new(&placed.meta, Applied::Yes, Presence::NotNeeded));
+        for (position, resolved) in self.placed.iter().enumerate() {
+            let idle = || Some(Finding::new(&resolved.meta, Applied::Yes, Presence::NotNeeded));
             self.findings.entry(position).or_insert_with(idle);
         }
         Ok(self.run_ids(&plan, &operation))
     }
 
-    /// Keeps the objects of the stages that have begun, and goes on for as long as nothing must be waited for.
+    /// Applies the objects of the stages that have begun, and starts further stages until one must wait.
     async fn advance<'p>(&mut self, plan: &'p Plan, operation: &mut Operation) -> Result<Progress<'p>> {
         for step in &plan.steps {
             for &position in &step.objects {
-                let finding = self.converge(position, self.job_run(position)).await;
-                self.findings.insert(position, finding);
+                let result = self.converge(position, self.job_run(position)).await;
+                self.findings.insert(position, result);
             }
             if step.stage < operation.stage {
                 continue;
@@ -127,15 +127,15 @@ impl Pass<'_> {
                 |position: &usize| self.findings.get(position).and_then(Option::as_ref).is_some_and(test);
             step.objects.iter().copied().find(|position| !passes(position))
         };
-        if let Some(unapplied) = first_without(|finding| finding.applied == Applied::Yes) {
+        if let Some(unapplied) = first_without(|result| result.applied == Applied::Yes) {
             return Some(unapplied);
         }
         let unready = first_without(Finding::is_ready)?;
-        let is_helms = |position: &usize| {
+        let is_helm_hook = |position: &usize| {
             self.spec.manifests[*position].hook().is_some_and(|hook| hook.style == HookStyle::Helm)
         };
         if next.is_some_and(|next| {
-            next.stage == Stage::PostHooks && !next.hooks.is_empty() && next.hooks.iter().all(is_helms)
+            next.stage == Stage::PostHooks && !next.hooks.is_empty() && next.hooks.iter().all(is_helm_hook)
         }) {
             let deadline =
                 *self.memory.last_wave_applied.get_or_insert_with(Instant::now) + HELM_HEALTH_TIMEOUT;
@@ -152,8 +152,8 @@ impl Pass<'_> {
         let later = plan.steps.iter().filter(|step| step.stage > stage).flat_map(|step| &step.objects);
         for &position in later {
             let Ok(target) = &self.placed[position].target else { continue };
-            let Some(slot) = self.memory.slots.get(&target.id()) else { continue };
-            if is_prerequisite(&target.kind) && matches!(slot.tracked.read().await, Ok(None)) {
+            let Some(object_state) = self.memory.slots.get(&target.id()) else { continue };
+            if is_prerequisite(&target.kind) && matches!(object_state.tracked.read().await, Ok(None)) {
                 self.converge(position, None).await;
             }
         }
@@ -171,30 +171,31 @@ impl Pass<'_> {
         if last_has_ended || step.hooks.iter().any(|&position| self.has_failed(position, step, operation)) {
             return &[];
         }
-        // The report is about the failure, and not about these.
-        let findings = std::mem::take(&mut self.findings);
+        // The status reports the failure, and not these hooks.
+        let results = std::mem::take(&mut self.findings);
         self.run_hooks(step, operation).await;
-        self.findings = findings;
+        self.findings = results;
         &step.hooks
     }
 
-    /// Says of each manifest whose turn has not come what it waits for. Its object is not touched.
+    /// Reports what each manifest that has not started waits for. Its object is not written.
     async fn report_waiting(&mut self, plan: &Plan, current: &Step, cause: &str) {
         let steps = plan.steps.iter().filter(|step| step.stage >= current.stage);
         for &position in steps.flat_map(|step| step.objects.iter().chain(&step.hooks)) {
             if self.findings.contains_key(&position) {
                 continue;
             }
-            let placed = &self.placed[position];
-            let slot = placed.target.as_ref().ok().and_then(|target| self.memory.slots.get_mut(&target.id()));
-            let presence = match slot {
+            let resolved = &self.placed[position];
+            let object_state =
+                resolved.target.as_ref().ok().and_then(|target| self.memory.slots.get_mut(&target.id()));
+            let presence = match object_state {
                 _ if self.spec.manifests[position].hook().is_some() => Presence::NotNeeded,
-                Some(slot) => slot.presence().await,
+                Some(object_state) => object_state.presence().await,
                 None => Presence::Unplaced,
             };
             self.findings.insert(
                 position,
-                Some(Finding::new(&placed.meta, Applied::Waiting(cause.to_owned()), presence)),
+                Some(Finding::new(&resolved.meta, Applied::Waiting(cause.to_owned()), presence)),
             );
         }
     }
@@ -207,27 +208,27 @@ impl Pass<'_> {
         runs.map(|Run { id, .. }| id).collect()
     }
 
-    /// Looks at the app's objects, before the first operation writes any.
+    /// Finds what the cluster already has of the app, before the first operation writes anything.
     async fn existing(&self) -> Result<Existing> {
         if self.previous.is_applied(self.work.generation) {
             return Ok(Existing::SameVersion);
         }
         let mut is_installed = false;
         let mut is_same = true;
-        for (position, placed) in self.placed.iter().enumerate().take(self.spec.workload_len) {
-            let Ok(target) = &placed.target else { continue };
-            let Some(slot) = self.memory.slots.get(&target.id()) else { continue };
+        for (position, resolved) in self.placed.iter().enumerate().take(self.spec.workload_len) {
+            let Ok(target) = &resolved.target else { continue };
+            let Some(object_state) = self.memory.slots.get(&target.id()) else { continue };
             let manifest = &self.spec.manifests[position];
-            let Some(live) = slot.tracked.read().await? else {
+            let Some(live) = object_state.tracked.read().await? else {
                 // An earlier agent took a hook for an ordinary object, and one may have removed itself.
-                is_same &= manifest.hook().is_some() && self.record.entries.contains_key(&target.id());
+                is_same &= manifest.hook().is_some() && self.record.inventory.contains_key(&target.id());
                 continue;
             };
             let object = live.parse(&target.kind)?;
             let is_labelled = self.record.owner.marks_on(&object).watched;
             let is_recorded =
-                self.record.entries.get(&target.id()).is_some_and(|entry| entry.uid == live.uid);
-            // These outlive an uninstall.
+                self.record.inventory.get(&target.id()).is_some_and(|entry| entry.uid == live.uid);
+            // Such objects outlive an uninstall.
             let is_leftover = holds_data(&target.kind)
                 || manifest.directives.keep
                 || !object["metadata"]["deletionTimestamp"].is_null();
@@ -238,7 +239,7 @@ impl Pass<'_> {
         }
         let has_left = |id| !self.memory.slots.contains_key(id);
         let has_old_objects =
-            self.record.entries.iter().any(|(id, entry)| !entry.uid.is_empty() && has_left(id));
+            self.record.inventory.iter().any(|(id, entry)| !entry.uid.is_empty() && has_left(id));
         Ok(match is_installed {
             true if is_same && !has_old_objects => Existing::SameVersion,
             false if !has_old_objects => Existing::Nothing,
@@ -252,7 +253,8 @@ pub(super) fn is_prerequisite(kind: &Kind) -> bool {
     matches!(&*kind.name, "Namespace" | "CustomResourceDefinition")
 }
 
-/// A ConfigMap or a Secret alone may have been made ready for the install.
+/// Whether the object shows that the app is installed. A ConfigMap or a Secret alone may have been created in
+/// preparation.
 fn shows_an_install(object: &Value) -> bool {
     !object["metadata"]["annotations"]["meta.helm.sh/release-name"].is_null()
         || object["apiVersion"] == "apps/v1"

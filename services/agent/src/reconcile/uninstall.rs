@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use windrose_api::work::{ManifestWorkStatus, ResourceIdentifier};
 
 use super::apply::Pass;
-use super::disposal::Fate;
-use super::pace::Alarm;
+use super::backoff::Alarm;
+use super::removal_policy::Fate;
 use super::remove::Removal;
 use super::sharing::OtherWorks;
 use super::{Agent, Memory, Subject};
@@ -29,9 +29,9 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_SECONDS: i64 = 5 * 60;
 
 impl Agent {
-    /// An earlier part of a split app has the CRDs and permissions that the last part's workloads and delete
-    /// hooks need. Returns what it waits for.
-    pub(super) fn await_last_part(&self, work: &Work, since: Instant, alarm: &mut Alarm) -> Option<String> {
+    /// An earlier part of a split app has the CRDs and permissions that the last part's workloads and delete hooks
+    /// need, so it is deleted after the last part. Returns what the deletion waits for.
+    pub(super) fn await_last_part(&self, work: &Work, since: Instant, requeue: &mut Alarm) -> Option<String> {
         work.is_earlier_part().then_some(())?;
         let mut works = self.hub.works().into_iter();
         let last = works.find(|other| {
@@ -39,35 +39,42 @@ impl Agent {
                 && !other.is_earlier_part()
                 && (other.deleting || since.elapsed() < PARTS_ARRIVE_WITHIN)
         })?;
-        alarm.within(POLL_INTERVAL);
+        requeue.within(POLL_INTERVAL);
         Some(format!("waits for the deletion of the work {}", last.name))
     }
 
-    /// Runs the pre-delete hooks, removes the app's objects, and runs the post-delete hooks. Returns what
-    /// that waits for. Deleting the AppliedManifestWork skips the hooks.
+    /// Runs the pre-delete hooks, removes the app's objects, and runs the post-delete hooks. Returns what the deletion
+    /// waits for. Deleting the AppliedManifestWork skips the hooks.
     pub(super) async fn run_delete_hooks(
         &self,
         work: &Work,
         spec: &Spec,
-        record: &mut Arc<Record>,
-        memory: &mut Memory,
-        alarm: &mut Alarm,
+        applied_work: &mut Arc<Record>,
+        work_state: &mut Memory,
+        requeue: &mut Alarm,
     ) -> Result<Option<String>> {
-        let stored = record.operation.clone().filter(|stored| stored.kind == OperationKind::Delete);
+        let stored = applied_work.operation.clone().filter(|stored| stored.kind == OperationKind::Delete);
         let operation = stored.unwrap_or_else(|| Operation::deletion(uuid::Uuid::new_v4().to_string()));
         let plan = Plan::new(spec, &operation);
         let has_hooks = work.runs_hooks(spec) && plan.steps.iter().any(|step| !step.hooks.is_empty());
-        if !has_hooks || spec.orphans_all() || record.deleting || operation.stage == Stage::Done {
+        if !has_hooks || spec.orphans_all() || applied_work.deleting || operation.stage == Stage::Done {
             return Ok(None);
         }
-        let placed = self.place(spec, work.generation, memory, alarm).await;
+        let resolved = self.place(spec, work.generation, work_state, requeue).await;
         let no_status = ManifestWorkStatus::default();
-        let mut pass =
-            Pass::new(self, (work, spec), Previous::new(&no_status), &placed, record.clone(), memory, alarm);
-        pass.retry = Timestamp::now().as_second() / RETRY_SECONDS;
-        let obstacle = pass.uninstall(&plan, operation).await;
-        *record = pass.record;
-        obstacle
+        let mut context = Pass::new(
+            self,
+            (work, spec),
+            Previous::new(&no_status),
+            &resolved,
+            applied_work.clone(),
+            work_state,
+            requeue,
+        );
+        context.retry = Timestamp::now().as_second() / RETRY_SECONDS;
+        let wait_reason = context.uninstall(&plan, operation).await;
+        *applied_work = context.record;
+        wait_reason
     }
 }
 
@@ -78,10 +85,10 @@ impl Pass<'_> {
         }
         self.agent.records.note_operation(&mut self.record, &operation).await?;
         self.assign_slots(|manifest| manifest.hook().is_some()).await;
-        let mut obstacle = None;
+        let mut wait_reason = None;
         let mut due = HashSet::new();
         for step in &plan.steps {
-            obstacle = match step.stage {
+            wait_reason = match step.stage {
                 stage if stage < operation.stage => continue,
                 Stage::Wave(_) => self.remove_objects().await?,
                 _ => match self.run_hooks(step, &operation).await {
@@ -92,16 +99,16 @@ impl Pass<'_> {
                     None => None,
                 },
             };
-            if obstacle.is_some() {
+            if wait_reason.is_some() {
                 break;
             }
             operation.stage = plan.after(step.stage).map_or(Stage::Done, |next| next.stage);
             self.agent.records.note_operation(&mut self.record, &operation).await?;
         }
         self.clean_up_hooks(&due, operation.stage, false).await;
-        let entries = self.entries();
-        self.record = self.agent.records.save(self.record.clone(), &entries, None).await?;
-        Ok(obstacle)
+        let inventory = self.entries();
+        self.record = self.agent.records.save(self.record.clone(), &inventory, None).await?;
+        Ok(wait_reason)
     }
 
     /// Whether deleting the work takes the app off the cluster. It does not if nothing was ever applied, or if
@@ -109,33 +116,36 @@ impl Pass<'_> {
     async fn is_installed(&mut self) -> Result<bool> {
         self.assign_slots(|_| true).await;
         let is_of_earlier_version = |id| !self.memory.slots.contains_key(id);
-        let mut owns_any =
-            self.record.entries.iter().any(|(id, entry)| !entry.uid.is_empty() && is_of_earlier_version(id));
+        let mut owns_any = self
+            .record
+            .inventory
+            .iter()
+            .any(|(id, entry)| !entry.uid.is_empty() && is_of_earlier_version(id));
         let mut declares_any = false;
-        for (manifest, placed) in self.spec.manifests.iter().zip(self.placed) {
-            let Some(slot) =
-                placed.target.as_ref().ok().and_then(|target| self.memory.slots.get(&target.id()))
+        for (manifest, resolved) in self.spec.manifests.iter().zip(self.placed) {
+            let Some(object_state) =
+                resolved.target.as_ref().ok().and_then(|target| self.memory.slots.get(&target.id()))
             else {
                 continue;
             };
-            let kind = &slot.tracked.target.kind;
-            // These may be there before the app, or after it.
+            let kind = &object_state.tracked.target.kind;
+            // Such objects may exist before the app, or after it.
             if manifest.hook().is_some()
                 || manifest.directives.keep
                 || holds_data(kind)
-                || slot.tracked.is_by_name()
+                || object_state.tracked.is_by_name()
             {
                 continue;
             }
             declares_any = true;
-            let Some(live) = slot.tracked.read().await? else { continue };
+            let Some(live) = object_state.tracked.read().await? else { continue };
             let object = live.parse(kind)?;
             let owner = &self.record.owner;
             let marks = owner.marks_on(&object);
             let is_ours_alone = marks.referenced
                 && marks.owned
                 && !owner.shares(&object)
-                && self.agent.other_works(owner, &slot.tracked.target, &live.uid) != OtherWorks::Need;
+                && self.agent.other_works(owner, &object_state.tracked.target, &live.uid) != OtherWorks::Need;
             if kind.group == "apps" && !is_ours_alone {
                 return Ok(false);
             }
@@ -144,27 +154,30 @@ impl Pass<'_> {
         Ok(owns_any || !declares_any)
     }
 
-    /// All but the hooks, and the namespaces in which they run.
+    /// Removes the app's objects, except for the hooks and the namespaces in which they run. Returns what the removal
+    /// waits for.
     async fn remove_objects(&mut self) -> Result<Option<String>> {
-        let mut entries = self.entries();
+        let mut inventory = self.entries();
         self.found.clear();
-        let goes = |id: &&ResourceIdentifier| {
+        let should_remove = |id: &&ResourceIdentifier| {
             !self.memory.slots.contains_key(id)
                 && (id.group.as_str(), id.resource.as_str()) != ("", "namespaces")
         };
-        let left: Vec<_> = entries.keys().filter(goes).cloned().collect();
-        let subject = Subject::Work(self.work.name.clone());
-        let fate = |target: &Target, _: &str| Fate::under(self.spec, target);
+        let ids: Vec<_> = inventory.keys().filter(should_remove).cloned().collect();
+        let key = Subject::Work(self.work.name.clone());
+        let policy = |target: &Target, _: &str| Fate::under(self.spec, target);
         let removal =
-            Removal { subject: &subject, owner: &self.record.owner, fate, is_last: true, by_waves: true };
-        let progress = self.agent.remove(&removal, left.clone(), &mut entries, self.memory, self.alarm).await;
-        self.record = self.agent.records.save(self.record.clone(), &entries, None).await?;
-        let is_done = left.iter().all(|id| !entries.contains_key(id));
+            Removal { subject: &key, owner: &self.record.owner, fate: policy, is_last: true, by_waves: true };
+        let progress =
+            self.agent.remove(&removal, ids.clone(), &mut inventory, self.memory, self.alarm).await;
+        self.record = self.agent.records.save(self.record.clone(), &inventory, None).await?;
+        let is_done = ids.iter().all(|id| !inventory.contains_key(id));
         Ok((!is_done)
             .then(|| progress.obstacle.unwrap_or_else(|| "the app's objects are being removed".to_owned())))
     }
 
-    /// `None` if the hook's namespace is gone or going, so that it can never run.
+    /// Says why the deletion waits for a hook. `None` if the hook's namespace is gone or terminating, so that it can
+    /// never run.
     async fn describe_hook(
         &mut self,
         position: usize,
@@ -173,10 +186,10 @@ impl Pass<'_> {
     ) -> Result<Option<String>> {
         let meta = &self.placed[position].meta;
         let has_failed = self.has_failed(position, step, operation);
-        let finding = self.findings.get(&position).and_then(Option::as_ref);
+        let result = self.findings.get(&position).and_then(Option::as_ref);
         let health =
-            finding.and_then(|finding| finding.observation.assessment.as_ref()).map(|found| &found.health);
-        let (cause, is_stuck) = match (finding.map(|finding| &finding.applied), health) {
+            result.and_then(|result| result.observation.assessment.as_ref()).map(|found| &found.health);
+        let (cause, is_stuck) = match (result.map(|result| &result.applied), health) {
             (Some(Applied::Failed(cause)), _) => {
                 if !has_failed
                     && !meta.namespace.is_empty()
@@ -193,9 +206,9 @@ impl Pass<'_> {
             }
             _ => ("the hook has not finished".to_owned(), false),
         };
-        let record = &self.record.owner.name;
+        let applied_work = &self.record.owner.name;
         let remedy =
-            format!("; to skip it, run `kubectl delete appliedmanifestwork {record}` on the cluster");
+            format!("; to skip it, run `kubectl delete appliedmanifestwork {applied_work}` on the cluster");
         Ok(Some(format!("{meta}: {cause}{}", if is_stuck { &remedy } else { "" })))
     }
 

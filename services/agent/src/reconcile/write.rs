@@ -1,14 +1,14 @@
-//! The requests that change an object. Each is announced in the record first.
+//! The requests that change an object. The object is listed in the inventory before each.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::Agent;
-use super::order::Order;
+use super::failure::{Irreplaceable, Trouble};
 use super::runs::release_result;
-use super::setback::{Irreplaceable, Trouble};
 use super::span::traced;
+use super::task::Order;
 use crate::cluster::{Error, Live, Mode, Result, Target, Tracked};
 use crate::content::{Desired, Marks, Novelty, holds_data, is_recreatable};
 use crate::executor::{Usage, Verdict};
@@ -17,6 +17,7 @@ use crate::record::Record;
 
 type Written = std::result::Result<Arc<Live>, Trouble>;
 
+/// Sends the writes for one object.
 pub(super) struct Writer<'a> {
     pub(super) agent: &'a Agent,
     pub(super) order: &'a Order<'a>,
@@ -42,7 +43,7 @@ impl Writer<'_> {
         self.send("mark", &live.uid, api.merge(target, live.guard(), self.marks.patch(object))).await
     }
 
-    /// Puts the declared fields right and leaves the others.
+    /// Restores the declared fields and leaves the others.
     pub(super) async fn repair(&mut self, desired: &Desired, live: &Live, object: &Value) -> Written {
         let request = repair(self.agent, &self.tracked.target, desired, object, self.marks, Mode::Write);
         match self.send("repair", &live.uid, request).await {
@@ -51,18 +52,18 @@ impl Writer<'_> {
         }
     }
 
-    /// Whether the server would change a declared field. It may only spell a value differently.
+    /// Whether a repair would change a declared field, by a dry run. The server may only have normalized a value.
     pub(super) async fn would_repair(&self, desired: &Desired, object: &Value) -> bool {
         let target = &self.tracked.target;
-        let rehearsed = repair(self.agent, target, desired, object, self.marks, Mode::DryRun).await;
-        let rehearsed = rehearsed.and_then(|it| it.parse(&target.kind));
-        !rehearsed.is_ok_and(|it| desired.fingerprint(&it) == desired.fingerprint(object))
+        let dry_run = repair(self.agent, target, desired, object, self.marks, Mode::DryRun).await;
+        let dry_run = dry_run.and_then(|live| live.parse(&target.kind));
+        !dry_run.is_ok_and(|stored| desired.fingerprint(&stored) == desired.fingerprint(object))
     }
 
     pub(super) async fn update(
         &mut self,
         desired: &Desired,
-        novelty: Novelty,
+        change: Novelty,
         live: &Live,
         object: &Value,
     ) -> Written {
@@ -74,7 +75,7 @@ impl Writer<'_> {
                 self.send("update", &live.uid, api.apply(target, &body, settings, Mode::Write)).await
             }
             None => {
-                let body = desired.update(object, novelty, self.marks);
+                let body = desired.update(object, change, self.marks);
                 self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await
             }
         };
@@ -112,7 +113,7 @@ impl Writer<'_> {
         let keeps_content = !is_run && desired.server_side().is_none() && is_recreatable(&target.kind);
         let body =
             if keeps_content { desired.recreation(object, self.marks) } else { desired.creation(self.marks) };
-        // The server validates before it looks for the name.
+        // The server validates the object before it checks whether the name is taken.
         match api.create(target, &body, Mode::DryRun).await {
             Ok(_) | Err(Error::Exists) => {}
             Err(error) => return Err(error.into()),
@@ -124,7 +125,7 @@ impl Writer<'_> {
         let request = async {
             api.delete(target, live.guard()).await?;
             match desired.server_side() {
-                // It would go to the old object, should a finalizer hold that.
+                // A server-side apply would patch the old object, if a finalizer still keeps it.
                 Some(_) => Err(Error::Absent),
                 None => api.create(target, &body, Mode::Write).await,
             }
@@ -135,14 +136,14 @@ impl Writer<'_> {
         }
     }
 
-    /// Finds another way after the server has refused a change in place.
+    /// Recreates or overwrites the object, where that can help, after the server has refused a change in place.
     async fn recover(&mut self, refusal: Error, desired: &Desired, live: &Live, object: &Value) -> Written {
         let api = &self.agent.api;
         let target = &self.tracked.target;
         match &refusal {
             Error::Refused { immutable: Some(field), .. } => match self.obstacle_to_recreating(desired) {
                 None => self.recreate(desired, object).await,
-                Some(obstacle) => Err(Trouble::Immutable(desired.immutable_fields(field, object), obstacle)),
+                Some(reason) => Err(Trouble::Immutable(desired.immutable_fields(field, object), reason)),
             },
             Error::Refused { code: 422, .. } if desired.server_side().is_none() => {
                 let body = desired.overwrite(object, self.marks);
@@ -183,7 +184,7 @@ impl Writer<'_> {
 }
 
 async fn repair(
-    agent: &Agent,
+    reconciler: &Agent,
     target: &Target,
     desired: &Desired,
     object: &Value,
@@ -191,7 +192,9 @@ async fn repair(
     mode: Mode,
 ) -> Result<Arc<Live>> {
     match desired.server_side() {
-        Some(settings) => agent.api.apply(target, &desired.application(object, marks), settings, mode).await,
-        None => agent.api.replace(target, &desired.repair(object, marks), mode).await,
+        Some(settings) => {
+            reconciler.api.apply(target, &desired.application(object, marks), settings, mode).await
+        }
+        None => reconciler.api.replace(target, &desired.repair(object, marks), mode).await,
     }
 }

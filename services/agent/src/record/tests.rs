@@ -19,16 +19,16 @@ fn work() -> Work {
 
 #[tokio::test]
 async fn the_agent_id_defaults_to_the_hub_hash() {
-    for (given, expected) in [(None, "hash"), (Some(""), "hash"), (Some("mine"), "mine")] {
-        let records = Records::new(Api::new(server(echo).0), "hash".to_owned(), given);
-        assert_eq!(records.open(&work(), &[]).await.unwrap().spec.agent_id, expected);
+    for (agent_id, expected) in [(None, "hash"), (Some(""), "hash"), (Some("mine"), "mine")] {
+        let applied_works = Records::new(Api::new(server(echo).0), "hash".to_owned(), agent_id);
+        assert_eq!(applied_works.open(&work(), &[]).await.unwrap().spec.agent_id, expected);
     }
 }
 
 #[tokio::test]
 async fn objects_are_listed_by_group_version_resource_namespace_and_name() {
     let (client, requests) = server(echo);
-    let records = Records::new(Api::new(client), "hash".to_owned(), None);
+    let applied_works = Records::new(Api::new(client), "hash".to_owned(), None);
     let sorted = [
         ("v1 Secret", "z", "z"),
         ("a.io/v1 Zebra", "z", "z"),
@@ -38,7 +38,7 @@ async fn objects_are_listed_by_group_version_resource_namespace_and_name() {
         ("a.io/v2 Bee", "b", "b"),
     ]
     .map(|(kind, namespace, name)| Target::new(Kind::named(kind), namespace, name).entry("u"));
-    let record = records.open(&work(), &[]).await.unwrap();
-    records.save(record, &entries(sorted.iter().rev().cloned()), None).await.unwrap();
+    let applied_work = applied_works.open(&work(), &[]).await.unwrap();
+    applied_works.save(applied_work, &entries(sorted.iter().rev().cloned()), None).await.unwrap();
     assert_eq!(requests.take()[1].body()["status"]["appliedResources"], json!(sorted));
 }

@@ -17,15 +17,15 @@ use windrose_controller::{Backoff, Key, Objects};
 
 use super::store::{CERTIFICATE, Entries, KEY, PENDING_KEY, Store};
 
-/// Between a denial and the next request. Kubernetes drops a denied request after an hour, so at most
-/// ten lie on the hub at a time.
+/// The backoff after a denied request. Kubernetes deletes a denied request after an hour, so the hub has at most ten at
+/// a time.
 pub(crate) const AFTER_DENIAL: Backoff =
     Backoff { first: Duration::from_secs(30), limit: Duration::from_secs(30 * 60) };
-/// The agent may not watch requests, as that would show it every cluster's. It looks often at
-/// first, when a program may be the approver.
+/// The shortest and longest polling interval. The agent may not watch signing requests, as that would show it every
+/// cluster's. It polls often at first, when a controller may be the approver.
 const POLL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(3));
 
-/// What to ask for.
+/// The content of a CertificateSigningRequest, apart from its key.
 #[derive(Clone, Debug)]
 pub(crate) struct Petition {
     pub name_prefix: String,
@@ -36,7 +36,7 @@ pub(crate) struct Petition {
     pub lifetime_seconds: Option<i32>,
 }
 
-/// The hub has said no. Asking again makes a new request.
+/// The request was denied, or gave no usable certificate. A retry creates a new request.
 #[derive(Debug, thiserror::Error)]
 #[error("the hub has refused the request {request}: {why}")]
 pub(crate) struct Refused {
@@ -45,7 +45,7 @@ pub(crate) struct Refused {
 }
 
 impl Petition {
-    /// Stores the certificate and its key together with `also`, and returns all that is stored.
+    /// Requests a certificate, stores it with its key and the entries of `also`, and returns the Secret's data.
     ///
     /// The key is stored first and the request is named after it. So there is one request, however
     /// often this is interrupted and called again.
@@ -72,7 +72,7 @@ impl Petition {
         let name = format!("{}{}", self.name_prefix, &content[..10]);
         let requests = Objects::of::<CertificateSigningRequest>(hub);
         let began = Instant::now();
-        let mut has_said = false;
+        let mut has_logged = false;
         loop {
             match requests.get(&Key::new("", name.as_str())).await.context("reading the signing request")? {
                 None => drop(
@@ -87,7 +87,7 @@ impl Petition {
                     Err(why) => bail!(Refused { request: name, why }),
                 },
             }
-            if !std::mem::replace(&mut has_said, true) {
+            if !std::mem::replace(&mut has_logged, true) {
                 tracing::info!(
                     request = name,
                     key = key.fingerprint(),
@@ -120,7 +120,7 @@ pub(super) async fn pending_key(store: &Store) -> anyhow::Result<PrivateKey> {
     Ok(key)
 }
 
-/// The certificate, `None` while there may yet be one, or why there will not be.
+/// The issued certificate, or `None` while the request is pending. The error says why there will be no certificate.
 fn answer(request: &CertificateSigningRequest, key: &PrivateKey) -> Result<Option<Vec<u8>>, String> {
     let pem = match RequestState::of(request) {
         RequestState::Refused(why) => return Err(why),
@@ -137,7 +137,7 @@ fn answer(request: &CertificateSigningRequest, key: &PrivateKey) -> Result<Optio
     }
 }
 
-/// Sleeps until a time on the wall clock, which a suspended machine or a corrected clock can bring sooner.
+/// Sleeps until a wall-clock time. It rereads the clock now and then, as a suspend or a correction can move it.
 pub(crate) async fn sleep_until(time: Timestamp) {
     while let Ok(left) = Duration::try_from(time.duration_since(Timestamp::now())) {
         sleep(left.min(Duration::from_secs(5 * 60))).await;

@@ -17,15 +17,16 @@ use super::bridge;
 use super::store::{BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, Entries, KEY, KUBECONFIG};
 use crate::kubeconfig::Current;
 
+/// A hub's address, with the bootstrap credentials for it.
 #[derive(Clone)]
 pub(crate) struct Hub {
     door: Door,
-    /// The entry of a kubeconfig's `clusters`, with the authority inside it. Behind a broker, only
-    /// add-ons have a use for it, and it may be null.
+    /// The hub's entry in a kubeconfig's `clusters`, with the CA inlined. With a broker, only add-ons need it, and it
+    /// may be null.
     address: Value,
 }
 
-/// Where to ask, and with what.
+/// Where the agent sends its first signing request, and with which credentials.
 #[derive(Clone)]
 enum Door {
     Api(Box<Kubeconfig>),
@@ -48,10 +49,10 @@ impl Hub {
 
     /// `dir` is where the credentials will be.
     pub(super) fn of_broker(config: &Path, kubeconfig: Option<&Path>, dir: &Path) -> anyhow::Result<Self> {
-        let address = kubeconfig.map(Self::of_file).transpose()?.map(|it| it.address).unwrap_or_default();
+        let cluster_entry = kubeconfig.map(Self::of_file).transpose()?.map(|hub| hub.address).unwrap_or_default();
         let mut config = GrpcConfig::load(config)?;
         config.certificates.fetched_ca_file = Some(dir.join(BROKER_AUTHORITIES));
-        Ok(Self { door: Door::Broker(config.into()), address })
+        Ok(Self { door: Door::Broker(config.into()), address: cluster_entry })
     }
 
     fn new(bootstrap: Kubeconfig) -> anyhow::Result<Self> {
@@ -72,7 +73,7 @@ impl Hub {
         }
     }
 
-    /// With the right to ask, and no other.
+    /// A client with the bootstrap credentials, which only permit asking to join.
     pub(super) async fn bootstrap_client(&self, cluster: &str) -> anyhow::Result<Client> {
         match &self.door {
             Door::Api(kubeconfig) => {
@@ -85,7 +86,7 @@ impl Hub {
         }
     }
 
-    /// The files that reach this hub with the certificate and key in `dir`.
+    /// The configuration files for connecting to this hub with the certificate and key in `dir`.
     pub(super) fn entries(&self, dir: &Path) -> anyhow::Result<Entries> {
         let mut entries = Entries::new();
         if !self.address.is_null() {
@@ -98,16 +99,16 @@ impl Hub {
         Ok(entries)
     }
 
-    /// Whether the certificate that is stored with these files is for this hub, reached in this way.
+    /// Whether the stored certificate is for this hub and this endpoint, judging by the files stored with it.
     pub(super) fn has_issued(&self, stored: &Entries) -> bool {
         match (&self.door, stored.get(BROKER_CONFIG)) {
-            (Door::Api(_), None) => stored.get(KUBECONFIG).is_some_and(|it| self.is_in(it)),
+            (Door::Api(_), None) => stored.get(KUBECONFIG).is_some_and(|kubeconfig| self.is_in(kubeconfig)),
             (Door::Broker(config), Some(file)) => config.has_server_of(file),
             _ => false,
         }
     }
 
-    /// A kubeconfig for the certificate and key that lie beside it.
+    /// A kubeconfig that uses the certificate and key in its own directory.
     pub(crate) fn kubeconfig(&self) -> anyhow::Result<Vec<u8>> {
         self.kubeconfig_for(&json!({"client-certificate": CERTIFICATE, "client-key": KEY}))
     }
@@ -121,8 +122,8 @@ impl Hub {
         Ok(serde_json::to_vec_pretty(&kubeconfig(&self.address, user))?)
     }
 
-    /// Whether a stored kubeconfig is for this hub, reached in this way. The settings of TLS do not count,
-    /// as Open Cluster Management's agent never stored them.
+    /// Whether a stored kubeconfig has this hub's name, server, CA and proxy. Other TLS settings are not compared, as
+    /// Open Cluster Management's agent never stored them.
     pub(crate) fn is_in(&self, stored: &[u8]) -> bool {
         let is_same = |stored: Value| {
             let fields =
@@ -130,16 +131,16 @@ impl Hub {
             fields.iter().all(|field| stored.pointer(field) == self.address.pointer(field))
         };
         Kubeconfig::from_yaml(&String::from_utf8_lossy(stored))
-            .is_ok_and(|it| address(&it).is_ok_and(is_same))
+            .is_ok_and(|config| address(&config).is_ok_and(is_same))
     }
 }
 
-fn kubeconfig(address: &Value, user: &Value) -> Value {
-    let context = json!({"cluster": address["name"], "user": "default-auth", "namespace": "configuration"});
+fn kubeconfig(cluster_entry: &Value, user: &Value) -> Value {
+    let context = json!({"cluster": cluster_entry["name"], "user": "default-auth", "namespace": "configuration"});
     json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [address],
+        "clusters": [cluster_entry],
         "users": [{"name": "default-auth", "user": user}],
         "contexts": [{"name": "default-context", "context": context}],
         "current-context": "default-context",
@@ -148,7 +149,7 @@ fn kubeconfig(address: &Value, user: &Value) -> Value {
 
 fn address(config: &Kubeconfig) -> anyhow::Result<Value> {
     let Current { name, server, cluster } = Current::of(config)?;
-    ensure!(server.starts_with("https://"), "its server {server} does not begin with https://");
+    ensure!(server.starts_with("https://"), "the server {server} does not begin with https://");
     let ca = match (&cluster.certificate_authority_data, &cluster.certificate_authority) {
         (None, Some(file)) => {
             Some(BASE64_STANDARD.encode(std::fs::read(file).with_context(|| format!("reading {file}"))?))

@@ -1,4 +1,4 @@
-//! From nothing, or from whatever an earlier run has stored, to a certificate for a hub.
+//! Obtains a certificate for a hub, resuming from whatever an earlier run has stored.
 
 use anyhow::{Context, anyhow, bail};
 use jiff::Timestamp;
@@ -18,12 +18,14 @@ use super::store::{
 };
 use super::{Hub, RETRY, Registration};
 
+/// The names under which the agent joins a hub.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Identity {
     pub cluster: String,
     pub agent: String,
 }
 
+/// The hub that the agent now has a certificate for.
 pub(super) struct Joined<'a> {
     pub identity: Identity,
     pub hub: &'a Hub,
@@ -32,13 +34,13 @@ pub(super) struct Joined<'a> {
 }
 
 impl Identity {
-    /// Each part is the one that is given, or else the stored one, or else random.
+    /// Each name is the given one, or else the stored one, or else random.
     fn choose(cluster: Option<&str>, agent: Option<&str>, stored: &Entries) -> Self {
         let stored = |key| {
             stored
                 .get(key)
-                .map(|it| String::from_utf8_lossy(it).trim().to_owned())
-                .filter(|it| !it.is_empty())
+                .map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned())
+                .filter(|name| !name.is_empty())
         };
         let random_id = || std::iter::repeat_with(fastrand::lowercase).take(5).collect();
         Self {
@@ -50,7 +52,7 @@ impl Identity {
         }
     }
 
-    /// The stored certificate, if it is this agent's, for this hub, and still good.
+    /// The stored certificate, if it is this agent's, for this hub, and not expired.
     pub(super) fn certificate(&self, stored: &Entries, hub: &Hub, now: Timestamp) -> Option<Certificate> {
         let certificate = Certificate::parse(stored.get(CERTIFICATE)?).ok()?;
         let suffix = certificate.subject.user.strip_prefix(&agent_user(&self.cluster, &self.agent));
@@ -64,13 +66,13 @@ impl Identity {
     }
 }
 
-/// The hub knows who we are, or does not, and will not let us do this.
+/// Whether the error is a 401 or a 403.
 pub(super) fn is_refusal(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if [401, 403].contains(&status.code))
 }
 
 impl Registration<'_> {
-    /// Tries until it succeeds. It fails only on what no hub can mend.
+    /// Retries until the agent has a certificate. Fails only if the credentials cannot be written to local files.
     pub(super) async fn join(&self) -> anyhow::Result<Joined<'_>> {
         let mut failures = 0;
         let mut denials = 0;
@@ -85,12 +87,12 @@ impl Registration<'_> {
             let (count, backoff) =
                 if error.is::<Refused>() { (&mut denials, AFTER_DENIAL) } else { (&mut failures, RETRY) };
             *count += 1;
-            let pause = backoff.after(*count);
+            let delay = backoff.after(*count);
             let has_expired =
                 matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 401);
-            let advice = if has_expired { "; the invitation may have expired" } else { "" };
-            tracing::warn!("cannot join: {error:#}{advice}; trying again in {pause:.0?}");
-            sleep(pause).await;
+            let advice = if has_expired { "; the join token may have expired" } else { "" };
+            tracing::warn!("cannot join: {error:#}{advice}; trying again in {delay:.0?}");
+            sleep(delay).await;
         }
     }
 
@@ -99,7 +101,7 @@ impl Registration<'_> {
         let agent = self.shared.agent_id.as_deref();
         let identity = Identity::choose(cluster, agent, &self.store.read().await?);
         check_cluster_name(&identity.cluster)
-            .map_err(|why| anyhow!("the stored name {} {why}", identity.cluster))?;
+            .map_err(|why| anyhow!("the stored cluster name {} {why}", identity.cluster))?;
         let names = [(CLUSTER_NAME, &identity.cluster), (AGENT_NAME, &identity.agent)];
         let stored = self
             .store
@@ -109,9 +111,9 @@ impl Registration<'_> {
         let hub = self.choose_hub(&identity, &stored).await?;
         let files = hub.entries(&self.options.hub_kubeconfig_dir)?;
         if identity.certificate(&stored, hub, Timestamp::now()).is_some() {
-            // The broker's file names the folder and settings that may have changed.
+            // The broker's configuration file has a directory and settings that may have changed since it was stored.
             let is_outdated = files.get(BROKER_CONFIG) != stored.get(BROKER_CONFIG);
-            let stored = if is_outdated { self.store.update(|it| it.extend(files)).await? } else { stored };
+            let stored = if is_outdated { self.store.update(|entries| entries.extend(files)).await? } else { stored };
             return Ok((Joined { identity, hub, is_new: false }, stored));
         }
         tracing::info!(
@@ -122,7 +124,7 @@ impl Registration<'_> {
         );
         if stored.contains_key(BROKER_CONFIG) && !files.contains_key(BROKER_CONFIG) {
             self.store
-                .update(|it| it.retain(|key, _| ![BROKER_CONFIG, CERTIFICATE].contains(&&**key)))
+                .update(|entries| entries.retain(|key, _| ![BROKER_CONFIG, CERTIFICATE].contains(&&**key)))
                 .await?;
         }
         self.recall_authorities(hub, &stored).await?;
@@ -136,7 +138,7 @@ impl Registration<'_> {
         Ok((Joined { identity, hub, is_new: true }, stored))
     }
 
-    /// What one broker has sent says nothing about another.
+    /// Writes the stored CA bundle to its file if it is from this hub's broker. Another broker's bundle is cleared.
     async fn recall_authorities(&self, hub: &Hub, stored: &Entries) -> anyhow::Result<()> {
         let dir = &self.options.hub_kubeconfig_dir;
         let name = BROKER_AUTHORITIES;
@@ -147,26 +149,26 @@ impl Registration<'_> {
             None if !dir.join(name).exists() => Ok(()),
             _ => {
                 store::mirror(&[(name.into(), Vec::new())].into(), dir)?;
-                self.store.update(|it| drop(it.remove(name))).await.map(drop)
+                self.store.update(|entries| drop(entries.remove(name))).await.map(drop)
             }
         }
     }
 
-    /// The first hub that answers and has not denied the cluster, beginning with the present one.
+    /// The first hub that answers and has not denied the cluster, beginning with the current hub.
     async fn choose_hub(&self, identity: &Identity, stored: &Entries) -> anyhow::Result<&Hub> {
         if let [only] = &self.hubs[..] {
             return Ok(only);
         }
-        let is_present = |hub: &&Hub| identity.certificate(stored, hub, Timestamp::now()).is_some();
-        if let Some(hub) = self.hubs.iter().find(is_present) {
-            // Its bootstrap credentials may be long gone.
+        let is_current = |hub: &&Hub| identity.certificate(stored, hub, Timestamp::now()).is_some();
+        if let Some(hub) = self.hubs.iter().find(is_current) {
+            // Try the certificate first, as this hub's bootstrap credentials may have expired long ago.
             store::mirror(stored, &self.options.hub_kubeconfig_dir)?;
             if self.is_welcome(&self.member_client(&identity.cluster).await?, identity).await {
                 return Ok(hub);
             }
         }
-        let (present, others): (Vec<_>, Vec<_>) = self.hubs.iter().partition(is_present);
-        for hub in present.into_iter().chain(others) {
+        let (current, others): (Vec<_>, Vec<_>) = self.hubs.iter().partition(is_current);
+        for hub in current.into_iter().chain(others) {
             if self.is_welcome(&hub.bootstrap_client(&identity.cluster).await?, identity).await {
                 return Ok(hub);
             }
@@ -174,13 +176,14 @@ impl Registration<'_> {
         bail!("each hub is out of reach, refuses the bootstrap credentials, or has denied the cluster")
     }
 
-    /// A cluster that the hub has never decided on is one that we announced before a restart.
+    /// Whether the hub answers and has not denied the cluster. A ManagedCluster that the hub has never decided on is
+    /// one that we created before a restart.
     async fn is_welcome(&self, hub: &Client, identity: &Identity) -> bool {
         let found = Objects::of::<ManagedCluster>(hub).get::<ManagedCluster>(&identity.key()).await;
         found.is_ok_and(|found| !found.as_ref().is_some_and(super::member::is_denied))
     }
 
-    /// A hub may prefer to create its ManagedClusters itself, and then refuses this.
+    /// A 401 or a 403 is not an error, as a hub may prefer to create its ManagedClusters itself.
     async fn announce(&self, bootstrap: &Client, identity: &Identity) -> kube::Result<()> {
         let spec = ManagedClusterSpec {
             managed_cluster_client_configs: self.client_configs(),
@@ -269,7 +272,7 @@ mod tests {
         assert_eq!(counts("a", "x", &stored, certificate.not_after), None);
         for key in [CERTIFICATE, KEY, KUBECONFIG] {
             assert_eq!(
-                counts("a", "x", &stored.clone().into_iter().filter(|(it, _)| it != key).collect(), now),
+                counts("a", "x", &stored.clone().into_iter().filter(|(name, _)| name != key).collect(), now),
                 None
             );
         }

@@ -1,4 +1,4 @@
-//! Life with a certificate: following the ManagedCluster, and renewing the certificate in time.
+//! What the agent does once it has a certificate: it watches the ManagedCluster, and renews the certificate in time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,20 +20,20 @@ use super::certificate::{AFTER_DENIAL, Refused, sleep_until};
 use super::join::is_refusal;
 use super::report::Reporter;
 use super::store::{self, CERTIFICATE, Entries, KUBECONFIG};
-use super::{Hub, Identity, RETRY, Registration, bridge, presence};
+use super::{Hub, Identity, RETRY, Registration, bridge, lease};
 
 const ROTATED: &str = "ClusterCertificateRotated";
-/// Between two tries at reading the ManagedCluster, before the agent has the right to.
+/// The shortest and longest interval between attempts to read the ManagedCluster, until the agent has permission.
 const POLL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
 
 /// The ManagedCluster, once it has been read and for as long as it exists.
 pub(super) type Seen = Option<Arc<ManagedCluster>>;
 
-/// This cluster's standing with its hub.
+/// The agent's connection to the hub that it has joined.
 pub(crate) struct Membership {
     pub identity: Identity,
     pub hub: Hub,
-    /// With the agent's certificate, and with each renewal of it.
+    /// Authenticates with the agent's certificate, and picks up each renewal.
     pub client: Client,
     pub(super) cluster: watch::Receiver<Seen>,
 }
@@ -61,7 +61,7 @@ impl Membership {
             .wait_for(|seen| seen.as_deref().is_some_and(&holds))
             .await
             .ok()
-            .and_then(|it| it.clone());
+            .and_then(|seen| seen.clone());
         match found {
             Some(cluster) => cluster,
             None => std::future::pending().await,
@@ -71,12 +71,12 @@ impl Membership {
 
 pub(super) fn is_accepted(cluster: &ManagedCluster) -> bool {
     cluster.spec.hub_accepts_client
-        && cluster.status.as_ref().is_some_and(|it| it.conditions.is_true(CLUSTER_ACCEPTED))
+        && cluster.status.as_ref().is_some_and(|status| status.conditions.is_true(CLUSTER_ACCEPTED))
 }
 
 pub(super) fn is_denied(cluster: &ManagedCluster) -> bool {
     !cluster.spec.hub_accepts_client
-        && cluster.status.as_ref().is_some_and(|it| it.conditions.get(CLUSTER_ACCEPTED).is_some())
+        && cluster.status.as_ref().is_some_and(|status| status.conditions.get(CLUSTER_ACCEPTED).is_some())
 }
 
 impl Registration<'_> {
@@ -89,7 +89,7 @@ impl Registration<'_> {
         windrose_controller::connect_with(config, self.shared.hub_rate_limit())
     }
 
-    /// Returns why this membership cannot go on.
+    /// Runs the heartbeat, the status reports and certificate renewal. Returns why the agent must join again.
     pub(super) async fn serve(
         &self,
         member: &Membership,
@@ -97,7 +97,7 @@ impl Registration<'_> {
         is_new: bool,
     ) -> &'static str {
         let reporter = Reporter::new(self, member);
-        let patience = Duration::from_secs(self.options.hub_connection_timeout_seconds.into());
+        let connection_timeout = Duration::from_secs(self.options.hub_connection_timeout_seconds.into());
         let has_choice = self.hubs.len() > 1;
         let follow = async {
             if let Some(why) = self.await_access(member, is_new).await {
@@ -109,42 +109,43 @@ impl Registration<'_> {
                 Change::Seen(_, cluster) => drop(seen.send_replace(Some(Arc::new(cluster)))),
                 Change::Gone(_) => {
                     tracing::warn!(
-                        "the hub has removed this cluster; to join again, restart with a new invitation"
+                        "the hub has removed this cluster; to join again, restart with a new join token"
                     );
                     seen.send_replace(None);
                 }
                 _ => {}
             });
             tokio::join!(feed, reporter.run(), self.list_own_urls(member, is_new));
-            "its watch has ended"
+            "the watch of the ManagedCluster has ended"
         };
         tokio::select! {
             why = follow => why,
             never = self.follow_authorities(member), if self.options.uses_broker() => match never {},
-            () = self.keep_certificate(member, &reporter) => "its certificate has expired",
-            () = presence::keep(member, has_choice.then_some(patience)) => "the hub is out of reach",
+            () = self.keep_certificate(member, &reporter) => "the agent's certificate has expired",
+            () = lease::keep(member, has_choice.then_some(connection_timeout)) => "the hub is out of reach",
             _ = member.until(is_denied), if has_choice => "the hub has denied the cluster",
         }
     }
 
-    /// Returns a reason to join again, unless the hub comes to honour the certificate.
+    /// Waits until the certificate can read the ManagedCluster. Returns a reason to join again if it never will.
     async fn await_access(&self, member: &Membership, is_new: bool) -> Option<&'static str> {
         let key = member.identity.key();
         let began = Instant::now();
         let exists = async |client: &Client| {
             Objects::of::<ManagedCluster>(client).get::<PartialObjectMeta>(&key).await
         };
-        let mut said = String::new();
+        let mut last_logged = String::new();
         loop {
             let error = exists(&member.client).await.err()?;
             if is_refusal(&error)
                 && let Ok(bootstrap) = member.hub.bootstrap_client(&key.name).await
                 && let Ok(found) = exists(&bootstrap).await
             {
-                // The certificate is dropped only on the word of a hub that we can ask again.
+                // The certificate is dropped only if the bootstrap credentials still work, so that joining again can
+                // succeed.
                 let is_unknown = matches!(&error, kube::Error::Api(status) if status.code == 401);
                 let why = match found {
-                    _ if is_unknown => Some("the hub does not know its certificate"),
+                    _ if is_unknown => Some("the hub does not know the agent's certificate"),
                     None => Some("the hub has removed the cluster"),
                     // The hub may have yet to record an agent that it has just approved.
                     Some(cluster) if !is_new && self.is_revoked(member, &cluster).await => {
@@ -158,14 +159,14 @@ impl Registration<'_> {
                     return why;
                 }
             }
-            let news = if is_refusal(&error) {
+            let message = if is_refusal(&error) {
                 "waiting for the hub to accept the cluster".to_owned()
             } else {
                 format!("cannot reach the hub: {error}")
             };
-            if news != said {
-                tracing::info!("{news}");
-                said = news;
+            if message != last_logged {
+                tracing::info!("{message}");
+                last_logged = message;
             }
             sleep((began.elapsed() / 10).clamp(POLL.0, POLL.1)).await;
         }
@@ -179,7 +180,7 @@ impl Registration<'_> {
         agent.map(|agent| agent_user(&member.identity.cluster, &agent)) != own.map(|own| own.subject.user)
     }
 
-    /// Returns only if the certificate runs out.
+    /// Renews the certificate whenever it is due. Returns only if it expires.
     async fn keep_certificate(&self, member: &Membership, reporter: &Reporter<'_>) {
         let mut failures = 0;
         let mut stored = loop {
@@ -199,12 +200,12 @@ impl Registration<'_> {
                 // An earlier try may have failed after it had stored its certificate.
                 let mut renewed = self.store.read().await?;
                 if renewed.get(CERTIFICATE) == stored.get(CERTIFICATE) {
-                    let petition = self.petition(
+                    let csr_params = self.petition(
                         &member.identity.cluster,
                         certificate.subject.user.clone(),
                         &member.hub,
                     );
-                    renewed = petition.obtain(&member.client, &self.store, Entries::new()).await?;
+                    renewed = csr_params.obtain(&member.client, &self.store, Entries::new()).await?;
                 }
                 store::mirror(&renewed, &self.options.hub_kubeconfig_dir).map(|()| renewed)
             };
@@ -234,8 +235,8 @@ impl Registration<'_> {
         }
     }
 
-    /// For a ManagedCluster that was there before the agent. It is done once, on joining, so a URL
-    /// that someone removes stays away.
+    /// Adds `--spoke-external-server-urls` to a ManagedCluster that existed before the agent. This happens once, on
+    /// joining, so a URL that someone removes is not added back.
     async fn list_own_urls(&self, member: &Membership, is_new: bool) {
         let clusters = Api::<DynamicObject>::all_with(
             member.client.clone(),
@@ -246,7 +247,7 @@ impl Registration<'_> {
             let missing: Vec<_> = self
                 .client_configs()
                 .into_iter()
-                .filter(|own| listed.iter().all(|it| it.url != own.url))
+                .filter(|own| listed.iter().all(|config| config.url != own.url))
                 .collect();
             if is_new && !missing.is_empty() {
                 // The agent may update its cluster, and may not patch it.
@@ -260,7 +261,7 @@ impl Registration<'_> {
             kube::Result::<()>::Ok(())
         };
         for failures in 1.. {
-            let Err(error) = add().await.context("listing this cluster's URLs") else { return };
+            let Err(error) = add().await.context("adding this cluster's URLs to its ManagedCluster") else { return };
             tracing::warn!("{error:#}");
             sleep(RETRY.after(failures)).await;
         }

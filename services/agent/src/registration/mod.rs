@@ -1,24 +1,24 @@
-//! Gets this cluster an identity on the hub, keeps it, and reports on the cluster.
+//! Joins this cluster to a hub, renews its certificate, and reports the cluster's status.
 //!
-//! `join` ends with a certificate in the `store`. `member` then uses it until it is of no more use,
-//! and the round begins again. What each step has achieved is stored before the next begins, so an
-//! agent that is killed goes on with the same name, key and request.
+//! `join` ends with a certificate in the `store`. `member` uses that certificate until it expires or the hub rejects
+//! it, and then the agent joins again. Each step's result is stored before the next begins, so an agent that is killed
+//! resumes with the same name, key and signing request.
 
 mod bridge;
+mod ca_bundle;
 pub(crate) mod certificate;
+mod cluster_info;
 mod hub;
-mod inventory;
 mod join;
+mod lease;
 mod member;
 mod namespaces;
 mod options;
 mod orphans;
-mod presence;
 mod report;
 pub(crate) mod store;
 #[cfg(test)]
 mod testing;
-mod trust;
 
 use std::time::Duration;
 
@@ -36,12 +36,14 @@ pub(crate) use self::options::RegistrationOptions;
 use self::store::Store;
 use crate::options::{Feature, WorkOptions};
 
-/// After a step of joining that failed.
+/// The backoff after a failed step.
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(10) };
-/// After a membership that did not last. A hub may approve every request, and honour no certificate.
+/// The backoff before joining again after a short membership. A hub may approve every request, yet accept no
+/// certificate.
 const REJOIN: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(30 * 60) };
 const SHORT_MEMBERSHIP: Duration = Duration::from_secs(60);
 
+/// The registration agent.
 pub(crate) struct Registration<'a> {
     options: &'a RegistrationOptions,
     shared: &'a WorkOptions,
@@ -54,7 +56,7 @@ pub(crate) struct Registration<'a> {
 }
 
 impl<'a> Registration<'a> {
-    /// `host` is the cluster that the agent runs on, and `namespace` the agent's own there.
+    /// `host` is the cluster that the agent runs on, and `namespace` is the agent's namespace there.
     pub(crate) fn new(
         options: &'a RegistrationOptions,
         shared: &'a WorkOptions,
@@ -73,13 +75,14 @@ impl<'a> Registration<'a> {
         })
     }
 
-    /// Runs `beside` for as long as each identity lasts. Returns if the Secret is deleted.
+    /// Joins, and runs `while_joined` for as long as each membership lasts. Returns if the credentials' Secret is
+    /// deleted.
     ///
-    /// `credentials` is open while the agent has a certificate.
+    /// The readiness check `credentials` passes while the agent has a certificate.
     pub(crate) async fn run(
         &self,
         credentials: &Gate,
-        beside: impl AsyncFn(&Membership) -> anyhow::Result<()>,
+        while_joined: impl AsyncFn(&Membership) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let rounds = async {
             let mut short_rounds = 0;
@@ -90,12 +93,12 @@ impl<'a> Registration<'a> {
                 credentials.open();
                 let began = Instant::now();
                 let others = async {
-                    // A new member has nothing to do yet. An old one may have works to remove,
-                    // even when it can no longer read its ManagedCluster.
+                    // A cluster that has just joined has no works yet. One that joined earlier may have works to
+                    // remove, even when it can no longer read its ManagedCluster.
                     if is_new {
                         membership.accepted().await;
                     }
-                    beside(&membership).await
+                    while_joined(&membership).await
                 };
                 tokio::select! {
                     why = self.serve(&membership, &seen, is_new) => tracing::warn!("joining again, as {why}"),

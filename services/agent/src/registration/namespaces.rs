@@ -1,4 +1,4 @@
-//! The namespaces that the cluster's sets ask for. One that is no longer asked for is never deleted.
+//! Creates the namespaces that the cluster's cluster sets ask for. One that is no longer asked for is never deleted.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use windrose_api::cluster::ManagedNamespaceStatus;
 use windrose_api::condition::Condition;
 use windrose_controller::{Key, Objects};
 
-/// `true` on a namespace that the hub at `server` asks for, and `false` on one that it once did.
+/// The label key whose value is `true` while the hub at `server` asks for a namespace, and `false` afterwards.
 pub(super) fn label(server: &str) -> String {
     format!("clusterset.open-cluster-management.io/{}", &hex::encode(Sha256::digest(server))[..63])
 }
 
-/// Gives each of `wanted` its condition. `marked` are the namespaces whose label is `true`.
+/// Applies the `wanted` namespaces and sets their conditions. `marked` are the namespaces whose label is `true`.
 /// Returns the last failure, if any.
 pub(super) async fn keep(
     cluster: &Client,
@@ -31,7 +31,7 @@ pub(super) async fn keep(
         Objects::of::<Namespace>(cluster).apply(&Key::new("", name), label, &namespace).await
     };
     let mut outcome = Ok(());
-    for name in marked.iter().filter(|name| wanted.iter().all(|it| *it.name != ***name)) {
+    for name in marked.iter().filter(|name| wanted.iter().all(|namespace| *namespace.name != ***name)) {
         outcome = mark(name, "false").await.and(outcome);
     }
     for namespace in wanted {

@@ -1,4 +1,4 @@
-//! The command line of the registration half. Flags have the names that Open Cluster Management gave them.
+//! The command line of the registration agent. Flags have the names that Open Cluster Management gave them.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,17 +16,17 @@ const SHORTEST_CERTIFICATE_SECONDS: u32 = 3600;
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Registration")]
 pub(crate) struct RegistrationOptions {
-    /// An invitation from `windrose cluster token`
-    #[arg(long, value_name = "INVITATION", env = "WINDROSE_JOIN", hide_env_values = true)]
+    /// A join token from `windrose cluster token`
+    #[arg(long, value_name = "JOIN_TOKEN", env = "WINDROSE_JOIN", hide_env_values = true)]
     #[arg(conflicts_with_all = ["bootstrap_kubeconfig", "bootstrap_kubeconfigs"])]
     join: Option<String>,
-    /// A kubeconfig of the hub that may ask to join, in place of an invitation
+    /// A kubeconfig of the hub that may ask to join, in place of a join token
     #[arg(long, value_name = "FILE")]
     bootstrap_kubeconfig: Option<PathBuf>,
-    /// With the gate MultipleHubs, one for each hub, in the order of preference
+    /// With the feature gate MultipleHubs, one for each hub, in the order of preference
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     bootstrap_kubeconfigs: Vec<PathBuf>,
-    /// With the gate MultipleHubs, how long a hub may be out of reach before another is chosen
+    /// With the feature gate MultipleHubs, how long a hub may be out of reach before another is chosen
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) hub_connection_timeout_seconds: u32,
     /// The Secret, in the agent's namespace, that holds its credentials for the hub
@@ -56,7 +56,7 @@ pub(crate) struct RegistrationOptions {
     /// How the agent gets its certificate: csr from the hub's Kubernetes API, or grpc from its broker
     #[arg(long, value_name = "DRIVER", default_value = "csr")]
     registration_auth: String,
-    /// With grpc: the broker's address, its authority and a token that may ask to join
+    /// With grpc: the broker's address, its CA and a token that may ask to join
     #[arg(long, value_name = "FILE")]
     grpc_bootstrap_config: Option<PathBuf>,
     /// With grpc: the file to use once joined [default: the config.yaml that is stored]
@@ -103,7 +103,7 @@ impl RegistrationOptions {
             .filter(|&seconds| seconds > 0)
     }
 
-    /// A change to one of them ends the agent, to be started again with the new content.
+    /// A change to one of these files ends the agent, so that it is restarted with the new content.
     pub(crate) fn bootstrap_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.bootstrap_kubeconfig.iter().chain(&self.bootstrap_kubeconfigs).chain(&self.grpc_bootstrap_config)
     }
@@ -118,7 +118,7 @@ impl RegistrationOptions {
 
     pub(super) fn hubs(&self, multiple: bool) -> anyhow::Result<Vec<Hub>> {
         if self.uses_broker() {
-            ensure!(!multiple, "the gate MultipleHubs cannot be used with --registration-auth=grpc");
+            ensure!(!multiple, "the feature gate MultipleHubs cannot be used with --registration-auth=grpc");
             let config = self.grpc_bootstrap_config.as_ref().or(self.grpc_config.as_ref());
             let config = config.context("--registration-auth=grpc needs --grpc-bootstrap-config")?;
             let kubeconfig = self.bootstrap_kubeconfig.as_deref().filter(|file| file.exists());
@@ -126,14 +126,14 @@ impl RegistrationOptions {
         }
         match (&self.join, &self.bootstrap_kubeconfig, &self.bootstrap_kubeconfigs[..]) {
             (_, _, [] | [_]) if multiple => {
-                bail!("the gate MultipleHubs needs two or more --bootstrap-kubeconfigs")
+                bail!("the feature gate MultipleHubs needs two or more --bootstrap-kubeconfigs")
             }
             (_, _, files) if multiple => files.iter().map(|file| Hub::of_file(file)).collect(),
             (_, _, [_, ..]) => bail!("--bootstrap-kubeconfigs needs --feature-gates=MultipleHubs=true"),
-            (Some(invitation), ..) => Ok(vec![Hub::of_invitation(&invitation.parse().context("--join")?)?]),
+            (Some(join_token), ..) => Ok(vec![Hub::of_invitation(&join_token.parse().context("--join")?)?]),
             (_, Some(file), _) => Ok(vec![Hub::of_file(file)?]),
             _ => bail!(
-                "give --join with an invitation from `windrose cluster token`, or --bootstrap-kubeconfig"
+                "give --join with a join token from `windrose cluster token`, or --bootstrap-kubeconfig"
             ),
         }
     }

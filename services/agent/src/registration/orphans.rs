@@ -1,5 +1,5 @@
-//! The works that run on the cluster although the hub no longer has them. The work half labels their
-//! AppliedManifestWorks, and this half reports them and passes on a request to remove one.
+//! The works that run on the cluster although the hub no longer has them. The work agent labels their
+//! AppliedManifestWorks. The registration agent reports them, and acts on the hub's request to remove one.
 
 use kube::{Client, ResourceExt};
 use serde::Deserialize;
@@ -12,6 +12,7 @@ use crate::record::ORPHANED_SINCE_ANNOTATION;
 
 pub(super) const MAX_REPORTED: usize = 100;
 
+/// The AppliedManifestWork of an orphaned work.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "AppliedManifestWork")]
 pub(super) struct Orphan {
@@ -33,7 +34,7 @@ impl From<AppliedManifestWork> for Orphan {
             is_terminating: applied.metadata.deletion_timestamp.is_some(),
             report: OrphanedWork {
                 name: applied.spec.manifest_work_name,
-                // With the time in it, a request does not remove a work that has come back and gone again.
+                // The id includes the time, so an old request does not remove a work that was orphaned again later.
                 id: digest::of_bytes(format!("{uid} {since}")).chars().take(12).collect(),
                 since,
                 objects: objects.try_into().unwrap_or(i64::MAX),
@@ -43,7 +44,7 @@ impl From<AppliedManifestWork> for Orphan {
     }
 }
 
-/// Deletes the AppliedManifestWorks that the cluster's annotation names. The work half then removes their objects.
+/// Deletes the AppliedManifestWorks that the cluster's annotation names. The work agent then removes their objects.
 pub(super) async fn remove_requested(
     client: &Client,
     cluster: &ManagedCluster,

@@ -1,4 +1,4 @@
-//! Keeps the agent's part of the ManagedCluster's status true.
+//! Writes the fields of the ManagedCluster's status that the agent owns.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -25,28 +25,30 @@ use windrose_api::work::AppliedManifestWork;
 use windrose_controller::{Change, Guard, Objects, Watch};
 use windrose_telemetry::Readiness;
 
-use super::inventory::{self, Fact, Node};
+use super::cluster_info::{self, Fact, Node};
 use super::member::is_accepted;
 use super::orphans::{self, Orphan};
 use super::{Membership, RETRY, Registration, namespaces};
 use crate::options::Feature;
 use crate::record::ORPHANED_LABEL;
 
-/// An API server that restarts is not reported as down.
+/// How long probes must fail before the cluster is unavailable. An API server that restarts is not reported as down.
 const FAILURE_PATIENCE: Duration = Duration::from_secs(20);
 const FAILED_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// The least time between two writes, which bounds what a node pool that scales can cost the hub.
 const PACE: Duration = Duration::from_millis(250);
 
-/// The objects of one kind. Until they have been listed, the hub keeps what it has.
+/// The cached objects of one kind. Until they have been listed, their status fields on the hub are left alone.
 struct Listed<T> {
     objects: BTreeMap<Arc<str>, T>,
     is_whole: bool,
 }
 
+/// A Namespace, of which only the name matters.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 struct Present {}
 
+/// What the watches and the probe have found on the managed cluster.
 #[derive(Default)]
 struct Findings {
     conditions: BTreeMap<String, Condition>,
@@ -58,6 +60,7 @@ struct Findings {
     orphans: Listed<Orphan>,
 }
 
+/// Watches and probes the managed cluster, and reports the results in its ManagedCluster.
 pub(super) struct Reporter<'a> {
     registration: &'a Registration<'a>,
     member: &'a Membership,
@@ -84,12 +87,12 @@ impl<'a> Reporter<'a> {
         let namespaces = Watch::of::<v1::Namespace>(cluster).labels(&format!("{label}=true"));
         let orphaned = format!("{ORPHANED_LABEL}={}", self.member.identity.cluster);
         let orphans = Watch::of::<AppliedManifestWork>(cluster).labels(&orphaned);
-        let claims: List<Fact> = |findings| &mut findings.claims;
-        let properties: List<Fact> = |findings| &mut findings.properties;
+        let claims: List<Fact> = |observed| &mut observed.claims;
+        let properties: List<Fact> = |observed| &mut observed.properties;
         tokio::join!(
-            self.follow(Watch::of::<v1::Node>(cluster), |findings| &mut findings.nodes),
-            self.follow(namespaces, |findings| &mut findings.namespaces),
-            self.follow(orphans, |findings| &mut findings.orphans),
+            self.follow(Watch::of::<v1::Node>(cluster), |observed| &mut observed.nodes),
+            self.follow(namespaces, |observed| &mut observed.namespaces),
+            self.follow(orphans, |observed| &mut observed.orphans),
             gated(Feature::ClusterClaim, Watch::of::<ClusterClaim>(cluster), claims),
             gated(Feature::ClusterProperty, Watch::of::<ClusterProperty>(cluster), properties),
             self.probe(cluster),
@@ -101,19 +104,19 @@ impl<'a> Reporter<'a> {
     where
         T: DeserializeOwned + Clone + Debug + PartialEq + Send + 'static,
     {
-        let findings = &self.findings;
-        let news = &self.news;
+        let observed = &self.findings;
+        let changed = &self.news;
         let index = |change: Change<T>| {
-            let mut findings = findings.lock();
-            let Listed { objects, is_whole } = list(&mut findings);
-            let is_news = match change {
+            let mut observed = observed.lock();
+            let Listed { objects, is_whole: is_synced } = list(&mut observed);
+            let has_changed = match change {
                 Change::Seen(key, object) => objects.insert(key.name, object.clone()) != Some(object),
                 Change::Gone(key) | Change::Unreadable(key, _) => objects.remove(&key.name).is_some(),
-                Change::Synced => !std::mem::replace(is_whole, true),
+                Change::Synced => !std::mem::replace(is_synced, true),
                 Change::Interrupted(_) => false,
             };
-            if is_news {
-                news.notify_one();
+            if has_changed {
+                changed.notify_one();
             }
         };
         watch.feed(&Readiness::default(), index).await;
@@ -204,42 +207,42 @@ impl<'a> Reporter<'a> {
         kept.context("creating a namespace that a cluster set asks for")
     }
 
-    /// A merge patch. Capacity that others have added stays.
+    /// The merge patch for the status. Capacity that others have added stays.
     fn fields(&self, old: &ManagedClusterStatus) -> Value {
-        let findings = self.findings.lock();
+        let observed = self.findings.lock();
         let options = self.registration.options;
         let mut conditions: Conditions = old.conditions.clone();
         let joined = Condition::new(CLUSTER_JOINED, true, CLUSTER_JOINED, "the agent has reached the hub");
-        findings
+        observed
             .conditions
             .values()
             .cloned()
             .chain([joined])
-            .for_each(|it| conditions.set(it, Timestamp::now()));
+            .for_each(|condition| conditions.set(condition, Timestamp::now()));
         let mut fields =
             json!({"conditions": conditions, "agentFeatures": [KEEPS_DATA_FEATURE, TEAMS_FEATURE]});
-        if let Some(all) = findings.orphans.whole() {
+        if let Some(all) = observed.orphans.whole() {
             let reported = all.values().take(orphans::MAX_REPORTED).map(|orphan| &orphan.report);
             fields["orphanedWorks"] = json!(reported.collect::<Vec<_>>());
         }
-        if let Some(version) = &findings.version {
+        if let Some(version) = &observed.version {
             fields["version"] = json!({"kubernetes": version});
         }
-        if let Some(nodes) = findings.nodes.whole() {
-            let (capacity, allocatable) = inventory::resources(nodes.values());
+        if let Some(nodes) = observed.nodes.whole() {
+            let (capacity, allocatable) = cluster_info::resources(nodes.values());
             let keys = old.allocatable.keys().chain(allocatable.keys());
             fields["allocatable"] = keys.map(|key| (key.clone(), json!(allocatable.get(key)))).collect();
             fields["capacity"] = json!(capacity);
         }
         let sources =
-            [(Feature::ClusterClaim, &findings.claims), (Feature::ClusterProperty, &findings.properties)];
+            [(Feature::ClusterClaim, &observed.claims), (Feature::ClusterProperty, &observed.properties)];
         let sources = sources.into_iter().filter(|(feature, _)| self.registration.shared.has(*feature));
         if let Some(sources) =
-            sources.map(|(_, facts)| facts.whole()).collect::<Option<Vec<_>>>().filter(|it| !it.is_empty())
+            sources.map(|(_, values)| values.whole()).collect::<Option<Vec<_>>>().filter(|lists| !lists.is_empty())
         {
-            let facts = sources.into_iter().flatten().map(|(name, fact)| (&**name, fact));
-            let claims = inventory::claims(
-                facts,
+            let values = sources.into_iter().flatten().map(|(name, value)| (&**name, value));
+            let claims = cluster_info::claims(
+                values,
                 &options.reserved_cluster_claim_suffixes,
                 options.max_custom_cluster_claims,
             );
@@ -249,7 +252,7 @@ impl<'a> Reporter<'a> {
     }
 }
 
-/// Picks one list out of the findings.
+/// Selects the objects of one kind in the [`ObservedState`].
 type List<T> = fn(&mut Findings) -> &mut Listed<T>;
 
 impl<T> Default for Listed<T> {
@@ -278,7 +281,7 @@ async fn version_if_alive(cluster: &Client) -> anyhow::Result<String> {
         http::StatusCode::FORBIDDEN | http::StatusCode::NOT_FOUND => ask("/healthz").await?,
         status => status,
     };
-    anyhow::ensure!(status.is_success(), "it answers {status}");
+    anyhow::ensure!(status.is_success(), "the health check returned {status}");
     Ok(cluster.apiserver_version().await?.git_version)
 }
 

@@ -16,20 +16,21 @@ use serde_json::json;
 use windrose_controller::{Change, Guard, Key, Objects, Outcome, Watch};
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
-/// The file of the grpc driver. With it, the certificate is for the broker and not for the API server.
+/// The configuration of the grpc driver. If it is stored, the certificate is for the broker, not the API server.
 pub(crate) const BROKER_CONFIG: &str = "config.yaml";
-/// The bundle that the broker has last sent.
+/// The CA bundle that the broker has last sent.
 pub(crate) const BROKER_AUTHORITIES: &str = "broker-ca.crt";
 pub(crate) const CERTIFICATE: &str = "tls.crt";
 pub(crate) const KEY: &str = "tls.key";
 pub(crate) const CLUSTER_NAME: &str = "cluster-name";
 pub(crate) const AGENT_NAME: &str = "agent-name";
-/// The key of a request that has not been answered yet.
+/// The private key of a signing request that is still pending.
 pub(crate) const PENDING_KEY: &str = "pending.key";
 
 /// The Secret's content.
 pub(crate) type Entries = BTreeMap<String, Vec<u8>>;
 
+/// Reads and writes one Secret with credentials.
 pub(crate) struct Store {
     client: Client,
     key: Key,
@@ -92,8 +93,8 @@ fn entries(secret: Option<&Secret>) -> Entries {
     data.map(|(key, value)| (key.clone(), value.0.clone())).collect()
 }
 
-/// Each file is replaced whole, and is never readable by others. The key goes before the
-/// certificate, which is what readers watch.
+/// Writes the Secret's entries as files in `dir`. Each file is replaced atomically, and is never readable by others.
+/// The key is written before the certificate, which is the file that readers watch.
 pub(super) fn mirror(entries: &Entries, dir: &Path) -> anyhow::Result<()> {
     let write = || -> std::io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;

@@ -1,4 +1,4 @@
-//! A stand-in for the hub and the cluster, for tests on a paused clock.
+//! A fake API server for the hub and the cluster, for tests on a paused clock.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -51,7 +51,7 @@ impl Server {
         Self { client: Client::new(service, "default"), calls }
     }
 
-    /// Takes the calls with this method whose paths end so.
+    /// Takes the calls with this method whose paths end with `end`.
     pub(super) fn calls(&self, method: &str, end: &str) -> Vec<Call> {
         let mut calls = self.calls.lock();
         let taken = calls.extract_if(.., |(what, _)| what.starts_with(method) && what.ends_with(end));
@@ -63,7 +63,7 @@ impl Server {
         Registration::new(&options.registration, &options.work, cluster, &self.client, "default")
     }
 
-    /// Of the cluster `a`, whose changes the test sends.
+    /// A membership of the cluster `a`, and the sender with which a test changes its ManagedCluster.
     pub(super) fn member(&self, cluster: Seen) -> (Membership, watch::Sender<Seen>) {
         let (seen, cluster) = watch::channel(cluster);
         let identity = identity();
@@ -76,23 +76,23 @@ pub(super) fn identity() -> Identity {
     Identity { cluster: "a".into(), agent: "x".into() }
 }
 
-/// With an invitation, unless the flags name a bootstrap file.
+/// Parses the flags, and adds a join token unless they name a bootstrap file.
 pub(super) fn options(flags: &str) -> Options {
-    let invitation = Invitation { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into() };
-    let join = (!flags.contains("--bootstrap")).then(|| format!("--join={}", invitation.encode()));
+    let join_token = Invitation { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into() };
+    let join = (!flags.contains("--bootstrap")).then(|| format!("--join={}", join_token.encode()));
     let command = Options::augment_args(clap::Command::new("").no_binary_name(true));
     let matches = command.try_get_matches_from(flags.split_whitespace().chain(join.as_deref()));
     Options::from_arg_matches(&matches.unwrap()).unwrap()
 }
 
-/// With conditions like `HubAcceptedManagedCluster=True`.
+/// A ManagedCluster with conditions like `HubAcceptedManagedCluster=True`.
 pub(super) fn cluster(spec: &Value, conditions: &str) -> Seen {
     let condition = |(r#type, status)| {
         json!({"type": r#type, "status": status, "reason": "Why", "message": "",
             "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH})
     };
     let conditions: Value =
-        conditions.split(' ').filter_map(|it| it.split_once('=')).map(condition).collect();
+        conditions.split(' ').filter_map(|pair| pair.split_once('=')).map(condition).collect();
     let object =
         json!({"metadata": {"resourceVersion": "7"}, "spec": spec, "status": {"conditions": conditions}});
     Some(serde_json::from_value(object).unwrap())

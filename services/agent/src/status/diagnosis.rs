@@ -1,4 +1,4 @@
-//! Finds why an object is not healthy in what lies below it: pods, events and a claim's StorageClass.
+//! Finds why an object is not healthy from related objects: pods, events and a claim's StorageClass.
 
 mod pod;
 mod views;
@@ -13,7 +13,7 @@ use crate::json;
 
 const DEPLOYMENT_REVISION: &str = "deployment.kubernetes.io/revision";
 
-/// The objects that may explain an unhealthy one.
+/// Says which related objects to read in order to explain why an object is not healthy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Evidence {
     uid: String,
@@ -33,8 +33,8 @@ enum Source {
     },
 }
 
-/// Which pods run the workload's present template. Those of an earlier one never make it `Degraded`, or a
-/// rollback would fail for the fault that it repairs.
+/// Which pods run the workload's current template. Pods of an earlier template never make it `Degraded`, or a rollback
+/// would fail for the fault that it repairs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum CurrentPods {
     All,
@@ -43,7 +43,7 @@ enum CurrentPods {
     Labelled { key: &'static str, value: String },
 }
 
-/// What the queries of an [`Evidence`] have found.
+/// The objects that a [`RelatedQuery`] has found.
 #[derive(Default)]
 pub(crate) struct Related<'a> {
     pub(crate) pods: Vec<&'a PodView>,
@@ -65,7 +65,7 @@ impl Evidence {
         let selector = &object["spec"]["selector"];
         let source = match kind.pair() {
             ("apps", "Deployment") if object["spec"]["paused"] == true => return None,
-            // Until then, the revision in its annotation may still be the earlier one.
+            // Until a replica is updated, the revision in the annotation may still be the earlier one.
             ("apps", "Deployment") if object["status"]["updatedReplicas"].is_null() => {
                 selected(selector, CurrentPods::None)
             }
@@ -121,7 +121,7 @@ impl Evidence {
         }
     }
 
-    /// `health` is what the object says of itself.
+    /// Refines `health`, which comes from the object's own status, with what the related objects show.
     pub(crate) fn explain(&self, health: &Health, related: &Related<'_>, now: Timestamp) -> Assessment {
         if related.storage_class.is_some_and(StorageClassView::waits_for_consumer) {
             return Health::Healthy.into();
@@ -130,7 +130,7 @@ impl Evidence {
             let problem = pod::problem(pod, related.latest_warning(&pod.metadata.uid), now)?;
             Some(if is_current { problem } else { problem.of_earlier_revision() })
         });
-        // Of equal ones the first counts, so that the message does not change with each look.
+        // Of equal problems the first counts, so that the message does not change with each reconcile.
         let problem = problems.min_by_key(pod::Problem::precedence);
         let fails_at = problem.as_ref().and_then(|problem| problem.fails_at);
         let health = match (health, problem, related.latest_warning(&self.uid)) {
@@ -147,7 +147,7 @@ impl Evidence {
         Assessment { health, expires: fails_at.filter(|time| *time > now), evidence: None }
     }
 
-    /// Each with whether it is current. A selector may match the pods of other workloads too.
+    /// The object's pods, each with whether it is current. A selector may match the pods of other workloads too.
     fn owned_pods<'a>(&self, related: &Related<'a>) -> impl Iterator<Item = (&'a PodView, bool)> {
         let current =
             if let Source::Pods { current, .. } = &self.source { current } else { &CurrentPods::None };

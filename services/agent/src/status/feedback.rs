@@ -29,7 +29,7 @@ static WELL_KNOWN: LazyLock<Vec<((&str, &str), Source)>> = LazyLock::new(|| {
     sources.map(|(kind, name, path)| (kind, Source::new(name.to_owned(), path, String::new()))).into()
 });
 
-/// The feedback rules of one config, compiled.
+/// The feedback rules of one entry of `manifestConfigs`, compiled.
 pub(crate) struct Feedback(Vec<Rule>);
 
 enum Rule {
@@ -37,10 +37,11 @@ enum Rule {
     Paths(Vec<Source>),
 }
 
+/// One named value to read from an object.
 struct Source {
     name: String,
     path: windrose_expr::Result<Path>,
-    /// Empty for any.
+    /// The API version that the path is for. Empty for any version.
     version: String,
 }
 
@@ -49,7 +50,7 @@ impl Feedback {
         let compile = |rule: FeedbackRule| match rule.r#type {
             FeedbackType::WellKnownStatus => Rule::WellKnown,
             FeedbackType::JsonPaths => Rule::Paths(
-                rule.json_paths.into_iter().map(|it| Source::new(it.name, &it.path, it.version)).collect(),
+                rule.json_paths.into_iter().map(|path| Source::new(path.name, &path.path, path.version)).collect(),
             ),
         };
         Self(rules.into_iter().map(compile).collect())

@@ -12,7 +12,7 @@ use super::diagnosis::Evidence;
 use crate::cluster::Kind;
 use crate::json;
 
-/// With the cause, in words that follow the object's name.
+/// An object's health. The text is the cause, worded to follow the object's name in a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Health {
     Healthy,
@@ -20,6 +20,7 @@ pub(crate) enum Health {
     Degraded(String),
 }
 
+/// An object's health, and what a reconcile needs to keep it up to date.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Assessment {
     pub(crate) health: Health,
@@ -35,7 +36,8 @@ impl From<Health> for Assessment {
     }
 }
 
-/// `None` for an object that has no notion of health. One that `has_ended` may clean up after itself.
+/// `None` for an object that has no notion of health. Being deleted does not count against an object that `has_ended`,
+/// as it may clean up after itself.
 pub(crate) fn assess(kind: &Kind, object: &Value, has_ended: bool, now: Timestamp) -> Option<Assessment> {
     if !has_ended && !object["metadata"]["deletionTimestamp"].is_null() {
         return Some(Health::Progressing("it is being deleted".to_owned()).into());

@@ -1,13 +1,13 @@
-//! What to tell the hub about a work. Nothing here does I/O.
+//! Computes a work's status. Nothing here does I/O.
 
 mod diagnosis;
 mod feedback;
-mod fit;
 mod health;
 mod observation;
 mod report;
 mod rules;
 mod summary;
+mod truncate;
 
 pub(crate) use diagnosis::{EventView, Evidence, PodView, Related, ReplicaSetView, StorageClassView};
 pub(crate) use feedback::Feedback;

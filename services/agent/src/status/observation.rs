@@ -1,3 +1,5 @@
+//! Evaluates feedback rules, condition rules and health on one version of an object.
+
 use jiff::Timestamp;
 use serde_json::Value;
 use windrose_api::condition::Condition;
@@ -8,7 +10,8 @@ use super::rules::is_from_rule;
 use super::{Feedback, Rules};
 use crate::cluster::Kind;
 
-/// What one version of an object says. It outlives the object, as a Job's result must.
+/// The feedback, conditions and health read from one version of an object. It outlives the object, as a Job's result
+/// must.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Observation {
     pub(super) values: Vec<FeedbackValue>,
@@ -25,7 +28,7 @@ impl Observation {
         rules: Option<&Rules>,
         now: Timestamp,
     ) -> Self {
-        let (values, errors) = feedback.map(|it| it.read(kind, object, raw_limit)).unwrap_or_default();
+        let (values, errors) = feedback.map(|feedback| feedback.read(kind, object, raw_limit)).unwrap_or_default();
         let reason = match feedback {
             None => "NoStatusFeedbackSynced",
             Some(_) if errors.is_empty() => "StatusFeedbackSynced",
@@ -34,14 +37,14 @@ impl Observation {
         let mut conditions =
             vec![Condition::new(STATUS_FEEDBACK_SYNCED, errors.is_empty(), reason, errors.join("; "))];
         conditions.extend(rules.into_iter().flat_map(|rules| rules.evaluate(kind, object)));
-        let has_ended = conditions.iter().any(|it| it.r#type == COMPLETE && it.is_true());
+        let has_ended = conditions.iter().any(|condition| condition.r#type == COMPLETE && condition.is_true());
         Self { values, conditions, assessment: health::assess(kind, object, has_ended, now) }
     }
 
-    /// As much of an earlier observation as a report holds.
+    /// Restores as much of an earlier observation as the reported status holds.
     pub(crate) fn recall(reported: Option<&ManifestStatus>) -> Self {
         let Some(reported) = reported else { return Self::default() };
-        let is_observed = |it: &&Condition| is_from_rule(it) || it.r#type == STATUS_FEEDBACK_SYNCED;
+        let is_observed = |condition: &&Condition| is_from_rule(condition) || condition.r#type == STATUS_FEEDBACK_SYNCED;
         Self {
             values: reported.status_feedback.values.clone(),
             conditions: reported.conditions.iter().filter(is_observed).cloned().collect(),
@@ -52,11 +55,11 @@ impl Observation {
     /// Drops the conditions whose rules have gone.
     pub(crate) fn limit_to(&mut self, rules: Option<&Rules>) {
         self.conditions
-            .retain(|it| !is_from_rule(it) || rules.is_some_and(|rules| rules.mentions(&it.r#type)));
+            .retain(|condition| !is_from_rule(condition) || rules.is_some_and(|rules| rules.mentions(&condition.r#type)));
     }
 
-    /// `None` if no rule says.
+    /// `None` if no rule sets the condition `Complete`.
     pub(crate) fn is_complete(&self) -> Option<bool> {
-        self.conditions.iter().find(|it| it.r#type == COMPLETE).map(Condition::is_true)
+        self.conditions.iter().find(|condition| condition.r#type == COMPLETE).map(Condition::is_true)
     }
 }

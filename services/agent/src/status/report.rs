@@ -1,4 +1,4 @@
-//! Turns what was found about each manifest into the work's status.
+//! Builds a work's status from the result of each manifest.
 
 use std::collections::HashMap;
 
@@ -9,44 +9,47 @@ use windrose_api::work::{
     ResourceMeta, ResourceStatus, STATUS_FEEDBACK_SYNCED, StatusFeedback,
 };
 
-use super::fit::fit;
+use super::truncate::fit;
 use super::health::Health;
 use super::rules::is_from_rule;
 use super::{CONTESTED, Observation, summary};
 
-/// The reason of [`Applied::Deferred`].
+/// The condition reason for [`ApplyState::Deferred`].
 pub(crate) const DEFERRED: &str = "AppliedManifestDeferred";
 
-/// The state of one manifest.
+/// The result of reconciling one manifest.
 pub(crate) struct Finding {
     pub(crate) meta: ResourceMeta,
     pub(crate) applied: Applied,
     pub(crate) presence: Presence,
     pub(crate) observation: Observation,
-    /// A rule will say when it is complete.
+    /// A condition rule decides when the manifest is complete.
     pub(crate) completes: bool,
-    /// Who keeps changing what.
+    /// Describes a drift that keeps coming back: which field, and who changes it.
     pub(crate) contest: Option<String>,
 }
 
+/// The source of a manifest's `Applied` condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Applied {
     Yes,
-    /// It is in an earlier part of a split app. The hub must take it for applied, or the last part would never come.
+    /// The manifest is in an earlier part of a split app. It is reported as applied, or the hub would never send the
+    /// last part.
     Deferred,
-    /// Something else must happen first, and this says what.
+    /// Something else must happen first, and the text says what.
     Waiting(String),
     Failed(String),
     BadIgnoreFields(String),
 }
 
+/// The source of a manifest's `Available` condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Presence {
     Present,
     Absent,
     /// A hook that is not running, or a Job that has finished.
     NotNeeded,
-    /// It is yet to be created, as [`Applied::Deferred`] says.
+    /// The object is yet to be created. See [`ApplyState::Deferred`].
     Deferred,
     Unreadable(String),
     /// The manifest names no object that the cluster could have.
@@ -54,7 +57,7 @@ pub(crate) enum Presence {
 }
 
 impl Finding {
-    /// A finding about a manifest whose object was not looked at.
+    /// The result for a manifest whose object was not read.
     pub(crate) fn new(meta: &ResourceMeta, applied: Applied, presence: Presence) -> Self {
         let observation = Observation::default();
         Self { meta: meta.clone(), applied, presence, observation, completes: false, contest: None }
@@ -81,7 +84,7 @@ impl Finding {
     }
 }
 
-/// The last report, with its manifests found by what they are and not by where they stood.
+/// The last reported status, with its manifests indexed by group, kind, namespace and name instead of by ordinal.
 pub(crate) struct Previous<'a> {
     status: &'a ManifestWorkStatus,
     manifests: HashMap<[&'a str; 4], &'a ManifestStatus>,
@@ -90,7 +93,7 @@ pub(crate) struct Previous<'a> {
 impl<'a> Previous<'a> {
     pub(crate) fn new(status: &'a ManifestWorkStatus) -> Self {
         let manifests = status.resource_status.manifests.iter().rev();
-        Self { status, manifests: manifests.map(|it| (identity(&it.resource_meta), it)).collect() }
+        Self { status, manifests: manifests.map(|manifest| (identity(&manifest.resource_meta), manifest)).collect() }
     }
 
     pub(crate) fn of(&self, meta: &ResourceMeta) -> Option<&'a ManifestStatus> {
@@ -111,15 +114,16 @@ fn identity(meta: &ResourceMeta) -> [&str; 4] {
     [&meta.group, &meta.kind, &meta.namespace, &meta.name]
 }
 
-/// Equal to the previous status unless something has changed. `unpruned` is the condition `PrunePending`.
+/// The work's new status, equal to the previous one unless something has changed. `unpruned` is the condition
+/// `PrunePending`.
 pub(crate) fn report(
     previous: &Previous<'_>,
     generation: i64,
-    findings: Vec<Finding>,
+    results: Vec<Finding>,
     unpruned: Option<Condition>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
-    let manifests = findings.into_iter().map(|it| manifest(previous.of(&it.meta), generation, it, now));
+    let manifests = results.into_iter().map(|result| manifest(previous.of(&result.meta), generation, result, now));
     let mut manifests: Vec<_> = manifests.collect();
     let conditions = summary::of(&manifests).into_iter().chain(unpruned);
     let wanted = conditions.map(|condition| condition.observed(generation)).collect();
@@ -131,7 +135,7 @@ pub(crate) fn report(
     }
 }
 
-/// The status of a work that could not be started on.
+/// The status of a work whose reconcile failed before any manifest was applied.
 pub(crate) fn failed(
     previous: &ManifestWorkStatus,
     generation: i64,
@@ -143,15 +147,15 @@ pub(crate) fn failed(
     status
 }
 
-/// `obstacle` is what the deletion waits for.
+/// The status of a work that is being deleted. `wait_reason` is what the deletion waits for.
 pub(crate) fn deleting(
     previous: &ManifestWorkStatus,
     generation: i64,
-    obstacle: Option<&str>,
+    wait_reason: Option<&str>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
     let mut status = previous.clone();
-    let message = obstacle.unwrap_or("the work's objects are being removed");
+    let message = wait_reason.unwrap_or("the work's objects are being removed");
     status.conditions.set(Condition::new(DELETING, true, "WorkDeleting", message).observed(generation), now);
     status
 }
@@ -159,27 +163,27 @@ pub(crate) fn deleting(
 fn manifest(
     previous: Option<&ManifestStatus>,
     generation: i64,
-    finding: Finding,
+    result: Finding,
     now: Timestamp,
 ) -> ManifestStatus {
-    let Finding { meta, applied, presence, observation, completes, contest } = finding;
+    let Finding { meta, applied, presence, observation, completes: has_completion_rule, contest: repeated_drift } = result;
     let Observation { values, conditions: observed, assessment } = observation;
-    let mut old = previous.map(|it| it.conditions.clone()).unwrap_or_default();
+    let mut old = previous.map(|status| status.conditions.clone()).unwrap_or_default();
 
     let failed = applied != Applied::Yes;
     let mut wanted = vec![applied_condition(applied).observed(generation)];
     // The hub reads from this transition time when the generation arrived.
-    old.retain(|it| it.r#type != APPLIED || it.observed_generation == Some(generation));
-    if previous.is_some_and(|it| it.status_feedback.values != values) {
-        old.retain(|it| it.r#type != STATUS_FEEDBACK_SYNCED);
+    old.retain(|condition| condition.r#type != APPLIED || condition.observed_generation == Some(generation));
+    if previous.is_some_and(|status| status.status_feedback.values != values) {
+        old.retain(|condition| condition.r#type != STATUS_FEEDBACK_SYNCED);
     }
     // Of two conditions of one type the first counts, so a rule comes before what it can replace.
     let exists = presence == Presence::Present;
-    for condition in observed.into_iter().filter(|it| exists || it.r#type != AVAILABLE) {
+    for condition in observed.into_iter().filter(|condition| exists || condition.r#type != AVAILABLE) {
         wanted.push(if is_from_rule(&condition) { condition.observed(generation) } else { condition });
     }
-    if completes && failed {
-        // Or the other manifests could complete the work, and this one would never be tried again.
+    if has_completion_rule && failed {
+        // Without this the other manifests could complete the work, and this one would never be tried again.
         let unknown = Condition::new(
             COMPLETE,
             ConditionStatus::Unknown,
@@ -189,19 +193,19 @@ fn manifest(
         wanted.push(unknown.observed(generation));
     }
     let is_gone = presence == Presence::Absent;
-    let has_ended = wanted.iter().any(|it| it.r#type == COMPLETE && it.is_true());
+    let has_ended = wanted.iter().any(|condition| condition.r#type == COMPLETE && condition.is_true());
     let health = assessment.map(|assessment| assessment.health).filter(|_| has_ended || !is_gone);
     wanted.extend(
-        health.into_iter().flat_map(|it| health_conditions(&meta, it)).map(|it| it.observed(generation)),
+        health.into_iter().flat_map(|health| health_conditions(&meta, health)).map(|condition| condition.observed(generation)),
     );
     if is_gone && has_ended {
-        // It has cleaned up after itself. If an earlier agent saw how it ended, that stands.
-        let ending = old.iter().filter(|it| [PROGRESSING, DEGRADED].contains(&&*it.r#type));
-        wanted.extend(ending.map(|it| it.clone().observed(generation)));
+        // The object has deleted itself after completing. If an earlier agent saw how it ended, that result stays.
+        let ending = old.iter().filter(|condition| [PROGRESSING, DEGRADED].contains(&&*condition.r#type));
+        wanted.extend(ending.map(|condition| condition.clone().observed(generation)));
     }
     wanted.push(available_condition(presence));
     wanted
-        .extend(contest.map(|it| Condition::new(CONTESTED, true, "RepeatedDrift", format!("{meta}: {it}"))));
+        .extend(repeated_drift.map(|drift| Condition::new(CONTESTED, true, "RepeatedDrift", format!("{meta}: {drift}"))));
     ManifestStatus {
         resource_meta: meta,
         conditions: update(old, wanted, now),
@@ -261,10 +265,10 @@ fn health_conditions(meta: &ResourceMeta, health: Health) -> [Condition; 2] {
         Health::Progressing(cause) => (true, false, "ResourceProgressing", format!("{meta}: {cause}")),
         Health::Degraded(cause) => (true, true, "ResourceDegraded", format!("{meta}: {cause}")),
     };
-    let harm = if degraded { message.as_str() } else { "" };
+    let degraded_message = if degraded { message.as_str() } else { "" };
     [
         Condition::new(PROGRESSING, progressing, reason, &message),
-        Condition::new(DEGRADED, degraded, reason, harm),
+        Condition::new(DEGRADED, degraded, reason, degraded_message),
     ]
 }
 

@@ -1,4 +1,4 @@
-//! Works out conditions from an object, as its condition rules ask.
+//! Computes conditions from an object, as its condition rules ask.
 
 use std::cell::LazyCell;
 
@@ -11,7 +11,7 @@ use super::health;
 use crate::cluster::Kind;
 use crate::json;
 
-/// The condition rules of one config, compiled.
+/// The condition rules of one entry of `manifestConfigs`, compiled.
 pub(crate) struct Rules(Vec<Rule>);
 
 struct Rule {
@@ -57,7 +57,7 @@ impl Rules {
         self.0.iter().any(|rule| rule.expressions.is_some() || rule.message_expression.is_some())
     }
 
-    /// The names that no rule may set: the agent's own, and those that would make the hub refuse the status.
+    /// Rejects a rule for a type that the agent sets itself, or that would make the hub refuse the status.
     pub(crate) fn defect(&self) -> Option<String> {
         let rule = self.0.iter().find(|rule| rule.expressions.is_some() && !is_settable(&rule.condition))?;
         Some(format!("a condition rule cannot set the type {:?}", rule.condition))
@@ -85,7 +85,7 @@ impl Rules {
             };
             let computed = rule.message_expression.as_ref().map(|compiled| {
                 let variables = Variables::manifest(&input).with_result(holds);
-                let message = program(compiled).and_then(|it| it.eval_string(&variables, &mut budget));
+                let message = program(compiled).and_then(|program| program.eval_string(&variables, &mut budget));
                 message.unwrap_or_else(|error| format!("messageExpression: {error}"))
             });
             let message = computed.into_iter().chain([rule.message.clone()]).find(|text| !text.is_empty());
@@ -111,12 +111,12 @@ fn all_hold(expressions: &[Compiled], input: &Input, budget: &mut Budget) -> win
 fn completion(kind: &Kind, object: &Value) -> Option<(bool, String)> {
     match kind.pair() {
         ("batch", "Job") => {
-            let finished = ["Complete", "Failed"].iter().any(|it| health::holding(object, it).is_some());
+            let finished = ["Complete", "Failed"].iter().any(|name| health::holding(object, name).is_some());
             Some((finished, format!("Job is {}finished", if finished { "" } else { "not " })))
         }
         ("", "Pod") => {
             let phase = json::text(&object["status"]["phase"]);
-            Some((matches!(phase, "Succeeded" | "Failed"), format!("Pod is in phase {phase}")))
+            Some((matches!(phase, "Succeeded" | "Failed"), format!("the pod's phase is {phase}")))
         }
         _ => None,
     }
@@ -131,7 +131,7 @@ fn is_settable(name: &str) -> bool {
             && word.chars().all(|c| is_end(c) || inner.contains(c))
     };
     let (domain, word) = name.split_once('/').map_or((None, name), |(domain, word)| (Some(domain), word));
-    let is_domain = |domain: &str| domain.split('.').all(|it| is_word(it, "-") && it == it.to_lowercase());
+    let is_domain = |domain: &str| domain.split('.').all(|label| is_word(label, "-") && label == label.to_lowercase());
     name.len() <= 316
         && ![APPLIED, DELETING].contains(&name)
         && is_word(word, "-_.")

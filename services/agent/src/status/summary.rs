@@ -9,13 +9,13 @@ use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, ManifestStatus, PROGRESSI
 use super::CONTESTED;
 use super::rules::is_from_rule;
 
-/// Health has this reason too. Open Cluster Management's agent removes a work's condition only if it does, so
-/// any other would outlive a change of agent, and their hub waits for a stale `Degraded` for ever.
+/// Health conditions use this reason too. Open Cluster Management's agent removes only the work conditions that have
+/// it. With any other reason a stale `Degraded` would outlive a change of agent, and their hub would wait for ever.
 const AGGREGATED: &str = "ConditionRulesAggregated";
 
 pub(super) fn of(manifests: &[ManifestStatus]) -> Vec<Condition> {
     let mut by_rules = BTreeMap::<&str, Vec<&Condition>>::new();
-    for condition in manifests.iter().flat_map(|it| it.conditions.iter()).filter(|it| is_from_rule(it)) {
+    for condition in manifests.iter().flat_map(|manifest| manifest.conditions.iter()).filter(|condition| is_from_rule(condition)) {
         by_rules.entry(&condition.r#type).or_default().push(condition);
     }
     by_rules.remove(AVAILABLE);
@@ -26,7 +26,7 @@ pub(super) fn of(manifests: &[ManifestStatus]) -> Vec<Condition> {
     let degraded = health(manifests, DEGRADED, ruled.remove(DEGRADED));
     let mut progressing = health(manifests, PROGRESSING, ruled.remove(PROGRESSING));
     // To a hub, Progressing False means success whatever Degraded says.
-    if let Some(degraded) = degraded.as_ref().filter(|it| it.is_true() && !has_progress_rule) {
+    if let Some(degraded) = degraded.as_ref().filter(|condition| condition.is_true() && !has_progress_rule) {
         progressing = Some(Condition::new(PROGRESSING, true, AGGREGATED, &degraded.message));
     }
     let contested = first_true(manifests, CONTESTED).filter(|_| !ruled.contains_key(CONTESTED));
@@ -60,7 +60,7 @@ fn available(manifests: &[ManifestStatus]) -> Condition {
     let count = |status| {
         manifests
             .iter()
-            .filter(|it| it.conditions.get(AVAILABLE).is_some_and(|it| it.status == status))
+            .filter(|manifest| manifest.conditions.get(AVAILABLE).is_some_and(|condition| condition.status == status))
             .count()
     };
     let (status, reason, message) = match (count(False), count(Unknown), manifests.len()) {
@@ -79,7 +79,7 @@ fn available(manifests: &[ManifestStatus]) -> Condition {
 fn of_rules(name: &str, all: &[&Condition]) -> Condition {
     let precedence: [ConditionStatus; 3] =
         if name == PROGRESSING { [True, Unknown, False] } else { [False, Unknown, True] };
-    let status = precedence.into_iter().find(|status| all.iter().any(|it| it.status == *status));
+    let status = precedence.into_iter().find(|status| all.iter().any(|condition| condition.status == *status));
     let message = match all {
         [only] if !only.message.is_empty() => only.message.clone(),
         _ => format!("combined from {} manifests", all.len()),
@@ -89,21 +89,21 @@ fn of_rules(name: &str, all: &[&Condition]) -> Condition {
 
 /// An unhealthy object that has no rule counts, whatever the rules of the others say.
 fn health(manifests: &[ManifestStatus], name: &str, ruled: Option<Condition>) -> Option<Condition> {
-    let calm = || {
-        let applies = manifests.iter().any(|it| it.conditions.get(name).is_some());
+    let healthy = || {
+        let applies = manifests.iter().any(|manifest| manifest.conditions.get(name).is_some());
         let message = if name == DEGRADED { "no object is failing" } else { "every object is healthy" };
         applies.then(|| Condition::new(name, false, AGGREGATED, message))
     };
-    let unhealthy = first_true(manifests, name).map(|it| Condition { reason: AGGREGATED.to_owned(), ..it });
-    unhealthy.or(ruled).or_else(calm)
+    let unhealthy = first_true(manifests, name).map(|condition| Condition { reason: AGGREGATED.to_owned(), ..condition });
+    unhealthy.or(ruled).or_else(healthy)
 }
 
 /// The first manifest's condition that is True and that no rule set.
 fn first_true(manifests: &[ManifestStatus], name: &str) -> Option<Condition> {
-    let all = manifests.iter().filter_map(|it| it.conditions.get(name));
-    let mut holding = all.filter(|it| it.is_true() && !is_from_rule(it));
-    let first = holding.next()?;
-    Some(Condition::new(name, true, &first.reason, and_more(&first.message, holding.count())))
+    let all = manifests.iter().filter_map(|manifest| manifest.conditions.get(name));
+    let mut true_conditions = all.filter(|condition| condition.is_true() && !is_from_rule(condition));
+    let first = true_conditions.next()?;
+    Some(Condition::new(name, true, &first.reason, and_more(&first.message, true_conditions.count())))
 }
 
 fn and_more(first: &str, others: usize) -> String {

@@ -10,6 +10,7 @@ use windrose_expr::cel::{Compiler, Dialect};
 
 use crate::status::{Feedback, Rules};
 
+/// A work's `manifestConfigs`, indexed by the objects that they select.
 pub(super) struct Configs {
     all: Vec<Config>,
     /// Positions in `all`, so that a work with a config for each manifest is not quadratic.
@@ -17,13 +18,14 @@ pub(super) struct Configs {
     patterns: Vec<(ResourceIdentifier, usize)>,
 }
 
+/// One entry of `manifestConfigs`, with its rules compiled.
 struct Config {
     strategy: Option<UpdateStrategy>,
     feedback: Option<Arc<Feedback>>,
     rules: Option<Arc<Rules>>,
 }
 
-/// What the configs say about one object. Each part comes from the first config that has it.
+/// What the `manifestConfigs` say about one object. Each field comes from the first config that sets it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Settings<'a> {
     pub(crate) update: Option<&'a UpdateStrategy>,

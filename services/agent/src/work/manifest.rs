@@ -15,7 +15,7 @@ pub(crate) struct Manifest {
     digest: OnceLock<String>,
 }
 
-/// Which object a manifest is about, in its own words. What it does not say is empty.
+/// The group, kind, namespace and name as a manifest writes them. A missing one is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
     pub(crate) group: String,
@@ -54,12 +54,12 @@ impl Manifest {
         }
     }
 
-    /// What its annotations say. Only in an app is it run as a hook.
+    /// The hook that the manifest's annotations declare. Whether it runs as one depends on [`super::Work::runs_hooks`].
     pub(crate) fn hook(&self) -> Option<&Hook> {
         self.directives.hook.as_ref()
     }
 
-    /// The same however its JSON is spelt.
+    /// Independent of the JSON's key order and whitespace.
     pub(crate) fn digest(&self) -> &str {
         self.digest.get_or_init(|| digest::of_json(self.parse().unwrap_or_default()))
     }
@@ -82,7 +82,7 @@ impl Manifest {
             Some("the manifest needs a metadata.name")
         } else if ![&self.identity.group, &self.version, namespace, name]
             .into_iter()
-            .all(|part| is_segment(part))
+            .all(|segment| is_segment(segment))
         {
             Some("the apiVersion, namespace or name is not valid")
         } else {
@@ -90,7 +90,7 @@ impl Manifest {
         }
     }
 
-    /// Whether this is the CustomResourceDefinition of a kind.
+    /// Whether this is the CustomResourceDefinition of the kind of `other`.
     pub(crate) fn defines(&self, other: &Identity) -> bool {
         self.identity.kind == "CustomResourceDefinition"
             && self.identity.name.split_once('.').is_some_and(|(_, group)| group == other.group)
@@ -99,7 +99,7 @@ impl Manifest {
 }
 
 impl Identity {
-    /// Whether this names the object, which is of this kind. A kind without namespaces ignores ours.
+    /// Whether this names the object. The namespace is ignored for a cluster-scoped kind.
     pub(crate) fn names(&self, id: &ResourceIdentifier, kind: &str) -> bool {
         self.name == id.name
             && self.kind == kind
@@ -107,11 +107,11 @@ impl Identity {
             && (id.namespace.is_empty() || self.namespace == id.namespace)
     }
 
-    /// Whether this, which the cluster cannot place, may be a misspelling of the object.
+    /// Whether this identity, which could not be resolved on the cluster, may be a misspelling of the object's.
     pub(crate) fn may_mean(&self, id: &ResourceIdentifier, kind: &str) -> bool {
-        let fits = |ours: &str, theirs: &str| ours.is_empty() || theirs.is_empty() || ours == theirs;
-        fits(&self.name, &id.name)
-            && fits(&self.namespace, &id.namespace)
-            && (fits(&self.kind, kind) || self.group == id.group)
+        let matches = |ours: &str, theirs: &str| ours.is_empty() || theirs.is_empty() || ours == theirs;
+        matches(&self.name, &id.name)
+            && matches(&self.namespace, &id.namespace)
+            && (matches(&self.kind, kind) || self.group == id.group)
     }
 }

@@ -1,4 +1,4 @@
-//! A work as the agent holds it, whatever it arrived by.
+//! A ManifestWork as the agent caches it, whichever driver delivered it.
 
 mod config;
 mod manifest;
@@ -20,24 +20,26 @@ use windrose_api::work::{
 };
 use windrose_hub_cache::ownership::{SET_ANNOTATION, SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
 
+/// A ManifestWork, with its spec parsed and without its status.
 #[derive(Clone)]
 pub(crate) struct Work {
     pub(crate) name: Arc<str>,
     pub(crate) uid: String,
     pub(crate) generation: i64,
-    /// That of its replica set, if it has one. A work's own generation rises even when a restore turns it back.
+    /// The version of the work's replica set, if it has one. A work's own generation rises even when a restore from a
+    /// backup reverts its spec.
     pub(crate) version: WorkVersion,
     pub(crate) labels: BTreeMap<String, String>,
-    /// That of its replica set, if it has one.
+    /// The namespace of the work's replica set, if it has one.
     pub(crate) hub_namespace: Option<String>,
-    /// Where in a trace the last change was made.
+    /// The trace context of the last change.
     pub(crate) trace: Option<String>,
     pub(crate) deleting: bool,
-    /// The hub will not drop the work until the agent lets go. Nothing is applied before.
+    /// The hub keeps the work until the agent releases it. Nothing is applied before this is true.
     pub(crate) held: bool,
-    /// The source that sent it, if it came as an event.
+    /// The source that sent the work, if it came as a CloudEvent.
     pub(crate) source: Option<Arc<str>>,
-    /// Or why it cannot be read.
+    /// The error says why the spec cannot be read.
     pub(crate) spec: Result<Arc<Spec>, String>,
 }
 
@@ -54,12 +56,12 @@ pub(crate) fn hub_namespace_of(annotations: &BTreeMap<String, String>) -> Option
 }
 
 impl Work {
-    /// The name of the app that it is a part of.
+    /// The name of the app that the work belongs to.
     pub(crate) fn app(&self) -> Option<&str> {
         self.labels.get(APP_LABEL).map(String::as_str)
     }
 
-    /// Whether its app is split, and another work holds the app's workloads and hooks.
+    /// Whether the work's app is split, and another work has the app's workloads and hooks.
     pub(crate) fn is_earlier_part(&self) -> bool {
         self.labels.contains_key(EARLIER_PART_LABEL)
     }
@@ -69,7 +71,7 @@ impl Work {
         self.app().is_some() && self.app() == other.app() && self.hub_namespace == other.hub_namespace
     }
 
-    /// Whether both come from one app, rollout or add-on. An object may be on its way from one to the other.
+    /// Whether both works come from one app, rollout or add-on. An object may be moving from one to the other.
     pub(crate) fn is_sibling_of(&self, other: &Self) -> bool {
         let same =
             |label: &str| self.labels.get(label).is_some_and(|ours| other.labels.get(label) == Some(ours));
@@ -78,7 +80,7 @@ impl Work {
             || (self.is_of_same_app(other) && (self.is_earlier_part() || other.is_earlier_part()))
     }
 
-    /// What its author knows it as.
+    /// The name by which its author knows the work, such as "the app web".
     pub(crate) fn title(&self) -> String {
         let by_label = |(noun, label): (&str, &str)| Some(format!("the {noun} {}", self.labels.get(label)?));
         let origins = [("app", APP_LABEL), ("add-on", ADDON_NAME_LABEL), ("rollout", REPLICA_SET_LABEL)];
@@ -89,14 +91,15 @@ impl Work {
         self.labels.contains_key(ROLLBACK_LABEL)
     }
 
-    /// Whether hooks and sync waves count. In any other work, such a manifest is an ordinary object.
+    /// Whether hook and sync wave annotations take effect. In any other work, such a manifest is an ordinary object.
     pub(crate) fn runs_hooks(&self, spec: &Spec) -> bool {
         (self.app().is_some() && !self.is_earlier_part()) || spec.has_lifecycle_hooks
     }
 }
 
+/// A work's spec, parsed and indexed.
 pub(crate) struct Spec {
-    /// Those of the workload, and after them those that come from `spec.lifecycle`.
+    /// The manifests of `spec.workload`, followed by those that come from `spec.lifecycle`.
     pub(crate) manifests: Vec<Manifest>,
     pub(crate) workload_len: usize,
     pub(crate) executor: Option<Executor>,
@@ -196,14 +199,14 @@ impl Spec {
         })
     }
 
-    /// Changes with the workload's manifests, in whichever part of its app, and with nothing else.
+    /// A hash that changes with the workload's manifests, in any part of the app, and with nothing else.
     pub(crate) fn version(&self) -> &str {
         self.version.get_or_init(|| {
-            let mut digests: Vec<_> =
+            let mut hashes: Vec<_> =
                 self.manifests[..self.workload_len].iter().map(Manifest::digest).collect();
-            digests.sort_unstable();
-            digests.extend(self.part.as_ref().map(|part| part.hash.as_str()));
-            digest::of_bytes(digests.concat()).chars().take(12).collect()
+            hashes.sort_unstable();
+            hashes.extend(self.part.as_ref().map(|part| part.hash.as_str()));
+            digest::of_bytes(hashes.concat()).chars().take(12).collect()
         })
     }
 
@@ -249,7 +252,7 @@ impl Spec {
         self.configs.settings(id)
     }
 
-    /// Says why the object, which is of this kind, is out of the reach of the team that the work runs as.
+    /// Fails with the reason if the object is outside the grant of the team that the work runs as.
     pub(crate) fn check_grant(&self, id: &ResourceIdentifier, kind: &str) -> Result<(), String> {
         let Some(executor @ Executor { grant: Some(grant), .. }) = &self.executor else { return Ok(()) };
         let ResourceIdentifier { group, namespace, name, .. } = id.clone();
@@ -263,19 +266,20 @@ impl Spec {
         let is_orphaned = |option: &DeleteOption| match option.propagation_policy {
             PropagationPolicy::Foreground => false,
             PropagationPolicy::Orphan => true,
-            PropagationPolicy::SelectivelyOrphan => {
-                option.selectively_orphans.as_ref().is_some_and(|some| some.orphaning_rules.contains(id))
-            }
+            PropagationPolicy::SelectivelyOrphan => option
+                .selectively_orphans
+                .as_ref()
+                .is_some_and(|selection| selection.orphaning_rules.contains(id)),
         };
         self.created_namespace.as_ref() == Some(id) || self.delete_option.as_ref().is_some_and(is_orphaned)
     }
 
-    /// The manifest that names this object, which is of this kind.
+    /// The manifest that names the object.
     pub(crate) fn manifest_of(&self, id: &ResourceIdentifier, kind: &str) -> Option<&Manifest> {
         self.manifests.iter().find(|manifest| manifest.identity.names(id, kind))
     }
 
-    /// Whether applying the work would write this object, which is of this kind.
+    /// Whether applying the work would write the object.
     pub(crate) fn writes(&self, id: &ResourceIdentifier, kind: &str) -> bool {
         self.manifest_of(id, kind).is_some() && !self.only_reads(id) && self.check_grant(id, kind).is_ok()
     }

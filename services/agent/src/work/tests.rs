@@ -111,7 +111,7 @@ fn a_manifest_that_names_no_object_says_so() {
     let named = |name: Value| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}});
     let spec =
         of_manifests(&[json!(7), named(json!(7)), named(json!("")), named(json!("../a")), named(json!("a"))]);
-    let defective: Vec<_> = spec.manifests.iter().map(|it| it.defect().is_some()).collect();
+    let defective: Vec<_> = spec.manifests.iter().map(|manifest| manifest.defect().is_some()).collect();
     assert_eq!(defective, [true, true, true, true, false]);
 }
 

@@ -1,7 +1,7 @@
 //! The hub's roles and bindings, and what they grant. No I/O.
 //!
-//! The API server looks through every ClusterRoleBinding for each review, and each cluster adds one.
-//! Here they are indexed by whom they name.
+//! The API server scans every ClusterRoleBinding for each review, and each cluster adds one. Here bindings are
+//! indexed by subject.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,16 +12,17 @@ use windrose_controller::Key;
 
 use super::{Identity, Right};
 
-/// Objects outside any namespace have an empty one in their key.
+/// Roles and bindings, indexed to look up what a subject is granted. The key of a cluster-scoped object has an empty
+/// namespace.
 #[derive(Default)]
 pub(super) struct Rbac {
     roles: HashMap<Key, Vec<PolicyRule>>,
     bindings: HashMap<Key, Binding>,
-    /// The roles of each holder, once for each binding.
+    /// The roles bound to each subject, once for each binding.
     held: HashMap<Holder, Vec<Key>>,
 }
 
-/// What matters of a role or a binding of either scope.
+/// The fields that are read from a Role, a ClusterRole, a RoleBinding or a ClusterRoleBinding.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct View {
@@ -36,61 +37,62 @@ struct Binding {
     holders: Vec<Holder>,
 }
 
+/// A user or a group, in the scope of the binding that names it.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Holder {
-    /// Of the binding.
+    /// The binding's namespace. Empty for a ClusterRoleBinding.
     namespace: Arc<str>,
     is_group: bool,
     name: Arc<str>,
 }
 
 impl Rbac {
-    /// `None` removes it. Returns whether anyone may have lost a right.
-    pub(super) fn set_role(&mut self, key: Key, view: Option<View>) -> bool {
+    /// Stores the role, or removes it for `None`. Returns whether anyone may have lost a permission.
+    pub(super) fn set_role(&mut self, key: Key, object: Option<View>) -> bool {
         let old = self.roles.remove(&key);
-        let new = view.and_then(|it| it.rules);
+        let new = object.and_then(|role| role.rules);
         let has_changed = old.is_some() && old != new;
         self.roles.extend(new.map(|rules| (key, rules)));
         has_changed
     }
 
-    /// As [`Rbac::set_role`].
-    pub(super) fn set_binding(&mut self, key: Key, view: Option<View>) -> bool {
+    /// Like [`RbacIndex::set_role`], for a binding.
+    pub(super) fn set_binding(&mut self, key: Key, object: Option<View>) -> bool {
         let old = self.bindings.remove(&key);
-        let new = view.and_then(|it| Binding::of(&key.namespace, it));
+        let new = object.and_then(|binding| Binding::of(&key.namespace, binding));
         let has_changed = old.is_some() && old != new;
-        if let Some(Binding { role, holders }) = old {
-            for holder in holders {
-                let Some(roles) = self.held.get_mut(&holder) else { continue };
-                if let Some(place) = roles.iter().position(|it| *it == role) {
-                    roles.swap_remove(place);
+        if let Some(Binding { role, holders: bound_subjects }) = old {
+            for bound_subject in bound_subjects {
+                let Some(roles) = self.held.get_mut(&bound_subject) else { continue };
+                if let Some(position) = roles.iter().position(|bound_role| *bound_role == role) {
+                    roles.swap_remove(position);
                 }
                 if roles.is_empty() {
-                    self.held.remove(&holder);
+                    self.held.remove(&bound_subject);
                 }
             }
         }
         if let Some(binding) = new {
-            for holder in &binding.holders {
-                self.held.entry(holder.clone()).or_default().push(binding.role.clone());
+            for bound_subject in &binding.holders {
+                self.held.entry(bound_subject.clone()).or_default().push(binding.role.clone());
             }
             self.bindings.insert(key, binding);
         }
         has_changed
     }
 
-    /// Whether `who` has the right, in the cluster's namespace or everywhere.
-    pub(super) fn grants(&self, who: &Identity, cluster: &str, right: &Right) -> bool {
-        let names = who.groups.iter().map(|it| (true, it)).chain([(false, &who.user)]);
-        let holders = names.flat_map(|(is_group, name)| {
-            [right.namespace(cluster), ""].map(|it| Holder {
-                namespace: it.into(),
+    /// Whether `identity` has the permission, in the cluster's namespace or cluster-wide.
+    pub(super) fn grants(&self, identity: &Identity, cluster: &str, permission: &Right) -> bool {
+        let names = identity.groups.iter().map(|group| (true, group)).chain([(false, &identity.user)]);
+        let bound_subjects = names.flat_map(|(is_group, name)| {
+            [permission.namespace(cluster), ""].map(|namespace| Holder {
+                namespace: namespace.into(),
                 is_group,
                 name: name.as_str().into(),
             })
         });
-        let roles = holders.filter_map(|it| self.held.get(&it)).flatten();
-        roles.filter_map(|it| self.roles.get(it)).flatten().any(|rule| right.is_granted_by(rule))
+        let roles = bound_subjects.filter_map(|bound_subject| self.held.get(&bound_subject)).flatten();
+        roles.filter_map(|role| self.roles.get(role)).flatten().any(|rule| permission.is_granted_by(rule))
     }
 }
 
@@ -102,12 +104,14 @@ impl Binding {
             "Role" if !namespace.is_empty() => Key::new(namespace.clone(), name),
             _ => return None,
         };
-        let holder = |subject: Subject| {
+        let bound_subject = |subject: Subject| {
             let name = match &*subject.kind {
                 "User" | "Group" => subject.name,
                 "ServiceAccount" => {
-                    let home = subject.namespace.as_deref().filter(|it| !it.is_empty()).unwrap_or(namespace);
-                    (!home.is_empty()).then(|| format!("system:serviceaccount:{home}:{}", subject.name))?
+                    let account_namespace =
+                        subject.namespace.as_deref().filter(|name| !name.is_empty()).unwrap_or(namespace);
+                    (!account_namespace.is_empty())
+                        .then(|| format!("system:serviceaccount:{account_namespace}:{}", subject.name))?
                 }
                 _ => return None,
             };
@@ -117,7 +121,7 @@ impl Binding {
                 name: name.into(),
             })
         };
-        Some(Self { role, holders: subjects.into_iter().flatten().filter_map(holder).collect() })
+        Some(Self { role, holders: subjects.into_iter().flatten().filter_map(bound_subject).collect() })
     }
 }
 
@@ -143,9 +147,9 @@ mod tests {
         ]}))
     }
 
-    fn has_any(rbac: &Rbac, rights: &[Right]) -> bool {
-        let who = Identity::new("system:serviceaccount:a:me".into(), vec!["us".into()]);
-        rights.iter().any(|it| rbac.grants(&who, "a", it))
+    fn has_any(rbac: &Rbac, permissions: &[Right]) -> bool {
+        let identity = Identity::new("system:serviceaccount:a:me".into(), vec!["us".into()]);
+        permissions.iter().any(|permission| rbac.grants(&identity, "a", permission))
     }
 
     fn may_report(rbac: &Rbac, data: DataType) -> bool {
@@ -158,11 +162,13 @@ mod tests {
         rbac.set_role(Key::new("", "r"), role("*", "*", "*", &[]));
         rbac.set_binding(Key::new("a", "b"), binding("ClusterRole", "Group", "us"));
         let create = |data: DataType| Right::to_publish(data.spec(Action::Create), "a", "a");
-        let rights =
+        let permissions =
             [create(DataType::Clusters), create(DataType::SigningRequests), vec![Right::to_join_set("s")]]
                 .concat();
-        assert!(!has_any(&rbac, &rights));
-        assert!(rights.iter().all(|it| it.attributes("a").namespace.unwrap().is_empty()));
+        assert!(!has_any(&rbac, &permissions));
+        assert!(
+            permissions.iter().all(|permission| permission.attributes("a").namespace.unwrap().is_empty())
+        );
     }
 
     #[test]
@@ -211,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn a_right_lasts_until_its_last_binding_has_gone() {
+    fn a_permission_lasts_until_its_last_binding_has_gone() {
         let mut rbac = Rbac::default();
         let bound = || binding("ClusterRole", "Group", "us");
         assert!(!rbac.set_role(Key::new("", "r"), role("*", "*", "*", &[])));

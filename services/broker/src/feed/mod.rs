@@ -1,11 +1,11 @@
 //! The events for one agent, of one data type.
 //!
-//! A feed is pulled. Each time, it compares what is on offer with what the agent has, so a reader that
-//! falls behind skips the versions in between.
+//! A feed is pulled by its subscriber. Each time, it compares the desired objects with what the agent has, so a
+//! subscriber that falls behind skips the versions in between.
 
-mod check;
 mod plan;
 mod span;
+mod verify;
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -19,44 +19,47 @@ use windrose_cloudevents::resync::{self, StatusResync};
 use windrose_cloudevents::work::{Delivery, Presence};
 use windrose_cloudevents::{Action, DataType, Event, object};
 
-use self::check::checked;
 use self::plan::{Doubt, Form, Ledger, Plan, Step};
-use crate::lines::{Line, Plug};
+use self::verify::checked;
 use crate::source::{Content, Source};
+use crate::subscriptions::{Line, Plug};
 
+/// Produces the events that bring one agent up to date with a [`Source`].
 pub(crate) struct Feed {
-    /// `None` where there are only answers.
+    /// `None` for a stream that carries only responses to the agent's requests.
     source: Option<Arc<dyn Source>>,
     source_id: Arc<str>,
     plug: Plug,
     ledger: Ledger,
     steps: std::vec::IntoIter<Step>,
-    /// A task, so that it outlasts each heartbeat, and a reader that stalls keeps no turn at the store.
+    /// The running check of a plan against the API server. It is a task so that it outlasts each heartbeat, and so
+    /// that a subscriber that stalls occupies no concurrency slot for live reads.
     check: Option<AbortOnDropHandle<Plan>>,
 }
 
 impl Feed {
-    pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, plug: Plug) -> Self {
-        let mut known = source.as_ref().map(|source| source.offers(&plug.line.cluster)).unwrap_or_default();
+    pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, guard: Plug) -> Self {
+        let mut known =
+            source.as_ref().map(|source| source.list_cached(&guard.line.cluster)).unwrap_or_default();
         // Open Cluster Management's agent may subscribe after its request was signed, and its resync then fails.
-        if plug.line.data == DataType::SigningRequests {
+        if guard.line.data == DataType::SigningRequests {
             known.clear();
-            plug.line.news.notify_one();
+            guard.line.news.notify_one();
         }
-        let ledger = Ledger::assuming(&known);
+        let agent = Ledger::assuming(&known);
         let steps = Vec::new().into_iter();
-        Self { source, source_id: source_id.into(), plug, ledger, steps, check: None }
+        Self { source, source_id: source_id.into(), plug: guard, ledger: agent, steps, check: None }
     }
 
     pub(crate) fn line(&self) -> &Arc<Line> {
         &self.plug.line
     }
 
-    /// Cancelling it loses nothing.
+    /// Waits for the next event. Cancel safe.
     pub(crate) async fn next(&mut self) -> Event {
         loop {
-            if let Some(answer) = self.plug.line.mail.lock().answers.pop_front() {
-                return answer;
+            if let Some(response) = self.plug.line.mail.lock().answers.pop_front() {
+                return response;
             }
             while let Some(step) = self.steps.next() {
                 if let Some(event) = self.event(step) {
@@ -64,8 +67,8 @@ impl Feed {
                 }
             }
             self.steps = Vec::new().into_iter();
-            if let Some(check) = &mut self.check {
-                let plan = check.await;
+            if let Some(verification) = &mut self.check {
+                let plan = verification.await;
                 self.check = None;
                 match plan.map_err(JoinError::try_into_panic) {
                     Ok(plan) => self.follow(plan),
@@ -73,7 +76,7 @@ impl Feed {
                     Err(Ok(panic)) => resume_unwind(panic),
                     Err(Err(_shutting_down)) => {}
                 }
-                // Whatever woke the check has not been looked at.
+                // The verification may have consumed a notification, so plan again.
                 self.plug.line.news.notify_one();
             } else {
                 self.plug.line.news.notified().await;
@@ -83,22 +86,22 @@ impl Feed {
     }
 
     fn plan(&mut self) {
-        let (Some(source), line) = (&self.source, &self.plug.line) else { return };
-        let resync = line.mail.lock().resync.take();
-        let misses_status = std::mem::take(&mut line.mail.lock().misses_status);
-        let plan = self.ledger.plan(&source.offers(&line.cluster), resync.as_ref(), misses_status);
+        let (Some(source), subscription) = (&self.source, &self.plug.line) else { return };
+        let resync = subscription.mail.lock().resync.take();
+        let status_lost = std::mem::take(&mut subscription.mail.lock().misses_status);
+        let plan = self.ledger.plan(&source.list_cached(&subscription.cluster), resync.as_ref(), status_lost);
         if plan.doubt == Doubt::None {
             return self.follow(plan);
         }
-        let ledger = self.ledger.clone();
-        let plan_for = move |offers: &[_]| ledger.plan(offers, resync.as_ref(), misses_status);
-        let check = tokio::spawn(checked(plan.doubt, source.clone(), line.clone(), plan_for));
-        self.check = Some(AbortOnDropHandle::new(check));
+        let agent = self.ledger.clone();
+        let plan_for = move |objects: &[_]| agent.plan(objects, resync.as_ref(), status_lost);
+        let verification = tokio::spawn(checked(plan.doubt, source.clone(), subscription.clone(), plan_for));
+        self.check = Some(AbortOnDropHandle::new(verification));
     }
 
     fn follow(&mut self, plan: Plan) {
         if let Some(source) = &self.source {
-            plan.unclaimed.iter().for_each(|offer| source.claim(&self.plug.line.cluster, offer));
+            plan.unclaimed.iter().for_each(|desired| source.prepare(&self.plug.line.cluster, desired));
         }
         (self.ledger, self.steps) = (plan.ledger, plan.steps.into_iter());
     }
@@ -107,14 +110,14 @@ impl Feed {
         let source = &self.source_id;
         let Line { cluster, data, .. } = &*self.plug.line;
         Some(match step {
-            Step::Send { offer, action, form, is_new } => {
-                let work = match &offer.content {
+            Step::Send { offer: desired, action, form, is_new } => {
+                let work = match &desired.content {
                     Content::Object(json) => return Some(self.object_event(json, action)),
                     Content::Work(work) => Ok(Delivery::clone(work)),
                     Content::Planned(render) => render(),
                 };
                 let unrendered = |error: &String| {
-                    tracing::error!(%cluster, work = %offer.name, error, "cannot render a work");
+                    tracing::error!(%cluster, work = %desired.name, error, "cannot render a work");
                 };
                 let mut work = shaped(work.inspect_err(unrendered).ok()?, form);
                 if is_new {
@@ -126,9 +129,9 @@ impl Feed {
                 Delivery::vanished(&uid, name.as_deref(), version).event(action, source, cluster)
             }
             Step::Remove { uid, action, .. } => object::removal(data.spec(action), source, cluster, &uid),
-            // No status has an empty hash.
+            // No status has an empty hash, so the agent sends each of these again.
             Step::AskStatus { uids } => {
-                StatusResync::new(uids.iter().map(|it| (it.to_string(), String::new())))
+                StatusResync::new(uids.iter().map(|uid| (uid.to_string(), String::new())))
                     .event(source, cluster)
             }
             Step::End { ticket } => resync::end(*data, source, cluster, &ticket),
@@ -139,7 +142,7 @@ impl Feed {
         let Line { cluster, data, .. } = &*self.plug.line;
         let mut object: Value = serde_json::from_str(json.get()).unwrap_or_default();
         if *data == DataType::BetaAddons {
-            // It fails only for another kind or version than the ones that are fixed here.
+            // Conversion fails only for other kinds or versions than the fixed ones here.
             object = convert(object, BETA).unwrap_or_default();
         }
         object::event(data.spec(action), &self.source_id, cluster, &object)

@@ -1,4 +1,4 @@
-//! Decides what an agent is to be told, from what it has been told before. No I/O.
+//! Decides which events to send to an agent, from the desired objects and what the agent already has. No I/O.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -9,32 +9,35 @@ use windrose_cloudevents::work::is_derived;
 
 use crate::source::{Content, Offer, Stamp};
 
-/// What the agent has, by uid.
+/// The objects that the agent is believed to have, by uid.
 #[derive(Clone, Default)]
 pub(super) struct Ledger {
     entries: HashMap<Arc<str>, Entry>,
-    /// The version for which each work's status has been asked. Our agent answers that with a resync
-    /// too, so asking twice would never end.
+    /// The version for which each work's status has been requested. Windrose's agent responds with a resync too, so
+    /// requesting it twice would loop for ever.
     asked: HashMap<Arc<str>, i64>,
-    /// The agent is Windrose's.
+    /// Whether the agent is Windrose's, and not Open Cluster Management's.
     is_ours: bool,
 }
 
+/// One object that the agent has.
 #[derive(Clone)]
 struct Entry {
     version: i64,
-    /// Unless all that we know is the version that the agent has listed.
+    /// `None` if the object is known only from the list in a resync request.
     sent: Option<Sent>,
 }
 
+/// What this feed last sent for an object.
 #[derive(Clone)]
 struct Sent {
     name: Arc<str>,
     revision: u64,
-    /// It was the deletion of a work, after which its removal is no news.
+    /// The event was the deletion of a work, so the removal that follows need not be sent.
     is_last: bool,
 }
 
+/// One event that a feed has yet to send.
 pub(super) enum Step {
     /// `is_new` if the agent cannot have had this version before.
     Send {
@@ -57,17 +60,19 @@ pub(super) enum Step {
     },
 }
 
+/// The form in which a work is sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Form {
     Plain,
     /// With the status, which an agent that has restarted no longer knows.
     WithStatus,
-    /// As it was just before its deletion. Other agents read no spec from a deletion, and the last
-    /// one may say to keep the objects.
+    /// The work as it was just before its deletion. Agents other than Windrose's read no spec from a deletion, and
+    /// the last spec may say to keep the objects.
     BeforeDeletion,
 }
 
-/// The offers that, if stale, could make the agent delete or roll back what it should keep.
+/// Which cached objects must be verified against the API server before a plan is followed. If stale, they could make
+/// the agent delete or roll back what it should keep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Doubt {
     #[default]
@@ -76,76 +81,89 @@ pub(super) enum Doubt {
     All,
 }
 
+/// The events that bring an agent up to date.
 #[derive(Default)]
 pub(super) struct Plan {
     pub steps: Vec<Step>,
+    /// The objects that cannot be sent until the source has made them deliverable.
     pub unclaimed: Vec<Arc<Offer>>,
     pub doubt: Doubt,
-    /// As it is after the steps.
+    /// What the agent has once the steps are sent.
     pub ledger: Ledger,
 }
 
 impl Ledger {
-    /// For an agent that has not said what it holds. It gets the changes from here on.
-    pub(super) fn assuming(offers: &[Arc<Offer>]) -> Self {
-        let entries =
-            offers.iter().filter(|it| it.is_claimed).map(|it| (it.stamp.uid.clone(), Entry::of(it)));
+    /// Assumes that the agent has `objects`. For an agent that has sent no resync request, and gets only later
+    /// changes.
+    pub(super) fn assuming(objects: &[Arc<Offer>]) -> Self {
+        let entries = objects
+            .iter()
+            .filter(|desired| desired.is_claimed)
+            .map(|desired| (desired.stamp.uid.clone(), Entry::of(desired)));
         Self { entries: entries.collect(), ..Self::default() }
     }
 
-    /// `misses_status` if the source has just lost some.
+    /// Plans the events that give the agent `objects`. `status_lost` says that the source has just lost the status of
+    /// some work.
     pub(super) fn plan(
         &self,
-        offers: &[Arc<Offer>],
+        objects: &[Arc<Offer>],
         resync: Option<&SpecResync>,
-        misses_status: bool,
+        status_lost: bool,
     ) -> Plan {
         let mut plan = Plan::default();
         let mut before = self.entries.clone();
-        plan.ledger.is_ours = resync.map_or(self.is_ours, |it| it.ticket.is_some());
-        if let Some(SpecResync { held, confirm, .. }) = resync {
-            // What is left was on its way while the agent made its list, and has gone since.
-            offers.iter().for_each(|it| drop(before.remove(&it.stamp.uid)));
+        plan.ledger.is_ours = resync.map_or(self.is_ours, |request| request.ticket.is_some());
+        if let Some(SpecResync { held: agent_objects, confirm, .. }) = resync {
+            // The agent's list replaces what is known of the desired objects. The entries that remain were in transit
+            // while the agent made its list, and have been removed since.
+            objects.iter().for_each(|desired| drop(before.remove(&desired.stamp.uid)));
             before.extend(
-                held.iter().map(|it| (it.id.as_str().into(), Entry { version: it.version, sent: None })),
+                agent_objects
+                    .iter()
+                    .map(|listed| (listed.id.as_str().into(), Entry { version: listed.version, sent: None })),
             );
             // An agent that lists nothing may have restarted, with its objects still there.
-            plan.doubt_if(*confirm || (held.is_empty() && !offers.is_empty()), Doubt::All);
+            plan.doubt_if(*confirm || (agent_objects.is_empty() && !objects.is_empty()), Doubt::All);
         }
         let action = |action| if resync.is_some() { Action::ResyncResponse } else { action };
-        let mut unheard = Vec::new();
-        for offer in offers {
-            let Stamp { uid, version, .. } = &offer.stamp;
-            let before = before.remove(&offer.stamp.uid);
-            let held = before.as_ref().map_or(0, |it| it.version);
-            // An agent is ahead of a plan that was restored from a backup, and only its report shows that.
-            let is_unheard =
-                (offer.lacks_status && held >= *version) || (offer.is_planned() && held > *version);
+        let mut unreported = Vec::new();
+        for desired in objects {
+            let Stamp { uid, version, .. } = &desired.stamp;
+            let before = before.remove(&desired.stamp.uid);
+            let agent_version = before.as_ref().map_or(0, |entry| entry.version);
+            // An agent can be ahead of a plan shard that was restored from a backup, and only its report shows that.
+            let is_unreported = (desired.lacks_status && agent_version >= *version)
+                || (desired.is_planned() && agent_version > *version);
             let was_asked = self.asked.get(uid) == Some(version);
-            let is_asked = !was_asked && is_unheard && (resync.is_some() || misses_status);
-            unheard.extend(is_asked.then(|| uid.clone()));
+            let is_asked = !was_asked && is_unreported && (resync.is_some() || status_lost);
+            unreported.extend(is_asked.then(|| uid.clone()));
             plan.ledger.asked.extend((was_asked || is_asked).then(|| (uid.clone(), *version)));
-            // Memory may be behind the agent. A withheld work stays so, and is checked again when it is sent.
+            // The cache may be behind the agent. A withheld work needs no verification yet: it is checked again when
+            // it is sent.
             let may_be_stale =
-                before.as_ref().is_some_and(|it| it.sent.is_none() && held == 0) || held > *version;
-            plan.doubt_if(may_be_stale && (resync.is_some() || !is_withheld(offer)), Doubt::All);
-            plan.offer(offer, before, action);
+                before.as_ref().is_some_and(|entry| entry.sent.is_none() && agent_version == 0)
+                    || agent_version > *version;
+            plan.doubt_if(may_be_stale && (resync.is_some() || !is_withheld(desired)), Doubt::All);
+            plan.offer(desired, before, action);
         }
-        plan.steps.extend((!unheard.is_empty()).then_some(Step::AskStatus { uids: unheard }));
+        plan.steps.extend((!unreported.is_empty()).then_some(Step::AskStatus { uids: unreported }));
         for (uid, Entry { version, sent }) in before {
-            // A planned work ends with a tombstone, so its page is lost. Other agents would delete at once.
+            // A planned work is deleted by a tombstone, so one that merely vanished means a lost plan shard. An agent
+            // that is not Windrose's would delete it at once.
             let is_spared = !plan.ledger.is_ours && is_derived(&uid);
-            if !is_spared && !sent.as_ref().is_some_and(|it| it.is_last) {
-                let name = sent.map(|it| it.name);
+            if !is_spared && !sent.as_ref().is_some_and(|sent| sent.is_last) {
+                let name = sent.map(|sent| sent.name);
                 let action = action(Action::Delete);
-                // Before a successor of the same name, which an agent could take it for.
+                // Removals go first, or an agent could apply one to a successor of the same name.
                 plan.steps.insert(0, Step::Remove { uid, name, version, action });
                 plan.doubt = Doubt::All;
             }
         }
-        plan.steps.extend(resync.and_then(|it| it.ticket.clone()).map(|ticket| Step::End { ticket }));
-        if resync.is_some_and(|it| it.confirm) && !plan.unclaimed.is_empty() {
-            // The agent would act on a list that lacks those. It asks again.
+        plan.steps
+            .extend(resync.and_then(|request| request.ticket.clone()).map(|ticket| Step::End { ticket }));
+        if resync.is_some_and(|request| request.confirm) && !plan.unclaimed.is_empty() {
+            // The agent would act on a list that lacks the withheld objects. Without the end marker, it asks again.
             plan.steps.retain(|step| matches!(step, Step::Send { .. } | Step::AskStatus { .. }));
         }
         plan
@@ -153,79 +171,84 @@ impl Ledger {
 }
 
 impl Plan {
-    fn doubt_if(&mut self, is_risky: bool, doubt: Doubt) {
-        self.doubt = self.doubt.max(if is_risky { doubt } else { Doubt::None });
+    fn doubt_if(&mut self, is_risky: bool, scope: Doubt) {
+        self.doubt = self.doubt.max(if is_risky { scope } else { Doubt::None });
     }
 
-    fn offer(&mut self, offer: &Arc<Offer>, before: Option<Entry>, action: impl Fn(Action) -> Action) {
-        let Stamp { ref uid, version, deleting } = offer.stamp;
-        let mut held = before.as_ref().map_or(0, |it| it.version);
-        if is_withheld(offer) {
-            self.unclaimed.push(offer.clone());
-            self.ledger.entries.extend(before.map(|it| (uid.clone(), it)));
+    fn offer(&mut self, desired: &Arc<Offer>, before: Option<Entry>, action: impl Fn(Action) -> Action) {
+        let Stamp { ref uid, version, deleting } = desired.stamp;
+        let mut agent_version = before.as_ref().map_or(0, |entry| entry.version);
+        if is_withheld(desired) {
+            self.unclaimed.push(desired.clone());
+            self.ledger.entries.extend(before.map(|entry| (uid.clone(), entry)));
             return;
         }
-        self.ledger.entries.insert(uid.clone(), Entry::of(offer));
-        // The store has gone back to a snapshot. An agent takes no earlier version until it has dropped its own.
-        let is_restored = self.ledger.is_ours && held > version && offer.work_metadata().is_some();
+        self.ledger.entries.insert(uid.clone(), Entry::of(desired));
+        // The API server has been restored from a snapshot. An agent accepts no earlier version until it has dropped
+        // its own.
+        let is_restored = self.ledger.is_ours && agent_version > version && desired.work_metadata().is_some();
         if is_restored {
-            let name = Some(offer.name.clone());
+            let name = Some(desired.name.clone());
             self.steps.push(Step::Remove {
                 uid: uid.clone(),
                 name,
-                version: held,
+                version: agent_version,
                 action: action(Action::Delete),
             });
-            held = 0;
+            agent_version = 0;
         }
-        let is_news = match before.as_ref().and_then(|it| it.sent.as_ref()) {
-            Some(sent) => sent.revision != offer.revision,
-            None => deleting || version == 0 || version > held,
+        let has_changed = match before.as_ref().and_then(|entry| entry.sent.as_ref()) {
+            Some(sent) => sent.revision != desired.revision,
+            None => deleting || version == 0 || version > agent_version,
         };
-        if !is_news {
+        if !has_changed {
             return;
         }
-        self.doubt_if(deleting, if offer.is_planned() { Doubt::Planned } else { Doubt::All });
+        self.doubt_if(deleting, if desired.is_planned() { Doubt::Planned } else { Doubt::All });
         let action = action(if before.is_some() { Action::Update } else { Action::Create });
-        // An agent that has restarted holds nothing, but has reported on what it had.
-        let is_new = version > held && !deleting && (held > 0 || before.is_none() && !is_reported(offer));
-        let mut send = |form| self.steps.push(Step::Send { offer: offer.clone(), action, form, is_new });
+        // An agent that has restarted lists nothing, but has reported on the works that it had.
+        let is_new = version > agent_version
+            && !deleting
+            && (agent_version > 0 || before.is_none() && !is_reported(desired));
+        let mut send = |form| self.steps.push(Step::Send { offer: desired.clone(), action, form, is_new });
         // Deleting raises the generation by one.
-        if Entry::is_last(offer) && !self.ledger.is_ours && held > 0 && held < version - 1 {
+        if Entry::is_last(desired) && !self.ledger.is_ours && agent_version > 0 && agent_version < version - 1
+        {
             send(Form::BeforeDeletion);
         }
-        send(if self.ledger.is_ours && held == 0 { Form::WithStatus } else { Form::Plain });
+        send(if self.ledger.is_ours && agent_version == 0 { Form::WithStatus } else { Form::Plain });
     }
 }
 
-fn is_withheld(offer: &Offer) -> bool {
-    !offer.is_claimed && !offer.stamp.deleting
+fn is_withheld(desired: &Offer) -> bool {
+    !desired.is_claimed && !desired.stamp.deleting
 }
 
-fn is_reported(offer: &Offer) -> bool {
-    matches!(&offer.content, Content::Work(work) if work.status.is_some())
+fn is_reported(desired: &Offer) -> bool {
+    matches!(&desired.content, Content::Work(work) if work.status.is_some())
 }
 
 impl Entry {
-    fn of(offer: &Offer) -> Self {
-        let sent = Sent { name: offer.name.clone(), revision: offer.revision, is_last: Self::is_last(offer) };
-        Self { version: offer.stamp.version, sent: Some(sent) }
+    fn of(desired: &Offer) -> Self {
+        let sent =
+            Sent { name: desired.name.clone(), revision: desired.revision, is_last: Self::is_last(desired) };
+        Self { version: desired.stamp.version, sent: Some(sent) }
     }
 
-    fn is_last(offer: &Offer) -> bool {
-        offer.stamp.deleting && matches!(offer.content, Content::Work(_) | Content::Planned(_))
+    fn is_last(desired: &Offer) -> bool {
+        desired.stamp.deleting && matches!(desired.content, Content::Work(_) | Content::Planned(_))
     }
 }
 
-/// Whether the offers `now` are at least as recent as a read of the store. `before` are those from
-/// when that read began: one that has appeared since is newer than the read.
-pub(super) fn has_caught_up(before: &[Arc<Offer>], stored: &[Stamp], now: &[Arc<Offer>]) -> bool {
-    let mut offered: HashMap<_, _> = now.iter().map(|it| (&it.stamp.uid, &it.stamp)).collect();
-    let has_all = stored.iter().all(|stored| {
-        offered
-            .remove(&stored.uid)
-            .is_some_and(|it| it.version >= stored.version && it.deleting >= stored.deleting)
+/// Whether the cached objects `now` are at least as recent as the read `live` from the API server. `before` is the
+/// cache from when that read began: an object that has appeared since is newer than the read.
+pub(super) fn has_caught_up(before: &[Arc<Offer>], live: &[Stamp], now: &[Arc<Offer>]) -> bool {
+    let mut cached: HashMap<_, _> = now.iter().map(|desired| (&desired.stamp.uid, &desired.stamp)).collect();
+    let has_all = live.iter().all(|live| {
+        cached
+            .remove(&live.uid)
+            .is_some_and(|version| version.version >= live.version && version.deleting >= live.deleting)
     });
-    let old: HashSet<_> = before.iter().map(|it| &it.stamp.uid).collect();
-    has_all && offered.iter().all(|(uid, it)| !old.contains(uid) && !it.deleting)
+    let old: HashSet<_> = before.iter().map(|desired| &desired.stamp.uid).collect();
+    has_all && cached.iter().all(|(uid, version)| !old.contains(uid) && !version.deleting)
 }

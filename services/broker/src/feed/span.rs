@@ -4,10 +4,12 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_cloudevents::work::Delivery;
 use windrose_telemetry::TraceParent;
 
-/// Records that a new generation leaves the hub, and stamps it so that the agent's span hangs from that.
+/// Records a span for a new generation that leaves the hub, and annotates the work so that the agent's span becomes
+/// its child.
 pub(super) fn mark(work: &mut Delivery, cluster: &str, source: &str) {
-    let stamp = work.metadata.annotations.as_ref().and_then(|it| it.get(TRACE_ANNOTATION));
-    let parent = TraceParent::of_generation(stamp.map(String::as_str), &work.uid, work.generation);
+    let traceparent =
+        work.metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
+    let parent = TraceParent::of_generation(traceparent.map(String::as_str), &work.uid, work.generation);
     if !parent.is_sampled() {
         return;
     }
@@ -21,7 +23,7 @@ pub(super) fn mark(work: &mut Delivery, cluster: &str, source: &str) {
         windrose.generation = work.generation,
         cloudevents.event_source = source,
     ));
-    if let Some(own) = TraceParent::of(&span).filter(|it| it.is_sampled()) {
+    if let Some(own) = TraceParent::of(&span).filter(|own| own.is_sampled()) {
         let annotations = work.metadata.annotations.get_or_insert_default();
         annotations.insert(TRACE_ANNOTATION.to_owned(), own.stamp(work.generation));
     }

@@ -8,13 +8,13 @@ use windrose_cloudevents::resync::{Held, SpecResync};
 use windrose_cloudevents::work::derived_uid;
 
 use super::*;
-use crate::lines::Lines;
 use crate::source::{Offer, Stamp};
+use crate::subscriptions::Lines;
 
-/// Works are written like `a2`: a name and a generation, then `-` if terminating, `?` if unclaimed or `~`
-/// if its status is missing. A capital letter is a planned work.
+/// Works are written like `a2`: a name and a generation, then `-` if terminating, `?` if not deliverable
+/// or `~` if its status is missing. A capital letter is a planned work.
 fn offers(text: &str) -> Vec<Arc<Offer>> {
-    let offer = |word: &str| {
+    let desired = |word: &str| {
         let name = &word[..1];
         let version = word[1..2].parse().unwrap();
         let deleting = word.ends_with('-');
@@ -37,7 +37,7 @@ fn offers(text: &str) -> Vec<Arc<Offer>> {
             stamp: Stamp { uid: uid.into(), version, deleting },
         })
     };
-    text.split_whitespace().map(offer).collect()
+    text.split_whitespace().map(desired).collect()
 }
 
 fn uid_of(name: &str) -> String {
@@ -45,15 +45,15 @@ fn uid_of(name: &str) -> String {
 }
 
 fn name_of(uid: &str) -> &str {
-    ["A", "B"].into_iter().find(|it| uid_of(it) == uid).unwrap_or(uid)
+    ["A", "B"].into_iter().find(|name| uid_of(name) == uid).unwrap_or(uid)
 }
 
 #[derive(Default)]
 struct Fake {
     memory: Mutex<&'static str>,
-    /// `None` while it is out of reach.
+    /// What a live read returns. `None` while the API server is unreachable.
     store: Mutex<Option<&'static str>>,
-    /// Of a read of the store.
+    /// How long a live read takes.
     latency: Mutex<Duration>,
     reads: Mutex<usize>,
     claimed: Mutex<Vec<Arc<str>>>,
@@ -61,17 +61,18 @@ struct Fake {
 }
 
 impl Source for Fake {
-    fn offers(&self, _: &str) -> Vec<Arc<Offer>> {
+    fn list_cached(&self, _: &str) -> Vec<Arc<Offer>> {
         offers(&self.memory.lock())
     }
 
-    fn stored<'a>(&'a self, _: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
-        let stamps = self.store.lock().map(|it| offers(it).iter().map(|it| it.stamp.clone()).collect());
+    fn list_live<'a>(&'a self, _: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+        let versions =
+            self.store.lock().map(|text| offers(text).iter().map(|desired| desired.stamp.clone()).collect());
         *self.reads.lock() += 1;
         let read = sleep(*self.latency.lock());
         Box::pin(async {
             read.await;
-            stamps.ok_or_else(|| anyhow::anyhow!("out of reach"))
+            versions.ok_or_else(|| anyhow::anyhow!("out of reach"))
         })
     }
 
@@ -79,35 +80,36 @@ impl Source for Fake {
         Some(&**self.planned.get()?)
     }
 
-    fn claim(&self, _: &str, offer: &Offer) {
-        self.claimed.lock().push(offer.name.clone());
+    fn prepare(&self, _: &str, desired: &Offer) {
+        self.claimed.lock().push(desired.name.clone());
     }
 }
 
+/// A feed, with its fake source and its subscriptions.
 struct Bench(Arc<Fake>, Feed, Arc<Lines>);
 
 impl Bench {
-    fn new(memory: &'static str, store: Option<&'static str>) -> Self {
-        let fake = Arc::new(Fake { memory: memory.into(), store: store.into(), ..Fake::default() });
-        let lines = Arc::<Lines>::default();
-        let plug = lines.open("c", DataType::Works, None);
-        Self(fake.clone(), Feed::new(Some(fake), "kube", plug), lines)
+    fn new(cached: &'static str, live: Option<&'static str>) -> Self {
+        let fake = Arc::new(Fake { memory: cached.into(), store: live.into(), ..Fake::default() });
+        let subscriptions = Arc::<Lines>::default();
+        let guard = subscriptions.open("c", DataType::Works, None);
+        Self(fake.clone(), Feed::new(Some(fake), "kube", guard), subscriptions)
     }
 
-    async fn resync(&mut self, held: &str, is_ours: bool) -> String {
+    async fn resync(&mut self, held: &str, is_windrose: bool) -> String {
         let held = offers(held)
             .into_iter()
-            .map(|it| Held { id: it.stamp.uid.to_string(), version: it.stamp.version });
+            .map(|desired| Held { id: desired.stamp.uid.to_string(), version: desired.stamp.version });
         self.1.line().resync(SpecResync {
             held: held.collect(),
-            ticket: is_ours.then(String::new),
+            ticket: is_windrose.then(String::new),
             confirm: false,
         });
         self.drain().await
     }
 
-    async fn change(&mut self, memory: &'static str, store: Option<&'static str>) -> String {
-        (*self.0.memory.lock(), *self.0.store.lock()) = (memory, store);
+    async fn change(&mut self, cached: &'static str, live: Option<&'static str>) -> String {
+        (*self.0.memory.lock(), *self.0.store.lock()) = (cached, live);
         self.1.line().news.notify_one();
         self.drain().await
     }
@@ -150,113 +152,113 @@ async fn an_agent_that_only_reconnects_costs_no_read() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stale_replica_says_nothing_until_it_has_caught_up() {
-    for (memory, held, store, at_last) in [
+    for (cached, held, live, at_last) in [
         // It has not seen the work yet, has an older spec of it, or still has its predecessor.
         ("", "a1", "a1", "end"),
         ("a1", "a0", "a2", "a2 end"),
         ("a1", "", "a2", "a2 end"),
         ("a2-", "b0", "b1", "b1 end"),
     ] {
-        let mut bench = Bench::new(memory, Some(store));
-        assert_eq!(bench.resync(held, true).await, "", "{memory}");
-        assert_eq!(bench.change(store, Some(store)).await, at_last);
+        let mut fixture = Bench::new(cached, Some(live));
+        assert_eq!(fixture.resync(held, true).await, "", "{cached}");
+        assert_eq!(fixture.change(live, Some(live)).await, at_last);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_deleted_while_the_store_is_out_of_reach() {
-    let mut bench = Bench::new("a1 b1", None);
-    assert_eq!(bench.change("a2-", None).await, "");
-    assert_eq!(bench.change("a2-", Some("a2-")).await, "b! a2-");
-    assert_eq!(bench.change("", None).await, "", "the agent knows already");
+    let mut fixture = Bench::new("a1 b1", None);
+    assert_eq!(fixture.change("a2-", None).await, "");
+    assert_eq!(fixture.change("a2-", Some("a2-")).await, "b! a2-");
+    assert_eq!(fixture.change("", None).await, "", "the agent knows already");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_check_goes_on_through_heartbeats_and_while_its_reader_stalls() {
-    let mut bench = Bench::new("a1", None);
-    *bench.0.latency.lock() = Duration::from_secs(150);
-    assert_eq!(bench.change("a2-", Some("a2-")).await, "");
+    let mut fixture = Bench::new("a1", None);
+    *fixture.0.latency.lock() = Duration::from_secs(150);
+    assert_eq!(fixture.change("a2-", Some("a2-")).await, "");
     sleep(Duration::from_secs(60)).await;
-    assert_eq!(bench.drain().await, "a2-");
+    assert_eq!(fixture.drain().await, "a2-");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_check_does_not_lead_to_another() {
     let works = ["", "a0", "a1", "a2", "a1?", "a2-", "A1", "A1?", "A2-", "A1~"];
     for (offered, held) in
-        works.into_iter().flat_map(|it| ["", "a0", "a2", "A0", "A2"].map(|held| (it, held)))
+        works.into_iter().flat_map(|offered| ["", "a0", "a2", "A0", "A2"].map(|held| (offered, held)))
     {
-        let mut bench = Bench::new(offered, Some(offered));
-        *bench.0.latency.lock() = Duration::from_secs(1);
-        bench.resync(held, true).await;
-        assert!(*bench.0.reads.lock() <= 1, "{offered} for an agent with {held}");
+        let mut fixture = Bench::new(offered, Some(offered));
+        *fixture.0.latency.lock() = Duration::from_secs(1);
+        fixture.resync(held, true).await;
+        assert!(*fixture.0.reads.lock() <= 1, "{offered} for an agent with {held}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_withheld_work_that_may_be_stale_is_checked_before_it_is_sent() {
-    let mut bench = Bench::new("A1?", Some("A1?"));
-    *bench.0.latency.lock() = Duration::from_secs(1);
-    assert_eq!(bench.resync("A0", true).await, "end");
-    assert_eq!(bench.change("A1", None).await, "");
-    assert_eq!(bench.change("A1", Some("A1")).await, "A1");
+    let mut fixture = Bench::new("A1?", Some("A1?"));
+    *fixture.0.latency.lock() = Duration::from_secs(1);
+    assert_eq!(fixture.resync("A0", true).await, "end");
+    assert_eq!(fixture.change("A1", None).await, "");
+    assert_eq!(fixture.change("A1", Some("A1")).await, "A1");
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_work_is_claimed_before_it_is_sent_and_versions_in_between_are_skipped() {
-    let mut bench = Bench::new("", None);
+async fn a_work_is_prepared_before_it_is_sent_and_versions_in_between_are_skipped() {
+    let mut fixture = Bench::new("", None);
     assert_eq!(
-        (bench.change("a1?", None).await, bench.0.claimed.lock().concat()),
+        (fixture.change("a1?", None).await, fixture.0.claimed.lock().concat()),
         (String::new(), "a".into())
     );
-    assert_eq!(bench.change("a3", None).await, "a3");
-    assert_eq!(bench.change("a5-", Some("a5-")).await, "a4 a5-", "its last spec may orphan the objects");
+    assert_eq!(fixture.change("a3", None).await, "a3");
+    assert_eq!(fixture.change("a5-", Some("a5-")).await, "a4 a5-", "its last spec may orphan the objects");
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_our_agent_hears_that_a_planned_work_is_lost() {
-    for (is_ours, on_resync, on_loss) in [(true, "B! end", "A!"), (false, "", "")] {
-        let mut bench = Bench::new("A1", Some("A1"));
-        assert_eq!(bench.resync("A1 B1", is_ours).await, on_resync);
-        assert_eq!(bench.change("", Some("")).await, on_loss);
+    for (is_windrose, on_resync, on_loss) in [(true, "B! end", "A!"), (false, "", "")] {
+        let mut fixture = Bench::new("A1", Some("A1"));
+        assert_eq!(fixture.resync("A1 B1", is_windrose).await, on_resync);
+        assert_eq!(fixture.change("", Some("")).await, on_loss);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn our_agent_drops_a_work_that_the_store_has_turned_back_and_gets_it_anew() {
-    for (is_ours, expected) in [(true, "a! a1 end"), (false, "")] {
-        assert_eq!(Bench::new("a1", Some("a1")).resync("a2", is_ours).await, expected);
+    for (is_windrose, expected) in [(true, "a! a1 end"), (false, "")] {
+        assert_eq!(Bench::new("a1", Some("a1")).resync("a2", is_windrose).await, expected);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_status_that_is_missing_or_ahead_is_asked_for_once() {
     let all = "a1 A1~ B1";
-    let mut bench = Bench::new(all, Some(all));
-    assert_eq!(bench.resync("a1 A1 B2", true).await, "AB~ end");
-    assert_eq!(bench.resync("a1 A1 B2", true).await, "end");
-    assert_eq!(bench.change("a1 A2~ B1", None).await, "A2", "a report on what is sent comes unasked");
+    let mut fixture = Bench::new(all, Some(all));
+    assert_eq!(fixture.resync("a1 A1 B2", true).await, "AB~ end");
+    assert_eq!(fixture.resync("a1 A1 B2", true).await, "end");
+    assert_eq!(fixture.change("a1 A2~ B1", None).await, "A2", "a report on what is sent comes unasked");
     for asked in ["A~", ""] {
-        bench.2.ask_status("c");
-        assert_eq!(bench.drain().await, asked);
+        fixture.2.ask_status("c");
+        assert_eq!(fixture.drain().await, asked);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_tombstone_is_checked_against_the_plan_alone() {
-    let mut bench = Bench::new("a1 A1", None);
-    bench.0.planned.get_or_init(|| Fake { memory: "A2-".into(), ..Fake::default() }.into());
-    assert_eq!(bench.change("a1 A2-", None).await, "");
-    *bench.0.planned.get().unwrap().store.lock() = Some("A2-");
-    assert_eq!(bench.drain().await, "A2-");
-    assert_eq!(bench.change("a2- A2-", None).await, "");
+    let mut fixture = Bench::new("a1 A1", None);
+    fixture.0.planned.get_or_init(|| Fake { memory: "A2-".into(), ..Fake::default() }.into());
+    assert_eq!(fixture.change("a1 A2-", None).await, "");
+    *fixture.0.planned.get().unwrap().store.lock() = Some("A2-");
+    assert_eq!(fixture.drain().await, "A2-");
+    assert_eq!(fixture.change("a2- A2-", None).await, "");
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_removal_of_a_cluster_is_sent() {
     let fake = Arc::new(Fake { memory: "a1".into(), store: Some("").into(), ..Fake::default() });
-    let plug = Arc::<Lines>::default().open("c", DataType::Clusters, None);
-    let mut feed = Feed::new(Some(fake.clone()), "kube", plug);
+    let guard = Arc::<Lines>::default().open("c", DataType::Clusters, None);
+    let mut feed = Feed::new(Some(fake.clone()), "kube", guard);
     *fake.memory.lock() = "";
     feed.line().news.notify_one();
     let event = feed.next().await;

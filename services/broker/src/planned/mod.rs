@@ -1,8 +1,8 @@
-//! The works of direct delivery, as a source. Any replica derives them from the plan's pages.
+//! The source of planned works: those of direct delivery, which any replica derives from the plan shards.
 
-mod bearing;
-mod offer;
-mod scribe;
+mod desired;
+mod relevance;
+mod status_batcher;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,112 +19,136 @@ use windrose_grpc_server::SharedReads;
 use windrose_shards::{Answer, Heard, Page, Pages, Slot, Store, bucket_of};
 use windrose_telemetry::Readiness;
 
-use self::bearing::Bearing;
-use self::offer::{offer, placeholder, stamp, stamp_in_doubt, uid_of};
-use self::scribe::Scribe;
-use crate::lines::Lines;
+use self::desired::{offer, placeholder, stamp, stamp_in_doubt, uid_of};
+use self::relevance::Bearing;
+use self::status_batcher::Scribe;
 use crate::source::{Offer, Source, Stamp};
+use crate::subscriptions::Lines;
 
-/// Pages written at once. A writer keeps its place during the pause that follows.
+/// How many status shards are written at once. A worker stays occupied during the pause that follows its write.
 const PAGES_AT_ONCE: usize = 256;
 
+/// Caches the shards for the feeds, and stores agents' reports in the status shards.
 pub(crate) struct PlannedWorks {
     store: Store,
     pages: RwLock<Pages>,
     scribe: Scribe,
-    /// By bucket. A deletion sends a whole fleet here at once.
+    /// Live reads of the plan shards, by bucket. They are shared because a deletion makes every feed of the fleet
+    /// read at once.
     live: SharedReads<u8, Arc<Pages>>,
     lines: Arc<Lines>,
 }
 
 impl PlannedWorks {
     /// Pass the runner to [`PlannedWorks::run`].
-    pub(crate) fn new(client: &Client, lines: &Arc<Lines>) -> (Arc<Self>, Runner<Slot>) {
-        let (scribe, runner) = Scribe::new();
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Lines>) -> (Arc<Self>, Runner<Slot>) {
+        let (status_batcher, runner) = Scribe::new();
         let store = Store::new(client, client.default_namespace());
-        let (pages, live) = Default::default();
-        (Arc::new(Self { store, pages, scribe, live, lines: lines.clone() }), runner)
+        let (shards, live_reads) = Default::default();
+        (
+            Arc::new(Self {
+                store,
+                pages: shards,
+                scribe: status_batcher,
+                live: live_reads,
+                lines: subscriptions.clone(),
+            }),
+            runner,
+        )
     }
 
-    /// `listed` waits from this call for the first listing.
-    pub(crate) fn run(&self, due: Runner<Slot>, listed: &Readiness) -> impl Future + use<'_> {
-        let following = self.store.feed(listed, |change| self.index(change));
-        let writing = due.run(PAGES_AT_ONCE, |slot| self.scribe.write(&self.store, &self.pages, slot));
-        futures::future::join(following, writing)
+    /// Runs the watch and the status writes. `synced` is unready from this call until the initial list is cached.
+    pub(crate) fn run(&self, runner: Runner<Slot>, synced: &Readiness) -> impl Future + use<'_> {
+        let watching = self.store.feed(synced, |event| self.index(event));
+        let writing =
+            runner.run(PAGES_AT_ONCE, |shard_key| self.scribe.write(&self.store, &self.pages, shard_key));
+        futures::future::join(watching, writing)
     }
 
-    /// The name of the work that the report is about, if that is a planned one. This replica may have
-    /// yet to see it.
+    /// The name of the work that the report is about, if that is a planned work. The work may not be in this
+    /// replica's cache yet.
     pub(crate) fn subject_of(&self, cluster: &str, report: &Report) -> Option<Arc<str>> {
-        let is_it = |name: &str| uid_of(cluster, name) == report.uid;
+        let has_uid = |name: &str| uid_of(cluster, name) == report.uid;
         match report.metadata.name.as_deref() {
             _ if !is_derived(&report.uid) => None,
-            Some(name) => is_it(name).then(|| name.into()),
-            None => self.pages.read().on_cluster(cluster).map(|it| it.key.name).find(|name| is_it(name)),
+            Some(name) => has_uid(name).then(|| name.into()),
+            None => {
+                self.pages.read().on_cluster(cluster).map(|work| work.key.name).find(|name| has_uid(name))
+            }
         }
     }
 
-    fn index(&self, change: Change<Page>) {
-        let Some(news) = self.pages.write().update(change) else { return };
-        if news.is_status() {
-            self.pages.read().unreported(&news).for_each(|cluster| self.lines.ask_status(cluster));
+    fn index(&self, event: Change<Page>) {
+        let Some(change) = self.pages.write().update(event) else { return };
+        if change.is_status() {
+            self.pages.read().unreported(&change).for_each(|cluster| self.lines.ask_status(cluster));
         } else {
-            news.clusters.iter().for_each(|cluster| self.lines.wake(cluster, DataType::Works));
+            change.clusters.iter().for_each(|cluster| self.lines.wake(cluster, DataType::Works));
         }
     }
 
     async fn read(&self, cluster: &str) -> anyhow::Result<Vec<Stamp>> {
         let bucket = bucket_of(cluster);
         let read = || async {
-            self.store.plans_in(bucket).await.map(Arc::new).map_err(|it| Status::unavailable(it.to_string()))
+            self.store
+                .plans_in(bucket)
+                .await
+                .map(Arc::new)
+                .map_err(|error| Status::unavailable(error.to_string()))
         };
-        let pages = self.live.get(bucket, Duration::ZERO, read).await;
-        let pages = pages.map_err(|it| anyhow::anyhow!("reading the plans: {}", it.message()))?;
-        let in_doubt = pages.in_doubt_on(cluster).map(|(name, _)| stamp_in_doubt(cluster, name));
-        let planned = pages.on_cluster(cluster).map(|it| stamp(&uid_of(cluster, &it.key.name), &it));
-        Ok(planned.chain(in_doubt).collect())
+        let shards = self.live.get(bucket, Duration::ZERO, read).await;
+        let shards =
+            shards.map_err(|status| anyhow::anyhow!("reading the plan shards: {}", status.message()))?;
+        let unreadable = shards.in_doubt_on(cluster).map(|(name, _)| stamp_in_doubt(cluster, name));
+        let planned = shards.on_cluster(cluster).map(|work| stamp(&uid_of(cluster, &work.key.name), &work));
+        Ok(planned.chain(unreadable).collect())
     }
 
-    /// As [`WorkSource::report`](crate::source::WorkSource::report), for the report's subject.
+    /// Like [`WorkSource::report`](crate::source::WorkSource::report), for the planned work `name`.
     pub(crate) async fn keep(
         &self,
         (cluster, name): (&str, &str),
         report: &Report,
         epoch: Option<i64>,
     ) -> anyhow::Result<()> {
-        let work = self.pages.read().on_cluster(cluster).find(|it| *it.key.name == *name);
-        let stamp = work.as_ref().map(|it| stamp(&report.uid, it));
-        let mut bearing = stamp.as_ref().map(|it| Bearing::of(report, it));
+        let work = self.pages.read().on_cluster(cluster).find(|work| *work.key.name == *name);
+        let version = work.as_ref().map(|work| stamp(&report.uid, work));
+        let mut relevance = version.as_ref().map(|planned| Bearing::of(report, planned));
         // Another replica may have sent a work that this one has yet to see. Then the agent must try again.
-        if matches!(bearing, None | Some(Bearing::Ahead)) {
-            let live = self.read(cluster).await?.into_iter().find(|it| *it.uid == *report.uid);
-            anyhow::ensure!(live.is_none() || live == stamp, "this replica is behind the plan");
-            bearing = bearing.filter(|_| live.is_some());
+        if matches!(relevance, None | Some(Bearing::Ahead)) {
+            let live = self.read(cluster).await?.into_iter().find(|live| *live.uid == *report.uid);
+            anyhow::ensure!(
+                live.is_none() || live == version,
+                "work {cluster}/{name}: this replica's cache is behind the plan shard"
+            );
+            relevance = relevance.filter(|_| live.is_some());
         }
-        let Some((work, bearing)) = work.zip(bearing) else { return Ok(()) };
+        let Some((work, relevance)) = work.zip(relevance) else { return Ok(()) };
         let generation = work.entry.order.generation;
-        let heard = Heard::new(epoch, report.sequence);
-        let answer = match bearing {
+        let order = Heard::new(epoch, report.sequence);
+        let cluster_report = match relevance {
             Bearing::Outdated => return Ok(()),
-            Bearing::Deleted => Answer::deleted(generation, heard),
-            Bearing::Ahead => Answer::ahead_of(generation, heard),
+            Bearing::Deleted => Answer::deleted(generation, order),
+            Bearing::Ahead => Answer::ahead_of(generation, order),
             Bearing::Current => {
-                let template = work.template.as_ref().context("this replica has yet to see the revision")?;
-                Answer::of(&report.status, generation, template.content.has_health_rule(), heard)
+                let template = work.template.as_ref().with_context(|| {
+                    format!("work {cluster}/{name}: this replica has not cached its revision yet")
+                })?;
+                Answer::of(&report.status, generation, template.content.has_health_rule(), order)
             }
         };
-        self.scribe.keep(Slot::of(&work.set, cluster), &work.key.namespace, answer).await
+        self.scribe.keep(Slot::of(&work.set, cluster), &work.key.namespace, cluster_report).await
     }
 }
 
 impl Source for PlannedWorks {
-    fn offers(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        let pages = self.pages.read();
-        let in_doubt = pages.in_doubt_on(cluster).map(|(name, _)| placeholder(cluster, name));
-        pages.on_cluster(cluster).map(offer).chain(in_doubt).map(Arc::new).collect()
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
+        let shards = self.pages.read();
+        let unreadable = shards.in_doubt_on(cluster).map(|(name, _)| placeholder(cluster, name));
+        shards.on_cluster(cluster).map(offer).chain(unreadable).map(Arc::new).collect()
     }
 
-    fn stored<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
         Box::pin(self.read(cluster))
     }
 }

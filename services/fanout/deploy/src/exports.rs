@@ -15,7 +15,7 @@ const ASSIGNED: [(&str, &str); 6] = [
     ("Pod", "nodeName"),
     ("Namespace", "finalizers"),
 ];
-/// The labels, annotations and finalizers with which Kubernetes' controllers and our agent keep their books.
+/// The labels, annotations and finalizers that Kubernetes' controllers and Windrose's agent add for their own use.
 const MARKS: [&str; 16] = [
     "batch.kubernetes.io/job-tracking",
     "deployment.kubernetes.io/revision",
@@ -38,33 +38,35 @@ const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 const JOB_LABELS: [&str; 4] =
     ["batch.kubernetes.io/controller-uid", "batch.kubernetes.io/job-name", "controller-uid", "job-name"];
 
-/// Returns the dropped fields that the author may have chosen all the same, as by editing the export.
+/// Cleans the manifest, and returns the dropped fields that the author may have chosen all the same, as by editing the
+/// export.
 pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> {
-    let record = Record(export);
-    let mut guesses = Vec::new();
+    let declared = Record(export);
+    let mut dropped = Vec::new();
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
     let is_built_in = ["v1", "batch/v1", "rbac.authorization.k8s.io/v1"].contains(&text("apiVersion"));
     let kind = if is_built_in { text("kind").to_owned() } else { String::new() };
 
     // This is what makes a Service headless.
     let is_headless = manifest["spec"]["clusterIP"] == "None";
-    for (_, field) in ASSIGNED.into_iter().filter(|it| it.0 == kind) {
-        let stays = record.has(field) || (is_headless && field == "clusterIP");
+    for (_, field) in ASSIGNED.into_iter().filter(|assigned| assigned.0 == kind) {
+        let stays = declared.has(field) || (is_headless && field == "clusterIP");
         if !stays && remove(manifest, "/spec", field) && !["clusterIPs", "finalizers"].contains(&field) {
-            guesses.push(field);
+            dropped.push(field);
         }
     }
     let is_bound_by_controller = !manifest["metadata"]["annotations"][BOUND_BY_CONTROLLER].is_null();
     match kind.as_str() {
-        "Service" => guesses.extend(remove_node_ports(manifest, &record).then_some("nodePort")),
+        "Service" => dropped.extend(remove_node_ports(manifest, &declared).then_some("nodePort")),
         "PersistentVolumeClaim" => {
             if is_bound_by_controller {
                 remove(manifest, "/spec", "volumeName");
             }
-            // The default class of one cluster. With no record it stays: a wrong class fails in the open.
-            let is_assigned = record.exists() && !record.has("storageClassName");
+            // The class may be one cluster's default. If nothing shows what the author declared, it stays: a wrong
+            // class fails visibly.
+            let is_assigned = declared.exists() && !declared.has("storageClassName");
             if is_assigned && remove(manifest, "/spec", "storageClassName") {
-                guesses.push("storageClassName");
+                dropped.push("storageClassName");
             }
         }
         "PersistentVolume" if is_bound_by_controller => _ = remove(manifest, "/spec", "claimRef"),
@@ -80,13 +82,13 @@ pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> 
         "ClusterRole" if manifest["aggregationRule"].is_object() => _ = remove(manifest, "", "rules"),
         _ => {}
     }
-    for holder in ["/metadata/annotations", "/metadata/finalizers", "/metadata/labels"] {
-        remove_all(manifest, holder, &MARKS);
+    for pointer in ["/metadata/annotations", "/metadata/finalizers", "/metadata/labels"] {
+        remove_all(manifest, pointer, &MARKS);
     }
-    guesses
+    dropped
 }
 
-/// What the author has declared.
+/// The fields that an export's author has declared, according to its last-applied configuration and managed fields.
 struct Record<'a>(&'a Export);
 
 impl Record<'_> {
@@ -95,10 +97,10 @@ impl Record<'_> {
     }
 
     fn managed_specs(&self) -> impl Iterator<Item = &Value> {
-        self.0.managed_fields.iter().map(|it| &it["fieldsV1"]["f:spec"])
+        self.0.managed_fields.iter().map(|entry| &entry["fieldsV1"]["f:spec"])
     }
 
-    /// `field` is one of the spec.
+    /// Whether the author has declared this field of the spec.
     fn has(&self, field: &str) -> bool {
         !self.0.last_applied["spec"][field].is_null()
             || self.managed_specs().any(|spec| spec[format!("f:{field}")].is_object())
@@ -107,28 +109,29 @@ impl Record<'_> {
     fn has_node_port(&self, port: &Value) -> bool {
         let key = format!("k:{}", json!({"port": port["port"], "protocol": port["protocol"]}));
         let mut applied = self.0.last_applied["spec"]["ports"].as_array().into_iter().flatten();
-        applied.any(|it| it["nodePort"] == port["nodePort"])
+        applied.any(|applied_port| applied_port["nodePort"] == port["nodePort"])
             || self.managed_specs().any(|spec| spec["f:ports"][&key]["f:nodePort"].is_object())
     }
 }
 
-/// Returns whether it removed any.
-fn remove_node_ports(service: &mut Value, record: &Record<'_>) -> bool {
+/// Removes the node ports that the author has not declared, and returns whether there were any.
+fn remove_node_ports(service: &mut Value, declared: &Record<'_>) -> bool {
     let mut has_removed = false;
     for port in service.pointer_mut("/spec/ports").and_then(Value::as_array_mut).into_iter().flatten() {
-        has_removed |= !record.has_node_port(port) && remove(port, "", "nodePort");
+        has_removed |= !declared.has_node_port(port) && remove(port, "", "nodePort");
     }
     has_removed
 }
 
-/// Returns whether it was there.
-fn remove(manifest: &mut Value, holder: &str, field: &str) -> bool {
-    manifest.pointer_mut(holder).and_then(Value::as_object_mut).is_some_and(|it| it.remove(field).is_some())
+/// Removes `field` from the map at the JSON `pointer`, and returns whether the field was there.
+fn remove(manifest: &mut Value, pointer: &str, field: &str) -> bool {
+    manifest.pointer_mut(pointer).and_then(Value::as_object_mut).is_some_and(|fields| fields.remove(field).is_some())
 }
 
-/// Removes keys from a map or items from a list, and the holder too if that empties it.
-fn remove_all(manifest: &mut Value, holder: &str, names: &[&str]) {
-    let is_empty = match manifest.pointer_mut(holder) {
+/// Removes keys from the map, or items from the list, at the JSON `pointer`, and the map or list too if that empties
+/// it.
+fn remove_all(manifest: &mut Value, pointer: &str, names: &[&str]) {
+    let is_empty = match manifest.pointer_mut(pointer) {
         Some(Value::Object(fields)) => {
             fields.retain(|key, _| !names.contains(&key.as_str()));
             fields.is_empty()
@@ -139,7 +142,7 @@ fn remove_all(manifest: &mut Value, holder: &str, names: &[&str]) {
         }
         _ => false,
     };
-    if let Some((parent, field)) = holder.rsplit_once('/').filter(|_| is_empty) {
+    if let Some((parent, field)) = pointer.rsplit_once('/').filter(|_| is_empty) {
         remove(manifest, parent, field);
     }
 }
@@ -161,7 +164,7 @@ mod tests {
         let bound = "annotations: {pv.kubernetes.io/bound-by-controller: 'yes'}, \
                      finalizers: [kubernetes.io/pvc-protection]";
         let claim = "{volumeName: v, storageClassName: fast}";
-        for (kind, metadata, spec, expected, guesses) in [
+        for (kind, metadata, spec, expected, dropped) in [
             ("Service", "", service, "{ports: [{port: 80}]}", "clusterIP nodePort"),
             ("Service", applied, service, "{clusterIP: 10.0.0.9, ports: [{port: 80}]}", "nodePort"),
             ("PersistentVolumeClaim", applied, claim, "{volumeName: v}", "storageClassName"),
@@ -172,7 +175,7 @@ mod tests {
             ("Widget", "", service, service, ""),
         ] {
             let mut document = read(kind, &format!("uid: u, {metadata}"), spec);
-            assert_eq!(clean(&mut document.value, &document.export.unwrap()).join(" "), guesses);
+            assert_eq!(clean(&mut document.value, &document.export.unwrap()).join(" "), dropped);
             assert_eq!(document.value, read(kind, "", expected).value);
         }
         assert_eq!(read("Service", "creationTimestamp: null", service).export, None);

@@ -15,6 +15,7 @@ use crate::stored::{deferred_hooks, manifests};
 
 static SCHEMAS: LazyLock<Schemas> = LazyLock::new(Schemas::new);
 
+/// The JSON schemas of the built-in kinds that are checked.
 struct Schemas {
     /// By `<apiVersion> <kind>`.
     kinds: Vec<(String, Value)>,
@@ -22,7 +23,8 @@ struct Schemas {
     definitions: Map<String, Value>,
 }
 
-/// Of a kind that is not known here, only the metadata is checked. Unless `is_strict`, only types are.
+/// Checks a manifest against its kind's schema. For an unknown kind only the metadata is checked. Unless `is_strict`,
+/// unknown fields are allowed and only types are checked.
 pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
     if let Some(field) = masked_field(manifest) {
         return Err(Fault { field: field.to_owned(), problem: masked_value() });
@@ -41,15 +43,15 @@ pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
     outcome.map_err(|fault| Fault { field: fault.field.trim_start_matches('.').to_owned(), ..fault })
 }
 
-/// The same check for the manifests that a work, a replica set or an add-on's template carries.
+/// Runs the same check on each manifest in a work, a replica set or an add-on's template.
 pub fn check_carried(resource: &Value, is_strict: bool) -> Result<(), Fault> {
-    for holder in ["spec", "spec.manifestWorkTemplate", "spec.agentSpec"] {
-        let template = holder.split('.').fold(resource, |value, field| &value[field]);
+    for path in ["spec", "spec.manifestWorkTemplate", "spec.agentSpec"] {
+        let template = path.split('.').fold(resource, |value, field| &value[field]);
         for (list, manifests) in
             [("workload.manifests", manifests(template)), ("lifecycle.hooks", deferred_hooks(template))]
         {
             for (index, manifest) in manifests.iter().enumerate() {
-                check(manifest, is_strict).map_err(within(&format!("{holder}.{list}[{index}].")))?;
+                check(manifest, is_strict).map_err(within(&format!("{path}.{list}[{index}].")))?;
             }
         }
     }
@@ -96,7 +98,7 @@ impl Schemas {
     fn check(&self, value: &Value, schema: &Value, is_strict: bool) -> Result<(), Fault> {
         if let Some((_, name)) = schema["$ref"].as_str().and_then(|path| path.rsplit_once('/')) {
             // The named types that are not objects, such as Quantity, take several forms.
-            let definition = self.definitions.get(name).filter(|it| it["type"] == "object");
+            let definition = self.definitions.get(name).filter(|definition| definition["type"] == "object");
             return definition.map_or(Ok(()), |definition| self.check(value, definition, is_strict));
         }
         let fault = |problem: &str| Err(Fault { field: String::new(), problem: problem.to_owned() });

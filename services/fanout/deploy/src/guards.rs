@@ -9,28 +9,28 @@ use tonic::Status;
 use windrose_proto::v1::{Removal, ResourceName};
 
 use crate::json::items;
-use crate::losses::check_pruning;
+use crate::removal_checks::check_pruning;
 use crate::parts::{Object, Part};
 use crate::removal::{Footprint, Objects};
 use crate::stored::{Stored, manifests, split_until};
 use crate::{APP_LABEL, is_part};
 
 /// The app that a replica set is a part of.
-pub fn app_of(set: &DynamicObject) -> Option<&str> {
-    set.labels().get(APP_LABEL).map(String::as_str).filter(|app| is_part(app, &set.name_any()))
+pub fn app_of(replica_set: &DynamicObject) -> Option<&str> {
+    replica_set.labels().get(APP_LABEL).map(String::as_str).filter(|app| is_part(app, &replica_set.name_any()))
 }
 
-/// The parts that come before this one. The part that has the app's name comes after all others.
-pub fn earlier_parts(set: &DynamicObject) -> impl Iterator<Item = &str> {
-    let names = items(&set.data["spec"]["dependsOn"]).iter().filter_map(|it| it["name"].as_str());
-    names.filter(|name| app_of(set).is_some_and(|app| is_part(app, name)))
+/// The names of the parts that come before this replica set. The part that has the app's name comes after all others.
+pub fn earlier_parts(replica_set: &DynamicObject) -> impl Iterator<Item = &str> {
+    let names = items(&replica_set.data["spec"]["dependsOn"]).iter().filter_map(|dependency| dependency["name"].as_str());
+    names.filter(|name| app_of(replica_set).is_some_and(|app| is_part(app, name)))
 }
 
-/// Objects move between the parts of an app, so the earlier revisions of its parts add up to no version of
-/// it. Going back to one would delete what has moved into that part since.
-pub fn check_abort(set: &DynamicObject) -> Result<(), Status> {
-    match app_of(set) {
-        Some(app) if set.name_any() != app || earlier_parts(set).next().is_some() => {
+/// Refuses to roll back one part of a split app. Objects move between the parts, so their earlier revisions add up to
+/// no version of the app. Going back to one would delete what has moved into that part since.
+pub fn check_abort(replica_set: &DynamicObject) -> Result<(), Status> {
+    match app_of(replica_set) {
+        Some(app) if replica_set.name_any() != app || earlier_parts(replica_set).next().is_some() => {
             Err(Status::failed_precondition(format!(
                 "the app {app} is split into parts, and one cannot go back alone; deploy the earlier files \
                  instead. `windrose rollout pause {app}` stops all its parts"
@@ -40,41 +40,42 @@ pub fn check_abort(set: &DynamicObject) -> Result<(), Status> {
     }
 }
 
-/// The same for an undo to the revision `number`, which has this `template`. Returns what that prunes.
+/// Checks an undo to the revision `number`, which has this `template`, as [`check_abort`] does and for data loss.
+/// Returns what the undo prunes.
 pub fn check_undo(
-    set: &DynamicObject,
+    replica_set: &DynamicObject,
     number: i64,
     template: &Value,
-    footprint: &Footprint,
+    impact: &Footprint,
 ) -> Result<Option<Removal>, Status> {
-    let pruned = lacking_in(template, set);
-    if let Some(app) = app_of(set) {
-        check_abort(set)?;
-        if split_until(set).is_some_and(|first_whole| number < first_whole) {
+    let pruned = lacking_in(template, replica_set);
+    if let Some(app) = app_of(replica_set) {
+        check_abort(replica_set)?;
+        if split_until(replica_set).is_some_and(|first_whole| number < first_whole) {
             return Err(Status::failed_precondition(format!(
                 "revision {number} may be only one part of the app {app}, which has been split; deploy the \
                  earlier files"
             )));
         }
-        check_pruning(footprint, &pruned, "deploy the earlier files with --allow-data-loss")?;
+        check_pruning(impact, &pruned, "deploy the earlier files with --allow-data-loss")?;
     }
-    Ok(pruning(set, &pruned, footprint))
+    Ok(pruning(replica_set, &pruned, impact))
 }
 
-/// What an abort prunes, which goes back to this `template`.
-pub fn pruned_by_abort(set: &DynamicObject, template: &Value, footprint: &Footprint) -> Option<Removal> {
-    pruning(set, &lacking_in(template, set), footprint)
+/// What an abort to this `template` prunes.
+pub fn pruned_by_abort(replica_set: &DynamicObject, template: &Value, impact: &Footprint) -> Option<Removal> {
+    pruning(replica_set, &lacking_in(template, replica_set), impact)
 }
 
-/// The set's objects that an earlier `template` does not have.
-fn lacking_in(template: &Value, set: &DynamicObject) -> Objects {
+/// The replica set's objects that an earlier `template` does not have.
+fn lacking_in(template: &Value, replica_set: &DynamicObject) -> Objects {
     let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
-    Objects::pruned(&objects(&set.data["spec"]["manifestWorkTemplate"]), &objects(template), template, false)
+    Objects::pruned(&objects(&replica_set.data["spec"]["manifestWorkTemplate"]), &objects(template), template, false)
 }
 
-fn pruning(set: &DynamicObject, pruned: &Objects, footprint: &Footprint) -> Option<Removal> {
-    let rollout = ResourceName { namespace: set.namespace().unwrap_or_default(), name: set.name_any() };
-    (!pruned.is_empty()).then(|| footprint.pruning(rollout, pruned))
+fn pruning(replica_set: &DynamicObject, pruned: &Objects, impact: &Footprint) -> Option<Removal> {
+    let rollout = ResourceName { namespace: replica_set.namespace().unwrap_or_default(), name: replica_set.name_any() };
+    (!pruned.is_empty()).then(|| impact.pruning(rollout, pruned))
 }
 
 /// Refuses a split that would quietly drop a setting of the app.
@@ -91,19 +92,19 @@ pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> R
             "the app's hooks are too large for one work; deploy it as several apps",
         ));
     }
-    let mut homes = HashMap::new();
+    let mut part_of = HashMap::new();
     for part in before.iter().rev() {
-        homes.extend(part.objects.iter().map(|it| (&it.identity, part.name.as_str())));
+        part_of.extend(part.objects.iter().map(|object| (&object.identity, part.name.as_str())));
     }
     for (index, part) in parts.iter().enumerate() {
         for Object { identity, manifest, .. } in &part.objects {
-            let is_later = |home: &&&str| parts[index + 1..].iter().any(|it| it.name == **home);
-            let Some(home) = homes.get(identity).filter(is_later) else { continue };
-            let spec = stored.spec_of(home);
-            let mut tailoring = items(&spec["overrides"]).iter().chain(spec.get("replicaSplit"));
-            if tailoring.any(|it| is_target(&it["target"], manifest)) {
+            let is_later = |old_part: &&&str| parts[index + 1..].iter().any(|later| later.name == **old_part);
+            let Some(old_part) = part_of.get(identity).filter(is_later) else { continue };
+            let spec = stored.spec_of(old_part);
+            let mut customizations = items(&spec["overrides"]).iter().chain(spec.get("replicaSplit"));
+            if customizations.any(|customization| is_target(&customization["target"], manifest)) {
                 return Err(Status::failed_precondition(format!(
-                    "{identity} would move out of the rollout {home} to make room, and lose its override or \
+                    "{identity} would move out of the rollout {old_part} to make room, and lose its override or \
                      replica split there; deploy the app as several apps"
                 )));
             }
@@ -132,7 +133,7 @@ mod tests {
     }
 
     fn template(kinds: &[&str]) -> Value {
-        json!({"workload": {"manifests": kinds.iter().map(|it| manifest(it)).collect::<Vec<_>>()}})
+        json!({"workload": {"manifests": kinds.iter().map(|kind| manifest(kind)).collect::<Vec<_>>()}})
     }
 
     fn set(name: &str, mut spec: Value) -> DynamicObject {
@@ -144,14 +145,14 @@ mod tests {
 
     #[track_caller]
     fn assert_says(outcome: Result<(), Status>, expected: &str) {
-        let said = outcome.map_or_else(|it| it.message().to_owned(), |()| "allowed".to_owned());
-        assert!(said.contains(expected), "{said}");
+        let message = outcome.map_or_else(|status| status.message().to_owned(), |()| "allowed".to_owned());
+        assert!(message.contains(expected), "{message}");
     }
 
     #[test]
     fn an_app_goes_back_only_as_a_whole_and_with_its_data() {
         let old = crate::ClusterNames::from(["old".to_owned()]);
-        let footprint = Footprint { staying: old.clone(), unprotected: old, ..Footprint::default() };
+        let impact = Footprint { staying: old.clone(), unprotected: old, ..Footprint::default() };
         for (name, needs, number, kind, expected) in [
             ("shop", "database", 3, "Namespace", "allowed"),
             (
@@ -166,8 +167,8 @@ mod tests {
             ("shop-0123abcd", "database", 3, "Namespace", "is split into parts"),
             ("shop-copy", "shop-0123abcd", 1, "Secret", "allowed"),
         ] {
-            let set = set(name, json!({"dependsOn": [{"name": needs}]}));
-            assert_says(check_undo(&set, number, &template(&[kind]), &footprint).map(drop), expected);
+            let replica_set = set(name, json!({"dependsOn": [{"name": needs}]}));
+            assert_says(check_undo(&replica_set, number, &template(&[kind]), &impact).map(drop), expected);
         }
     }
 

@@ -7,12 +7,12 @@ pub(crate) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// A stored object to start from, so that what someone has added to the app by other means stays.
+/// A copy of a stored object to edit, or an empty one, so that what someone has added to the app by other means stays.
 pub(crate) fn editable(stored: &Value) -> Value {
     Value::Object(stored.as_object().cloned().unwrap_or_default())
 }
 
-/// At the top level only, so that manifests stay as they are.
+/// Removes null fields, at the top level only, so that manifests stay as they are.
 pub(crate) fn without_nulls(mut object: Value) -> Value {
     if let Value::Object(fields) = &mut object {
         fields.retain(|_, value| !value.is_null());

@@ -1,16 +1,16 @@
-//! Wraps ordinary manifests in a placement and replica sets, with the caller's own rights.
+//! Wraps ordinary manifests in a placement and replica sets, with the caller's own permissions.
 //!
-//! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored`
-//! reads what an earlier call left, and `strategy` and `placement` merge the request into that. `parts` decides
-//! which replica set carries which object, `losses` and `guards` refuse what would do harm, and `render` builds
-//! the resources. Only this file and `writes` do I/O.
+//! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored` reads what an
+//! earlier call left, and `strategy` and `placement` merge the request into that. `parts` decides which replica set
+//! carries which object, `removal_checks` and `guards` refuse what would do harm, and `render` builds the resources.
+//! Only this file and `writes` do I/O.
 
 mod exports;
 mod fields;
 mod guards;
 mod json;
 mod lifecycle;
-mod losses;
+mod removal_checks;
 mod manifests;
 mod parts;
 mod placement;
@@ -36,8 +36,8 @@ use windrose_proto::v1::{DeployRequest, DeployResponse, ManifestFile, ResourceNa
 
 pub use crate::fields::check_carried;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
-use crate::losses::Losses;
-pub use crate::losses::{Fleet, confirmation};
+use crate::removal_checks::Losses;
+pub use crate::removal_checks::{Fleet, confirmation};
 use crate::parts::Object;
 pub use crate::removal::{ClusterNames, Footprint, Objects};
 use crate::render::{App, Changes};
@@ -46,7 +46,7 @@ use crate::stored::Stored;
 use crate::strategy::Strategy;
 use crate::writes::Writes;
 
-/// The most that an app's files may come to.
+/// The largest total size of an app's files.
 pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
 /// The largest `DeployRequest`: its files, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
@@ -60,19 +60,19 @@ const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
 /// On the only part of an app that has had several: the number of the first revision that is the whole app.
 const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
 
-/// Reading a large app takes a thread for seconds, and many times its size in memory.
+/// Limits how many apps are parsed at once. A large app takes a thread for seconds, and many times its size in memory.
 static READING: Semaphore = Semaphore::const_new(2);
 
 /// Whether a replica set that has the app's label is a part of it, and not a copy that someone has made.
-pub fn is_part(app: &str, set: &str) -> bool {
-    let hash = set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
-    set == app || hash.is_some_and(|it| it.len() == 8 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+pub fn is_part(app: &str, replica_set: &str) -> bool {
+    let hash = replica_set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
+    replica_set == app || hash.is_some_and(|hash| hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// Creates or updates an app. `validate` checks each replica set.
 ///
-/// Nothing is written unless every resource would be accepted. They are written in the order in which
-/// clusters get them, so a call that is cut short leaves a state that is safe, and that the next one mends.
+/// Nothing is written unless every resource would be accepted. The resources are written in the order in which clusters
+/// get them, so an interrupted call leaves a state that is safe, and that the next call repairs.
 pub async fn deploy(
     caller: &Caller,
     fleet: &impl Fleet,
@@ -92,11 +92,11 @@ pub async fn deploy(
 
     let before = stored.parts();
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
-    let footprint = losses::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
+    let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
     let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
-    let losses = Losses::new(&request, footprint, template, &before, &objects);
-    losses.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
-    warnings.extend(losses.warnings());
+    let removals = Losses::new(&request, impact, template, &before, &objects);
+    removals.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
+    warnings.extend(removals.warnings());
 
     let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
     guards::check_split(&plan.parts, &before, &stored)?;
@@ -105,13 +105,13 @@ pub async fn deploy(
 
     let changes = Changes {
         placements: references,
-        confirmation: losses.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
-        allowed_data_loss: losses.allowed_data_loss(),
+        confirmation: removals.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
+        allowed_data_loss: removals.allowed_data_loss(),
     };
-    let sets = app.sets(&plan.parts, &stored, &changes)?;
-    let writes = Writes { placement: app.placement(placement), sets, plan: &plan };
-    // Admission decides who it runs as, so only what the hub would store can be checked.
-    let check = |set: &Value| validate(set).and_then(|()| fleet.check_grant(app.namespace, &set["spec"]));
+    let replica_sets = app.sets(&plan.parts, &stored, &changes)?;
+    let writes = Writes { placement: app.placement(placement), sets: replica_sets, plan: &plan };
+    // Admission sets the executor, so the grant can only be checked on the object as the hub would store it.
+    let check = |replica_set: &Value| validate(replica_set).and_then(|()| fleet.check_grant(app.namespace, &replica_set["spec"]));
     let mut written = writes.send(caller, &app, &stored, true, &check).await?;
     if !request.validate_only {
         written = writes.send(caller, &app, &stored, false, &check).await?;
@@ -125,8 +125,8 @@ pub async fn deploy(
         trace_id: written.trace_id,
         warnings,
         has_leftovers: plan.has_leftovers,
-        pruned: losses.pruned(&name),
-        deselected: losses.deselected(&name, &request),
+        pruned: removals.pruned(&name),
+        deselected: removals.deselected(&name, &request),
     })
 }
 
@@ -141,18 +141,18 @@ async fn read_files(
         let _permit = permit;
         manifests::read(&files, &target_namespace, is_strict)
     });
-    read.await.map_err(|_| Status::internal("reading the files was cut short"))?
+    read.await.map_err(|_| Status::internal("parsing the app's files was interrupted"))?
 }
 
 async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {
     let placements = Resources::<Placement, ()>::api(caller, app.namespace);
-    let sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
+    let replica_sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
     let ours = ListParams::default().labels(&format!("{APP_LABEL}={}", app.name));
-    let (placement, namesake, mut sets) =
-        tokio::try_join!(placements.get_opt(app.name), sets.get_metadata_opt(app.name), sets.list(&ours))
+    let (placement, same_name, mut replica_sets) =
+        tokio::try_join!(placements.get_opt(app.name), replica_sets.get_metadata_opt(app.name), replica_sets.list(&ours))
             .map_err(errors::from_kubernetes)?;
-    stored::require_ours(app.name, "placement", placement.as_ref().map(|it| &it.metadata))?;
-    stored::require_ours(app.name, "rollout", namesake.as_ref().map(|it| &it.metadata))?;
-    sets.items.retain(|set| is_part(app.name, set.metadata.name.as_deref().unwrap_or_default()));
-    Ok(Stored::new(app.name, placement, sets.items))
+    stored::require_ours(app.name, "placement", placement.as_ref().map(|placement| &placement.metadata))?;
+    stored::require_ours(app.name, "rollout", same_name.as_ref().map(|replica_set| &replica_set.metadata))?;
+    replica_sets.items.retain(|replica_set| is_part(app.name, replica_set.metadata.name.as_deref().unwrap_or_default()));
+    Ok(Stored::new(app.name, placement, replica_sets.items))
 }

@@ -37,8 +37,8 @@ pub(crate) fn settings(
     }
 }
 
-/// The `lifecycle.part` of each part, or of none. A version neither gains nor loses them once it is stored, since
-/// that would run its hooks again.
+/// The `lifecycle.part` of each part, or an empty list if no part has one. A stored version neither gains nor loses
+/// these hashes, since that would run its hooks again.
 pub(crate) fn part_hashes(parts: &[Part], stored: &Value, is_same_version: bool) -> Vec<AppPart> {
     let hash = |parts: &[Part]| digest::of_bytes(Value::from(manifests(parts)).to_string())[..16].to_owned();
     let stored = AppPart::deserialize(&stored["manifestWorkTemplate"]["lifecycle"]["part"]).ok();
@@ -58,7 +58,7 @@ pub(crate) fn is_same_version(parts: &[Part], stored: &[Part]) -> bool {
     manifests(parts) == manifests(stored)
 }
 
-/// Each once, and in an order that does not depend on their parts.
+/// The app's manifests, each once, in an order that does not depend on their parts.
 fn manifests(parts: &[Part]) -> Vec<Value> {
     let objects = parts.iter().flat_map(|part| &part.objects).filter(|object| !object.is_leftover);
     let by_identity: BTreeMap<_, _> = objects.map(|object| (&object.identity.0, object)).collect();

@@ -38,7 +38,7 @@ fn objects(
 ) -> Result<(Vec<Object>, Vec<String>), String> {
     let mut warnings = Vec::new();
     let manifests = parse(files, is_strict, &mut warnings)?;
-    let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, it)| cluster_kind(it)).collect();
+    let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, manifest)| cluster_kind(manifest)).collect();
     let mut objects = Vec::new();
     let mut origins = HashMap::new();
     let mut ignored = BTreeMap::<String, (String, usize)>::new();
@@ -77,7 +77,7 @@ fn objects(
         format!("{first}{others}: Windrose does not act on the annotation {annotation}")
     }));
     match objects.iter().all(Object::is_deferred_hook) {
-        // As when `helm template` has failed at the other end of a pipe. It must not empty the app.
+        // This happens when `helm template` fails at the other end of a pipe, which must not empty the app.
         true => Err("hold no object to deploy".to_owned()),
         false => Ok((objects, warnings)),
     }
@@ -101,12 +101,12 @@ fn parse(
                 let line = windrose_document::locate(content, index, &fault.field).unwrap_or(line);
                 return Err(format!("{name}:{line}: {}: {}", fault.field, fault.problem));
             }
-            let guesses = export.map(|it| exports::clean(&mut value, &it)).unwrap_or_default();
-            if !guesses.is_empty() {
+            let dropped = export.map(|export| exports::clean(&mut value, &export)).unwrap_or_default();
+            if !dropped.is_empty() {
                 warnings.push(format!(
                     "{name}:{line}: this is an export, so each cluster assigns its own {}; to keep yours, \
                      remove metadata.uid and metadata.resourceVersion",
-                    guesses.join(", ")
+                    dropped.join(", ")
                 ));
             }
             // The limits on aliases hold for each file, and there may be many.
@@ -132,10 +132,10 @@ fn cluster_kind(manifest: &Value) -> Option<(String, String)> {
 
 fn set_namespace(manifest: &mut Value, namespace: &str, cluster_kinds: &HashSet<(String, String)>) {
     let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-    let group = text("/apiVersion").split_once('/').map_or("", |it| it.0);
+    let group = text("/apiVersion").split_once('/').map_or("", |split| split.0);
     let kind = text("/kind");
     let is_built_in = group.is_empty() || group.ends_with(".k8s.io");
-    let has_none = (is_built_in && CLUSTER_KINDS.split(' ').any(|it| it == kind))
+    let has_none = (is_built_in && CLUSTER_KINDS.split(' ').any(|known| known == kind))
         || cluster_kinds.contains(&(group.to_owned(), kind.to_owned()));
     let is_unset = text("/metadata/namespace").is_empty();
     let Some(metadata) = manifest.get_mut("metadata").and_then(Value::as_object_mut) else { return };
@@ -146,7 +146,7 @@ fn set_namespace(manifest: &mut Value, namespace: &str, cluster_kinds: &HashSet<
     }
 }
 
-/// `helm template` prints a chart's tests too.
+/// Why the object is a hook that Windrose never runs, if it is one. `helm template` prints a chart's tests too.
 fn why_it_never_runs(object: &Object) -> Option<String> {
     let hook = object.directives.hook.as_ref().filter(|hook| hook.events.is_empty())?;
     let (tool, key) = match hook.style {
@@ -185,10 +185,10 @@ mod tests {
 
     fn outcome(contents: &[&str]) -> String {
         let file =
-            |(index, it): (_, &&str)| ManifestFile { name: format!("f{index}"), content: (*it).into() };
+            |(index, content): (_, &&str)| ManifestFile { name: format!("f{index}"), content: (*content).into() };
         match objects(&contents.iter().enumerate().map(file).collect::<Vec<_>>(), "shop", true) {
             Ok((objects, warnings)) => {
-                let names = objects.iter().map(|it| it.identity.0[1..].join("/"));
+                let names = objects.iter().map(|object| object.identity.0[1..].join("/"));
                 names.chain(warnings).collect::<Vec<_>>().join(", ")
             }
             Err(problem) => problem,

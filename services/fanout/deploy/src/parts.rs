@@ -5,7 +5,7 @@
 //!
 //! 1. An object stays in its part while it can, and only ever moves towards the front. So on each cluster
 //!    its new part has adopted it before its old part lets go.
-//! 2. No object comes after one of a later [`Stage`], so no part waits for something that follows it.
+//! 2. No object comes after one of a later [`ApplyStage`], so no part waits for something that follows it.
 //! 3. An object that leaves the app from an earlier part stays there as a leftover until the app is
 //!    complete, since the old workloads may still use it.
 //!
@@ -21,7 +21,7 @@ use serde_json::Value;
 use windrose_api::digest;
 use windrose_api::work::Directives;
 
-/// The order in which kinds are needed.
+/// The order in which kinds must be applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     Definition,
@@ -35,16 +35,19 @@ enum Stage {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Identity(pub [String; 4]);
 
+/// One manifest of an app.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Object {
     pub identity: Identity,
     pub manifest: Value,
     pub directives: Directives,
-    /// Of its JSON, which is what the limit on a work counts.
+    /// The size of the manifest as JSON, which is what the limit on a work counts.
     pub bytes: usize,
+    /// The object has left the app, and stays in its part until the app's rollout is complete.
     pub is_leftover: bool,
 }
 
+/// The objects that one of an app's replica sets carries.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Part {
     pub name: String,
@@ -52,6 +55,7 @@ pub(crate) struct Part {
     pub objects: Vec<Object>,
 }
 
+/// How an app is split into parts.
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub parts: Vec<Part>,
@@ -78,7 +82,8 @@ impl Object {
         Self { identity, bytes, directives: Directives::of_manifest(&manifest), manifest, is_leftover: false }
     }
 
-    /// A hook that must not be created on an install or an upgrade. It travels apart from the manifests.
+    /// Whether this is a hook that must not be created on an install or an upgrade. It is stored apart from the
+    /// manifests.
     pub(crate) fn is_deferred_hook(&self) -> bool {
         self.directives.hook.as_ref().is_some_and(|hook| !hook.runs_on_deploy())
     }
@@ -106,26 +111,26 @@ impl Part {
     }
 }
 
-/// `wanted` is not empty, and none of it is larger than `limit`. `is_complete` says that every cluster
-/// runs `stored`.
+/// Splits the `wanted` objects into parts of at most `limit` bytes. `wanted` must not be empty, and no object may be
+/// larger than `limit`. `is_complete` says that every cluster runs `stored`.
 pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool, limit: usize) -> Plan {
-    let positions: HashMap<_, usize> = wanted.iter().map(|it| it.identity.clone()).zip(0..).collect();
+    let positions: HashMap<_, usize> = wanted.iter().map(|object| object.identity.clone()).zip(0..).collect();
     let mut parts = keep_in_place(app, wanted, stored, is_complete);
-    let held_something: HashSet<_> =
+    let were_not_empty: HashSet<_> =
         parts.iter().filter(|part| !part.objects.is_empty()).map(|part| part.name.clone()).collect();
     order_stages(&mut parts);
     relieve(app, &mut parts, limit);
 
     let is_obsolete = |part: &mut Part| {
-        part.objects.is_empty() && is_complete && part.name != app && !held_something.contains(&part.name)
+        part.objects.is_empty() && is_complete && part.name != app && !were_not_empty.contains(&part.name)
     };
     let obsolete = parts.extract_if(.., is_obsolete).map(|part| part.name).collect();
     let has_leftovers = parts.iter().any(|part| {
-        (part.objects.is_empty() && part.name != app) || part.objects.iter().any(|it| it.is_leftover)
+        (part.objects.is_empty() && part.name != app) || part.objects.iter().any(|object| object.is_leftover)
     });
     // Whatever has moved, the same files must give the same parts again.
     for part in &mut parts {
-        part.objects.sort_by_key(|it| (it.is_leftover, it.stage(), positions.get(&it.identity).copied()));
+        part.objects.sort_by_key(|object| (object.is_leftover, object.stage(), positions.get(&object.identity).copied()));
     }
     fill_empty(&mut parts);
     Plan { parts, obsolete, has_leftovers }
@@ -136,22 +141,22 @@ fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: b
     let earlier: Vec<_> = stored.iter().filter(|part| part.name != app).collect();
     let names = earlier.iter().map(|part| part.name.as_str()).chain([app]);
     let mut parts: Vec<_> = names.map(|name| Part { name: name.to_owned(), objects: Vec::new() }).collect();
-    let mut homes = HashMap::new();
+    let mut part_of = HashMap::new();
     for (index, part) in earlier.iter().enumerate() {
         for object in &part.objects {
-            homes.entry(&object.identity).or_insert(index);
+            part_of.entry(&object.identity).or_insert(index);
         }
     }
     for object in wanted {
-        let home =
-            homes.remove(&object.identity).filter(|_| !object.is_deferred_hook()).unwrap_or(earlier.len());
-        parts[home].objects.push(object);
+        let part_index =
+            part_of.remove(&object.identity).filter(|_| !object.is_deferred_hook()).unwrap_or(earlier.len());
+        parts[part_index].objects.push(object);
     }
     for unwanted in earlier.iter().flat_map(|part| &part.objects) {
-        if let Some(home) = homes.remove(&unwanted.identity)
+        if let Some(part_index) = part_of.remove(&unwanted.identity)
             && !(unwanted.is_leftover && is_complete)
         {
-            parts[home].objects.push(Object { is_leftover: true, ..unwanted.clone() });
+            parts[part_index].objects.push(Object { is_leftover: true, ..unwanted.clone() });
         }
     }
     parts
@@ -160,18 +165,18 @@ fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: b
 /// Moves each object up to the first part that has one of a later stage.
 fn order_stages(parts: &mut [Part]) {
     for stage in [Stage::Support, Stage::Definition] {
-        let needs_it = |part: &Part| part.objects.iter().any(|it| !it.is_leftover && it.stage() > stage);
-        let Some(first) = parts.iter().position(needs_it) else { continue };
-        let Some((home, later)) = parts[first..].split_first_mut() else { continue };
+        let has_later_stage = |part: &Part| part.objects.iter().any(|object| !object.is_leftover && object.stage() > stage);
+        let Some(first) = parts.iter().position(has_later_stage) else { continue };
+        let Some((part_index, later)) = parts[first..].split_first_mut() else { continue };
         for part in later {
-            home.objects.extend(part.objects.extract_if(.., |object| {
+            part_index.objects.extend(part.objects.extract_if(.., |object| {
                 !object.is_leftover && !object.stays_last() && object.stage() == stage
             }));
         }
     }
 }
 
-/// Has each part that is too large pass objects to the one before it, or to a new one.
+/// Moves objects out of each part that is too large, into the part before it or into a new one.
 fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
     let mut index = parts.len();
     while index > 0 {
@@ -179,12 +184,12 @@ fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
         if parts[index].bytes() <= limit {
             continue;
         }
-        let mut spill = Part { name: String::new(), objects: shed(&mut parts[index], limit) };
-        match parts[..index].last_mut().filter(|previous| previous.bytes() + spill.bytes() <= limit) {
-            Some(previous) => previous.objects.append(&mut spill.objects),
+        let mut overflow = Part { name: String::new(), objects: shed(&mut parts[index], limit) };
+        match parts[..index].last_mut().filter(|previous| previous.bytes() + overflow.bytes() <= limit) {
+            Some(previous) => previous.objects.append(&mut overflow.objects),
             None => {
-                spill.name = new_name(app, &spill, parts);
-                parts.insert(index, spill);
+                overflow.name = new_name(app, &overflow, parts);
+                parts.insert(index, overflow);
                 index += 1;
             }
         }
@@ -216,14 +221,14 @@ fn new_name(app: &str, part: &Part, others: &[Part]) -> String {
     }
 }
 
-/// A work cannot be empty, so a part that must stay shares the smallest object that it may.
+/// A work cannot be empty, so an empty part that must stay gets a copy of a small object from another part.
 fn fill_empty(parts: &mut [Part]) {
     for index in 0..parts.len() {
         if parts[index].objects.iter().all(Object::is_deferred_hook) {
             let smallest = |parts: &[Part]| {
                 let objects =
                     parts.iter().flat_map(|part| &part.objects).filter(|object| !object.is_deferred_hook());
-                objects.min_by_key(|it| (it.is_leftover, it.stage(), it.bytes)).cloned()
+                objects.min_by_key(|object| (object.is_leftover, object.stage(), object.bytes)).cloned()
             };
             let shared = smallest(&parts[..index]).or_else(|| smallest(parts));
             parts[index].objects.extend(shared);

@@ -11,7 +11,7 @@ use crate::stored::Stored;
 
 const AVAILABILITY_TAINTS: [&str; 2] = [UNREACHABLE_TAINT, UNAVAILABLE_TAINT];
 
-/// `groups` are its decision groups.
+/// The spec of the app's placement. `groups` are its decision groups.
 pub(crate) fn spec(request: &DeployRequest, stored: &Stored, groups: &[Value]) -> Result<Value, Status> {
     let uses_own = stored.placement_references().iter().any(|reference| reference["name"] == *request.name);
     if uses_own && stored.placement_spec().is_null() && request.selector.is_none() {
@@ -70,7 +70,7 @@ pub(crate) fn references(request: &DeployRequest, stored: &Stored, strategy: &Va
     match references.iter_mut().find(|reference| reference["name"] == *request.name) {
         Some(reference) => *reference = own,
         None if is_asked_for => references.push(own),
-        // Someone has put other placements in its place.
+        // A user has replaced the app's own placement with others.
         None => {}
     }
     references
@@ -150,8 +150,8 @@ mod tests {
             (&["edge", "shop"], &unsetting(DeploySetting::Placements), &["shop"]),
         ] {
             let named = |names: &[&str]| names.iter().map(|name| json!({"name": name})).collect::<Vec<_>>();
-            let set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": named(before)}});
-            let stored = Stored::new("shop", None, vec![serde_json::from_value(set).unwrap()]);
+            let replica_set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": named(before)}});
+            let stored = Stored::new("shop", None, vec![serde_json::from_value(replica_set).unwrap()]);
             assert_eq!(references(request, &stored, &Value::Null), named(expected));
         }
     }

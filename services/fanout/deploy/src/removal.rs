@@ -1,4 +1,5 @@
-//! What a change takes off which clusters, what stays, and the losses that are refused. No I/O.
+//! Which objects a change removes from which clusters, which objects stay, and the data losses that are refused. No
+//! I/O.
 
 #[cfg(test)]
 mod tests;
@@ -17,9 +18,9 @@ use crate::json::items;
 use crate::parts::{Identity, Object};
 use crate::stored::manifests;
 
-/// The most clusters, or objects, in one list of an answer.
+/// The most clusters, or objects, in one list of a response.
 const MAX_LISTED: usize = 100;
-/// The most that one message names.
+/// The most clusters, or objects, that one message names.
 const MAX_NAMED: usize = 5;
 
 pub type ClusterNames = BTreeSet<String>;
@@ -27,18 +28,18 @@ pub type ClusterNames = BTreeSet<String>;
 /// The clusters that run a rollout, and how a change alters them.
 #[derive(Debug, Default)]
 pub struct Footprint {
-    /// They have a copy, and lose it.
+    /// The clusters that have a copy, and lose it.
     pub leaving: ClusterNames,
-    /// They have a copy, and stay selected.
+    /// The clusters that have a copy, and stay selected.
     pub staying: ClusterNames,
-    /// They are selected, and have no copy yet.
+    /// The clusters that are selected, and have no copy yet.
     pub arriving: ClusterNames,
-    /// Those that are leaving, but whose removal the hub blocks.
+    /// The leaving clusters whose removal the hub blocks.
     pub blocked: ClusterNames,
     pub block_message: String,
-    /// The block is that of an explicit `maxRemovals`, which no confirmation lifts.
+    /// The block comes from an explicit `maxRemovals`, so it takes an approval and not a confirmation.
     pub needs_approval: bool,
-    /// Those with a copy whose agent is not known to follow [`Retention`].
+    /// The clusters with a copy whose agent is not known to follow [`Retention`].
     pub unprotected: ClusterNames,
     /// The templates before the stored one whose objects clusters may still have, as after a failed canary.
     pub earlier_templates: Vec<Value>,
@@ -47,7 +48,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// Adds that of another part of the same app.
+    /// Adds the impact on another part of the same app.
     pub(crate) fn extend(&mut self, other: Self) {
         self.leaving.extend(other.leaving);
         self.staying.extend(other.staying);
@@ -62,7 +63,8 @@ impl Footprint {
         }
     }
 
-    /// No revision on the hub has those objects, so no list does.
+    /// Describes the `extra_objects` on these clusters. No revision on the hub has those objects, so they cannot be
+    /// listed.
     pub(crate) fn extra_objects_on(&self, clusters: &ClusterNames) -> Option<String> {
         let reports: Vec<_> =
             self.extra_objects.iter().filter(|(cluster, _)| clusters.contains(*cluster)).collect();
@@ -75,7 +77,7 @@ impl Footprint {
         self.earlier_templates.iter().flat_map(manifests).cloned().map(Object::new).collect()
     }
 
-    /// The `objects` go from the clusters that are leaving.
+    /// Describes removing the `objects` from the clusters that are leaving.
     pub fn removal(&self, rollout: ResourceName, objects: &Objects) -> Removal {
         Removal {
             blocked: Some(list(&self.blocked)),
@@ -85,7 +87,7 @@ impl Footprint {
         }
     }
 
-    /// The `objects` go from the clusters that stay.
+    /// Describes pruning the `objects` from the clusters that stay.
     pub fn pruning(&self, rollout: ResourceName, objects: &Objects) -> Removal {
         self.removal_from(&self.staying, rollout, objects)
     }
@@ -101,7 +103,7 @@ impl Footprint {
         }
     }
 
-    /// Refuses to take the objects off those `clusters` if an agent there would delete one that should stay.
+    /// Refuses to remove the objects from `clusters` if an agent there would delete one that should stay.
     pub fn check_agents(
         &self,
         clusters: &ClusterNames,
@@ -122,7 +124,7 @@ impl Footprint {
     }
 }
 
-/// What becomes of an object that leaves a cluster's work. The gravest come first.
+/// What becomes of an object that leaves a cluster's work. The most destructive come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fate {
     DeletedWithData,
@@ -212,7 +214,7 @@ impl Objects {
         Self(by_fate)
     }
 
-    /// Those of `before` that are not `wanted`, when a work's spec changes.
+    /// The objects of `before` that are not `wanted`, when a work's spec changes.
     pub(crate) fn pruned<'a>(
         before: impl IntoIterator<Item = &'a Object>,
         wanted: &[Object],
@@ -256,12 +258,12 @@ impl Objects {
         clauses.map(|(verb, objects)| format!("; it {verb} {}", named(objects))).collect::<Vec<_>>().concat()
     }
 
-    /// Those of them that no flag may delete.
+    /// The Namespaces and CRDs that the app still uses, which no flag may delete.
     pub(crate) fn in_use(&self) -> Self {
         Self(self.0.get(&Fate::InUse).map(|objects| (Fate::InUse, objects.clone())).into_iter().collect())
     }
 
-    /// Those that would stay by default, and do not.
+    /// The objects that would be kept by default, and are deleted with their data.
     pub(crate) fn deleted_with_data(&self) -> Vec<&Identity> {
         self.with(&[Fate::DeletedWithData])
     }
@@ -272,7 +274,7 @@ impl Objects {
 }
 
 impl Object {
-    /// Whether deleting this deletes the other too.
+    /// Whether deleting this object, a Namespace or a CRD, deletes `other` too.
     fn contains(&self, other: &Self) -> bool {
         let Identity([group, kind, namespace, _]) = &other.identity;
         let spec = &self.manifest["spec"];

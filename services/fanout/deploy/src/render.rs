@@ -19,7 +19,7 @@ use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNO
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
-/// The settings of the last part that hold for the whole app, beside its strategy and its template's.
+/// The fields of the last part's spec that apply to the whole app, beside its strategy and its template's settings.
 const SHARED: [&str; 5] =
     ["cascadeDeletionPolicy", "clusterValues", "failover", "paused", "revisionHistoryLimit"];
 
@@ -32,6 +32,7 @@ pub(crate) struct Changes {
     pub allowed_data_loss: Vec<ObjectReference>,
 }
 
+/// The app that a `DeployRequest` names. It builds the app's placement and replica sets.
 pub(crate) struct App<'a> {
     pub namespace: &'a str,
     pub name: &'a str,
@@ -57,7 +58,7 @@ impl<'a> App<'a> {
     }
 
     pub(crate) fn target_namespace<'b>(&'b self, stored: &'b Stored) -> &'b str {
-        let given = Some(self.request.target_namespace.as_str()).filter(|it| !it.is_empty());
+        let given = Some(self.request.target_namespace.as_str()).filter(|given| !given.is_empty());
         given.or(stored.target_namespace()).unwrap_or(self.namespace)
     }
 
@@ -85,14 +86,14 @@ impl<'a> App<'a> {
             changes.allowed_data_loss.clone(),
         );
         let hashes = lifecycle::part_hashes(parts, stored.spec_of(self.name), is_same_version);
-        let set = |(index, part): (usize, &Part)| {
+        let replica_set = |(index, part): (usize, &Part)| {
             let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
-            // On every earlier part: one in between may be unchanged, and so hold nothing back.
-            let earlier = parts[..index].iter().map(|it| json!({"name": it.name}));
-            let is_foreign = |it: &&Value| !is_part(self.name, it["name"].as_str().unwrap_or_default());
-            let needs: Vec<_> =
+            // Depend on every earlier part: the previous one may be unchanged, and would then not make this one wait.
+            let earlier = parts[..index].iter().map(|part| json!({"name": part.name}));
+            let is_foreign = |dependency: &&Value| !is_part(self.name, dependency["name"].as_str().unwrap_or_default());
+            let dependencies: Vec<_> =
                 earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
-            spec["dependsOn"] = if needs.is_empty() { Value::Null } else { needs.into() };
+            spec["dependsOn"] = if dependencies.is_empty() { Value::Null } else { dependencies.into() };
             spec["placementRefs"] = json!(changes.placements);
             if let Some(confirmation) = &changes.confirmation {
                 spec["confirmRemoval"] = json!(confirmation);
@@ -111,23 +112,23 @@ impl<'a> App<'a> {
                 spec["rollbackRevision"] = Value::Null;
             }
 
-            let mut set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
-            let leftovers = part.objects.iter().filter(|it| it.is_leftover).count();
+            let mut replica_set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
+            let leftovers = part.objects.iter().filter(|object| object.is_leftover).count();
             let annotations = [
                 (TARGET_ANNOTATION, Some(target.to_owned())),
                 (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
                 (ReplicaSet::PART_OF_ANNOTATION, (part.name != self.name).then(|| self.name.to_owned())),
                 (
                     SPLIT_UNTIL_ANNOTATION,
-                    stored.split_until().filter(|_| parts.len() == 1).map(|it| it.to_string()),
+                    stored.split_until().filter(|_| parts.len() == 1).map(|number| number.to_string()),
                 ),
             ];
             let annotations =
                 annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
-            set.metadata.annotations = Some(annotations.collect());
-            set
+            replica_set.metadata.annotations = Some(annotations.collect());
+            replica_set
         };
-        Ok(parts.iter().enumerate().map(set).collect())
+        Ok(parts.iter().enumerate().map(replica_set).collect())
     }
 
     fn resource<K: Resource<DynamicType = ()>>(&self, name: &str, spec: Value) -> DynamicObject {
@@ -137,8 +138,8 @@ impl<'a> App<'a> {
     }
 }
 
-/// A part's stored spec, and over it what the `last` part says of the whole app. Otherwise a Namespace in
-/// an earlier part would be removed while the workloads in it are held, or orphaned.
+/// A part's stored spec, overridden by the `last` part's app-wide settings. Otherwise a Namespace in an earlier part
+/// would be removed while the workloads in it are paused, blocked or orphaned.
 fn with_shared(own: &Value, last: &Value) -> Value {
     let mut spec = editable(own);
     let mut template = editable(&own["manifestWorkTemplate"]);
@@ -161,13 +162,13 @@ mod tests {
     #[test]
     fn what_a_request_does_not_speak_of_stays() {
         let placement = json!({"metadata": {}, "spec": {"clusterSets": ["eu"]}});
-        let set = json!({
+        let replica_set = json!({
             "metadata": {"name": "shop", "annotations": {TARGET_ANNOTATION: "web"}},
             "spec": {"paused": true},
         });
-        let [placement, set] =
-            [placement, set].map(|object| serde_json::from_value::<DynamicObject>(object).unwrap());
-        let stored = Stored::new("shop", Some(placement), vec![set]);
+        let [placement, replica_set] =
+            [placement, replica_set].map(|object| serde_json::from_value::<DynamicObject>(object).unwrap());
+        let stored = Stored::new("shop", Some(placement), vec![replica_set]);
         let request = DeployRequest { name: "shop".into(), ..DeployRequest::default() };
         let app = App::new(&request).unwrap();
 
@@ -178,13 +179,13 @@ mod tests {
             true
         );
         assert_eq!(
-            ["shop", "shop-0123abcd", "shop-staging"].map(|set| is_part("shop", set)),
+            ["shop", "shop-0123abcd", "shop-staging"].map(|replica_set| is_part("shop", replica_set)),
             [true, true, false]
         );
     }
 
     #[test]
-    fn a_new_part_is_held_and_orphaned_like_the_last() {
+    fn a_new_part_is_paused_and_orphaned_like_the_last() {
         let template = json!({"deleteOption": {"propagationPolicy": "Orphan"}});
         let shared =
             json!({"paused": true, "failover": {"maxRemovals": 1}, "manifestWorkTemplate": template});

@@ -36,7 +36,7 @@ pub(crate) fn label_selector(field: &str, text: &str) -> Result<Value, Status> {
     Ok(json!(selector::parse(text).map_err(|problem| errors::invalid(field, problem))?))
 }
 
-/// Rounded up.
+/// The duration in seconds, rounded up.
 pub(crate) fn seconds(field: &str, duration: Option<Duration>) -> Result<Option<i64>, Status> {
     match duration {
         Some(given) if given.seconds < 0 || given.nanos < 0 => {

@@ -6,7 +6,9 @@ use windrose_api::selector::{LabelSelector, Matcher};
 
 use crate::json::items;
 
-/// A forecast from labels alone, which are all that a deploy changes. Claims, CEL and taints may select fewer
+/// A change to the predicates of an app's placement, and a forecast of what it then selects.
+///
+/// The forecast uses labels alone, which are all that a deploy changes. Claims, CEL and taints may select fewer
 /// clusters than it says. The hub then blocks the removal after the write.
 #[derive(Debug)]
 pub struct Reselection {

@@ -20,7 +20,7 @@ pub(crate) fn parse(text: &str) -> Result<LabelSelector, String> {
 fn requirement(term: &str) -> Result<Requirement, String> {
     let malformed = || format!("{term:?} is not like env=prod, env!=dev, env in (a,b), gpu or !gpu");
     let (key, operator, values) = if let Some((head, list)) = term.split_once('(') {
-        let list = list.strip_suffix(')').filter(|it| !it.trim().is_empty()).ok_or_else(malformed)?;
+        let list = list.strip_suffix(')').filter(|list| !list.trim().is_empty()).ok_or_else(malformed)?;
         match head.split_whitespace().collect::<Vec<_>>()[..] {
             [key, "in"] => (key, "In", list.split(',').collect()),
             [key, "notin"] => (key, "NotIn", list.split(',').collect()),
@@ -45,7 +45,7 @@ mod tests {
 
     fn spelt(text: &str) -> Result<String, String> {
         let terms = parse(text)?.match_expressions.into_iter();
-        Ok(terms.map(|it| format!("{} {} {:?};", it.key, it.operator, it.values)).collect())
+        Ok(terms.map(|term| format!("{} {} {:?};", term.key, term.operator, term.values)).collect())
     }
 
     #[test]
@@ -72,7 +72,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..20_000 {
             let text: String = (0..random.u8(1..8)).filter_map(|_| random.choice(pieces)).collect();
-            assert!(parse(&text).map_or(true, |it| !it.match_expressions.is_empty()), "{text}");
+            assert!(parse(&text).map_or(true, |selector| !selector.match_expressions.is_empty()), "{text}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What earlier calls left on the hub.
+//! What earlier deploys of an app left on the hub.
 
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ObjectMeta};
@@ -10,18 +10,19 @@ use crate::json::items;
 use crate::parts::{Object, Part};
 use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION};
 
+/// An app's placement and replica sets, as they are on the hub.
 #[derive(Default)]
 pub(crate) struct Stored {
     app: String,
     placement: Option<DynamicObject>,
-    /// Each after those that it depends on.
+    /// Sorted so that each replica set comes after its dependencies.
     sets: Vec<DynamicObject>,
 }
 
 /// Refuses to take over a resource that only has the app's name.
 pub(crate) fn require_ours(app: &str, kind: &str, metadata: Option<&ObjectMeta>) -> Result<(), Status> {
     let Some(metadata) = metadata else { return Ok(()) };
-    if metadata.labels.as_ref().and_then(|labels| labels.get(APP_LABEL)).is_some_and(|it| it == app) {
+    if metadata.labels.as_ref().and_then(|labels| labels.get(APP_LABEL)).is_some_and(|owner| owner == app) {
         return Ok(());
     }
     Err(Status::failed_precondition(format!(
@@ -32,16 +33,16 @@ pub(crate) fn require_ours(app: &str, kind: &str, metadata: Option<&ObjectMeta>)
 
 impl Stored {
     pub(crate) fn new(app: &str, placement: Option<DynamicObject>, mut unsorted: Vec<DynamicObject>) -> Self {
-        unsorted.retain(|set| set.metadata.deletion_timestamp.is_none());
-        unsorted.sort_by_key(|set| set.name_any() == app);
-        let mut sets = Vec::new();
+        unsorted.retain(|replica_set| replica_set.metadata.deletion_timestamp.is_none());
+        unsorted.sort_by_key(|replica_set| replica_set.name_any() == app);
+        let mut replica_sets = Vec::new();
         while !unsorted.is_empty() {
-            let is_free = |set: &DynamicObject| !unsorted.iter().any(|other| depends_on(set, other));
+            let is_free = |replica_set: &DynamicObject| !unsorted.iter().any(|other| depends_on(replica_set, other));
             // Only an edit by hand makes a cycle.
             let next = unsorted.iter().position(is_free).unwrap_or(0);
-            sets.push(unsorted.remove(next));
+            replica_sets.push(unsorted.remove(next));
         }
-        Self { app: app.to_owned(), placement, sets }
+        Self { app: app.to_owned(), placement, sets: replica_sets }
     }
 
     /// False for a new app.
@@ -54,46 +55,46 @@ impl Stored {
     }
 
     pub(crate) fn parts(&self) -> Vec<Part> {
-        let part = |set: &DynamicObject| {
-            let manifests = manifests(&set.data["spec"]["manifestWorkTemplate"]);
-            let leftovers = set.annotations().get(LEFTOVERS_ANNOTATION).and_then(|it| it.parse().ok());
+        let part = |replica_set: &DynamicObject| {
+            let manifests = manifests(&replica_set.data["spec"]["manifestWorkTemplate"]);
+            let leftovers = replica_set.annotations().get(LEFTOVERS_ANNOTATION).and_then(|count| count.parse().ok());
             let wanted = manifests.len().saturating_sub(leftovers.unwrap_or(0));
             let objects = (manifests.iter().enumerate())
-                .map(|(index, it)| Object { is_leftover: index >= wanted, ..Object::new(it.clone()) });
+                .map(|(index, manifest)| Object { is_leftover: index >= wanted, ..Object::new(manifest.clone()) });
             let hooks =
-                deferred_hooks(&set.data["spec"]["manifestWorkTemplate"]).iter().cloned().map(Object::new);
-            Part { name: set.name_any(), objects: objects.chain(hooks).collect() }
+                deferred_hooks(&replica_set.data["spec"]["manifestWorkTemplate"]).iter().cloned().map(Object::new);
+            Part { name: replica_set.name_any(), objects: objects.chain(hooks).collect() }
         };
         self.sets.iter().map(part).collect()
     }
 
     /// Whether every selected cluster runs every part as it is stored.
     pub(crate) fn is_complete(&self) -> bool {
-        self.sets.iter().all(|set| {
-            items(&set.data["status"]["conditions"]).iter().any(|it| {
-                it["type"] == PLACEMENT_ROLLED_OUT
-                    && it["status"] == "True"
-                    && it["observedGeneration"].as_i64() == set.metadata.generation
+        self.sets.iter().all(|replica_set| {
+            items(&replica_set.data["status"]["conditions"]).iter().any(|condition| {
+                condition["type"] == PLACEMENT_ROLLED_OUT
+                    && condition["status"] == "True"
+                    && condition["observedGeneration"].as_i64() == replica_set.metadata.generation
             })
         })
     }
 
     /// 0 for a replica set that does not exist.
     pub(crate) fn generation_of(&self, name: &str) -> i64 {
-        self.set(name).and_then(|set| set.metadata.generation).unwrap_or(0)
+        self.set(name).and_then(|replica_set| replica_set.metadata.generation).unwrap_or(0)
     }
 
     /// Null for a replica set that does not exist.
     pub(crate) fn spec_of(&self, name: &str) -> &Value {
-        self.set(name).map_or(&Value::Null, |set| &set.data["spec"])
+        self.set(name).map_or(&Value::Null, |replica_set| &replica_set.data["spec"])
     }
 
     pub(crate) fn placement_generation(&self) -> i64 {
-        self.placement.as_ref().and_then(|it| it.metadata.generation).unwrap_or(0)
+        self.placement.as_ref().and_then(|placement| placement.metadata.generation).unwrap_or(0)
     }
 
     pub(crate) fn placement_spec(&self) -> &Value {
-        self.placement.as_ref().map_or(&Value::Null, |it| &it.data["spec"])
+        self.placement.as_ref().map_or(&Value::Null, |placement| &placement.data["spec"])
     }
 
     pub(crate) fn target_namespace(&self) -> Option<&str> {
@@ -110,12 +111,12 @@ impl Stored {
     }
 
     fn set(&self, name: &str) -> Option<&DynamicObject> {
-        self.sets.iter().find(|set| set.name_any() == name)
+        self.sets.iter().find(|replica_set| replica_set.name_any() == name)
     }
 
-    /// Those of the last part, which hold for the whole app.
+    /// The `placementRefs` of the last part, which apply to the whole app.
     pub(crate) fn placement_references(&self) -> &[Value] {
-        self.sets.last().map_or(&[], |set| items(&set.data["spec"]["placementRefs"]))
+        self.sets.last().map_or(&[], |replica_set| items(&replica_set.data["spec"]["placementRefs"]))
     }
 
     /// The rollout strategy of the app's own placement, or null.
@@ -129,12 +130,12 @@ impl Stored {
     }
 }
 
-fn depends_on(set: &DynamicObject, other: &DynamicObject) -> bool {
-    items(&set.data["spec"]["dependsOn"]).iter().any(|it| it["name"] == other.name_any())
+fn depends_on(replica_set: &DynamicObject, other: &DynamicObject) -> bool {
+    items(&replica_set.data["spec"]["dependsOn"]).iter().any(|dependency| dependency["name"] == other.name_any())
 }
 
-pub(crate) fn split_until(set: &DynamicObject) -> Option<i64> {
-    set.annotations().get(SPLIT_UNTIL_ANNOTATION)?.parse().ok()
+pub(crate) fn split_until(replica_set: &DynamicObject) -> Option<i64> {
+    replica_set.annotations().get(SPLIT_UNTIL_ANNOTATION)?.parse().ok()
 }
 
 pub(crate) fn manifests(template: &Value) -> &[Value] {
@@ -153,14 +154,14 @@ mod tests {
 
     #[test]
     fn the_parts_keep_their_order_after_a_call_that_was_cut_short() {
-        // x and y were put before a, and the call ended before it had told b.
-        let sets: [(&str, &[&str]); 5] =
+        // x and y were put before a, and the call ended before it had updated b.
+        let replica_sets: [(&str, &[&str]); 5] =
             [("app", &["a", "b"]), ("b", &["a"]), ("a", &["x", "y"]), ("y", &["x"]), ("x", &[])];
-        let sets = sets.map(|(name, needs)| {
-            let needs: Vec<_> = needs.iter().map(|it| json!({"name": it})).collect();
+        let replica_sets = replica_sets.map(|(name, needs)| {
+            let needs: Vec<_> = needs.iter().map(|dependency| json!({"name": dependency})).collect();
             json!({"metadata": {"name": name}, "spec": {"dependsOn": needs}})
         });
-        let stored = Stored::new("app", None, serde_json::from_value(json!(sets)).unwrap());
+        let stored = Stored::new("app", None, serde_json::from_value(json!(replica_sets)).unwrap());
         let names: Vec<_> = stored.parts().into_iter().map(|part| part.name).collect();
         assert_eq!(names, ["x", "y", "a", "b", "app"]);
     }

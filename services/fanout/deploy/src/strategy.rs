@@ -19,7 +19,7 @@ use crate::stored::Stored;
 const DEFAULT_PROGRESS_DEADLINE: &str = "600s";
 /// Long enough for a container that crashes on start-up to show it.
 const DEFAULT_SOAK_SECONDS: i64 = 15;
-/// The soak is a gate, since `minSuccessTime` would slow down every later cluster too.
+/// The soak is a rollout gate, since `minSuccessTime` would slow down every later cluster too.
 const SOAK_GATE: &str = "canary-soak";
 const MANDATORY: &str = "mandatoryDecisionGroups";
 
@@ -31,16 +31,18 @@ const LIMITS: [(DeploySetting, &str); 4] = [
     (DeploySetting::ProgressDeadline, "progressDeadline"),
 ];
 
+/// An app's rollout strategy and decision groups, after a request has been merged into the stored ones.
 #[derive(Debug)]
 pub(crate) struct Strategy {
     /// The `rolloutStrategy` of the app's own placement, or null.
     pub rollout: Value,
     /// The placement's `decisionGroups`.
     pub groups: Vec<Value>,
-    /// The stored settings that a new type has no use for.
+    /// One warning for each stored setting that is dropped because the new strategy type ignores it.
     pub warnings: Vec<String>,
 }
 
+/// The `type` of a `rolloutStrategy`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Type {
     All,
@@ -156,7 +158,8 @@ impl Strategy {
         had_canary || self.groups.len() < count
     }
 
-    /// Mandatory groups replace the canary, and other groups replace the others.
+    /// The `given` mandatory groups replace the stored canary, and the other `given` groups replace the other stored
+    /// groups.
     fn set_groups(&mut self, given: &[DeployGroup], settings: &mut Value) -> Result<(), Status> {
         let mut groups = Vec::new();
         for (index, group) in given.iter().enumerate() {
@@ -167,9 +170,9 @@ impl Strategy {
                     "must be 2 to 63 letters, digits and inner dashes",
                 ));
             }
-            let namesake = self.groups.iter().find(|stored| stored["groupName"] == *group.name);
+            let same_name = self.groups.iter().find(|stored| stored["groupName"] == *group.name);
             let is_taken = given[..index].iter().any(|earlier| earlier.name == group.name)
-                || namesake.is_some_and(|stored| {
+                || same_name.is_some_and(|stored| {
                     is_mandatory(stored, settings) && !given.iter().any(|group| group.mandatory)
                 });
             if is_taken {
@@ -177,7 +180,7 @@ impl Strategy {
             }
             // An unset shell variable must not make the whole fleet the canary.
             errors::require(&field("selector"), &group.selector)?;
-            let mut selector = editable(&namesake.unwrap_or(&Value::Null)["groupClusterSelector"]);
+            let mut selector = editable(&same_name.unwrap_or(&Value::Null)["groupClusterSelector"]);
             selector["labelSelector"] = label_selector(&field("selector"), &group.selector)?;
             groups.push(json!({"groupName": group.name, "groupClusterSelector": selector}));
         }
@@ -199,7 +202,7 @@ impl Strategy {
     }
 }
 
-/// The others go first: once the canary is unset, its groups can no longer be told from them.
+/// `Groups` comes first: once the canary is unset, its groups can no longer be told from the other groups.
 const GROUP_SETTINGS: [DeploySetting; 2] = [DeploySetting::Groups, DeploySetting::Canary];
 
 /// A setting that is accepted and then has no effect would send a change everywhere at once.
@@ -252,7 +255,7 @@ fn set_limits(given: &DeployStrategy, settings: &mut Value) -> Result<(), Status
     Ok(())
 }
 
-/// The gates, or null for none. The soak follows the last mandatory group, and goes when the canary does.
+/// The rollout gates, or null for none. The soak follows the last mandatory group, and is removed with the canary.
 fn with_soak(
     gates: &[Value],
     settings: &Value,

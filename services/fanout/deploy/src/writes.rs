@@ -13,24 +13,26 @@ use crate::render::App;
 use crate::stored::Stored;
 
 const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
-/// Each is answered with its revision.
+/// Applying a replica set returns its revision.
 const SETS: Resources<ManifestWorkReplicaSet, String> = Resources::new(|stored| {
     serde_json::from_str::<ReplicaSet>(&stored.document)
-        .map(|set| set.revision.to_string())
+        .map(|replica_set| replica_set.revision.to_string())
         .unwrap_or_default()
 });
 
+/// The resources that one deploy applies, and the plan that names the obsolete parts.
 pub(crate) struct Writes<'a> {
     pub placement: DynamicObject,
     pub sets: Vec<DynamicObject>,
     pub plan: &'a Plan,
 }
 
+/// The result of applying an app's resources.
 pub(crate) struct Written {
     /// What was done to the app as a whole.
     pub action: ApplyAction,
     pub trace_id: String,
-    /// Of each part.
+    /// The revision of each part.
     pub revisions: Vec<String>,
 }
 
@@ -48,11 +50,11 @@ impl Writes<'_> {
         let mut is_changed = placed.action != ApplyAction::Unchanged;
         let mut trace_id = placed.trace_id;
         let mut revisions = Vec::new();
-        for (set, part) in self.sets.iter().zip(&self.plan.parts) {
+        for (replica_set, part) in self.sets.iter().zip(&self.plan.parts) {
             // The plan holds only if the parts are as they were read. Otherwise two calls could each
             // drop an object from the part to which the other has moved it.
             let base = Some(stored.generation_of(&part.name));
-            let applied = SETS.apply_over(caller, set.clone(), base, dry_run, validate).await?;
+            let applied = SETS.apply_over(caller, replica_set.clone(), base, dry_run, validate).await?;
             if applied.action != ApplyAction::Unchanged || !is_changed {
                 trace_id = applied.trace_id;
             }

@@ -1,4 +1,5 @@
-//! Deletes a rollout, after saying what goes and what stays. The options are written to it, for its teardown.
+//! Deletes a rollout, and reports which objects are deleted and which stay. The options are stored on the replica set,
+//! where its teardown reads them.
 
 use kube::ResourceExt;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
@@ -21,12 +22,12 @@ impl Rollouts {
         request: &DeleteRolloutRequest,
     ) -> Result<DeleteRolloutResponse, Status> {
         let DeleteRolloutRequest { namespace, name, validate_only, .. } = request;
-        // Nothing is read or changed for a caller who may not delete it.
+        // A dry run comes first, so nothing is read or changed for a caller who may not delete the rollout.
         ROLLOUTS.delete(caller, namespace, name, true).await?;
         let key = Key::new(namespace.as_str(), name.as_str());
         let live = self.reconciler.sets.get::<DynamicObject>(&key).await;
-        let live = live.map_err(|error| Status::unavailable(format!("cannot read the rollout: {error}")))?;
-        let live = live.ok_or_else(|| Status::not_found(format!("{name} is gone")))?;
+        let live = live.map_err(|error| Status::unavailable(format!("cannot read the rollout {name}: {error}")))?;
+        let live = live.ok_or_else(|| Status::not_found(format!("the rollout {name} no longer exists")))?;
 
         let on_delete = choose(request, &live)?;
         let mut template = live.data["spec"]["manifestWorkTemplate"].clone();
@@ -34,12 +35,12 @@ impl Rollouts {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
         let objects = Objects::of_template(&template);
-        let mut footprint = footprint_now(&self.reconciler.cache.lock(), &key);
-        footprint.leaving = std::mem::take(&mut footprint.staying);
+        let mut impact = footprint_now(&self.reconciler.cache.lock(), &key);
+        impact.leaving = std::mem::take(&mut impact.staying);
         if !request.allow_data_loss && live.metadata.deletion_timestamp.is_none() {
             let remedy =
                 "give --keep-workloads or --allow-data-loss (keep_workloads or allow_data_loss in the API)";
-            footprint.check_agents(&footprint.leaving, &objects, remedy)?;
+            impact.check_agents(&impact.leaving, &objects, remedy)?;
         }
         let may_get =
             caller.is_allowed(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
@@ -55,7 +56,7 @@ impl Rollouts {
             api.delete(name, &params).await.map_err(errors::from_kubernetes)?;
         }
         Ok(DeleteRolloutResponse {
-            removal: may_get.then(|| footprint.removal(convert::name(&key), &objects)),
+            removal: may_get.then(|| impact.removal(convert::name(&key), &objects)),
         })
     }
 }
@@ -82,7 +83,8 @@ fn choose(request: &DeleteRolloutRequest, live: &DynamicObject) -> Result<Option
     }
 }
 
-/// `None` if the rollout says all that already. It also clears the option of a call that was cut short.
+/// The patch that stores the delete options, or `None` if the rollout has them already. It also clears an option that
+/// an interrupted call has left.
 fn patch(live: &DynamicObject, on_delete: Option<OnDelete>, foreground: bool) -> Option<Value> {
     let needs_cascade = foreground && live.data["spec"]["cascadeDeletionPolicy"] != "Foreground";
     let mut patch =

@@ -1,4 +1,4 @@
-//! Changes to a saved replica set's spec, made with the caller's rights.
+//! Changes to a stored replica set's spec, made with the caller's permissions.
 
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, Resource, ResourceExt};
@@ -11,11 +11,12 @@ use windrose_grpc_server::{Caller, errors};
 use windrose_hub_cache::ReplicaSet;
 use windrose_telemetry::TraceParent;
 
-/// Each report of status is a conflict, and a busy rollout has a few a second.
+/// Each status update causes a conflict, and a busy rollout has a few a second.
 const ATTEMPTS: usize = 20;
 const FIELD_MANAGER: &str = "windrose-rollout";
 pub(super) const UNDO_MANAGER: &str = "windrose-undo";
 
+/// Reads and edits one replica set as the caller, and retries on conflict.
 pub(super) struct Editor<'a> {
     api: Api<DynamicObject>,
     name: &'a str,
@@ -44,52 +45,53 @@ impl<'a> Editor<'a> {
         self.api.get(self.name).await.map_err(errors::from_kubernetes)
     }
 
-    /// Lets `change` edit the spec, and writes that if the set, with its status, is still as it saw it.
-    /// Returns its answer, and the id of the trace that follows the set from now on.
+    /// Lets `change` edit the spec, and writes the result if the replica set, including its status, is still as
+    /// `change` saw it. Returns the output of `change`, and the id of the replica set's trace from now on.
     pub(super) async fn edit<T>(
         &self,
         change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
     ) -> Result<(T, String), Status> {
         let patch_for = |live: &DynamicObject| {
-            let set = view(live)?;
+            let replica_set = view(live)?;
             let mut spec = live.data["spec"].clone();
-            if set.terminating {
+            if replica_set.terminating {
                 return Err(Status::failed_precondition(format!("{} is being deleted", self.name)));
             }
-            let answer = change(&set, &mut spec)?;
+            let output = change(&replica_set, &mut spec)?;
             if spec == live.data["spec"] {
-                return Ok((Vec::new(), answer));
+                return Ok((Vec::new(), output));
             }
             let mut fields = vec![("/spec", spec)];
             if let Some(trace) = TraceParent::of(&Span::current()) {
                 let mut annotations = live.annotations().clone();
-                annotations.insert(TRACE_ANNOTATION.to_owned(), trace.stamp(set.generation + 1));
+                annotations.insert(TRACE_ANNOTATION.to_owned(), trace.stamp(replica_set.generation + 1));
                 fields.push(("/metadata/annotations", json!(annotations)));
             }
-            Ok((fields, answer))
+            Ok((fields, output))
         };
-        let (written, answer) = self.write(patch_for).await?;
-        Ok((answer, view(&written)?.trace.trace_id()))
+        let (written, output) = self.write(patch_for).await?;
+        Ok((output, view(&written)?.trace.trace_id()))
     }
 
-    /// Hands the fields that an undo has written to those who apply the set server-side. Their next apply
-    /// would otherwise leave a field that it does not name, such as an override that the undo brought back.
+    /// Transfers the fields that an undo has written to the field managers that apply the replica set server-side.
+    /// Their next apply would otherwise leave a field that it does not name, such as an override that the undo brought
+    /// back.
     pub(super) async fn hand_back(&self) -> Result<(), Status> {
         let patch_for = |live: &DynamicObject| {
             let all = live.meta().managed_fields.clone().unwrap_or_default();
             let (ours, mut others): (Vec<_>, Vec<_>) =
-                all.into_iter().partition(|it| it.manager.as_deref() == Some(UNDO_MANAGER));
-            let written = ours.into_iter().find_map(|it| it.fields_v1?.0.get("f:spec").cloned());
-            let appliers = others.iter_mut().filter(|it| it.operation.as_deref() == Some("Apply"));
-            let specs = appliers.filter_map(|it| it.fields_v1.as_mut()?.0.get_mut("f:spec"));
-            let mut is_handed_back = false;
+                all.into_iter().partition(|entry| entry.manager.as_deref() == Some(UNDO_MANAGER));
+            let written = ours.into_iter().find_map(|entry| entry.fields_v1?.0.get("f:spec").cloned());
+            let appliers = others.iter_mut().filter(|entry| entry.operation.as_deref() == Some("Apply"));
+            let specs = appliers.filter_map(|entry| entry.fields_v1.as_mut()?.0.get_mut("f:spec"));
+            let mut is_returned = false;
             for (owned, written) in
-                specs.filter(|it| it.get("f:placementRefs").is_some()).zip(written.iter().cycle())
+                specs.filter(|fields| fields.get("f:placementRefs").is_some()).zip(written.iter().cycle())
             {
                 json_patch::merge(owned, written);
-                is_handed_back = true;
+                is_returned = true;
             }
-            Ok((Vec::from_iter(is_handed_back.then(|| ("/metadata/managedFields", json!(others)))), ()))
+            Ok((Vec::from_iter(is_returned.then(|| ("/metadata/managedFields", json!(others)))), ()))
         };
         self.write(patch_for).await.map(drop)
     }
@@ -102,7 +104,7 @@ impl<'a> Editor<'a> {
         let params = PatchParams { dry_run: self.dry_run, ..PatchParams::apply(self.manager) };
         for _ in 0..ATTEMPTS {
             let live = self.stored().await?;
-            let (mut fields, answer) = patch_for(&live)?;
+            let (mut fields, output) = patch_for(&live)?;
             fields.push(("/metadata/resourceVersion", json!(live.meta().resource_version)));
             let steps =
                 fields.into_iter().map(|(path, value)| json!({"op": "add", "path": path, "value": value}));
@@ -115,16 +117,16 @@ impl<'a> Editor<'a> {
                 .map_err(errors::from_kubernetes)
             {
                 Err(conflict) if conflict.code() == Code::Aborted => {}
-                written => return Ok((written?, answer)),
+                written => return Ok((written?, output)),
             }
         }
-        Err(Status::aborted(format!("{} keeps changing; try again", self.name)))
+        Err(Status::aborted(format!("rollout {}: conflict after {ATTEMPTS} attempts; try again", self.name)))
     }
 }
 
 pub(super) fn view(object: &DynamicObject) -> Result<ReplicaSet, Status> {
-    let set = serde_json::to_string(object).and_then(|text| serde_json::from_str(&text));
-    set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))
+    let replica_set = serde_json::to_string(object).and_then(|text| serde_json::from_str(&text));
+    replica_set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))
 }
 
 /// Sets a field of the spec, or with null removes it.

@@ -1,4 +1,4 @@
-//! The calls that show what a rollout would do. They write nothing.
+//! The RPCs that show what a rollout would do. They write nothing.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,98 +18,98 @@ use windrose_rollout::Group;
 use super::edit::Editor;
 use super::{ROLLOUTS, Rollouts};
 use crate::preview::{self, Change, Groups, Outline};
-use crate::serving::{Clusters, Serving};
+use crate::rendered::{Clusters, Serving};
 use crate::validate::validate;
 
-/// Works that one call reads at once.
+/// How many works one RPC reads at once.
 const READS: usize = 8;
 
 impl Rollouts {
     pub(super) async fn render(
         &self,
         caller: &Caller,
-        it: v1::RenderRolloutRequest,
+        request: v1::RenderRolloutRequest,
     ) -> Result<v1::RenderRolloutResponse, Status> {
-        let set = Editor::new(caller, &it.namespace, &it.name, false)?.read().await?;
-        errors::require("cluster", &it.cluster)?;
-        let key = admit(caller, &it.namespace, &it.name).await?;
-        let cluster = it.cluster.as_str();
+        let replica_set = Editor::new(caller, &request.namespace, &request.name, false)?.read().await?;
+        errors::require("cluster", &request.cluster)?;
+        let key = admit(caller, &request.namespace, &request.name).await?;
+        let cluster = request.cluster.as_str();
         let (clusters, selected) = {
             let cache = self.reconciler.cache.lock();
             let facts = cache.facts(&key.namespace, cluster).ok_or_else(|| {
                 Status::not_found(format!(
-                    "there is no cluster {cluster} in the sets bound to {}",
+                    "there is no cluster {cluster} in the cluster sets bound to {}",
                     key.namespace
                 ))
             })?;
-            let targets = cache.selections.targets(&key.namespace, &set);
+            let targets = cache.selections.targets(&key.namespace, &replica_set);
             let mut clusters = cache.facts_of(&key.namespace, &targets);
             let selected = targets.pacer_of(cluster).is_some();
             // Only a split makes one cluster's work depend on the others.
             clusters.retain(|(name, _)| {
-                **name != *cluster && set.content.as_ref().is_some_and(|it| it.split.is_some())
+                **name != *cluster && replica_set.content.as_ref().is_some_and(|revision| revision.split.is_some())
             });
             clusters.push((cluster.into(), facts.clone()));
             (clusters, selected)
         };
-        let spec = preview::spec_of(&*self.serve(&key, &set, clusters).await?, cluster);
+        let spec = preview::spec_of(&*self.serve(&key, &replica_set, clusters).await?, cluster);
         let mut spec =
             spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
         mask_for_export(&mut spec);
         let work_spec = spec.to_string();
-        Ok(v1::RenderRolloutResponse { work_spec, revision: set.revision.to_string(), selected })
+        Ok(v1::RenderRolloutResponse { work_spec, revision: replica_set.revision.to_string(), selected })
     }
 
     pub(super) async fn diff(
         &self,
         caller: &Caller,
-        it: v1::DiffRolloutRequest,
+        request: v1::DiffRolloutRequest,
     ) -> Result<v1::DiffRolloutResponse, Status> {
-        let rollout = match it.rollout {
-            Some(Rollout::Name(name)) => ROLLOUTS.get(caller, &it.namespace, &name).await?,
+        let rollout = match request.rollout {
+            Some(Rollout::Name(name)) => ROLLOUTS.get(caller, &request.namespace, &name).await?,
             Some(Rollout::Document(text)) => {
-                ROLLOUTS.apply(caller, &text, &it.namespace, true, validate).await?.resource
+                ROLLOUTS.apply(caller, &text, &request.namespace, true, validate).await?.resource
             }
             None => return Err(errors::invalid("name", "give the name of a rollout, or a document")),
         };
-        let set = serde_json::from_str::<ReplicaSet>(&rollout.document);
-        let set =
-            set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))?;
+        let replica_set = serde_json::from_str::<ReplicaSet>(&rollout.document);
+        let replica_set =
+            replica_set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))?;
         let metadata = rollout.metadata.unwrap_or_default();
         let key = admit(caller, &metadata.namespace, &metadata.name).await?;
 
-        let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &set);
-        assume(&mut targets, &set, &it.placements);
+        let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &replica_set);
+        assume(&mut targets, &replica_set, &request.placements);
         let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
-        let serving = self.serve(&key, &set, clusters).await?;
+        let rendered = self.serve(&key, &replica_set, clusters).await?;
         let snapshot =
-            self.reconciler.cache.lock().snapshot(&key, Arc::new(set), targets, Ok(serving.clone()));
+            self.reconciler.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
         let outline = preview::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
-        let Outline { changes, answer } = outline;
+        let Outline { changes, answer: response } = outline;
 
-        let described = stream::iter(changes).map(|change| self.describe(&serving, change)).buffered(READS);
+        let described = stream::iter(changes).map(|change| self.describe(&rendered, change)).buffered(READS);
         let groups =
             described.try_fold(Groups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
-        Ok(groups.await?.complete(answer))
+        Ok(groups.await?.complete(response))
     }
 
     pub(super) async fn serve(
         &self,
         key: &Key,
-        set: &ReplicaSet,
+        replica_set: &ReplicaSet,
         clusters: Clusters,
     ) -> Result<Arc<Serving>, Status> {
-        let content = set.content.clone();
+        let content = replica_set.content.clone();
         let content =
             content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
         let grants = self.reconciler.cache.lock().grants(key, &content, &clusters);
-        Serving::prepare(key, (set.revision.clone(), content), clusters, grants, None)
+        Serving::prepare(key, (replica_set.revision.clone(), content), clusters, grants, None)
             .await
             .map_err(Status::failed_precondition)
     }
 
     /// The cache keeps no manifests, so one work stands in for all that have the same content.
-    async fn describe(&self, serving: &Serving, change: Change) -> Result<v1::ClusterDiff, Status> {
+    async fn describe(&self, rendered: &Serving, change: Change) -> Result<v1::ClusterDiff, Status> {
         tokio::task::yield_now().await;
         let old = match &change.sample {
             None => Value::Null,
@@ -117,13 +117,13 @@ impl Rollouts {
                 Status::unavailable(format!("cannot read the work on {}: {error}", work.namespace))
             })?,
         };
-        Ok(change.describe(serving, &old))
+        Ok(change.describe(rendered, &old))
     }
 
     /// Null for a work that is gone.
     async fn spec_of(&self, work: &Key) -> anyhow::Result<Value> {
         let planned =
-            self.reconciler.cache.lock().pages.on_cluster(&work.namespace).find(|it| it.key == *work);
+            self.reconciler.cache.lock().pages.on_cluster(&work.namespace).find(|planned| planned.key == *work);
         Ok(match planned {
             Some(planned) => serde_json::from_str(planned.spec().map_err(anyhow::Error::msg)?.get())?,
             None => {
@@ -133,19 +133,20 @@ impl Rollouts {
     }
 }
 
-/// For an answer from memory.
+/// Checks that the caller may get the replica set. A response from the cache needs this, as it bypasses the API
+/// server's RBAC.
 async fn admit(caller: &Caller, namespace: &str, name: &str) -> Result<Key, Status> {
     caller.admit(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
     Ok(Key::new(namespace, name))
 }
 
-fn assume(targets: &mut Targets, set: &ReplicaSet, assumed: &[v1::AssumedPlacement]) {
-    for (placement, selection) in set.placements.iter().zip(&mut targets.0) {
-        let Some(assumed) = assumed.iter().find(|it| it.name == placement.name) else { continue };
-        let member = |it: &v1::AssumedCluster| {
+fn assume(targets: &mut Targets, replica_set: &ReplicaSet, assumed: &[v1::AssumedPlacement]) {
+    for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
+        let Some(assumed) = assumed.iter().find(|candidate| candidate.name == placement.name) else { continue };
+        let member = |cluster: &v1::AssumedCluster| {
             (
-                Arc::from(it.cluster.as_str()),
-                Group { index: it.group_index, name: it.group_name.as_str().into() },
+                Arc::from(cluster.cluster.as_str()),
+                Group { index: cluster.group_index, name: cluster.group_name.as_str().into() },
             )
         };
         let members: BTreeMap<_, _> = assumed.clusters.iter().map(member).collect();

@@ -18,7 +18,7 @@ use windrose_rollout::Group;
 
 use super::Rollouts;
 use super::edit::{put, view};
-use super::steer::edit_all_parts;
+use super::control::edit_all_parts;
 use crate::cache::Cache;
 use crate::decide::{Pass, removals};
 use crate::team::refuse_ungranted;
@@ -31,39 +31,40 @@ impl Fleet for Rollouts {
             .map_err(Status::permission_denied)
     }
 
-    async fn footprint(
+    async fn cluster_impact(
         &self,
         rollout: &DynamicObject,
         reselection: Option<&Reselection>,
     ) -> Result<Footprint, Status> {
         let key = Key::of(&rollout.metadata);
-        let set = Arc::new(view(rollout)?);
+        let replica_set = Arc::new(view(rollout)?);
         let targets = {
             let cache = self.reconciler.cache.lock();
-            let mut targets = cache.selections.targets(&key.namespace, &set);
-            for (placement, selection) in set.placements.iter().zip(&mut targets.0) {
+            let mut targets = cache.selections.targets(&key.namespace, &replica_set);
+            for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
                 if let Some(change) = reselection.filter(|change| change.placement == placement.name) {
                     *selection = reselect(&cache, &key, selection, change);
                 }
             }
             targets
         };
-        let earlier_templates = self.earlier_templates(&key, &set).await?;
-        Ok(Footprint { earlier_templates, ..self.forecast(&key, set, targets).await })
+        let earlier_templates = self.earlier_templates(&key, &replica_set).await?;
+        Ok(Footprint { earlier_templates, ..self.forecast(&key, replica_set, targets).await })
     }
 }
 
 impl Rollouts {
-    /// Of the last good revision and those after it, until the set's own revision has replaced them all.
-    async fn earlier_templates(&self, key: &Key, set: &ReplicaSet) -> Result<Vec<Value>, Status> {
-        let history = &set.status.history;
+    /// The templates of the last good revision and of later ones, which clusters may run until the spec's revision has
+    /// replaced them all.
+    async fn earlier_templates(&self, key: &Key, replica_set: &ReplicaSet) -> Result<Vec<Value>, Status> {
+        let history = &replica_set.status.history;
         let last_good =
-            history.iter().rposition(|record| Some(&record.revision) == set.status.current_revision.as_ref());
+            history.iter().rposition(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref());
         let mut templates = Vec::new();
         for record in
-            history[last_good.unwrap_or(0)..].iter().filter(|record| *record.revision != *set.revision)
+            history[last_good.unwrap_or(0)..].iter().filter(|record| *record.revision != *replica_set.revision)
         {
-            let revision = self.reconciler.archive.load((key, &set.uid), record).await;
+            let revision = self.reconciler.archive.load((key, &replica_set.uid), record).await;
             let revision = revision.map_err(|error| {
                 Status::unavailable(format!("cannot read revision {}: {error}", record.number))
             })?;
@@ -78,19 +79,19 @@ impl Rollouts {
         changes: &[SelectionChange],
     ) -> Result<v1::ExplainRemovalsResponse, Status> {
         caller.admit(&Access::to::<Placement>("list", "")).await?;
-        let mut answer = v1::ExplainRemovalsResponse::default();
+        let mut response = v1::ExplainRemovalsResponse::default();
         for key in self.rollouts_losing_clusters(changes) {
-            let access = Access::to::<ManifestWorkReplicaSet>("get", &key.namespace);
-            if !caller.is_allowed(&access).await? && !caller.is_allowed(&access.named(&key.name)).await? {
+            let permission = Access::to::<ManifestWorkReplicaSet>("get", &key.namespace);
+            if !caller.is_allowed(&permission).await? && !caller.is_allowed(&permission.named(&key.name)).await? {
                 continue;
             }
-            if answer.removals.len() == MAX_REMOVALS {
-                answer.omitted_count += 1;
+            if response.removals.len() == MAX_REMOVALS {
+                response.omitted_count += 1;
                 continue;
             }
-            let Some(set) = self.reconciler.cache.lock().sets.get(&key).cloned() else { continue };
-            let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &set);
-            for (placement, selection) in set.placements.iter().zip(&mut targets.0) {
+            let Some(replica_set) = self.reconciler.cache.lock().sets.get(&key).cloned() else { continue };
+            let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &replica_set);
+            for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
                 let placement = Key::new(key.namespace.clone(), placement.name.as_str());
                 if let Some(change) = changes.iter().find(|change| placement_of(change) == placement) {
                     let stays = |cluster: &str| !change.removed.iter().any(|removed| removed == cluster);
@@ -98,13 +99,13 @@ impl Rollouts {
                         assumed(selection, stays, change.added.iter().map(|added| added.as_str().into()));
                 }
             }
-            let objects = Objects::of_template(&template_of(&set));
-            let footprint = self.forecast(&key, set, targets).await;
-            if !footprint.leaving.is_empty() {
-                answer.removals.push(footprint.removal(convert::name(&key), &objects));
+            let objects = Objects::of_template(&template_of(&replica_set));
+            let impact = self.forecast(&key, replica_set, targets).await;
+            if !impact.leaving.is_empty() {
+                response.removals.push(impact.removal(convert::name(&key), &objects));
             }
         }
-        Ok(answer)
+        Ok(response)
     }
 
     fn rollouts_losing_clusters(&self, changes: &[SelectionChange]) -> BTreeSet<Key> {
@@ -122,8 +123,8 @@ impl Rollouts {
         request: v1::ConfirmRemovalRequest,
     ) -> Result<v1::ConfirmRemovalResponse, Status> {
         let v1::ConfirmRemovalRequest { namespace, name, validate_only } = &request;
-        let confirm = |set: &ReplicaSet, spec: &mut Value| {
-            let Some(removal) = set.status.removal.as_ref().filter(|removal| !removal.blocked.is_empty())
+        let confirm = |replica_set: &ReplicaSet, spec: &mut Value| {
+            let Some(removal) = replica_set.status.removal.as_ref().filter(|removal| !removal.blocked.is_empty())
             else {
                 return Ok(None);
             };
@@ -135,16 +136,16 @@ impl Rollouts {
             }
             let confirmation = windrose_deploy::confirmation(removal.blocked.clone(), Timestamp::now());
             put(spec, "confirmRemoval", json!(confirmation));
-            Ok(Some((ClusterNames::from_iter(confirmation.clusters), template_of(set))))
+            Ok(Some((ClusterNames::from_iter(confirmation.clusters), template_of(replica_set))))
         };
         let mut removals = Vec::new();
         for edited in edit_all_parts(caller, namespace, name, *validate_only, confirm).await? {
             let Some((confirmed, template)) = edited.answer else { continue };
             let key = Key::new(namespace.as_str(), edited.name);
-            let mut footprint = footprint_now(&self.reconciler.cache.lock(), &key);
-            footprint.staying = &footprint.staying - &confirmed;
-            footprint.leaving = confirmed;
-            removals.push(footprint.removal(convert::name(&key), &Objects::of_template(&template)));
+            let mut impact = footprint_now(&self.reconciler.cache.lock(), &key);
+            impact.staying = &impact.staying - &confirmed;
+            impact.leaving = confirmed;
+            removals.push(impact.removal(convert::name(&key), &Objects::of_template(&template)));
         }
         if removals.is_empty() {
             return Err(Status::failed_precondition(format!("no removal of {name} is blocked")));
@@ -153,29 +154,29 @@ impl Rollouts {
     }
 
     /// Runs the controller's own decision on the `targets`. Where that would change no work, nothing leaves.
-    async fn forecast(&self, key: &Key, set: Arc<ReplicaSet>, targets: Targets) -> Footprint {
-        let mut footprint = footprint_now(&self.reconciler.cache.lock(), key);
+    async fn forecast(&self, key: &Key, replica_set: Arc<ReplicaSet>, targets: Targets) -> Footprint {
+        let mut impact = footprint_now(&self.reconciler.cache.lock(), key);
         let selected = targets.0.iter().flat_map(|selection| selection.members.keys());
         let selected: ClusterNames = selected.map(ToString::to_string).collect();
-        let leaving = &footprint.staying - &selected;
-        footprint.arriving = &selected - &footprint.staying;
+        let leaving = &impact.staying - &selected;
+        impact.arriving = &selected - &impact.staying;
         if leaving.is_empty() {
-            return footprint;
+            return impact;
         }
         let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
-        let serving = self.serve(key, &set, clusters).await.map_err(|refusal| refusal.message().to_owned());
-        let snapshot = self.reconciler.cache.lock().snapshot(key, set, targets, serving);
-        let Ok(pass) = Pass::new(&snapshot, Timestamp::now()) else { return footprint };
-        if let Some(block) = removals(&pass).block {
-            footprint.blocked = block.clusters.into_iter().collect();
-            footprint.needs_approval = block.gate.is_some();
-            footprint.block_message = block.message;
+        let desired = self.serve(key, &replica_set, clusters).await.map_err(|refusal| refusal.message().to_owned());
+        let snapshot = self.reconciler.cache.lock().snapshot(key, replica_set, targets, desired);
+        let Ok(planner) = Pass::new(&snapshot, Timestamp::now()) else { return impact };
+        if let Some(block) = removals(&planner).block {
+            impact.blocked = block.clusters.into_iter().collect();
+            impact.needs_approval = block.gate.is_some();
+            impact.block_message = block.message;
         }
-        Footprint { staying: &footprint.staying - &leaving, leaving, ..footprint }
+        Footprint { staying: &impact.staying - &leaving, leaving, ..impact }
     }
 }
 
-/// Every cluster that has a copy stays.
+/// The impact of changing nothing: every cluster that has a copy stays.
 pub(super) fn footprint_now(cache: &Cache, rollout: &Key) -> Footprint {
     let copies = cache.works.of_set(rollout).filter(|(_, work)| !work.terminating);
     let staying: ClusterNames = copies.map(|(work, _)| work.namespace.to_string()).collect();
@@ -188,15 +189,15 @@ pub(super) fn footprint_now(cache: &Cache, rollout: &Key) -> Footprint {
 }
 
 /// Null for a rollout that has no manifest.
-pub(super) fn template_of(set: &ReplicaSet) -> Value {
-    set.content.as_ref().and_then(|revision| revision.template.get().parse().ok()).unwrap_or_default()
+pub(super) fn template_of(replica_set: &ReplicaSet) -> Value {
+    replica_set.content.as_ref().and_then(|revision| revision.template.get().parse().ok()).unwrap_or_default()
 }
 
 fn reselect(cache: &Cache, rollout: &Key, selection: &Selection, change: &Reselection) -> Arc<Selection> {
     let keeps = |cluster: &str| {
         cache.facts(&rollout.namespace, cluster).is_some_and(|facts| change.keeps(&|key| facts.label(key)))
     };
-    // Decisions that are being rewritten may lack a cluster that has a copy.
+    // PlacementDecisions that are being rewritten may lack a cluster that has a copy.
     let copies =
         if selection.is_sound() { ClusterNames::new() } else { footprint_now(cache, rollout).staying };
     let mut added: Vec<Arc<str>> =
@@ -214,7 +215,7 @@ fn reselect(cache: &Cache, rollout: &Key, selection: &Selection, change: &Resele
     assumed(selection, keeps, added)
 }
 
-/// Groups have no bearing on removals.
+/// The selection after a change. Every cluster is put in one decision group, since groups do not affect removals.
 fn assumed(
     selection: &Selection,
     stays: impl Fn(&str) -> bool,

@@ -16,7 +16,7 @@ pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
     let diff = |name: &[&str; 4]| {
         let (action, fields) = match (before.get(name), after.get(name)) {
             (Some(old), Some(new)) => {
-                (DiffAction::Change, Some(fields(old, new)).filter(|it| !it.is_empty())?)
+                (DiffAction::Change, Some(fields(old, new)).filter(|diffs| !diffs.is_empty())?)
             }
             (Some(_), None) => (DiffAction::Remove, Vec::new()),
             (None, _) => (DiffAction::Add, Vec::new()),
@@ -33,20 +33,20 @@ pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
         Some(fields.map(|(name, value)| (name.clone(), value.clone())).collect::<Value>())
     };
     let settings =
-        settings(old).zip(settings(new)).map(|(old, new)| fields(&old, &new)).filter(|it| !it.is_empty());
+        settings(old).zip(settings(new)).map(|(old, new)| fields(&old, &new)).filter(|diffs| !diffs.is_empty());
     let settings =
         settings.map(|fields| ObjectDiff { object: None, action: DiffAction::Change.into(), fields });
     names.into_iter().filter_map(diff).chain(settings).collect()
 }
 
-/// By kind, group, namespace and name.
+/// The spec's manifests, by kind, group, namespace and name.
 fn manifests(spec: &Value) -> BTreeMap<[&str; 4], &Value> {
     fn name_of(manifest: &Value) -> [&str; 4] {
         let text = |path| manifest.pointer(path).and_then(Value::as_str).unwrap_or_default();
         let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
         [text("/kind"), group, text("/metadata/namespace"), text("/metadata/name")]
     }
-    spec["workload"]["manifests"].as_array().into_iter().flatten().map(|it| (name_of(it), it)).collect()
+    spec["workload"]["manifests"].as_array().into_iter().flatten().map(|manifest| (name_of(manifest), manifest)).collect()
 }
 
 /// Compares the real values, so that a changed secret shows as a change, and quotes the masked ones.
@@ -94,16 +94,16 @@ mod tests {
 
     fn lines(old: Value, new: Value) -> Vec<String> {
         let [old, new] = [old, new].map(|manifests| json!({"workload": {"manifests": manifests}}));
-        let describe = |it: ObjectDiff| {
-            let fields = it.fields.iter().map(|it| {
+        let describe = |diff: ObjectDiff| {
+            let fields = diff.fields.iter().map(|field| {
                 format!(
                     " {} {}>{}",
-                    it.path,
-                    it.before.as_deref().unwrap_or(""),
-                    it.after.as_deref().unwrap_or("")
+                    field.path,
+                    field.before.as_deref().unwrap_or(""),
+                    field.after.as_deref().unwrap_or("")
                 )
             });
-            format!("{:?} {}{}", it.action(), it.object.as_ref().unwrap().name, fields.collect::<String>())
+            format!("{:?} {}{}", diff.action(), diff.object.as_ref().unwrap().name, fields.collect::<String>())
         };
         objects(&old, &new).into_iter().map(describe).collect()
     }

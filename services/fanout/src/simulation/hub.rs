@@ -14,18 +14,19 @@ use windrose_rollout::Group;
 
 use crate::clusters::ClusterStates;
 use crate::decide::{Action, Decision, Write, decide};
-use crate::ledger::Ledger;
-use crate::render::{Delivery, relabel};
-use crate::serving::Serving;
+use crate::state::Ledger;
+use crate::payload::{Delivery, relabel};
+use crate::rendered::Serving;
 use crate::snapshot::Snapshot;
 
-/// The first is a group by itself.
+/// The first cluster is a decision group by itself.
 pub(super) const CLUSTERS: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
 
 pub(super) fn group_of(cluster: &str) -> i32 {
-    CLUSTERS.iter().position(|it| *it == cluster).unwrap().div_ceil(2).try_into().unwrap()
+    CLUSTERS.iter().position(|name| *name == cluster).unwrap().div_ceil(2).try_into().unwrap()
 }
 
+/// A fake API server that keeps every past version, so that a replica can read a stale one.
 pub(super) struct Hub {
     pub now: Timestamp,
     /// The value of each cluster's label `tier`.
@@ -77,39 +78,39 @@ impl Hub {
         self.clusters.update(&cluster.into(), Some(&facts));
     }
 
-    /// The newest position in the histories of the set, the works and the selection.
+    /// The newest position in the histories of the replica set, the works and the selection.
     pub(super) fn latest(&self) -> [usize; 3] {
         [self.set_history.len() - 1, self.work_history.len() - 1, self.selection_history.len() - 1]
     }
 
-    pub(super) fn snapshot(&self, [set, works, selection]: [usize; 3]) -> Snapshot {
+    pub(super) fn snapshot(&self, [replica_set, works, selection]: [usize; 3]) -> Snapshot {
         let key = Key::new("shop", "web");
-        let set = self.set_history[set].clone();
+        let replica_set = self.set_history[replica_set].clone();
         let members = &self.selection_history[selection].members;
-        let serve = |revision: &str| {
-            // The set's past stands in for the archive.
-            let source = self.set_history.iter().rfind(|set| *set.revision == *revision).unwrap();
+        let render = |revision: &str| {
+            // The replica set's past versions stand in for the archive.
+            let source = self.set_history.iter().rfind(|replica_set| *replica_set.revision == *revision).unwrap();
             let source = (source.revision.clone(), source.content.clone().unwrap());
             let facts = |(&name, tier): (&&str, &u32)| {
                 (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
             };
-            let is_tailored =
+            let needs_facts =
                 |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
-            let clusters = self.tiers.iter().filter(is_tailored).map(facts).collect();
+            let clusters = self.tiers.iter().filter(needs_facts).map(facts).collect();
             Serving::new(&key, source, &clusters, None).map(Arc::new)
         };
-        let served = set.aborted_to().unwrap_or(&set.revision);
-        let last_good = set.status.current_revision.as_deref().filter(|good| *good != served);
+        let desired = replica_set.aborted_to().unwrap_or(&replica_set.revision);
+        let last_good = replica_set.status.current_revision.as_deref().filter(|good| *good != desired);
         Snapshot {
-            serving: serve(served),
-            last_good: last_good.and_then(|good| serve(good).ok()),
+            serving: render(desired),
+            last_good: last_good.and_then(|good| render(good).ok()),
             clusters: self.clusters.clone(),
-            archived: set.intent().new_record(&set.status, String::new(), self.now),
+            archived: replica_set.intent().new_record(&replica_set.status, String::new(), self.now),
             prerequisites: Vec::new(),
             cycle: None,
             delivery: windrose_api::work::DeliveryMode::ManifestWorks,
             key,
-            set,
+            set: replica_set,
             targets: Targets(vec![self.selection_history[selection].clone()]),
             works: self.work_history[works].clone().into_iter().collect(),
         }
@@ -182,14 +183,14 @@ impl Hub {
         blocked
     }
 
-    /// The set comes back from a backup, with a new uid and no status.
+    /// The replica set comes back from a backup, with a new uid and no status.
     pub(super) fn restore(&mut self) {
         self.set["metadata"]["uid"] = format!("restored-{}", self.resource_version).into();
         self.set["status"] = json!({});
         self.store_set();
     }
 
-    /// As the reconciler does, it gives up a decision about removals whose selection is stale.
+    /// Like the reconciler, this drops a decision about removals whose selection is stale.
     pub(super) fn decide(&self, snapshot: &Snapshot) -> Option<Decision> {
         let is_live = self.selection_history.last() == snapshot.targets.0.first();
         Some(decide(snapshot, &Ledger::default(), |_| true, self.now))
@@ -205,7 +206,7 @@ impl Hub {
         decision.actions.iter().map(|action| &*action.work.namespace).collect()
     }
 
-    /// Compare-and-swap.
+    /// Writes the status by compare-and-swap. Returns false on a conflict.
     pub(super) fn record(&mut self, seen: &ReplicaSet, status: &ReplicaSetStatus) -> bool {
         let is_latest = self.set["metadata"]["resourceVersion"] == seen.resource_version;
         if is_latest && *status != seen.status {
@@ -216,7 +217,7 @@ impl Hub {
     }
 
     pub(super) fn write(&mut self, snapshot: &Snapshot, Action { work: key, change }: &Action) {
-        let delivery = |placement, &started| {
+        let desired = |placement, &started| {
             Delivery::new(
                 snapshot,
                 snapshot.serving_of(change).unwrap(),
@@ -228,7 +229,7 @@ impl Hub {
         };
         let work = match (change, self.works.get(key).cloned()) {
             (Write::Create { placement, started, .. }, None) => {
-                let mut work = json!(delivery(placement, started).new_work(&key.name));
+                let mut work = json!(desired(placement, started).new_work(&key.name));
                 let added = json!({"uid": self.resource_version.to_string(), "generation": 1,
                                    "creationTimestamp": self.now});
                 json_patch::merge(&mut work["metadata"], &added);
@@ -236,7 +237,7 @@ impl Hub {
             }
             (Write::Update { placement, started, old }, Some(before)) => {
                 let patch: json_patch::Patch =
-                    serde_json::from_value(json!(delivery(placement, started).update(old))).unwrap();
+                    serde_json::from_value(json!(desired(placement, started).update(old))).unwrap();
                 let mut work = before.clone();
                 let Ok(()) = json_patch::patch(&mut work, &patch) else { return };
                 work["metadata"]["generation"] =

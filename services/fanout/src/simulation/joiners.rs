@@ -54,9 +54,9 @@ fn a_revision_becomes_good_without_an_offline_cluster_which_then_catches_up() {
     hub.connect("b", Connectivity::Offline);
     hub.change_template();
     settle(&mut hub, |_| true);
-    let set = hub.set();
-    assert_eq!(set.status.current_revision.as_deref(), Some(&*set.revision));
-    let condition = set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap();
+    let replica_set = hub.set();
+    assert_eq!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision));
+    let condition = replica_set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap();
     assert!(condition.is_true() && condition.message.ends_with("; b is offline"), "{condition:?}");
 
     hub.connect("b", Connectivity::default());
@@ -70,7 +70,7 @@ fn a_revision_does_not_become_good_while_every_cluster_is_offline() {
     hub.change_template();
     hub.reconcile();
     hub.reconcile();
-    let set = hub.set();
-    assert_ne!(set.status.current_revision.as_deref(), Some(&*set.revision));
-    assert!(!set.status.conditions.is_true(PLACEMENT_ROLLED_OUT));
+    let replica_set = hub.set();
+    assert_ne!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision));
+    assert!(!replica_set.status.conditions.is_true(PLACEMENT_ROLLED_OUT));
 }

@@ -1,4 +1,4 @@
-//! The same hub and replicas with a workload that moves between clusters: failover, a dependency and a split.
+//! Simulates a workload that moves between clusters: failover, a dependency and a replica split.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ struct Run {
     selected: Vec<&'static str>,
     /// The clusters that have not been selected yet.
     spare: Vec<&'static str>,
-    /// Where the dependency runs.
+    /// The clusters on which the dependency has succeeded.
     prepared: HashSet<Arc<str>>,
     /// The clusters that have reported healthy.
     proven: BTreeSet<&'static str>,
@@ -128,7 +128,7 @@ impl Run {
     /// Left alone, the selected clusters and no others run the workload.
     fn settle(&mut self) {
         self.prepared.extend(CLUSTERS.map(Arc::from));
-        (0..CLUSTERS.len() * 2).for_each(|it| self.send(it % 2));
+        (0..CLUSTERS.len() * 2).for_each(|index| self.send(index % 2));
         for round in 0..6 {
             if round == 3 && self.has_stale_works {
                 self.hub.confirm_removal();

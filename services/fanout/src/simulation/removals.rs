@@ -1,5 +1,5 @@
-//! The same hub and replicas with default settings, and users who make mistakes: selections that empty, shrink
-//! or move, outages, pauses, restores, and now and then a confirmation.
+//! Simulates default settings, and users who make mistakes: selections that empty, shrink or move, outages, pauses,
+//! restores, and now and then a confirmation.
 
 use std::collections::BTreeSet;
 
@@ -50,7 +50,7 @@ impl Run {
             11 => self.hub.edit(&json!({"paused": self.random.u8(0..4) == 0})),
             12 => self.hub.change_template(),
             13 => {
-                // No write is on its way for this long.
+                // No write stays in flight for this long.
                 self.flush();
                 self.hub.now += SignedDuration::from_mins(11);
                 self.restart();

@@ -1,4 +1,4 @@
-//! The same hub and replicas with gates, aborts, pauses and per-cluster values, and users who interfere.
+//! Simulates rollout gates, aborts, pauses and per-cluster values, with users who change the spec at random.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use windrose_rollout::Progress;
 use super::Replica;
 use super::hub::{CLUSTERS, Hub};
 use crate::decide::{Write, decide};
-use crate::ledger::Ledger;
+use crate::state::Ledger;
 
 const CANARY: &str = CLUSTERS[0];
 const SLOTS: usize = 2;
@@ -47,7 +47,7 @@ impl Run {
     }
 
     fn interfere(&mut self) {
-        let set = self.hub.set();
+        let replica_set = self.hub.set();
         let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..12) {
             0..2 => {
@@ -55,9 +55,9 @@ impl Run {
                 self.broken.extend(self.random.bool().then(|| self.hub.version()));
             }
             2..5 => self.approve(),
-            5 => self.hub.edit(&json!({"paused": !set.paused})),
-            6 => self.hub.edit(&json!({"abortRevision": set.revision})),
-            7 => self.hub.edit(&json!({"retry": set.generation, "abortRevision": null})),
+            5 => self.hub.edit(&json!({"paused": !replica_set.paused})),
+            6 => self.hub.edit(&json!({"abortRevision": replica_set.revision})),
+            7 => self.hub.edit(&json!({"retry": replica_set.generation, "abortRevision": null})),
             8 if cluster != CANARY => self.hub.toggle(cluster),
             9 => self.hub.tiers.extend([(cluster, self.random.u32(..))]),
             _ => {
@@ -90,7 +90,7 @@ impl Run {
     }
 
     fn report(&mut self, cluster: &'static str) {
-        let is_healthy = self.hub.version_on(cluster).is_some_and(|it| !self.broken.contains(&it));
+        let is_healthy = self.hub.version_on(cluster).is_some_and(|version| !self.broken.contains(&version));
         self.hub.report(cluster, is_healthy);
     }
 
@@ -105,20 +105,20 @@ impl Run {
         if after.current_revision != before.current_revision {
             assert!(!self.broken.contains(&self.hub.version()), "a broken revision counts as good");
         }
-        let is_kept = |good: &String| after.history.iter().any(|it| it.revision == *good);
+        let is_kept = |good: &String| after.history.iter().any(|record| record.revision == *good);
         assert!(after.current_revision.iter().all(is_kept) && after.history.len() <= 2, "{after:?}");
         if snapshot.set.paused {
-            let had_turn = |turn: &StartedCluster| {
-                before.rollout.iter().flat_map(|step| &step.in_flight).any(|it| it.cluster == turn.cluster)
+            let had_slot = |started: &StartedCluster| {
+                before.rollout.iter().flat_map(|step| &step.in_flight).any(|earlier| earlier.cluster == started.cluster)
             };
             assert!(
-                after.rollout.iter().flat_map(|it| &it.in_flight).all(had_turn),
+                after.rollout.iter().flat_map(|step| &step.in_flight).all(had_slot),
                 "a start during a pause"
             );
-            assert!(decision.actions.iter().all(|it| !matches!(it.change, Write::Delete { .. })));
+            assert!(decision.actions.iter().all(|action| !matches!(action.change, Write::Delete { .. })));
         }
         self.replicas[replica].unsent =
-            decision.actions.into_iter().map(|it| (snapshot.clone(), it)).collect();
+            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
     }
 
     fn send(&mut self, replica: usize) {
@@ -130,14 +130,14 @@ impl Run {
         let Some(version) = self.hub.version_on(cluster).filter(|_| cluster != CANARY) else { return };
         assert!(!self.broken.contains(&version), "the broken version {version} has reached {cluster}");
         // A revision is good without approval if the canary was the only cluster.
-        let is_return = snapshot.set.aborted_to().is_some()
+        let is_rollback = snapshot.set.aborted_to().is_some()
             || matches!(action.change, Write::Delete { .. } | Write::Create { is_last_good: true, .. });
-        assert!(is_return || self.approved.contains(&version), "{cluster} has {version} without approval");
+        assert!(is_rollback || self.approved.contains(&version), "{cluster} has {version} without approval");
     }
 
     /// Left alone, the fleet ends at the spec's revision or, if that is aborted, at the last good one.
     fn settle(&mut self) {
-        (0..CLUSTERS.len() * 2).for_each(|it| self.send(it % 2));
+        (0..CLUSTERS.len() * 2).for_each(|index| self.send(index % 2));
         for _ in 0..CLUSTERS.len() * 3 {
             self.replicas[0].seen = self.hub.latest();
             self.reconcile(0);
@@ -146,15 +146,15 @@ impl Run {
             self.hub.now += SignedDuration::from_secs(3);
         }
         let snapshot = self.hub.snapshot(self.hub.latest());
-        let set = &snapshot.set;
+        let replica_set = &snapshot.set;
         let reason = &snapshot.set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason;
-        let is_aborted = self.broken.contains(&self.hub.version()) || set.intent().is_aborted(&set.status);
-        assert_eq!(reason, if is_aborted { "Aborted" } else { "Complete" }, "{:?}", set.status);
+        let is_aborted = self.broken.contains(&self.hub.version()) || replica_set.intent().is_aborted(&replica_set.status);
+        assert_eq!(reason, if is_aborted { "Aborted" } else { "Complete" }, "{:?}", replica_set.status);
         assert!(
             snapshot.works.iter().map(|(key, _)| &key.namespace).eq(snapshot.targets.0[0].members.keys())
         );
         for (key, work) in &snapshot.works {
-            assert_eq!(Some(&*work.revision), set.status.current_revision.as_deref(), "on {key}");
+            assert_eq!(Some(&*work.revision), replica_set.status.current_revision.as_deref(), "on {key}");
             assert_eq!(
                 self.hub.manifest_on(&key.namespace).unwrap()["tier"],
                 self.hub.tiers[&*key.namespace].to_string()
@@ -162,7 +162,7 @@ impl Run {
         }
     }
 
-    /// Every cluster's value changes at once, and lagging replicas still keep to the pace.
+    /// Every cluster's value changes at once, and lagging replicas still keep to the strategy.
     fn change_all_values(&mut self) {
         self.replicas = [(); 2].map(|()| Replica { seen: self.hub.latest(), unsent: Vec::new() });
         self.hub.tiers.values_mut().for_each(|tier| *tier = tier.wrapping_add(1));

@@ -10,7 +10,7 @@ use windrose_controller::{Guard, Key, Objects, Outcome};
 use super::{FINALIZER, HOSTED_FINALIZER, Pass};
 use crate::crds::{self, Crds};
 use crate::leftovers;
-use crate::record::{Halt, Stage, Step};
+use crate::installation::{Halt, Stage, Step};
 
 const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
 const MANAGED: Stage = Stage("remove-managed", "CleanupFailed");
@@ -44,13 +44,13 @@ impl Pass<'_> {
 
     /// Returns whether the managed cluster answers.
     async fn reach_or_give_up(&mut self) -> Step<bool> {
-        let since = self.record.annotation(EVICTION_ANNOTATION).and_then(|it| it.parse::<Timestamp>().ok());
+        let since = self.record.annotation(EVICTION_ANNOTATION).and_then(|time| time.parse::<Timestamp>().ok());
         let now = Timestamp::now();
         let connected = self.connect().await;
         let next = connected.is_err().then(|| since.unwrap_or(now));
         if next != since {
             self.record
-                .patch(json!({"annotations": {EVICTION_ANNOTATION: next.map(|it| format!("{it:.0}"))}}))
+                .patch(json!({"annotations": {EVICTION_ANNOTATION: next.map(|time| format!("{time:.0}"))}}))
                 .await?;
         }
         match connected {
@@ -73,14 +73,14 @@ impl Pass<'_> {
 
 /// With no agent left to finalize them, this agent's records could never be deleted.
 async fn release_records(cluster: &Client, agent_id: &str) -> Step {
-    let records = Objects::of::<AppliedManifestWork>(cluster);
-    let all = records.list::<AppliedManifestWork>("", "").await.context("listing the agent's records")?;
-    for record in all.iter().filter(|it| it.spec.agent_id == agent_id) {
-        let rest: Vec<_> = record.finalizers().iter().filter(|it| *it != APPLIED_WORK_FINALIZER).collect();
+    let applied_works = Objects::of::<AppliedManifestWork>(cluster);
+    let all = applied_works.list::<AppliedManifestWork>("", "").await.context("listing the agent's records")?;
+    for record in all.iter().filter(|applied_work| applied_work.spec.agent_id == agent_id) {
+        let rest: Vec<_> = record.finalizers().iter().filter(|finalizer| *finalizer != APPLIED_WORK_FINALIZER).collect();
         if rest.len() < record.finalizers().len() {
             let key = Key::of(&record.metadata);
             let patch = json!({"metadata": {"finalizers": rest}});
-            let outcome = records.merge(&key, Guard::of(&record.metadata), patch).await;
+            let outcome = applied_works.merge(&key, Guard::of(&record.metadata), patch).await;
             if outcome.with_context(|| format!("releasing the record {key}"))? == Outcome::Stale {
                 return Err(Halt::Raced);
             }

@@ -27,7 +27,7 @@ type Finding = (&'static str, String);
 
 impl Pass<'_> {
     pub(super) async fn check_connection(&mut self, credentials: Option<&Secret>) -> Result<()> {
-        let Err((hub, hub_message)) = self.check_credentials(credentials).await else {
+        let Err((hub_reason, hub_message)) = self.check_credentials(credentials).await else {
             let message = match self.agent.uses_broker() {
                 true => "The agent holds a certificate for the hub's broker",
                 false => "The hub accepts the agent",
@@ -35,84 +35,84 @@ impl Pass<'_> {
             self.record.say(HUB_CONNECTION_DEGRADED, false, "HubConnectionFunctional", message);
             return Ok(());
         };
-        let mut finding = ("BootstrapSecretMissing", String::new());
+        let mut bootstrap_state = ("BootstrapSecretMissing", String::new());
         for name in self.agent.bootstrap_secrets() {
             let secret = read::<Secret>(&self.operator.client, self.agent.namespace(), name).await?;
             match self.check_bootstrap(name, secret.as_ref()).await {
-                Err(fault) => finding = fault,
+                Err(problem) => bootstrap_state = problem,
                 Ok(()) => {
-                    finding = ("BootstrapSecretFunctional", format!("The Secret {name} may ask to join"));
+                    bootstrap_state = ("BootstrapSecretFunctional", format!("The Secret {name} may ask to join"));
                     break;
                 }
             }
         }
-        let reason = format!("{},{hub}", finding.0);
-        let message = format!("{}. {hub_message}", finding.1);
+        let reason = format!("{},{hub_reason}", bootstrap_state.0);
+        let message = format!("{}. {hub_message}", bootstrap_state.1);
         self.record.say(HUB_CONNECTION_DEGRADED, true, &reason, message);
         Ok(())
     }
 
     async fn check_bootstrap(&self, name: &str, secret: Option<&Secret>) -> Result<(), Finding> {
-        let about = format!("The Secret {}/{name}", self.agent.namespace());
-        let secret = secret.ok_or_else(|| ("BootstrapSecretMissing", format!("{about} is missing")))?;
+        let subject = format!("The Secret {}/{name}", self.agent.namespace());
+        let secret = secret.ok_or_else(|| ("BootstrapSecretMissing", format!("{subject} is missing")))?;
         if self.agent.uses_broker() {
             let key = self.agent.connection_entry();
-            let lacks = || ("BootstrapSecretError", format!("{about} has no entry {key}"));
-            return entry(secret, key).map(drop).ok_or_else(lacks);
+            let missing_key = || ("BootstrapSecretError", format!("{subject} has no entry {key}"));
+            return entry(secret, key).map(drop).ok_or_else(missing_key);
         }
-        let needs = [
+        let required = [
             need("create", "certificates.k8s.io", "certificatesigningrequests"),
             need("create", CLUSTER, "managedclusters"),
         ];
-        self.review(&about, secret, &needs, ["BootstrapSecretError", "BootstrapSecretUnauthorized"]).await
+        self.review(&subject, secret, &required, ["BootstrapSecretError", "BootstrapSecretUnauthorized"]).await
     }
 
     async fn check_credentials(&self, secret: Option<&Secret>) -> Result<(), Finding> {
-        let about = format!("The Secret {}/{HUB_SECRET}", self.agent.namespace());
-        let secret = secret.ok_or_else(|| ("HubKubeConfigSecretMissing", format!("{about} is missing")))?;
+        let subject = format!("The Secret {}/{HUB_SECRET}", self.agent.namespace());
+        let secret = secret.ok_or_else(|| ("HubKubeConfigSecretMissing", format!("{subject} is missing")))?;
         let key = self.agent.connection_entry();
         entry(secret, key).ok_or_else(|| {
-            ("HubKubeConfigMissing", format!("{about} has no {key} until the hub accepts the cluster"))
+            ("HubKubeConfigMissing", format!("{subject} has no {key} until the hub accepts the cluster"))
         })?;
         let cluster = self
             .cluster_name(secret)
-            .ok_or_else(|| ("ClusterNameMissing", format!("{about} names no cluster")))?;
+            .ok_or_else(|| ("ClusterNameMissing", format!("{subject} names no cluster")))?;
         // The API server does not know the broker's certificates, and may be out of this cluster's reach.
         if self.agent.uses_broker() {
-            return match entry(secret, "tls.crt").is_some_and(|it| is_unexpired(it, Timestamp::now())) {
+            return match entry(secret, "tls.crt").is_some_and(|certificate| is_unexpired(certificate, Timestamp::now())) {
                 true => Ok(()),
-                false => Err(("HubKubeConfigUnauthorized", format!("{about} holds no valid certificate"))),
+                false => Err(("HubKubeConfigUnauthorized", format!("{subject} holds no valid certificate"))),
             };
         }
         let works = need("watch", "work.open-cluster-management.io", "manifestworks");
-        let needs = [
+        let required = [
             ResourceAttributes { name: Some(cluster.clone()), ..need("get", CLUSTER, "managedclusters") },
             ResourceAttributes { namespace: Some(cluster), ..works },
         ];
-        self.review(&about, secret, &needs, ["HubKubeConfigError", "HubKubeConfigUnauthorized"]).await
+        self.review(&subject, secret, &required, ["HubKubeConfigError", "HubKubeConfigUnauthorized"]).await
     }
 
     async fn review(
         &self,
-        about: &str,
+        subject: &str,
         secret: &Secret,
-        needs: &[ResourceAttributes],
-        [failed, refused]: [&'static str; 2],
+        required: &[ResourceAttributes],
+        [error_reason, denied_reason]: [&'static str; 2],
     ) -> Result<(), Finding> {
-        let asking = tokio::time::timeout(
+        let review_result = tokio::time::timeout(
             DEADLINE,
-            refusal(secret, self.spec.hub_api_server_host_alias.as_ref(), needs),
+            refusal(secret, self.spec.hub_api_server_host_alias.as_ref(), required),
         );
-        match asking.await.context("the hub does not answer").flatten() {
+        match review_result.await.context("the hub does not answer").flatten() {
             Ok(None) => Ok(()),
-            Ok(Some(refusal)) => Err((refused, format!("{about} {refusal}"))),
-            Err(error) => Err((failed, format!("{about} cannot be used: {error:#}"))),
+            Ok(Some(refusal)) => Err((denied_reason, format!("{subject} {refusal}"))),
+            Err(error) => Err((error_reason, format!("{subject} cannot be used: {error:#}"))),
         }
     }
 }
 
 fn need(verb: &str, group: &str, resource: &str) -> ResourceAttributes {
-    let [verb, group, resource] = [verb, group, resource].map(|it| Some(it.to_owned()));
+    let [verb, group, resource] = [verb, group, resource].map(|text| Some(text.to_owned()));
     ResourceAttributes { verb, group, resource, ..ResourceAttributes::default() }
 }
 
@@ -120,13 +120,13 @@ fn need(verb: &str, group: &str, resource: &str) -> ResourceAttributes {
 async fn refusal(
     secret: &Secret,
     alias: Option<&HostAlias>,
-    needs: &[ResourceAttributes],
+    required: &[ResourceAttributes],
 ) -> Result<Option<String>> {
     let config = resolved(config_in(secret).await?, alias)?;
     let reviews = Api::<SelfSubjectAccessReview>::all(connect_with(config, None)?);
-    for need in needs {
+    for attributes in required {
         let spec = SelfSubjectAccessReviewSpec {
-            resource_attributes: Some(need.clone()),
+            resource_attributes: Some(attributes.clone()),
             non_resource_attributes: None,
         };
         let review = match reviews
@@ -140,8 +140,8 @@ async fn refusal(
             }
             review => review.map_err(plain)?,
         };
-        if !review.status.is_some_and(|it| it.allowed) {
-            let [verb, resource] = [&need.verb, &need.resource].map(|it| it.as_deref().unwrap_or_default());
+        if !review.status.is_some_and(|status| status.allowed) {
+            let [verb, resource] = [&attributes.verb, &attributes.resource].map(|field| field.as_deref().unwrap_or_default());
             return Ok(Some(format!("may not {verb} {resource} on the hub")));
         }
     }
@@ -151,7 +151,7 @@ async fn refusal(
 /// The alias is in the hosts file of the agent's pods, and not in the operator's.
 fn resolved(mut config: Config, alias: Option<&HostAlias>) -> Result<Config> {
     if let Some(HostAlias { hostname, ip }) =
-        alias.filter(|it| config.cluster_url.host() == Some(&it.hostname))
+        alias.filter(|alias| config.cluster_url.host() == Some(&alias.hostname))
     {
         let host = if ip.contains(':') { format!("[{ip}]") } else { ip.clone() };
         config.cluster_url = config

@@ -25,11 +25,11 @@ fn for_three_years_every_certificate_is_valid_and_trusted_by_the_bundle_before()
             trusted.as_bytes().starts_with(&current.certificate) && trusted.matches("BEGIN").count() <= 2
         );
         let served = serving(leaf, &hosts(), &current, &trusted, now).unwrap();
-        let summary = Summary::of_pair(&served).unwrap();
-        assert!(summary.not_before <= now && now < summary.not_after);
+        let info = Summary::of_pair(&served).unwrap();
+        assert!(info.not_before <= now && now < info.not_after);
         let known = pem::parse_many(&earlier).unwrap();
         assert!(
-            step == 0 || known.iter().any(|it| Summary::of(it.contents()).unwrap().subject == summary.issuer)
+            step == 0 || known.iter().any(|block| Summary::of(block.contents()).unwrap().subject == info.issuer)
         );
         signers.insert(current.key.clone());
         leaves.insert(served.key.clone());
@@ -75,7 +75,7 @@ fn a_certificate_is_replaced_only_for_a_reason() {
 fn a_signer_lasts_a_year_and_a_certificate_a_month() {
     let ca = signer(None, day(0)).unwrap();
     let leaf = serving(None, &hosts(), &ca, "", day(0)).unwrap();
-    let [ca, leaf] = [ca, leaf].map(|it| Summary::of_pair(&it).unwrap());
+    let [ca, leaf] = [ca, leaf].map(|pair| Summary::of_pair(&pair).unwrap());
     assert_eq!([ca.not_after, leaf.not_after], [day(365), day(30)]);
     assert!(String::from_utf8_lossy(&ca.subject.0).contains("cluster-manager-webhook@1800000000"));
 }

@@ -13,7 +13,7 @@ use windrose_takeover::INSTALLED;
 
 use super::Pass;
 use crate::health::Replicas;
-use crate::record::{Halt, Step};
+use crate::installation::{Halt, Step};
 use crate::untyped::kind;
 
 const PROBE: &str = "windrose-admission-probe";
@@ -21,17 +21,17 @@ const PROBE: &str = "windrose-admission-probe";
 impl Pass<'_> {
     pub(super) async fn enforce_admission(&mut self, ca: &str) -> Step {
         let webhook = Part::WEBHOOK.name();
-        let is_up = Replicas::on(&self.sites.home, &webhook).is_some_and(|it| it.available > 0);
-        let site = self.sites.served();
-        let mut changed = site.apply(self.hub.policies()).await?;
+        let is_up = Replicas::on(&self.sites.home, &webhook).is_some_and(|replicas| replicas.available > 0);
+        let target = self.sites.served();
+        let mut changed = target.apply(self.hub.policies()).await?;
         // They fail closed, so they come after the webhook. Once there, they must follow the bundle.
-        if !is_up && site.all::<ValidatingWebhookConfiguration>().next().is_none() {
+        if !is_up && target.all::<ValidatingWebhookConfiguration>().next().is_none() {
             return Err(Halt::Waits(format!("a pod of the Deployment {webhook} to be available")));
         }
-        changed |= site.apply(self.hub.webhooks(ca)).await?;
+        changed |= target.apply(self.hub.webhooks(ca)).await?;
         let applied = self.record.status.conditions.current(APPLIED, self.record.generation());
-        if changed || applied.is_none_or(|it| it.message != INSTALLED) {
-            probe(&site.client, self.hub.namespace).await.map_err(Halt::Waits)?;
+        if changed || applied.is_none_or(|condition| condition.message != INSTALLED) {
+            probe(&target.client, self.hub.namespace).await.map_err(Halt::Waits)?;
         }
         Ok(())
     }
@@ -40,9 +40,9 @@ impl Pass<'_> {
 /// The error says what is still lacking.
 async fn probe(hub: &Client, namespace: &str) -> Result<(), String> {
     let tainted = json!({"taints": [{"key": PROBE, "effect": "NoSelect"}]});
-    let completed = dry_run::<ManagedCluster>(hub, json!({"generateName": PROBE}), tainted).await;
-    let completed = completed.map_err(|why| format!("the API server to reach the webhook: {why}"))?;
-    if completed["spec"]["taints"][0]["timeAdded"].is_null() {
+    let defaulted = dry_run::<ManagedCluster>(hub, json!({"generateName": PROBE}), tainted).await;
+    let defaulted = defaulted.map_err(|why| format!("the API server to reach the webhook: {why}"))?;
+    if defaulted["spec"]["taints"][0]["timeAdded"].is_null() {
         return Err("the API server to ask the mutating webhook".to_owned());
     }
     let misnamed = dry_run::<ManagedCluster>(hub, json!({"name": "not.valid"}), json!({})).await;
@@ -55,11 +55,11 @@ async fn probe(hub: &Client, namespace: &str) -> Result<(), String> {
     expect_refusal(invalid, "windrose.dev\" denied", "ask the validating webhook")
 }
 
-fn expect_refusal(outcome: Result<Value, String>, sign: &str, deed: &str) -> Result<(), String> {
+fn expect_refusal(outcome: Result<Value, String>, expected_text: &str, action: &str) -> Result<(), String> {
     match outcome {
-        Err(refusal) if refusal.contains(sign) => Ok(()),
-        Err(other) => Err(format!("the API server to {deed}: {other}")),
-        Ok(_) => Err(format!("the API server to {deed}")),
+        Err(refusal) if refusal.contains(expected_text) => Ok(()),
+        Err(other) => Err(format!("the API server to {action}: {other}")),
+        Ok(_) => Err(format!("the API server to {action}")),
     }
 }
 
@@ -75,5 +75,5 @@ async fn dry_run<K: Resource<DynamicType = ()>>(
         None => Api::all_with(hub.clone(), &kind::<K>()),
     };
     let created = api.create(&PostParams { dry_run: true, field_manager: None }, &object).await;
-    created.map(|it: DynamicObject| it.data).map_err(|error| format!("{:#}", plain(error)))
+    created.map(|created: DynamicObject| created.data).map_err(|error| format!("{:#}", plain(error)))
 }

@@ -14,7 +14,7 @@ use windrose_install::operator::Side;
 use super::{FINALIZER, Pass};
 use crate::crds::{self, Crds};
 use crate::owner::{HOME_LABEL, owner_label};
-use crate::record::{Halt, Stage, Step};
+use crate::installation::{Halt, Stage, Step};
 use crate::untyped::{self};
 use crate::{leftovers, namespaces};
 
@@ -31,11 +31,11 @@ impl Pass<'_> {
         // The first of a hub's objects to come and the last to go are those beside the operator.
         if !self.sites.home.is_empty() || !self.hub.is_hosted() {
             self.connect().await?;
-            let had_the_hub = self.remove_resources().await?;
+            let owns_hub = self.remove_resources().await?;
 
             self.record.stage = RUNTIME;
             self.sites.served().remove(|id| id.group == "admissionregistration.k8s.io").await?;
-            if had_the_hub {
+            if owns_hub {
                 self.sites.home.stop(self.hub.namespace).await?;
                 // From here on, no agent can ask to join again.
                 self.sites.served().remove(|id| id.resource == "clusterrolebindings").await?;
@@ -60,24 +60,24 @@ impl Pass<'_> {
 
     fn keeps_crds(&self) -> bool {
         self.operator.options.skip_remove_crds
-            || self.record.annotation(SKIP_REMOVE_CRDS_ANNOTATION).is_some_and(|it| it != "false")
+            || self.record.annotation(SKIP_REMOVE_CRDS_ANNOTATION).is_some_and(|value| value != "false")
     }
 
     /// Touches only the CRDs that carry this ClusterManager's label. Returns whether the hub is its own.
     async fn remove_resources(&mut self) -> Step<bool> {
         let keeps_crds = self.keeps_crds();
-        let site = self.sites.served();
-        let is_own = site.all::<ClusterRole>().next().is_some();
+        let target = self.sites.served();
+        let is_own = target.all::<ClusterRole>().next().is_some();
         let mut definitions = windrose_api::crds::hub();
-        let mut crds = Crds::read(&site.client, &definitions).await?;
-        crds.live.retain(|_, crd| site.owner.owns(crd));
+        let mut crds = Crds::read(&target.client, &definitions).await?;
+        crds.live.retain(|_, crd| target.owner.owns(crd));
 
         if keeps_crds {
             // What stays must not depend on a webhook that does not.
             definitions
-                .retain(|it| it.metadata.name.as_ref().is_some_and(|name| crds.live.contains_key(name)));
-            let labels = site.owner.labels.clone();
-            crds.install(site, &definitions, &labels).await?;
+                .retain(|crd| crd.metadata.name.as_ref().is_some_and(|name| crds.live.contains_key(name)));
+            let labels = target.owner.labels.clone();
+            crds.install(target, &definitions, &labels).await?;
             crds.disown(&[owner_label(Side::Hub), HOME_LABEL]).await?;
             return Ok(is_own);
         }
@@ -85,12 +85,12 @@ impl Pass<'_> {
         if self.record.annotation(REMOVE_WORKLOADS_ANNOTATION) != Some("true") {
             let deploys = |crd: &&Value| is_of(crd, "ManifestWork") || is_of(crd, "ManifestWorkReplicaSet");
             for crd in crds.live.values().filter(deploys).filter(|crd| !untyped::is_terminating(crd)) {
-                require_none(&site.client, crd).await?;
+                require_none(&target.client, crd).await?;
             }
         }
         for kind in EMPTIED_FIRST {
             for crd in crds.live.values().filter(|crd| is_of(crd, kind) && !untyped::is_terminating(crd)) {
-                empty(&site.client, crd).await?;
+                empty(&target.client, crd).await?;
             }
         }
         if !crds.live.is_empty() {

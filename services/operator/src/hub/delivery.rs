@@ -10,7 +10,7 @@ use windrose_api::operator::WorkDriver;
 use windrose_controller::{Objects, plain};
 
 use super::Pass;
-use crate::record::{Halt, Step};
+use crate::installation::{Halt, Step};
 
 /// On the ClusterManager: its last work driver other than `kube`.
 const DRIVER_ANNOTATION: &str = "windrose.dev/direct-driver";
@@ -54,9 +54,9 @@ impl Pass<'_> {
     }
 
     async fn plans(&mut self) -> anyhow::Result<Vec<String>> {
-        let pages = Objects::of::<ConfigMap>(&self.sites.served().client);
-        let plans = format!("{PAGE_LABEL}=plan");
-        let found = pages.list::<PartialObjectMeta>(self.hub.namespace, &plans).await.map_err(plain);
+        let config_maps = Objects::of::<ConfigMap>(&self.sites.served().client);
+        let selector = format!("{PAGE_LABEL}=plan");
+        let found = config_maps.list::<PartialObjectMeta>(self.hub.namespace, &selector).await.map_err(plain);
         Ok(found.context("listing plan pages")?.iter().map(ResourceExt::name_any).collect())
     }
 }

@@ -12,7 +12,7 @@ use super::Pass;
 use crate::certificates::{self, Pair};
 use crate::kubeconfig::entry;
 use crate::operator::{copy, read};
-use crate::record::Step;
+use crate::installation::Step;
 
 /// In the signer's Secret: its [`certificates::chain`].
 const CHAIN_KEY: &str = "chain.crt";
@@ -24,12 +24,12 @@ impl Pass<'_> {
         let namespace = self.hub.namespace;
         let now = Timestamp::now();
         let stored_signer = read::<Secret>(&self.operator.client, namespace, SIGNER_SECRET).await?;
-        let earlier = stored_signer.as_ref().and_then(pair_in);
-        let signer = certificates::signer(earlier.clone(), now)?;
+        let previous = stored_signer.as_ref().and_then(pair_in);
+        let signer = certificates::signer(previous.clone(), now)?;
         let chain = stored_signer.as_ref().and_then(|secret| entry(secret, CHAIN_KEY)).unwrap_or_default();
-        let chain = certificates::chain(earlier.as_ref(), &signer, chain, now)?;
+        let chain = certificates::chain(previous.as_ref(), &signer, chain, now)?;
         let stored = read::<ConfigMap>(&self.operator.client, namespace, CA_BUNDLE).await?;
-        let stored = stored.and_then(|it| it.data?.remove(CA_BUNDLE_KEY)).unwrap_or_default();
+        let stored = stored.and_then(|config_map| config_map.data?.remove(CA_BUNDLE_KEY)).unwrap_or_default();
         let bundle = certificates::bundle(&signer, &stored, now);
         let data = Some([(CA_BUNDLE_KEY.to_owned(), bundle.clone())].into());
         let config_map = ConfigMap { metadata: meta(namespace, CA_BUNDLE), data, ..ConfigMap::default() };
@@ -38,13 +38,13 @@ impl Pass<'_> {
             signer_secret.body["data"][CHAIN_KEY] = json!(ByteString(chain.clone()));
         }
         let mut objects = vec![signer_secret, Object::of(&config_map)];
-        for part in self.hub.parts() {
-            let name = part.certificate_secret();
-            let hosts = self.hub.hosts(part, facts);
+        for component in self.hub.parts() {
+            let name = component.certificate_secret();
+            let hosts = self.hub.hosts(component, facts);
             let stored =
                 read::<Secret>(&self.operator.client, namespace, &name).await?.as_ref().and_then(pair_in);
             let mut pair = certificates::serving(stored.clone(), &hosts, &signer, &bundle, now)?;
-            if part == Part::Gateway && stored.as_ref() != Some(&pair) {
+            if component == Part::Gateway && stored.as_ref() != Some(&pair) {
                 pair.certificate.extend(&chain);
             }
             objects.push(secret(namespace, &name, pair));
@@ -59,9 +59,9 @@ impl Pass<'_> {
             self.record.unsay(DRIVER_SYNCED);
             return Ok(());
         }
-        let home = self.operator.namespace();
-        let Some(source) = read(&self.operator.client, home, WORK_DRIVER_SECRET).await? else {
-            let message = format!("the Secret {home}/{WORK_DRIVER_SECRET} is missing");
+        let operator_namespace = self.operator.namespace();
+        let Some(source) = read(&self.operator.client, operator_namespace, WORK_DRIVER_SECRET).await? else {
+            let message = format!("the Secret {operator_namespace}/{WORK_DRIVER_SECRET} is missing");
             self.record.say(DRIVER_SYNCED, false, "WorkDriverConfigSecretNotFound", &message);
             return Err(anyhow!(message).into());
         };

@@ -11,6 +11,7 @@ use crate::cluster::Cluster;
 const STAGE: &str = "DecisionStrategy";
 const FIELD: &str = "spec.decisionStrategy.groupStrategy";
 
+/// A placement's compiled `groupStrategy`.
 #[derive(Debug)]
 pub(crate) struct Grouping {
     named: Vec<(String, Selector)>,
@@ -32,9 +33,9 @@ impl Grouping {
         });
         let size = match strategy.clusters_per_decision_group {
             IntOrString::Int(..=0) => Some(Amount::Percent(100)),
-            size => {
-                Amount::parse(&size).ok().filter(|it| !matches!(it, Amount::Count(0) | Amount::Percent(0)))
-            }
+            size => Amount::parse(&size)
+                .ok()
+                .filter(|amount| !matches!(amount, Amount::Count(0) | Amount::Percent(0))),
         };
         let no_size = || {
             Invalid::new(
@@ -46,7 +47,7 @@ impl Grouping {
         Ok(Self { named: named.collect::<Result<_, _>>()?, size: size.ok_or_else(no_size)? })
     }
 
-    /// The first named group that claims the cluster, or the position after them all.
+    /// The position of the first named group that matches the cluster, or the position after them all.
     pub(super) fn position_of(&self, cluster: &Cluster) -> usize {
         self.named
             .iter()

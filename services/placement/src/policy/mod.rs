@@ -22,7 +22,7 @@ pub(crate) use self::spread::Spread;
 pub(crate) use self::toleration::Tolerations;
 use crate::cluster::Cluster;
 
-/// The schema does not limit these lists, and a pass goes through each of them for every cluster.
+/// The schema does not limit these lists, and a reconcile goes through each of them for every cluster.
 const LISTS: [&str; 4] = [
     "spec.predicates",
     "spec.tolerations",
@@ -31,6 +31,7 @@ const LISTS: [&str; 4] = [
 ];
 const MAX_ITEMS: usize = 1000;
 
+/// A placement's rules for filtering, ranking and grouping clusters.
 #[derive(Debug)]
 pub(crate) struct Policy {
     /// `None` takes every cluster that passes.
@@ -83,7 +84,7 @@ impl Policy {
             tolerations: Tolerations::compile(spec.tolerations)?,
             prioritizers: prioritizer::compile(spec.prioritizer_policy, &spread)?,
             spread,
-            grouping: Grouping::compile(spec.decision_strategy.and_then(|it| it.group_strategy))?,
+            grouping: Grouping::compile(spec.decision_strategy.and_then(|strategy| strategy.group_strategy))?,
             sort_by: spec.sort_by,
             score_interval: (spec.score_rate_limit.parse())
                 .map_err(|_| invalid("spec.scoreRateLimit", "must be a duration such as 30s, 5m or 1h"))?,

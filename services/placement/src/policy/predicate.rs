@@ -52,7 +52,7 @@ impl Predicate {
         input: &OnceCell<Input>,
         cost: &mut usize,
     ) -> Result<(), String> {
-        self.selector.check(cluster).map_err(|miss| miss.to_string())?;
+        self.selector.check(cluster).map_err(|mismatch| mismatch.to_string())?;
         self.evaluate(cluster, input, cost).map_err(|Stop { index, error }| match error {
             None => format!("celExpressions[{index}] is false"),
             Some(error) => format!("celExpressions[{index}]: {error}"),
@@ -71,18 +71,17 @@ impl Predicate {
         }
         let document = cluster.document.as_deref().unwrap_or_default();
         let input = input.get_or_init(|| Input::new(&serde_json::from_str(document).unwrap_or_default()));
-        let scores = |name: &str| cluster.scores.get(name).map(|sheet| sheet.items.clone());
+        let scores = |name: &str| cluster.scores.get(name).map(|add_on| add_on.items.clone());
         let variables = Variables::cluster(input).with_scores(&scores);
         let mut budget = Budget::default();
-        let verdict =
-            self.expressions.iter().enumerate().try_for_each(|(index, expression)| {
-                match expression.eval_bool(&variables, &mut budget) {
-                    Ok(true) => Ok(()),
-                    other => Err(Stop { index, error: other.err() }),
-                }
-            });
+        let result = self.expressions.iter().enumerate().try_for_each(|(index, expression)| match expression
+            .eval_bool(&variables, &mut budget)
+        {
+            Ok(true) => Ok(()),
+            other => Err(Stop { index, error: other.err() }),
+        });
         *cost += Budget::default().remaining() - budget.remaining();
-        verdict
+        result
     }
 }
 

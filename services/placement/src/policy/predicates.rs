@@ -14,20 +14,20 @@ use crate::cluster::Cluster;
 /// For one placement over the whole fleet. The limit for one cluster alone would let a placement
 /// hold a thread for hours.
 const MAX_FLEET_COST: usize = 100_000_000;
-/// For one cluster. An explanation repeats them for up to a thousand.
+/// For one cluster. An explanation has a reason for each of up to a thousand clusters.
 const MAX_OBJECTION_BYTES: usize = 1000;
 
 /// Alternatives: a cluster passes if any one holds, or if there are none.
 #[derive(Debug)]
 pub(crate) struct Predicates(Vec<Predicate>);
 
-/// The CEL verdicts of a placement's last pass, so that the next evaluates only the clusters that changed.
+/// The CEL results of a placement's last reconcile, so that the next evaluates only the clusters that changed.
 #[derive(Debug, Default)]
 pub(crate) struct CelMemo {
     /// By the revision of a cluster, which no other cluster has.
     earlier: HashMap<u64, CelVerdict>,
     latest: HashMap<u64, CelVerdict>,
-    /// Of `latest`. Remembered verdicts count, so the outcome does not depend on what is remembered.
+    /// Of `latest`. Remembered results count, so the outcome does not depend on what is remembered.
     cost: usize,
 }
 
@@ -37,7 +37,7 @@ struct CelVerdict {
     cost: usize,
 }
 
-/// How one expression has fared over the candidates.
+/// The results of one expression over all candidate clusters.
 #[derive(Clone, Default)]
 struct Record<'a> {
     was_true: bool,
@@ -71,62 +71,67 @@ impl Predicates {
         self.0.is_empty() || self.0.iter().any(|predicate| predicate.selector.check(cluster).is_ok())
     }
 
-    pub(crate) fn passes(&self, cluster: &Cluster, memo: &mut CelMemo) -> Result<bool, Invalid> {
+    pub(crate) fn passes(&self, cluster: &Cluster, cel_cache: &mut CelMemo) -> Result<bool, Invalid> {
         let may_pass = self.may_pass(cluster);
         if !may_pass || !self.uses_cel() {
             return Ok(may_pass);
         }
-        let verdict = memo.earlier.get(&cluster.revision).copied().unwrap_or_else(|| {
+        let result = cel_cache.earlier.get(&cluster.revision).copied().unwrap_or_else(|| {
             let input = OnceCell::new();
             let mut cost = 0;
-            let passes =
-                self.0.iter().any(|it| cost > MAX_FLEET_COST || it.check(cluster, &input, &mut cost).is_ok());
+            let passes = self.0.iter().any(|predicate| {
+                cost > MAX_FLEET_COST || predicate.check(cluster, &input, &mut cost).is_ok()
+            });
             CelVerdict { passes, cost }
         });
-        memo.latest.insert(cluster.revision, verdict);
-        memo.cost += verdict.cost;
-        check_cost(memo.cost)?;
-        Ok(verdict.passes)
+        cel_cache.latest.insert(cluster.revision, result);
+        cel_cache.cost += result.cost;
+        check_cost(cel_cache.cost)?;
+        Ok(result.passes)
     }
 
     /// Looks for an expression that may hold a typo, which shows only when it runs. Such a one is true
     /// for no cluster, and fails on a cluster that would leave or on all that it is tried on.
     ///
-    /// Each candidate comes with whether it is decided and no longer passes.
+    /// Each candidate comes with whether it is in the decisions and no longer passes.
     pub(crate) fn check_expressions<'a>(
         &self,
         candidates: impl Iterator<Item = (&'a Cluster, bool)>,
     ) -> Result<(), Invalid> {
-        let mut records: Vec<_> =
-            self.0.iter().map(|it| vec![Record::default(); it.expressions.len()]).collect();
+        let mut outcomes: Vec<_> =
+            self.0.iter().map(|predicate| vec![Record::default(); predicate.expressions.len()]).collect();
         let mut cost = 0;
         for (cluster, is_leaving) in candidates {
             let input = OnceCell::new();
-            for (predicate, records) in self.0.iter().zip(&mut records) {
-                if records.iter().all(|it| it.was_true) || predicate.selector.check(cluster).is_err() {
+            for (predicate, outcomes) in self.0.iter().zip(&mut outcomes) {
+                if outcomes.iter().all(|expression| expression.was_true)
+                    || predicate.selector.check(cluster).is_err()
+                {
                     continue;
                 }
-                let stop = predicate.evaluate(cluster, &input, &mut cost).err();
+                let failed = predicate.evaluate(cluster, &input, &mut cost).err();
                 check_cost(cost)?;
-                let held = stop.as_ref().map_or(records.len(), |stop| stop.index);
-                records[..held].iter_mut().for_each(|it| it.was_true = true);
-                let Some(Stop { index, error }) = stop else { continue };
-                let record = &mut records[index];
+                let true_count = failed.as_ref().map_or(outcomes.len(), |failed| failed.index);
+                outcomes[..true_count].iter_mut().for_each(|expression| expression.was_true = true);
+                let Some(Stop { index, error }) = failed else { continue };
+                let outcome = &mut outcomes[index];
                 match error {
-                    None => record.was_false = true,
-                    Some(error) if record.failure.is_none() || is_leaving && !record.fails_a_leaver => {
-                        (record.failure, record.fails_a_leaver) = (Some((&*cluster.name, error)), is_leaving);
+                    None => outcome.was_false = true,
+                    Some(error) if outcome.failure.is_none() || is_leaving && !outcome.fails_a_leaver => {
+                        (outcome.failure, outcome.fails_a_leaver) =
+                            (Some((&*cluster.name, error)), is_leaving);
                     }
                     Some(_) => {}
                 }
             }
         }
-        for (predicate, records) in records.iter().enumerate() {
-            for (index, Record { was_true, was_false, failure, fails_a_leaver }) in records.iter().enumerate()
+        for (predicate, outcomes) in outcomes.iter().enumerate() {
+            for (index, Record { was_true, was_false, failure, fails_a_leaver: fails_on_leaving_cluster }) in
+                outcomes.iter().enumerate()
             {
                 if let Some((cluster, error)) = failure
                     && !was_true
-                    && (*fails_a_leaver || !was_false)
+                    && (*fails_on_leaving_cluster || !was_false)
                 {
                     let field = format!("{}.celSelector.celExpressions[{index}]", field_of(predicate));
                     let problem = format!("is true for no cluster, and on {cluster}: {error}");
@@ -137,7 +142,7 @@ impl Predicates {
         Ok(())
     }
 
-    /// For a cluster that does not pass, what each alternative holds against it.
+    /// For a cluster that does not pass, why each predicate rejects it.
     pub(crate) fn objections(&self, cluster: &Cluster) -> String {
         let input = OnceCell::new();
         let mut text = String::new();
@@ -152,7 +157,7 @@ impl Predicates {
         text
     }
 
-    /// Whether CEL can tell the two apart.
+    /// Whether a CEL expression could give different results for `old` and `new`.
     pub(super) fn notices(&self, old: &Cluster, new: &Cluster) -> bool {
         self.uses_cel()
             && (old.document != new.document

@@ -55,7 +55,8 @@ pub(super) fn compile(
     policy: Option<PrioritizerPolicy>,
     spread: &Spread,
 ) -> Result<Vec<Prioritizer>, Invalid> {
-    let (mode, configurations) = policy.map(|it| (it.mode, it.configurations)).unwrap_or_default();
+    let (mode, configurations) =
+        policy.map(|policy| (policy.mode, policy.configurations)).unwrap_or_default();
     let mut prioritizers = match mode.as_str() {
         "" | "Additive" => {
             [Source::Balance, Source::Steady].map(|source| Prioritizer { source, weight: 1 }).into()
@@ -88,8 +89,16 @@ fn source_at(coordinate: ScoreCoordinate, spread: &Spread) -> Result<Option<Sour
         (ScoreSource::AddOn, _, None) => Err(("addOn", "is required when the type is AddOn".to_owned())),
         (_, "Spread", _) if spread.is_empty() => Err(("builtIn", "Spread needs a spreadPolicy".to_owned())),
         (_, "Spread", _) => Ok(None),
-        (_, name, _) => BUILT_IN.into_iter().find(|it| it.to_string() == name).map(Some).ok_or_else(|| {
-            ("builtIn", format!("{name:?} is not one of {}", BUILT_IN.map(|it| it.to_string()).join(", ")))
-        }),
+        (_, name, _) => {
+            BUILT_IN.into_iter().find(|source| source.to_string() == name).map(Some).ok_or_else(|| {
+                (
+                    "builtIn",
+                    format!(
+                        "{name:?} is not one of {}",
+                        BUILT_IN.map(|source| source.to_string()).join(", ")
+                    ),
+                )
+            })
+        }
     }
 }

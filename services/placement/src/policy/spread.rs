@@ -45,12 +45,12 @@ impl Spread {
         afresh
     }
 
-    /// For each cluster that was not taken, what the constraints have against it, if anything.
+    /// For each cluster that was not taken, why the constraints reject it, if they do.
     pub(crate) fn objections(&self, ranked: &[&Cluster], taken: &[bool]) -> Vec<Option<String>> {
-        let tally = Tally::new(self, ranked, (0..ranked.len()).filter(|&rank| taken[rank]));
+        let selection = Tally::new(self, ranked, (0..ranked.len()).filter(|&rank| taken[rank]));
         let last_taken = taken.iter().rposition(|&taken| taken).unwrap_or(0);
-        let objection = |rank: usize| {
-            let against = tally.topologies.iter().filter(|topology| topology.excess(rank) > 0);
+        let reason = |rank: usize| {
+            let against = selection.topologies.iter().filter(|topology| topology.excess(rank) > 0);
             let mut against = against.filter(|topology| is_strict(topology.constraint) || rank < last_taken);
             let Some(topology) = against.next() else {
                 return (rank < last_taken).then(|| "passed over to keep the spread even".to_owned());
@@ -62,7 +62,7 @@ impl Spread {
                 None => format!("{kind} {key}, which the spread policy needs, is missing"),
             })
         };
-        (0..ranked.len()).map(|rank| if taken[rank] { None } else { objection(rank) }).collect()
+        (0..ranked.len()).map(|rank| if taken[rank] { None } else { reason(rank) }).collect()
     }
 }
 
@@ -116,7 +116,7 @@ impl<'a> Topology<'a> {
     }
 }
 
-/// A selection in the making.
+/// A selection that is being built, with its counts for each spread constraint.
 struct Tally<'a> {
     topologies: Vec<Topology<'a>>,
     taken: Vec<bool>,
@@ -126,9 +126,9 @@ struct Tally<'a> {
 impl<'a> Tally<'a> {
     fn new(spread: &'a Spread, ranked: &[&Cluster], taken: impl IntoIterator<Item = usize>) -> Self {
         let topologies = spread.0.iter().map(|constraint| Topology::new(constraint, ranked)).collect();
-        let mut tally = Self { topologies, taken: vec![false; ranked.len()], count: 0 };
-        taken.into_iter().for_each(|rank| tally.add(rank));
-        tally
+        let mut selection = Self { topologies, taken: vec![false; ranked.len()], count: 0 };
+        taken.into_iter().for_each(|rank| selection.add(rank));
+        selection
     }
 
     fn add(&mut self, rank: usize) {
@@ -138,25 +138,25 @@ impl<'a> Tally<'a> {
     }
 
     fn fill(mut self, wanted: usize) -> Vec<bool> {
-        // Clusters that share all their domains stand in one line, and only its best is looked at.
-        let mut lines = HashMap::<Vec<_>, Vec<_>>::default();
+        // Clusters that share all their domains form one queue, and only the best of each queue is considered.
+        let mut queues = HashMap::<Vec<_>, Vec<_>>::default();
         let mut domains = Vec::new();
         for rank in (0..self.taken.len()).rev().filter(|&rank| !self.taken[rank]) {
             domains.clear();
-            domains.extend(self.topologies.iter().map(|it| it.domain_of[rank]));
-            match lines.get_mut(&domains) {
-                Some(line) => line.push(rank),
-                None => drop(lines.insert(domains.clone(), vec![rank])),
+            domains.extend(self.topologies.iter().map(|topology| topology.domain_of[rank]));
+            match queues.get_mut(&domains) {
+                Some(queue) => queue.push(rank),
+                None => drop(queues.insert(domains.clone(), vec![rank])),
             }
         }
-        let behead = |mut line: Vec<usize>| Some((line.pop()?, line));
-        let mut heads: BTreeMap<_, _> = lines.into_values().filter_map(behead).collect();
+        let pop_head = |mut queue: Vec<usize>| Some((queue.pop()?, queue));
+        let mut heads: BTreeMap<_, _> = queues.into_values().filter_map(pop_head).collect();
         while self.count < wanted
             && let Some(rank) = self.best(heads.keys().copied())
         {
             self.add(rank);
-            let next_in_line = heads.remove(&rank).and_then(behead);
-            heads.extend(next_in_line);
+            let next_in_queue = heads.remove(&rank).and_then(pop_head);
+            heads.extend(next_in_queue);
         }
         self.taken
     }
@@ -166,7 +166,9 @@ impl<'a> Tally<'a> {
     fn best(&self, ranks: impl Iterator<Item = usize>) -> Option<usize> {
         let excesses = |rank| self.topologies.iter().map(move |topology| topology.excess(rank));
         let is_allowed = |&rank: &usize| {
-            self.topologies.iter().all(|it| !is_strict(it.constraint) || it.excess(rank) == 0)
+            self.topologies
+                .iter()
+                .all(|topology| !is_strict(topology.constraint) || topology.excess(rank) == 0)
         };
         let mut best = None;
         for rank in ranks.filter(is_allowed) {

@@ -17,7 +17,12 @@ pub(super) fn ask(model: &Model, spec: &Value, query: &Query) -> ExplainPlacemen
 
 fn reasons(model: &Model, spec: &Value) -> Vec<String> {
     let clusters = ask(model, spec, &everything()).clusters;
-    clusters.iter().map(|it| format!("{} {:?}: {}", it.cluster, it.outcome(), it.reason)).collect()
+    clusters
+        .iter()
+        .map(|explanation| {
+            format!("{} {:?}: {}", explanation.cluster, explanation.outcome(), explanation.reason)
+        })
+        .collect()
 }
 
 #[test]
@@ -55,14 +60,18 @@ fn every_cluster_gets_its_reason() {
         ]
     );
     let restricted = ask(&model, &spec, &Query { sees_all: false, ..everything() });
-    assert_eq!(restricted.clusters.iter().map(|it| &*it.cluster).collect::<String>(), "abcefgh");
+    assert_eq!(
+        restricted.clusters.iter().map(|explanation| &*explanation.cluster).collect::<String>(),
+        "abcefgh"
+    );
 }
 
 #[test]
-fn each_alternative_has_its_say() {
+fn each_predicate_gives_a_reason() {
     let claim = json!({"claimSelector": {"matchExpressions": [{"key": "gpu", "operator": "Exists"}]}});
     let alternatives = [claim, cel("false"), cel("managedCluster.metadata.lables.env == 'prod'")];
-    let spec = json!({"predicates": alternatives.map(|it| json!({"requiredClusterSelector": it}))});
+    let spec =
+        json!({"predicates": alternatives.map(|selector| json!({"requiredClusterSelector": selector}))});
     let reason = reasons(&hub([cluster("a")]), &spec).remove(0);
     let expected = "a Unmatched: predicates[0]: claim gpu is missing; \
                     predicates[1]: celExpressions[0] is false; \
@@ -78,7 +87,7 @@ fn a_long_reason_is_cut() {
 }
 
 #[test]
-fn the_spread_policy_has_its_say() {
+fn the_spread_policy_gives_a_reason() {
     let model = hub(["a", "b zone=1", "c zone=1", "d zone=1", "e zone=2", "f zone=2"].map(cluster));
     let reasons = reasons(&model, &spreading(Some(3), &[over("zone", 1, "DoNotSchedule")]));
     assert_eq!(reasons[0], "a Skewed: label zone, which the spread policy needs, is missing");
@@ -92,10 +101,12 @@ fn a_draft_is_scored_against_the_saved_decisions_and_changes_nothing() {
     model.place("app", json!({"numberOfClusters": 1}));
     let by_cpu = json!({"configurations": [built_in("ResourceAllocatableCPU", 2)]});
     let answer = ask(&model, &json!({"numberOfClusters": 1, "prioritizerPolicy": by_cpu}), &everything());
-    let weights: Vec<_> = answer.prioritizers.iter().map(|it| (&*it.name, it.weight)).collect();
+    let weights: Vec<_> =
+        answer.prioritizers.iter().map(|prioritizer| (&*prioritizer.name, prioritizer.weight)).collect();
     assert_eq!(weights, [("Balance", 1), ("Steady", 1), ("ResourceAllocatableCPU", 2)]);
-    let rows =
-        answer.clusters.iter().map(|it| (it.outcome(), it.in_decisions, it.total_score, &it.scores[..]));
+    let rows = answer.clusters.iter().map(|explanation| {
+        (explanation.outcome(), explanation.in_decisions, explanation.total_score, &explanation.scores[..])
+    });
     let expected = [
         (ClusterOutcome::Outranked, true, 0, &[100, 100, -100][..]),
         (ClusterOutcome::Selected, false, 300, &[100, 0, 100]),

@@ -69,7 +69,7 @@ fn predicates_are_alternatives_whose_parts_must_all_hold() {
         (requiring(&json!({"claimSelector": region})), "a c"),
         (requiring(&with(labelled("env", "prod"), "claimSelector", region.clone())), "a"),
         (requiring(&with(cel("managedCluster.metadata.name > 'a'"), "claimSelector", region.clone())), "c"),
-        (json!({"predicates": either.map(|it| json!({"requiredClusterSelector": it}))}), "c d"),
+        (json!({"predicates": either.map(|selector| json!({"requiredClusterSelector": selector}))}), "c d"),
         (requiring(&json!({"celSelector": {"celExpressions": ["true", "false"]}})), ""),
         // An error for one cluster, or a result that is no boolean, leaves out that cluster alone.
         (requiring(&cel("managedCluster.metadata.labels.env != 'dev'")), "a b"),
@@ -84,7 +84,7 @@ fn predicates_are_alternatives_whose_parts_must_all_hold() {
 }
 
 #[test]
-fn a_remembered_cel_verdict_gives_way_to_a_new_label_or_score() {
+fn a_remembered_cel_result_gives_way_to_a_new_label_or_score() {
     let mut model = hub([cluster("a env=prod"), cluster("b env=prod")]);
     model.score("a", "usage", 1, None);
     let expression =
@@ -106,7 +106,7 @@ fn cel_that_costs_too_much_over_the_fleet_keeps_the_last_decisions() {
         format!("{twenty}.all(a, {twenty}.all(b, managedCluster.metadata.annotations.text + 'y' != ''))");
     assert_eq!(model.place("app", requiring(&cel(&costly))), "c000");
     assert!(model.misconfiguration("app").unwrap().contains("over all clusters"));
-    assert_eq!(model.again("app"), "c000", "remembered verdicts cost as much");
+    assert_eq!(model.again("app"), "c000", "cached results cost as much");
 }
 
 #[test]
@@ -236,7 +236,7 @@ fn a_misconfigured_placement_names_the_field_and_keeps_its_decisions() {
 }
 
 #[test]
-fn a_broken_set_holds_up_only_the_placements_that_use_it() {
+fn a_broken_cluster_set_blocks_only_the_placements_that_use_it() {
     let mut model = Model::default();
     model.put(in_set("a", "east"));
     model.put(cluster("b edge=yes"));

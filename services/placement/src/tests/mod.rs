@@ -1,14 +1,14 @@
 //! Scheduling from the cache to the list of writes, with no API server.
 
-mod doubt;
+mod cel_errors;
+mod decisions;
+mod enqueueing;
 mod explanations;
 mod filters;
-mod pages;
 mod properties;
 mod scores;
 mod spread;
 mod stability;
-mod waking;
 
 use std::collections::BTreeSet;
 
@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED, PlacementStatus};
 use windrose_controller::{Change, Key};
 
+use crate::cached_placement::file_key;
+use crate::decisions::{Pages, clusters_in};
 use crate::model::{Model, NAMESPACE, seen};
-use crate::pages::{Pages, clusters_in};
-use crate::subject::file_key;
 
 /// A hub whose one set holds every cluster.
 fn hub(clusters: impl IntoIterator<Item = Value>) -> Model {
@@ -94,10 +94,10 @@ impl Model {
         names(&self.cache.get_mut().update_cluster(Change::Gone(Key::new("", cluster))))
     }
 
-    fn score(&mut self, cluster: &str, sheet: &str, free: i32, valid_until: Option<i64>) -> String {
+    fn score(&mut self, cluster: &str, score: &str, free: i32, valid_until: Option<i64>) -> String {
         let status = json!({"scores": [{"name": "free", "value": free}], "validUntil": valid_until.map(at)});
-        let sheet = json!({"metadata": {"namespace": cluster, "name": sheet}, "status": status});
-        names(&self.cache.get_mut().update_score(seen(sheet).unwrap()))
+        let score = json!({"metadata": {"namespace": cluster, "name": score}, "status": status});
+        names(&self.cache.get_mut().update_score(seen(score).unwrap()))
     }
 
     /// Saves and schedules a placement, and returns what it selects.
@@ -119,10 +119,13 @@ impl Model {
         clusters_in(&self.pages(name)).map(ToString::to_string).collect()
     }
 
-    /// Like `b:100 a:-100`, in the order of the pages.
+    /// Like `b:100 a:-100`, in the order of the PlacementDecisions.
     fn recorded(&self, name: &str) -> String {
         let entries = self.pages(name).into_values().flat_map(|stored| stored.page.entries.clone());
-        entries.map(|it| format!("{}:{}", it.cluster_name, json!(it.score))).collect::<Vec<_>>().join(" ")
+        entries
+            .map(|entry| format!("{}:{}", entry.cluster_name, json!(entry.score)))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     fn status(&self, name: &str) -> PlacementStatus {

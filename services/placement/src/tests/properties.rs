@@ -7,12 +7,12 @@ use fastrand::Rng;
 use windrose_api::cluster::{GROUP_INDEX_LABEL, GROUP_NAME_LABEL, membership_digest};
 use windrose_proto::v1::ClusterOutcome;
 
+use super::decisions::grouping;
 use super::explanations::{ask, everything};
-use super::pages::grouping;
 use super::spread::{over, spreading};
 use super::*;
 use crate::decide::Decision;
-use crate::pages::{Entry, Page, Step, StoredPage, page_name, plan};
+use crate::decisions::{Entry, Page, Step, StoredPage, page_name, plan};
 
 fn any_cluster(rng: &mut Rng, number: usize) -> Value {
     let mut yes_or_no = |one_in| if rng.usize(..one_in) == 0 { "yes" } else { "no" };
@@ -43,8 +43,8 @@ fn any_spec(rng: &mut Rng, fleet: usize) -> Value {
     spec
 }
 
-fn digest_of(pages: &Pages) -> String {
-    membership_digest(pages.values().map(|stored| &stored.page).flat_map(
+fn digest_of(decisions: &Pages) -> String {
+    membership_digest(decisions.values().map(|stored| &stored.page).flat_map(
         |Page { labels, entries, .. }| {
             let index = labels[GROUP_INDEX_LABEL].parse().unwrap();
             let name = labels[GROUP_NAME_LABEL].as_str();
@@ -60,7 +60,7 @@ fn shuffled(rng: &mut Rng, mut waves: Vec<Vec<Step>>) -> Vec<Step> {
 }
 
 #[test]
-fn a_cluster_that_stays_selected_is_in_some_page_at_every_moment() {
+fn a_cluster_that_stays_selected_is_in_some_decision_at_every_moment() {
     let mut confirmations = 0;
     let mut copies = 0;
     for seed in 0..25 {
@@ -81,8 +81,9 @@ fn a_cluster_that_stays_selected_is_in_some_page_at_every_moment() {
                 model.put_placement("app", any_spec(rng, size)).unwrap();
             }
             let explained = ask(&model, &model.placements["app"]["spec"], &everything()).clusters;
-            let selected = explained.into_iter().filter(|it| it.outcome() == ClusterOutcome::Selected);
-            let selected: BTreeSet<_> = selected.map(|it| it.cluster).collect();
+            let selected =
+                explained.into_iter().filter(|explanation| explanation.outcome() == ClusterOutcome::Selected);
+            let selected: BTreeSet<_> = selected.map(|explanation| explanation.cluster).collect();
             let staying = &selected & &model.decided("app");
 
             let Decision { waves, status, .. } = model.decide("app").unwrap();
@@ -108,22 +109,26 @@ fn a_cluster_that_stays_selected_is_in_some_page_at_every_moment() {
     assert!(confirmations > 0 && copies > 0, "the hard cases came up: {confirmations}, {copies}");
 }
 
-/// No spare page, no empty one, no cluster twice, and each group in order across its pages.
+/// No spare PlacementDecision, no empty one, no cluster twice, and each group in order across its PlacementDecisions.
 fn assert_is_tidy(model: &Model, status: &PlacementStatus) {
-    let pages = model.pages("app");
-    assert_eq!(pages.len(), status.decision_groups.iter().map(|group| group.decisions.len()).sum::<usize>());
+    let decisions = model.pages("app");
+    assert_eq!(
+        decisions.len(),
+        status.decision_groups.iter().map(|group| group.decisions.len()).sum::<usize>()
+    );
     let by_score = model.placements["app"]["spec"]["sortBy"] == "Score";
     for group in &status.decision_groups {
-        let entries = group.decisions.iter().flat_map(|name| &pages[name.as_str()].page.entries);
-        let order: Vec<_> =
-            entries.map(|it| (it.score.filter(|_| by_score).map(|it| -it), &it.cluster_name)).collect();
+        let entries = group.decisions.iter().flat_map(|name| &decisions[name.as_str()].page.entries);
+        let order: Vec<_> = entries
+            .map(|entry| (entry.score.filter(|_| by_score).map(|score| -score), &entry.cluster_name))
+            .collect();
         assert!(order.is_sorted_by(|a, b| a < b));
         assert_eq!(order.len(), usize::try_from(group.cluster_count).unwrap());
         assert_eq!(group.decisions.len(), order.len().div_ceil(100).max(1));
     }
 }
 
-/// A scheduler part-way through a plan, and the versions that it believes the pages have.
+/// A scheduler part-way through a plan, and the versions that it believes the PlacementDecisions have.
 #[derive(Default)]
 struct Replica {
     believed: Pages,
@@ -131,33 +136,34 @@ struct Replica {
 }
 
 impl Replica {
-    /// Plans, from a view of any age, to deal the same six clusters out afresh.
+    /// Plans, from a view of any age, to distribute the same six clusters anew.
     fn new(rng: &mut Rng, view: &Pages) -> Self {
-        let mut hands = vec![Vec::new(); rng.usize(1..4)];
+        let mut entry_lists = vec![Vec::new(); rng.usize(1..4)];
         for cluster in ["a", "b", "c", "d", "e", "f"] {
-            let hand = rng.usize(..hands.len());
-            hands[hand].push(Entry { cluster_name: cluster.into(), score: None });
+            let hand = rng.usize(..entry_lists.len());
+            entry_lists[hand].push(Entry { cluster_name: cluster.into(), score: None });
         }
-        let page = |entries| Page { owner: String::new(), labels: BTreeMap::new(), entries };
-        let wanted = hands.into_iter().zip(1..).map(|(hand, number)| (page_name("app", number), page(hand)));
+        let content = |entries| Page { owner: String::new(), labels: BTreeMap::new(), entries };
+        let wanted =
+            entry_lists.into_iter().zip(1..).map(|(hand, number)| (page_name("app", number), content(hand)));
         let mut steps = shuffled(rng, plan("app", view, &wanted.collect()));
         steps.reverse();
         Self { believed: view.clone(), steps }
     }
 
-    /// Takes the next step on the API server's terms: only if the page is as believed.
+    /// Takes the next step as the API server would: only if the PlacementDecision is unchanged since it was read.
     fn step(&mut self, hub: &mut Pages, version: usize) {
         let Some(step) = self.steps.pop() else { return };
         let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = &step;
         if hub.get(name) != self.believed.get(name) {
             return self.steps.clear();
         }
-        let page = match &step {
-            Step::Put(_, page) => Some(page.clone()),
+        let content = match &step {
+            Step::Put(_, content) => Some(content.clone()),
             Step::Confirm(_) => Some(hub[name].page.clone()),
             Step::Delete(_) => None,
         };
-        let stored = page.map(|page| {
+        let stored = content.map(|content| {
             let name = name.clone();
             let version = version.to_string();
             Arc::new(StoredPage {
@@ -166,12 +172,12 @@ impl Replica {
                 version,
                 terminating: false,
                 placement: "app".into(),
-                page,
+                page: content,
             })
         });
-        for pages in [hub, &mut self.believed] {
-            pages.remove(name);
-            pages.extend(stored.clone().map(|stored| (name.clone(), stored)));
+        for decisions in [hub, &mut self.believed] {
+            decisions.remove(name);
+            decisions.extend(stored.clone().map(|stored| (name.clone(), stored)));
         }
     }
 }
@@ -199,28 +205,28 @@ fn racing_schedulers_with_stale_views_lose_no_cluster() {
 }
 
 #[test]
-fn a_placement_that_is_not_woken_has_nothing_to_write() {
-    let mut asleep = 0;
+fn a_placement_that_is_not_enqueued_has_nothing_to_write() {
+    let mut not_enqueued = 0;
     for seed in 0..40 {
         let rng = &mut Rng::with_seed(seed);
         let mut model = hub((0..6).map(|number| any_cluster(rng, number)));
         model.place("app", any_spec(rng, 6));
         for _ in 0..60 {
             let number = rng.usize(..8);
-            let woken = if rng.u8(..4) == 0 {
+            let enqueued = if rng.u8(..4) == 0 {
                 model.remove(&format!("c{number:03}"))
             } else {
                 model.put(any_cluster(rng, number))
             };
             let status = model.status("app");
             let writes = model.schedule("app").unwrap();
-            if woken.is_empty() {
+            if enqueued.is_empty() {
                 assert_eq!((writes, model.status("app")), (0, status), "seed {seed}");
-                asleep += 1;
+                not_enqueued += 1;
             }
         }
     }
-    assert!(asleep > 100, "{asleep}");
+    assert!(not_enqueued > 100, "{not_enqueued}");
 }
 
 #[test]

@@ -46,11 +46,11 @@ fn balance_counts_decisions_that_are_not_written_yet_and_forgets_deleted_ones() 
 }
 
 #[test]
-fn balance_counts_the_pages_of_another_scheduler_in_any_namespace() {
+fn balance_counts_the_decisions_of_another_scheduler_in_any_namespace() {
     let mut model = hub(["a", "b"].map(cluster));
     let status = json!({"decisions": [{"clusterName": "a", "reason": ""}]});
-    let page = json!({"metadata": {"name": "x-decision-1", "namespace": "elsewhere"}, "status": status});
-    model.cache.get_mut().update_page(seen(page).unwrap(), model.now);
+    let decision = json!({"metadata": {"name": "x-decision-1", "namespace": "elsewhere"}, "status": status});
+    model.cache.get_mut().update_page(seen(decision).unwrap(), model.now);
     assert_eq!(model.place("app", taking(1, json!({}))), "b");
 }
 
@@ -131,7 +131,7 @@ fn scores_alone_are_rewritten_no_faster_than_the_limit() {
         )
         .unwrap();
     assert_eq!(model.decide("app").unwrap().new_scores.as_deref(), Some("b:10 a:0"));
-    let mut pass = |second, change: &dyn Fn(&mut Model) -> String| {
+    let mut reconcile = |second, change: &dyn Fn(&mut Model) -> String| {
         change(&mut model);
         model.now = at(second);
         model.again("app");
@@ -139,12 +139,21 @@ fn scores_alone_are_rewritten_no_faster_than_the_limit() {
         (model.recorded("app"), updated, model.decide("app").unwrap().recheck)
     };
     let wait = |_: &mut Model| String::new();
-    assert_eq!(pass(0, &wait), ("b:10 a:0".to_owned(), 0, Timestamp::MAX));
-    assert_eq!(pass(5, &|it| it.score("a", "usage", 20, None)), ("b:10 a:0".to_owned(), 0, at(30)));
-    assert_eq!(pass(30, &wait), ("a:20 b:10".to_owned(), 30, Timestamp::MAX));
-    assert_eq!(pass(31, &|it| it.score("a", "usage", 0, None)), ("a:20 b:10".to_owned(), 30, at(60)));
-    assert_eq!(pass(32, &|it| it.put(cluster("c"))), ("b:10 a:0 c:0".to_owned(), 32, Timestamp::MAX));
-    assert_eq!(pass(900, &wait), ("b:10 a:0 c:0".to_owned(), 32, Timestamp::MAX));
+    assert_eq!(reconcile(0, &wait), ("b:10 a:0".to_owned(), 0, Timestamp::MAX));
+    assert_eq!(
+        reconcile(5, &|model| model.score("a", "usage", 20, None)),
+        ("b:10 a:0".to_owned(), 0, at(30))
+    );
+    assert_eq!(reconcile(30, &wait), ("a:20 b:10".to_owned(), 30, Timestamp::MAX));
+    assert_eq!(
+        reconcile(31, &|model| model.score("a", "usage", 0, None)),
+        ("a:20 b:10".to_owned(), 30, at(60))
+    );
+    assert_eq!(
+        reconcile(32, &|model| model.put(cluster("c"))),
+        ("b:10 a:0 c:0".to_owned(), 32, Timestamp::MAX)
+    );
+    assert_eq!(reconcile(900, &wait), ("b:10 a:0 c:0".to_owned(), 32, Timestamp::MAX));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use windrose_api::cluster::{UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
 
 use super::*;
-use crate::pages::Step;
+use crate::decisions::Step;
 
 fn tainted(name: &str, key: &str) -> Value {
     with(cluster(name), "spec.taints", json!([{"key": key, "effect": "NoSelect", "timeAdded": at(0)}]))
@@ -66,7 +66,7 @@ fn deleting_the_decisions_moves_nothing() {
     assert_eq!(model.place("app", json!({"numberOfClusters": 2})), "b c");
     model.put(cluster("a"));
     model.put(tainted("b", UNREACHABLE_TAINT));
-    model.pages("app").into_keys().for_each(|page| model.take("app", &Step::Delete(page)));
+    model.pages("app").into_keys().for_each(|decision| model.take("app", &Step::Delete(decision)));
     assert_eq!(model.again("app"), "b c");
 }
 
@@ -102,7 +102,7 @@ fn a_placement_goes_back_to_its_cluster_when_a_mistake_is_corrected() {
     );
 
     let key = Key::new(NAMESPACE, "app");
-    model.pages("app").into_keys().for_each(|page| model.take("app", &Step::Delete(page)));
+    model.pages("app").into_keys().for_each(|decision| model.take("app", &Step::Delete(decision)));
     model.cache.get_mut().update_placement(Change::Gone(key), model.now);
     model.placements.clear();
     assert_eq!(model.place("app", one("prod")), "b");

@@ -11,7 +11,7 @@ use windrose_grpc_server::{Stored, convert};
 use windrose_proto::v1::{self, ClusterState};
 
 use crate::cache::Cache;
-use crate::{marks, salvage, status};
+use crate::{metadata, lenient, status};
 
 /// A cluster as a caller has read it.
 pub(super) struct Described {
@@ -30,8 +30,8 @@ impl Described {
     pub(super) fn new(stored: Stored) -> Self {
         let object = ManagedCluster {
             metadata: stored.object_meta.clone(),
-            spec: salvage::spec(stored.part("/spec")).unwrap_or_default(),
-            status: salvage::status(stored.part("/status")),
+            spec: lenient::spec(stored.part("/spec")).unwrap_or_default(),
+            status: lenient::status(stored.part("/status")),
         };
         Self { object, stored }
     }
@@ -40,15 +40,15 @@ impl Described {
         let Self { object, stored } = &self;
         let name = self.object.name_any();
         let renewed = cache.heartbeats.get(name.as_str()).and_then(|heartbeat| heartbeat.renewed());
-        let signs = Signs {
-            has_request: cache.requests_of(&name).any(|(_, request)| {
-                !request.is_renewal()
-                    && request.object.metadata.uid.as_ref()
-                        != object.annotations().get(marks::APPROVED_REQUEST)
+        let activity = Signs {
+            has_request: cache.requests_of(&name).any(|(_, csr)| {
+                !csr.is_renewal()
+                    && csr.object.metadata.uid.as_ref()
+                        != object.annotations().get(metadata::APPROVED_REQUEST)
             }),
             lease_age_seconds: renewed.map(|at| now.duration_since(at).as_secs()),
         };
-        let (state, message) = standing(object, signs);
+        let (state, message) = standing(object, activity);
         let reported = object.status.clone().unwrap_or_default();
         let taints = object.spec.taints.iter();
         v1::Cluster {
@@ -58,10 +58,10 @@ impl Described {
             message,
             kubernetes_version: reported.version.unwrap_or_default().kubernetes,
             taints: taints
-                .map(|it| v1::Taint {
-                    key: it.key.clone(),
-                    value: it.value.clone(),
-                    effect: format!("{:?}", it.effect),
+                .map(|taint| v1::Taint {
+                    key: taint.key.clone(),
+                    value: taint.value.clone(),
+                    effect: format!("{:?}", taint.effect),
                 })
                 .collect(),
             keeps_data: reported.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
@@ -71,39 +71,39 @@ impl Described {
     }
 }
 
-fn standing(cluster: &ManagedCluster, signs: Signs) -> (ClusterState, String) {
+fn standing(cluster: &ManagedCluster, activity: Signs) -> (ClusterState, String) {
     use ClusterState::{Available, Denied, Joining, Pending, Removing, Unavailable, Unreachable};
     let condition = |r#type| status::condition(cluster, r#type);
     let accepted = condition(CLUSTER_ACCEPTED);
     let available = condition(CLUSTER_AVAILABLE);
     let has_reported = condition(windrose_api::cluster::CLUSTER_JOINED).is_some();
-    let (state, message) = match (available.map(|it| it.status), condition(CLOCK_SYNCED)) {
+    let (state, message) = match (available.map(|condition| condition.status), condition(CLOCK_SYNCED)) {
         _ if cluster.metadata.deletion_timestamp.is_some() => {
-            (Removing, condition(DELETING).map_or("", |it| &it.message))
+            (Removing, condition(DELETING).map_or("", |deleting| &deleting.message))
         }
         _ if !cluster.spec.hub_accepts_client
-            && (accepted.is_some() || cluster.annotations().contains_key(marks::DENIED)) =>
+            && (accepted.is_some() || cluster.annotations().contains_key(metadata::DENIED)) =>
         {
             (Denied, "")
         }
-        _ if !cluster.spec.hub_accepts_client && signs.has_request => (Pending, "awaiting acceptance"),
+        _ if !cluster.spec.hub_accepts_client && activity.has_request => (Pending, "awaiting acceptance"),
         _ if !cluster.spec.hub_accepts_client => (Pending, "awaiting acceptance; no agent has asked yet"),
-        (Some(ConditionStatus::True), _) if signs.has_request => {
+        (Some(ConditionStatus::True), _) if activity.has_request => {
             (Available, "another agent asks for this name")
         }
-        _ if signs.has_request => (Pending, "accepted, but its agent's request awaits approval"),
+        _ if activity.has_request => (Pending, "accepted, but its agent's request awaits approval"),
         _ if !status::holds(cluster, CLUSTER_ACCEPTED) => (
             Joining,
             accepted
-                .filter(|it| it.reason == "Error")
-                .map_or("the hub is setting up its access", |it| &it.message),
+                .filter(|condition| condition.reason == "Error")
+                .map_or("the hub is setting up its access", |condition| &condition.message),
         ),
         (Some(ConditionStatus::True), Some(clock)) if clock.is_false() => (Available, &*clock.message),
         (Some(ConditionStatus::True), _) => (Available, ""),
-        (Some(ConditionStatus::False), _) => (Unavailable, available.map_or("", |it| &it.message)),
+        (Some(ConditionStatus::False), _) => (Unavailable, available.map_or("", |condition| &condition.message)),
         (_, Some(clock)) if clock.is_false() => (Unreachable, &*clock.message),
         (Some(ConditionStatus::Unknown), _) if has_reported => {
-            return (Unreachable, signs.lease_age_seconds.map_or("it has no lease".to_owned(), lease_age));
+            return (Unreachable, activity.lease_age_seconds.map_or("it has no lease".to_owned(), lease_age));
         }
         _ => (Joining, "waiting for its agent to connect"),
     };
@@ -125,7 +125,7 @@ mod tests {
     fn a_cluster_says_which_step_is_missing() {
         let member =
             "HubAcceptedManagedCluster=True ManagedClusterJoined=True ManagedClusterConditionAvailable";
-        for (accepted, conditions, has_request, expected) in [
+        for (accepted, conditions, has_open_csr, expected) in [
             (false, String::new(), true, "Pending: awaiting acceptance"),
             (false, String::new(), false, "Pending: awaiting acceptance; no agent has asked yet"),
             (true, String::new(), true, "Pending: accepted, but its agent's request awaits approval"),
@@ -144,7 +144,7 @@ mod tests {
         ] {
             let (state, message) = standing(
                 &cluster(accepted, &conditions),
-                Signs { has_request, lease_age_seconds: Some(400) },
+                Signs { has_request: has_open_csr, lease_age_seconds: Some(400) },
             );
             assert_eq!(format!("{state:?}: {message}"), expected);
         }

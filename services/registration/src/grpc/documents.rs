@@ -36,7 +36,7 @@ async fn write<K: Resource<DynamicType = ()> + 'static>(
     let namespace = if has_namespace { request.namespace.as_str() } else { "" };
     let mut desired = Resources::<K, Stored>::read_value(value, namespace)?;
     desired.metadata.namespace.take_if(|_| !has_namespace);
-    let resources = Resources::<K, Stored>::new(|it| it);
+    let resources = Resources::<K, Stored>::new(|stored| stored);
     let Applied { resource: Stored { metadata, document, .. }, action, trace_id } =
         resources.apply_object(caller, desired, request.validate_only, |_| Ok(())).await?;
     Ok(v1::ApplyClusterResourceResponse { metadata, document, action: action.into(), trace_id })

@@ -6,10 +6,10 @@ use windrose_api::cluster::{ManagedCluster, Taint, UNAVAILABLE_TAINT, UNREACHABL
 use windrose_grpc_server::errors;
 use windrose_proto::v1::{LabelClusterRequest, TaintClusterRequest};
 
-pub(super) fn labels(asked: &LabelClusterRequest) -> Result<Value, Status> {
-    let mut labels = json!(asked.set);
-    for key in &asked.remove {
-        if asked.set.contains_key(key) {
+pub(super) fn labels(request: &LabelClusterRequest) -> Result<Value, Status> {
+    let mut labels = json!(request.set);
+    for key in &request.remove {
+        if request.set.contains_key(key) {
             return Err(errors::invalid("remove", format!("{key} is also being set")));
         }
         labels[key] = Value::Null;
@@ -18,8 +18,8 @@ pub(super) fn labels(asked: &LabelClusterRequest) -> Result<Value, Status> {
 }
 
 /// A taint that does not change keeps its time. Admission gives the others theirs.
-pub(super) fn taints(asked: &TaintClusterRequest, cluster: &ManagedCluster) -> Result<Value, Status> {
-    let mut keys = asked.remove.iter().chain(asked.set.iter().map(|taint| &taint.key));
+pub(super) fn taints(request: &TaintClusterRequest, cluster: &ManagedCluster) -> Result<Value, Status> {
+    let mut keys = request.remove.iter().chain(request.set.iter().map(|taint| &taint.key));
     if let Some(key) = keys.find(|key| [UNAVAILABLE_TAINT, UNREACHABLE_TAINT].contains(&key.as_str())) {
         return Err(errors::invalid(
             "key",
@@ -27,15 +27,15 @@ pub(super) fn taints(asked: &TaintClusterRequest, cluster: &ManagedCluster) -> R
         ));
     }
     let mut taints = cluster.spec.taints.clone();
-    taints.retain(|taint| !asked.remove.contains(&taint.key));
-    for (index, wanted) in asked.set.iter().enumerate() {
-        let effect = serde_json::from_value(json!(wanted.effect)).map_err(|_| {
+    taints.retain(|taint| !request.remove.contains(&taint.key));
+    for (index, desired) in request.set.iter().enumerate() {
+        let effect = serde_json::from_value(json!(desired.effect)).map_err(|_| {
             errors::invalid(
                 &format!("set[{index}].effect"),
                 "must be NoSelect, NoSelectIfNew or PreferNoSelect",
             )
         })?;
-        let new = Taint { key: wanted.key.clone(), value: wanted.value.clone(), effect, time_added: None };
+        let new = Taint { key: desired.key.clone(), value: desired.value.clone(), effect, time_added: None };
         match taints.iter_mut().find(|old| old.key == new.key) {
             Some(old) if (&old.value, old.effect) == (&new.value, new.effect) => {}
             Some(old) => *old = new,

@@ -1,10 +1,10 @@
 //! `ClusterService`. Every write here, and every read but that of plans, is made with the caller's token.
 
-mod admit;
+mod acceptance;
 mod describe;
 mod documents;
 mod edit;
-mod invite;
+mod join_tokens;
 mod orphans;
 mod planned;
 mod remove;
@@ -27,7 +27,7 @@ use windrose_shards::Store;
 use windrose_telemetry::TraceParent;
 
 use self::describe::Described;
-pub(crate) use self::invite::Inviter;
+pub(crate) use self::join_tokens::Inviter;
 use crate::cache::Cache;
 use crate::spans;
 
@@ -83,17 +83,17 @@ impl Clusters {
 #[tonic::async_trait]
 impl ClusterService for Clusters {
     async fn get_cluster(&self, request: Request<v1::GetClusterRequest>) -> Answer<v1::GetClusterResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        Ok(Response::new(v1::GetClusterResponse { cluster: self.message(read(&caller, &it.name).await?) }))
+        let (caller, request) = self.callers.authenticate(request).await?;
+        Ok(Response::new(v1::GetClusterResponse { cluster: self.message(read(&caller, &request.name).await?) }))
     }
 
     async fn list_clusters(
         &self,
         request: Request<v1::ListClustersRequest>,
     ) -> Answer<v1::ListClustersResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let (page, next_page_token) =
-            CLUSTERS.list(&caller, "", &it.label_selector, it.view(), it.page_size, &it.page_token).await?;
+            CLUSTERS.list(&caller, "", &request.label_selector, request.view(), request.page_size, &request.page_token).await?;
         let clusters = page.into_iter().filter_map(|cluster| self.message(cluster)).collect();
         Ok(Response::new(v1::ListClustersResponse { clusters, next_page_token }))
     }
@@ -104,11 +104,11 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::WatchClustersRequest>,
     ) -> Answer<Self::WatchClustersStream> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let changes =
-            CLUSTERS.watch(caller, "", &it.label_selector, it.view(), std::convert::identity).await?;
+            CLUSTERS.watch(caller, "", &request.label_selector, request.view(), std::convert::identity).await?;
         let cache = self.cache.clone();
-        let to_answer = move |change: ResourceChange<Described>| v1::WatchClustersResponse {
+        let to_response = move |change: ResourceChange<Described>| v1::WatchClustersResponse {
             change: Some(match change {
                 ResourceChange::Exists(cluster) => {
                     Change::Cluster(cluster.into_message(&cache.lock(), Timestamp::now()))
@@ -117,15 +117,15 @@ impl ClusterService for Clusters {
                 ResourceChange::Synced => Change::Synced(true),
             }),
         };
-        Ok(Response::new(changes.map_ok(to_answer).boxed()))
+        Ok(Response::new(changes.map_ok(to_response).boxed()))
     }
 
     async fn create_invitation(
         &self,
         request: Request<v1::CreateInvitationRequest>,
     ) -> Answer<v1::CreateInvitationResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        self.inviter.invite(&caller, it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.inviter.invite(&caller, request).await.map(Response::new)
     }
 
     async fn list_invitations(
@@ -150,8 +150,8 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::AcceptClusterRequest>,
     ) -> Answer<v1::AcceptClusterResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let (cluster, approved) = admit::accept(&caller, &it, &self.inviter.namespace).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let (cluster, approved) = acceptance::accept(&caller, &request, &self.inviter.namespace).await?;
         Ok(Response::new(v1::AcceptClusterResponse { cluster: self.message(cluster), approved }))
     }
 
@@ -159,8 +159,8 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::DenyClusterRequest>,
     ) -> Answer<v1::DenyClusterResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let (cluster, denied) = admit::deny(&caller, &it, &self.inviter.namespace).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let (cluster, denied) = acceptance::deny(&caller, &request, &self.inviter.namespace).await?;
         Ok(Response::new(v1::DenyClusterResponse { cluster: self.message(cluster), denied }))
     }
 
@@ -168,8 +168,8 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::LabelClusterRequest>,
     ) -> Answer<v1::LabelClusterResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let cluster = update(&caller, &it.name, it.validate_only, |_| edit::labels(&it)).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let cluster = update(&caller, &request.name, request.validate_only, |_| edit::labels(&request)).await?;
         Ok(Response::new(v1::LabelClusterResponse { cluster: self.message(cluster) }))
     }
 
@@ -177,9 +177,9 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::TaintClusterRequest>,
     ) -> Answer<v1::TaintClusterResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
         let cluster =
-            update(&caller, &it.name, it.validate_only, |cluster| edit::taints(&it, cluster)).await?;
+            update(&caller, &request.name, request.validate_only, |cluster| edit::taints(&request, cluster)).await?;
         Ok(Response::new(v1::TaintClusterResponse { cluster: self.message(cluster) }))
     }
 
@@ -196,8 +196,8 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::RemoveClusterRequest>,
     ) -> Answer<v1::RemoveClusterResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        let workloads = remove::remove(&caller, &self.plans, &it).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        let workloads = remove::remove(&caller, &self.plans, &request).await?;
         Ok(Response::new(v1::RemoveClusterResponse { workloads }))
     }
 
@@ -205,16 +205,16 @@ impl ClusterService for Clusters {
         &self,
         request: Request<v1::ApplyClusterResourceRequest>,
     ) -> Answer<v1::ApplyClusterResourceResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        documents::apply(&caller, &it).await.map(Response::new)
+        let (caller, request) = self.callers.authenticate(request).await?;
+        documents::apply(&caller, &request).await.map(Response::new)
     }
 
     async fn delete_cluster_resource(
         &self,
         request: Request<v1::DeleteClusterResourceRequest>,
     ) -> Answer<v1::DeleteClusterResourceResponse> {
-        let (caller, it) = self.callers.authenticate(request).await?;
-        documents::delete(&caller, &it).await?;
+        let (caller, request) = self.callers.authenticate(request).await?;
+        documents::delete(&caller, &request).await?;
         Ok(Response::new(v1::DeleteClusterResourceResponse {}))
     }
 }

@@ -26,9 +26,9 @@ fn patch(cluster: &ManagedCluster, ids: &[String]) -> Result<Value, Status> {
             "the cluster reports no orphan with the id {unknown}"
         )));
     }
-    let going = orphans.iter().filter(|orphan| ids.contains(&orphan.id) || orphan.is_to_be_removed(cluster));
-    let going: Vec<_> = going.map(|orphan| orphan.id.as_str()).collect();
-    Ok(json!({"metadata": {"annotations": {REMOVE_ORPHANS_ANNOTATION: going.join(",")}}}))
+    let to_remove = orphans.iter().filter(|orphan| ids.contains(&orphan.id) || orphan.is_to_be_removed(cluster));
+    let to_remove: Vec<_> = to_remove.map(|orphan| orphan.id.as_str()).collect();
+    Ok(json!({"metadata": {"annotations": {REMOVE_ORPHANS_ANNOTATION: to_remove.join(",")}}}))
 }
 
 pub(super) fn messages(cluster: &ManagedCluster) -> Vec<v1::Orphan> {

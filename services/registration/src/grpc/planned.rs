@@ -20,7 +20,7 @@ pub(super) async fn workloads(
 ) -> Result<Vec<(Workload, Value)>, Status> {
     let describe = async |work| {
         let work = store.with_template(work).await.map_err(unreadable)?;
-        let spec: Value = work.spec().ok().and_then(|it| it.get().parse().ok()).unwrap_or_default();
+        let spec: Value = work.spec().ok().and_then(|raw| raw.get().parse().ok()).unwrap_or_default();
         let workload = Workload {
             work: work.key.name.to_string(),
             rollout: Some(convert::name(&work.set)),
@@ -41,10 +41,10 @@ pub(super) async fn release(
 ) -> Result<(), Status> {
     let deadline = Instant::now() + RELEASE_PATIENCE;
     let mut has_asked = false;
-    let is_done = |it: &PlannedWork| it.entry.order.released && (force || it.to_work().flags.applied);
+    let is_done = |work: &PlannedWork| work.entry.order.released && (force || work.to_work().flags.applied);
     loop {
         let works = store.works_on(cluster).await.map_err(unreadable)?;
-        let Some(waiting) = works.iter().find(|it| is_live(it) && !is_done(it)) else { return Ok(()) };
+        let Some(waiting) = works.iter().find(|work| is_live(work) && !is_done(work)) else { return Ok(()) };
         if !std::mem::replace(&mut has_asked, true) {
             let ask = json!({"metadata": {"annotations": {RELEASED_ANNOTATION: "true"}}});
             update(caller, cluster, false, |_| Ok(ask.clone())).await?;

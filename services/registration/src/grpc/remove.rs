@@ -19,7 +19,7 @@ use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
 use windrose_shards::Store;
 
 use super::{ClusterResources, planned, read, update};
-use crate::{marks, status};
+use crate::{metadata, status};
 
 /// How long the agent gets to let go of the objects that are to be kept.
 pub(super) const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
@@ -27,15 +27,15 @@ pub(super) const RELEASE_RECHECK: Duration = Duration::from_millis(250);
 
 pub(super) async fn remove(
     caller: &Caller,
-    plans: &Store,
-    asked: &RemoveClusterRequest,
+    shards: &Store,
+    request: &RemoveClusterRequest,
 ) -> Result<Vec<Workload>, Status> {
-    let RemoveClusterRequest { name, keep_workloads, force, validate_only } = asked;
+    let RemoveClusterRequest { name, keep_workloads, force, validate_only } = request;
     let cluster = read(caller, name).await?.object;
     let works = works_of(caller, name).await?;
     let mut features = cluster.status.iter().flat_map(|status| &status.agent_features);
     let keeps_data = features.any(|feature| feature == KEEPS_DATA_FEATURE);
-    let planned = planned::workloads(plans, name, *keep_workloads).await?;
+    let planned = planned::workloads(shards, name, *keep_workloads).await?;
     let needs_agent = !planned.is_empty() || works.iter().any(|work| !work.finalizers().is_empty());
     let described = works.iter().map(|work| describe(work, *keep_workloads)).chain(planned);
     let workloads = described.flat_map(|(workload, spec)| by_fate(workload, &spec, keeps_data)).collect();
@@ -49,13 +49,13 @@ pub(super) async fn remove(
     if *validate_only {
         return Ok(workloads);
     }
-    check(&cluster, needs_agent, asked)?;
+    check(&cluster, needs_agent, request)?;
     if *keep_workloads {
         release(caller, name, *force).await?;
-        planned::release(caller, plans, name, *force).await?;
+        planned::release(caller, shards, name, *force).await?;
     }
     // A forced removal leaves what runs there, unless an earlier call has asked otherwise.
-    let annotation = if *force { marks::FORCE_REMOVAL } else { REMOVE_WORKLOADS_ANNOTATION };
+    let annotation = if *force { metadata::FORCE_REMOVAL } else { REMOVE_WORKLOADS_ANNOTATION };
     update(caller, name, false, |_| Ok(json!({"metadata": {"annotations": {annotation: "true"}}}))).await?;
     match delete(false).await {
         // A removal that was waiting for the agent may have ended as soon as it was forced.
@@ -64,15 +64,15 @@ pub(super) async fn remove(
     }
 }
 
-fn check(cluster: &ManagedCluster, needs_agent: bool, asked: &RemoveClusterRequest) -> Result<(), Status> {
-    let name = &asked.name;
+fn check(cluster: &ManagedCluster, needs_agent: bool, request: &RemoveClusterRequest) -> Result<(), Status> {
+    let name = &request.name;
     let has_agent = cluster.spec.hub_accepts_client && status::holds(cluster, CLUSTER_AVAILABLE);
-    if asked.keep_workloads && !asked.force && cluster.metadata.deletion_timestamp.is_some() {
+    if request.keep_workloads && !request.force && cluster.metadata.deletion_timestamp.is_some() {
         return Err(Status::failed_precondition(format!(
             "{name} is being removed already; it is too late to keep its workloads"
         )));
     }
-    if !has_agent && !asked.force && needs_agent {
+    if !has_agent && !request.force && needs_agent {
         return Err(Status::failed_precondition(format!(
             "{name} is not available, so its agent cannot let go of its works; \
              force the removal, and what runs there will stay"
@@ -84,7 +84,7 @@ fn check(cluster: &ManagedCluster, needs_agent: bool, asked: &RemoveClusterReque
 /// Tells the agent to orphan the objects of each work, and waits until it has. A deletion that the
 /// agent sees first could still take them.
 async fn release(caller: &Caller, cluster: &str, force: bool) -> Result<(), Status> {
-    let patch = Patch::Merge(marks::release_patch());
+    let patch = Patch::Merge(metadata::release_patch());
     let api = Resources::<ManifestWork, ()>::api(caller, cluster);
     let deadline = Instant::now() + RELEASE_PATIENCE;
     loop {
@@ -131,7 +131,7 @@ fn has_reported(work: &ManifestWork) -> bool {
     work.status
         .as_ref()
         .and_then(|status| status.conditions.current(APPLIED, generation))
-        .is_some_and(|it| it.is_true())
+        .is_some_and(|applied| applied.is_true())
 }
 
 /// The work with the objects that go, and again with those that stay.
@@ -142,9 +142,9 @@ fn by_fate(workload: Workload, spec: &Value, keeps_data: bool) -> Vec<Workload> 
     let stays = |manifest: &&Value| {
         workload.kept || (keeps_data && Retention::of_manifest(manifest) == Retention::Keep)
     };
-    let (staying, going): (Vec<_>, Vec<_>) =
+    let (kept_objects, deleted_objects): (Vec<_>, Vec<_>) =
         spec["workload"]["manifests"].as_array().into_iter().flatten().partition(stays);
-    let rows = [(false, going), (true, staying)].into_iter().filter(|(_, manifests)| !manifests.is_empty());
+    let rows = [(false, deleted_objects), (true, kept_objects)].into_iter().filter(|(_, manifests)| !manifests.is_empty());
     let row = |(kept, manifests): (bool, Vec<&Value>)| Workload {
         kept,
         objects: manifests.into_iter().map(name_of).collect(),

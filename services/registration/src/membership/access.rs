@@ -116,17 +116,17 @@ pub(super) fn accepted(cluster: &ManagedCluster, settings: &Settings) -> [Wanted
         .into_iter()
         .map(|(kind, name)| json!({"apiGroup": RBAC, "kind": kind, "name": name}))
         .collect();
-    let bind = |part: Part, role: &str| {
+    let bind = |reference: Part, role: &str| {
         let role = json!({"apiGroup": RBAC, "kind": "ClusterRole", "name": format!("{PREFIX}:{role}")});
-        part.with(name, settings, json!({"roleRef": role, "subjects": subjects}))
+        reference.with(name, settings, json!({"roleRef": role, "subjects": subjects}))
     };
     let mut work = bind(Part::work_binding(name), "work");
     // The agent must be able to remove its works before it loses its permissions.
     work.object["metadata"]["finalizers"] = json!([WORK_FINALIZER]);
-    let lists_requests = !cluster.annotations().contains_key(OWN_AGENT_ANNOTATION);
+    let lists_csrs = !cluster.annotations().contains_key(OWN_AGENT_ANNOTATION);
     [
         Part::namespace(name).with(name, settings, json!({})),
-        role(name, name, &member::cluster_wide(name, lists_requests), settings),
+        role(name, name, &member::cluster_wide(name, lists_csrs), settings),
         bind(Part::global(Kind::ClusterRoleBinding, name), name),
         bind(Part::registration_binding(name), "registration"),
         work,
@@ -199,7 +199,7 @@ impl Held {
 
     /// `None` if it does not have ours.
     pub(super) fn finalizers_without_ours(&self) -> Option<Vec<&String>> {
-        let (ours, others): (Vec<_>, _) = self.meta().finalizers.iter().partition(|it| *it == WORK_FINALIZER);
+        let (ours, others): (Vec<_>, _) = self.meta().finalizers.iter().partition(|name| *name == WORK_FINALIZER);
         (!ours.is_empty()).then_some(others)
     }
 
@@ -207,7 +207,7 @@ impl Held {
     pub(super) fn satisfies(&self, Wanted { object, .. }: &Wanted) -> bool {
         let mut labels = object["metadata"]["labels"].as_object().into_iter().flatten();
         self.0.1 == content_digest(object)
-            && labels.all(|(key, value)| self.meta().labels.get(key).is_some_and(|held| value == held))
+            && labels.all(|(key, value)| self.meta().labels.get(key).is_some_and(|actual| value == actual))
             && (object["metadata"]["finalizers"].is_null() || self.finalizers_without_ours().is_some())
     }
 }

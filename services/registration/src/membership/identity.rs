@@ -20,18 +20,18 @@ impl Reconciler<'_> {
     pub(super) async fn new_identity(&self, cluster: &ManagedCluster) -> Result<Option<AgentIdentity>> {
         let name = cluster.name_any();
         let recorded = AgentIdentity::of(&cluster.metadata);
-        let admitted = self.cache.lock().last_admitted(&name);
+        let approved = self.cache.lock().last_admitted(&name);
         let gains_access =
             cluster.spec.hub_accepts_client && self.held(&Part::registration_binding(&name)).is_none();
         let known = match recorded.clone() {
-            None if gains_access || admitted.is_some() => {
-                let maps = Objects::of::<ConfigMap>(self.client);
-                let earlier = maps.get::<PartialObjectMeta>(&self.memory_of(&name)).await;
-                earlier.context("reading its earlier agent")?.and_then(|map| AgentIdentity::of(&map.metadata))
+            None if gains_access || approved.is_some() => {
+                let config_maps = Objects::of::<ConfigMap>(self.client);
+                let earlier = config_maps.get::<PartialObjectMeta>(&self.memory_of(&name)).await;
+                earlier.context("reading its earlier agent")?.and_then(|config_map| AgentIdentity::of(&config_map.metadata))
             }
             recorded => recorded,
         };
-        Ok(latest(known, admitted).filter(|identity| Some(identity) != recorded.as_ref()))
+        Ok(latest(known, approved).filter(|identity| Some(identity) != recorded.as_ref()))
     }
 
     pub(super) async fn remember_identity(&self, cluster: &ManagedCluster, is_removed: bool) -> Result<()> {
@@ -43,9 +43,9 @@ impl Reconciler<'_> {
             "labels": {REGISTRATION_LABEL: "agent"},
             "annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()},
         });
-        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        let config_map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
         Objects::of::<ConfigMap>(self.client)
-            .apply(&key, FIELD_MANAGER, &map)
+            .apply(&key, FIELD_MANAGER, &config_map)
             .await
             .context("recording its agent")
     }
@@ -56,11 +56,11 @@ impl Reconciler<'_> {
 }
 
 /// Kubernetes keeps an approved request for an hour, so that of a replaced agent may still be there.
-fn latest(known: Option<AgentIdentity>, admitted: Option<AgentIdentity>) -> Option<AgentIdentity> {
+fn latest(known: Option<AgentIdentity>, approved: Option<AgentIdentity>) -> Option<AgentIdentity> {
     let replaces = |new: &AgentIdentity| {
         known.as_ref().is_none_or(|old| new.agent != old.agent && new.since > old.since)
     };
-    admitted.filter(replaces).or(known)
+    approved.filter(replaces).or(known)
 }
 
 #[cfg(test)]
@@ -72,7 +72,7 @@ mod tests {
         let at = |agent: Option<&str>, second| {
             Some(AgentIdentity { agent: agent.map(str::to_owned), since: Timestamp::constant(second, 0) })
         };
-        for (known, admitted, expected) in [
+        for (known, approved, expected) in [
             (None, None, None),
             (None, at(Some("a"), 1), at(Some("a"), 1)),
             (at(Some("a"), 1), at(Some("a"), 2), at(Some("a"), 1)),
@@ -81,7 +81,7 @@ mod tests {
             (at(None, 2), at(Some("a"), 1), at(None, 2)),
             (at(None, 2), at(Some("b"), 3), at(Some("b"), 3)),
         ] {
-            assert_eq!(latest(known, admitted), expected);
+            assert_eq!(latest(known, approved), expected);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 mod access;
 mod identity;
-mod marking;
+mod taints_and_finalizers;
 mod removal;
 #[cfg(test)]
 mod tests;
@@ -29,7 +29,7 @@ pub(crate) use self::access::{Held, Kind};
 use self::access::{Part, Wanted};
 use crate::cache::Cache;
 use crate::options::Settings;
-use crate::{sets, spans, status};
+use crate::{cluster_sets, spans, status};
 
 /// The key of the roles that all clusters share. It is also the value of their cluster label.
 pub(crate) const SHARED: &str = "";
@@ -50,7 +50,7 @@ impl<'a> Reconciler<'a> {
     pub(crate) async fn reconcile(&self, name: Arc<str>) -> anyhow::Result<Next> {
         let cluster = self.cache.lock().clusters.get(&name).cloned();
         let span = cluster.as_deref().map_or_else(Span::none, spans::of_pass);
-        let pass = async {
+        let reconcile = async {
             match cluster {
                 None if &*name == SHARED => self.keep_shared_roles().await.map(|()| Next::Idle),
                 None => self.sweep(&name).await,
@@ -58,17 +58,17 @@ impl<'a> Reconciler<'a> {
                 Some(cluster) => self.keep(&cluster).await.map(|()| Next::Idle),
             }
         };
-        pass.instrument(span.clone()).await.inspect_err(|error| record_failure(&span, format!("{error:#}")))
+        reconcile.instrument(span.clone()).await.inspect_err(|error| record_failure(&span, format!("{error:#}")))
     }
 
     /// A write to the cluster ends the pass, and its event begins the next.
     async fn keep(&self, cluster: &ManagedCluster) -> anyhow::Result<()> {
         let key = Key::of(&cluster.metadata);
-        let guard = Guard::of(&cluster.metadata);
-        if let Some(patch) = marking::patch(cluster, self.settings, Timestamp::now()) {
+        let preconditions = Guard::of(&cluster.metadata);
+        if let Some(patch) = taints_and_finalizers::patch(cluster, self.settings, Timestamp::now()) {
             return self
                 .clusters
-                .merge(&key, guard, patch)
+                .merge(&key, preconditions, patch)
                 .await
                 .map(drop)
                 .context("setting taints and finalizers");
@@ -76,16 +76,16 @@ impl<'a> Reconciler<'a> {
         if let Some(identity) = self.new_identity(cluster).await? {
             let patch =
                 json!({"metadata": {"annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()}}});
-            return self.clusters.merge(&key, guard, patch).await.map(drop).context("recording its agent");
+            return self.clusters.merge(&key, preconditions, patch).await.map(drop).context("recording its agent");
         }
         let (accepted, outcome) = self.set_access(cluster).await;
         let old = cluster.status.clone().unwrap_or_default();
         let mut conditions = old.conditions.clone();
         accepted.into_iter().for_each(|condition| conditions.set(condition, Timestamp::now()));
-        let namespaces = sets::managed_namespaces(&self.cache.lock().sets, cluster);
+        let namespaces = cluster_sets::managed_namespaces(&self.cache.lock().sets, cluster);
         if conditions != old.conditions || namespaces != old.managed_namespaces {
             let fields = json!({"conditions": conditions, "managedNamespaces": namespaces});
-            let _ = self.clusters.merge_status(&key, guard, fields).await.context("writing the status")?;
+            let _ = self.clusters.merge_status(&key, preconditions, fields).await.context("writing the status")?;
         }
         outcome
     }
@@ -93,11 +93,11 @@ impl<'a> Reconciler<'a> {
     /// Returns the `HubAcceptedManagedCluster` that is true afterwards, if the cluster should have one.
     async fn set_access(&self, cluster: &ManagedCluster) -> (Option<Condition>, anyhow::Result<()>) {
         let name = cluster.name_any();
-        let condition = |holds: bool, reason, message: &str| {
-            Some(Condition::new(CLUSTER_ACCEPTED, holds, reason, message))
+        let condition = |is_true: bool, reason, message: &str| {
+            Some(Condition::new(CLUSTER_ACCEPTED, is_true, reason, message))
         };
-        let has_access = || access::revocable(&name).iter().any(|part| self.held(part).is_some());
-        let (outcome, verdict) = match (cluster.spec.hub_accepts_client, check_cluster_name(&name)) {
+        let has_access = || access::revocable(&name).iter().any(|reference| self.held(reference).is_some());
+        let (outcome, on_success) = match (cluster.spec.hub_accepts_client, check_cluster_name(&name)) {
             (true, Err(why)) => return (condition(false, "Error", &format!("its name {why}")), Ok(())),
             (true, Ok(())) => {
                 (self.grant(cluster).await, condition(true, "HubClusterAdminAccepted", "accepted on the hub"))
@@ -108,7 +108,7 @@ impl<'a> Reconciler<'a> {
             (false, _) => return (None, Ok(())),
         };
         match &outcome {
-            Ok(()) => (verdict, outcome),
+            Ok(()) => (on_success, outcome),
             // An agent that has its rights would stop its heartbeat over a repair that failed.
             Err(_) if cluster.spec.hub_accepts_client && status::holds(cluster, CLUSTER_ACCEPTED) => {
                 (None, outcome)
@@ -122,10 +122,10 @@ impl<'a> Reconciler<'a> {
         if self.held(&Part::namespace(&name)).is_some_and(|namespace| namespace.is_terminating()) {
             self.let_namespace_go(&name).await?;
         }
-        for wanted in
+        for desired in
             access::shared(self.settings).into_iter().chain(access::accepted(cluster, self.settings))
         {
-            self.ensure(wanted).await?;
+            self.ensure(desired).await?;
         }
         if self.cache.lock().heartbeats.get(name.as_str()).is_none_or(|heartbeat| heartbeat.lease.is_none()) {
             let lease = json!({
@@ -153,56 +153,56 @@ impl<'a> Reconciler<'a> {
             let cache = self.cache.lock();
             !cache.clusters.is_empty() || cache.held.keys().any(|(kind, _)| *kind == Kind::RoleBinding)
         };
-        for wanted in roles {
-            if are_needed { self.ensure(wanted).await? } else { self.revoke(&wanted.part).await? }
+        for desired in roles {
+            if are_needed { self.ensure(desired).await? } else { self.revoke(&desired.part).await? }
         }
         Ok(())
     }
 
-    fn held(&self, part: &Part) -> Option<Held> {
-        self.cache.lock().held.get(&(part.kind, part.key.clone())).cloned()
+    fn held(&self, reference: &Part) -> Option<Held> {
+        self.cache.lock().held.get(&(reference.kind, reference.key.clone())).cloned()
     }
 
-    fn objects(&self, part: &Part) -> Objects {
-        Objects::of_resource(self.client, part.kind.resource())
+    fn objects(&self, reference: &Part) -> Objects {
+        Objects::of_resource(self.client, reference.kind.resource())
     }
 
-    async fn ensure(&self, wanted: Wanted) -> anyhow::Result<()> {
-        let part = &wanted.part;
-        let held = self.held(&wanted.part);
-        if part.kind == Kind::Namespace && held.is_none() {
+    async fn ensure(&self, desired: Wanted) -> anyhow::Result<()> {
+        let reference = &desired.part;
+        let cached = self.held(&desired.part);
+        if reference.kind == Kind::Namespace && cached.is_none() {
             // Only a create can tell that the namespace is ours, and so may go with the hub.
-            let marked = new_namespace(&part.key.name);
+            let marked = new_namespace(&reference.key.name);
             let _ =
-                self.objects(part).create("", &marked).await.with_context(|| format!("creating {part}"))?;
+                self.objects(reference).create("", &marked).await.with_context(|| format!("creating {reference}"))?;
         }
-        match held {
+        match cached {
             // Someone has deleted it. It is made again once it has gone.
-            Some(held) if held.is_terminating() && part.kind == Kind::RoleBinding => self.revoke(part).await,
-            Some(held) if held.is_terminating() => anyhow::bail!("{part} is being deleted"),
-            Some(held) if held.satisfies(&wanted) => Ok(()),
+            Some(cached) if cached.is_terminating() && reference.kind == Kind::RoleBinding => self.revoke(reference).await,
+            Some(cached) if cached.is_terminating() => anyhow::bail!("{reference} is being deleted"),
+            Some(cached) if cached.satisfies(&desired) => Ok(()),
             _ => self
-                .objects(part)
-                .apply(&part.key, FIELD_MANAGER, &wanted.object)
+                .objects(reference)
+                .apply(&reference.key, FIELD_MANAGER, &desired.object)
                 .await
-                .with_context(|| format!("writing {part}")),
+                .with_context(|| format!("writing {reference}")),
         }
     }
 
     /// The finalizer goes first, so a binding that is being deleted always means a removal.
-    async fn revoke(&self, part: &Part) -> anyhow::Result<()> {
-        let (Some(held), objects) = (self.held(part), self.objects(part)) else { return Ok(()) };
+    async fn revoke(&self, reference: &Part) -> anyhow::Result<()> {
+        let (Some(cached), objects) = (self.held(reference), self.objects(reference)) else { return Ok(()) };
         let revoke = async {
-            if let Some(others) = held.finalizers_without_ours() {
+            if let Some(others) = cached.finalizers_without_ours() {
                 let patch = json!({"metadata": {"finalizers": others}});
-                if objects.merge(&part.key, held.guard(), patch).await? == windrose_controller::Outcome::Stale
+                if objects.merge(&reference.key, cached.guard(), patch).await? == windrose_controller::Outcome::Stale
                 {
                     return Ok(());
                 }
             }
-            objects.delete(&part.key, held.guard().uid, None).await.map(drop)
+            objects.delete(&reference.key, cached.guard().uid, None).await.map(drop)
         };
         let revoked: kube::Result<()> = revoke.await;
-        revoked.with_context(|| format!("deleting {part}"))
+        revoked.with_context(|| format!("deleting {reference}"))
     }
 }

@@ -18,7 +18,7 @@ use windrose_shards::Store;
 
 use super::access::{self, Part};
 use super::{Reconciler, SHARED};
-use crate::{marks, status};
+use crate::{metadata, status};
 
 /// Within a kind, the lowest goes first.
 const PRIORITY: &str = "open-cluster-management.io/cleanup-priority";
@@ -35,22 +35,22 @@ pub(super) struct Removal {
 
 impl Reconciler<'_> {
     pub(super) async fn remove(&self, cluster: &ManagedCluster) -> anyhow::Result<Next> {
-        let ours = [marks::CONTENT_FINALIZER, marks::ACCESS_FINALIZER];
-        let (held, others): (Vec<_>, Vec<_>) =
-            cluster.finalizers().iter().partition(|it| ours.contains(&it.as_str()));
+        let ours = [metadata::CONTENT_FINALIZER, metadata::ACCESS_FINALIZER];
+        let (our_finalizers, others): (Vec<_>, Vec<_>) =
+            cluster.finalizers().iter().partition(|name| ours.contains(&name.as_str()));
         // A cache that lags may not know that the removal is over, and the name in use again.
-        if held.is_empty() || self.is_back(&cluster.name_any()).await? {
+        if our_finalizers.is_empty() || self.is_back(&cluster.name_any()).await? {
             return Ok(Next::Idle);
         }
         let name = cluster.name_any();
-        let removal = Removal {
-            force: marks::is_on(cluster, marks::FORCE_REMOVAL),
-            removes_workloads: marks::is_on(cluster, REMOVE_WORKLOADS_ANNOTATION),
+        let options = Removal {
+            force: metadata::is_on(cluster, metadata::FORCE_REMOVAL),
+            removes_workloads: metadata::is_on(cluster, REMOVE_WORKLOADS_ANNOTATION),
         };
-        if removal.force || !cluster.spec.hub_accepts_client {
+        if options.force || !cluster.spec.hub_accepts_client {
             self.revoke(&Part::work_binding(&name)).await?;
         }
-        let remaining = self.clean_up(&name, removal).await;
+        let remaining = self.clean_up(&name, options).await;
         let condition = match &remaining {
             Ok(None) => Condition::new(DELETING, true, "NoResource", "nothing of the cluster is left"),
             Ok(Some(what)) => {
@@ -58,10 +58,10 @@ impl Reconciler<'_> {
             }
             Err(error) => Condition::new(DELETING, false, "DeletingError", format!("{error:#}")),
         };
-        let is_said = condition.is_true() && status::holds(cluster, DELETING);
+        let is_reported = condition.is_true() && status::holds(cluster, DELETING);
         status::set_on_cluster(self.client, cluster, [condition]).await?;
-        if remaining?.is_none() && is_said {
-            self.remember_identity(cluster, removal.force || removal.removes_workloads).await?;
+        if remaining?.is_none() && is_reported {
+            self.remember_identity(cluster, options.force || options.removes_workloads).await?;
             let key = Key::of(&cluster.metadata);
             let patch = json!({"metadata": {"finalizers": others}});
             let _ = self
@@ -71,7 +71,7 @@ impl Reconciler<'_> {
                 .context("removing the finalizers")?;
         }
         let since =
-            cluster.metadata.deletion_timestamp.as_ref().map(|it| Timestamp::now().duration_since(it.0));
+            cluster.metadata.deletion_timestamp.as_ref().map(|deleted| Timestamp::now().duration_since(deleted.0));
         Ok(Next::After((since.unwrap_or_default().unsigned_abs() / 4).clamp(RECHECK.0, RECHECK.1)))
     }
 
@@ -79,16 +79,16 @@ impl Reconciler<'_> {
     /// evidence of a removal, since a restore from a backup may bring them back before their cluster.
     pub(super) async fn sweep(&self, name: &str) -> anyhow::Result<Next> {
         let work_binding = Part::work_binding(name);
-        let parts = || access::revocable(name).into_iter().chain([work_binding.clone()]);
+        let references = || access::revocable(name).into_iter().chain([work_binding.clone()]);
         let was_removed = self.cache.lock().departed.contains(name)
-            || self.held(&work_binding).is_some_and(|it| it.is_terminating());
-        let has_leftovers = was_removed || parts().any(|part| self.held(&part).is_some());
+            || self.held(&work_binding).is_some_and(|binding| binding.is_terminating());
+        let has_leftovers = was_removed || references().any(|reference| self.held(&reference).is_some());
         if !has_leftovers || self.clusters.get::<IgnoredAny>(&Key::new("", name)).await?.is_some() {
             return Ok(Next::Idle);
         }
         if !was_removed {
-            for part in parts() {
-                self.revoke_own(name, &part).await?;
+            for reference in references() {
+                self.revoke_own(name, &reference).await?;
             }
         } else if self.clean_up(name, Removal::default()).await?.is_some() {
             return Ok(Next::After(RECHECK.1));
@@ -100,15 +100,15 @@ impl Reconciler<'_> {
     }
 
     /// Returns what it is waiting for. The agent keeps its works until none is left.
-    pub(super) async fn clean_up(&self, name: &str, removal: Removal) -> anyhow::Result<Option<String>> {
-        let Removal { force, removes_workloads } = removal;
-        for part in access::revocable(name) {
-            self.revoke_own(name, &part).await?;
+    pub(super) async fn clean_up(&self, name: &str, options: Removal) -> anyhow::Result<Option<String>> {
+        let Removal { force, removes_workloads } = options;
+        for reference in access::revocable(name) {
+            self.revoke_own(name, &reference).await?;
         }
         let binding = Part::work_binding(name);
-        if let Some(held) = self.held(&binding).filter(|held| !held.is_terminating()) {
+        if let Some(cached) = self.held(&binding).filter(|cached| !cached.is_terminating()) {
             self.objects(&binding)
-                .delete(&binding.key, held.guard().uid, None)
+                .delete(&binding.key, cached.guard().uid, None)
                 .await
                 .with_context(|| format!("deleting {binding}"))?;
         }
@@ -157,7 +157,7 @@ impl Reconciler<'_> {
         ensure!(unreleased.is_empty() || !self.is_back(cluster).await?, "the cluster has come back");
         for work in &unreleased {
             let meta = ObjectMeta::deserialize(&work["metadata"])?;
-            let released = works.merge(&Key::of(&meta), Guard::of(&meta), marks::release_patch()).await;
+            let released = works.merge(&Key::of(&meta), Guard::of(&meta), metadata::release_patch()).await;
             let _ = released.with_context(|| format!("releasing the work {}", Key::of(&meta)))?;
         }
         Ok(unreleased.len())
@@ -185,15 +185,15 @@ impl Reconciler<'_> {
     /// Whether a live read finds a cluster of this name that is not being deleted.
     async fn is_back(&self, name: &str) -> anyhow::Result<bool> {
         let live = self.clusters.get::<Value>(&Key::new("", name)).await.context("reading the cluster")?;
-        Ok(live.is_some_and(|it| it["metadata"]["deletionTimestamp"].is_null()))
+        Ok(live.is_some_and(|cluster| cluster["metadata"]["deletionTimestamp"].is_null()))
     }
 
     /// The role of a cluster with a reserved name is the one that every cluster shares.
-    async fn revoke_own(&self, name: &str, part: &Part) -> anyhow::Result<()> {
-        if RESERVED_CLUSTER_NAMES.contains(&name) && part.kind == super::Kind::ClusterRole {
+    async fn revoke_own(&self, name: &str, reference: &Part) -> anyhow::Result<()> {
+        if RESERVED_CLUSTER_NAMES.contains(&name) && reference.kind == super::Kind::ClusterRole {
             Ok(())
         } else {
-            self.revoke(part).await
+            self.revoke(reference).await
         }
     }
 

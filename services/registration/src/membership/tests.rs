@@ -6,16 +6,16 @@ use windrose_api::cluster::REMOVE_WORKLOADS_ANNOTATION;
 use windrose_api::work::ManifestWork;
 
 use super::*;
-use crate::marks::{ACCESS_FINALIZER, CONTENT_FINALIZER};
+use crate::metadata::{ACCESS_FINALIZER, CONTENT_FINALIZER};
 use crate::testing::{Hub, Write, cache_of, cluster};
 
 const PREFIX: &str = "open-cluster-management:managedcluster";
 const ACCEPTED: &str = "HubAcceptedManagedCluster=True ManagedClusterConditionAvailable=True";
 
 fn settings() -> Settings {
-    let cleaned =
+    let gc_resources =
         vec![ApiResource::erase::<ManagedClusterAddOn>(&()), ApiResource::erase::<ManifestWork>(&())];
-    Settings { cleaned, labels: [("team".into(), "fleet".into())].into(), ..Settings::default() }
+    Settings { cleaned: gc_resources, labels: [("team".into(), "fleet".into())].into(), ..Settings::default() }
 }
 
 /// With its finalizers.
@@ -37,8 +37,8 @@ fn removed(conditions: &str) -> ManagedCluster {
 fn with_rights(cluster: ManagedCluster) -> Mutex<Cache> {
     let all = access::shared(&settings()).into_iter().chain(access::accepted(&cluster, &settings()));
     let cache = cache_of(cluster);
-    let held = all.map(|it| ((it.part.kind, it.part.key), serde_json::from_value(it.object).unwrap()));
-    cache.lock().held.extend(held);
+    let cached = all.map(|desired| ((desired.part.kind, desired.part.key), serde_json::from_value(desired.object).unwrap()));
+    cache.lock().held.extend(cached);
     cache
 }
 
@@ -49,7 +49,7 @@ async fn pass(hub: &Hub, cache: &Mutex<Cache>, name: &str) -> Vec<Write> {
 
 /// `~` stands for the prefix of all roles.
 fn brief(writes: &[Write]) -> Vec<String> {
-    writes.iter().map(|it| it.what.replace(PREFIX, "~")).collect()
+    writes.iter().map(|write| write.what.replace(PREFIX, "~")).collect()
 }
 
 /// Each rule as its resources, its names and its verbs.
@@ -57,7 +57,7 @@ fn rules(role: &Write) -> Vec<String> {
     let words = |list: &Value| {
         Vec::from_iter(list.as_array().into_iter().flatten().filter_map(Value::as_str)).join(",")
     };
-    let rule = |it: &Value| ["resources", "resourceNames", "verbs"].map(|field| words(&it[field])).join(" ");
+    let rule = |rule: &Value| ["resources", "resourceNames", "verbs"].map(|field| words(&rule[field])).join(" ");
     role.body["rules"].as_array().unwrap().iter().map(rule).collect()
 }
 
@@ -87,7 +87,7 @@ async fn every_cluster_gets_one_finalizer_and_an_accepted_one_another() {
     let both = ["resource-cleanup", "api-resource-cleanup"];
     for (accepted, expected) in [(false, &both[..1]), (true, &both)] {
         let writes = pass(&Hub::willing(), &cache_of(cluster(accepted, "")), "a").await;
-        let expected = expected.iter().map(|it| format!("cluster.open-cluster-management.io/{it}"));
+        let expected = expected.iter().map(|name| format!("cluster.open-cluster-management.io/{name}"));
         assert_eq!(writes[0].body["metadata"]["finalizers"], expected.collect::<Value>());
     }
 }
@@ -114,14 +114,14 @@ async fn acceptance_gives_a_namespace_rights_and_a_lease() {
     assert_eq!(status.said(), "HubAcceptedManagedCluster True HubClusterAdminAccepted");
     assert_eq!(status.body["metadata"]["resourceVersion"], "7");
     let labels = json!({"open-cluster-management.io/cluster-name": "a", "team": "fleet"});
-    assert!(writes[5..].iter().all(|it| it.body["metadata"]["labels"] == labels), "{writes:?}");
+    assert!(writes[5..].iter().all(|write| write.body["metadata"]["labels"] == labels), "{writes:?}");
     for (binding, role) in writes[7..].iter().zip(["a", "registration", "work"]) {
-        let groups = binding.body["subjects"].as_array().unwrap().iter().map(|it| &it["name"]);
+        let groups = binding.body["subjects"].as_array().unwrap().iter().map(|subject| &subject["name"]);
         assert!(groups.eq(["system:open-cluster-management:a", "open-cluster-management:a"]));
         assert_eq!(binding.body["roleRef"]["name"], format!("{PREFIX}:{role}"));
     }
-    let held_for_works = json!(["cluster.open-cluster-management.io/manifest-work-cleanup"]);
-    assert_eq!(writes[9].body["metadata"]["finalizers"], held_for_works);
+    let work_finalizers = json!(["cluster.open-cluster-management.io/manifest-work-cleanup"]);
+    assert_eq!(writes[9].body["metadata"]["finalizers"], work_finalizers);
     assert_eq!(writes[10].body["metadata"]["name"], "managed-cluster-lease");
     let expected = [
         "leases managed-cluster-lease get,list,watch,update",
@@ -186,7 +186,7 @@ async fn the_shared_roles_go_with_the_last_clusters_bindings() {
 #[tokio::test]
 async fn a_removal_takes_one_kind_and_one_priority_at_a_time() {
     let remaining = "Deleting False ResourceRemaining";
-    for (addons, works, deleted, said) in [
+    for (addons, works, deleted, condition) in [
         (prioritized(&["100"]), prioritized(&["0"]), &["managedclusteraddons/100"][..], remaining),
         (json!([]), prioritized(&["100", "9", "10"]), &["manifestworks/9"], remaining),
         (json!([]), prioritized(&["1", "101", "x"]), &["manifestworks/101", "manifestworks/x"], remaining),
@@ -194,8 +194,8 @@ async fn a_removal_takes_one_kind_and_one_priority_at_a_time() {
         (json!([]), json!([]), &[], "Deleting True NoResource"),
     ] {
         let mut writes = pass(&hub_with(addons, works), &cache_of(removed("")), "a").await;
-        assert_eq!(writes.pop().unwrap().said(), said);
-        assert!(writes.iter().map(|it| it.what.trim_start_matches("DELETE ")).eq(deleted.iter().copied()));
+        assert_eq!(writes.pop().unwrap().said(), condition);
+        assert!(writes.iter().map(|write| write.what.trim_start_matches("DELETE ")).eq(deleted.iter().copied()));
     }
 }
 
@@ -215,7 +215,7 @@ async fn the_right_to_works_outlasts_them_and_the_finalizers_go_last() {
 
     let writes = pass(&hub_with(json!([]), json!([])), &with_rights(removed("Deleting=True")), "a").await;
     let released: Vec<_> =
-        writes.into_iter().filter(|it| it.body["metadata"]["finalizers"] == json!([])).collect();
+        writes.into_iter().filter(|write| write.body["metadata"]["finalizers"] == json!([])).collect();
     assert_eq!(brief(&released), ["PATCH rolebindings/~:a:work", "PATCH managedclusters/a"]);
 }
 
@@ -226,7 +226,7 @@ async fn a_cluster_that_is_gone_loses_its_rights_and_its_works_only_if_it_was_se
         cache.lock().clusters.clear();
         cache.lock().departed.extend(was_seen.then(|| Arc::from("a")));
         let writes = brief(&pass(&hub_with(json!([]), prioritized(&["0"])), &cache, "a").await);
-        let has = |write: &str| writes.iter().any(|it| it == write);
+        let has = |write: &str| writes.iter().any(|actual| actual == write);
         assert!(has("DELETE clusterroles/~:a") && !has("DELETE namespaces/a"), "{writes:?}");
         assert_eq!(has("PATCH manifestworks/0"), was_seen);
         assert!(!has("DELETE manifestworks/0"), "it does not orphan its objects yet");

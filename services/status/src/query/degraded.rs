@@ -1,4 +1,4 @@
-//! Whether a rollout has broken after it was rolled out.
+//! Decides whether a rollout has become unhealthy after it completed, or cannot be deleted.
 
 use jiff::Timestamp;
 use windrose_controller::Key;
@@ -15,32 +15,33 @@ pub(crate) struct Degradation {
     pub message: String,
 }
 
-/// It names the first cluster only, so that the text does not change with each further one.
+/// Why the rollout is degraded, if it is. The message names the first cluster only, so that it does not change with
+/// each further cluster.
 pub(crate) fn degradation(
     cache: &Cache,
     key: &Key,
-    set: &ReplicaSet,
+    replica_set: &ReplicaSet,
     targets: &Targets,
     now: Timestamp,
 ) -> Option<Degradation> {
     let works = cache.works.of_set(key).map(|(name, entry)| (name, &entry.report.work));
     let mut works = works.filter(|(_, work)| {
-        set.terminating || work.terminating || !matches!(work.progress, Progress::Succeeded { .. })
+        replica_set.terminating || work.terminating || !matches!(work.progress, Progress::Succeeded { .. })
     });
     works.find_map(|(name, work)| {
         let connectivity = cache.connectivity(&name.namespace);
-        let row = Row::of(name, work, Some(set), connectivity, now);
+        let row = Row::of(name, work, Some(replica_set), connectivity, now);
         let (reason, what) = match row.state {
             // A cluster that a failover has left must not keep the rollout degraded until it returns.
-            _ if connectivity.is_offline() && !set.terminating => return None,
+            _ if connectivity.is_offline() && !replica_set.terminating => return None,
             WorkState::Deleting if is_deletion_stuck(work, now) => {
                 ("DeletionStuck", "cannot delete its copy")
             }
-            // Its work is not deleted before its agent has taken up the set's `on-delete`.
+            // The work is not deleted until the cluster's agent has seen the replica set's `on-delete` setting.
             WorkState::Offline => ("DeletionStuck", "cannot delete its copy"),
             _ if targets.pacer_of(row.cluster).is_none() => return None,
             WorkState::Degraded => ("Unhealthy", "is not healthy"),
-            WorkState::Failed if was_rolled_out(work, set) => ("Unhealthy", "has failed"),
+            WorkState::Failed if was_rolled_out(work, replica_set) => ("Unhealthy", "has failed"),
             _ => return None,
         };
         let cause = work.cause.as_ref().map(|cause| cause.text()).or(row.cause.map(|cause| cause.message));
@@ -51,10 +52,10 @@ pub(crate) fn degradation(
     })
 }
 
-fn was_rolled_out(work: &Work, set: &ReplicaSet) -> bool {
-    if work.revision == set.revision {
-        set.completed_time().is_some()
+fn was_rolled_out(work: &Work, replica_set: &ReplicaSet) -> bool {
+    if work.revision == replica_set.revision {
+        replica_set.completed_time().is_some()
     } else {
-        set.status.current_revision.as_deref() == Some(&work.revision)
+        replica_set.status.current_revision.as_deref() == Some(&work.revision)
     }
 }

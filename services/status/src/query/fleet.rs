@@ -1,4 +1,4 @@
-//! Questions that cut across rollouts.
+//! Queries that span several rollouts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::works::{feedback_value, object_name};
 /// How many of the works that share a failure are listed with it.
 const EXAMPLES: usize = 10;
 
-/// By name.
+/// A row for each work on the cluster, sorted by name.
 pub(crate) fn on_cluster<'a>(
     cache: &'a Cache,
     cluster: &'a str,
@@ -52,16 +52,16 @@ pub(crate) fn failures(cache: &Cache, scope: &Scope, now: Timestamp) -> Vec<Fail
     failures
 }
 
-/// The most widespread first.
+/// A sort key, also used for pagination, that puts the most widespread failure first.
 pub(crate) fn failure_order(failure: &Failure) -> String {
     format!("{:010} {}", i32::MAX - failure.work_count, digest::of_bytes(format!("{:?}", failure.cause)))
 }
 
-/// One reading, and the work that it is from.
+/// One feedback reading, and the key of the work that it is from.
 pub(crate) struct Feedback<'a>(&'a Key, &'a Reading);
 
 impl Feedback<'_> {
-    /// Sorts as the readings do.
+    /// A key for pagination, which sorts in the same order as the readings.
     pub(crate) fn position(&self) -> String {
         let Self(work, Reading { object, .. }) = self;
         let parts =
@@ -87,7 +87,7 @@ pub(crate) fn feedback<'a>(
     name: &str,
 ) -> (FeedbackSummary, Vec<Feedback<'a>>) {
     let all = within(cache, scope)
-        .flat_map(|(key, entry)| entry.report.feedback.iter().map(|it| Feedback(key, it)));
+        .flat_map(|(key, entry)| entry.report.feedback.iter().map(|reading| Feedback(key, reading)));
     let mut readings: Vec<_> = all.filter(|Feedback(_, reading)| reading.value.name == name).collect();
     readings.sort_by_key(|&Feedback(work, reading)| (work, &reading.object));
     let integers = readings.iter().filter_map(|Feedback(_, reading)| reading.value.field_value.integer);
@@ -105,7 +105,7 @@ fn row<'a>(cache: &Cache, key: &'a Key, entry: &'a Entry, now: Timestamp) -> Row
     Row::of(
         key,
         work,
-        work.owner.as_ref().and_then(|set| cache.sets.get(set)).map(Arc::as_ref),
+        work.owner.as_ref().and_then(|owner| cache.sets.get(owner)).map(Arc::as_ref),
         cache.connectivity(&key.namespace),
         now,
     )
@@ -120,7 +120,7 @@ fn within<'a>(cache: &'a Cache, scope: &'a Scope) -> impl Iterator<Item = (&'a K
         (cluster, _) => Box::new(cache.works.on_cluster(cluster)),
     };
     let is_asked_for =
-        |set: &Key| *set.namespace == **namespace && (rollout.is_empty() || *set.name == **rollout);
+        |owner: &Key| *owner.namespace == **namespace && (rollout.is_empty() || *owner.name == **rollout);
     candidates.filter(move |(_, entry)| {
         namespace.is_empty() || entry.report.work.owner.as_ref().is_some_and(is_asked_for)
     })

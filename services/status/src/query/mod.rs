@@ -1,4 +1,4 @@
-//! Answers about the fleet, worked out from the cache. No I/O, and no check of rights.
+//! Queries about the fleet, computed from the cache. No I/O, and no permission checks.
 
 mod degraded;
 mod fleet;

@@ -1,4 +1,4 @@
-//! One rollout, cluster by cluster.
+//! The status of one rollout, cluster by cluster.
 
 use std::collections::BTreeMap;
 
@@ -19,32 +19,36 @@ const MAX_BLOCKED_CLUSTERS: usize = 1000;
 
 /// The state of the rollout, and a row for each cluster that is selected or still has a work, by name.
 ///
-/// `targets` are the set's selections.
+/// `targets` are the clusters that the replica set's placements select.
 pub(crate) fn rollout<'a>(
     cache: &'a Cache,
     key: &'a Key,
-    set: &'a ReplicaSet,
+    replica_set: &'a ReplicaSet,
     targets: &'a Targets,
     now: Timestamp,
 ) -> (RolloutStatus, Vec<Row<'a>>) {
-    let rows = rows(cache, key, set, targets, now);
-    let mut groups = groups(set, targets, &rows);
+    let rows = rows(cache, key, replica_set, targets, now);
+    let mut groups = groups(replica_set, targets, &rows);
     let sum = |count: fn(&GroupProgress) -> i32| groups.iter().map(count).sum::<i32>();
     let mut status = RolloutStatus {
-        generation: set.generation,
-        trace_id: set.trace.trace_id(),
-        cluster_count: sum(|it| it.cluster_count),
-        waiting_count: sum(|it| {
-            it.cluster_count - it.progressing_count - it.succeeded_count - it.failed_count - it.offline_count
+        generation: replica_set.generation,
+        trace_id: replica_set.trace.trace_id(),
+        cluster_count: sum(|group| group.cluster_count),
+        waiting_count: sum(|group| {
+            group.cluster_count
+                - group.progressing_count
+                - group.succeeded_count
+                - group.failed_count
+                - group.offline_count
         }),
-        progressing_count: sum(|it| it.progressing_count),
-        succeeded_count: sum(|it| it.succeeded_count),
-        failed_count: sum(|it| it.failed_count),
+        progressing_count: sum(|group| group.progressing_count),
+        succeeded_count: sum(|group| group.succeeded_count),
+        failed_count: sum(|group| group.failed_count),
         offline_count: sum(|group| group.offline_count),
-        blocked_removal: blocked_removal(set),
-        revision: set.revision.to_string(),
-        revision_is_good: set.status.current_revision.as_deref() == Some(&set.revision)
-            && are_failures_tolerated(set, &groups),
+        blocked_removal: blocked_removal(replica_set),
+        revision: replica_set.revision.to_string(),
+        revision_is_good: replica_set.status.current_revision.as_deref() == Some(&replica_set.revision)
+            && are_failures_tolerated(replica_set, &groups),
         ..RolloutStatus::default()
     };
     groups.truncate(MAX_GROUPS);
@@ -52,9 +56,10 @@ pub(crate) fn rollout<'a>(
     let is_healthy = status.succeeded_count > 0
         && status.succeeded_count + status.offline_count == status.cluster_count
         && targets.0.iter().all(|selection| selection.is_sound());
-    let (state, message) = verdict(set, is_healthy);
+    let (state, message) = verdict(replica_set, is_healthy);
     // Before it has completed, a revision may be the very fix for what is degraded.
-    let degradation = set.completed_time().and_then(|_| degradation(cache, key, set, targets, now));
+    let degradation =
+        replica_set.completed_time().and_then(|_| degradation(cache, key, replica_set, targets, now));
     let (state, message) = match (state, degradation) {
         (RolloutState::Complete | RolloutState::Progressing | RolloutState::Failed, Some(degradation)) => {
             (RolloutState::Degraded, degradation.message)
@@ -66,7 +71,7 @@ pub(crate) fn rollout<'a>(
 }
 
 /// A revision that became good earlier may since have failed on clusters that joined.
-fn are_failures_tolerated(set: &ReplicaSet, groups: &[GroupProgress]) -> bool {
+fn are_failures_tolerated(replica_set: &ReplicaSet, groups: &[GroupProgress]) -> bool {
     let size = |count: i32| usize::try_from(count).unwrap_or(0);
     let counts = |group: &GroupProgress| {
         (
@@ -75,16 +80,16 @@ fn are_failures_tolerated(set: &ReplicaSet, groups: &[GroupProgress]) -> bool {
             size(group.failed_count),
         )
     };
-    set.placements.iter().all(|placement| {
+    replica_set.placements.iter().all(|placement| {
         let own: Vec<_> =
             groups.iter().filter(|group| group.placement == placement.name).map(counts).collect();
         placement.strategy.as_ref().is_ok_and(|strategy| strategy.tolerates_in(&own))
     })
 }
 
-fn blocked_removal(set: &ReplicaSet) -> Option<BlockedRemoval> {
-    let condition = set.status.conditions.current(REMOVAL_BLOCKED, set.generation)?;
-    let removal = set.status.removal.as_ref()?;
+fn blocked_removal(replica_set: &ReplicaSet) -> Option<BlockedRemoval> {
+    let condition = replica_set.status.conditions.current(REMOVAL_BLOCKED, replica_set.generation)?;
+    let removal = replica_set.status.removal.as_ref()?;
     Some(BlockedRemoval {
         reason: condition.reason.clone(),
         message: condition.message.clone(),
@@ -94,16 +99,17 @@ fn blocked_removal(set: &ReplicaSet) -> Option<BlockedRemoval> {
     })
 }
 
-/// `rows` go by name, as each placement's clusters do, so one walk matches them up.
-fn groups(set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<GroupProgress> {
+/// The progress of each decision group. `rows` are sorted by cluster name, as each placement's clusters are, so one
+/// walk matches them up.
+fn groups(replica_set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<GroupProgress> {
     let mut groups = BTreeMap::new();
-    for (position, (placement, selection)) in set.placements.iter().zip(&targets.0).enumerate() {
+    for (position, (placement, selection)) in replica_set.placements.iter().zip(&targets.0).enumerate() {
         let mut rows = rows.iter();
-        let paced = selection
+        let members = selection
             .members
             .iter()
             .filter(|(name, _)| position == 0 || targets.pacer_of(name) == Some(position));
-        for (name, group) in paced {
+        for (name, group) in members {
             let progress = groups.entry((position, group)).or_insert_with(|| GroupProgress {
                 placement: placement.name.clone(),
                 index: group.index,
@@ -126,27 +132,28 @@ fn groups(set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<GroupPro
 fn rows<'a>(
     cache: &'a Cache,
     key: &'a Key,
-    set: &'a ReplicaSet,
+    replica_set: &'a ReplicaSet,
     targets: &'a Targets,
     now: Timestamp,
 ) -> Vec<Row<'a>> {
-    let served = set.aborted_to().unwrap_or(&set.revision);
-    let is_sound = targets.0.iter().all(|selection| selection.is_sound());
+    let served = replica_set.aborted_to().unwrap_or(&replica_set.revision);
+    let is_consistent = targets.0.iter().all(|selection| selection.is_sound());
     let mut rows = BTreeMap::<&str, Row<'_>>::new();
     for (name, entry) in cache.works.of_set(key) {
         let work = &entry.report.work;
-        let mut row = Row::of(name, work, Some(set), cache.connectivity(&name.namespace), now);
+        let mut row = Row::of(name, work, Some(replica_set), cache.connectivity(&name.namespace), now);
         match row.state {
-            // The work is that of an earlier rollout of this name, and the cluster catches up like any other.
+            // The work belongs to an earlier rollout of the same name. Its cluster catches up like any other offline
+            // cluster.
             WorkState::Deleting
                 if cache.connectivity(row.cluster).is_offline()
-                    && !set.terminating
+                    && !replica_set.terminating
                     && targets.pacer_of(row.cluster).is_some() =>
             {
                 row.state = WorkState::Offline;
             }
             WorkState::Deleting => {}
-            _ if is_sound && targets.pacer_of(row.cluster).is_none() => row.state = WorkState::Kept,
+            _ if is_consistent && targets.pacer_of(row.cluster).is_none() => row.state = WorkState::Kept,
             WorkState::Offline => {}
             _ if *work.revision != *served => (row.state, row.cause) = (WorkState::Waiting, None),
             _ => {}
@@ -160,8 +167,9 @@ fn rows<'a>(
     for cluster in targets.0.iter().flat_map(|selection| selection.members.keys()) {
         rows.entry(cluster).or_insert_with(|| waiting(cluster));
     }
-    // A recorded failure stands while its cluster is silent, and after it has left.
-    let step = set.status.rollout.as_ref().filter(|step| step.revision == served);
+    // A failure in the replica set's status still counts while its cluster is silent, and after the cluster is
+    // deselected.
+    let step = replica_set.status.rollout.as_ref().filter(|step| step.revision == served);
     for failure in step.into_iter().flat_map(|step| &step.failed) {
         let row = rows.entry(&failure.cluster).or_insert_with(|| waiting(&failure.cluster));
         if !matches!(row.state, WorkState::Succeeded | WorkState::Failed) {
@@ -169,7 +177,7 @@ fn rows<'a>(
             (row.state, row.cause) = (WorkState::Failed, cause);
         }
     }
-    for unrendered in set.unrendered() {
+    for unrendered in replica_set.unrendered() {
         if let Some(row) = rows.get_mut(unrendered.cluster.as_str()) {
             (row.state, row.cause) = (WorkState::Failed, Some(unrendered.cause.as_str().into()));
         }
@@ -177,13 +185,15 @@ fn rows<'a>(
     rows.into_values().collect()
 }
 
-/// Fanout's word, except that "complete" must also be what this service sees. Either may be behind.
-fn verdict(set: &ReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
-    if set.terminating {
+/// The state and message from fanout's condition, except that the rollout is complete only if this service also sees
+/// it healthy. The cache of either service may be stale.
+fn verdict(replica_set: &ReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
+    if replica_set.terminating {
         return (RolloutState::Deleting, "the rollout is being deleted");
     }
-    let Some(condition) = set.status.conditions.current(PLACEMENT_ROLLED_OUT, set.generation) else {
-        return (RolloutState::Progressing, "waiting for the fanout service to take up this generation");
+    let Some(condition) = replica_set.status.conditions.current(PLACEMENT_ROLLED_OUT, replica_set.generation)
+    else {
+        return (RolloutState::Progressing, "waiting for the fanout service to observe this generation");
     };
     match condition.reason.as_str() {
         rollout_reason::COMPLETE if is_healthy => (RolloutState::Complete, &condition.message),
@@ -191,8 +201,9 @@ fn verdict(set: &ReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
             (RolloutState::Progressing, "waiting for the fanout service to see a change")
         }
         rollout_reason::BLOCKED => (RolloutState::Blocked, &condition.message),
-        // Whoever waits should see the abort that is about to come, and not give up before it.
-        rollout_reason::FAILED if set.status.failing_since.is_some() => {
+        // An automatic abort is pending. A client that waits for the rollout should see the abort, and not give up
+        // before it.
+        rollout_reason::FAILED if replica_set.status.failing_since.is_some() => {
             (RolloutState::Progressing, &condition.message)
         }
         rollout_reason::FAILED => (RolloutState::Failed, &condition.message),

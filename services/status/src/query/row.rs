@@ -1,4 +1,4 @@
-//! How one work, or one cluster that lacks its work, is doing.
+//! The state of one work, or of a selected cluster that has no work yet.
 
 use jiff::{SignedDuration, Timestamp};
 use windrose_api::cluster::Connectivity;
@@ -15,10 +15,12 @@ const NO_ROLLOUT: &str = "its rollout is not on the hub; restore or deploy that 
 const DELETION_TIMEOUT: SignedDuration = SignedDuration::from_secs(45);
 /// A pod that is replaced, or a workload that scales, is healthy again within this time.
 const RECOVERY_TIME: SignedDuration = SignedDuration::from_secs(30);
-/// An agent's first report comes within this time, so a later turn for the worse is a relapse.
+/// An agent's first report comes within this time, so a work that starts progressing later must have been healthy
+/// before.
 const FIRST_REPORT_TIME: SignedDuration = SignedDuration::from_mins(1);
 
-/// Borrows everything, so that only the rows of one page cost allocations.
+/// One line of a status response: a work or a cluster, its state, and the cause. It borrows everything, so that only
+/// the rows of the requested page cost allocations.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Row<'a> {
     pub cluster: &'a str,
@@ -28,6 +30,7 @@ pub(crate) struct Row<'a> {
     pub cause: Option<Reason<'a>>,
 }
 
+/// Why a row is in its state, and the object on the cluster that is to blame, if any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Reason<'a> {
     pub object: Option<&'a ObjectName>,
@@ -39,14 +42,18 @@ impl<'a> Row<'a> {
     pub(super) fn of(
         key: &'a Key,
         work: &'a Work,
-        set: Option<&ReplicaSet>,
+        replica_set: Option<&ReplicaSet>,
         connectivity: Connectivity,
         now: Timestamp,
     ) -> Self {
-        let cause =
-            work.cause.as_ref().map(|it| Reason { object: it.object.as_ref(), message: it.message() });
+        let cause = work
+            .cause
+            .as_ref()
+            .map(|cause| Reason { object: cause.object.as_ref(), message: cause.message() });
         let has_passed = |time: fn(&Work, &ReplicaSet, Connectivity) -> Option<Timestamp>| {
-            set.and_then(|set| time(work, set, connectivity)).is_some_and(|time| time <= now)
+            replica_set
+                .and_then(|replica_set| time(work, replica_set, connectivity))
+                .is_some_and(|time| time <= now)
         };
         let (state, cause) = match work.progress {
             _ if work.terminating && connectivity.is_offline() => (WorkState::Deleting, Some(OFFLINE.into())),
@@ -61,7 +68,7 @@ impl<'a> Row<'a> {
             Progress::Running { .. } if has_passed(degraded_from) => (WorkState::Degraded, cause),
             Progress::Running { .. } => (WorkState::Progressing, cause),
         };
-        let lacks_rollout = work.owner.is_some() && set.is_none() && !work.terminating;
+        let lacks_rollout = work.owner.is_some() && replica_set.is_none() && !work.terminating;
         let cause = if lacks_rollout && state != WorkState::Failed { Some(NO_ROLLOUT.into()) } else { cause };
         Self { cluster: &key.namespace, work: &key.name, rollout: work.owner.as_ref(), state, cause }
     }
@@ -80,7 +87,7 @@ impl<'a> Row<'a> {
         self.cause == Some(NO_ROLLOUT.into())
     }
 
-    /// An empty list means every state.
+    /// Whether the row is in one of `states`. An empty list means every state.
     pub(crate) fn is_in(&self, states: &[i32]) -> bool {
         states.is_empty() || states.contains(&self.state.into())
     }
@@ -108,7 +115,7 @@ impl Reason<'_> {
     }
 }
 
-/// Whether its deletion has taken longer than deletions take.
+/// Whether the work's deletion has taken longer than [`DELETION_TIMEOUT`].
 pub(crate) fn is_deletion_stuck(work: &Work, now: Timestamp) -> bool {
     stuck_from(work).is_some_and(|time| time <= now)
 }
@@ -116,12 +123,15 @@ pub(crate) fn is_deletion_stuck(work: &Work, now: Timestamp) -> bool {
 /// When time alone will next change the work's state.
 pub(crate) fn next_change(
     work: &Work,
-    set: &ReplicaSet,
+    replica_set: &ReplicaSet,
     connectivity: Connectivity,
     now: Timestamp,
 ) -> Option<Timestamp> {
-    let times =
-        [stuck_from(work), deadline_of(work, set, connectivity), degraded_from(work, set, connectivity)];
+    let times = [
+        stuck_from(work),
+        deadline_of(work, replica_set, connectivity),
+        degraded_from(work, replica_set, connectivity),
+    ];
     times.into_iter().flatten().filter(|&time| time > now).min()
 }
 
@@ -129,29 +139,29 @@ fn stuck_from(work: &Work) -> Option<Timestamp> {
     work.deleted?.checked_add(DELETION_TIMEOUT).ok()
 }
 
-/// When a work that is under way counts as failed, if ever.
-fn deadline_of(work: &Work, set: &ReplicaSet, connectivity: Connectivity) -> Option<Timestamp> {
+/// When a progressing work counts as failed, if ever.
+fn deadline_of(work: &Work, replica_set: &ReplicaSet, connectivity: Connectivity) -> Option<Timestamp> {
     let Progress::Running { since } = work.progress else { return None };
-    let placement = set.placements.iter().find(|placement| placement.label == work.placement)?;
+    let placement = replica_set.placements.iter().find(|placement| placement.label == work.placement)?;
     placement.strategy.as_ref().ok()?.deadline_from(connectivity.count_from(since))
 }
 
-/// When a work that was healthy, and is under way again, counts as degraded. One that has yet to become healthy,
+/// When a work that was healthy, and is progressing again, counts as degraded. One that has yet to become healthy,
 /// as on a cluster that has just joined, never does.
-fn degraded_from(work: &Work, set: &ReplicaSet, connectivity: Connectivity) -> Option<Timestamp> {
+fn degraded_from(work: &Work, replica_set: &ReplicaSet, connectivity: Connectivity) -> Option<Timestamp> {
     let (Progress::Running { since }, Some(_)) = (work.progress, &work.cause) else { return None };
-    let is_good = set.status.current_revision.as_deref() == Some(&work.revision);
-    let healthy_at = if work.revision == set.revision {
-        set.completed_time()
+    let is_good = replica_set.status.current_revision.as_deref() == Some(&work.revision);
+    let healthy_at = if work.revision == replica_set.revision {
+        replica_set.completed_time()
     } else {
-        set.status.history.last().filter(|_| is_good).map(|next_revision| next_revision.time.0)
+        replica_set.status.history.last().filter(|_| is_good).map(|next_revision| next_revision.time.0)
     };
     let is_late = since.duration_since(connectivity.count_from(work.started)) > FIRST_REPORT_TIME;
     let was_healthy = healthy_at.is_some_and(|time| work.started <= time) || (is_good && is_late);
     connectivity.count_from(since).checked_add(RECOVERY_TIME).ok().filter(|_| was_healthy)
 }
 
-/// The first `limit` rows, the failed ones first and then those under way.
+/// The first `limit` rows, the failed ones first and then the progressing ones.
 pub(crate) fn most_urgent(mut rows: Vec<Row<'_>>, limit: u16) -> Vec<v1::WorkStatus> {
     rows.sort_by_key(|row| match row.state {
         WorkState::Failed | WorkState::Degraded => 0,

@@ -5,13 +5,13 @@ use windrose_controller::Change;
 use windrose_proto::v1::{RolloutState, RolloutStatus, Scope, WorkState};
 
 use super::*;
-use crate::signals::Topic;
+use crate::notifier::Topic;
 use crate::testing::{AVAILABLE, DEGRADED, Hub, PROGRESSING, REFUSED, SILENT, START};
 
 fn view(hub: &Hub, now: Timestamp) -> (RolloutStatus, Vec<WorkState>) {
-    let set = hub.cache.sets.get(&hub.key).unwrap();
-    let targets = hub.cache.selections.targets(&hub.key.namespace, set);
-    let (status, rows) = rollout(&hub.cache, &hub.key, set, &targets, now);
+    let replica_set = hub.cache.sets.get(&hub.key).unwrap();
+    let targets = hub.cache.selections.targets(&hub.key.namespace, replica_set);
+    let (status, rows) = rollout(&hub.cache, &hub.key, replica_set, &targets, now);
     (status, rows.iter().map(|row| row.state).collect())
 }
 
@@ -89,9 +89,9 @@ fn an_offline_cluster_holds_up_a_deletion_visibly_and_no_later_rollout() {
 
     hub.report("b", AVAILABLE);
     hub.delete_set();
-    let set = hub.cache.sets.get(&hub.key).unwrap();
-    let targets = hub.cache.selections.targets(&hub.key.namespace, set);
-    let stuck = degradation(&hub.cache, &hub.key, set, &targets, START).unwrap();
+    let replica_set = hub.cache.sets.get(&hub.key).unwrap();
+    let targets = hub.cache.selections.targets(&hub.key.namespace, replica_set);
+    let stuck = degradation(&hub.cache, &hub.key, replica_set, &targets, START).unwrap();
     assert_eq!(stuck.message, "b cannot delete its copy: the cluster is unreachable or unavailable");
 }
 
@@ -179,7 +179,9 @@ fn failures_are_grouped_by_cause_with_the_most_widespread_first() {
     }
     let found = |scope: Scope, now| -> Vec<_> {
         let failures = failures(&hub.cache, &scope, now).into_iter();
-        failures.map(|it| format!("{} x{}", it.cause.unwrap().message, it.work_count)).collect()
+        failures
+            .map(|failure| format!("{} x{}", failure.cause.unwrap().message, failure.work_count))
+            .collect()
     };
     assert_eq!(found(Scope::default(), START), ["Degraded is True x2", "Applied is False x1"]);
     let silent = Scope { cluster: "e".into(), ..Scope::default() };

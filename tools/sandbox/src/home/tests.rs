@@ -63,7 +63,7 @@ async fn down_keeps_what_the_user_added() {
 }
 
 #[tokio::test]
-async fn down_removes_nothing_outside_the_folder_whatever_the_ledger_says() {
+async fn down_removes_nothing_outside_the_folder_whatever_the_lock_file_says() {
     let parent = tempfile::tempdir().unwrap();
     let dir = parent.path().join("sandbox");
     let precious = parent.path().join("precious");

@@ -1,7 +1,7 @@
 use super::*;
 
-fn shell(lab: &Lab, script: &str) -> Launch {
-    lab.program("shell", "/bin/sh").flag("-c", script)
+fn shell(group: &Lab, script: &str) -> Launch {
+    group.program("shell", "/bin/sh").flag("-c", script)
 }
 
 async fn printed(process: &Process, text: &str) {
@@ -15,9 +15,9 @@ async fn printed(process: &Process, text: &str) {
 
 #[tokio::test]
 async fn a_process_that_exits_while_starting_is_reported_with_the_end_of_its_log() {
-    let lab = Lab::new().unwrap();
-    let launch = shell(&lab, "echo first; seq 100; echo no such flag >&2; exit 3");
-    let error = launch.ready_when(Probe::Creates(lab.scratch().join("never"))).start().await.err().unwrap();
+    let group = Lab::new().unwrap();
+    let spec = shell(&group, "echo first; seq 100; echo no such flag >&2; exit 3");
+    let error = spec.ready_when(Probe::Creates(group.scratch().join("never"))).start().await.err().unwrap();
     let error = error.to_string();
     assert!(error.starts_with("shell ended (exit status: 3)"), "{error}");
     assert!(error.ends_with("    100\n    no such flag") && !error.contains("first"), "{error}");
@@ -25,8 +25,8 @@ async fn a_process_that_exits_while_starting_is_reported_with_the_end_of_its_log
 
 #[tokio::test]
 async fn a_process_stops_gracefully_and_restarts() {
-    let lab = Lab::new().unwrap();
-    let process = shell(&lab, "trap 'exit 7' TERM; echo up; sleep 600 & wait").start().await.unwrap();
+    let group = Lab::new().unwrap();
+    let process = shell(&group, "trap 'exit 7' TERM; echo up; sleep 600 & wait").start().await.unwrap();
     printed(&process, "up\n").await;
     assert_eq!(process.stop().await.unwrap().code(), Some(7));
     process.restart().await.unwrap();
@@ -37,13 +37,13 @@ async fn a_process_stops_gracefully_and_restarts() {
 }
 
 #[tokio::test]
-async fn dropping_the_lab_ends_grandchildren_and_removes_the_scratch_folder() {
-    let lab = Lab::new().unwrap();
-    let scratch = lab.scratch().to_owned();
+async fn dropping_the_process_group_ends_grandchildren_and_removes_the_scratch_folder() {
+    let group = Lab::new().unwrap();
+    let scratch = group.scratch().to_owned();
     let (mut output, held) = std::io::pipe().unwrap();
-    let status = lab.command("/bin/sh".as_ref()).unwrap().args(["-c", "sleep 600 &"]).stdout(held).status();
+    let status = group.command("/bin/sh".as_ref()).unwrap().args(["-c", "sleep 600 &"]).stdout(held).status();
     assert!(status.unwrap().success());
-    drop(lab);
+    drop(group);
     // The pipe ends only when the orphaned `sleep` has.
     assert_eq!(std::io::Read::read(&mut output, &mut [0]).unwrap(), 0);
     assert!(!scratch.exists());

@@ -59,19 +59,19 @@ pub struct Brokers {
 }
 
 impl Brokers {
-    pub(super) async fn start(lab: &Lab, replicas: Vec<SocketAddr>, driver: WorkDriver) -> Result<Self> {
+    pub(super) async fn start(group: &Lab, replicas: Vec<SocketAddr>, driver: WorkDriver) -> Result<Self> {
         let (certificate, key) = client_authority("the broker")?;
         let mut brokers = Self {
-            front: Link::across(lab, replicas)?,
-            serving: lab.certificate("broker")?,
+            front: Link::across(group, replicas)?,
+            serving: group.certificate("broker")?,
             signer: Authority::parse(certificate.as_bytes(), key.as_bytes())?,
-            signer_file: private_file(lab, "broker-signer.crt", certificate)?,
-            signer_key_file: private_file(lab, "broker-signer.key", key)?,
+            signer_file: private_file(group, "broker-signer.crt", certificate)?,
+            signer_key_file: private_file(group, "broker-signer.key", key)?,
             mosquitto: None,
-            lab: lab.clone(),
+            lab: group.clone(),
         };
         if driver == WorkDriver::Mqtt {
-            let address = lab.address()?;
+            let address = group.address()?;
             brokers.mosquitto = Some((address, brokers.start_mosquitto(address).await?));
         }
         Ok(brokers)
@@ -82,12 +82,12 @@ impl Brokers {
         &self.front
     }
 
-    /// The PEM file of the authority that signed the broker's certificate.
+    /// The PEM file of the CA that signed the broker's certificate.
     pub fn ca_file(&self) -> &Path {
         &self.serving.ca_file
     }
 
-    /// A client certificate that the broker believes, and its key, as PEM.
+    /// A client certificate that the broker trusts, and its key, as PEM.
     pub fn certify(&self, subject: &Subject) -> Result<(String, String)> {
         let key = PrivateKey::generate()?;
         let now = Timestamp::now();
@@ -95,22 +95,22 @@ impl Brokers {
         Ok((self.signer.issue_for(request.as_bytes(), &[], now, CERTIFICATE_LIFETIME)?, key.to_pem()))
     }
 
-    /// Its process, under [`WorkDriver::Mqtt`].
+    /// Mosquitto's process, under [`WorkDriver::Mqtt`].
     pub fn mosquitto(&self) -> Option<&Process> {
         self.mosquitto.as_ref().map(|(_, process)| process)
     }
 
-    pub(super) fn as_broker(&self, launch: Launch, name: &str) -> Result<Launch> {
-        let launch = with_tls(launch, &self.serving).flag("--client-ca-file", &self.signer_file);
-        let Some(config) = self.mqtt_config(name, MQTT_HUB_USER)? else { return Ok(launch) };
-        Ok(launch
+    pub(super) fn as_broker(&self, spec: Launch, name: &str) -> Result<Launch> {
+        let spec = with_tls(spec, &self.serving).flag("--client-ca-file", &self.signer_file);
+        let Some(config) = self.mqtt_config(name, MQTT_HUB_USER)? else { return Ok(spec) };
+        Ok(spec
             .flag("--work-driver", "mqtt")
             .flag("--work-driver-config", config)
             .flag("--cloudevents-client-id", name))
     }
 
-    pub(super) fn as_signer(&self, launch: Launch) -> Launch {
-        launch
+    pub(super) fn as_signer(&self, spec: Launch) -> Launch {
+        spec
             .flag("--enabled-registration-drivers", "csr,grpc")
             .flag("--grpc-ca-file", &self.signer_file)
             .flag("--grpc-key-file", &self.signer_key_file)
@@ -126,15 +126,15 @@ impl Brokers {
             ("acl_file", &private_file(&self.lab, "mosquitto.acl", rules)?),
         ];
         let files = files.map(|(key, path)| format!("{key} {}\n", path.display())).concat();
-        // Started by root, it would otherwise turn into a user who cannot read the key.
+        // Started by root, Mosquitto would otherwise turn into a user who cannot read the key.
         let settings = format!(
             "listener {} 127.0.0.1\n{files}require_certificate true\nuse_identity_as_username true\n\
              set_tcp_nodelay true\nuser root\n",
             address.port()
         );
-        let launch = self.lab.program("mosquitto", Tool::Mosquitto.find().await?);
-        let launch = launch.flag("-c", private_file(&self.lab, "mosquitto.conf", settings)?);
-        launch.listening_on(address).start().await
+        let spec = self.lab.program("mosquitto", Tool::Mosquitto.find().await?);
+        let spec = spec.flag("-c", private_file(&self.lab, "mosquitto.conf", settings)?);
+        spec.listening_on(address).start().await
     }
 
     /// The file with which the process `name` reaches Mosquitto as `user`, if Mosquitto runs.
@@ -166,7 +166,7 @@ impl Sandbox {
     /// Restarts the replicas of `fanout` that run, one by one, under another driver. The agents stay as they
     /// are, so it must be [`WorkDriver::Kube`] or the one whose works they get.
     pub async fn set_work_driver(&self, driver: WorkDriver) -> Result<()> {
-        let direct = self.brokers().map(|it| it.mosquitto().map_or(WorkDriver::Broker, |_| WorkDriver::Mqtt));
+        let direct = self.brokers().map(|brokers| brokers.mosquitto().map_or(WorkDriver::Broker, |_| WorkDriver::Mqtt));
         if driver != WorkDriver::Kube && Some(driver) != direct {
             bail!("this sandbox's agents would get no works under the driver {}", driver.name());
         }
@@ -185,12 +185,12 @@ impl Sandbox {
     /// Has the agent of `cluster` join through the broker.
     pub(super) async fn through_broker(&self, agent: Launch, cluster: &str) -> Result<Launch> {
         let brokers = self.brokers().context("the sandbox runs no broker")?;
-        let invited = self.hub.service_account(SYSTEM_NAMESPACE, BOOTSTRAP_ACCOUNT).await?;
+        let bootstrap = self.hub.service_account(SYSTEM_NAMESPACE, BOOTSTRAP_ACCOUNT).await?;
         let config =
-            json!({"url": brokers.front.address(), "caFile": brokers.ca_file(), "token": invited.token()});
+            json!({"url": brokers.front.address(), "caFile": brokers.ca_file(), "token": bootstrap.token()});
         let config = private_file(&self.lab, &format!("{cluster}-bootstrap.json"), config.to_string())?;
-        // It tells the agent's add-ons where the hub's API is. The agent has no use for the credentials.
-        let kubeconfig = fs::read_to_string(invited.kubeconfig())?.replace(invited.token(), "none");
+        // This kubeconfig tells the agent's add-ons where the hub's API is. The agent has no use for the credentials.
+        let kubeconfig = fs::read_to_string(bootstrap.kubeconfig())?.replace(bootstrap.token(), "none");
         let kubeconfig = private_file(&self.lab, &format!("{cluster}-hub-address.kubeconfig"), kubeconfig)?;
         let agent = agent
             .flag("--registration-auth", "grpc")
@@ -205,7 +205,7 @@ impl Sandbox {
     }
 }
 
-fn private_file(lab: &Lab, name: &str, content: String) -> Result<PathBuf> {
-    let path = lab.scratch().join(name);
+fn private_file(group: &Lab, name: &str, content: String) -> Result<PathBuf> {
+    let path = group.scratch().join(name);
     write_private(&path, content).map(|()| path)
 }

@@ -22,9 +22,10 @@ use crate::{Lab, home};
 
 const FILE: &str = "control";
 const MAX_REQUEST_BYTES: u64 = 1024;
-/// Requests take turns, so a silent caller must not keep the others waiting.
+/// Requests are served one at a time, so a silent caller must not keep the others waiting.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 
+/// The content of the file `control`.
 #[derive(Serialize, Deserialize)]
 struct Access {
     address: SocketAddr,
@@ -40,18 +41,18 @@ struct Request {
 
 type Answer = Result<Vec<Replica>, String>;
 
-/// The owner's end.
+/// Serves scale requests in the process that owns the sandbox.
 pub(super) struct Control {
     listener: TcpListener,
     secret: String,
 }
 
 impl Control {
-    pub(super) fn open(lab: &Lab) -> Result<Self> {
-        let access = Access { address: lab.address()?, secret: random_token()? };
+    pub(super) fn open(group: &Lab) -> Result<Self> {
+        let access = Access { address: group.address()?, secret: random_token()? };
         let listener = TcpListener::bind(access.address)?;
         listener.set_nonblocking(true)?;
-        write_private(&lab.home().file(FILE)?, serde_json::to_vec(&access)?)?;
+        write_private(&group.home().file(FILE)?, serde_json::to_vec(&access)?)?;
         Ok(Self { listener, secret: access.secret })
     }
 
@@ -71,7 +72,7 @@ impl Control {
         let mut reader = BufReader::new(caller.take(MAX_REQUEST_BYTES));
         timeout(REQUEST_DEADLINE, reader.read_line(&mut line)).await??;
         let Request { secret, service, count } = serde_json::from_str(&line)?;
-        // The time that it takes to compare digests tells nothing about the secret.
+        // The time that it takes to compare hashes tells nothing about the secret.
         ensure!(Sha256::digest(secret) == Sha256::digest(&self.secret), "that is not this sandbox's secret");
         let known = Part::all().find(|known| known.name() == service);
         sandbox.scale(known.with_context(|| format!("there is no service {service}"))?, count).await
@@ -79,7 +80,7 @@ impl Control {
 }
 
 /// Has the sandbox in `dir` do [`Sandbox::scale`], whichever process owns it.
-pub async fn scale(dir: &Path, part: Part, count: usize) -> Result<Vec<Replica>> {
+pub async fn scale(dir: &Path, component: Part, count: usize) -> Result<Vec<Replica>> {
     let shown = dir.display();
     ensure!(home::is_running(dir)?, "no sandbox is running in {shown}; start one with `windrose dev up`");
     let Access { address, secret } = match fs::read(dir.join(FILE)) {
@@ -87,7 +88,7 @@ pub async fn scale(dir: &Path, part: Part, count: usize) -> Result<Vec<Replica>>
         read => Ok(serde_json::from_slice(&read?)?),
     }
     .with_context(|| format!("cannot reach the sandbox in {shown}"))?;
-    let request = serde_json::to_string(&Request { secret, service: part.name().to_owned(), count })?;
+    let request = serde_json::to_string(&Request { secret, service: component.name().to_owned(), count })?;
     let exchange = async {
         let mut owner = TcpStream::connect(address).await?;
         let mut answer = Vec::new();

@@ -15,12 +15,12 @@ pub(super) fn cluster_name(number: usize) -> String {
     format!("cluster{number}")
 }
 
-/// The clusters' set, its binding, the roles for users, and the user's binding to one.
+/// The cluster set, its binding, the roles for users, and the user's binding to one.
 pub(super) fn objects() -> Vec<Value> {
     cluster_set().into_iter().chain(roles::all().map(|role| role.body)).chain([user_binding()]).collect()
 }
 
-/// As `KEY=VALUE`.
+/// The labels of the cluster with this number, as `KEY=VALUE`.
 pub(super) fn labels(number: usize) -> [String; 2] {
     let env = if number <= PRODUCTION_CLUSTERS { "prod" } else { "staging" };
     [format!("{CLUSTER_SET_LABEL}={CLUSTER_SET}"), format!("env={env}")]

@@ -1,7 +1,4 @@
-//! Turns admission on, and brings each cluster in as a user would: by invitation and acceptance.
-
-use std::net::SocketAddr;
-use std::path::Path;
+//! Turns admission on, and brings each cluster in as a user would: with a join token, and then by accepting it.
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::ByteString;
@@ -22,18 +19,21 @@ use crate::wait::until;
 use crate::{ControlPlane, Launch, Process};
 
 impl Sandbox {
-    /// Returns once the API server enforces both the policies and the webhooks, and converts by one.
-    pub(super) async fn enforce_admission(&self, webhook: SocketAddr, ca_file: &Path) -> Result<()> {
-        let ca = std::fs::read(ca_file)?;
-        let reach = |path: &str| WebhookClientConfig {
+    /// Returns once the API server enforces both the policies and the webhooks, and CRDs use the conversion webhook.
+    pub(super) async fn enforce_admission(&self, unserved: &[&str]) -> Result<()> {
+        let webhook = self.webhook.address();
+        let ca = std::fs::read(&self.tls.ca_file)?;
+        let client_config = |path: &str| WebhookClientConfig {
             url: Some(format!("https://{webhook}{path}")),
             ca_bundle: Some(ByteString(ca.clone())),
             service: None,
         };
         self.hub
-            .install_crds(&crds::converted(&serde_json::from_value(json!(reach(crds::CONVERSION_PATH)))?))
+            .install_crds(&crds::converted(&serde_json::from_value(json!(client_config(crds::CONVERSION_PATH)))?))
             .await?;
-        let (mutating, validating) = windrose_admission::webhooks(SYSTEM_NAMESPACE, reach);
+        let (mutating, mut validating) = windrose_admission::webhooks(SYSTEM_NAMESPACE, client_config);
+        let is_served = |config: &WebhookClientConfig| unserved.iter().all(|path| client_config(path) != *config);
+        validating.webhooks.get_or_insert_default().retain(|hook| is_served(&hook.client_config));
         let policies = windrose_admission::policies(true)
             .into_iter()
             .rev()
@@ -47,34 +47,34 @@ impl Sandbox {
         };
         until("admission", || async {
             let labels = probe("probe").await?.metadata.labels.unwrap_or_default();
-            ensure!(labels.contains_key(CLUSTER_SET_LABEL), "the webhook is not asked");
+            ensure!(labels.contains_key(CLUSTER_SET_LABEL), "the API server does not call the mutating webhook");
             ensure!(probe("not.valid").await.is_err(), "the policies are not enforced");
             Ok(())
         })
         .await
     }
 
-    /// An agent that will ask to join as `name`, and manage `cluster`. `part` is `None` for both halves.
+    /// An agent that will ask to join as `name`, and manage `cluster`. With no `component`, it runs both.
     ///
     /// It keeps its credentials in a namespace of its own, so several agents can share a cluster.
-    pub async fn agent(&self, name: &str, cluster: &ControlPlane, part: Option<&str>) -> Result<Launch> {
+    pub async fn agent(&self, name: &str, cluster: &ControlPlane, component: Option<&str>) -> Result<Launch> {
         let namespace = if name == cluster.name() { SYSTEM_NAMESPACE } else { name };
         let mut identity = Identity::of_agent_on_cluster(namespace);
         if let Some((_, binding)) = identity.cluster_wide.as_mut().filter(|_| namespace == name) {
             binding.metadata.name = Some(format!("windrose-agent-{name}"));
         }
         let credentials = cluster.admit(&identity).await?;
-        let launch =
-            self.lab.windrose(&format!("{name}-agent"), &self.binary, ["agent"].into_iter().chain(part))?;
-        let launch = if self.brokers.is_some() {
-            self.through_broker(launch, name).await?
+        let spec =
+            self.lab.windrose(&format!("{name}-agent"), &self.binary, ["agent"].into_iter().chain(component))?;
+        let spec = if self.brokers.is_some() {
+            self.through_broker(spec, name).await?
         } else {
             let command = self.cli(&["cluster", "token"]).await?;
-            launch.env("WINDROSE_JOIN", command.split_whitespace().last().context("there is no invitation")?)
+            spec.env("WINDROSE_JOIN", command.split_whitespace().last().context("`windrose cluster token` printed no join token")?)
         };
         Ok(self
             .jaeger
-            .collect_from(launch)
+            .collect_from(spec)
             .args(["--disable-leader-election"])
             .flag("--cluster-name", name)
             .flag("--agent-id", name)
@@ -83,7 +83,7 @@ impl Sandbox {
             .flag("--hub-kubeconfig-dir", self.lab.scratch().join(format!("{name}-credentials"))))
     }
 
-    /// Returns the agent once its cluster can be placed on.
+    /// Joins a cluster, and returns its agent once placements can select the cluster.
     pub(super) async fn join(&self, number: usize, cluster: &ControlPlane) -> Result<Process> {
         let name = cluster.name();
         let hub = self.hub.client()?;
@@ -92,8 +92,8 @@ impl Sandbox {
         let clusters = Api::<ManagedCluster>::all(hub);
         let own = ListParams::default().labels(&format!("{CLUSTER_NAME_LABEL}={name}"));
         let joining = async {
-            until(&format!("{name} to ask"), || async {
-                requests.list(&own).await?.items.pop().context("no request")
+            until(&format!("{name} to ask to join"), || async {
+                requests.list(&own).await?.items.pop().context("the cluster has no CertificateSigningRequest")
             })
             .await?;
             let [set, env] = fleet::labels(number);
@@ -102,7 +102,7 @@ impl Sandbox {
             until(&format!("{name} to be available"), || async {
                 let ManagedCluster { spec, status, .. } = clusters.get(name).await?;
                 let is_available = status.is_some_and(|status| status.conditions.is_true(CLUSTER_AVAILABLE));
-                ensure!(is_available && spec.taints.is_empty(), "it is not available, or still tainted");
+                ensure!(is_available && spec.taints.is_empty(), "cluster {name} is not available, or still tainted");
                 Ok(())
             })
             .await
@@ -116,8 +116,8 @@ impl Sandbox {
         let mut command = self.lab.command(&self.binary)?;
         command.args(args).envs(self.env());
         let output = unblock(move || command.output().context("cannot run windrose")).await?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "`windrose {}` failed: {}", args.join(" "), complaint.trim());
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`windrose {}` failed: {}", args.join(" "), stderr.trim());
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }

@@ -23,12 +23,12 @@ pub const SCALABLE: [Service; 5] =
 
 const STREAMS: &str = "windrose_broker_streams";
 
-/// A part of the hub that runs as replicas.
+/// A component of the hub that runs as replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Service(Service),
     Broker,
-    /// That of Klusterlets, on the hub. A hub's own would take over all that the sandbox has set up.
+    /// The Klusterlet operator, run on the hub. The ClusterManager operator would take over what the sandbox set up.
     Operator,
     Gateway,
 }
@@ -54,12 +54,12 @@ impl Part {
         }
     }
 
-    /// Whether it only answers calls, at an address that all its replicas share.
+    /// Whether the component only answers calls, at an address that all its replicas share.
     pub fn is_stateless(self) -> bool {
         matches!(self, Self::Gateway | Self::Service(Service::Webhook))
     }
 
-    /// The metric that counts its work.
+    /// The metric that counts the component's work.
     fn counter(self) -> &'static str {
         match self {
             Self::Gateway => "windrose_grpc_calls_total",
@@ -68,7 +68,7 @@ impl Part {
         }
     }
 
-    /// The gateway needs none, and the operator gets its far-reaching one only if it is started.
+    /// The gateway needs no identity, and the operator gets its broad permissions only if it is started.
     fn identity(self) -> Option<Identity> {
         match self {
             Self::Service(service) => Some(Identity::of_service(service, SYSTEM_NAMESPACE)),
@@ -78,22 +78,22 @@ impl Part {
     }
 }
 
-/// How a running replica stands.
+/// The readiness and the counters of a running replica.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Replica {
     /// `fanout`, `fanout-2` and so on. Its log has this name.
     pub name: String,
     pub pid: u32,
     pub ready: bool,
-    /// Those that it has finished since its service was last scaled.
+    /// The reconciles that the replica has finished since its service was last scaled.
     pub reconciles: u64,
-    /// The same for the calls to a gateway or a webhook.
+    /// The calls that a gateway or a webhook has served since it was last scaled.
     pub calls: u64,
-    /// Those that agents have open to it, if it is a broker.
+    /// The streams that agents have open to the replica, if it is a broker.
     pub streams: u64,
 }
 
-/// The place of one replica, which may never run.
+/// The name, address and credentials reserved for one replica, which may never run.
 pub(super) struct Slot {
     pub(super) process: OnceLock<Process>,
     pub(super) part: Part,
@@ -101,38 +101,38 @@ pub(super) struct Slot {
     pub(super) address: SocketAddr,
     pub(super) link: Option<Link>,
     pub(super) kubeconfig: Option<PathBuf>,
-    /// Its [`Part::counter`] when the service was last scaled, and the process that had counted.
+    /// The replica's pid and the value of its [`SandboxComponent::work_metric`] when the service was last scaled.
     baseline: Mutex<(u32, u64)>,
 }
 
 impl Slot {
-    /// Those of the parts, each part's in order.
+    /// Reserves [`MAX_REPLICAS`] slots for each component, in order.
     pub(super) async fn all(
-        lab: &Lab,
+        group: &Lab,
         hub: &ControlPlane,
-        parts: Vec<Part>,
-        with_links: bool,
+        components: Vec<Part>,
+        with_proxies: bool,
     ) -> Result<Vec<Self>> {
         let mut slots = Vec::new();
-        for part in parts {
-            let credentials = match part.identity() {
+        for component in components {
+            let credentials = match component.identity() {
                 Some(identity) => Some(hub.admit(&identity).await?),
                 None => None,
             };
             for number in 1..=MAX_REPLICAS {
-                let (link, kubeconfig) = match &credentials {
-                    Some(credentials) if with_links => {
-                        let link = Link::to(lab, hub.address())?;
-                        let kubeconfig = link.kubeconfig(credentials)?;
-                        (Some(link), Some(kubeconfig))
+                let (proxy, kubeconfig) = match &credentials {
+                    Some(credentials) if with_proxies => {
+                        let proxy = Link::to(group, hub.address())?;
+                        let kubeconfig = proxy.kubeconfig(credentials)?;
+                        (Some(proxy), Some(kubeconfig))
                     }
-                    _ => (None, credentials.as_ref().map(|it| it.kubeconfig().to_owned())),
+                    _ => (None, credentials.as_ref().map(|credentials| credentials.kubeconfig().to_owned())),
                 };
                 let suffix = if number == 1 { String::new() } else { format!("-{number}") };
-                let name = format!("{}{suffix}", part.name());
-                let address = lab.address()?;
+                let name = format!("{}{suffix}", component.name());
+                let address = group.address()?;
                 let (process, baseline) = Default::default();
-                slots.push(Self { process, part, name, address, link, kubeconfig, baseline });
+                slots.push(Self { process, part: component, name, address, link: proxy, kubeconfig, baseline });
             }
         }
         Ok(slots)
@@ -168,38 +168,38 @@ async fn read(process: &Process, metric: &str) -> u64 {
 impl Sandbox {
     /// Runs the first `count` replicas of a service, and stops the others with SIGTERM. On return every
     /// gateway knows of each that is ready. Calls for one service must not overlap.
-    pub async fn scale(&self, part: impl Into<Part>, count: usize) -> Result<Vec<Replica>> {
-        let part = part.into();
+    pub async fn scale(&self, component: impl Into<Part>, count: usize) -> Result<Vec<Replica>> {
+        let component = component.into();
         ensure!(
-            part != Part::Broker || self.brokers.is_some(),
+            component != Part::Broker || self.brokers.is_some(),
             "this sandbox runs no broker; start one with `windrose dev up --work-driver broker`"
         );
         ensure!(count <= MAX_REPLICAS, "a service has at most {MAX_REPLICAS} replicas here, not {count}");
         let changes =
-            self.slots_of(part).enumerate().filter(|(n, it)| it.running().is_some() != (*n < count));
+            self.slots_of(component).enumerate().filter(|(n, slot)| slot.running().is_some() != (*n < count));
         let changes: Vec<_> = changes.map(|(_, slot)| self.toggle(slot)).collect();
         if !changes.is_empty() {
             try_join_all(changes).await?;
-            for service in SCALABLE.into_iter().filter(|&it| part == it.into() || part == Part::Gateway) {
+            for service in SCALABLE.into_iter().filter(|&service| component == service.into() || component == Part::Gateway) {
                 self.gateways_see_all(service).await?;
             }
-            for slot in self.slots_of(part) {
+            for slot in self.slots_of(component) {
                 if let Some(process) = slot.running() {
-                    let baseline = (process.pid(), read(process, part.counter()).await);
+                    let baseline = (process.pid(), read(process, component.counter()).await);
                     *slot.baseline.lock() = baseline;
                 }
             }
         }
-        Ok(self.replicas(part).await)
+        Ok(self.replicas(component).await)
     }
 
     /// The replicas of a service that are running.
-    pub async fn replicas(&self, part: impl Into<Part>) -> Vec<Replica> {
-        join_all(self.slots_of(part.into()).map(Slot::describe)).await.into_iter().flatten().collect()
+    pub async fn replicas(&self, component: impl Into<Part>) -> Vec<Replica> {
+        join_all(self.slots_of(component.into()).map(Slot::describe)).await.into_iter().flatten().collect()
     }
 
-    pub(super) fn slots_of(&self, part: Part) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().filter(move |slot| slot.part == part)
+    pub(super) fn slots_of(&self, component: Part) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().filter(move |slot| slot.part == component)
     }
 
     /// Stops a replica that runs, or starts one that does not.
@@ -220,7 +220,7 @@ impl Sandbox {
         for gateway in self.slots_of(Part::Gateway).filter_map(Slot::running) {
             until(&format!("{} to find the replicas of {}", gateway.name(), service.name()), || async {
                 let found = gateway.metric("windrose_gateway_replicas", &labels).await?;
-                ensure!(found == count as f64, "it has {found} of {count}");
+                ensure!(found == count as f64, "the gateway has found {found} of {count} replicas");
                 Ok(())
             })
             .await?;

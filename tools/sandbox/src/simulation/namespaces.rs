@@ -1,6 +1,6 @@
 //! Lets a deleted namespace go although an APIService is unavailable.
 //!
-//! Kubernetes keeps such a namespace, since that API may hold objects in it. One whose pods are simulated
+//! Kubernetes keeps such a namespace, since that API may hold objects in it. An API whose pods are simulated
 //! has never answered, and holds none.
 
 use std::sync::Arc;

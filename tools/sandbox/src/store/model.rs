@@ -1,4 +1,4 @@
-//! The few fields of etcd's gRPC API that the store uses.
+//! The few fields of etcd's gRPC API that the client uses.
 
 pub(super) const WATCH: &str = "/etcdserverpb.Watch/Watch";
 pub(super) const RANGE: &str = "/etcdserverpb.KV/Range";

@@ -15,6 +15,7 @@ use super::{check, run_new_program};
 use crate::guard::Guard;
 use crate::process::tail;
 
+/// Installs packages into the cache, from conda-forge, Debian or upstream releases.
 pub(super) struct Installer {
     pub(super) cache: PathBuf,
     /// micromamba, mamba or conda.

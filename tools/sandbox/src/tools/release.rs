@@ -187,5 +187,5 @@ fn extract(archive: impl Read, program: &str, target: &mut File) -> Result<()> {
             return Ok(());
         }
     }
-    bail!("it holds no {program}")
+    bail!("the archive has no file named {program}")
 }

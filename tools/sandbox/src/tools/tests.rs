@@ -242,13 +242,13 @@ fn where_no_source_has_a_program_the_message_says_what_to_install() {
 #[test]
 fn a_folder_is_unsuitable_if_a_program_is_missing_or_too_old() {
     let dir = tempfile::tempdir().unwrap();
-    let verdict = || check(Package::KubernetesServer, dir.path()).map_err(|error| error.to_string());
+    let result = || check(Package::KubernetesServer, dir.path()).map_err(|error| error.to_string());
     write_program(&dir.path().join("kube-apiserver"), &program("1.34.0"));
-    assert_eq!(verdict(), Err("cannot run kube-controller-manager".to_owned()));
+    assert_eq!(result(), Err("cannot run kube-controller-manager".to_owned()));
     write_program(&dir.path().join("kube-controller-manager"), &program("1.29.5"));
-    assert_eq!(verdict(), Err("kube-controller-manager is version 1.29".to_owned()));
+    assert_eq!(result(), Err("kube-controller-manager is version 1.29".to_owned()));
     write_program(&dir.path().join("kube-controller-manager"), &program("1.34.0"));
-    assert_eq!(verdict(), Ok(()));
+    assert_eq!(result(), Ok(()));
 }
 
 #[test]

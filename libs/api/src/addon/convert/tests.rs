@@ -12,7 +12,7 @@ fn arbitrary(schema: &Value, rng: &mut Rng) -> Value {
         Some("object") => {
             let mut fields = Fields::new();
             for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-                if schema["required"].as_array().is_some_and(|it| it.contains(&json!(name)))
+                if schema["required"].as_array().is_some_and(|required| required.contains(&json!(name)))
                     || rng.u8(..4) > 0
                 {
                     fields.insert(name.clone(), arbitrary(field, rng));
@@ -32,8 +32,8 @@ fn fits(value: &Value, schema: &Value) -> bool {
     match value {
         Value::Object(fields) => fields
             .iter()
-            .all(|(name, it)| schema["properties"].get(name).is_some_and(|schema| fits(it, schema))),
-        Value::Array(items) => items.iter().all(|it| fits(it, &schema["items"])),
+            .all(|(name, field)| schema["properties"].get(name).is_some_and(|schema| fits(field, schema))),
+        Value::Array(items) => items.iter().all(|item| fits(item, &schema["items"])),
         _ => true,
     }
 }

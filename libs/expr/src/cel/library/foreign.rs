@@ -55,7 +55,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 const TYPES: [&str; 4] = ["kubernetes.Format", "kubernetes.Semver", "net.CIDR", "net.IP"];
-/// The price of crossing into the other crate, and of each unit of an argument's weight there.
+/// The cost of a call into `kube-cel`, and of each unit of an argument's weight there.
 const CALL_COST: usize = 16;
 
 static LIBRARY: LazyLock<Context<'static>> = LazyLock::new(|| Context::empty().with_all());
@@ -65,7 +65,7 @@ static LIBRARY: LazyLock<Context<'static>> = LazyLock::new(|| Context::empty().w
 pub(in crate::cel) struct Foreign {
     value: cel::Value,
     type_name: &'static str,
-    /// That of the arguments it was made from.
+    /// The weight of the arguments that the value was made from.
     weight: usize,
 }
 

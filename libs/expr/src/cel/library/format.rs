@@ -63,9 +63,9 @@ fn write(
             output.push('}');
         }
         _ => {
-            let unfit =
+            let type_error =
                 || call.error(&format!("%{} cannot show a {}", verb.escape_default(), value.type_name()));
-            let text = clause(verb, precision, value).ok_or_else(unfit)?;
+            let text = clause(verb, precision, value).ok_or_else(type_error)?;
             // Printing is slow, and a number can take hundreds of digits.
             call.meter.charge(1 + text.len() / 4)?;
             output.push_str(&text);

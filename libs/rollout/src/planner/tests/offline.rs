@@ -7,12 +7,12 @@ fn outcome(strategy: &Strategy, fleet: &str) -> Outcome {
 }
 
 #[test]
-fn outside_the_canary_an_offline_cluster_takes_no_slot_fails_nothing_and_holds_up_nothing() {
+fn outside_the_canary_an_offline_cluster_takes_no_slot_fails_nothing_and_blocks_nothing() {
     let one_by_one =
         progressive(json!({"maxConcurrency": 1, "progressDeadline": "1m", "minSuccessTime": "1m"}));
     let canary =
         progressive(json!({"progressDeadline": "1m", "mandatoryDecisionGroups": [{"groupIndex": 0}]}));
-    for (strategy, fleet, brief, is_settled) in [
+    for (strategy, fleet, brief, is_finished) in [
         (&one_by_one, "A b c", "b: Progressing", false),
         (&one_by_one, "A? b c", "b: Progressing", false),
         (&one_by_one, "A* b c", "b: Progressing", false),
@@ -25,7 +25,7 @@ fn outside_the_canary_an_offline_cluster_takes_no_slot_fails_nothing_and_holds_u
         (&canary, "A? | b", ": Failed", false),
     ] {
         let outcome = outcome(strategy, fleet);
-        assert_eq!((&*outcome.brief, outcome.is_settled), (brief, is_settled), "{fleet}");
+        assert_eq!((&*outcome.brief, outcome.is_settled), (brief, is_finished), "{fleet}");
     }
 }
 

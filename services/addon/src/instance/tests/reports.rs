@@ -1,4 +1,4 @@
-//! From what the agent says of works to what the add-on says of itself.
+//! From the status of an add-on's works to the conditions of its instance.
 
 use serde_json::{Value, json};
 use windrose_api::addon::{AVAILABLE, MANIFEST_APPLIED, ManagedClusterAddOnStatus, PROGRESSING};
@@ -11,12 +11,13 @@ use crate::view::AddonWork;
 const HEALTHY: &str = "Applied=True Available=True";
 
 /// A work of one manifest, rendered from the hash `h`. `feedback` is like `Replicas=1 PodPhase=Failed`.
-fn work(kind: &str, said: &str, feedback: &str) -> Value {
+fn work(kind: &str, condition_text: &str, feedback: &str) -> Value {
     let value = |(name, text): (&str, &str)| match text.parse::<i64>() {
         Ok(number) => json!({"name": name, "fieldValue": {"type": "Integer", "integer": number}}),
         Err(_) => json!({"name": name, "fieldValue": {"type": "String", "string": text}}),
     };
-    let values: Value = feedback.split_whitespace().filter_map(|it| it.split_once('=')).map(value).collect();
+    let values: Value =
+        feedback.split_whitespace().filter_map(|pair| pair.split_once('=')).map(value).collect();
     let report = json!({"resourceMeta": {"ordinal": 0}, "statusFeedback": {"values": values}});
     let version = match kind {
         "Deployment" | "DaemonSet" => "apps/v1",
@@ -27,7 +28,7 @@ fn work(kind: &str, said: &str, feedback: &str) -> Value {
         "metadata": {"name": "w", "namespace": "c", "uid": "w", "resourceVersion": "1", "generation": 1,
             "creationTimestamp": NOW},
         "spec": {"workload": {"manifests": [{"apiVersion": version, "kind": kind}]}},
-        "status": {"conditions": conditions(said), "resourceStatus": {"manifests": [report]}},
+        "status": {"conditions": conditions(condition_text), "resourceStatus": {"manifests": [report]}},
     });
     set_hash(&mut work, "h");
     work
@@ -49,7 +50,7 @@ fn observed(works: &[Value]) -> Observation {
     }
 }
 
-/// Of an instance that has been given the hash `desired`, and has the conditions `before`.
+/// The status of an instance that has been given the hash `desired`, and had the conditions `before`.
 fn reported(observation: &Observation, desired: &str, before: &str) -> ManagedClusterAddOnStatus {
     let config = json!({"namespace": "n", "name": "s", "specHash": desired});
     let reference = json!({"resource": "secrets", "name": "s", "desiredConfig": config});
@@ -91,7 +92,10 @@ fn a_failure_to_apply_says_on_which_side_it_lies() {
         (HEALTHY, Delivery::Failed("refused".into()), ["False ManifestWorkApplyFailed", "False Failed"]),
     ] {
         let status = reported(&Observation { delivery, ..observed(&[work("Secret", agent, "")]) }, "h", "");
-        assert_eq!([MANIFEST_APPLIED, PROGRESSING].map(|it| said(&status.state.conditions, it)), expected);
+        assert_eq!(
+            [MANIFEST_APPLIED, PROGRESSING].map(|condition| said(&status.state.conditions, condition)),
+            expected
+        );
     }
 }
 
@@ -135,7 +139,7 @@ fn completing_needs_every_work_to_be_current_and_healthy() {
 
 #[test]
 fn a_hook_has_run_once_it_is_there_and_has_succeeded() {
-    for (kind, said, feedback, expected) in [
+    for (kind, condition_text, feedback, expected) in [
         ("Job", HEALTHY, "JobComplete=True", true),
         ("Job", HEALTHY, "JobComplete=False", false),
         ("Job", HEALTHY, "", false),
@@ -143,6 +147,10 @@ fn a_hook_has_run_once_it_is_there_and_has_succeeded() {
         ("Pod", HEALTHY, "PodPhase=Succeeded", true),
         ("Pod", HEALTHY, "PodPhase=Failed", false),
     ] {
-        assert_eq!(read::<AddonWork>(&work(kind, said, feedback)).has_run, expected, "{kind} {feedback}");
+        assert_eq!(
+            read::<AddonWork>(&work(kind, condition_text, feedback)).has_run,
+            expected,
+            "{kind} {feedback}"
+        );
     }
 }

@@ -14,9 +14,9 @@ async fn the_finalizer_comes_first_and_a_status_goes_out_guarded_and_once() {
     let send = async || -> Vec<(String, Value)> {
         hub.send("app".into()).await.unwrap();
         let sent = requests.take();
-        assert!(sent.iter().all(|it| it.headers()["content-type"] == "application/merge-patch+json"));
+        assert!(sent.iter().all(|request| request.headers()["content-type"] == "application/merge-patch+json"));
         let last_segment = |path: &str| path.rsplit('/').next().unwrap().to_owned();
-        sent.iter().map(|it| (last_segment(it.uri().path()), it.body()["metadata"].clone())).collect()
+        sent.iter().map(|request| (last_segment(request.uri().path()), request.body()["metadata"].clone())).collect()
     };
     let report =
         || hub.report(&work(), Arc::new(status::failed(&hub.last_report(&work()), 1, "", Timestamp::now())));

@@ -1,9 +1,9 @@
-//! The hub's Kubernetes API, as far as registration needs it, on top of the broker's events.
+//! Emulates the parts of the hub's Kubernetes API that registration needs, on top of the broker's CloudEvents.
 //!
-//! Joining, renewing and reporting are then written once, for a [`Client`]. A read is answered from a
-//! `mirror` of the cluster's objects, and a write becomes an event.
+//! So joining, renewing and reporting are written once, against a [`Client`]. A read is answered from a `reflector` of
+//! the cluster's objects, and a write becomes an event.
 
-mod mirror;
+mod reflector;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -25,7 +25,7 @@ use tokio::time::timeout;
 use windrose_cloudevents::config::GrpcConfig;
 use windrose_cloudevents::{Action, DataType, Event, EventType, Grpc, Role, object, refusal_in};
 
-use self::mirror::{Mirror, View};
+use self::reflector::{Mirror, View};
 
 const TOKEN_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -34,8 +34,8 @@ type Result<T, E = Box<Status>> = std::result::Result<T, E>;
 
 /// A client that sees the objects of this one cluster.
 pub(super) fn client(config: Arc<GrpcConfig>, cluster: &str) -> anyhow::Result<Client> {
-    let link = Link { grpc: Grpc::new(config)?, cluster: cluster.to_owned() };
-    let bridge = Arc::new(Bridge { link, mirrors: Mutex::default() });
+    let broker = Link { grpc: Grpc::new(config)?, cluster: cluster.to_owned() };
+    let bridge = Arc::new(Bridge { link: broker, mirrors: Mutex::default() });
     let service = tower::service_fn(move |request| {
         let bridge = bridge.clone();
         async move {
@@ -49,11 +49,13 @@ pub(super) fn client(config: Arc<GrpcConfig>, cluster: &str) -> anyhow::Result<C
     Ok(Client::new(service, cluster))
 }
 
+/// The HTTP service behind the [`Client`].
 struct Bridge {
     link: Link,
     mirrors: Mutex<HashMap<DataType, Mirror>>,
 }
 
+/// The connection to the broker, for one cluster.
 #[derive(Clone)]
 struct Link {
     grpc: Grpc,
@@ -66,40 +68,40 @@ impl Bridge {
         let unsupported =
             || failure(405, "MethodNotAllowed", &format!("the broker does not serve {}", head.uri.path()));
         let (data, name, subresource) = route(head.uri.path()).ok_or_else(unsupported)?;
-        let body = body.collect_bytes().await.ok().and_then(|it| serde_json::from_slice(&it).ok());
+        let body = body.collect_bytes().await.ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let parameter =
-            |key: &str| head.uri.query()?.split('&').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
-        let link = &self.link;
+            |key: &str| head.uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
+        let broker = &self.link;
         let body: Value = body.unwrap_or_default();
         Ok(one(match (head.method.clone(), name, subresource) {
             (Method::GET, None, _) if parameter("watch") == Some("true") => {
                 let changes =
                     self.view(data).await?.changes(parameter("resourceVersion").unwrap_or_default());
-                // The mirror lasts as long as the bridge does.
+                // The stream holds on to the bridge, which keeps the reflector running.
                 return Ok(lines(changes.inspect(move |_| _ = &self)));
             }
             (Method::GET, None, _) => self.view(data).await?.list(),
             (Method::GET, Some(name), None) => self.view(data).await?.get(name)?,
-            (Method::POST, None, _) => link.send(data.spec(Action::Create), body).await?,
-            (Method::POST, Some(account), Some("token")) => link.token(account, body).await?,
-            (Method::PUT, Some(_), None) => link.send(data.spec(Action::Update), body).await?,
+            (Method::POST, None, _) => broker.send(data.spec(Action::Create), body).await?,
+            (Method::POST, Some(account), Some("token")) => broker.token(account, body).await?,
+            (Method::PUT, Some(_), None) => broker.send(data.spec(Action::Update), body).await?,
             (Method::PATCH, Some(name), Some("status")) => {
-                // The patch names the version that it was decided on, so a lagging mirror gets a conflict.
+                // The patch has the resource version that it was based on, so a lagging reflector causes a conflict.
                 let mut object = self.view(data).await?.get(name)?;
                 json_patch::merge(&mut object, &body);
-                link.send(data.status(Action::Update), object).await?
+                broker.send(data.status(Action::Update), object).await?
             }
             _ => return Err(unsupported()),
         }))
     }
 
     async fn view(&self, data: DataType) -> Result<View> {
-        let view = {
-            let mut mirrors = self.mirrors.lock();
-            mirrors.retain(|_, mirror| mirror.is_running());
-            mirrors.entry(data).or_insert_with(|| Mirror::start(self.link.clone(), data)).view()
+        let reader = {
+            let mut reflectors = self.mirrors.lock();
+            reflectors.retain(|_, reflector| reflector.is_running());
+            reflectors.entry(data).or_insert_with(|| Mirror::start(self.link.clone(), data)).view()
         };
-        view.listed().await
+        reader.listed().await
     }
 }
 
@@ -111,19 +113,19 @@ impl Link {
     /// Returns the object as it was sent. The broker does not answer with what it has stored.
     async fn send(&self, kind: EventType, object: Value) -> Result<Value> {
         let event = object::event(kind, &self.cluster, &self.cluster, &object);
-        self.grpc.publish(event).await.map_err(|it| refusal_in(&it))?;
+        self.grpc.publish(event).await.map_err(|status| refusal_in(&status))?;
         Ok(object)
     }
 
-    /// The token comes on a stream, under the uid of the request.
+    /// Requests a ServiceAccount token. It arrives on a subscription, under the uid of the request.
     async fn token(&self, account: &str, mut request: Value) -> Result<Value> {
         let uid = uuid::Uuid::new_v4().to_string();
         request["metadata"] = json!({"name": account, "namespace": self.cluster, "uid": uid});
         let answers =
-            self.grpc.subscribe(&self.role(), DataType::Tokens).await.map_err(|it| refusal_in(&it))?;
+            self.grpc.subscribe(&self.role(), DataType::Tokens).await.map_err(|status| refusal_in(&status))?;
         self.send(DataType::Tokens.spec(Action::Create), request).await?;
         let events = stream::unfold(answers, async |mut answers| {
-            Some((answers.next().await.map_err(|it| refusal_in(&it).into()), answers))
+            Some((answers.next().await.map_err(|status| refusal_in(&status).into()), answers))
         });
         answer_to(&uid, events.boxed()).await
     }

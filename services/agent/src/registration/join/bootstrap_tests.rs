@@ -26,16 +26,16 @@ async fn a_hub_that_refuses_the_bootstrap_credentials_is_passed_over() {
 fn the_stored_kubeconfig_has_the_way_to_the_hub_and_always_verifies_it() {
     let dir = tempfile::tempdir().unwrap();
     let file = dir.path().join("kubeconfig");
-    let authority = dir.path().join("ca.crt");
-    let way =
+    let ca_file = dir.path().join("ca.crt");
+    let endpoint =
         json!({"server": "https://hub.invalid", "proxy-url": "http://proxy.invalid", "tls-server-name": "n"});
-    let mut given = way.clone();
-    let mut expected = way;
-    (given["certificate-authority"], given["insecure-skip-tls-verify"]) = (json!(authority), true.into());
+    let mut given = endpoint.clone();
+    let mut expected = endpoint;
+    (given["certificate-authority"], given["insecure-skip-tls-verify"]) = (json!(ca_file), true.into());
     expected["certificate-authority-data"] = "Y2E=".into();
     let bootstrap = json!({"clusters": [{"name": "h", "cluster": given}], "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "h"}}]});
-    std::fs::write(authority, "ca").unwrap();
+    std::fs::write(ca_file, "ca").unwrap();
     std::fs::write(&file, bootstrap.to_string()).unwrap();
     let stored: Value = serde_json::from_slice(&Hub::of_file(&file).unwrap().kubeconfig().unwrap()).unwrap();
     assert_eq!(stored["clusters"], json!([{"name": "h", "cluster": expected}]));

@@ -21,18 +21,18 @@ async fn run_for(seconds: u64, conditions: &str, livez: fn(u64) -> u16) -> Serve
 /// Like `True Reason`.
 fn availability(write: &Call) -> Option<String> {
     let conditions = write.body["status"]["conditions"].as_array()?;
-    let said = conditions.iter().find(|it| it["type"] == CLUSTER_AVAILABLE)?;
+    let said = conditions.iter().find(|condition| condition["type"] == CLUSTER_AVAILABLE)?;
     Some(format!("{} {}", said["status"].as_str()?, said["reason"].as_str()?))
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_api_server_is_down_only_after_twenty_seconds_of_failures() {
     let server = run_for(82, ACCEPTED, |second| if second < 60 { 200 } else { 500 }).await;
-    assert!(server.calls("GET", "/livez").iter().map(|it| it.at).eq([0, 60, 65, 70, 75, 80]));
+    assert!(server.calls("GET", "/livez").iter().map(|call| call.at).eq([0, 60, 65, 70, 75, 80]));
     let writes = server.calls("PATCH", "/managedclusters/a/status");
-    assert!(writes.iter().all(|it| it.body["metadata"]["resourceVersion"] == "7"));
+    assert!(writes.iter().all(|write| write.body["metadata"]["resourceVersion"] == "7"));
     let said: Vec<_> =
-        writes.iter().filter_map(|it| Some(format!("{}: {}", it.at, availability(it)?))).collect();
+        writes.iter().filter_map(|write| Some(format!("{}: {}", write.at, availability(write)?))).collect();
     assert_eq!(said, ["0: True ManagedClusterAvailable", "80: False ManagedClusterKubeAPIServerUnavailable"]);
 }
 
@@ -62,6 +62,6 @@ async fn a_namespace_that_is_refused_says_so_and_holds_up_no_other() {
         .map(|name| serde_json::from_value(json!({"name": name, "clusterSet": "s"})).unwrap());
     namespaces::keep(&server.client, &label, &BTreeSet::new(), &mut wanted).await.unwrap_err();
     let said =
-        wanted.map(|it| it.conditions.get("NamespaceAvailable").map(|it| (it.is_true(), it.reason.clone())));
+        wanted.map(|namespace| namespace.conditions.get("NamespaceAvailable").map(|condition| (condition.is_true(), condition.reason.clone())));
     assert_eq!(said, [Some((false, "NamespaceApplyFailed".into())), Some((true, "NamespaceApplied".into()))]);
 }

@@ -14,7 +14,7 @@ const RECENT: SignedDuration = SignedDuration::from_mins(6);
 
 pub(super) struct Problem {
     pub(super) text: String,
-    /// From when the workload is `Degraded`. `None` for what may well pass, such as a wait for a new node.
+    /// When the workload becomes `Degraded`. `None` for a problem that may well pass, such as a wait for a new node.
     pub(super) fails_at: Option<Timestamp>,
     is_current: bool,
 }
@@ -26,13 +26,13 @@ impl Problem {
         Self { text, fails_at: None, is_current: false }
     }
 
-    /// The lowest is the one to report.
+    /// The problem with the lowest value is the one to report.
     pub(super) fn precedence(&self) -> (bool, Timestamp) {
         (!self.is_current, self.fails_at.unwrap_or(Timestamp::MAX))
     }
 }
 
-/// `warning` is the pod's latest.
+/// `warning` is the pod's latest Warning event.
 pub(super) fn problem(pod: &PodView, warning: Option<&EventView>, now: Timestamp) -> Option<Problem> {
     let PodView { metadata, status } = pod;
     let ready = status.condition("Ready");

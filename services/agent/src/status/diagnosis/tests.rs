@@ -27,8 +27,8 @@ fn warning(uid: &str, second: i64, message: &str) -> EventView {
 
 fn explain(kind: &str, mut object: Value, related: &Related<'_>, second: i64) -> String {
     json::set(&mut object, &["metadata", "uid"], "workload".into());
-    let evidence = Evidence::of(&Kind::named(kind), &object).unwrap();
-    match evidence.explain(&Health::Progressing("own".to_owned()), related, at(second)).health {
+    let query = Evidence::of(&Kind::named(kind), &object).unwrap();
+    match query.explain(&Health::Progressing("own".to_owned()), related, at(second)).health {
         Health::Healthy => "healthy".to_owned(),
         Health::Progressing(cause) => cause,
         Health::Degraded(cause) => format!("DEGRADED {cause}"),

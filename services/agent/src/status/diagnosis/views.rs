@@ -1,4 +1,4 @@
-//! The few fields of pods and their relatives that a diagnosis reads. A workload may have thousands of pods.
+//! The few fields of pods and related objects that a diagnosis reads. A workload may have thousands of pods.
 
 use std::collections::BTreeMap;
 

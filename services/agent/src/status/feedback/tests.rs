@@ -6,11 +6,11 @@ use super::*;
 fn read(kind: &str, rules: Value, status: &Value, raw_limit: Option<usize>) -> (Vec<String>, Vec<String>) {
     let feedback = Feedback::new(serde_json::from_value(rules).unwrap());
     let (values, errors) = feedback.read(&Kind::named(kind), &json!({"status": status}), raw_limit);
-    let show = |FeedbackValue { name, field_value: it }| match it.r#type {
-        FieldValueType::Integer => format!("{name}={}", it.integer.unwrap()),
-        FieldValueType::Boolean => format!("{name}={}", it.boolean.unwrap()),
-        FieldValueType::String => format!("{name}={:?}", it.string.unwrap()),
-        FieldValueType::JsonRaw => format!("{name}=raw {}", it.json_raw.unwrap()),
+    let show = |FeedbackValue { name, field_value: value }| match value.r#type {
+        FieldValueType::Integer => format!("{name}={}", value.integer.unwrap()),
+        FieldValueType::Boolean => format!("{name}={}", value.boolean.unwrap()),
+        FieldValueType::String => format!("{name}={:?}", value.string.unwrap()),
+        FieldValueType::JsonRaw => format!("{name}=raw {}", value.json_raw.unwrap()),
     };
     (values.into_iter().map(show).collect(), errors)
 }

@@ -22,7 +22,7 @@ pub(super) fn assess(kind: &Kind, object: &Value, now: Timestamp) -> Option<Asse
         _ => by_conditions(object),
     };
     let awaited = controller_deadline(object, now).filter(|_| kind.has_status && observed.is_none());
-    // A new object has no status from before, so any verdict is about this spec.
+    // A new object has no earlier status, so any condition is about this spec.
     let has_answered = has_conditions
         && (generation(object) == 1 || last_write(object, "status") > last_write(object, "spec"));
     Some(match awaited {
@@ -53,7 +53,8 @@ fn by_conditions(object: &Value) -> Health {
     }
 }
 
-/// `None` once it has passed, or if the cluster's clock is so far ahead of ours that the wait would be long.
+/// Until when to wait for the controller. `None` once that time has passed, or if the cluster's clock is so far ahead
+/// of ours that the wait would be long.
 fn controller_deadline(object: &Value, now: Timestamp) -> Option<Timestamp> {
     let changed = last_write(object, "spec").or_else(|| time(&object["metadata"]["creationTimestamp"]))?;
     let deadline = changed.checked_add(CONTROLLER_TIMEOUT).ok()?;

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 
-/// Each case is a status and the verdict on it. The object is at generation 2, and wants 2 replicas.
+/// Each case is a status and the expected health. The object is at generation 2, and wants 2 replicas.
 fn check(kind: &str, spec: &Value, cases: &[(Value, &str)]) {
     for (status, expected) in cases {
         let mut object = json!({"metadata": {"generation": 2}, "spec": spec, "status": status});

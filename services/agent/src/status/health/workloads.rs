@@ -31,8 +31,8 @@ pub(super) fn deployment(object: &Value, now: Timestamp) -> Assessment {
 
 /// From when the Deployment's `ProgressDeadlineExceeded` counts, if it has one.
 ///
-/// After a rollback the controller leaves that condition as it is until something progresses. One from before
-/// the last change is about the version before, so the new one gets a deadline of its own.
+/// After a rollback the controller leaves that condition as it is until something progresses. A condition from before
+/// the last change is about the previous version, so the new version gets a deadline of its own.
 fn missed_deadline(object: &Value) -> Option<Timestamp> {
     let missed =
         condition(object, "Progressing").filter(|found| found["reason"] == "ProgressDeadlineExceeded")?;

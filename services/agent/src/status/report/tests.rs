@@ -40,7 +40,7 @@ fn first(findings: Vec<Finding>) -> ManifestWorkStatus {
 }
 
 fn said(conditions: &Conditions, name: &str) -> String {
-    conditions.get(name).map(|it| format!("{:?} {}", it.status, it.reason)).unwrap_or_default()
+    conditions.get(name).map(|condition| format!("{:?} {}", condition.status, condition.reason)).unwrap_or_default()
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn one_failure_fails_the_work_and_is_named() {
     let failed = |applied| Finding { applied, ..finding("b") };
     let failures = [Applied::Failed("no".to_owned()), Applied::BadIgnoreFields(String::new())];
     let status = first([finding("a")].into_iter().chain(failures.map(failed)).collect());
-    let manifests = status.resource_status.manifests.iter().map(|it| said(&it.conditions, APPLIED));
+    let manifests = status.resource_status.manifests.iter().map(|manifest| said(&manifest.conditions, APPLIED));
     assert_eq!(
         manifests.collect::<Vec<_>>(),
         [
@@ -91,7 +91,7 @@ fn rule_conditions_roll_up_to_the_worst() {
         (PROGRESSING, &[False, Unknown, True], True),
         (PROGRESSING, &[False, Unknown], Unknown),
     ] {
-        let status = first(statuses.iter().map(|it| ruled(name, *it)).chain([finding("plain")]).collect());
+        let status = first(statuses.iter().map(|status| ruled(name, *status)).chain([finding("plain")]).collect());
         assert_eq!(said(&status.conditions, name), format!("{expected:?} ConditionRulesAggregated"));
     }
     assert_eq!(first(vec![ruled("Up", True)]).conditions.get("Up").unwrap().message, "its own words");
@@ -114,7 +114,7 @@ fn health_counts_unless_a_rule_replaces_it_and_degraded_is_progressing() {
     ]) {
         let status = first(findings);
         let found =
-            [PROGRESSING, DEGRADED].map(|name| status.conditions.current(name, 1).map(|it| it.status));
+            [PROGRESSING, DEGRADED].map(|name| status.conditions.current(name, 1).map(|condition| condition.status));
         assert_eq!(found, expected, "case {case}");
         let mut health = [PROGRESSING, DEGRADED].into_iter().filter_map(|name| status.conditions.get(name));
         assert!(health.all(is_from_rule), "case {case}: an agent of Open Cluster Management would leave it");
@@ -166,7 +166,7 @@ fn a_job_that_removes_itself_keeps_its_ending() {
         let gone = Finding { presence: Presence::Absent, ..ruled(COMPLETE, True) };
         let conditions = after(&ended, 2, 2, vec![gone]).conditions;
         assert_eq!(
-            [PROGRESSING, DEGRADED].map(|it| conditions.current(it, 2).unwrap().status),
+            [PROGRESSING, DEGRADED].map(|name| conditions.current(name, 2).unwrap().status),
             [expected; 2]
         );
     }

@@ -77,7 +77,7 @@ fn only_the_completion_of_jobs_and_pods_is_well_known() {
         ("apps/v1 Deployment", "Complete", says("Complete"), None),
     ] {
         let found = evaluate(kind, json!({"type": "WellKnownConditions", "condition": condition}), &status);
-        assert_eq!(found.map(|it| it.is_true()), expected, "{kind} {status}");
+        assert_eq!(found.map(|condition| condition.is_true()), expected, "{kind} {status}");
     }
 }
 

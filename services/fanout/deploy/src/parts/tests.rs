@@ -22,13 +22,13 @@ fn name(object: &Object) -> &str {
     &object.identity.0[3]
 }
 
-/// Deploys each app in turn, with `true` if the one before has become complete, and draws the last plan.
+/// Deploys each app in order, with `true` if the one before has become complete, and describes the last plan.
 fn after(history: &[(&str, bool)]) -> String {
     let mut parts = Vec::new();
     for (app, is_complete) in history {
         parts = plan("app", app.split(' ').map(object).collect(), &parts, *is_complete, LIMIT).parts;
     }
-    let spell = |it: &Object| if it.is_leftover { format!("({})", name(it)) } else { name(it).to_owned() };
+    let spell = |object: &Object| if object.is_leftover { format!("({})", name(object)) } else { name(object).to_owned() };
     let parts = parts.iter().map(|part| part.objects.iter().map(spell).collect::<Vec<_>>().join(" "));
     parts.collect::<Vec<_>>().join(" | ")
 }
@@ -91,14 +91,14 @@ fn in_any_history_objects_only_move_to_the_front_and_every_part_fits() {
 }
 
 fn check(wanted: &[Object], stored: &[Part], is_complete: bool, next: &Plan) {
-    let holds = |part: &Part, object: &Object| part.objects.iter().any(|it| it.identity == object.identity);
+    let holds = |part: &Part, object: &Object| part.objects.iter().any(|member| member.identity == object.identity);
     let home = |object: &Object| next.parts.iter().position(|part| holds(part, object)).unwrap();
     assert_eq!(next.parts.last().unwrap().name, "app");
     assert!(next.parts.iter().all(|part| (1..=LIMIT).contains(&part.bytes())), "{next:?}");
     assert!(is_complete || next.obsolete.is_empty());
     for object in wanted {
         assert!(next.parts[home(object)].objects.contains(object));
-        assert!(wanted.iter().all(|it| it.stage() <= object.stage() || home(it) >= home(object)), "{next:?}");
+        assert!(wanted.iter().all(|other| other.stage() <= object.stage() || home(other) >= home(object)), "{next:?}");
         let Some(old) = stored.iter().find(|part| holds(part, object)) else { continue };
         let still_there = next.parts.iter().position(|part| part.name == old.name);
         assert!(still_there.is_some_and(|old| home(object) <= old), "{} in {next:?}", name(object));

@@ -44,9 +44,9 @@ fn each_object_has_the_fate_that_its_agent_gives_it() {
 
 #[test]
 fn data_is_not_left_to_an_agent_that_would_delete_it() {
-    let footprint = Footprint { unprotected: names("old"), ..Footprint::default() };
+    let impact = Footprint { unprotected: names("old"), ..Footprint::default() };
     let check =
-        |clusters, template| footprint.check_agents(&names(clusters), &Objects::of_template(&template), "");
+        |clusters, template| impact.check_agents(&names(clusters), &Objects::of_template(&template), "");
     let refusal = check("new old", template(json!({}))).unwrap_err();
     assert!(
         refusal.message().contains("PersistentVolumeClaim a, Namespace a, Secret a, with all"),

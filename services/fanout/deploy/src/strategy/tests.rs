@@ -36,9 +36,9 @@ fn stored(rollout: &Value, groups: &[Value]) -> Stored {
     let spec = json!({"decisionStrategy": {"groupStrategy": {"decisionGroups": groups}}});
     let placement = json!({"metadata": {"name": "shop"}, "spec": spec});
     let references = json!([{"name": "other"}, {"name": "shop", "rolloutStrategy": rollout}]);
-    let set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": references}});
-    let [placement, set] = [placement, set].map(|object| serde_json::from_value(object).unwrap());
-    Stored::new("shop", Some(placement), vec![set])
+    let replica_set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": references}});
+    let [placement, replica_set] = [placement, replica_set].map(|object| serde_json::from_value(object).unwrap());
+    Stored::new("shop", Some(placement), vec![replica_set])
 }
 
 /// Deploys a new app with each of the requests between commas in turn.

@@ -1,4 +1,4 @@
-//! Several works of one set on one cluster, as Open Cluster Management's generated names can leave.
+//! Several works of one replica set on one cluster, as Open Cluster Management's generated names can leave.
 
 use super::*;
 
@@ -23,7 +23,7 @@ fn a_duplicate_goes_only_once_the_kept_work_owns_the_objects() {
     ]);
 }
 
-/// Otherwise it would delete what the template has since come to orphan, which the kept work does not own.
+/// Otherwise the duplicate would delete objects that the template now orphans, which the kept work does not own.
 #[test]
 #[rustfmt::skip]
 fn an_outdated_duplicate_is_told_of_the_template_before_it_goes() {
@@ -57,7 +57,7 @@ fn works_on_other_clusters_are_no_duplicates() {
 }
 
 #[test]
-fn a_cluster_that_has_left_loses_all_its_works_unless_the_set_is_paused() {
+fn a_cluster_that_has_left_loses_all_its_works_unless_the_rollout_is_paused() {
     let mut snapshot = selecting("east", &["east/a new applied", "west/a new applied", "west/b"]);
     assert_eq!(writes(&snapshot), "delete west/a, delete west/b");
     Arc::make_mut(&mut snapshot.set).paused = true;
@@ -66,9 +66,9 @@ fn a_cluster_that_has_left_loses_all_its_works_unless_the_set_is_paused() {
 
 #[test]
 fn no_duplicate_goes_while_the_placement_is_in_doubt() {
-    for doubt in [Soundness::Missing, Soundness::Unsettled, Soundness::Misconfigured(String::new())] {
+    for consistency in [Soundness::Missing, Soundness::Unsettled, Soundness::Misconfigured(String::new())] {
         let mut snapshot = selecting("east", &["east/a new applied", "east/b new applied"]);
-        snapshot.targets.0[0] = selection("east", doubt);
+        snapshot.targets.0[0] = selection("east", consistency);
         assert_eq!(writes(&snapshot), "");
     }
 }
@@ -77,7 +77,7 @@ fn no_duplicate_goes_while_the_placement_is_in_doubt() {
 fn replicas_with_any_two_views_of_the_reports_never_delete_one_work_each() {
     let states = ["", "applied", "new", "new applied", "new failed", "new edited applied stale"];
     for (first, second) in states.iter().flat_map(|first| states.map(|second| (first, second))) {
-        let said = writes(&selecting("east", &[&format!("east/a {first}"), &format!("east/b {second}")]));
-        assert!(!said.contains("delete east/a"), "{first}; {second}");
+        let written = writes(&selecting("east", &[&format!("east/a {first}"), &format!("east/b {second}")]));
+        assert!(!written.contains("delete east/a"), "{first}; {second}");
     }
 }

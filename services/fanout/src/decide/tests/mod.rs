@@ -1,4 +1,4 @@
-//! Single decisions about the replica set `shop/web`. Whole histories are the simulation's.
+//! Single decisions about the replica set `shop/web`. The `simulation` module tests whole histories.
 
 mod duplicates;
 mod placements;
@@ -23,13 +23,13 @@ fn template(version: &str) -> Value {
     json!({"workload": {"manifests": [{"version": version}]}})
 }
 
-/// From text like `east/web new applied`: the cluster and the name, then words for what it is like.
+/// A ManifestWork from text like `east/web new applied`: the cluster and the name, then words for its state.
 ///
 /// It has the template `old` unless it is `new`, and the placement label `all`.
 fn work(text: &str) -> Value {
     let (key, traits) = text.split_once(' ').unwrap_or((text, ""));
     let (cluster, name) = key.split_once('/').unwrap();
-    let is = |word| traits.split(' ').any(|it| it == word);
+    let is = |word| traits.split(' ').any(|candidate| candidate == word);
     let generation = 1 + i64::from(is("edited"));
     let report = |name| {
         json!({"type": name, "status": if is("failed") { "False" } else { "True" }, "reason": "Why",
@@ -51,20 +51,20 @@ fn work(text: &str) -> Value {
     })
 }
 
-fn selection(clusters: &str, soundness: Soundness) -> Arc<Selection> {
-    let members = clusters.split_whitespace().map(|it| (it.into(), Group { index: 0, name: "".into() }));
-    Arc::new(Selection::of(members.collect(), soundness, NOW))
+fn selection(clusters: &str, consistency: Soundness) -> Arc<Selection> {
+    let members = clusters.split_whitespace().map(|cluster| (cluster.into(), Group { index: 0, name: "".into() }));
+    Arc::new(Selection::of(members.collect(), consistency, NOW))
 }
 
-/// The set has the template `new`, and each placement comes with the clusters that it selects.
+/// The replica set has the template `new`, and each placement comes with the clusters that it selects.
 fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
-    let refs: Vec<_> = placements.iter().map(|(it, _)| it).collect();
-    let set: Arc<ReplicaSet> = parse(&json!({
+    let refs: Vec<_> = placements.iter().map(|(reference, _)| reference).collect();
+    let replica_set: Arc<ReplicaSet> = parse(&json!({
         "metadata": {"uid": "set", "generation": 1, "labels": {"team": "web"}},
         "spec": {"manifestWorkTemplate": template("new"), "placementRefs": refs},
     }));
     let key = Key::new("shop", "web");
-    let source = (set.revision.clone(), set.content.clone().unwrap());
+    let source = (replica_set.revision.clone(), replica_set.content.clone().unwrap());
     let keyed = |work: Value| (Key::of(&parse(&work["metadata"])), parse(&work));
     let verified = |(_, clusters): &(Value, &str)| selection(clusters, Soundness::Verified(String::new()));
     Snapshot {
@@ -78,21 +78,21 @@ fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
         prerequisites: Vec::new(),
         cycle: None,
         key,
-        set,
+        set: replica_set,
     }
 }
 
 /// Every cluster that is selected or has a work exists, and is online.
 fn clusters(works: &[&str], placements: &[(Value, &str)]) -> ClusterStates {
     let with_work = works.iter().filter_map(|work| work.split('/').next());
-    let mut states = ClusterStates::default();
+    let mut availability = ClusterStates::default();
     for name in placements.iter().flat_map(|(_, selected)| selected.split_whitespace()).chain(with_work) {
-        states.update(&name.into(), Some(&Facts::default()));
+        availability.update(&name.into(), Some(&Facts::default()));
     }
-    states
+    availability
 }
 
-/// With the one placement `all`.
+/// A snapshot with the one placement `all`.
 fn selecting(clusters: &str, works: &[&str]) -> Snapshot {
     snapshot(&[(json!({"name": "all"}), clusters)], works)
 }

@@ -1,4 +1,4 @@
-//! What a set makes of its placements.
+//! How a replica set's placements affect the decision.
 
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED};
 
@@ -14,7 +14,7 @@ fn allow_any_removal(snapshot: &mut Snapshot) {
 }
 
 #[test]
-fn each_placement_has_its_own_pace_and_a_shared_cluster_follows_the_first() {
+fn each_placement_has_its_own_strategy_and_a_shared_cluster_follows_the_first() {
     let placements = [(one_by_one("slow"), "a b"), (json!({"name": "fast"}), "b c d")];
     assert_eq!(
         writes(&snapshot(&placements, &[])),
@@ -23,7 +23,7 @@ fn each_placement_has_its_own_pace_and_a_shared_cluster_follows_the_first() {
 }
 
 #[test]
-fn removals_are_not_paced_and_take_outdated_works_too() {
+fn removals_ignore_the_strategy_and_take_outdated_works_too() {
     let works = ["a/web new", "b/web", "c/web new applied"];
     let mut snapshot = snapshot(&[(one_by_one("all"), "a")], &works);
     assert_eq!(writes(&snapshot), "");
@@ -38,7 +38,7 @@ fn a_work_of_a_placement_that_is_no_longer_listed_stays_only_if_its_cluster_is_s
 }
 
 #[test]
-fn decisions_with_no_digest_remove_nothing_until_they_have_stood_still() {
+fn decisions_with_no_hash_remove_nothing_until_the_quiet_period_ends() {
     let mut snapshot = selecting("", &["a/web new applied"]);
     snapshot.targets.0[0] = selection("", Soundness::Plausible);
     allow_any_removal(&mut snapshot);
@@ -49,29 +49,29 @@ fn decisions_with_no_digest_remove_nothing_until_they_have_stood_still() {
 
 #[test]
 fn the_conditions_say_what_is_wrong_with_a_placement() {
-    let sound = || Soundness::Verified(String::new());
+    let verified_decisions = || Soundness::Verified(String::new());
     let broken = Soundness::Misconfigured(String::new());
-    for (clusters, soundness, verified, rolled_out) in [
-        ("a", sound(), "True AsExpected", "True Complete"),
-        ("a b", sound(), "True AsExpected", "False Progressing"),
-        ("", sound(), "False PlacementDecisionEmpty", "False Blocked"),
+    for (clusters, consistency, verified, rolled_out) in [
+        ("a", verified_decisions(), "True AsExpected", "True Complete"),
+        ("a b", verified_decisions(), "True AsExpected", "False Progressing"),
+        ("", verified_decisions(), "False PlacementDecisionEmpty", "False Blocked"),
         ("", Soundness::Missing, "False PlacementDecisionNotFound", "False Blocked"),
         ("", broken, "False PlacementMisconfigured", "False Blocked"),
         ("", Soundness::Unsettled, "Unknown PlacementDecisionPending", "False Progressing"),
     ] {
         let mut snapshot = selecting("", &["a/web new applied"]);
-        snapshot.targets.0[0] = selection(clusters, soundness);
+        snapshot.targets.0[0] = selection(clusters, consistency);
         let Decision { status, actions, .. } =
             decide(&snapshot, &Ledger::default(), |_| true, NOW + QUIET_PERIOD);
-        let said =
-            |name| status.conditions.get(name).map(|it| format!("{:?} {}", it.status, it.reason)).unwrap();
-        assert_eq!([PLACEMENT_VERIFIED, PLACEMENT_ROLLED_OUT].map(said), [verified, rolled_out]);
+        let describe =
+            |name| status.conditions.get(name).map(|condition| format!("{:?} {}", condition.status, condition.reason)).unwrap();
+        assert_eq!([PLACEMENT_VERIFIED, PLACEMENT_ROLLED_OUT].map(describe), [verified, rolled_out]);
         assert!(snapshot.targets.0[0].is_sound() || actions.is_empty(), "{actions:?}");
     }
 }
 
 #[test]
-fn an_invalid_strategy_blocks_the_set_and_says_nothing_against_the_placement() {
+fn an_invalid_strategy_blocks_the_rollout_and_says_nothing_against_the_placement() {
     let mut placement = one_by_one("all");
     placement["rolloutStrategy"]["progressive"]["maxConcurrency"] = (-1).into();
     let Decision { status, actions, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));

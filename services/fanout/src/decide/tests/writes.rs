@@ -3,7 +3,7 @@
 use windrose_api::work::WORK_REVISION_LABEL;
 
 use super::*;
-use crate::render::Delivery;
+use crate::payload::Delivery;
 
 fn labels(snapshot: &Snapshot) -> Value {
     json!({"team": "web", REPLICA_SET_LABEL: "shop.web", WORK_PLACEMENT_LABEL: "all",
@@ -31,9 +31,9 @@ fn an_update_resets_the_labels_and_keeps_the_annotations_and_owners_of_others() 
     let mut work = work("east/web");
     let theirs = json!({"labels": {"a": "1"}, "annotations": {"a": "1"}, "ownerReferences": [{"uid": "a"}]});
     json_patch::merge(&mut work["metadata"], &theirs);
-    let delivery =
+    let desired =
         Delivery::new(&snapshot, snapshot.serving.as_ref().unwrap(), "east", ("all", NOW), None).unwrap();
-    let patch: json_patch::Patch = serde_json::from_value(json!(delivery.update(&parse(&work)))).unwrap();
+    let patch: json_patch::Patch = serde_json::from_value(json!(desired.update(&parse(&work)))).unwrap();
     json_patch::patch(&mut work, &patch).unwrap();
     let metadata = &work["metadata"];
     assert_eq!((&work["spec"], &metadata["labels"]), (&template("new"), &labels(&snapshot)));

@@ -24,7 +24,7 @@ enum Fate {
     NeverStarts,
 }
 
-/// The status that `pod` should have, or `None` if it has it already or is past changing.
+/// The status that `pod` should have, or `None` if the pod already has that status, has finished or is being deleted.
 pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
     let spec = pod.spec.as_ref()?;
     let current = pod.status.clone().unwrap_or_default();
@@ -45,12 +45,12 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
         initialized &= !has_tag(container, "broken") && !has_tag(container, "missing");
     }
     let main: Vec<_> =
-        spec.containers.iter().map(|c| (c, fate(c, initialized, when_working, when_broken))).collect();
+        spec.containers.iter().map(|container| (container, fate(container, initialized, when_working, when_broken))).collect();
 
-    let all = |fate| main.iter().all(|(_, its)| *its == fate);
+    let all = |outcome| main.iter().all(|(_, actual)| *actual == outcome);
     let phase = match () {
-        () if init.iter().chain(&main).any(|(_, fate)| *fate == Fate::Fails) => "Failed",
-        () if !initialized || main.iter().any(|(_, fate)| *fate == Fate::NeverStarts) => "Pending",
+        () if init.iter().chain(&main).any(|(_, outcome)| *outcome == Fate::Fails) => "Failed",
+        () if !initialized || main.iter().any(|(_, outcome)| *outcome == Fate::NeverStarts) => "Pending",
         () if all(Fate::Completes) => "Succeeded",
         () => "Running",
     };
@@ -70,12 +70,12 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
     let statuses = |containers: &[(&Container, Fate)]| {
         containers
             .iter()
-            .map(|(container, fate)| container_status(container, *fate, &current, &now))
+            .map(|(container, outcome)| container_status(container, *outcome, &current, &now))
             .collect()
     };
     let wanted = PodStatus {
         phase: Some(phase.to_owned()),
-        conditions: Some(conditions.map(|(kind, lacking)| condition(kind, lacking, &now)).into()),
+        conditions: Some(conditions.map(|(kind, false_reason)| condition(kind, false_reason, &now)).into()),
         init_container_statuses: Some(statuses(&init)),
         container_statuses: Some(statuses(&main)),
         start_time: current.start_time.clone().or(Some(now.clone())),
@@ -112,17 +112,17 @@ fn summary(status: &PodStatus) -> Vec<(&str, Option<&ContainerStateWaiting>)> {
 }
 
 /// A condition that is true, unless there is a reason why not.
-fn condition(kind: &str, lacking: Option<&str>, now: &Time) -> PodCondition {
+fn condition(kind: &str, false_reason: Option<&str>, now: &Time) -> PodCondition {
     PodCondition {
         type_: kind.to_owned(),
-        status: if lacking.is_some() { "False" } else { "True" }.to_owned(),
-        reason: lacking.map(str::to_owned),
+        status: if false_reason.is_some() { "False" } else { "True" }.to_owned(),
+        reason: false_reason.map(str::to_owned),
         last_transition_time: Some(now.clone()),
         ..PodCondition::default()
     }
 }
 
-fn container_status(container: &Container, fate: Fate, current: &PodStatus, now: &Time) -> ContainerStatus {
+fn container_status(container: &Container, outcome: Fate, current: &PodStatus, now: &Time) -> ContainerStatus {
     let image = container.image.clone().unwrap_or_default();
     let waiting = |reason: &str, message| ContainerState {
         waiting: Some(ContainerStateWaiting { reason: Some(reason.to_owned()), message }),
@@ -138,7 +138,7 @@ fn container_status(container: &Container, fate: Fate, current: &PodStatus, now:
         }),
         ..ContainerState::default()
     };
-    let state = match fate {
+    let state = match outcome {
         Fate::Blocked => waiting("PodInitializing", None),
         Fate::Runs => ContainerState {
             running: Some(ContainerStateRunning { started_at: Some(now.clone()) }),
@@ -163,11 +163,11 @@ fn container_status(container: &Container, fate: Fate, current: &PodStatus, now:
     ContainerStatus {
         name: container.name.clone(),
         image,
-        ready: fate == Fate::Runs,
-        started: Some(fate == Fate::Runs),
-        restart_count: if fate == Fate::CrashLoops { CRASH_LOOP_RESTARTS } else { 0 },
+        ready: outcome == Fate::Runs,
+        started: Some(outcome == Fate::Runs),
+        restart_count: if outcome == Fate::CrashLoops { CRASH_LOOP_RESTARTS } else { 0 },
         state: Some(state),
-        last_state: (fate == Fate::CrashLoops).then(|| exited(1, "Error")),
+        last_state: (outcome == Fate::CrashLoops).then(|| exited(1, "Error")),
         ..ContainerStatus::default()
     }
 }
@@ -188,7 +188,7 @@ mod tests {
     }
 
     fn is_ready(status: &PodStatus) -> bool {
-        status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True")
+        status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True")
     }
 
     #[test]

@@ -1,0 +1,184 @@
+//! Decides from the statuses of an app's parts whether the wait for the app is over. No I/O.
+
+use windrose_proto::v1::{RolloutState, RolloutStatus};
+
+use super::Part;
+use crate::deploy::report::{Outcome, completion};
+
+/// Whether to stop waiting for an app, and if so with which outcome and message.
+#[derive(Debug, PartialEq)]
+pub(super) enum Judgement {
+    Ended(Outcome, String),
+    /// Ended, unless the placement is about to select other clusters.
+    EndedIfScheduled(Outcome, String),
+    /// Like `EndedIfScheduled`, but only once the state has lasted for the grace period.
+    EndedIfLasting(Outcome, String),
+    /// The rollout waits for a person or a rollout gate, and its message says which.
+    Held,
+    UnderWay,
+}
+
+/// `merged` is what [`merge`] makes of the `parts`, and `app` is how a suggested command names the app.
+pub(super) fn judge(app: &str, parts: &[Part], merged: &RolloutStatus) -> Judgement {
+    let message = &merged.message;
+    let unconfirmed = merged.blocked_removal.as_ref().filter(|blocked| blocked.gate.is_empty());
+    let is_settled = merged.waiting_count + merged.progressing_count == 0;
+    match (merged.state(), unconfirmed) {
+        (RolloutState::Deleting, _) => Judgement::Ended(Outcome::Deleted, message.clone()),
+        _ if parts.iter().any(Part::is_overtaken) => Judgement::Ended(
+            Outcome::Overtaken,
+            format!("another version has overtaken this one; see `windrose rollout history {app}`"),
+        ),
+        (RolloutState::Aborted, _) => Judgement::Ended(Outcome::Aborted, message.clone()),
+        _ if has_gone_out(merged) => Judgement::EndedIfScheduled(Outcome::Complete, completion(merged)),
+        (RolloutState::Failed | RolloutState::Degraded, _) => Judgement::EndedIfLasting(
+            Outcome::Failed,
+            format!("it has failed: {message}\n{}, or see `windrose describe app {app}`", remedy(message)),
+        ),
+        (RolloutState::Blocked, _) if merged.cluster_count == 0 => Judgement::EndedIfScheduled(
+            Outcome::Blocked,
+            format!("it is stored, but no cluster is selected; `windrose explain placement {app}` says why"),
+        ),
+        (RolloutState::Blocked, _) => {
+            Judgement::EndedIfLasting(Outcome::Blocked, format!("it is stored, but blocked: {message}"))
+        }
+        (RolloutState::Waiting, Some(blocked)) if is_settled => Judgement::EndedIfLasting(
+            Outcome::Blocked,
+            format!(
+                "{}\nSelect those clusters again, or run `windrose rollout confirm {app}`",
+                blocked.message
+            ),
+        ),
+        (RolloutState::Paused | RolloutState::Waiting, _) => Judgement::Held,
+        _ => Judgement::UnderWay,
+    }
+}
+
+/// The outcome of a wait that runs out of time in this state.
+pub(super) fn timed_out(merged: &RolloutStatus) -> Outcome {
+    match merged.state() {
+        RolloutState::Waiting => Outcome::Waiting,
+        RolloutState::Paused => Outcome::Paused,
+        RolloutState::Blocked => Outcome::Blocked,
+        RolloutState::Failed | RolloutState::Degraded => Outcome::Failed,
+        _ => Outcome::TimedOut,
+    }
+}
+
+impl Part {
+    /// Compares revisions, since a pause or an approval raises the generation too.
+    fn is_overtaken(&self) -> bool {
+        let reported = self.status.as_ref().map(|status| &status.revision);
+        reported.zip(self.revision.as_ref()).is_some_and(|(reported, deployed)| reported != deployed)
+    }
+}
+
+fn has_gone_out(status: &RolloutStatus) -> bool {
+    status.state() == RolloutState::Complete
+        || (status.state() == RolloutState::Failed && status.revision_is_good)
+}
+
+/// What to try after a rollout has failed with this message.
+fn remedy(message: &str) -> &'static str {
+    if message.contains(r#": namespaces ""#) {
+        "Create the namespace, deploy with --create-namespace"
+    } else if message.contains(" hook ") || message.contains(": Job ") {
+        "Deploy a corrected version, add --retry to run it again"
+    } else {
+        "Deploy a corrected version"
+    }
+}
+
+/// One status for the app: that of the part that most needs attention. Each group has the counts of the part that lags
+/// most in that group.
+pub(super) fn merge(parts: &[Part]) -> RolloutStatus {
+    let Some(all) = parts.iter().map(|part| part.status.as_ref()).collect::<Option<Vec<_>>>() else {
+        return RolloutStatus {
+            message: "the status service has not reported".to_owned(),
+            ..Default::default()
+        };
+    };
+    let urgency = |status: &RolloutStatus| match status.state() {
+        RolloutState::Deleting | RolloutState::Aborted => 0,
+        RolloutState::Failed if has_gone_out(status) => 5,
+        RolloutState::Failed | RolloutState::Degraded => 1,
+        RolloutState::Blocked | RolloutState::Paused => 2,
+        RolloutState::Progressing | RolloutState::Unspecified => 3,
+        RolloutState::Waiting => 4,
+        RolloutState::Complete => 6,
+    };
+    let mut merged = all.iter().copied().min_by_key(|status| urgency(status)).cloned().unwrap_or_default();
+    for group in &mut merged.groups {
+        let key = (group.placement.clone(), group.index);
+        let others = all.iter().flat_map(|status| &status.groups);
+        for other in others.filter(|other| other.placement == key.0 && other.index == key.1) {
+            group.succeeded_count = group.succeeded_count.min(other.succeeded_count);
+            group.progressing_count = group.progressing_count.max(other.progressing_count);
+            group.failed_count = group.failed_count.max(other.failed_count);
+        }
+    }
+    merged
+}
+
+#[cfg(test)]
+mod tests {
+    use windrose_proto::v1::{BlockedRemoval, GroupProgress};
+
+    use super::super::bar;
+    use super::*;
+
+    fn part(state: RolloutState, succeeded_count: i32, failed_count: i32) -> Part {
+        let group = GroupProgress { cluster_count: 3, succeeded_count, failed_count, ..Default::default() };
+        let status = RolloutStatus {
+            state: state.into(),
+            cluster_count: 3,
+            revision: "ours".into(),
+            groups: vec![group],
+            ..Default::default()
+        };
+        Part { revision: Some("ours".into()), status: Some(status), ..Part::default() }
+    }
+
+    fn with(state: RolloutState, edit: fn(&mut RolloutStatus)) -> Part {
+        let mut part = part(state, 3, 0);
+        edit(part.status.as_mut().unwrap());
+        part
+    }
+
+    #[test]
+    fn an_app_is_only_as_far_as_its_slowest_part() {
+        let complete = || part(RolloutState::Complete, 3, 0);
+        let merged =
+            merge(&[complete(), part(RolloutState::Waiting, 1, 0), part(RolloutState::Failed, 2, 1)]);
+        assert_eq!(merged.state(), RolloutState::Failed);
+        assert_eq!(bar(&merged.groups[0], &merged.groups).text, "1/3 healthy, 1 failed");
+        assert_eq!(merge(&[complete(), complete()]).state(), RolloutState::Complete);
+        assert_ne!(merge(&[complete(), Part { status: None, ..complete() }]).state(), RolloutState::Complete);
+    }
+
+    #[test]
+    fn only_its_own_version_within_the_tolerated_failures_is_complete() {
+        use RolloutState::{Complete, Degraded, Failed, Progressing, Waiting};
+        let tolerated = || with(Failed, |status| status.revision_is_good = true);
+        let blocked = with(Waiting, |status| status.blocked_removal = Some(BlockedRemoval::default()));
+        for (parts, expected) in [
+            (vec![with(Complete, |status| status.generation += 1)], Some(Outcome::Complete)),
+            (vec![with(Complete, |status| status.revision = "theirs".into())], Some(Outcome::Overtaken)),
+            (vec![tolerated()], Some(Outcome::Complete)),
+            (vec![tolerated(), part(Progressing, 1, 0)], None),
+            (vec![part(Failed, 2, 1)], Some(Outcome::Failed)),
+            (vec![with(Degraded, |status| status.revision_is_good = true)], Some(Outcome::Failed)),
+            (vec![blocked], Some(Outcome::Blocked)),
+            (vec![part(RolloutState::Blocked, 0, 0)], Some(Outcome::Blocked)),
+            (vec![part(Waiting, 1, 0)], None),
+        ] {
+            let outcome = match judge("shop", &parts, &merge(&parts)) {
+                Judgement::Ended(outcome, _)
+                | Judgement::EndedIfScheduled(outcome, _)
+                | Judgement::EndedIfLasting(outcome, _) => Some(outcome),
+                Judgement::Held | Judgement::UnderWay => None,
+            };
+            assert_eq!(outcome, expected);
+        }
+    }
+}

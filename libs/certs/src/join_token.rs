@@ -1,0 +1,67 @@
+//! The token that `windrose cluster token` prints.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use serde::{Deserialize, Serialize};
+
+/// The version of the format. JSON in URL-safe base64 follows it.
+const PREFIX: &str = "windrose1.";
+
+/// All that an agent needs to ask to join a hub. Users copy it as one word.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Invitation {
+    /// The URL of the hub's API server.
+    pub server: String,
+    /// The only CAs that the agent will trust for `server`, as PEM.
+    pub ca: String,
+    /// The bearer token with which the agent sends its first signing request.
+    pub token: String,
+}
+
+impl Invitation {
+    pub fn encode(&self) -> String {
+        format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(self).to_string()))
+    }
+}
+
+impl FromStr for Invitation {
+    type Err = anyhow::Error;
+
+    /// Ignores whitespace, as a mail program or a terminal may have broken the token into lines.
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let word: String = text.split_whitespace().collect();
+        let encoded =
+            word.strip_prefix(PREFIX).with_context(|| format!("a join token begins with {PREFIX}"))?;
+        let read =
+            BASE64_URL_SAFE_NO_PAD.decode(encoded).ok().and_then(|json| serde_json::from_slice(&json).ok());
+        let join_token: Self = read.context("the join token is damaged; copy the whole of it")?;
+        ensure!(join_token.server.starts_with("https://"), "the join token's server is not https");
+        ensure!(!join_token.ca.is_empty(), "the join token has no CA certificate");
+        Ok(join_token)
+    }
+}
+
+impl fmt::Debug for Invitation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinToken").field("server", &self.server).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_join_token_survives_line_breaks_and_a_cut_one_is_refused() {
+        let join_token = Invitation { server: "https://h".into(), ca: "c".into(), token: "t".into() };
+        let stored = "windrose1.eyJjYSI6ImMiLCJzZXJ2ZXIiOiJodHRwczovL2giLCJ0b2tlbiI6InQifQ";
+        for text in [stored, &join_token.encode(), &stored.replace("ZX", "Z\r\n X")] {
+            assert_eq!(text.parse::<Invitation>().unwrap(), join_token);
+        }
+        assert!(stored[..30].parse::<Invitation>().unwrap_err().to_string().contains("damaged"));
+    }
+}

@@ -1,0 +1,131 @@
+//! What every hub service starts from.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+
+use futures::future::{OptionFuture, join3};
+use http::{Request, Response};
+use kube::{Client, Config};
+use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
+use tonic::server::NamedService;
+use tonic_health::ServingStatus;
+use tower::Service;
+use windrose_controller::{LeaseOptions, Peers, Presence, RateOptions, connect_with};
+use windrose_telemetry::Readiness;
+
+use crate::{Callers, ListenOptions, Listener, reflection};
+
+/// The flags that every hub service has.
+#[derive(Clone, Debug, clap::Args)]
+pub struct HostOptions {
+    /// The hub's kubeconfig. Without it: the pod's service account, or kubectl's default
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The hub namespace that Windrose itself runs in. Resources are served in every namespace
+    #[arg(long, value_name = "NS", env = "POD_NAMESPACE")]
+    namespace: Option<String>,
+    #[command(flatten)]
+    listen: ListenOptions,
+    #[command(flatten)]
+    rate: RateOptions,
+    #[command(flatten)]
+    lease: LeaseOptions,
+}
+
+/// A hub service's connections: to Kubernetes as itself, to Kubernetes as its callers, and its port.
+pub struct Host {
+    /// A client with the service's own permissions. For its controller, never for a caller.
+    pub client: Client,
+    /// The configuration of `client`. Its default namespace is the one that Windrose runs in.
+    pub config: Config,
+    pub callers: Callers,
+    pub readiness: Readiness,
+    /// The rate limit of `client`, if any.
+    pub rate: RateOptions,
+    lease: LeaseOptions,
+    presence: Option<Presence>,
+    listener: Listener,
+    shutdown: CancellationToken,
+}
+
+impl Host {
+    pub async fn new(
+        options: HostOptions,
+        readiness: Readiness,
+        shutdown: CancellationToken,
+    ) -> anyhow::Result<Self> {
+        options.lease.check()?;
+        let mut config = windrose_controller::load_config(options.kubeconfig.as_deref()).await?;
+        if let Some(namespace) = options.namespace {
+            config.default_namespace = namespace;
+        }
+        Ok(Self {
+            callers: Callers::new(config.clone(), readiness.clone(), shutdown.clone())?,
+            client: connect_with(config.clone(), options.rate.limit())?,
+            config,
+            rate: options.rate,
+            lease: options.lease,
+            presence: None,
+            listener: Listener::bind(&options.listen)?,
+            readiness,
+            shutdown,
+        })
+    }
+
+    /// Shares reconciles with the other replicas of `service`, once [`ServiceRuntime::run`] has been called and the
+    /// process is ready.
+    pub fn join(&mut self, service: &'static str) -> anyhow::Result<Peers> {
+        // The Lease gets its own connection, so that a renewal waits behind no other request.
+        let client = connect_with(self.config.clone(), None)?;
+        let address = self.listener.address()?;
+        let peer_lease = Presence::new(client, service, address, self.lease.clone(), &self.readiness);
+        Ok(self.presence.insert(peer_lease).peers())
+    }
+
+    /// Serves plain HTTP requests, instead of gRPC, until shutdown.
+    pub async fn serve_http<S>(self, service: S) -> anyhow::Result<()>
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
+        S::Future: Send,
+    {
+        self.listener.serve(service, &self.shutdown).await
+    }
+
+    /// Serves `api`, with health and reflection, and runs `controller` beside it until shutdown.
+    ///
+    /// At shutdown the controller is dropped at whichever await it has reached, as if the process had been killed.
+    pub async fn run<S>(self, api: S, controller: impl Future<Output = ()>) -> anyhow::Result<()>
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        S: NamedService + Clone + Send + Sync + 'static,
+        S::Future: Send + 'static,
+    {
+        let (reporter, health) = tonic_health::server::health_reporter();
+        let report = async |status| {
+            for name in ["", S::NAME] {
+                reporter.set_service_status(name, status).await;
+            }
+        };
+        report(ServingStatus::NotServing).await;
+        let follow_readiness = async {
+            loop {
+                self.readiness.ready().await;
+                report(ServingStatus::Serving).await;
+                tracing::info!("ready");
+                self.readiness.unready().await;
+                report(ServingStatus::NotServing).await;
+            }
+        };
+        let peer_lease = self.presence.as_ref();
+        let control = async {
+            let renew_lease = OptionFuture::from(peer_lease.map(Presence::keep));
+            self.shutdown.run_until_cancelled(join3(controller, renew_lease, follow_readiness)).await;
+            report(ServingStatus::NotServing).await;
+            OptionFuture::from(peer_lease.map(Presence::leave)).await;
+            anyhow::Ok(())
+        };
+        let routes = reflection(&[S::NAME])?.add_service(health).add_service(api).prepare();
+        tokio::try_join!(control, self.listener.serve(routes, &self.shutdown)).map(|_| ())
+    }
+}

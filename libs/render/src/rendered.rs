@@ -1,0 +1,82 @@
+//! Renders one revision for many clusters.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::split::divide;
+use crate::{Facts, Inputs, Tailor, content_hash};
+
+/// The error for a cluster that the replica set's namespace may not use.
+pub const UNBOUND: &str = "it is in no cluster set bound to this namespace";
+
+/// The inputs and the hash of one cluster's work. The spec is rendered again when it is written. Plan shards store this
+/// type.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fit {
+    pub inputs: Inputs,
+    /// The [`content_hash`] of the work's spec.
+    pub content: Arc<str>,
+}
+
+/// A cluster's work, or why it cannot be rendered.
+type Outcome = Result<Arc<Fit>, Arc<str>>;
+
+/// The result of rendering one revision for each of its target clusters.
+#[derive(Debug, Default)]
+pub struct Fitting {
+    by_cluster: HashMap<Arc<str>, Outcome>,
+    by_inputs: HashMap<Inputs, Outcome>,
+}
+
+impl Fitting {
+    /// A cluster that was not rendered counts as one that the replica set may not use.
+    pub fn of(&self, cluster: &str) -> Result<&Arc<Fit>, &str> {
+        let outcome = self.by_cluster.get(cluster).ok_or(UNBOUND)?;
+        outcome.as_ref().map_err(|why| &**why)
+    }
+}
+
+impl Tailor {
+    /// Renders once for each distinct [`RenderInputs`] that is not in `earlier`, a previous result of this renderer.
+    /// `replica_set` is the replica set's name, which breaks ties between clusters.
+    ///
+    /// A cluster whose work cannot be rendered gets no replicas, so the others run the whole total.
+    pub fn fit(&self, replica_set: &str, clusters: &[(Arc<str>, Arc<Facts>)], earlier: &Fitting) -> Fitting {
+        let Fitting { mut by_cluster, mut by_inputs } = Fitting::default();
+        let mut outcome_of = |inputs: Inputs| {
+            let outcome = by_inputs.entry(inputs).or_insert_with_key(|inputs| {
+                earlier.by_inputs.get(inputs).cloned().unwrap_or_else(|| {
+                    let content = content_hash(self.render(inputs)?).into();
+                    Ok(Arc::new(Fit { inputs: inputs.clone(), content }))
+                })
+            });
+            outcome.clone()
+        };
+        let mut sharing = Vec::new();
+        let mut weights = Vec::new();
+        for (name, facts) in clusters {
+            let weight = self.split.as_ref().map(|split| split.weight(name, facts));
+            match (outcome_of(self.inputs(name, facts, 0)), weight) {
+                (Ok(work), Some(Ok(weight))) => {
+                    weights.push((&**name, weight));
+                    sharing.push((name, work));
+                }
+                (Ok(_), Some(Err(why))) => _ = by_cluster.insert(name.clone(), Err(why.into())),
+                (outcome, _) => _ = by_cluster.insert(name.clone(), outcome),
+            }
+        }
+        let total = self.split.as_ref().map_or(0, |split| split.total);
+        // A mistake in the weights must not scale every cluster to zero.
+        let all_weights_are_zero = total > 0 && weights.iter().all(|&(_, weight)| weight == 0);
+        for ((name, work), share) in sharing.into_iter().zip(divide(total, &weights, replica_set)) {
+            let outcome = match all_weights_are_zero {
+                true => Err("replicaSplit: no selected cluster has a weight above 0".into()),
+                false => outcome_of(work.inputs.with_share(share)),
+            };
+            by_cluster.insert(name.clone(), outcome);
+        }
+        Fitting { by_cluster, by_inputs }
+    }
+}

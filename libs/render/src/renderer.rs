@@ -1,0 +1,150 @@
+//! Validates a revision, and renders one cluster's work from it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use windrose_api::work::{Fault, check_manifests};
+
+use crate::overrides::Rule;
+use crate::split::Split;
+use crate::values::{Declared, Found};
+use crate::{Facts, Revision};
+
+const MANIFESTS: &str = "/workload/manifests";
+/// Overrides apply to hooks too, as if they came after the manifests.
+const HOOKS: &str = "/lifecycle/hooks";
+/// Values are not substituted in the executor, because admission has authorized it as it is written.
+const EXECUTOR: &str = "executor";
+/// The limit on the targets of all overrides together. An override that names no target counts every manifest.
+const MAX_TARGETS: usize = 100_000;
+
+/// A validated revision, ready to render the work of any cluster.
+#[derive(Debug)]
+pub struct Tailor {
+    template: Value,
+    rules: Vec<Rule>,
+    values: Declared,
+    pub(crate) split: Option<Split>,
+}
+
+/// All that one cluster's work depends on. Clusters with equal inputs get equal works.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Inputs {
+    /// The positions of the overrides that apply to the cluster.
+    rules: Vec<usize>,
+    values: Found,
+    share: u32,
+}
+
+impl Inputs {
+    pub(crate) fn with_share(&self, share: u32) -> Self {
+        Self { share, ..self.clone() }
+    }
+}
+
+impl Tailor {
+    /// An error's `field` is a path in the replica set's spec.
+    pub fn new(revision: &Revision) -> Result<Self, Fault> {
+        let template: Value = serde_json::from_str(revision.template.get())
+            .map_err(|error| fault("manifestWorkTemplate")(error.to_string()))?;
+        let list =
+            |pointer| template.pointer(pointer).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let manifests = list(MANIFESTS);
+        let targets = [manifests, list(HOOKS)].concat();
+        let mut rules = Vec::new();
+        let mut target_count = 0;
+        for (index, spec) in revision.overrides.iter().enumerate() {
+            let rule = Rule::compile(index, spec, &targets)?;
+            target_count += rule.targets.len();
+            if target_count > MAX_TARGETS {
+                let problem =
+                    format!("together they have more than {MAX_TARGETS} targets; give each a narrower one");
+                return Err(fault("overrides")(problem));
+            }
+            rules.push(rule);
+        }
+        let patched = revision.overrides.iter().flat_map(|spec| {
+            spec.merge_patch
+                .iter()
+                .chain(spec.json_patch.iter().filter_map(|operation| operation.value.as_ref()))
+        });
+        let uses: Vec<_> = patched.chain([&template]).collect();
+        Ok(Self {
+            rules,
+            values: Declared::compile(&revision.values, &uses)?,
+            split: revision.split.as_ref().map(|split| Split::compile(split, manifests)).transpose()?,
+            template,
+        })
+    }
+
+    /// `share` is the cluster's part of the replicas, if the revision splits any.
+    pub fn inputs(&self, cluster: &str, facts: &Facts, share: u32) -> Inputs {
+        let rules = self.rules.iter().enumerate().filter(|(_, rule)| rule.clusters.covers(cluster, facts));
+        Inputs { rules: rules.map(|(at, _)| at).collect(), values: self.values.find(cluster, facts), share }
+    }
+
+    /// The spec of the work, or why it cannot be rendered.
+    pub fn render(&self, inputs: &Inputs) -> Result<Value, String> {
+        let mut spec = self.template.clone();
+        let mut budget = Allowance::default();
+        let mut hooks =
+            spec.pointer_mut(HOOKS).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
+        if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {
+            let count = manifests.len();
+            manifests.append(&mut hooks);
+            for (at, rule) in inputs.rules.iter().filter_map(|&at| Some((at, self.rules.get(at)?))) {
+                rule.apply(manifests, &mut budget).map_err(|why| format!("overrides[{at}]: {why}"))?;
+            }
+            hooks = manifests.split_off(count);
+            self.split.iter().try_for_each(|split| split.assign(manifests, inputs.share))?;
+        }
+        if let Some(place) = spec.pointer_mut(HOOKS) {
+            *place = hooks.into();
+        }
+        for (_, part) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
+            self.values.fill(part, &inputs.values, &mut budget)?;
+        }
+        check_manifests(&spec).map_err(|Fault { field, problem }| format!("{field}: {problem}"))?;
+        Ok(spec)
+    }
+}
+
+pub(crate) fn fault(field: impl Into<String>) -> impl FnOnce(String) -> Fault {
+    let field = field.into();
+    |problem| Fault { field, problem }
+}
+
+/// Limits how much overrides and values add to one work. A few `copy` operations could otherwise fill the memory.
+#[derive(Default)]
+pub(crate) struct Allowance {
+    spent: usize,
+}
+
+impl Allowance {
+    const BYTES: usize = 1 << 20;
+    /// Our own JSON reader stops at 128, and a manifest lies a few levels inside its work.
+    const DEPTH: usize = 100;
+
+    pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), String> {
+        self.spent = self.spent.saturating_add(bytes);
+        (self.spent <= Self::BYTES)
+            .then_some(())
+            .ok_or_else(|| "overrides and values add more than 1 MiB to the work".to_owned())
+    }
+
+    /// Accounts for a value that is put `depth` levels inside a manifest.
+    pub(crate) fn charge(&mut self, value: &Value, depth: usize) -> Result<(), String> {
+        match value {
+            _ if depth > Self::DEPTH => Err(format!("a manifest nests deeper than {} levels", Self::DEPTH)),
+            Value::String(text) => self.spend(text.len() + 2),
+            Value::Array(items) => {
+                self.spend(2)?;
+                items.iter().try_for_each(|item| self.charge(item, depth + 1))
+            }
+            Value::Object(fields) => {
+                self.spend(fields.keys().map(String::len).sum::<usize>() + 2)?;
+                fields.values().try_for_each(|field| self.charge(field, depth + 1))
+            }
+            _ => self.spend(4),
+        }
+    }
+}

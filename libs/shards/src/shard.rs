@@ -1,0 +1,197 @@
+//! How a shard is stored in a ConfigMap, and a revision in a Secret: the name, the labels and the format version.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::api::ObjectMeta;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use windrose_api::PAGE_LABEL;
+use windrose_controller::{Guard, Key};
+use windrose_hub_cache::ownership::SET_ANNOTATION;
+
+use crate::{Plan, Reports, Slot, Template, work_name};
+
+pub(crate) const WORK_LABEL: &str = "windrose.dev/work";
+/// A bucket's number, or a revision's id.
+pub(crate) const PART_LABEL: &str = "windrose.dev/part";
+/// The format version, which covers the number of buckets. A reader refuses a shard of any other version, and then
+/// changes none of the works in it.
+const VERSION: &str = "1";
+
+/// The content of one kind of shard: a plan, a status or a revision.
+pub trait Content: Serialize + DeserializeOwned {
+    const KIND: &'static str;
+
+    /// `None` if the shard is of another kind.
+    fn from_shard(shard: Page) -> Option<Arc<Stored<Self>>>;
+
+    /// Fails if this content is too large to replace `old`.
+    fn check_size(&self, _old: &Self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+/// A parsed plan shard, status shard or revision Secret.
+///
+/// Parsing fails for an object whose name does not match its labels, such as a copy of a shard.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "ConfigMap")]
+pub enum Page {
+    Plan(Slot, Arc<Stored<Plan>>),
+    Status(Slot, Arc<Stored<Reports>>),
+    /// A revision Secret, with its replica set and the revision's id.
+    Revision(Key, Arc<str>, Arc<Stored<Template>>),
+    /// A shard of which only the replica set is known.
+    Unreadable(Key, Arc<Damage>),
+}
+
+/// A [`Shard`] that is parsed from a Secret.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Secret")]
+pub(crate) struct SecretPage(pub Page);
+
+/// A shard whose kind or format version is unknown, or whose content does not parse.
+#[derive(Debug)]
+pub struct Damage {
+    pub why: String,
+    pub(crate) key: Key,
+    /// The bucket, if this is a plan shard.
+    pub(crate) plan: Option<u8>,
+}
+
+/// A shard's content at one resource version.
+#[derive(Debug)]
+pub struct Stored<T> {
+    pub content: T,
+    pub created: Timestamp,
+    pub(crate) key: Key,
+    pub(crate) uid: String,
+    pub(crate) resource_version: String,
+}
+
+impl<T> Stored<T> {
+    pub(crate) fn guard(&self) -> Guard<'_> {
+        Guard { uid: &self.uid, resource_version: &self.resource_version }
+    }
+}
+
+impl Page {
+    pub(crate) fn set(&self) -> &Key {
+        match self {
+            Self::Plan(Slot { set: replica_set, .. }, _)
+            | Self::Status(Slot { set: replica_set, .. }, _)
+            | Self::Revision(replica_set, ..)
+            | Self::Unreadable(replica_set, _) => replica_set,
+        }
+    }
+
+    pub(crate) fn key(&self) -> &Key {
+        match self {
+            Self::Plan(_, stored) => &stored.key,
+            Self::Status(_, stored) => &stored.key,
+            Self::Revision(_, _, stored) => &stored.key,
+            Self::Unreadable(_, unreadable) => &unreadable.key,
+        }
+    }
+}
+
+impl TryFrom<ConfigMap> for Page {
+    type Error = String;
+
+    fn try_from(config_map: ConfigMap) -> Result<Self, String> {
+        let meta = &config_map.metadata;
+        let name = meta.name.as_deref().unwrap_or_default();
+        let label = |key| meta.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str);
+        let replica_set = meta.annotations.as_ref().and_then(|annotations| annotations.get(SET_ANNOTATION)?.split_once('/'));
+        let kind = label(PAGE_LABEL);
+        let part = label(PART_LABEL);
+        let replica_set = replica_set.map(|(namespace, name)| Key::new(namespace, name));
+        let replica_set = replica_set.filter(|replica_set| name == name_of(kind, replica_set, part));
+        let replica_set =
+            replica_set.ok_or_else(|| format!("{name} is labelled as a shard, but its name does not match its labels"))?;
+        let shard_key = |bucket| Slot { set: replica_set.clone(), bucket };
+        let shard = match (kind, part.parse()) {
+            (Plan::KIND, Ok(bucket)) => read(&config_map).map(|stored| Self::Plan(shard_key(bucket), stored)),
+            (Reports::KIND, Ok(bucket)) => read(&config_map).map(|stored| Self::Status(shard_key(bucket), stored)),
+            (Template::KIND, _) => read(&config_map).map(|stored| Self::Revision(replica_set.clone(), part.into(), stored)),
+            _ => Err(format!("its kind {kind:?} or its part {part:?} is unknown")),
+        };
+        Ok(shard.unwrap_or_else(|why| {
+            let key = Key::of(meta);
+            let plan_bucket = part.parse().ok().filter(|_| kind == Plan::KIND);
+            let why = format!("the shard {name} cannot be read: {why}");
+            Self::Unreadable(replica_set, Arc::new(Damage { why, key, plan: plan_bucket }))
+        }))
+    }
+}
+
+impl TryFrom<Secret> for SecretPage {
+    type Error = String;
+
+    fn try_from(Secret { metadata, data, .. }: Secret) -> Result<Self, String> {
+        let text = |(key, ByteString(bytes))| (key, String::from_utf8(bytes).unwrap_or_default());
+        let data = data.map(|data| data.into_iter().map(text).collect());
+        Page::try_from(ConfigMap { metadata, data, ..ConfigMap::default() }).map(Self)
+    }
+}
+
+/// Converts a shard's ConfigMap into a Secret with the same name, labels and data.
+pub(crate) fn into_secret(ConfigMap { metadata, data, .. }: ConfigMap) -> Secret {
+    let ObjectMeta { name, labels, annotations, .. } = metadata;
+    let bytes = data.into_iter().flatten().map(|(key, text)| (key, ByteString(text.into_bytes())));
+    Secret {
+        metadata: ObjectMeta { name, labels, annotations, ..ObjectMeta::default() },
+        data: Some(bytes.collect()),
+        ..Secret::default()
+    }
+}
+
+fn read<T: Content>(config_map: &ConfigMap) -> Result<Arc<Stored<T>>, String> {
+    let field = |key| config_map.data.as_ref().and_then(|data| data.get(key)).map_or("", String::as_str);
+    if field("version") != VERSION {
+        return Err(format!(
+            "its format is version {:?}, and this Windrose knows {VERSION}",
+            field("version")
+        ));
+    }
+    // The parser's error message could quote a Secret.
+    let content = serde_json::from_str(field("content"))
+        .map_err(|error| format!("its content is damaged at column {}", error.column()))?;
+    let Guard { uid, resource_version } = Guard::of(&config_map.metadata);
+    Ok(Arc::new(Stored {
+        content,
+        created: config_map.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+        key: Key::of(&config_map.metadata),
+        uid: uid.to_owned(),
+        resource_version: resource_version.to_owned(),
+    }))
+}
+
+pub(crate) fn name_of(kind: &str, replica_set: &Key, part: &str) -> String {
+    format!("windrose-{kind}-{}-{part}", work_name(replica_set))
+}
+
+pub(crate) fn object<T: Content>(replica_set: &Key, part: &str, content: &T) -> serde_json::Result<ConfigMap> {
+    let labels = [(PAGE_LABEL, T::KIND), (WORK_LABEL, &work_name(replica_set)), (PART_LABEL, part)];
+    let metadata = ObjectMeta {
+        name: Some(name_of(T::KIND, replica_set, part)),
+        labels: Some(map(&labels)),
+        annotations: Some(map(&[(SET_ANNOTATION, &replica_set.to_string())])),
+        ..ObjectMeta::default()
+    };
+    let data = map(&[("version", VERSION), ("content", &serde_json::to_string(content)?)]);
+    Ok(ConfigMap { metadata, data: Some(data), ..ConfigMap::default() })
+}
+
+fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+    entries.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
+}
+
+/// The size of the value as JSON, in bytes.
+pub(crate) fn size_of(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
+}

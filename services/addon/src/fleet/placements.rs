@@ -1,0 +1,106 @@
+//! The configs of an add-on's placements, and which of them each cluster follows.
+
+use std::sync::Arc;
+
+use windrose_api::addon::{InstallPlacement, InstallProgression};
+use windrose_controller::Key;
+use windrose_hub_cache::{Selection, Soundness};
+use windrose_rollout::CycleSearch;
+
+use crate::cache::Cache;
+use crate::configs::Pinned;
+use crate::view::Addon;
+
+/// An add-on's default configs, and the clusters and configs of each of its placements.
+pub(crate) struct Layout<'a> {
+    pub defaults: Arc<[Pinned]>,
+    pub placements: Vec<Placed<'a>>,
+}
+
+/// One entry of `installStrategy.placements`, with the clusters that it selects and the configs that they get.
+pub(crate) struct Placed<'a> {
+    pub spec: &'a InstallPlacement,
+    pub key: Key,
+    pub selection: Arc<Selection>,
+    pub configs: Arc<[Pinned]>,
+    /// Its entry in the add-on's status.
+    pub recorded: Option<&'a InstallProgression>,
+}
+
+impl<'a> Layout<'a> {
+    pub(crate) fn of(cache: &Cache, addon: &'a Addon) -> Self {
+        let config_cache = &cache.library;
+        let mut hashes = recorded(addon);
+        // A config may be listed several times, and its manager need not have hashed each.
+        hashes.retain(|config| !config.version.spec_hash.is_empty());
+        let defaults: Arc<[_]> = config_cache.overlay(addon, &[], &addon.defaults(), &hashes).into();
+        let resolve = |spec: &'a InstallPlacement| {
+            let key = Key::new(spec.namespace.as_str(), spec.name.as_str());
+            let mut entries = addon.status.install_progressions.iter();
+            Placed {
+                selection: cache.selections.of(&key),
+                configs: config_cache.overlay(addon, &defaults, &spec.configs, &hashes).into(),
+                recorded: entries
+                    .find(|entry| (&entry.namespace, &entry.name) == (&spec.namespace, &spec.name)),
+                spec,
+                key,
+            }
+        };
+        Self { placements: addon.placements().iter().map(resolve).collect(), defaults }
+    }
+
+    /// The position of the last placement that selects the cluster. It is an error if a placement whose selection is
+    /// inconsistent might give the cluster other configs.
+    pub(crate) fn position_of(&self, cluster: &str) -> Result<Option<usize>, String> {
+        let selects = |placement: &Placed<'_>| {
+            placement.selection.is_sound() && placement.selection.members.contains_key(cluster)
+        };
+        let position = self.placements.iter().rposition(selects);
+        let configs =
+            position.and_then(|position| self.placements.get(position)).map(|placement| &placement.configs);
+        let later = self.placements.iter().skip(position.map_or(0, |position| position + 1));
+        later
+            .filter(|placement| Some(&placement.configs) != configs)
+            .find_map(Placed::doubt)
+            .map_or(Ok(position), Err)
+    }
+
+    pub(crate) fn configs_at(&self, position: Option<usize>) -> &Arc<[Pinned]> {
+        position
+            .and_then(|position| self.placements.get(position))
+            .map_or(&self.defaults, |placement| &placement.configs)
+    }
+}
+
+impl Placed<'_> {
+    /// Why the placement's selection cannot be relied on, if it cannot.
+    pub(crate) fn doubt(&self) -> Option<String> {
+        let placement = &self.key;
+        match &self.selection.soundness {
+            Soundness::Verified(_) | Soundness::Plausible => None,
+            Soundness::Missing => Some(format!("the placement {placement} does not exist")),
+            Soundness::Unsettled => Some(format!("the placement {placement} has not been scheduled")),
+            Soundness::Misconfigured(why) => {
+                Some(format!("the placement {placement} is misconfigured: {why}"))
+            }
+        }
+    }
+}
+
+/// Every config in the add-on's status.
+pub(super) fn recorded(addon: &Addon) -> Vec<Pinned> {
+    let placed =
+        addon.status.install_progressions.iter().flat_map(|progression| &progression.config_references);
+    let defaults = addon
+        .status
+        .default_config_references
+        .iter()
+        .map(|reference| (&reference.kind, &reference.desired_config));
+    let all = placed.map(|reference| (&reference.kind, &reference.desired_config)).chain(defaults);
+    all.filter_map(|(kind, version)| Pinned::of(kind, version.as_ref())).collect()
+}
+
+/// A message that shows how the add-on depends on itself, if it does.
+pub(crate) fn cycle<'a>(addon: &str, dependencies: impl Fn(&str) -> &'a [String]) -> Option<String> {
+    CycleSearch::run(addon, dependencies).map(|path| format!("dependsOn forms a cycle: {path}"))
+}

@@ -1,0 +1,220 @@
+//! Enables or disables an add-on, for some clusters or for a placement, with the caller's permissions.
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::json;
+use tonic::Status;
+use tracing::Span;
+use windrose_api::TRACE_ANNOTATION;
+use windrose_api::addon::{
+    ALPHA, ClusterManagementAddOn, InstallPlacement, InstallType, ManagedClusterAddOn,
+};
+use windrose_api::cluster::Placement;
+use windrose_api::work::RemovalConfirmation;
+use windrose_controller::Key;
+use windrose_grpc_server::Caller;
+use windrose_grpc_server::errors::{self, from_kubernetes};
+use windrose_proto::v1::addon_target::Where;
+use windrose_proto::v1::{AddonTarget, ResourceName};
+use windrose_rollout::whole_seconds;
+use windrose_telemetry::TraceParent;
+
+use super::documents;
+use crate::cache::Cache;
+
+const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
+
+/// Returns whether anything changed, and the id of the trace.
+pub(super) async fn enable(
+    caller: &Caller,
+    name: &str,
+    target: Option<AddonTarget>,
+    validate_only: bool,
+) -> Result<(bool, String), Status> {
+    let (addon, target) = resolve(caller, name, target).await?;
+    let changed = match target {
+        Where::Placement(placement) => add_placement(caller, &addon, &placement, validate_only).await?,
+        Where::Clusters(clusters) => {
+            let mut lacking = Vec::new();
+            for cluster in &clusters.names {
+                if instances(caller, cluster).get_metadata_opt(name).await.map_err(from_kubernetes)?.is_none()
+                {
+                    lacking.push(cluster.as_str());
+                }
+            }
+            let object = json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn",
+                "metadata": {"name": name}, "spec": {}});
+            for dry_run in rounds(validate_only) {
+                for cluster in &lacking {
+                    documents::write::<ManagedClusterAddOn>(caller, &object, Some(cluster), dry_run).await?;
+                }
+            }
+            !lacking.is_empty()
+        }
+    };
+    Ok((changed, TraceParent::of(&Span::current()).map(TraceParent::trace_id).unwrap_or_default()))
+}
+
+/// Returns whether anything changed.
+pub(super) async fn disable(
+    caller: &Caller,
+    cache: &Mutex<Cache>,
+    name: &str,
+    target: Option<AddonTarget>,
+    validate_only: bool,
+) -> Result<bool, Status> {
+    let (addon, target) = resolve(caller, name, target).await?;
+    match target {
+        Where::Placement(placement) => {
+            let strategy = &addon.spec.install.install_strategy;
+            let mut others = strategy.placements.clone();
+            others.retain(|other| (&other.namespace, &other.name) != (&placement.namespace, &placement.name));
+            let changed = others != strategy.placements;
+            if changed {
+                let confirmation = confirmation(&cache.lock(), &placement, &others);
+                let strategy = json!({"placements": others, "confirmRemoval": confirmation});
+                set_strategy(caller, &addon, strategy, validate_only).await?;
+            }
+            Ok(changed)
+        }
+        Where::Clusters(clusters) => {
+            let mut changed = false;
+            for dry_run in rounds(validate_only) {
+                for cluster in &clusters.names {
+                    match instances(caller, cluster)
+                        .delete(name, &DeleteParams { dry_run, ..DeleteParams::background() })
+                        .await
+                    {
+                        Err(kube::Error::Api(status)) if status.is_not_found() => {}
+                        deleted => changed |= deleted.map(|_| true).map_err(from_kubernetes)?,
+                    }
+                }
+            }
+            Ok(changed)
+        }
+    }
+}
+
+/// Disabling the add-on for a placement asks for its removal from the clusters that no other placement selects.
+fn confirmation(cache: &Cache, placement: &ResourceName, others: &[InstallPlacement]) -> RemovalConfirmation {
+    let selection = |namespace: &str, name: &str| cache.selections.of(&Key::new(namespace, name));
+    let others: Vec<_> = others.iter().map(|other| selection(&other.namespace, &other.name)).collect();
+    let disabled = selection(&placement.namespace, &placement.name);
+    let clusters =
+        disabled.members.keys().filter(|&name| others.iter().all(|other| !other.members.contains_key(name)));
+    RemovalConfirmation {
+        clusters: clusters.map(ToString::to_string).collect(),
+        expires: Time(whole_seconds(Timestamp::now() + CONFIRMATION_LIFETIME)),
+    }
+}
+
+/// The value of `dry_run` for each round of writes. A dry run for every cluster comes first, so that a mistake in one
+/// changes nothing.
+fn rounds(validate_only: bool) -> impl Iterator<Item = bool> {
+    [true, false].into_iter().take(if validate_only { 1 } else { 2 })
+}
+
+fn instances(caller: &Caller, cluster: &str) -> Api<ManagedClusterAddOn> {
+    Api::namespaced(caller.client().clone(), cluster)
+}
+
+async fn resolve(
+    caller: &Caller,
+    name: &str,
+    target: Option<AddonTarget>,
+) -> Result<(ClusterManagementAddOn, Where), Status> {
+    errors::require("name", name)?;
+    let target = target
+        .and_then(|target| target.r#where)
+        .ok_or_else(|| errors::invalid("target", "must name clusters or a placement"))?;
+    let addon: ClusterManagementAddOn =
+        Api::all(caller.client().clone()).get(name).await.map_err(from_kubernetes)?;
+    match &target {
+        Where::Placement(placement) => {
+            errors::require("target.placement.namespace", &placement.namespace)?;
+            errors::require("target.placement.name", &placement.name)?;
+        }
+        Where::Clusters(_) if addon.spec.install.install_strategy.r#type == InstallType::Placements => {
+            return Err(Status::failed_precondition(format!(
+                "the placements of {name} decide where it runs, and would undo this; change them instead"
+            )));
+        }
+        Where::Clusters(clusters) => {
+            clusters
+                .names
+                .iter()
+                .try_for_each(|cluster| errors::require("target.clusters.names", cluster))?;
+        }
+    }
+    Ok((addon, target))
+}
+
+async fn add_placement(
+    caller: &Caller,
+    addon: &ClusterManagementAddOn,
+    placement: &ResourceName,
+    validate_only: bool,
+) -> Result<bool, Status> {
+    let strategy = &addon.spec.install.install_strategy;
+    let name = addon.name_any();
+    let is_listed = strategy
+        .placements
+        .iter()
+        .any(|listed| (&listed.namespace, &listed.name) == (&placement.namespace, &placement.name));
+    let placements = Api::<Placement>::namespaced(caller.client().clone(), &placement.namespace);
+    placements.get_metadata(&placement.name).await.map_err(from_kubernetes)?;
+    if strategy.r#type == InstallType::Manual {
+        let named = ListParams::default().fields(&format!("metadata.name={name}"));
+        let enabled = Api::<ManagedClusterAddOn>::all(caller.client().clone()).list_metadata(&named).await;
+        if let Some(cluster) =
+            enabled.map_err(from_kubernetes)?.items.first().and_then(ResourceExt::namespace)
+        {
+            return Err(Status::failed_precondition(format!(
+                "{name} was enabled by hand, as on {cluster}, and a placement would remove it wherever it does \
+                 not select; if you mean that, change its installStrategy"
+            )));
+        }
+    } else if is_listed {
+        return Ok(false);
+    }
+    let added = (!is_listed).then(|| json!({"namespace": placement.namespace, "name": placement.name}));
+    let all: Vec<_> = strategy.placements.iter().map(|listed| json!(listed)).chain(added).collect();
+    set_strategy(caller, addon, json!({"type": InstallType::Placements, "placements": all}), validate_only)
+        .await?;
+    Ok(true)
+}
+
+/// Patches `installStrategy`, unless the spec has changed since it was read. A conflict with a status write is retried.
+async fn set_strategy(
+    caller: &Caller,
+    addon: &ClusterManagementAddOn,
+    strategy: serde_json::Value,
+    dry_run: bool,
+) -> Result<(), Status> {
+    let api = Api::<ClusterManagementAddOn>::all(caller.client().clone());
+    let name = addon.name_any();
+    let generation = addon.metadata.generation.unwrap_or_default();
+    let stamp = TraceParent::of(&Span::current()).map(|trace| trace.stamp(generation + 1));
+    let mut read = addon.metadata.clone();
+    loop {
+        let metadata =
+            json!({"resourceVersion": read.resource_version, "annotations": {TRACE_ANNOTATION: stamp}});
+        let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"installStrategy": strategy}}));
+        let conflict =
+            match api.patch_metadata(&name, &PatchParams { dry_run, ..PatchParams::default() }, &patch).await
+            {
+                Err(kube::Error::Api(status)) if status.is_conflict() => kube::Error::Api(status),
+                outcome => return outcome.map(drop).map_err(from_kubernetes),
+            };
+        let now = api.get_metadata(&name).await.map_err(from_kubernetes)?.metadata;
+        if (&now.uid, now.generation) != (&read.uid, read.generation)
+            || now.resource_version == read.resource_version
+        {
+            return Err(from_kubernetes(conflict));
+        }
+        read = now;
+    }
+}

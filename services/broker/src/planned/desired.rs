@@ -1,0 +1,77 @@
+//! Presents a planned work to its agent as a ManifestWork. No I/O.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use kube::api::ObjectMeta;
+use windrose_cloudevents::OUTBOUND_SOURCE;
+use windrose_cloudevents::work::{Bundle, Delivery, Presence, derived_uid};
+use windrose_shards::PlannedWork;
+
+use crate::source::{Content, Offer, Stamp};
+
+/// A planned work's uid, which is the same under every work driver.
+pub(super) fn uid_of(cluster: &str, name: &str) -> String {
+    derived_uid(OUTBOUND_SOURCE, cluster, name)
+}
+
+pub(super) fn stamp(uid: &str, PlannedWork { entry, .. }: &PlannedWork) -> Stamp {
+    Stamp { uid: uid.into(), version: entry.order.generation, deleting: entry.order.deleted.is_some() }
+}
+
+/// The version of a [`placeholder`].
+pub(super) fn stamp_in_doubt(cluster: &str, name: &str) -> Stamp {
+    Stamp { uid: uid_of(cluster, name).into(), version: i64::MAX, deleting: false }
+}
+
+/// A work whose revision is missing is not deliverable, so the agent keeps what it has.
+pub(super) fn offer(work: PlannedWork) -> Offer {
+    let assignment = &work.entry.order;
+    let is_deliverable = work.template.is_some();
+    let mut hasher = DefaultHasher::new();
+    (assignment.generation, &assignment.revision, &assignment.placement, &assignment.labels, is_deliverable)
+        .hash(&mut hasher);
+    let uid = uid_of(&work.key.namespace, &work.key.name);
+    Offer {
+        name: work.key.name.clone(),
+        stamp: stamp(&uid, &work),
+        revision: hasher.finish(),
+        is_claimed: is_deliverable,
+        lacks_status: !work.is_reported(),
+        content: Content::Planned(Box::new(move || delivery(uid.clone(), &work))),
+    }
+}
+
+/// Stands in for a work whose plan shard cannot be read. It is never sent, but keeps the agent's copy from looking
+/// deleted.
+pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> Offer {
+    Offer {
+        name: name.clone(),
+        stamp: stamp_in_doubt(cluster, name),
+        revision: 0,
+        is_claimed: false,
+        lacks_status: false,
+        content: Content::Planned(Box::new(|| Err("its plan shard cannot be read".to_owned()))),
+    }
+}
+
+fn delivery(uid: String, work: &PlannedWork) -> Result<Delivery, String> {
+    let assignment = &work.entry.order;
+    // An agent that has applied the last spec needs none to clean up.
+    let has_last_spec =
+        assignment.deleted.is_some() && work.reported_generation() == Some(assignment.generation - 1);
+    let bundle = match work.spec() {
+        Err(_) if has_last_spec => None,
+        spec => Some(
+            Bundle::of_spec(spec?.get()).map_err(|_| "its spec is not a valid ManifestWork spec")?.into(),
+        ),
+    };
+    Ok(Delivery {
+        metadata: ObjectMeta { uid: Some(uid.clone()), ..work.metadata() },
+        uid,
+        generation: assignment.generation,
+        presence: if assignment.deleted.is_some() { Presence::Terminating } else { Presence::Live },
+        bundle,
+        status: None,
+    })
+}

@@ -1,0 +1,153 @@
+//! Turns the outcome of a decision into the replica set's conditions.
+
+use jiff::Timestamp;
+use windrose_api::condition::{Condition, ConditionStatus, Conditions};
+use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, COMPLETE, FAILED, PAUSED, PROGRESSING, WAITING};
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED, ReplicaSetStatus};
+use windrose_rollout::Verdict;
+
+/// How far a reconcile got, which decides the conditions `PlacementVerified` and `PlacementRolledOut`.
+#[derive(Debug)]
+pub(crate) enum Finding {
+    /// The replica set itself is invalid.
+    Invalid(String),
+    PlacementMissing(String),
+    PlacementMisconfigured(String, String),
+    PlacementUnsettled(String),
+    NothingSelected(Findings),
+    Planned(Findings),
+}
+
+/// What planning has found out about a rollout. The most severe finding becomes the condition's reason and message.
+#[derive(Debug, Default)]
+pub(crate) struct Findings {
+    /// Reasons, each with its explanation if it needs one.
+    all: Vec<(&'static str, Option<String>)>,
+    /// What keeps a cluster from getting its work.
+    pub obstacle: Option<String>,
+    /// Names a cluster whose work cannot be rendered.
+    pub unrendered: Option<String>,
+    /// Names a selected cluster that is offline.
+    pub offline: Option<String>,
+}
+
+impl Finding {
+    /// Sets fan-out's two conditions, and returns the message if it reports a problem.
+    ///
+    /// The messages hold no counts, so a rollout that goes well writes them twice in all.
+    pub(crate) fn record(
+        self,
+        conditions: &mut Conditions,
+        generation: i64,
+        now: Timestamp,
+    ) -> Option<String> {
+        let verified = self.verified();
+        let offline = if let Self::Planned(findings) = &self { findings.offline.clone() } else { None };
+        let (reason, warning) = self.outcome();
+        let message = warning.as_deref().unwrap_or(match reason {
+            COMPLETE if offline.is_some() => {
+                "every selected cluster that is online runs the current template"
+            }
+            COMPLETE => "every selected cluster runs the current template",
+            _ => "the template is on its way to the selected clusters",
+        });
+        let message = join([message.to_owned()].into_iter().chain(offline)).unwrap_or_default();
+        let rolled_out = Condition::new(PLACEMENT_ROLLED_OUT, reason == COMPLETE, reason, message);
+        for condition in verified.into_iter().chain([rolled_out]) {
+            conditions.set(condition.observed(generation), now);
+        }
+        warning
+    }
+
+    pub(crate) fn into_message(self) -> String {
+        self.outcome().1.unwrap_or_default()
+    }
+
+    fn outcome(self) -> (&'static str, Option<String>) {
+        let message = self.verified().map(|condition| condition.message);
+        match self {
+            Self::Invalid(why) => (BLOCKED, Some(format!("{why}; no work is changed"))),
+            Self::Planned(findings) => findings.overall(),
+            Self::PlacementUnsettled(_) => (PROGRESSING, message),
+            Self::NothingSelected(findings) => {
+                let waiting = findings.all.into_iter().filter(|(reason, _)| *reason == WAITING);
+                (BLOCKED, join(message.into_iter().chain(waiting.filter_map(|(_, why)| why))))
+            }
+            Self::PlacementMissing(_) | Self::PlacementMisconfigured(..) => (BLOCKED, message),
+        }
+    }
+
+    fn verified(&self) -> Option<Condition> {
+        use ConditionStatus::{False, True, Unknown};
+        let (status, reason, message) = match self {
+            Self::Invalid(_) => return None,
+            Self::PlacementMissing(name) => (
+                False,
+                "PlacementDecisionNotFound",
+                format!("placement {name} does not exist; no work is changed"),
+            ),
+            Self::PlacementMisconfigured(name, why) => (
+                False,
+                "PlacementMisconfigured",
+                format!("placement {name} is misconfigured ({why}); no work is changed"),
+            ),
+            Self::PlacementUnsettled(name) => (
+                Unknown,
+                "PlacementDecisionPending",
+                format!(
+                    "the decisions of placement {name} are not up to date; is the placement service running?"
+                ),
+            ),
+            Self::NothingSelected(_) => {
+                (False, "PlacementDecisionEmpty", "no placement selects a cluster".to_owned())
+            }
+            Self::Planned(_) => (True, "AsExpected", "the placements have selected clusters".to_owned()),
+        };
+        Some(Condition::new(PLACEMENT_VERIFIED, status, reason, message))
+    }
+}
+
+impl Findings {
+    pub(crate) fn judge(&mut self, state: Verdict) {
+        self.all.push(match state {
+            Verdict::Failed(why) => (FAILED, Some(why)),
+            Verdict::Blocked(why) => (BLOCKED, Some(why)),
+            Verdict::Progressing(why) => (PROGRESSING, why),
+            Verdict::Complete => (COMPLETE, None),
+        });
+    }
+
+    pub(crate) fn extend(&mut self, reason_and_message: Option<(&'static str, String)>) {
+        self.all.extend(reason_and_message.map(|(reason, why)| (reason, Some(why))));
+    }
+
+    /// `is_rolling_back` says that the findings so far are about the rollback to the last good revision.
+    pub(crate) fn abort(&mut self, status: &ReplicaSetStatus, is_rolling_back: bool) {
+        let good = status.history.iter().find(|record| Some(&record.revision) == status.current_revision.as_ref());
+        let good = good.map_or(0, |record| record.number);
+        let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
+        let earlier = std::mem::take(self);
+        self.offline.clone_from(&earlier.offline);
+        let (reason, warning) =
+            Some(earlier.overall()).filter(|_| is_rolling_back).unwrap_or((PROGRESSING, None));
+        let state =
+            if reason == COMPLETE { "every cluster is back at" } else { "the clusters are going back to" };
+        let message = format!("aborted because {cause}; {state} revision {good}");
+        self.all.push((ABORTED, join([message].into_iter().chain(warning))));
+    }
+
+    /// The reason and the message of the most severe finding.
+    fn overall(self) -> (&'static str, Option<String>) {
+        let severity = |(reason, why): &(&str, Option<String>)| {
+            let order = [ABORTED, FAILED, BLOCKED, PAUSED, WAITING, PROGRESSING, COMPLETE];
+            (order.iter().position(|ranked| ranked == reason), why.is_none())
+        };
+        let (reason, why) = self.all.into_iter().min_by_key(severity).unwrap_or((PROGRESSING, None));
+        let reason = if reason == COMPLETE && self.unrendered.is_some() { FAILED } else { reason };
+        (reason, join(why.into_iter().chain(self.unrendered).chain(self.obstacle)))
+    }
+}
+
+fn join(parts: impl Iterator<Item = String>) -> Option<String> {
+    parts.reduce(|all, next| format!("{all}; {next}"))
+}

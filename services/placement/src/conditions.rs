@@ -1,0 +1,60 @@
+//! A placement's two conditions.
+
+use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
+use windrose_api::condition::Condition;
+
+use crate::filter::Snapshot;
+use crate::policy::Invalid;
+
+const TOO_FEW: &str = "NotAllDecisionsScheduled";
+
+/// `outcome` is the number of clusters selected.
+pub(crate) fn for_outcome(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> [Condition; 2] {
+    let misconfigured = match outcome {
+        Ok(_) => Condition::new(PLACEMENT_MISCONFIGURED, false, "Succeedconfigured", "The spec is valid"),
+        Err(invalid) => Condition::new(PLACEMENT_MISCONFIGURED, true, "Misconfigured", invalid.to_string()),
+    };
+    let satisfied = match shortfall(snapshot, outcome) {
+        Some((reason, message)) => Condition::new(PLACEMENT_SATISFIED, false, reason, message),
+        None => {
+            Condition::new(PLACEMENT_SATISFIED, true, "AllDecisionsScheduled", "All clusters are scheduled")
+        }
+    };
+    [misconfigured, satisfied].map(|condition| condition.observed(snapshot.subject.generation))
+}
+
+/// For a placement whose PlacementDecisions the API server refuses.
+pub(crate) fn unwritten(generation: i64, cause: &str) -> Condition {
+    Condition::new(PLACEMENT_SATISFIED, false, TOO_FEW, cause).observed(generation)
+}
+
+fn shortfall(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> Option<(&'static str, String)> {
+    let Snapshot { subject: placement, scope, .. } = snapshot;
+    let namespace = &placement.key.namespace;
+    let name = &placement.key.name;
+    let wanted = snapshot.policy().ok().and_then(|policy| policy.wanted);
+    let advice = || format!("`windrose explain placement {name} -n {namespace}` says why");
+    Some(match (outcome, wanted) {
+        _ if !scope.has_bindings => (
+            "NoManagedClusterSetBindings",
+            format!("No ManagedClusterSetBinding in the namespace {namespace} names a set that exists"),
+        ),
+        _ if scope.sets.is_empty() => (
+            "NoIntersection",
+            format!(
+                "None of the sets {} is bound to the namespace {namespace}",
+                placement.spec.cluster_sets.join(", ")
+            ),
+        ),
+        (Ok(0) | Err(_), _) if scope.check().is_ok() && !snapshot.has_candidates() => {
+            let sets: Vec<_> = scope.sets.iter().map(|(name, _)| &**name).collect();
+            ("AllManagedClusterSetsEmpty", format!("There is no cluster in the sets {}", sets.join(", ")))
+        }
+        (Err(invalid), _) => (TOO_FEW, format!("The last decisions stand, because of {invalid}")),
+        (Ok(0), _) => ("NoManagedClusterMatched", format!("No cluster is selected; {}", advice())),
+        (Ok(count), Some(wanted)) if count < wanted => {
+            (TOO_FEW, format!("{count} of {wanted} clusters are selected; {}", advice()))
+        }
+        (Ok(_), _) => return None,
+    })
+}

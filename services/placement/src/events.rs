@@ -1,0 +1,46 @@
+//! The Events of one reconcile: at most one of each reason, however many PlacementDecisions it wrote.
+
+use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, Placement};
+use windrose_controller::Events;
+
+use crate::cached_placement::Subject;
+use crate::decide::Decision;
+use crate::decisions::{Pages, Step};
+
+const MAX_NAMED: usize = 3;
+
+pub(crate) async fn announce(
+    events: &Events,
+    placement: &Subject,
+    plan: &Decision,
+    before: &Pages,
+    after: &Pages,
+) {
+    let Subject { key, uid, status, .. } = placement;
+    let misconfigured = plan.status.conditions.get(PLACEMENT_MISCONFIGURED);
+    if let Some(new) = misconfigured.filter(|condition| {
+        condition.is_true() && misconfigured != status.conditions.get(PLACEMENT_MISCONFIGURED)
+    }) {
+        events.warning::<Placement>(key, uid, &new.reason, &new.message).await;
+    }
+    let only_in = |left: &Pages, right: &Pages| {
+        left.keys().filter(|name| !right.contains_key(*name)).cloned().collect()
+    };
+    let updated = plan.waves.iter().flatten().filter_map(|step| match step {
+        Step::Put(name, _) if before.contains_key(name) => Some(name.clone()),
+        _ => None,
+    });
+    let changes: [(_, _, Vec<_>); 3] = [
+        ("DecisionCreate", "Created", only_in(after, before)),
+        ("DecisionUpdate", "Updated", updated.collect()),
+        ("DecisionDelete", "Deleted", only_in(before, after)),
+    ];
+    for (reason, verb, names) in changes.into_iter().filter(|(.., names)| !names.is_empty()) {
+        let (named, others) = names.split_at(names.len().min(MAX_NAMED));
+        let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        events.normal::<Placement>(key, uid, reason, &format!("{verb} {}{more}", named.join(", "))).await;
+    }
+    if let Some(scores) = &plan.new_scores {
+        events.normal::<Placement>(key, uid, "ScoreUpdate", scores).await;
+    }
+}

@@ -1,0 +1,166 @@
+//! The first stage of scheduling: filters out the clusters that a placement may not select.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::task::JoinError;
+use windrose_hub_cache::{ClusterSets, SetRule};
+
+use crate::cached_placement::Subject;
+use crate::cluster::{Cluster, ClusterName, Clusters};
+use crate::decisions::Holdings;
+use crate::policy::{CelMemo, Invalid, Policy};
+
+/// Everything that one reconcile over a placement reads, apart from the decisions of others.
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub subject: Arc<Subject>,
+    pub scope: Scope,
+    pub clusters: Clusters,
+    /// The clusters in the placement's decisions.
+    pub decided: Holdings,
+    /// The clusters that were removed from the decisions lately.
+    pub deselected: Arc<HashSet<ClusterName>>,
+    pub now: Timestamp,
+}
+
+/// The cluster sets that a placement chooses from.
+#[derive(Debug)]
+pub(crate) struct Scope {
+    pub has_bindings: bool,
+    pub sets: Vec<(Arc<str>, SetRule)>,
+}
+
+impl Scope {
+    pub(crate) fn new(sets: &ClusterSets, placement: &Subject) -> Self {
+        Self {
+            has_bindings: sets.bound_to(&placement.key.namespace).next().is_some(),
+            sets: sets_of(sets, placement).map(|(name, rule)| (name.clone(), rule.clone())).collect(),
+        }
+    }
+
+    pub(crate) fn holds(&self, cluster: &Cluster) -> bool {
+        self.sets.iter().any(|(_, rule)| is_member(rule, cluster))
+    }
+
+    /// A cluster set whose members are unknown must not be treated as empty.
+    pub(crate) fn check(&self) -> Result<(), Invalid> {
+        self.sets.iter().try_for_each(|(name, rule)| match rule {
+            SetRule::Broken(why) => Err(Invalid::new("ClusterSet", format!("ManagedClusterSet {name}"), why)),
+            _ => Ok(()),
+        })
+    }
+}
+
+/// The cluster sets that are bound to the placement's namespace, limited to `spec.clusterSets` if that names any.
+pub(crate) fn sets_of<'a>(
+    sets: &'a ClusterSets,
+    placement: &'a Subject,
+) -> impl Iterator<Item = (&'a Arc<str>, &'a SetRule)> {
+    sets.bound_to(&placement.key.namespace).filter(|(name, _)| placement.spec.allows_set(name))
+}
+
+pub(crate) fn is_member(rule: &SetRule, cluster: &Cluster) -> bool {
+    rule.contains(|key| cluster.labels.get(key))
+}
+
+/// Why a cluster was filtered out.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Rejection {
+    Unreadable,
+    OutOfScope,
+    Terminating,
+    NeverAccepted,
+    Predicates,
+    /// The position of the taint among the cluster's.
+    Taint(usize),
+}
+
+/// Which clusters passed the filters, and why the others did not.
+#[derive(Debug)]
+pub(crate) struct Screening {
+    /// One for each cluster of the snapshot.
+    pub rejections: Vec<Option<Rejection>>,
+    /// When the first toleration runs out.
+    pub recheck: Timestamp,
+}
+
+impl Snapshot {
+    pub(crate) fn policy(&self) -> Result<&Policy, Invalid> {
+        self.subject.spec.policy.as_ref().map_err(Invalid::clone)
+    }
+
+    pub(crate) fn has_candidates(&self) -> bool {
+        self.clusters.iter().any(|cluster| cluster.is_candidate() && self.scope.holds(cluster))
+    }
+
+    /// With CEL this can take seconds.
+    pub(crate) fn screen(&self, cel_cache: &mut CelMemo) -> Result<Screening, Invalid> {
+        let predicates = &self.policy()?.predicates;
+        let filtered = self.screen_each(cel_cache)?;
+        let results = self.clusters.iter().zip(&filtered.rejections);
+        let candidates = results.filter_map(|(cluster, rejection)| match rejection {
+            Some(Rejection::Predicates) => Some((cluster, self.decided.contains(&cluster.name))),
+            Some(Rejection::Taint(_)) | None if cluster.document.is_some() => Some((cluster, false)),
+            _ => None,
+        });
+        if predicates.uses_cel() && candidates.clone().any(|(_, is_leaving)| is_leaving) {
+            predicates.check_expressions(candidates)?;
+        }
+        Ok(filtered)
+    }
+
+    /// Filters each cluster independently, so it also works on a subset of the fleet.
+    pub(crate) fn screen_each(&self, cel_cache: &mut CelMemo) -> Result<Screening, Invalid> {
+        let policy = self.policy()?;
+        self.scope.check()?;
+        cel_cache.begin_pass();
+        let mut recheck = Timestamp::MAX;
+        let mut rejections = Vec::with_capacity(self.clusters.len());
+        for cluster in self.clusters.iter() {
+            let decided = || self.decided.contains(&cluster.name);
+            rejections.push(if cluster.document.is_none() {
+                (!decided()).then_some(Rejection::Unreadable)
+            } else if !self.scope.holds(cluster) {
+                Some(Rejection::OutOfScope)
+            } else if cluster.terminating {
+                Some(Rejection::Terminating)
+            } else if cluster.is_applicant {
+                Some(Rejection::NeverAccepted)
+            } else if !policy.predicates.passes(cluster, cel_cache)? {
+                Some(Rejection::Predicates)
+            } else {
+                // With numberOfClusters, an offline cluster would take the place of one that can run the workload.
+                let may_return = || policy.wanted.is_none() && self.deselected.contains(&cluster.name);
+                let deadlines = cluster.taints.iter().map(|taint| {
+                    policy.tolerations.deadline(taint, decided() || (taint.marks_offline() && may_return()))
+                });
+                let (deadline, taint) = deadlines.zip(0..).min().unwrap_or((Timestamp::MAX, 0));
+                if deadline > self.now {
+                    recheck = recheck.min(deadline);
+                }
+                (deadline <= self.now).then_some(Rejection::Taint(taint))
+            });
+        }
+        Ok(Screening { rejections, recheck })
+    }
+
+    /// Filters on a blocking thread if CEL is involved, so that a costly expression delays no other reconcile.
+    pub(crate) async fn screen_aside(
+        self: Arc<Self>,
+        filter_fn: fn(&Self, &mut CelMemo) -> Result<Screening, Invalid>,
+        cel_cache: Arc<Mutex<CelMemo>>,
+    ) -> Result<Result<Screening, Invalid>, JoinError> {
+        let uses_cel = self.policy().is_ok_and(|policy| policy.predicates.uses_cel());
+        let run_filter = move || filter_fn(&self, &mut cel_cache.lock());
+        if uses_cel { tokio::task::spawn_blocking(run_filter).await } else { Ok(run_filter()) }
+    }
+
+    /// The clusters that passed, by name.
+    pub(crate) fn feasible<'a>(&'a self, filtered: &Screening) -> impl Iterator<Item = &'a Cluster> {
+        let results = self.clusters.iter().zip(&filtered.rejections);
+        results.filter(|(_, rejection)| rejection.is_none()).map(|(cluster, _)| cluster)
+    }
+}

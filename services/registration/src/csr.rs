@@ -1,0 +1,153 @@
+//! An agent's request for a certificate.
+
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use kube::api::PostParams;
+use kube::{Api, Client, ResourceExt};
+use windrose_api::cluster::{
+    ADDON_NAME_LABEL, ALL_AGENTS_GROUP, AgentIdentity, CLIENT_SIGNER, CLUSTER_NAME_LABEL, GRPC_SIGNER,
+    OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
+};
+use windrose_certs::{RequestState, SigningRequest, Verdict, with_true_requester};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub cluster: String,
+    pub agent: String,
+    pub fingerprint: String,
+    pub object: CertificateSigningRequest,
+}
+
+impl Request {
+    /// Like [`Request::new`], and `None` if it is decided.
+    pub(crate) fn open(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
+        Self::new(object, namespace).filter(Self::is_open)
+    }
+
+    /// `None` if it is an add-on's, or asks for anything but the identity of an agent of the cluster that its label
+    /// names. `namespace` is the hub's own.
+    pub(crate) fn new(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
+        let object = with_true_requester(object, namespace);
+        let cluster =
+            object.labels().get(CLUSTER_NAME_LABEL).filter(|name| check_cluster_name(name).is_ok())?.clone();
+        if object.labels().contains_key(ADDON_NAME_LABEL)
+            || ![CLIENT_SIGNER, GRPC_SIGNER].contains(&&*object.spec.signer_name)
+        {
+            return None;
+        }
+        let SigningRequest { subject, fingerprint } = SigningRequest::parse(&object.spec.request.0).ok()?;
+        // With a colon in the id, a cluster named `cluster` could spell the user of another's add-on.
+        let agent = subject
+            .user
+            .strip_prefix(&agent_user(&cluster, ""))
+            .filter(|id| !id.is_empty() && !id.contains(':'))?;
+        let own_groups = subject.groups.iter().filter(|group| *group != ALL_AGENTS_GROUP);
+        own_groups.eq([&agent_group(&cluster)]).then(|| Self {
+            agent: agent.to_owned(),
+            cluster,
+            fingerprint,
+            object,
+        })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        RequestState::of(&self.object) == RequestState::Undecided
+    }
+
+    /// The agent that has been admitted by this request, and when. A renewal admits nobody.
+    pub(crate) fn admitted(&self) -> Option<AgentIdentity> {
+        let is_granted =
+            matches!(RequestState::of(&self.object), RequestState::Approved | RequestState::Issued(_));
+        let mut conditions = self.object.status.as_ref()?.conditions.iter().flatten();
+        let since = conditions.find(|condition| condition.type_ == "Approved")?.last_update_time.as_ref()?.0;
+        (is_granted && !self.is_renewal()).then(|| AgentIdentity { agent: Some(self.agent.clone()), since })
+    }
+
+    pub(crate) fn requester(&self) -> &str {
+        self.object.spec.username.as_deref().unwrap_or_default()
+    }
+
+    /// The requester has the identity that it asks for already.
+    pub(crate) fn is_renewal(&self) -> bool {
+        self.requester() == agent_user(&self.cluster, &self.agent)
+    }
+
+    /// The value for [`OWN_AGENT_ANNOTATION`] on the cluster, once this request is approved.
+    pub(crate) fn agent_mark(&self) -> Option<&String> {
+        self.object.annotations().get(OWN_AGENT_ANNOTATION)
+    }
+
+    /// Fails with a conflict if the request has changed since it was read.
+    pub(crate) async fn decide(
+        &self,
+        client: &Client,
+        decision: Verdict,
+        reason: &str,
+        dry_run: bool,
+    ) -> kube::Result<()> {
+        let message = format!("{decision:?} for the agent {} of the cluster {}", self.agent, self.cluster);
+        let decided = decision.on(&self.object, reason, &message);
+        let api = Api::all(client.clone());
+        let params = PostParams { dry_run, field_manager: None };
+        let _: CertificateSigningRequest =
+            api.replace_subresource("approval", &decided.name_any(), &params, &decided).await?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use k8s_openapi::ByteString;
+    use windrose_certs::{PrivateKey, Subject};
+
+    use super::*;
+
+    /// Labelled for the cluster `a`. A user or group that begins with `~` gets the usual prefix.
+    pub(crate) fn asking(requester: &str, user: &str, groups: &[&str]) -> CertificateSigningRequest {
+        let full = |name: &str| name.replace('~', "system:open-cluster-management:");
+        let subject =
+            Subject { user: full(user), groups: groups.iter().map(|group| full(group)).collect(), units: vec![] };
+        let mut object = CertificateSigningRequest::default();
+        object.metadata.uid = Some("request".into());
+        object.labels_mut().insert(CLUSTER_NAME_LABEL.into(), "a".into());
+        object.spec.request =
+            ByteString(PrivateKey::generate().unwrap().request(&subject, &[]).unwrap().into());
+        (object.spec.signer_name, object.spec.username) = (CLIENT_SIGNER.into(), Some(full(requester)));
+        object
+    }
+
+    #[test]
+    fn only_the_identity_of_the_labelled_cluster_is_considered() {
+        for (user, groups, is_considered) in [
+            ("~a:x", &["~a", "~managed-clusters"][..], true),
+            ("~a:x", &["~a"], true),
+            ("~a:x", &["~managed-clusters"], false),
+            ("~a:x", &["~a", "~b"], false),
+            ("~a:x", &["~a", "admins"], false),
+            ("~a1:x", &["~a"], false),
+            ("~a:", &["~a"], false),
+            ("~a:x:addon:y", &["~a"], false),
+            ("admin", &["~a"], false),
+        ] {
+            assert_eq!(
+                Request::open(asking("me", user, groups), "hub").is_some(),
+                is_considered,
+                "{user} {groups:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_decided_or_foreign_request_is_not() {
+        let changes: [fn(&mut CertificateSigningRequest); 4] = [
+            |csr| csr.spec.signer_name = "example.com/other".into(),
+            |csr| csr.spec.request.0.truncate(100),
+            |csr| drop(csr.labels_mut().insert(ADDON_NAME_LABEL.into(), "x".into())),
+            |csr| *csr = Verdict::Denied.on(csr, "Why", ""),
+        ];
+        for change in changes {
+            let mut object = asking("me", "~a:x", &["~a"]);
+            change(&mut object);
+            assert!(Request::open(object, "hub").is_none());
+        }
+    }
+}

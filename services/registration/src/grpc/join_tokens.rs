@@ -1,0 +1,114 @@
+//! Invitations: a short-lived token of the bootstrap account, with the hub's address and authority.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Client, Config};
+use tonic::Status;
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, check_cluster_name};
+use windrose_certs::{Invitation, to_pem};
+use windrose_grpc_server::{Access, Caller, convert, errors};
+use windrose_proto::v1::{self, CreateInvitationRequest, CreateInvitationResponse};
+
+use crate::Options;
+use crate::join_tokens::JoinTokens;
+
+const DEFAULT_SECONDS: i64 = 60 * 60;
+/// Kubernetes issues no token for less than ten minutes.
+const SECONDS: RangeInclusive<i64> = 10 * 60..=7 * 24 * 60 * 60;
+
+pub(crate) struct Inviter {
+    /// The hub's own.
+    pub(super) namespace: String,
+    tokens: JoinTokens,
+    server: String,
+    /// Read for each invitation, as it may have been replaced.
+    ca_file: Option<PathBuf>,
+    own_ca: String,
+}
+
+impl Inviter {
+    pub(crate) fn new(client: &Client, own_config: &Config, options: &Options) -> Self {
+        Self {
+            namespace: own_config.default_namespace.clone(),
+            tokens: JoinTokens::new(client, &own_config.default_namespace),
+            server: options
+                .hub_url
+                .clone()
+                .unwrap_or_else(|| own_config.cluster_url.to_string().trim_end_matches('/').to_owned()),
+            ca_file: options.hub_ca_file.clone(),
+            own_ca: to_pem(own_config.root_cert.iter().flatten()),
+        }
+    }
+
+    pub(super) async fn invite(
+        &self,
+        caller: &Caller,
+        request: CreateInvitationRequest,
+    ) -> Result<CreateInvitationResponse, Status> {
+        let seconds = request.ttl.map_or(DEFAULT_SECONDS, |ttl| ttl.seconds);
+        if !SECONDS.contains(&seconds) {
+            return Err(errors::invalid("ttl", "must be from 10 minutes to 7 days"));
+        }
+        let server = if request.server.is_empty() { self.server.clone() } else { request.server };
+        if !server.starts_with("https://") {
+            return Err(errors::invalid("server", format!("{server} must begin with https://")));
+        }
+        if !request.cluster.is_empty() {
+            check_cluster_name(&request.cluster).map_err(|why| errors::invalid("cluster", why))?;
+        }
+        self.authorize(caller).await?;
+        let ca = self.ca().await?;
+        let (info, token) = self.tokens.issue(request.cluster, seconds).await.map_err(unavailable)?;
+        Ok(CreateInvitationResponse {
+            invitation: Invitation { server, ca, token }.encode(),
+            expire_time: Some(convert::time(info.expires)),
+            id: info.id,
+        })
+    }
+
+    pub(super) async fn list(&self, caller: &Caller) -> Result<Vec<v1::Invitation>, Status> {
+        self.authorize(caller).await?;
+        let tokens = self.tokens.unexpired().await.map_err(unavailable)?.into_iter();
+        let messages = tokens.map(|info| v1::Invitation {
+            id: info.id,
+            cluster: info.cluster,
+            expire_time: Some(convert::time(info.expires)),
+        });
+        Ok(messages.collect())
+    }
+
+    pub(super) async fn revoke(&self, caller: &Caller, id: &str) -> Result<(), Status> {
+        errors::require("id", id)?;
+        if self.list(caller).await?.iter().all(|token| token.id != id) {
+            return Err(Status::not_found(format!("there is no join token {id}, or it has expired")));
+        }
+        self.tokens.revoke(id).await.map_err(unavailable)
+    }
+
+    /// The service keeps the tokens' records with its own permissions, for whoever could ask for a token directly.
+    async fn authorize(&self, caller: &Caller) -> Result<(), Status> {
+        let permission = Access::to::<ServiceAccount>("create", &self.namespace);
+        caller.require(&permission.subresource("token").named(BOOTSTRAP_ACCOUNT)).await
+    }
+
+    async fn ca(&self) -> Result<String, Status> {
+        let ca = match &self.ca_file {
+            Some(path) => tokio::fs::read_to_string(path).await.unwrap_or_default(),
+            None => self.own_ca.clone(),
+        };
+        match ca.contains("BEGIN CERTIFICATE") && !ca.contains("PRIVATE KEY") {
+            true => Ok(ca),
+            false => Err(Status::failed_precondition(
+                "the registration service has no authority to pin; \
+                 its --hub-ca-file must hold certificates, and no key",
+            )),
+        }
+    }
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
+fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}
